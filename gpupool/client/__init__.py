@@ -1,0 +1,1 @@
+"""The caller's side: pools, handles, results and the connection that they share."""

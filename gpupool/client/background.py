@@ -1,0 +1,48 @@
+"""A thread that runs users' code in order, so that the receiver thread never has to."""
+
+import logging
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+logger = logging.getLogger("gpupool")
+
+
+class Background:
+    def __init__(self, name: str) -> None:
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._lock = threading.RLock()
+        self._is_open = True
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._thread.start()
+
+    def post(self, job: Callable[[], object]) -> bool:
+        """False if the thread has closed, so that the job will never run. A finaliser may call this."""
+        with self._lock:
+            if self._is_open:
+                self._jobs.put(job)
+            return self._is_open
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_open = False
+            self._jobs.put(None)
+
+    def join(self) -> None:
+        if not self.is_current():
+            self._thread.join()
+
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            run_callback(job)
+            del job
+
+
+def run_callback(job: Callable[[], object]) -> None:
+    try:
+        job()
+    except (Exception, SystemExit):
+        logger.exception("a callback raised")

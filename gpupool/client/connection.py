@@ -1,0 +1,283 @@
+"""One process's connection to one pool, shared by all of its threads.
+
+Any thread sends. One receiver thread reads replies, copies them out of shared memory and hands them to the
+sink that waits for them. When the lifeline closes, everything that is pending fails at once.
+"""
+
+import select
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Protocol
+
+import msgspec
+import zmq
+
+from gpupool.client.background import Background, logger
+from gpupool.client.outcomes import Outcome, WorkerRaised
+from gpupool.wire import classes, door, sockets, values
+from gpupool.wire import messages as m
+from gpupool.wire.errors import PoolBroken
+from gpupool.wire.raised import exception_for
+from gpupool.wire.segment import TRIM_INTERVAL, SegmentReader, SegmentWriter
+
+_decode = msgspec.msgpack.Decoder(m.ToCaller).decode
+
+_FORKED = m.Failure("broken", "this call was made before a fork, and only the parent gets its result")
+_CLOSED = m.Failure("broken", "the pool has been closed")
+_GONE = m.Failure("broken", "the pool has ended: its owner terminated it or died, or its coordinator was killed")
+
+
+class Sink(Protocol):
+    """Takes a call's outcomes on the receiver thread, and so must never block."""
+
+    def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None: ...
+
+
+class LaneOwner(Protocol):
+    def abort(self, failure: m.Failure) -> None: ...
+    def finish(self) -> None: ...
+
+
+@dataclass(slots=True)
+class _Pending:
+    sink: Sink
+    first: int
+    unfinished: int
+    slots: list[int]
+    is_single: bool
+
+
+class _Question:
+    def __init__(self) -> None:
+        self.answered = threading.Event()
+        self.answer = m.Answer(0)
+
+
+class Connection:
+    def __init__(self, address: str, lifeline: socket.socket) -> None:
+        self.address = address
+        joined, segment_fd = door.ask(lifeline, m.Join(classes.origin))
+        if isinstance(joined, m.Failure):
+            raise exception_for(joined)
+        assert isinstance(joined, m.Joined) and segment_fd is not None
+        self.pool = joined
+        self.segment = SegmentWriter(segment_fd)
+        self.failure: m.Failure | None = None  # why it has ended
+        self.inherited = False  # this process is a fork of the one that connected
+        self.reloads = 0
+        self.new_id = count(1).__next__
+        self.ended = threading.Event()
+        self.callbacks = Background("gpupool-callbacks")
+        self.feeder = Background("gpupool-feeder")
+
+        self._lifeline = lifeline
+        self._reason = _GONE
+        self._lock = threading.Lock()  # guards `failure`, the sending socket, and adding to these three
+        self._pending: dict[int, _Pending] = {}
+        self._questions: dict[int, _Question] = {}
+        self.lanes: dict[int, LaneOwner] = {}
+        self._single_calls = 0
+        self._readers: dict[int, SegmentReader] = {}
+
+        # Two sockets, as one cannot be shared between a thread that waits and threads that send.
+        context: sockets.Context = zmq.Context()
+        self._inbox = sockets.connect_dealer(context, address, joined.peer)
+        self._outbox = sockets.connect_dealer(context, address, joined.peer, send_only=True)
+        self._greeted = threading.Event()
+        sockets.send(self._inbox, m.pack(m.Hello()))
+        threading.Thread(target=self._receive, name="gpupool-receiver", daemon=True).start()
+
+    def wait_until_usable(self) -> None:
+        """The coordinator cannot address a caller until it has heard from its inbox."""
+        self._greeted.wait()
+
+    # Sending
+
+    def submit(self, request: m.Submit, sink: Sink, slots: list[int]) -> None:
+        """From here on, `slots` are freed when the call has ended in the worker."""
+        data = m.pack(request)
+        is_single = request.lane is None
+        with self._lock:
+            failure = self.failure
+            if is_single and self._single_calls >= self.pool.limits.max_pending + self.pool.processes:
+                failure = failure or m.overloaded(self.pool.limits.max_pending)
+            if failure is None:
+                self._single_calls += is_single
+                self._pending[request.call] = _Pending(sink, request.first, len(request.items), slots, is_single)
+                sockets.send(self._outbox, data)
+                return
+        self.segment.free(slots)
+        raise exception_for(failure)
+
+    def send(self, message: m.Record) -> None:
+        """For what no longer matters once the pool has ended."""
+        if self.failure is None:
+            with self._lock:
+                if self.failure is None:
+                    sockets.send(self._outbox, m.pack(message))
+
+    def open_lane(self, lane: int, owner: LaneOwner) -> None:
+        with self._lock:
+            self.raise_if_ended()
+            self.lanes[lane] = owner
+            sockets.send(self._outbox, m.pack(m.OpenLane(lane)))
+
+    def close_lane(self, lane: int) -> None:
+        self.lanes.pop(lane, None)
+        self.send(m.CloseLane(lane))
+
+    def ask(self, make_request: Callable[[int], m.Record]) -> bytes:
+        request, question = self.new_id(), _Question()
+        self.raise_if_ended()
+        with self._lock:
+            self.raise_if_ended()
+            self._questions[request] = question
+            sockets.send(self._outbox, m.pack(make_request(request)))
+        question.answered.wait()
+        if question.answer.failure is not None:
+            raise exception_for(question.answer.failure)
+        return question.answer.value
+
+    def deposit(self, fd: int) -> int:
+        self.raise_if_ended()
+        try:
+            with door.connect(self.address) as link:
+                granted, _ = door.ask(link, m.Deposit(self.pool.peer), [fd])
+        except ConnectionError as error:
+            raise PoolBroken(_GONE.message) from error
+        assert isinstance(granted, m.Granted)
+        return granted.key
+
+    def raise_if_ended(self) -> None:
+        if self.failure is not None:
+            raise exception_for(self.failure)
+
+    # Ending
+
+    def hang_up(self, reason: str) -> None:
+        """From the owner, this ends the pool. It takes no lock, so a finaliser may call it."""
+        if self._reason is _GONE:
+            self._reason = m.Failure("broken", reason)
+        with suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_RDWR)
+
+    def disown(self) -> None:
+        """In a forked child, where inherited sockets deliver nothing and any lock may be held for ever."""
+        self.failure, self.inherited, self._lock = _FORKED, True, threading.Lock()
+        self._unmap_all()
+
+    def _unmap_all(self) -> None:
+        self.segment.close()
+        while self._readers:
+            self._readers.popitem()[1].close()
+
+    def _end(self, failure: m.Failure) -> None:
+        with self._lock:
+            self.failure = failure
+            self._inbox.context.destroy()
+        self._lifeline.close()
+        self._unmap_all()
+        for lane in list(self.lanes.values()):
+            lane.abort(failure)
+        while self._pending:
+            call, pending = self._pending.popitem()
+            if pending.is_single:
+                pending.sink.deliver(call, pending.first, [failure], 0.0, 0)
+        for request, question in self._questions.items():
+            question.answer = m.Answer(request, failure=failure)
+            question.answered.set()
+        self.feeder.post(self.callbacks.close)
+        self.feeder.close()
+        self._greeted.set()
+        self.ended.set()
+
+    # Receiving
+
+    def _receive(self) -> None:
+        try:
+            self._receive_until_hangup()
+        except ConnectionError:
+            pass
+        except BaseException as error:
+            self._reason = m.Failure("broken", f"the connection to the pool failed: {error!r}")
+        self._end(self._reason)
+
+    def _receive_until_hangup(self) -> None:
+        poller = select.poll()  # looked up only now, so that gevent's replacement is used
+        lifeline = self._lifeline.fileno()
+        poller.register(sockets.descriptor(self._inbox), select.POLLIN)
+        poller.register(lifeline, select.POLLIN)
+        hung_up = False
+        while True:
+            while sockets.is_readable(self._inbox):
+                message = _decode(self._inbox.recv())
+                if type(message) is m.Goodbye:
+                    self._reason = _CLOSED
+                    return
+                self._handle(message)
+            if hung_up:
+                return
+            self.segment.trim()
+            events = poller.poll(TRIM_INTERVAL * 1000 if self.segment.has_pages else None)
+            hung_up = any(fd == lifeline for fd, _ in events)
+
+    def _handle(self, message: m.ToCaller) -> None:
+        match message:
+            case m.Reply():
+                outcomes, size = self._copy_out(message)
+                self._deliver(message.call, message.first, outcomes, message.seconds, size)
+            case m.Failed():
+                self._deliver(message.call, message.first, [message.failure] * message.count, 0.0, 0)
+            case m.Answer():
+                question = self._questions.pop(message.request)
+                question.answer = message
+                question.answered.set()
+            case m.Event():
+                self.callbacks.post(partial(logger.log, message.level, "%s", message.message))
+            case m.Reloaded():
+                self.reloads += 1
+            case m.Unmap() if message.segment in self._readers:
+                self._readers.pop(message.segment).close()
+            case m.Hello():
+                self._greeted.set()
+
+    def _deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
+        pending = self._pending[call]
+        pending.unfinished -= len(outcomes)
+        if not pending.unfinished:
+            with self._lock:
+                del self._pending[call]
+                self._single_calls -= pending.is_single
+            if pending.slots:
+                self.segment.free(pending.slots)
+        pending.sink.deliver(call, first, outcomes, seconds, size)
+
+    def _copy_out(self, reply: m.Reply) -> tuple[list[Outcome], int]:
+        outcomes: list[Outcome] = []
+        size = len(reply.outcomes)
+        for entry in values.read_outcomes(reply.outcomes):
+            payload = values.read_payload(entry.error) if isinstance(entry, values.Raised) else entry
+            try:
+                if isinstance(payload, values.Stored):
+                    size += payload.size
+                    copied = values.load(self._reader(reply.segment).view(payload.slot, payload.size))
+                    outcomes.append(copied if payload is entry else WorkerRaised(copied))
+                else:
+                    outcomes.append(payload if payload is entry else WorkerRaised(payload))
+            except ConnectionError:
+                raise
+            except (MemoryError, OSError) as error:
+                outcomes.append(error.with_traceback(None))
+        if reply.loan is not None:
+            self.send(m.Release(reply.loan))
+        return outcomes, size
+
+    def _reader(self, segment: int) -> SegmentReader:
+        if segment not in self._readers:
+            self._readers[segment] = SegmentReader(door.fetch(self.address, self.pool.peer, segment))
+        return self._readers[segment]

@@ -1,0 +1,77 @@
+"""Makes a worker that waits on itself through other pools raise, where it would otherwise wait for ever.
+
+A worker that has waited a while tells its own coordinator what it waits on. It then follows those notes from
+pool to pool. If they lead back to its own pool, and every worker on the way is waiting too, nothing can end.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from gpupool.client.connection import Connection
+from gpupool.client.link import connection_to
+from gpupool.wire import context
+from gpupool.wire.errors import GpuPoolError, PoolBroken
+from gpupool.wire.messages import AskStats, Waiting
+from gpupool.wire.stats import PoolStats, WorkerStats
+
+_PATIENCE = 0.25
+_MOST_PATIENCE = 2.0
+
+_lock = threading.Lock()
+_waits: list[str] = []  # the pools that this worker's threads have been waiting on for a while
+
+
+def pool_stats(connection: Connection) -> PoolStats:
+    return msgspec.msgpack.decode(connection.ask(AskStats), type=PoolStats)
+
+
+def wait_on(connection: Connection, block: Callable[[float | None], bool], timeout: float | None) -> bool:
+    """`block(timeout)`, for something that the pool behind `connection` has to do."""
+    if connection.inherited:
+        connection.raise_if_ended()
+    worker = context.worker
+    if worker is None or timeout is not None:
+        return block(timeout)
+    if block(_PATIENCE):
+        return True
+    _note(worker, lambda: _waits.append(connection.address))
+    try:
+        before, patience = None, _PATIENCE
+        while not block(patience):
+            stuck = _stuck_workers(connection.address, worker.address)
+            if stuck is not None and stuck == before:
+                raise GpuPoolError(
+                    "deadlock: this call waits for a pool whose workers are all waiting, directly or through "
+                    "other pools, for this worker's own pool. Let calls between pools go one way only."
+                )
+            before, patience = stuck, _PATIENCE if stuck else min(2 * patience, _MOST_PATIENCE)
+        return True
+    finally:
+        _note(worker, lambda: _waits.remove(connection.address))
+
+
+def _note(worker: context.WorkerContext, change: Callable[[], None]) -> None:
+    with _lock, suppress(PoolBroken):
+        change()
+        connection_to(worker.address).send(Waiting(worker.peer, _waits[0] if _waits else None))
+
+
+def _stuck_workers(start: str, own: str) -> dict[str, list[WorkerStats]] | None:
+    seen: dict[str, list[WorkerStats]] = {}
+    unvisited = {start}
+    while unvisited:
+        address = unvisited.pop()
+        try:
+            seen[address] = pool_stats(connection_to(address)).workers
+        except PoolBroken:
+            return None
+        if not seen[address]:
+            return None
+        for worker in seen[address]:
+            if worker.waiting_on is None or worker.state not in ("busy", "loading"):
+                return None
+            unvisited |= {worker.waiting_on} - seen.keys()
+    return seen if own in seen else None

@@ -1,0 +1,97 @@
+"""`Executor`: a ProcessPoolExecutor on gpupool's workers."""
+
+import concurrent.futures
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sized
+from concurrent.futures import Future
+from typing import Any, ParamSpec, TypeVar, Unpack
+
+from gpupool.client.maps import Map
+from gpupool.client.pool import Pool
+from gpupool.client.results import IMapIterator
+from gpupool.client.settings import PoolOptions, whole
+from gpupool.wire.messages import Spread
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Executor(concurrent.futures.Executor):
+    """Takes ProcessPoolExecutor's arguments and `Pool`'s options. `pool` is there for loading residents.
+
+    `mp_context` has no effect, as workers always start by exec. A worker that dies fails its own call and
+    leaves the executor working.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        mp_context: object = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        *,
+        max_tasks_per_child: int | None = None,
+        **options: Unpack[PoolOptions],
+    ) -> None:
+        workers, tasks = whole("max_workers", max_workers), whole("max_tasks_per_child", max_tasks_per_child)
+        self.pool = Pool(workers, initializer, initargs, tasks, **options)
+        self.pool._link.finishes_at_exit = True
+        self._futures: weakref.WeakValueDictionary[int, Future[Any]] = weakref.WeakValueDictionary()
+        self._maps: weakref.WeakValueDictionary[int, Map] = weakref.WeakValueDictionary()
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        self._require_running()
+        future = self.pool.submit(fn, *args, **kwargs)
+        self._futures[id(future)] = future
+        return future
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int | None = None,
+        buffersize: int | None = None,
+    ) -> Iterator[T]:
+        """Like the standard one, it reads all of its input at once unless `buffersize` is given."""
+        self._require_running()
+        deadline = None if timeout is None else time.monotonic() + timeout
+        items: Iterable[Any] = zip(*iterables, strict=False)
+        if whole("buffersize", buffersize) is None:
+            items = list(items)
+        source = Map(self.pool._work(fn), Spread.STAR, items, chunksize, is_lazy=not isinstance(items, Sized))
+        self._maps[id(source)] = source
+        return _results(IMapIterator(source, True, return_exceptions=False, progress=False), deadline)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self.pool.close()
+        if cancel_futures:
+            for source in _alive(self._maps):
+                source.cancel()
+            # Last first, or the workers would keep starting the very calls that are next to be cancelled.
+            for future in reversed(_alive(self._futures)):
+                future.cancel()
+        if wait:
+            self.pool.join()
+
+    def _require_running(self) -> None:
+        if not self.pool._is_running:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+
+
+def _alive(objects: weakref.WeakValueDictionary[int, T]) -> list[T]:
+    return [each for reference in objects.valuerefs() if (each := reference()) is not None]
+
+
+def _results(iterator: IMapIterator[T], deadline: float | None) -> Iterator[T]:
+    try:
+        while True:
+            if deadline is not None and not iterator.wait(deadline - time.monotonic()):
+                raise TimeoutError
+            try:
+                yield iterator.next()
+            except StopIteration:
+                return
+    finally:
+        iterator.close()

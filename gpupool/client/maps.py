@@ -1,0 +1,314 @@
+"""One map on its way: it reads items, sends them in chunks, and holds outcomes until they are taken.
+
+- One thread at a time feeds it, and encodes each item as soon as it is read.
+- Read-ahead is bounded: by the chunks in flight, and by the outcomes that nobody has taken yet.
+- A chunk goes out part-filled while a worker lacks work, so an input that trickles in is never held back.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Sized
+from contextlib import suppress
+from typing import Any
+
+from gpupool.client.chunks import CHUNK_BYTES, ChunkSizer
+from gpupool.client.deadlock import wait_on
+from gpupool.client.link import Link
+from gpupool.client.outcomes import Outcome
+from gpupool.client.settings import whole
+from gpupool.client.work import Encoder, Work
+from gpupool.wire.errors import PoolBroken
+from gpupool.wire.messages import MAX_CHUNK, Cancel, Failure, Spread
+
+_CHUNKS_PER_WORKER = 3  # running, staged, and on its way
+_ITEMS_PER_WORKER = 16  # read-ahead that lets the others carry on past one slow item
+_HELD_BYTES = 256 << 20
+_MESSAGE_BYTES = 1 << 20
+_FIXED_CHUNK_BYTES = 64 << 20
+
+Batch = tuple[int, list[Outcome]]  # the position of the first, and consecutive outcomes
+
+
+class Map:
+    def __init__(
+        self,
+        work: Work,
+        spread: Spread,
+        items: Iterable[Any],
+        chunksize: int | None,
+        *,
+        is_lazy: bool,
+        wrap: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """`is_lazy` is for a map whose reader sets the pace. `wrap` turns an item into what is sent."""
+        self.total = len(items) if isinstance(items, Sized) else None
+        self._items = iter(items) if wrap is None else map(wrap, items)
+        self._chunksize = whole("chunksize", chunksize)
+        self.connection = connection = work.link.connection()
+        connection.raise_if_ended()
+        self._link: Link | None = work.link
+        self._encoder = Encoder(work, connection, spread)
+        self._workers = workers = connection.pool.processes
+        self._most_calls = min(_CHUNKS_PER_WORKER * workers, workers + connection.pool.limits.max_pending)
+        self._sizer = ChunkSizer(workers)
+        self._is_lazy = is_lazy
+        self._keeps_outcomes = True
+        self.on_change: Callable[[], object] | None = None  # called on the receiver thread
+
+        self._changed = threading.Condition(threading.Lock())  # guards all that follows
+        self._read = 0
+        self._taken = 0
+        self._unsent: list[bytes] = []  # the last items read
+        self._unsent_slots: list[int] = []
+        self._unsent_bytes = 0
+        self._unsent_stored = 0
+        self._preludes: list[bytes] = []
+        self._prelude_slots: list[int] = []
+        self._calls: dict[int, int] = {}  # how many outcomes each still owes
+        self._batches: dict[int, tuple[list[Outcome], int]] = {}  # in order of arrival, with their bytes
+        self._held_bytes = 0
+        self._has_input = True
+        self._is_open = True
+        self.end_error: Outcome = None  # what ended it early, to be raised after the last outcome
+
+        self._lane = connection.new_id()
+        try:
+            self._preludes += self._encoder.preludes(self._prelude_slots)
+            connection.open_lane(self._lane, self)
+        except BaseException:
+            connection.segment.free(self._prelude_slots)
+            raise
+
+    # Feeding
+
+    def feed(self) -> None:
+        """Reads and sends items while there is room."""
+        with self._changed:
+            has_room = self._has_room()
+        while has_room:
+            try:
+                item = next(self._items)
+            except StopIteration:
+                self._end_input(None)
+                return
+            except Exception as error:
+                self._end_input(error)
+                return
+            has_room = self._add(item)
+            del item
+
+    def feed_to_the_end(self) -> None:
+        """For a thread of its own, as the input may block until the reader has seen earlier results."""
+        try:
+            while self._has_input:
+                self.feed()
+                with self._changed:
+                    self._changed.wait_for(lambda: self._has_room() or not self._has_input)
+        except BaseException as error:
+            self._end_input(error)
+
+    def _add(self, item: Any) -> bool:
+        slots: list[int] = []
+        prelude_slots: list[int] = []
+        segment = self.connection.segment
+        payload: bytes | Exception
+        try:
+            payload, preludes = self._encoder.item(item, slots), self._encoder.preludes(prelude_slots)
+        except BaseException as error:
+            segment.free(slots + prelude_slots)
+            if not isinstance(error, Exception):
+                raise
+            payload = error
+        with self._changed:
+            if isinstance(payload, Exception):
+                if self._has_input:
+                    self._flush()
+                    self._hold(self._read, [payload], 0)
+                    self._read += 1
+            elif not self._has_input:
+                segment.free(slots + prelude_slots)
+            else:
+                self._read += 1
+                self._unsent.append(payload)
+                self._unsent_bytes += len(payload)
+                if slots:
+                    self._unsent_slots += slots
+                    self._unsent_stored += segment.size_of(slots)
+                if preludes:
+                    self._preludes += preludes
+                    self._prelude_slots += prelude_slots
+                    self._unsent_bytes += len(preludes[0])
+                if self._chunk_is_ready():
+                    self._flush()
+            if self._has_room():
+                return True
+            if self._chunksize is None:
+                self._flush()
+            return False
+
+    def _chunk_is_ready(self) -> bool:
+        count = len(self._unsent)
+        if count == MAX_CHUNK or self._unsent_bytes >= _MESSAGE_BYTES:
+            return True
+        if self._chunksize is not None:
+            return self._read % self._chunksize == 0 or self._unsent_stored >= _FIXED_CHUNK_BYTES
+        remaining = None if self.total is None else self.total - self._read + count
+        return (
+            len(self._calls) < self._workers
+            or count >= self._sizer.next_size(remaining)
+            or self._unsent_stored >= CHUNK_BYTES
+        )
+
+    def _has_room(self) -> bool:
+        if not self._has_input or len(self._calls) >= self._most_calls:
+            return False
+        ahead = self._read - self._taken
+        if not self._is_lazy or (self._unsent and self._chunksize is not None) or not ahead:
+            return True
+        if self._chunksize is not None:
+            window = self._most_calls * self._chunksize
+        else:  # it grows with what has been taken, so a reader that stops early wastes little
+            window = min(self._most_calls * self._sizer.size, self._taken)
+        return ahead < max(window, _ITEMS_PER_WORKER * self._workers) and self._held_bytes < _HELD_BYTES
+
+    def _flush(self) -> None:
+        if not self._unsent:
+            return
+        call = self.connection.new_id()
+        request = self._encoder.request(call, self._unsent, self._preludes)
+        request.lane, request.first = self._lane, self._read - len(self._unsent)
+        request.divisible = self._chunksize is None
+        slots = self._unsent_slots
+        self._calls[call] = len(self._unsent)
+        self._unsent, self._unsent_slots, self._preludes = [], [], []
+        self._unsent_bytes = self._unsent_stored = 0
+        with suppress(PoolBroken):  # `abort` follows
+            self.connection.submit(request, self, slots)
+
+    def _end_input(self, error: BaseException | None) -> None:
+        with self._changed:
+            if self._has_input:
+                # As in multiprocessing, an input that fails takes its chunk with it, if the user set a size.
+                if error is None or self._chunksize is None:
+                    self._flush()
+                self._stop_reading(error)
+
+    def _stop_reading(self, error: Outcome) -> None:
+        self.connection.segment.free(self._unsent_slots)
+        self._read -= len(self._unsent)
+        self._unsent, self._unsent_slots = [], []
+        self._has_input, self.end_error = False, error
+        self._close_if_done()
+        self._changed.notify_all()
+
+    def _close_if_done(self) -> None:
+        if self._is_open and not self._has_input and not self._calls:
+            self._is_open, self._link = False, None
+            self.connection.close_lane(self._lane)
+            self.connection.segment.free(self._prelude_slots)
+
+    # On the receiver thread
+
+    def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
+        with self._changed:
+            self._calls[call] -= len(outcomes)
+            if not self._calls[call]:
+                del self._calls[call]
+            if seconds > 0:
+                self._sizer.observe(len(outcomes), seconds, size)
+            self._hold(first, outcomes, size)
+            if self._chunksize is None and len(self._calls) < self._workers:
+                self._flush()
+            self._close_if_done()
+        if on_change := self.on_change:
+            on_change()
+
+    def abort(self, failure: Failure) -> None:
+        with self._changed:
+            self._calls.clear()
+            self._stop_reading(failure)
+        if on_change := self.on_change:
+            on_change()
+
+    def _hold(self, first: int, outcomes: list[Outcome], size: int) -> None:
+        if self._keeps_outcomes:
+            self._batches[first] = outcomes, size
+            self._held_bytes += size
+        self._changed.notify_all()
+
+    # Reading
+
+    @property
+    def is_over(self) -> bool:
+        """No more outcomes will arrive."""
+        return not self._is_open
+
+    def take(self, in_order: bool) -> Batch | None:
+        with self._changed:
+            first = self._next_batch(in_order)
+            if first is None:
+                return None
+            outcomes, size = self._batches.pop(first)
+            self._taken += len(outcomes)
+            self._held_bytes -= size
+            self._changed.notify_all()
+            return first, outcomes
+
+    def wait(self, in_order: bool, timeout: float | None, or_for_room: bool = False) -> bool:
+        def is_ready() -> bool:
+            return self._next_batch(in_order) is not None or self.is_over or (or_for_room and self._has_room())
+
+        def block(timeout: float | None) -> bool:
+            with self._changed:
+                return self._changed.wait_for(is_ready, timeout)
+
+        return wait_on(self.connection, block, timeout)
+
+    def _next_batch(self, in_order: bool) -> int | None:
+        if in_order:
+            return self._taken if self._taken in self._batches else None
+        return next(iter(self._batches), None)
+
+    # Ending early
+
+    def cancel(self) -> None:
+        """Skips all that has not started. Its reader gets the rest, and then `CancelledError`."""
+        with self._changed:
+            for call in self._calls:
+                self.connection.send(Cancel(call))
+            if self._has_input:
+                self._stop_reading(Failure("cancelled", "the map was cancelled"))
+
+    def stop(self) -> None:
+        """Cancels it for a reader that wants no more."""
+        if not self.connection.inherited:
+            with self._changed:
+                self._drop_outcomes()
+            self.cancel()
+            self.end_error = None
+
+    def abandon(self) -> None:
+        """Its reader has gone. One that never read wanted the side effects, as multiprocessing gives them."""
+        if self._taken:
+            self.stop()
+        else:
+            with self._changed:
+                self._drop_outcomes()
+
+    def finish(self) -> None:
+        """For `Pool.join`, which waits for the whole map although nobody is reading."""
+        with self._changed:
+            if self._is_lazy and self._has_input and self._taken and self.total is None:
+                self._flush()
+                self._stop_reading(
+                    ValueError(
+                        "the pool was joined when this imap had been read in part, so the rest of its input, "
+                        "which may be endless, was not read. Finish reading an imap before join()."
+                    )
+                )
+            self._is_lazy = False
+            self._changed.notify_all()
+
+    def _drop_outcomes(self) -> None:
+        self._keeps_outcomes = self._is_lazy = False
+        self._batches.clear()
+        self._changed.notify_all()

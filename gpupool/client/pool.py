@@ -1,0 +1,308 @@
+"""`Pool`: multiprocessing.Pool's methods, and residents, on workers that are safe for GPUs."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, ParamSpec, Self, TypeVar, overload
+
+import msgspec
+
+from gpupool.client import settings
+from gpupool.client.calls import Call
+from gpupool.client.deadlock import pool_stats
+from gpupool.client.futures import CallFuture
+from gpupool.client.handle import Handle, Reference
+from gpupool.client.maps import Map
+from gpupool.client.ownership import OwnedLink
+from gpupool.client.results import ApplyResult, AsyncResult, Callback, Gatherer, IMapIterator, MapResult
+from gpupool.client.session import InferenceSession, ModelSource, session_recipe
+from gpupool.client.work import Work
+from gpupool.wire import context
+from gpupool.wire.definitions import Definitions
+from gpupool.wire.description import Description
+from gpupool.wire.errors import GpuPoolError
+from gpupool.wire.messages import Load, Reload, Spread, Unload
+from gpupool.wire.options import SessionOptions
+from gpupool.wire.recipes import Recipe, recipe_file
+from gpupool.wire.stats import PoolStats
+
+P = ParamSpec("P")
+T = TypeVar("T")
+H = TypeVar("H", bound=Handle)
+
+
+class Pool:
+    """A pool of freshly spawned workers, each on one device.
+
+    It returns when the workers are ready, or raises `StartupError` with the real cause.
+
+    Args:
+        processes: Workers in all, dealt round the devices. By default one per GPU, or one per usable core.
+        devices: "auto", "cuda", "cpu", or positions among the visible GPUs.
+        threads: Compute threads per worker. By default the usable cores divided among the workers.
+        env: Environment variables to set in the workers.
+        timeout: Seconds that one item may run before its worker is replaced.
+        startup_timeout: Seconds for a worker to start, or to build one resident.
+        retries: Further attempts after a lost worker or a broken device. By default none, and one for
+            `session.run`.
+        max_pending: Single calls that may wait. Beyond it they raise `Overloaded`; maps wait for room.
+        max_memory: Bytes of private memory beyond which a worker is replaced, between items.
+        idle_timeout: Seconds without a call after which the workers exit, until the next call.
+    """
+
+    def __init__(
+        self,
+        processes: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        maxtasksperchild: int | None = None,
+        *,
+        devices: str | Sequence[int] = "auto",
+        threads: int | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        startup_timeout: float = settings.STARTUP_TIMEOUT,
+        retries: int | None = None,
+        max_pending: int = settings.MAX_PENDING,
+        max_memory: int | None = None,
+        idle_timeout: float | None = None,
+    ) -> None:
+        if context.worker is not None:
+            raise GpuPoolError(
+                "Pool() was called inside a worker, which would start a chain of pools. A worker imports the "
+                "module of each function that it runs, so create the pool in the script or in a function, or "
+                "use gpupool.shared() at a module's top level."
+            )
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        options = settings.PoolOptions(
+            devices=devices,
+            threads=threads,
+            env=env,
+            timeout=timeout,
+            startup_timeout=startup_timeout,
+            retries=retries,
+            max_pending=max_pending,
+            max_memory=max_memory,
+            idle_timeout=idle_timeout,
+        )
+        setup = settings.make_setup(processes, maxtasksperchild, options)
+        self._link = OwnedLink(setup, None if initializer is None else Recipe(initializer, tuple(initargs), {}))
+        self._is_running = True
+
+    # Single calls
+
+    def apply(self, func: Callable[..., T], args: Iterable[Any] = (), kwds: Mapping[str, Any] = {}) -> T:
+        result: T = Call(self._work(func)).start(tuple(args), kwds).result()
+        return result
+
+    def apply_async(
+        self,
+        func: Callable[..., T],
+        args: Iterable[Any] = (),
+        kwds: Mapping[str, Any] = {},
+        callback: Callback = None,
+        error_callback: Callback = None,
+    ) -> AsyncResult[T]:
+        return ApplyResult(self._work(func), tuple(args), kwds, callback, error_callback)
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        return CallFuture(self._work(fn), args, kwargs)
+
+    # Maps. With no `chunksize`, chunks adapt to how long the items take.
+
+    def map(
+        self,
+        func: Callable[[Any], T],
+        iterable: Iterable[Any],
+        chunksize: int | None = None,
+        *,
+        return_exceptions: bool = False,
+        progress: bool = False,
+    ) -> list[T]:
+        source = self._map(func, Spread.ONE, iterable, chunksize, is_lazy=False)
+        return Gatherer(source, return_exceptions, progress).gather()
+
+    def starmap(
+        self,
+        func: Callable[..., T],
+        iterable: Iterable[Iterable[Any]],
+        chunksize: int | None = None,
+        *,
+        return_exceptions: bool = False,
+        progress: bool = False,
+    ) -> list[T]:
+        source = self._map(func, Spread.STAR, iterable, chunksize, is_lazy=False)
+        return Gatherer(source, return_exceptions, progress).gather()
+
+    def map_async(
+        self,
+        func: Callable[[Any], T],
+        iterable: Iterable[Any],
+        chunksize: int | None = None,
+        callback: Callback = None,
+        error_callback: Callback = None,
+    ) -> AsyncResult[list[T]]:
+        return self._map_async(func, Spread.ONE, iterable, chunksize, callback, error_callback)
+
+    def starmap_async(
+        self,
+        func: Callable[..., T],
+        iterable: Iterable[Iterable[Any]],
+        chunksize: int | None = None,
+        callback: Callback = None,
+        error_callback: Callback = None,
+    ) -> AsyncResult[list[T]]:
+        return self._map_async(func, Spread.STAR, iterable, chunksize, callback, error_callback)
+
+    def imap(
+        self,
+        func: Callable[[Any], T],
+        iterable: Iterable[Any],
+        chunksize: int | None = None,
+        *,
+        return_exceptions: bool = False,
+        progress: bool = False,
+    ) -> IMapIterator[T]:
+        source = self._map(func, Spread.ONE, iterable, chunksize, is_lazy=True)
+        return IMapIterator(source, True, return_exceptions, progress)
+
+    def imap_unordered(
+        self,
+        func: Callable[[Any], T],
+        iterable: Iterable[Any],
+        chunksize: int | None = None,
+        *,
+        return_exceptions: bool = False,
+        progress: bool = False,
+    ) -> IMapIterator[T]:
+        source = self._map(func, Spread.ONE, iterable, chunksize, is_lazy=True)
+        return IMapIterator(source, False, return_exceptions, progress)
+
+    # Residents
+
+    @overload
+    def load(self, factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    def load(self, factory: str, /, *args: Any, **kwargs: Any) -> Any: ...
+    def load(self, factory: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Any:
+        """Builds `factory(*args, **kwargs)` in every worker, present and future, and returns its handle.
+
+        With a `factory` of the form "module:name", the caller imports nothing of it.
+        """
+        if not callable(factory) and not (isinstance(factory, str) and ":" in factory):
+            raise TypeError(f"factory must be a callable or a string such as 'module:name', not {factory!r}")
+        name = factory if isinstance(factory, str) else getattr(factory, "__qualname__", type(factory).__name__)
+        return self._load(Handle, Recipe(factory, args, kwargs), name)
+
+    def session(
+        self,
+        path_or_bytes: ModelSource,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> InferenceSession:
+        """Builds an ONNX Runtime session in every worker. A path may be `hf://owner/repo/file`."""
+        recipe = session_recipe(path_or_bytes, sess_options, providers, provider_options)
+        model = recipe.args[0]
+        return self._load(InferenceSession, recipe, f"a session of {model if isinstance(model, str) else 'bytes'}")
+
+    def unload(self, handle: object) -> None:
+        """Frees a resident in every worker, once the calls that were made through its handle have ended."""
+        self._require_running()
+        if not isinstance(handle, Handle) or handle.__gpupool__.link.address != self._link.address:
+            raise ValueError(f"{handle!r} is not a handle of this pool")
+        self._link.connection().ask(partial(Unload, resident=handle.__gpupool__.resident))
+
+    # The pool itself
+
+    def reload(self) -> None:
+        """Replaces the workers without dropping a call. If the new ones fail, it raises and keeps the old."""
+        self._require_running()
+        self._link.connection().ask(Reload)
+
+    def stats(self) -> PoolStats:
+        return pool_stats(self._link.connection())
+
+    def close(self) -> None:
+        """Takes no more calls. The workers exit when those already made have ended."""
+        if self._is_running:
+            self._is_running = False
+            self._link.close()
+
+    def terminate(self) -> None:
+        """Ends the workers now. Unfinished calls raise `PoolBroken`."""
+        self._is_running = False
+        self._link.terminate()
+
+    def join(self) -> None:
+        if self._is_running:
+            raise ValueError("Pool is still running")
+        self._link.join()
+
+    def __enter__(self) -> Self:
+        self._require_running()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.terminate()
+
+    def __reduce__(self) -> Any:
+        raise NotImplementedError(
+            "pool objects cannot be passed between processes or pickled; a handle from pool.load or pool.session can"
+        )
+
+    def _require_running(self) -> None:
+        if not self._is_running:
+            raise ValueError("Pool not running")
+
+    def _work(self, function: Callable[..., Any]) -> Work:
+        self._require_running()
+        if not callable(function):
+            raise TypeError(f"{type(function).__name__!r} object is not callable")
+        return Work(self._link, function)
+
+    def _map(
+        self,
+        function: Callable[..., Any],
+        spread: Spread,
+        items: Iterable[Any],
+        chunksize: int | None,
+        is_lazy: bool,
+    ) -> Map:
+        return Map(self._work(function), spread, items, chunksize, is_lazy=is_lazy)
+
+    def _map_async(
+        self,
+        function: Callable[..., T],
+        spread: Spread,
+        items: Iterable[Any],
+        chunksize: int | None,
+        callback: Callback,
+        error_callback: Callback,
+    ) -> AsyncResult[list[T]]:
+        work, chunksize = self._work(function), settings.whole("chunksize", chunksize)
+        if isinstance(items, list) or not isinstance(items, Sized):
+            items = list(items)
+        result: MapResult[T] = MapResult(self._link.connection(), callback, error_callback)
+        try:
+            source = Map(work, spread, items, chunksize, is_lazy=False)
+        except Exception as error:
+            result.end(False, error)
+        else:
+            result.start(source)
+        return result
+
+    def _load(self, kind: type[H], recipe: Recipe, name: str) -> H:
+        self._require_running()
+        connection, definitions = self._link.connection(), Definitions()
+        with recipe_file(recipe, definitions) as fd:
+            key = connection.deposit(fd)
+        name = name.encode(errors="backslashreplace").decode()
+        described = msgspec.msgpack.decode(connection.ask(partial(Load, resident=key, name=name)), type=Description)
+        handle = object.__new__(kind)
+        Handle.__init__(
+            handle,
+            Reference(self._link, key, described.type_name, tuple(described.methods), definitions.classes),
+        )
+        return handle

@@ -1,0 +1,255 @@
+"""The result objects of multiprocessing.Pool's methods, and the readers of a map."""
+
+import multiprocessing
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+from gpupool.client.background import run_callback
+from gpupool.client.calls import Call
+from gpupool.client.connection import Connection
+from gpupool.client.deadlock import wait_on
+from gpupool.client.maps import Map
+from gpupool.client.outcomes import Outcome, resolve
+from gpupool.client.work import Work
+
+T = TypeVar("T")
+Callback = Callable[[Any], object] | None
+
+
+def _progress_bar(total: int | None, wanted: bool) -> Any:
+    if not wanted:
+        return None
+    from tqdm.auto import tqdm
+
+    return tqdm(total=total)
+
+
+class Gatherer:
+    """Collects a whole map into a list. As in multiprocessing, every item runs even if one has failed."""
+
+    def __init__(self, source: Map, return_exceptions: bool, progress: bool) -> None:
+        self._source = source
+        self._return_exceptions = return_exceptions
+        self._bar = _progress_bar(source.total, progress)
+        self._batches: dict[int, list[Any]] = {}
+        self._first_error: tuple[int, BaseException] | None = None
+
+    def gather(self) -> list[Any]:
+        try:
+            while (ending := self.advance()) is None:
+                self._source.wait(in_order=False, timeout=None, or_for_room=True)
+        except BaseException:
+            self.stop()
+            raise
+        if not ending[0]:
+            raise ending[1]
+        results: list[Any] = ending[1]
+        return results
+
+    def stop(self) -> None:
+        self._source.stop()
+        if self._bar is not None:
+            self._bar.close()
+
+    def advance(self) -> tuple[bool, Any] | None:
+        """Does all that needs no waiting. At the end it returns (True, results) or (False, exception)."""
+        source = self._source
+        while True:
+            source.feed()
+            is_over = source.is_over
+            if batch := source.take(in_order=False):
+                self._add(*batch)
+            elif not is_over:
+                return None
+            else:
+                break
+        if self._bar is not None:
+            self._bar.close()
+        if source.end_error is not None:
+            return resolve(source.end_error)
+        if self._first_error is not None:
+            return False, self._first_error[1]
+        batches, self._batches = self._batches, {}
+        return True, [result for first in sorted(batches) for result in batches[first]]
+
+    def _add(self, first: int, outcomes: list[Outcome]) -> None:
+        results = self._batches[first] = []
+        for position, outcome in enumerate(outcomes, first):
+            succeeded, value = resolve(outcome)
+            if succeeded or self._return_exceptions:
+                results.append(value)
+            elif self._first_error is None or position < self._first_error[0]:
+                self._first_error = position, value
+        if self._bar is not None:
+            self._bar.update(len(outcomes))
+
+
+class AsyncResult(Generic[T]):
+    """As multiprocessing's: it is ready once its callback has run."""
+
+    def __init__(self, connection: Connection, callback: Callback, error_callback: Callback) -> None:
+        self._connection = connection
+        self._callbacks = [(callback, error_callback)] if callback or error_callback else []
+        self._ended = threading.Event()
+        self._ready = threading.Event() if self._callbacks else self._ended
+
+    def ready(self) -> bool:
+        return self._ready.is_set()
+
+    def successful(self) -> bool:
+        if not self.ready():
+            raise ValueError(f"{self!r} not ready")
+        return self._resolve()[0]
+
+    def wait(self, timeout: float | None = None) -> None:
+        if self.ready():
+            return
+        if not self._connection.callbacks.is_current():
+            wait_on(self._connection, self._ready.wait, timeout)
+        elif wait_on(self._connection, self._ended.wait, timeout):
+            self._call_back()  # a callback is waiting here, so this one's turn would never come
+
+    def get(self, timeout: float | None = None) -> T:
+        self.wait(timeout)
+        if not self.ready():
+            raise multiprocessing.TimeoutError
+        succeeded, value = self._resolve()
+        if not succeeded:
+            raise value
+        result: T = value
+        return result
+
+    def _resolve(self) -> tuple[bool, Any]:
+        raise NotImplementedError
+
+    def _end(self) -> None:
+        self._ended.set()
+        if self._callbacks and not self._connection.callbacks.post(self._call_back):
+            self._call_back()
+
+    def _call_back(self) -> None:
+        if self._callbacks:
+            on_success, on_error = self._callbacks.pop()
+            succeeded, value = self._resolve()
+            if callback := on_success if succeeded else on_error:
+                run_callback(lambda: callback(value))
+        self._ready.set()
+
+
+class ApplyResult(AsyncResult[T]):
+    def __init__(
+        self,
+        work: Work,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        callback: Callback,
+        error_callback: Callback,
+    ) -> None:
+        self._call = Call(work)
+        super().__init__(self._call.connection, callback, error_callback)
+        self._call.start(args, kwargs, self._end)
+
+    def _resolve(self) -> tuple[bool, Any]:
+        return self._call.resolve()
+
+
+class MapResult(AsyncResult[list[T]]):
+    """The connection's feeder thread advances it whenever outcomes arrive."""
+
+    def __init__(self, connection: Connection, callback: Callback, error_callback: Callback) -> None:
+        super().__init__(connection, callback, error_callback)
+        self._ending: tuple[bool, Any] = (False, None)
+
+    def start(self, source: Map) -> None:
+        gatherer = Gatherer(source, return_exceptions=False, progress=False)
+
+        def advance() -> None:
+            if not self._ended.is_set():
+                try:
+                    ending = gatherer.advance()
+                except BaseException as error:
+                    gatherer.stop()
+                    ending = False, error
+                if ending is not None:
+                    source.on_change = None
+                    self.end(*ending)
+
+        source.on_change = lambda: self._connection.feeder.post(advance)
+        if not self._connection.feeder.post(advance):
+            advance()
+
+    def end(self, succeeded: bool, value: Any) -> None:
+        self._ending = succeeded, value
+        self._end()
+
+    def _resolve(self) -> tuple[bool, Any]:
+        return self._ending
+
+
+class IMapIterator(Generic[T]):
+    """As multiprocessing's: an item's exception is raised in its turn, and later items can still be read."""
+
+    def __init__(self, source: Map, in_order: bool, return_exceptions: bool, progress: bool) -> None:
+        self._source = source
+        self._in_order = in_order
+        self._return_exceptions = return_exceptions
+        self._outcomes: deque[Outcome] = deque()
+        self._lock = threading.Lock()
+        self._bar = _progress_bar(source.total, progress)
+        threading.Thread(target=source.feed_to_the_end, name="gpupool-imap", daemon=True).start()
+
+    def __iter__(self) -> "IMapIterator[T]":
+        return self
+
+    def next(self, timeout: float | None = None) -> T:
+        succeeded, value = resolve(self._next_outcome(timeout))
+        if self._bar is not None:
+            self._bar.update()
+        if succeeded or self._return_exceptions:
+            result: T = value
+            return result
+        if isinstance(value, StopIteration):  # it would end the caller's loop in silence
+            raise RuntimeError("the mapped function raised StopIteration") from value
+        raise value
+
+    __next__ = next
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether `next` can now return or raise without waiting."""
+        return bool(self._outcomes) or self._source.wait(self._in_order, timeout)
+
+    def close(self) -> None:
+        """Skips the items that have not started."""
+        self._source.stop()
+        self._outcomes.clear()
+        if self._bar is not None:
+            self._bar.close()
+
+    def __del__(self) -> None:
+        if not self._source.is_over and not self._source.connection.inherited:
+            self._source.connection.feeder.post(self._source.abandon)
+
+    def _next_outcome(self, timeout: float | None) -> Outcome:
+        source = self._source
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            if source.connection.inherited:
+                source.connection.raise_if_ended()
+            with self._lock:
+                if self._outcomes:
+                    return self._outcomes.popleft()
+                is_over = source.is_over
+                if batch := source.take(self._in_order):
+                    self._outcomes += batch[1]
+                    continue
+                if is_over:
+                    error, source.end_error = source.end_error, None
+                    break
+            if not source.wait(self._in_order, None if deadline is None else deadline - time.monotonic()):
+                raise multiprocessing.TimeoutError
+        if self._bar is not None:
+            self._bar.close()
+        raise StopIteration if error is None else resolve(error)[1]

@@ -1,0 +1,97 @@
+"""Checks a pool's options, so that a wrong one fails in the caller, by name, before anything starts."""
+
+import math
+import multiprocessing
+import numbers
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from gpupool.wire.messages import Inheritance, Limits, PoolSetup
+
+MAX_PENDING = 1_000_000
+STARTUP_TIMEOUT = 600.0
+_MAX_PROCESSES = 4096
+
+
+class PoolOptions(TypedDict, total=False):
+    devices: str | Sequence[int]
+    threads: int | None
+    env: Mapping[str, str] | None
+    timeout: float | None
+    startup_timeout: float
+    retries: int | None
+    max_pending: int
+    max_memory: int | None
+    idle_timeout: float | None
+
+
+def make_setup(processes: int | None, maxtasksperchild: int | None, options: PoolOptions) -> PoolSetup:
+    """The address and the descriptors are left for the launch to fill in."""
+    if unknown := options.keys() - PoolOptions.__annotations__.keys():
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(PoolOptions.__annotations__)}")
+    limits = Limits(
+        max_tasks=whole("maxtasksperchild", maxtasksperchild),
+        max_memory=whole("max_memory (in bytes)", options.get("max_memory")),
+        timeout=seconds("timeout", options.get("timeout")),
+        startup_timeout=seconds("startup_timeout", options.get("startup_timeout", STARTUP_TIMEOUT)) or math.inf,
+        idle_timeout=seconds("idle_timeout", options.get("idle_timeout")),
+        retries=whole("retries", options.get("retries"), least=0),
+        max_pending=whole("max_pending", options.get("max_pending")) or MAX_PENDING,
+    )
+    return PoolSetup(
+        address="",
+        lifeline_fd=-1,
+        initializer_fd=None,
+        processes=whole("processes", processes, most=_MAX_PROCESSES),
+        devices=_devices(options.get("devices", "auto")),
+        threads=whole("threads", options.get("threads")),
+        env=_environment(options.get("env") or {}),
+        limits=limits,
+        inheritance=Inheritance(
+            [os.fsencode(str(argument)) for argument in sys.argv],
+            bytes(multiprocessing.current_process().authkey),
+        ),
+    )
+
+
+def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} must be at {f'least {least}' if value < least else f'most {most}'}, not {value}")
+    return int(value)
+
+
+def seconds(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    if not float(value) > 0:
+        raise ValueError(f"{name} must be more than 0 seconds, not {value}")
+    return float(value)
+
+
+def _devices(devices: Any) -> str | list[int]:
+    if isinstance(devices, str) and devices in ("auto", "cuda", "cpu"):
+        return devices
+    if isinstance(devices, list | tuple | range) and devices and None not in devices:
+        return [whole("each of devices", position, least=0) or 0 for position in devices]
+    raise ValueError(
+        f"devices must be 'auto', 'cuda', 'cpu' or a list of GPU positions such as [0, 1], not {devices!r}"
+    )
+
+
+def _environment(env: Any) -> dict[bytes, bytes]:
+    if not isinstance(env, Mapping):
+        raise TypeError(f"env must be a dict of strings, not {type(env).__name__}")
+    for name, value in env.items():
+        if not isinstance(name, str) or not isinstance(value, str | os.PathLike):
+            raise TypeError(f"env must map strings to strings, but has {name!r}: {type(value).__name__}")
+        if not name or "=" in name or "\0" in f"{name}{value}":
+            raise ValueError(f"env cannot set the variable {name!r}")
+    return {os.fsencode(name): os.fsencode(value) for name, value in env.items()}

@@ -1,0 +1,95 @@
+"""Finds the GPUs, deals the workers round them, and makes each worker's environment."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpupool.wire.allowance import usable_cores
+from gpupool.wire.messages import PoolSetup
+
+_VISIBLE = b"CUDA_VISIBLE_DEVICES"
+# ONNX Runtime ignores OMP_NUM_THREADS. Its own variable also reaches libraries that build their own sessions.
+_THREAD_VARIABLES = (
+    b"ORT_INTRA_OP_NUM_THREADS",
+    b"OMP_NUM_THREADS",
+    b"OPENBLAS_NUM_THREADS",
+    b"MKL_NUM_THREADS",
+    b"NUMEXPR_NUM_THREADS",
+    b"NUMBA_NUM_THREADS",
+    b"OPENCV_FOR_THREADS_NUM",
+    b"RAYON_NUM_THREADS",
+)
+
+
+class DeviceError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Plan:
+    devices: list[str]  # one for each worker
+    _environment: dict[bytes, bytes]
+
+    def environment(self, device: str) -> dict[bytes, bytes]:
+        """The worker's own entry replaces the list: CUDA_VISIBLE_DEVICES does not nest."""
+        return {**self._environment, _VISIBLE: os.fsencode(device.partition(":")[2])}
+
+
+def make_plan(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Plan:
+    gpus = [] if setup.devices == "cpu" else _choose_gpus(setup, is_abandoned)
+    cores = usable_cores()
+    processes = setup.processes or len(gpus) or cores
+    threads = dict.fromkeys(_THREAD_VARIABLES, b"%d" % (setup.threads or max(1, cores // processes)))
+    # What the user has exported beats our default, but not an explicit `threads`.
+    inherited = {**os.environb, **threads} if setup.threads else {**threads, **os.environb}
+    devices = [f"cuda:{gpus[index % len(gpus)]}" if gpus else "cpu" for index in range(processes)]
+    return Plan(devices, {b"ORT_DISABLE_TELEMETRY": b"1", **inherited, **setup.env})
+
+
+def _choose_gpus(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> list[str]:
+    environment = {**os.environb, **setup.env}
+    found = _probe(environment, setup.limits.startup_timeout, is_abandoned)
+    listed = os.fsdecode(environment[_VISIBLE]) if _VISIBLE in environment else None
+    setting = "CUDA_VISIBLE_DEVICES is " + ("not set" if listed is None else repr(listed))
+    if found.broken:
+        raise DeviceError(f"{found.reason}; {setting}. Check `nvidia-smi`, or pass devices='cpu'.")
+    entries = [str(n) for n in range(found.count)] if listed is None else listed.split(",")
+    visible = [entry.strip() for entry in entries[: found.count]]  # a bad entry ends CUDA's list
+    if setup.devices != "auto" and not visible:
+        raise DeviceError(f"devices={setup.devices!r} needs a GPU, but none is visible: {found.reason}; {setting}")
+    if isinstance(setup.devices, str):
+        return visible
+    if max(setup.devices) >= len(visible):
+        raise DeviceError(
+            f"devices={setup.devices} asks for position {max(setup.devices)}, but the visible GPUs are at "
+            f"positions 0 to {len(visible) - 1}; {setting}"
+        )
+    return [visible[position] for position in setup.devices]
+
+
+@dataclass(frozen=True)
+class _Found:
+    count: int
+    broken: bool
+    reason: str
+
+
+def _probe(environment: dict[bytes, bytes], timeout: float, is_abandoned: Callable[[], bool]) -> _Found:
+    command = [sys.executable, "-P", "-S", str(Path(__file__).with_name("probe.py"))]
+    probe = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline and not is_abandoned():
+        try:
+            output = probe.communicate(timeout=0.1)[0]
+        except subprocess.TimeoutExpired:
+            continue
+        if probe.returncode:
+            return _Found(0, True, f"asking the NVIDIA driver crashed with status {probe.returncode}")
+        return _Found(**json.loads(output.splitlines()[-1]))
+    probe.kill()
+    return _Found(0, True, f"the NVIDIA driver did not answer within startup_timeout ({timeout:g} s)")

@@ -1,0 +1,93 @@
+"""One worker's operating-system process: starting it, ending it, and saying how it died."""
+
+import os
+import signal
+import subprocess
+import threading
+from contextlib import ExitStack, suppress
+
+from gpupool.coordinator.state import Worker
+from gpupool.wire.journal import create_journal, open_journal
+from gpupool.wire.launch import launch
+from gpupool.wire.messages import PoolSetup, WorkerSetup
+
+_TAIL = 4000
+_HINTS: dict[int, str] = {
+    signal.SIGKILL: "If nobody killed it, the kernel's out-of-memory killer probably did: see `dmesg`, and "
+    "try fewer processes, smaller batches or max_memory.",
+    signal.SIGSEGV: "Native code that it called has crashed.",
+    signal.SIGABRT: "Native code that it called has aborted.",
+    signal.SIGBUS: "A file that it had mapped was probably cut short, or a disk is full.",
+    signal.SIGILL: "A library was probably built for a newer CPU than this one.",
+}
+
+
+class WorkerProcess:
+    """The worker leads a process group, so whatever its tasks start ends with it."""
+
+    def __init__(self, worker: Worker, segment_fd: int, pool: PoolSetup, environment: dict[bytes, bytes]) -> None:
+        self.worker = worker
+        self._tail = b""
+        with ExitStack() as kept, ExitStack() as passed:
+            journal_fds = create_journal()
+            for fd in journal_fds:
+                kept.callback(os.close, fd)
+            worker.pages[:] = open_journal(journal_fds)
+            # Never written to. When this process dies, its closing makes the kernel kill the worker.
+            tether_fd, held_end = os.pipe()
+            passed.callback(os.close, tether_fd)
+            kept.callback(os.close, held_end)
+            setup = WorkerSetup(
+                pool.address, worker.peer, worker.index, worker.device, segment_fd, journal_fds, tether_fd,
+                pool.limits, pool.inheritance,
+            )  # fmt: skip
+            self._process = launch(
+                "gpupool.worker.main",
+                setup,
+                env=environment,
+                pass_fds=[segment_fd, tether_fd, *journal_fds],
+                stderr=subprocess.PIPE,
+                bufsize=0,
+                process_group=0,
+            )
+            self._descriptors = kept.pop_all()
+        worker.pid = self._process.pid
+        self._relay = threading.Thread(target=self._relay_stderr, daemon=True)
+        self._relay.start()
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()  # in case it has left its group
+
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
+
+    def bury(self) -> str:
+        """Ends what the worker left running, and says how it died."""
+        self.kill()
+        self._relay.join(0.1)
+        status = self._process.returncode
+        if status >= 0:
+            cause = f"exited with status {status}."
+        else:
+            names = {member.value: member.name for member in signal.Signals}
+            cause = f"was killed by {names.get(-status, f'signal {-status}')}. {_HINTS.get(-status, '')}".strip()
+        # faulthandler ends with a long list of extension modules, which would crowd out the trace.
+        lines = self._tail.decode(errors="replace").strip().splitlines()
+        tail = "\n".join(line for line in lines if not line.startswith("Extension modules:"))[-_TAIL:].strip()
+        return f"{cause}\nThe end of its stderr:\n{tail}" if tail else cause
+
+    def close(self) -> None:
+        self._descriptors.close()
+        self.worker.pages.clear()
+
+    def _relay_stderr(self) -> None:
+        """On a thread, so that a full terminal or pipe stalls only the worker that writes to it."""
+        assert self._process.stderr is not None
+        with self._process.stderr as pipe:
+            while data := pipe.read(65536):
+                self._tail = (self._tail + data)[-8 * _TAIL :]
+                with suppress(OSError):
+                    while data:
+                        data = data[os.write(2, data) :]

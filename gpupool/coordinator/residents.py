@@ -1,0 +1,95 @@
+"""The pool's residents, and which worker must build or drop which. It does no I/O."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gpupool.coordinator.state import Command, Discard, Send, Stage, Worker
+from gpupool.wire.messages import INITIALIZER, Answer, Failure
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Somebody who waits for an answer."""
+
+    peer: int
+    request: int
+
+    def answer(self, value: bytes = b"", failure: Failure | None = None) -> Send:
+        return Send(self.peer, Answer(self.request, value, failure))
+
+
+@dataclass(eq=False, slots=True)
+class Resident:
+    key: int
+    name: str
+    loader: Request | None  # None once it is loaded: then no worker serves without it
+    # By generation. An entry also shows that one worker has built it, and so has filled any cache on disk.
+    descriptions: dict[int, bytes] = field(default_factory=dict)
+    seats: set[int] = field(default_factory=set)  # where it has been built
+    unloading: bool = False  # refuses new calls
+    dropping: bool = False  # its last call has ended
+    unloaders: list[Request] = field(default_factory=list)
+
+
+class Residents:
+    def __init__(self, workers: dict[int, Worker], has_initializer: bool, outbox: list[Command]) -> None:
+        self._workers = workers
+        self._outbox = outbox
+        self.all: dict[int, Resident] = {}  # in the order loaded, as a later one may use an earlier one
+        if has_initializer:
+            self.all[INITIALIZER] = Resident(INITIALIZER, "the initializer", None)
+
+    def is_usable(self, key: int) -> bool:
+        return key in self.all and not self.all[key].unloading
+
+    def fail_load(self, resident: Resident, failure: Failure) -> None:
+        if resident.loader is not None and not resident.unloading:
+            self._outbox.append(resident.loader.answer(failure=failure))
+        resident.unloading = resident.dropping = True
+
+    def has_all_loaded(self, worker: Worker) -> bool:
+        return all(r.key in worker.built for r in self.all.values() if r.loader is None and not r.dropping)
+
+    def next_chore(self, worker: Worker) -> Resident | None:
+        """A resident to drop or to build. The first worker builds one alone, and the others after it."""
+        for resident in self.all.values():
+            if resident.dropping and resident.key in worker.built:
+                return resident
+        for resident in self.all.values():
+            if not resident.dropping and resident.key not in worker.built:
+                must_wait = (
+                    resident.key != INITIALIZER
+                    and worker.generation not in resident.descriptions
+                    and any(
+                        other.chore == resident.key and other.generation == worker.generation
+                        for other in self._workers.values()
+                        if other.stage is not Stage.STOPPING
+                    )
+                )
+                return None if must_wait else resident
+        return None
+
+    def settle(self, seats: set[int], generation: int, in_use: Iterable[int | None]) -> bool:
+        """Answers the loads and unloads that are complete. Returns whether any state changed."""
+        changed = False
+        used = set(in_use) if any(r.unloading and not r.dropping for r in self.all.values()) else set()
+        for resident in list(self.all.values()):
+            if resident.dropping:
+                if not any(resident.key in w.built or w.chore == resident.key for w in self._workers.values()):
+                    del self.all[resident.key]
+                    self._outbox += [Discard(resident.key), *(each.answer() for each in resident.unloaders)]
+            elif resident.unloading:
+                resident.dropping = resident.key not in used
+                changed |= resident.dropping
+            elif resident.loader is not None and seats and seats <= resident.seats:
+                self._outbox.append(resident.loader.answer(self.describe(resident, generation)))
+                resident.loader = None
+                changed = True
+        return changed
+
+    def describe(self, resident: Resident, generation: int) -> bytes:
+        return resident.descriptions.get(generation) or resident.descriptions[max(resident.descriptions)]
+
+    @property
+    def are_changing(self) -> bool:
+        return any(resident.loader or resident.unloading for resident in self.all.values())

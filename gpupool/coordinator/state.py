@@ -1,0 +1,136 @@
+"""The records that the scheduler and the supervisor share, and the commands that they give."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple, Protocol
+
+from gpupool.wire.journal import Harvest, Progress
+from gpupool.wire.messages import Record, Submit
+
+
+class Page(Protocol):
+    """The coordinator's side of a journal page. No method blocks."""
+
+    def offer(self, ticket: int) -> None: ...
+    def take_back(self) -> bool: ...
+    def claimed(self) -> bool: ...
+    def halt(self, halted: bool) -> None: ...
+    def progress(self) -> Progress: ...
+    def harvest(self) -> Harvest: ...
+
+
+@dataclass(eq=False, slots=True)
+class Caller:
+    peer: int
+    origin: int
+    calls: dict[int, "Call"] = field(default_factory=dict)
+    lanes: dict[int, "Lane"] = field(default_factory=dict)
+    gone: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """One map."""
+
+    preludes: list[bytes] = field(default_factory=list)
+    told: dict[int, int] = field(default_factory=dict)  # how many preludes each worker has
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    caller: Caller
+    request: Submit
+    lane: Lane | None
+    unfinished: int  # every item is either in a queued piece, in a flight, or answered
+    queued: set["Piece"] = field(default_factory=set)
+    cancelled: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Piece:
+    """Consecutive items of one call."""
+
+    call: Call
+    start: int
+    stop: int
+    limit: int  # the most that one dispatch takes of it
+    attempts: int = 0  # how often its first item has been lost
+    stageable: bool = True  # False once it has been stuck behind a slow call
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(eq=False, slots=True)
+class Flight:
+    """A piece that has been dispatched to a worker."""
+
+    piece: Piece
+    ticket: int
+    page: int
+    since: float  # when it was sent, or became the worker's first
+
+
+class Stage(Enum):
+    STARTING = "starting"
+    UP = "up"
+    DRAINING = "draining"  # finishes what it has, and gets nothing more
+    STOPPING = "stopping"  # told to stop, or killed
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    peer: int
+    index: int
+    device: str
+    generation: int
+    born: float
+    pid: int = 0
+    pages: list[Page] = field(default_factory=list)
+
+    # The supervisor's
+    stage: Stage = Stage.STARTING
+    serving: bool = False  # may be given calls
+    built: set[int] = field(default_factory=set)
+    chore: int | None = None  # the resident that it is building or dropping
+    deadline: float | None = None  # for starting, the chore or stopping
+    was_ready: bool = False
+    killed: bool = False
+
+    # The scheduler's
+    flights: list[Flight] = field(default_factory=list)  # in the order sent; all but the first are staged
+    completed: int = 0
+    overdue: tuple[int, int, str] | None = None  # the ticket and item that it was killed for, and why
+
+    waiting_on: str | None = None
+
+    def __str__(self) -> str:
+        return f"worker {self.index} (pid {self.pid}, {self.device})"
+
+
+class Send(NamedTuple):
+    peer: int
+    message: Record
+
+
+class Announce(NamedTuple):
+    """Send to every caller."""
+
+    message: Record
+
+
+class Spawn(NamedTuple):
+    worker: Worker
+
+
+class Kill(NamedTuple):
+    worker: Worker
+
+
+class Discard(NamedTuple):
+    """Nobody will read this segment or recipe again."""
+
+    key: int
+
+
+Command = Send | Announce | Spawn | Kill | Discard

@@ -1,0 +1,1 @@
+"""What callers, the coordinator and workers have in common: messages, values and shared memory."""

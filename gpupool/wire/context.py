@@ -1,0 +1,27 @@
+"""What this process is. A worker fills this in, and the client reads it without importing the worker."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    index: int
+    device: str  # "cpu", or "cuda:" and the GPU's entry in the owner's CUDA_VISIBLE_DEVICES
+
+
+@dataclass
+class WorkerContext:
+    info: WorkerInfo
+    address: str
+    peer: int
+    residents: dict[int, object] = field(default_factory=dict)
+    # The residents that unpickled handles have turned into, since the worker last cleared this.
+    resolved: set[int] = field(default_factory=set)
+
+
+worker: WorkerContext | None = None
+
+
+def current_worker() -> WorkerInfo | None:
+    """The `index` and `device` of the worker that this code runs in, or None anywhere else."""
+    return None if worker is None else worker.info

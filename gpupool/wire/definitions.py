@@ -1,0 +1,196 @@
+"""Sends the part of the caller's `__main__` that a call needs, without running the script again.
+
+Each function, class and global of `__main__` is pickled alone, as a definition named by a digest. A worker
+unpickles a definition only when its digest is new, so what tasks put into an unchanged object stays there.
+Functions carry no globals of their own: in a worker they all share its `__main__`.
+
+This is the caller's side; gpupool.worker.namespace is the other.
+"""
+
+import hashlib
+import sys
+import weakref
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from gpupool.wire import classes
+from gpupool.wire.pickling import Pickled, Pickler
+
+
+class Definition(NamedTuple):
+    digest: bytes
+    pickled: Pickled
+    references: list[bytes]
+
+
+class Prelude(NamedTuple):
+    """What a worker needs before it can run items."""
+
+    definitions: list[Definition]  # each after those that it refers to
+    bindings: dict[str, bytes]  # names in `__main__`, and the digests of their values
+    imports: list[str]  # submodules that functions reach as attributes of a package
+    function: Pickled | None
+
+
+@dataclass(eq=False)
+class Defined:
+    """A definition as a worker has unpickled it."""
+
+    value: Any
+    needs: list["Defined"]  # held, so that they are still the same objects when they are sent again
+    residents: set[int]  # those that it holds on to
+    source: Pickled | None  # kept for a class, which is changed in place when versions alternate
+
+
+defined: weakref.WeakValueDictionary[bytes, Defined] = weakref.WeakValueDictionary()
+
+
+class Definitions:
+    """Collects the definitions that one call, one map or one recipe refers to."""
+
+    def __init__(self) -> None:
+        # Results name these by id alone, so whoever will unpickle the results holds on to this list.
+        self.classes: list[type] = []
+        self._digests: dict[int, tuple[bytes, object]] = {}  # by id; the object keeps its id its own
+        self._in_progress: set[int] = set()
+        self._unbound: dict[str, object] = {}
+        self._bound: set[str] = set()
+        self._global_ids: set[int] | None = None
+        self._unsent = Prelude([], {}, [], None)
+
+    def pickle(self, value: object) -> Pickled:
+        try:
+            pickled = _CallerPickler(self, in_definition=False).pickle(value)
+            while self._unbound:
+                self._bind(*self._unbound.popitem())
+        except BaseException:
+            # A later value must not rely on a definition whose globals were left out.
+            for partial in (self._digests, self._unbound, self._bound):
+                partial.clear()
+            raise
+        return pickled
+
+    def take_prelude(self, function: Pickled | None = None) -> Prelude | None:
+        """What has been collected since the last time."""
+        unsent = self._unsent
+        if function is None and not (unsent.definitions or unsent.bindings or unsent.imports):
+            return None
+        self._unsent = Prelude([], {}, [], None)
+        return unsent._replace(function=function)
+
+    def want(self, name: str, value: object) -> None:
+        if name not in self._bound:
+            self._bound.add(name)
+            self._unbound[name] = value
+
+    def want_imports(self, modules: list[ModuleType]) -> None:
+        self._unsent.imports.extend(module.__name__ for module in modules)
+
+    def is_global(self, value: object) -> bool:
+        if self._global_ids is None:
+            self._global_ids = set(map(id, list(main_namespace().values())))
+        return id(value) in self._global_ids
+
+    def is_defined(self, value: object) -> bool:
+        return id(value) in self._digests
+
+    def is_in_progress(self, value: object) -> bool:
+        return id(value) in self._in_progress
+
+    def define(self, value: object) -> bytes:
+        if id(value) in self._digests:
+            return self._digests[id(value)][0]
+        self._in_progress.add(id(value))
+        pickler = _CallerPickler(self, in_definition=True)
+        try:
+            pickled = pickler.pickle(value)
+        finally:
+            self._in_progress.remove(id(value))
+        # The id keeps equal objects apart, and makes `cache = {}`, run again, a new definition.
+        hasher = hashlib.sha256(f"{classes.origin}:{id(value)}:".encode() + pickled.stream)
+        for buffer in pickled.buffers:
+            hasher.update(buffer.raw())
+        digest = hasher.digest()[:16]
+        self._digests[id(value)] = digest, value
+        self._unsent.definitions.append(Definition(digest, pickled, pickler.references))
+        if isinstance(value, type):
+            self.classes.append(value)
+        return digest
+
+    def _bind(self, name: str, value: object) -> None:
+        try:
+            self._unsent.bindings[name] = self.define(value)
+        except Exception as error:
+            error.add_note(f"gpupool was sending the global {name!r}, which the function refers to.")
+            raise
+
+
+class _CallerPickler(Pickler):
+    def __init__(self, definitions: Definitions, in_definition: bool) -> None:
+        super().__init__()
+        self._definitions = definitions
+        self._in_definition = in_definition
+        self.references: list[bytes] = []
+
+    def _refer_to(self, value: object) -> tuple[Any, ...]:
+        self.references.append(self._definitions.define(value))
+        return _defined_value, (self.references[-1],)
+
+    def reducer_override(self, value: Any) -> Any:
+        # A default such as `x=MISSING` must stay the very object that the global is. Arguments are copies.
+        if (
+            self._in_definition
+            and not isinstance(value, type | FunctionType | ModuleType)
+            and self._definitions.is_global(value)
+            and not self._definitions.is_in_progress(value)
+        ):
+            return self._refer_to(value)
+        if type(value) is _MainNamespace:
+            return main_namespace, ()
+        return super().reducer_override(value)
+
+    def reduce_class(self, cls: type) -> Any:
+        definitions = self._definitions
+        if not definitions.is_defined(cls):
+            reduced = super().reduce_class(cls)
+            if reduced is NotImplemented or len(reduced) == 2 or definitions.is_in_progress(cls):
+                return reduced
+            definitions.define(cls)
+        class_id = classes.known_id(cls)
+        if class_id is None:  # a global that names an importable class
+            return super().reduce_class(cls)
+        if main_namespace().get(cls.__qualname__) is cls:
+            definitions.want(cls.__qualname__, cls)
+        return classes.by_id, (class_id, cls.__qualname__)
+
+    def reduce_function(self, function: FunctionType) -> Any:
+        definitions = self._definitions
+        if function.__globals__.get("__name__") != "__main__":
+            return super().reduce_function(function)
+        name = function.__qualname__
+        if function.__globals__.get(name) is function and not definitions.is_in_progress(function):
+            definitions.want(name, function)
+            return self._refer_to(function)
+        reduced = super().reduce_function(function)
+        if reduced is NotImplemented or len(reduced) == 2:
+            return reduced
+        make_function, (code, _, *arguments), (_, slots), *_ = reduced
+        for name, value in slots["__globals__"].items():
+            definitions.want(name, value)
+        # These follow what the caller happens to have imported, so they stay out of the digest.
+        definitions.want_imports(slots["_cloudpickle_submodules"])
+        slots.update(__globals__={}, _cloudpickle_submodules=[])
+        return make_function, (code, _MainNamespace(), *arguments), *reduced[2:]
+
+
+class _MainNamespace:
+    """Pickles as the namespace of the recipient's `__main__`."""
+
+
+def main_namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def _defined_value(digest: bytes) -> Any:
+    return defined[digest].value

@@ -1,0 +1,343 @@
+"""Every message between callers, the coordinator and workers, as typed msgpack records.
+
+    caller --Submit--> coordinator --Run--> worker
+    caller <--Reply--- coordinator <--Finished-- worker   (the outcomes are in the worker's journal)
+
+The coordinator reads these records only. Values inside them are opaque `bytes` to it.
+"""
+
+from enum import IntEnum
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, msgpack
+
+MAX_MESSAGE = 4 << 20
+MAX_CHUNK = 1024
+INITIALIZER = 0  # the resident that stands for the pool's initializer
+
+Count = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(gt=0)]
+
+
+class Record(Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Failure(Record):
+    """An error that the pool itself gives a caller."""
+
+    kind: Literal["startup", "lost", "timeout", "broken", "overloaded", "cancelled", "invalid", "raised"]
+    message: str
+    cause: bytes | None = None  # a packed exception; for "raised", the error itself
+
+
+def overloaded(max_pending: int) -> Failure:
+    return Failure(
+        "overloaded",
+        f"{max_pending:,} calls are already waiting for a worker. Try again later, use a map, which waits "
+        "for room, or raise max_pending.",
+    )
+
+
+# --- Given to a new process on its standard input
+
+
+class Limits(Record):
+    max_tasks: int | None
+    max_memory: int | None
+    timeout: float | None
+    startup_timeout: float
+    idle_timeout: float | None
+    retries: int | None
+    max_pending: int
+
+
+class Inheritance(Record):
+    """What a worker takes over from the process that made the pool."""
+
+    argv: list[bytes]
+    authkey: bytes  # lets multiprocessing's manager proxies work as arguments
+
+
+class PoolSetup(Record):
+    address: str
+    lifeline_fd: int
+    initializer_fd: int | None
+    processes: int | None
+    devices: str | list[int]
+    threads: int | None
+    env: dict[bytes, bytes]
+    limits: Limits
+    inheritance: Inheritance
+
+
+class WorkerSetup(Record):
+    address: str
+    peer: int
+    index: int
+    device: str
+    segment_fd: int
+    journal_fds: list[int]
+    tether_fd: int
+    limits: Limits
+    inheritance: Inheritance
+
+
+# --- At the door: the Unix socket that passes descriptors
+
+
+class Join(Record):
+    origin: int  # identifies the calling process, whose own classes need not be sent back to it
+
+
+class Joined(Record):
+    """Comes with the caller's segment, whose key is `peer`."""
+
+    peer: int
+    coordinator_pid: int
+    processes: int
+    limits: Limits
+
+
+class Deposit(Record):
+    """Comes with a recipe, which the coordinator keeps for a `Load`."""
+
+    peer: int
+
+
+class Fetch(Record):
+    peer: int
+    key: int
+
+
+class Granted(Record):
+    key: int
+
+
+DoorRequest = Join | Deposit | Fetch
+DoorAnswer = Joined | Granted | Failure
+
+
+# --- Caller to coordinator
+
+
+class Hello(Record):
+    """A peer's first message, which teaches the coordinator its route."""
+
+
+class Spread(IntEnum):
+    """How an item becomes arguments."""
+
+    ONE = 0  # f(item)
+    STAR = 1  # f(*item)
+    FULL = 2  # f(*item[0], **item[1])
+    ATTRIBUTE = 3  # no call: read the resident's attribute
+
+
+class Target(Record):
+    """What to call: a resident's method, or with no resident the function in the first prelude."""
+
+    spread: Spread
+    resident: int | None = None
+    method: str = ""
+
+
+class Submit(Record):
+    """One call: a single item, or a chunk of a map."""
+
+    call: int
+    target: Target
+    items: Annotated[list[bytes], Meta(min_length=1, max_length=MAX_CHUNK)]
+    preludes: list[bytes]  # the function and definitions; in a map, only those not sent before
+    timeout: Seconds | None
+    retries: Count
+    lane: int | None = None  # the map that this chunk belongs to
+    first: Count = 0  # the first item's position in that map
+    divisible: bool = False  # the user asked for no chunk size, so the chunk may be split
+
+
+class OpenLane(Record):
+    lane: int
+
+
+class CloseLane(Record):
+    """Sent once every chunk of the map has ended."""
+
+    lane: int
+
+
+class Cancel(Record):
+    """Skips whatever has not started. With `request`, it is answered after any resulting `Failed`."""
+
+    call: int
+    request: int | None = None
+
+
+class AskStarted(Record):
+    request: int
+    call: int
+
+
+class Release(Record):
+    """The caller has copied a reply out of a worker's segment. It is passed on to that worker."""
+
+    loan: int
+
+
+class AwaitReady(Record):
+    request: int
+
+
+class Load(Record):
+    request: int
+    resident: int  # the key of the deposited recipe
+    name: str
+
+
+class Unload(Record):
+    request: int
+    resident: int
+
+
+class Describe(Record):
+    request: int
+    resident: int
+
+
+class Reload(Record):
+    request: int
+
+
+class AskStats(Record):
+    request: int
+
+
+class Waiting(Record):
+    """One of this pool's workers has waited long on the pool at `address`, or no longer does."""
+
+    worker: int
+    address: str | None
+
+
+class Close(Record):
+    """Finish what was submitted, then end."""
+
+
+FromCaller = (
+    Hello
+    | Submit
+    | OpenLane
+    | CloseLane
+    | Cancel
+    | AskStarted
+    | Release
+    | AwaitReady
+    | Load
+    | Unload
+    | Describe
+    | Reload
+    | AskStats
+    | Waiting
+    | Close
+)
+
+
+# --- Coordinator to caller
+
+
+class Reply(Record):
+    """The outcomes of consecutive items of one call."""
+
+    call: int
+    first: int
+    outcomes: bytes
+    seconds: float
+    segment: int  # the worker's, where large outcomes lie
+    loan: int | None  # to be released, if any do
+
+
+class Failed(Record):
+    call: int
+    first: int
+    count: int
+    failure: Failure
+
+
+class Answer(Record):
+    request: int
+    value: bytes = b""
+    failure: Failure | None = None
+
+
+class Event(Record):
+    level: int
+    message: str
+
+
+class Reloaded(Record):
+    """New workers have taken over, so what residents said of themselves may be out of date."""
+
+
+class Unmap(Record):
+    segment: int
+
+
+class Goodbye(Record):
+    """Follows the last reply of a pool that was closed."""
+
+
+ToCaller = Hello | Reply | Failed | Answer | Event | Reloaded | Unmap | Goodbye
+
+
+# --- Between the coordinator and a worker
+
+
+class Run(Record):
+    ticket: int
+    page: int
+    segment: int  # the caller's, which is also its peer number
+    origin: int
+    lane: int | None
+    preludes: list[bytes]
+    target: Target
+    items: list[bytes]
+    divisible: bool
+
+
+class DropLane(Record):
+    segment: int
+    lane: int
+
+
+class Build(Record):
+    resident: int
+
+
+class Drop(Record):
+    resident: int
+
+
+class Stop(Record):
+    pass
+
+
+class Finished(Record):
+    ticket: int
+    retire: str | None = None  # why the worker takes no more calls
+    device_error: Failure | None = None  # what the unfinished item raised as it broke the device
+
+
+class Built(Record):
+    resident: int
+    description: bytes = b""
+    failure: Failure | None = None
+
+
+class Dropped(Record):
+    resident: int
+
+
+ToWorker = Run | DropLane | Build | Drop | Release | Unmap | Stop
+FromWorker = Hello | Finished | Built | Dropped
+
+pack = msgpack.encode

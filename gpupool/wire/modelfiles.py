@@ -1,0 +1,23 @@
+"""Finds the files that an ONNX model keeps its weights in, without parsing the model."""
+
+import mmap
+import os
+import re
+
+# A tensor's external_data entry in protobuf: the key "location", then the value's length as a varint.
+_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
+
+
+def external_data_names(model: str) -> list[str]:
+    """Paths relative to the model's folder."""
+    if not os.path.getsize(model):
+        return []
+    names = set()
+    with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        for found in _LOCATION.finditer(data):
+            length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(found[1]))
+            # Metadata has the same form, but is field 14 of the model where this is field 13 of a tensor.
+            entry_length = len(found[0]) + length
+            if data[found.start() - (2 if entry_length < 128 else 3)] == 0x6A:
+                names.add(os.fsdecode(data[found.end() : found.end() + length]))
+    return sorted(names)

@@ -1,0 +1,28 @@
+"""What `Pool.stats()` returns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class WorkerStats:
+    index: int
+    pid: int
+    device: str
+    state: str  # starting, loading, idle, busy or stopping
+    completed: int
+    # The address of the pool that this worker has been waiting on for a while, if any.
+    waiting_on: str | None
+
+
+@dataclass(frozen=True)
+class PoolStats:
+    """A pool at one moment. Counts are of items: a single call is one item."""
+
+    coordinator_pid: int
+    workers: list[WorkerStats]
+    queued: int  # received by the coordinator, and not yet running
+    running: int
+    completed: int  # returned or raised
+    failed: int  # ended by the pool: lost, timed out, refused or cancelled
+    restarts: int
+    lost_devices: list[str]

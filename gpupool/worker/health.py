@@ -1,0 +1,58 @@
+"""Decides when this worker must be replaced. It then claims no more work, so nothing runs on a bad one."""
+
+import re
+
+import psutil
+
+from gpupool.wire.errors import GpuPoolError
+from gpupool.wire.messages import Limits
+from gpupool.wire.raised import describe
+from gpupool.worker import cuda
+
+# How ONNX Runtime, PyTorch and CuPy word the errors after which CUDA refuses all further work.
+_FATAL_TEXT = re.compile(
+    rf"CUDA failure (?:{'|'.join(map(str, cuda.FATAL_ERRORS))})\b"
+    r"|CUDA error: (?:an illegal (?:memory access|instruction)|device-side assert|unspecified launch failure"
+    r"|misaligned address|the launch timed out|hardware stack error|invalid program counter"
+    r"|operation not supported on global/shared address space)"
+    r"|cudaError(?:IllegalAddress|Assert|LaunchFailure|LaunchTimeout|MisalignedAddress|IllegalInstruction"
+    r"|HardwareStackError|InvalidAddressSpace|InvalidPc|Contained)\b"
+    r"|CUDA_ERROR_(?:ILLEGAL_ADDRESS|ASSERT|LAUNCH_FAILED|LAUNCH_TIMEOUT|MISALIGNED_ADDRESS"
+    r"|ILLEGAL_INSTRUCTION|HARDWARE_STACK_ERROR|INVALID_ADDRESS_SPACE|INVALID_PC|CONTAINED)\b"
+)
+
+
+class Health:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._tasks = 0
+        self._process = psutil.Process()
+        self.retiring: str | None = None
+
+    def is_spent(self, task_ended: bool) -> bool:
+        """Asked after every item."""
+        limits = self._limits
+        self._tasks += task_ended
+        if self._tasks == limits.max_tasks:
+            self.retiring = f"it has run its {limits.max_tasks} tasks (maxtasksperchild)"
+        elif limits.max_memory is not None:
+            memory = self._process.memory_info()
+            # Segments and library code are shared, and a new worker would need them just the same.
+            if (private := memory.rss - memory.shared) > limits.max_memory:
+                self.retiring = f"it holds {private / 1e6:,.0f} MB, which is over max_memory"
+        return self.retiring is not None
+
+
+def broke_device(error: BaseException) -> bool:
+    """Whether CUDA is unusable in this process after `error`."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    # An error that came from another pool speaks of that pool's device.
+    from_elsewhere = any(isinstance(e, GpuPoolError) or type(e).__name__ == "RemoteTraceback" for e in chain)
+    if not from_elsewhere and any(_FATAL_TEXT.search(describe(link)) for link in chain):
+        return True
+    # One fault can also show as a cuBLAS or cuDNN error, numbered their own way, so ask the device too.
+    return cuda.context_is_broken()

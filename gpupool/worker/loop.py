@@ -1,0 +1,89 @@
+"""The worker's loop. It obeys the coordinator's messages one at a time, on the main thread."""
+
+import os
+import sys
+from contextlib import suppress
+
+import msgspec
+import zmq
+
+from gpupool.wire import messages as m
+from gpupool.wire import sockets
+from gpupool.wire.context import WorkerContext
+from gpupool.wire.journal import open_journal
+from gpupool.wire.raised import failure_from
+from gpupool.wire.segment import TRIM_INTERVAL, SegmentWriter
+from gpupool.worker.health import Health
+from gpupool.worker.namespace import Namespace
+from gpupool.worker.residents import Residents
+from gpupool.worker.runner import Runner
+
+_decode = msgspec.msgpack.Decoder(m.ToWorker).decode
+
+
+class WorkerLoop:
+    def __init__(self, setup: m.WorkerSetup, worker: WorkerContext) -> None:
+        namespace = Namespace(worker)
+        self._pages = open_journal(setup.journal_fds)
+        self._segment = SegmentWriter(setup.segment_fd)
+        self._residents = Residents(worker, namespace)
+        self._runner = Runner(worker, self._segment, namespace, self._residents, Health(setup.limits))
+        self._socket = sockets.connect_dealer(zmq.Context(), setup.address, setup.peer)
+        os.register_at_fork(after_in_child=self._disown)
+
+    def serve(self) -> None:
+        self._send(m.Hello())
+        while True:
+            match message := self._receive():
+                case m.Run():
+                    if report := self._runner.run(message, self._pages[message.page]):
+                        _flush_output()
+                        self._send(report)
+                case m.Release():
+                    self._runner.release(message.loan)
+                case m.DropLane():
+                    self._runner.drop_lane(message.segment, message.lane)
+                case m.Unmap():
+                    self._runner.unmap(message.segment)
+                case m.Build():
+                    self._send(self._build(message.resident))
+                case m.Drop():
+                    self._residents.drop(message.resident)
+                    self._send(m.Dropped(message.resident))
+                case m.Stop():
+                    break
+        self._residents.drop_all()
+        self._segment.close()
+        self._socket.context.destroy()
+
+    def _receive(self) -> m.ToWorker:
+        segment = self._segment
+        while segment.has_pages:
+            segment.trim()
+            if sockets.is_readable(self._socket) or self._socket.poll(int(TRIM_INTERVAL * 1000)):
+                break
+        message: m.ToWorker = _decode(self._socket.recv())
+        return message
+
+    def _send(self, message: m.Record) -> None:
+        sockets.send(self._socket, m.pack(message))
+
+    def _build(self, resident: int) -> m.Built:
+        try:
+            return m.Built(resident, m.pack(self._residents.build(resident)))
+        except BaseException as error:
+            return m.Built(resident, failure=failure_from("startup", error))
+        finally:
+            _flush_output()
+
+    def _disown(self) -> None:
+        """A task's forked child that returns here must not answer in the worker's place."""
+        self._segment.close()
+        for page in self._pages:
+            page.close()
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()

@@ -1,0 +1,50 @@
+"""The worker's entry point: ties the process to its pool, and then serves."""
+
+import faulthandler
+import fcntl
+import os
+import select
+import signal
+import sys
+from types import ModuleType
+
+from gpupool.wire import context
+from gpupool.wire.launch import read_setup
+from gpupool.wire.messages import WorkerSetup
+
+
+def main() -> None:
+    setup = read_setup(WorkerSetup)
+    _tether(setup.tether_fd)
+    for fd in (setup.tether_fd, setup.segment_fd, *setup.journal_fds):
+        os.set_inheritable(fd, False)
+    faulthandler.enable()
+    # A handler, as SIG_IGN would pass to the programs that tasks start.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    sys.argv = [os.fsdecode(argument) for argument in setup.inheritance.argv]
+    sys.modules["__main__"] = ModuleType("__main__")
+    if sys.stdout is not None:
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    context.worker = context.WorkerContext(context.WorkerInfo(setup.index, setup.device), setup.address, setup.peer)
+
+    # Imported only now, so that a hang or a crash in these imports is tethered and traced too.
+    import multiprocessing
+
+    from gpupool.worker.loop import WorkerLoop
+
+    multiprocessing.current_process().authkey = setup.inheritance.authkey
+    WorkerLoop(setup, context.worker).serve()
+
+
+def _tether(fd: int) -> None:
+    """Has the kernel SIGKILL this process group when the coordinator's end of the pipe closes.
+
+    This works while a task holds the GIL in C, and unlike PR_SET_PDEATHSIG it reaches the task's children.
+    """
+    fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
+    hangup = select.poll()
+    hangup.register(fd, select.POLLHUP)
+    if hangup.poll(0):
+        sys.exit("gpupool: the coordinator ended while this worker started")

@@ -1,0 +1,73 @@
+"""The worker's `__main__`, where the caller's definitions meet the globals that tasks assign.
+
+A name that code in this worker has assigned is the worker's from then on. Every other name follows the
+caller, as of the call that is running: calls made with different values of a global can alternate.
+"""
+
+import importlib
+import weakref
+from typing import Any
+
+from gpupool.wire.context import WorkerContext
+from gpupool.wire.definitions import Defined, Prelude, defined, main_namespace
+from gpupool.wire.pickling import unpickle
+
+_ABSENT = object()
+
+
+class Scope:
+    """The definitions of one call, map or resident. Holding it keeps them."""
+
+    def __init__(self) -> None:
+        self.definitions: list[Defined] = []
+        self.bindings: dict[str, Defined] = {}
+
+
+class Namespace:
+    def __init__(self, worker: WorkerContext) -> None:
+        self._worker = worker
+        self._globals = main_namespace()
+        self._bound: dict[str, Defined] = {}
+        self._class_versions: weakref.WeakKeyDictionary[type, weakref.ref[Defined]] = weakref.WeakKeyDictionary()
+
+    def extend(self, scope: Scope, prelude: Prelude) -> None:
+        for module in prelude.imports:
+            importlib.import_module(module)
+        for digest, pickled, references in prelude.definitions:
+            definition = defined.get(digest)
+            if definition is None:
+                self._worker.resolved.clear()
+                value = unpickle(pickled)
+                source = pickled if isinstance(value, type) else None
+                needs = [defined[reference] for reference in references]
+                residents = self._worker.resolved.union(*(need.residents for need in needs))
+                definition = defined[digest] = Defined(value, needs, residents, source)
+                if source is not None:
+                    self._class_versions[value] = weakref.ref(definition)
+            scope.definitions.append(definition)
+        scope.bindings.update((name, defined[digest]) for name, digest in prelude.bindings.items())
+
+    def enter(self, scope: Scope) -> None:
+        for definition in scope.definitions:
+            if definition.source is not None and self._class_versions[definition.value]() is not definition:
+                unpickle(definition.source)
+                self._class_versions[definition.value] = weakref.ref(definition)
+        for name, definition in scope.bindings.items():
+            if not self._is_assigned(name):
+                self._globals[name] = definition.value
+                self._bound[name] = definition
+
+    def forget(self, resident: int) -> None:
+        """Lets go of the globals that would keep an unloaded resident alive."""
+        for digest, definition in list(defined.items()):
+            if resident in definition.residents:
+                del defined[digest]
+        for name, definition in list(self._bound.items()):
+            if resident in definition.residents:
+                if not self._is_assigned(name):
+                    self._globals.pop(name, None)
+                del self._bound[name]
+
+    def _is_assigned(self, name: str) -> bool:
+        current: Any = self._globals.get(name, _ABSENT)
+        return current is not _ABSENT and (name not in self._bound or current is not self._bound[name].value)
