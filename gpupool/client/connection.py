@@ -27,6 +27,9 @@ from gpupool.wire.segment import TRIM_INTERVAL, SegmentReader, SegmentWriter
 
 _decode = msgspec.msgpack.Decoder(m.ToCaller).decode
 
+_RELEASE_DELAY = 0.02
+_RELEASE_AT_ONCE = 32 << 20
+
 _FORKED = m.Failure("broken", "this call was made before a fork, and only the parent gets its result")
 _CLOSED = m.Failure("broken", "the pool has been closed")
 _GONE = m.Failure("broken", "the pool has ended: its owner terminated it or died, or its coordinator was killed")
@@ -82,6 +85,7 @@ class Connection:
         self._questions: dict[int, _Question] = {}
         self.lanes: dict[int, LaneOwner] = {}
         self._single_calls = 0
+        self._released: list[int] = []  # loans that wait a moment for a `Submit` to ride in
         self._readers: dict[int, SegmentReader] = {}
 
         # Two sockets, as one cannot be shared between a thread that waits and threads that send.
@@ -100,7 +104,6 @@ class Connection:
 
     def submit(self, request: m.Submit, sink: Sink, slots: list[int]) -> None:
         """From here on, `slots` are freed when the call has ended in the worker."""
-        data = m.pack(request)
         is_single = request.lane is None
         with self._lock:
             failure = self.failure
@@ -109,7 +112,8 @@ class Connection:
             if failure is None:
                 self._single_calls += is_single
                 self._pending[request.call] = _Pending(sink, request.first, len(request.items), slots, is_single)
-                sockets.send(self._outbox, data)
+                request.released, self._released = self._released, []
+                sockets.send(self._outbox, m.pack(request))
                 return
         self.segment.free(slots)
         raise exception_for(failure)
@@ -223,7 +227,10 @@ class Connection:
             if hung_up:
                 return
             self.segment.trim()
-            events = poller.poll(TRIM_INTERVAL * 1000 if self.segment.has_pages else None)
+            pause = _RELEASE_DELAY if self._released else TRIM_INTERVAL if self.segment.has_pages else None
+            events = poller.poll(pause and pause * 1000)
+            if not events:
+                self._send_releases()
             hung_up = any(fd == lifeline for fd, _ in events)
 
     def _handle(self, message: m.ToCaller) -> None:
@@ -265,7 +272,7 @@ class Connection:
             try:
                 if isinstance(payload, values.Stored):
                     size += payload.size
-                    copied = values.load(self._reader(reply.segment).view(payload.slot, payload.size))
+                    copied = values.fetch(payload, self._reader(reply.segment))
                     outcomes.append(copied if payload is entry else WorkerRaised(copied))
                 else:
                     outcomes.append(payload if payload is entry else WorkerRaised(payload))
@@ -274,8 +281,17 @@ class Connection:
             except (MemoryError, OSError) as error:
                 outcomes.append(error.with_traceback(None))
         if reply.loan is not None:
-            self.send(m.Release(reply.loan))
+            with self._lock:
+                self._released.append(reply.loan)
+            if size >= _RELEASE_AT_ONCE:
+                self._send_releases()
         return outcomes, size
+
+    def _send_releases(self) -> None:
+        with self._lock:
+            if self._released:
+                sockets.send(self._outbox, m.pack(m.Release(self._released)))
+                self._released = []
 
     def _reader(self, segment: int) -> SegmentReader:
         if segment not in self._readers:

@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 
 from gpupool.wire import values
 from gpupool.wire.messages import Failure
-from gpupool.wire.pickling import Pickled
 from gpupool.wire.raised import exception_for, unpack_exception
 
 
 class WorkerRaised(NamedTuple):
-    packed: values.Payload | Pickled
+    packed: values.Payload | values.Fetched
 
 
 # An exception stands for itself: it was raised in this process, on the way out or in.
-Outcome = values.Payload | Pickled | WorkerRaised | Failure | BaseException
+Outcome = values.Payload | values.Fetched | WorkerRaised | Failure | BaseException
 
 _ERRORS = (WorkerRaised, Failure, BaseException)
 

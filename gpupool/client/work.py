@@ -5,11 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpupool.client.connection import Connection
+from gpupool.client.fingerprints import fingerprint
 from gpupool.client.link import Link
-from gpupool.wire import values
+from gpupool.wire import classes, values
 from gpupool.wire.definitions import Definitions
-from gpupool.wire.messages import Spread, Submit, Target
-from gpupool.wire.pickling import Pickler
+from gpupool.wire.messages import Spread, Submit, Target, pack
+from gpupool.wire.pickling import INLINE_LIMIT, Pickled, Pickler
+
+_MOST_CACHED = 64
+_constant_preludes: dict[object, list[bytes]] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,26 +29,52 @@ class Encoder:
     """Encodes one call, or all the chunks of one map."""
 
     def __init__(self, work: Work, connection: Connection, spread: Spread) -> None:
-        self._work = work
         self._segment = connection.segment
-        self._definitions = Definitions()
-        self._function = None if work.function is None else self._definitions.pickle(work.function)
+        self._definitions: Definitions | None = None  # plain values need none
+        self._unsent: list[bytes] = []
+        self._function: Pickled | None = None
+        self.classes: list[type] = []
+        if work.function is not None:
+            if key := fingerprint(work.function):
+                self._unsent = _constant_prelude(key, work.function)
+            if not self._unsent:
+                self._function = self._pickle(work.function)
         limits = connection.pool.limits
         self._target = Target(spread, work.resident, work.method)
         self._timeout = limits.timeout
         self._retries = int(work.is_pure) if limits.retries is None else limits.retries
-        self.classes = self._definitions.classes
 
     def item(self, item: Any, slots: list[int]) -> bytes:
-        return values.encode(item, self._definitions.pickle, self._segment, slots)
+        return values.encode(item, self._pickle, self._segment, slots)
 
     def preludes(self, slots: list[int]) -> list[bytes]:
         """The function, the first time, and the definitions that items have needed since the last."""
-        prelude = self._definitions.take_prelude(self._function)
-        self._function = None
-        if prelude is None:
-            return []
-        return [values.encode(prelude, lambda value: Pickler().pickle(value), self._segment, slots)]
+        preludes = self._unsent
+        if self._definitions and (prelude := self._definitions.take_prelude(self._function)):
+            preludes = [*preludes, values.encode(prelude, Pickler().pickle, self._segment, slots)]
+        self._function, self._unsent = None, []
+        return preludes
 
     def request(self, call: int, items: list[bytes], preludes: list[bytes]) -> Submit:
         return Submit(call, self._target, items, preludes, self._timeout, self._retries)
+
+    def _pickle(self, value: object) -> Pickled:
+        if self._definitions is None:
+            self._definitions = Definitions()
+            self.classes = self._definitions.classes
+        return self._definitions.pickle(value)
+
+
+def _constant_prelude(key: object, function: Callable[..., Any]) -> list[bytes]:
+    """Empty if it is too large to ride in a message."""
+    preludes = _constant_preludes.get((origin := classes.origin, key))
+    if preludes is None:
+        definitions = Definitions()
+        prelude = definitions.take_prelude(definitions.pickle(function))
+        assert prelude is not None
+        stream = Pickler().pickle(prelude._replace(is_constant=True)).stream
+        preludes = [pack(values.Short(stream))] if len(stream) < INLINE_LIMIT else []
+        if len(_constant_preludes) >= _MOST_CACHED:
+            _constant_preludes.clear()
+        _constant_preludes[origin, key] = preludes
+    return preludes

@@ -81,7 +81,7 @@ class Core:
                     raise ProtocolError("a call was repeated, or names a map that is not open")
                 self.scheduler.submit(caller, message, self._refusal(caller, message))
             case m.Release():
-                self.scheduler.ledger.release(caller, message.loan)
+                self.scheduler.ledger.release(caller, message.loans)
             case m.OpenLane():
                 caller.lanes.setdefault(message.lane, Lane())
             case m.CloseLane() if message.lane in caller.lanes:
@@ -161,6 +161,11 @@ class Core:
             self.supervisor.hello(worker)
         self._unsettled = True
 
+    def worker_hung_up(self, worker: Worker, now: float) -> None:
+        """It is usually exiting, and its own status says more than our SIGKILL would, so it gets a moment."""
+        if worker.stage is not Stage.STOPPING:
+            worker.mute_since, self._unsettled = now, True
+
     def worker_gone(self, worker: Worker, cause: str, now: float) -> None:
         if worker.peer in self.workers:
             self.supervisor.gone(worker, cause, now)
@@ -180,6 +185,7 @@ class Core:
                 self.scheduler.fail_queue(self.supervisor.broken)
             wake_at = self._watch_idleness(now)
         self.scheduler.assign(now)
+        self.scheduler.ledger.tell_lenders()
         wake_at += [now] if self._unsettled and not self._residents.are_changing else []
         for worker in self.workers.values():
             if worker.flights and not worker.killed:

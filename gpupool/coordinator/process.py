@@ -2,11 +2,13 @@
 
 import os
 import signal
+import socket
 import subprocess
 import threading
 from contextlib import ExitStack, suppress
 
 from gpupool.coordinator.state import Worker
+from gpupool.wire.channel import Channel
 from gpupool.wire.journal import create_journal, open_journal
 from gpupool.wire.launch import launch
 from gpupool.wire.messages import PoolSetup, WorkerSetup
@@ -27,6 +29,7 @@ class WorkerProcess:
 
     def __init__(self, worker: Worker, segment_fd: int, pool: PoolSetup, environment: dict[bytes, bytes]) -> None:
         self.worker = worker
+        self.is_backlogged = False
         self._tail = b""
         with ExitStack() as kept, ExitStack() as passed:
             journal_fds = create_journal()
@@ -37,15 +40,27 @@ class WorkerProcess:
             tether_fd, held_end = os.pipe()
             passed.callback(os.close, tether_fd)
             kept.callback(os.close, held_end)
+            near_end, far_end = socket.socketpair()
+            passed.enter_context(far_end)
+            self.channel = Channel(kept.enter_context(near_end))
+            near_end.setblocking(False)
             setup = WorkerSetup(
-                pool.address, worker.peer, worker.index, worker.device, segment_fd, journal_fds, tether_fd,
-                pool.limits, pool.inheritance,
-            )  # fmt: skip
+                pool.address,
+                worker.peer,
+                worker.index,
+                worker.device,
+                far_end.fileno(),
+                segment_fd,
+                journal_fds,
+                tether_fd,
+                pool.limits,
+                pool.inheritance,
+            )
             self._process = launch(
                 "gpupool.worker.main",
                 setup,
                 env=environment,
-                pass_fds=[segment_fd, tether_fd, *journal_fds],
+                pass_fds=[far_end.fileno(), segment_fd, tether_fd, *journal_fds],
                 stderr=subprocess.PIPE,
                 bufsize=0,
                 process_group=0,

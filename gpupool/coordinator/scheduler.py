@@ -38,6 +38,7 @@ class Scheduler:
     # Events from callers
 
     def submit(self, caller: Caller, request: Submit, refusal: Failure | None) -> None:
+        self.ledger.release(caller, request.released)
         lane = None if request.lane is None else caller.lanes[request.lane]
         if lane is not None:
             lane.preludes += request.preludes
@@ -163,9 +164,17 @@ class Scheduler:
             lane.told[worker.peer] = len(lane.preludes)
         items = request.items[piece.start : piece.stop]
         run = Run(
-            ticket, page, caller.peer, caller.origin, request.lane, preludes, request.target, items,
+            ticket,
+            page,
+            caller.peer,
+            caller.origin,
+            request.lane,
+            preludes,
+            request.target,
+            items,
             request.divisible,
-        )  # fmt: skip
+            self.ledger.untold.pop(worker.peer, []),
+        )
         self._outbox.append(Send(worker.peer, run))
 
     def _take_back(self, worker: Worker, flight: Flight, stageable: bool = True) -> None:

@@ -41,7 +41,8 @@ class Server:
         self._handlers: dict[int, Callable[[], None]] = {}
 
         self._router = sockets.bind_router(setup.address)
-        self._watch(sockets.descriptor(self._router), lambda: None)
+        self._watch(sockets.descriptor(self._router), self._read_callers)
+        self._router_was_used = True
         self._door = door.listen(setup.address)
         self._door.setblocking(False)
         self._watch(self._door.fileno(), self._accept)
@@ -72,42 +73,61 @@ class Server:
             self._carry_out()
 
     def _wait(self, until: float | None) -> None:
-        # ZeroMQ's descriptor is edge-triggered, so it is asked directly before any sleep.
-        if sockets.is_readable(self._router):
-            timeout = 0.0
-        else:
-            timeout = -1 if until is None else min(max(until - time.monotonic(), 0), 3600)
-        events = self._epoll.poll(timeout)
+        # ZeroMQ's descriptor signals only a change, and using the socket may swallow that signal.
+        is_readable = self._router_was_used and sockets.is_readable(self._router)
+        self._router_was_used = False
+        timeout = 0.0 if is_readable else -1 if until is None else min(max(until - time.monotonic(), 0), 3600)
+        if is_readable:
+            self._read_callers()
+        for fd, _ in self._epoll.poll(timeout):
+            if handler := self._handlers.get(fd):
+                handler()
+
+    # Messages
+
+    def _read_callers(self) -> None:
         for _ in range(_BURST):
             if not sockets.is_readable(self._router):
-                break
-            self._read_message()
-        for fd, _ in events:
-            if fd in self._handlers:
-                self._handlers[fd]()
+                return
+            peer, data = sockets.receive_routed(self._router)
+            if caller := self._core.callers.get(peer):
+                self._read_caller(caller, data)
+        self._router_was_used = True
 
-    # ZeroMQ
+    def _read_caller(self, caller: Caller, data: bytes) -> None:
+        try:
+            message = _from_caller(data)
+            if type(message) is m.Hello:
+                self._send(caller.peer, message)
+            self._core.from_caller(caller, message)
+        except (msgspec.DecodeError, UnicodeDecodeError, ProtocolError) as error:
+            self._drop(caller)
+            self._execute(Announce(m.Event(logging.WARNING, f"dropped a caller for a bad message: {error}")))
 
-    def _read_message(self) -> None:
-        peer, data = sockets.receive_routed(self._router)
-        core = self._core
-        if worker := core.workers.get(peer):
-            try:
-                core.from_worker(worker, _from_worker(data), time.monotonic())
-            except msgspec.DecodeError:
-                self._processes[peer].kill()
-        elif caller := core.callers.get(peer):
-            try:
-                message = _from_caller(data)
-                if isinstance(message, m.Hello):
-                    self._send(peer, message)
-                core.from_caller(caller, message)
-            except (msgspec.DecodeError, UnicodeDecodeError, ProtocolError) as error:
-                self._drop(caller)
-                self._execute(Announce(m.Event(logging.WARNING, f"dropped a caller for a bad message: {error}")))
+    def _serve_worker(self, process: WorkerProcess) -> None:
+        worker, channel = process.worker, process.channel
+        try:
+            if process.is_backlogged and channel.flush():
+                process.is_backlogged = False
+                self._epoll.modify(channel.socket, select.EPOLLIN)
+            for data in channel.receive():
+                if worker.peer in self._core.workers:
+                    self._core.from_worker(worker, _from_worker(data), time.monotonic())
+        except BlockingIOError:
+            pass
+        except (OSError, msgspec.DecodeError):
+            self._unwatch(channel.socket)
+            self._core.worker_hung_up(worker, time.monotonic())
 
     def _send(self, peer: int, message: m.Record) -> None:
-        sockets.send_routed(self._router, peer, m.pack(message))
+        if process := self._processes.get(peer):
+            with suppress(OSError):  # it has died, and SIGCHLD will say so
+                if not process.channel.send(message):
+                    process.is_backlogged = True
+                    self._epoll.modify(process.channel.socket, select.EPOLLIN | select.EPOLLOUT)
+        else:
+            sockets.send_routed(self._router, peer, m.pack(message))
+            self._router_was_used = True
 
     # Commands
 
@@ -141,7 +161,8 @@ class Server:
         try:
             segment = self._files[worker.peer] = os.memfd_create("gpupool-worker")
             environment = self._plan.environment(worker.device)
-            self._processes[worker.peer] = WorkerProcess(worker, segment, self._setup, environment)
+            process = self._processes[worker.peer] = WorkerProcess(worker, segment, self._setup, environment)
+            self._watch(process.channel.socket.fileno(), partial(self._serve_worker, process))
         except OSError as error:
             self._core.worker_gone(worker, f"could not be launched: {error}", time.monotonic())
             signal.raise_signal(signal.SIGCHLD)  # so that the loop does not sleep before the core reacts
@@ -151,6 +172,9 @@ class Server:
             os.read(self._signals, 4096)
         for peer, process in list(self._processes.items()):
             if process.has_exited():
+                if process.channel.socket.fileno() in self._handlers:
+                    self._serve_worker(process)  # its last words
+                self._unwatch(process.channel.socket)
                 del self._processes[peer]
                 self._core.worker_gone(process.worker, process.bury(), time.monotonic())
                 process.close()
@@ -160,6 +184,10 @@ class Server:
     def _watch(self, fd: int, handler: Callable[[], None]) -> None:
         self._handlers[fd] = handler
         self._epoll.register(fd, select.EPOLLIN)
+
+    def _unwatch(self, link: socket.socket) -> None:
+        if self._handlers.pop(link.fileno(), None):
+            self._epoll.unregister(link)
 
     def _accept(self) -> None:
         try:
@@ -216,8 +244,7 @@ class Server:
         self._hang_up(self._lifelines.pop(caller.peer))
 
     def _hang_up(self, link: socket.socket) -> None:
-        del self._handlers[link.fileno()]
-        self._epoll.unregister(link)
+        self._unwatch(link)
         link.close()
         if link is self._owner:
             self._owner = None

@@ -96,6 +96,7 @@ class Worker:
     deadline: float | None = None  # for starting, the chore or stopping
     was_ready: bool = False
     killed: bool = False
+    mute_since: float | None = None  # when its channel closed
 
     # The scheduler's
     flights: list[Flight] = field(default_factory=list)  # in the order sent; all but the first are staged

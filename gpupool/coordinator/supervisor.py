@@ -20,6 +20,7 @@ from gpupool.wire.messages import Build, Built, Drop, Event, Failure, Limits, Re
 START_ATTEMPTS = 5
 _FIRST_BACKOFF = 0.1
 _STOP_GRACE = 10.0  # for atexit handlers
+_MUTE_GRACE = 2.0
 _KILL_GRACE = 5.0  # a process that is stuck in a driver cannot be reaped, but will never run again
 
 
@@ -141,6 +142,9 @@ class Supervisor:
         for worker in list(self._workers.values()):
             if worker.deadline is not None and now >= worker.deadline:
                 self._expire(worker, now)
+            elif worker.mute_since is not None and now >= worker.mute_since + _MUTE_GRACE:
+                worker.mute_since = None
+                self._outbox.append(Kill(worker))
         while True:
             self._advance_reload(now)
             # Idle workers come first, so that one of them is the first to build a new resident.
@@ -152,6 +156,7 @@ class Supervisor:
                 break
         self._answer_start()
         wake_at = [worker.deadline for worker in self._workers.values() if worker.deadline is not None]
+        wake_at += [w.mute_since + _MUTE_GRACE for w in self._workers.values() if w.mute_since is not None]
         return min([*wake_at, *self._fill_seats(now)], default=None)
 
     def _expire(self, worker: Worker, now: float) -> None:

@@ -31,6 +31,7 @@ class Prelude(NamedTuple):
     bindings: dict[str, bytes]  # names in `__main__`, and the digests of their values
     imports: list[str]  # submodules that functions reach as attributes of a package
     function: Pickled | None
+    is_constant: bool = False  # the function has no state, so a worker may keep it for later calls
 
 
 @dataclass(eq=False)

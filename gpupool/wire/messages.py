@@ -76,6 +76,7 @@ class WorkerSetup(Record):
     peer: int
     index: int
     device: str
+    channel_fd: int
     segment_fd: int
     journal_fds: list[int]
     tether_fd: int
@@ -122,7 +123,7 @@ DoorAnswer = Joined | Granted | Failure
 
 
 class Hello(Record):
-    """A peer's first message, which teaches the coordinator its route."""
+    """A caller's or a worker's first message."""
 
 
 class Spread(IntEnum):
@@ -154,6 +155,7 @@ class Submit(Record):
     lane: int | None = None  # the map that this chunk belongs to
     first: Count = 0  # the first item's position in that map
     divisible: bool = False  # the user asked for no chunk size, so the chunk may be split
+    released: list[int] = []
 
 
 class OpenLane(Record):
@@ -179,9 +181,12 @@ class AskStarted(Record):
 
 
 class Release(Record):
-    """The caller has copied a reply out of a worker's segment. It is passed on to that worker."""
+    """The caller has copied replies out of workers' segments. It is passed on to those workers.
 
-    loan: int
+    To save waking anybody, loans usually ride in the next `Submit` and `Run` instead.
+    """
+
+    loans: list[int]
 
 
 class AwaitReady(Record):
@@ -302,6 +307,7 @@ class Run(Record):
     target: Target
     items: list[bytes]
     divisible: bool
+    released: list[int]
 
 
 class DropLane(Record):

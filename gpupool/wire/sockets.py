@@ -1,4 +1,4 @@
-"""The ZeroMQ sockets: one ROUTER in the coordinator, and DEALERs named by peer number.
+"""The ZeroMQ sockets: one ROUTER in the coordinator, and callers' DEALERs, named by peer number.
 
 High-water marks are off, because a ROUTER would drop messages in silence beyond them. What bounds the
 queues is `max_pending` and each map's read-ahead.
@@ -18,6 +18,7 @@ Context: TypeAlias = "zmq.Context[Socket]"
 
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that they are for.
 _POLLIN, _SNDMORE = int(zmq.POLLIN), int(zmq.SNDMORE)
+_EVENTS, _RCVMORE = zmq.EVENTS, zmq.RCVMORE
 _PEER_BYTES = 8
 
 
@@ -45,7 +46,7 @@ def descriptor(socket: Socket) -> int:
 
 
 def is_readable(socket: Socket) -> bool:
-    return bool(socket.get(zmq.EVENTS) & _POLLIN)  # type: ignore[operator]
+    return bool(socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
 
 def send(socket: Socket, data: bytes, flags: int = 0) -> None:
@@ -58,8 +59,10 @@ def send_routed(router: Socket, peer: int, data: bytes) -> None:
 
 
 def receive_routed(router: Socket) -> tuple[int, bytes]:
-    route, *frames = router.recv_multipart()
-    return int.from_bytes(route[1 : 1 + _PEER_BYTES]), frames[0]
+    route, data = router.recv(), router.recv()
+    while router.get(_RCVMORE):  # no message of ours has more parts
+        data = router.recv()
+    return int.from_bytes(route[1 : 1 + _PEER_BYTES]), data
 
 
 def _route(peer: int) -> bytes:

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 from msgspec import msgpack
+from numpy.typing import NDArray
 
 from gpupool.wire.allocator import aligned
 from gpupool.wire.allowance import require_memory
 from gpupool.wire.messages import Record, pack
 from gpupool.wire.pickling import INLINE_LIMIT, Pickled, has_simple_dtype, unpickle
-from gpupool.wire.segment import Bytes, SegmentWriter
+from gpupool.wire.segment import Bytes, SegmentReader, SegmentWriter
 
 MAX_PAYLOAD = INLINE_LIMIT + 1024
 
@@ -31,10 +32,11 @@ class Short(Record, tag=3):
 
 
 class Stored(Record, tag=1):
-    """A slot that holds a table of sizes, the pickle, and then each of its buffers."""
+    """A slot. It holds one plain array, or else a table of sizes, a pickle and each of its buffers."""
 
     slot: int
     size: int
+    array: tuple[str, tuple[int, ...]] | None = None  # its dtype and shape
 
 
 class Raised(Record, tag=2):
@@ -42,6 +44,7 @@ class Raised(Record, tag=2):
 
 
 Payload = None | bool | int | float | str | Array | Short | Stored
+Fetched = Pickled | NDArray[Any]
 
 read_payload: Callable[[bytes], Payload] = msgpack.Decoder(Payload).decode
 read_outcomes: Callable[[bytes], list[Payload | Raised]] = msgpack.Decoder(list[Payload | Raised]).decode
@@ -51,8 +54,13 @@ def encode(value: Any, pickle: Callable[[object], Pickled], segment: SegmentWrit
     """The payload of `value` as it is now. Any slot that it takes is added to `slots`."""
     kind = type(value)
     if kind is np.ndarray:
-        if value.nbytes < INLINE_LIMIT and has_simple_dtype(value) and not value.flags.fnc:
-            return pack(Array(value.dtype.str, value.shape, value.tobytes()))
+        if has_simple_dtype(value) and not value.flags.fnc:
+            if value.nbytes < INLINE_LIMIT:
+                return pack(Array(value.dtype.str, value.shape, value.tobytes()))
+            slot, memory = segment.allocate(value.nbytes)
+            slots.append(slot)
+            np.ndarray(value.shape, value.dtype, memory)[...] = value
+            return pack(Stored(slot, value.nbytes, (value.dtype.str, value.shape)))
     elif (
         value is None
         or kind is float
@@ -71,8 +79,8 @@ def encode(value: Any, pickle: Callable[[object], Pickled], segment: SegmentWrit
     return pack(Stored(slot, size))
 
 
-def decode(payload: Payload | Pickled) -> Any:
-    """The value of a payload. One that is `Stored` must first be fetched with `load`."""
+def decode(payload: Payload | Fetched) -> Any:
+    """The value of a payload. One that is `Stored` must go through `fetch` first."""
     if type(payload) is Array:
         return np.ndarray(payload.shape, payload.dtype, payload.data)
     if type(payload) is Short:
@@ -80,6 +88,18 @@ def decode(payload: Payload | Pickled) -> Any:
     if type(payload) is Pickled:
         return unpickle(payload)
     return payload
+
+
+def fetch(stored: Stored, segment: SegmentReader, in_place: bool = False) -> Fetched:
+    """Copies a value's bytes out. With `in_place`, arrays are read-only views that last as long as the slot."""
+    memory = segment.view(stored.slot, stored.size)
+    if stored.array is None:
+        return load(memory, in_place)
+    array: NDArray[Any] = np.ndarray(stored.array[1], stored.array[0], memory)
+    if in_place:
+        return array
+    require_memory(stored.size)
+    return array.copy()
 
 
 def stored_size(pickled: Pickled) -> int:
@@ -96,10 +116,7 @@ def store(pickled: Pickled, memory: Bytes) -> None:
 
 
 def load(memory: Bytes, in_place: bool = False) -> Pickled:
-    """Copies a stored value out, each buffer apart, so that keeping one array keeps no other alive.
-
-    With `in_place`, arrays will be read-only views, valid only until the slot is freed.
-    """
+    """Each buffer is copied apart, so that keeping one array keeps no other alive."""
     (count,) = struct.unpack_from("Q", memory.data)
     stream, *buffers = (memory[a:b] for a, b in _spans(struct.unpack_from(f"{count}Q", memory.data, 8)))
     if not in_place:

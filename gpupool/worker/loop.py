@@ -1,14 +1,16 @@
 """The worker's loop. It obeys the coordinator's messages one at a time, on the main thread."""
 
 import os
+import select
+import socket
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
-import zmq
 
 from gpupool.wire import messages as m
-from gpupool.wire import sockets
+from gpupool.wire.channel import Channel
 from gpupool.wire.context import WorkerContext
 from gpupool.wire.journal import open_journal
 from gpupool.wire.raised import failure_from
@@ -28,45 +30,46 @@ class WorkerLoop:
         self._segment = SegmentWriter(setup.segment_fd)
         self._residents = Residents(worker, namespace)
         self._runner = Runner(worker, self._segment, namespace, self._residents, Health(setup.limits))
-        self._socket = sockets.connect_dealer(zmq.Context(), setup.address, setup.peer)
+        self._channel = Channel(socket.socket(fileno=setup.channel_fd))
+        self._poller = select.poll()
+        self._poller.register(setup.channel_fd, select.POLLIN)
         os.register_at_fork(after_in_child=self._disown)
 
     def serve(self) -> None:
-        self._send(m.Hello())
-        while True:
-            match message := self._receive():
+        send = self._channel.send
+        send(m.Hello())
+        for message in self._messages():
+            match message:
                 case m.Run():
+                    self._runner.release(message.released)
                     if report := self._runner.run(message, self._pages[message.page]):
                         _flush_output()
-                        self._send(report)
+                        send(report)
                 case m.Release():
-                    self._runner.release(message.loan)
+                    self._runner.release(message.loans)
                 case m.DropLane():
                     self._runner.drop_lane(message.segment, message.lane)
                 case m.Unmap():
                     self._runner.unmap(message.segment)
                 case m.Build():
-                    self._send(self._build(message.resident))
+                    send(self._build(message.resident))
                 case m.Drop():
+                    self._runner.constants.clear()
                     self._residents.drop(message.resident)
-                    self._send(m.Dropped(message.resident))
+                    send(m.Dropped(message.resident))
                 case m.Stop():
                     break
         self._residents.drop_all()
-        self._segment.close()
-        self._socket.context.destroy()
+        self._disown()
 
-    def _receive(self) -> m.ToWorker:
+    def _messages(self) -> Iterator[m.ToWorker]:
         segment = self._segment
-        while segment.has_pages:
-            segment.trim()
-            if sockets.is_readable(self._socket) or self._socket.poll(int(TRIM_INTERVAL * 1000)):
-                break
-        message: m.ToWorker = _decode(self._socket.recv())
-        return message
-
-    def _send(self, message: m.Record) -> None:
-        sockets.send(self._socket, m.pack(message))
+        while True:
+            while segment.has_pages:
+                segment.trim()
+                if self._poller.poll(TRIM_INTERVAL * 1000):
+                    break
+            yield from map(_decode, self._channel.receive())
 
     def _build(self, resident: int) -> m.Built:
         try:
@@ -79,6 +82,7 @@ class WorkerLoop:
     def _disown(self) -> None:
         """A task's forked child that returns here must not answer in the worker's place."""
         self._segment.close()
+        self._channel.socket.close()
         for page in self._pages:
             page.close()
 

@@ -16,7 +16,7 @@ from gpupool.wire.messages import WorkerSetup
 def main() -> None:
     setup = read_setup(WorkerSetup)
     _tether(setup.tether_fd)
-    for fd in (setup.tether_fd, setup.segment_fd, *setup.journal_fds):
+    for fd in (setup.tether_fd, setup.channel_fd, setup.segment_fd, *setup.journal_fds):
         os.set_inheritable(fd, False)
     faulthandler.enable()
     # A handler, as SIG_IGN would pass to the programs that tasks start.

@@ -21,6 +21,7 @@ from gpupool.worker.session import LocalSession
 
 # A chunk that turns out slower than its caller thought is handed back, for other workers to share.
 _TIME_SLICE = 0.1
+_MOST_CONSTANTS = 64
 _PREPARING, _RUNNING = int(Phase.PREPARING), int(Phase.RUNNING)
 
 
@@ -51,9 +52,11 @@ class Runner:
         self._readers: dict[int, SegmentReader] = {}
         self._loans: dict[int, list[int]] = {}
         self._tasks: dict[tuple[int, int], Task] = {}
+        self.constants: dict[bytes, tuple[Scope, Any]] = {}  # functions that single calls keep sending
 
-    def release(self, loan: int) -> None:
-        self._segment.free(self._loans.pop(loan))
+    def release(self, loans: list[int]) -> None:
+        for loan in loans:
+            self._segment.free(self._loans.pop(loan))
 
     def unmap(self, segment: int) -> None:
         if segment in self._readers:
@@ -116,10 +119,7 @@ class Runner:
         target = run.target
         try:
             while task.unread:
-                prelude = self._decode(run.segment, task.unread.pop(0), False)
-                self._namespace.extend(task.scope, prelude)
-                if prelude.function is not None:
-                    task.function = unpickle(prelude.function)
+                self._read_prelude(run.segment, task.unread.pop(0), task)
             resident = None if target.resident is None else self._residents.enter(target.resident)
             self._namespace.enter(task.scope)
         except BaseException as error:
@@ -132,13 +132,29 @@ class Runner:
         in_place = type(resident) is LocalSession and target.method == "run"
         return partial(_call_method, resident, target.method), in_place
 
+    def _read_prelude(self, segment: int, data: bytes, task: Task) -> None:
+        if data not in self.constants:
+            prelude, scope = self._decode(segment, data, False), Scope()
+            self._namespace.extend(scope, prelude)
+            function = None if prelude.function is None else unpickle(prelude.function)
+            if prelude.is_constant:
+                if len(self.constants) >= _MOST_CONSTANTS:
+                    self.constants.clear()
+                self.constants[data] = scope, function
+        else:
+            scope, function = self.constants[data]
+        task.scope.definitions += scope.definitions
+        task.scope.bindings |= scope.bindings
+        if function is not None:
+            task.function = function
+
     def _decode(self, segment: int, data: bytes, in_place: bool) -> Any:
         payload = values.read_payload(data)
         if type(payload) is not values.Stored:
             return values.decode(payload)
         if segment not in self._readers:
             self._readers[segment] = SegmentReader(door.fetch(self._worker.address, self._worker.peer, segment))
-        return unpickle(values.load(self._readers[segment].view(payload.slot, payload.size), in_place))
+        return values.decode(values.fetch(payload, self._readers[segment], in_place))
 
     def _encode_error(self, packed: bytes, lent: list[int]) -> bytes:
         return pack(values.Raised(values.encode(packed, partial(_pickle_result, None), self._segment, lent)))

@@ -1,0 +1,38 @@
+"""What goes into and comes out of all-MiniLM-L6-v2, a small model that embeds sentences."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+MODEL = f"hf://{REPOSITORY}/onnx/model.onnx"
+
+Feed = dict[str, NDArray[np.int64]]
+
+
+@cache
+def tokenizer() -> Any:
+    loaded = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    loaded.no_padding()  # the file pads every sentence to 128 tokens
+    return loaded
+
+
+def tokenize(sentences: list[str]) -> Feed:
+    """One batch, padded to its longest sentence."""
+    rows = [tokenizer().encode(sentence).ids for sentence in sentences]
+    ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
+    mask = np.zeros_like(ids)
+    for position, row in enumerate(rows):
+        ids[position, : len(row)] = row
+        mask[position, : len(row)] = 1
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+
+
+def pool_tokens(feed: Feed, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
+    """One unit vector for each sentence: the direction of the mean of its tokens."""
+    total = (hidden * feed["attention_mask"][..., None]).sum(axis=1, dtype=np.float32)
+    return total / np.linalg.norm(total, axis=1, keepdims=True)
