@@ -1,12 +1,11 @@
 """What goes into and comes out of all-MiniLM-L6-v2, a small model that embeds sentences."""
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 MODEL = f"hf://{REPOSITORY}/onnx/model.onnx"
@@ -15,10 +14,10 @@ Feed = dict[str, NDArray[np.int64]]
 
 
 @cache
-def tokenizer() -> Any:
+def tokenizer() -> CompiledTokenizer:
     loaded = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    loaded.no_padding()  # the file pads every sentence to 128 tokens
-    return loaded
+    loaded.padding = None  # the file pads every sentence to 128 tokens
+    return loaded.compile()
 
 
 def tokenize(sentences: list[str]) -> Feed:
