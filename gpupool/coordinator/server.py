@@ -97,6 +97,8 @@ class Server:
     def _read_caller(self, caller: Caller, data: bytes) -> None:
         try:
             message = _from_caller(data)
+            if type(message) is m.Close and self._lifelines[caller.peer] is not self._owner:
+                raise ProtocolError("only its owner can close a pool")
             if type(message) is m.Hello:
                 self._send(caller.peer, message)
             self._core.from_caller(caller, message)

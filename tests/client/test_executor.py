@@ -1,0 +1,49 @@
+import concurrent.futures
+import os
+from concurrent.futures.process import BrokenProcessPool
+
+import pytest
+
+import gpupool
+from tests.support.processes import Gate
+
+
+def test_it_stands_in_for_process_pool_executor():
+    with gpupool.Executor(2, initializer=os.chdir, initargs=["/"], devices="cpu") as executor:
+        assert executor.submit(os.getcwd).result() == "/"
+        assert isinstance(executor, concurrent.futures.Executor)
+        future, results = executor.submit(pow, 2, 3), executor.map(pow, range(500), [2] * 600)
+    assert (future.result(), list(results)) == (8, [value**2 for value in range(500)])
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        executor.submit(abs, 1)
+
+
+def test_a_crash_fails_one_future_and_not_the_executor():
+    with gpupool.Executor(1, devices="cpu") as executor:
+        with pytest.raises(BrokenProcessPool):
+            executor.submit(os._exit, 1).result()
+        assert executor.submit(abs, -1).result() == 1
+
+
+def test_map_times_out_and_shutdown_cancels(tmp_path):
+    gate, executor = Gate(tmp_path), gpupool.Executor(1, devices="cpu")
+    running = executor.submit(gate, 1)
+    gate.arrived()
+    with pytest.raises(TimeoutError):
+        next(executor.map(abs, [1], timeout=0.05))
+    waiting, results = [executor.submit(abs, value) for value in range(5)], executor.map(abs, range(100))
+    executor.shutdown(wait=False, cancel_futures=True)
+    gate.open()
+    executor.shutdown()
+    assert running.result() == 1 and all(future.cancelled() for future in waiting)
+    with pytest.raises(concurrent.futures.CancelledError):
+        next(results)
+
+
+def test_pending_work_finishes_at_exit(scripts):
+    source = """
+        import time, gpupool
+        executor = gpupool.Executor(1, devices="cpu")
+        executor.submit(lambda: time.sleep(0.3) or 5).add_done_callback(lambda future: print(future.result()))
+        """
+    assert scripts.run(source) == ["5"]

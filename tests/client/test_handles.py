@@ -1,0 +1,170 @@
+import copy
+import dataclasses
+import os
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+import gpupool
+from tests.support.processes import Gate, note, notes
+
+
+@dataclasses.dataclass
+class Config:
+    rate: int
+
+
+class Model:
+    def __init__(self, scale=2, log=None):
+        self.scale, self.log = scale, log
+        self.labels, self.config, self.weights = {"a": [1]}, Config(22050), np.ones(3)
+        self.lock = threading.Lock()
+        if log:
+            note(log, f"built {os.getpid()}")
+
+    def __call__(self, x):
+        return x * self.scale
+
+    def submit(self, x, *, plus=0):
+        return x * self.scale + plus
+
+    def where(self, _=None):
+        return os.getpid()
+
+    @property
+    def negate(self):
+        return lambda x: -x
+
+    def __del__(self):
+        if self.log:
+            note(self.log, "freed")
+
+
+@pytest.fixture(scope="module")
+def model(pool):
+    return pool.load(Model, scale=3)
+
+
+def test_a_handle_calls_its_resident_and_reserves_no_names(pool, model):
+    assert (model(2), model.submit(2, plus=1), model.negate(2)) == (6, 7, -2)
+    assert gpupool.submit(model.submit, 1, plus=1).result() == 4
+    assert list(gpupool.imap(model, range(100))) == list(range(0, 300, 3))
+    assert pool.map(model.submit, [1]) == pool.map(model, [1]) == [3]
+    assert pickle.loads(pickle.dumps(model))(1) == copy.deepcopy(model)(1) == 3
+
+
+def test_the_free_functions_work_on_local_objects():
+    local = Model()
+    assert gpupool.submit(local, 2).result() == 4
+    assert isinstance(gpupool.submit(local, None).exception(), TypeError)
+    assert [type(result) for result in gpupool.imap(local, [1, None], return_exceptions=True)] == [int, TypeError]
+
+
+def test_plain_attributes_arrive_as_read_only_copies(pool, model):
+    assert (model.scale, model.labels, model.config.rate) == (3, {"a": [1]}, 22050)
+    for change in (lambda: model.labels["a"].append(2), lambda: setattr(model.config, "rate", 1)):
+        with pytest.raises(TypeError, match="read-only copy"):
+            change()
+    assert not model.weights.flags.writeable
+    with pytest.raises(AttributeError, match=r"Model\.lock is not plain data"):
+        _ = model.lock
+    with pytest.raises(AttributeError, match="each worker has its own Model"):
+        model.scale = 4
+    assert not hasattr(model, "absent")
+
+
+def test_in_its_own_pool_a_handle_is_the_local_object(pool, model):
+    assert pool.apply(lambda: (type(model) is Model, model.where() == os.getpid())) == (True, True)
+    wrapper = pool.load(lambda inner: lambda x: inner(x) + 1, model)
+    assert wrapper(2) == 7
+
+
+def test_in_another_pool_a_handle_calls_its_own(pool, model):
+    own = {worker.pid for worker in pool.stats().workers}
+    with gpupool.Pool(2, devices="cpu") as cpus:
+        results = cpus.map(lambda x: (model(np.full(50_000, x))[0], model.where()), range(20))
+    assert [value for value, _ in results] == list(range(0, 60, 3))
+    assert {pid for _, pid in results} <= own
+
+
+def test_a_factory_by_name_is_not_imported_in_the_caller(scripts):
+    scripts.write("heavy.py", "class Model:\n    def ping(self): return 'pong'")
+    source = """
+        import sys, gpupool
+        with gpupool.Pool(1, devices="cpu") as pool:
+            print(pool.load("heavy:Model").ping(), "heavy" in sys.modules)
+        """
+    assert scripts.run(source) == ["pong False"]
+
+
+@pytest.mark.parametrize(
+    ("factory", "cause"), [("no_such_module:Model", ModuleNotFoundError), (lambda: 1 / 0, ZeroDivisionError)]
+)
+def test_a_failed_load_gives_the_cause_and_leaves_the_pool_usable(pool, model, factory, cause):
+    with pytest.raises(gpupool.StartupError, match=cause.__name__) as caught:
+        pool.load(factory)
+    assert isinstance(caught.value.__cause__, cause)
+    assert model(1) == 3
+
+
+def test_unload_waits_for_calls_already_made_and_then_refuses(pool, tmp_path):
+    gate = Gate(tmp_path)
+    handle = pool.load(lambda: gate)
+    futures = [gpupool.submit(handle, value) for value in range(8)]
+    threading.Timer(0.1, gate.open).start()
+    pool.unload(handle)
+    assert [future.result() for future in futures] == list(range(8))
+    for call in (handle, lambda: pool.apply(lambda: handle())):
+        with pytest.raises(ValueError, match="has been unloaded"):
+            call()
+    with pytest.raises(ValueError, match="not a handle of this pool"):
+        pool.unload(gate)
+
+
+def test_unload_frees_a_resident_that_tasks_have_used_as_a_global(scripts):
+    source = """
+        import pathlib, gpupool
+        from tests.client.test_handles import Model
+        log = pathlib.Path("log")
+        def use(): return model(1) + table["model"](1)
+        def plain(): return model(1)
+        with gpupool.Pool(1, devices="cpu") as pool:
+            model = pool.load(Model, log=log)
+            table = {"model": model}
+            print(pool.apply(use), pool.apply(plain))
+            pool.unload(model)
+            print(log.read_text().split()[-1])
+        """
+    assert scripts.run(source) == ["4 2", "freed"]
+
+
+def test_each_load_builds_once_in_every_worker(pool, tmp_path):
+    pool.load(Model, log=tmp_path / "log")
+    assert sorted(notes(tmp_path / "log")) == sorted(f"built {worker.pid}" for worker in pool.stats().workers)
+
+
+def test_a_call_that_would_wait_on_itself_raises():
+    with gpupool.Pool(1, devices="cpu") as first, gpupool.Pool(1, devices="cpu") as second:
+        here, there = (pool.load(lambda: lambda function, *args: function(*args)) for pool in (first, second))
+        with pytest.raises(gpupool.GpuPoolError, match="deadlock"):
+            here(there, lambda handle: pickle.loads(handle)(abs, -1), pickle.dumps(here))
+        assert here(there, abs, -1) == 1
+
+
+def test_two_pools_that_wait_on_each_other_raise(tmp_path):
+    gate = Gate(tmp_path)
+    with gpupool.Pool(1, devices="cpu") as first, gpupool.Pool(1, devices="cpu") as second:
+        here, there = first.load(lambda: abs), second.load(lambda: abs)
+        futures = [first.submit(lambda: there(gate(-1))), second.submit(lambda: here(gate(-1)))]
+        gate.arrived(2)
+        gate.open()
+        assert any("deadlock" in str(future.exception()) for future in futures)
+        assert all(future.exception(20) or future.result() == 1 for future in futures)
+
+
+def test_a_call_back_into_a_pool_with_a_free_worker_succeeds(pool, model):
+    with gpupool.Pool(1, devices="cpu") as other:
+        relay = other.load(lambda: lambda x: model(x))
+        assert pool.apply(lambda: relay(2)) == 6

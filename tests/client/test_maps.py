@@ -1,0 +1,163 @@
+import itertools
+import multiprocessing
+import os
+import queue
+import threading
+import time
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import gpupool
+from tests.support.processes import Gate, note, notes, wait_until
+
+
+@pytest.mark.parametrize("chunksize", [None, 1, 7, 5000])
+def test_every_map_gives_every_result(pool, chunksize):
+    items = list(range(2500))
+    assert pool.map(abs, iter(items), chunksize) == items
+    assert pool.starmap(max, zip(items, items, strict=True), chunksize) == items
+    assert pool.map_async(abs, items, chunksize).get() == items
+    assert list(pool.imap(abs, iter(items), chunksize)) == items
+    assert sorted(pool.imap_unordered(abs, items, chunksize)) == items
+
+
+def test_a_chunk_whose_items_and_results_overflow_a_message(pool):
+    results = pool.map(np.negative, [np.full(3000, value) for value in range(300)], chunksize=300)
+    assert [array[-1] for array in results] == [-value for value in range(300)]
+
+
+@pytest.mark.parametrize("method", ["map", "imap", "imap_unordered", "starmap"])
+def test_return_exceptions_puts_each_failure_in_its_place(pool, method):
+    items = [("1",), ("x",), (threading.Lock(),), ("4",)]
+    function = int if method == "starmap" else lambda item: int(*item)
+    kinds = [type(result) for result in getattr(pool, method)(function, items, 3, return_exceptions=True)]
+    assert Counter(kinds) == Counter([int, ValueError, TypeError, int])
+    assert method == "imap_unordered" or kinds == [int, ValueError, TypeError, int]
+
+
+def test_map_runs_everything_and_raises_the_earliest_failure(pool, tmp_path):
+    def work(item):
+        note(tmp_path / "log", item)
+        return int(item)
+
+    with pytest.raises(ValueError, match="'first'"):
+        pool.map(work, ["1", "first", "second", "4"])
+    assert len(notes(tmp_path / "log")) == 4
+
+
+def test_imap_goes_on_after_an_exception_and_stop_iteration_does_not_end_it(pool):
+    results = pool.imap(lambda items: next(iter(items)), [[1], None, [], [4]])
+    assert next(results) == 1
+    with pytest.raises(TypeError):
+        next(results)
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        next(results)
+    assert list(results) == [4]
+
+
+def test_an_input_that_fails_loses_no_earlier_item(pool):
+    def items():
+        yield from range(500)
+        raise OSError("disk")
+
+    results = pool.imap(abs, items(), return_exceptions=True)
+    assert list(itertools.islice(results, 500)) == list(range(500))
+    with pytest.raises(OSError, match="disk"):
+        next(results)
+
+
+@pytest.mark.parametrize("method", ["map", "imap"])
+def test_a_generator_may_refill_one_array(pool, method):
+    def frames(buffer):
+        for value in range(40):
+            buffer[:] = value
+            yield buffer
+
+    assert list(getattr(pool, method)(np.max, frames(np.empty(20_000)))) == list(range(40))
+
+
+def test_read_ahead_is_bounded_behind_a_slow_first_item(pool, tmp_path):
+    gate, source = Gate(tmp_path), itertools.count()
+    before = pool.stats().completed
+    results = pool.imap(lambda item: item or gate(0), source)
+    wait_until(lambda: pool.stats().completed > before + 20)
+    with pytest.raises(multiprocessing.TimeoutError):
+        results.next(0.3)
+    gate.open()
+    assert list(itertools.islice(results, 10)) == list(range(10))
+    del results
+    assert pool.map(abs, [-1]) == [1]
+    assert next(source) < 100
+    wait_until(lambda: not any(thread.name == "gpupool-imap" for thread in threading.enumerate()))
+
+
+def test_an_input_may_wait_for_earlier_results(pool):
+    requests = queue.SimpleQueue()
+    results = pool.imap(abs, iter(requests.get, None))
+    for burst in (1, 3000, 1, 5):
+        for value in range(burst):
+            requests.put(value)
+        assert [results.next(20) for _ in range(burst)] == list(range(burst))
+    requests.put(None)
+    assert list(results) == []
+
+
+def test_the_function_is_unpickled_once_in_each_worker(pool, tmp_path):
+    class Function:
+        def __reduce__(self):
+            return (lambda: note(tmp_path / "log", os.getpid()) or abs), ()
+
+        def __call__(self): ...
+
+    assert pool.map(Function(), range(200), 1) == list(range(200))
+    assert set(Counter(notes(tmp_path / "log")).values()) == {1}
+
+
+def test_chunks_grow_for_quick_items(pool, monkeypatch):
+    connection, sizes = pool._link.connection(), []
+    submit = connection.submit
+    monkeypatch.setattr(connection, "submit", lambda r, *rest: sizes.append(len(r.items)) or submit(r, *rest))
+    pool.map(abs, range(20_000))
+    assert sizes[0] == 1 and max(sizes) > 50
+    sizes.clear()
+    pool.map(time.sleep, [0.02] * 20)
+    assert sizes == [1] * 20
+
+
+def test_slow_items_that_land_in_one_chunk_are_shared_out(pool):
+    def work(item):
+        if 5000 <= item < 5008:
+            time.sleep(0.15)
+        return os.getpid()
+
+    assert len(set(pool.map(work, range(10_000))[5000:5008])) == 2
+
+
+@pytest.mark.parametrize("method", ["map", "imap"])
+def test_progress_shows_a_bar(pool, capsys, method):
+    list(getattr(pool, method)(abs, range(37), progress=True))
+    assert "37/37" in capsys.readouterr().err
+
+
+def test_join_finishes_maps_that_nobody_is_reading(tmp_path):
+    pool = gpupool.Pool(1, devices="cpu")
+    pool.imap_unordered(lambda item: note(tmp_path / "log", item), iter(range(300)))
+    unread, half_read, endless = pool.imap(abs, iter(range(300))), pool.imap(abs, range(300)), itertools.count()
+    endless = pool.imap(abs, endless)
+    assert next(half_read) == next(endless) == 0
+    pool.close()
+    pool.join()
+    assert (len(notes(tmp_path / "log")), len(list(unread)), len(list(half_read))) == (300, 300, 299)
+    with pytest.raises(ValueError, match="read in part"):
+        list(endless)
+
+
+def test_wrong_arguments_are_named(pool):
+    with pytest.raises(ValueError, match="chunksize must be at least 1"):
+        pool.imap(abs, [1], 0)
+    with pytest.raises(TypeError, match="not iterable"):
+        pool.map(abs, 5)
+    with pytest.raises(TypeError, match="not callable"):
+        pool.map([1], abs)

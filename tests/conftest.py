@@ -1,0 +1,68 @@
+import gc
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import hypothesis
+import psutil
+import pytest
+
+import gpupool
+from tests.support.driver import StandInDriver, compile_driver
+from tests.support.processes import Scripts, descriptors, is_alive, wait_until
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def _check_for_leaks(count_descriptors):
+    me = psutil.Process()
+    children, before = set(me.children()), descriptors()
+    yield
+
+    def leaks():
+        found = [child for child in me.children() if child not in children and is_alive(child.pid)]
+        found += list((descriptors() - before).elements()) if count_descriptors else []
+        if found:
+            gc.collect()
+        return found
+
+    wait_until(lambda: not leaks(), explain=lambda: f"left behind: {leaks()}")
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_behind(request):
+    """Fails any test that leaves a process, a socket or shared memory."""
+    # The module's pool maps segments as it goes, and is checked when it ends.
+    yield from _check_for_leaks(count_descriptors="pool" not in request.fixturenames)
+
+
+@pytest.fixture(scope="module")
+def _nothing_outlives_the_module():
+    yield from _check_for_leaks(count_descriptors=True)
+
+
+@pytest.fixture(scope="module")
+def pool(_nothing_outlives_the_module):
+    """Two CPU workers, for tests that leave them as they found them."""
+    with gpupool.Pool(2, devices="cpu") as pool:
+        yield pool
+
+
+@pytest.fixture
+def scripts(tmp_path):
+    scripts = Scripts(tmp_path)
+    yield scripts
+    scripts.end_all()
+
+
+@pytest.fixture(scope="session")
+def _driver_folder(tmp_path_factory):
+    return compile_driver(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def driver(_driver_folder, tmp_path):
+    return StandInDriver(_driver_folder, tmp_path / "cuinit.log")

@@ -1,0 +1,104 @@
+"""One caller cannot harm another, and other users cannot get in."""
+
+import os
+import pickle
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import zmq
+
+import gpupool
+from gpupool.client.link import connection_to
+from gpupool.wire import door, sockets
+from gpupool.wire import messages as m
+from tests.support.processes import Gate, descriptors, notes, pool_pids, shared_bytes, wait_until
+
+
+def test_a_pool_opens_no_network_socket(pool):
+    assert [psutil.Process(pid).net_connections("inet") for pid in pool_pids(pool)] == [[]] * 3
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+@pytest.mark.parametrize(("user", "expected"), [(0, ["True", "True"]), (65534, ["False", "False"])])
+def test_only_the_pools_own_user_gets_an_answer(pool, scripts, user, expected):
+    source = f"""
+        import os, socket, zmq
+        from gpupool.wire import door, sockets, messages as m
+        address = {pool._link.address!r}
+        lifeline = door.connect(address)
+        joined, _ = door.ask(lifeline, m.Join(0))
+        os.setuid({user})
+        link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        link.connect("\\0" + address)
+        try:
+            print(bool(door.ask(link, m.Join(0))))
+        except ConnectionError:
+            print(False)
+        dealer = sockets.connect_dealer(zmq.Context(), address, joined.peer)
+        dealer.send(m.pack(m.Hello()))
+        print(bool(dealer.poll(1500)))
+        """
+    assert scripts.run(source) == expected
+
+
+def submit(**changes):
+    fields = {"call": 1, "target": m.Target(m.Spread.ONE), "items": [b"\xc0"], "preludes": [], "timeout": None}
+    return m.pack(m.Submit(**{**fields, "retries": 0, **changes}))
+
+
+BAD_MESSAGES = {
+    "noise": b"\xc1 not msgpack",
+    "empty": b"",
+    "wrong type": submit(call="one"),
+    "bad text": m.pack(["Load", 1, 1, "x"]).replace(b"\xa1x", b"\xa1\xff"),
+    "no items": submit(items=[]),
+    "unknown map": submit(lane=5),
+    "unknown recipe": m.pack(m.Load(1, 999, "x")),
+    "oversized": submit(items=[bytes(m.MAX_MESSAGE)]),
+    "bad payload": submit(items=[b"\xc1"], preludes=[b"\x93\x01\x00\xce\xff\xff\xff\xff"]),
+    "closing": m.pack(m.Close()),
+    "unknown things": m.pack(m.Release([1, 2, 3])),
+}
+
+
+@pytest.mark.parametrize("data", BAD_MESSAGES.values(), ids=BAD_MESSAGES)
+def test_a_bad_message_harms_no_other_caller(pool, tmp_path, data):
+    gate, pids, address = Gate(tmp_path), pool_pids(pool), pool._link.address
+    future = pool.submit(gate, "unharmed")
+    with door.connect(address) as lifeline, zmq.Context() as context:
+        joined, segment = door.ask(lifeline, m.Join(0))
+        os.close(segment)
+        with sockets.connect_dealer(context, address, joined.peer) as dealer:
+            dealer.send(data)
+            dealer.send(m.pack(m.AskStats(7)))
+            dealer.poll(300)
+        with door.connect(address) as link:
+            link.send(data[:1000])
+    gate.open()
+    assert (future.result(), pool.apply(abs, [-1]), pool_pids(pool)) == ("unharmed", 1, pids)
+    assert connection_to(address).failure is None
+
+
+def test_a_caller_that_dies_in_mid_call_leaves_nothing_and_harms_nobody(scripts):
+    gate = Gate(scripts.folder)
+    with gpupool.Pool(1, devices="cpu") as pool:
+        handle = pool.load(lambda: gate)
+        coordinator, worker = pool_pids(pool)
+        before = descriptors(coordinator).total()
+        program = (
+            f"import pickle, gpupool, numpy as np; handle = pickle.loads({pickle.dumps(handle)!r})\n"
+            "[future.result() for future in [gpupool.submit(handle, np.ones(10**6)) for _ in range(9)]]"
+        )
+        caller = scripts.popen([sys.executable, "-c", program])
+        gate.arrived()
+        mine = pool.submit(np.negative, 1)
+        wait_until(lambda: pool.stats().queued == 9)
+        caller.kill()
+        wait_until(lambda: pool.stats().queued == 1)
+        gate.open()
+        assert (mine.result(), len(notes(scripts.folder / "gate.arrivals"))) == (-1, 1)
+        wait_until(lambda: shared_bytes(pool) < 100_000)
+        assert descriptors(coordinator).total() == before
+        assert not any("caller" in target for target in descriptors(worker))

@@ -1,0 +1,180 @@
+from contextlib import closing
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from gpupool.coordinator.supervisor import START_ATTEMPTS
+from gpupool.wire import messages as m
+from tests.coordinator.simulation import World
+
+picks = st.integers(0, 1000)
+
+
+def pick(options, number):
+    options = list(options)
+    return options[number % len(options)] if options else None
+
+
+class AnyOrderOfEvents(RuleBasedStateMachine):
+    """Every call ends exactly once, and every slot is freed exactly once. World checks the rest as it goes."""
+
+    world = None
+
+    @initialize(seats=st.integers(1, 3), idle_timeout=st.sampled_from([None, 3.0]))
+    def start(self, seats, idle_timeout):
+        self.world = World(seats, idle_timeout=idle_timeout, max_pending=3)
+        self.callers = [self.world.core.join(0), self.world.core.join(0)]
+        self.loads = {}
+        self.departed = set()
+
+    def loaded(self):
+        replies = self.world.replies
+        return [key for request, key in self.loads.items() if request in replies and not replies[request].failure]
+
+    @rule(n=picks, size=st.integers(0, 5), timeout=st.sampled_from([None, 1.0]), retries=st.integers(0, 1))
+    def submit(self, n, size, timeout, retries):
+        resident = pick([None, *self.loaded()], n // 2)
+        self.world.submit(pick(self.callers, n), size or 1, size % 2 if size else None, timeout, retries, resident)
+
+    @rule(n=picks, steps=st.integers(1, 6), twist=st.sampled_from([None, None, "lend", "yield", "retire", "fail"]))
+    def work(self, n, steps, twist):
+        for _ in range(steps):
+            if worker := pick(self.world.workers.values(), n):
+                worker.advance(twist)
+                self.world.step()
+
+    @rule(steps=st.integers(1, 3))
+    def all_work(self, steps):
+        for n in list(range(len(self.world.workers))) * steps:
+            self.work(n, 1, None)
+
+    @rule(n=picks)
+    def kill(self, n):
+        if worker := pick(self.world.workers.values(), n):
+            worker.die()
+
+    @rule(seconds=st.sampled_from([0.05, 0.3, 1.5, 4.0, 60.0]))
+    def wait(self, seconds):
+        self.world.now += seconds
+        self.world.step()
+        for worker in [worker for worker in self.world.workers.values() if worker.killed]:
+            worker.die()
+
+    @rule(n=picks)
+    def cancel(self, n):
+        caller = pick(self.callers, n)
+        self.world.core.from_caller(caller, m.Cancel(pick(caller.calls, n // 2) or 0))
+
+    @rule(n=picks)
+    def release(self, n):
+        if loan := pick(self.world.loans, n):
+            self.world.release(loan)
+
+    @rule(n=picks, kind=st.sampled_from([m.Load, m.Load, m.Unload, m.Reload, None]))
+    def change(self, n, kind):
+        caller = pick(self.callers, n)
+        if kind is m.Load:
+            key = self.world.core.deposit(caller)
+            self.loads[self.world.ask(caller, m.Load, key, "it")] = key
+        elif kind is m.Unload:
+            self.world.ask(caller, m.Unload, pick(self.loaded(), n) or 999)
+        elif kind is m.Reload:
+            self.world.ask(caller, m.Reload)
+        else:
+            self.world.core.leave(caller)
+            self.departed.add(caller.peer)
+            self.callers[self.callers.index(caller)] = self.world.core.join(0)
+
+    @invariant()
+    def no_worker_idles_beside_waiting_work(self):
+        self.world.step()
+        if any(worker.serving and not worker.flights for worker in self.world.core.workers.values()):
+            assert not self.world.core.scheduler.queue.items
+
+    def teardown(self):
+        if self.world is None:
+            return
+        with closing(self.world) as world:
+            world.settle()
+            for loan in list(world.loans):
+                world.release(loan)
+            world.settle()
+            for caller, request in world.calls.values():
+                for item in request.items:
+                    assert item in world.answers or caller.peer in self.departed
+                    assert world.starts[item] <= 1 + request.retries
+                    if world.answers.get(item) in ("lost", "timeout", "raised"):
+                        assert world.starts[item], "an item was blamed though it never began"
+                    if world.answers.get(item) == "overloaded":
+                        assert not world.starts[item]
+            assert set(world.requests.values()) <= self.departed
+            assert not world.core.scheduler.calls
+            assert not any(worker.slots for worker in world.workers.values())
+            assert self.departed <= world.discarded
+            assert len(world.workers) <= len(world.core.supervisor.seats)
+
+
+TestAnyOrderOfEvents = AnyOrderOfEvents.TestCase
+TestAnyOrderOfEvents.settings = settings(max_examples=200, stateful_step_count=60)
+
+
+def test_a_single_call_does_not_wait_for_a_long_map():
+    with closing(World(1)) as world:
+        caller = world.core.join(0)
+        for _ in range(20):
+            world.submit(caller, lane=1)
+        single = world.submit(caller)
+        world.settle()
+        assert world.order.index(single.items[0]) <= 3
+
+
+def test_callers_take_turns():
+    with closing(World(1)) as world:
+        greedy, modest = world.core.join(0), world.core.join(0)
+        for lane in range(20):
+            world.submit(greedy, lane=lane)
+        request = world.submit(modest)
+        world.settle()
+        assert world.order.index(request.items[0]) <= 3
+
+
+def test_the_next_dispatch_is_staged_and_an_idle_worker_takes_it_over():
+    with closing(World(2)) as world:
+        caller = world.core.join(0)
+        slow, fast = world.workers.values()
+        requests = [world.submit(caller) for _ in range(3)]
+        assert [len(worker.inbox) for worker in (slow, fast)] == [2, 1]
+        slow.advance()
+        while fast.advance():
+            world.step()
+        assert [request.items[0] in world.answers for request in requests] == [False, True, True]
+
+
+def test_work_staged_behind_a_slow_call_moves_though_no_worker_is_idle():
+    with closing(World(2)) as world:
+        caller = world.core.join(0)
+        slow, fast = world.workers.values()
+        requests = [world.submit(caller) for _ in range(40)]
+        slow.advance()
+        for _ in range(40):
+            world.now += 0.005
+            fast.advance()
+            world.step()
+        assert world.core.scheduler.queue.items
+        assert requests[2].items[0] in world.answers
+
+
+def test_workers_that_die_before_doing_anything_are_not_replaced_for_ever():
+    with closing(World(1)) as world:
+        request = world.submit(world.core.join(0))
+        while not world.answers:
+            for worker in list(world.workers.values()):
+                worker.greeted or worker.advance()
+                world.step()
+                worker.die()
+            world.step()
+            world.now = world.wake_at or world.now
+            world.step()
+        assert world.answers == {request.items[0]: "startup"}
+        assert world.spawned == START_ATTEMPTS

@@ -1,0 +1,120 @@
+"""GPU assignment, against a stand-in driver. None of this runs on a real GPU."""
+
+import os
+import signal
+
+import pytest
+
+import gpupool
+from tests.support.processes import Gate, libraries, pool_pids, wait_until
+
+
+def seen_by_workers(pool, folder, *names):
+    gate, count = Gate(folder, os.urandom(4).hex()), len(pool.stats().workers)
+    futures = [pool.submit(lambda: gate((gpupool.current_worker(), *map(os.getenv, names)))) for _ in range(count)]
+    gate.arrived(count)
+    gate.open()
+    return [row[1:] for row in sorted((future.result() for future in futures), key=lambda row: row[0].index)]
+
+
+@pytest.mark.parametrize(
+    ("visible", "options", "entries"),
+    [
+        ("4,6", {}, ["4", "6"]),
+        ("4,6", {"devices": [1]}, ["6"]),
+        ("4,6", {"devices": "cuda", "processes": 3}, ["4", "6", "4"]),
+        ("GPU-8f2c,MIG-GPU-11aa/1/0", {}, ["GPU-8f2c", "MIG-GPU-11aa/1/0"]),
+        ("5,-1,6", {}, ["5"]),
+        ("", {"processes": 1}, [""]),
+        ("-1", {"processes": 1}, [""]),
+    ],
+)
+def test_each_worker_sees_only_its_own_gpu(driver, tmp_path, visible, options, entries):
+    with gpupool.Pool(env=driver.env(visible), **options) as pool:
+        assert seen_by_workers(pool, tmp_path, "CUDA_VISIBLE_DEVICES") == [(entry,) for entry in entries]
+        assert [w.device for w in pool.stats().workers] == [f"cuda:{e}" if e else "cpu" for e in entries]
+
+
+@pytest.mark.parametrize(
+    ("visible", "settings", "options", "message"),
+    [
+        ("4,6", {}, {"devices": [2]}, "position 2, but the visible GPUs are at positions 0 to 1.*'4,6'"),
+        ("", {}, {"devices": "cuda"}, "needs a GPU, but none is visible.*NO_DEVICE"),
+        ("0", {"init_status": 803}, {}, r"SYSTEM_DRIVER_MISMATCH \(803\).*devices='cpu'"),
+        ("0", {"init_status": -1}, {"startup_timeout": 0.5}, "did not answer within startup_timeout"),
+    ],
+)
+def test_a_gpu_that_cannot_be_had_is_an_error(driver, visible, settings, options, message):
+    with pytest.raises(gpupool.StartupError, match=message):
+        gpupool.Pool(env=driver.env(visible, **settings), **options)
+
+
+def test_only_a_throwaway_process_asks_the_driver(driver, scripts):
+    lines = scripts.run(
+        """
+        import os, gpupool
+        with gpupool.Pool() as pool:
+            stats = pool.stats()
+            print(*[worker.device for worker in stats.workers])
+            print(os.getpid(), stats.coordinator_pid, *[worker.pid for worker in stats.workers])
+        """,
+        env=driver.env(None, gpus=3),
+    )
+    assert lines[0] == "cuda:0 cuda:1 cuda:2"
+    (probe,) = driver.initialisers()
+    assert str(probe) not in lines[1].split()
+
+
+def test_a_cpu_pool_never_touches_the_driver(driver):
+    with gpupool.Pool(1, devices="cpu", env=driver.env()) as pool:
+        assert not any("libcuda" in libraries(pid) for pid in pool_pids(pool))
+    assert driver.initialisers() == []
+
+
+def test_workers_can_use_cuda_where_a_forked_child_cannot(driver, scripts):
+    source = """
+        import ctypes, multiprocessing, gpupool
+        def initialise():
+            return ctypes.CDLL("libcuda.so.1").cuInit(0)
+        initialise()
+        with multiprocessing.get_context("fork").Pool(1) as forked:
+            print(forked.apply(initialise))
+        with gpupool.Pool() as pool:
+            print(pool.apply(initialise))
+        """
+    assert scripts.run(source, env=driver.env()) == ["3", "0"]
+
+
+def test_a_replacement_has_the_same_index_and_gpu(driver, tmp_path):
+    environment = dict(os.environ)
+    with gpupool.Pool(env=driver.env("3,5,7")) as pool:
+        victim = pool.stats().workers[1].pid
+        os.kill(victim, signal.SIGKILL)
+        wait_until(lambda: [w.state for w in pool.stats().workers if w.pid != victim] == ["idle"] * 3)
+        assert seen_by_workers(pool, tmp_path, "CUDA_VISIBLE_DEVICES") == [("3",), ("5",), ("7",)]
+    assert dict(os.environ) == environment
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "expected"),
+    [
+        ("", {}, "1 1 1"),
+        ("1, threads=3", {"OMP_NUM_THREADS": "7"}, "1 3 3"),
+        ("2", {"OMP_NUM_THREADS": "7"}, "2 1 7"),
+        ("1, threads=3, env={'OMP_NUM_THREADS': '5'}", {}, "1 3 5"),
+    ],
+)
+def test_thread_counts_follow_the_affinity_mask_and_the_user(scripts, arguments, env, expected):
+    source = f"""
+        import os, gpupool
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        with gpupool.Pool({arguments + "," * bool(arguments)} devices="cpu") as pool:
+            print(len(pool.stats().workers), *pool.map(os.getenv, ["ORT_INTRA_OP_NUM_THREADS", "OMP_NUM_THREADS"]))
+        """
+    assert scripts.run(source, env={"OMP_NUM_THREADS": None, **env}) == [expected]
+
+
+@pytest.mark.parametrize(("setting", "expected"), [(None, "1"), ("0", "0")])
+def test_telemetry_is_off_unless_the_user_says_otherwise(scripts, setting, expected):
+    source = "import os, gpupool; print(gpupool.Pool(1, devices='cpu').apply(os.getenv, ['ORT_DISABLE_TELEMETRY']))"
+    assert scripts.run(source, env={"ORT_DISABLE_TELEMETRY": setting, "CI": None}) == [expected]

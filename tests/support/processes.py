@@ -1,0 +1,135 @@
+"""Waiting on conditions, running scripts as users would, and looking at processes from outside."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+
+
+def wait_until(condition, timeout=20, explain=lambda: "the condition never held"):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.01)
+    return result
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_until_gone(pids, timeout=20):
+    wait_until(lambda: not any(map(is_alive, pids)), timeout, lambda: f"alive: {list(filter(is_alive, pids))}")
+
+
+def _links(pid):
+    for entry in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(OSError):
+            yield entry, os.readlink(entry)
+
+
+def descriptors(pid="self"):
+    """The kinds that a pool opens."""
+    unix = {f"socket:[{line.split()[6]}]" for line in Path("/proc/net/unix").read_text().splitlines()}
+    targets = (target for _, target in _links(pid))
+    return Counter(
+        target for target in targets if target in unix or target.startswith(("/memfd:", "anon_inode:[eventfd"))
+    )
+
+
+def shared_bytes(pool):
+    """What the pool's segments and recipes hold. The coordinator has every one of them open."""
+    total = 0
+    for entry, target in _links(pool.stats().coordinator_pid):
+        with suppress(OSError):
+            total += entry.stat().st_blocks * 512 if "memfd:" in target and "journal" not in target else 0
+    return total
+
+
+def pool_pids(pool):
+    stats = pool.stats()
+    return [stats.coordinator_pid, *(worker.pid for worker in stats.workers)]
+
+
+def libraries(pid):
+    return Path(f"/proc/{pid}/maps").read_text()
+
+
+def note(path, text=""):
+    """Appends a line, atomically."""
+    with open(path, "a") as file:
+        file.write(f"{text}\n")
+
+
+def notes(path):
+    return path.read_text().splitlines() if path.exists() else []
+
+
+class Gate:
+    """Holds tasks until the test opens it."""
+
+    def __init__(self, folder, name="gate"):
+        self._arrivals, self._open = folder / f"{name}.arrivals", folder / f"{name}.open"
+
+    def __call__(self, value=None):
+        note(self._arrivals, os.getpid())
+        while not self._open.exists():
+            time.sleep(0.005)
+        return value
+
+    def arrived(self, count=1):
+        """The pids of the first `count` tasks."""
+        wait_until(lambda: len(notes(self._arrivals)) >= count)
+        return [int(pid) for pid in notes(self._arrivals)[:count]]
+
+    def open(self):
+        self._open.touch()
+
+
+class Scripts:
+    def __init__(self, folder):
+        self.folder = folder
+        self._started = []
+
+    def write(self, name, source):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source))
+        return path
+
+    def popen(self, command, env=None, **options):
+        env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+        env = {name: value for name, value in env.items() if value is not None}
+        self._started.append(subprocess.Popen(command, cwd=self.folder, env=env, **options))
+        return self._started[-1]
+
+    def start(self, source, **options):
+        return self.popen([sys.executable, self.write("script.py", source)], **options)
+
+    def run(self, source, **options):
+        """The lines that a script prints. It must succeed, and write nothing to stderr."""
+        process = self.start(source, **options)
+        out, err = process.communicate(timeout=100)
+        assert (process.returncode, err) == (0, ""), f"{out}\n{err}"
+        return out.splitlines()
+
+    def end_all(self):
+        for process in self._started:
+            with process:
+                if process.poll() is None:
+                    for descendant in psutil.Process(process.pid).children(recursive=True):
+                        with suppress(psutil.NoSuchProcess):
+                            descendant.kill()
+                    process.kill()
