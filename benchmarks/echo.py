@@ -1,0 +1,145 @@
+"""What a call costs: float32 arrays sent to a function that returns them, in gpupool and its peers.
+
+Every pool is tried with one worker and with one for each core, and keeps its better median.
+"""
+
+import statistics
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import gpupool
+from benchmarks import common
+from benchmarks.common import echo, floats, format_seconds, median_seconds
+from benchmarks.peers import GpuPool, Loky, Mpire, Peer, RayActors, Settings, StandardPool, require_only_loopback
+
+IMAGE = 3 * 224 * 224 * 4
+BATCH = 32 * IMAGE
+TABLE_SIZES = {16: "16 B", IMAGE: "602 KB", BATCH: "19 MB"}
+PLOT_SIZES = sorted({*TABLE_SIZES, 256, 4_000, 16_000, 64_000, 200_000, 2_000_000, 6_000_000})
+CHUNKINGS = {"chunksize=1": 1, "chunked": None}
+
+# Seconds for one round trip of each size, and for one small task with each chunking.
+Costs = dict[int | str, float]
+
+
+def measure_peer(kind: type[Peer], workers: int, sizes: Sequence[int], tasks: int, duration: float) -> Costs:
+    costs: Costs = {}
+    items = list(floats(16 * tasks).reshape(tasks, 4))
+    with closing(kind(Settings(workers))) as peer:
+        peer.map(echo, items[:500], 1)  # some pools start their workers on first use
+        for size in sizes:
+            array = floats(size)
+            costs[size] = median_seconds(partial(peer.call, echo, array), array, duration)
+        for name, chunksize in CHUNKINGS.items():
+            costs[name] = median_seconds(partial(peer.map, echo, items, chunksize), items, duration) / tasks
+    return costs
+
+
+def measure_identity_model(duration: float) -> Costs:
+    from onnx import TensorProto, helper
+
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n"]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "identity", [x], [y])
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    array = floats(BATCH)
+    with gpupool.Pool(1, devices="cpu") as pool:
+        session = pool.session(model.SerializeToString())
+        return {BATCH: median_seconds(lambda: session.run(None, {"x": array})[0], array, duration)}
+
+
+def measure_memcpy(duration: float) -> Costs:
+    source, target = floats(BATCH), np.empty(BATCH // 4, np.float32)
+
+    def copy() -> common.Floats:
+        np.copyto(target, source)
+        return target
+
+    return {BATCH: median_seconds(copy, source, duration)}
+
+
+def best_medians(rounds: dict[tuple[str, int], list[Costs]]) -> dict[str, Costs]:
+    best: dict[str, Costs] = {}
+    for (name, _), results in rounds.items():
+        costs = best.setdefault(name, {})
+        for key in results[0]:
+            costs[key] = min(costs.get(key, np.inf), statistics.median(result[key] for result in results))
+    return best
+
+
+def print_peers(costs: dict[str, Costs]) -> None:
+    def cell(name: str, key: int | str) -> str:
+        cost = costs[name][key]
+        figure = f"{1 / cost:,.0f}" if key in CHUNKINGS else format_seconds(cost)
+        return figure if name == GpuPool.name else f"{figure} ({cost / costs[GpuPool.name][key]:.2f}x)"
+
+    keys: list[int | str] = [*TABLE_SIZES, *CHUNKINGS]
+    common.print_table(
+        ["Round trip", *TABLE_SIZES.values(), *(f"Small tasks/s, {name}" for name in CHUNKINGS)],
+        ([name, *(cell(name, key) for key in keys)] for name in costs),
+    )
+    print(
+        "In brackets: how many times as fast gpupool is. Chunked is gpupool's default, and for the others "
+        "multiprocessing.Pool's default of four chunks a worker.\n"
+    )
+
+
+def plot(costs: dict[str, Costs], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    figure = Figure((7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for name, cost in costs.items():
+        width = 2.5 if name == GpuPool.name else 1.2
+        axes.loglog(PLOT_SIZES, [cost[size] for size in PLOT_SIZES], marker=".", linewidth=width, label=name)
+    axes.set(xlabel="Array size", ylabel="Round trip (median)")
+    axes.xaxis.set_major_formatter(EngFormatter("B"))
+    axes.yaxis.set_major_formatter(EngFormatter("s"))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = common.make_parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="trials of each pool")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for one figure in one trial")
+    parser.add_argument("--tasks", type=int, default=5000, help="small tasks in one map")
+    parser.add_argument("--ray", action="store_true", help="add Ray; needs a network namespace with only loopback")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw cost against size, as an SVG file")
+    args = parser.parse_args(argv)
+    kinds: list[type[Peer]] = [GpuPool, StandardPool, Loky, Mpire]
+    if args.ray:
+        require_only_loopback()
+        kinds.append(RayActors)
+    sizes = PLOT_SIZES if args.plot else list(TABLE_SIZES)
+    trials = {
+        (kind.name, workers): partial(common.in_child, measure_peer, kind, workers, sizes, args.tasks, args.seconds)
+        for workers in sorted({1, common.CORES})
+        for kind in kinds
+    }
+    memcpy, identity = "One memcpy", "Identity model through `session.run`"
+    trials[memcpy, 1] = partial(common.in_child, measure_memcpy, args.seconds)
+    trials[identity, 1] = partial(common.in_child, measure_identity_model, args.seconds)
+    costs = best_medians(common.alternate(trials, args.rounds))
+
+    peers = {kind.name: costs[kind.name] for kind in kinds}
+    print_peers(peers)
+    common.print_table(
+        [TABLE_SIZES[BATCH], "Time", "In memcpys"],
+        (
+            [name, format_seconds(costs[name][BATCH]), f"{costs[name][BATCH] / costs[memcpy][BATCH]:.1f}"]
+            for name in (memcpy, identity)
+        ),
+    )
+    common.print_hardware("loky", "mpire", "onnxruntime", *(["ray"] if args.ray else []))
+    if args.plot:
+        plot(peers, args.plot)
+
+
+if __name__ == "__main__":
+    main()
