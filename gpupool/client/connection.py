@@ -113,7 +113,7 @@ class Connection:
                 self._single_calls += is_single
                 self._pending[request.call] = _Pending(sink, request.first, len(request.items), slots, is_single)
                 request.released, self._released = self._released, []
-                sockets.send(self._outbox, m.pack(request))
+                self._post(request)
                 return
         self.segment.free(slots)
         raise exception_for(failure)
@@ -123,13 +123,13 @@ class Connection:
         if self.failure is None:
             with self._lock:
                 if self.failure is None:
-                    sockets.send(self._outbox, m.pack(message))
+                    self._post(message)
 
     def open_lane(self, lane: int, owner: LaneOwner) -> None:
         with self._lock:
             self.raise_if_ended()
             self.lanes[lane] = owner
-            sockets.send(self._outbox, m.pack(m.OpenLane(lane)))
+            self._post(m.OpenLane(lane))
 
     def close_lane(self, lane: int) -> None:
         self.lanes.pop(lane, None)
@@ -141,7 +141,7 @@ class Connection:
         with self._lock:
             self.raise_if_ended()
             self._questions[request] = question
-            sockets.send(self._outbox, m.pack(make_request(request)))
+            self._post(make_request(request))
         question.answered.wait()
         if question.answer.failure is not None:
             raise exception_for(question.answer.failure)
@@ -156,6 +156,11 @@ class Connection:
             raise PoolBroken(_GONE.message) from error
         assert isinstance(granted, m.Granted)
         return granted.key
+
+    def _post(self, message: m.Record) -> None:
+        """Under the lock. If ZeroMQ has lost the coordinator, the receiver thread fails all that is pending."""
+        if not sockets.send(self._outbox, m.pack(message)):
+            self.hang_up(_GONE.message)
 
     def raise_if_ended(self) -> None:
         if self.failure is not None:
@@ -290,7 +295,7 @@ class Connection:
     def _send_releases(self) -> None:
         with self._lock:
             if self._released:
-                sockets.send(self._outbox, m.pack(m.Release(self._released)))
+                self._post(m.Release(self._released))
                 self._released = []
 
     def _reader(self, segment: int) -> SegmentReader:

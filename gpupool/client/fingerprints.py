@@ -7,6 +7,8 @@ from typing import Any
 
 from cloudpickle.cloudpickle import _extract_code_globals
 
+from gpupool.wire.pickling import MAIN_NAMES
+
 _CONSTANTS = {type(None), bool, int, float, complex, str, bytes}
 
 
@@ -24,7 +26,7 @@ def fingerprint(function: object) -> tuple[object, ...] | None:
         elif kind is tuple:
             parts.append(len(value))
             unseen += value
-        elif kind is FunctionType and value.__globals__.get("__name__") == "__main__":
+        elif kind is FunctionType and value.__globals__.get("__name__") in MAIN_NAMES:
             if value.__closure__ or value.__kwdefaults__ or value.__dict__:
                 return None
             parts += weakref.ref(value), value.__code__
@@ -45,6 +47,6 @@ def fingerprint(function: object) -> tuple[object, ...] | None:
 def _is_importable(value: Any) -> bool:
     if type(value) is ModuleType:
         return sys.modules.get(value.__name__) is value
-    if not isinstance(value, FunctionType | BuiltinFunctionType | type) or value.__module__ == "__main__":
+    if not isinstance(value, FunctionType | BuiltinFunctionType | type) or value.__module__ in MAIN_NAMES:
         return False
     return getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value

@@ -15,7 +15,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from gpupool.wire import classes
-from gpupool.wire.pickling import Pickled, Pickler
+from gpupool.wire.pickling import MAIN_NAMES, Pickled, Pickler
 
 
 class Definition(NamedTuple):
@@ -167,7 +167,7 @@ class _CallerPickler(Pickler):
 
     def reduce_function(self, function: FunctionType) -> Any:
         definitions = self._definitions
-        if function.__globals__.get("__name__") != "__main__":
+        if function.__globals__.get("__name__") not in MAIN_NAMES:
             return super().reduce_function(function)
         name = function.__qualname__
         if function.__globals__.get(name) is function and not definitions.is_in_progress(function):

@@ -16,13 +16,16 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
+from cloudpickle.cloudpickle import _dynamic_class_reduce
 from numpy.typing import NDArray
 
 from gpupool.wire import classes
 from gpupool.wire.allowance import require_memory
 
 # Larger values go through shared memory. benchmarks/crossover.py measures where that starts to pay.
-INLINE_LIMIT = 32 << 10
+INLINE_LIMIT = 8 << 10
+
+MAIN_NAMES = ("__main__", "__mp_main__")  # the second is a script's name in a child that multiprocessing spawned
 
 _CachedFunction = type(functools.cache(id))
 
@@ -56,7 +59,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value, 2),)
         if issubclass(kind, type):
             return self.reduce_class(value)
-        if kind is _CachedFunction and value.__module__ == "__main__":
+        if kind is _CachedFunction and value.__module__ in MAIN_NAMES:
             return _cache_again, (value.__wrapped__, value.cache_parameters())
         if is_from_onnxruntime(kind):
             return _reduce_onnxruntime_object(value)
@@ -65,6 +68,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reduce_function(self, function: FunctionType) -> Any:
         if function in _OWN_HELPERS:
             return NotImplemented
+        if function.__module__ in MAIN_NAMES:
+            return self._dynamic_function_reduce(function)
         reduced = super().reducer_override(function)
         return _reduce_by_name(function) if reduced is NotImplemented else reduced
 
@@ -72,7 +77,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         class_id = classes.known_id(cls)
         if class_id is not None and class_id[0] == self._recipient:
             return classes.by_id, (class_id, cls.__qualname__)
-        reduced = super().reducer_override(cls)
+        reduced = _dynamic_class_reduce(cls) if cls.__module__ in MAIN_NAMES else super().reducer_override(cls)
         if reduced is NotImplemented:
             return _reduce_by_name(cls)
         return classes.reduce_by_value(cls, reduced) if len(reduced) > 2 else reduced

@@ -9,7 +9,7 @@ from msgspec import msgpack
 
 from gpupool.wire import errors
 from gpupool.wire.messages import Failure, pack
-from gpupool.wire.pickling import Pickled, Pickler, is_from_onnxruntime, unpickle
+from gpupool.wire.pickling import MAIN_NAMES, Pickled, Pickler, is_from_onnxruntime, unpickle
 
 _GPU_LIBRARIES = ("onnxruntime", "torch", "cupy")
 _FAILURES: dict[str, type[Exception]] = {
@@ -89,7 +89,7 @@ def _pack(error: BaseException, recipient: int | None) -> _Packed:
         describe(error),
         _printable("".join(traceback.format_exception(error))),
         pickled and (pickled.stream, [bytearray(buffer.raw()) for buffer in pickled.buffers]),
-        kind.__module__ if risky and package != "gpupool" and kind.__module__ != "__main__" else None,
+        kind.__module__ if risky and package != "gpupool" and package not in MAIN_NAMES else None,
     )
 
 

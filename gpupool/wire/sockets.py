@@ -17,7 +17,7 @@ Socket: TypeAlias = "zmq.Socket[bytes]"
 Context: TypeAlias = "zmq.Context[Socket]"
 
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that they are for.
-_POLLIN, _SNDMORE = int(zmq.POLLIN), int(zmq.SNDMORE)
+_POLLIN, _SNDMORE, _DONTWAIT = int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.DONTWAIT)
 _EVENTS, _RCVMORE = zmq.EVENTS, zmq.RCVMORE
 _PEER_BYTES = 8
 
@@ -49,8 +49,13 @@ def is_readable(socket: Socket) -> bool:
     return bool(socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
 
-def send(socket: Socket, data: bytes, flags: int = 0) -> None:
-    _Backend.send(socket, data, flags)
+def send(dealer: Socket, data: bytes) -> bool:
+    """False once its connection has gone, where a blocking send would wait for ever."""
+    try:
+        _Backend.send(dealer, data, _DONTWAIT)
+    except zmq.Again:
+        return False
+    return True
 
 
 def send_routed(router: Socket, peer: int, data: bytes) -> None:

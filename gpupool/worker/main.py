@@ -22,7 +22,7 @@ def main() -> None:
     # A handler, as SIG_IGN would pass to the programs that tasks start.
     signal.signal(signal.SIGINT, lambda *_: None)
     sys.argv = [os.fsdecode(argument) for argument in setup.inheritance.argv]
-    sys.modules["__main__"] = ModuleType("__main__")
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
     if sys.stdout is not None:
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     context.worker = context.WorkerContext(context.WorkerInfo(setup.index, setup.device), setup.address, setup.peer)

@@ -246,16 +246,20 @@ def test_a_pool_outlives_the_thread_that_made_it():
         assert pool_pids(pool) == pids
 
 
-def test_a_pool_works_in_a_daemonic_process(scripts):
-    source = """
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_pool_works_in_a_daemonic_process(scripts, method):
+    source = f"""
         import multiprocessing, gpupool
+        class Box: pass
+        def wrap(x): return Box()
         def work():
             with gpupool.Pool(1, devices="cpu") as pool:
-                print(pool.map(abs, [-1]), flush=True)
-        child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
-        child.start(); child.join()
+                print(type(pool.map(wrap, [-1])[0]) is Box, flush=True)
+        if __name__ == "__main__":
+            child = multiprocessing.get_context({method!r}).Process(target=work, daemon=True)
+            child.start(); child.join()
         """
-    assert scripts.run(source) == ["[1]"]
+    assert scripts.run(source) == ["True"]
 
 
 def test_a_forked_child_can_use_the_pool_but_not_end_it(scripts):
