@@ -4,11 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from gpupool.client.asynchronous import acall as acall
+    from gpupool.client.asynchronous import astream as astream
     from gpupool.client.executor import Executor as Executor
     from gpupool.client.functions import imap as imap
+    from gpupool.client.functions import options as options
+    from gpupool.client.functions import pinned as pinned
     from gpupool.client.functions import submit as submit
     from gpupool.client.pool import Pool as Pool
     from gpupool.client.session import InferenceSession as InferenceSession
+    from gpupool.client.shared import preload as preload
+    from gpupool.client.shared import shared as shared
     from gpupool.wire.context import current_worker as current_worker
     from gpupool.wire.errors import GpuPoolError as GpuPoolError
     from gpupool.wire.errors import Overloaded as Overloaded
@@ -26,7 +32,9 @@ else:
     # Names load on first use: the coordinator imports this package too, and must stay free of NumPy.
     _EXPORTS = {
         "client.executor": "Executor",
-        "client.functions": "imap submit",
+        "client.asynchronous": "acall astream",
+        "client.functions": "imap options pinned submit",
+        "client.shared": "preload shared",
         "client.pool": "Pool",
         "client.session": "InferenceSession",
         "wire.context": "current_worker",

@@ -10,6 +10,7 @@ import pytest
 import gpupool
 from tests.support.driver import StandInDriver, compile_driver
 from tests.support.processes import Scripts, descriptors, is_alive, wait_until
+from tests.support.servers import Servers
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -66,3 +67,10 @@ def _driver_folder(tmp_path_factory):
 @pytest.fixture
 def driver(_driver_folder, tmp_path):
     return StandInDriver(_driver_folder, tmp_path / "cuinit.log")
+
+
+@pytest.fixture
+def servers(scripts):
+    servers = Servers(scripts)
+    yield servers
+    servers.end_all()

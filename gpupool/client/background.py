@@ -1,16 +1,17 @@
 """A thread that runs users' code in order, so that the receiver thread never has to."""
 
 import logging
+import queue
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
 
 logger = logging.getLogger("gpupool")
 
 
 class Background:
     def __init__(self, name: str) -> None:
-        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        # Looked up only now, so that gevent's replacement is used.
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
         self._is_open = True
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)

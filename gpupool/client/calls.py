@@ -5,21 +5,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gpupool.client.deadlock import wait_on
-from gpupool.client.link import Link
 from gpupool.client.outcomes import Outcome, resolve
+from gpupool.client.streams import Stream
 from gpupool.client.work import Encoder, Work
 from gpupool.wire.messages import Cancel, Spread
+from gpupool.wire.values import Opened
 
 
 class Call:
     def __init__(self, work: Work) -> None:
-        self.connection = work.link.connection()
+        self.connection = work.connection
         self.connection.raise_if_ended()
         self.id = self.connection.new_id()
         self.outcome: Outcome = None
         self.is_done = False
-        self._work = work
-        self._link: Link | None = work.link
+        self._work: Work | None = work
         self._on_done: Callable[[], None] | None = None
         self._classes: list[type] = []
         self._resolved: tuple[bool, Any] | None = None
@@ -37,8 +37,9 @@ class Call:
         """Copies the arguments before it returns. If they cannot be sent, that is the call's outcome."""
         self._on_done = on_done
         slots: list[int] = []
+        assert self._work is not None
         try:
-            encoder = Encoder(self._work, self.connection, spread)
+            encoder = Encoder(self._work, spread)
             request = encoder.request(self.id, [encoder.item(item, slots)], encoder.preludes(slots))
         except BaseException as error:
             self.connection.segment.free(slots)
@@ -48,17 +49,19 @@ class Call:
         else:
             self._classes = encoder.classes
             self.connection.submit(request, self, slots)
-        finally:
-            del self._work
         return self
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
-        self.outcome, self.is_done = outcomes[0], True
+        outcome = outcomes[0]
+        if type(outcome) is Opened and self._work is not None:
+            # Made now, so that it is closed even if nobody ever asks for this result.
+            self._resolved = True, Stream(self._work, self.id, Call)
+        self.outcome, self.is_done = outcome, True
         on_done, self._on_done = self._on_done, None
         if on_done is not None:
             on_done()
         self._gate.release()
-        self._link = None
+        self._work = None
 
     def wait(self, timeout: float | None = None) -> bool:
         return self.is_done or wait_on(self.connection, self._block, timeout)

@@ -7,6 +7,7 @@ sink that waits for them. When the lifeline closes, everything that is pending f
 import select
 import socket
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ import zmq
 
 from gpupool.client.background import Background, logger
 from gpupool.client.outcomes import Outcome, WorkerRaised
-from gpupool.wire import classes, door, sockets, values
+from gpupool.wire import door, sockets, values
 from gpupool.wire import messages as m
 from gpupool.wire.errors import PoolBroken
 from gpupool.wire.raised import exception_for
@@ -62,13 +63,14 @@ class _Question:
 
 
 class Connection:
-    def __init__(self, address: str, lifeline: socket.socket) -> None:
-        self.address = address
-        joined, segment_fd = door.ask(lifeline, m.Join(classes.origin))
+    def __init__(self, lifeline: socket.socket, request: m.Join) -> None:
+        joined, segment_fd = door.ask(lifeline, request)
         if isinstance(joined, m.Failure):
             raise exception_for(joined)
         assert isinstance(joined, m.Joined) and segment_fd is not None
         self.pool = joined
+        self.address = address = joined.address
+        self.is_open = True  # new work may use it
         self.segment = SegmentWriter(segment_fd)
         self.failure: m.Failure | None = None  # why it has ended
         self.inherited = False  # this process is a fork of the one that connected
@@ -85,6 +87,7 @@ class Connection:
         self._questions: dict[int, _Question] = {}
         self.lanes: dict[int, LaneOwner] = {}
         self._single_calls = 0
+        self._later: deque[m.Record] = deque()  # to go before anything else that is sent
         self._released: list[int] = []  # loans that wait a moment for a `Submit` to ride in
         self._readers: dict[int, SegmentReader] = {}
 
@@ -118,12 +121,18 @@ class Connection:
         self.segment.free(slots)
         raise exception_for(failure)
 
-    def send(self, message: m.Record) -> None:
+    def send(self, message: m.Record | None) -> None:
         """For what no longer matters once the pool has ended."""
         if self.failure is None:
             with self._lock:
                 if self.failure is None:
                     self._post(message)
+
+    def send_later(self, message: m.Record) -> None:
+        """For a finaliser, which may run on a thread that holds the lock."""
+        if self.failure is None:
+            self._later.append(message)
+            self.feeder.post(partial(self.send, None))
 
     def open_lane(self, lane: int, owner: LaneOwner) -> None:
         with self._lock:
@@ -157,9 +166,11 @@ class Connection:
         assert isinstance(granted, m.Granted)
         return granted.key
 
-    def _post(self, message: m.Record) -> None:
+    def _post(self, message: m.Record | None) -> None:
         """Under the lock. If ZeroMQ has lost the coordinator, the receiver thread fails all that is pending."""
-        if not sockets.send(self._outbox, m.pack(message)):
+        while self._later:
+            sockets.send(self._outbox, m.pack(self._later.popleft()))
+        if message is not None and not sockets.send(self._outbox, m.pack(message)):
             self.hang_up(_GONE.message)
 
     def raise_if_ended(self) -> None:
@@ -168,8 +179,21 @@ class Connection:
 
     # Ending
 
+    def close(self) -> None:
+        """Ends it once its calls have. From the owner, this ends the pool."""
+        self.is_open = False
+        self.send(m.Close())
+
+    def join(self) -> None:
+        if not self.inherited:
+            for lane in list(self.lanes.values()):
+                lane.finish()
+            self.ended.wait()
+            self.callbacks.join()
+
     def hang_up(self, reason: str) -> None:
         """From the owner, this ends the pool. It takes no lock, so a finaliser may call it."""
+        self.is_open = False
         if self._reason is _GONE:
             self._reason = m.Failure("broken", reason)
         with suppress(OSError):
@@ -177,7 +201,7 @@ class Connection:
 
     def disown(self) -> None:
         """In a forked child, where inherited sockets deliver nothing and any lock may be held for ever."""
-        self.failure, self.inherited, self._lock = _FORKED, True, threading.Lock()
+        self.failure, self.inherited, self.is_open, self._lock = _FORKED, True, False, threading.Lock()
         self._unmap_all()
 
     def _unmap_all(self) -> None:
@@ -187,7 +211,7 @@ class Connection:
 
     def _end(self, failure: m.Failure) -> None:
         with self._lock:
-            self.failure = failure
+            self.failure, self.is_open = failure, False
             self._inbox.context.destroy()
         self._lifeline.close()
         self._unmap_all()
@@ -214,7 +238,8 @@ class Connection:
             pass
         except BaseException as error:
             self._reason = m.Failure("broken", f"the connection to the pool failed: {error!r}")
-        self._end(self._reason)
+        if not self.inherited:
+            self._end(self._reason)
 
     def _receive_until_hangup(self) -> None:
         poller = select.poll()  # looked up only now, so that gevent's replacement is used
@@ -234,6 +259,8 @@ class Connection:
             self.segment.trim()
             pause = _RELEASE_DELAY if self._released else TRIM_INTERVAL if self.segment.has_pages else None
             events = poller.poll(pause and pause * 1000)
+            if self.inherited:  # under gevent this is a greenlet, which a fork copies
+                return
             if not events:
                 self._send_releases()
             hung_up = any(fd == lifeline for fd, _ in events)
@@ -245,7 +272,7 @@ class Connection:
                 self._deliver(message.call, message.first, outcomes, message.seconds, size)
             case m.Failed():
                 self._deliver(message.call, message.first, [message.failure] * message.count, 0.0, 0)
-            case m.Answer():
+            case m.Answer() if message.request:
                 question = self._questions.pop(message.request)
                 question.answer = message
                 question.answered.set()

@@ -2,23 +2,31 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, ParamSpec, TypeVar
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 from gpupool.client.futures import CallFuture
-from gpupool.client.handle import remote_work
+from gpupool.client.handle import Handle, make_handle, remote_method
 from gpupool.client.maps import Map
+from gpupool.client.reference import REMOTE, PinnedReference
 from gpupool.client.results import IMapIterator
+from gpupool.client.settings import seconds, whole
 from gpupool.wire.local import local_imap
-from gpupool.wire.messages import Spread
+from gpupool.wire.messages import ClosePin, OpenPin, Spread
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
+class CallOptions(TypedDict, total=False):
+    timeout: float | None
+    retries: int
+
+
 def submit(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
     """Starts the call and returns its Future. Cancelling that skips the call if it has not started."""
-    if work := remote_work(method):
-        return CallFuture(work, args, kwargs)
+    if remote := remote_method(method):
+        return CallFuture(remote.work(), args, kwargs)
     future: Future[T] = Future()
     try:
         future.set_result(method(*args, **kwargs))
@@ -28,13 +36,35 @@ def submit(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Futu
 
 
 def imap(
-    method: Callable[[Any], T],
-    items: Iterable[Any],
-    *,
-    return_exceptions: bool = False,
-    progress: bool = False,
+    method: Callable[[Any], T], items: Iterable[Any], *, return_exceptions: bool = False, progress: bool = False
 ) -> Iterator[T]:
     """Yields `method(item)` for each item, in order, reading only a bounded way ahead."""
-    if work := remote_work(method):
-        return IMapIterator(Map(work, Spread.ONE, items, None, is_lazy=True), True, return_exceptions, progress)
+    if remote := remote_method(method):
+        source = Map(remote.work(), Spread.ONE, items, None, is_lazy=True)
+        return IMapIterator(source, True, return_exceptions, progress)
     return local_imap(method, items, return_exceptions, progress)
+
+
+def options(method: Callable[P, T], /, **settings: Unpack[CallOptions]) -> Callable[P, T]:
+    """The same method with its own `timeout` (None for no limit) or `retries`."""
+    checked: dict[str, Any] = {}
+    for name, value in settings.items():
+        if name not in CallOptions.__annotations__:
+            raise TypeError(f"unknown option {name!r}; the options are timeout and retries")
+        checked[name] = seconds(name, value) if name == "timeout" else whole(name, value, least=0) or 0
+    remote = remote_method(method)
+    return method if remote is None else remote.with_settings(checked)
+
+
+@contextmanager
+def pinned(handle: T) -> Iterator[T]:
+    """A handle whose calls go to one worker, in order. If that worker is lost, they raise `WorkerLost`."""
+    if not isinstance(handle, Handle) or handle.__gpupool__.local() is not REMOTE:
+        yield handle
+        return
+    reference = PinnedReference(handle.__gpupool__)
+    reference.connection.send(OpenPin(reference.pin))
+    try:
+        yield make_handle(type(handle), reference)
+    finally:
+        reference.connection.send(ClosePin(reference.pin))

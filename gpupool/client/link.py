@@ -4,13 +4,19 @@ import atexit
 import os
 import socket
 import threading
+from collections.abc import Callable
+from typing import TypeVar
 
 from gpupool.client.connection import Connection
-from gpupool.wire import door
+from gpupool.client.server import restarting_parent
+from gpupool.wire import classes, door
 from gpupool.wire.errors import PoolBroken
+from gpupool.wire.messages import Join
 
-_lock = threading.Lock()
+T = TypeVar("T")
+
 _connections: dict[str, Connection] = {}
+_turns: dict[object, threading.Event] = {}
 # A forked child must never finalise its parent's ZeroMQ sockets.
 _inherited: list[Connection] = []
 
@@ -29,36 +35,61 @@ class Link:
         return connection
 
 
-def connection_to(address: str, lifeline: socket.socket | None = None) -> Connection:
+def connection_to(address: str) -> Connection:
+    def connect() -> Connection:
+        if connection := live_connection(address):
+            return connection
+        try:
+            return join(door.connect(address))
+        except ConnectionError as error:
+            raise PoolBroken("the pool has ended, or is on another machine") from error
+
+    return live_connection(address) or in_turn(address, connect)
+
+
+def live_connection(address: str) -> Connection | None:
     connection = _connections.get(address)
-    if connection is None or connection.failure is not None:
-        connection = _connect(address, lifeline)
-    connection.wait_until_usable()
+    return connection if connection is not None and connection.is_open else None
+
+
+def connections() -> list[Connection]:
+    return [connection for connection in list(_connections.values()) if connection.is_open]
+
+
+def join(lifeline: socket.socket, is_observer: bool = False) -> Connection:
+    """Joins the pool at the far end of `lifeline`, or returns the connection that this process has to it."""
+    connection = None
+    try:
+        connection = Connection(lifeline, Join(classes.origin, restarting_parent(), is_observer))
+        connection.wait_until_usable()
+    except BaseException:
+        lifeline.close() if connection is None else connection.hang_up("connecting was interrupted")
+        raise
+    if not is_observer:
+        for address, other in list(_connections.items()):
+            if not other.is_open:
+                _connections.pop(address, None)
+        if (first := _connections.setdefault(connection.address, connection)) is not connection:
+            connection.hang_up("this process was connected already")
+            return first
     return connection
 
 
-def _connect(address: str, lifeline: socket.socket | None) -> Connection:
+def in_turn(key: object, action: Callable[[], T]) -> T:
+    """Runs one action at a time for each key. A lock would not do: gevent patches after it is made."""
+    mine = threading.Event()
     try:
-        lifeline = lifeline or door.connect(address)
-        try:
-            connection = Connection(address, lifeline)
-        except BaseException:
-            lifeline.close()
-            raise
-    except ConnectionError as error:
-        raise PoolBroken("the pool has ended, or is on another machine") from error
-    with _lock:
-        for ended in [key for key, other in _connections.items() if other.failure is not None]:
-            del _connections[ended]
-        first = _connections.setdefault(address, connection)
-    if first is not connection:
-        connection.hang_up("another thread connected first")
-    return first
+        while (turn := _turns.setdefault(key, mine)) is not mine:
+            turn.wait()
+        return action()
+    finally:
+        if _turns.get(key) is mine:
+            del _turns[key]
+        mine.set()
 
 
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
+    _turns.clear()
     while _connections:
         _inherited.append(_connections.popitem()[1])
         _inherited[-1].disown()

@@ -12,7 +12,6 @@ from typing import Any
 
 from gpupool.client.chunks import CHUNK_BYTES, ChunkSizer
 from gpupool.client.deadlock import wait_on
-from gpupool.client.link import Link
 from gpupool.client.outcomes import Outcome
 from gpupool.client.settings import whole
 from gpupool.client.work import Encoder, Work
@@ -43,10 +42,10 @@ class Map:
         self.total = len(items) if isinstance(items, Sized) else None
         self._items = iter(items) if wrap is None else map(wrap, items)
         self._chunksize = whole("chunksize", chunksize)
-        self.connection = connection = work.link.connection()
+        self.connection = connection = work.connection
         connection.raise_if_ended()
-        self._link: Link | None = work.link
-        self._encoder = Encoder(work, connection, spread)
+        self._keeper = work.keeper
+        self._encoder = Encoder(work, spread)
         self._workers = workers = connection.pool.processes
         self._most_calls = min(_CHUNKS_PER_WORKER * workers, workers + connection.pool.limits.max_pending)
         self._sizer = ChunkSizer(workers)
@@ -202,7 +201,7 @@ class Map:
 
     def _close_if_done(self) -> None:
         if self._is_open and not self._has_input and not self._calls:
-            self._is_open, self._link = False, None
+            self._is_open, self._keeper = False, None
             self.connection.close_lane(self._lane)
             self.connection.segment.free(self._prelude_slots)
 

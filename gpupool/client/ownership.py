@@ -8,13 +8,13 @@ from contextlib import ExitStack
 
 import msgspec
 
-from gpupool.client.link import Link, connection_to
+from gpupool.client.link import Link, join
 from gpupool.wire import door
 from gpupool.wire.definitions import Definitions
 from gpupool.wire.errors import PoolBroken, StartupError
 from gpupool.wire.launch import launch
-from gpupool.wire.messages import AwaitReady, Close, PoolSetup
-from gpupool.wire.recipes import Recipe, recipe_file
+from gpupool.wire.messages import AwaitReady, PoolSetup
+from gpupool.wire.recipes import Recipe, pickle_recipe, recipe_file
 
 # Idle workers get a second for their atexit handlers; after this the coordinator itself must be stuck.
 _TERMINATE_WAIT = 1.5
@@ -26,14 +26,14 @@ class OwnedLink(Link):
     """The pool ends when this is collected: when no pool object, handle or unfinished call is left."""
 
     def __init__(self, setup: PoolSetup, initializer: Recipe | None) -> None:
-        super().__init__(f"gpupool-{os.geteuid()}-{os.urandom(8).hex()}")
+        super().__init__(door.new_address())
         self.finishes_at_exit = False
         self._owner_pid: int | None = None
         self._definitions = Definitions()  # keeps the initializer's classes alive
         lifeline, far_end = door.pair()
         with ExitStack() as on_error, far_end, ExitStack() as passed:
             on_error.enter_context(lifeline)
-            fd = None if initializer is None else passed.enter_context(recipe_file(initializer, self._definitions))
+            fd = initializer and passed.enter_context(recipe_file(pickle_recipe(initializer, self._definitions)))
             setup = msgspec.structs.replace(
                 setup, address=self.address, lifeline_fd=far_end.fileno(), initializer_fd=fd
             )
@@ -46,14 +46,14 @@ class OwnedLink(Link):
             )
             on_error.pop_all()
         try:
-            self._connection = self._own = connection_to(self.address, lifeline)
+            self._connection = self._own = join(lifeline)
             self._owner_pid = os.getpid()
             _owned.add(self)
             self._own.ask(AwaitReady)
         except BaseException as error:
             self.terminate()
             self._reap()
-            if isinstance(error, PoolBroken):
+            if isinstance(error, PoolBroken | ConnectionError):
                 status = self._process.returncode
                 raise StartupError(f"the coordinator ended with status {status} as it started: see stderr") from None
             raise
@@ -64,15 +64,12 @@ class OwnedLink(Link):
 
     def close(self) -> None:
         if self.is_owner:
-            self._own.send(Close())
+            self._own.close()
 
     def join(self) -> None:
         if self.is_owner:
-            for lane in list(self._own.lanes.values()):
-                lane.finish()
-            self._own.ended.wait()
+            self._own.join()
             self._process.wait()
-            self._own.callbacks.join()
 
     def terminate(self) -> None:
         if self.is_owner:

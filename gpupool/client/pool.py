@@ -5,15 +5,14 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
-import msgspec
-
-from gpupool.client import settings
+from gpupool.client import server, settings
 from gpupool.client.calls import Call
 from gpupool.client.deadlock import pool_stats
 from gpupool.client.futures import CallFuture
-from gpupool.client.handle import Handle, Reference
+from gpupool.client.handle import Handle, make_handle
 from gpupool.client.maps import Map
 from gpupool.client.ownership import OwnedLink
+from gpupool.client.reference import Reference, load
 from gpupool.client.results import ApplyResult, AsyncResult, Callback, Gatherer, IMapIterator, MapResult
 from gpupool.client.session import InferenceSession, ModelSource, session_recipe
 from gpupool.client.work import Work
@@ -21,9 +20,9 @@ from gpupool.wire import context
 from gpupool.wire.definitions import Definitions
 from gpupool.wire.description import Description
 from gpupool.wire.errors import GpuPoolError
-from gpupool.wire.messages import Load, Reload, Spread, Unload
+from gpupool.wire.messages import Reload, Spread, Unload
 from gpupool.wire.options import SessionOptions
-from gpupool.wire.recipes import Recipe, recipe_file
+from gpupool.wire.recipes import Recipe, pickle_recipe
 from gpupool.wire.stats import PoolStats
 
 P = ParamSpec("P")
@@ -86,7 +85,7 @@ class Pool:
             max_memory=max_memory,
             idle_timeout=idle_timeout,
         )
-        setup = settings.make_setup(processes, maxtasksperchild, options)
+        setup = settings.make_setup(processes, maxtasksperchild, options, server.last_used or server.this_server())
         self._link = OwnedLink(setup, None if initializer is None else Recipe(initializer, tuple(initargs), {}))
         self._is_running = True
 
@@ -260,7 +259,7 @@ class Pool:
         self._require_running()
         if not callable(function):
             raise TypeError(f"{type(function).__name__!r} object is not callable")
-        return Work(self._link, function)
+        return Work(self._link.connection(), self._link, function)
 
     def _map(
         self,
@@ -284,7 +283,7 @@ class Pool:
         work, chunksize = self._work(function), settings.whole("chunksize", chunksize)
         if isinstance(items, list) or not isinstance(items, Sized):
             items = list(items)
-        result: MapResult[T] = MapResult(self._link.connection(), callback, error_callback)
+        result: MapResult[T] = MapResult(work.connection, callback, error_callback)
         try:
             source = Map(work, spread, items, chunksize, is_lazy=False)
         except Exception as error:
@@ -296,13 +295,8 @@ class Pool:
     def _load(self, kind: type[H], recipe: Recipe, name: str) -> H:
         self._require_running()
         connection, definitions = self._link.connection(), Definitions()
-        with recipe_file(recipe, definitions) as fd:
-            key = connection.deposit(fd)
-        name = name.encode(errors="backslashreplace").decode()
-        described = msgspec.msgpack.decode(connection.ask(partial(Load, resident=key, name=name)), type=Description)
-        handle = object.__new__(kind)
-        Handle.__init__(
-            handle,
-            Reference(self._link, key, described.type_name, tuple(described.methods), definitions.classes),
-        )
-        return handle
+        loaded = load(connection, pickle_recipe(recipe, definitions), name)
+        reference = Reference(self._link, loaded.resident, Description(name, []))
+        reference.set_description(loaded.description, connection.reloads)
+        reference.classes = definitions.classes
+        return make_handle(kind, reference)

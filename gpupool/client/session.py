@@ -2,17 +2,16 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
-
-import msgspec
 
 from gpupool.client.handle import Handle, Method
 from gpupool.client.hub import download
 from gpupool.client.maps import Map
+from gpupool.client.reference import REMOTE
 from gpupool.client.results import IMapIterator
-from gpupool.wire.description import Description, SessionBase, Signature
-from gpupool.wire.messages import Describe, Spread
+from gpupool.wire.description import SessionBase, Signature
+from gpupool.wire.local import local_imap
+from gpupool.wire.messages import Spread
 from gpupool.wire.options import RunOptions, SessionOptions
 from gpupool.wire.pickling import is_from_onnxruntime
 from gpupool.wire.recipes import Recipe
@@ -27,18 +26,35 @@ class _Run(Protocol):
     ) -> list[Any]: ...
 
 
-class _AlsoLocal(type):
+class _SessionType(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        from gpupool.client.shared import shared  # which imports this module
+
+        return shared().session(*args, **kwargs)
+
     def __instancecheck__(cls, instance: object) -> bool:
         """In its own pool's workers a session's handle is the local session, which passes for one too."""
-        return super().__instancecheck__(instance) or (cls is InferenceSession and isinstance(instance, SessionBase))
+        return isinstance(instance, SessionBase)
 
 
-class InferenceSession(Handle, SessionBase, metaclass=_AlsoLocal):
-    """Use it as you would `onnxruntime.InferenceSession`. The model itself lives in the pool's workers."""
+class InferenceSession(Handle, SessionBase, metaclass=_SessionType):
+    """Use it as you would `onnxruntime.InferenceSession`. The model itself lives in a pool's workers.
 
-    __slots__ = ("_signature",)
+    `InferenceSession(...)` is `gpupool.shared().session(...)`: all of a server's processes share one copy.
+    """
+
+    __slots__ = ()
     __pure__ = ("run",)
-    _signature: tuple[object, Signature]
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            path_or_bytes: ModelSource,
+            sess_options: SessionOptions | None = None,
+            providers: Sequence[Any] | None = None,
+            provider_options: Sequence[Mapping[str, Any]] | None = None,
+        ) -> None: ...
 
     @property
     def run(self) -> _Run:
@@ -56,31 +72,17 @@ class InferenceSession(Handle, SessionBase, metaclass=_AlsoLocal):
         """Yields one list of outputs for each feed, in order, reading only a bounded way ahead."""
         if isinstance(feeds, Mapping):
             raise TypeError("map takes an iterable of feeds; for one feed, call run(None, feed)")
-        source = Map(
-            Method(self, "run").work(),
-            Spread.STAR,
-            feeds,
-            None,
-            is_lazy=True,
-            wrap=lambda feed: (output_names, feed),
-        )
+        if (local := self.__gpupool__.local()) is not REMOTE:
+            return local_imap(lambda feed: local.run(output_names, feed), feeds, return_exceptions, progress)
+        work = Method(self, "run").work()
+        source = Map(work, Spread.STAR, feeds, None, is_lazy=True, wrap=lambda feed: (output_names, feed))
         return IMapIterator(source, True, return_exceptions, progress)
 
     def _current_signature(self) -> Signature:
-        connection = self.__gpupool__.link.connection()
-        version = connection, connection.reloads
-        if not hasattr(self, "_signature") or self._signature[0] != version:
-            described = connection.ask(partial(Describe, resident=self.__gpupool__.resident))
-            signature = msgspec.msgpack.decode(described, type=Description).signature
-            object.__setattr__(self, "_signature", (version, signature))
-        return self._signature[1]
-
-    if not TYPE_CHECKING:  # so that a type checker reports a misspelt method
-
-        def __getattr__(self, name):
-            if name.startswith("_") or name not in self.__gpupool__.methods:
-                raise AttributeError(f"gpupool.InferenceSession has no attribute {name!r}")
-            return Method(self, name)
+        local = self.__gpupool__.local()
+        signature: Signature | None = (self.__gpupool__.describe() if local is REMOTE else local).signature
+        assert signature is not None
+        return signature
 
 
 def session_recipe(

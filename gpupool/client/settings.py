@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from gpupool.wire.messages import Inheritance, Limits, PoolSetup
+from gpupool.wire.messages import Inheritance, Limits, PoolSetup, Server
 
 MAX_PENDING = 1_000_000
 STARTUP_TIMEOUT = 600.0
@@ -27,7 +27,7 @@ class PoolOptions(TypedDict, total=False):
     idle_timeout: float | None
 
 
-def make_setup(processes: int | None, maxtasksperchild: int | None, options: PoolOptions) -> PoolSetup:
+def make_setup(processes: int | None, maxtasksperchild: int | None, options: PoolOptions, server: Server) -> PoolSetup:
     """The address and the descriptors are left for the launch to fill in."""
     if unknown := options.keys() - PoolOptions.__annotations__.keys():
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(PoolOptions.__annotations__)}")
@@ -49,11 +49,23 @@ def make_setup(processes: int | None, maxtasksperchild: int | None, options: Poo
         threads=whole("threads", options.get("threads")),
         env=_environment(options.get("env") or {}),
         limits=limits,
-        inheritance=Inheritance(
-            [os.fsencode(str(argument)) for argument in sys.argv],
-            bytes(multiprocessing.current_process().authkey),
-        ),
+        inheritance=inheritance(server),
     )
+
+
+def inheritance(server: Server) -> Inheritance:
+    argv = [os.fsencode(str(argument)) for argument in sys.argv]
+    return Inheritance(argv, bytes(multiprocessing.current_process().authkey), server)
+
+
+def parse_devices(name: str, text: str) -> str | list[int]:
+    """The `devices` option, as it is written in a variable or on a command line."""
+    if text in ("auto", "cuda", "cpu"):
+        return text
+    positions = [position.strip() for position in text.split(",")]
+    if not all(position.isdecimal() for position in positions):
+        raise ValueError(f"{name} must be auto, cuda, cpu or GPU positions such as 0,1, not {text!r}")
+    return [int(position) for position in positions]
 
 
 def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int | None:

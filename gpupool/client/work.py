@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 from gpupool.client.connection import Connection
 from gpupool.client.fingerprints import fingerprint
-from gpupool.client.link import Link
 from gpupool.wire import classes, values
 from gpupool.wire.definitions import Definitions
 from gpupool.wire.messages import Spread, Submit, Target, pack
@@ -16,19 +16,23 @@ _MOST_CACHED = 64
 _constant_preludes: dict[object, list[bytes]] = {}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Work:
-    link: Link
+    connection: Connection
+    keeper: object  # what keeps the pool and the resident alive until the work has ended
     function: Callable[..., Any] | None = None  # or else a resident's method
     resident: int | None = None
     method: str = ""
-    is_pure: bool = False  # so it is retried once unless the pool says otherwise
+    pin: int | None = None
+    timeout: float | EllipsisType | None = ...  # the pool's
+    retries: int | None = None  # the pool's
 
 
 class Encoder:
     """Encodes one call, or all the chunks of one map."""
 
-    def __init__(self, work: Work, connection: Connection, spread: Spread) -> None:
+    def __init__(self, work: Work, spread: Spread) -> None:
+        connection = work.connection
         self._segment = connection.segment
         self._definitions: Definitions | None = None  # plain values need none
         self._unsent: list[bytes] = []
@@ -41,8 +45,9 @@ class Encoder:
                 self._function = self._pickle(work.function)
         limits = connection.pool.limits
         self._target = Target(spread, work.resident, work.method)
-        self._timeout = limits.timeout
-        self._retries = int(work.is_pure) if limits.retries is None else limits.retries
+        self._timeout = limits.timeout if work.timeout is ... else work.timeout
+        self._retries = (limits.retries or 0) if work.retries is None else work.retries
+        self._pin = work.pin
 
     def item(self, item: Any, slots: list[int]) -> bytes:
         return values.encode(item, self._pickle, self._segment, slots)
@@ -56,7 +61,7 @@ class Encoder:
         return preludes
 
     def request(self, call: int, items: list[bytes], preludes: list[bytes]) -> Submit:
-        return Submit(call, self._target, items, preludes, self._timeout, self._retries)
+        return Submit(call, self._target, items, preludes, self._timeout, self._retries, pin=self._pin)
 
     def _pickle(self, value: object) -> Pickled:
         if self._definitions is None:

@@ -1,15 +1,18 @@
 """The coordinator without its I/O: messages and exits come in, and `outbox` holds what to do about them."""
 
 import logging
+import os
 from itertools import count
 
-from gpupool.coordinator import timeouts
+from gpupool.coordinator import measures, timeouts
 from gpupool.coordinator.residents import Request, Resident, Residents
 from gpupool.coordinator.scheduler import Scheduler
-from gpupool.coordinator.state import Caller, Command, Discard, Lane, Stage, Worker
+from gpupool.coordinator.state import Announce, Caller, Command, Discard, Lane, Pin, Send, Stage, Worker
 from gpupool.coordinator.supervisor import Supervisor
+from gpupool.coordinator.tenancy import Tenancy
+from gpupool.coordinator.versions import Versions
 from gpupool.wire import messages as m
-from gpupool.wire.stats import PoolStats, WorkerStats
+from gpupool.wire.stats import PoolStats
 
 _TERMINATE_GRACE = 1.0
 _CLOSED = m.Failure("invalid", "Pool not running")
@@ -21,11 +24,18 @@ class ProtocolError(Exception):
 
 
 class Core:
-    def __init__(self, pid: int, devices: list[str], limits: m.Limits, has_initializer: bool) -> None:
+    def __init__(
+        self, devices: list[str], limits: m.Limits, has_initializer: bool, tenancy: Tenancy | None = None
+    ) -> None:
+        """A shared pool has a `tenancy`, and any other has an owner: its first caller."""
         self.outbox: list[Command] = []
         self.workers: dict[int, Worker] = {}
         self.callers: dict[int, Caller] = {}
-        self._pid = pid
+        self.owner: Caller | None = None
+        self.name = ""
+        self._tenancy = tenancy
+        self._has_leavers = False
+        self._versions = Versions()
         self._limits = limits
         self._keys = count(1)  # peers, their segments and recipes share one numbering
         self._deposits: dict[int, int] = {}  # recipes that are not loaded yet, and whose they are
@@ -34,21 +44,23 @@ class Core:
         self.supervisor = Supervisor(
             self.workers, devices, self.scheduler, self._residents, limits, self._keys, self.outbox
         )
-        self._closer: Caller | None = None
-        self._ending = False
+        self._closing: set[Caller] = set()
+        self.is_ending = False
         self._unsettled = True  # the supervisor has something to look at
         self._reconcile_at: float | None = None
         self._idle_since: float | None = None
 
     @property
     def has_ended(self) -> bool:
-        return self._ending and not self.workers
+        return self.is_ending and not self.workers
 
     # Callers
 
-    def join(self, origin: int) -> Caller:
-        caller = Caller(next(self._keys), origin)
+    def join(self, request: m.Join) -> Caller:
+        caller = Caller(next(self._keys), request.origin, request.parent, request.is_observer)
         self.callers[caller.peer] = caller
+        if self._tenancy is None and self.owner is None:
+            self.owner = caller
         return caller
 
     def deposit(self, caller: Caller) -> int:
@@ -56,36 +68,44 @@ class Core:
         self._deposits[key] = caller.peer
         return key
 
-    def leave(self, caller: Caller) -> None:
+    def leave(self, caller: Caller, now: float) -> None:
         del self.callers[caller.peer]
+        self._closing.discard(caller)
         self.scheduler.caller_gone(caller)
         for key in [key for key, peer in self._deposits.items() if peer == caller.peer]:
             del self._deposits[key]
             self.outbox.append(Discard(key))
-        for resident in self._residents.all.values():
-            if resident.loader is not None and resident.loader.peer == caller.peer:
-                self._residents.fail_load(resident, _CLOSED)
+        self._residents.caller_left(caller.peer)
+        if self._tenancy is not None and not caller.is_observer:
+            self._tenancy.caller_left(caller, now)
+            self._has_leavers = True
+        if caller is self.owner:
+            self.terminate(now)
         self._unsettled = True
 
     def terminate(self, now: float) -> None:
-        self._ending, self.supervisor.wanted, self._unsettled = True, False, True
+        self.is_ending, self.supervisor.wanted, self._unsettled = True, False, True
         self.supervisor.awaiting_reload.clear()
         for worker in self.workers.values():
             self.scheduler.take_back_all(worker)
             self.supervisor.stop(worker, now, _TERMINATE_GRACE)
 
-    def from_caller(self, caller: Caller, message: m.FromCaller) -> None:
+    def from_caller(self, caller: Caller, message: m.FromCaller, now: float) -> None:
         match message:
             case m.Submit():
                 if message.call in caller.calls or (message.lane is not None and message.lane not in caller.lanes):
                     raise ProtocolError("a call was repeated, or names a map that is not open")
-                self.scheduler.submit(caller, message, self._refusal(caller, message))
+                self.scheduler.submit(caller, message, self._refusal(caller, message), now)
             case m.Release():
                 self.scheduler.ledger.release(caller, message.loans)
             case m.OpenLane():
                 caller.lanes.setdefault(message.lane, Lane())
             case m.CloseLane() if message.lane in caller.lanes:
                 self.scheduler.close_lane(caller, message.lane)
+            case m.OpenPin():
+                caller.pins.setdefault(message.pin, Pin(caller, message.pin))
+            case m.ClosePin() if message.pin in caller.pins:
+                self.scheduler.close_pin(caller, message.pin)
             case m.Cancel():
                 if message.call in caller.calls:
                     self.scheduler.cancel(caller.calls[message.call])
@@ -94,23 +114,28 @@ class Core:
             case m.Waiting() if message.worker in self.workers:
                 self.workers[message.worker].waiting_on = message.address
             case m.Close():
-                self._closer = caller
+                self._closing.add(caller)
             case m.AskStarted() | m.AskStats() | m.Describe():
-                self._tell(caller, Request(caller.peer, message.request), message)
-            case m.AwaitReady() | m.Load() | m.Unload() | m.Reload():
+                self._tell(caller, Request(caller.peer, message.request), message, now)
+            case m.Load() | m.Hold():
+                self._load(Request(caller.peer, message.request), message)
+                self._unsettled = True
+            case m.AwaitReady() | m.Unload() | m.Reload():
                 self._change(Request(caller.peer, message.request), message)
                 self._unsettled = True
 
     def _refusal(self, caller: Caller, request: m.Submit) -> m.Failure | None:
-        if self._ending or (self._closer is not None and (caller is not self._closer or request.lane is None)):
+        if self.is_ending or (self.owner in self._closing and (caller is not self.owner or request.lane is None)):
             return _CLOSED
         if request.target.resident is not None and not self._residents.is_usable(request.target.resident):
             return _UNLOADED
-        return self.supervisor.broken
+        return self.supervisor.broken if request.pin is None else None
 
-    def _tell(self, caller: Caller, asker: Request, question: m.AskStarted | m.AskStats | m.Describe) -> None:
+    def _tell(
+        self, caller: Caller, asker: Request, question: m.AskStarted | m.AskStats | m.Describe, now: float
+    ) -> None:
         if isinstance(question, m.AskStats):
-            answer = asker.answer(m.pack(self._stats()))
+            answer = asker.answer(m.pack(self._stats(now)))
         elif isinstance(question, m.AskStarted):
             call = caller.calls.get(question.call)
             answer = asker.answer(m.pack(call is not None and self.scheduler.has_started(call)))
@@ -121,25 +146,40 @@ class Core:
             answer = asker.answer(failure=_UNLOADED)
         self.outbox.append(answer)
 
-    def _change(self, asker: Request, change: m.AwaitReady | m.Load | m.Unload | m.Reload) -> None:
-        supervisor, residents = self.supervisor, self._residents
-        if isinstance(change, m.AwaitReady):
-            supervisor.awaiting_start.append(asker)
-        elif isinstance(change, m.Load):
-            if self._deposits.get(change.resident) != asker.peer:
+    def _load(self, asker: Request, request: m.Load | m.Hold) -> None:
+        resident = self._residents.find(request.token)
+        if isinstance(request, m.Load):
+            if self._deposits.get(request.resident) != asker.peer:
                 raise ProtocolError("a load names a recipe that was not deposited")
-            del self._deposits[change.resident]
-            resident = residents.all[change.resident] = Resident(change.resident, change.name, asker)
-            if failure := (_CLOSED if self._ending else supervisor.broken):
-                residents.fail_load(resident, failure)
-        elif self._ending:
+            del self._deposits[request.resident]
+            if resident is None:
+                resident = Resident(request.resident, request.name, request.token)
+                self._residents.all[resident.key] = resident
+            else:
+                self.outbox.append(Discard(request.resident))
+        if resident is None:
+            self.outbox.append(asker.answer(failure=_UNLOADED))
+            return
+        resident.loaders.append(asker)
+        resident.holders.add(asker.peer)
+        if not resident.is_loaded and (failure := _CLOSED if self.is_ending else self.supervisor.broken):
+            self._residents.fail_load(resident, failure)
+
+    def _change(self, asker: Request, change: m.AwaitReady | m.Unload | m.Reload) -> None:
+        if isinstance(change, m.AwaitReady):
+            self.supervisor.awaiting_start.append(asker)
+        elif self.is_ending:
             self.outbox.append(asker.answer(failure=_CLOSED))
         elif isinstance(change, m.Reload):
-            supervisor.awaiting_reload.append(asker)
-        elif change.resident in residents.all and residents.all[change.resident].loader is None:
-            residents.all[change.resident].unloading = True
-            residents.all[change.resident].unloaders.append(asker)
-            supervisor.revive()
+            self.supervisor.awaiting_reload.append(asker)
+        elif (resident := self._residents.all.get(change.resident)) and resident.is_loaded:
+            resident.holders.discard(asker.peer)
+            if resident.token is not None and resident.holders:
+                self.outbox.append(asker.answer())
+                return
+            resident.unloading = True
+            resident.unloaders.append(asker)
+            self.supervisor.revive()
         else:
             self.outbox.append(asker.answer())
 
@@ -153,6 +193,8 @@ class Core:
                 return
             level = logging.INFO if message.device_error is None else logging.WARNING
             self.supervisor.retire(worker, message.retire, level)
+        elif isinstance(message, m.Sources):
+            self._note_sources(worker, message)
         elif isinstance(message, m.Built):
             self.supervisor.built(worker, message, now)
         elif isinstance(message, m.Dropped):
@@ -160,6 +202,16 @@ class Core:
         else:
             self.supervisor.hello(worker)
         self._unsettled = True
+
+    def _note_sources(self, worker: Worker, sources: m.Sources) -> None:
+        changed, supervisor = self._versions.record(worker, sources.stamps), self.supervisor
+        if changed is not None and worker.generation == supervisor.generation:
+            others = [other for other in self.workers.values() if other.stage is Stage.UP and other is not worker]
+            if any(other.stamps.get(changed, stamp := worker.stamps[changed]) != stamp for other in others):
+                supervisor.awaiting_reload.append(Request(0, 0))
+            name = changed.decode(errors="backslashreplace")
+            supervisor.log(logging.WARNING, f"{name} has changed, so the pool is moving to the new version")
+            self.outbox.append(Announce(m.Reloaded()))
 
     def worker_hung_up(self, worker: Worker, now: float) -> None:
         """It is usually exiting, and its own status says more than our SIGKILL would, so it gets a moment."""
@@ -175,6 +227,7 @@ class Core:
 
     def step(self, now: float) -> float | None:
         """Acts on all that has come in. Returns when it must be called again, if nothing else comes."""
+        bridged_until = self._watch_callers(now)
         wake_at = self._watch_idleness(now)
         for worker in self.workers.values():
             self._unsettled |= not worker.serving
@@ -195,53 +248,59 @@ class Core:
                     self._unsettled, check_at = True, now
                 if check_at is not None:
                     wake_at.append(check_at)
-        if self._reconcile_at is not None:
-            wake_at.append(self._reconcile_at)
+        wake_at += [time for time in (self._reconcile_at, bridged_until) if time is not None]
         return min(wake_at, default=None)
+
+    def _watch_callers(self, now: float) -> float | None:
+        """Sees off callers that have closed, and lets go of what nobody holds. Returns when to look again."""
+        for caller in [c for c in self._closing if c is not self.owner and not c.calls and not c.lanes]:
+            self._closing.remove(caller)
+            self.outbox.append(Send(caller.peer, m.Goodbye()))
+        if self._tenancy is None or not self._has_leavers:
+            return None
+        bridged_until = self._tenancy.bridged_until(now)
+        if bridged_until is None:
+            self._has_leavers, self._unsettled = False, True
+            self._residents.release_unheld()
+            if all(caller.is_observer for caller in self.callers.values()):
+                self.terminate(now)
+        return bridged_until
 
     def _watch_idleness(self, now: float) -> list[float]:
         """Puts the workers to sleep, wakes them, or ends a closed pool. Returns when to look again."""
         supervisor, wake_at = self.supervisor, []
         if self.scheduler.calls or self._residents.are_changing or supervisor.is_reloading:
             self._idle_since, wanted = None, True
-        elif self._closer is not None and not self._closer.lanes:
-            self._ending, wanted = True, False
-        elif self._limits.idle_timeout is None or not supervisor.started:
-            wanted = True
+        elif self.owner is not None and self.owner in self._closing and not self.owner.lanes:
+            self.is_ending, wanted = True, False
+        elif self._limits.idle_timeout is None or not supervisor.started or any(w.pins for w in self.workers.values()):
+            self._idle_since, wanted = None, True
         else:
             if self._idle_since is None:
                 self._idle_since = now
             sleep_at = self._idle_since + self._limits.idle_timeout
             wanted = now < sleep_at
             wake_at = [sleep_at] if wanted else []
-        wanted &= not self._ending
+        wanted &= not self.is_ending
         self._unsettled |= wanted != supervisor.wanted
         supervisor.wanted = wanted
         return wake_at
 
-    def _stats(self) -> PoolStats:
+    def _stats(self, now: float) -> PoolStats:
         workers = sorted(self.workers.values(), key=lambda worker: (worker.index, worker.generation))
-        running = sum(bool(worker.flights) for worker in workers)
-        in_flight = sum(
-            len(flight.piece) - worker.pages[flight.page].progress().done
-            for worker in workers
-            for flight in worker.flights
-        )
+        scheduler = self.scheduler
         return PoolStats(
-            coordinator_pid=self._pid,
-            workers=[WorkerStats(w.index, w.pid, w.device, _state(w), w.completed, w.waiting_on) for w in workers],
-            queued=self.scheduler.queue.items + max(in_flight - running, 0),
-            running=running,
-            completed=self.scheduler.completed,
-            failed=self.scheduler.failed,
+            coordinator_pid=os.getpid(),
+            workers=[measures.worker_stats(worker, now) for worker in workers],
+            queued=scheduler.queue.items + scheduler.pins.items + sum(map(measures.unstarted_items, workers)),
+            running=sum(bool(worker.flights) for worker in workers),
+            completed=scheduler.completed,
+            failed=scheduler.failed,
             restarts=self.supervisor.restarts,
             lost_devices=[seat.device for seat in self.supervisor.seats if seat.lost],
+            name=self.name,
+            is_shared=self._tenancy is not None,
+            callers=sum(not caller.is_observer for caller in self.callers.values()),
+            residents=[r.name for r in self._residents.all.values() if r.key != m.INITIALIZER and not r.unloading],
+            latency=measures.percentiles(scheduler.latencies),
         )
-
-
-def _state(worker: Worker) -> str:
-    if worker.stage in (Stage.STARTING, Stage.STOPPING):
-        return str(worker.stage.value)
-    if worker.flights:
-        return "busy"
-    return "idle" if worker.serving else "loading"

@@ -43,7 +43,7 @@ class Plan:
 def make_plan(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Plan:
     gpus = [] if setup.devices == "cpu" else _choose_gpus(setup, is_abandoned)
     cores = usable_cores()
-    processes = setup.processes or len(gpus) or cores
+    processes = setup.processes or len(gpus) or (1 if setup.sharing else cores)
     threads = dict.fromkeys(_THREAD_VARIABLES, b"%d" % (setup.threads or max(1, cores // processes)))
     # What the user has exported beats our default, but not an explicit `threads`.
     inherited = {**os.environb, **threads} if setup.threads else {**threads, **os.environb}

@@ -8,11 +8,13 @@ import signal
 import socket
 from contextlib import suppress
 
+from msgspec import msgpack
+
 from gpupool.coordinator.devices import DeviceError, make_plan
 from gpupool.coordinator.server import Server
 from gpupool.wire import door
 from gpupool.wire.launch import read_setup
-from gpupool.wire.messages import Failure, PoolSetup
+from gpupool.wire.messages import Failure, Join, PoolSetup
 
 
 def main() -> None:
@@ -26,15 +28,18 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
     setup = read_setup(PoolSetup)
-    owner = socket.socket(fileno=setup.lifeline_fd)
+    # A shared pool belongs to no process. Above all it must not be a child that gunicorn's master reaps.
+    if setup.sharing is not None and os.fork():
+        os._exit(0)
+    starter = socket.socket(fileno=setup.lifeline_fd)
     hangup = select.poll()
-    hangup.register(owner, select.POLLHUP)
-    try:
-        plan = make_plan(setup, is_abandoned=lambda: bool(hangup.poll(0)))
-    except DeviceError as error:
-        with suppress(OSError):
-            door.receive(owner)
-            door.send(owner, Failure("startup", str(error)))
-    else:
-        Server(setup, plan, owner).serve()
+    hangup.register(starter, select.POLLHUP)
+    with suppress(ConnectionError):
+        first_join = msgpack.decode(door.receive(starter)[0], type=Join)
+        try:
+            plan = make_plan(setup, is_abandoned=lambda: bool(hangup.poll(0)))
+        except DeviceError as error:
+            door.send(starter, Failure("startup", str(error)))
+        else:
+            Server(setup, plan, starter, first_join).serve()
     os._exit(0)  # nothing is left to flush, and the owner is waiting

@@ -55,6 +55,7 @@ class WorkerProcess:
                 tether_fd,
                 pool.limits,
                 pool.inheritance,
+                pool.sharing.key if pool.sharing else None,
             )
             self._process = launch(
                 "gpupool.worker.main",

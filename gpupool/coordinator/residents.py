@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from gpupool.coordinator.state import Command, Discard, Send, Stage, Worker
-from gpupool.wire.messages import INITIALIZER, Answer, Failure
+from gpupool.wire.messages import INITIALIZER, Answer, Failure, Loaded, pack
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,10 @@ class Request:
 class Resident:
     key: int
     name: str
-    loader: Request | None  # None once it is loaded: then no worker serves without it
+    token: str | None = None
+    is_loaded: bool = False  # from then on, no worker serves without it
+    loaders: list[Request] = field(default_factory=list)
+    holders: set[int] = field(default_factory=set)  # the callers that have loaded it
     # By generation. An entry also shows that one worker has built it, and so has filled any cache on disk.
     descriptions: dict[int, bytes] = field(default_factory=dict)
     seats: set[int] = field(default_factory=set)  # where it has been built
@@ -37,18 +40,32 @@ class Residents:
         self._outbox = outbox
         self.all: dict[int, Resident] = {}  # in the order loaded, as a later one may use an earlier one
         if has_initializer:
-            self.all[INITIALIZER] = Resident(INITIALIZER, "the initializer", None)
+            self.all[INITIALIZER] = Resident(INITIALIZER, "the initializer", is_loaded=True)
 
     def is_usable(self, key: int) -> bool:
         return key in self.all and not self.all[key].unloading
 
+    def find(self, token: str | None) -> Resident | None:
+        return next((r for r in self.all.values() if token and r.token == token and not r.unloading), None)
+
+    def caller_left(self, peer: int) -> None:
+        for resident in self.all.values():
+            resident.holders.discard(peer)
+            resident.loaders = [loader for loader in resident.loaders if loader.peer != peer]
+            if not resident.is_loaded and not resident.loaders:
+                resident.unloading = resident.dropping = True
+
+    def release_unheld(self) -> None:
+        for resident in self.all.values():
+            resident.unloading |= resident.token is not None and not resident.holders
+
     def fail_load(self, resident: Resident, failure: Failure) -> None:
-        if resident.loader is not None and not resident.unloading:
-            self._outbox.append(resident.loader.answer(failure=failure))
+        self._outbox += [loader.answer(failure=failure) for loader in resident.loaders]
+        resident.loaders.clear()
         resident.unloading = resident.dropping = True
 
     def has_all_loaded(self, worker: Worker) -> bool:
-        return all(r.key in worker.built for r in self.all.values() if r.loader is None and not r.dropping)
+        return all(r.key in worker.built for r in self.all.values() if r.is_loaded and not r.dropping)
 
     def next_chore(self, worker: Worker) -> Resident | None:
         """A resident to drop or to build. The first worker builds one alone, and the others after it."""
@@ -56,7 +73,7 @@ class Residents:
             if resident.dropping and resident.key in worker.built:
                 return resident
         for resident in self.all.values():
-            if not resident.dropping and resident.key not in worker.built:
+            if worker.stage is Stage.UP and not resident.dropping and resident.key not in worker.built:
                 must_wait = (
                     resident.key != INITIALIZER
                     and worker.generation not in resident.descriptions
@@ -81,10 +98,13 @@ class Residents:
             elif resident.unloading:
                 resident.dropping = resident.key not in used
                 changed |= resident.dropping
-            elif resident.loader is not None and seats and seats <= resident.seats:
-                self._outbox.append(resident.loader.answer(self.describe(resident, generation)))
-                resident.loader = None
-                changed = True
+            elif resident.loaders and (resident.is_loaded or (seats and seats <= resident.seats)):
+                description = self.describe(resident, generation)
+                for position, loader in enumerate(resident.loaders):
+                    is_first = not position and not resident.is_loaded
+                    self._outbox.append(loader.answer(pack(Loaded(resident.key, description, is_first))))
+                resident.loaders.clear()
+                resident.is_loaded = changed = True
         return changed
 
     def describe(self, resident: Resident, generation: int) -> bytes:
@@ -92,4 +112,4 @@ class Residents:
 
     @property
     def are_changing(self) -> bool:
-        return any(resident.loader or resident.unloading for resident in self.all.values())
+        return any(resident.loaders or resident.unloading for resident in self.all.values())

@@ -12,12 +12,15 @@ from functools import partial
 
 import msgspec
 
+from gpupool.coordinator import versions
 from gpupool.coordinator.core import Core, ProtocolError
 from gpupool.coordinator.devices import Plan
 from gpupool.coordinator.process import WorkerProcess
 from gpupool.coordinator.state import Announce, Caller, Command, Discard, Kill, Send, Spawn, Worker
+from gpupool.coordinator.tenancy import Tenancy
 from gpupool.wire import door, sockets
 from gpupool.wire import messages as m
+from gpupool.wire.stamps import process_info
 
 _BURST = 64  # messages read before the core acts on them
 _FAREWELL = 1.0  # how long callers other than the owner get to read their last replies
@@ -28,25 +31,26 @@ _at_door = msgspec.msgpack.Decoder(m.DoorRequest).decode
 
 
 class Server:
-    def __init__(self, setup: m.PoolSetup, plan: Plan, owner: socket.socket) -> None:
+    def __init__(self, setup: m.PoolSetup, plan: Plan, starter: socket.socket, first_join: m.Join) -> None:
         self._setup = setup
         self._plan = plan
-        self._core = Core(os.getpid(), plan.devices, setup.limits, setup.initializer_fd is not None)
+        tenancy = Tenancy(_is_alive) if setup.sharing else None
+        self._core = Core(plan.devices, setup.limits, setup.initializer_fd is not None, tenancy)
+        self._core.name = _name(setup)
         self._processes: dict[int, WorkerProcess] = {}
         self._lifelines: dict[int, socket.socket] = {}
         self._files: dict[int, int] = {} if setup.initializer_fd is None else {m.INITIALIZER: setup.initializer_fd}
         self._readers: dict[int, set[int]] = {}  # the peers that have fetched each file
-        self._owner: socket.socket | None = owner
         self._epoll = select.epoll()
         self._handlers: dict[int, Callable[[], None]] = {}
 
         self._router = sockets.bind_router(setup.address)
         self._watch(sockets.descriptor(self._router), self._read_callers)
         self._router_was_used = True
-        self._door = door.listen(setup.address)
-        self._door.setblocking(False)
-        self._watch(self._door.fileno(), self._accept)
-        self._admit(owner)
+        self._door = self._listen_at(door.listen(setup.address))
+        self._rendezvous = self._listen_at(socket.socket(fileno=setup.sharing.rendezvous_fd)) if setup.sharing else None
+        self._admit(starter)
+        self._join(starter, first_join)
         self._signals, wakeup = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -57,19 +61,17 @@ class Server:
         while True:
             wake_at = core.step(time.monotonic())
             self._carry_out()
+            if core.is_ending:
+                self._give_up_name()
             if core.has_ended:
                 break
             self._wait(wake_at)
-        if self._owner is not None:
-            self._say_goodbye()
-
-    def _say_goodbye(self) -> None:
-        """Callers may still have to fetch segments to read their last replies."""
+        # Callers may still have to fetch segments, to read their last replies.
         self._execute(Announce(m.Goodbye()))
         deadline = time.monotonic() + _FAREWELL
-        while self._lifelines and (self._owner is not None or time.monotonic() < deadline):
+        while self._lifelines and (core.owner in core.callers.values() or time.monotonic() < deadline):
             self._wait(time.monotonic() + 0.1)
-            self._core.step(time.monotonic())
+            core.step(time.monotonic())
             self._carry_out()
 
     def _wait(self, until: float | None) -> None:
@@ -97,11 +99,17 @@ class Server:
     def _read_caller(self, caller: Caller, data: bytes) -> None:
         try:
             message = _from_caller(data)
-            if type(message) is m.Close and self._lifelines[caller.peer] is not self._owner:
-                raise ProtocolError("only its owner can close a pool")
             if type(message) is m.Hello:
                 self._send(caller.peer, message)
-            self._core.from_caller(caller, message)
+            elif type(message) is m.CheckSources:
+                is_current = not self._core.supervisor.broken and versions.is_current(
+                    self._core.workers.values(), message
+                )
+                if not is_current:
+                    self._give_up_name()
+                self._send(caller.peer, m.Answer(message.request, m.pack(self._rendezvous is not None)))
+            else:
+                self._core.from_caller(caller, message, time.monotonic())
         except (msgspec.DecodeError, UnicodeDecodeError, ProtocolError) as error:
             self._drop(caller)
             self._execute(Announce(m.Event(logging.WARNING, f"dropped a caller for a bad message: {error}")))
@@ -143,6 +151,9 @@ class Server:
         match command:
             case Send():
                 self._send(command.peer, command.message)
+            case Announce(m.Event()):  # logged once, by the oldest caller
+                for caller in [caller for caller in self._core.callers.values() if not caller.is_observer][:1]:
+                    self._send(caller.peer, command.message)
             case Announce():
                 for peer in self._core.callers:
                     self._send(peer, command.message)
@@ -191,9 +202,20 @@ class Server:
         if self._handlers.pop(link.fileno(), None):
             self._epoll.unregister(link)
 
-    def _accept(self) -> None:
+    def _listen_at(self, listener: socket.socket) -> socket.socket:
+        listener.setblocking(False)
+        self._watch(listener.fileno(), partial(self._accept, listener))
+        return listener
+
+    def _give_up_name(self) -> None:
+        """The next process that asks for the server's pool starts a new one. This one serves on its own callers."""
+        if self._rendezvous is not None:
+            self._hang_up(self._rendezvous)
+            self._rendezvous = None
+
+    def _accept(self, listener: socket.socket) -> None:
         try:
-            link, _ = self._door.accept()
+            link, _ = listener.accept()
         except OSError:
             time.sleep(0.01)  # out of descriptors: the connection waits in the backlog until one is free
             return
@@ -212,8 +234,8 @@ class Server:
         try:
             data, fd = door.receive(link)
             match _at_door(data):
-                case m.Join(origin) if not self._core.has_ended:
-                    self._join(link, origin)
+                case m.Join() as request if not self._core.is_ending:
+                    self._join(link, request)
                     return
                 case m.Fetch(peer, key) if key in self._files:
                     self._readers.setdefault(key, set()).add(peer)
@@ -231,26 +253,35 @@ class Server:
                 os.close(fd)
         self._hang_up(link)
 
-    def _join(self, link: socket.socket, origin: int) -> None:
+    def _join(self, link: socket.socket, request: m.Join) -> None:
         segment = os.memfd_create("gpupool-caller")
-        caller = self._core.join(origin)
+        caller = self._core.join(request)
         self._files[caller.peer] = segment
         self._lifelines[caller.peer] = link
         self._handlers[link.fileno()] = partial(self._drop, caller)
         with suppress(OSError):  # then its end of file follows
-            joined = m.Joined(caller.peer, os.getpid(), len(self._plan.devices), self._setup.limits)
+            joined = m.Joined(
+                caller.peer, self._setup.address, os.getpid(), len(self._plan.devices), self._setup.limits
+            )
             door.send(link, joined, [segment])
 
     def _drop(self, caller: Caller) -> None:
-        self._core.leave(caller)
+        self._core.leave(caller, time.monotonic())
         self._hang_up(self._lifelines.pop(caller.peer))
+        if caller is self._core.owner and not self._core.has_ended:
+            for other in list(self._core.callers.values()):
+                self._drop(other)
 
     def _hang_up(self, link: socket.socket) -> None:
         self._unwatch(link)
         link.close()
-        if link is self._owner:
-            self._owner = None
-            if not self._core.has_ended:
-                self._core.terminate(time.monotonic())
-                for caller in list(self._core.callers.values()):
-                    self._drop(caller)
+
+
+def _is_alive(process: tuple[int, int]) -> bool:
+    info = process_info(process[0])
+    return info is not None and info.started == process[1]
+
+
+def _name(setup: m.PoolSetup) -> str:
+    program = b" ".join([*map(os.path.basename, setup.inheritance.argv[:1]), *setup.inheritance.argv[1:]])
+    return (setup.sharing and setup.sharing.name) or program.decode(errors="backslashreplace")[:80]

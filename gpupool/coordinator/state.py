@@ -1,11 +1,12 @@
 """The records that the scheduler and the supervisor share, and the commands that they give."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple, Protocol
 
 from gpupool.wire.journal import Harvest, Progress
-from gpupool.wire.messages import Record, Submit
+from gpupool.wire.messages import Failure, Record, Submit
 
 
 class Page(Protocol):
@@ -23,6 +24,9 @@ class Page(Protocol):
 class Caller:
     peer: int
     origin: int
+    parent: tuple[int, int] | None = None
+    is_observer: bool = False
+    pins: dict[int, "Pin"] = field(default_factory=dict)
     calls: dict[int, "Call"] = field(default_factory=dict)
     lanes: dict[int, "Lane"] = field(default_factory=dict)
     gone: bool = False
@@ -37,10 +41,22 @@ class Lane:
 
 
 @dataclass(eq=False, slots=True)
+class Pin:
+    caller: Caller
+    key: int
+    is_stream: bool = False
+    worker: "Worker | None" = None
+    lost: Failure | None = None
+    holds: int = 1  # one until its caller closes it, and one for each unfinished call
+
+
+@dataclass(eq=False, slots=True)
 class Call:
     caller: Caller
     request: Submit
     lane: Lane | None
+    pin: Pin | None
+    arrived: float
     unfinished: int  # every item is either in a queued piece, in a flight, or answered
     queued: set["Piece"] = field(default_factory=set)
     cancelled: bool = False
@@ -91,6 +107,8 @@ class Worker:
     # The supervisor's
     stage: Stage = Stage.STARTING
     serving: bool = False  # may be given calls
+    serves_pins: bool = False  # a draining worker still does
+    stamps: dict[bytes, str] = field(default_factory=dict)  # of the files that it has read
     built: set[int] = field(default_factory=set)
     chore: int | None = None  # the resident that it is building or dropping
     deadline: float | None = None  # for starting, the chore or stopping
@@ -100,7 +118,11 @@ class Worker:
 
     # The scheduler's
     flights: list[Flight] = field(default_factory=list)  # in the order sent; all but the first are staged
+    pins: set[Pin] = field(default_factory=set)
+    reserved: OrderedDict[Piece, None] = field(default_factory=OrderedDict)  # queued for it alone
+    pins_turn: bool = True
     completed: int = 0
+    busy_seconds: float = 0.0
     overdue: tuple[int, int, str] | None = None  # the ticket and item that it was killed for, and why
 
     waiting_on: str | None = None

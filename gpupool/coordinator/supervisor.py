@@ -88,24 +88,24 @@ class Supervisor:
         if worker.stage is Stage.UP:
             self._drain(worker)
             self.restarts += 1
-            self._log(level, f"{worker} is being replaced: {reason}")
+            self.log(level, f"{worker} is being replaced: {reason}")
 
     def gone(self, worker: Worker, cause: str, now: float) -> None:
-        had_work, completed = bool(worker.flights), worker.completed
+        had_work = bool(worker.flights)
         blamed = self._scheduler.worker_gone(worker, cause, now)
         del self._workers[worker.peer]
         if worker.stage is Stage.STOPPING:
             return
         seat = self.seats[worker.index]
-        if not worker.was_ready or (had_work and not blamed and not worker.completed + completed):
+        if not worker.was_ready or (had_work and not blamed and not worker.completed):
             # It never did anything. Starting another without a bound could leave its calls waiting for ever.
             self._start_failed(worker, cause, None, now)
             return
-        if worker.chore is not None and self._residents.all[worker.chore].loader is not None:
+        if worker.chore is not None and not self._residents.all[worker.chore].is_loaded:
             self._start_failed(worker, cause, None, now)
         self.restarts += 1
         seat.failures, seat.not_before = 0, worker.born + 2 * _FIRST_BACKOFF
-        self._log(logging.WARNING, f"{worker} {cause}")
+        self.log(logging.WARNING, f"{worker} {cause}")
 
     def revive(self) -> None:
         """Gives lost seats another chance, as what made them fail may have gone."""
@@ -116,8 +116,9 @@ class Supervisor:
     def kill(self, worker: Worker, now: float, why: str | None = None) -> None:
         if why is not None:
             self.restarts += 1
-            self._log(logging.WARNING, f"{worker} is being replaced: {why}")
-        worker.stage, worker.serving, worker.killed = Stage.STOPPING, False, True
+            self.log(logging.WARNING, f"{worker} is being replaced: {why}")
+        worker.stage, worker.killed = Stage.STOPPING, True
+        worker.serving = worker.serves_pins = False
         worker.deadline = now + _KILL_GRACE
         self._outbox.append(Kill(worker))
 
@@ -128,7 +129,8 @@ class Supervisor:
         elif worker.stage is Stage.STARTING or worker.chore is not None or worker.flights:
             self.kill(worker, now)
         else:
-            worker.stage, worker.serving, worker.deadline = Stage.STOPPING, False, now + grace
+            worker.stage, worker.deadline = Stage.STOPPING, now + grace
+            worker.serving = worker.serves_pins = False
             self._outbox.append(Send(worker.peer, Stop()))
 
     # Decisions
@@ -174,20 +176,22 @@ class Supervisor:
     def _direct(self, worker: Worker, now: float) -> None:
         if worker.chore is not None:
             return
-        if not self.wanted or (worker.stage is Stage.DRAINING and not worker.flights):
+        if not self.wanted or (worker.stage is Stage.DRAINING and not worker.flights and not worker.pins):
             self.stop(worker, now)
-        if worker.stage is not Stage.UP:
+        if worker.stage not in (Stage.UP, Stage.DRAINING):
             return
         resident = self._residents.next_chore(worker)
         ready = self._residents.has_all_loaded(worker)
         if ready and not worker.was_ready:
             worker.was_ready = True
             if self.started and worker.generation == self.generation:
-                self._log(logging.INFO, f"{worker} is ready")
-        worker.serving = ready and resident is None and worker.generation == self.generation
+                self.log(logging.INFO, f"{worker} is ready")
+        worker.serves_pins = resident is None and (ready or worker.stage is Stage.DRAINING)
+        worker.serving = worker.serves_pins and worker.stage is Stage.UP and worker.generation == self.generation
         if resident is not None and not worker.flights:
             worker.chore, worker.deadline = resident.key, now + self._limits.startup_timeout
-            self._outbox.append(Send(worker.peer, (Drop if resident.dropping else Build)(resident.key)))
+            chore = Drop(resident.key) if resident.dropping else Build(resident.key, resident.token)
+            self._outbox.append(Send(worker.peer, chore))
 
     def _end_chore(self, worker: Worker) -> None:
         worker.chore = None
@@ -201,7 +205,9 @@ class Supervisor:
 
     def _fill_seats(self, now: float) -> Iterator[float]:
         """Spawns what is missing, and yields the times at which it must act again."""
-        taken = {(worker.index, worker.generation) for worker in self._workers.values()}
+        # Pins may keep a retired worker for long, and other calls must not wait for that.
+        seated = [w for w in self._workers.values() if not (w.stage is Stage.DRAINING and w.pins)]
+        taken = {(worker.index, worker.generation) for worker in seated}
         for index, seat in enumerate(self.seats):
             if self.wanted and seat.lost is None and (index, self.generation) not in taken:
                 if now < seat.not_before:
@@ -235,7 +241,7 @@ class Supervisor:
                 self.seats[worker.index] = Seat(worker.device)
             self._outbox += [Announce(Reloaded()), *(each.answer() for each in self._reloading)]
             self._reloading = []
-            self._log(logging.INFO, "new workers have taken over")
+            self.log(logging.INFO, "new workers have taken over")
         if self.awaiting_reload and not self._reloading:
             # One that is asked for during another gets its own turn: files may have changed in between.
             self._reloading, self.awaiting_reload = self.awaiting_reload, []
@@ -247,7 +253,7 @@ class Supervisor:
         resident = None if worker.chore is None else self._residents.all[worker.chore]
         doing = "as it started" if resident is None else f"as it built {resident.name}"
         failure = Failure("startup", f"{doing}, {worker} {what}", cause)
-        if resident is not None and (resident.loader is not None or resident.dropping):
+        if resident is not None and (not resident.is_loaded or resident.dropping):
             self._residents.fail_load(resident, failure)
             died = worker.peer not in self._workers or worker.stage is Stage.STOPPING
             if not died or worker.generation <= self.generation:
@@ -269,20 +275,20 @@ class Supervisor:
             self.stop(other, now)
         self._outbox += [each.answer(failure=failure) for each in self._reloading]
         self._reloading = []
-        self._log(logging.WARNING, f"the reload failed, and the old workers carry on: {failure.message}")
+        self.log(logging.WARNING, f"the reload failed, and the old workers carry on: {failure.message}")
 
     def _seat_failed(self, seat: Seat, failure: Failure, now: float) -> None:
         seat.failures += 1
         if self.started and seat.failures < START_ATTEMPTS:
             delay = _FIRST_BACKOFF * 2 ** (seat.failures - 1)
             seat.not_before = now + delay
-            self._log(logging.WARNING, f"trying again in {delay:g} s: {failure.message}")
+            self.log(logging.WARNING, f"trying again in {delay:g} s: {failure.message}")
             return
         for each in [seat] if self.started else self.seats:
             each.lost = failure
         left = sum(each.lost is None for each in self.seats)
         if self.started:
-            self._log(
+            self.log(
                 logging.ERROR,
                 f"gave up a worker on {seat.device} after {START_ATTEMPTS} attempts; the pool carries on with "
                 f"{left} of {len(self.seats)} until reload() is called: {failure.message}",
@@ -291,8 +297,8 @@ class Supervisor:
             self.broken = failure
             self._scheduler.fail_queue(failure)
             for resident in self._residents.all.values():
-                if resident.loader is not None:
+                if not resident.is_loaded:
                     self._residents.fail_load(resident, failure)
 
-    def _log(self, level: int, message: str) -> None:
+    def log(self, level: int, message: str) -> None:
         self._outbox.append(Announce(Event(level, message)))

@@ -1,6 +1,10 @@
 """What this process is. A worker fills this in, and the client reads it without importing the worker."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
+
+from gpupool.wire.messages import Server
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,11 @@ class WorkerContext:
     info: WorkerInfo
     address: str
     peer: int
+    server: Server
+    shared_key: str | None
+    # The shared resident with a token, built from its pickled recipe if this worker does not have it yet.
+    shared_resident: Callable[[str, Any], object] = field(init=False)
+    tokens: dict[str, int] = field(default_factory=dict)
     residents: dict[int, object] = field(default_factory=dict)
     # The residents that unpickled handles have turned into, since the worker last cleared this.
     resolved: set[int] = field(default_factory=set)

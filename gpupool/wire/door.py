@@ -5,6 +5,7 @@ permissions: each side checks the other's user id instead.
 """
 
 import os
+import re
 import socket
 import struct
 import weakref
@@ -20,12 +21,23 @@ _decode_answer = msgpack.Decoder(DoorAnswer).decode
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
+def new_address() -> str:
+    return f"gpupool-{os.geteuid()}-{os.urandom(8).hex()}"
+
+
+def addresses() -> list[str]:
+    """Those of this user's pools."""
+    with open("/proc/net/unix", errors="replace") as sockets:
+        return sorted(set(re.findall(rf" @(gpupool-{os.geteuid()}-[0-9a-f]{{16}})$", sockets.read(), re.MULTILINE)))
+
+
 def zmq_endpoint(address: str) -> str:
     return f"ipc://@{address}.zmq"
 
 
 def listen(address: str) -> socket.socket:
     door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    _open_sockets.add(door)
     try:
         door.bind(f"\0{address}")
     except OSError:

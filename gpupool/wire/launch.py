@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from msgspec import msgpack
@@ -12,11 +13,13 @@ from gpupool.wire.messages import Record, pack
 Setup = TypeVar("Setup", bound=Record)
 
 
-def launch(module: str, setup: Record, **popen_options: Any) -> subprocess.Popen[bytes]:
-    """Runs `module.main()` in a new interpreter with this one's flags and `sys.path`."""
+def launch(
+    module: str, setup: Record, path: Sequence[str | bytes] | None = None, **popen_options: Any
+) -> subprocess.Popen[bytes]:
+    """Runs `module.main()` in a new interpreter with this one's flags, and by default its `sys.path`."""
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     program = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
-    path = [entry for entry in sys.path if isinstance(entry, str)]
+    path = path or [entry for entry in sys.path if isinstance(entry, str)]
     # A file, not arguments: the setup holds secrets, and any user can read a command line.
     with open(os.memfd_create("gpupool-setup"), "w+b") as stdin:
         stdin.write(pack(setup))

@@ -52,11 +52,28 @@ class Limits(Record):
     max_pending: int
 
 
+class Server(Record):
+    """What decides which processes share a pool, and what that pool is started with."""
+
+    process: tuple[int, int]  # the topmost of the server's processes: its pid and when it started
+    executable: bytes
+    directory: bytes
+    path: list[bytes]
+    environment: dict[bytes, bytes]
+
+
 class Inheritance(Record):
     """What a worker takes over from the process that made the pool."""
 
     argv: list[bytes]
     authkey: bytes  # lets multiprocessing's manager proxies work as arguments
+    server: Server  # so that `shared()` in a worker means what it means in the caller
+
+
+class Sharing(Record):
+    key: str
+    name: str | None
+    rendezvous_fd: int  # the socket at which the server's other processes find the pool
 
 
 class PoolSetup(Record):
@@ -69,6 +86,7 @@ class PoolSetup(Record):
     env: dict[bytes, bytes]
     limits: Limits
     inheritance: Inheritance
+    sharing: Sharing | None = None
 
 
 class WorkerSetup(Record):
@@ -82,6 +100,7 @@ class WorkerSetup(Record):
     tether_fd: int
     limits: Limits
     inheritance: Inheritance
+    shared_key: str | None
 
 
 # --- At the door: the Unix socket that passes descriptors
@@ -89,12 +108,15 @@ class WorkerSetup(Record):
 
 class Join(Record):
     origin: int  # identifies the calling process, whose own classes need not be sent back to it
+    parent: tuple[int, int] | None = None  # a process that would restart this one, and when it started
+    is_observer: bool = False  # it keeps no pool alive
 
 
 class Joined(Record):
     """Comes with the caller's segment, whose key is `peer`."""
 
     peer: int
+    address: str
     coordinator_pid: int
     processes: int
     limits: Limits
@@ -133,6 +155,7 @@ class Spread(IntEnum):
     STAR = 1  # f(*item)
     FULL = 2  # f(*item[0], **item[1])
     ATTRIBUTE = 3  # no call: read the resident's attribute
+    NEXT = 4  # advance the stream that the call is pinned to
 
 
 class Target(Record):
@@ -156,6 +179,7 @@ class Submit(Record):
     first: Count = 0  # the first item's position in that map
     divisible: bool = False  # the user asked for no chunk size, so the chunk may be split
     released: list[int] = []
+    pin: int | None = None
 
 
 class OpenLane(Record):
@@ -166,6 +190,16 @@ class CloseLane(Record):
     """Sent once every chunk of the map has ended."""
 
     lane: int
+
+
+class OpenPin(Record):
+    """Calls that name this pin go to one worker, in order. A stream is a pin named after its call."""
+
+    pin: int
+
+
+class ClosePin(Record):
+    pin: int
 
 
 class Cancel(Record):
@@ -197,6 +231,27 @@ class Load(Record):
     request: int
     resident: int  # the key of the deposited recipe
     name: str
+    token: str | None = None  # in a shared pool, loads with equal tokens get one resident
+
+
+class Hold(Record):
+    """Shares a resident that is there already. It is answered like a `Load`."""
+
+    request: int
+    token: str
+
+
+class Loaded(Record):
+    resident: int
+    description: bytes
+    is_first: bool  # it was built for this request
+
+
+class CheckSources(Record):
+    """Answered True if the pool has the code and files that the caller would load. If not, it gives up its name."""
+
+    request: int
+    sources: list[tuple[str, bytes, bytes]]  # "module" or "path", as named, and where the caller finds it
 
 
 class Unload(Record):
@@ -225,7 +280,7 @@ class Waiting(Record):
 
 
 class Close(Record):
-    """Finish what was submitted, then end."""
+    """Finish what was submitted, then end: the pool if its owner says so, and otherwise this connection."""
 
 
 FromCaller = (
@@ -233,11 +288,15 @@ FromCaller = (
     | Submit
     | OpenLane
     | CloseLane
+    | OpenPin
+    | ClosePin
     | Cancel
     | AskStarted
     | Release
     | AwaitReady
     | Load
+    | Hold
+    | CheckSources
     | Unload
     | Describe
     | Reload
@@ -308,6 +367,8 @@ class Run(Record):
     items: list[bytes]
     divisible: bool
     released: list[int]
+    call: int
+    pin: int | None
 
 
 class DropLane(Record):
@@ -315,8 +376,14 @@ class DropLane(Record):
     lane: int
 
 
+class DropStream(Record):
+    segment: int
+    pin: int
+
+
 class Build(Record):
     resident: int
+    token: str | None
 
 
 class Drop(Record):
@@ -331,6 +398,13 @@ class Finished(Record):
     ticket: int
     retire: str | None = None  # why the worker takes no more calls
     device_error: Failure | None = None  # what the unfinished item raised as it broke the device
+    opened_stream: bool = False
+
+
+class Sources(Record):
+    """Files that a shared pool's worker has read, with their stamps. None withdraws one."""
+
+    stamps: dict[bytes, str | None]
 
 
 class Built(Record):
@@ -343,7 +417,7 @@ class Dropped(Record):
     resident: int
 
 
-ToWorker = Run | DropLane | Build | Drop | Release | Unmap | Stop
-FromWorker = Hello | Finished | Built | Dropped
+ToWorker = Run | DropLane | DropStream | Build | Drop | Release | Unmap | Stop
+FromWorker = Hello | Sources | Finished | Built | Dropped
 
 pack = msgpack.encode

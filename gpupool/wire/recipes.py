@@ -4,11 +4,13 @@ long as a new worker may need it."""
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from gpupool.wire import values
-from gpupool.wire.definitions import Definitions, Prelude
-from gpupool.wire.pickling import Pickled, Pickler, unpickle
+from gpupool.wire.allowance import require_memory
+from gpupool.wire.definitions import Definitions
+from gpupool.wire.pickling import Pickled, Pickler
 from gpupool.wire.segment import SegmentReader, SegmentWriter
 
 
@@ -17,10 +19,22 @@ class Recipe(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def build(self) -> Any:
+        return self.resolve_factory()(*self.args, **self.kwargs)
+
+    def resolve_factory(self) -> Any:
+        return resolve_name(self.factory) if isinstance(self.factory, str) else self.factory
+
+
+def pickle_recipe(recipe: Recipe, definitions: Definitions) -> Pickled:
+    """A snapshot: later changes to the arguments do not reach it."""
+    stream, buffers = Pickler().pickle(definitions.take_prelude(definitions.pickle(recipe)))
+    require_memory(sum(buffer.raw().nbytes for buffer in buffers))
+    return Pickled(stream, [bytearray(buffer.raw()) for buffer in buffers])
+
 
 @contextmanager
-def recipe_file(recipe: Recipe, definitions: Definitions) -> Iterator[int]:
-    pickled = Pickler().pickle(definitions.take_prelude(definitions.pickle(recipe)))
+def recipe_file(pickled: Pickled) -> Iterator[int]:
     fd = os.memfd_create("gpupool-recipe")
     with closing(SegmentWriter(fd)) as segment:
         size = values.stored_size(pickled)
@@ -29,8 +43,6 @@ def recipe_file(recipe: Recipe, definitions: Definitions) -> Iterator[int]:
         yield fd
 
 
-def read_recipe(fd: int) -> tuple[Prelude, Pickled]:
-    """The recipe's prelude, and the recipe itself, which can be unpickled once that is in force."""
+def read_recipe(fd: int) -> Pickled:
     with closing(SegmentReader(fd)) as segment:
-        prelude = unpickle(values.load(segment.view(0, os.fstat(fd).st_size)))
-    return prelude, prelude.function
+        return values.load(segment.view(0, os.fstat(fd).st_size))

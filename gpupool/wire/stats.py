@@ -1,6 +1,6 @@
 """What `Pool.stats()` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -10,6 +10,7 @@ class WorkerStats:
     device: str
     state: str  # starting, loading, idle, busy or stopping
     completed: int
+    busy_seconds: float = field(compare=False)
     # The address of the pool that this worker has been waiting on for a while, if any.
     waiting_on: str | None
 
@@ -26,3 +27,9 @@ class PoolStats:
     failed: int  # ended by the pool: lost, timed out, refused or cancelled
     restarts: int
     lost_devices: list[str]
+    name: str  # a shared pool's, or else the program that started it
+    is_shared: bool
+    callers: int
+    residents: list[str]
+    # Seconds from reaching the coordinator to being answered, over the last 1,000 calls: p50, p95 and p99.
+    latency: dict[str, float]

@@ -6,6 +6,7 @@ sender's segment where a larger pickle and its buffers lie.
 
 import struct
 from collections.abc import Callable, Iterator
+from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,11 @@ class Raised(Record, tag=2):
     error: bytes  # the payload of a packed exception
 
 
-Payload = None | bool | int | float | str | Array | Short | Stored
+class Opened(Record, tag=4):
+    """The result was a generator, which stays in the worker as a stream."""
+
+
+Payload = None | bool | int | float | str | Array | Short | Stored | Opened
 Fetched = Pickled | NDArray[Any]
 
 read_payload: Callable[[bytes], Payload] = msgpack.Decoder(Payload).decode
@@ -126,7 +131,7 @@ def load(memory: Bytes, in_place: bool = False) -> Pickled:
 
 
 def _parts(pickled: Pickled) -> list[Any]:
-    return [pickled.stream, *(buffer.raw() for buffer in pickled.buffers)]
+    return [pickled.stream, *(PickleBuffer(buffer).raw() for buffer in pickled.buffers)]
 
 
 def _spans(sizes: list[int] | tuple[int, ...]) -> Iterator[tuple[int, int]]:

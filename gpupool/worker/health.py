@@ -33,7 +33,7 @@ class Health:
         """Asked after every item."""
         limits = self._limits
         self._tasks += task_ended
-        if self._tasks == limits.max_tasks:
+        if limits.max_tasks is not None and self._tasks >= limits.max_tasks:
             self.retiring = f"it has run its {limits.max_tasks} tasks (maxtasksperchild)"
         elif limits.max_memory is not None:
             memory = self._process.memory_info()

@@ -19,16 +19,18 @@ from gpupool.worker.health import Health
 from gpupool.worker.namespace import Namespace
 from gpupool.worker.residents import Residents
 from gpupool.worker.runner import Runner
+from gpupool.worker.sources import SourceTracker
 
 _decode = msgspec.msgpack.Decoder(m.ToWorker).decode
 
 
 class WorkerLoop:
-    def __init__(self, setup: m.WorkerSetup, worker: WorkerContext) -> None:
+    def __init__(self, setup: m.WorkerSetup, worker: WorkerContext, sources: SourceTracker | None) -> None:
+        self._sources = sources
         namespace = Namespace(worker)
         self._pages = open_journal(setup.journal_fds)
         self._segment = SegmentWriter(setup.segment_fd)
-        self._residents = Residents(worker, namespace)
+        self._residents = Residents(worker, namespace, sources)
         self._runner = Runner(worker, self._segment, namespace, self._residents, Health(setup.limits))
         self._channel = Channel(socket.socket(fileno=setup.channel_fd))
         self._poller = select.poll()
@@ -36,7 +38,7 @@ class WorkerLoop:
         os.register_at_fork(after_in_child=self._disown)
 
     def serve(self) -> None:
-        send = self._channel.send
+        send = self._send
         send(m.Hello())
         for message in self._messages():
             match message:
@@ -49,10 +51,12 @@ class WorkerLoop:
                     self._runner.release(message.loans)
                 case m.DropLane():
                     self._runner.drop_lane(message.segment, message.lane)
+                case m.DropStream():
+                    self._runner.streams.drop(message.segment, message.pin)
                 case m.Unmap():
                     self._runner.unmap(message.segment)
                 case m.Build():
-                    send(self._build(message.resident))
+                    send(self._build(message.resident, message.token))
                 case m.Drop():
                     self._runner.constants.clear()
                     self._residents.drop(message.resident)
@@ -71,9 +75,14 @@ class WorkerLoop:
                     break
             yield from map(_decode, self._channel.receive())
 
-    def _build(self, resident: int) -> m.Built:
+    def _send(self, message: m.Record) -> None:
+        if self._sources and (stamps := self._sources.take_report()):
+            self._channel.send(m.Sources(stamps))
+        self._channel.send(message)
+
+    def _build(self, resident: int, token: str | None) -> m.Built:
         try:
-            return m.Built(resident, m.pack(self._residents.build(resident)))
+            return m.Built(resident, m.pack(self._residents.build(resident, token)))
         except BaseException as error:
             return m.Built(resident, failure=failure_from("startup", error))
         finally:

@@ -11,6 +11,7 @@ from types import ModuleType
 from gpupool.wire import context
 from gpupool.wire.launch import read_setup
 from gpupool.wire.messages import WorkerSetup
+from gpupool.worker.sources import SourceTracker
 
 
 def main() -> None:
@@ -25,7 +26,15 @@ def main() -> None:
     sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
     if sys.stdout is not None:
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    context.worker = context.WorkerContext(context.WorkerInfo(setup.index, setup.device), setup.address, setup.peer)
+    context.worker = context.WorkerContext(
+        context.WorkerInfo(setup.index, setup.device),
+        setup.address,
+        setup.peer,
+        setup.inheritance.server,
+        setup.shared_key,
+    )
+
+    sources = SourceTracker() if setup.shared_key else None
 
     # Imported only now, so that a hang or a crash in these imports is tethered and traced too.
     import multiprocessing
@@ -33,7 +42,7 @@ def main() -> None:
     from gpupool.worker.loop import WorkerLoop
 
     multiprocessing.current_process().authkey = setup.inheritance.authkey
-    WorkerLoop(setup, context.worker).serve()
+    WorkerLoop(setup, context.worker, sources).serve()
 
 
 def _tether(fd: int) -> None:

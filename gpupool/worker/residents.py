@@ -3,48 +3,68 @@
 import gc
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property
-from pkgutil import resolve_name
 from typing import Any
 
 from gpupool.wire import door
 from gpupool.wire.context import WorkerContext
 from gpupool.wire.description import Description
-from gpupool.wire.pickling import unpickle
+from gpupool.wire.pickling import Pickled, unpickle
 from gpupool.wire.recipes import read_recipe
 from gpupool.worker.namespace import Namespace, Scope
 from gpupool.worker.session import LocalSession
+from gpupool.worker.sources import SourceTracker
 
 
 class Residents:
-    def __init__(self, worker: WorkerContext, namespace: Namespace) -> None:
+    def __init__(self, worker: WorkerContext, namespace: Namespace, sources: SourceTracker | None) -> None:
         self._worker = worker
         self._namespace = namespace
+        self._sources = sources
         self._scopes: dict[int, Scope] = {}
+        # By token. A module that uses its handle as it is imported builds one before the coordinator asks.
+        self._shared: dict[str, tuple[object, Scope]] = {}
+        worker.shared_resident = lambda token, recipe: self._make(token, recipe)[0]
 
-    def build(self, key: int) -> Description:
-        prelude, pickled = read_recipe(door.fetch(self._worker.address, self._worker.peer, key))
-        scope = Scope()
-        self._namespace.extend(scope, prelude)
-        self._namespace.enter(scope)
-        factory, args, kwargs = unpickle(pickled)
-        resident = (resolve_name(factory) if isinstance(factory, str) else factory)(*args, **kwargs)
+    def build(self, key: int, token: str | None) -> Description:
+        resident, scope = self._make(token, read_recipe(door.fetch(self._worker.address, self._worker.peer, key)))
         description = _describe(resident)
         self._worker.residents[key], self._scopes[key] = resident, scope
+        if token is not None:
+            self._worker.tokens[token] = key
         return description
 
     def drop(self, key: int) -> None:
         del self._worker.residents[key], self._scopes[key]
+        for token in [token for token, its_key in self._worker.tokens.items() if its_key == key]:
+            del self._worker.tokens[token], self._shared[token]
         self._namespace.forget(key)
         gc.collect()  # a model in a reference cycle would keep its GPU memory
 
     def drop_all(self) -> None:
         self._worker.residents.clear()
+        self._shared.clear()
 
     def enter(self, key: int) -> Any:
         """The resident, with the globals that it was built with."""
         self._namespace.enter(self._scopes[key])
         return self._worker.residents[key]
+
+    def _make(self, token: str | None, pickled: Pickled) -> tuple[object, Scope]:
+        if token not in self._shared:
+            prelude, scope = unpickle(pickled), Scope()
+            self._namespace.extend(scope, prelude)
+            self._namespace.enter(scope)
+            recipe = unpickle(prelude.function)
+            recipe.resolve_factory()
+        if token not in self._shared:  # importing the factory's module may have built it
+            with self._sources.building([*recipe.args, *recipe.kwargs.values()]) if self._sources else nullcontext():
+                made = recipe.build(), scope
+            if token is None:
+                return made
+            self._shared[token] = made
+        return self._shared[token]
 
 
 def _describe(resident: object) -> Description:

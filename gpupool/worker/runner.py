@@ -4,6 +4,7 @@ import reprlib
 import time
 from collections.abc import Callable
 from functools import partial
+from types import CoroutineType
 from typing import Any
 
 from gpupool.wire import door, values
@@ -18,6 +19,7 @@ from gpupool.worker.health import Health, broke_device
 from gpupool.worker.namespace import Namespace, Scope
 from gpupool.worker.residents import Residents
 from gpupool.worker.session import LocalSession
+from gpupool.worker.streams import GENERATORS, Streams, complete, drain
 
 # A chunk that turns out slower than its caller thought is handed back, for other workers to share.
 _TIME_SLICE = 0.1
@@ -32,6 +34,7 @@ class Task:
         self.unread: list[bytes] = []
         self.scope = Scope()
         self.function: Any = None
+        self.opened_stream = False
         self.error: bytes | None = None  # kept, so that a failing import is tried once and not for each chunk
 
 
@@ -49,6 +52,8 @@ class Runner:
         self._namespace = namespace
         self._residents = residents
         self._health = health
+        self._is_broken = False
+        self.streams = Streams()
         self._readers: dict[int, SegmentReader] = {}
         self._loans: dict[int, list[int]] = {}
         self._tasks: dict[tuple[int, int], Task] = {}
@@ -69,18 +74,19 @@ class Runner:
         """Returns None for a dispatch that the coordinator has taken back, or will."""
         task = Task() if run.lane is None else self._tasks.setdefault((run.segment, run.lane), Task())
         task.unread += run.preludes  # they are not sent again, even if this dispatch was taken back
-        if self._health.retiring or not page.claim(run.ticket):
+        # A worker that is merely spent still serves its pins, whose state is here.
+        if self._is_broken or (self._health.retiring and run.pin is None) or not page.claim(run.ticket):
             return None
         slots: list[int] = []
         try:
             self._run_items(run, page, task, slots)
         except _DeviceBroken as broken:
-            self._health.retiring = "its GPU context is broken"
-            return Finished(run.ticket, self._health.retiring, failure_from("raised", broken.error))
+            self._is_broken = True
+            return Finished(run.ticket, "its GPU context is broken", failure_from("raised", broken.error))
         finally:
             if slots:
                 self._loans[run.ticket] = slots
-        return Finished(run.ticket, self._health.retiring)
+        return Finished(run.ticket, self._health.retiring, opened_stream=task.opened_stream)
 
     def _run_items(self, run: Run, page: Page, task: Task, slots: list[int]) -> None:
         page.begin(_PREPARING)
@@ -95,9 +101,15 @@ class Runner:
                 if task.error is not None:
                     outcome = self._encode_error(task.error, lent)
                 else:
-                    value = self._decode(run.segment, item, in_place)
-                    outcome = values.encode(_call(function, spread, value), pickle, self._segment, lent)
-                    del value
+                    result = _call(function, spread, self._decode(run.segment, item, in_place))
+                    if run.target.resident is None or not isinstance(result, GENERATORS):
+                        outcome = values.encode(result, pickle, self._segment, lent)
+                    elif run.lane is not None:
+                        outcome = values.encode(drain(result), pickle, self._segment, lent)
+                    else:
+                        self.streams.open(run.segment, run.call, result, task.scope)
+                        task.opened_stream, outcome = True, pack(values.Opened())
+                    del result
             except BaseException as error:
                 self._segment.free(lent)
                 lent = []
@@ -127,6 +139,9 @@ class Runner:
             return None, False
         if target.resident is None:
             return task.function, False
+        if target.spread is Spread.NEXT:
+            self._namespace.enter(self.streams.scope(run.segment, run.pin))
+            return partial(self.streams.advance, run.segment, run.pin), False
         if target.spread is Spread.ATTRIBUTE:
             return partial(read_attribute, resident), False
         in_place = type(resident) is LocalSession and target.method == "run"
@@ -172,7 +187,8 @@ def _call(function: Callable[..., Any], spread: Spread, item: Any) -> Any:
 
 
 def _call_method(resident: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
-    return (getattr(resident, method) if method else resident)(*args, **kwargs)
+    result = (getattr(resident, method) if method else resident)(*args, **kwargs)
+    return complete(result) if type(result) is CoroutineType else result
 
 
 def _pickle_result(recipient: int | None, result: object) -> Pickled:

@@ -64,7 +64,7 @@ class PretendWorker:
         for loan in getattr(message, "released", getattr(message, "loans", ())):
             assert loan not in self.world.unread_loans(), "a slot was freed under its reader"
             self.slots.remove(loan)
-        if isinstance(message, m.Run) and not self.retiring and self.pages[message.page].claim(message.ticket):
+        if isinstance(message, m.Run) and self._takes(message) and self.pages[message.page].claim(message.ticket):
             assert message.target.resident in (None, *self.residents)
             self.run, self.position = message, 0
         elif isinstance(message, m.Build) and twist == "fail":
@@ -79,6 +79,9 @@ class PretendWorker:
         elif isinstance(message, m.Stop):
             self.die()
 
+    def _takes(self, run):
+        return self.retiring != "fail" and (not self.retiring or run.pin is not None)
+
     def _work(self, twist):
         run, page = self.run, self.pages[self.run.page]
         item = run.items[self.position]
@@ -89,6 +92,8 @@ class PretendWorker:
             self.in_item = True
             self.world.starts[item] += 1
             self.world.order.append(item)
+            if run.pin is not None:
+                self.world.pinned.setdefault((run.segment, run.pin), []).append((self.record.peer, item))
             return
         self.in_item = False
         error = m.Failure("raised", "the device broke") if twist == "fail" else None
@@ -96,7 +101,7 @@ class PretendWorker:
             page.record(m.pack(item), lends=twist == "lend")
             self.slots |= {run.ticket} if twist == "lend" else set()
             self.position += 1
-        self.retiring = twist in ("fail", "retire")
+        self.retiring = twist if twist in ("fail", "retire") else self.retiring
         if self.retiring or twist == "yield" or self.position == len(run.items):
             self.run = None
             self.report(m.Finished(run.ticket, "spent" if self.retiring else None, error))
@@ -107,11 +112,13 @@ class World:
         self.now = 1.0
         self._clock = mock.patch.object(journal, "time", SimpleNamespace(monotonic=lambda: self.now))
         self._clock.start()
-        self.core = Core(1, ["cpu"] * seats, limits(**changes), has_initializer=False)
+        self.core = Core(["cpu"] * seats, limits(**changes), has_initializer=False)
+        self.join()  # the owner
         self.workers = {}
         self.calls = {}
         self.starts = Counter()
         self.order = []
+        self.pinned = {}  # the workers and items that each pin has had
         self.answers = {}  # by item: the item itself, or the kind of failure
         self.requests = {}  # by number: the peer that asked, until it is answered
         self.replies = {}
@@ -127,31 +134,37 @@ class World:
         for worker in self.workers.values():
             worker.close()
 
+    def join(self):
+        return self.core.join(m.Join(0))
+
+    def tell(self, caller, message):
+        self.core.from_caller(caller, message, self.now)
+
     def unread_loans(self):
         return {loan: segment for loan, (peer, segment) in self.loans.items() if peer in self.core.callers}
 
-    def submit(self, caller, size=1, lane=None, timeout=None, retries=0, resident=None):
+    def submit(self, caller, size=1, lane=None, timeout=None, retries=0, resident=None, pin=None):
         call = next(self._ids)
         items = [b"%d.%d" % (call, position) for position in range(size)]
-        request = m.Submit(call, m.Target(m.Spread.ONE, resident), items, [], timeout, retries, lane, 0, True)
+        request = m.Submit(call, m.Target(m.Spread.ONE, resident), items, [], timeout, retries, lane, 0, True, [], pin)
         if lane is not None:
-            self.core.from_caller(caller, m.OpenLane(lane))
+            self.tell(caller, m.OpenLane(lane))
         self.calls[call] = caller, request
-        self.core.from_caller(caller, request)
+        self.tell(caller, request)
         self.step()
         return request
 
     def ask(self, caller, kind, *args):
         request = next(self._ids)
         self.requests[request] = caller.peer
-        self.core.from_caller(caller, kind(request, *args))
+        self.tell(caller, kind(request, *args))
         self.step()
         return request
 
     def release(self, loan):
         peer, _ = self.loans.pop(loan)
         if peer in self.core.callers:
-            self.core.from_caller(self.core.callers[peer], m.Release([loan]))
+            self.tell(self.core.callers[peer], m.Release([loan]))
 
     def step(self):
         for _ in range(10):

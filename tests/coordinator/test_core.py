@@ -24,7 +24,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     @initialize(seats=st.integers(1, 3), idle_timeout=st.sampled_from([None, 3.0]))
     def start(self, seats, idle_timeout):
         self.world = World(seats, idle_timeout=idle_timeout, max_pending=3)
-        self.callers = [self.world.core.join(0), self.world.core.join(0)]
+        self.callers = [self.world.join(), self.world.join()]
         self.loads = {}
         self.departed = set()
 
@@ -43,6 +43,15 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             if worker := pick(self.world.workers.values(), n):
                 worker.advance(twist)
                 self.world.step()
+
+    @rule(n=picks, size=st.integers(1, 3), closes=st.booleans())
+    def submit_pinned(self, n, size, closes):
+        caller = pick(self.callers, n)
+        pin = pick(caller.pins, n) or -len(self.world.calls) - 1
+        self.world.tell(caller, m.OpenPin(pin))
+        self.world.submit(caller, size, 0 if size > 1 else None, pin=pin)
+        if closes:
+            self.world.tell(caller, m.ClosePin(pin))
 
     @rule(steps=st.integers(1, 3))
     def all_work(self, steps):
@@ -64,7 +73,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     @rule(n=picks)
     def cancel(self, n):
         caller = pick(self.callers, n)
-        self.world.core.from_caller(caller, m.Cancel(pick(caller.calls, n // 2) or 0))
+        self.world.tell(caller, m.Cancel(pick(caller.calls, n // 2) or 0))
 
     @rule(n=picks)
     def release(self, n):
@@ -82,9 +91,9 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         elif kind is m.Reload:
             self.world.ask(caller, m.Reload)
         else:
-            self.world.core.leave(caller)
+            self.world.core.leave(caller, self.world.now)
             self.departed.add(caller.peer)
-            self.callers[self.callers.index(caller)] = self.world.core.join(0)
+            self.callers[self.callers.index(caller)] = self.world.join()
 
     @invariant()
     def no_worker_idles_beside_waiting_work(self):
@@ -97,6 +106,13 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             return
         with closing(self.world) as world:
             world.settle()
+            for caller in self.callers:
+                for pin in list(caller.pins):
+                    world.tell(caller, m.ClosePin(pin))
+            for starts in world.pinned.values():
+                assert len({worker for worker, _ in starts}) == 1
+                positions = [tuple(map(int, item.split(b"."))) for _, item in starts]
+                assert positions == sorted(positions)
             for loan in list(world.loans):
                 world.release(loan)
             world.settle()
@@ -104,7 +120,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
                 for item in request.items:
                     assert item in world.answers or caller.peer in self.departed
                     assert world.starts[item] <= 1 + request.retries
-                    if world.answers.get(item) in ("lost", "timeout", "raised"):
+                    if world.answers.get(item) in ("lost", "timeout", "raised") and request.pin is None:
                         assert world.starts[item], "an item was blamed though it never began"
                     if world.answers.get(item) == "overloaded":
                         assert not world.starts[item]
@@ -121,7 +137,7 @@ TestAnyOrderOfEvents.settings = settings(max_examples=200, stateful_step_count=6
 
 def test_a_single_call_does_not_wait_for_a_long_map():
     with closing(World(1)) as world:
-        caller = world.core.join(0)
+        caller = world.join()
         for _ in range(20):
             world.submit(caller, lane=1)
         single = world.submit(caller)
@@ -131,7 +147,7 @@ def test_a_single_call_does_not_wait_for_a_long_map():
 
 def test_callers_take_turns():
     with closing(World(1)) as world:
-        greedy, modest = world.core.join(0), world.core.join(0)
+        greedy, modest = world.join(), world.join()
         for lane in range(20):
             world.submit(greedy, lane=lane)
         request = world.submit(modest)
@@ -141,7 +157,7 @@ def test_callers_take_turns():
 
 def test_the_next_dispatch_is_staged_and_an_idle_worker_takes_it_over():
     with closing(World(2)) as world:
-        caller = world.core.join(0)
+        caller = world.join()
         slow, fast = world.workers.values()
         requests = [world.submit(caller) for _ in range(3)]
         assert [len(worker.inbox) for worker in (slow, fast)] == [2, 1]
@@ -153,7 +169,7 @@ def test_the_next_dispatch_is_staged_and_an_idle_worker_takes_it_over():
 
 def test_work_staged_behind_a_slow_call_moves_though_no_worker_is_idle():
     with closing(World(2)) as world:
-        caller = world.core.join(0)
+        caller = world.join()
         slow, fast = world.workers.values()
         requests = [world.submit(caller) for _ in range(40)]
         slow.advance()
@@ -167,7 +183,7 @@ def test_work_staged_behind_a_slow_call_moves_though_no_worker_is_idle():
 
 def test_workers_that_die_before_doing_anything_are_not_replaced_for_ever():
     with closing(World(1)) as world:
-        request = world.submit(world.core.join(0))
+        request = world.submit(world.join())
         while not world.answers:
             for worker in list(world.workers.values()):
                 worker.greeted or worker.advance()

@@ -1,0 +1,11 @@
+"""The command's entry point."""
+
+import click
+
+from gpupool.cli.pools import reload, status
+
+
+@click.group(commands=[status, reload])
+@click.version_option(package_name="gpupool")
+def main() -> None:
+    """A worker pool with spawn-safe GPU initialisation."""

@@ -1,0 +1,63 @@
+"""Works out which server this process belongs to: its processes share one pool."""
+
+import hashlib
+import multiprocessing
+import os
+import sys
+
+from gpupool.wire import context
+from gpupool.wire.messages import Server, pack
+from gpupool.wire.stamps import ProcessInfo, process_info
+
+# What servers set for their own plumbing, in some of their processes and not in others.
+_PLUMBING = (
+    b"WERKZEUG_",
+    b"RUN_MAIN",
+    b"GUNICORN_PID",
+    b"GUNICORN_FD",
+    b"SERVER_SOFTWARE",
+    b"LISTEN_",
+    b"_MP_FORK_",
+    b"CELERY_LOG_",
+)
+
+last_used: Server | None = None
+
+
+def this_server() -> Server:
+    if context.worker is not None:
+        return context.worker.server
+    *_, top = _lineage()
+    path = dict.fromkeys(os.path.abspath(os.fsencode(entry)) for entry in sys.path if isinstance(entry, str))
+    return Server((top.pid, top.started), os.fsencode(sys.executable), os.getcwdb(), list(path), dict(os.environb))
+
+
+def server_digest(server: Server) -> bytes:
+    environment = sorted(pair for pair in server.environment.items() if not pair[0].startswith(_PLUMBING))
+    return hashlib.sha256(
+        pack([server.process, server.executable, server.directory, server.path, environment])
+    ).digest()
+
+
+def restarting_parent() -> tuple[int, int] | None:
+    """The master of this web worker. Other processes are not expected back once they have gone."""
+    me, *ancestors = _lineage()
+    is_worker = me.is_fork or multiprocessing.parent_process() or "WERKZEUG_RUN_MAIN" in os.environ
+    return (ancestors[0].pid, ancestors[0].started) if ancestors and is_worker else None
+
+
+def _lineage() -> list[ProcessInfo]:
+    """This process, and its ancestors for as long as they run the same executable."""
+    me = process_info(os.getpid())
+    assert me is not None
+    line = [me]
+    # After USR2, gunicorn's old master is the new one's parent, but is about to go.
+    while (parent := process_info(line[-1].parent)) and str(parent.pid) != os.environ.get("GUNICORN_PID"):
+        try:
+            is_kin = os.path.samefile(f"/proc/{parent.pid}/exe", "/proc/self/exe")
+        except OSError:  # this process has changed user
+            is_kin = line[-1].is_fork and line[-1].session == parent.session
+        if not is_kin:
+            break
+        line.append(parent)
+    return line

@@ -1,0 +1,47 @@
+"""Optional hooks: `gunicorn -c python:gpupool.gunicorn`, or import them into your own configuration file."""
+
+import concurrent.futures
+import ctypes
+import os
+from typing import Any
+
+from gpupool.client.shared import detach_all
+from gpupool.client.shared_reference import references
+
+__all__ = ["post_worker_init", "when_ready"]
+
+_NOT_INITIALIZED = 3
+
+_has_released = False
+
+
+def when_ready(server: Any) -> None:
+    """In the master, after a preloaded app has been imported and before any fork."""
+    global _has_released
+    if _cuda_is_initialised():
+        server.log.warning(
+            "The app has initialised CUDA in gunicorn's master, so any use of CUDA in a web worker will fail with "
+            "error 3. Even torch.cuda.is_available() does this. Move that code into gpupool.preload(factory)."
+        )
+    if server.cfg.uid != os.geteuid():
+        # Web workers get a pool of their own user's, and nobody would ever call this one.
+        detach_all()
+        _has_released = True
+
+
+def post_worker_init(worker: Any) -> None:
+    """Loads the models as the web workers' user now, and not during the first request."""
+    if _has_released:
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            loading = thread.submit(lambda: [reference.connect() for reference in list(references.values())])
+            while concurrent.futures.wait([loading], timeout=0.5).not_done:
+                worker.notify()
+            loading.result()
+
+
+def _cuda_is_initialised() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED)

@@ -1,0 +1,68 @@
+import json
+import os
+import signal
+
+import pytest
+from click.testing import CliRunner
+from prometheus_client import CollectorRegistry
+
+import gpupool
+from gpupool.cli.main import main
+from gpupool.prometheus import PoolCollector
+from tests.support import models
+from tests.support.processes import Gate, pool_pids
+
+
+def command(*arguments):
+    return CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+
+
+@pytest.fixture
+def served(tmp_path):
+    path = tmp_path / "[bold]model.onnx"
+    path.write_bytes(models.add(1))
+    with gpupool.Pool(2, devices="cpu") as pool:
+        session = pool.session(path)
+        session.run(None, {"x": [0]})
+        yield pool, session, path
+
+
+def test_status_shows_workers_residents_and_load(served, tmp_path):
+    pool, _, path = served
+    gate, pid = Gate(tmp_path), pool_pids(pool)[0]
+    pool.submit(gate)
+    gate.arrived()
+    (report,) = [each for each in json.loads(command("status", "--json").stdout) if each["coordinator_pid"] == pid]
+    assert (report["residents"], report["running"], report["callers"]) == ([f"a session of {path}"], 1, 1)
+    assert sorted(round(worker["busy_share"]) for worker in report["workers"]) == [0, 1]
+    assert all(worker["memory"] > 10**7 for worker in report["workers"]) and report["latency"]["p99"] > 0
+    text = command("status").stdout
+    assert f"Pool {pid}:" in text and "[bold]model.onnx" in text.replace("\n", "")
+
+
+def test_status_does_not_wait_for_a_frozen_pool(served):
+    os.kill(pool_pids(served[0])[0], signal.SIGSTOP)
+    assert "does not answer" in command("status").stderr
+
+
+def test_reload(served):
+    pool, session, path = served
+    pid = pool_pids(pool)[0]
+    path.write_bytes(models.add(2))
+    assert command("reload", pid).stdout.startswith(f"Reloaded pool {pid}")
+    path.write_bytes(b"junk")
+    refused = command("reload", pid)
+    assert (refused.exit_code, "INVALID_PROTOBUF" in refused.stderr) == (1, True)
+    assert session.run(None, {"x": [0]})[0] == 2
+    assert "no pool 'absent' is running" in command("reload", "absent").stderr
+
+
+def test_the_prometheus_collector(served):
+    pool, registry = served[0], CollectorRegistry()
+    registry.register(PoolCollector(pool))
+    value = registry.get_sample_value
+    assert (value("gpupool_up"), value("gpupool_completed_total")) == (1, 1)
+    assert value("gpupool_worker_memory_bytes", {"worker": "1", "device": "cpu"}) > 10**7
+    assert value("gpupool_latency_seconds", {"quantile": "0.95"}) > 0
+    pool.terminate()
+    assert value("gpupool_up") == 0

@@ -1,0 +1,201 @@
+"""The server's pool, seen from plain processes."""
+
+import pytest
+
+from gpupool.client.identity import digest
+from tests.support import models
+
+COUNTER = """
+    import os, gpupool
+    from tests.support.processes import note
+    class Counter:
+        def __init__(self, *_):
+            self.count = 0
+            note("loads", os.getpid())
+        def add(self, amount=1):
+            self.count += amount
+            return self.count
+        def __del__(self):
+            note("freed")
+    """
+
+
+@pytest.fixture
+def run(servers):
+    servers.scripts.write("counter.py", COUNTER)
+    (servers.folder / "model.onnx").write_bytes(models.add(1))
+
+    def run(source, **env):
+        lines = servers.scripts.run(source, env={"TEST_SERVER": str(servers.folder), **env})
+        servers.wait_until_nothing_is_left()
+        return lines
+
+    return run
+
+
+def test_forked_and_spawned_children_use_the_same_resident(run, servers):
+    source = """
+        import multiprocessing, warnings, gpupool
+        from counter import Counter
+        warnings.simplefilter("ignore", DeprecationWarning)
+        counter = gpupool.preload(Counter, {"a", "b", "c"})
+        def use(handle, amount):
+            return (handle or counter).add(amount)
+        if __name__ == "__main__":
+            print(counter.add())
+            for method in ("fork", "spawn"):
+                with multiprocessing.get_context(method).Pool(1) as children:
+                    print(children.apply(use, [counter, 10]), children.apply(use, [None, 100]), counter.add())
+        """
+    assert run(source) == ["1", "11 111 112", "122 222 223"]
+    assert len(servers.loads()) == 1
+
+
+def test_two_loads_in_one_process_are_two_residents_and_each_is_freed(run):
+    source = """
+        import pathlib, gpupool
+        from counter import Counter
+        from tests.support.processes import notes, wait_until
+        first, second = gpupool.preload(Counter), gpupool.preload(Counter)
+        print(first.add(), first.add(), second.add())
+        gpupool.shared().unload(first)
+        print(len(notes(pathlib.Path("freed"))))
+        del second
+        wait_until(lambda: len(notes(pathlib.Path("freed"))) == 2)
+        print(gpupool.preload(Counter).add())
+        """
+    assert run(source) == ["1 2 1", "1", "1"]
+
+
+def test_a_handle_may_stand_beside_its_class_and_be_used_during_import(run, servers):
+    servers.scripts.write(
+        "service.py",
+        """
+        import os, gpupool
+        from counter import Counter
+        session = gpupool.InferenceSession("model.onnx")
+        class Model(Counter):
+            def infer(self):
+                return session.run(None, {session.get_inputs()[0].name: [1]})[0].item(), os.getpid()
+        model = gpupool.preload(Model)
+        warm = model.infer()
+        def task(_):
+            return model.infer()
+        """,
+    )
+    source = """
+        import gpupool, service
+        with gpupool.Pool(2, devices="cpu") as cpus:
+            print(service.warm[0], set(cpus.map(service.task, range(4))) == {service.warm})
+        print(gpupool.shared().apply(service.task, [0]) == service.warm, len(gpupool.shared().stats().residents))
+        """
+    assert run(source) == ["2.0 True", "True 2"]
+    assert len(servers.loads()) == 1
+
+
+def test_handles_that_hold_other_handles_outlive_a_killed_pool(run):
+    source = """
+        import os, gpupool
+        from counter import Counter
+        from tests.support.processes import wait_until
+        class Chain:
+            def __init__(self, inner): self.inner = inner
+            def add(self): return self.inner.add()
+        counter = gpupool.preload(Counter)
+        chain = gpupool.preload(Chain, counter)
+        print(chain.add(), counter.add())
+        connection = gpupool.shared()._link.connection()
+        os.kill(gpupool.shared().stats().coordinator_pid, 9)
+        connection.ended.wait()
+        print(chain.add(), counter.add(), chain.add())
+        """
+    assert run(source) == ["1 2", "1 2 3"]
+
+
+def test_a_replaced_worker_that_finds_new_weights_moves_the_whole_pool(run, servers):
+    (servers.folder / "new.onnx").write_bytes(models.add(2))
+    source = """
+        import logging, os, sys, gpupool
+        from tests.support.processes import wait_until, wait_until_gone
+        logging.getLogger("gpupool").addHandler(logging.StreamHandler(sys.stdout))
+        session = gpupool.InferenceSession("model.onnx")
+        first, second = [worker.pid for worker in gpupool.shared().stats().workers]
+        os.replace("new.onnx", "model.onnx")
+        os.kill(first, 9)
+        wait_until_gone([second])
+        print({outputs[0].item() for outputs in session.map([{"x": [0]}] * 50)})
+        """
+    lines = run(source, GPUPOOL_PROCESSES="2")
+    assert lines[-2:] == [f"{servers.folder}/model.onnx has changed, so the pool is moving to the new version", "{2.0}"]
+
+
+def test_a_name_shares_a_pool_across_environments_and_close_detaches_one_caller(run, servers):
+    source = f"""
+        import subprocess, sys, os, gpupool
+        from counter import Counter
+        pool = gpupool.shared({str(servers.folder)!r})
+        counter = pool.load(Counter)
+        print(counter.add(), flush=True)
+        if "INNER" in os.environ:
+            pool.close()
+            pool.join()
+        else:
+            subprocess.run([sys.executable, __file__], env=dict(os.environ, INNER="1"))
+            print(counter.add(), pool.stats().callers)
+        """
+    assert run(source) == ["1", "2", "3 1"]
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"GPUPOOL_PROCESSES": "two"}, "GPUPOOL_PROCESSES must be a whole number"),
+        ({"GPUPOOL_DEVICES": "gpu"}, "GPUPOOL_DEVICES must be auto, cuda, cpu or GPU positions"),
+        ({"GPUPOOL_DEVICES": "0, 1", "CUDA_VISIBLE_DEVICES": ""}, "devices=[0, 1] needs a GPU"),
+    ],
+)
+def test_a_wrong_default_is_named(run, env, message):
+    source = "import gpupool\ntry: gpupool.shared()\nexcept Exception as error: print(error)"
+    assert run(source, **env)[0].startswith(message)
+
+
+def test_another_librarys_object_works_unchanged(run):
+    from voice import download_voice
+
+    source = f"""
+        import sys, gpupool
+        voice = gpupool.preload("piper:PiperVoice.load", {download_voice()!r})
+        print(voice.config.sample_rate, "onnxruntime" in sys.modules)
+        print([len(chunk.audio_int16_bytes) > 10_000 for chunk in voice.synthesize("One. Two.")])
+        """
+    assert run(source) == ["22050 False", "[True, True]"]
+
+
+def test_equal_recipes_have_one_digest_in_every_process(scripts):
+    source = """
+        import dataclasses, enum, functools, pathlib, numpy as np, gpupool
+        from gpupool.client.identity import digest
+        class Kind(enum.Enum):
+            A = 1
+        @dataclasses.dataclass
+        class Model:
+            words: set
+            @property
+            def known(self): return "a" in {"a", "b", "c"} and Model
+        words = set("many different words to shuffle".split())
+        options = gpupool.SessionOptions(logid="x")
+        print(digest([Model(words), Kind.A, dict.fromkeys(words), np.ones(3), pathlib.Path("x"), options]))
+        print(digest(functools.partial(lambda: words)))
+        """
+    assert scripts.run(source, env={"PYTHONHASHSEED": "1"}) == scripts.run(source, env={"PYTHONHASHSEED": "2"})
+
+
+def test_recipes_that_differ_have_different_digests():
+    import numpy as np
+
+    def closure(value):
+        return lambda: value
+
+    values = [1, 1.0, True, "1", b"1", [1], (1,), {1}, {1: 2}, {2: 1}, [[1], 2], [1, [2]], np.ones(2), np.ones(2, "f4")]
+    values += [np.ones((1, 2)), closure(1), closure(2), lambda: 1, lambda: 2, int, float, abs, len, range(2), range(3)]
+    assert len(set(map(digest, values))) == len(values)
