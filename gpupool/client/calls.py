@@ -1,10 +1,10 @@
 """A single call, from its arguments to its result."""
 
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from gpupool.client.deadlock import wait_on
+from gpupool.client.latch import Latch
 from gpupool.client.outcomes import Outcome, resolve
 from gpupool.client.streams import Stream
 from gpupool.client.work import Encoder, Work
@@ -23,8 +23,7 @@ class Call:
         self._on_done: Callable[[], None] | None = None
         self._classes: list[type] = []
         self._resolved: tuple[bool, Any] | None = None
-        self._gate = threading.Lock()  # held until the outcome is in; lighter than an Event
-        self._gate.acquire()
+        self._done = Latch()
 
     def start(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], on_done: Callable[[], None] | None = None
@@ -60,11 +59,11 @@ class Call:
         on_done, self._on_done = self._on_done, None
         if on_done is not None:
             on_done()
-        self._gate.release()
+        self._done.set()
         self._work = None
 
     def wait(self, timeout: float | None = None) -> bool:
-        return self.is_done or wait_on(self.connection, self._block, timeout)
+        return self.is_done or wait_on(self.connection, self._done.wait, timeout)
 
     def resolve(self) -> tuple[bool, Any]:
         """Only once it is done."""
@@ -88,9 +87,3 @@ class Call:
             raise value
         finally:
             del self, value  # or the traceback and the exception would hold each other
-
-    def _block(self, timeout: float | None) -> bool:
-        if not self._gate.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)):
-            return self.is_done
-        self._gate.release()
-        return True

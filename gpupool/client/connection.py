@@ -7,6 +7,7 @@ sink that waits for them. When the lifeline closes, everything that is pending f
 import select
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +20,7 @@ import msgspec
 import zmq
 
 from gpupool.client.background import Background, logger
+from gpupool.client.latch import Latch
 from gpupool.client.outcomes import Outcome, WorkerRaised
 from gpupool.wire import door, sockets, values
 from gpupool.wire import messages as m
@@ -32,6 +34,7 @@ _RELEASE_DELAY = 0.02
 _RELEASE_AT_ONCE = 32 << 20
 
 _FORKED = m.Failure("broken", "this call was made before a fork, and only the parent gets its result")
+_NEVER_SENT = m.Failure("cancelled", "the call was interrupted before it was sent")
 _CLOSED = m.Failure("broken", "the pool has been closed")
 _GONE = m.Failure("broken", "the pool has ended: its owner terminated it or died, or its coordinator was killed")
 
@@ -53,12 +56,11 @@ class _Pending:
     first: int
     unfinished: int
     slots: list[int]
-    is_single: bool
 
 
 class _Question:
     def __init__(self) -> None:
-        self.answered = threading.Event()
+        self.answered = Latch()
         self.answer = m.Answer(0)
 
 
@@ -76,7 +78,7 @@ class Connection:
         self.inherited = False  # this process is a fork of the one that connected
         self.reloads = 0
         self.new_id = count(1).__next__
-        self.ended = threading.Event()
+        self.ended = Latch()
         self.callbacks = Background("gpupool-callbacks")
         self.feeder = Background("gpupool-feeder")
 
@@ -86,16 +88,18 @@ class Connection:
         self._pending: dict[int, _Pending] = {}
         self._questions: dict[int, _Question] = {}
         self.lanes: dict[int, LaneOwner] = {}
-        self._single_calls = 0
+        self._singles: set[int] = set()
         self._later: deque[m.Record] = deque()  # to go before anything else that is sent
         self._released: list[int] = []  # loans that wait a moment for a `Submit` to ride in
+        self._release_by = 0.0
+        self._unreleased_bytes = 0
         self._readers: dict[int, SegmentReader] = {}
 
         # Two sockets, as one cannot be shared between a thread that waits and threads that send.
         context: sockets.Context = zmq.Context()
         self._inbox = sockets.connect_dealer(context, address, joined.peer)
         self._outbox = sockets.connect_dealer(context, address, joined.peer, send_only=True)
-        self._greeted = threading.Event()
+        self._greeted = Latch()
         sockets.send(self._inbox, m.pack(m.Hello()))
         threading.Thread(target=self._receive, name="gpupool-receiver", daemon=True).start()
 
@@ -107,17 +111,21 @@ class Connection:
 
     def submit(self, request: m.Submit, sink: Sink, slots: list[int]) -> None:
         """From here on, `slots` are freed when the call has ended in the worker."""
-        is_single = request.lane is None
-        with self._lock:
-            failure = self.failure
-            if is_single and self._single_calls >= self.pool.limits.max_pending + self.pool.processes:
-                failure = failure or m.overloaded(self.pool.limits.max_pending)
-            if failure is None:
-                self._single_calls += is_single
-                self._pending[request.call] = _Pending(sink, request.first, len(request.items), slots, is_single)
-                request.released, self._released = self._released, []
-                self._post(request)
-                return
+        try:
+            with self._lock:
+                failure = self.failure
+                if request.lane is None and len(self._singles) >= self.pool.limits.max_pending + self.pool.processes:
+                    failure = failure or m.overloaded(self.pool.limits.max_pending)
+                if failure is None:
+                    self._pending[request.call] = _Pending(sink, request.first, len(request.items), slots)
+                    if request.lane is None:
+                        self._singles.add(request.call)
+                    request.released, self._released = self._released, []
+                    self._post(request)
+                    return
+        except BaseException:
+            self.send(m.Cancel(request.call))  # after Ctrl-C, only the coordinator knows whether it was sent
+            raise
         self.segment.free(slots)
         raise exception_for(failure)
 
@@ -219,7 +227,7 @@ class Connection:
             lane.abort(failure)
         while self._pending:
             call, pending = self._pending.popitem()
-            if pending.is_single:
+            if call in self._singles:
                 pending.sink.deliver(call, pending.first, [failure], 0.0, 0)
         for request, question in self._questions.items():
             question.answer = m.Answer(request, failure=failure)
@@ -261,7 +269,7 @@ class Connection:
             events = poller.poll(pause and pause * 1000)
             if self.inherited:  # under gevent this is a greenlet, which a fork copies
                 return
-            if not events:
+            if self._released and time.monotonic() >= self._release_by:
                 self._send_releases()
             hung_up = any(fd == lifeline for fd, _ in events)
 
@@ -272,6 +280,8 @@ class Connection:
                 self._deliver(message.call, message.first, outcomes, message.seconds, size)
             case m.Failed():
                 self._deliver(message.call, message.first, [message.failure] * message.count, 0.0, 0)
+            case m.NoSuchCall() if pending := self._pending.get(message.call):
+                self._deliver(message.call, pending.first, [_NEVER_SENT] * pending.unfinished, 0.0, 0)
             case m.Answer() if message.request:
                 question = self._questions.pop(message.request)
                 question.answer = message
@@ -289,9 +299,8 @@ class Connection:
         pending = self._pending[call]
         pending.unfinished -= len(outcomes)
         if not pending.unfinished:
-            with self._lock:
-                del self._pending[call]
-                self._single_calls -= pending.is_single
+            del self._pending[call]
+            self._singles.discard(call)
             if pending.slots:
                 self.segment.free(pending.slots)
         pending.sink.deliver(call, first, outcomes, seconds, size)
@@ -314,8 +323,11 @@ class Connection:
                 outcomes.append(error.with_traceback(None))
         if reply.loan is not None:
             with self._lock:
+                if not self._released:
+                    self._release_by, self._unreleased_bytes = time.monotonic() + _RELEASE_DELAY, 0
                 self._released.append(reply.loan)
-            if size >= _RELEASE_AT_ONCE:
+            self._unreleased_bytes += size
+            if self._unreleased_bytes >= _RELEASE_AT_ONCE:
                 self._send_releases()
         return outcomes, size
 

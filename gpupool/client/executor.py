@@ -73,7 +73,15 @@ class Executor(concurrent.futures.Executor):
             for future in reversed(_alive(self._futures)):
                 future.cancel()
         if wait:
-            self.pool.join()
+            try:
+                self.pool.join()
+            except KeyboardInterrupt:
+                self.pool.terminate()
+                raise
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # Ctrl-C does not reach the workers, so it has to be passed on.
+        self.pool.terminate() if kind is KeyboardInterrupt else self.shutdown()
 
     def _require_running(self) -> None:
         if not self.pool._is_running:
@@ -93,5 +101,6 @@ def _results(iterator: IMapIterator[T], deadline: float | None) -> Iterator[T]:
                 yield iterator.next()
             except StopIteration:
                 return
-    finally:
+    except Exception:  # not GeneratorExit, which the collector may throw on a thread that holds a lock
         iterator.close()
+        raise

@@ -39,9 +39,9 @@ class CallFuture(Future[T]):
         return value
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not self.done() and not self._call.wait(timeout):
+        if not self._call.wait(timeout):
             raise TimeoutError
-        super().exception()  # returns at once, or raises CancelledError
+        super().exception()  # the receiver is just settling it, if it has not; may raise CancelledError
         succeeded, value = self._call.resolve()
         return None if succeeded else value
 

@@ -6,12 +6,15 @@
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Sized
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from gpupool.client.chunks import CHUNK_BYTES, ChunkSizer
 from gpupool.client.deadlock import wait_on
+from gpupool.client.latch import Latch
 from gpupool.client.outcomes import Outcome
 from gpupool.client.settings import whole
 from gpupool.client.work import Encoder, Work
@@ -53,7 +56,8 @@ class Map:
         self._keeps_outcomes = True
         self.on_change: Callable[[], object] | None = None  # called on the receiver thread
 
-        self._changed = threading.Condition(threading.Lock())  # guards all that follows
+        self._lock = threading.Lock()  # guards all that follows
+        self._changed: Latch | None = None  # while somebody waits
         self._read = 0
         self._taken = 0
         self._unsent: list[bytes] = []  # the last items read
@@ -81,7 +85,7 @@ class Map:
 
     def feed(self) -> None:
         """Reads and sends items while there is room."""
-        with self._changed:
+        with self._lock:
             has_room = self._has_room()
         while has_room:
             try:
@@ -100,8 +104,7 @@ class Map:
         try:
             while self._has_input:
                 self.feed()
-                with self._changed:
-                    self._changed.wait_for(lambda: self._has_room() or not self._has_input)
+                self._wait_for(lambda: self._has_room() or not self._has_input, None)
         except BaseException as error:
             self._end_input(error)
 
@@ -117,7 +120,7 @@ class Map:
             if not isinstance(error, Exception):
                 raise
             payload = error
-        with self._changed:
+        with self._lock:
             if isinstance(payload, Exception):
                 if self._has_input:
                     self._flush()
@@ -184,7 +187,7 @@ class Map:
             self.connection.submit(request, self, slots)
 
     def _end_input(self, error: BaseException | None) -> None:
-        with self._changed:
+        with self._lock:
             if self._has_input:
                 # As in multiprocessing, an input that fails takes its chunk with it, if the user set a size.
                 if error is None or self._chunksize is None:
@@ -197,7 +200,7 @@ class Map:
         self._unsent, self._unsent_slots = [], []
         self._has_input, self.end_error = False, error
         self._close_if_done()
-        self._changed.notify_all()
+        self._notify()
 
     def _close_if_done(self) -> None:
         if self._is_open and not self._has_input and not self._calls:
@@ -208,7 +211,7 @@ class Map:
     # On the receiver thread
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
-        with self._changed:
+        with self._lock:
             self._calls[call] -= len(outcomes)
             if not self._calls[call]:
                 del self._calls[call]
@@ -222,7 +225,7 @@ class Map:
             on_change()
 
     def abort(self, failure: Failure) -> None:
-        with self._changed:
+        with self._lock:
             self._calls.clear()
             self._stop_reading(failure)
         if on_change := self.on_change:
@@ -232,7 +235,7 @@ class Map:
         if self._keeps_outcomes:
             self._batches[first] = outcomes, size
             self._held_bytes += size
-        self._changed.notify_all()
+        self._notify()
 
     # Reading
 
@@ -242,25 +245,36 @@ class Map:
         return not self._is_open
 
     def take(self, in_order: bool) -> Batch | None:
-        with self._changed:
+        with self._lock:
             first = self._next_batch(in_order)
             if first is None:
                 return None
             outcomes, size = self._batches.pop(first)
             self._taken += len(outcomes)
             self._held_bytes -= size
-            self._changed.notify_all()
+            self._notify()
             return first, outcomes
 
     def wait(self, in_order: bool, timeout: float | None, or_for_room: bool = False) -> bool:
         def is_ready() -> bool:
             return self._next_batch(in_order) is not None or self.is_over or (or_for_room and self._has_room())
 
-        def block(timeout: float | None) -> bool:
-            with self._changed:
-                return self._changed.wait_for(is_ready, timeout)
+        return wait_on(self.connection, partial(self._wait_for, is_ready), timeout)
 
-        return wait_on(self.connection, block, timeout)
+    def _wait_for(self, condition: Callable[[], bool], timeout: float | None) -> bool:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            with self._lock:
+                if condition():
+                    return True
+                changed = self._changed = self._changed or Latch()
+            if not changed.wait(None if deadline is None else deadline - time.monotonic()):
+                return False
+
+    def _notify(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+            self._changed = None
 
     def _next_batch(self, in_order: bool) -> int | None:
         if in_order:
@@ -271,7 +285,7 @@ class Map:
 
     def cancel(self) -> None:
         """Skips all that has not started. Its reader gets the rest, and then `CancelledError`."""
-        with self._changed:
+        with self._lock:
             for call in self._calls:
                 self.connection.send(Cancel(call))
             if self._has_input:
@@ -280,22 +294,24 @@ class Map:
     def stop(self) -> None:
         """Cancels it for a reader that wants no more."""
         if not self.connection.inherited:
-            with self._changed:
+            with self._lock:
                 self._drop_outcomes()
             self.cancel()
             self.end_error = None
+            # Not left to the last reply: Ctrl-C may have come between noting a chunk and sending it.
+            self.connection.close_lane(self._lane)
 
     def abandon(self) -> None:
         """Its reader has gone. One that never read wanted the side effects, as multiprocessing gives them."""
         if self._taken:
             self.stop()
         else:
-            with self._changed:
+            with self._lock:
                 self._drop_outcomes()
 
     def finish(self) -> None:
         """For `Pool.join`, which waits for the whole map although nobody is reading."""
-        with self._changed:
+        with self._lock:
             if self._is_lazy and self._has_input and self._taken and self.total is None:
                 self._flush()
                 self._stop_reading(
@@ -305,9 +321,9 @@ class Map:
                     )
                 )
             self._is_lazy = False
-            self._changed.notify_all()
+            self._notify()
 
     def _drop_outcomes(self) -> None:
         self._keeps_outcomes = self._is_lazy = False
         self._batches.clear()
-        self._changed.notify_all()
+        self._notify()

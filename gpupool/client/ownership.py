@@ -3,6 +3,7 @@
 import atexit
 import os
 import subprocess
+import sys
 import weakref
 from contextlib import ExitStack
 
@@ -95,7 +96,7 @@ def _end_owned_pools() -> None:
     links = [link for link in _owned if link.is_owner]
     # Executors first: their calls may still need the handles of other pools.
     for link in links:
-        if link.finishes_at_exit:
+        if link.finishes_at_exit and getattr(sys, "last_type", None) is not KeyboardInterrupt:
             link.close()
             link.join()
     for link in links:

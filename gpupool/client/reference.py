@@ -11,7 +11,7 @@ from gpupool.client.link import Link
 from gpupool.client.work import Work
 from gpupool.wire import context
 from gpupool.wire.description import Description
-from gpupool.wire.messages import Describe, Load, Loaded
+from gpupool.wire.messages import Describe, Load, Loaded, Unload
 from gpupool.wire.pickling import Pickled
 from gpupool.wire.recipes import recipe_file
 
@@ -101,7 +101,12 @@ def load(connection: Connection, recipe: Pickled, name: str, token: str | None =
     with recipe_file(recipe) as fd:
         key = connection.deposit(fd)
     printable = name.encode(errors="backslashreplace").decode()
-    return msgspec.msgpack.decode(connection.ask(partial(Load, resident=key, name=printable, token=token)), type=Loaded)
+    try:
+        answer = connection.ask(partial(Load, resident=key, name=printable, token=token))
+    except KeyboardInterrupt:
+        connection.send(Unload(0, key))  # there will be no handle to unload it by
+        raise
+    return msgspec.msgpack.decode(answer, type=Loaded)
 
 
 def _rebuild(address: str, resident: int, description: Description) -> Reference:

@@ -11,6 +11,7 @@ from gpupool.client.background import run_callback
 from gpupool.client.calls import Call
 from gpupool.client.connection import Connection
 from gpupool.client.deadlock import wait_on
+from gpupool.client.latch import Latch
 from gpupool.client.maps import Map
 from gpupool.client.outcomes import Outcome, resolve
 from gpupool.client.work import Work
@@ -19,12 +20,16 @@ T = TypeVar("T")
 Callback = Callable[[Any], object] | None
 
 
-def _progress_bar(total: int | None, wanted: bool) -> Any:
+def _progress_bar(source: Map, wanted: bool) -> Any:
     if not wanted:
         return None
-    from tqdm.auto import tqdm
+    try:
+        from tqdm.auto import tqdm
 
-    return tqdm(total=total)
+        return tqdm(total=source.total)
+    except BaseException:
+        source.stop()
+        raise
 
 
 class Gatherer:
@@ -33,7 +38,7 @@ class Gatherer:
     def __init__(self, source: Map, return_exceptions: bool, progress: bool) -> None:
         self._source = source
         self._return_exceptions = return_exceptions
-        self._bar = _progress_bar(source.total, progress)
+        self._bar = _progress_bar(source, progress)
         self._batches: dict[int, list[Any]] = {}
         self._first_error: tuple[int, BaseException] | None = None
 
@@ -93,11 +98,11 @@ class AsyncResult(Generic[T]):
     def __init__(self, connection: Connection, callback: Callback, error_callback: Callback) -> None:
         self._connection = connection
         self._callbacks = [(callback, error_callback)] if callback or error_callback else []
-        self._ended = threading.Event()
-        self._ready = threading.Event() if self._callbacks else self._ended
+        self._ended = Latch()
+        self._ready = Latch() if self._callbacks else self._ended
 
     def ready(self) -> bool:
-        return self._ready.is_set()
+        return self._ready.is_set
 
     def successful(self) -> bool:
         if not self.ready():
@@ -167,7 +172,7 @@ class MapResult(AsyncResult[list[T]]):
         gatherer = Gatherer(source, return_exceptions=False, progress=False)
 
         def advance() -> None:
-            if not self._ended.is_set():
+            if not self._ended.is_set:
                 try:
                     ending = gatherer.advance()
                 except BaseException as error:
@@ -198,7 +203,7 @@ class IMapIterator(Generic[T]):
         self._return_exceptions = return_exceptions
         self._outcomes: deque[Outcome] = deque()
         self._lock = threading.Lock()
-        self._bar = _progress_bar(source.total, progress)
+        self._bar = _progress_bar(source, progress)
         threading.Thread(target=source.feed_to_the_end, name="gpupool-imap", daemon=True).start()
 
     def __iter__(self) -> "IMapIterator[T]":

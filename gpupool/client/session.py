@@ -13,8 +13,8 @@ from gpupool.wire.description import SessionBase, Signature
 from gpupool.wire.local import local_imap
 from gpupool.wire.messages import Spread
 from gpupool.wire.options import RunOptions, SessionOptions
-from gpupool.wire.pickling import is_from_onnxruntime
 from gpupool.wire.recipes import Recipe
+from gpupool.wire.reducers import is_from_onnxruntime
 
 ModelSource = str | os.PathLike[str] | bytes
 Feed = Mapping[str, Any]

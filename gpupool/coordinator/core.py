@@ -109,6 +109,8 @@ class Core:
             case m.Cancel():
                 if message.call in caller.calls:
                     self.scheduler.cancel(caller.calls[message.call])
+                else:
+                    self.outbox.append(Send(caller.peer, m.NoSuchCall(message.call)))
                 if message.request is not None:
                     self.outbox.append(Request(caller.peer, message.request).answer())
             case m.Waiting() if message.worker in self.workers:
@@ -181,6 +183,8 @@ class Core:
             resident.unloaders.append(asker)
             self.supervisor.revive()
         else:
+            if resident is not None:  # its loader was interrupted
+                self._residents.let_go(resident, asker.peer)
             self.outbox.append(asker.answer())
 
     # Workers
@@ -197,6 +201,8 @@ class Core:
             self._note_sources(worker, message)
         elif isinstance(message, m.Built):
             self.supervisor.built(worker, message, now)
+            if message.broke_device and worker.stage is not Stage.STOPPING:
+                self.supervisor.kill(worker, now, "a factory broke its GPU context")
         elif isinstance(message, m.Dropped):
             self.supervisor.dropped(worker, message.resident)
         else:

@@ -29,6 +29,7 @@ class Resident:
     # By generation. An entry also shows that one worker has built it, and so has filled any cache on disk.
     descriptions: dict[int, bytes] = field(default_factory=dict)
     seats: set[int] = field(default_factory=set)  # where it has been built
+    needs: set[int] = field(default_factory=set)
     unloading: bool = False  # refuses new calls
     dropping: bool = False  # its last call has ended
     unloaders: list[Request] = field(default_factory=list)
@@ -50,10 +51,17 @@ class Residents:
 
     def caller_left(self, peer: int) -> None:
         for resident in self.all.values():
-            resident.holders.discard(peer)
-            resident.loaders = [loader for loader in resident.loaders if loader.peer != peer]
-            if not resident.is_loaded and not resident.loaders:
-                resident.unloading = resident.dropping = True
+            self.let_go(resident, peer)
+
+    def let_go(self, resident: Resident, peer: int) -> None:
+        resident.holders.discard(peer)
+        resident.loaders = [loader for loader in resident.loaders if loader.peer != peer]
+        if not resident.is_loaded and not resident.loaders:
+            resident.unloading = resident.dropping = True
+
+    def _is_needed(self, resident: Resident) -> bool:
+        """A new worker could not build the others without it."""
+        return any(resident.key in other.needs for other in self.all.values())
 
     def release_unheld(self) -> None:
         for resident in self.all.values():
@@ -94,7 +102,11 @@ class Residents:
             if resident.dropping:
                 if not any(resident.key in w.built or w.chore == resident.key for w in self._workers.values()):
                     del self.all[resident.key]
+                    changed = True
                     self._outbox += [Discard(resident.key), *(each.answer() for each in resident.unloaders)]
+            elif resident.unloading and self._is_needed(resident):
+                self._outbox += [each.answer() for each in resident.unloaders]
+                resident.unloaders.clear()
             elif resident.unloading:
                 resident.dropping = resident.key not in used
                 changed |= resident.dropping
@@ -112,4 +124,4 @@ class Residents:
 
     @property
     def are_changing(self) -> bool:
-        return any(resident.loaders or resident.unloading for resident in self.all.values())
+        return any(r.loaders or (r.unloading and not self._is_needed(r)) for r in self.all.values())

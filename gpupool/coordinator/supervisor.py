@@ -74,6 +74,7 @@ class Supervisor:
             self._start_failed(worker, f"raised {report.failure.message}", report.failure.cause, now)
         else:
             worker.built.add(resident.key)
+            resident.needs |= report.needs - {resident.key}
             resident.seats.add(worker.index)
             kept = {self.generation: resident.descriptions.get(self.generation, b"")}
             resident.descriptions = {g: text for g, text in kept.items() if text}

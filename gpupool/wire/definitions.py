@@ -10,16 +10,21 @@ This is the caller's side; gpupool.worker.namespace is the other.
 import hashlib
 import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from gpupool.wire import classes
-from gpupool.wire.pickling import MAIN_NAMES, Pickled, Pickler
+from gpupool.wire.pickling import MAIN_NAMES, Pickled, Pickler, find
+from gpupool.wire.reducers import imported_as
+
+_WITHOUT_IDENTITY = {type(None), bool, int, float, complex, str, bytes, tuple, frozenset}
 
 
 class Definition(NamedTuple):
     digest: bytes
+    lineage: tuple[int, int]  # the same for every state of one object
     pickled: Pickled
     references: list[bytes]
 
@@ -39,6 +44,8 @@ class Defined:
     """A definition as a worker has unpickled it."""
 
     value: Any
+    lineage: tuple[int, int]
+    pristine: Any  # what it held when it arrived
     needs: list["Defined"]  # held, so that they are still the same objects when they are sent again
     residents: set[int]  # those that it holds on to
     source: Pickled | None  # kept for a class, which is changed in place when versions alternate
@@ -54,15 +61,15 @@ class Definitions:
         # Results name these by id alone, so whoever will unpickle the results holds on to this list.
         self.classes: list[type] = []
         self._digests: dict[int, tuple[bytes, object]] = {}  # by id; the object keeps its id its own
-        self._in_progress: set[int] = set()
+        self._groups: list[list[object]] = []  # the definitions in progress, outermost first
         self._unbound: dict[str, object] = {}
         self._bound: set[str] = set()
-        self._global_ids: set[int] | None = None
+        self._global_names: dict[int, str] = {}
         self._unsent = Prelude([], {}, [], None)
 
     def pickle(self, value: object) -> Pickled:
         try:
-            pickled = _CallerPickler(self, in_definition=False).pickle(value)
+            pickled = _CallerPickler(self).pickle(value)
             while self._unbound:
                 self._bind(*self._unbound.popitem())
         except BaseException:
@@ -89,32 +96,66 @@ class Definitions:
         self._unsent.imports.extend(module.__name__ for module in modules)
 
     def is_global(self, value: object) -> bool:
-        if self._global_ids is None:
-            self._global_ids = set(map(id, list(main_namespace().values())))
-        return id(value) in self._global_ids
+        if not self._global_names:
+            self._global_names = {id(each): name for name, each in reversed(list(main_namespace().items()))}
+        return id(value) in self._global_names
 
     def is_defined(self, value: object) -> bool:
         return id(value) in self._digests
 
     def is_in_progress(self, value: object) -> bool:
-        return id(value) in self._in_progress
+        return any(member is value for group in self._groups for member in group)
 
     def define(self, value: object) -> bytes:
         if id(value) in self._digests:
-            return self._digests[id(value)][0]
-        self._in_progress.add(id(value))
-        pickler = _CallerPickler(self, in_definition=True)
+            pass
+        elif self.is_global(value) and (source := imported_as(self._global_names[id(value)], value)):
+            self._add(value, Pickler().pickle(_Reduced(find, source)), [])
+        else:
+            group = [value]
+            pickled, references = self._pickle_group(group)
+            if len(group) == 1:
+                self._add(value, pickled, references)
+            else:
+                whole = self._add(group, pickled, references)
+                for position, member in enumerate(group):
+                    self._add(member, Pickler().pickle(_Reduced(_member, (whole, position))), [whole])
+        return self._digests[id(value)][0]
+
+    def join_cycle(self, value: object) -> None:
+        """Globals that refer to each other must be one definition, or each would get a copy of the other."""
+        depth = next(n for n, group in enumerate(self._groups) if any(member is value for member in group))
+        members = [member for group in self._groups[depth:] for member in group]
+        if depth < len(self._groups) - 1 and not any(isinstance(each, type | FunctionType) for each in members):
+            self._groups[depth][:] = members
+            raise _GroupGrew(self._groups[depth])
+
+    def _pickle_group(self, group: list[object]) -> tuple[Pickled, list[bytes]]:
+        self._groups.append(group)
         try:
-            pickled = pickler.pickle(value)
+            while True:
+                pickler = _DefinitionPickler(self)
+                try:
+                    return pickler.pickle(group if len(group) > 1 else group[0]), pickler.references
+                except _GroupGrew as grown:
+                    if grown.args[0] is not group:
+                        raise
+        except Exception as error:
+            if isinstance(group[0], type | FunctionType):
+                error.add_note(f"gpupool was sending {group[0].__qualname__}, which is defined in the script.")
+            raise
         finally:
-            self._in_progress.remove(id(value))
+            self._groups.pop()
+
+    def _add(self, value: object, pickled: Pickled, references: list[bytes]) -> bytes:
         # The id keeps equal objects apart, and makes `cache = {}`, run again, a new definition.
-        hasher = hashlib.sha256(f"{classes.origin}:{id(value)}:".encode() + pickled.stream)
+        lineage = classes.origin, id(value)
+        hasher = hashlib.sha256(f"{lineage}".encode() + pickled.stream)
         for buffer in pickled.buffers:
             hasher.update(buffer.raw())
         digest = hasher.digest()[:16]
         self._digests[id(value)] = digest, value
-        self._unsent.definitions.append(Definition(digest, pickled, pickler.references))
+        self._unsent.definitions.append(Definition(digest, lineage, pickled, references))
         if isinstance(value, type):
             self.classes.append(value)
         return digest
@@ -127,29 +168,19 @@ class Definitions:
             raise
 
 
+class _GroupGrew(BaseException):
+    """Starts a definition again, with more members."""
+
+
 class _CallerPickler(Pickler):
-    def __init__(self, definitions: Definitions, in_definition: bool) -> None:
+    def __init__(self, definitions: Definitions) -> None:
         super().__init__()
         self._definitions = definitions
-        self._in_definition = in_definition
         self.references: list[bytes] = []
 
     def _refer_to(self, value: object) -> tuple[Any, ...]:
         self.references.append(self._definitions.define(value))
         return _defined_value, (self.references[-1],)
-
-    def reducer_override(self, value: Any) -> Any:
-        # A default such as `x=MISSING` must stay the very object that the global is. Arguments are copies.
-        if (
-            self._in_definition
-            and not isinstance(value, type | FunctionType | ModuleType)
-            and self._definitions.is_global(value)
-            and not self._definitions.is_in_progress(value)
-        ):
-            return self._refer_to(value)
-        if type(value) is _MainNamespace:
-            return main_namespace, ()
-        return super().reducer_override(value)
 
     def reduce_class(self, cls: type) -> Any:
         definitions = self._definitions
@@ -182,11 +213,32 @@ class _CallerPickler(Pickler):
         # These follow what the caller happens to have imported, so they stay out of the digest.
         definitions.want_imports(slots["_cloudpickle_submodules"])
         slots.update(__globals__={}, _cloudpickle_submodules=[])
-        return make_function, (code, _MainNamespace(), *arguments), *reduced[2:]
+        return make_function, (code, _Reduced(main_namespace, ()), *arguments), *reduced[2:]
 
 
-class _MainNamespace:
-    """Pickles as the namespace of the recipient's `__main__`."""
+class _DefinitionPickler(_CallerPickler):
+    """Inside a definition, an object that is also a global stays that very object. Arguments are copies."""
+
+    def persistent_id(self, value: Any) -> Any:
+        # Unlike `reducer_override`, this is asked about dicts and lists too.
+        if type(value) in _WITHOUT_IDENTITY or not self._definitions.is_global(value):
+            return None
+        if isinstance(value, type | FunctionType | ModuleType):
+            return None
+        if self._definitions.is_in_progress(value):
+            self._definitions.join_cycle(value)
+            return None
+        return self._refer_to(value)
+
+
+class _Reduced:
+    """Unpickles as `function(*arguments)`."""
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
 
 
 def main_namespace() -> dict[str, Any]:
@@ -195,3 +247,7 @@ def main_namespace() -> dict[str, Any]:
 
 def _defined_value(digest: bytes) -> Any:
     return defined[digest].value
+
+
+def _member(group: bytes, position: int) -> Any:
+    return defined[group].value[position]

@@ -1,5 +1,8 @@
 """The read-only forms in which a resident's attributes reach a caller."""
 
+import sys
+from enum import Enum
+from functools import reduce
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -44,6 +47,23 @@ class ReadOnlyArray:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _lock, (self._array,)
+
+
+class EnumMember:
+    """Unpickles as the member where its module has been imported, and elsewhere as its value."""
+
+    def __init__(self, member: Enum, value: object) -> None:
+        self._parts = type(member).__module__, type(member).__qualname__, value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _member, self._parts
+
+
+def _member(module: str, name: str, value: object) -> object:
+    try:
+        return reduce(getattr, name.split("."), sys.modules[module])(value)  # type: ignore[operator]
+    except (KeyError, AttributeError):
+        return value
 
 
 def _lock(array: NDArray[Any]) -> NDArray[Any]:

@@ -327,6 +327,12 @@ class Failed(Record):
     failure: Failure
 
 
+class NoSuchCall(Record):
+    """Answers the `Cancel` of a call that has ended, or never arrived."""
+
+    call: int
+
+
 class Answer(Record):
     request: int
     value: bytes = b""
@@ -350,7 +356,7 @@ class Goodbye(Record):
     """Follows the last reply of a pool that was closed."""
 
 
-ToCaller = Hello | Reply | Failed | Answer | Event | Reloaded | Unmap | Goodbye
+ToCaller = Hello | Reply | Failed | NoSuchCall | Answer | Event | Reloaded | Unmap | Goodbye
 
 
 # --- Between the coordinator and a worker
@@ -411,6 +417,8 @@ class Built(Record):
     resident: int
     description: bytes = b""
     failure: Failure | None = None
+    needs: set[int] = set()  # the residents that it was built from
+    broke_device: bool = False
 
 
 class Dropped(Record):

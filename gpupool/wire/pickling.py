@@ -10,7 +10,7 @@ import io
 import marshal
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -19,15 +19,13 @@ import numpy as np
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 from numpy.typing import NDArray
 
-from gpupool.wire import classes
+from gpupool.wire import classes, reducers
 from gpupool.wire.allowance import require_memory
 
 # Larger values go through shared memory. benchmarks/crossover.py measures where that starts to pay.
 INLINE_LIMIT = 8 << 10
 
 MAIN_NAMES = ("__main__", "__mp_main__")  # the second is a script's name in a child that multiprocessing spawned
-
-_CachedFunction = type(functools.cache(id))
 
 
 class Pickled(NamedTuple):
@@ -59,17 +57,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value, 2),)
         if issubclass(kind, type):
             return self.reduce_class(value)
-        if kind is _CachedFunction and value.__module__ in MAIN_NAMES:
-            return _cache_again, (value.__wrapped__, value.cache_parameters())
-        if is_from_onnxruntime(kind):
-            return _reduce_onnxruntime_object(value)
-        return NotImplemented
+        if kind is reducers.CachedFunction and value.__module__ in MAIN_NAMES:
+            return reducers.reduce_cached(value)
+        return reducers.reduce_special(value)
 
     def reduce_function(self, function: FunctionType) -> Any:
         if function in _OWN_HELPERS:
             return NotImplemented
         if function.__module__ in MAIN_NAMES:
-            return self._dynamic_function_reduce(function)
+            return reducers.reduce_dispatcher(function) or self._dynamic_function_reduce(function)
         reduced = super().reducer_override(function)
         return _reduce_by_name(function) if reduced is NotImplemented else reduced
 
@@ -87,6 +83,10 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         return find(module, name)
 
+    def persistent_load(self, reference: Any) -> Any:
+        function, arguments = reference
+        return function(*arguments)
+
 
 def unpickle(pickled: Pickled) -> Any:
     return _Unpickler(io.BytesIO(pickled.stream), buffers=pickled.buffers).load()
@@ -99,10 +99,6 @@ def find(module: str, name: str) -> Any:
     except (KeyError, AttributeError):
         pass
     return functools.reduce(getattr, name.split("."), importlib.import_module(module))
-
-
-def is_from_onnxruntime(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] == "onnxruntime"
 
 
 def has_simple_dtype(array: NDArray[Any]) -> bool:
@@ -134,27 +130,6 @@ def _rebuild_array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) 
     # Pickle wraps our copy in a read-only view when the original was read-only.
     memory: Any = buffer.obj if type(buffer) is memoryview else buffer
     return np.ndarray(shape, dtype, memory, order=order)
-
-
-def _cache_again(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
-def _reduce_onnxruntime_object(value: Any) -> Any:
-    name = type(value).__name__
-    if name == "OrtValue":
-        return np.asarray, (value.numpy(),)
-    if name == "InferenceSession":
-        raise TypeError(
-            "an onnxruntime.InferenceSession cannot be sent to another process. Build it in the workers "
-            "with `model = pool.session(path)`, and use that handle wherever you used the session."
-        )
-    if name in ("SessionOptions", "RunOptions"):
-        raise TypeError(
-            f"onnxruntime.{name} cannot be sent to another process. Use gpupool.{name}, which has the "
-            "same attributes and methods."
-        )
-    return NotImplemented
 
 
 _OWN_HELPERS: set[object] = {find, _rebuild_array}

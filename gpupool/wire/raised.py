@@ -9,7 +9,8 @@ from msgspec import msgpack
 
 from gpupool.wire import errors
 from gpupool.wire.messages import Failure, pack
-from gpupool.wire.pickling import MAIN_NAMES, Pickled, Pickler, is_from_onnxruntime, unpickle
+from gpupool.wire.pickling import MAIN_NAMES, Pickled, Pickler, unpickle
+from gpupool.wire.reducers import is_from_onnxruntime
 
 _GPU_LIBRARIES = ("onnxruntime", "torch", "cupy")
 _FAILURES: dict[str, type[Exception]] = {

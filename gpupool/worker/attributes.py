@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from gpupool.wire.frozen import FrozenDict, FrozenList, MethodMarker, ReadOnlyArray, ReadOnlyRecord
+from gpupool.wire.frozen import EnumMember, FrozenDict, FrozenList, MethodMarker, ReadOnlyArray, ReadOnlyRecord
 
 _ATOMS = (
-    type(None), str, bytes, range, numbers.Number, enum.Enum, pathlib.PurePath, np.generic, np.dtype,
+    type(None), str, bytes, range, numbers.Number, pathlib.PurePath, np.generic, np.dtype,
     datetime.date, datetime.time, datetime.timedelta,
 )  # fmt: skip
 
@@ -36,6 +36,8 @@ def read_attribute(resident: object, name: str) -> Any:
 
 
 def _freeze(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return EnumMember(value, _freeze(value.value))
     if isinstance(value, _ATOMS):
         return value
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:

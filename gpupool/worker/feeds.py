@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpupool.wire.pickling import is_from_onnxruntime
+from gpupool.wire.reducers import is_from_onnxruntime
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 

@@ -15,7 +15,7 @@ from gpupool.wire.context import WorkerContext
 from gpupool.wire.journal import open_journal
 from gpupool.wire.raised import failure_from
 from gpupool.wire.segment import TRIM_INTERVAL, SegmentWriter
-from gpupool.worker.health import Health
+from gpupool.worker.health import Health, broke_device
 from gpupool.worker.namespace import Namespace
 from gpupool.worker.residents import Residents
 from gpupool.worker.runner import Runner
@@ -82,9 +82,9 @@ class WorkerLoop:
 
     def _build(self, resident: int, token: str | None) -> m.Built:
         try:
-            return m.Built(resident, m.pack(self._residents.build(resident, token)))
+            return self._residents.build(resident, token)
         except BaseException as error:
-            return m.Built(resident, failure=failure_from("startup", error))
+            return m.Built(resident, failure=failure_from("startup", error), broke_device=broke_device(error))
         finally:
             _flush_output()
 

@@ -1,5 +1,6 @@
 """The worker's entry point: ties the process to its pool, and then serves."""
 
+import atexit
 import faulthandler
 import fcntl
 import os
@@ -41,8 +42,11 @@ def main() -> None:
 
     from gpupool.worker.loop import WorkerLoop
 
-    multiprocessing.current_process().authkey = setup.inheritance.authkey
+    process = multiprocessing.current_process()
+    process.authkey, process.name = setup.inheritance.authkey, f"GpuPoolWorker-{setup.index + 1}"
+    process._identity = (setup.index + 1,)  # private, but programs written for multiprocessing read it
     WorkerLoop(setup, context.worker, sources).serve()
+    atexit._run_exitfuncs()  # now, as the interpreter would first wait for any thread that a task has left
 
 
 def _tether(fd: int) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from gpupool.wire.context import WorkerContext
 from gpupool.wire.definitions import Defined, Prelude, defined, main_namespace
 from gpupool.wire.pickling import unpickle
+from gpupool.worker import changes
 
 _ABSENT = object()
 
@@ -21,6 +22,7 @@ class Scope:
     def __init__(self) -> None:
         self.definitions: list[Defined] = []
         self.bindings: dict[str, Defined] = {}
+        self.residents: set[int] = set()  # those that a recipe refers to
 
 
 class Namespace:
@@ -33,7 +35,7 @@ class Namespace:
     def extend(self, scope: Scope, prelude: Prelude) -> None:
         for module in prelude.imports:
             importlib.import_module(module)
-        for digest, pickled, references in prelude.definitions:
+        for digest, lineage, pickled, references in prelude.definitions:
             definition = defined.get(digest)
             if definition is None:
                 self._worker.resolved.clear()
@@ -41,7 +43,9 @@ class Namespace:
                 source = pickled if isinstance(value, type) else None
                 needs = [defined[reference] for reference in references]
                 residents = self._worker.resolved.union(*(need.residents for need in needs))
-                definition = defined[digest] = Defined(value, needs, residents, source)
+                definition = defined[digest] = Defined(
+                    value, lineage, changes.snapshot(value), needs, residents, source
+                )
                 if source is not None:
                     self._class_versions[value] = weakref.ref(definition)
             scope.definitions.append(definition)
@@ -54,6 +58,10 @@ class Namespace:
                 self._class_versions[definition.value] = weakref.ref(definition)
         for name, definition in scope.bindings.items():
             if not self._is_assigned(name):
+                old = self._bound.get(name, definition)
+                is_newer = old is not definition and old.lineage == definition.lineage
+                if is_newer and changes.carry_over(old.value, old.pristine, definition.value) is old.value:
+                    definition = old
                 self._globals[name] = definition.value
                 self._bound[name] = definition
 

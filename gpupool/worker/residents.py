@@ -10,6 +10,7 @@ from typing import Any
 from gpupool.wire import door
 from gpupool.wire.context import WorkerContext
 from gpupool.wire.description import Description
+from gpupool.wire.messages import Built, pack
 from gpupool.wire.pickling import Pickled, unpickle
 from gpupool.wire.recipes import read_recipe
 from gpupool.worker.namespace import Namespace, Scope
@@ -27,13 +28,13 @@ class Residents:
         self._shared: dict[str, tuple[object, Scope]] = {}
         worker.shared_resident = lambda token, recipe: self._make(token, recipe)[0]
 
-    def build(self, key: int, token: str | None) -> Description:
+    def build(self, key: int, token: str | None) -> Built:
         resident, scope = self._make(token, read_recipe(door.fetch(self._worker.address, self._worker.peer, key)))
         description = _describe(resident)
         self._worker.residents[key], self._scopes[key] = resident, scope
         if token is not None:
             self._worker.tokens[token] = key
-        return description
+        return Built(key, pack(description), needs=scope.residents)
 
     def drop(self, key: int) -> None:
         del self._worker.residents[key], self._scopes[key]
@@ -56,7 +57,9 @@ class Residents:
             prelude, scope = unpickle(pickled), Scope()
             self._namespace.extend(scope, prelude)
             self._namespace.enter(scope)
+            self._worker.resolved.clear()
             recipe = unpickle(prelude.function)
+            scope.residents = self._worker.resolved.union(*(each.residents for each in scope.definitions))
             recipe.resolve_factory()
         if token not in self._shared:  # importing the factory's module may have built it
             with self._sources.building([*recipe.args, *recipe.kwargs.values()]) if self._sources else nullcontext():

@@ -135,6 +135,8 @@ class Runner:
             resident = None if target.resident is None else self._residents.enter(target.resident)
             self._namespace.enter(task.scope)
         except BaseException as error:
+            if broke_device(error):
+                raise _DeviceBroken(error) from None
             task.error = pack_exception(error, run.origin)
             return None, False
         if target.resident is None:

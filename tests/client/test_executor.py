@@ -1,5 +1,6 @@
 import concurrent.futures
 import os
+import signal
 from concurrent.futures.process import BrokenProcessPool
 
 import pytest
@@ -38,6 +39,20 @@ def test_map_times_out_and_shutdown_cancels(tmp_path):
     assert running.result() == 1 and all(future.cancelled() for future in waiting)
     with pytest.raises(concurrent.futures.CancelledError):
         next(results)
+
+
+@pytest.mark.parametrize("ending", ["with executor: pass", "with executor: future.result()", "future.result()"])
+def test_ctrl_c_does_not_wait_for_running_calls(scripts, ending):
+    source = f"""
+        import time, gpupool
+        executor = gpupool.Executor(1, devices="cpu")
+        future = executor.submit(lambda: time.sleep(0.3) or print("running") or time.sleep(100))
+        {ending}
+        """
+    process = scripts.start(source)
+    process.stdout.readline()
+    process.send_signal(signal.SIGINT)
+    assert process.communicate(timeout=5)[1].endswith("KeyboardInterrupt\n")
 
 
 def test_pending_work_finishes_at_exit(scripts):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpupool
-from tests.support.processes import Gate, note, notes
+from tests.support.processes import Gate, note, notes, wait_until
 
 
 @dataclasses.dataclass
@@ -138,6 +138,17 @@ def test_unload_frees_a_resident_that_tasks_have_used_as_a_global(scripts):
             print(log.read_text().split()[-1])
         """
     assert scripts.run(source) == ["4 2", "freed"]
+
+
+def test_a_resident_that_another_was_built_from_stays_until_that_one_goes(tmp_path):
+    with gpupool.Pool(1, devices="cpu") as pool:
+        inner = pool.load(Model, log=tmp_path / "log")
+        outer = pool.load(lambda model: lambda x: model(x), inner)
+        pool.unload(inner)
+        pool.submit(os._exit, 1).exception()
+        assert outer(1) == 2
+        pool.unload(outer)
+        wait_until(lambda: notes(tmp_path / "log")[-1] == "freed")
 
 
 def test_each_load_builds_once_in_every_worker(pool, tmp_path):

@@ -7,6 +7,7 @@ import multiprocessing.pool
 import os
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -128,6 +129,44 @@ def test_what_cannot_be_pickled_fails_its_own_call(pool):
     with pytest.raises(NotImplementedError, match="pool objects cannot"):
         pool.apply(id, [pool])
     assert pool.apply(abs, [-1]) == 1
+
+
+def test_multiprocessings_inherited_objects_are_refused_with_the_fix(pool):
+    first, second = multiprocessing.Pipe()
+    with first, second:
+        for value in (first, multiprocessing.get_context("fork").Lock()):
+            with pytest.raises(TypeError, match=r"multiprocessing\.Manager\(\)"):
+                pool.apply(id, [value])
+
+
+def test_results_are_released_while_more_keep_coming():
+    with gpupool.Pool(1, devices="cpu") as pool:
+        futures, most = [pool.submit(lambda: time.sleep(0.003) or np.ones(500_000, "u1")) for _ in range(400)], 0
+        while futures:
+            futures.pop(0).result()
+            most = max(most, shared_bytes(pool))
+        assert most < 100_000_000
+
+
+def test_interrupts_at_any_moment_leave_the_pool_usable(scripts):
+    source = """
+        import random, signal, gpupool
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        pool = gpupool.Pool(2, devices="cpu", max_pending=50)
+        for attempt in range(150):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.01))
+                for _ in range(5000):
+                    pool.map(abs, range(1000)) if attempt % 2 else pool.apply(abs, [1])
+            except KeyboardInterrupt:
+                pass
+        print(pool.map(abs, [-1]), len(pool._link.connection()._singles) < 3)
+        pool.close()
+        pool.join()
+        """
+    out, _ = scripts.start(source).communicate(timeout=100)
+    assert out == "[1] True\n"
 
 
 class FailsToLoad:

@@ -101,6 +101,61 @@ def test_what_an_initializer_sets_stays_over_two_maps(scripts):
     assert in_pool(scripts, definitions, body, "1, start, [7]") == ["7 7 7 7 7 0", "7 7 7 7 7 1 None {}"]
 
 
+def test_what_an_initializer_stores_inside_a_global_survives_the_callers_changes(scripts):
+    definitions = """
+        import argparse
+        args = argparse.Namespace(model=None, epoch=0, nested={"model": None, "rate": 1})
+        registry, loaded = {}, []
+        holder = argparse.Namespace(registry=registry)
+        parent, child = argparse.Namespace(model=None), argparse.Namespace()
+        parent.child, child.parent = child, parent
+        def start():
+            args.model = args.nested["model"] = registry["model"] = parent.model = 7
+            loaded.append(7)
+        def read():
+            models = args.model, args.nested["model"], holder.registry["model"], child.parent.model, loaded[0]
+            return set(models), args.epoch, args.nested["rate"], parent.child is child
+        """
+    body = """
+        print(pool.apply(read))
+        nested = args.nested
+        args.epoch, nested["rate"] = 1, 2
+        loaded.append(0)
+        print(pool.apply(read))
+        """
+    assert in_pool(scripts, definitions, body, "1, start") == ["({7}, 0, 1, True)", "({7}, 1, 2, True)"]
+
+
+def test_names_imported_from_a_module_are_the_workers_own(scripts):
+    scripts.write("marks.py", "MISSING = object()\ndef is_missing(x): return x is MISSING")
+    definitions = """
+        from os import environ as env
+        from random import random, seed
+        from numpy.random import rand
+        from marks import MISSING, is_missing
+        import random as module, numpy
+        def draw():
+            seed(1), numpy.random.seed(1)
+            return random(), rand(), env["WHOSE"], is_missing(MISSING)
+        """
+    body = "print(pool.apply(draw) == (module.Random(1).random(), numpy.random.RandomState(1).rand(), 'mine', True))"
+    assert in_pool(scripts, definitions, body, "1, env={'WHOSE': 'mine'}") == ["True"]
+
+
+def test_cached_properties_and_single_dispatch(scripts):
+    definitions = """
+        import functools
+        class Box:
+            @functools.cached_property
+            def size(self): return 3
+        @functools.singledispatch
+        def size(value): return 0
+        @size.register
+        def _(value: Box): return value.size
+        """
+    assert in_pool(scripts, definitions, "print(pool.map(size, [Box(), 1]))") == ["[3, 0]"]
+
+
 def test_a_task_keeps_what_it_assigns(scripts):
     definitions = """
         calls = 0

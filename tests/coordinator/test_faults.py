@@ -177,6 +177,17 @@ def test_the_driver_is_asked_when_the_error_does_not_say(driver, tmp_path):
     assert len(set(notes(tmp_path / "log"))) == 2
 
 
+def test_a_factory_that_breaks_the_device_costs_its_worker():
+    def break_device():
+        raise RuntimeError("CUDA failure 700")
+
+    with gpupool.Pool(1, devices="cpu") as pool:
+        before = pool.apply(os.getpid)
+        with pytest.raises(StartupError, match="700"):
+            pool.load(break_device)
+        assert pool.apply(os.getpid) != before
+
+
 def test_another_pools_device_error_replaces_nothing_here():
     def break_device():
         raise RuntimeError("CUDA failure 700")
