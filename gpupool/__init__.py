@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from gpupool.client.session import InferenceSession as InferenceSession
     from gpupool.client.shared import preload as preload
     from gpupool.client.shared import shared as shared
+    from gpupool.wire.batching import Batching as Batching
+    from gpupool.wire.batching import batched as batched
     from gpupool.wire.context import current_worker as current_worker
     from gpupool.wire.errors import GpuPoolError as GpuPoolError
     from gpupool.wire.errors import Overloaded as Overloaded
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from gpupool.wire.options import GraphOptimizationLevel as GraphOptimizationLevel
     from gpupool.wire.options import RunOptions as RunOptions
     from gpupool.wire.options import SessionOptions as SessionOptions
+    from gpupool.wire.tensor import DeviceTensor as DeviceTensor
 else:
     # Names load on first use: the coordinator imports this package too, and must stay free of NumPy.
     _EXPORTS = {
@@ -37,6 +40,8 @@ else:
         "client.shared": "preload shared",
         "client.pool": "Pool",
         "client.session": "InferenceSession",
+        "wire.batching": "Batching batched",
+        "wire.tensor": "DeviceTensor",
         "wire.context": "current_worker",
         "wire.errors": "GpuPoolError Overloaded PoolBroken RemoteError StartupError TaskTimeout WorkerLost",
         "wire.options": "ExecutionMode ExecutionOrder GraphOptimizationLevel RunOptions SessionOptions",

@@ -1,14 +1,15 @@
 # Sourced by the other scripts, from the repository's root.
 
-# make_environment FOLDER EXTRAS: creates a virtual environment, or brings it up to date, and activates it.
+# make_environment FOLDER EXTRAS [PACKAGE...]: creates a virtual environment, or brings it up to date, and activates it.
 make_environment() {
     local folder=$1 extras=$2 wanted
-    wanted="$PWD $extras $(cksum < setup.cfg)"
+    shift 2
+    wanted="$PWD $extras $* $(cksum < setup.cfg)"
     if [[ $(cat "$folder/installed" 2>/dev/null) != "$wanted" ]]; then
         echo "Setting up $folder with gpupool[$extras]" >&2
         # Cleared, as the CPU and GPU wheels of ONNX Runtime break each other.
         "$(find_python)" -m venv --clear "$folder"
-        "$folder/bin/python" -m pip install --quiet --editable ".[$extras]"
+        "$folder/bin/python" -m pip install --quiet --editable ".[$extras]" "$@"
         echo "$wanted" > "$folder/installed"
     fi
     export VIRTUAL_ENV="$PWD/$folder" PATH="$PWD/$folder/bin:$PATH" ORT_DISABLE_TELEMETRY=1

@@ -9,11 +9,16 @@ import pytest
 
 import gpupool
 from tests.support.driver import StandInDriver, compile_driver
-from tests.support.processes import Scripts, descriptors, is_alive, wait_until
+from tests.support.processes import ROOT, Scripts, descriptors, is_alive, wait_until
 from tests.support.servers import Servers
 
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[hypothesis.Phase.generate],
+    suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
 
@@ -74,3 +79,17 @@ def servers(scripts):
     servers = Servers(scripts)
     yield servers
     servers.end_all()
+
+
+@pytest.fixture(scope="session")
+def webgpu_env():
+    """The variables under which WebGPU runs on a software Vulkan driver, with device memory of its own."""
+    folder = ROOT / ".venv-vulkan"
+    drivers = list(folder.glob("share/vulkan/icd.d/lvp_icd.*.json"))
+    if not drivers:
+        pytest.skip("there is no software Vulkan driver: scripts/install-vulkan installs one")
+    return {
+        "VK_DRIVER_FILES": str(drivers[0]),
+        "LD_LIBRARY_PATH": str(folder / "lib"),
+        "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1",
+    }

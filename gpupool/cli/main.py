@@ -2,10 +2,11 @@
 
 import click
 
+from gpupool.cli.doctor import doctor
 from gpupool.cli.pools import reload, status
 
 
-@click.group(commands=[status, reload])
+@click.group(commands=[doctor, status, reload])
 @click.version_option(package_name="gpupool")
 def main() -> None:
     """A worker pool with spawn-safe GPU initialisation."""

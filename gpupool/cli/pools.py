@@ -93,10 +93,14 @@ def _measure(seconds: float) -> list[Report]:
 
 def _render(report: Report) -> Group:
     kind = "Shared pool" if report["is_shared"] else "Pool"
+    batches = report["batches"]
     counts = ("callers", "queued", "running", "completed", "failed", "restarts")
     lines = {
         "residents": ", ".join(report["residents"]),
         "latency": "  ".join(f"{rank} {seconds * 1000:.1f} ms" for rank, seconds in report["latency"].items()),
+        "batches": batches["count"]
+        and f"{batches['count']:,}, of {batches['mean_rows']:.1f} rows on average and "
+        f"{max(batches['sizes'])} at most; {batches['padding_share']:.0%} padding",
         "lost devices": ", ".join(report["lost_devices"]),
     }
     table = Table("worker", "pid", "device", "state", "busy", "completed", "memory", box=None, pad_edge=False)

@@ -38,8 +38,12 @@ class Call:
         slots: list[int] = []
         assert self._work is not None
         try:
+            if self._work.batcher is not None:
+                spread, item = self._work.batcher.arrange(spread, item)
             encoder = Encoder(self._work, spread)
-            request = encoder.request(self.id, [encoder.item(item, slots)], encoder.preludes(slots))
+            request = encoder.request(
+                self.id, [encoder.item(item, slots)], encoder.preludes(slots), [encoder.trait(item)]
+            )
         except BaseException as error:
             self.connection.segment.free(slots)
             if not isinstance(error, Exception):

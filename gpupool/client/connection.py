@@ -28,7 +28,7 @@ from gpupool.wire.errors import PoolBroken
 from gpupool.wire.raised import exception_for
 from gpupool.wire.segment import TRIM_INTERVAL, SegmentReader, SegmentWriter
 
-_decode = msgspec.msgpack.Decoder(m.ToCaller).decode
+_decode = msgspec.msgpack.Decoder(list[m.ToCaller]).decode
 
 _RELEASE_DELAY = 0.02
 _RELEASE_AT_ONCE = 32 << 20
@@ -257,11 +257,11 @@ class Connection:
         hung_up = False
         while True:
             while sockets.is_readable(self._inbox):
-                message = _decode(self._inbox.recv())
-                if type(message) is m.Goodbye:
-                    self._reason = _CLOSED
-                    return
-                self._handle(message)
+                for message in _decode(self._inbox.recv()):
+                    if type(message) is m.Goodbye:
+                        self._reason = _CLOSED
+                        return
+                    self._handle(message)
             if hung_up:
                 return
             self.segment.trim()

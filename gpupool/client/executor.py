@@ -10,7 +10,8 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 from gpupool.client.maps import Map
 from gpupool.client.pool import Pool
 from gpupool.client.results import IMapIterator
-from gpupool.client.settings import PoolOptions, whole
+from gpupool.client.settings import PoolOptions
+from gpupool.wire.checks import whole
 from gpupool.wire.messages import Spread
 
 P = ParamSpec("P")

@@ -10,7 +10,7 @@ from gpupool.client.handle import Handle, make_handle, remote_method
 from gpupool.client.maps import Map
 from gpupool.client.reference import REMOTE, PinnedReference
 from gpupool.client.results import IMapIterator
-from gpupool.client.settings import seconds, whole
+from gpupool.wire.checks import seconds, whole
 from gpupool.wire.local import local_imap
 from gpupool.wire.messages import ClosePin, OpenPin, Spread
 

@@ -16,13 +16,15 @@ from gpupool.client.chunks import CHUNK_BYTES, ChunkSizer
 from gpupool.client.deadlock import wait_on
 from gpupool.client.latch import Latch
 from gpupool.client.outcomes import Outcome
-from gpupool.client.settings import whole
 from gpupool.client.work import Encoder, Work
+from gpupool.wire.checks import whole
 from gpupool.wire.errors import PoolBroken
-from gpupool.wire.messages import MAX_CHUNK, Cancel, Failure, Spread
+from gpupool.wire.messages import MAX_CHUNK, Cancel, Failure, Spread, Trait
 
 _CHUNKS_PER_WORKER = 3  # running, staged, and on its way
 _ITEMS_PER_WORKER = 16  # read-ahead that lets the others carry on past one slow item
+_BATCHES_AHEAD = 32
+_MOST_SUPPLY = 8192
 _HELD_BYTES = 256 << 20
 _MESSAGE_BYTES = 1 << 20
 _FIXED_CHUNK_BYTES = 64 << 20
@@ -52,6 +54,10 @@ class Map:
         self._workers = workers = connection.pool.processes
         self._most_calls = min(_CHUNKS_PER_WORKER * workers, workers + connection.pool.limits.max_pending)
         self._sizer = ChunkSizer(workers)
+        # Batches are formed from what waits at the coordinator. The more waits, the closer their lengths.
+        self._supply = 0
+        if work.batcher is not None and work.pin is None:
+            self._supply = min(work.batcher.described.limits.max_batch * (_BATCHES_AHEAD + 2 * workers), _MOST_SUPPLY)
         self._is_lazy = is_lazy
         self._keeps_outcomes = True
         self.on_change: Callable[[], object] | None = None  # called on the receiver thread
@@ -61,12 +67,14 @@ class Map:
         self._read = 0
         self._taken = 0
         self._unsent: list[bytes] = []  # the last items read
+        self._unsent_traits: list[Trait | None] = []
         self._unsent_slots: list[int] = []
         self._unsent_bytes = 0
         self._unsent_stored = 0
         self._preludes: list[bytes] = []
         self._prelude_slots: list[int] = []
         self._calls: dict[int, int] = {}  # how many outcomes each still owes
+        self._call_bytes: dict[int, int] = {}
         self._batches: dict[int, tuple[list[Outcome], int]] = {}  # in order of arrival, with their bytes
         self._held_bytes = 0
         self._has_input = True
@@ -115,6 +123,7 @@ class Map:
         payload: bytes | Exception
         try:
             payload, preludes = self._encoder.item(item, slots), self._encoder.preludes(prelude_slots)
+            trait = self._encoder.trait(item)
         except BaseException as error:
             segment.free(slots + prelude_slots)
             if not isinstance(error, Exception):
@@ -131,6 +140,7 @@ class Map:
             else:
                 self._read += 1
                 self._unsent.append(payload)
+                self._unsent_traits.append(trait)
                 self._unsent_bytes += len(payload)
                 if slots:
                     self._unsent_slots += slots
@@ -151,6 +161,8 @@ class Map:
         count = len(self._unsent)
         if count == MAX_CHUNK or self._unsent_bytes >= _MESSAGE_BYTES:
             return True
+        if self._supply:
+            return not self._calls or count >= self._supply // 8 or self._unsent_stored >= CHUNK_BYTES
         if self._chunksize is not None:
             return self._read % self._chunksize == 0 or self._unsent_stored >= _FIXED_CHUNK_BYTES
         remaining = None if self.total is None else self.total - self._read + count
@@ -161,9 +173,14 @@ class Map:
         )
 
     def _has_room(self) -> bool:
+        ahead = self._read - self._taken
+        if self._supply and self._has_input:
+            # It is topped up in large steps, and not by an item at a time as each is taken.
+            limit = self._supply if self._unsent else self._supply * 7 // 8
+            held = self._held_bytes * self._is_lazy + (0 if self._unsent else sum(self._call_bytes.values()))
+            return not ahead or ((ahead if self._is_lazy else sum(self._calls.values())) < limit and held < _HELD_BYTES)
         if not self._has_input or len(self._calls) >= self._most_calls:
             return False
-        ahead = self._read - self._taken
         if not self._is_lazy or (self._unsent and self._chunksize is not None) or not ahead:
             return True
         if self._chunksize is not None:
@@ -176,12 +193,13 @@ class Map:
         if not self._unsent:
             return
         call = self.connection.new_id()
-        request = self._encoder.request(call, self._unsent, self._preludes)
+        request = self._encoder.request(call, self._unsent, self._preludes, self._unsent_traits)
         request.lane, request.first = self._lane, self._read - len(self._unsent)
         request.divisible = self._chunksize is None
         slots = self._unsent_slots
         self._calls[call] = len(self._unsent)
-        self._unsent, self._unsent_slots, self._preludes = [], [], []
+        self._unsent, self._unsent_traits, self._unsent_slots, self._preludes = [], [], [], []
+        self._call_bytes[call] = self._unsent_bytes + self._unsent_stored
         self._unsent_bytes = self._unsent_stored = 0
         with suppress(PoolBroken):  # `abort` follows
             self.connection.submit(request, self, slots)
@@ -197,7 +215,7 @@ class Map:
     def _stop_reading(self, error: Outcome) -> None:
         self.connection.segment.free(self._unsent_slots)
         self._read -= len(self._unsent)
-        self._unsent, self._unsent_slots = [], []
+        self._unsent, self._unsent_traits, self._unsent_slots = [], [], []
         self._has_input, self.end_error = False, error
         self._close_if_done()
         self._notify()
@@ -214,7 +232,7 @@ class Map:
         with self._lock:
             self._calls[call] -= len(outcomes)
             if not self._calls[call]:
-                del self._calls[call]
+                del self._calls[call], self._call_bytes[call]
             if seconds > 0:
                 self._sizer.observe(len(outcomes), seconds, size)
             self._hold(first, outcomes, size)

@@ -14,9 +14,11 @@ from gpupool.client.maps import Map
 from gpupool.client.ownership import OwnedLink
 from gpupool.client.reference import Reference, load
 from gpupool.client.results import ApplyResult, AsyncResult, Callback, Gatherer, IMapIterator, MapResult
-from gpupool.client.session import InferenceSession, ModelSource, session_recipe
+from gpupool.client.session import Feed, InferenceSession, ModelSource, session_recipe
 from gpupool.client.work import Work
 from gpupool.wire import context
+from gpupool.wire.batching import Batching
+from gpupool.wire.checks import whole
 from gpupool.wire.definitions import Definitions
 from gpupool.wire.description import Description
 from gpupool.wire.errors import GpuPoolError
@@ -200,9 +202,15 @@ class Pool:
         sess_options: SessionOptions | None = None,
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        batching: Batching | None = None,
+        warmup: Feed | Iterable[Feed] | None = None,
     ) -> InferenceSession:
-        """Builds an ONNX Runtime session in every worker. A path may be `hf://owner/repo/file`."""
-        recipe = session_recipe(path_or_bytes, sess_options, providers, provider_options)
+        """Builds an ONNX Runtime session in every worker. A path may be `hf://owner/repo/file`.
+
+        Each worker runs the feed or feeds in `warmup` before it takes calls.
+        """
+        recipe = session_recipe(path_or_bytes, sess_options, providers, provider_options, batching, warmup)
         model = recipe.args[0]
         return self._load(InferenceSession, recipe, f"a session of {model if isinstance(model, str) else 'bytes'}")
 
@@ -280,7 +288,7 @@ class Pool:
         callback: Callback,
         error_callback: Callback,
     ) -> AsyncResult[list[T]]:
-        work, chunksize = self._work(function), settings.whole("chunksize", chunksize)
+        work, chunksize = self._work(function), whole("chunksize", chunksize)
         if isinstance(items, list) or not isinstance(items, Sized):
             items = list(items)
         result: MapResult[T] = MapResult(work.connection, callback, error_callback)

@@ -8,6 +8,7 @@ import msgspec
 
 from gpupool.client.connection import Connection
 from gpupool.client.link import Link
+from gpupool.client.traits import Batcher
 from gpupool.client.work import Work
 from gpupool.wire import context
 from gpupool.wire.description import Description
@@ -26,6 +27,7 @@ class Reference:
         self.resident = resident
         self.description = description
         self.classes: list[type] = []  # the recipe's, which results may be instances of
+        self._batchers: dict[str, Batcher] = {}
         self._described_at = 0  # how many reloads its connection had seen
 
     @property
@@ -48,7 +50,12 @@ class Reference:
 
     def work(self, method: str) -> Work:
         connection, resident = self.connect()
-        return Work(connection, self, None, resident, method)
+        work = Work(connection, self, None, resident, method)
+        if (batchable := self.describe().batchable.get(method)) is not None:
+            if method not in self._batchers or self._batchers[method].described is not batchable:
+                self._batchers[method] = Batcher(batchable)
+            work.batcher = self._batchers[method]
+        return work
 
     def describe(self) -> Description:
         """As of the last reload."""

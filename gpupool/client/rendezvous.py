@@ -8,7 +8,9 @@ import errno
 import hashlib
 import os
 import socket
+import subprocess
 import time
+from contextlib import ExitStack
 
 import msgspec
 
@@ -83,35 +85,33 @@ class SharedLink(Link):
             if error.errno != errno.EADDRINUSE:
                 raise
             return join(door.connect(name))
-        with listener:
-            lifeline = self._launch(listener)
+        lifeline, far_end = door.pair()
+        with ExitStack() as on_error:
+            on_error.enter_context(lifeline)
+            with listener, far_end:
+                launched = self._launch(listener, far_end)
+            launched.wait()  # it forks at once, and this is only the first of the two processes
+            on_error.pop_all()
         try:
             return join(lifeline)
         except ConnectionError:
             raise StartupError("the coordinator ended as it started: see stderr") from None
 
-    def _launch(self, listener: socket.socket) -> socket.socket:
+    def _launch(self, listener: socket.socket, lifeline: socket.socket) -> "subprocess.Popen[bytes]":
         server = self.setup.inheritance.server
-        lifeline, far_end = door.pair()
         sharing = Sharing(self.key, self.name, listener.fileno())
         setup = msgspec.structs.replace(
-            self.setup, address=door.new_address(), lifeline_fd=far_end.fileno(), sharing=sharing
+            self.setup, address=door.new_address(), lifeline_fd=lifeline.fileno(), sharing=sharing
         )
-        with far_end:
-            try:
-                # It forks at once, and this waits only for the first of the two processes.
-                launch(
-                    "gpupool.coordinator.main",
-                    setup,
-                    server.path,
-                    cwd=server.directory,
-                    env=server.environment,
-                    pass_fds=[far_end.fileno(), listener.fileno()],
-                    start_new_session=True,
-                ).wait()
-            except BaseException as error:
-                lifeline.close()
-                if isinstance(error, OSError):
-                    raise StartupError(f"user {os.geteuid()} could not start the coordinator: {error}") from error
-                raise
-        return lifeline
+        try:
+            return launch(
+                "gpupool.coordinator.main",
+                setup,
+                server.path,
+                cwd=server.directory,
+                env=server.environment,
+                pass_fds=[lifeline.fileno(), listener.fileno()],
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise StartupError(f"user {os.geteuid()} could not start the coordinator: {error}") from error

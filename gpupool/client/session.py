@@ -9,12 +9,14 @@ from gpupool.client.hub import download
 from gpupool.client.maps import Map
 from gpupool.client.reference import REMOTE
 from gpupool.client.results import IMapIterator
+from gpupool.wire.batching import Batching
 from gpupool.wire.description import SessionBase, Signature
 from gpupool.wire.local import local_imap
 from gpupool.wire.messages import Spread
 from gpupool.wire.options import RunOptions, SessionOptions
 from gpupool.wire.recipes import Recipe
 from gpupool.wire.reducers import is_from_onnxruntime
+from gpupool.wire.tensor import DeviceTensor
 
 ModelSource = str | os.PathLike[str] | bytes
 Feed = Mapping[str, Any]
@@ -54,6 +56,9 @@ class InferenceSession(Handle, SessionBase, metaclass=_SessionType):
             sess_options: SessionOptions | None = None,
             providers: Sequence[Any] | None = None,
             provider_options: Sequence[Mapping[str, Any]] | None = None,
+            *,
+            batching: Batching | None = None,
+            warmup: Feed | Iterable[Feed] | None = None,
         ) -> None: ...
 
     @property
@@ -78,6 +83,25 @@ class InferenceSession(Handle, SessionBase, metaclass=_SessionType):
         source = Map(work, Spread.STAR, feeds, None, is_lazy=True, wrap=lambda feed: (output_names, feed))
         return IMapIterator(source, True, return_exceptions, progress)
 
+    def run_on_device(
+        self, output_names: Sequence[str] | None, input_feed: Feed, run_options: RunOptions | None = None
+    ) -> list[DeviceTensor]:
+        """Inside a worker: like `run`, but the outputs stay on the device for any session there to take."""
+        return list(self._local("run_on_device").run_on_device(output_names, input_feed, run_options))
+
+    def to_device(self, array: Any) -> DeviceTensor:
+        """Inside a worker: uploads a constant once, for any number of runs."""
+        tensor: DeviceTensor = self._local("to_device").to_device(array)
+        return tensor
+
+    def _local(self, method: str) -> Any:
+        if (local := self.__gpupool__.local()) is REMOTE:
+            raise RuntimeError(
+                f"{method} works only in the session's own workers, where its device is. Put the steps in a class "
+                "and load that with pool.load or gpupool.preload, or in a function for the same pool to run."
+            )
+        return local
+
     def _current_signature(self) -> Signature:
         local = self.__gpupool__.local()
         signature: Signature | None = (self.__gpupool__.describe() if local is REMOTE else local).signature
@@ -90,7 +114,20 @@ def session_recipe(
     sess_options: SessionOptions | None,
     providers: Sequence[Any] | None,
     provider_options: Sequence[Mapping[str, Any]] | None,
+    batching: Batching | None,
+    warmup: Feed | Iterable[Feed] | None,
 ) -> Recipe:
+    if batching is not None and not isinstance(batching, Batching):
+        raise TypeError(f"batching must be a gpupool.Batching, not {batching!r}")
+    feeds = (
+        [warmup]
+        if isinstance(warmup, Mapping)
+        else list(warmup)
+        if isinstance(warmup, Iterable)
+        else [warmup] * bool(warmup)
+    )
+    if not all(isinstance(feed, Mapping) for feed in feeds):
+        raise TypeError("warmup must be a feed, such as {'x': array}, or a list of feeds")
     if sess_options is not None and not isinstance(sess_options, SessionOptions):
         kind = type(sess_options)
         raise TypeError(
@@ -101,11 +138,11 @@ def session_recipe(
                 else f"not {kind.__name__}"
             )
         )
-    model = _locate(path_or_bytes)
-    return Recipe("gpupool.worker.session:LocalSession", (model, sess_options, providers, provider_options), {})
+    arguments = locate_model(path_or_bytes), sess_options, providers, provider_options, batching, feeds
+    return Recipe("gpupool.worker.session:LocalSession", arguments, {})
 
 
-def _locate(model: ModelSource) -> str | bytes:
+def locate_model(model: ModelSource) -> str | bytes:
     if isinstance(model, bytes | bytearray | memoryview):
         return bytes(model)
     if not isinstance(model, str | os.PathLike):

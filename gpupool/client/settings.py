@@ -2,12 +2,12 @@
 
 import math
 import multiprocessing
-import numbers
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from gpupool.wire.checks import seconds, whole
 from gpupool.wire.messages import Inheritance, Limits, PoolSetup, Server
 
 MAX_PENDING = 1_000_000
@@ -66,26 +66,6 @@ def parse_devices(name: str, text: str) -> str | list[int]:
     if not all(position.isdecimal() for position in positions):
         raise ValueError(f"{name} must be auto, cuda, cpu or GPU positions such as 0,1, not {text!r}")
     return [int(position) for position in positions]
-
-
-def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if not least <= int(value) <= most:
-        raise ValueError(f"{name} must be at {f'least {least}' if value < least else f'most {most}'}, not {value}")
-    return int(value)
-
-
-def seconds(name: str, value: Any) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
-    if not float(value) > 0:
-        raise ValueError(f"{name} must be more than 0 seconds, not {value}")
-    return float(value)
 
 
 def _devices(devices: Any) -> str | list[int]:

@@ -14,7 +14,7 @@ class Stream:
     """Each step is a call to the worker that holds the generator. Between steps that worker is free."""
 
     def __init__(self, work: Work, pin: int, call: "type[Call]") -> None:
-        self._work: Work | None = replace(work, pin=pin, retries=0)
+        self._work: Work | None = replace(work, pin=pin, retries=0, batcher=None)
         self._call = call
 
     def __iter__(self) -> "Stream":

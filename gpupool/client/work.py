@@ -7,9 +7,10 @@ from typing import Any
 
 from gpupool.client.connection import Connection
 from gpupool.client.fingerprints import fingerprint
+from gpupool.client.traits import Batcher
 from gpupool.wire import classes, values
 from gpupool.wire.definitions import Definitions
-from gpupool.wire.messages import Spread, Submit, Target, pack
+from gpupool.wire.messages import Spread, Submit, Target, Trait, pack
 from gpupool.wire.pickling import INLINE_LIMIT, Pickled, Pickler
 
 _MOST_CACHED = 64
@@ -26,6 +27,7 @@ class Work:
     pin: int | None = None
     timeout: float | EllipsisType | None = ...  # the pool's
     retries: int | None = None  # the pool's
+    batcher: Batcher | None = None
 
 
 class Encoder:
@@ -48,9 +50,13 @@ class Encoder:
         self._timeout = limits.timeout if work.timeout is ... else work.timeout
         self._retries = (limits.retries or 0) if work.retries is None else work.retries
         self._pin = work.pin
+        self._batcher = work.batcher
 
     def item(self, item: Any, slots: list[int]) -> bytes:
         return values.encode(item, self._pickle, self._segment, slots)
+
+    def trait(self, item: Any) -> Trait | None:
+        return None if self._batcher is None else self._batcher.trait(self._target.spread, item)
 
     def preludes(self, slots: list[int]) -> list[bytes]:
         """The function, the first time, and the definitions that items have needed since the last."""
@@ -60,8 +66,11 @@ class Encoder:
         self._function, self._unsent = None, []
         return preludes
 
-    def request(self, call: int, items: list[bytes], preludes: list[bytes]) -> Submit:
-        return Submit(call, self._target, items, preludes, self._timeout, self._retries, pin=self._pin)
+    def request(self, call: int, items: list[bytes], preludes: list[bytes], traits: list[Trait | None]) -> Submit:
+        request = Submit(call, self._target, items, preludes, self._timeout, self._retries, pin=self._pin)
+        if self._batcher is not None:
+            request.batching, request.traits = self._batcher.described.limits, traits
+        return request
 
     def _pickle(self, value: object) -> Pickled:
         if self._definitions is None:

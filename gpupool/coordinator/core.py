@@ -5,6 +5,7 @@ import os
 from itertools import count
 
 from gpupool.coordinator import measures, timeouts
+from gpupool.coordinator.calls import Calls
 from gpupool.coordinator.residents import Request, Resident, Residents
 from gpupool.coordinator.scheduler import Scheduler
 from gpupool.coordinator.state import Announce, Caller, Command, Discard, Lane, Pin, Send, Stage, Worker
@@ -40,9 +41,10 @@ class Core:
         self._keys = count(1)  # peers, their segments and recipes share one numbering
         self._deposits: dict[int, int] = {}  # recipes that are not loaded yet, and whose they are
         self._residents = Residents(self.workers, has_initializer, self.outbox)
-        self.scheduler = Scheduler(self.workers, len(devices), limits, self.outbox)
+        self.calls = Calls(len(devices), limits, self.outbox)
+        self.scheduler = Scheduler(self.workers, self.calls, self.outbox)
         self.supervisor = Supervisor(
-            self.workers, devices, self.scheduler, self._residents, limits, self._keys, self.outbox
+            self.workers, devices, self.calls, self.scheduler, self._residents, limits, self._keys, self.outbox
         )
         self._closing: set[Caller] = set()
         self.is_ending = False
@@ -95,9 +97,11 @@ class Core:
             case m.Submit():
                 if message.call in caller.calls or (message.lane is not None and message.lane not in caller.lanes):
                     raise ProtocolError("a call was repeated, or names a map that is not open")
-                self.scheduler.submit(caller, message, self._refusal(caller, message), now)
+                if message.batching is not None and len(message.traits) != len(message.items):
+                    raise ProtocolError("a batched call lacks a trait for each item")
+                self.calls.submit(caller, message, self._refusal(caller, message), now)
             case m.Release():
-                self.scheduler.ledger.release(caller, message.loans)
+                self.calls.ledger.release(caller, message.loans)
             case m.OpenLane():
                 caller.lanes.setdefault(message.lane, Lane())
             case m.CloseLane() if message.lane in caller.lanes:
@@ -131,7 +135,8 @@ class Core:
             return _CLOSED
         if request.target.resident is not None and not self._residents.is_usable(request.target.resident):
             return _UNLOADED
-        return self.supervisor.broken if request.pin is None else None
+        pin = None if request.pin is None else caller.pins.get(request.pin)
+        return self.supervisor.broken if pin is None or pin.worker is None else None
 
     def _tell(
         self, caller: Caller, asker: Request, question: m.AskStarted | m.AskStats | m.Describe, now: float
@@ -197,6 +202,8 @@ class Core:
                 return
             level = logging.INFO if message.device_error is None else logging.WARNING
             self.supervisor.retire(worker, message.retire, level)
+        elif isinstance(message, m.Event):
+            self.supervisor.log(message.level, f"{worker}: {message.message}")
         elif isinstance(message, m.Sources):
             self._note_sources(worker, message)
         elif isinstance(message, m.Built):
@@ -204,6 +211,7 @@ class Core:
             if message.broke_device and worker.stage is not Stage.STOPPING:
                 self.supervisor.kill(worker, now, "a factory broke its GPU context")
         elif isinstance(message, m.Dropped):
+            self.calls.queue.batches.costs.pop(message.resident, None)
             self.supervisor.dropped(worker, message.resident)
         else:
             self.supervisor.hello(worker)
@@ -241,10 +249,10 @@ class Core:
             self._reconcile_at = self.supervisor.reconcile(now)
             self._unsettled = self._residents.are_changing
             if self.supervisor.broken:
-                self.scheduler.fail_queue(self.supervisor.broken)
+                self.calls.fail_unplaced(self.supervisor.broken)
             wake_at = self._watch_idleness(now)
-        self.scheduler.assign(now)
-        self.scheduler.ledger.tell_lenders()
+        ripe_at = self.scheduler.assign(now)
+        self.calls.ledger.tell_lenders()
         wake_at += [now] if self._unsettled and not self._residents.are_changing else []
         for worker in self.workers.values():
             if worker.flights and not worker.killed:
@@ -254,7 +262,7 @@ class Core:
                     self._unsettled, check_at = True, now
                 if check_at is not None:
                     wake_at.append(check_at)
-        wake_at += [time for time in (self._reconcile_at, bridged_until) if time is not None]
+        wake_at += [time for time in (self._reconcile_at, bridged_until, ripe_at) if time is not None]
         return min(wake_at, default=None)
 
     def _watch_callers(self, now: float) -> float | None:
@@ -275,7 +283,7 @@ class Core:
     def _watch_idleness(self, now: float) -> list[float]:
         """Puts the workers to sleep, wakes them, or ends a closed pool. Returns when to look again."""
         supervisor, wake_at = self.supervisor, []
-        if self.scheduler.calls or self._residents.are_changing or supervisor.is_reloading:
+        if self.calls.open or self._residents.are_changing or supervisor.is_reloading:
             self._idle_since, wanted = None, True
         elif self.owner is not None and self.owner in self._closing and not self.owner.lanes:
             self.is_ending, wanted = True, False
@@ -294,19 +302,23 @@ class Core:
 
     def _stats(self, now: float) -> PoolStats:
         workers = sorted(self.workers.values(), key=lambda worker: (worker.index, worker.generation))
-        scheduler = self.scheduler
+        calls = self.calls
         return PoolStats(
             coordinator_pid=os.getpid(),
             workers=[measures.worker_stats(worker, now) for worker in workers],
-            queued=scheduler.queue.items + scheduler.pins.items + sum(map(measures.unstarted_items, workers)),
-            running=sum(bool(worker.flights) for worker in workers),
-            completed=scheduler.completed,
-            failed=scheduler.failed,
+            queued=calls.queue.items
+            + calls.queue.unripe
+            + calls.pins.items
+            + sum(map(measures.unstarted_items, workers)),
+            running=sum(map(measures.running_items, workers)),
+            completed=calls.completed,
+            failed=calls.failed,
             restarts=self.supervisor.restarts,
             lost_devices=[seat.device for seat in self.supervisor.seats if seat.lost],
             name=self.name,
             is_shared=self._tenancy is not None,
             callers=sum(not caller.is_observer for caller in self.callers.values()),
             residents=[r.name for r in self._residents.all.values() if r.key != m.INITIALIZER and not r.unloading],
-            latency=measures.percentiles(scheduler.latencies),
+            latency=measures.percentiles(calls.latencies),
+            batches=calls.queue.batches.stats(),
         )

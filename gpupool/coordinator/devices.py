@@ -33,6 +33,7 @@ class DeviceError(Exception):
 @dataclass(frozen=True)
 class Plan:
     devices: list[str]  # one for each worker
+    no_gpu_reason: str | None
     _environment: dict[bytes, bytes]
 
     def environment(self, device: str) -> dict[bytes, bytes]:
@@ -41,17 +42,22 @@ class Plan:
 
 
 def make_plan(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Plan:
-    gpus = [] if setup.devices == "cpu" else _choose_gpus(setup, is_abandoned)
+    gpus, reason = ([], "the pool has devices='cpu'") if setup.devices == "cpu" else _choose_gpus(setup, is_abandoned)
     cores = usable_cores()
     processes = setup.processes or len(gpus) or (1 if setup.sharing else cores)
     threads = dict.fromkeys(_THREAD_VARIABLES, b"%d" % (setup.threads or max(1, cores // processes)))
     # What the user has exported beats our default, but not an explicit `threads`.
     inherited = {**os.environb, **threads} if setup.threads else {**threads, **os.environb}
     devices = [f"cuda:{gpus[index % len(gpus)]}" if gpus else "cpu" for index in range(processes)]
-    return Plan(devices, {b"ORT_DISABLE_TELEMETRY": b"1", **inherited, **setup.env})
+    environment = {b"ORT_DISABLE_TELEMETRY": b"1", **inherited, **setup.env}
+    # So that they are found by libraries that build their own sessions too. The user's own folders come first.
+    if gpus and (folders := [os.fsencode(found) for entry in sys.path for found in Path(entry).glob("nvidia/*/lib")]):
+        environment[b"LD_LIBRARY_PATH"] = b":".join(filter(None, [environment.get(b"LD_LIBRARY_PATH"), *folders]))
+    return Plan(devices, None if gpus else reason, environment)
 
 
-def _choose_gpus(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> list[str]:
+def _choose_gpus(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> tuple[list[str], str]:
+    """Their entries in CUDA_VISIBLE_DEVICES, and what to say if there are none."""
     environment = {**os.environb, **setup.env}
     found = _probe(environment, setup.limits.startup_timeout, is_abandoned)
     listed = os.fsdecode(environment[_VISIBLE]) if _VISIBLE in environment else None
@@ -63,13 +69,13 @@ def _choose_gpus(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> list[str
     if setup.devices != "auto" and not visible:
         raise DeviceError(f"devices={setup.devices!r} needs a GPU, but none is visible: {found.reason}; {setting}")
     if isinstance(setup.devices, str):
-        return visible
+        return visible, f"{found.reason}; {setting}"
     if max(setup.devices) >= len(visible):
         raise DeviceError(
             f"devices={setup.devices} asks for position {max(setup.devices)}, but the visible GPUs are at "
             f"positions 0 to {len(visible) - 1}; {setting}"
         )
-    return [visible[position] for position in setup.devices]
+    return [visible[position] for position in setup.devices], ""
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,17 @@ def worker_stats(worker: Worker, now: float) -> WorkerStats:
 
 
 def unstarted_items(worker: Worker) -> int:
-    """Those that it has been sent, less the finished ones and the one that is running."""
-    left = sum(len(flight.piece) - worker.pages[flight.page].progress().done for flight in worker.flights)
-    return max(left - 1, 0)
+    """Those that it has been sent, less those that have finished or are running."""
+    left = sum(sum(map(len, flight.pieces)) - worker.pages[flight.page].progress().done for flight in worker.flights)
+    return left - running_items(worker)
+
+
+def running_items(worker: Worker) -> int:
+    if not worker.flights:
+        return 0
+    flight = worker.flights[0]
+    left = sum(map(len, flight.pieces)) - worker.pages[flight.page].progress().done
+    return min(left, len(flight.pieces))
 
 
 def percentiles(samples: Collection[float]) -> dict[str, float]:

@@ -34,12 +34,9 @@ class Pins:
         piece.call.queued.remove(piece)
         self.items -= len(piece)
 
-    def unplaced(self) -> list[Piece]:
-        return list(self._unplaced)
-
     def place(self, workers: Iterable[Worker]) -> None:
         if self._unplaced and (serving := [worker for worker in workers if worker.serving]):
-            for piece in self.unplaced():
+            for piece in list(self._unplaced):
                 self.remove(piece)
                 pin = piece.call.pin
                 if pin is not None and pin.worker is None:
@@ -56,6 +53,6 @@ def next_reserved(worker: Worker) -> Piece | None:
     if not worker.reserved or not worker.serves_pins:
         return None
     # Behind a chunk nothing pinned is staged: were the chunk cut short, its rest would come out of order.
-    if any(flight.piece.call.pin and len(flight.piece) > 1 for flight in worker.flights):
+    if any(flight.pieces[0].call.pin and len(flight.pieces[0]) > 1 for flight in worker.flights):
         return None
     return next(iter(worker.reserved))

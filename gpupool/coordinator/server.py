@@ -34,10 +34,11 @@ class Server:
     def __init__(self, setup: m.PoolSetup, plan: Plan, starter: socket.socket, first_join: m.Join) -> None:
         self._setup = setup
         self._plan = plan
-        tenancy = Tenancy(_is_alive) if setup.sharing else None
-        self._core = Core(plan.devices, setup.limits, setup.initializer_fd is not None, tenancy)
+        self._tenancy = Tenancy(_is_alive) if setup.sharing else None
+        self._core = Core(plan.devices, setup.limits, setup.initializer_fd is not None, self._tenancy)
         self._core.name = _name(setup)
         self._processes: dict[int, WorkerProcess] = {}
+        self._for_callers: dict[int, list[m.Record]] = {}  # sent as one, as a batch answers many calls at once
         self._lifelines: dict[int, socket.socket] = {}
         self._files: dict[int, int] = {} if setup.initializer_fd is None else {m.INITIALIZER: setup.initializer_fd}
         self._readers: dict[int, set[int]] = {}  # the peers that have fetched each file
@@ -68,6 +69,7 @@ class Server:
             self._wait(wake_at)
         # Callers may still have to fetch segments, to read their last replies.
         self._execute(Announce(m.Goodbye()))
+        self._carry_out()
         deadline = time.monotonic() + _FAREWELL
         while self._lifelines and (core.owner in core.callers.values() or time.monotonic() < deadline):
             self._wait(time.monotonic() + 0.1)
@@ -136,8 +138,7 @@ class Server:
                     process.is_backlogged = True
                     self._epoll.modify(process.channel.socket, select.EPOLLIN | select.EPOLLOUT)
         else:
-            sockets.send_routed(self._router, peer, m.pack(message))
-            self._router_was_used = True
+            self._for_callers.setdefault(peer, []).append(message)
 
     # Commands
 
@@ -146,11 +147,15 @@ class Server:
         for command in outbox:  # which may grow meanwhile
             self._execute(command)
         outbox.clear()
+        while self._for_callers:
+            peer, messages = self._for_callers.popitem()
+            sockets.send_routed(self._router, peer, m.pack(messages))
+            self._router_was_used = True
 
     def _execute(self, command: Command) -> None:
         match command:
             case Send():
-                self._send(command.peer, command.message)
+                self._send(*command)
             case Announce(m.Event()):  # logged once, by the oldest caller
                 for caller in [caller for caller in self._core.callers.values() if not caller.is_observer][:1]:
                     self._send(caller.peer, command.message)
@@ -173,8 +178,7 @@ class Server:
     def _spawn(self, worker: Worker) -> None:
         try:
             segment = self._files[worker.peer] = os.memfd_create("gpupool-worker")
-            environment = self._plan.environment(worker.device)
-            process = self._processes[worker.peer] = WorkerProcess(worker, segment, self._setup, environment)
+            process = self._processes[worker.peer] = WorkerProcess(worker, segment, self._setup, self._plan)
             self._watch(process.channel.socket.fileno(), partial(self._serve_worker, process))
         except OSError as error:
             self._core.worker_gone(worker, f"could not be launched: {error}", time.monotonic())
@@ -209,7 +213,8 @@ class Server:
 
     def _give_up_name(self) -> None:
         """The next process that asks for the server's pool starts a new one. This one serves on its own callers."""
-        if self._rendezvous is not None:
+        if self._rendezvous is not None and self._tenancy is not None:
+            self._tenancy.can_be_found = False
             self._hang_up(self._rendezvous)
             self._rendezvous = None
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from gpupool.wire.journal import Harvest, Progress
 from gpupool.wire.messages import Failure, Record, Submit
@@ -70,8 +70,11 @@ class Piece:
     start: int
     stop: int
     limit: int  # the most that one dispatch takes of it
+    trait: Any = None  # a `Trait`, if its one item can be batched
     attempts: int = 0  # how often its first item has been lost
     stageable: bool = True  # False once it has been stuck behind a slow call
+    group: Any = None  # with a trait, the `Group` that it waits in
+    serial: int = 0
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -79,12 +82,17 @@ class Piece:
 
 @dataclass(eq=False, slots=True)
 class Flight:
-    """A piece that has been dispatched to a worker."""
+    """A dispatch: one piece, or a batch of pieces with one item each."""
 
-    piece: Piece
+    pieces: list[Piece]
     ticket: int
     page: int
     since: float  # when it was sent, or became the worker's first
+
+    def name_of(self, position: int) -> str:
+        piece, position = (self.pieces[0], position) if len(self.pieces) == 1 else (self.pieces[position], 0)
+        request = piece.call.request
+        return "the call" if request.lane is None else f"item {request.first + piece.start + position}"
 
 
 class Stage(Enum):

@@ -12,6 +12,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gpupool.coordinator.calls import Calls
 from gpupool.coordinator.residents import Request, Residents
 from gpupool.coordinator.scheduler import Scheduler
 from gpupool.coordinator.state import Announce, Command, Kill, Send, Spawn, Stage, Worker
@@ -37,6 +38,7 @@ class Supervisor:
         self,
         workers: dict[int, Worker],
         devices: list[str],
+        calls: Calls,
         scheduler: Scheduler,
         residents: Residents,
         limits: Limits,
@@ -44,6 +46,7 @@ class Supervisor:
         outbox: list[Command],
     ) -> None:
         self._workers = workers
+        self._calls = calls
         self._scheduler = scheduler
         self._residents = residents
         self._limits = limits
@@ -154,7 +157,7 @@ class Supervisor:
             for worker in sorted(self._workers.values(), key=lambda worker: len(worker.flights)):
                 self._direct(worker, now)
             live_seats = {index for index, seat in enumerate(self.seats) if seat.lost is None}
-            in_use = (call.request.target.resident for call in self._scheduler.calls)
+            in_use = (call.request.target.resident for call in self._calls.open)
             if not self._residents.settle(live_seats, self.generation, in_use):
                 break
         self._answer_start()
@@ -240,6 +243,7 @@ class Supervisor:
             self.generation, self.broken = self._newest_generation, None
             for worker in new:
                 self.seats[worker.index] = Seat(worker.device)
+            self._calls.unbatchable.clear()
             self._outbox += [Announce(Reloaded()), *(each.answer() for each in self._reloading)]
             self._reloading = []
             self.log(logging.INFO, "new workers have taken over")
@@ -296,7 +300,7 @@ class Supervisor:
             )
         if not left:
             self.broken = failure
-            self._scheduler.fail_queue(failure)
+            self._calls.fail_unplaced(failure)
             for resident in self._residents.all.values():
                 if not resident.is_loaded:
                     self._residents.fail_load(resident, failure)

@@ -20,6 +20,8 @@ class WorkerContext:
     peer: int
     server: Server
     shared_key: str | None
+    no_gpu_reason: str | None
+    warnings: dict[str, bool] = field(default_factory=dict)  # and whether each has been sent
     # The shared resident with a token, built from its pickled recipe if this worker does not have it yet.
     shared_resident: Callable[[str, Any], object] = field(init=False)
     tokens: dict[str, int] = field(default_factory=dict)
@@ -34,3 +36,9 @@ worker: WorkerContext | None = None
 def current_worker() -> WorkerInfo | None:
     """The `index` and `device` of the worker that this code runs in, or None anywhere else."""
     return None if worker is None else worker.info
+
+
+def warn(message: str) -> None:
+    """From a worker to the `gpupool` logger in the caller, once."""
+    if worker is not None:
+        worker.warnings.setdefault(message, False)

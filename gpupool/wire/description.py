@@ -1,10 +1,13 @@
 """What a resident tells callers about itself, in plain records that need no ONNX Runtime to read."""
 
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
+
+from gpupool.wire.layout import Layout
+from gpupool.wire.messages import BatchLimits
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,27 @@ def _copied(args: list[NodeArg]) -> list[NodeArg]:
 
 
 @dataclass(frozen=True)
+class Batchable:
+    limits: BatchLimits
+    layout: Layout | None = None  # a session's
+    length: bytes | None = None  # a `@batched` method's function, pickled
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of a diagnosis. It is a problem if it has a fix."""
+
+    text: str
+    fix: str | None = None
+    is_fatal: bool = True
+
+
+@dataclass(frozen=True)
 class Description:
     type_name: str
     methods: list[str]
     signature: Signature | None = None  # of an ONNX Runtime session
+    batchable: dict[str, Batchable] = field(default_factory=dict)  # by method
 
 
 @dataclass(frozen=True)

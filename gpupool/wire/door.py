@@ -37,7 +37,6 @@ def zmq_endpoint(address: str) -> str:
 
 def listen(address: str) -> socket.socket:
     door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    _open_sockets.add(door)
     try:
         door.bind(f"\0{address}")
     except OSError:
@@ -63,7 +62,8 @@ def connect(address: str) -> socket.socket:
 
 def pair() -> tuple[socket.socket, socket.socket]:
     ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    _open_sockets.update(ends)
+    # The far end is left out: under gevent, starting a process is a fork too.
+    _open_sockets.add(ends[0])
     ends[0].settimeout(None)
     return ends
 

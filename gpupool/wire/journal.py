@@ -17,7 +17,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 PAGES = 2  # one running and one staged
-_PAGE_SIZE = 1 << 20
+_PAGE_SIZE = 10 << 20  # MAX_CHUNK outcomes of the largest inline size; only what is written takes memory
 _HEADER = 64
 _PROGRESS, _SINCE, _LENDS, _HALT, _CLAIMED = range(5)
 _ONE_DONE, _USED_SHIFT = 1 << 2, 32
@@ -102,8 +102,8 @@ class Page:
             time.sleep(0.001)
         return now
 
-    def record(self, outcome: bytes, lends: bool) -> int:
-        """Ends the running item, and returns the room that is left."""
+    def record(self, outcome: bytes, lends: bool, phase: int = 0) -> int:
+        """Ends one item, and returns the bytes that the page now holds."""
         words = self._words
         word = words[_PROGRESS] & ~3
         start = word >> _USED_SHIFT
@@ -111,8 +111,8 @@ class Page:
         self._body[start:end] = outcome
         if lends:
             words[_LENDS] = 1
-        words[_PROGRESS] = word + _ONE_DONE + (len(outcome) << _USED_SHIFT)
-        return _PAGE_SIZE - _HEADER - end
+        words[_PROGRESS] = word + _ONE_DONE + (len(outcome) << _USED_SHIFT) + phase
+        return end
 
 
 def create_journal() -> list[int]:

@@ -101,6 +101,7 @@ class WorkerSetup(Record):
     limits: Limits
     inheritance: Inheritance
     shared_key: str | None
+    no_gpu_reason: str | None
 
 
 # --- At the door: the Unix socket that passes descriptors
@@ -166,6 +167,15 @@ class Target(Record):
     method: str = ""
 
 
+# Items with equal keys can merge. Then the item's rows, and the length of each.
+Trait = tuple[int, Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1)]]
+
+
+class BatchLimits(Record):
+    max_batch: Annotated[int, Meta(ge=1)]
+    max_wait: Annotated[float, Meta(ge=0, le=3600)]
+
+
 class Submit(Record):
     """One call: a single item, or a chunk of a map."""
 
@@ -180,6 +190,8 @@ class Submit(Record):
     divisible: bool = False  # the user asked for no chunk size, so the chunk may be split
     released: list[int] = []
     pin: int | None = None
+    batching: BatchLimits | None = None
+    traits: list[Trait | None] = []  # with `batching`, one for each item; None runs alone
 
 
 class OpenLane(Record):
@@ -356,21 +368,28 @@ class Goodbye(Record):
     """Follows the last reply of a pool that was closed."""
 
 
+# Each ZeroMQ message to a caller is a list of these.
 ToCaller = Hello | Reply | Failed | NoSuchCall | Answer | Event | Reloaded | Unmap | Goodbye
 
 
 # --- Between the coordinator and a worker
 
 
-class Run(Record):
-    ticket: int
-    page: int
+class Part(Record):
+    """One call's share of a dispatch."""
+
     segment: int  # the caller's, which is also its peer number
     origin: int
     lane: int | None
     preludes: list[bytes]
-    target: Target
     items: list[bytes]
+
+
+class Run(Record):
+    ticket: int  # also the first part's loan; each further part has the next number
+    page: int
+    target: Target
+    parts: list[Part]  # more than one is a batch, with one item in each
     divisible: bool
     released: list[int]
     call: int
@@ -405,6 +424,7 @@ class Finished(Record):
     retire: str | None = None  # why the worker takes no more calls
     device_error: Failure | None = None  # what the unfinished item raised as it broke the device
     opened_stream: bool = False
+    is_unbatchable: bool = False
 
 
 class Sources(Record):
@@ -426,6 +446,6 @@ class Dropped(Record):
 
 
 ToWorker = Run | DropLane | DropStream | Build | Drop | Release | Unmap | Stop
-FromWorker = Hello | Sources | Finished | Built | Dropped
+FromWorker = Hello | Event | Sources | Finished | Built | Dropped
 
 pack = msgpack.encode

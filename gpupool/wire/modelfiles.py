@@ -1,4 +1,4 @@
-"""Finds the files that an ONNX model keeps its weights in, without parsing the model."""
+"""Looks into an ONNX file without parsing it, which would need the onnx package and a copy of the weights."""
 
 import mmap
 import os
@@ -21,3 +21,11 @@ def external_data_names(model: str) -> list[str]:
             if data[found.start() - (2 if entry_length < 128 else 3)] == 0x6A:
                 names.add(os.fsdecode(data[found.end() : found.end() + length]))
     return sorted(names)
+
+
+def uses_operator(model: str | bytes, *operators: str) -> bool:
+    fields = [b"\x22%c%s" % (len(name), name.encode()) for name in operators]  # a node's op_type
+    if isinstance(model, bytes):
+        return any(field in model for field in fields)
+    with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        return any(data.find(field) >= 0 for field in fields)

@@ -117,7 +117,11 @@ class SessionOptions(Options):
         self._record("add_provider", name, dict(options))
 
     def has_providers(self) -> bool:
-        return any(method == "add_provider" for method, _ in self.calls)
+        return bool(self.added_providers)
+
+    @property
+    def added_providers(self) -> dict[str, dict[str, Any]]:
+        return {args[0]: args[1] for method, args in self.calls if method == "add_provider"}
 
 
 @dataclass(slots=True)

@@ -16,6 +16,14 @@ class WorkerStats:
 
 
 @dataclass(frozen=True)
+class BatchStats:
+    count: int
+    mean_rows: float
+    sizes: dict[int, int]  # how many batches have had each number of rows
+    padding_share: float
+
+
+@dataclass(frozen=True)
 class PoolStats:
     """A pool at one moment. Counts are of items: a single call is one item."""
 
@@ -33,3 +41,4 @@ class PoolStats:
     residents: list[str]
     # Seconds from reaching the coordinator to being answered, over the last 1,000 calls: p50, p95 and p99.
     latency: dict[str, float]
+    batches: BatchStats

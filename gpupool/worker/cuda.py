@@ -1,10 +1,67 @@
-"""All that a worker asks of the CUDA driver directly."""
+"""All that a worker knows of CUDA in particular."""
 
 import ctypes
+import io
 import os
+from contextlib import redirect_stdout
+from typing import Any
+
+CUDA = "CUDAExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
+PROVIDERS = (CUDA, TENSORRT, "NvTensorRTRTXExecutionProvider")
 
 # After one of these the process can do no more CUDA work. Running out of memory (2) is not among them.
 FATAL_ERRORS = (226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911)
+
+# The default, EXHAUSTIVE, times every convolution algorithm again for each new input shape.
+_DEFAULT_OPTIONS = {CUDA: {"cudnn_conv_algo_search": "HEURISTIC"}}
+
+
+def provider_options(provider: str, given: dict[str, Any]) -> dict[str, Any]:
+    if provider in PROVIDERS and str(given.get("device_id", 0)) != "0":
+        raise ValueError(
+            f"device_id={given['device_id']} does not exist here, as a worker sees only its own GPU. "
+            "Leave it out, and choose GPUs with Pool(devices=[...])."
+        )
+    return _DEFAULT_OPTIONS.get(provider, {}) | given
+
+
+def preload_libraries(ort: Any) -> None:
+    """Loads those that pip installed. It prints what it misses, which `library_errors` reports better."""
+    with redirect_stdout(io.StringIO()):
+        ort.preload_dlls()
+
+
+def library_errors(cuda_major: int, provider: str) -> dict[str, str]:
+    """What the loader says of each library that the provider needs and that does not load."""
+    names = [*(f"lib{name}.so.{cuda_major}" for name in ("cudart", "cublas", "cublasLt")), "libcurand.so.10"]
+    errors = {}
+    for name in [*names, "libcudnn.so.9", *(["libnvinfer.so.10"] if provider == TENSORRT else [])]:
+        try:
+            ctypes.CDLL(name)
+        except OSError as error:
+            errors[name] = str(error)
+    return errors
+
+
+def cudnn_version() -> str:
+    version = ctypes.CDLL("libcudnn.so.9").cudnnGetVersion()
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def gpu_name() -> str:
+    driver, device, name = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(256)
+    status = (
+        driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0) or driver.cuDeviceGetName(name, 256, device)
+    )
+    return f"unknown (CUDA error {status})" if status else name.value.decode()
 
 
 def context_is_broken() -> bool:

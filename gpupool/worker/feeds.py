@@ -11,15 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.wire.reducers import is_from_onnxruntime
-
-_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
-
-
-def element_dtype(onnx_type: str) -> np.dtype[Any] | None:
-    """The dtype of `tensor(float)` or `seq(tensor(float))`, where NumPy has one."""
-    name = onnx_type.rpartition("(")[2].rstrip(")")
-    name = _NUMPY_NAMES.get(name, name)
-    return np.dtype(name) if "tensor(" in onnx_type and "map(" not in onnx_type and name in np.sctypeDict else None
+from gpupool.wire.tensor import DeviceTensor, element_dtype
 
 
 def prepare_feed(feed: Mapping[str, Any], types: Mapping[str, str]) -> dict[str, Any]:
@@ -43,10 +35,19 @@ def dtype_mismatches(feed: Mapping[str, Any], types: Mapping[str, str]) -> list[
     ]
 
 
+def check_fill_values(pad: Mapping[str, Any], types: Mapping[str, str]) -> None:
+    for name, fill in pad.items():
+        try:
+            if _prepare(name, [fill], types[name]).shape != (1,):
+                raise ValueError("it is not one value")
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"pad cannot fill {name!r} with {fill!r}: {error}") from None
+
+
 def _prepare(name: str, value: Any, onnx_type: str) -> Any:
     if type(value) is np.ndarray and value.dtype.kind in "fiub" and value.dtype.isnative:
         return value
-    if value is None or is_from_onnxruntime(type(value)):
+    if value is None or isinstance(value, DeviceTensor) or is_from_onnxruntime(type(value)):
         return value
     if onnx_type.startswith("seq(") and isinstance(value, list | tuple):
         return [_prepare(name, element, onnx_type.removeprefix("seq(")) for element in value]

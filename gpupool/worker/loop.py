@@ -1,5 +1,6 @@
 """The worker's loop. It obeys the coordinator's messages one at a time, on the main thread."""
 
+import logging
 import os
 import select
 import socket
@@ -20,6 +21,7 @@ from gpupool.worker.namespace import Namespace
 from gpupool.worker.residents import Residents
 from gpupool.worker.runner import Runner
 from gpupool.worker.sources import SourceTracker
+from gpupool.worker.transfer import Transfer
 
 _decode = msgspec.msgpack.Decoder(m.ToWorker).decode
 
@@ -31,7 +33,9 @@ class WorkerLoop:
         self._pages = open_journal(setup.journal_fds)
         self._segment = SegmentWriter(setup.segment_fd)
         self._residents = Residents(worker, namespace, sources)
-        self._runner = Runner(worker, self._segment, namespace, self._residents, Health(setup.limits))
+        self._warnings = worker.warnings
+        self._transfer = Transfer(worker, self._segment)
+        self._runner = Runner(self._transfer, namespace, self._residents, Health(setup.limits))
         self._channel = Channel(socket.socket(fileno=setup.channel_fd))
         self._poller = select.poll()
         self._poller.register(setup.channel_fd, select.POLLIN)
@@ -43,22 +47,22 @@ class WorkerLoop:
         for message in self._messages():
             match message:
                 case m.Run():
-                    self._runner.release(message.released)
+                    self._transfer.release(message.released)
                     if report := self._runner.run(message, self._pages[message.page]):
                         _flush_output()
                         send(report)
                 case m.Release():
-                    self._runner.release(message.loans)
+                    self._transfer.release(message.loans)
                 case m.DropLane():
-                    self._runner.drop_lane(message.segment, message.lane)
+                    self._runner.tasks.drop_lane(message.segment, message.lane)
                 case m.DropStream():
                     self._runner.streams.drop(message.segment, message.pin)
                 case m.Unmap():
-                    self._runner.unmap(message.segment)
+                    self._transfer.unmap(message.segment)
                 case m.Build():
                     send(self._build(message.resident, message.token))
                 case m.Drop():
-                    self._runner.constants.clear()
+                    self._runner.tasks.constants.clear()
                     self._residents.drop(message.resident)
                     send(m.Dropped(message.resident))
                 case m.Stop():
@@ -78,6 +82,9 @@ class WorkerLoop:
     def _send(self, message: m.Record) -> None:
         if self._sources and (stamps := self._sources.take_report()):
             self._channel.send(m.Sources(stamps))
+        for warning in [warning for warning, was_sent in self._warnings.items() if not was_sent]:
+            self._warnings[warning] = True
+            self._channel.send(m.Event(logging.WARNING, warning))
         self._channel.send(message)
 
     def _build(self, resident: int, token: str | None) -> m.Built:

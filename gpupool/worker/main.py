@@ -33,6 +33,7 @@ def main() -> None:
         setup.peer,
         setup.inheritance.server,
         setup.shared_key,
+        setup.no_gpu_reason,
     )
 
     sources = SourceTracker() if setup.shared_key else None

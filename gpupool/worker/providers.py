@@ -3,61 +3,25 @@
 ONNX Runtime has several ways of ending up on the CPU without an error. None of them passes here.
 """
 
+import importlib
+import pkgutil
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
+from gpupool.wire import context
 from gpupool.wire.errors import StartupError
+from gpupool.worker import cuda, diagnosis
 
 CPU = "CPUExecutionProvider"
-CUDA = "CUDAExecutionProvider"
-NVIDIA = (CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
+
+_DEVICES = dict.fromkeys(cuda.PROVIDERS, "cuda") | {"WebGpuExecutionProvider": "webgpu"}
+_CAPTURE_OPTIONS = ("enable_cuda_graph", "trt_cuda_graph_enable", "enableGraphCapture")
 
 Providers = dict[str, dict[str, Any]]  # names and their options, in order of preference
 
 
-def choose(providers: Sequence[Any] | None, options: Sequence[dict[str, Any]] | None, on_gpu: bool) -> Providers:
-    chosen = _as_dict(providers, options) or {name: {} for name in ((CUDA, CPU) if on_gpu else (CPU,))}
-    for name in chosen.keys() & NVIDIA:
-        if on_gpu and str(chosen[name].get("device_id", 0)) != "0":
-            raise ValueError(
-                f"device_id={chosen[name]['device_id']} does not exist here, as a worker sees only its own GPU. "
-                "Leave it out, and choose GPUs with Pool(devices=[...])."
-            )
-    if on_gpu:
-        return chosen
-    usable = {name: options for name, options in chosen.items() if name not in NVIDIA}
-    if not usable:
-        raise StartupError(
-            f"the session asks for {', '.join(chosen)} alone, but this worker has no GPU: either the pool was "
-            f"made with devices='cpu', or no GPU is visible. Add {CPU} to the providers to allow the CPU."
-        )
-    return usable
-
-
-def require_available(ort: Any, chosen: Providers) -> Providers:
-    """Leaves out what this build of ONNX Runtime lacks, unless that leaves no provider of the kind wanted."""
-    available = {name: options for name, options in chosen.items() if name in ort.get_available_providers()}
-    if not available or (chosen.keys() & NVIDIA and not available.keys() & NVIDIA):
-        missing = ", ".join(name for name in chosen if name not in available)
-        raise StartupError(
-            f"the installed {ort.package_name} wheel has no {missing}; it has "
-            f"{', '.join(ort.get_available_providers())}. For a GPU, run: pip uninstall -y onnxruntime "
-            "onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
-        )
-    return available
-
-
-def require_active(chosen: Providers, active: list[str]) -> None:
-    """With CUDA's libraries missing, ONNX Runtime prints two lines and returns a session on the CPU."""
-    if chosen.keys() & NVIDIA and not set(active) & set(NVIDIA):
-        raise StartupError(
-            f"{next(name for name in chosen if name in NVIDIA)} did not start, and the model would have run on "
-            "the CPU. ONNX Runtime has printed the reason on stderr; most often CUDA or cuDNN is missing: "
-            "pip install 'onnxruntime-gpu[cuda,cudnn]'"
-        )
-
-
-def _as_dict(providers: Sequence[Any] | None, options: Sequence[dict[str, Any]] | None) -> Providers:
+def as_dict(providers: Sequence[Any] | None, options: Sequence[dict[str, Any]] | None) -> Providers:
     if isinstance(providers, str):
         raise TypeError(f"providers must be a list, such as [{providers!r}]")
     pairs: list[Any]
@@ -68,3 +32,64 @@ def _as_dict(providers: Sequence[Any] | None, options: Sequence[dict[str, Any]] 
     else:
         pairs = list(zip(providers, options, strict=True))
     return {name: dict(settings) for name, settings in pairs}
+
+
+def choose(ort: Any, asked: Providers, on_gpu: bool) -> Providers:
+    """A list may name providers that this machine lacks, as long as one of the kind that is needed is left."""
+    asked = asked or {name: {} for name in ((cuda.CUDA, CPU) if on_gpu else (CPU,))}
+    if asked.keys() - {*ort.get_available_providers(), *cuda.PROVIDERS}:
+        register_plugins(ort)
+    available = ort.get_available_providers()
+    for name in asked.keys() - {*ort.get_all_providers(), *available}:
+        raise ValueError(f"there is no provider called {name!r}; this ONNX Runtime has {', '.join(available)}")
+    usable = [name for name in asked if name in available and (on_gpu or name not in cuda.PROVIDERS)]
+    if not usable or (on_gpu and usable == [CPU] and len(asked) > 1):
+        raise _not_started(ort, next(name for name in asked if name != CPU), on_gpu)
+    if set(usable) & set(cuda.PROVIDERS):
+        cuda.preload_libraries(ort)
+    return {name: cuda.provider_options(name, asked[name]) for name in usable}
+
+
+def require_active(ort: Any, chosen: Providers, active: list[str], on_gpu: bool) -> None:
+    """With a library missing, ONNX Runtime prints two lines and returns a session on the CPU."""
+    wanted = [name for name in chosen if name != CPU]
+    if wanted and active == [CPU] and (on_gpu or CPU not in chosen):
+        raise _not_started(ort, wanted[0], on_gpu)
+
+
+def explain(ort: Any, error: Exception, chosen: Providers, on_gpu: bool) -> None:
+    """Adds what is wrong with the machine, if anything is, to an error from building a session."""
+    if wanted := [name for name in chosen if name != CPU]:
+        for problem in _problems(ort, wanted[0], on_gpu):
+            error.add_note(problem)
+
+
+def device_of(active: list[str]) -> str:
+    """Where a session with these providers keeps its tensors. For other providers, the host is always right."""
+    return _DEVICES.get(active[0], "cpu")
+
+
+def wants_capture(chosen: Providers) -> bool:
+    return any(
+        str(options.get(key)).lower() in ("1", "true") for options in chosen.values() for key in _CAPTURE_OPTIONS
+    )
+
+
+def _not_started(ort: Any, provider: str, on_gpu: bool) -> StartupError:
+    problems = _problems(ort, provider, on_gpu) or ["ONNX Runtime has printed the reason on stderr."]
+    return StartupError("\n".join([f"{provider} did not start, and the CPU will not be used in its place.", *problems]))
+
+
+def _problems(ort: Any, provider: str, on_gpu: bool) -> list[str]:
+    reason = None if on_gpu or context.worker is None else context.worker.no_gpu_reason
+    return [f"- {each.text}\n  Fix: {each.fix}" for each in diagnosis.examine(ort, provider, reason) if each.fix]
+
+
+@cache
+def register_plugins(ort: Any) -> None:
+    """A provider that is a package of its own is called onnxruntime_ep_something."""
+    for module in pkgutil.iter_modules():
+        if module.name.startswith("onnxruntime_ep_"):
+            plugin = importlib.import_module(module.name)
+            if not set(plugin.get_ep_names()) & {device.ep_name for device in ort.get_ep_devices()}:
+                ort.register_execution_provider_library(module.name, plugin.get_library_path())

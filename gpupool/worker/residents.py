@@ -7,10 +7,13 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
+import cloudpickle
+
 from gpupool.wire import door
+from gpupool.wire.batching import batched_method
 from gpupool.wire.context import WorkerContext
-from gpupool.wire.description import Description
-from gpupool.wire.messages import Built, pack
+from gpupool.wire.description import Batchable, Description
+from gpupool.wire.messages import BatchLimits, Built, pack
 from gpupool.wire.pickling import Pickled, unpickle
 from gpupool.wire.recipes import read_recipe
 from gpupool.worker.namespace import Namespace, Scope
@@ -72,11 +75,22 @@ class Residents:
 
 def _describe(resident: object) -> Description:
     """Looks at attributes without evaluating them, as a property may do anything."""
-    methods = [
-        name for name, member in inspect.getmembers_static(resident) if not name.startswith("__") and _is_method(member)
-    ]
-    signature = resident.signature if isinstance(resident, LocalSession) else None
-    return Description(type(resident).__qualname__, methods, signature)
+    members = {name: member for name, member in inspect.getmembers_static(resident) if _is_method(member)}
+    methods = [name for name in members if not name.startswith("__")]
+    if isinstance(resident, LocalSession):
+        batching = resident.batching
+        limits = batching and BatchLimits(int(batching.max_batch), float(batching.max_wait))
+        batchable = {"run": Batchable(limits, resident.layout)} if limits else {}
+        return Description("InferenceSession", methods, resident.signature, batchable)
+    batchable = {
+        "" if name == "__call__" else name: Batchable(
+            BatchLimits(int(method.max_batch), float(method.max_wait)),
+            length=None if method.length is None else cloudpickle.dumps(method.length),
+        )
+        for name, member in members.items()
+        if (method := batched_method(member))
+    }
+    return Description(type(resident).__qualname__, methods, None, batchable)
 
 
 def _is_method(member: Callable[..., Any] | object) -> bool:

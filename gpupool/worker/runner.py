@@ -1,185 +1,156 @@
 """Runs one dispatch: decodes each item, calls the function, and records the outcome in the journal."""
 
-import reprlib
 import time
 from collections.abc import Callable
 from functools import partial
 from types import CoroutineType
 from typing import Any
 
-from gpupool.wire import door, values
-from gpupool.wire.context import WorkerContext
+from gpupool.wire import context, values
+from gpupool.wire.batching import batched_method
 from gpupool.wire.journal import Page, Phase
-from gpupool.wire.messages import Finished, Run, Spread, pack
-from gpupool.wire.pickling import Pickled, Pickler, unpickle
+from gpupool.wire.messages import Finished, Part, Run, Spread, pack
 from gpupool.wire.raised import failure_from, pack_exception
-from gpupool.wire.segment import SegmentReader, SegmentWriter
 from gpupool.worker.attributes import read_attribute
 from gpupool.worker.health import Health, broke_device
-from gpupool.worker.namespace import Namespace, Scope
+from gpupool.worker.namespace import Namespace
 from gpupool.worker.residents import Residents
 from gpupool.worker.session import LocalSession
 from gpupool.worker.streams import GENERATORS, Streams, complete, drain
+from gpupool.worker.tasks import Task, Tasks
+from gpupool.worker.transfer import Transfer
 
-# A chunk that turns out slower than its caller thought is handed back, for other workers to share.
+# A chunk that turns out slower or bulkier than its caller thought is handed back, for other workers to share.
 _TIME_SLICE = 0.1
-_MOST_CONSTANTS = 64
+_BYTE_SLICE = 1 << 20
 _PREPARING, _RUNNING = int(Phase.PREPARING), int(Phase.RUNNING)
+_OPENED = pack(values.Opened())
 
 
-class Task:
-    """The function of one map or call, unpickled once in this worker."""
-
-    def __init__(self) -> None:
-        self.unread: list[bytes] = []
-        self.scope = Scope()
-        self.function: Any = None
-        self.opened_stream = False
-        self.error: bytes | None = None  # kept, so that a failing import is tried once and not for each chunk
+class _DeviceBroken(BaseException):
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
 
 
 class Runner:
-    def __init__(
-        self,
-        worker: WorkerContext,
-        segment: SegmentWriter,
-        namespace: Namespace,
-        residents: Residents,
-        health: Health,
-    ) -> None:
-        self._worker = worker
-        self._segment = segment
+    def __init__(self, transfer: Transfer, namespace: Namespace, residents: Residents, health: Health) -> None:
+        self._transfer = transfer
         self._namespace = namespace
         self._residents = residents
         self._health = health
         self._is_broken = False
+        self.tasks = Tasks(namespace, transfer)
         self.streams = Streams()
-        self._readers: dict[int, SegmentReader] = {}
-        self._loans: dict[int, list[int]] = {}
-        self._tasks: dict[tuple[int, int], Task] = {}
-        self.constants: dict[bytes, tuple[Scope, Any]] = {}  # functions that single calls keep sending
-
-    def release(self, loans: list[int]) -> None:
-        for loan in loans:
-            self._segment.free(self._loans.pop(loan))
-
-    def unmap(self, segment: int) -> None:
-        if segment in self._readers:
-            self._readers.pop(segment).close()
-
-    def drop_lane(self, segment: int, lane: int) -> None:
-        del self._tasks[segment, lane]
 
     def run(self, run: Run, page: Page) -> Finished | None:
         """Returns None for a dispatch that the coordinator has taken back, or will."""
-        task = Task() if run.lane is None else self._tasks.setdefault((run.segment, run.lane), Task())
-        task.unread += run.preludes  # they are not sent again, even if this dispatch was taken back
+        tasks = [self.tasks.receive(part) for part in run.parts]
         # A worker that is merely spent still serves its pins, whose state is here.
         if self._is_broken or (self._health.retiring and run.pin is None) or not page.claim(run.ticket):
             return None
-        slots: list[int] = []
+        report = Finished(run.ticket)
         try:
-            self._run_items(run, page, task, slots)
+            page.begin(_PREPARING)
+            resident = None if run.target.resident is None else self._residents.enter(run.target.resident)
+            for part, task in zip(run.parts, tasks, strict=True):
+                if task.unread or task.scope.definitions or task.scope.bindings:
+                    self._prepare(part, task)
+            if len(tasks) == 1:
+                report.opened_stream = self._run_items(run, page, tasks[0], resident)
+            else:
+                self._run_batch(run, page, tasks, resident, 0, len(tasks))
+                self._health.is_spent(task_ended=True)
         except _DeviceBroken as broken:
             self._is_broken = True
             return Finished(run.ticket, "its GPU context is broken", failure_from("raised", broken.error))
-        finally:
-            if slots:
-                self._loans[run.ticket] = slots
-        return Finished(run.ticket, self._health.retiring, opened_stream=task.opened_stream)
+        if type(resident) is LocalSession and resident.merger is not None and resident.merger.refusal:
+            context.warn(f"calls to a session will run singly from now on, as {resident.merger.refusal}")
+            report.is_unbatchable = True
+        report.retire = self._health.retiring
+        return report
 
-    def _run_items(self, run: Run, page: Page, task: Task, slots: list[int]) -> None:
-        page.begin(_PREPARING)
-        function, in_place = self._prepare(run, task)
-        health, spread = self._health, run.target.spread
-        pickle = partial(_pickle_result, run.origin)
-        stop_at = time.monotonic() + _TIME_SLICE
-        for position, item in enumerate(run.items, 1):
+    def _prepare(self, part: Part, task: Task) -> None:
+        try:
+            if task.error is None:
+                self.tasks.read(task, part.segment)
+                self._namespace.enter(task.scope)
+        except BaseException as error:
+            task.error = _packed(error, part)
+
+    def _run_items(self, run: Run, page: Page, task: Task, resident: Any) -> bool:
+        """Returns whether it has opened a stream."""
+        (part,), transfer, health, spread = run.parts, self._transfer, self._health, run.target.spread
+        function, in_place = self._function(run, task, resident)
+        stop_at, opened_stream = time.monotonic() + _TIME_SLICE, False
+        for position, item in enumerate(part.items, 1):
             page.begin(_RUNNING)
-            lent: list[int] = []
             try:
                 if task.error is not None:
-                    outcome = self._encode_error(task.error, lent)
+                    outcome = transfer.encode_error(task.error, run.ticket)
                 else:
-                    result = _call(function, spread, self._decode(run.segment, item, in_place))
+                    result = _call(function, spread, transfer.decode(part.segment, item, in_place))
                     if run.target.resident is None or not isinstance(result, GENERATORS):
-                        outcome = values.encode(result, pickle, self._segment, lent)
-                    elif run.lane is not None:
-                        outcome = values.encode(drain(result), pickle, self._segment, lent)
+                        outcome = transfer.encode(result, part.origin, run.ticket)
+                    elif part.lane is not None:
+                        outcome = transfer.encode(drain(result), part.origin, run.ticket)
                     else:
-                        self.streams.open(run.segment, run.call, result, task.scope)
-                        task.opened_stream, outcome = True, pack(values.Opened())
+                        self.streams.open(part.segment, run.call, result, task.scope)
+                        opened_stream, outcome = True, (_OPENED, False)
                     del result
             except BaseException as error:
-                self._segment.free(lent)
-                lent = []
-                if broke_device(error):
-                    raise _DeviceBroken(error) from None
-                outcome = self._encode_error(pack_exception(error, run.origin), lent)
-            slots += lent
-            room = page.record(outcome, bool(lent))
+                outcome = transfer.encode_error(_packed(error, part), run.ticket)
+            used = page.record(*outcome)
             # As in multiprocessing, a chunk of the user's own size counts as one task.
-            if health.is_spent(run.divisible or position == len(run.items)) or room < values.MAX_PAYLOAD:
+            if health.is_spent(run.divisible or position == len(part.items)) or used > _BYTE_SLICE:
                 break
             if run.divisible and time.monotonic() > stop_at:
                 break
+        return opened_stream
 
-    def _prepare(self, run: Run, task: Task) -> tuple[Any, bool]:
-        """The function to call, and whether it may read its arguments in the caller's segment."""
-        if task.error is not None:
-            return None, False
-        target = run.target
+    def _run_batch(self, run: Run, page: Page, tasks: list[Task], resident: Any, start: int, stop: int) -> None:
+        """A batch that raises is halved until the bad call fails alone. Outcomes are recorded in order."""
+        transfer, parts, is_session = self._transfer, run.parts[start:stop], type(resident) is LocalSession
+        page.begin(_RUNNING)
+        results = None
+        error = next((task.error for task in tasks[start:stop] if task.error), None)
         try:
-            while task.unread:
-                self._read_prelude(run.segment, task.unread.pop(0), task)
-            resident = None if target.resident is None else self._residents.enter(target.resident)
-            self._namespace.enter(task.scope)
-        except BaseException as error:
-            if broke_device(error):
-                raise _DeviceBroken(error) from None
-            task.error = pack_exception(error, run.origin)
-            return None, False
+            if error is None:
+                # Decoded for each attempt, as a method may have changed its items before it raised.
+                items = [transfer.decode(part.segment, part.items[0], is_session) for part in parts]
+                results = _call_batch(resident, run.target.method, items)
+        except BaseException as raised:
+            error = _packed(raised, parts[0])
+        if results is not None:
+            for loan, (part, result) in enumerate(zip(parts, results, strict=True), run.ticket + start):
+                try:
+                    outcome = transfer.encode(result, part.origin, loan)
+                except BaseException as raised:
+                    outcome = transfer.encode_error(_packed(raised, part), loan)
+                page.record(*outcome, _RUNNING if part is not parts[-1] else 0)
+        elif stop - start == 1 and error is not None:
+            page.record(*transfer.encode_error(error, run.ticket + start))
+        else:
+            middle = (start + stop) // 2
+            self._run_batch(run, page, tasks, resident, start, middle)
+            self._run_batch(run, page, tasks, resident, middle, stop)
+
+    def _function(self, run: Run, task: Task, resident: Any) -> tuple[Any, bool]:
+        """What to call, and whether it may read its arguments in the caller's segment."""
+        target, segment = run.target, run.parts[0].segment
         if target.resident is None:
             return task.function, False
         if target.spread is Spread.NEXT:
-            self._namespace.enter(self.streams.scope(run.segment, run.pin))
-            return partial(self.streams.advance, run.segment, run.pin), False
+            self._namespace.enter(self.streams.scope(segment, run.pin))
+            return partial(self.streams.advance, segment, run.pin), False
         if target.spread is Spread.ATTRIBUTE:
             return partial(read_attribute, resident), False
-        in_place = type(resident) is LocalSession and target.method == "run"
-        return partial(_call_method, resident, target.method), in_place
-
-    def _read_prelude(self, segment: int, data: bytes, task: Task) -> None:
-        if data not in self.constants:
-            prelude, scope = self._decode(segment, data, False), Scope()
-            self._namespace.extend(scope, prelude)
-            function = None if prelude.function is None else unpickle(prelude.function)
-            if prelude.is_constant:
-                if len(self.constants) >= _MOST_CONSTANTS:
-                    self.constants.clear()
-                self.constants[data] = scope, function
-        else:
-            scope, function = self.constants[data]
-        task.scope.definitions += scope.definitions
-        task.scope.bindings |= scope.bindings
-        if function is not None:
-            task.function = function
-
-    def _decode(self, segment: int, data: bytes, in_place: bool) -> Any:
-        payload = values.read_payload(data)
-        if type(payload) is not values.Stored:
-            return values.decode(payload)
-        if segment not in self._readers:
-            self._readers[segment] = SegmentReader(door.fetch(self._worker.address, self._worker.peer, segment))
-        return values.decode(values.fetch(payload, self._readers[segment], in_place))
-
-    def _encode_error(self, packed: bytes, lent: list[int]) -> bytes:
-        return pack(values.Raised(values.encode(packed, partial(_pickle_result, None), self._segment, lent)))
+        return partial(_call_method, resident, target.method), type(resident) is LocalSession and target.method == "run"
 
 
-class _DeviceBroken(Exception):
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
+def _packed(error: BaseException, part: Part) -> bytes:
+    if broke_device(error):
+        raise _DeviceBroken(error) from None
+    return pack_exception(error, part.origin)
 
 
 def _call(function: Callable[..., Any], spread: Spread, item: Any) -> Any:
@@ -193,15 +164,9 @@ def _call_method(resident: Any, method: str, /, *args: Any, **kwargs: Any) -> An
     return complete(result) if type(result) is CoroutineType else result
 
 
-def _pickle_result(recipient: int | None, result: object) -> Pickled:
-    try:
-        return Pickler(recipient).pickle(result)
-    except MemoryError:
-        raise
-    except Exception as reason:
-        from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]  # slow to import
-
-        error = MaybeEncodingError(reason, None)
-        error.value = reprlib.repr(result)  # not its own `repr`, which may be huge or fail
-        error.args = (error.exc, error.value)
-        raise error from reason
+def _call_batch(resident: Any, name: str, items: list[Any]) -> list[Any]:
+    if type(resident) is LocalSession:
+        return resident.run_batch(items)
+    method = batched_method(getattr(resident, name or "__call__"))
+    # After a reload it may be a plain method, while callers still send it batches.
+    return method.run(resident, items) if method else [_call_method(resident, name, item) for item in items]

@@ -1,18 +1,29 @@
 """An ONNX Runtime session as a resident. In its own pool, a session's handle turns into one of these."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from gpupool.wire.context import current_worker
-from gpupool.wire.description import ModelMetadata, NodeArg, SessionBase, Signature, SparseTensor
+from gpupool.wire import context
+from gpupool.wire.batching import Batching
+from gpupool.wire.description import Finding, ModelMetadata, NodeArg, SessionBase, Signature, SparseTensor
 from gpupool.wire.errors import StartupError
+from gpupool.wire.layout import Layout
 from gpupool.wire.local import local_imap
-from gpupool.wire.options import Options, RunOptions, SessionOptions
+from gpupool.wire.modelfiles import uses_operator
+from gpupool.wire.options import RunOptions, SessionOptions
+from gpupool.wire.tensor import DeviceTensor
+from gpupool.worker import binding, diagnosis, planning
 from gpupool.worker import providers as provider_rules
-from gpupool.worker.feeds import dtype_mismatches, prepare_feed
+from gpupool.worker.capture import NO_GRAPH, CapturedGraphs
+from gpupool.worker.feeds import check_fill_values, dtype_mismatches, prepare_feed
+from gpupool.worker.merging import Merger
+from gpupool.worker.replay import replay
+
+Feed = Mapping[str, Any]
 
 
 class LocalSession(SessionBase):
@@ -22,65 +33,101 @@ class LocalSession(SessionBase):
         sess_options: SessionOptions | None = None,
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[dict[str, Any]] | None = None,
+        batching: Batching | None = None,
+        warmup: Sequence[Feed] = (),
     ) -> None:
         if isinstance(path_or_bytes, str) and not os.path.isfile(path_or_bytes):
             raise FileNotFoundError(f"there is no model file at {path_or_bytes}")
-        worker = current_worker()
-        on_gpu = worker is not None and worker.device != "cpu"
-        ort = self._ort = _import_onnxruntime(on_gpu)
-        self._initializers: list[Any] = []  # ONNX Runtime does not copy these, so they must outlive it
-        options = self._replay(sess_options or SessionOptions(), ort.SessionOptions())
+        self._lock = threading.RLock()  # several GPU operators are not thread-safe, and a task may start threads
+        self._kept: list[Any] = []  # initializers, which ONNX Runtime does not copy
+        self._open(path_or_bytes, sess_options or SessionOptions(), provider_rules.as_dict(providers, provider_options))
+        self.signature = _signature(self._session)
+        self._types = {arg.name: arg.type for arg in self.signature.inputs + self.signature.overridable_initializers}
+        self._output_types = {arg.name: arg.type for arg in self.signature.outputs}
+        self.batching = batching
+        self.layout: Layout | None = None
+        self.merger: Merger | None = None
+        if batching is not None:
+            self.layout = planning.plan_layout(self.signature, batching, context.warn)
+            check_fill_values(batching.pad or {}, self._types)
+            if uses_operator(path_or_bytes, "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"):
+                raise planning.refusal(
+                    "it is dynamically quantised, so its scales span the batch and each answer would depend on "
+                    "other callers' inputs. Use the float or a statically quantised model"
+                )
+            self.merger = Merger(self._run_once, self.layout, batching, self._device == "cpu")
+        for feed in warmup:
+            self.run(None, feed)
+
+    def _open(self, model: str | bytes, recorded: SessionOptions, asked: provider_rules.Providers) -> None:
+        on_gpu = context.worker is not None and context.worker.info.device != "cpu"
+        ort = diagnosis.import_onnxruntime(on_gpu)
+        if isinstance(ort, Finding):
+            raise StartupError(f"{ort.text} Fix: {ort.fix}")
+        self._ort: Any = ort
+        chosen = provider_rules.choose(ort, asked or recorded.added_providers, on_gpu)
+        options = replay(ort, recorded, ort.SessionOptions(), self._kept)
         if not options.intra_op_num_threads:
             # An explicit count also stops it from pinning its threads to cores that others are using.
             options.intra_op_num_threads = int(os.environ.get("ORT_INTRA_OP_NUM_THREADS", 0))
-        chosen: provider_rules.Providers = {}
-        if providers or not (sess_options and sess_options.has_providers()):
-            chosen = provider_rules.require_available(ort, provider_rules.choose(providers, provider_options, on_gpu))
-        if chosen.keys() & provider_rules.NVIDIA:
-            ort.preload_dlls()  # or the libraries that pip installed are not found
-        session = ort.InferenceSession(path_or_bytes, options, list(chosen.items()) or None, enable_fallback=False)
-        session.disable_fallback()
-        provider_rules.require_active(chosen, session.get_providers())
-        self._session = session
-        meta = session.get_modelmeta()
-        self.signature = Signature(
-            _node_args(session.get_inputs()),
-            _node_args(session.get_outputs()),
-            _node_args(session.get_overridable_initializers()),
-            ModelMetadata(*(getattr(meta, name) for name in ModelMetadata.__dataclass_fields__)),
-            session.get_providers(),
-            session.get_provider_options(),
-        )
-        self._types = {arg.name: arg.type for arg in self.signature.inputs + self.signature.overridable_initializers}
+        captures = provider_rules.wants_capture(chosen)
+        options.enable_mem_pattern &= not captures
+        try:
+            self._session = ort.InferenceSession(model, options, list(chosen.items()), enable_fallback=False)
+        except Exception as error:
+            provider_rules.explain(ort, error, chosen, on_gpu)
+            raise
+        self._session.disable_fallback()
+        provider_rules.require_active(ort, chosen, self._session.get_providers(), on_gpu)
+        self._device = provider_rules.device_of(self._session.get_providers())
+        captures &= self._device != "cpu"
+        self._graphs = CapturedGraphs(ort, self._session, self._device, context.warn) if captures else None
 
     def _current_signature(self) -> Signature:
         return self.signature
 
-    def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
-    ) -> list[Any]:
-        if isinstance(output_names, str):
-            raise TypeError(f"output_names must be a list, such as [{output_names!r}]")
-        feed = prepare_feed(input_feed, self._types)
-        if isinstance(run_options, RunOptions):
-            run_options = self._replay(run_options, self._ort.RunOptions())
-        try:
-            outputs = self._session.run(output_names, feed, run_options)
-        except Exception as error:
-            for mismatch in dtype_mismatches(feed, self._types):
-                error.add_note(mismatch)
-            raise
-        return [_plain(output) for output in outputs]
+    def run(self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None) -> list[Any]:
+        names, feed = self._names(output_names), prepare_feed(input_feed, self._types)
+        if self.merger is not None and run_options is None:
+            return self.merger.run_alone(names, feed)
+        return self._run_once(names, feed, run_options)
+
+    def run_batch(self, calls: list[tuple[Sequence[str] | None, Feed]]) -> list[list[Any]]:
+        """For calls that the coordinator has put together."""
+        assert self.merger is not None and self.layout is not None
+        feeds = [prepare_feed(feed, self._types) for _, feed in calls]
+        return self.merger.run_together(self._names(calls[0][0]), feeds)
 
     def map(
         self,
-        feeds: Iterable[Mapping[str, Any]],
+        feeds: Iterable[Feed],
         output_names: Sequence[str] | None = None,
         *,
         return_exceptions: bool = False,
         progress: bool = False,
     ) -> Iterator[Any]:
-        return local_imap(lambda feed: self.run(output_names, feed), feeds, return_exceptions, progress)
+        return local_imap(partial(self.run, output_names), feeds, return_exceptions, progress)
+
+    def run_on_device(self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None) -> list[Any]:
+        """Like `run`, but numeric outputs stay on the device, as `DeviceTensor`s."""
+        names, feed = self._names(output_names), prepare_feed(input_feed, self._types)
+        types = [self._output_types.get(name, "tensor(") for name in names] + [self._types[name] for name in feed]
+        if any(not each.startswith("tensor(") or "string" in each for each in types):  # IOBinding takes none of those
+            outputs = self._run_once(names, feed, run_options)
+            return [self.to_device(output) if binding.is_numeric(output) else output for output in outputs]
+        with self._running(feed):
+            return binding.run_bound(self._session, names, feed, self._device, self._run_options(run_options))
+
+    def to_device(self, array: Any) -> DeviceTensor:
+        """Uploads a constant once, for any number of runs."""
+        return binding.upload(self._ort, array, self._device)
+
+    def nodes_by_provider(self) -> dict[str, list[str]]:
+        """The operator of each node. It needs the config entry session.record_ep_graph_assignment_info."""
+        nodes: dict[str, list[str]] = {}
+        for part in self._session.get_provider_graph_assignment_info():
+            nodes.setdefault(part.ep_name, []).extend(node.op_type for node in part.get_nodes())
+        return nodes
 
     def end_profiling(self) -> str:
         return str(self._session.end_profiling())
@@ -88,35 +135,51 @@ class LocalSession(SessionBase):
     def __reduce__(self) -> Any:
         raise TypeError("a session cannot leave its worker. Return its outputs, not the session.")
 
-    def _replay(self, recorded: Options, options: Any) -> Any:
-        for name, value in recorded.changed().items():
-            setattr(options, name, type(getattr(options, name))(value))
-        for method, args in recorded.calls:
-            getattr(options, method)(*map(self._as_ort_values, args))
-        return options
+    def _names(self, output_names: Sequence[str] | None) -> list[str]:
+        if isinstance(output_names, str):
+            raise TypeError(f"output_names must be a list, such as [{output_names!r}]")
+        return list(output_names or self._output_types)
 
-    def _as_ort_values(self, argument: Any) -> Any:
-        if isinstance(argument, list):
-            return [self._as_ort_values(element) for element in argument]
-        if isinstance(argument, np.ndarray):
-            native = np.asarray(argument, argument.dtype.newbyteorder("="), order="C")
-            argument = self._ort.OrtValue.ortvalue_from_numpy(native)
-        if not isinstance(argument, str | int):
-            self._initializers.append(argument)
-        return argument
+    def _run_once(self, names: Sequence[str], feed: dict[str, Any], run_options: Any = None) -> list[Any]:
+        def run_plainly() -> list[Any]:
+            outputs = self._session.run(names, binding.as_inputs(feed, self._device), self._run_options(run_options))
+            return [_plain(output) for output in outputs]
+
+        with self._running(feed):
+            return self._graphs.run(names, feed, run_plainly) if self._graphs and not run_options else run_plainly()
+
+    @contextmanager
+    def _running(self, feed: Feed) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except Exception as error:
+            for mismatch in dtype_mismatches(feed, self._types):
+                error.add_note(mismatch)
+            raise
+
+    def _run_options(self, given: Any) -> Any:
+        if isinstance(given, RunOptions):
+            given = replay(self._ort, given, self._ort.RunOptions(), self._kept)
+        if self._graphs is not None:  # or the run would be captured, and later ones would get its outputs
+            given = given or self._ort.RunOptions()
+            given.add_run_config_entry("gpu_graph_id", NO_GRAPH)
+        return given
 
 
-def _import_onnxruntime(on_gpu: bool) -> Any:
-    try:
-        import onnxruntime
-    except ModuleNotFoundError as error:
-        wheel = "'onnxruntime-gpu[cuda,cudnn]'" if on_gpu else "onnxruntime"
-        raise StartupError(f"ONNX Runtime is not installed ({error}). Run: pip install {wheel}") from None
-    return onnxruntime
+def _signature(session: Any) -> Signature:
+    def plain(args: Iterable[Any]) -> list[NodeArg]:
+        return [NodeArg(arg.name, arg.type, arg.shape) for arg in args]
 
-
-def _node_args(args: Iterable[Any]) -> list[NodeArg]:
-    return [NodeArg(arg.name, arg.type, arg.shape) for arg in args]
+    meta = session.get_modelmeta()
+    return Signature(
+        plain(session.get_inputs()),
+        plain(session.get_outputs()),
+        plain(session.get_overridable_initializers()),
+        ModelMetadata(*(getattr(meta, name) for name in ModelMetadata.__dataclass_fields__)),
+        session.get_providers(),
+        session.get_provider_options(),
+    )
 
 
 def _plain(output: Any) -> Any:

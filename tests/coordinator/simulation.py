@@ -29,6 +29,7 @@ class PretendWorker:
         self.position = 0
         self.in_item = False
         self.slots = set()
+        self.released = set()
         self.residents = set()
 
     def report(self, message):
@@ -63,7 +64,9 @@ class PretendWorker:
     def _obey(self, message, twist):
         for loan in getattr(message, "released", getattr(message, "loans", ())):
             assert loan not in self.world.unread_loans(), "a slot was freed under its reader"
-            self.slots.remove(loan)
+            assert loan not in self.released
+            self.released.add(loan)
+            self.slots.discard(loan)
         if isinstance(message, m.Run) and self._takes(message) and self.pages[message.page].claim(message.ticket):
             assert message.target.resident in (None, *self.residents)
             self.run, self.position = message, 0
@@ -84,8 +87,9 @@ class PretendWorker:
 
     def _work(self, twist):
         run, page = self.run, self.pages[self.run.page]
-        item = run.items[self.position]
-        assert run.segment not in self.world.discarded, "a caller's segment was dropped under its reader"
+        items = [(part.segment, item) for part in run.parts for item in part.items]
+        segment, item = items[self.position]
+        assert segment not in self.world.discarded, "a caller's segment was dropped under its reader"
         assert item not in self.world.answers, "a call was answered while a worker could still read it"
         if not self.in_item:
             page.begin(journal.Phase.RUNNING)
@@ -93,16 +97,16 @@ class PretendWorker:
             self.world.starts[item] += 1
             self.world.order.append(item)
             if run.pin is not None:
-                self.world.pinned.setdefault((run.segment, run.pin), []).append((self.record.peer, item))
+                self.world.pinned.setdefault((segment, run.pin), []).append((self.record.peer, item))
             return
         self.in_item = False
         error = m.Failure("raised", "the device broke") if twist == "fail" else None
         if error is None:
             page.record(m.pack(item), lends=twist == "lend")
-            self.slots |= {run.ticket} if twist == "lend" else set()
+            self.slots |= {run.ticket + self.position * (len(run.parts) > 1)} if twist == "lend" else set()
             self.position += 1
         self.retiring = twist if twist in ("fail", "retire") else self.retiring
-        if self.retiring or twist == "yield" or self.position == len(run.items):
+        if self.retiring or twist == "yield" or self.position == len(items):
             self.run = None
             self.report(m.Finished(run.ticket, "spent" if self.retiring else None, error))
 
@@ -143,10 +147,14 @@ class World:
     def unread_loans(self):
         return {loan: segment for loan, (peer, segment) in self.loans.items() if peer in self.core.callers}
 
-    def submit(self, caller, size=1, lane=None, timeout=None, retries=0, resident=None, pin=None):
+    def submit(
+        self, caller, size=1, lane=None, timeout=None, retries=0, resident=None, pin=None, lengths=None, max_wait=0
+    ):
         call = next(self._ids)
         items = [b"%d.%d" % (call, position) for position in range(size)]
         request = m.Submit(call, m.Target(m.Spread.ONE, resident), items, [], timeout, retries, lane, 0, True, [], pin)
+        if lengths is not None:
+            request.batching, request.traits = m.BatchLimits(4, max_wait), [(0, 1, length) for length in lengths]
         if lane is not None:
             self.tell(caller, m.OpenLane(lane))
         self.calls[call] = caller, request

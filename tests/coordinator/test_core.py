@@ -1,9 +1,11 @@
 from contextlib import closing
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from gpupool.coordinator.batches import Cost
 from gpupool.coordinator.supervisor import START_ATTEMPTS
 from gpupool.wire import messages as m
 from tests.coordinator.simulation import World
@@ -53,6 +55,10 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         if closes:
             self.world.tell(caller, m.ClosePin(pin))
 
+    @rule(n=picks, lengths=st.lists(st.sampled_from([1, 2, 500]), min_size=1, max_size=6), wait=st.booleans())
+    def submit_batched(self, n, lengths, wait):
+        self.world.submit(pick(self.callers, n), len(lengths), 0, n % 2 or None, lengths=lengths, max_wait=wait * 0.2)
+
     @rule(steps=st.integers(1, 3))
     def all_work(self, steps):
         for n in list(range(len(self.world.workers))) * steps:
@@ -99,7 +105,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def no_worker_idles_beside_waiting_work(self):
         self.world.step()
         if any(worker.serving and not worker.flights for worker in self.world.core.workers.values()):
-            assert not self.world.core.scheduler.queue.items
+            assert not self.world.core.calls.queue.items
 
     def teardown(self):
         if self.world is None:
@@ -119,13 +125,13 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             for caller, request in world.calls.values():
                 for item in request.items:
                     assert item in world.answers or caller.peer in self.departed
-                    assert world.starts[item] <= 1 + request.retries
+                    assert world.starts[item] <= 1 + request.retries or request.batching
                     if world.answers.get(item) in ("lost", "timeout", "raised") and request.pin is None:
                         assert world.starts[item], "an item was blamed though it never began"
                     if world.answers.get(item) == "overloaded":
                         assert not world.starts[item]
             assert set(world.requests.values()) <= self.departed
-            assert not world.core.scheduler.calls
+            assert not world.core.calls.open
             assert not any(worker.slots for worker in world.workers.values())
             assert self.departed <= world.discarded
             assert len(world.workers) <= len(world.core.supervisor.seats)
@@ -177,7 +183,7 @@ def test_work_staged_behind_a_slow_call_moves_though_no_worker_is_idle():
             world.now += 0.005
             fast.advance()
             world.step()
-        assert world.core.scheduler.queue.items
+        assert world.core.calls.queue.items
         assert requests[2].items[0] in world.answers
 
 
@@ -194,3 +200,36 @@ def test_workers_that_die_before_doing_anything_are_not_replaced_for_ever():
             world.step()
         assert world.answers == {request.items[0]: "startup"}
         assert world.spawned == START_ATTEMPTS
+
+
+def batch_sizes(worker):
+    return [len(run.parts) for run in worker.inbox]
+
+
+def test_a_lone_call_waits_for_nothing_and_light_load_spreads_over_idle_workers():
+    with closing(World(3)) as world:
+        world.submit(world.join(), 1, lengths=[5])
+        assert sorted(map(batch_sizes, world.workers.values())) == [[], [], [1]]
+        world.settle()
+        world.submit(world.join(), 6, lane=1, lengths=[5] * 6)
+        assert list(map(batch_sizes, world.workers.values())) == [[2]] * 3
+
+
+def test_like_lengths_travel_together_and_an_odd_length_does_not_starve():
+    with closing(World(1)) as world:
+        caller, (worker,) = world.join(), world.workers.values()
+        request = world.submit(caller, 9, lane=1, lengths=[10, 900, 5000, 11, 901, 10, 902, 12, 903])
+        while request.items[2] not in world.answers:
+            world.submit(caller, 1, lane=1, lengths=[10])
+            worker.advance()
+            world.step()
+        positions = [request.items.index(item) for item in world.order if item in request.items]
+        assert (positions, len(world.order)) == ([0, 5, 3, 7, 1, 4, 6, 8, 2], 9)
+
+
+@pytest.mark.parametrize(("fixed", "each", "budget"), [(0.001, 1e-4, 20), (0.005, 1e-6, 10_000)])
+def test_the_padding_that_is_allowed_follows_what_a_batch_costs(fixed, each, budget):
+    cost = Cost()
+    for cells in list(range(50, 500, 50)) * 4:
+        cost.observe(cells, fixed + cells * each)
+    assert cost.padding_budget == pytest.approx(budget)

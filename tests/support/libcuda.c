@@ -42,6 +42,16 @@ int cuDeviceGetCount(int *count) {
     return initialised_by == getpid() ? 0 : 3;
 }
 
+int cuDeviceGet(int *device, int ordinal) {
+    *device = ordinal;
+    return initialised_by != getpid() ? 3 : ordinal < visible() ? 0 : 101;
+}
+
+int cuDeviceGetName(char *name, int size, int device) {
+    snprintf(name, size, "Stand-in %s", getenv("CUDA_VISIBLE_DEVICES") ? getenv("CUDA_VISIBLE_DEVICES") : "0");
+    return 0;
+}
+
 int cuDriverGetVersion(int *version) {
     *version = setting("STANDIN_VERSION", 13000);
     return 0;

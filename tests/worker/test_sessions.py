@@ -271,10 +271,10 @@ def test_onnxruntimes_own_objects_are_refused_with_the_fix(pool, add_one):
 def test_a_cpu_worker_uses_the_cpu_only_if_the_providers_allow_it(pool):
     both = pool.session(models.add(1), providers=[("CUDAExecutionProvider", {}), "CPUExecutionProvider"])
     assert both.get_providers() == ["CPUExecutionProvider"]
-    with pytest.raises(gpupool.StartupError, match="this worker has no GPU"):
+    with pytest.raises(gpupool.StartupError, match="This worker has no GPU"):
         pool.session(models.add(1), providers=["CUDAExecutionProvider"])
-    with pytest.raises(gpupool.StartupError, match="has no CudaProvider"):
-        pool.session(models.add(1), providers=["CudaProvider"])
+    with pytest.raises(gpupool.StartupError, match="no provider called 'CudaProvider'"):
+        pool.session(models.add(1), providers=["CudaProvider", "CPUExecutionProvider"])
 
 
 @pytest.mark.parametrize("providers", [None, ["CUDAExecutionProvider", "CPUExecutionProvider"]])

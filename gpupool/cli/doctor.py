@@ -1,0 +1,65 @@
+"""`gpupool doctor`. Everything that touches the driver or ONNX Runtime runs in a pool's workers."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import click
+
+from gpupool.client.functions import pinned
+from gpupool.client.pool import Pool
+from gpupool.client.session import locate_model
+from gpupool.wire.allowance import usable_cores
+from gpupool.wire.description import Finding
+from gpupool.wire.errors import GpuPoolError, StartupError
+
+_PATIENCE = 600
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.option("--provider", help="The execution provider to check. By default CUDA where there is a GPU.")
+def doctor(model: str | None, provider: str | None) -> None:
+    """Check the driver, the GPUs and ONNX Runtime, and which nodes of MODEL would run on the CPU.
+
+    The exit status is 1 if there is a problem.
+    """
+    has_problem = False
+    for finding in _findings(model, provider):
+        verdict = "ok" if finding.fix is None else "PROBLEM" if finding.is_fatal else "note"
+        has_problem |= verdict == "PROBLEM"
+        click.secho(f"{verdict:8}", nl=False, fg={"ok": "green", "note": "yellow"}.get(verdict, "red"))
+        click.echo(finding.text + (f"\n{'':8}Fix: {finding.fix}" if finding.fix else ""))
+    raise SystemExit(int(has_problem))
+
+
+def _findings(model: str | None, provider: str | None) -> Iterator[Finding]:
+    yield Finding(f"This process may use {usable_cores()} of the machine's {os.cpu_count()} cores.")
+    try:
+        pool = Pool(devices="cuda", timeout=_PATIENCE)
+    except StartupError:
+        try:
+            pool = Pool(1, timeout=_PATIENCE)
+        except StartupError as error:
+            yield Finding(str(error), "After a driver update, reboot. In a container, start it again with --gpus all.")
+            pool = Pool(1, devices="cpu", timeout=_PATIENCE)
+    with pool, ExitStack() as pins:
+        examiner = pool.load("gpupool.worker.doctor:Doctor")
+        each_worker = [pins.enter_context(pinned(examiner)) for _ in pool.stats().workers]
+        try:
+            yield from (worker.device() for worker in each_worker)
+            findings = examiner.runtime(provider)
+            yield from findings
+            if model is not None:
+                yield from _model_findings(examiner, model, provider, any(each.fix for each in findings))
+        except GpuPoolError as error:
+            yield Finding(f"A check crashed: {error}", "Reinstall ONNX Runtime, and check `nvidia-smi`.")
+
+
+def _model_findings(examiner: Any, model: str, provider: str | None, has_problem: bool) -> list[Finding]:
+    try:
+        return list(examiner.model(locate_model(model), provider))
+    except (GpuPoolError, OSError, ValueError) as error:
+        fix = "Mend the problems above first." if has_problem else "Check the path, and that the file is whole."
+        return [Finding(f"The model did not load: {str(error).splitlines()[0]}", fix)]

@@ -1,0 +1,124 @@
+"""The calls that have not ended: where their items wait, and how each is answered. It does no I/O.
+
+Every item is answered exactly once, by a `Reply` or a `Failed`, and only when no worker can still read it.
+"""
+
+from collections import deque
+
+from gpupool.coordinator.ledger import Ledger
+from gpupool.coordinator.pins import Pins
+from gpupool.coordinator.queue import FairQueue
+from gpupool.coordinator.state import Call, Caller, Command, Discard, Piece, Pin, Send, Worker
+from gpupool.wire.messages import DropStream, Failed, Failure, Limits, Reply, Spread, Submit, overloaded
+
+CANCELLED = Failure("cancelled", "the call was cancelled before it started")
+_UNPINNED = Failure("invalid", "this pinned handle's `with` block has ended")
+_STREAM_LOST = Failure("lost", "the worker that held this stream died as it opened it")
+
+
+class Calls:
+    def __init__(self, seats: int, limits: Limits, outbox: list[Command]) -> None:
+        self._most_single_calls = limits.max_pending + seats
+        self._limits = limits
+        self._outbox = outbox
+        self._single_calls = 0
+        self.open: set[Call] = set()
+        self.queue = FairQueue()
+        self.pins = Pins()
+        self.ledger = Ledger(outbox)
+        self.unbatchable: set[int | None] = set()  # residents that have failed a worker's check
+        self.latencies: deque[float] = deque(maxlen=1000)
+        self.completed = 0
+        self.failed = 0
+
+    def submit(self, caller: Caller, request: Submit, refusal: Failure | None, now: float) -> None:
+        if request.released:
+            self.ledger.release(caller, request.released)
+        lane = None if request.lane is None else caller.lanes[request.lane]
+        if lane is not None:
+            lane.preludes += request.preludes
+        elif refusal is None and self._single_calls >= self._most_single_calls:
+            refusal = overloaded(self._limits.max_pending)
+        pin = None if request.pin is None else caller.pins.get(request.pin)
+        if pin is not None:
+            pin.holds += 1
+            refusal = pin.lost or refusal
+        elif request.pin is not None:
+            refusal = _STREAM_LOST if request.target.spread is Spread.NEXT else _UNPINNED
+        size = len(request.items)
+        call = caller.calls[request.call] = Call(caller, request, lane, pin, now, size)
+        self.open.add(call)
+        self._single_calls += lane is None
+        if refusal is not None:
+            self.fail(call, 0, size, refusal)
+        elif request.batching is None or pin is not None:
+            self._queue_of(call).push(Piece(call, 0, size, size))
+        else:
+            merges = request.target.resident not in self.unbatchable
+            for position, trait in enumerate(request.traits):
+                self.queue.push(Piece(call, position, position + 1, 1, trait if merges else None))
+
+    def requeue(self, piece: Piece) -> None:
+        call = piece.call
+        if failure := CANCELLED if call.cancelled else call.pin and call.pin.lost:
+            self.fail(call, piece.start, len(piece), failure)
+        else:
+            self._queue_of(call).push(piece, next_in_line=True)
+
+    def reply(self, worker: Worker, piece: Piece, reply: Reply, items: int, now: float) -> None:
+        """For the first `items` of the piece, which then holds the rest."""
+        call = piece.call
+        worker.completed += items
+        self.completed += items
+        self.latencies.append(now - call.arrived)
+        self._answer(call, reply, items)
+        if reply.loan is not None:
+            self.ledger.lend(worker, call.caller, reply.loan)
+        piece.start += items
+        piece.attempts = 0
+
+    def fail(self, call: Call, start: int, items: int, failure: Failure) -> None:
+        self.failed += items
+        self._answer(call, Failed(call.request.call, call.request.first + start, items, failure), items)
+
+    def fail_queued(self, call: Call, failure: Failure) -> None:
+        for piece in list(call.queued):
+            self._queue_of(call).remove(piece)
+            self.fail(call, piece.start, len(piece), failure)
+
+    def fail_unplaced(self, failure: Failure) -> None:
+        """All that is waiting for any worker, when there will be none."""
+        for call in list(self.open):
+            if call.pin is None or call.pin.worker is None:
+                self.fail_queued(call, failure)
+
+    def lose_pins(self, worker: Worker, cause: str) -> None:
+        lost = Failure("lost", f"the state that this call was pinned to is gone: {worker} {cause}")
+        while worker.pins:
+            worker.pins.pop().lost = lost
+        while worker.reserved:
+            self.fail_queued(next(iter(worker.reserved)).call, lost)
+
+    def let_go(self, pin: Pin) -> None:
+        pin.holds -= 1
+        if not pin.holds and pin.worker is not None and not pin.lost:
+            pin.worker.pins.remove(pin)
+            if pin.is_stream:
+                self._outbox.append(Send(pin.worker.peer, DropStream(pin.caller.peer, pin.key)))
+
+    def _queue_of(self, call: Call) -> FairQueue | Pins:
+        return self.queue if call.pin is None else self.pins
+
+    def _answer(self, call: Call, answer: Reply | Failed, items: int) -> None:
+        caller = call.caller
+        if not caller.gone:
+            self._outbox.append(Send(caller.peer, answer))
+        call.unfinished -= items
+        if not call.unfinished:
+            self.open.remove(call)
+            del caller.calls[call.request.call]
+            self._single_calls -= call.lane is None
+            if call.pin is not None:
+                self.let_go(call.pin)
+            if caller.gone and not caller.calls:
+                self._outbox.append(Discard(caller.peer))

@@ -1,0 +1,25 @@
+"""Tells whether a faster way of running a model gave the same answers as the plain way."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def difference(got: Sequence[Any], expected: Sequence[Any], on_cpu: bool) -> str | None:
+    """None if they agree but for rounding, which changes with the shape of a batch."""
+    for position, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
+        if ours.shape != theirs.shape:
+            return f"output {position} has the shape {ours.shape}, not {theirs.shape}"
+        if theirs.dtype.kind != "f":
+            if not np.array_equal(ours, theirs):
+                return f"output {position} has other values"
+            continue
+        # GPUs multiply float32 matrices in TF32, which is no finer than float16.
+        precision = 1e-2 if theirs.dtype == np.float16 else 1e-4 if on_cpu else 3e-3
+        finite = np.abs(theirs[np.isfinite(theirs)])
+        # Not the largest value: one -1e9 that marks a masked score would excuse any error in the rest.
+        scale = float(np.median(finite[finite > 0])) if finite.any() else 1.0
+        if not np.allclose(ours, theirs, rtol=precision, atol=10 * precision * scale, equal_nan=True):
+            return f"output {position} differs by up to {np.nanmax(np.abs(ours - theirs)):.3g}"
+    return None

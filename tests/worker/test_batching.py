@@ -1,0 +1,267 @@
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from minilm import MODEL, tokenize
+from sentences import read_sentences
+from voice import download_voice
+
+import gpupool
+from gpupool import Batching
+from tests.support import models
+from tests.support.processes import Gate, note, notes, wait_until
+
+GATHER = models.model_bytes(
+    """g (int64[N,L] ids, float[1] scale) => (float[N,L] each, float[N] total) <float[4] table = {0, 1, 10, 100}> {
+        found = Gather(table, ids) each = Mul(found, scale)
+        axes = Constant<value_ints=[1]>() total = ReduceSum<keepdims=0>(each, axes) }"""
+)
+ONE = np.ones(1, "f4")
+
+
+def feed(*rows, scale=1):
+    return {"ids": np.array(rows), "scale": ONE * scale}
+
+
+@pytest.fixture(scope="module")
+def pool(_nothing_outlives_the_module):
+    with gpupool.Pool(1, devices="cpu") as pool:
+        yield pool
+
+
+@contextmanager
+def held(pool, folder):
+    """Keeps the one worker busy, so that the calls made meanwhile wait together."""
+    gate = Gate(folder, os.urandom(4).hex())
+    pool.submit(gate)
+    gate.arrived()
+    yield
+    pool.stats()
+    gate.open()
+
+
+def together(pool, folder, method, calls):
+    with held(pool, folder):
+        futures = [gpupool.submit(method, *call) for call in calls]
+    return [future.exception() or future.result() for future in futures]
+
+
+def watched(pool, batching, model=GATHER):
+    """A session that is past its checks, and a function that gives the shapes that its model has seen since."""
+    session = pool.session(model, batching=batching)
+
+    def watch():
+        session.run_batch([(None, feed([1])), (None, feed([2]))])
+        if batching.pad:
+            session.run_batch([(None, feed([1])), (None, feed([2, 1]))])
+        run, session.seen = session._session.run, []
+        session._session.run = lambda names, inputs, *_: session.seen.append(inputs["ids"].shape) or run(names, inputs)
+
+    pool.apply(watch)
+    return session, lambda: pool.apply(lambda: sorted(session.seen))
+
+
+def test_one_bad_call_in_eight_fails_alone(pool, tmp_path):
+    session, seen = watched(pool, Batching(shared=["scale"]))
+    results = together(pool, tmp_path, session.run, [(None, feed([99 if n == 5 else n % 4])) for n in range(8)])
+    assert "out of data bounds" in str(results.pop(5))
+    assert [total.item() for _, total in results] == [0, 1, 10, 100, 0, 10, 100]
+    assert (8, 1) in seen() and len(seen()) == 7
+
+
+@pytest.mark.parametrize(("pad", "shapes"), [(None, [(2, 5), (2, 9)]), ({"ids": 0}, [(4, 9)])])
+def test_lengths_are_grouped_and_padded_only_where_pad_says(pool, tmp_path, pad, shapes):
+    session, seen = watched(pool, Batching(pad=pad, shared=["scale"]))
+    results = together(pool, tmp_path, session.run, [(None, feed([2] * length)) for length in (5, 9, 5, 9)])
+    assert [(each.shape, total.item()) for each, total in results] == [((1, 5), 50), ((1, 9), 90)] * 2
+    assert seen() == shapes
+
+
+def test_the_model_never_sees_more_than_max_batch(pool, tmp_path):
+    session, seen = watched(pool, Batching(max_batch=8, shared=["scale"]))
+    feeds = [feed(*[[n % 4] for n in range(rows)]) for rows in (5, 5, 20)]
+    results = together(pool, tmp_path, session.run, [(None, each) for each in feeds])
+    assert [total.tolist() for _, total in results] == [([0, 1, 10, 100] * 5)[:rows] for rows in (5, 5, 20)]
+    assert [rows for rows, _ in seen()] == [4, 5, 5, 8, 8]
+
+
+def test_calls_merge_only_if_shared_inputs_and_output_names_are_equal(pool, tmp_path):
+    session, seen = watched(pool, Batching(shared=["scale"]))
+    with held(pool, tmp_path):
+        futures = [gpupool.submit(session.run, None, feed([1], scale=scale)) for scale in (2, 3, 2)]
+        futures += [gpupool.submit(session.run, output_names=None, input_feed=feed([1], scale=3))]
+        futures += [gpupool.submit(session.run, ["total"], feed([1], scale=2))]
+        cancelled = gpupool.submit(session.run, None, feed([1], scale=2))
+        assert cancelled.cancel()
+    assert [future.result()[-1].item() for future in futures] == [2, 3, 2, 3, 2]
+    assert seen() == [(1, 1), (2, 1), (2, 1)]
+
+
+@st.composite
+def calls(draw):
+    rows, length = draw(st.integers(0, 7)), draw(st.integers(0, 4))
+    ids = np.array(draw(st.lists(st.integers(0, 3), min_size=rows * length, max_size=rows * length)), "i8")
+    ids = ids.reshape(rows, length)
+    ids = draw(st.sampled_from([ids] * 6 + [ids + 50, ids.astype("f4"), ids.ravel(), ids.astype(">i8"), ids.tolist()]))
+    inputs = {"ids": ids, "scale": ONE * draw(st.integers(1, 2))}
+    inputs = draw(st.sampled_from([inputs] * 8 + [{"ids": ids}, {**inputs, "extra": ONE}]))
+    return draw(st.sampled_from([None, None, ["total"], ["total", "each"], ["absent"]])), inputs
+
+
+def test_any_mix_of_calls_gets_its_unbatched_answers(pool, tmp_path):
+    plain, merged = pool.session(GATHER), pool.session(GATHER, batching=Batching(4, pad={"ids": 0}, shared=["scale"]))
+
+    def summary(result):
+        return type(result) if isinstance(result, Exception) else [(a.dtype, a.shape, a.tolist()) for a in result]
+
+    @settings(max_examples=40)
+    @given(st.lists(calls(), min_size=2, max_size=14))
+    def check(mix):
+        expected, got = (together(pool, tmp_path, session.run, mix) for session in (plain, merged))
+        assert list(map(summary, got)) == list(map(summary, expected))
+
+    check()
+    assert pool.apply(lambda: (merged.merger.refusal, bool(merged.merger._trusted))) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("body", "pad", "lengths", "kind"),
+    [("y = Softmax<axis=0>(x)", None, (2, 2, 2), "merged"), ("y = Softmax<axis=1>(x)", {"x": 0}, (1, 2, 3), "padded")],
+)
+def test_a_model_whose_rows_or_padding_change_its_answers_runs_singly(pool, tmp_path, caplog, body, pad, lengths, kind):
+    model = models.model_bytes(f"g (float[N,L] x) => (float[N,L] y) {{ {body} }}")
+    session, plain = pool.session(model, batching=Batching(pad=pad)), ort.InferenceSession(model)
+    mix = [(None, {"x": np.full((1, length), n, "f4")}) for n, length in enumerate(lengths)]
+    for _ in range(2):
+        results = together(pool, tmp_path, session.run, mix)
+        assert [y.tolist() for (y,) in results] == [plain.run(*call)[0].tolist() for call in mix]
+    wait_until(lambda: f"will run singly from now on, as a {kind} batch did not match" in caplog.text)
+
+
+def test_a_call_that_cannot_be_split_safely_runs_whole(pool):
+    session = pool.session(
+        models.model_bytes("g (float[N,1] x) => (float[N,1] y) { y = Softmax<axis=0>(x) }"), batching=Batching(4)
+    )
+    assert session.run(None, {"x": np.arange(10, dtype="f4")[:, None]})[0].sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "reason"),
+    [
+        (GATHER, {}, r"input 'scale' .* has no batch axis.*shared=\['scale'\]"),
+        (GATHER, {"shared": ["scale"], "pad": {"id": 0}}, "pad names 'id', but the model's inputs are"),
+        (GATHER, {"shared": ["scale"], "pad": {"ids": 0.5}}, "pad cannot fill 'ids' with 0.5"),
+        ("g (float[N] x) => (float y) { y = ReduceSum<keepdims=0>(x) }", {}, "output 'y' .* has no one axis"),
+        (download_voice, {}, "input 'scales' .* has no batch axis"),
+        (download_voice, {"shared": ["scales"]}, "output 'output'"),
+        (lambda: MODEL.replace("model.onnx", "model_quantized.onnx"), {}, "dynamically quantised"),
+    ],
+    ids=range(7),
+)
+def test_a_model_that_cannot_be_batched_is_refused_with_the_reason(pool, model, options, reason):
+    model = model() if callable(model) else model if isinstance(model, bytes) else models.model_bytes(model)
+    with pytest.raises(gpupool.StartupError, match=reason):
+        pool.session(model, batching=Batching(**options))
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_batch": 0}, {"max_wait": -1}, {"max_wait": 1e9}, {"pad": 0}, {"shared": "x"}]
+)
+def test_a_wrong_batching_option_is_named(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        Batching(**options)
+
+
+def test_ragged_minilm_requests_are_batched_by_length():
+    feeds = [tokenize([sentence]) for sentence in read_sentences(400)]
+    with gpupool.Pool(1, devices="cpu") as pool:
+        session = pool.session(MODEL, batching=Batching(pad=dict.fromkeys(feeds[0], 0)))
+        outputs = list(session.map(feeds))
+        batches = pool.stats().batches
+        for each, (hidden,) in list(zip(feeds, outputs, strict=True))[::20]:
+            np.testing.assert_allclose(hidden, session.run(None, each)[0], atol=1e-4)
+        assert pool.apply(lambda: session.merger.refusal) is None
+    assert batches.mean_rows > 4 and max(batches.sizes) <= 32 and 0 < batches.padding_share < 0.25
+
+
+def test_whispers_encoder(pool, tmp_path):
+    session = pool.session("hf://Xenova/whisper-tiny/onnx/encoder_model.onnx", batching=Batching(2))
+    random = np.random.default_rng(0)
+    mix = [(["last_hidden_state"], {"input_features": random.random((1, 80, 3000), "f4")}) for _ in range(4)]
+    before = pool.stats().batches.sizes.get(2, 0)
+    results = together(pool, tmp_path, session.run, mix)
+    np.testing.assert_allclose(results[3][0], session.run(*mix[3])[0], atol=2e-3)
+    assert (pool.stats().batches.sizes[2] - before, pool.apply(lambda: session.merger.refusal)) == (2, None)
+    pool.unload(session)
+
+
+class Words:
+    def __init__(self, log=None):
+        self.log = log
+
+    @gpupool.batched(max_batch=8, length=len)
+    def shout(self, words):
+        if self.log:
+            note(self.log, " ".join(words))
+        if "crash" in words:
+            os._exit(1)
+        if "hang" in words:
+            time.sleep(100)
+        if "gpu" in words:
+            raise RuntimeError("CUDA failure 700")
+        return [word.upper() for word in words if word != "drop"]
+
+    @gpupool.batched
+    def __call__(self, items):
+        return [(item, len(items), os.getpid()) for item in items]
+
+    @gpupool.batched(max_batch=4, max_wait=30)
+    def patient(self, items):
+        return [len(items)] * len(items)
+
+    @gpupool.batched(max_wait=0.2)
+    def brief(self, items):
+        return [len(items)] * len(items)
+
+
+@pytest.mark.parametrize(
+    ("word", "kind", "message"),
+    [
+        ("drop", ValueError, "returned 0 results for 1 items"),
+        ("crash", gpupool.WorkerLost, "exited with status 1"),
+        ("hang", gpupool.TaskTimeout, "timeout"),
+        ("gpu", RuntimeError, "CUDA failure 700"),
+        (7, TypeError, "int"),
+    ],
+)
+def test_one_bad_item_of_a_method_fails_alone_even_if_it_kills_its_worker(pool, tmp_path, word, kind, message):
+    words = pool.load(Words, tmp_path / "log")
+    items = ["a", "bb", word, "ccc", "dddd", "e"]
+    results = together(pool, tmp_path, gpupool.options(words.shout, timeout=0.5), [(item,) for item in items])
+    error = results.pop(2)
+    assert (type(error), message in str(error), results) == (kind, True, ["A", "BB", "CCC", "DDDD", "E"])
+    assert max(len(line.split()) for line in notes(tmp_path / "log")) >= 5
+    pool.unload(words)
+
+
+def test_a_batched_method_takes_one_item_everywhere(pool):
+    words = pool.load(Words)
+    assert Words().shout("a") == pool.apply(lambda: words.shout("a")) == words.shout("a") == "A"
+    results = list(gpupool.imap(words, [np.full(5000, n) for n in range(300)]))
+    assert [item[0] for item, _, _ in results] == list(range(300))
+    assert max(size for _, size, _ in results) > 8
+
+
+def test_calls_from_threads_and_other_pools_merge_and_max_wait_holds_no_other_call(pool):
+    words = pool.load(Words)
+    with gpupool.Pool(2, devices="cpu") as others, ThreadPoolExecutor(1) as threads:
+        futures = [others.submit(words.patient, 1), others.submit(words.patient, 1), threads.submit(words.patient, 1)]
+        wait_until(lambda: pool.stats().queued == 3)
+        assert words.brief(1) == 1
+        assert [words.patient(1), *(future.result() for future in futures)] == [4] * 4

@@ -1,0 +1,176 @@
+"""Device tensors and graph capture, on the CPU and on WebGPU over a software Vulkan driver. No real GPU."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gpupool
+from gpupool.worker import capture, cuda
+from tests.support import models
+from tests.support.processes import note, notes, pool_pids, wait_until
+
+WEBGPU = "WebGpuExecutionProvider"
+CAPTURE = [(WEBGPU, {"enableGraphCapture": "1"})]
+MULTIPLY = models.model_bytes("g (float[N] x, float[1] k) => (float[N] y, float[N] z) { y = Mul(x, k) z = Neg(y) }")
+
+
+@pytest.fixture(scope="module")
+def pool(_nothing_outlives_the_module, webgpu_env):
+    with gpupool.Pool(1, devices="cpu", env=webgpu_env) as pool:
+        yield pool
+
+
+@pytest.fixture(params=[("cpu", None), ("webgpu", [WEBGPU])], ids=lambda param: param[0])
+def device(request):
+    return request.param
+
+
+class Chain:
+    def __init__(self, providers):
+        self.first = gpupool.InferenceSession(models.add(1), providers=providers)
+        self.second = gpupool.InferenceSession(MULTIPLY, providers=providers)
+        source = np.array([2], ">f4")
+        self.constant = self.second.to_device(source)
+        source[:] = 0
+        self.held = []
+
+    def __call__(self, x):
+        (middle,) = self.first.run_on_device(None, {"x": x})
+        self.held.append(middle)
+        return self.second.run_on_device(["z", "y"], {"x": middle, "k": self.constant})
+
+    def inspect(self):
+        return [(each.device, each.shape, each.dtype.name, each.numpy().tolist()) for each in self.held]
+
+
+def test_a_chain_with_changing_shapes_never_overwrites_a_held_tensor(pool, device):
+    chain, inputs = pool.load(Chain, device[1]), [[1, 2], [5, 6], [], [7] * 5000]
+    for x in inputs:
+        z, y = chain(np.array(x, "f4"))
+        assert (type(y), y.tolist(), (-z).tolist()) == (np.ndarray, *[[2 * (n + 1) for n in x]] * 2)
+    assert chain.inspect() == [(device[0], (len(x),), "float32", [n + 1 for n in x]) for x in inputs]
+
+
+def test_any_session_and_plain_run_take_a_device_tensor(pool, device):
+    there, on_cpu = pool.session(models.add(1), providers=device[1]), pool.session(models.add(10))
+
+    def work():
+        (tensor,) = there.run_on_device(None, {"x": [1]})
+        outputs = there.run(None, {"x": tensor}) + on_cpu.run(None, {"x": tensor})
+        return outputs + on_cpu.run_on_device(None, {"x": tensor}) + [np.asarray(tensor)]
+
+    assert [array.item() for array in pool.apply(work)] == [3, 12, 12, 2]
+
+
+def test_strings_and_wrong_inputs_on_the_device_path(pool, device):
+    graph = "g (string[N] s, float[N] x) => (string[N] t, float[N] y) { t = Identity(s) y = Neg(x) }"
+    mixed, add = (pool.session(model, providers=device[1]) for model in (models.model_bytes(graph), models.add(1)))
+    kinds = pool.apply(lambda: [type(each).__name__ for each in mixed.run_on_device(None, {"s": ["a"], "x": [1]})])
+    assert kinds == ["ndarray", "DeviceTensor"]
+    with pytest.raises(RuntimeError, match="Input 'x' is float64"):
+        pool.apply(lambda: add.run_on_device(None, {"x": np.ones(2)}))
+    with pytest.raises(RuntimeError, match="only in the session's own workers"):
+        add.run_on_device(None, {"x": [1]})
+
+
+def test_dlpack_shares_a_tensor_in_place(pool):
+    add = pool.session(models.add(1))
+
+    def work():
+        (tensor,) = add.run_on_device(None, {"x": [1, 2]})
+        view = np.from_dlpack(tensor)
+        return view.tolist(), view.ctypes.data == tensor._value.data_ptr(), np.shares_memory(view, tensor.numpy())
+
+    assert pool.apply(work) == ([2, 3], True, False)
+
+
+def test_threads_inside_a_task_take_turns_on_a_session(pool):
+    add = pool.session(models.add(1))
+
+    def work():
+        inside, run = [], add._session.run
+
+        def watched(*args):
+            inside.append(1)
+            time.sleep(0.01)
+            return [np.array(len(inside)), inside.pop(), run(*args)][:1]
+
+        add._session.run = watched
+        with ThreadPoolExecutor(4) as threads:
+            return max(outputs[0] for outputs in threads.map(lambda _: add.run(None, {"x": [1]}), range(8)))
+
+    assert pool.apply(work) == 1
+
+
+def test_graph_capture_gives_each_call_its_own_answer_with_a_bounded_number_of_graphs(pool):
+    session = pool.session(MULTIPLY, providers=CAPTURE)
+    sizes, kept = range(1, capture.MOST_GRAPHS + 4), []
+    for value in (1, 1, 2, 3, 4):
+        for size in sizes:
+            kept.append((session.run(["y"], {"x": np.full(size, value, "f4"), "k": [size]})[0], value, size))
+    assert all(y.tolist() == [value * size] * size for y, value, size in kept)
+    graphs = pool.apply(lambda: ([graph.stale for graph in session._graphs._graphs.values()], session._graphs.replays))
+    assert graphs == ([None] * capture.MOST_GRAPHS, 4 * capture.MOST_GRAPHS)
+    on_device = pool.apply(lambda: [session.run_on_device(["y"], {"x": [n], "k": [2]})[0] for n in range(5)])
+    assert [y.item() for y in on_device] == [0, 2, 4, 6, 8]
+
+
+def test_a_replay_that_ignores_its_inputs_is_caught(pool, caplog):
+    session = pool.session(models.add(1), providers=CAPTURE)
+    session.run(None, {"x": [0]})
+
+    def detach_input():
+        (graph,) = session._graphs._graphs.values()
+        graph.inputs["x"] = session.to_device(np.zeros(1, "f4"))._value
+
+    pool.apply(detach_input)
+    assert [session.run(None, {"x": [value]})[0].item() for value in (0, 0, 5, 6)] == [1, 1, 6, 7]
+    wait_until(lambda: "its replay was wrong" in caplog.text)
+
+
+def test_webgpu_with_no_adapter_is_an_error_unless_the_cpu_is_allowed():
+    with gpupool.Pool(1, devices="cpu", env={"VK_DRIVER_FILES": "/nonexistent"}) as pool:
+        assert pool.session(models.add(1), providers=[WEBGPU, "CPUExecutionProvider"]).run(None, {"x": [1]})[0] == 2
+        with pytest.raises(gpupool.StartupError, match="WebGPU found no adapter"):
+            pool.session(models.add(1), providers=[WEBGPU])
+
+
+def test_cuda_defaults_suit_changing_shapes_and_the_users_options_win():
+    assert cuda.provider_options(cuda.CUDA, {"gpu_mem_limit": 1}) == {
+        "cudnn_conv_algo_search": "HEURISTIC",
+        "gpu_mem_limit": 1,
+    }
+    assert cuda.provider_options(cuda.CUDA, {"cudnn_conv_algo_search": "DEFAULT"}) == {
+        "cudnn_conv_algo_search": "DEFAULT"
+    }
+    with pytest.raises(ValueError, match="sees only its own GPU"):
+        cuda.provider_options(cuda.TENSORRT, {"device_id": 1})
+
+
+def test_nvidias_pip_libraries_are_on_a_gpu_workers_path(driver, tmp_path, monkeypatch):
+    (tmp_path / "nvidia/cudnn/lib").mkdir(parents=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    with gpupool.Pool(env=driver.env("0")) as pool:
+        folders = pool.apply(os.getenv, ["LD_LIBRARY_PATH"]).split(":")
+    assert str(tmp_path / "nvidia/cudnn/lib") in folders[1:]
+
+
+def test_every_worker_is_warmed_before_it_takes_a_call(tmp_path):
+    def log_runs():
+        import onnxruntime
+
+        run = onnxruntime.InferenceSession.run
+        onnxruntime.InferenceSession.run = lambda *args: note(tmp_path / "log", len(args[2]["x"])) or run(*args)
+
+    with gpupool.Pool(1, log_runs, devices="cpu") as pool:
+        session = pool.session(models.add(1), warmup=[{"x": np.ones(size, "f4")} for size in (8, 16)])
+        assert notes(tmp_path / "log") == ["8", "16"]
+        os.kill(pool_pids(pool)[1], signal.SIGKILL)
+        session.run(None, {"x": [1]})
+        assert notes(tmp_path / "log") == ["8", "16", "8", "16", "1"]
+        with pytest.raises(gpupool.StartupError, match="no input named 'z'"):
+            pool.session(models.add(1), warmup={"z": [1]})
