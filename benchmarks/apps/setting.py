@@ -1,0 +1,26 @@
+"""How a server is to run. It travels in the environment, which reaches every process of the server."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+
+_VARIABLE = "BENCHMARK_SETTING"
+
+
+@dataclass(frozen=True)
+class Setting:
+    variant: str = ""  # each app names its own
+    workers: int = 1
+    batch: int = 1
+    wait_ms: int = 0
+
+    @property
+    def threads(self) -> int:
+        return max(1, len(os.sched_getaffinity(0)) // self.workers)
+
+    def environment(self) -> dict[str, str]:
+        return {_VARIABLE: json.dumps(asdict(self))}
+
+    @classmethod
+    def current(cls) -> "Setting":
+        return cls(**json.loads(os.environ[_VARIABLE]))
