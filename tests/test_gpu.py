@@ -1,0 +1,223 @@
+"""What only a real NVIDIA GPU can show. scripts/gpu-check runs these; they skip elsewhere, and on the stand-in.
+
+Each library is optional, and so is conftest.py, which needs packages that a GPU machine may lack.
+"""
+
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from ctypes import CDLL, addressof, byref, c_int, c_uint64, c_void_p
+
+import numpy as np
+import pytest
+
+import gpupool
+from benchmarks.gpu import Driver, why_unusable
+from tests.support.processes import ROOT, libraries, note, notes
+
+pytestmark = pytest.mark.gpu
+
+CUDA = "CUDAExecutionProvider"
+ILLEGAL_ADDRESS = 700
+# The driver compiles this itself, so no toolkit is needed.
+KERNEL = b"""
+.version 6.3
+.target sm_50
+.address_size 64
+.visible .entry write_answer(.param .u64 destination)
+{
+    .reg .b64 %where;
+    .reg .b32 %answer;
+    ld.param.u64 %where, [destination];
+    mov.u32 %answer, 42;
+    st.global.u32 [%where], %answer;
+    ret;
+}
+"""
+
+
+def require(library):
+    if reason := why_unusable(library):
+        pytest.skip(f"{'there is no real GPU' if library == 'driver' else f'this needs {library} on CUDA'}: {reason}")
+
+
+@pytest.fixture(autouse=True)
+def _real_gpu():
+    require("driver")
+
+
+@pytest.fixture(params=["driver", "cupy", "torch", "onnxruntime"])
+def library(request, _real_gpu):
+    require(request.param)
+    return request.param
+
+
+@pytest.fixture
+def models(_real_gpu):
+    require("onnxruntime")
+    return importlib.import_module("tests.support.models")
+
+
+@pytest.fixture
+def gpu_pool(_real_gpu):
+    with gpupool.Pool(1, devices="cuda", timeout=100) as pool:
+        yield pool
+
+
+def write_answer(driver, address):
+    """Runs the kernel, and returns the status that it leaves the context with."""
+    module, function = c_void_p(), c_void_p()
+    driver.call("cuModuleLoadData", byref(module), KERNEL)
+    driver.call("cuModuleGetFunction", byref(function), module, b"write_answer")
+    grid = block = 1, 1, 1
+    driver.call("cuLaunchKernel", function, *grid, *block, 0, None, (c_void_p * 1)(addressof(address)), None)
+    return driver.library.cuCtxSynchronize()
+
+
+def compute(library):
+    """42, from a kernel."""
+    if library == "driver":
+        driver = Driver()
+        address = driver.allocate(4)
+        write_answer(driver, address)
+        return int.from_bytes(driver.download(address, 4), "little")
+    module = importlib.import_module(library)
+    if library == "onnxruntime":
+        from tests.support.models import add
+
+        module.preload_dlls()
+        session = module.InferenceSession(add(41), providers=[CUDA], enable_fallback=False)
+        assert session.get_providers()[0] == CUDA
+        return int(session.run(None, {"x": np.ones(1, "f4")})[0][0])
+    return int((module.ones(1, **({"device": "cuda"} if library == "torch" else {})) + 41).item())
+
+
+FORK_THEN_POOL = """
+import os, signal, sys
+import gpupool
+from tests.test_gpu import compute
+
+library = sys.argv[1]
+print("parent:", compute(library), flush=True)
+if (child := os.fork()) == 0:
+    signal.alarm(20)
+    try:
+        print("fork:", compute(library), flush=True)
+    except Exception as error:
+        print("fork raised:", error, flush=True)
+    finally:
+        os._exit(0)
+os.waitpid(child, 0)
+with gpupool.Pool(1, devices="cuda") as pool:
+    print("pool:", pool.apply(compute, [library]))
+"""
+
+
+def test_after_the_parent_has_used_cuda_fork_fails_and_gpupool_works(library):
+    command = [sys.executable, "-c", FORK_THEN_POOL, library]
+    script = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=110)
+    lines, output = script.stdout.splitlines(), script.stdout + script.stderr
+    assert script.returncode == 0 and {"parent: 42", "pool: 42"} <= set(lines), output
+    assert "fork: 42" not in lines, output  # a library may raise, crash or hang there
+    assert library != "driver" or "fork raised: cuInit: CUDA_ERROR_NOT_INITIALIZED (3)" in lines, output
+
+
+class Contexts:
+    def __init__(self, library):
+        assert compute(library) == 42
+        driver, self._gpus, self._current = CDLL("libcuda.so.1"), c_int(), c_void_p()
+        assert driver.cuDeviceGetCount(byref(self._gpus)) == driver.cuCtxGetCurrent(byref(self._current)) == 0
+
+    def report(self):
+        """The pid, how many GPUs it sees, and whether the library used the primary context, of which a GPU has one."""
+        return os.getpid(), self._gpus.value, self._current.value == Driver().context.value
+
+
+def contexts_by_pid():
+    """Empty without nvidia-smi. In a container it may give the host's pids, or none."""
+    if shutil.which("nvidia-smi") is None:
+        return Counter()
+    command = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
+    listed = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout.split()
+    return Counter(int(pid) for pid in listed if pid.isdigit())
+
+
+def test_each_worker_has_one_context_and_no_other_process_loads_the_driver(library):
+    with gpupool.Pool(2, devices="cuda") as pool, ExitStack() as pins:
+        contexts, stats = pool.load(Contexts, library), pool.stats()
+        each_worker = [pins.enter_context(gpupool.pinned(contexts)) for _ in stats.workers]
+        assert {each.report() for each in each_worker} == {(worker.pid, 1, True) for worker in stats.workers}
+        assert not any("libcuda.so" in libraries(pid) for pid in (os.getpid(), stats.coordinator_pid))
+
+
+def test_nvidia_smi_lists_each_worker_once_and_nothing_else_of_ours():
+    with gpupool.Pool(2, compute, ["driver"], devices="cuda") as pool:
+        stats, listed = pool.stats(), contexts_by_pid()
+    counts = [listed[pid] for pid in (os.getpid(), stats.coordinator_pid, *(each.pid for each in stats.workers))]
+    if not any(counts):
+        pytest.skip("nvidia-smi is missing, or does not show this container's pids")
+    assert counts == [0, 0, 1, 1]
+
+
+def test_a_cpu_pool_leaves_the_driver_alone(models):
+    with gpupool.Pool(1, devices="cpu") as pool:
+        assert pool.session(models.add(1)).run(None, {"x": [1]})[0] == 2
+        assert "libcuda.so" not in libraries(pool.apply(os.getpid))
+
+
+def fault_the_first_time(library, log):
+    compute(library)
+    if not notes(log):
+        note(log, write_answer(Driver(), c_uint64(8)))
+    return compute(library), os.getpid()  # after the fault, this raises in the library's own words
+
+
+def test_an_illegal_memory_access_costs_one_worker_and_the_call_is_retried(library, tmp_path):
+    with gpupool.Pool(1, devices="cuda", retries=1, timeout=100) as pool:
+        before = pool.apply(os.getpid)
+        answer, after = pool.apply(fault_the_first_time, [library, tmp_path / "log"])
+        assert notes(tmp_path / "log") == [str(ILLEGAL_ADDRESS)]
+        assert (answer, after != before, pool.stats().restarts) == (42, True, 1)
+
+
+def test_a_session_answers_after_another_task_has_broken_its_context(models, gpu_pool):
+    session = gpu_pool.session(models.add(1))
+    assert (session.get_providers()[0], session.run(None, {"x": [1]})[0]) == (CUDA, 2)
+    assert gpu_pool.apply(lambda: write_answer(Driver(), c_uint64(8))) == ILLEGAL_ADDRESS
+    assert (session.run(None, {"x": [2]})[0], gpu_pool.stats().restarts) == (3, 1)
+
+
+def test_a_chain_stays_on_the_gpu_for_eight_threads(models, gpu_pool):
+    import model_chain
+
+    chain, inputs = gpu_pool.load(model_chain.Chain), model_chain.make_inputs(200)
+    assert chain.device() == "cuda"
+    with ThreadPoolExecutor(model_chain.THREADS) as threads:
+        for x, y in zip(inputs, threads.map(chain, inputs), strict=True):
+            np.testing.assert_allclose(y, model_chain.in_numpy(x), atol=5e-3)  # TF32 is on by default
+
+
+def test_a_cuda_graph_gives_each_call_its_own_answer(models, gpu_pool):
+    session = gpu_pool.session(models.add(1), providers=[(CUDA, {"enable_cuda_graph": "1"})])
+    for value in range(6):
+        for size in (1, 1000):
+            assert session.run(None, {"x": np.full(size, value, "f4")})[0].tolist() == [value + 1] * size
+    assert gpu_pool.apply(lambda: session._graphs.replays) == 10
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"], indirect=True)
+def test_another_library_changes_a_device_tensor_in_place(library, models, gpu_pool):
+    session = gpu_pool.session(models.add(1))
+
+    def work():
+        (tensor,) = session.run_on_device(None, {"x": [1, 2]})
+        view = importlib.import_module(library).from_dlpack(tensor)
+        view *= 10
+        return tensor.device, session.run_on_device(None, {"x": tensor})[0].numpy().tolist()
+
+    assert gpu_pool.apply(work) == ("cuda", [21, 31])
