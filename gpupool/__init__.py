@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from gpupool.client.session import InferenceSession as InferenceSession
     from gpupool.client.shared import preload as preload
     from gpupool.client.shared import shared as shared
+    from gpupool.jobs.errors import JobError as JobError
+    from gpupool.jobs.run import run_job as run_job
     from gpupool.wire.batching import Batching as Batching
     from gpupool.wire.batching import batched as batched
     from gpupool.wire.context import current_worker as current_worker
@@ -40,6 +42,8 @@ else:
         "client.shared": "preload shared",
         "client.pool": "Pool",
         "client.session": "InferenceSession",
+        "jobs.errors": "JobError",
+        "jobs.run": "run_job",
         "wire.batching": "Batching batched",
         "wire.tensor": "DeviceTensor",
         "wire.context": "current_worker",

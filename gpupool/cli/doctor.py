@@ -9,7 +9,7 @@ import click
 
 from gpupool.client.functions import pinned
 from gpupool.client.pool import Pool
-from gpupool.client.session import locate_model
+from gpupool.modelfiles import locate_model
 from gpupool.wire.allowance import usable_cores
 from gpupool.wire.description import Finding
 from gpupool.wire.errors import GpuPoolError, StartupError

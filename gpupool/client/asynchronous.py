@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
@@ -15,6 +16,8 @@ from gpupool.wire.messages import Cancel
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_connecting: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = weakref.WeakValueDictionary()
+
 
 @overload
 async def acall(method: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
@@ -26,8 +29,11 @@ async def acall(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     if remote is None:
         result = method(*args, **kwargs)
         return await result if inspect.iscoroutine(result) else result
-    work = remote.work() if remote.is_ready else await asyncio.to_thread(remote.work)
-    return await _finish(partial(Call(work).start, args, kwargs))
+    if not remote.is_ready:
+        # One at a time, or a load would take up all of the loop's threads.
+        async with _connecting.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            await asyncio.to_thread(remote.work)
+    return await _finish(partial(Call(remote.work()).start, args, kwargs))
 
 
 async def astream(

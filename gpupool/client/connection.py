@@ -4,6 +4,7 @@ Any thread sends. One receiver thread reads replies, copies them out of shared m
 sink that waits for them. When the lifeline closes, everything that is pending fails at once.
 """
 
+import _thread
 import select
 import socket
 import threading
@@ -72,6 +73,7 @@ class Connection:
         assert isinstance(joined, m.Joined) and segment_fd is not None
         self.pool = joined
         self.address = address = joined.address
+        self.is_outdated = False  # a shared pool that has given up its name
         self.is_open = True  # new work may use it
         self.segment = SegmentWriter(segment_fd)
         self.failure: m.Failure | None = None  # why it has ended
@@ -101,7 +103,8 @@ class Connection:
         self._outbox = sockets.connect_dealer(context, address, joined.peer, send_only=True)
         self._greeted = Latch()
         sockets.send(self._inbox, m.pack(m.Hello()))
-        threading.Thread(target=self._receive, name="gpupool-receiver", daemon=True).start()
+        # Not a `Thread`: under gevent a fork copies it, and `threading` would fail as the copy ends.
+        _thread.start_new_thread(self._receive, ())
 
     def wait_until_usable(self) -> None:
         """The coordinator cannot address a caller until it has heard from its inbox."""
@@ -190,7 +193,7 @@ class Connection:
     def close(self) -> None:
         """Ends it once its calls have. From the owner, this ends the pool."""
         self.is_open = False
-        self.send(m.Close())
+        self.send_later(m.Close())
 
     def join(self) -> None:
         if not self.inherited:

@@ -3,6 +3,7 @@
 import atexit
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,7 +11,7 @@ from typing import TypeVar
 from gpupool.client.connection import Connection
 from gpupool.client.server import restarting_parent
 from gpupool.wire import classes, door
-from gpupool.wire.errors import PoolBroken
+from gpupool.wire.errors import GpuPoolError, PoolBroken
 from gpupool.wire.messages import Join
 
 T = TypeVar("T")
@@ -60,6 +61,7 @@ def join(lifeline: socket.socket, is_observer: bool = False) -> Connection:
     """Joins the pool at the far end of `lifeline`, or returns the connection that this process has to it."""
     connection = None
     try:
+        require_main_hub()
         connection = Connection(lifeline, Join(classes.origin, restarting_parent(), is_observer))
         connection.wait_until_usable()
     except BaseException:
@@ -73,6 +75,16 @@ def join(lifeline: socket.socket, is_observer: bool = False) -> Connection:
             connection.hang_up("this process was connected already")
             return first
     return connection
+
+
+def require_main_hub() -> None:
+    """A greenlet that is started in gevent's thread pool stops running as soon as that thread falls idle."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey and monkey.is_module_patched("threading") and threading.get_native_id() != os.getpid():
+        raise GpuPoolError(
+            "under gevent, a process must make its first call to a pool from a greenlet of its main thread. "
+            "gpupool does not block the hub, so it needs no thread pool."
+        )
 
 
 def in_turn(key: object, action: Callable[[], T]) -> T:

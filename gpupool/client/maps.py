@@ -56,8 +56,11 @@ class Map:
         self._sizer = ChunkSizer(workers)
         # Batches are formed from what waits at the coordinator. The more waits, the closer their lengths.
         self._supply = 0
+        self._result_bytes = 1.0  # of the larger recent ones
         if work.batcher is not None and work.pin is None:
-            self._supply = min(work.batcher.described.limits.max_batch * (_BATCHES_AHEAD + 2 * workers), _MOST_SUPPLY)
+            batch = work.batcher.described.limits.max_batch
+            self._most_supply = min(batch * (_BATCHES_AHEAD + 2 * workers), _MOST_SUPPLY)
+            self._supply = self._least_supply = min(batch * workers, _MOST_SUPPLY)  # until results' sizes are known
         self._is_lazy = is_lazy
         self._keeps_outcomes = True
         self.on_change: Callable[[], object] | None = None  # called on the receiver thread
@@ -162,7 +165,7 @@ class Map:
         if count == MAX_CHUNK or self._unsent_bytes >= _MESSAGE_BYTES:
             return True
         if self._supply:
-            return not self._calls or count >= self._supply // 8 or self._unsent_stored >= CHUNK_BYTES
+            return len(self._calls) < self._workers or count >= self._supply // 8 or self._unsent_stored >= CHUNK_BYTES
         if self._chunksize is not None:
             return self._read % self._chunksize == 0 or self._unsent_stored >= _FIXED_CHUNK_BYTES
         remaining = None if self.total is None else self.total - self._read + count
@@ -235,6 +238,11 @@ class Map:
                 del self._calls[call], self._call_bytes[call]
             if seconds > 0:
                 self._sizer.observe(len(outcomes), seconds, size)
+                if self._supply:
+                    self._result_bytes = max(size / len(outcomes), 0.99 * self._result_bytes)
+                    self._supply = min(
+                        max(int(_HELD_BYTES / self._result_bytes), self._least_supply), self._most_supply
+                    )
             self._hold(first, outcomes, size)
             if self._chunksize is None and len(self._calls) < self._workers:
                 self._flush()

@@ -14,8 +14,9 @@ from gpupool.client.maps import Map
 from gpupool.client.ownership import OwnedLink
 from gpupool.client.reference import Reference, load
 from gpupool.client.results import ApplyResult, AsyncResult, Callback, Gatherer, IMapIterator, MapResult
-from gpupool.client.session import Feed, InferenceSession, ModelSource, session_recipe
+from gpupool.client.session import Feed, InferenceSession, session_recipe
 from gpupool.client.work import Work
+from gpupool.modelfiles import ModelSource
 from gpupool.wire import context
 from gpupool.wire.batching import Batching
 from gpupool.wire.checks import whole

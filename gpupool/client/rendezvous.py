@@ -15,7 +15,7 @@ from contextlib import ExitStack
 import msgspec
 
 from gpupool.client.connection import Connection
-from gpupool.client.link import Link, in_turn, join
+from gpupool.client.link import Link, in_turn, join, require_main_hub
 from gpupool.client.server import server_digest
 from gpupool.wire import context, door
 from gpupool.wire.errors import GpuPoolError, PoolBroken, StartupError
@@ -54,10 +54,12 @@ class SharedLink(Link):
         return self.current or in_turn(self, lambda: self.current or self._find())
 
     def move_on(self, outdated: Connection) -> None:
+        outdated.is_outdated = True
         if self._connection is outdated:
             self._connection = None
 
     def _find(self) -> Connection:
+        require_main_hub()
         taken_by_others, reason = 0, None
         for _ in range(_ATTEMPTS):
             name = f"gpupool-{os.geteuid()}-shared-{self.key}-{taken_by_others}"

@@ -1,14 +1,13 @@
 """The handle of an ONNX Runtime session."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from gpupool.client.handle import Handle, Method
-from gpupool.client.hub import download
 from gpupool.client.maps import Map
 from gpupool.client.reference import REMOTE
 from gpupool.client.results import IMapIterator
+from gpupool.modelfiles import ModelSource, locate_model
 from gpupool.wire.batching import Batching
 from gpupool.wire.description import SessionBase, Signature
 from gpupool.wire.local import local_imap
@@ -18,7 +17,6 @@ from gpupool.wire.recipes import Recipe
 from gpupool.wire.reducers import is_from_onnxruntime
 from gpupool.wire.tensor import DeviceTensor
 
-ModelSource = str | os.PathLike[str] | bytes
 Feed = Mapping[str, Any]
 
 
@@ -140,12 +138,3 @@ def session_recipe(
         )
     arguments = locate_model(path_or_bytes), sess_options, providers, provider_options, batching, feeds
     return Recipe("gpupool.worker.session:LocalSession", arguments, {})
-
-
-def locate_model(model: ModelSource) -> str | bytes:
-    if isinstance(model, bytes | bytearray | memoryview):
-        return bytes(model)
-    if not isinstance(model, str | os.PathLike):
-        raise TypeError(f"the model must be a path, an hf:// address or bytes, not {type(model).__name__}")
-    path = os.fsdecode(model)
-    return download(path) if path.startswith("hf://") else os.path.join(os.getcwd(), path)

@@ -1,6 +1,7 @@
 """A resident of the server's pool. The reference carries its recipe, and so outlives any one pool."""
 
 import os
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,9 +9,11 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+import cloudpickle
 import msgspec
 
-from gpupool.client import identity, server
+from gpupool import identity
+from gpupool.client import server
 from gpupool.client.connection import Connection
 from gpupool.client.link import connection_to, in_turn
 from gpupool.client.reference import REMOTE, Reference, load
@@ -91,6 +94,7 @@ class SharedReference(Reference):
         connection, self._held_at = self.ready_connection(), None
         if connection is not None:
             connection.ask(partial(Unload, resident=self.resident))
+            _leave_if_unused(connection)
 
     def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         # The environment stays behind: a pickle may end up in a task queue or on a disk.
@@ -100,7 +104,9 @@ class SharedReference(Reference):
 
     def __del__(self) -> None:
         if connection := self.ready_connection():
+            self._held_at = None
             connection.send_later(Unload(0, self.resident))
+            _leave_if_unused(connection)
 
     def _attach(self) -> Connection:
         if self._is_unloaded:
@@ -120,33 +126,44 @@ class SharedReference(Reference):
         return None
 
     def _load(self) -> tuple[Connection, Loaded]:
+        since = time.monotonic()
         for _ in range(_ATTEMPTS):
             connection = self.link.connection()
             with suppress(PoolBroken):
-                if self._is_current(connection):
+                if self._is_current(connection, since):
                     loaded = load(connection, self._recipe, self._name, self._token)
                     # If another caller's load was under way, a file may have changed since it was read.
-                    if loaded.is_first or self._is_current(connection):
+                    if loaded.is_first or self._is_current(connection, since):
                         return connection, loaded
                     connection.send(Unload(0, loaded.resident))
             self.link.move_on(connection)
-            if not any(other._held_at is connection for other in list(references.values())):
-                connection.close()
+            _leave_if_unused(connection)
         raise StartupError(f"could not load {self._name}: {_ATTEMPTS} pools in a row ended, or had outdated files")
 
-    def _is_current(self, connection: Connection) -> bool:
-        return msgspec.msgpack.decode(connection.ask(partial(CheckSources, sources=self._sources)), type=bool)
+    def _is_current(self, connection: Connection, since: float) -> bool:
+        # Links are followed only now, as a deployment may have pointed one elsewhere.
+        sources = [(kind, name, locate(kind, absolute)) for kind, name, absolute in self._sources]
+        check = partial(CheckSources, sources=sources, argv=self.link.setup.inheritance.argv, since=since)
+        return msgspec.msgpack.decode(connection.ask(check), type=bool)
+
+
+def _leave_if_unused(connection: Connection) -> None:
+    """An outdated pool ends when its last caller has left."""
+    holders = (reference() for reference in references.valuerefs())
+    if connection.is_outdated and not any(holder and holder._held_at is connection for holder in holders):
+        connection.close()
 
 
 def _sources(recipe: Recipe) -> list[tuple[str, bytes, bytes]]:
     """What the recipe names relative to this process. A named pool may have been started by another app."""
     factory = recipe.factory
     module = factory.partition(":")[0] if isinstance(factory, str) else getattr(factory, "__module__", None)
-    names = [("module", os.fsencode(module))] if module and module not in MAIN_NAMES else []
+    by_value = {*MAIN_NAMES, *cloudpickle.list_registry_pickle_by_value()}
+    names = [("module", os.fsencode(module))] if module and module not in by_value else []
     for argument in (*recipe.args, *recipe.kwargs.values()):
         if isinstance(argument, str | os.PathLike) and os.path.exists(argument):
             names.append(("path", os.fsencode(argument)))
-    return [(kind, name, locate(kind, name)) for kind, name in names]
+    return [(kind, name, os.path.join(os.getcwdb(), name) if kind == "path" else name) for kind, name in names]
 
 
 def _rebuild(

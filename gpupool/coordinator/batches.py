@@ -65,7 +65,10 @@ class Batches:
         group: Group | None = piece.group
         assert piece.trait is not None and request.batching is not None
         if group is None or group.key is not None:
-            key = request.target.resident, request.target.method, request.timeout, piece.trait[0]
+            # A batch runs with one set of globals, so calls that bring different definitions stay apart.
+            lane = piece.call.lane
+            definitions = lane if lane is not None and lane.preludes else tuple(request.preludes)
+            key = request.target.resident, request.target.method, request.timeout, piece.trait[0], definitions
             if (group := self._groups.get(key)) is None:
                 costs = self.costs.setdefault(request.target.resident, {})
                 cost = costs.get(request.target.method) or costs.setdefault(request.target.method, Cost())

@@ -16,6 +16,7 @@ from gpupool.wire import messages as m
 from gpupool.wire.stats import PoolStats
 
 _TERMINATE_GRACE = 1.0
+_REVIVE_AFTER = 5.0
 _CLOSED = m.Failure("invalid", "Pool not running")
 _UNLOADED = m.Failure("invalid", "this resident has been unloaded")
 
@@ -99,6 +100,7 @@ class Core:
                     raise ProtocolError("a call was repeated, or names a map that is not open")
                 if message.batching is not None and len(message.traits) != len(message.items):
                     raise ProtocolError("a batched call lacks a trait for each item")
+                self._revive_if_due(now)
                 self.calls.submit(caller, message, self._refusal(caller, message), now)
             case m.Release():
                 self.calls.ledger.release(caller, message.loans)
@@ -129,6 +131,12 @@ class Core:
             case m.AwaitReady() | m.Unload() | m.Reload():
                 self._change(Request(caller.peer, message.request), message)
                 self._unsettled = True
+
+    def _revive_if_due(self, now: float) -> None:
+        """A server has nobody to call `reload`, and what kept its workers from starting may have passed."""
+        if self.supervisor.broken and self._tenancy is not None and now >= self.supervisor.broken_at + _REVIVE_AFTER:
+            self.supervisor.revive()
+            self._unsettled = True
 
     def _refusal(self, caller: Caller, request: m.Submit) -> m.Failure | None:
         if self.is_ending or (self.owner in self._closing and (caller is not self.owner or request.lane is None)):

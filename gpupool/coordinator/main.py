@@ -32,6 +32,7 @@ def main() -> None:
     if setup.sharing is not None and os.fork():
         os._exit(0)
     starter = socket.socket(fileno=setup.lifeline_fd)
+    starter.setblocking(True)  # gevent makes every socket non-blocking
     hangup = select.poll()
     hangup.register(starter, select.POLLHUP)
     with suppress(ConnectionError):

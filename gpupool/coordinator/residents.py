@@ -56,7 +56,8 @@ class Residents:
     def let_go(self, resident: Resident, peer: int) -> None:
         resident.holders.discard(peer)
         resident.loaders = [loader for loader in resident.loaders if loader.peer != peer]
-        if not resident.is_loaded and not resident.loaders:
+        # A shared load goes on: its loader may be a web worker that timed out, whose successor will want it.
+        if not resident.is_loaded and not resident.loaders and resident.token is None:
             resident.unloading = resident.dropping = True
 
     def _is_needed(self, resident: Resident) -> bool:
@@ -110,7 +111,7 @@ class Residents:
             elif resident.unloading:
                 resident.dropping = resident.key not in used
                 changed |= resident.dropping
-            elif resident.loaders and (resident.is_loaded or (seats and seats <= resident.seats)):
+            elif resident.loaders if resident.is_loaded else seats and seats <= resident.seats:
                 description = self.describe(resident, generation)
                 for position, loader in enumerate(resident.loaders):
                     is_first = not position and not resident.is_loaded
@@ -124,4 +125,4 @@ class Residents:
 
     @property
     def are_changing(self) -> bool:
-        return any(r.loaders or (r.unloading and not self._is_needed(r)) for r in self.all.values())
+        return any(r.loaders or not r.is_loaded or (r.unloading and not self._is_needed(r)) for r in self.all.values())

@@ -104,17 +104,24 @@ class Server:
             if type(message) is m.Hello:
                 self._send(caller.peer, message)
             elif type(message) is m.CheckSources:
-                is_current = not self._core.supervisor.broken and versions.is_current(
-                    self._core.workers.values(), message
-                )
-                if not is_current:
-                    self._give_up_name()
+                self._check_sources(message)
                 self._send(caller.peer, m.Answer(message.request, m.pack(self._rendezvous is not None)))
             else:
                 self._core.from_caller(caller, message, time.monotonic())
         except (msgspec.DecodeError, UnicodeDecodeError, ProtocolError) as error:
             self._drop(caller)
             self._execute(Announce(m.Event(logging.WARNING, f"dropped a caller for a bad message: {error}")))
+
+    def _check_sources(self, check: m.CheckSources) -> None:
+        core = self._core
+        if self._rendezvous is not None and (
+            changed := versions.find_difference(core.workers.values(), self._setup.inheritance.argv, check)
+        ):
+            name = changed.decode(errors="backslashreplace")
+            core.supervisor.log(logging.INFO, f"{name} differs from what this pool loaded, so new loads get a new pool")
+            self._give_up_name()
+        elif core.supervisor.broken:
+            self._give_up_name()
 
     def _serve_worker(self, process: WorkerProcess) -> None:
         worker, channel = process.worker, process.channel

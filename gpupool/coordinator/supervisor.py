@@ -58,6 +58,7 @@ class Supervisor:
         self.started = False  # every seat has had a ready worker
         self.wanted = True  # False while the pool sleeps or ends
         self.broken: Failure | None = None  # why there is no seat left
+        self.broken_at = 0.0
         self.awaiting_start: list[Request] = []
         self.awaiting_reload: list[Request] = []
         self._reloading: list[Request] = []  # who waits for the generation that is being built
@@ -299,7 +300,7 @@ class Supervisor:
                 f"{left} of {len(self.seats)} until reload() is called: {failure.message}",
             )
         if not left:
-            self.broken = failure
+            self.broken, self.broken_at = failure, now
             self._calls.fail_unplaced(failure)
             for resident in self._residents.all.values():
                 if not resident.is_loaded:

@@ -3,16 +3,20 @@
 from collections.abc import Collection
 
 from gpupool.coordinator.state import Stage, Worker
-from gpupool.wire.messages import CheckSources
+from gpupool.wire.messages import ARGV, CheckSources
 from gpupool.wire.stamps import file_stamp, locate
 
 
-def is_current(workers: Collection[Worker], check: CheckSources) -> bool:
-    """Whether the workers have what the caller would load itself."""
-    stamps = {pair for worker in workers if worker.stage is Stage.UP for pair in worker.stamps.items()}
-    return all(file_stamp(path) == stamp for path, stamp in stamps) and all(
-        locate(kind, name) == found for kind, name, found in check.sources
-    )
+def find_difference(workers: Collection[Worker], argv: list[bytes], check: CheckSources) -> bytes | None:
+    """Something that the workers have otherwise than the caller would load it itself."""
+    for kind, name, found in check.sources:
+        if locate(kind, name) != found:
+            return name
+    if argv[1:] != check.argv[1:] and any(ARGV in worker.stamps for worker in workers):
+        return ARGV
+    older = [worker for worker in workers if worker.stage is Stage.UP and worker.born < check.since]
+    stamps = {pair for worker in older for pair in worker.stamps.items() if pair[0] != ARGV}
+    return next((path for path, stamp in stamps if file_stamp(path) != stamp), None)
 
 
 class Versions:

@@ -8,6 +8,7 @@ import os
 import re
 import socket
 import struct
+import threading
 import weakref
 from collections.abc import Sequence
 
@@ -19,6 +20,8 @@ MAX_PACKET = 64 << 10
 
 _decode_answer = msgpack.Decoder(DoorAnswer).decode
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+# For the process that this thread is about to start. Under gevent that is a fork too, and must keep them.
+_to_pass_on: weakref.WeakKeyDictionary[socket.socket, int] = weakref.WeakKeyDictionary()
 
 
 def new_address() -> str:
@@ -37,6 +40,7 @@ def zmq_endpoint(address: str) -> str:
 
 def listen(address: str) -> socket.socket:
     door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    _to_pass_on[door] = threading.get_ident()
     try:
         door.bind(f"\0{address}")
     except OSError:
@@ -62,8 +66,8 @@ def connect(address: str) -> socket.socket:
 
 def pair() -> tuple[socket.socket, socket.socket]:
     ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    # The far end is left out: under gevent, starting a process is a fork too.
     _open_sockets.add(ends[0])
+    _to_pass_on[ends[1]] = threading.get_ident()
     ends[0].settimeout(None)
     return ends
 
@@ -106,7 +110,7 @@ def fetch(address: str, peer: int, key: int) -> int:
 
 def _close_inherited() -> None:
     """A forked child would otherwise keep its dead parent's lifelines open."""
-    for link in list(_open_sockets):
+    for link in [*_open_sockets, *(link for link, thread in _to_pass_on.items() if thread != threading.get_ident())]:
         link.close()
 
 

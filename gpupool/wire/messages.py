@@ -264,6 +264,8 @@ class CheckSources(Record):
 
     request: int
     sources: list[tuple[str, bytes, bytes]]  # "module" or "path", as named, and where the caller finds it
+    argv: list[bytes]
+    since: float  # when the load began: a worker that started later is new enough, whatever has changed since
 
 
 class Unload(Record):
@@ -425,6 +427,9 @@ class Finished(Record):
     device_error: Failure | None = None  # what the unfinished item raised as it broke the device
     opened_stream: bool = False
     is_unbatchable: bool = False
+
+
+ARGV = b"sys.argv"  # among the stamps, once a worker has looked at its command line
 
 
 class Sources(Record):

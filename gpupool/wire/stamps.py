@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import stat
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +11,11 @@ _FORKED_WITHOUT_EXEC = 0x40
 
 
 def file_stamp(path: str | bytes) -> str | None:
-    """None for anything but a regular file. It follows links, so pointing one elsewhere is a change."""
+    """Of a regular file, or of the names in a folder. It follows links, so pointing one elsewhere is a change."""
     try:
         info = os.stat(path)
+        if stat.S_ISDIR(info.st_mode):
+            return str(zlib.crc32(repr(sorted(set(os.listdir(os.fsdecode(path))) - {"__pycache__"})).encode()))
     except (OSError, ValueError):
         return None
     return f"{info.st_ino}:{info.st_size}:{info.st_mtime_ns}:{info.st_ctime_ns}" if stat.S_ISREG(info.st_mode) else None

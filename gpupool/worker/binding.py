@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpupool.wire.tensor import DeviceTensor
+from gpupool.worker import cuda
 
 _DLPACK_CPU = 1
 
@@ -31,6 +32,8 @@ def upload(ort: Any, value: Any, device: str) -> DeviceTensor:
 
 def as_inputs(feed: Mapping[str, Any], device: str) -> dict[str, Any]:
     """A session cannot reach the memory of a device that none of its providers uses."""
+    if any(isinstance(value, DeviceTensor) and value._is_shared for value in feed.values()):
+        cuda.synchronize()  # another library may still be writing to it, on a stream of its own
     return {
         name: (value._value if value.device in (device, "cpu") else value.numpy())
         if isinstance(value, DeviceTensor)
@@ -40,7 +43,7 @@ def as_inputs(feed: Mapping[str, Any], device: str) -> dict[str, Any]:
 
 
 def run_bound(
-    session: Any, output_names: Sequence[str], feed: Mapping[str, Any], device: str, run_options: Any
+    ort: Any, session: Any, output_names: Sequence[str], feed: Mapping[str, Any], device: str, run_options: Any
 ) -> list[DeviceTensor]:
     # A new binding each time: an old one would overwrite its last outputs, and refuse a new shape.
     binding = session.io_binding()
@@ -51,8 +54,9 @@ def run_bound(
             binding.bind_ortvalue_input(name, value)
     for name in output_names:
         binding.bind_output(name, device)
-    if any(isinstance(value, DeviceTensor) and value._is_shared for value in feed.values()):
-        binding.synchronize_inputs()
     session.run_with_iobinding(binding, run_options)
     outputs = dict(zip(dict.fromkeys(output_names), binding.get_outputs(), strict=True))
-    return [DeviceTensor(outputs[name]) for name in output_names]
+    # Outputs keep the binding alive. Its inputs would then outlive the sessions that own their memory.
+    binding.clear_binding_inputs()
+    # An input that is also an output comes back as a mere view of the caller's array.
+    return [upload(ort, feed[name], device) if name in feed else DeviceTensor(outputs[name]) for name in output_names]

@@ -14,6 +14,7 @@ import numpy as np
 
 from gpupool.worker.binding import is_numeric
 from gpupool.worker.comparing import difference
+from gpupool.worker.health import broke_device
 
 MOST_GRAPHS = 8  # each keeps device memory for good; further shapes run plainly
 NO_GRAPH = "-1"
@@ -38,23 +39,32 @@ class CapturedGraphs:
         self._graphs: dict[object, _Graph | None] = {}
         self.replays = 0
         # The value of an input that is read on the host, such as a shape, would be frozen into the graph.
-        self._is_possible = all(memory.name != "Cpu" for memory in session.get_input_memory_infos())
-        if not self._is_possible:
-            warn("graph capture is off for a model that reads one of its inputs on the CPU")
+        self._is_possible = True
+        if any(memory.name == "Cpu" for memory in session.get_input_memory_infos()):
+            self.stop("the model reads one of its inputs on the CPU")
+
+    def stop(self, reason: str) -> None:
+        self._is_possible = False
+        self._warn(f"graph capture is off, as {reason}")
 
     def run(self, names: Sequence[str], feed: dict[str, Any], run_plainly: Callable[[], list[Any]]) -> list[Any]:
-        if not (self._is_possible and threading.get_ident() == self._thread and all(map(_fits, feed.values()))):
+        is_ours = self._is_possible and threading.get_ident() == self._thread
+        if not (is_ours and all(map(_fits, feed.values())) and len(set(names)) == len(names)):
             return run_plainly()
         key = tuple(names), frozenset((name, array.shape, array.dtype) for name, array in feed.items())
         graph = self._graphs.get(key)
         if graph is not None and graph.stale is None:
             return self._replay(graph, feed)
         expected = run_plainly()
-        if graph is not None:
-            self._check(key, graph, feed, expected)
-        elif key not in self._graphs and len(self._graphs) < MOST_GRAPHS and all(map(_fits, expected)):
-            self._graphs[key] = None  # if the capture raises, it is not tried again
-            self._graphs[key] = self._capture(names, feed, expected)
+        try:
+            if graph is not None:
+                self._check(key, graph, feed, expected)
+            elif key not in self._graphs and len(self._graphs) < MOST_GRAPHS and all(map(_fits, expected)):
+                self._graphs[key] = self._capture(names, feed, expected)
+        except Exception as error:
+            if broke_device(error):
+                raise
+            self.stop(f"it failed: {error}")
         return expected
 
     def _capture(self, names: Sequence[str], feed: dict[str, Any], expected: list[Any]) -> _Graph:
@@ -65,7 +75,7 @@ class CapturedGraphs:
         for name, array in zip(names, expected, strict=True):
             binding.bind_ortvalue_output(name, upload(np.zeros_like(array), self._device))
         run_options = self._ort.RunOptions()
-        run_options.add_run_config_entry("gpu_graph_id", str(len(self._graphs)))
+        run_options.add_run_config_entry("gpu_graph_id", str(len(self._graphs) + 1))
         for _ in range(_RUNS_TO_CAPTURE):
             self._session.run_with_iobinding(binding, run_options)
         return _Graph(binding, inputs, run_options, [array.copy() for array in expected])

@@ -23,6 +23,11 @@ def provider_options(provider: str, given: dict[str, Any]) -> dict[str, Any]:
             f"device_id={given['device_id']} does not exist here, as a worker sees only its own GPU. "
             "Leave it out, and choose GPUs with Pool(devices=[...])."
         )
+    if str(given.get("trt_cuda_graph_enable")).lower() in ("1", "true"):
+        raise ValueError(
+            "trt_cuda_graph_enable is not supported: its replays cannot be checked against a plain run, and could "
+            "give stale outputs. Leave it out, or use the CUDA provider's enable_cuda_graph."
+        )
     return _DEFAULT_OPTIONS.get(provider, {}) | given
 
 
@@ -64,10 +69,10 @@ def gpu_name() -> str:
     return f"unknown (CUDA error {status})" if status else name.value.decode()
 
 
-def context_is_broken() -> bool:
-    """Loads nothing and creates no context: it only asks one that this thread has already."""
+def synchronize() -> int:
+    """CUDA's status. It loads nothing and creates no context: it only waits on one that this thread has."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:
-        return False
-    return driver.cuCtxSynchronize() in FATAL_ERRORS
+        return 0
+    return int(driver.cuCtxSynchronize())

@@ -46,6 +46,8 @@ def main() -> None:
     process = multiprocessing.current_process()
     process.authkey, process.name = setup.inheritance.authkey, f"GpuPoolWorker-{setup.index + 1}"
     process._identity = (setup.index + 1,)  # private, but programs written for multiprocessing read it
+    if sources is not None:
+        sources.watch_argv()
     WorkerLoop(setup, context.worker, sources).serve()
     atexit._run_exitfuncs()  # now, as the interpreter would first wait for any thread that a task has left
 

@@ -5,7 +5,7 @@ ONNX Runtime has several ways of ending up on the CPU without an error. None of 
 
 import importlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -16,7 +16,7 @@ from gpupool.worker import cuda, diagnosis
 CPU = "CPUExecutionProvider"
 
 _DEVICES = dict.fromkeys(cuda.PROVIDERS, "cuda") | {"WebGpuExecutionProvider": "webgpu"}
-_CAPTURE_OPTIONS = ("enable_cuda_graph", "trt_cuda_graph_enable", "enableGraphCapture")
+_CAPTURE_OPTIONS = ("enable_cuda_graph", "enableGraphCapture")
 
 Providers = dict[str, dict[str, Any]]  # names and their options, in order of preference
 
@@ -43,8 +43,8 @@ def choose(ort: Any, asked: Providers, on_gpu: bool) -> Providers:
     for name in asked.keys() - {*ort.get_all_providers(), *available}:
         raise ValueError(f"there is no provider called {name!r}; this ONNX Runtime has {', '.join(available)}")
     usable = [name for name in asked if name in available and (on_gpu or name not in cuda.PROVIDERS)]
-    if not usable or (on_gpu and usable == [CPU] and len(asked) > 1):
-        raise _not_started(ort, next(name for name in asked if name != CPU), on_gpu)
+    if not usable or (on_gpu and not _accelerators(usable) and list(asked) != [CPU]):
+        raise _not_started(ort, [*_accelerators(asked), cuda.CUDA][0], on_gpu)
     if set(usable) & set(cuda.PROVIDERS):
         cuda.preload_libraries(ort)
     return {name: cuda.provider_options(name, asked[name]) for name in usable}
@@ -52,14 +52,14 @@ def choose(ort: Any, asked: Providers, on_gpu: bool) -> Providers:
 
 def require_active(ort: Any, chosen: Providers, active: list[str], on_gpu: bool) -> None:
     """With a library missing, ONNX Runtime prints two lines and returns a session on the CPU."""
-    wanted = [name for name in chosen if name != CPU]
-    if wanted and active == [CPU] and (on_gpu or CPU not in chosen):
+    wanted = _accelerators(chosen)
+    if wanted and not _accelerators(active) and (on_gpu or CPU not in chosen):
         raise _not_started(ort, wanted[0], on_gpu)
 
 
 def explain(ort: Any, error: Exception, chosen: Providers, on_gpu: bool) -> None:
-    """Adds what is wrong with the machine, if anything is, to an error from building a session."""
-    if wanted := [name for name in chosen if name != CPU]:
+    """Adds what is wrong with the machine, if anything is, to an error from a session."""
+    if wanted := _accelerators(chosen):
         for problem in _problems(ort, wanted[0], on_gpu):
             error.add_note(problem)
 
@@ -73,6 +73,10 @@ def wants_capture(chosen: Providers) -> bool:
     return any(
         str(options.get(key)).lower() in ("1", "true") for options in chosen.values() for key in _CAPTURE_OPTIONS
     )
+
+
+def _accelerators(providers: Iterable[str]) -> list[str]:
+    return [name for name in providers if name not in (CPU, "AzureExecutionProvider")]
 
 
 def _not_started(ort: Any, provider: str, on_gpu: bool) -> StartupError:

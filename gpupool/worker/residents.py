@@ -56,7 +56,9 @@ class Residents:
         return self._worker.residents[key]
 
     def _make(self, token: str | None, pickled: Pickled) -> tuple[object, Scope]:
-        if token not in self._shared:
+        if token is not None and token in self._shared:
+            return self._shared[token]
+        with self._sources.building() if self._sources else nullcontext():
             prelude, scope = unpickle(pickled), Scope()
             self._namespace.extend(scope, prelude)
             self._namespace.enter(scope)
@@ -64,12 +66,11 @@ class Residents:
             recipe = unpickle(prelude.function)
             scope.residents = self._worker.resolved.union(*(each.residents for each in scope.definitions))
             recipe.resolve_factory()
-        if token not in self._shared:  # importing the factory's module may have built it
-            with self._sources.building([*recipe.args, *recipe.kwargs.values()]) if self._sources else nullcontext():
-                made = recipe.build(), scope
-            if token is None:
-                return made
-            self._shared[token] = made
+            if token is None or self._sources is None:
+                return recipe.build(), scope
+            if token not in self._shared:  # importing the factory's module may have built it
+                self._sources.record_arguments([*recipe.args, *recipe.kwargs.values()])
+                self._shared[token] = recipe.build(), scope
         return self._shared[token]
 
 

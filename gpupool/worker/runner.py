@@ -117,7 +117,7 @@ class Runner:
             if error is None:
                 # Decoded for each attempt, as a method may have changed its items before it raised.
                 items = [transfer.decode(part.segment, part.items[0], is_session) for part in parts]
-                results = _call_batch(resident, run.target.method, items)
+                results = _call_batch(resident, run.target.method, items, page)
         except BaseException as raised:
             error = _packed(raised, parts[0])
         if results is not None:
@@ -164,9 +164,9 @@ def _call_method(resident: Any, method: str, /, *args: Any, **kwargs: Any) -> An
     return complete(result) if type(result) is CoroutineType else result
 
 
-def _call_batch(resident: Any, name: str, items: list[Any]) -> list[Any]:
+def _call_batch(resident: Any, name: str, items: list[Any], page: Page) -> list[Any]:
     if type(resident) is LocalSession:
-        return resident.run_batch(items)
+        return resident.run_batch(items, partial(page.begin, _RUNNING))
     method = batched_method(getattr(resident, name or "__call__"))
     # After a reload it may be a plain method, while callers still send it batches.
     return method.run(resident, items) if method else [_call_method(resident, name, item) for item in items]

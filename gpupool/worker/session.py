@@ -2,18 +2,18 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from gpupool.modelfiles import uses_operator
 from gpupool.wire import context
 from gpupool.wire.batching import Batching
 from gpupool.wire.description import Finding, ModelMetadata, NodeArg, SessionBase, Signature, SparseTensor
 from gpupool.wire.errors import StartupError
 from gpupool.wire.layout import Layout
 from gpupool.wire.local import local_imap
-from gpupool.wire.modelfiles import uses_operator
 from gpupool.wire.options import RunOptions, SessionOptions
 from gpupool.wire.tensor import DeviceTensor
 from gpupool.worker import binding, diagnosis, planning
@@ -92,11 +92,13 @@ class LocalSession(SessionBase):
             return self.merger.run_alone(names, feed)
         return self._run_once(names, feed, run_options)
 
-    def run_batch(self, calls: list[tuple[Sequence[str] | None, Feed]]) -> list[list[Any]]:
+    def run_batch(
+        self, calls: list[tuple[Sequence[str] | None, Feed]], restart_clock: Callable[[], object]
+    ) -> list[list[Any]]:
         """For calls that the coordinator has put together."""
         assert self.merger is not None and self.layout is not None
         feeds = [prepare_feed(feed, self._types) for _, feed in calls]
-        return self.merger.run_together(self._names(calls[0][0]), feeds)
+        return self.merger.run_together(self._names(calls[0][0]), feeds, restart_clock)
 
     def map(
         self,
@@ -111,12 +113,16 @@ class LocalSession(SessionBase):
     def run_on_device(self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None) -> list[Any]:
         """Like `run`, but numeric outputs stay on the device, as `DeviceTensor`s."""
         names, feed = self._names(output_names), prepare_feed(input_feed, self._types)
+        if self._graphs is not None and self._device == "cuda":
+            self._graphs.stop("run_on_device is used, whose outputs a replay could overwrite")
         types = [self._output_types.get(name, "tensor(") for name in names] + [self._types[name] for name in feed]
         if any(not each.startswith("tensor(") or "string" in each for each in types):  # IOBinding takes none of those
             outputs = self._run_once(names, feed, run_options)
             return [self.to_device(output) if binding.is_numeric(output) else output for output in outputs]
         with self._running(feed):
-            return binding.run_bound(self._session, names, feed, self._device, self._run_options(run_options))
+            return binding.run_bound(
+                self._ort, self._session, names, feed, self._device, self._run_options(run_options)
+            )
 
     def to_device(self, array: Any) -> DeviceTensor:
         """Uploads a constant once, for any number of runs."""
@@ -156,6 +162,8 @@ class LocalSession(SessionBase):
         except Exception as error:
             for mismatch in dtype_mismatches(feed, self._types):
                 error.add_note(mismatch)
+            if "cudnn" in str(error).lower():  # which loads only at the first convolution
+                provider_rules.explain(self._ort, error, {name: {} for name in self.signature.providers}, on_gpu=True)
             raise
 
     def _run_options(self, given: Any) -> Any:

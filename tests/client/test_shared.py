@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpupool.client.identity import digest
+from gpupool.identity import digest
 from tests.support import models
 
 COUNTER = """
@@ -129,6 +129,69 @@ def test_a_replaced_worker_that_finds_new_weights_moves_the_whole_pool(run, serv
     assert lines[-2:] == [f"{servers.folder}/model.onnx has changed, so the pool is moving to the new version", "{2.0}"]
 
 
+@pytest.mark.parametrize(
+    "read", ["TOP", "open(max(glob.glob('weights/*'))).read()"], ids=["at the top level", "the latest in a folder"]
+)
+def test_a_later_load_gets_changed_files_and_the_old_pool_ends_with_its_last_handle(run, servers, read):
+    servers.scripts.write("weights/1", "old")
+    servers.scripts.write("reader.py", f"import glob\nTOP = open('weights/1').read()\ndef make(): return [{read}]")
+    source = f"""
+        import gpupool
+        from tests.support.processes import wait_until_gone
+        handle = gpupool.preload("reader:make")
+        print(handle.copy())
+        old = gpupool.shared().stats().coordinator_pid
+        with open("weights/{1 if read == "TOP" else 2}", "w") as file: file.write("newer")
+        handle = gpupool.preload("reader:make")
+        print(handle.copy())
+        wait_until_gone([old])
+        """
+    assert run(source) == ["['old']", "['newer']"]
+
+
+@pytest.mark.parametrize(("value", "expected"), [("sys.argv[1]", ["a", "b"]), ("os.getpid()", ["same"])])
+def test_programs_with_other_arguments_share_a_pool_only_if_it_has_not_read_them(run, servers, value, expected):
+    servers.scripts.write("reader.py", f"import os, sys\ndef make(): return [{value}]")
+    servers.scripts.write(
+        "child.py", "import gpupool\nh = gpupool.preload('reader:make')\nprint(*h.copy(), flush=True)\nopen(0).read()"
+    )
+    source = """
+        import subprocess, sys
+        children, seen = [], []
+        for argument in "ab":
+            children.append(subprocess.Popen([sys.executable, "child.py", argument], stdin=-1, stdout=-1, text=True))
+            seen.append(children[-1].stdout.readline().strip())
+        print(*(["same"] if seen[0] == seen[1] else seen), sep="\\n")
+        for child in children: child.stdin.close(), child.wait(), child.stdout.close()
+        """
+    assert run(source) == expected
+
+
+def test_a_handle_follows_a_repointed_link_into_a_new_pool_and_a_broken_pool_revives(run, servers):
+    for number in (1, 2):
+        (servers.folder / f"v{number}.onnx").write_bytes(models.add(number))
+    source = """
+        import logging, os, gpupool
+        from tests.support.processes import wait_until
+        logging.disable()
+        os.symlink("v1.onnx", "current")
+        session = gpupool.InferenceSession("current")
+        def answer():
+            future = gpupool.submit(session.run, None, {"x": [0]})
+            return type(future.exception()).__name__ if future.exception() else future.result()[0].item()
+        os.unlink("current")
+        os.kill(gpupool.shared().stats().workers[0].pid, 9)
+        print(answer())
+        os.symlink("v2.onnx", "current")
+        wait_until(lambda: answer() == 2)
+        connection = gpupool.shared()._link.connection()
+        os.kill(gpupool.shared().stats().coordinator_pid, 9)
+        connection.ended.wait()
+        print(answer())
+        """
+    assert run(source) == ["StartupError", "2.0"]
+
+
 def test_a_name_shares_a_pool_across_environments_and_close_detaches_one_caller(run, servers):
     source = f"""
         import subprocess, sys, os, gpupool
@@ -174,7 +237,7 @@ def test_another_librarys_object_works_unchanged(run):
 def test_equal_recipes_have_one_digest_in_every_process(scripts):
     source = """
         import dataclasses, enum, functools, pathlib, numpy as np, gpupool
-        from gpupool.client.identity import digest
+        from gpupool.identity import digest
         class Kind(enum.Enum):
             A = 1
         @dataclasses.dataclass

@@ -125,6 +125,15 @@ def test_a_killed_pool_fails_calls_in_flight_and_the_next_call_starts_another(se
     servers.wait_until_nothing_is_left()
 
 
+def test_a_load_that_outlasts_the_web_workers_timeout_is_not_thrown_away(servers):
+    source = (servers.folder / "app.py").read_text().replace('note("loads"', 'time.sleep(3); note("loads"')
+    servers.scripts.write("app.py", source)
+    server = servers.gunicorn("--preload", "--timeout", 2)
+    os.kill(*servers.with_command("gpupool.coordinator"), signal.SIGKILL)
+    wait_until(lambda: server.answers("/") and "added" in server.get(), 40)
+    assert len(servers.loads()) == 2
+
+
 def test_daemon(servers, version):
     server = servers.gunicorn("-w", 2, "--preload", "--daemon", version=version)
     answers = from_each_web_worker(server, 2)

@@ -57,9 +57,9 @@ def watched(pool, batching, model=GATHER):
     session = pool.session(model, batching=batching)
 
     def watch():
-        session.run_batch([(None, feed([1])), (None, feed([2]))])
+        session.run_batch([(None, feed([1])), (None, feed([2]))], int)
         if batching.pad:
-            session.run_batch([(None, feed([1])), (None, feed([2, 1]))])
+            session.run_batch([(None, feed([1])), (None, feed([2, 1]))], int)
         run, session.seen = session._session.run, []
         session._session.run = lambda names, inputs, *_: session.seen.append(inputs["ids"].shape) or run(names, inputs)
 
@@ -144,11 +144,60 @@ def test_a_model_whose_rows_or_padding_change_its_answers_runs_singly(pool, tmp_
     wait_until(lambda: f"will run singly from now on, as a {kind} batch did not match" in caplog.text)
 
 
-def test_a_call_that_cannot_be_split_safely_runs_whole(pool):
-    session = pool.session(
-        models.model_bytes("g (float[N,1] x) => (float[N,1] y) { y = Softmax<axis=0>(x) }"), batching=Batching(4)
+@pytest.mark.parametrize(("max_batch", "rows"), [(4, range(10)), (1, range(3)), (4, [1, 1, 1, 1, 9])])
+def test_a_call_that_cannot_be_split_safely_runs_whole(pool, max_batch, rows):
+    graph = "g (float[N,1] x) => (float[N,1] y) { a = Constant<value_ints=[0]>() m = ReduceMean(x, a) y = Sub(x, m) }"
+    session, x = pool.session(models.model_bytes(graph), batching=Batching(max_batch)), np.array(rows, "f4")[:, None]
+    np.testing.assert_allclose(session.run(None, {"x": x})[0], x - x.mean(), atol=1e-6)
+
+
+def test_padding_that_only_shows_when_there_is_much_of_it_is_caught(pool, tmp_path):
+    graph = "g (float[N,L] x) => (float[N,1] y) { a = Constant<value_ints=[1]>() y = ReduceMean(x, a) }"
+    session = pool.session(models.model_bytes(graph), batching=Batching(pad={"x": 0}))
+    for lengths in ((16_000, 15_990), (200, 10)):
+        results = together(pool, tmp_path, session.run, [(None, {"x": np.ones((1, n), "f4")}) for n in lengths])
+        assert [y.item() for (y,) in results] == [1, 1]
+    assert "padded batch did not match" in pool.apply(lambda: session.merger.refusal)
+
+
+def test_a_model_that_fails_only_as_a_batch_runs_singly(pool, tmp_path, caplog):
+    graph = (
+        """g (float[N,2] x) => (float[N,2] y) { s = Constant<value_ints=[1,2]>() r = Reshape(x, s) y = Add(x, r) }"""
     )
-    assert session.run(None, {"x": np.arange(10, dtype="f4")[:, None]})[0].sum() == pytest.approx(1)
+    session = pool.session(models.model_bytes(graph), batching=Batching())
+    results = together(pool, tmp_path, session.run, [(None, {"x": np.full((1, 2), n, "f4")}) for n in range(3)])
+    assert [y[0, 0] for (y,) in results] == [0, 2, 4]
+    wait_until(lambda: "calls that ran alone failed as a batch" in caplog.text)
+
+
+def test_calls_made_with_different_globals_do_not_share_a_batch(scripts):
+    source = """
+        import time, gpupool
+        class Item:
+            def scale(self): return SCALE
+        class Model:
+            @gpupool.batched
+            def run(self, items): return [item.scale() for item in items]
+        with gpupool.Pool(1, devices="cpu") as pool:
+            model, futures = pool.load(Model), [pool.submit(time.sleep, 0.5)]
+            for SCALE in (1, 2, 3):
+                futures.append(gpupool.submit(model.run, Item()))
+            print([future.result() for future in futures[1:]])
+        """
+    assert scripts.run(source) == ["[1, 2, 3]"]
+
+
+def test_a_batched_map_bounds_the_results_that_it_holds(pool):
+    class Inflater:
+        @gpupool.batched(max_batch=4)
+        def __call__(self, items):
+            return [np.zeros(8_000_000, "u1") for _ in items]
+
+    before, results = pool.stats().completed, gpupool.imap(pool.load(Inflater), range(1000))
+    next(results)
+    wait_until(lambda: pool.stats().completed == (time.sleep(0.3) or pool.stats().completed))
+    assert pool.stats().completed - before < 45
+    results.close()
 
 
 @pytest.mark.parametrize(

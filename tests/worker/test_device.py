@@ -77,6 +77,19 @@ def test_strings_and_wrong_inputs_on_the_device_path(pool, device):
         add.run_on_device(None, {"x": [1]})
 
 
+def test_a_tensor_outlives_the_sessions_and_arrays_that_it_came_from(pool, device):
+    def work():
+        first, second = (gpupool.InferenceSession(models.add(n), providers=device[1]) for n in (1, 2))
+        (chained,) = second.run_on_device(None, {"x": first.run_on_device(None, {"x": [1]})[0]})
+        both = gpupool.InferenceSession(models.model_bytes("g (float[N] x) => (float[N] x, float[N] y) { y = Neg(x) }"))
+        source = np.ones(1, "f4")
+        passed, _ = both.run_on_device(None, {"x": source})
+        source[:] = 7
+        return chained, passed
+
+    assert [array.item() for array in pool.apply(work)] == [4, 1]
+
+
 def test_dlpack_shares_a_tensor_in_place(pool):
     add = pool.session(models.add(1))
 
@@ -149,6 +162,8 @@ def test_cuda_defaults_suit_changing_shapes_and_the_users_options_win():
     }
     with pytest.raises(ValueError, match="sees only its own GPU"):
         cuda.provider_options(cuda.TENSORRT, {"device_id": 1})
+    with pytest.raises(ValueError, match="stale outputs"):
+        cuda.provider_options(cuda.TENSORRT, {"trt_cuda_graph_enable": True})
 
 
 def test_nvidias_pip_libraries_are_on_a_gpu_workers_path(driver, tmp_path, monkeypatch):

@@ -11,8 +11,7 @@ from minilm import MODEL, pool_tokens, tokenize
 from onnx import helper, numpy_helper
 
 import gpupool
-from gpupool.client.hub import download
-from gpupool.wire.modelfiles import external_data_names
+from gpupool.modelfiles import download, external_data_names
 from tests.support import models
 
 X = np.array([1, 2], np.float32)
@@ -277,7 +276,9 @@ def test_a_cpu_worker_uses_the_cpu_only_if_the_providers_allow_it(pool):
         pool.session(models.add(1), providers=["CudaProvider", "CPUExecutionProvider"])
 
 
-@pytest.mark.parametrize("providers", [None, ["CUDAExecutionProvider", "CPUExecutionProvider"]])
+@pytest.mark.parametrize(
+    "providers", [None, ["CUDAExecutionProvider", "CPUExecutionProvider"], ort.get_available_providers()]
+)
 def test_a_gpu_worker_never_slides_to_the_cpu(driver, providers):
     with gpupool.Pool(env=driver.env("0")) as pool, pytest.raises(gpupool.StartupError, match="onnxruntime-gpu"):
         pool.session(models.add(1), providers=providers)

@@ -61,11 +61,11 @@ def _parts(value: Any) -> Iterable[Any]:
     if kind is CodeType:
         return [value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_freevars]
     if isinstance(value, type | FunctionType):
-        return [value.__qualname__, *([value.__module__] if _is_importable(value) else _definition(value))]
+        return [value.__qualname__, *([value.__module__] if is_importable(value) else _definition(value))]
     return _state(value)
 
 
-def _is_importable(value: Any) -> bool:
+def is_importable(value: Any) -> bool:
     """Then its code is in a file, which the pool checks for changes itself."""
     found: Any = None if value.__module__ in MAIN_NAMES else sys.modules.get(value.__module__)
     for name in value.__qualname__.split("."):

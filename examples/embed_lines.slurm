@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Eight GPUs, on any nodes, writing to one folder: sbatch embed_lines.slurm lines.txt embeddings
+# A task that is pre-empted or runs out of time resumes where it was.
+#SBATCH --array=0-7
+#SBATCH --gpus=1
+#SBATCH --cpus-per-task=8
+#SBATCH --requeue
+set -euo pipefail
+
+# To run only some shards again, set SHARDS to the first run's count: the array is then smaller than that.
+exec gpupool run hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx "$1" --out "$2" \
+    --preprocess embed_lines:prepare --postprocess embed_lines:finish \
+    --pad input_ids=0 --pad attention_mask=0 --pad token_type_ids=0 \
+    --shard "$SLURM_ARRAY_TASK_ID/${SHARDS:-$SLURM_ARRAY_TASK_COUNT}"

@@ -1,0 +1,63 @@
+"""Runs blocks as Ray tasks. Ray hands them out, and runs them again elsewhere when a node is lost.
+
+The tasks on one node meet in a shared pool, so each node holds one copy of the model for each GPU.
+"""
+
+import os
+import sys
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
+
+import gpupool
+from gpupool.jobs.errors import JobError, describe, import_extra
+from gpupool.jobs.local import Engine
+from gpupool.jobs.stage import BlockResult, Plan, Stage
+
+_stages: dict[str, Stage] = {}  # in a Ray worker: that of the job that it last served
+
+
+@contextmanager
+def ray_engine(plan: Plan, address: str) -> Iterator[Engine]:
+    ray: Any = import_extra("ray", "ray")
+    was_connected = ray.is_initialized()
+    if not was_connected:
+        try:
+            ray.init(address, logging_level="WARNING")
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise JobError(f"could not reach Ray at {address}: {error}") from error
+    try:
+        options: dict[str, Any] = {"num_cpus": 1, "max_retries": 2}
+        if ray.cluster_resources().get("GPU") and plan.pool_options.get("devices") != "cpu":
+            # A sliver of a GPU keeps tasks on the nodes that have one. The node's pool uses them all.
+            variables = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+            options |= {"num_gpus": 0.001, "runtime_env": {"env_vars": variables}}
+        task = ray.remote(**options)(_run_block)
+        job = ray.put((uuid.uuid4().hex, os.getcwd(), plan))
+
+        def submit(values: list[Any]) -> Future[BlockResult]:
+            future: Future[BlockResult] = task.remote(job, values).future()
+            return future
+
+        yield Engine(submit, lambda: max(int(ray.cluster_resources().get("CPU", 0)), 1))
+    finally:
+        if not was_connected:
+            ray.shutdown()
+
+
+def _run_block(job: tuple[str, str, Plan], values: list[Any]) -> BlockResult:
+    import ray
+
+    name, directory, plan = job
+    if name not in _stages:
+        _stages.clear()
+        try:
+            os.chdir(directory)
+            sys.path.insert(0, directory)
+            pool = gpupool.shared(f"job {name} on {ray.get_runtime_context().get_node_id()}", **plan.pool_options)
+            _stages[name] = Stage(plan, plan.load_model(pool)[0])
+        except Exception as error:
+            raise JobError(f"a node could not start the job: {describe(error)}") from error
+    return _stages[name].run(values)

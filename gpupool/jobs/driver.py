@@ -1,0 +1,109 @@
+"""Cuts items into blocks, keeps the engine supplied, and stores the outcomes in the order of the input."""
+
+import json
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from typing import IO
+
+from gpupool.jobs.errors import JobError, describe
+from gpupool.jobs.inputs import Item
+from gpupool.jobs.local import Engine
+from gpupool.jobs.parts import Parts
+from gpupool.jobs.progress import Progress
+from gpupool.jobs.stage import FATAL, BlockResult, weight
+
+# Long enough for calls of like length to meet in a batch, and short enough to lose little at a stop.
+_BLOCK_SECONDS = 1.0
+_BLOCK_BYTES = 32 << 20
+_MOST_ITEMS = 4096
+HOPELESS_AFTER = 50
+
+Block = tuple[list[Item], Future[BlockResult]]
+
+
+class Driver:
+    def __init__(self, engine: Engine, parts: Parts, errors: IO[str], progress: Progress, has_results: bool) -> None:
+        self._engine = engine
+        self._parts = parts
+        self._errors = errors
+        self._progress = progress
+        self._has_results = has_results
+        self._first_error: str | None = None
+        self._blocks: deque[Block] = deque()
+        self._size = 4
+
+    def run(self, items: Iterator[Item]) -> None:
+        try:
+            self._run(items)
+        except BaseException as error:
+            # Whatever has finished is kept, though earlier blocks may not have.
+            while self._blocks and not isinstance(error, OSError):
+                block, future = self._blocks.popleft()
+                if future.done() and future.exception() is None:
+                    self._store(block, future.result())
+            raise
+        finally:
+            self._parts.save()
+
+    def _run(self, items: Iterator[Item]) -> None:
+        blocks = self._blocks
+        while True:
+            most = 2 * self._engine.slots() + 1
+            while len(blocks) < most and not (blocks and blocks[0][1].done()) and (block := self._next_block(items)):
+                blocks.append(self._start(block))
+            if not blocks:
+                break
+            if wait([blocks[0][1]], timeout=0.5).done:
+                self._finish(*blocks.popleft())
+            self._parts.save_if_due()
+            self._progress.report()
+            self._give_up_if(self._progress.failed >= HOPELESS_AFTER)
+        self._give_up_if(self._progress.failed > 1)
+
+    def _next_block(self, items: Iterator[Item]) -> list[Item]:
+        block, size = [], 0
+        for item in items:
+            block.append(item)
+            size += weight(item.value)
+            if len(block) >= self._size or size >= _BLOCK_BYTES:
+                break
+        return block
+
+    def _start(self, block: list[Item]) -> Block:
+        return block, self._engine.submit([item.value for item in block])
+
+    def _finish(self, block: list[Item], future: Future[BlockResult]) -> None:
+        error = future.exception()
+        if error is None:
+            result = future.result()
+            pace = len(block) / max(sum(result.seconds.values()), 1e-6)
+            self._size = max(1, int(min(pace * _BLOCK_SECONDS, max(self._size, 4 * len(block)), _MOST_ITEMS)))
+            self._store(block, result)
+        elif isinstance(cause := getattr(error, "cause", error), FATAL):  # Ray wraps errors
+            raise cause
+        elif len(block) == 1:
+            self._fail(block[0], describe(error))
+        else:  # one of its items has crashed the worker, or cannot be sent
+            self._blocks.extendleft(reversed([self._start([item]) for item in block]))
+
+    def _store(self, block: list[Item], result: BlockResult) -> None:
+        rows = []
+        for item, outcome in zip(block, result.outcomes, strict=True):
+            if isinstance(outcome, str):
+                self._fail(item, outcome)
+            else:
+                rows.append((item, outcome))
+        misfits = list(self._parts.add(rows)) if rows else []
+        for item, error in misfits:
+            self._fail(item, describe(error))
+        self._progress.add(len(rows) - len(misfits), result.seconds)
+
+    def _fail(self, item: Item, error: str) -> None:
+        self._first_error = self._first_error or f"{item.key!r:.80}: {error}"
+        print(json.dumps({"index": item.position, "key": item.key, "error": error}), file=self._errors, flush=True)
+        self._progress.failed += 1
+
+    def _give_up_if(self, has_seen_enough: bool) -> None:
+        if has_seen_enough and not self._has_results and not self._progress.written:
+            raise JobError(f"the first {self._progress.failed} items all failed. The first was {self._first_error}")

@@ -1,0 +1,95 @@
+"""What a manifest records of a job's model and functions, so that a change can be named."""
+
+import ast
+import hashlib
+import os
+import sys
+from collections.abc import Iterator
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from gpupool.identity import digest, is_importable
+from gpupool.jobs.errors import JobError
+from gpupool.modelfiles import external_data_names, locate_model
+
+
+def file_digest(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def model_fingerprint(model: Any) -> dict[str, Any]:
+    located = locate_model(model)
+    if isinstance(located, bytes):
+        return {"sha256": hashlib.sha256(located).hexdigest(), "external_data": []}
+    try:
+        weights = [os.path.join(os.path.dirname(located), name) for name in external_data_names(located)]
+        return {"sha256": file_digest(located), "external_data": [file_digest(path) for path in weights]}
+    except OSError as error:
+        raise JobError(f"could not read the model: {error}") from error
+
+
+def function_fingerprint(function: Any) -> dict[str, Any] | None:
+    """Of its module and the user's modules that this imports. Comments and layout do not count."""
+    if function is None:
+        return None
+    if hasattr(function, "__qualname__") and is_importable(function):
+        function = f"{function.__module__}:{function.__qualname__}"
+    if isinstance(function, str):
+        module, _, name = function.partition(":")
+        if not name or not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
+            raise JobError(f"{function!r} is not of the form module:function")
+        return {"name": function, "code": _source_digest(module)}
+    inner = function_fingerprint(function.func) if isinstance(function, partial) else None
+    return {"name": getattr(function, "__qualname__", type(function).__qualname__), "code": digest([function, inner])}
+
+
+def _source_digest(module: str) -> str:
+    if _find(module) is None:
+        raise JobError(f"there is no module {module!r} in {os.getcwd()} or among the installed packages")
+    sources: dict[str, str] = {}
+    unread = [module]
+    while unread:
+        name = unread.pop()
+        spec = None if name in sources else _find(name)
+        if (
+            spec is not None
+            and (path := spec.origin or "").endswith(".py")
+            and (name == module or _is_users(name, path))
+        ):
+            try:
+                tree = ast.parse(Path(path).read_bytes(), path)
+            except SyntaxError as error:
+                raise JobError(f"{path} is not valid Python: {error}") from error
+            sources[name] = ast.unparse(tree)
+            unread += _imports(tree, spec.parent or "")
+    return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()
+
+
+def _find(module: str) -> ModuleSpec | None:
+    """Unlike `find_spec`, this imports no package on the way."""
+    top, *rest = module.split(".")
+    try:
+        spec = find_spec(top)
+    except (ImportError, ValueError):
+        return None
+    for part in rest:
+        folders = spec and spec.submodule_search_locations
+        spec = PathFinder.find_spec(f"{spec.name}.{part}", list(folders)) if spec and folders else None
+    return spec
+
+
+def _is_users(module: str, path: str) -> bool:
+    return module.partition(".")[0] not in (*sys.stdlib_module_names, "gpupool") and "-packages/" not in path
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = ".".join(filter(None, [package.rsplit(".", node.level - 1)[0] if node.level else "", node.module]))
+            yield from [base, *(f"{base}.{alias.name}" for alias in node.names)] if base else []

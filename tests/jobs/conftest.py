@@ -1,0 +1,68 @@
+import json
+import sys
+
+import pandas as pd
+import pytest
+
+from tests.support import models
+
+DOUBLE = models.model_bytes("g (float[N,L] x) => (float[N,L] y) { y = Add(x, x) }")
+
+STEPS = """
+    import os, time
+    from tests.support.processes import note
+
+    def prepare(line):
+        time.sleep(float(os.environ.get("PAUSE", 0)))
+        if os.path.exists(f"crash-{line}"):
+            os._exit(1)
+        if os.path.exists(f"hang-{line}"):
+            time.sleep(100)
+        if os.path.exists(f"bad-{line}"):
+            raise ValueError(f"cannot read {line}")
+        note("prepared", line)
+        return {"x": [int(line)] * (1 + int(line) % 3)}
+
+    def finish(line, outputs):
+        return {"doubled": outputs[0][0], "worker": os.getppid()}
+    """
+
+
+class Job:
+    """`gpupool run` on the numbers below `count`, in a folder of its own."""
+
+    def __init__(self, scripts):
+        self.scripts, self.folder, self.out = scripts, scripts.folder, scripts.folder / "out"
+        (self.folder / "model.onnx").write_bytes(DOUBLE)
+        scripts.write("steps.py", STEPS)
+        self.set_count(60)
+
+    def set_count(self, count):
+        self.count = count
+        self.scripts.write("lines.txt", "".join(f"{number}\n" for number in range(count)))
+
+    def start(self, *options, prefix=(), env=None, **popen):
+        command = [*prefix, sys.executable, "-P", "-m", "gpupool", "run", "model.onnx", "lines.txt", "--out", "out"]
+        command += ["--preprocess", "steps:prepare", "--postprocess", "steps:finish", "--processes", "1"]
+        return self.scripts.popen([*command, "--cpu-processes", "2", "--devices", "cpu", *options], env=env, **popen)
+
+    def run(self, *options, **popen):
+        process = self.start(*options, **popen)
+        out, err = process.communicate(timeout=100)
+        return process.returncode, out + err
+
+    def table(self):
+        return pd.read_parquet(self.out)
+
+    def errors(self):
+        return [json.loads(line) for line in (self.out / "_errors-0.jsonl").read_text().splitlines()]
+
+    def assert_complete(self):
+        table = self.table().sort_values("index")
+        assert table["key"].tolist() == [str(number) for number in range(self.count)]
+        assert [row.tolist() for row in table["doubled"]] == [[2 * n] * (1 + n % 3) for n in range(self.count)]
+
+
+@pytest.fixture
+def job(scripts):
+    return Job(scripts)

@@ -1,0 +1,181 @@
+import os
+import pty
+import random
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import duckdb
+import pandas as pd
+import pytest
+
+import gpupool
+from tests.jobs.conftest import DOUBLE
+from tests.support import models
+from tests.support.processes import notes, wait_until
+
+
+def test_a_job_runs_in_order_and_a_second_run_has_nothing_to_do(job):
+    status, text = job.run("--pad", "x=0")
+    assert (status, "Wrote 60 items" in text, "The bottleneck was" in text) == (0, True, True), text
+    job.assert_complete()
+    assert job.table()["index"].tolist() == list(range(60))
+    assert duckdb.sql(f"select count(*), max(len(doubled)) from '{job.out}/*.parquet'").fetchall() == [(60, 3)]
+    assert all(name.startswith(("_", "part-")) for name in os.listdir(job.out))
+    assert job.run("--pad", "x=0")[1].splitlines()[1:] == ["60 were done already."]
+    assert len(notes(job.folder / "prepared")) == 60
+
+
+def test_after_kills_at_random_moments_every_item_is_there_exactly_once(job):
+    job.set_count(2500)
+    moments, rows = random.Random(7), [0]
+    for number, status in [(signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]:
+        before = len(notes(job.folder / "prepared"))
+        process = job.start(env={"PAUSE": "0.01"})
+        wait_until(lambda before=before: len(notes(job.folder / "prepared")) > before + 150, 60)
+        time.sleep(moments.uniform(0, 1.5))
+        process.send_signal(number)
+        _, err = process.communicate(timeout=20)
+        assert (process.returncode, "Traceback" in err) == (status, False), err
+        rows.append(len(job.table()))
+    assert rows == sorted(rows) and 0 < rows[-1] < 2500
+    assert job.run()[0] == 0
+    job.assert_complete()
+    # At 200 items a second, this is under four seconds of work for each stop.
+    assert len(notes(job.folder / "prepared")) - 2500 < 4 * 800
+
+
+def test_a_full_disk_stops_the_job_and_it_resumes(job):
+    job.set_count(20_000)
+    job.out.mkdir()
+    mount = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
+    if subprocess.run([*mount, f"mount -t tmpfs tmpfs {job.out}"], capture_output=True).returncode:
+        pytest.skip("this machine allows no mount namespace")
+    script = 'mount -t tmpfs -o size=200k tmpfs out; "$@"; status=$?; cp -r out kept; exit $status'
+    status, text = job.run(prefix=[*mount, script, "sh"])
+    assert (status, "No space left on device. Make room" in text) == (1, True), text
+    job.out.rmdir()
+    (job.folder / "kept").rename(job.out)
+    assert job.run()[0] == 0
+    job.assert_complete()
+
+
+def test_bad_items_are_recorded_and_tried_again(job):
+    marks = [job.folder / name for name in ("bad-3", "crash-20", "hang-41")]
+    for mark in marks:
+        mark.touch()
+    status, text = job.run("--timeout", "1")
+    assert (status, "3 failed" in text, len(job.table())) == (3, True, 57), text
+    errors = {error["key"]: error["error"] for error in job.errors()}
+    assert errors["3"] == "ValueError: cannot read 3"
+    assert ("exited with status 1" in errors["20"], "Timeout" in errors["41"]) == (True, True)
+    for mark in marks:
+        mark.unlink()
+    assert job.run()[0] == 0
+    job.assert_complete()
+    assert not (job.out / "_errors-0.jsonl").exists()
+
+
+def test_a_job_whose_first_items_all_fail_stops_early_and_can_be_mended(job):
+    job.set_count(100_000)
+    source = (job.folder / "steps.py").read_text()
+    job.scripts.write("steps.py", source.replace('"x"', '"z"'))
+    status, text = job.run()
+    assert (status, "all failed" in text, "the model takes 'x'" in text) == (1, True, True), text
+    assert len(notes(job.folder / "prepared")) < 2000
+    job.scripts.write("steps.py", source)
+    job.set_count(5)
+    assert job.run()[0] == 0
+
+
+def test_any_change_is_refused_by_name_and_nothing_is_touched(job):
+    job.scripts.write("helper.py", "SCALE = 1")
+    job.scripts.write("steps.py", "import helper\n" + (job.folder / "steps.py").read_text())
+    (job.folder / "bad-3").touch()
+    job.run()
+    before = {path.name: path.read_bytes() for path in job.out.iterdir()}
+    for name, contents, options, expected in [
+        ("model.onnx", models.add(1), [], "different model"),
+        ("lines.txt", b"1\n", [], "different inputs"),
+        ("helper.py", b"SCALE = 2", [], "different preprocess and postprocess"),
+        ("helper.py", b"SCALE = (1)  # the same", ["--shard", "0/2", "--pad", "x=1"], "different pad and shards"),
+    ]:
+        original = (job.folder / name).read_bytes()
+        (job.folder / name).write_bytes(contents)
+        status, text = job.run(*options)
+        assert (status, expected + "," in text) == (1, True), text
+        (job.folder / name).write_bytes(original)
+    assert {path.name: path.read_bytes() for path in job.out.iterdir()} == before
+
+
+@pytest.mark.parametrize("name", ["thesis.txt", "_manifest.json"])
+def test_a_folder_that_is_not_its_own_is_refused(job, name):
+    job.scripts.write(f"out/{name}", "{}")
+    with pytest.raises(gpupool.JobError, match=r"not a job's folder|not gpupool's"):
+        gpupool.run_job(DOUBLE, [[1]], job.out)
+    assert os.listdir(job.out) == [name]
+
+
+def test_shards_share_a_folder_and_one_shard_runs_only_once_at_a_time(job):
+    (job.folder / "hang-4").touch()
+    stuck = job.start("--shard", "0/2")
+    wait_until(lambda: notes(job.folder / "prepared"), 60)
+    assert job.run("--shard", "1/2")[0] == 0
+    assert "another run is writing shard 0" in job.run("--shard", "0/2")[1]
+    stuck.kill()
+    stuck.wait()
+    (job.folder / "hang-4").unlink()
+    assert job.run("--shard", "0/2")[0] == 0
+    job.assert_complete()
+
+
+def test_a_terminal_gets_a_bar_and_a_log_gets_lines(job, capsys, monkeypatch):
+    terminal, follower = pty.openpty()
+    subprocess.run(["stty", "cols", "100", "rows", "24"], stdin=follower, check=True)
+    job.start(stderr=follower).communicate()
+    assert b"60/60" in os.read(terminal, 65536)
+    os.close(terminal), os.close(follower)
+    monkeypatch.setattr("gpupool.jobs.progress._LOG_INTERVAL", 0)
+    gpupool.run_job(
+        DOUBLE, [[1]] * 3, job.folder / "logged", progress=True, devices="cpu", processes=1, cpu_processes=1
+    )
+    assert capsys.readouterr().err.splitlines()[-1].startswith("3 of 3 items, 0 failed")
+
+
+def test_changed_items_of_an_iterable_or_a_folder_are_refused_but_a_mended_one_is_not(tmp_path):
+    def run(inputs, out):
+        return gpupool.run_job(lambda: read, inputs, tmp_path / out, devices="cpu", processes=1, cpu_processes=1)
+
+    def read(item):
+        return int(Path(item).read_text() if isinstance(item, str) else item)
+
+    assert run(iter([None, 1, 2]), "a").failed == 1
+    for changed, reason in (([0, 1, 3], "item 2"), ([0, 1], "they end before")):
+        with pytest.raises(gpupool.JobError, match=f"inputs have changed: {reason}"):
+            run(iter(changed), "a")
+    assert len(pd.read_parquet(tmp_path / "a")) == 2
+
+    files = tmp_path / "files"
+    files.mkdir()
+    for name, text in (("a", "corrupt"), ("b", "2")):
+        (files / name).write_text(text)
+    assert run(files, "b").failed == 1
+    (files / "a").write_text("1")
+    assert (run(files, "b").written, sorted(pd.read_parquet(tmp_path / "b")["output"])) == (1, [1, 2])
+    (files / "b").write_text("3")
+    with pytest.raises(gpupool.JobError, match=r"item 1 \('b'\) is not what it was"):
+        run(files, "b")
+
+
+@pytest.mark.parametrize(("name", "inputs"), [("lines", "lines.txt"), ("files", "files")])
+def test_a_folder_of_format_version_1_opens_and_resumes(tmp_path, monkeypatch, name, inputs):
+    """It was written with BROKEN=1. Never write it again: it stands for what users have stored."""
+    shutil.copytree(Path(__file__).with_name("format_1"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert pd.read_parquet(f"{name}_out")["output"].map(list).tolist() == [[1, 2], [3, 6]]
+    summary = gpupool.run_job("stored_model:make", inputs, f"{name}_out", devices="cpu", processes=1, cpu_processes=1)
+    table = pd.read_parquet(f"{name}_out").sort_values("index")
+    assert (summary.skipped, table["output"].map(list).tolist()) == (2, [[1, 2], [2, 4], [3, 6]])

@@ -1,0 +1,29 @@
+"""Runs a command against a two-node Ray cluster, and kills one node in mid-job. Only for a network namespace
+with nothing but loopback, as Ray looks up outside addresses when it starts."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+from ray.cluster_utils import Cluster
+
+from tests.support.processes import notes, wait_until
+
+if __name__ == "__main__":
+    assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"]
+    small = {"num_cpus": 1, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
+    cluster = Cluster(initialize_head=True, head_node_args={**small, "include_dashboard": False})
+    try:
+        node = cluster.add_node(**small)
+        raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+        job = subprocess.Popen([*sys.argv[1:], "--ray", cluster.address])
+        wait_until(lambda: len(set(notes(Path("nodes")))) == 2 and len(notes(Path("prepared"))) > 100, 90)
+        assert job.poll() is None
+        for process in [raylet, *raylet.children(recursive=True)]:
+            process.kill()
+        cluster.remove_node(node)
+        print("status", job.wait(150))
+    finally:
+        cluster.shutdown()
