@@ -46,7 +46,8 @@ class Map:
         """`is_lazy` is for a map whose reader sets the pace. `wrap` turns an item into what is sent."""
         self.total = len(items) if isinstance(items, Sized) else None
         self._items = iter(items) if wrap is None else map(wrap, items)
-        self._chunksize = whole("chunksize", chunksize)
+        # Quick items may still travel together at size 1: the coordinator parts them if one turns out slow.
+        self._chunksize = None if whole("chunksize", chunksize) == 1 else chunksize and int(chunksize)
         self.connection = connection = work.connection
         connection.raise_if_ended()
         self._keeper = work.keeper

@@ -249,29 +249,41 @@ class Core:
 
     def step(self, now: float) -> float | None:
         """Acts on all that has come in. Returns when it must be called again, if nothing else comes."""
-        bridged_until = self._watch_callers(now)
-        wake_at = self._watch_idleness(now)
-        for worker in self.workers.values():
+        workers = self.workers.values()
+        for worker in workers:
             self._unsettled |= not worker.serving
+        # Most steps only move calls along, and every line here adds to each call's latency.
+        wake_at = self._supervise(now) if self._needs_supervision() else []
+        wake_at.append(self.scheduler.assign(now))
+        if self.calls.ledger.untold:
+            self.calls.ledger.tell_lenders()
+        for worker in workers:
+            if worker.flights and not worker.killed:
+                request = worker.flights[0].pieces[0].call.request
+                if request.divisible:
+                    wake_at.append(self.scheduler.share_out(worker, now))
+                if request.timeout is not None:
+                    wake_at.append(timeouts.next_check(worker, request.timeout, self._limits.startup_timeout, now))
+                if worker.overdue is not None:
+                    self.supervisor.kill(worker, now, f"its call {worker.overdue[2]}")
+                    wake_at.append(now)
+        return min(filter(None, wake_at), default=None)
+
+    def _needs_supervision(self) -> bool:
+        return bool(
+            self._unsettled or self._reconcile_at or self._closing or self._has_leavers or self._limits.idle_timeout
+        )
+
+    def _supervise(self, now: float) -> list[float | None]:
+        bridged_until, sleep_at = self._watch_callers(now), self._watch_idleness(now)
         if self._unsettled or (self._reconcile_at is not None and now >= self._reconcile_at):
             self._reconcile_at = self.supervisor.reconcile(now)
             self._unsettled = self._residents.are_changing
             if self.supervisor.broken:
                 self.calls.fail_unplaced(self.supervisor.broken)
-            wake_at = self._watch_idleness(now)
-        ripe_at = self.scheduler.assign(now)
-        self.calls.ledger.tell_lenders()
-        wake_at += [now] if self._unsettled and not self._residents.are_changing else []
-        for worker in self.workers.values():
-            if worker.flights and not worker.killed:
-                check_at = timeouts.next_check(worker, self._limits.startup_timeout, now)
-                if worker.overdue is not None:
-                    self.supervisor.kill(worker, now, f"its call {worker.overdue[2]}")
-                    self._unsettled, check_at = True, now
-                if check_at is not None:
-                    wake_at.append(check_at)
-        wake_at += [time for time in (self._reconcile_at, bridged_until, ripe_at) if time is not None]
-        return min(wake_at, default=None)
+            sleep_at = self._watch_idleness(now)
+        again = now if self._unsettled and not self._residents.are_changing else None
+        return [bridged_until, sleep_at, self._reconcile_at, again]
 
     def _watch_callers(self, now: float) -> float | None:
         """Sees off callers that have closed, and lets go of what nobody holds. Returns when to look again."""
@@ -288,9 +300,9 @@ class Core:
                 self.terminate(now)
         return bridged_until
 
-    def _watch_idleness(self, now: float) -> list[float]:
+    def _watch_idleness(self, now: float) -> float | None:
         """Puts the workers to sleep, wakes them, or ends a closed pool. Returns when to look again."""
-        supervisor, wake_at = self.supervisor, []
+        supervisor, wake_at = self.supervisor, None
         if self.calls.open or self._residents.are_changing or supervisor.is_reloading:
             self._idle_since, wanted = None, True
         elif self.owner is not None and self.owner in self._closing and not self.owner.lanes:
@@ -302,7 +314,7 @@ class Core:
                 self._idle_since = now
             sleep_at = self._idle_since + self._limits.idle_timeout
             wanted = now < sleep_at
-            wake_at = [sleep_at] if wanted else []
+            wake_at = sleep_at if wanted else None
         wanted &= not self.is_ending
         self._unsettled |= wanted != supervisor.wanted
         supervisor.wanted = wanted

@@ -17,16 +17,11 @@ def worker_stats(worker: Worker, now: float) -> WorkerStats:
 
 def unstarted_items(worker: Worker) -> int:
     """Those that it has been sent, less those that have finished or are running."""
-    left = sum(sum(map(len, flight.pieces)) - worker.pages[flight.page].progress().done for flight in worker.flights)
-    return left - running_items(worker)
+    return sum(flight.unfinished(worker.pages[flight.page]) for flight in worker.flights) - running_items(worker)
 
 
 def running_items(worker: Worker) -> int:
-    if not worker.flights:
-        return 0
-    flight = worker.flights[0]
-    left = sum(map(len, flight.pieces)) - worker.pages[flight.page].progress().done
-    return min(left, len(flight.pieces))
+    return sum(min(flight.unfinished(worker.pages[flight.page]), len(flight.pieces)) for flight in worker.flights[:1])
 
 
 def percentiles(samples: Collection[float]) -> dict[str, float]:

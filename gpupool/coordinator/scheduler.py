@@ -18,6 +18,7 @@ from gpupool.wire.messages import DropLane, Failure, Finished, Part, Reply, Run
 
 # A staged dispatch that has waited this long, while a later one has finished, is stuck.
 _STUCK_AFTER = 0.02
+_SLOW_CHUNK = 0.04
 _ONE_OUTCOME = b"\x91"  # msgpack's header for an array of one
 
 _split = msgpack.Decoder(list[Raw]).decode
@@ -95,7 +96,7 @@ class Scheduler:
             flight = worker.flights.pop()
             progress = worker.pages[flight.page].progress()
             failure = None
-            if progress.phase != Phase.BETWEEN:
+            if progress.phase != Phase.BETWEEN and flight.unfinished(worker.pages[flight.page]):
                 item = flight.name_of(progress.done)
                 if worker.overdue is None:
                     failure = Failure("lost", f"{item} was lost: {worker} {cause}")
@@ -126,6 +127,35 @@ class Scheduler:
             for worker in sorted(busy, key=lambda worker: worker.flights[0].ticket):
                 self._dispatch(worker, 0, now)
         return wake_at
+
+    def share_out(self, worker: Worker, now: float) -> float | None:
+        """Breaks up a chunk that has turned out slow, so that one slow item holds back no other.
+
+        Returns when to look again.
+        """
+        flight = worker.flights[0]
+        piece, page = flight.pieces[0], worker.pages[flight.page]
+        request = piece.call.request
+        if len(piece) < 2 or not request.divisible or request.pin is not None or flight.harvested is not None:
+            return None
+        if now < flight.since + _SLOW_CHUNK:
+            return flight.since + _SLOW_CHUNK
+        if not page.claimed():
+            return now + _SLOW_CHUNK
+        cut = piece.start + page.cut_short()
+        if cut < piece.stop:
+            self._calls.requeue(Piece(piece.call, cut, piece.stop, limit=cut - piece.start))
+            piece.stop = cut
+        harvest = page.harvest()
+        # A loan covers a whole dispatch, so large outcomes wait for its end. So does the last one.
+        if harvest.lends or not 0 < harvest.done < len(piece):
+            flight.harvested = harvest._replace(done=0, used=0)
+        else:
+            flight.harvested = harvest
+            seconds = now - harvest.claimed_at
+            reply = Reply(request.call, request.first + piece.start, harvest.outcomes, seconds, worker.peer, None)
+            self._calls.reply(worker, piece, reply, harvest.done, now)
+        return now
 
     def take_back_all(self, worker: Worker) -> None:
         """All that another worker could do."""
@@ -186,8 +216,8 @@ class Scheduler:
 
     def _land(self, worker: Worker, flight: Flight, failure: Failure | None, now: float) -> None:
         """Answers the finished items, gives `failure` to the next one, and queues the rest again."""
-        pieces, harvest = flight.pieces, worker.pages[flight.page].harvest()
-        done, seconds = harvest.progress.done, now - harvest.claimed_at
+        pieces, harvest = flight.pieces, worker.pages[flight.page].harvest(flight.harvested)
+        done, seconds = harvest.new, now - harvest.claimed_at
         if len(pieces) == 1:
             shares = [(harvest.outcomes, done)] if done else []
         else:
@@ -202,10 +232,8 @@ class Scheduler:
         rest = [piece for piece in pieces if piece.start < piece.stop]
         if failure is not None and len(rest) > 1:
             halve(rest)
-        elif failure is not None:
+        elif failure is not None and rest:
             self._blame(rest[0], failure)
-        elif rest and done and rest[0].call.request.divisible:
-            rest[0].limit = done  # the worker ran out of time, so let others share the rest
         for piece in reversed(rest):
             if len(piece):
                 self._calls.requeue(piece)

@@ -82,15 +82,16 @@ class Server:
         self._router_was_used = False
         timeout = 0.0 if is_readable else -1 if until is None else min(max(until - time.monotonic(), 0), 3600)
         if is_readable:
-            self._read_callers()
+            self._read_callers(_BURST)
         for fd, _ in self._epoll.poll(timeout):
             if handler := self._handlers.get(fd):
                 handler()
 
     # Messages
 
-    def _read_callers(self) -> None:
-        for _ in range(_BURST):
+    def _read_callers(self, most: int = 1) -> None:
+        """The first message after a sleep is acted on before any other is looked for."""
+        for _ in range(most):
             if not sockets.is_readable(self._router):
                 return
             peer, data = sockets.receive_routed(self._router)
@@ -140,10 +141,12 @@ class Server:
 
     def _send(self, peer: int, message: m.Record) -> None:
         if process := self._processes.get(peer):
-            with suppress(OSError):  # it has died, and SIGCHLD will say so
+            try:
                 if not process.channel.send(message):
                     process.is_backlogged = True
                     self._epoll.modify(process.channel.socket, select.EPOLLIN | select.EPOLLOUT)
+            except OSError:
+                pass  # it has died, and SIGCHLD will say so
         else:
             self._for_callers.setdefault(peer, []).append(message)
 
@@ -152,7 +155,10 @@ class Server:
     def _carry_out(self) -> None:
         outbox = self._core.outbox
         for command in outbox:  # which may grow meanwhile
-            self._execute(command)
+            if type(command) is Send:
+                self._send(*command)
+            else:
+                self._execute(command)
         outbox.clear()
         while self._for_callers:
             peer, messages = self._for_callers.popitem()
@@ -161,8 +167,6 @@ class Server:
 
     def _execute(self, command: Command) -> None:
         match command:
-            case Send():
-                self._send(*command)
             case Announce(m.Event()):  # logged once, by the oldest caller
                 for caller in [caller for caller in self._core.callers.values() if not caller.is_observer][:1]:
                     self._send(caller.peer, command.message)

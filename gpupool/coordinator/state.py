@@ -17,7 +17,8 @@ class Page(Protocol):
     def claimed(self) -> bool: ...
     def halt(self, halted: bool) -> None: ...
     def progress(self) -> Progress: ...
-    def harvest(self) -> Harvest: ...
+    def harvest(self, earlier: Harvest | None = None) -> Harvest: ...
+    def cut_short(self) -> int: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -88,8 +89,13 @@ class Flight:
     ticket: int
     page: int
     since: float  # when it was sent, or became the worker's first
+    harvested: Harvest | None = None  # what was answered before it ended
+
+    def unfinished(self, page: Page) -> int:
+        return sum(map(len, self.pieces)) - page.progress().done + (self.harvested.done if self.harvested else 0)
 
     def name_of(self, position: int) -> str:
+        position -= self.harvested.done if self.harvested else 0
         piece, position = (self.pieces[0], position) if len(self.pieces) == 1 else (self.pieces[position], 0)
         request = piece.call.request
         return "the call" if request.lane is None else f"item {request.first + piece.start + position}"

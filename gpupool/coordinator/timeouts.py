@@ -8,12 +8,9 @@ from gpupool.wire.journal import Phase
 _BETWEEN_GRACE = 2.0
 
 
-def next_check(worker: Worker, startup_timeout: float, now: float) -> float | None:
+def next_check(worker: Worker, timeout: float, startup_timeout: float, now: float) -> float | None:
     """When to look at this worker again. Sets `worker.overdue`, and leaves it halted, if it must die."""
     flight = worker.flights[0]
-    timeout = flight.pieces[0].call.request.timeout
-    if timeout is None:
-        return None
     page = worker.pages[flight.page]
     progress = page.progress()
     if progress.phase == Phase.RUNNING:

@@ -7,7 +7,8 @@ blames only the running one.
 - A page's progress is one aligned word, stored after the outcome that it counts: a kill cannot tear it.
 - A page's ticket lies in an eventfd. Whoever reads it first has the dispatch: the worker to run it, or
   the coordinator to take it back. Neither ever waits for the other.
-- While `halt` is set the worker begins no item, so it can be killed for the item that it is in.
+- While `halt` is set the worker begins no item, so it can be killed for the item that it is in, or be told
+  where to stop.
 """
 
 import mmap
@@ -19,7 +20,8 @@ from typing import NamedTuple
 PAGES = 2  # one running and one staged
 _PAGE_SIZE = 10 << 20  # MAX_CHUNK outcomes of the largest inline size; only what is written takes memory
 _HEADER = 64
-_PROGRESS, _SINCE, _LENDS, _HALT, _CLAIMED = range(5)
+_BLANK = bytes(_HEADER)
+_PROGRESS, _SINCE, _LENDS, _HALT, _CLAIMED, _CUTOFF = range(6)
 _ONE_DONE, _USED_SHIFT = 1 << 2, 32
 
 
@@ -36,21 +38,24 @@ class Progress(NamedTuple):
 
 
 class Harvest(NamedTuple):
-    progress: Progress
-    outcomes: bytes  # a msgpack array
+    done: int
+    used: int
+    new: int
+    outcomes: bytes  # the new ones, as a msgpack array
     lends: bool  # some outcomes lie in the worker's segment
     claimed_at: float
 
 
 class Page:
     def __init__(self, memory: memoryview, ticket_fd: int) -> None:
+        self._header = memory[:_HEADER]
         self._words = memory[:_HEADER].cast("Q")
         self._times = memory[:_HEADER].cast("d")
         self._body = memory[_HEADER:]
         self._ticket_fd = ticket_fd
 
     def close(self) -> None:
-        for view in (self._words, self._times, self._body):
+        for view in (self._words, self._times, self._header, self._body):
             view.release()
 
     def _take_ticket(self) -> int | None:
@@ -62,7 +67,7 @@ class Page:
     # The coordinator's side
 
     def offer(self, ticket: int) -> None:
-        self._words[_PROGRESS] = self._words[_SINCE] = self._words[_LENDS] = self._words[_CLAIMED] = 0
+        self._header[:] = _BLANK
         os.eventfd_write(self._ticket_fd, ticket)
 
     def take_back(self) -> bool:
@@ -73,16 +78,27 @@ class Page:
 
     def halt(self, halted: bool) -> None:
         self._words[_HALT] = halted
+        # Python has no memory barrier. A system call gives both sides' stores time to be seen.
+        os.getppid()
+
+    def cut_short(self) -> int:
+        """Lets the worker finish the item that it is in, and no other. Returns how many it will have done."""
+        self.halt(True)
+        self._words[_CUTOFF] = cutoff = self.progress().done + 1
+        self.halt(False)
+        return cutoff
 
     def progress(self) -> Progress:
         word = self._words[_PROGRESS]
         return Progress((word & 0xFFFFFFFF) >> 2, word & 3, self._times[_SINCE])
 
-    def harvest(self) -> Harvest:
-        """Only for a page that the worker will not write to again."""
-        progress = self.progress()
-        outcomes = b"\xdd" + progress.done.to_bytes(4) + self._body[: self._words[_PROGRESS] >> _USED_SHIFT]
-        return Harvest(progress, outcomes, bool(self._words[_LENDS]), self._times[_CLAIMED])
+    def harvest(self, earlier: Harvest | None = None) -> Harvest:
+        """The outcomes since an earlier harvest."""
+        word = self._words[_PROGRESS]
+        done, used = (word & 0xFFFFFFFF) >> 2, word >> _USED_SHIFT
+        new, start = (done, 0) if earlier is None else (done - earlier.done, earlier.used)
+        outcomes = b"\xdd" + new.to_bytes(4) + self._body[start:used]
+        return Harvest(done, used, new, outcomes, self._words[_LENDS] != 0, self._times[_CLAIMED])
 
     # The worker's side
 
@@ -94,13 +110,17 @@ class Page:
             os.eventfd_write(self._ticket_fd, taken)  # ours was taken back, and this is a later one
         return taken == ticket
 
-    def begin(self, phase: int) -> float:
+    def begin(self, phase: int) -> bool:
+        """False if the rest of the dispatch has been given to others."""
         words = self._words
-        self._times[_SINCE] = now = time.monotonic()
+        self._times[_SINCE] = time.monotonic()
         words[_PROGRESS] = words[_PROGRESS] & ~3 | phase
         while words[_HALT]:
             time.sleep(0.001)
-        return now
+        if words[_CUTOFF] and words[_CUTOFF] <= (words[_PROGRESS] & 0xFFFFFFFF) >> 2:
+            words[_PROGRESS] &= ~3
+            return False
+        return True
 
     def record(self, outcome: bytes, lends: bool, phase: int = 0) -> int:
         """Ends one item, and returns the bytes that the page now holds."""

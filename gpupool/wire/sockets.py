@@ -18,7 +18,7 @@ Context: TypeAlias = "zmq.Context[Socket]"
 
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that they are for.
 _POLLIN, _SNDMORE, _DONTWAIT = int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.DONTWAIT)
-_EVENTS, _RCVMORE = zmq.EVENTS, zmq.RCVMORE
+_EVENTS = zmq.EVENTS
 _PEER_BYTES = 8
 
 
@@ -64,10 +64,10 @@ def send_routed(router: Socket, peer: int, data: bytes) -> None:
 
 
 def receive_routed(router: Socket) -> tuple[int, bytes]:
-    route, data = router.recv(), router.recv()
-    while router.get(_RCVMORE):  # no message of ours has more parts
-        data = router.recv()
-    return int.from_bytes(route[1 : 1 + _PEER_BYTES]), data
+    route, frame = router.recv(), router.recv(copy=False)
+    while frame.more:  # no message of ours has more parts
+        frame = router.recv(copy=False)
+    return int.from_bytes(route[1 : 1 + _PEER_BYTES]), frame.bytes
 
 
 def _route(peer: int) -> bytes:

@@ -6,7 +6,6 @@ import select
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 
 import msgspec
 
@@ -82,9 +81,10 @@ class WorkerLoop:
     def _send(self, message: m.Record) -> None:
         if self._sources and (stamps := self._sources.take_report()):
             self._channel.send(m.Sources(stamps))
-        for warning in [warning for warning, was_sent in self._warnings.items() if not was_sent]:
-            self._warnings[warning] = True
-            self._channel.send(m.Event(logging.WARNING, warning))
+        for warning in self._warnings:
+            if not self._warnings[warning]:
+                self._warnings[warning] = True
+                self._channel.send(m.Event(logging.WARNING, warning))
         self._channel.send(message)
 
     def _build(self, resident: int, token: str | None) -> m.Built:
@@ -105,5 +105,7 @@ class WorkerLoop:
 
 def _flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, AttributeError):
+        try:  # noqa: SIM105 (`suppress` is slow, and this follows every call)
             stream.flush()
+        except (OSError, ValueError, AttributeError):
+            pass

@@ -1,6 +1,5 @@
 """Runs one dispatch: decodes each item, calls the function, and records the outcome in the journal."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from types import CoroutineType
@@ -20,9 +19,7 @@ from gpupool.worker.streams import GENERATORS, Streams, complete, drain
 from gpupool.worker.tasks import Task, Tasks
 from gpupool.worker.transfer import Transfer
 
-# A chunk that turns out slower or bulkier than its caller thought is handed back, for other workers to share.
-_TIME_SLICE = 0.1
-_BYTE_SLICE = 1 << 20
+_BYTE_SLICE = 1 << 20  # beyond this much of outcomes, the rest of a chunk is handed back
 _PREPARING, _RUNNING = int(Phase.PREPARING), int(Phase.RUNNING)
 _OPENED = pack(values.Opened())
 
@@ -81,9 +78,10 @@ class Runner:
         """Returns whether it has opened a stream."""
         (part,), transfer, health, spread = run.parts, self._transfer, self._health, run.target.spread
         function, in_place = self._function(run, task, resident)
-        stop_at, opened_stream = time.monotonic() + _TIME_SLICE, False
+        opened_stream = False
         for position, item in enumerate(part.items, 1):
-            page.begin(_RUNNING)
+            if not page.begin(_RUNNING):
+                break
             try:
                 if task.error is not None:
                     outcome = transfer.encode_error(task.error, run.ticket)
@@ -102,8 +100,6 @@ class Runner:
             used = page.record(*outcome)
             # As in multiprocessing, a chunk of the user's own size counts as one task.
             if health.is_spent(run.divisible or position == len(part.items)) or used > _BYTE_SLICE:
-                break
-            if run.divisible and time.monotonic() > stop_at:
                 break
         return opened_stream
 

@@ -135,6 +135,15 @@ def test_slow_items_that_land_in_one_chunk_are_shared_out(pool):
     assert len(set(pool.map(work, range(10_000))[5000:5008])) == 2
 
 
+@pytest.mark.parametrize("chunksize", [None, 1])
+def test_one_stuck_item_holds_back_none_of_its_quick_neighbours(pool, tmp_path, chunksize):
+    gate = Gate(tmp_path)
+    results = pool.imap_unordered(lambda item: gate(item) if item == 3000 else item, range(6000), chunksize)
+    assert sorted(results.next(20) for _ in range(5999)) == [item for item in range(6000) if item != 3000]
+    gate.open()
+    assert list(results) == [3000]
+
+
 @pytest.mark.parametrize("method", ["map", "imap"])
 def test_progress_shows_a_bar(pool, capsys, method):
     list(getattr(pool, method)(abs, range(37), progress=True))

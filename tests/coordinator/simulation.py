@@ -89,10 +89,13 @@ class PretendWorker:
         run, page = self.run, self.pages[self.run.page]
         items = [(part.segment, item) for part in run.parts for item in part.items]
         segment, item = items[self.position]
+        if not self.in_item and not page.begin(journal.Phase.RUNNING):
+            self.run = None
+            self.report(m.Finished(run.ticket, "spent" if self.retiring else None))
+            return
         assert segment not in self.world.discarded, "a caller's segment was dropped under its reader"
         assert item not in self.world.answers, "a call was answered while a worker could still read it"
         if not self.in_item:
-            page.begin(journal.Phase.RUNNING)
             self.in_item = True
             self.world.starts[item] += 1
             self.world.order.append(item)
