@@ -25,7 +25,7 @@ DOUBLE = "double (float[rows, length] x) => (float[rows, length] y) { y = Add(x,
 def examples():
     for page in PAGES:
         for number, (fragment, file, source) in enumerate(BLOCK.findall(page.read_text()), 1):
-            if not file:
+            if not file and (page.name, number) != ("README.md", 1):  # test_packaging.py runs that one
                 yield pytest.param(source, bool(fragment), id=f"{page.stem}-{number}")
 
 
