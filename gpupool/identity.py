@@ -15,17 +15,20 @@ import numpy as np
 from cloudpickle.cloudpickle import _extract_code_globals
 
 from gpupool.wire.pickling import MAIN_NAMES
+from gpupool.wire.reducers import imported_as
 
 # Caches, and what merely says where a class was defined.
 _CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__slotnames__", "_abc_impl", "__dataclass_fields__"}
 
 
-def digest(value: object) -> str:
-    return _Hasher().digest(value).hex()[:32]
+def digest(value: object, modules: set[str] | None = None) -> str:
+    """The modules whose code it refers to by name alone are added to `modules`."""
+    return _Hasher(set() if modules is None else modules).digest(value).hex()[:32]
 
 
 class _Hasher:
-    def __init__(self) -> None:
+    def __init__(self, modules: set[str]) -> None:
+        self._modules = modules
         self._ancestors: list[int] = []
 
     def digest(self, value: Any) -> bytes:
@@ -39,6 +42,10 @@ class _Hasher:
             hasher.update(b"cycle %d" % self._ancestors.index(id(value)))
         else:
             self._ancestors.append(id(value))
+            if isinstance(value, ModuleType):
+                self._modules.add(value.__name__)
+            elif isinstance(value, type | FunctionType) and is_importable(value):
+                self._modules.add(value.__module__)
             is_unordered = kind in (dict, MappingProxyType, set, frozenset)
             parts = map(self.digest, _parts(value))
             hasher.update(b"".join(sorted(parts) if is_unordered else parts))
@@ -79,6 +86,7 @@ def _definition(value: Any) -> list[Any]:
     used = {
         name: value.__globals__[name] for name in _extract_code_globals(value.__code__) if name in value.__globals__
     }
+    used = {name: imported_as(name, each) or each for name, each in used.items()}
     return [value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__, used, vars(value)]
 
 

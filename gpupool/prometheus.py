@@ -26,7 +26,7 @@ class PoolCollector(Collector):
             stats = self._pool.stats()
         except GpuPoolError:
             stats = None
-        yield GaugeMetricFamily(f"{prefix}_up", "Whether the pool answers", stats is not None)
+        yield GaugeMetricFamily(f"{prefix}_up", "Whether the pool answers", int(stats is not None))
         if stats is None:
             return
         yield GaugeMetricFamily(f"{prefix}_queued", "Items waiting for a worker", stats.queued)

@@ -45,7 +45,7 @@ def _pairs(_: click.Context, option: click.Parameter, given: tuple[str, ...]) ->
 @click.option("--startup-timeout", type=float, help="Seconds for a worker to start or load the model.")
 @click.option("--retries", type=click.IntRange(0), help="Further attempts after the model's worker is lost.")
 @click.option("--max-memory", type=click.IntRange(1), help="Bytes beyond which a worker is replaced.")
-@click.option("--maxtasksperchild", type=click.IntRange(1), help="Batches after which a worker is replaced.")
+@click.option("--maxtasksperchild", type=click.IntRange(1), help="Items or batches after which a worker is replaced.")
 def run(model: str, inputs: tuple[str, ...], out: str, **options: Any) -> None:
     """Run MODEL over a data set, and write one row for each item. The same command again resumes.
 

@@ -14,7 +14,7 @@ from gpupool.coordinator.state import Piece
 from gpupool.wire.messages import MAX_CHUNK, BatchLimits
 from gpupool.wire.stats import BatchStats
 
-_FIRST_BUDGET = 256.0  # cells of padding, until the costs have been measured
+_FIRST_BUDGET = 32.0  # cells of padding, until the costs have been measured
 _MEMORY = 0.98
 
 
@@ -36,8 +36,8 @@ class Cost:
         if n > 8 and spread > (0.05 * x / n) ** 2:
             each = (xy / n - x * y / n**2) / spread
             fixed = (y - each * x) / n
-            # Splitting a batch in two saves about half of its padding.
-            self.padding_budget = max(2 * fixed / each, 0) if each > 0 else float("inf")
+            # Padding grows with the square of a batch's rows, so a row is cheapest when the two costs are equal.
+            self.padding_budget = max(fixed / each, 0) if each > 0 else float("inf")
 
 
 @dataclass(eq=False, slots=True)

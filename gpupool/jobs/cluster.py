@@ -4,6 +4,7 @@ The tasks on one node meet in a shared pool, so each node holds one copy of the 
 """
 
 import os
+import signal
 import sys
 import uuid
 from collections.abc import Iterator
@@ -25,7 +26,10 @@ def ray_engine(plan: Plan, address: str) -> Iterator[Engine]:
     was_connected = ray.is_initialized()
     if not was_connected:
         try:
+            on_terminate = signal.getsignal(signal.SIGTERM)
             ray.init(address, logging_level="WARNING")
+            if signal.getsignal(signal.SIGTERM) is not on_terminate:  # Ray puts in its own
+                signal.signal(signal.SIGTERM, on_terminate)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise JobError(f"could not reach Ray at {address}: {error}") from error
     try:
@@ -54,8 +58,10 @@ def _run_block(job: tuple[str, str, Plan], values: list[Any]) -> BlockResult:
     if name not in _stages:
         _stages.clear()
         try:
-            os.chdir(directory)
-            sys.path.insert(0, directory)
+            if os.path.isdir(directory):
+                os.chdir(directory)
+                sys.path.insert(0, directory)
+            plan.require_unchanged()
             pool = gpupool.shared(f"job {name} on {ray.get_runtime_context().get_node_id()}", **plan.pool_options)
             _stages[name] = Stage(plan, plan.load_model(pool)[0])
         except Exception as error:

@@ -1,6 +1,7 @@
 """Cuts items into blocks, keeps the engine supplied, and stores the outcomes in the order of the input."""
 
 import json
+import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
@@ -23,22 +24,24 @@ Block = tuple[list[Item], Future[BlockResult]]
 
 
 class Driver:
-    def __init__(self, engine: Engine, parts: Parts, errors: IO[str], progress: Progress, has_results: bool) -> None:
+    def __init__(self, engine: Engine, parts: Parts, errors: IO[str], progress: Progress, patience: int | None) -> None:
+        """It stops once `patience` items have failed with none written."""
         self._engine = engine
         self._parts = parts
         self._errors = errors
         self._progress = progress
-        self._has_results = has_results
+        self._patience = patience
         self._first_error: str | None = None
         self._blocks: deque[Block] = deque()
         self._size = 4
+        self._misfits = 0
 
     def run(self, items: Iterator[Item]) -> None:
         try:
             self._run(items)
         except BaseException as error:
             # Whatever has finished is kept, though earlier blocks may not have.
-            while self._blocks and not isinstance(error, OSError):
+            while self._blocks and not isinstance(error, OSError | JobError):
                 block, future = self._blocks.popleft()
                 if future.done() and future.exception() is None:
                     self._store(block, future.result())
@@ -58,15 +61,15 @@ class Driver:
                 self._finish(*blocks.popleft())
             self._parts.save_if_due()
             self._progress.report()
-            self._give_up_if(self._progress.failed >= HOPELESS_AFTER)
+            self._give_up_if(self._progress.failed >= (self._patience or 0))
         self._give_up_if(self._progress.failed > 1)
 
     def _next_block(self, items: Iterator[Item]) -> list[Item]:
-        block, size = [], 0
+        block, size, deadline = [], 0, time.monotonic() + _BLOCK_SECONDS
         for item in items:
             block.append(item)
             size += weight(item.value)
-            if len(block) >= self._size or size >= _BLOCK_BYTES:
+            if len(block) >= self._size or size >= _BLOCK_BYTES or time.monotonic() > deadline:
                 break
         return block
 
@@ -77,9 +80,12 @@ class Driver:
         error = future.exception()
         if error is None:
             result = future.result()
-            pace = len(block) / max(sum(result.seconds.values()), 1e-6)
+            rest = block[len(result.outcomes) :]
+            pace = len(result.outcomes) / max(sum(result.seconds.values()), 1e-6)
             self._size = max(1, int(min(pace * _BLOCK_SECONDS, max(self._size, 4 * len(block)), _MOST_ITEMS)))
             self._store(block, result)
+            pieces = [rest[start : start + self._size] for start in range(0, len(rest), self._size)]
+            self._blocks.extendleft(reversed(list(map(self._start, pieces))))
         elif isinstance(cause := getattr(error, "cause", error), FATAL):  # Ray wraps errors
             raise cause
         elif len(block) == 1:
@@ -88,8 +94,9 @@ class Driver:
             self._blocks.extendleft(reversed([self._start([item]) for item in block]))
 
     def _store(self, block: list[Item], result: BlockResult) -> None:
+        self._engine.verify()
         rows = []
-        for item, outcome in zip(block, result.outcomes, strict=True):
+        for item, outcome in zip(block, result.outcomes, strict=False):
             if isinstance(outcome, str):
                 self._fail(item, outcome)
             else:
@@ -97,6 +104,9 @@ class Driver:
         misfits = list(self._parts.add(rows)) if rows else []
         for item, error in misfits:
             self._fail(item, describe(error))
+        self._misfits = self._misfits + len(misfits) if len(misfits) == len(rows) else 0
+        if misfits and self._misfits >= HOPELESS_AFTER:
+            raise JobError(f"{self._misfits} rows in a row do not fit the earlier ones' types: {misfits[-1][1]}")
         self._progress.add(len(rows) - len(misfits), result.seconds)
 
     def _fail(self, item: Item, error: str) -> None:
@@ -105,5 +115,8 @@ class Driver:
         self._progress.failed += 1
 
     def _give_up_if(self, has_seen_enough: bool) -> None:
-        if has_seen_enough and not self._has_results and not self._progress.written:
-            raise JobError(f"the first {self._progress.failed} items all failed. The first was {self._first_error}")
+        if has_seen_enough and self._patience is not None and not self._progress.written:
+            raise JobError(
+                f"the first {self._progress.failed} items all failed (the same command again goes further). "
+                f"The first was {self._first_error}"
+            )

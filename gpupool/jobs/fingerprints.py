@@ -5,7 +5,6 @@ import hashlib
 import os
 import sys
 from collections.abc import Iterator
-from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,8 +42,24 @@ def function_fingerprint(function: Any) -> dict[str, Any] | None:
         if not name or not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
             raise JobError(f"{function!r} is not of the form module:function")
         return {"name": function, "code": _source_digest(module)}
-    inner = function_fingerprint(function.func) if isinstance(function, partial) else None
-    return {"name": getattr(function, "__qualname__", type(function).__qualname__), "code": digest([function, inner])}
+    modules: set[str] = set()
+    code = digest(function, modules)
+    own = sorted(name for name in modules if (spec := _find(name)) and _is_users(name, spec.origin or ""))
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    return {"name": name, "code": code, "modules": {module: _source_digest(module) for module in own}}
+
+
+def on_disk(fingerprints: dict[str, Any], model: Any) -> dict[str, Any]:
+    """The part of a job's fingerprints that is in files, as those are now. A new worker would read them."""
+    now: dict[str, Any] = {}
+    for role, then in fingerprints.items():
+        if then is not None and "sha256" in then:
+            now[role] = model_fingerprint(model)
+        elif then is not None and "modules" in then:
+            now[role] = then | {"modules": {module: _source_digest(module) for module in then["modules"]}}
+        else:
+            now[role] = then and function_fingerprint(then["name"])
+    return now
 
 
 def _source_digest(module: str) -> str:

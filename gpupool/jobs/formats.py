@@ -46,6 +46,8 @@ def _json_lines(path: Path) -> Iterator[Any]:
             try:
                 yield json.loads(line)
             except (ValueError, RecursionError) as error:
+                if number == 1 and line.strip() in ("[", "{"):
+                    raise ValueError("it is one JSON document, and not one record on each line") from None
                 yield ValueError(f"line {number} of {path.name} is not one JSON value: {error}")
 
 
@@ -56,15 +58,20 @@ def _csv(path: Path) -> Iterator[Any]:
     reader = csv.reader(_lines(path, ""), delimiter=max(",;\t", key=first.count), skipinitialspace=True, strict=True)
     rows = ([cell.strip() for cell in row] for row in reader if any(map(str.strip, row)))
     try:
-        names = next(rows, [])
+        if first.startswith("sep="):  # Excel's way of naming the delimiter
+            next(rows)
+        names, header_line = next(rows, []), reader.line_num
         while names and not names[-1]:
             names.pop()
         if repeated := [name for name, times in Counter(names).items() if times > 1]:
             raise ValueError(f"its first row must name each column once, but has {repeated[0]!r} twice")
         for row in rows:
+            if reader.dialect.delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in row):
+                raise csv.Error("a stray quotation mark joins several rows")
             if len(row) < len(names) or any(row[len(names) :]):
                 yield ValueError(
-                    f"line {reader.line_num} of {path.name} has {len(row)} cells, but the columns are {names}"
+                    f"line {reader.line_num} of {path.name} has {len(row)} cells, "
+                    f"but line {header_line} names the columns {names}"
                 )
             else:
                 yield dict(zip(names, row, strict=False))
@@ -75,7 +82,10 @@ def _csv(path: Path) -> Iterator[Any]:
 def _parquet(path: Path) -> Iterator[dict[str, Any]]:
     with pyarrow.parquet.ParquetFile(path) as file:
         for batch in file.iter_batches(256):
-            yield from batch.to_pylist()
+            tensors = [field.name for field in batch.schema if isinstance(field.type, pyarrow.FixedShapeTensorType)]
+            arrays = {name: batch[name].to_numpy_ndarray() for name in tensors}
+            for position, row in enumerate(batch.drop_columns(tensors).to_pylist()):
+                yield row | {name: array[position] for name, array in arrays.items()}
 
 
 def _npy(path: Path) -> Iterator[Any]:

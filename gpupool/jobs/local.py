@@ -15,6 +15,7 @@ class Engine:
     submit: Callable[[list[Any]], Future[BlockResult]]
     slots: Callable[[], int]  # how many blocks can run at once
     unbatched_because: str | None = None
+    verify: Callable[[], None] = lambda: None  # raises if results may come from other code than the job's
 
 
 @contextmanager
@@ -24,4 +25,12 @@ def local_engine(plan: Plan, cpu_processes: int | None) -> Iterator[Engine]:
     with gpupool.Pool(**options) as models, gpupool.Pool(cpu_processes, devices="cpu", **helpers) as cpus:
         model, unbatched_because = plan.load_model(models)
         stage, slots = cpus.load(Stage, plan, model), len(cpus.stats().workers)
-        yield Engine(lambda values: gpupool.submit(stage.run, values), lambda: slots, unbatched_because)
+        restarts = 0
+
+        def verify() -> None:
+            nonlocal restarts
+            if restarts != (now := models.stats().restarts + cpus.stats().restarts):
+                plan.require_unchanged()
+                restarts = now
+
+        yield Engine(lambda values: gpupool.submit(stage.run, values), lambda: slots, unbatched_because, verify)

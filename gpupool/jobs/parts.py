@@ -33,6 +33,9 @@ class Done:
         self.items: NDArray[np.bool_] = np.zeros(0, bool)
         self.stamps: NDArray[np.uint64] = np.zeros(0, np.uint64)
 
+    def has(self, position: int) -> bool:
+        return position < len(self.items) and bool(self.items[position])
+
     def add(self, positions: NDArray[np.int64], stamps: bytes) -> None:
         self.items = _grown(self.items, positions)
         self.items[positions] = True

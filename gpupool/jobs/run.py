@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gpupool.identity import digest
 from gpupool.jobs.cluster import ray_engine
 from gpupool.jobs.errors import JobError, import_extra
 from gpupool.jobs.fingerprints import function_fingerprint, model_fingerprint
@@ -21,7 +22,7 @@ from gpupool.jobs.stage import Function, Plan
 
 import_extra("pyarrow", "jobs")
 
-from gpupool.jobs.driver import Driver  # noqa: E402
+from gpupool.jobs.driver import HOPELESS_AFTER, Driver  # noqa: E402
 from gpupool.jobs.inputs import Paths, open_inputs  # noqa: E402
 from gpupool.jobs.parts import Parts  # noqa: E402
 from gpupool.jobs.resuming import remaining  # noqa: E402
@@ -72,29 +73,27 @@ def run_job(
     if batch is not None and batch < 1:
         raise ValueError(f"batch must be at least 1, not {batch}")
     pad = {name: np.asarray(fill).tolist() for name, fill in pad.items()} if pad else None
-    plan = Plan(
-        model,
-        is_factory,
-        preprocess,
-        postprocess,
-        list(outputs) if outputs else None,
-        batch,
-        pad,
-        list(providers) if providers else None,
-        pool_options,
-    )
-    folder = Folder(Path(out).absolute(), index)
+    if ray and cpu_processes:
+        raise JobError("cpu_processes is for one machine: on Ray, each of the cluster's CPUs prepares items")
+    fingerprints = {
+        "model": function_fingerprint(model) if is_factory else model_fingerprint(model),
+        "preprocess": function_fingerprint(preprocess),
+        "postprocess": function_fingerprint(postprocess),
+    }
+    names, providers = list(outputs) if outputs else None, list(providers) if providers else None
+    plan = Plan(model, is_factory, preprocess, postprocess, names, batch, pad, providers, pool_options, fingerprints)
+    folder = Folder(Path(out).expanduser().absolute(), index)
     try:
+        source = open_inputs(inputs, folder.path, shards > 1)
         # Only what changes the results is compared. Devices, batch sizes and the like may differ between runs.
-        job = {
-            "model": function_fingerprint(model) if is_factory else model_fingerprint(model),
-            "preprocess": function_fingerprint(preprocess),
-            "postprocess": function_fingerprint(postprocess),
-            "inputs": (source := open_inputs(inputs, folder.path)).fingerprint,
-            "outputs": plan.outputs,
+        job: dict[str, Any] = {
+            **fingerprints,
+            "inputs": source.fingerprint,
+            "outputs": names,
             "pad": pad,
             "shards": shards,
         }
+        job["env"] = digest(dict(pool_options["env"])) if pool_options.get("env") else None
         given = {
             "model": _name(model),
             "inputs": _name(inputs),
@@ -111,6 +110,10 @@ def run_job(
             if first is None:
                 folder.errors.unlink(missing_ok=True)
                 return Progress(total, skipped, False).summary(folder.errors)
+            earlier_failures = folder.errors.read_bytes().count(b"\n") if folder.errors.exists() else 0
+            patience = None if done.items.any() else HOPELESS_AFTER + 4 * earlier_failures
+            if progress and total is not None:
+                print(f"{total:,} {source.kind}", file=sys.stderr)
             with (
                 ray_engine(plan, ray) if ray else local_engine(plan, cpu_processes) as engine,
                 open(folder.errors, "w") as errors,
@@ -118,7 +121,7 @@ def run_job(
                 if progress and engine.unbatched_because:
                     print(f"Items run one at a time, as {engine.unbatched_because}.", file=sys.stderr)
                 with closing(Progress(total, skipped, progress)) as meter:
-                    Driver(engine, parts, errors, meter, bool(done.items.any())).run(chain([first], items))
+                    Driver(engine, parts, errors, meter, patience).run(chain([first], items))
             if not meter.failed:
                 folder.errors.unlink()
             return meter.summary(folder.errors)

@@ -3,7 +3,7 @@
 import faulthandler
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
@@ -12,12 +12,14 @@ import numpy as np
 
 import gpupool
 from gpupool.jobs.errors import JobError, describe
+from gpupool.jobs.fingerprints import on_disk
 
 Function = Callable[..., Any] | str | None
 Row = dict[str, Any]
 
 STEPS = ("pre-processing", "the model", "post-processing")
 
+_MOST_SECONDS = 1.5  # for preparing a block, and as long again for the rest
 _PREPARED_BYTES = 64 << 20
 _DTYPES = {"float": "float32", "double": "float64", "string": "object"}
 # These are the pool's fault, and not the item's.
@@ -35,6 +37,12 @@ class Plan:
     pad: dict[str, Any] | None
     providers: list[Any] | None
     pool_options: dict[str, Any]
+    fingerprints: dict[str, Any]
+
+    def require_unchanged(self) -> None:
+        for role, now in on_disk(self.fingerprints, self.model).items():
+            if now != self.fingerprints[role]:
+                raise JobError(f"a worker has started with another {role} than the job did. Undo the change to resume.")
 
     def load_model(self, pool: gpupool.Pool) -> tuple[Any, str | None]:
         """The model's handle, and why it is not batched, if it is not."""
@@ -53,7 +61,7 @@ class Plan:
 
 @dataclass
 class BlockResult:
-    outcomes: list[Row | str]  # a row, or what went wrong
+    outcomes: list[Row | str]  # a row, or what went wrong; fewer than the items if time ran out
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STEPS, 0.0))
 
 
@@ -76,39 +84,47 @@ class Stage:
             self._has_row_axis = [not outputs[n].shape or outputs[n].shape[0] in rows for n in self._outputs]
 
     def run(self, values: list[Any]) -> BlockResult:
-        result = BlockResult([""] * len(values))
-        for prepared in self._prepare_in_groups(values, result):
-            started, feeds = time.monotonic(), list(prepared.values())
-            if self._is_factory:
-                answers = gpupool.imap(self._model, feeds, return_exceptions=True)
-            else:
-                answers = self._model.map(feeds, self._outputs, return_exceptions=True)
-            for position, answer in zip(prepared, answers, strict=True):
-                if isinstance(answer, FATAL):
-                    raise answer
-                answered = time.monotonic()
-                result.seconds["the model"] += answered - started
-                result.outcomes[position] = self._finish(values[position], answer)
-                started = time.monotonic()
-                result.seconds["post-processing"] += started - answered
+        """Items may turn out slower than those before. Then it does only the first, so little is ever at risk."""
+        result, began = BlockResult([]), time.monotonic()
+        while len(result.outcomes) < len(values) and time.monotonic() < began + _MOST_SECONDS:
+            self._run_prepared(values, self._prepare(values, result, began + _MOST_SECONDS), result, began)
         return result
 
-    def _prepare_in_groups(self, values: list[Any], result: BlockResult) -> Iterator[dict[int, Any]]:
+    def _prepare(self, values: list[Any], result: BlockResult, deadline: float) -> dict[int, Any]:
         prepared: dict[int, Any] = {}
         size, started = 0, time.monotonic()
-        for position, value in enumerate(values):
+        for position in range(len(result.outcomes), len(values)):
             try:
-                if isinstance(value, Exception):
+                if isinstance(value := values[position], Exception):
                     raise value
                 value = value if self._preprocess is None else self._call(self._preprocess, value)
                 prepared[position] = value if self._is_factory else self._feed(value)
                 size += weight(prepared[position])
+                result.outcomes.append("")
             except (Exception, SystemExit) as error:
-                result.outcomes[position] = describe(error)
-            if size >= _PREPARED_BYTES or position == len(values) - 1:
-                result.seconds["pre-processing"] += time.monotonic() - started
-                yield prepared
-                prepared, size, started = {}, 0, time.monotonic()
+                result.outcomes.append(describe(error))
+            if size >= _PREPARED_BYTES or time.monotonic() > deadline:
+                break
+        result.seconds["pre-processing"] += time.monotonic() - started
+        return prepared
+
+    def _run_prepared(self, values: list[Any], prepared: dict[int, Any], result: BlockResult, began: float) -> None:
+        started, feeds = time.monotonic(), list(prepared.values())
+        if self._is_factory:
+            answers = gpupool.imap(self._model, feeds, return_exceptions=True)
+        else:
+            answers = self._model.map(feeds, self._outputs, return_exceptions=True)
+        for position, answer in zip(prepared, answers, strict=True):
+            if isinstance(answer, FATAL):
+                raise answer
+            answered = time.monotonic()
+            result.seconds["the model"] += answered - started
+            result.outcomes[position] = self._finish(values[position], answer)
+            started = time.monotonic()
+            result.seconds["post-processing"] += started - answered
+            if started > began + 2 * _MOST_SECONDS:
+                del result.outcomes[position + 1 :]
+                break
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         if self._timeout is None:
@@ -175,7 +191,7 @@ def _as_input(name: str, value: Any, onnx_type: str, rank: int) -> Any:
         return value
     if isinstance(value, str) and kind != "object":  # a cell of a CSV file, or a line of text
         try:
-            value = json.loads(value)
+            value = json.loads(value) if value.startswith(("[", "t", "f")) else (int if "int" in kind else float)(value)
         except ValueError:
             raise ValueError(
                 f"input {name!r} takes {kind}, not the text {value!r:.60}; add a preprocess function"

@@ -122,8 +122,8 @@ class Page:
             return False
         return True
 
-    def record(self, outcome: bytes, lends: bool, phase: int = 0) -> int:
-        """Ends one item, and returns the bytes that the page now holds."""
+    def record(self, outcome: bytes, lends: bool, count: int = 1) -> int:
+        """Ends `count` items, and returns the bytes that the page now holds."""
         words = self._words
         word = words[_PROGRESS] & ~3
         start = word >> _USED_SHIFT
@@ -131,7 +131,7 @@ class Page:
         self._body[start:end] = outcome
         if lends:
             words[_LENDS] = 1
-        words[_PROGRESS] = word + _ONE_DONE + (len(outcome) << _USED_SHIFT) + phase
+        words[_PROGRESS] = word + count * _ONE_DONE + (len(outcome) << _USED_SHIFT)
         return end
 
 

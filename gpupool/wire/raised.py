@@ -44,7 +44,8 @@ def failure_from(kind: Any, error: BaseException) -> Failure:
     packed = packed._replace(message=packed.message[:_MAX_TEXT], traceback=packed.traceback[-_MAX_TEXT:])
     if len(pack(packed)) > 16 * _MAX_TEXT:
         packed = packed._replace(pickle=None)
-    return Failure(kind, f"{packed.type_name}: {packed.message}", pack(packed))
+    name = "an error" if type(error) is errors.StartupError else packed.type_name
+    return Failure(kind, f"{name}: {packed.message}", pack(packed))
 
 
 def unpack_exception(data: bytes) -> BaseException:

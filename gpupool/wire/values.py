@@ -19,6 +19,7 @@ from gpupool.wire.messages import Record, pack
 from gpupool.wire.pickling import INLINE_LIMIT, Pickled, has_simple_dtype, unpickle
 from gpupool.wire.segment import Bytes, SegmentReader, SegmentWriter
 
+ATOMS = {type(None), bool, int, float, str}
 MAX_PAYLOAD = INLINE_LIMIT + 1024
 
 
@@ -57,23 +58,16 @@ read_outcomes: Callable[[bytes], list[Payload | Raised]] = msgpack.Decoder(list[
 
 def encode(value: Any, pickle: Callable[[object], Pickled], segment: SegmentWriter, slots: list[int]) -> bytes:
     """The payload of `value` as it is now. Any slot that it takes is added to `slots`."""
-    kind = type(value)
-    if kind is np.ndarray:
+    if type(value) is np.ndarray:
         if has_simple_dtype(value) and not value.flags.fnc:
             if value.nbytes < INLINE_LIMIT:
-                return pack(Array(value.dtype.str, value.shape, value.tobytes()))
+                return pack(Array(value.dtype.str, value.shape, value.tobytes()))  # type: ignore[arg-type]
             slot, memory = segment.allocate(value.nbytes)
             slots.append(slot)
             np.ndarray(value.shape, value.dtype, memory)[...] = value
             return pack(Stored(slot, value.nbytes, (value.dtype.str, value.shape)))
-    elif (
-        value is None
-        or kind is float
-        or kind is bool
-        or (kind is int and value.bit_length() < 64)
-        or (kind is str and len(value) < INLINE_LIMIT and value.isascii())
-    ):
-        return pack(value)
+    elif (atom := encode_atom(value)) is not None:
+        return atom
     pickled = pickle(value)
     if not pickled.buffers and len(pickled.stream) < INLINE_LIMIT:
         return pack(Short(pickled.stream))
@@ -82,6 +76,16 @@ def encode(value: Any, pickle: Callable[[object], Pickled], segment: SegmentWrit
     slots.append(slot)
     store(pickled, memory)
     return pack(Stored(slot, size))
+
+
+def encode_atom(value: Any) -> bytes | None:
+    """The payload of a value that msgpack holds exactly, and None for any other."""
+    kind = type(value)
+    if kind is int:
+        return pack(value) if value.bit_length() < 64 else None
+    if kind is str:
+        return pack(value) if len(value) < INLINE_LIMIT and value.isascii() else None
+    return pack(value) if kind in ATOMS else None
 
 
 def decode(payload: Payload | Fetched) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from types import CoroutineType
 from typing import Any
 
@@ -21,6 +22,7 @@ from gpupool.worker.transfer import Transfer
 
 _BYTE_SLICE = 1 << 20  # beyond this much of outcomes, the rest of a chunk is handed back
 _PREPARING, _RUNNING = int(Phase.PREPARING), int(Phase.RUNNING)
+_ERROR = attrgetter("error")
 _OPENED = pack(values.Opened())
 
 
@@ -41,7 +43,7 @@ class Runner:
 
     def run(self, run: Run, page: Page) -> Finished | None:
         """Returns None for a dispatch that the coordinator has taken back, or will."""
-        tasks = [self.tasks.receive(part) for part in run.parts]
+        tasks = list(map(self.tasks.receive, run.parts))
         # A worker that is merely spent still serves its pins, whose state is here.
         if self._is_broken or (self._health.retiring and run.pin is None) or not page.claim(run.ticket):
             return None
@@ -49,9 +51,8 @@ class Runner:
         try:
             page.begin(_PREPARING)
             resident = None if run.target.resident is None else self._residents.enter(run.target.resident)
-            for part, task in zip(run.parts, tasks, strict=True):
-                if task.unread or task.scope.definitions or task.scope.bindings:
-                    self._prepare(part, task)
+            for task, part in dict(zip(tasks, run.parts, strict=True)).items():
+                self._prepare(part, task)
             if len(tasks) == 1:
                 report.opened_stream = self._run_items(run, page, tasks[0], resident)
             else:
@@ -68,7 +69,7 @@ class Runner:
 
     def _prepare(self, part: Part, task: Task) -> None:
         try:
-            if task.error is None:
+            if task.error is None and (task.unread or task.scope.definitions or task.scope.bindings):
                 self.tasks.read(task, part.segment)
                 self._namespace.enter(task.scope)
         except BaseException as error:
@@ -108,21 +109,23 @@ class Runner:
         transfer, parts, is_session = self._transfer, run.parts[start:stop], type(resident) is LocalSession
         page.begin(_RUNNING)
         results = None
-        error = next((task.error for task in tasks[start:stop] if task.error), None)
+        error = next(filter(None, map(_ERROR, tasks[start:stop])), None)
         try:
             if error is None:
                 # Decoded for each attempt, as a method may have changed its items before it raised.
-                items = [transfer.decode(part.segment, part.items[0], is_session) for part in parts]
-                results = _call_batch(resident, run.target.method, items, page)
+                results = _call_batch(resident, run.target.method, transfer.decode_batch(parts, is_session), page)
         except BaseException as raised:
             error = _packed(raised, parts[0])
         if results is not None:
-            for loan, (part, result) in enumerate(zip(parts, results, strict=True), run.ticket + start):
+            outcomes, lends = list(map(values.encode_atom, results)), False
+            for position in [position for position, outcome in enumerate(outcomes) if outcome is None]:
+                loan = run.ticket + start + position
                 try:
-                    outcome = transfer.encode(result, part.origin, loan)
+                    outcomes[position], is_lent = transfer.encode(results[position], parts[position].origin, loan)
                 except BaseException as raised:
-                    outcome = transfer.encode_error(_packed(raised, part), loan)
-                page.record(*outcome, _RUNNING if part is not parts[-1] else 0)
+                    outcomes[position], is_lent = transfer.encode_error(_packed(raised, parts[position]), loan)
+                lends |= is_lent
+            page.record(b"".join(filter(None, outcomes)), lends, len(outcomes))
         elif stop - start == 1 and error is not None:
             page.record(*transfer.encode_error(error, run.ticket + start))
         else:

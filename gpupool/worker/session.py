@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from gpupool.modelfiles import uses_operator
 from gpupool.wire import context
@@ -127,6 +127,12 @@ class LocalSession(SessionBase):
     def to_device(self, array: Any) -> DeviceTensor:
         """Uploads a constant once, for any number of runs."""
         return binding.upload(self._ort, array, self._device)
+
+    def io_binding(self) -> NoReturn:
+        raise NotImplementedError(
+            "gpupool binds inputs and outputs itself. Use run_on_device and to_device, in a class that is loaded "
+            "with gpupool.preload or pool.load."
+        )
 
     def nodes_by_provider(self) -> dict[str, list[str]]:
         """The operator of each node. It needs the config entry session.record_ep_graph_assignment_info."""

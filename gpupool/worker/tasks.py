@@ -31,7 +31,9 @@ class Tasks:
     def receive(self, part: Part) -> Task:
         """Also for a dispatch that was taken back, as a map's preludes are not sent again."""
         if part.lane is None:
-            task = Task() if part.preludes else self._plain
+            if not part.preludes:
+                return self._plain
+            task = Task()
         elif (known := self._lanes.get((part.segment, part.lane))) is not None:
             task = known
         else:

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpupool.wire import door, values
 from gpupool.wire.context import WorkerContext
-from gpupool.wire.messages import pack
+from gpupool.wire.messages import Part, pack
 from gpupool.wire.pickling import Pickled, Pickler
 from gpupool.wire.segment import SegmentReader, SegmentWriter
 
@@ -25,6 +25,13 @@ class Transfer:
         if segment not in self._readers:
             self._readers[segment] = SegmentReader(door.fetch(self._worker.address, self._worker.peer, segment))
         return values.decode(values.fetch(payload, self._readers[segment], in_place))
+
+    def decode_batch(self, parts: list[Part], in_place: bool) -> list[Any]:
+        """The device waits while this runs, so plain values are read in one go."""
+        payloads = values.read_outcomes(b"\xdd" + len(parts).to_bytes(4) + b"".join([part.items[0] for part in parts]))
+        if values.ATOMS.issuperset(map(type, payloads)) and len(payloads) == len(parts):
+            return payloads
+        return [self.decode(part.segment, part.items[0], in_place) for part in parts]
 
     def encode(self, result: object, recipient: int | None, loan: int) -> tuple[bytes, bool]:
         """The outcome, and whether it takes a slot, which then stays until `loan` is released."""

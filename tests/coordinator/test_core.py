@@ -227,7 +227,7 @@ def test_like_lengths_travel_together_and_an_odd_length_does_not_starve():
         assert (positions, len(world.order)) == ([0, 5, 3, 7, 1, 4, 6, 8, 2], 9)
 
 
-@pytest.mark.parametrize(("fixed", "each", "budget"), [(0.001, 1e-4, 20), (0.005, 1e-6, 10_000)])
+@pytest.mark.parametrize(("fixed", "each", "budget"), [(0.001, 1e-4, 10), (0.005, 1e-6, 5000)])
 def test_the_padding_that_is_allowed_follows_what_a_batch_costs(fixed, each, budget):
     cost = Cost()
     for cells in list(range(50, 500, 50)) * 4:

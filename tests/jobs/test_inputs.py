@@ -1,5 +1,6 @@
 import os
 import sys
+import threading
 
 import numpy as np
 import onnx
@@ -30,6 +31,7 @@ def items(path, out="out"):
         ("clean.csv", 'id,text\né 1,"a, b"\n2,c\n'),
         ("From Excel é.CSV", "\ufeffid;text;\r\né 1;a, b;\r\n;;\r\n\r\n2;c;\r\n"),
         ("spaced.csv", '\nid, text\ré 1 , "a, b"\r2, c'),
+        ("named.csv", "sep=;\nid;text\né 1;a, b\n2;c\n"),
         ("tabs.tsv", "id\ttext\né 1\ta, b\n2\tc\n"),
         ("lines.JSONL", '\ufeff{"id": "é 1", "text": "a, b"}\r\n\r\n {"id": "2", "text": "c"}'),
     ],
@@ -53,6 +55,9 @@ def test_lines_as_people_save_them(tmp_path):
         ("a.txt", b"\n\n", "no items"),
         ("a.csv", b"a,a\n1,2", "'a' twice"),
         ("a.csv", b'a,b\n1,"2\n3,4', "on line 3"),
+        ("a.tsv", b'a\tb\n1\t"open\n2\tx\n3\t5"\n', "stray quotation mark"),
+        ("a.jsonl", b"[\n{}\n]", "one JSON document"),
+        ("a.jsonl.gz", b"", "no format that a job reads"),
         ("a.npy", b"junk", "could not read"),
         ("a.npz", b"junk", "could not read"),
         ("a.parquet", b"junk", "could not read"),
@@ -68,7 +73,7 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, name, contents, message):
 
 def test_one_bad_record_is_one_bad_item(tmp_path):
     (tmp_path / "a.csv").write_text("a,b\n1\n1,2\n")
-    (tmp_path / "b.jsonl").write_text("{\n")
+    (tmp_path / "b.jsonl").write_text("{oops\n")
     short, good, broken = (value for _, value in items(Paths([f"{tmp_path}/a.csv", f"{tmp_path}/b.jsonl"])))
     assert ("line 2 of a.csv" in str(short), good, "line 1 of b.jsonl" in str(broken)) == (
         True,
@@ -108,6 +113,16 @@ def test_the_rows_of_a_npy_keep_their_shape_through_a_model_that_cannot_be_batch
     np.save(tmp_path / "a.npy", rows)
     gpupool.run_job(models.identity("float[1,2,3]"), tmp_path / "a.npy", tmp_path / "out", **SMALL)
     assert pq.read_table(tmp_path / "out")["y"].to_pylist() == rows.tolist()
+
+
+def test_a_generator_may_refill_one_array_or_yield_something_that_cannot_be_sent(tmp_path):
+    def rows(buffer):
+        for value in range(9):
+            buffer[:] = value
+            yield threading.Lock() if value == 4 else buffer
+
+    summary = gpupool.run_job(models.identity("float[N,1]"), rows(np.zeros(1)), tmp_path, **SMALL)
+    assert (summary.failed, pq.read_table(tmp_path)["y"].to_pylist()) == (1, [[n] for n in range(9) if n != 4])
 
 
 def test_all_parts_get_one_schema_and_a_row_that_cannot_fit_fails_alone(tmp_path):

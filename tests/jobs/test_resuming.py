@@ -101,6 +101,7 @@ def test_any_change_is_refused_by_name_and_nothing_is_touched(job):
         ("lines.txt", b"1\n", [], "different inputs"),
         ("helper.py", b"SCALE = 2", [], "different preprocess and postprocess"),
         ("helper.py", b"SCALE = (1)  # the same", ["--shard", "0/2", "--pad", "x=1"], "different pad and shards"),
+        ("helper.py", b"SCALE = 1", ["--env", "K=2"], "different env"),
     ]:
         original = (job.folder / name).read_bytes()
         (job.folder / name).write_bytes(contents)
@@ -129,6 +130,48 @@ def test_shards_share_a_folder_and_one_shard_runs_only_once_at_a_time(job):
     (job.folder / "hang-4").unlink()
     assert job.run("--shard", "0/2")[0] == 0
     job.assert_complete()
+
+
+def test_shards_that_were_given_different_items_are_refused(tmp_path):
+    def run(inputs, shard):
+        gpupool.run_job(lambda: abs, inputs, tmp_path, shard=shard, devices="cpu", processes=1, cpu_processes=1)
+
+    run(iter([1, 2, 3, 4]), "0/2")
+    with pytest.raises(gpupool.JobError, match="item 0"):
+        run(iter([2, 1, 4, 3]), "1/2")
+
+
+def test_a_helper_of_a_scripts_function_counts_and_the_state_of_random_does_not(scripts):
+    source = """
+        from random import choice
+        import helper
+        from gpupool.jobs.fingerprints import function_fingerprint
+        print(function_fingerprint(lambda x: choice([helper.scale(x)])))
+        """
+    seen = []
+    for factor in (1, 1, 22):
+        scripts.write("helper.py", f"def scale(x): return {factor} * x")
+        seen += scripts.run(source)
+    assert seen[0] == seen[1] != seen[2]
+
+
+def test_code_that_is_edited_in_mid_job_is_not_mixed_in_by_a_replaced_worker(job):
+    (job.folder / "hang-30").touch()
+    process = job.start("--timeout", "3")
+    wait_until(lambda: notes(job.folder / "prepared"), 60)
+    job.scripts.write("steps.py", (job.folder / "steps.py").read_text().replace("outputs[0][0]", "-outputs[0][0]"))
+    assert "started with another preprocess" in process.communicate()[1]
+    assert all(min(row) >= 0 for row in job.table().get("doubled", []))
+
+
+def test_items_that_turn_slow_are_still_saved_every_few_seconds(job):
+    job.set_count(30_000)
+    job.scripts.write(
+        "steps.py",
+        (job.folder / "steps.py").read_text().replace('float(os.environ.get("PAUSE", 0))', "0.05 * (int(line) > 9000)"),
+    )
+    job.start()
+    wait_until(lambda: job.out.exists() and len(job.table()) > 9050, 50)
 
 
 def test_a_terminal_gets_a_bar_and_a_log_gets_lines(job, capsys, monkeypatch):

@@ -154,7 +154,7 @@ def test_a_call_that_cannot_be_split_safely_runs_whole(pool, max_batch, rows):
 def test_padding_that_only_shows_when_there_is_much_of_it_is_caught(pool, tmp_path):
     graph = "g (float[N,L] x) => (float[N,1] y) { a = Constant<value_ints=[1]>() y = ReduceMean(x, a) }"
     session = pool.session(models.model_bytes(graph), batching=Batching(pad={"x": 0}))
-    for lengths in ((16_000, 15_990), (200, 10)):
+    for lengths in ((16_000, 15_990), (30, 2)):
         results = together(pool, tmp_path, session.run, [(None, {"x": np.ones((1, n), "f4")}) for n in lengths])
         assert [y.item() for (y,) in results] == [1, 1]
     assert "padded batch did not match" in pool.apply(lambda: session.merger.refusal)
