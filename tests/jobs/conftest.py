@@ -41,10 +41,11 @@ class Job:
         self.count = count
         self.scripts.write("lines.txt", "".join(f"{number}\n" for number in range(count)))
 
-    def start(self, *options, prefix=(), env=None, **popen):
+    def start(self, *options, prefix=(), env=None, is_local=True, **popen):
         command = [*prefix, sys.executable, "-P", "-m", "gpupool", "run", "model.onnx", "lines.txt", "--out", "out"]
         command += ["--preprocess", "steps:prepare", "--postprocess", "steps:finish", "--processes", "1"]
-        return self.scripts.popen([*command, "--cpu-processes", "2", "--devices", "cpu", *options], env=env, **popen)
+        command += ["--cpu-processes", "2"] if is_local else []
+        return self.scripts.popen([*command, "--devices", "cpu", *options], env=env, **popen)
 
     def run(self, *options, **popen):
         process = self.start(*options, **popen)

@@ -16,7 +16,7 @@ def test_a_job_on_two_nodes_survives_the_loss_of_one(job, servers):
         "steps.py", source.replace('note("prepared", line)', 'note("prepared", line), note("nodes", os.getppid())')
     )
     env = {"PAUSE": "0.01", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "disabled", "TEST_SERVER": str(job.folder)}
-    process = job.start(prefix=[*ISOLATED, sys.executable, "-m", "tests.jobs.two_nodes"], env=env)
+    process = job.start(prefix=[*ISOLATED, sys.executable, "-m", "tests.jobs.two_nodes"], env=env, is_local=False)
     out, err = process.communicate()
     assert "status 0" in out, err
     job.assert_complete()

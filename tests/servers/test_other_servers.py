@@ -1,4 +1,6 @@
 import struct
+from contextlib import suppress
+from http.client import HTTPException
 
 import numpy as np
 
@@ -58,7 +60,8 @@ def test_flasks_reloader_loads_once_and_follows_an_edit(servers):
 
     def edited():
         servers.scripts.write("web.py", source.format(answer=2)) if "reloading" not in servers.output() else None
-        return server.answers() and server.get("/health")["answer"] == 2
+        with suppress(OSError, HTTPException):  # the reloader cuts off a request that it catches in flight
+            return server.get("/health")["answer"] == 2
 
     wait_until(edited, 60, servers.output)
     assert server.get("/health")["added"] == 2
