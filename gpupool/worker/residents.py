@@ -1,9 +1,10 @@
 """Builds, finds and frees this worker's residents."""
 
+import ctypes
 import gc
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +35,7 @@ class Residents:
     def build(self, key: int, token: str | None) -> Built:
         resident, scope = self._make(token, read_recipe(door.fetch(self._worker.address, self._worker.peer, key)))
         description = _describe(resident)
+        _return_free_memory()
         self._worker.residents[key], self._scopes[key] = resident, scope
         if token is not None:
             self._worker.tokens[token] = key
@@ -45,6 +47,7 @@ class Residents:
             del self._worker.tokens[token], self._shared[token]
         self._namespace.forget(key)
         gc.collect()  # a model in a reference cycle would keep its GPU memory
+        _return_free_memory()
 
     def drop_all(self) -> None:
         self._worker.residents.clear()
@@ -72,6 +75,12 @@ class Residents:
                 self._sources.record_arguments([*recipe.args, *recipe.kwargs.values()])
                 self._shared[token] = recipe.build(), scope
         return self._shared[token]
+
+
+def _return_free_memory() -> None:
+    """Loading a model passes through a parsed copy of it, whose pages glibc would keep."""
+    with suppress(AttributeError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _describe(resident: object) -> Description:
