@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 import zmq
@@ -309,21 +309,22 @@ class Connection:
         pending.sink.deliver(call, first, outcomes, seconds, size)
 
     def _copy_out(self, reply: m.Reply) -> tuple[list[Outcome], int]:
-        outcomes: list[Outcome] = []
+        outcomes: list[Any] = values.read_outcomes(reply.outcomes)
         size = len(reply.outcomes)
-        for entry in values.read_outcomes(reply.outcomes):
-            payload = values.read_payload(entry.error) if isinstance(entry, values.Raised) else entry
+        if reply.loan is None and values.Raised not in map(type, outcomes):
+            return outcomes, size
+        for position, entry in enumerate(outcomes):
+            has_raised = type(entry) is values.Raised
+            payload: Any = values.read_payload(entry.error) if has_raised else entry
             try:
-                if isinstance(payload, values.Stored):
-                    size += payload.size
-                    copied = values.fetch(payload, self._reader(reply.segment))
-                    outcomes.append(copied if payload is entry else WorkerRaised(copied))
-                else:
-                    outcomes.append(payload if payload is entry else WorkerRaised(payload))
+                if slots := values.slots_of(payload):
+                    size += sum(slot.size for slot in slots)
+                    payload = values.fetch(payload, self._reader(reply.segment))
+                outcomes[position] = WorkerRaised(payload) if has_raised else payload
             except ConnectionError:
                 raise
             except (MemoryError, OSError) as error:
-                outcomes.append(error.with_traceback(None))
+                outcomes[position] = error.with_traceback(None)
         if reply.loan is not None:
             with self._lock:
                 if not self._released:

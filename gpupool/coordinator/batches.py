@@ -5,17 +5,20 @@ in a group of calls that it can merge with, sorted by length, from which the nex
 neighbours for as long as padding them costs less than another batch would.
 """
 
+import math
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
 
-from gpupool.coordinator.state import Piece
+from gpupool.coordinator.state import Flight, Piece
 from gpupool.wire.messages import MAX_CHUNK, BatchLimits
 from gpupool.wire.stats import BatchStats
 
 _FIRST_BUDGET = 32.0  # cells of padding, until the costs have been measured
 _MEMORY = 0.98
+_AMPLE = 4  # with this many batches waiting, there is choice enough
+_LEAD = 1.5e-3  # for a dispatch to arrive, and for a timer that counts milliseconds
 
 
 class Cost:
@@ -24,7 +27,12 @@ class Cost:
     def __init__(self) -> None:
         self._sums = [0.0] * 5  # of 1, cells, seconds, cells², and cells * seconds
         self._batches = 0
+        self._each = 0.0
         self.padding_budget = _FIRST_BUDGET
+
+    def predict(self, cells: int) -> float:
+        n, x, y, _, _ = self._sums
+        return max(y / n + self._each * (cells - x / n), 0) if n else 0
 
     def observe(self, cells: int, seconds: float) -> None:
         self._batches += 1
@@ -35,7 +43,7 @@ class Cost:
         spread = xx / n - (x / n) ** 2
         if n > 8 and spread > (0.05 * x / n) ** 2:
             each = (xy / n - x * y / n**2) / spread
-            fixed = (y - each * x) / n
+            fixed, self._each = (y - each * x) / n, max(each, 0)
             # Padding grows with the square of a batch's rows, so a row is cheapest when the two costs are equal.
             self.padding_budget = max(fixed / each, 0) if each > 0 else float("inf")
 
@@ -126,6 +134,19 @@ class Batches:
         if not group.pieces:
             self._groups.pop(group.key, None)
         return taken
+
+
+def staging_time(anchor: Piece, running: Flight) -> float:
+    """When to form the anchor's batch behind a running dispatch. The later, the more company to choose from."""
+    group: Group = anchor.group
+    batches = group.rows / group.limits.max_batch
+    if batches < 1:  # staging it would keep the device busier, but with smaller batches and so fewer calls
+        return math.inf
+    last = running.pieces[-1]
+    if batches >= _AMPLE or group.order[0][0] == group.order[-1][0] or last.trait is None:
+        return 0
+    seconds: float = last.group.cost.predict(sum(piece.trait[1] for piece in running.pieces) * last.trait[2])
+    return running.since + 0.9 * seconds - _LEAD
 
 
 def halve(pieces: list[Piece]) -> None:

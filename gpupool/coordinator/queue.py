@@ -1,9 +1,10 @@
 """The pool's one queue. Callers take turns, and so do each caller's maps and its single calls."""
 
+import math
 from collections import OrderedDict
 
-from gpupool.coordinator.batches import Batches
-from gpupool.coordinator.state import Caller, Lane, Piece
+from gpupool.coordinator.batches import Batches, staging_time
+from gpupool.coordinator.state import Caller, Flight, Lane, Piece
 
 _Pieces = OrderedDict[Piece, None]
 
@@ -45,10 +46,10 @@ class FairQueue:
     def peek(self) -> Piece:
         return next(iter(next(iter(next(iter(self._turns.values())).values()))))
 
-    def can_stage(self) -> bool:
-        """A batch that is not full forms only when a worker falls idle, as more calls may come until then."""
+    def staging_time(self, running: Flight) -> float:
+        """From when the next piece may wait behind `running`, in that worker."""
         piece = self.peek()
-        return piece.stageable and (piece.trait is None or piece.group.rows >= piece.group.limits.max_batch)
+        return math.inf if not piece.stageable else 0 if piece.trait is None else staging_time(piece, running)
 
     def pop(self, idle_workers: int) -> list[Piece]:
         """The next piece, cut to its limit or joined by its batch. Its lane and caller go to the back."""

@@ -7,6 +7,8 @@ The rules that it keeps:
   start it sooner.
 """
 
+import math
+
 from msgspec import Raw, msgpack
 
 from gpupool.coordinator.batches import halve
@@ -112,21 +114,23 @@ class Scheduler:
 
     def assign(self, now: float) -> float | None:
         """Returns when it must be called again, if no event comes first."""
-        queue, pins = self._queue, self._calls.pins
-        wake_at = queue.ripen(now) if queue.unripe else None
+        queue, pins, workers = self._queue, self._calls.pins, self._workers.values()
+        wake_at = (queue.unripe and queue.ripen(now)) or math.inf
         if pins.items:
-            pins.place(self._workers.values())
-        idle = [worker for worker in self._workers.values() if worker.serves_pins and not worker.flights]
+            pins.place(workers)
+        idle = [worker for worker in workers if worker.serves_pins and not worker.flights]
         for position, worker in enumerate(idle):
-            if worker.serving and not queue.items and not worker.reserved and len(idle) < len(self._workers):
+            if len(idle) < len(workers) and worker.serving and not queue.items and not worker.reserved:
                 self._steal()
             if queue.items or pins.items:
-                self._dispatch(worker, len(idle) - position, now)
+                self._dispatch(worker, worker.serving and queue.items > 0, len(idle) - position, now)
         if queue.items or pins.items:
-            busy = [worker for worker in self._workers.values() if 0 < len(worker.flights) < PAGES]
+            busy = [worker for worker in workers if 0 < len(worker.flights) < PAGES]
             for worker in sorted(busy, key=lambda worker: worker.flights[0].ticket):
-                self._dispatch(worker, 0, now)
-        return wake_at
+                due = queue.staging_time(worker.flights[0]) if worker.serving and queue.items else math.inf
+                self._dispatch(worker, now >= due, 0, now)
+                wake_at = min(wake_at, due) if now < due else wake_at
+        return None if wake_at == math.inf else wake_at
 
     def share_out(self, worker: Worker, now: float) -> float | None:
         """Breaks up a chunk that has turned out slow, so that one slow item holds back no other.
@@ -174,37 +178,27 @@ class Scheduler:
             if self._queue.items:
                 return
 
-    def _next_pieces(self, worker: Worker, idle_workers: int) -> list[Piece]:
+    def _next_pieces(self, worker: Worker, has_common: bool, idle_workers: int) -> list[Piece]:
         """Its pinned calls and the common queue take turns."""
-        queue = self._queue
-        has_common = worker.serving and queue.items and (not worker.flights or queue.can_stage())
         if worker.reserved and (reserved := next_reserved(worker)) and (worker.pins_turn or not has_common):
             worker.pins_turn = False
             self._calls.pins.remove(reserved)
             return [reserved]
         worker.pins_turn = True
-        return queue.pop(idle_workers) if has_common else []
+        return self._queue.pop(idle_workers) if has_common else []
 
-    def _dispatch(self, worker: Worker, idle_workers: int, now: float) -> None:
-        pieces = self._next_pieces(worker, idle_workers)
+    def _dispatch(self, worker: Worker, has_common: bool, idle_workers: int, now: float) -> None:
+        pieces = self._next_pieces(worker, has_common, idle_workers)
         if not pieces:
             return
         page, ticket = 1 - worker.flights[0].page if worker.flights else 0, self._next_ticket
         self._next_ticket += len(pieces)  # each piece's loan gets a number of its own
         worker.flights.append(Flight(pieces, ticket, page, now))
         worker.pages[page].offer(ticket)
-        parts = []
-        for piece in pieces:
-            caller, request, lane = piece.call.caller, piece.call.request, piece.call.lane
-            preludes = request.preludes
-            if lane is not None:
-                preludes = lane.preludes[lane.told.get(worker.peer, 0) :]
-                lane.told[worker.peer] = len(lane.preludes)
-            parts.append(
-                Part(caller.peer, caller.origin, request.lane, preludes, request.items[piece.start : piece.stop])
-            )
+        request, parts = pieces[0].call.request, _parts(pieces, worker)
         released = self._calls.ledger.untold.pop(worker.peer, [])
-        run = Run(ticket, page, request.target, parts, request.divisible, released, request.call, request.pin)
+        is_batch = len(pieces) > 1
+        run = Run(ticket, page, request.target, parts, is_batch, request.divisible, released, request.call, request.pin)
         self._outbox.append(Send(worker.peer, run))
 
     def _take_back(self, worker: Worker, flight: Flight, stageable: bool = True) -> None:
@@ -247,6 +241,23 @@ class Scheduler:
             piece.attempts = 0
         elif piece.trait is not None:
             halve([piece])  # its retry takes no other call down with it
+
+
+def _parts(pieces: list[Piece], worker: Worker) -> list[Part]:
+    """As few as will do, as the device waits while the worker reads them."""
+    parts: list[Part] = []
+    for piece in pieces:
+        caller, request, lane = piece.call.caller, piece.call.request, piece.call.lane
+        items, preludes = request.items[piece.start : piece.stop], request.preludes
+        if lane is not None:
+            preludes = lane.preludes[lane.told.get(worker.peer, 0) :]
+            lane.told[worker.peer] = len(lane.preludes)
+        last = parts[-1] if parts else None
+        if last and last.segment == caller.peer and last.lane == request.lane and not (preludes or last.preludes):
+            last.items += items
+        else:
+            parts.append(Part(caller.peer, caller.origin, request.lane, preludes, items))
+    return parts
 
 
 def _movable(worker: Worker) -> Flight | None:

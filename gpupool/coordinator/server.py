@@ -20,6 +20,7 @@ from gpupool.coordinator.state import Announce, Caller, Command, Discard, Kill, 
 from gpupool.coordinator.tenancy import Tenancy
 from gpupool.wire import door, sockets
 from gpupool.wire import messages as m
+from gpupool.wire.polling import Poller
 from gpupool.wire.stamps import process_info
 
 _BURST = 64  # messages read before the core acts on them
@@ -43,6 +44,7 @@ class Server:
         self._files: dict[int, int] = {} if setup.initializer_fd is None else {m.INITIALIZER: setup.initializer_fd}
         self._readers: dict[int, set[int]] = {}  # the peers that have fetched each file
         self._epoll = select.epoll()
+        self._poller = Poller(self._epoll.poll)
         self._handlers: dict[int, Callable[[], None]] = {}
 
         self._router = sockets.bind_router(setup.address)
@@ -83,7 +85,8 @@ class Server:
         timeout = 0.0 if is_readable else -1 if until is None else min(max(until - time.monotonic(), 0), 3600)
         if is_readable:
             self._read_callers(_BURST)
-        for fd, _ in self._epoll.poll(timeout):
+        # With several calls open, the others' work fills the time between messages.
+        for fd, _ in self._poller.wait(timeout, is_worthwhile=len(self._core.calls.open) <= 1):
             if handler := self._handlers.get(fd):
                 handler()
 
@@ -133,8 +136,6 @@ class Server:
             for data in channel.receive():
                 if worker.peer in self._core.workers:
                     self._core.from_worker(worker, _from_worker(data), time.monotonic())
-        except BlockingIOError:
-            pass
         except (OSError, msgspec.DecodeError):
             self._unwatch(channel.socket)
             self._core.worker_hung_up(worker, time.monotonic())

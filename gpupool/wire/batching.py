@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, TypeVar, overload
 
 from gpupool.wire.checks import seconds, whole
@@ -49,6 +50,8 @@ class BatchedMethod:
 
     def run(self, resident: object, items: list[Any]) -> list[Any]:
         count, results = len(items), self.function(resident, items)
+        if type(results) is list and len(results) == count:  # the device waits while the checks below run
+            return results
         name = self.function.__qualname__
         if not isinstance(results, Iterable) or isinstance(results, str | bytes | Mapping | Set):
             raise TypeError(f"{name} must return a list with one result for each item, not a {type(results).__name__}")
@@ -92,7 +95,7 @@ def batched(max_batch: Any = 32, max_wait: float = 0.0, length: Callable[[Any], 
 
 
 def batched_method(member: object) -> BatchedMethod | None:
-    method = getattr(member, "batched", None) if inspect.isroutine(member) else None
+    method = getattr(member, "batched", None) if type(member) is MethodType or inspect.isroutine(member) else None
     return method if isinstance(method, BatchedMethod) else None
 
 

@@ -9,6 +9,7 @@ import socket
 from gpupool.wire.messages import Record, pack
 
 _PREFIX = 4
+_DONTWAIT, _NOSIGNAL = int(socket.MSG_DONTWAIT), int(socket.MSG_NOSIGNAL)
 
 
 class Channel:
@@ -26,17 +27,22 @@ class Channel:
     def flush(self) -> bool:
         try:
             while self._unsent:
-                del self._unsent[: self.socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+                del self._unsent[: self.socket.send(self._unsent, _NOSIGNAL)]
         except BlockingIOError:
             return False
         return True
 
-    def receive(self) -> list[bytearray]:
+    def receive(self, wait: bool = True) -> list[bytes] | list[bytearray]:
         """Reads once, and returns the messages that are now whole."""
-        data = self.socket.recv(1 << 16)
+        try:
+            data = self.socket.recv(1 << 16, 0 if wait else _DONTWAIT)
+        except BlockingIOError:
+            return []
         if not data:
             raise ConnectionResetError("the other side has gone")
         received, messages = self._received, []
+        if not received and len(data) == _PREFIX + int.from_bytes(data[:_PREFIX]):
+            return [data[_PREFIX:]]
         received += data
         while len(received) >= (end := _PREFIX + int.from_bytes(received[:_PREFIX])):
             messages.append(received[_PREFIX:end])

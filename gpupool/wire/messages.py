@@ -379,7 +379,7 @@ ToCaller = Hello | Reply | Failed | NoSuchCall | Answer | Event | Reloaded | Unm
 
 
 class Part(Record):
-    """One call's share of a dispatch."""
+    """Consecutive items of a dispatch that come from one caller, and from one map if any."""
 
     segment: int  # the caller's, which is also its peer number
     origin: int
@@ -389,10 +389,11 @@ class Part(Record):
 
 
 class Run(Record):
-    ticket: int  # also the first part's loan; each further part has the next number
+    ticket: int  # also its loan; in a batch, each further item has the next number
     page: int
     target: Target
-    parts: list[Part]  # more than one is a batch, with one item in each
+    parts: list[Part]
+    is_batch: bool  # or else it has one part, whose items run one by one
     divisible: bool
     released: list[int]
     call: int

@@ -103,7 +103,8 @@ def find(module: str, name: str) -> Any:
 
 def has_simple_dtype(array: NDArray[Any]) -> bool:
     """Whether `dtype.str` says all there is to say."""
-    return array.dtype.kind in "fiubcUSMm" and array.dtype.metadata is None and array.dtype.isbuiltin != 2
+    dtype = array.dtype
+    return dtype.kind in "fiubcUSMm" and dtype.metadata is None and dtype.isbuiltin != 2
 
 
 def _reduce_by_name(value: Any) -> Any:

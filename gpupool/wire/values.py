@@ -1,11 +1,11 @@
 """Turns arguments and results into payloads, and back.
 
 A payload is always small. It is the value itself, a small array, a short pickle, or the place in the
-sender's segment where a larger pickle and its buffers lie.
+sender's segment where a larger array or pickle lies. A session's feeds and outputs need no pickle either.
 """
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pickle import PickleBuffer
 from typing import Any
 
@@ -21,6 +21,8 @@ from gpupool.wire.segment import Bytes, SegmentReader, SegmentWriter
 
 ATOMS = {type(None), bool, int, float, str}
 MAX_PAYLOAD = INLINE_LIMIT + 1024
+_NUMBERS = ATOMS - {str}
+_MOST_ARRAYS = 16  # in `Outputs` or a `Feed`
 
 
 class Array(Record, tag=0):
@@ -49,7 +51,21 @@ class Opened(Record, tag=4):
     """The result was a generator, which stays in the worker as a stream."""
 
 
-Payload = None | bool | int | float | str | Array | Short | Stored | Opened
+class Outputs(Record, tag=5):
+    """A list of plain arrays."""
+
+    arrays: list[Array | Stored]
+
+
+class Feed(Record, tag=6):
+    """The pair `(output_names, {name: plain array})`."""
+
+    arrays: list[Array | Stored]
+    names: list[str]
+    output_names: list[str] | None
+
+
+Payload = None | bool | int | float | str | Array | Short | Stored | Opened | Outputs | Feed
 Fetched = Pickled | NDArray[Any]
 
 read_payload: Callable[[bytes], Payload] = msgpack.Decoder(Payload).decode
@@ -58,14 +74,13 @@ read_outcomes: Callable[[bytes], list[Payload | Raised]] = msgpack.Decoder(list[
 
 def encode(value: Any, pickle: Callable[[object], Pickled], segment: SegmentWriter, slots: list[int]) -> bytes:
     """The payload of `value` as it is now. Any slot that it takes is added to `slots`."""
-    if type(value) is np.ndarray:
-        if has_simple_dtype(value) and not value.flags.fnc:
-            if value.nbytes < INLINE_LIMIT:
-                return pack(Array(value.dtype.str, value.shape, value.tobytes()))  # type: ignore[arg-type]
-            slot, memory = segment.allocate(value.nbytes)
-            slots.append(slot)
-            np.ndarray(value.shape, value.dtype, memory)[...] = value
-            return pack(Stored(slot, value.nbytes, (value.dtype.str, value.shape)))
+    kind = type(value)
+    if kind is np.ndarray:
+        if _is_plain(value):
+            return pack(_place(value, INLINE_LIMIT, segment, slots))
+    elif kind is list or kind is tuple:
+        if (record := _without_pickle(value, segment, slots)) and len(data := pack(record)) <= MAX_PAYLOAD:
+            return data
     elif (atom := encode_atom(value)) is not None:
         return atom
     pickled = pickle(value)
@@ -76,6 +91,54 @@ def encode(value: Any, pickle: Callable[[object], Pickled], segment: SegmentWrit
     slots.append(slot)
     store(pickled, memory)
     return pack(Stored(slot, size))
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is np.ndarray and has_simple_dtype(value) and not value.flags.fnc
+
+
+def _place(array: NDArray[Any], room: int, segment: SegmentWriter, slots: list[int]) -> Array | Stored:
+    if array.nbytes < room:
+        return Array(array.dtype.str, array.shape, array.tobytes())  # type: ignore[arg-type]
+    slot, memory = segment.allocate(array.nbytes)
+    slots.append(slot)
+    np.ndarray(array.shape, array.dtype, memory)[...] = array
+    return Stored(slot, array.nbytes, (array.dtype.str, array.shape))
+
+
+def _without_pickle(value: Any, segment: SegmentWriter, slots: list[int]) -> Outputs | Feed | None:
+    if type(value) is list:
+        return Outputs(arrays) if (arrays := _place_all(value, segment, slots)) else None
+    if len(value) != 2 or type(feed := value[1]) is not dict or len(feed) > _MOST_ARRAYS:
+        return None
+    if not _are_names(names := list(feed)) or not (value[0] is None or _are_names(value[0])):
+        return None
+    return Feed(arrays, names, value[0]) if (arrays := _place_all(feed.values(), segment, slots)) else None
+
+
+def _are_names(names: Any) -> bool:
+    return type(names) is list and {str}.issuperset(map(type, names)) and all(map(str.isascii, names))
+
+
+def _place_all(arrays: Collection[Any], segment: SegmentWriter, slots: list[int]) -> list[Array | Stored]:
+    """Empty where a pickle is needed, as for an array that appears twice and must stay one."""
+    if len(arrays) > _MOST_ARRAYS or not all(map(_is_plain, arrays)) or len(set(map(id, arrays))) < len(arrays):
+        return []
+    placed, room = [], INLINE_LIMIT
+    for array in arrays:
+        placed.append(_place(array, room, segment, slots))
+        room -= array.nbytes if array.nbytes < room else 0
+    return placed
+
+
+def encode_numbers(results: list[Any]) -> bytes | None:
+    """Their payloads end to end, made in one go. None unless msgpack holds them all exactly."""
+    if not _NUMBERS.issuperset(map(type, results)):
+        return None
+    try:
+        return pack(results)[1 if len(results) < 16 else 3 :]  # without the array's header
+    except OverflowError:
+        return None
 
 
 def encode_atom(value: Any) -> bytes | None:
@@ -89,9 +152,13 @@ def encode_atom(value: Any) -> bytes | None:
 
 
 def decode(payload: Payload | Fetched) -> Any:
-    """The value of a payload. One that is `Stored` must go through `fetch` first."""
+    """The value of a payload. One with slots must go through `fetch` first."""
     if type(payload) is Array:
         return np.ndarray(payload.shape, payload.dtype, payload.data)
+    if type(payload) is Outputs:
+        return list(map(decode, payload.arrays))
+    if type(payload) is Feed:
+        return payload.output_names, dict(zip(payload.names, map(decode, payload.arrays), strict=True))
     if type(payload) is Short:
         return unpickle(Pickled(payload.stream, ()))
     if type(payload) is Pickled:
@@ -99,8 +166,21 @@ def decode(payload: Payload | Fetched) -> Any:
     return payload
 
 
-def fetch(stored: Stored, segment: SegmentReader, in_place: bool = False) -> Fetched:
+def slots_of(payload: Payload) -> list[Stored]:
+    if type(payload) is Outputs or type(payload) is Feed:
+        return [array for array in payload.arrays if type(array) is Stored]
+    return [payload] if type(payload) is Stored else []
+
+
+def fetch(payload: Any, segment: SegmentReader, in_place: bool = False) -> Payload | Fetched:
     """Copies a value's bytes out. With `in_place`, arrays are read-only views that last as long as the slot."""
+    if type(payload) is Stored:
+        return _fetch_slot(payload, segment, in_place)
+    payload.arrays = [_fetch_slot(each, segment, in_place) if type(each) is Stored else each for each in payload.arrays]
+    return payload  # type: ignore[no-any-return]
+
+
+def _fetch_slot(stored: Stored, segment: SegmentReader, in_place: bool) -> Fetched:
     memory = segment.view(stored.slot, stored.size)
     if stored.array is None:
         return load(memory, in_place)

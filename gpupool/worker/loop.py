@@ -13,6 +13,7 @@ from gpupool.wire import messages as m
 from gpupool.wire.channel import Channel
 from gpupool.wire.context import WorkerContext
 from gpupool.wire.journal import open_journal
+from gpupool.wire.polling import Poller
 from gpupool.wire.raised import failure_from
 from gpupool.wire.segment import TRIM_INTERVAL, SegmentWriter
 from gpupool.worker.health import Health, broke_device
@@ -36,8 +37,9 @@ class WorkerLoop:
         self._transfer = Transfer(worker, self._segment)
         self._runner = Runner(self._transfer, namespace, self._residents, Health(setup.limits))
         self._channel = Channel(socket.socket(fileno=setup.channel_fd))
-        self._poller = select.poll()
-        self._poller.register(setup.channel_fd, select.POLLIN)
+        channel = select.poll()
+        channel.register(setup.channel_fd, select.POLLIN)
+        self._poller = Poller(channel.poll)
         os.register_at_fork(after_in_child=self._disown)
 
     def serve(self) -> None:
@@ -72,11 +74,13 @@ class WorkerLoop:
     def _messages(self) -> Iterator[m.ToWorker]:
         segment = self._segment
         while True:
-            while segment.has_pages:
+            if segment.has_pages:
                 segment.trim()
-                if self._poller.poll(TRIM_INTERVAL * 1000):
-                    break
-            yield from map(_decode, self._channel.receive())
+            # Staged work is there already, and the device must not wait while it is polled for.
+            messages = self._channel.receive(wait=False)
+            if not messages and self._poller.wait(TRIM_INTERVAL * 1000 if segment.has_pages else -1):
+                messages = self._channel.receive()
+            yield from map(_decode, messages)
 
     def _send(self, message: m.Record) -> None:
         if self._sources and (stamps := self._sources.take_report()):

@@ -30,9 +30,11 @@ class Namespace:
         self._worker = worker
         self._globals = main_namespace()
         self._bound: dict[str, Defined] = {}
+        self._entered: weakref.ref[Scope] | None = None  # until anything else is defined, bound or forgotten
         self._class_versions: weakref.WeakKeyDictionary[type, weakref.ref[Defined]] = weakref.WeakKeyDictionary()
 
     def extend(self, scope: Scope, prelude: Prelude) -> None:
+        self._entered = None
         for module in prelude.imports:
             importlib.import_module(module)
         for digest, lineage, pickled, references in prelude.definitions:
@@ -51,7 +53,14 @@ class Namespace:
             scope.definitions.append(definition)
         scope.bindings.update((name, defined[digest]) for name, digest in prelude.bindings.items())
 
+    def resume(self, scope: Scope) -> None:
+        """`enter`, for a scope that never grows."""
+        if self._entered is None or self._entered() is not scope:
+            self.enter(scope)
+            self._entered = weakref.ref(scope)
+
     def enter(self, scope: Scope) -> None:
+        self._entered = None
         for definition in scope.definitions:
             if definition.source is not None and self._class_versions[definition.value]() is not definition:
                 unpickle(definition.source)
@@ -67,6 +76,7 @@ class Namespace:
 
     def forget(self, resident: int) -> None:
         """Lets go of the globals that would keep an unloaded resident alive."""
+        self._entered = None
         for digest, definition in list(defined.items()):
             if resident in definition.residents:
                 del defined[digest]

@@ -55,7 +55,7 @@ class Residents:
 
     def enter(self, key: int) -> Any:
         """The resident, with the globals that it was built with."""
-        self._namespace.enter(self._scopes[key])
+        self._namespace.resume(self._scopes[key])
         return self._worker.residents[key]
 
     def _make(self, token: str | None, pickled: Pickled) -> tuple[object, Scope]:

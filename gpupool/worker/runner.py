@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from types import CoroutineType
 from typing import Any
 
@@ -22,8 +21,11 @@ from gpupool.worker.transfer import Transfer
 
 _BYTE_SLICE = 1 << 20  # beyond this much of outcomes, the rest of a chunk is handed back
 _PREPARING, _RUNNING = int(Phase.PREPARING), int(Phase.RUNNING)
-_ERROR = attrgetter("error")
 _OPENED = pack(values.Opened())
+
+
+# For each item: itself, its part, and the error that its definitions raised.
+_Batch = tuple[list[bytes], list[Part], list[bytes | None]]
 
 
 class _DeviceBroken(BaseException):
@@ -51,13 +53,19 @@ class Runner:
         try:
             page.begin(_PREPARING)
             resident = None if run.target.resident is None else self._residents.enter(run.target.resident)
-            for task, part in dict(zip(tasks, run.parts, strict=True)).items():
-                self._prepare(part, task)
-            if len(tasks) == 1:
-                report.opened_stream = self._run_items(run, page, tasks[0], resident)
-            else:
-                self._run_batch(run, page, tasks, resident, 0, len(tasks))
+            for task, part in zip(tasks, run.parts):  # noqa: B905 (`strict` is slow, and this precedes every call)
+                if task.error is None and (task.unread or task.scope.definitions or task.scope.bindings):
+                    self._prepare(part, task)
+            if run.is_batch:
+                items, parts, errors = [], [], []
+                for task, part in zip(tasks, run.parts):  # noqa: B905
+                    items += part.items
+                    parts += [part] * len(part.items)
+                    errors += [task.error] * len(part.items)
+                self._run_batch(run, page, (items, parts, errors), resident, run.ticket)
                 self._health.is_spent(task_ended=True)
+            else:
+                report.opened_stream = self._run_items(run, page, tasks[0], resident)
         except _DeviceBroken as broken:
             self._is_broken = True
             return Finished(run.ticket, "its GPU context is broken", failure_from("raised", broken.error))
@@ -69,9 +77,8 @@ class Runner:
 
     def _prepare(self, part: Part, task: Task) -> None:
         try:
-            if task.error is None and (task.unread or task.scope.definitions or task.scope.bindings):
-                self.tasks.read(task, part.segment)
-                self._namespace.enter(task.scope)
+            self.tasks.read(task, part.segment)
+            self._namespace.enter(task.scope)
         except BaseException as error:
             task.error = _packed(error, part)
 
@@ -104,34 +111,40 @@ class Runner:
                 break
         return opened_stream
 
-    def _run_batch(self, run: Run, page: Page, tasks: list[Task], resident: Any, start: int, stop: int) -> None:
+    def _run_batch(self, run: Run, page: Page, batch: _Batch, resident: Any, loan: int) -> None:
         """A batch that raises is halved until the bad call fails alone. Outcomes are recorded in order."""
-        transfer, parts, is_session = self._transfer, run.parts[start:stop], type(resident) is LocalSession
+        items, parts, errors = batch
         page.begin(_RUNNING)
-        results = None
-        error = next(filter(None, map(_ERROR, tasks[start:stop])), None)
-        try:
-            if error is None:
+        error = next(filter(None, errors), None)
+        if error is None:
+            try:
                 # Decoded for each attempt, as a method may have changed its items before it raised.
-                results = _call_batch(resident, run.target.method, transfer.decode_batch(parts, is_session), page)
-        except BaseException as raised:
-            error = _packed(raised, parts[0])
-        if results is not None:
-            outcomes, lends = list(map(values.encode_atom, results)), False
-            for position in [position for position, outcome in enumerate(outcomes) if outcome is None]:
-                loan = run.ticket + start + position
-                try:
-                    outcomes[position], is_lent = transfer.encode(results[position], parts[position].origin, loan)
-                except BaseException as raised:
-                    outcomes[position], is_lent = transfer.encode_error(_packed(raised, parts[position]), loan)
-                lends |= is_lent
-            page.record(b"".join(filter(None, outcomes)), lends, len(outcomes))
-        elif stop - start == 1 and error is not None:
-            page.record(*transfer.encode_error(error, run.ticket + start))
+                arguments = self._transfer.decode_batch(parts, items, type(resident) is LocalSession)
+                results = _call_batch(resident, run.target.method, arguments, page)
+            except BaseException as raised:
+                error, arguments = _packed(raised, parts[0]), []
+        if error is None:
+            self._record_batch(page, parts, results, loan)
+        elif len(items) == 1:
+            page.record(*self._transfer.encode_error(error, loan))
         else:
-            middle = (start + stop) // 2
-            self._run_batch(run, page, tasks, resident, start, middle)
-            self._run_batch(run, page, tasks, resident, middle, stop)
+            middle = len(items) // 2
+            self._run_batch(run, page, (items[:middle], parts[:middle], errors[:middle]), resident, loan)
+            self._run_batch(run, page, (items[middle:], parts[middle:], errors[middle:]), resident, loan + middle)
+
+    def _record_batch(self, page: Page, parts: list[Part], results: list[Any], first_loan: int) -> None:
+        if (numbers := values.encode_numbers(results)) is not None:
+            page.record(numbers, False, len(results))
+            return
+        outcomes, lends = [], False
+        for loan, (part, result) in enumerate(zip(parts, results, strict=True), first_loan):
+            try:
+                outcome, is_lent = self._transfer.encode(result, part.origin, loan)
+            except BaseException as raised:
+                outcome, is_lent = self._transfer.encode_error(_packed(raised, part), loan)
+            outcomes.append(outcome)
+            lends |= is_lent
+        page.record(b"".join(outcomes), lends, len(outcomes))
 
     def _function(self, run: Run, task: Task, resident: Any) -> tuple[Any, bool]:
         """What to call, and whether it may read its arguments in the caller's segment."""

@@ -20,18 +20,19 @@ class Transfer:
 
     def decode(self, segment: int, data: bytes, in_place: bool = False) -> Any:
         payload = values.read_payload(data)
-        if type(payload) is not values.Stored:
+        if not values.slots_of(payload):
             return values.decode(payload)
         if segment not in self._readers:
             self._readers[segment] = SegmentReader(door.fetch(self._worker.address, self._worker.peer, segment))
         return values.decode(values.fetch(payload, self._readers[segment], in_place))
 
-    def decode_batch(self, parts: list[Part], in_place: bool) -> list[Any]:
+    def decode_batch(self, parts: list[Part], items: list[bytes], in_place: bool) -> list[Any]:
         """The device waits while this runs, so plain values are read in one go."""
-        payloads = values.read_outcomes(b"\xdd" + len(parts).to_bytes(4) + b"".join([part.items[0] for part in parts]))
-        if values.ATOMS.issuperset(map(type, payloads)) and len(payloads) == len(parts):
-            return payloads
-        return [self.decode(part.segment, part.items[0], in_place) for part in parts]
+        if not in_place:  # a session's never are
+            payloads = values.read_outcomes(b"\xdd" + len(items).to_bytes(4) + b"".join(items))
+            if values.ATOMS.issuperset(map(type, payloads)):
+                return payloads
+        return [self.decode(part.segment, item, in_place) for part, item in zip(parts, items, strict=True)]
 
     def encode(self, result: object, recipient: int | None, loan: int) -> tuple[bytes, bool]:
         """The outcome, and whether it takes a slot, which then stays until `loan` is released."""

@@ -106,7 +106,7 @@ class PretendWorker:
         error = m.Failure("raised", "the device broke") if twist == "fail" else None
         if error is None:
             page.record(m.pack(item), lends=twist == "lend")
-            self.slots |= {run.ticket + self.position * (len(run.parts) > 1)} if twist == "lend" else set()
+            self.slots |= {run.ticket + self.position * run.is_batch} if twist == "lend" else set()
             self.position += 1
         self.retiring = twist if twist in ("fail", "retire") else self.retiring
         if self.retiring or twist == "yield" or self.position == len(items):

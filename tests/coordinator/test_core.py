@@ -203,7 +203,7 @@ def test_workers_that_die_before_doing_anything_are_not_replaced_for_ever():
 
 
 def batch_sizes(worker):
-    return [len(run.parts) for run in worker.inbox]
+    return [sum(len(part.items) for part in run.parts) for run in worker.inbox]
 
 
 def test_a_lone_call_waits_for_nothing_and_light_load_spreads_over_idle_workers():

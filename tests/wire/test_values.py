@@ -19,8 +19,8 @@ def round_trip(value):
         data = values.encode(value, Pickler().pickle, writer, slots)
         assert len(data) <= values.MAX_PAYLOAD
         payload = values.read_payload(data)
-        if isinstance(payload, values.Stored):
-            payload, size = values.fetch(payload, reader), payload.size
+        if size := sum(slot.size for slot in values.slots_of(payload)):
+            payload = values.fetch(payload, reader)
             writer.free(slots)
             writer.allocate(size)[1][:] = 0xAB
         return values.decode(payload)
@@ -61,10 +61,12 @@ nests = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.tuples(inner, inner) | st.dictionaries(st.integers(), inner),
     max_leaves=4,
 )
+names = st.text(st.characters(), max_size=3)
+feeds = st.tuples(st.none() | st.lists(names, max_size=2), st.dictionaries(names, arrays(), max_size=3))
 
 
 @settings(max_examples=150)
-@given(arrays() | nests)
+@given(arrays() | nests | st.lists(arrays(), max_size=4) | feeds)
 def test_any_value_arrives_as_an_equal_writable_copy(value):
     assert_same(round_trip(value), value)
 
@@ -79,6 +81,9 @@ def test_any_value_arrives_as_an_equal_writable_copy(value):
         "x" * INLINE_LIMIT,
         b"x" * 1_000_000,
         bytearray(100_000),
+        [np.arange(n, n + 1000) for n in range(16)],
+        (["y" * 10_000], {"x": np.arange(3)}),
+        (None, {"x" * 10_000: np.arange(3)}),
         np.float32(1.5),
         np.array([None, {"a": 1}] * 5000),
         np.ma.masked_less(np.arange(10_000), 5),
@@ -96,6 +101,13 @@ def test_an_array_that_appears_twice_is_still_one_array():
     array = np.arange(100_000)
     first, second = round_trip([array, array])
     assert first is second
+
+
+@pytest.mark.parametrize("count", [1, 15, 16, 1024])
+def test_numbers_encoded_in_one_go_are_their_payloads_end_to_end(count):
+    numbers = ([None, True, -(2**63), 0.1] * count)[:count]
+    assert values.encode_numbers(numbers) == b"".join(map(values.encode_atom, numbers))
+    assert values.encode_numbers([*numbers, 2**64]) is values.encode_numbers([*numbers, np.float64(1)]) is None
 
 
 def test_large_arrays_stay_out_of_the_pickle_wherever_they_are():
