@@ -1,7 +1,7 @@
 """The handle of an ONNX Runtime session."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from gpupool.client.handle import Handle, Method
 from gpupool.client.maps import Map
@@ -10,7 +10,6 @@ from gpupool.client.results import IMapIterator
 from gpupool.modelfiles import ModelSource, locate_model
 from gpupool.wire.batching import Batching
 from gpupool.wire.description import SessionBase, Signature
-from gpupool.wire.local import local_imap
 from gpupool.wire.messages import Spread
 from gpupool.wire.options import RunOptions, SessionOptions
 from gpupool.wire.recipes import Recipe
@@ -76,7 +75,8 @@ class InferenceSession(Handle, SessionBase, metaclass=_SessionType):
         if isinstance(feeds, Mapping):
             raise TypeError("map takes an iterable of feeds; for one feed, call run(None, feed)")
         if (local := self.__gpupool__.local()) is not REMOTE:
-            return local_imap(lambda feed: local.run(output_names, feed), feeds, return_exceptions, progress)
+            options = {"return_exceptions": return_exceptions, "progress": progress}
+            return cast(Iterator[Any], local.map(feeds, output_names, **options))
         work = Method(self, "run").work()
         source = Map(work, Spread.STAR, feeds, None, is_lazy=True, wrap=lambda feed: (output_names, feed))
         return IMapIterator(source, True, return_exceptions, progress)

@@ -15,7 +15,7 @@ from gpupool.jobs.progress import Progress
 from gpupool.jobs.stage import FATAL, BlockResult, weight
 
 # Long enough for calls of like length to meet in a batch, and short enough to lose little at a stop.
-_BLOCK_SECONDS = 1.0
+_BLOCK_SECONDS = 2.0
 _BLOCK_BYTES = 32 << 20
 _MOST_ITEMS = 4096
 HOPELESS_AFTER = 50
@@ -35,6 +35,7 @@ class Driver:
         self._blocks: deque[Block] = deque()
         self._size = 4
         self._misfits = 0
+        self._unread = progress.to_do
 
     def run(self, items: Iterator[Item]) -> None:
         try:
@@ -66,11 +67,15 @@ class Driver:
 
     def _next_block(self, items: Iterator[Item]) -> list[Item]:
         block, size, deadline = [], 0, time.monotonic() + _BLOCK_SECONDS
+        most = self._size
+        if self._unread is not None:  # blocks shrink towards the end, so that the workers finish together
+            most = min(most, max(self._unread // (self._engine.slots() + 1), most // 8))
         for item in items:
             block.append(item)
             size += weight(item.value)
-            if len(block) >= self._size or size >= _BLOCK_BYTES or time.monotonic() > deadline:
+            if len(block) >= most or size >= _BLOCK_BYTES or time.monotonic() > deadline:
                 break
+        self._unread = self._unread and self._unread - len(block)
         return block
 
     def _start(self, block: list[Item]) -> Block:
@@ -82,7 +87,7 @@ class Driver:
             result = future.result()
             rest = block[len(result.outcomes) :]
             pace = len(result.outcomes) / max(sum(result.seconds.values()), 1e-6)
-            self._size = max(1, int(min(pace * _BLOCK_SECONDS, max(self._size, 4 * len(block)), _MOST_ITEMS)))
+            self._size = max(1, int(min(pace * _BLOCK_SECONDS, max(self._size, 8 * len(block)), _MOST_ITEMS)))
             self._store(block, result)
             pieces = [rest[start : start + self._size] for start in range(0, len(rest), self._size)]
             self._blocks.extendleft(reversed(list(map(self._start, pieces))))

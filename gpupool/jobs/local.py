@@ -1,13 +1,18 @@
-"""Runs blocks on this machine: one pool holds the model, and a CPU pool prepares and finishes its items."""
+"""Runs blocks on this machine: one pool holds the model, and a CPU pool prepares and finishes its items.
+
+With the model on the CPU anyway, one pool does all three steps, so that no item travels between them.
+"""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import gpupool
 from gpupool.jobs.stage import BlockResult, Plan, Stage
+
+_FOR_BOTH_POOLS = {"env", "startup_timeout", "max_memory"}
 
 
 @dataclass
@@ -21,8 +26,13 @@ class Engine:
 @contextmanager
 def local_engine(plan: Plan, cpu_processes: int | None) -> Iterator[Engine]:
     options = plan.pool_options
-    helpers = {name: options[name] for name in ("env", "startup_timeout", "max_memory") if name in options}
-    with gpupool.Pool(**options) as models, gpupool.Pool(cpu_processes, devices="cpu", **helpers) as cpus:
+    with ExitStack() as stack:
+        cpus = models = stack.enter_context(gpupool.Pool(**options))
+        is_on_cpu = not plan.is_factory and not plan.providers and models.stats().workers[0].device == "cpu"
+        # Any other option is meant for the model alone.
+        if not is_on_cpu or cpu_processes or options.keys() - _FOR_BOTH_POOLS - {"devices"}:
+            common = {name: options[name] for name in _FOR_BOTH_POOLS & options.keys()}
+            cpus = stack.enter_context(gpupool.Pool(cpu_processes, devices="cpu", **common))
         model, unbatched_because = plan.load_model(models)
         stage, slots = cpus.load(Stage, plan, model), len(cpus.stats().workers)
         restarts = 0

@@ -42,6 +42,7 @@ class Progress:
     def __init__(self, total: int | None, skipped: int, is_shown: bool) -> None:
         self.written = 0
         self.failed = 0
+        self.to_do = None if total is None else total - skipped
         self._total = total
         self._skipped = skipped
         self._seconds: Counter[str] = Counter()

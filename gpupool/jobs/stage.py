@@ -19,7 +19,8 @@ Row = dict[str, Any]
 
 STEPS = ("pre-processing", "the model", "post-processing")
 
-_MOST_SECONDS = 1.5  # for preparing a block, and as long again for the rest
+_PREPARING_SECONDS = 2.5  # the most for a block
+_MOST_SECONDS = 4.0  # for all of its steps
 _PREPARED_BYTES = 64 << 20
 _DTYPES = {"float": "float32", "double": "float64", "string": "object"}
 # These are the pool's fault, and not the item's.
@@ -86,8 +87,8 @@ class Stage:
     def run(self, values: list[Any]) -> BlockResult:
         """Items may turn out slower than those before. Then it does only the first, so little is ever at risk."""
         result, began = BlockResult([]), time.monotonic()
-        while len(result.outcomes) < len(values) and time.monotonic() < began + _MOST_SECONDS:
-            self._run_prepared(values, self._prepare(values, result, began + _MOST_SECONDS), result, began)
+        while len(result.outcomes) < len(values) and time.monotonic() < began + _PREPARING_SECONDS:
+            self._run_prepared(values, self._prepare(values, result, began + _PREPARING_SECONDS), result, began)
         return result
 
     def _prepare(self, values: list[Any], result: BlockResult, deadline: float) -> dict[int, Any]:
@@ -122,7 +123,7 @@ class Stage:
             result.outcomes[position] = self._finish(values[position], answer)
             started = time.monotonic()
             result.seconds["post-processing"] += started - answered
-            if started > began + 2 * _MOST_SECONDS:
+            if started > began + _MOST_SECONDS:
                 del result.outcomes[position + 1 :]
                 break
 

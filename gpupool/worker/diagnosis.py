@@ -1,7 +1,6 @@
 """Says why a provider does or does not work here. `StartupError` and `gpupool doctor` give the same findings."""
 
 from collections.abc import Iterator
-from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
@@ -67,6 +66,8 @@ def _examine_cuda(ort: Any, provider: str) -> Iterator[Finding]:
 
 
 def _installed_wheels() -> list[str]:
+    from importlib import metadata  # slow to import
+
     return sorted(set(metadata.packages_distributions().get("onnxruntime", ())))
 
 

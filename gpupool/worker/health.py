@@ -1,8 +1,8 @@
 """Decides when this worker must be replaced. It then claims no more work, so nothing runs on a bad one."""
 
 import re
-
-import psutil
+from functools import cache
+from typing import Any
 
 from gpupool.wire.errors import GpuPoolError
 from gpupool.wire.messages import Limits
@@ -26,7 +26,6 @@ class Health:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._tasks = 0
-        self._process = psutil.Process()
         self.retiring: str | None = None
 
     def is_spent(self, task_ended: bool) -> bool:
@@ -36,11 +35,18 @@ class Health:
         if limits.max_tasks is not None and self._tasks >= limits.max_tasks:
             self.retiring = f"it has run its {limits.max_tasks} tasks (maxtasksperchild)"
         elif limits.max_memory is not None:
-            memory = self._process.memory_info()
+            memory = _this_process().memory_info()
             # Segments and library code are shared, and a new worker would need them just the same.
             if (private := memory.rss - memory.shared) > limits.max_memory:
                 self.retiring = f"it holds {private / 1e6:,.0f} MB, which is over max_memory"
         return self.retiring is not None
+
+
+@cache
+def _this_process() -> Any:
+    import psutil  # slow to import, and most workers never need it
+
+    return psutil.Process()
 
 
 def broke_device(error: BaseException) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from gpupool.wire import context
 from gpupool.wire.batching import Batching
 from gpupool.wire.layout import Layout
 from gpupool.worker.comparing import difference
@@ -38,7 +39,7 @@ class Merger:
         self._restart_clock: Callable[[], object] | None = None
 
     def run_together(
-        self, names: Sequence[str], feeds: list[Feed], restart_clock: Callable[[], object]
+        self, names: Sequence[str], feeds: list[Feed], restart_clock: Callable[[], object] | None = None
     ) -> list[list[Any]]:
         """The feeds have equal keys, and no more than `max_batch` rows in all. Each run has its own `timeout`."""
         self._restart_clock = restart_clock
@@ -101,17 +102,20 @@ class Merger:
             if broke_device(error):
                 raise
             if not _OUT_OF_MEMORY.search(str(error)):
-                self.refusal = f"calls that ran alone failed as a batch: {error}"
+                self._refuse(f"calls that ran alone failed as a batch: {error}")
         return alone
 
     def _agree(self, kind: Kind, merged: list[list[Any]], alone: list[list[Any]]) -> bool:
         for pair in zip(merged, alone, strict=True):
             if problem := difference(*pair, self._on_cpu):
-                self.refusal = (
-                    f"a {'padded' if kind[1] else 'merged'} batch did not match its calls run alone: {problem}"
-                )
+                how = "padded" if kind[1] else "merged"
+                self._refuse(f"a {how} batch did not match its calls run alone: {problem}")
                 return False
         return True
+
+    def _refuse(self, reason: str) -> None:
+        self.refusal = reason
+        context.warn(f"calls to a session will run singly from now on, as {reason}")
 
     def _differ(self, feeds: list[Feed]) -> bool:
         return any(not np.array_equal(feed[name], feeds[0][name]) for feed in feeds for name in self._layout.inputs)

@@ -5,7 +5,7 @@ from functools import partial
 from types import CoroutineType
 from typing import Any
 
-from gpupool.wire import context, values
+from gpupool.wire import values
 from gpupool.wire.batching import batched_method
 from gpupool.wire.journal import Page, Phase
 from gpupool.wire.messages import Finished, Part, Run, Spread, pack
@@ -70,7 +70,6 @@ class Runner:
             self._is_broken = True
             return Finished(run.ticket, "its GPU context is broken", failure_from("raised", broken.error))
         if type(resident) is LocalSession and resident.merger is not None and resident.merger.refusal:
-            context.warn(f"calls to a session will run singly from now on, as {resident.merger.refusal}")
             report.is_unbatchable = True
         report.retire = self._health.retiring
         return report

@@ -20,6 +20,7 @@ from gpupool.worker import binding, diagnosis, planning
 from gpupool.worker import providers as provider_rules
 from gpupool.worker.capture import NO_GRAPH, CapturedGraphs
 from gpupool.worker.feeds import check_fill_values, dtype_mismatches, prepare_feed
+from gpupool.worker.local_batches import LocalBatches, Result
 from gpupool.worker.merging import Merger
 from gpupool.worker.replay import replay
 
@@ -56,6 +57,8 @@ class LocalSession(SessionBase):
                     "other callers' inputs. Use the float or a statically quantised model"
                 )
             self.merger = Merger(self._run_once, self.layout, batching, self._device == "cpu")
+            prepare = partial(prepare_feed, types=self._types)
+            self._local_batches = LocalBatches(self.merger, self.layout, int(batching.max_batch), prepare)
         for feed in warmup:
             self.run(None, feed)
 
@@ -108,6 +111,10 @@ class LocalSession(SessionBase):
         return_exceptions: bool = False,
         progress: bool = False,
     ) -> Iterator[Any]:
+        # Reading ahead in any other iterable might wait for a result, or see a buffer refilled.
+        if self.merger is not None and isinstance(feeds, list | tuple) and not isinstance(output_names, str):
+            results = self._local_batches.map(self._names(output_names), tuple(feeds))
+            return local_imap(_raise_if_error, results, return_exceptions, progress)
         return local_imap(partial(self.run, output_names), feeds, return_exceptions, progress)
 
     def run_on_device(self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None) -> list[Any]:
@@ -179,6 +186,12 @@ class LocalSession(SessionBase):
             given = given or self._ort.RunOptions()
             given.add_run_config_entry("gpu_graph_id", NO_GRAPH)
         return given
+
+
+def _raise_if_error(result: Result) -> list[Any]:
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
 def _signature(session: Any) -> Signature:

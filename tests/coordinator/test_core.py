@@ -5,9 +5,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from gpupool.coordinator.batches import Cost
 from gpupool.coordinator.supervisor import START_ATTEMPTS
 from gpupool.wire import messages as m
+from gpupool.wire.cost import Cost
 from tests.coordinator.simulation import World
 
 picks = st.integers(0, 1000)
@@ -225,6 +225,23 @@ def test_like_lengths_travel_together_and_an_odd_length_does_not_starve():
             world.step()
         positions = [request.items.index(item) for item in world.order if item in request.items]
         assert (positions, len(world.order)) == ([0, 5, 3, 7, 1, 4, 6, 8, 2], 9)
+
+
+def test_a_ragged_batch_is_staged_only_as_the_running_one_nears_its_end():
+    with closing(World(1)) as world:
+        caller, (worker,) = world.join(), world.workers.values()
+        for _ in range(8):  # so that it learns that a batch takes a second
+            world.submit(caller, 4, lane=1, lengths=[5] * 4)
+            worker.advance()
+            world.now += 1
+            world.settle()
+        world.submit(caller, 4, lane=1, lengths=[5] * 4)
+        world.submit(caller, 4, lane=1, lengths=[5, 6, 7, 8])
+        assert (batch_sizes(worker), world.wake_at - world.now) == ([4], pytest.approx(0.9, abs=0.01))
+        latecomers = world.submit(caller, 3, lane=1, lengths=[5] * 3)
+        world.now = world.wake_at
+        world.step()
+        assert worker.inbox[1].parts[0].items[1:] == latecomers.items
 
 
 @pytest.mark.parametrize(("fixed", "each", "budget"), [(0.001, 1e-4, 10), (0.005, 1e-6, 5000)])

@@ -36,6 +36,7 @@ class Job:
         (self.folder / "model.onnx").write_bytes(DOUBLE)
         scripts.write("steps.py", STEPS)
         self.set_count(60)
+        self.has_one_pool = False  # two, as with a GPU
 
     def set_count(self, count):
         self.count = count
@@ -43,8 +44,8 @@ class Job:
 
     def start(self, *options, prefix=(), env=None, is_local=True, **popen):
         command = [*prefix, sys.executable, "-P", "-m", "gpupool", "run", "model.onnx", "lines.txt", "--out", "out"]
-        command += ["--preprocess", "steps:prepare", "--postprocess", "steps:finish", "--processes", "1"]
-        command += ["--cpu-processes", "2"] if is_local else []
+        command += ["--preprocess", "steps:prepare", "--postprocess", "steps:finish"]
+        command += [] if self.has_one_pool else ["--processes", "1", *(["--cpu-processes", "2"] if is_local else [])]
         return self.scripts.popen([*command, "--devices", "cpu", *options], env=env, **popen)
 
     def run(self, *options, **popen):

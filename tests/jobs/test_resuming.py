@@ -9,6 +9,7 @@ from pathlib import Path
 
 import duckdb
 import pandas as pd
+import psutil
 import pytest
 
 import gpupool
@@ -76,6 +77,26 @@ def test_bad_items_are_recorded_and_tried_again(job):
     assert job.run()[0] == 0
     job.assert_complete()
     assert not (job.out / "_errors-0.jsonl").exists()
+
+
+def test_on_the_cpu_one_pool_does_every_step_and_a_crash_still_costs_one_item(job):
+    job.has_one_pool = True
+    job.set_count(600)
+    marks = [job.folder / name for name in ("bad-3", "crash-20", "hang-500")]
+    for mark in marks:
+        mark.touch()
+    process = job.start("--pad", "x=0")
+    wait_until(lambda: job.out.exists() and len(job.table()) > 20, 60)
+    assert len(psutil.Process(process.pid).children()) == 1
+    process.kill()
+    process.communicate()
+    marks.pop().unlink()
+    assert job.run("--pad", "x=0")[0] == 3
+    assert [error["key"] for error in job.errors()] == ["3", "20"]
+    for mark in marks:
+        mark.unlink()
+    assert job.run("--pad", "x=0")[0] == 0
+    job.assert_complete()
 
 
 def test_a_job_whose_first_items_all_fail_stops_early_and_can_be_mended(job):

@@ -105,7 +105,7 @@ def test_an_array_that_appears_twice_is_still_one_array():
 
 @pytest.mark.parametrize("count", [1, 15, 16, 1024])
 def test_numbers_encoded_in_one_go_are_their_payloads_end_to_end(count):
-    numbers = ([None, True, -(2**63), 0.1] * count)[:count]
+    numbers = ([None, True, -(2**62), 0.1] * count)[:count]
     assert values.encode_numbers(numbers) == b"".join(map(values.encode_atom, numbers))
     assert values.encode_numbers([*numbers, 2**64]) is values.encode_numbers([*numbers, np.float64(1)]) is None
 

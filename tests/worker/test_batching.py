@@ -103,6 +103,19 @@ def test_calls_merge_only_if_shared_inputs_and_output_names_are_equal(pool, tmp_
     assert seen() == [(1, 1), (2, 1), (2, 1)]
 
 
+def test_a_list_is_batched_by_length_in_the_sessions_own_worker_too(pool):
+    session, seen = watched(pool, Batching(max_batch=4, pad={"ids": 0}, shared=["scale"]))
+    lengths = [5, 90, 6, 91] * 3
+
+    def run():
+        list(session.map([feed([1])]))  # it reads ahead only once it knows how large the results are
+        results = list(session.map([feed([2] * length) for length in lengths]))
+        return [(each.shape[1], total.item(), each.base) for each, total in results]
+
+    assert pool.apply(run) == [(length, 10 * length, None) for length in lengths]
+    assert {shape for shape in seen() if shape[0] > 1} == {(4, 6), (2, 6), (4, 91), (2, 91)}
+
+
 @st.composite
 def calls(draw):
     rows, length = draw(st.integers(0, 7)), draw(st.integers(0, 4))
@@ -120,11 +133,17 @@ def test_any_mix_of_calls_gets_its_unbatched_answers(pool, tmp_path):
     def summary(result):
         return type(result) if isinstance(result, Exception) else [(a.dtype, a.shape, a.tolist()) for a in result]
 
+    def map_in_worker(session, names, feeds):
+        return [str(summary(result)) for result in session.map(feeds, names, return_exceptions=True)]
+
     @settings(max_examples=40)
     @given(st.lists(calls(), min_size=2, max_size=14))
     def check(mix):
         expected, got = (together(pool, tmp_path, session.run, mix) for session in (plain, merged))
         assert list(map(summary, got)) == list(map(summary, expected))
+        names, feeds = mix[0][0], [inputs for _, inputs in mix]
+        expected, got = (pool.apply(map_in_worker, (session, names, feeds)) for session in (plain, merged))
+        assert got == expected
 
     check()
     assert pool.apply(lambda: (merged.merger.refusal, bool(merged.merger._trusted))) == (None, True)

@@ -1,0 +1,95 @@
+"""Batches a list of feeds for `session.map` in the session's own worker, where no coordinator sees them."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpupool.wire.cost import Cost
+from gpupool.wire.layout import Layout
+from gpupool.worker.health import broke_device
+from gpupool.worker.merging import Feed, Merger
+
+_WINDOW_BYTES = 256 << 20  # of results that may wait for their turn
+
+Result = list[Any] | Exception
+
+
+class _Entry(NamedTuple):
+    length: int
+    position: int
+    rows: int
+    feed: Feed
+
+
+class LocalBatches:
+    def __init__(
+        self, merger: Merger, layout: Layout, max_batch: int, prepare: Callable[[Mapping[str, Any]], Feed]
+    ) -> None:
+        self._merger = merger
+        self._layout = layout
+        self._max_batch = max_batch
+        self._prepare = prepare
+        self._cost = Cost()
+        self._result_bytes = 0.0  # of the larger recent ones
+
+    def map(self, names: Sequence[str], feeds: Sequence[Mapping[str, Any]]) -> Iterator[Result]:
+        """In order. A batch runs only when the first of its results is asked for."""
+        start = 0
+        while start < len(feeds):
+            size = max(int(_WINDOW_BYTES / self._result_bytes) if self._result_bytes else 0, self._max_batch)
+            yield from self._map_window(names, feeds[start : start + size])
+            start += size
+
+    def _map_window(self, names: Sequence[str], feeds: Sequence[Mapping[str, Any]]) -> Iterator[Result]:
+        results: dict[int, Result] = {}
+        groups: defaultdict[object, list[_Entry]] = defaultdict(list)
+        for position, given in enumerate(feeds):
+            try:
+                feed = self._prepare(given)
+            except Exception as error:
+                results[position] = error
+                continue
+            key, rows, length = self._layout.trait(names, feed) or ((position,), 1, 1)
+            groups[key].append(_Entry(length, position, rows, feed))
+        batches = [batch for group in groups.values() for batch in self._cut(sorted(group))]
+        batch_of = {entry.position: batch for batch in batches for entry in batch}
+        for position in range(len(feeds)):
+            if position not in results:
+                batch = batch_of[position]
+                results.update(zip((entry.position for entry in batch), self._run(names, batch), strict=True))
+            yield results.pop(position)
+
+    def _cut(self, entries: list[_Entry]) -> Iterator[list[_Entry]]:
+        """From the shortest up, a batch grows for as long as padding costs less than another batch would."""
+        batch: list[_Entry] = []
+        rows = cells = 0
+        for entry in entries:
+            padding = rows * entry.length - cells
+            if batch and (rows + entry.rows > self._max_batch or padding > self._cost.padding_budget):
+                yield batch
+                batch, rows, cells = [], 0, 0
+            batch.append(entry)
+            rows, cells = rows + entry.rows, cells + entry.rows * entry.length
+        yield batch
+
+    def _run(self, names: Sequence[str], batch: list[_Entry]) -> list[Result]:
+        """A batch that raises is halved until the bad feed fails alone."""
+        started = time.monotonic()
+        try:
+            if len(batch) == 1:
+                results = [self._merger.run_alone(names, batch[0].feed)]
+            else:
+                merged = self._merger.run_together(names, [entry.feed for entry in batch])
+                self._cost.observe(sum(entry.rows for entry in batch) * batch[-1].length, time.monotonic() - started)
+                results = [list(map(np.array, outputs)) for outputs in merged]  # a view would keep the whole batch
+        except Exception as error:
+            if broke_device(error):
+                raise
+            middle = len(batch) // 2
+            return self._run(names, batch[:middle]) + self._run(names, batch[middle:]) if middle else [error]
+        largest = sum(getattr(output, "nbytes", 0) for output in results[-1])
+        self._result_bytes = max(largest, 0.99 * self._result_bytes, 1)
+        return list(results)
