@@ -8,31 +8,28 @@ import _thread
 import select
 import socket
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
 import zmq
 
 from gpupool.client.background import Background, logger
 from gpupool.client.latch import Latch
-from gpupool.client.outcomes import Outcome, WorkerRaised
-from gpupool.wire import door, sockets, values
+from gpupool.client.outcomes import Outcome
+from gpupool.client.replies import RELEASE_DELAY, Replies
+from gpupool.wire import door, sockets
 from gpupool.wire import messages as m
 from gpupool.wire.errors import PoolBroken
 from gpupool.wire.raised import exception_for
-from gpupool.wire.segment import TRIM_INTERVAL, SegmentReader, SegmentWriter
+from gpupool.wire.segment import TRIM_INTERVAL, SegmentWriter
 
 _decode = msgspec.msgpack.Decoder(list[m.ToCaller]).decode
-
-_RELEASE_DELAY = 0.02
-_RELEASE_AT_ONCE = 32 << 20
 
 _FORKED = m.Failure("broken", "this call was made before a fork, and only the parent gets its result")
 _NEVER_SENT = m.Failure("cancelled", "the call was interrupted before it was sent")
@@ -92,10 +89,7 @@ class Connection:
         self.lanes: dict[int, LaneOwner] = {}
         self._singles: set[int] = set()
         self._later: deque[m.Record] = deque()  # to go before anything else that is sent
-        self._released: list[int] = []  # loans that wait a moment for a `Submit` to ride in
-        self._release_by = 0.0
-        self._unreleased_bytes = 0
-        self._readers: dict[int, SegmentReader] = {}
+        self._replies = Replies(joined)
 
         # Two sockets, as one cannot be shared between a thread that waits and threads that send.
         context: sockets.Context = zmq.Context()
@@ -123,7 +117,8 @@ class Connection:
                     self._pending[request.call] = _Pending(sink, request.first, len(request.items), slots)
                     if request.lane is None:
                         self._singles.add(request.call)
-                    request.released, self._released = self._released, []
+                    if self._replies.loans:
+                        request.released = self._replies.take_loans()
                     self._post(request)
                     return
         except BaseException:
@@ -217,8 +212,7 @@ class Connection:
 
     def _unmap_all(self) -> None:
         self.segment.close()
-        while self._readers:
-            self._readers.popitem()[1].close()
+        self._replies.unmap_all()
 
     def _end(self, failure: m.Failure) -> None:
         with self._lock:
@@ -268,18 +262,18 @@ class Connection:
             if hung_up:
                 return
             self.segment.trim()
-            pause = _RELEASE_DELAY if self._released else TRIM_INTERVAL if self.segment.has_pages else None
+            pause = RELEASE_DELAY if self._replies.loans else TRIM_INTERVAL if self.segment.has_pages else None
             events = poller.poll(pause and pause * 1000)
             if self.inherited:  # under gevent this is a greenlet, which a fork copies
                 return
-            if self._released and time.monotonic() >= self._release_by:
-                self._send_releases()
+            self._release_if_due()
             hung_up = any(fd == lifeline for fd, _ in events)
 
     def _handle(self, message: m.ToCaller) -> None:
         match message:
             case m.Reply():
-                outcomes, size = self._copy_out(message)
+                outcomes, size = self._replies.copy_out(message)
+                self._release_if_due()
                 self._deliver(message.call, message.first, outcomes, message.seconds, size)
             case m.Failed():
                 self._deliver(message.call, message.first, [message.failure] * message.count, 0.0, 0)
@@ -293,8 +287,8 @@ class Connection:
                 self.callbacks.post(partial(logger.log, message.level, "%s", message.message))
             case m.Reloaded():
                 self.reloads += 1
-            case m.Unmap() if message.segment in self._readers:
-                self._readers.pop(message.segment).close()
+            case m.Unmap():
+                self._replies.unmap(message.segment)
             case m.Hello():
                 self._greeted.set()
 
@@ -308,40 +302,7 @@ class Connection:
                 self.segment.free(pending.slots)
         pending.sink.deliver(call, first, outcomes, seconds, size)
 
-    def _copy_out(self, reply: m.Reply) -> tuple[list[Outcome], int]:
-        outcomes: list[Any] = values.read_outcomes(reply.outcomes)
-        size = len(reply.outcomes)
-        if reply.loan is None and values.Raised not in map(type, outcomes):
-            return outcomes, size
-        for position, entry in enumerate(outcomes):
-            has_raised = type(entry) is values.Raised
-            payload: Any = values.read_payload(entry.error) if has_raised else entry
-            try:
-                if slots := values.slots_of(payload):
-                    size += sum(slot.size for slot in slots)
-                    payload = values.fetch(payload, self._reader(reply.segment))
-                outcomes[position] = WorkerRaised(payload) if has_raised else payload
-            except ConnectionError:
-                raise
-            except (MemoryError, OSError) as error:
-                outcomes[position] = error.with_traceback(None)
-        if reply.loan is not None:
+    def _release_if_due(self) -> None:
+        if self._replies.must_release:
             with self._lock:
-                if not self._released:
-                    self._release_by, self._unreleased_bytes = time.monotonic() + _RELEASE_DELAY, 0
-                self._released.append(reply.loan)
-            self._unreleased_bytes += size
-            if self._unreleased_bytes >= _RELEASE_AT_ONCE:
-                self._send_releases()
-        return outcomes, size
-
-    def _send_releases(self) -> None:
-        with self._lock:
-            if self._released:
-                self._post(m.Release(self._released))
-                self._released = []
-
-    def _reader(self, segment: int) -> SegmentReader:
-        if segment not in self._readers:
-            self._readers[segment] = SegmentReader(door.fetch(self.address, self.pool.peer, segment))
-        return self._readers[segment]
+                self._post(m.Release(self._replies.take_loans()))

@@ -3,7 +3,7 @@
 import concurrent.futures
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar, Unpack
 
@@ -35,6 +35,8 @@ class Executor(concurrent.futures.Executor):
         max_tasks_per_child: int | None = None,
         **options: Unpack[PoolOptions],
     ) -> None:
+        if isinstance(max_workers, int) and max_workers <= 0:
+            raise ValueError("max_workers must be greater than 0")  # in the standard one's words
         workers, tasks = whole("max_workers", max_workers), whole("max_tasks_per_child", max_tasks_per_child)
         self.pool = Pool(workers, initializer, initargs, tasks, **options)
         self.pool._link.finishes_at_exit = True
@@ -59,9 +61,11 @@ class Executor(concurrent.futures.Executor):
         self._require_running()
         deadline = None if timeout is None else time.monotonic() + timeout
         items: Iterable[Any] = zip(*iterables, strict=False)
-        if whole("buffersize", buffersize) is None:
+        chunks = whole("buffersize", buffersize)
+        if chunks is None:
             items = list(items)
-        source = Map(self.pool._work(fn), Spread.STAR, items, chunksize, is_lazy=not isinstance(items, Sized))
+        most = chunks and chunks * (whole("chunksize", chunksize) or 1)
+        source = Map(self.pool._work(fn), Spread.STAR, items, chunksize, is_lazy=bool(chunks), most_ahead=most)
         self._maps[id(source)] = source
         return _results(IMapIterator(source, True, return_exceptions=False, progress=False), deadline)
 

@@ -12,22 +12,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from gpupool.client.chunks import CHUNK_BYTES, ChunkSizer
+from gpupool.client.chunks import BatchPacing, Chunk, Flow, Pacing
 from gpupool.client.deadlock import wait_on
 from gpupool.client.latch import Latch
 from gpupool.client.outcomes import Outcome
 from gpupool.client.work import Encoder, Work
 from gpupool.wire.checks import whole
 from gpupool.wire.errors import PoolBroken
-from gpupool.wire.messages import MAX_CHUNK, Cancel, Failure, Spread, Trait
+from gpupool.wire.messages import Cancel, Failure, Spread
 
-_CHUNKS_PER_WORKER = 3  # running, staged, and on its way
-_ITEMS_PER_WORKER = 16  # read-ahead that lets the others carry on past one slow item
-_BATCHES_AHEAD = 32
-_MOST_SUPPLY = 8192
-_HELD_BYTES = 256 << 20
-_MESSAGE_BYTES = 1 << 20
-_FIXED_CHUNK_BYTES = 64 << 20
+_MOST_UNCHECKED = 64
 
 Batch = tuple[int, list[Outcome]]  # the position of the first, and consecutive outcomes
 
@@ -42,8 +36,12 @@ class Map:
         *,
         is_lazy: bool,
         wrap: Callable[[Any], Any] | None = None,
+        most_ahead: int | None = None,
     ) -> None:
-        """`is_lazy` is for a map whose reader sets the pace. `wrap` turns an item into what is sent."""
+        """`is_lazy` is for a map whose reader sets the pace. `wrap` turns an item into what is sent.
+
+        `most_ahead` bounds the items that are read but not taken, and must be a multiple of `chunksize`.
+        """
         self.total = len(items) if isinstance(items, Sized) else None
         self._items = iter(items) if wrap is None else map(wrap, items)
         # Quick items may still travel together at size 1: the coordinator parts them if one turns out slow.
@@ -53,34 +51,22 @@ class Map:
         self._keeper = work.keeper
         self._encoder = Encoder(work, spread)
         self._workers = workers = connection.pool.processes
-        self._most_calls = min(_CHUNKS_PER_WORKER * workers, workers + connection.pool.limits.max_pending)
-        self._sizer = ChunkSizer(workers)
-        # Batches are formed from what waits at the coordinator. The more waits, the closer their lengths.
-        self._supply = 0
-        self._result_bytes = 1.0  # of the larger recent ones
-        if work.batcher is not None and work.pin is None:
-            batch = work.batcher.described.limits.max_batch
-            self._most_supply = min(batch * (_BATCHES_AHEAD + 2 * workers), _MOST_SUPPLY)
-            self._supply = self._least_supply = min(batch * workers, _MOST_SUPPLY)  # until results' sizes are known
-        self._is_lazy = is_lazy
+        self._most_ahead = most_ahead
         self._keeps_outcomes = True
         self.on_change: Callable[[], object] | None = None  # called on the receiver thread
 
         self._lock = threading.Lock()  # guards all that follows
         self._changed: Latch | None = None  # while somebody waits
-        self._read = 0
-        self._taken = 0
-        self._unsent: list[bytes] = []  # the last items read
-        self._unsent_traits: list[Trait | None] = []
-        self._unsent_slots: list[int] = []
-        self._unsent_bytes = 0
-        self._unsent_stored = 0
+        self._flow = flow = Flow(is_lazy)
+        self._pacing = (
+            BatchPacing(flow, workers, work.batcher.described.limits.max_batch)
+            if work.batcher is not None and work.pin is None
+            else Pacing(flow, workers, connection.pool.limits.max_pending, self.total, self._chunksize)
+        )
+        self._unchecked = 0  # small items that can join the unsent chunk before anything has to be decided
         self._preludes: list[bytes] = []
         self._prelude_slots: list[int] = []
-        self._calls: dict[int, int] = {}  # how many outcomes each still owes
-        self._call_bytes: dict[int, int] = {}
         self._batches: dict[int, tuple[list[Outcome], int]] = {}  # in order of arrival, with their bytes
-        self._held_bytes = 0
         self._has_input = True
         self._is_open = True
         self.end_error: Outcome = None  # what ended it early, to be raised after the last outcome
@@ -98,7 +84,7 @@ class Map:
     def feed(self) -> None:
         """Reads and sends items while there is room."""
         with self._lock:
-            has_room = self._has_room()
+            has_room = self._room() > 0
         while has_room:
             try:
                 item = next(self._items)
@@ -116,7 +102,7 @@ class Map:
         try:
             while self._has_input:
                 self.feed()
-                self._wait_for(lambda: self._has_room() or not self._has_input, None)
+                self._wait_for(lambda: self._room() > 0 or not self._has_input, None)
         except BaseException as error:
             self._end_input(error)
 
@@ -134,79 +120,61 @@ class Map:
                 raise
             payload = error
         with self._lock:
+            flow, chunk = self._flow, self._flow.unsent
             if isinstance(payload, Exception):
                 if self._has_input:
                     self._flush()
-                    self._hold(self._read, [payload], 0)
-                    self._read += 1
+                    self._hold(flow.read, [payload], 0)
+                    flow.read += 1
             elif not self._has_input:
                 segment.free(slots + prelude_slots)
             else:
-                self._read += 1
-                self._unsent.append(payload)
-                self._unsent_traits.append(trait)
-                self._unsent_bytes += len(payload)
+                flow.read += 1
+                chunk.items.append(payload)
+                chunk.traits.append(trait)
+                chunk.message_bytes += len(payload)
                 if slots:
-                    self._unsent_slots += slots
-                    self._unsent_stored += segment.size_of(slots)
+                    chunk.slots += slots
+                    chunk.stored_bytes += segment.size_of(slots)
                 if preludes:
                     self._preludes += preludes
                     self._prelude_slots += prelude_slots
-                    self._unsent_bytes += len(preludes[0])
-                if self._chunk_is_ready():
-                    self._flush()
-            if self._has_room():
-                return True
-            if self._chunksize is None:
-                self._flush()
-            return False
+                    chunk.message_bytes += len(preludes[0])
+                if self._unchecked > 0 and not slots and not preludes:
+                    self._unchecked -= 1
+                    return True
+            return self._send_if_ready()
 
-    def _chunk_is_ready(self) -> bool:
-        count = len(self._unsent)
-        if count == MAX_CHUNK or self._unsent_bytes >= _MESSAGE_BYTES:
-            return True
-        if self._supply:
-            return len(self._calls) < self._workers or count >= self._supply // 8 or self._unsent_stored >= CHUNK_BYTES
-        if self._chunksize is not None:
-            return self._read % self._chunksize == 0 or self._unsent_stored >= _FIXED_CHUNK_BYTES
-        remaining = None if self.total is None else self.total - self._read + count
-        return (
-            len(self._calls) < self._workers
-            or count >= self._sizer.next_size(remaining)
-            or self._unsent_stored >= CHUNK_BYTES
-        )
+    def _send_if_ready(self) -> bool:
+        """Returns whether there is room for another item."""
+        lacking = self._pacing.lacking()
+        if not lacking:
+            self._flush()
+        room = self._room()
+        self._unchecked = min(lacking, room, _MOST_UNCHECKED) - 1
+        if not room and self._chunksize is None:
+            self._flush()
+        return room > 0
 
-    def _has_room(self) -> bool:
-        ahead = self._read - self._taken
-        if self._supply and self._has_input:
-            # It is topped up in large steps, and not by an item at a time as each is taken.
-            limit = self._supply if self._unsent else self._supply * 7 // 8
-            held = self._held_bytes * self._is_lazy + (0 if self._unsent else sum(self._call_bytes.values()))
-            return not ahead or ((ahead if self._is_lazy else sum(self._calls.values())) < limit and held < _HELD_BYTES)
-        if not self._has_input or len(self._calls) >= self._most_calls:
-            return False
-        if not self._is_lazy or (self._unsent and self._chunksize is not None) or not ahead:
-            return True
-        if self._chunksize is not None:
-            window = self._most_calls * self._chunksize
-        else:  # it grows with what has been taken, so a reader that stops early wastes little
-            window = min(self._most_calls * self._sizer.size, self._taken)
-        return ahead < max(window, _ITEMS_PER_WORKER * self._workers) and self._held_bytes < _HELD_BYTES
+    def _room(self) -> int:
+        flow = self._flow
+        room = self._pacing.room() if self._has_input else 0
+        if self._most_ahead is not None and flow.is_lazy:
+            return min(room, self._most_ahead - (flow.read - flow.taken))
+        return room
 
     def _flush(self) -> None:
-        if not self._unsent:
+        flow, chunk, self._unchecked = self._flow, self._flow.unsent, 0
+        if not chunk.items:
             return
         call = self.connection.new_id()
-        request = self._encoder.request(call, self._unsent, self._preludes, self._unsent_traits)
-        request.lane, request.first = self._lane, self._read - len(self._unsent)
+        request = self._encoder.request(call, chunk.items, self._preludes, chunk.traits)
+        request.lane, request.first = self._lane, flow.read - len(chunk.items)
         request.divisible = self._chunksize is None
-        slots = self._unsent_slots
-        self._calls[call] = len(self._unsent)
-        self._unsent, self._unsent_traits, self._unsent_slots, self._preludes = [], [], [], []
-        self._call_bytes[call] = self._unsent_bytes + self._unsent_stored
-        self._unsent_bytes = self._unsent_stored = 0
+        flow.calls[call], flow.call_bytes[call] = len(chunk.items), chunk.message_bytes + chunk.stored_bytes
+        flow.unsent, self._preludes = Chunk(), []
         with suppress(PoolBroken):  # `abort` follows
-            self.connection.submit(request, self, slots)
+            self.connection.submit(request, self, chunk.slots)
 
     def _end_input(self, error: BaseException | None) -> None:
         with self._lock:
@@ -217,15 +185,15 @@ class Map:
                 self._stop_reading(error)
 
     def _stop_reading(self, error: Outcome) -> None:
-        self.connection.segment.free(self._unsent_slots)
-        self._read -= len(self._unsent)
-        self._unsent, self._unsent_traits, self._unsent_slots = [], [], []
+        chunk, self._flow.unsent = self._flow.unsent, Chunk()
+        self.connection.segment.free(chunk.slots)
+        self._flow.read -= len(chunk.items)
         self._has_input, self.end_error = False, error
         self._close_if_done()
         self._notify()
 
     def _close_if_done(self) -> None:
-        if self._is_open and not self._has_input and not self._calls:
+        if self._is_open and not self._has_input and not self._flow.calls:
             self._is_open, self._keeper = False, None
             self.connection.close_lane(self._lane)
             self.connection.segment.free(self._prelude_slots)
@@ -234,18 +202,14 @@ class Map:
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
         with self._lock:
-            self._calls[call] -= len(outcomes)
-            if not self._calls[call]:
-                del self._calls[call], self._call_bytes[call]
+            self._flow.calls[call] -= len(outcomes)
+            if not self._flow.calls[call]:
+                del self._flow.calls[call], self._flow.call_bytes[call]
             if seconds > 0:
-                self._sizer.observe(len(outcomes), seconds, size)
-                if self._supply:
-                    self._result_bytes = max(size / len(outcomes), 0.99 * self._result_bytes)
-                    self._supply = min(
-                        max(int(_HELD_BYTES / self._result_bytes), self._least_supply), self._most_supply
-                    )
+                self._pacing.observe(len(outcomes), seconds, size)
+            self._unchecked = 0
             self._hold(first, outcomes, size)
-            if self._chunksize is None and len(self._calls) < self._workers:
+            if self._chunksize is None and len(self._flow.calls) < self._workers:
                 self._flush()
             self._close_if_done()
         if on_change := self.on_change:
@@ -253,7 +217,7 @@ class Map:
 
     def abort(self, failure: Failure) -> None:
         with self._lock:
-            self._calls.clear()
+            self._flow.calls.clear()
             self._stop_reading(failure)
         if on_change := self.on_change:
             on_change()
@@ -261,7 +225,7 @@ class Map:
     def _hold(self, first: int, outcomes: list[Outcome], size: int) -> None:
         if self._keeps_outcomes:
             self._batches[first] = outcomes, size
-            self._held_bytes += size
+            self._flow.held_bytes += size
         self._notify()
 
     # Reading
@@ -277,14 +241,14 @@ class Map:
             if first is None:
                 return None
             outcomes, size = self._batches.pop(first)
-            self._taken += len(outcomes)
-            self._held_bytes -= size
+            self._flow.taken += len(outcomes)
+            self._flow.held_bytes -= size
             self._notify()
             return first, outcomes
 
     def wait(self, in_order: bool, timeout: float | None, or_for_room: bool = False) -> bool:
         def is_ready() -> bool:
-            return self._next_batch(in_order) is not None or self.is_over or (or_for_room and self._has_room())
+            return self._next_batch(in_order) is not None or self.is_over or (or_for_room and self._room() > 0)
 
         return wait_on(self.connection, partial(self._wait_for, is_ready), timeout)
 
@@ -305,7 +269,7 @@ class Map:
 
     def _next_batch(self, in_order: bool) -> int | None:
         if in_order:
-            return self._taken if self._taken in self._batches else None
+            return self._flow.taken if self._flow.taken in self._batches else None
         return next(iter(self._batches), None)
 
     # Ending early
@@ -313,7 +277,7 @@ class Map:
     def cancel(self) -> None:
         """Skips all that has not started. Its reader gets the rest, and then `CancelledError`."""
         with self._lock:
-            for call in self._calls:
+            for call in self._flow.calls:
                 self.connection.send(Cancel(call))
             if self._has_input:
                 self._stop_reading(Failure("cancelled", "the map was cancelled"))
@@ -330,7 +294,7 @@ class Map:
 
     def abandon(self) -> None:
         """Its reader has gone. One that never read wanted the side effects, as multiprocessing gives them."""
-        if self._taken:
+        if self._flow.taken:
             self.stop()
         else:
             with self._lock:
@@ -339,7 +303,7 @@ class Map:
     def finish(self) -> None:
         """For `Pool.join`, which waits for the whole map although nobody is reading."""
         with self._lock:
-            if self._is_lazy and self._has_input and self._taken and self.total is None:
+            if self._flow.is_lazy and self._has_input and self._flow.taken and self.total is None:
                 self._flush()
                 self._stop_reading(
                     ValueError(
@@ -347,10 +311,10 @@ class Map:
                         "which may be endless, was not read. Finish reading an imap before join()."
                     )
                 )
-            self._is_lazy = False
+            self._flow.is_lazy = False
             self._notify()
 
     def _drop_outcomes(self) -> None:
-        self._keeps_outcomes = self._is_lazy = False
+        self._keeps_outcomes = self._flow.is_lazy = False
         self._batches.clear()
         self._notify()

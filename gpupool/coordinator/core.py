@@ -6,9 +6,10 @@ from itertools import count
 
 from gpupool.coordinator import measures, timeouts
 from gpupool.coordinator.calls import Calls
-from gpupool.coordinator.residents import Request, Resident, Residents
+from gpupool.coordinator.loading import UNLOADED, Loading
+from gpupool.coordinator.residents import Request, Residents
 from gpupool.coordinator.scheduler import Scheduler
-from gpupool.coordinator.state import Announce, Caller, Command, Discard, Lane, Pin, Send, Stage, Worker
+from gpupool.coordinator.state import Announce, Caller, Command, Lane, Pin, ProtocolError, Send, Stage, Worker
 from gpupool.coordinator.supervisor import Supervisor
 from gpupool.coordinator.tenancy import Tenancy
 from gpupool.coordinator.versions import Versions
@@ -18,11 +19,6 @@ from gpupool.wire.stats import PoolStats
 _TERMINATE_GRACE = 1.0
 _REVIVE_AFTER = 5.0
 _CLOSED = m.Failure("invalid", "Pool not running")
-_UNLOADED = m.Failure("invalid", "this resident has been unloaded")
-
-
-class ProtocolError(Exception):
-    """A caller sent something that gpupool's client never would."""
 
 
 class Core:
@@ -35,18 +31,18 @@ class Core:
         self.callers: dict[int, Caller] = {}
         self.owner: Caller | None = None
         self.name = ""
-        self._tenancy = tenancy
+        self.tenancy = tenancy
         self._has_leavers = False
         self._versions = Versions()
         self._limits = limits
         self._keys = count(1)  # peers, their segments and recipes share one numbering
-        self._deposits: dict[int, int] = {}  # recipes that are not loaded yet, and whose they are
         self._residents = Residents(self.workers, has_initializer, self.outbox)
         self.calls = Calls(len(devices), limits, self.outbox)
         self.scheduler = Scheduler(self.workers, self.calls, self.outbox)
         self.supervisor = Supervisor(
             self.workers, devices, self.calls, self.scheduler, self._residents, limits, self._keys, self.outbox
         )
+        self.loading = Loading(self._residents, self.supervisor, self._keys, self.outbox)
         self._closing: set[Caller] = set()
         self.is_ending = False
         self._unsettled = True  # the supervisor has something to look at
@@ -62,25 +58,17 @@ class Core:
     def join(self, request: m.Join) -> Caller:
         caller = Caller(next(self._keys), request.origin, request.parent, request.is_observer)
         self.callers[caller.peer] = caller
-        if self._tenancy is None and self.owner is None:
+        if self.tenancy is None and self.owner is None:
             self.owner = caller
         return caller
-
-    def deposit(self, caller: Caller) -> int:
-        key = next(self._keys)
-        self._deposits[key] = caller.peer
-        return key
 
     def leave(self, caller: Caller, now: float) -> None:
         del self.callers[caller.peer]
         self._closing.discard(caller)
         self.scheduler.caller_gone(caller)
-        for key in [key for key, peer in self._deposits.items() if peer == caller.peer]:
-            del self._deposits[key]
-            self.outbox.append(Discard(key))
-        self._residents.caller_left(caller.peer)
-        if self._tenancy is not None and not caller.is_observer:
-            self._tenancy.caller_left(caller, now)
+        self.loading.caller_left(caller.peer)
+        if self.tenancy is not None and not caller.is_observer:
+            self.tenancy.caller_left(caller, now)
             self._has_leavers = True
         if caller is self.owner:
             self.terminate(now)
@@ -123,18 +111,21 @@ class Core:
                 self.workers[message.worker].waiting_on = message.address
             case m.Close():
                 self._closing.add(caller)
-            case m.AskStarted() | m.AskStats() | m.Describe():
-                self._tell(caller, Request(caller.peer, message.request), message, now)
-            case m.Load() | m.Hold():
-                self._load(Request(caller.peer, message.request), message)
-                self._unsettled = True
-            case m.AwaitReady() | m.Unload() | m.Reload():
+            case m.AskStarted():
+                call = caller.calls.get(message.call)
+                has_started = call is not None and self.scheduler.has_started(call)
+                self.outbox.append(Request(caller.peer, message.request).answer(m.pack(has_started)))
+            case m.AskStats():
+                self.outbox.append(Request(caller.peer, message.request).answer(m.pack(self._stats(now))))
+            case m.Describe():
+                self.loading.describe(Request(caller.peer, message.request), message.resident)
+            case m.Load() | m.Hold() | m.AwaitReady() | m.Unload() | m.Reload():
                 self._change(Request(caller.peer, message.request), message)
                 self._unsettled = True
 
     def _revive_if_due(self, now: float) -> None:
         """A server has nobody to call `reload`, and what kept its workers from starting may have passed."""
-        if self.supervisor.broken and self._tenancy is not None and now >= self.supervisor.broken_at + _REVIVE_AFTER:
+        if self.supervisor.broken and self.tenancy is not None and now >= self.supervisor.broken_at + _REVIVE_AFTER:
             self.supervisor.revive()
             self._unsettled = True
 
@@ -142,63 +133,21 @@ class Core:
         if self.is_ending or (self.owner in self._closing and (caller is not self.owner or request.lane is None)):
             return _CLOSED
         if request.target.resident is not None and not self._residents.is_usable(request.target.resident):
-            return _UNLOADED
+            return UNLOADED
         pin = None if request.pin is None else caller.pins.get(request.pin)
         return self.supervisor.broken if pin is None or pin.worker is None else None
 
-    def _tell(
-        self, caller: Caller, asker: Request, question: m.AskStarted | m.AskStats | m.Describe, now: float
-    ) -> None:
-        if isinstance(question, m.AskStats):
-            answer = asker.answer(m.pack(self._stats(now)))
-        elif isinstance(question, m.AskStarted):
-            call = caller.calls.get(question.call)
-            answer = asker.answer(m.pack(call is not None and self.scheduler.has_started(call)))
-        elif self._residents.is_usable(question.resident) and self._residents.all[question.resident].seats:
-            resident = self._residents.all[question.resident]
-            answer = asker.answer(self._residents.describe(resident, self.supervisor.generation))
-        else:
-            answer = asker.answer(failure=_UNLOADED)
-        self.outbox.append(answer)
-
-    def _load(self, asker: Request, request: m.Load | m.Hold) -> None:
-        resident = self._residents.find(request.token)
-        if isinstance(request, m.Load):
-            if self._deposits.get(request.resident) != asker.peer:
-                raise ProtocolError("a load names a recipe that was not deposited")
-            del self._deposits[request.resident]
-            if resident is None:
-                resident = Resident(request.resident, request.name, request.token)
-                self._residents.all[resident.key] = resident
-            else:
-                self.outbox.append(Discard(request.resident))
-        if resident is None:
-            self.outbox.append(asker.answer(failure=_UNLOADED))
-            return
-        resident.loaders.append(asker)
-        resident.holders.add(asker.peer)
-        if not resident.is_loaded and (failure := _CLOSED if self.is_ending else self.supervisor.broken):
-            self._residents.fail_load(resident, failure)
-
-    def _change(self, asker: Request, change: m.AwaitReady | m.Unload | m.Reload) -> None:
-        if isinstance(change, m.AwaitReady):
+    def _change(self, asker: Request, change: m.Load | m.Hold | m.AwaitReady | m.Unload | m.Reload) -> None:
+        if isinstance(change, m.Load | m.Hold):
+            self.loading.load(asker, change, _CLOSED if self.is_ending else self.supervisor.broken)
+        elif isinstance(change, m.AwaitReady):
             self.supervisor.awaiting_start.append(asker)
         elif self.is_ending:
             self.outbox.append(asker.answer(failure=_CLOSED))
         elif isinstance(change, m.Reload):
             self.supervisor.awaiting_reload.append(asker)
-        elif (resident := self._residents.all.get(change.resident)) and resident.is_loaded:
-            resident.holders.discard(asker.peer)
-            if resident.token is not None and resident.holders:
-                self.outbox.append(asker.answer())
-                return
-            resident.unloading = True
-            resident.unloaders.append(asker)
-            self.supervisor.revive()
         else:
-            if resident is not None:  # its loader was interrupted
-                self._residents.let_go(resident, asker.peer)
-            self.outbox.append(asker.answer())
+            self.loading.unload(asker, change.resident)
 
     # Workers
 
@@ -290,9 +239,9 @@ class Core:
         for caller in [c for c in self._closing if c is not self.owner and not c.calls and not c.lanes]:
             self._closing.remove(caller)
             self.outbox.append(Send(caller.peer, m.Goodbye()))
-        if self._tenancy is None or not self._has_leavers:
+        if self.tenancy is None or not self._has_leavers:
             return None
-        bridged_until = self._tenancy.bridged_until(now)
+        bridged_until = self.tenancy.bridged_until(now)
         if bridged_until is None:
             self._has_leavers, self._unsettled = False, True
             self._residents.release_unheld()
@@ -336,7 +285,7 @@ class Core:
             restarts=self.supervisor.restarts,
             lost_devices=[seat.device for seat in self.supervisor.seats if seat.lost],
             name=self.name,
-            is_shared=self._tenancy is not None,
+            is_shared=self.tenancy is not None,
             callers=sum(not caller.is_observer for caller in self.callers.values()),
             residents=[r.name for r in self._residents.all.values() if r.key != m.INITIALIZER and not r.unloading],
             latency=measures.percentiles(calls.latencies),

@@ -9,6 +9,10 @@ from gpupool.wire.journal import Harvest, Progress
 from gpupool.wire.messages import Failure, Record, Submit
 
 
+class ProtocolError(Exception):
+    """A caller sent something that gpupool's client never would."""
+
+
 class Page(Protocol):
     """The coordinator's side of a journal page. No method blocks."""
 

@@ -16,10 +16,14 @@ class Tenancy:
         self._is_alive = is_alive
         self._bridges: dict[Process, float] = {}  # parents that may restart a caller, and until when
         self._look_at = 0.0
-        self.can_be_found = True  # or else a restarted web worker would not come back here
+        self._can_be_found = True  # or else a restarted web worker would not come back here
+
+    def expect_nobody(self) -> None:
+        self._can_be_found = False
+        self._bridges.clear()
 
     def caller_left(self, caller: Caller, now: float) -> None:
-        if caller.parent is not None and self.can_be_found:
+        if caller.parent is not None and self._can_be_found:
             self._bridges[caller.parent] = now + BRIDGE_SECONDS
 
     def bridged_until(self, now: float) -> float | None:

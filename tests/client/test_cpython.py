@@ -5,9 +5,13 @@ import sys
 import pytest
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("test._test_multiprocessing"), reason="this Python has no test suite")
-def test_cpythons_pool_tests_pass(scripts):
+@pytest.mark.parametrize(
+    ("ours", "theirs", "count"), [("pool", "_test_multiprocessing", 23), ("executor", "test_concurrent_futures", 20)]
+)
+def test_cpythons_own_tests_pass(scripts, ours, theirs, count):
+    if not importlib.util.find_spec(f"test.{theirs}"):
+        pytest.skip("this Python has no test suite")
     # In a process of their own, as importing them changes multiprocessing's global state.
-    _, report = scripts.popen([sys.executable, "-m", "unittest", "tests.support.cpython_pool"]).communicate()
-    assert report.endswith("\nOK\n"), report
-    assert int(re.search(r"Ran (\d+) tests", report)[1]) >= 23
+    _, report = scripts.popen([sys.executable, "-m", "unittest", f"tests.support.cpython_{ours}"]).communicate()
+    assert re.search(r"\nOK( \(skipped=\d+\))?\n$", report), report
+    assert int(re.search(r"Ran (\d+) tests", report)[1]) >= count

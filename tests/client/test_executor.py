@@ -6,7 +6,7 @@ from concurrent.futures.process import BrokenProcessPool
 import pytest
 
 import gpupool
-from tests.support.processes import Gate
+from tests.support.processes import Gate, wait_until
 
 
 def test_it_stands_in_for_process_pool_executor():
@@ -17,6 +17,17 @@ def test_it_stands_in_for_process_pool_executor():
     assert (future.result(), list(results)) == (8, [value**2 for value in range(500)])
     with pytest.raises(RuntimeError, match="after shutdown"):
         executor.submit(abs, 1)
+
+
+@pytest.mark.parametrize(("chunksize", "ahead"), [(None, 3), (2, 6)])
+def test_buffersize_bounds_how_far_map_reads_ahead(chunksize, ahead):
+    read = []
+    with gpupool.Executor(1, devices="cpu") as executor:
+        results = executor.map(abs, (read.append(n) or n for n in range(50)), buffersize=3, chunksize=chunksize)
+        wait_until(lambda: len(read) >= ahead)
+        executor.submit(abs, 1).result()
+        assert len(read) == ahead
+        assert list(results) == list(range(50))
 
 
 def test_a_crash_fails_one_future_and_not_the_executor():

@@ -90,7 +90,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def change(self, n, kind):
         caller = pick(self.callers, n)
         if kind is m.Load:
-            key = self.world.core.deposit(caller)
+            key = self.world.core.loading.deposit(caller.peer)
             self.loads[self.world.ask(caller, m.Load, key, "it")] = key
         elif kind is m.Unload:
             self.world.ask(caller, m.Unload, pick(self.loaded(), n) or 999)

@@ -100,7 +100,7 @@ def test_new_web_workers_never_get_the_old_version(servers, change, way):
     assert {answer["added" if change == "model" else "helper"] for answer in new} == {22}
     if way == "USR2":
         server.stop()
-    wait_until(lambda: not is_alive(int(servers.loads()[0])), 50)
+    wait_until(lambda: not is_alive(int(servers.loads()[0])), 20)  # not the 30 s of a web worker's restart
     assert (server.get()["worker"], len(servers.loads())) == (new[0]["worker"], 2)
 
 
