@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -85,7 +86,7 @@ def contenders(folder: Path, batches: Sequence[int], fastembed: str | None) -> d
     return scripts
 
 
-def compare(folder: Path, scripts: dict[str, dict[str, Script]], count: int, sample_size: int) -> None:
+def compare(folder: Path, scripts: dict[str, dict[str, Script]], count: int, sample_size: int, rounds: int) -> None:
     sentences = list(islice(cycle(read_sentences(count)), count))
     one, sample, whole = (folder / f"{name}.txt" for name in ("one", "sample", "whole"))
     for path, size in ((one, 1), (sample, sample_size), (whole, count)):
@@ -96,20 +97,20 @@ def compare(folder: Path, scripts: dict[str, dict[str, Script]], count: int, sam
         start = run(script, one, "embedding").seconds
         return start + (run(script, sample, "embedding").seconds - start) * count / min(sample_size, count)
 
-    results = {}
-    for name, settings in scripts.items():
-        tried = {setting: forecast(script) for setting, script in settings.items()}
-        best = min(tried, key=tried.__getitem__)
-        results[name] = best, run(settings[best], whole, "embedding")
+    best = {name: min(settings, key=lambda key, of=settings: forecast(of[key])) for name, settings in scripts.items()}
+    trials = {name: partial(run, scripts[name][setting], whole, "embedding") for name, setting in best.items()}
+    runs = common.alternate(trials, rounds)
+    results = {name: sorted(each, key=lambda run: run.seconds)[len(each) // 2] for name, each in runs.items()}
 
-    _, by_hand = results[BY_HAND]
+    by_hand = results[BY_HAND]
     if len(by_hand.values) != count:
         raise AssertionError(f"{len(by_hand.values)} rows came of {count} sentences")
     rows = []
-    for name, (setting, (seconds, peak, vectors)) in results.items():
+    for name, (seconds, peak, vectors) in results.items():
         np.testing.assert_allclose(vectors, by_hand.values, atol=1e-4, err_msg=name)
-        rows.append([name, setting, f"{seconds:.1f} s", f"{seconds / by_hand.seconds:.2f}", usage.format_bytes(peak)])
-    header = ["Best setting", "Time", "Of the hand-tuned script", "Peak memory (sum of RSS)"]
+        times = f"{seconds:.1f} s ({', '.join(f'{each.seconds:.1f}' for each in runs[name])})"
+        rows.append([name, best[name], times, f"{seconds / by_hand.seconds:.2f}", usage.format_bytes(peak)])
+    header = ["Best setting", "Median time (each)", "Of the hand-tuned script", "Peak memory (sum of RSS)"]
     common.print_table([f"MiniLM, {count:,} sentences", *header], rows)
 
 
@@ -132,6 +133,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = common.make_parser(__doc__)
     parser.add_argument("--sentences", type=int, default=20_000, help="for MiniLM; 0 leaves it out")
     parser.add_argument("--sample", type=int, default=2000, help="sentences on which each setting is tried")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each script's best setting")
     parser.add_argument("--batches", type=int, nargs="+", default=[16, 32], help="batch sizes to try")
     parser.add_argument("--fastembed", metavar="PYTHON", help="an interpreter that has fastembed, to include it")
     parser.add_argument("--items", type=int, nargs="*", default=[100_000, 1_000_000], help="for the trivial model")
@@ -141,7 +143,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.sentences:
             embedding.model_path()  # the scripts run offline, so download both now
             minilm.tokenizer()
-            compare(folder, contenders(folder, args.batches, args.fastembed), args.sentences, args.sample)
+            compare(folder, contenders(folder, args.batches, args.fastembed), args.sentences, args.sample, args.rounds)
         if args.items:
             measure_growth(folder, args.items)
     common.print_hardware("onnxruntime", "pyarrow")

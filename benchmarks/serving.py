@@ -22,12 +22,12 @@ COMMANDS = {
     "LitServe": "benchmarks.apps.litserve_server {port}",
 }
 SETTINGS = {
-    "gpupool": [Setting("tokens", CORES, 4), Setting("tokens", CORES, 8), Setting("tokens", 1, 8)],
+    "gpupool": [Setting("tokens", CORES, 4), Setting("tokens", CORES, 8), Setting("tokens", CORES, 16)],
     "mosec": [Setting("", CORES, 4, 1), Setting("", CORES, 8, 1), Setting("", CORES)],
     "LitServe": [Setting("zmq", CORES, 4, 1), Setting("", CORES, 8, 1)],
 }
 MORE_SETTINGS = {
-    "gpupool": [Setting("text", CORES, 8), Setting("feed", CORES, 8), Setting("tokens", CORES, 16)],
+    "gpupool": [Setting("text", CORES, 8), Setting("feed", CORES, 8), Setting("tokens", 1, 8)],
     "mosec": [Setting("", CORES, 2, 1), Setting("", CORES, 16, 1), Setting("", 1, 8, 1), Setting("", 1)],
     "LitServe": [Setting("", CORES, 4, 1), Setting("zmq", CORES), Setting("zmq", 1, 8, 1), Setting("zmq", 1)],
 }

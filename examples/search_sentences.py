@@ -1,6 +1,7 @@
 """Embeds a few thousand sentences on every GPU, or on the CPU, and finds those nearest to a query."""
 
 import argparse
+import sys
 import time
 
 import numpy as np
@@ -22,9 +23,10 @@ feeds = [tokenize(sentences[start : start + BATCH]) for start in range(0, len(se
 
 with gpupool.Pool() as pool:
     model = pool.session(MODEL)
-    devices = ", ".join(worker.device for worker in pool.stats().workers)
+    devices = ", ".join(dict.fromkeys(worker.device for worker in pool.stats().workers))
     provider = model.get_providers()[0]
 
+    print(f"Embedding {len(feeds)} batches of {BATCH} sentences", file=sys.stderr)
     started = time.perf_counter()
     outputs = model.map(feeds, progress=True)
     vectors = np.concatenate([pool_tokens(feed, hidden) for feed, (hidden,) in zip(feeds, outputs, strict=True)])

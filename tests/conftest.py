@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -11,6 +12,9 @@ import gpupool
 from tests.support.driver import StandInDriver, compile_driver
 from tests.support.processes import ROOT, Scripts, descriptors, is_alive, wait_until
 from tests.support.servers import Servers
+
+# A shell starts a background job with SIGINT ignored, and the scripts that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -56,7 +56,7 @@ def test_multiprocessing_can_neither_build_nor_send_that_object(scripts, driver)
                     print(error)
         """
     forked, sent = scripts.run(source, env=driver.env() | {"PYTHONPATH": f"{ROOT}:{ROOT / 'examples'}"})
-    assert forked == "CUDA error 3" and "pickle" in sent
+    assert forked == "CUDA error 3" and "_FuncPtr" in sent
 
 
 def words(text):

@@ -10,6 +10,7 @@ import click
 
 import gpupool
 from gpupool.client.settings import parse_devices
+from gpupool.jobs.paths import Paths
 
 SOME_ITEMS_FAILED = 3
 
@@ -58,15 +59,12 @@ def run(model: str, inputs: tuple[str, ...], out: str, **options: Any) -> None:
     signal.signal(signal.SIGTERM, _terminate)
     options = {name: value for name, value in options.items() if value not in (None, ())}
     try:
-        run_job = gpupool.run_job
-        from gpupool.jobs.inputs import Paths  # only now that pyarrow is known to be there
-
         options["devices"] = parse_devices("--devices", options["devices"])
         if "outputs" in options:
             options["outputs"] = [name.strip() for name in options["outputs"].split(",")]
         if "pad" in options:
             options["pad"] = {name: _number_or_text(value) for name, value in options["pad"].items()}
-        summary = run_job(model, Paths(inputs), out, progress=True, **options)
+        summary = gpupool.run_job(model, Paths(inputs), out, progress=True, **options)
     except (gpupool.GpuPoolError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     except KeyboardInterrupt as stop:

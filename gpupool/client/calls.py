@@ -21,7 +21,7 @@ class Call:
         self.is_done = False
         self._work: Work | None = work
         self._on_done: Callable[[], None] | None = None
-        self._classes: list[type] = []
+        self._classes: list[type] = []  # held, as the result may be an instance of one
         self._resolved: tuple[bool, Any] | None = None
         self._done = Latch()
 

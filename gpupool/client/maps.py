@@ -23,7 +23,7 @@ from gpupool.wire.messages import Cancel, Failure, Spread
 
 _MOST_UNCHECKED = 64
 
-Batch = tuple[int, list[Outcome]]  # the position of the first, and consecutive outcomes
+Arrival = tuple[int, list[Outcome]]  # the position of the first, and consecutive outcomes
 
 
 class Map:
@@ -66,7 +66,7 @@ class Map:
         self._unchecked = 0  # small items that can join the unsent chunk before anything has to be decided
         self._preludes: list[bytes] = []
         self._prelude_slots: list[int] = []
-        self._batches: dict[int, tuple[list[Outcome], int]] = {}  # in order of arrival, with their bytes
+        self._arrivals: dict[int, tuple[list[Outcome], int]] = {}  # in order of arrival, with their bytes
         self._has_input = True
         self._is_open = True
         self.end_error: Outcome = None  # what ended it early, to be raised after the last outcome
@@ -224,7 +224,7 @@ class Map:
 
     def _hold(self, first: int, outcomes: list[Outcome], size: int) -> None:
         if self._keeps_outcomes:
-            self._batches[first] = outcomes, size
+            self._arrivals[first] = outcomes, size
             self._flow.held_bytes += size
         self._notify()
 
@@ -235,12 +235,12 @@ class Map:
         """No more outcomes will arrive."""
         return not self._is_open
 
-    def take(self, in_order: bool) -> Batch | None:
+    def take(self, in_order: bool) -> Arrival | None:
         with self._lock:
-            first = self._next_batch(in_order)
+            first = self._next_arrival(in_order)
             if first is None:
                 return None
-            outcomes, size = self._batches.pop(first)
+            outcomes, size = self._arrivals.pop(first)
             self._flow.taken += len(outcomes)
             self._flow.held_bytes -= size
             self._notify()
@@ -248,7 +248,7 @@ class Map:
 
     def wait(self, in_order: bool, timeout: float | None, or_for_room: bool = False) -> bool:
         def is_ready() -> bool:
-            return self._next_batch(in_order) is not None or self.is_over or (or_for_room and self._room() > 0)
+            return self._next_arrival(in_order) is not None or self.is_over or (or_for_room and self._room() > 0)
 
         return wait_on(self.connection, partial(self._wait_for, is_ready), timeout)
 
@@ -267,10 +267,10 @@ class Map:
             self._changed.set()
             self._changed = None
 
-    def _next_batch(self, in_order: bool) -> int | None:
+    def _next_arrival(self, in_order: bool) -> int | None:
         if in_order:
-            return self._flow.taken if self._flow.taken in self._batches else None
-        return next(iter(self._batches), None)
+            return self._flow.taken if self._flow.taken in self._arrivals else None
+        return next(iter(self._arrivals), None)
 
     # Ending early
 
@@ -316,5 +316,5 @@ class Map:
 
     def _drop_outcomes(self) -> None:
         self._keeps_outcomes = self._flow.is_lazy = False
-        self._batches.clear()
+        self._arrivals.clear()
         self._notify()

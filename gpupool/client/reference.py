@@ -85,7 +85,7 @@ class PinnedReference(Reference):
     def __init__(self, original: Reference) -> None:
         self.connection, resident = original.connect()
         super().__init__(original.link, resident, original.describe())
-        self._original = original
+        self._original = original  # held, as a shared resident lives only while its reference does
         self.pin = self.connection.new_id()
 
     def local(self) -> Any:

@@ -39,7 +39,7 @@ class Gatherer:
         self._source = source
         self._return_exceptions = return_exceptions
         self._bar = _progress_bar(source, progress)
-        self._batches: dict[int, list[Any]] = {}
+        self._arrivals: dict[int, list[Any]] = {}
         self._first_error: tuple[int, BaseException] | None = None
 
     def gather(self) -> list[Any]:
@@ -65,8 +65,8 @@ class Gatherer:
         while True:
             source.feed()
             is_over = source.is_over
-            if batch := source.take(in_order=False):
-                self._add(*batch)
+            if arrival := source.take(in_order=False):
+                self._add(*arrival)
             elif not is_over:
                 return None
             else:
@@ -77,11 +77,11 @@ class Gatherer:
             return resolve(source.end_error)
         if self._first_error is not None:
             return False, self._first_error[1]
-        batches, self._batches = self._batches, {}
-        return True, [result for first in sorted(batches) for result in batches[first]]
+        arrivals, self._arrivals = self._arrivals, {}
+        return True, [result for first in sorted(arrivals) for result in arrivals[first]]
 
     def _add(self, first: int, outcomes: list[Outcome]) -> None:
-        results = self._batches[first] = []
+        results = self._arrivals[first] = []
         for position, outcome in enumerate(outcomes, first):
             succeeded, value = resolve(outcome)
             if succeeded or self._return_exceptions:
@@ -247,8 +247,8 @@ class IMapIterator(Generic[T]):
                 if self._outcomes:
                     return self._outcomes.popleft()
                 is_over = source.is_over
-                if batch := source.take(self._in_order):
-                    self._outcomes += batch[1]
+                if arrival := source.take(self._in_order):
+                    self._outcomes += arrival[1]
                     continue
                 if is_over:
                     error, source.end_error = source.end_error, None

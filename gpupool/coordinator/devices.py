@@ -31,7 +31,7 @@ class DeviceError(Exception):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Placement:
     devices: list[str]  # one for each worker
     no_gpu_reason: str | None
     _environment: dict[bytes, bytes]
@@ -41,7 +41,7 @@ class Plan:
         return {**self._environment, _VISIBLE: os.fsencode(device.partition(":")[2])}
 
 
-def make_plan(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Plan:
+def place_workers(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Placement:
     gpus, reason = ([], "the pool has devices='cpu'") if setup.devices == "cpu" else _choose_gpus(setup, is_abandoned)
     cores = usable_cores()
     processes = setup.processes or len(gpus) or (1 if setup.sharing else cores)
@@ -53,7 +53,7 @@ def make_plan(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Plan:
     # So that they are found by libraries that build their own sessions too. The user's own folders come first.
     if gpus and (folders := [os.fsencode(found) for entry in sys.path for found in Path(entry).glob("nvidia/*/lib")]):
         environment[b"LD_LIBRARY_PATH"] = b":".join(filter(None, [environment.get(b"LD_LIBRARY_PATH"), *folders]))
-    return Plan(devices, None if gpus else reason, environment)
+    return Placement(devices, None if gpus else reason, environment)
 
 
 def _choose_gpus(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> tuple[list[str], str]:

@@ -110,9 +110,7 @@ class Doorman:
         self.lifelines[caller.peer] = link
         self._watch.handlers[link.fileno()] = partial(self.drop, caller)
         with suppress(OSError):  # then its end of file follows
-            door.send(
-                link, m.Joined(caller.peer, self._setup.address, os.getpid(), seats, self._setup.limits), [segment]
-            )
+            door.send(link, m.Joined(caller.peer, self._setup.address, seats, self._setup.limits), [segment])
 
     def _hang_up(self, link: socket.socket) -> None:
         self._watch.remove(link)

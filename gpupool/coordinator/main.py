@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from msgspec import msgpack
 
-from gpupool.coordinator.devices import DeviceError, make_plan
-from gpupool.coordinator.server import Server
+from gpupool.coordinator.devices import DeviceError, place_workers
+from gpupool.coordinator.loop import EventLoop
 from gpupool.wire import door
 from gpupool.wire.launch import read_setup
 from gpupool.wire.messages import Failure, Join, PoolSetup
@@ -43,9 +43,9 @@ def main() -> None:
     with suppress(ConnectionError):
         first_join = msgpack.decode(door.receive(starter)[0], type=Join)
         try:
-            plan = make_plan(setup, is_abandoned=lambda: bool(hangup.poll(0)))
+            placement = place_workers(setup, is_abandoned=lambda: bool(hangup.poll(0)))
         except DeviceError as error:
             door.send(starter, Failure("startup", str(error)))
         else:
-            Server(setup, plan, starter, first_join).serve()
+            EventLoop(setup, placement, starter, first_join).serve()
     os._exit(0)  # nothing is left to flush, and the owner is waiting

@@ -7,7 +7,7 @@ import subprocess
 import threading
 from contextlib import ExitStack, suppress
 
-from gpupool.coordinator.devices import Plan
+from gpupool.coordinator.devices import Placement
 from gpupool.coordinator.state import Worker
 from gpupool.wire.channel import Channel
 from gpupool.wire.journal import create_journal, open_journal
@@ -28,7 +28,7 @@ _HINTS: dict[int, str] = {
 class WorkerProcess:
     """The worker leads a process group, so whatever its tasks start ends with it."""
 
-    def __init__(self, worker: Worker, segment_fd: int, pool: PoolSetup, plan: Plan) -> None:
+    def __init__(self, worker: Worker, segment_fd: int, pool: PoolSetup, placement: Placement) -> None:
         self.worker = worker
         self.is_backlogged = False
         self._tail = b""
@@ -57,12 +57,12 @@ class WorkerProcess:
                 pool.limits,
                 pool.inheritance,
                 pool.sharing.key if pool.sharing else None,
-                plan.no_gpu_reason,
+                placement.no_gpu_reason,
             )
             self._process = launch(
                 "gpupool.worker.main",
                 setup,
-                env=plan.environment(worker.device),
+                env=placement.environment(worker.device),
                 pass_fds=[far_end.fileno(), segment_fd, tether_fd, *journal_fds],
                 stderr=subprocess.PIPE,
                 bufsize=0,

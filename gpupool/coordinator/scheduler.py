@@ -16,12 +16,11 @@ from gpupool.coordinator.calls import CANCELLED, Calls
 from gpupool.coordinator.pins import bind, next_reserved
 from gpupool.coordinator.state import Call, Caller, Command, Discard, Flight, Piece, Pin, Send, Worker
 from gpupool.wire.journal import PAGES, Phase
-from gpupool.wire.messages import DropLane, Failure, Finished, Part, Reply, Run
+from gpupool.wire.messages import DropLane, Failure, Finished, Part, Reply, Run, packed_array
 
 # A staged dispatch that has waited this long, while a later one has finished, is stuck.
 _STUCK_AFTER = 0.02
 _SLOW_CHUNK = 0.04
-_ONE_OUTCOME = b"\x91"  # msgpack's header for an array of one
 
 _split = msgpack.Decoder(list[Raw]).decode
 
@@ -53,16 +52,16 @@ class Scheduler:
         return any(worker.pages[flight.page].claimed() for worker, flight in self._flights_of(call))
 
     def caller_gone(self, caller: Caller) -> None:
+        caller.gone = True  # first, as it may still be reading, and must not hear that its calls were cancelled
+        if not caller.calls:  # or else this follows the last of them
+            self._outbox.append(Discard(caller.peer))
         for call in list(caller.calls.values()):
             self.cancel(call)
         for key in list(caller.lanes):
             self.close_lane(caller, key)
         for key in list(caller.pins):
             self.close_pin(caller, key)
-        caller.gone = True
         self._calls.ledger.caller_gone(caller)
-        if not caller.calls:
-            self._outbox.append(Discard(caller.peer))
 
     # Events from workers
 
@@ -140,7 +139,7 @@ class Scheduler:
         flight = worker.flights[0]
         piece, page = flight.pieces[0], worker.pages[flight.page]
         request = piece.call.request
-        if len(piece) < 2 or not request.divisible or request.pin is not None or flight.harvested is not None:
+        if len(piece) < 2 or flight.harvested is not None:
             return None
         if now < flight.since + _SLOW_CHUNK:
             return flight.since + _SLOW_CHUNK
@@ -215,7 +214,7 @@ class Scheduler:
         if len(pieces) == 1:
             shares = [(harvest.outcomes, done)] if done else []
         else:
-            shares = [(_ONE_OUTCOME + outcome, 1) for outcome in _split(harvest.outcomes)]
+            shares = [(packed_array(1, memoryview(outcome)), 1) for outcome in _split(harvest.outcomes)]
         if pieces[0].trait is not None and done == len(pieces):
             self._queue.batches.finished(pieces, seconds)
         for loan, (piece, (outcomes, items)) in enumerate(zip(pieces, shares, strict=False), flight.ticket):

@@ -15,9 +15,9 @@ from typing import Any
 import gpupool
 from gpupool.jobs.errors import JobError, describe, import_extra
 from gpupool.jobs.local import Engine
-from gpupool.jobs.stage import BlockResult, Plan, Stage
+from gpupool.jobs.steps import BlockResult, Plan, Steps
 
-_stages: dict[str, Stage] = {}  # in a Ray worker: that of the job that it last served
+_steps: dict[str, Steps] = {}  # in a Ray worker: that of the job that it last served
 
 
 @contextmanager
@@ -41,29 +41,29 @@ def ray_engine(plan: Plan, address: str) -> Iterator[Engine]:
         task = ray.remote(**options)(_run_block)
         job = ray.put((uuid.uuid4().hex, os.getcwd(), plan))
 
-        def submit(values: list[Any]) -> Future[BlockResult]:
-            future: Future[BlockResult] = task.remote(job, values).future()
+        def submit(values: list[Any], is_smallest: bool) -> Future[BlockResult]:
+            future: Future[BlockResult] = task.remote(job, values, is_smallest).future()
             return future
 
-        yield Engine(submit, lambda: max(int(ray.cluster_resources().get("CPU", 0)), 1))
+        yield Engine(submit, lambda: max(int(ray.cluster_resources().get("CPU", 0)), 1), lambda: plan.batch or 1)
     finally:
         if not was_connected:
             ray.shutdown()
 
 
-def _run_block(job: tuple[str, str, Plan], values: list[Any]) -> BlockResult:
+def _run_block(job: tuple[str, str, Plan], values: list[Any], is_smallest: bool) -> BlockResult:
     import ray
 
     name, directory, plan = job
-    if name not in _stages:
-        _stages.clear()
+    if name not in _steps:
+        _steps.clear()
         try:
             if os.path.isdir(directory):
                 os.chdir(directory)
                 sys.path.insert(0, directory)
             plan.require_unchanged()
             pool = gpupool.shared(f"job {name} on {ray.get_runtime_context().get_node_id()}", **plan.pool_options)
-            _stages[name] = Stage(plan, plan.load_model(pool)[0])
+            _steps[name] = Steps(plan, plan.load_model(pool)[0])
         except Exception as error:
             raise JobError(f"a node could not start the job: {describe(error)}") from error
-    return _stages[name].run(values)
+    return _steps[name].run(values, is_smallest)

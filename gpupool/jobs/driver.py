@@ -12,11 +12,12 @@ from gpupool.jobs.inputs import Item
 from gpupool.jobs.local import Engine
 from gpupool.jobs.parts import Parts
 from gpupool.jobs.progress import Progress
-from gpupool.jobs.stage import FATAL, BlockResult, weight
+from gpupool.jobs.steps import FATAL, BlockResult, explain_loss, weight
 
 # Long enough for calls of like length to meet in a batch, and short enough to lose little at a stop.
 _BLOCK_SECONDS = 2.0
 _BLOCK_BYTES = 32 << 20
+_FIRST_SIZE = 4
 _MOST_ITEMS = 4096
 HOPELESS_AFTER = 50
 
@@ -33,7 +34,7 @@ class Driver:
         self._patience = patience
         self._first_error: str | None = None
         self._blocks: deque[Block] = deque()
-        self._size = 4
+        self._size = _FIRST_SIZE
         self._misfits = 0
         self._unread = progress.to_do
 
@@ -62,14 +63,16 @@ class Driver:
                 self._finish(*blocks.popleft())
             self._parts.save_if_due()
             self._progress.report()
-            self._give_up_if(self._progress.failed >= (self._patience or 0))
-        self._give_up_if(self._progress.failed > 1)
+            if self._progress.failed >= (self._patience or 0):
+                self._give_up_if_hopeless("the first {} items all failed (the same command again goes further)")
+        if self._progress.failed > 1:
+            self._give_up_if_hopeless("all {} items failed")
 
     def _next_block(self, items: Iterator[Item]) -> list[Item]:
         block, size, deadline = [], 0, time.monotonic() + _BLOCK_SECONDS
         most = self._size
         if self._unread is not None:  # blocks shrink towards the end, so that the workers finish together
-            most = min(most, max(self._unread // (self._engine.slots() + 1), most // 8))
+            most = min(most, max(self._unread // (self._engine.slots() + 1), most // 8, self._engine.least_block(), 1))
         for item in items:
             block.append(item)
             size += weight(item.value)
@@ -79,24 +82,31 @@ class Driver:
         return block
 
     def _start(self, block: list[Item]) -> Block:
-        return block, self._engine.submit([item.value for item in block])
+        is_smallest = len(block) <= max(self._engine.least_block(), _FIRST_SIZE)
+        return block, self._engine.submit([item.value for item in block], is_smallest)
 
     def _finish(self, block: list[Item], future: Future[BlockResult]) -> None:
         error = future.exception()
         if error is None:
             result = future.result()
             rest = block[len(result.outcomes) :]
-            pace = len(result.outcomes) / max(sum(result.seconds.values()), 1e-6)
-            self._size = max(1, int(min(pace * _BLOCK_SECONDS, max(self._size, 8 * len(block)), _MOST_ITEMS)))
             self._store(block, result)
+            self._size = self._next_size(len(block), result)
             pieces = [rest[start : start + self._size] for start in range(0, len(rest), self._size)]
             self._blocks.extendleft(reversed(list(map(self._start, pieces))))
         elif isinstance(cause := getattr(error, "cause", error), FATAL):  # Ray wraps errors
             raise cause
         elif len(block) == 1:
-            self._fail(block[0], describe(error))
+            self._fail(block[0], explain_loss(error))
         else:  # one of its items has crashed the worker, or cannot be sent
             self._blocks.extendleft(reversed([self._start([item]) for item in block]))
+
+    def _next_size(self, given: int, result: BlockResult) -> int:
+        """A slow model still gets whole batches, if the other steps can make them in time."""
+        seconds, allowance = sum(result.seconds.values()), len(result.outcomes) * _BLOCK_SECONDS
+        least = min(self._engine.least_block(), allowance / max(seconds - result.seconds["the model"], 1e-6))
+        size = max(allowance / max(seconds, 1e-6), least)
+        return max(1, int(min(size, max(self._size, 8 * given), _MOST_ITEMS)))
 
     def _store(self, block: list[Item], result: BlockResult) -> None:
         self._engine.verify()
@@ -119,9 +129,6 @@ class Driver:
         print(json.dumps({"index": item.position, "key": item.key, "error": error}), file=self._errors, flush=True)
         self._progress.failed += 1
 
-    def _give_up_if(self, has_seen_enough: bool) -> None:
-        if has_seen_enough and self._patience is not None and not self._progress.written:
-            raise JobError(
-                f"the first {self._progress.failed} items all failed (the same command again goes further). "
-                f"The first was {self._first_error}"
-            )
+    def _give_up_if_hopeless(self, message: str) -> None:
+        if self._patience is not None and not self._progress.written:
+            raise JobError(f"{message.format(self._progress.failed)}. The first was {self._first_error}")

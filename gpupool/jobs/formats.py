@@ -55,7 +55,8 @@ def _csv(path: Path) -> Iterator[Any]:
     csv.field_size_limit(1 << 30)
     first = next((line for line in _lines(path) if line.strip(",;\t\r\n ")), "")
     # Spreadsheets in many countries save with semicolons.
-    reader = csv.reader(_lines(path, ""), delimiter=max(",;\t", key=first.count), skipinitialspace=True, strict=True)
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=first.count)
+    reader = csv.reader(_lines(path, ""), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = ([cell.strip() for cell in row] for row in reader if any(map(str.strip, row)))
     try:
         if first.startswith("sep="):  # Excel's way of naming the delimiter
@@ -76,7 +77,8 @@ def _csv(path: Path) -> Iterator[Any]:
             else:
                 yield dict(zip(names, row, strict=False))
     except csv.Error as error:
-        raise csv.Error(f"{error}, on line {reader.line_num}") from None
+        advice = 'A cell that begins with " must be quoted whole, with each " inside it doubled'
+        raise csv.Error(f"{error}, on line {reader.line_num}. {advice}") from None
 
 
 def _parquet(path: Path) -> Iterator[dict[str, Any]]:

@@ -17,15 +17,12 @@ from gpupool.identity import digest
 from gpupool.jobs import formats
 from gpupool.jobs.errors import JobError
 from gpupool.jobs.fingerprints import file_digest
+from gpupool.jobs.paths import Paths
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 _OTHER_DATA = (".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".json", ".xls", ".xlsx", ".ods", ".feather", ".arrow")
 _SAMPLED_ITEMS = 100
 _SAMPLE = 16 << 10
-
-
-class Paths(tuple[str, ...]):
-    """Several inputs, as on the command line. Any other sequence is the items themselves."""
 
 
 class Item(NamedTuple):

@@ -27,6 +27,8 @@ class JobSummary:
         return max(self.shares, key=self.shares.__getitem__, default=None)
 
     def __str__(self) -> str:
+        if self.skipped and not self.written and not self.failed:
+            return f"All {self.skipped:,} items were done already."
         lines = [f"Wrote {self.written:,} items in {self.seconds:.1f} s ({self.written / self.seconds:,.1f} a second)."]
         if self.skipped:
             lines.append(f"{self.skipped:,} were done already.")

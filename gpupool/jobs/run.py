@@ -17,15 +17,9 @@ from gpupool.jobs.errors import JobError, import_extra
 from gpupool.jobs.fingerprints import function_fingerprint, model_fingerprint
 from gpupool.jobs.folder import Folder
 from gpupool.jobs.local import local_engine
+from gpupool.jobs.paths import Paths
 from gpupool.jobs.progress import JobSummary, Progress
-from gpupool.jobs.stage import Function, Plan
-
-import_extra("pyarrow", "jobs")
-
-from gpupool.jobs.driver import HOPELESS_AFTER, Driver  # noqa: E402
-from gpupool.jobs.inputs import Paths, open_inputs  # noqa: E402
-from gpupool.jobs.parts import Parts  # noqa: E402
-from gpupool.jobs.resuming import remaining  # noqa: E402
+from gpupool.jobs.steps import Function, Plan
 
 
 def run_job(
@@ -62,6 +56,12 @@ def run_job(
 
     An item that fails is recorded and counted in the summary. `JobError` is for a job that cannot go on.
     """
+    import_extra("pyarrow", "jobs")  # only now, so that `help(gpupool)` works without it
+    from gpupool.jobs.driver import HOPELESS_AFTER, Driver
+    from gpupool.jobs.inputs import open_inputs
+    from gpupool.jobs.parts import Parts
+    from gpupool.jobs.resuming import remaining
+
     index, shards = _parse_shard(shard)
     is_factory = callable(model) or (
         isinstance(model, str) and ":" in model and "/" not in model and not os.path.exists(model)

@@ -8,12 +8,11 @@ from types import MethodType
 from typing import Any, TypeVar, overload
 
 from gpupool.wire.checks import seconds, whole
+from gpupool.wire.messages import MAX_WAIT
 
 Self = TypeVar("Self")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-MAX_WAIT = 60.0
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import sys
 from enum import Enum
-from functools import reduce
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -61,7 +61,7 @@ class EnumMember:
 
 def _member(module: str, name: str, value: object) -> object:
     try:
-        return reduce(getattr, name.split("."), sys.modules[module])(value)  # type: ignore[operator]
+        return attrgetter(name)(sys.modules[module])(value)
     except (KeyError, AttributeError):
         return value
 

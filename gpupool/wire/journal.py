@@ -17,6 +17,8 @@ import time
 from enum import IntEnum
 from typing import NamedTuple
 
+from gpupool.wire.messages import packed_array
+
 PAGES = 2  # one running and one staged
 _PAGE_SIZE = 10 << 20  # MAX_CHUNK outcomes of the largest inline size; only what is written takes memory
 _HEADER = 64
@@ -97,7 +99,7 @@ class Page:
         word = self._words[_PROGRESS]
         done, used = (word & 0xFFFFFFFF) >> 2, word >> _USED_SHIFT
         new, start = (done, 0) if earlier is None else (done - earlier.done, earlier.used)
-        outcomes = b"\xdd" + new.to_bytes(4) + self._body[start:used]
+        outcomes = packed_array(new, self._body[start:used])
         return Harvest(done, used, new, outcomes, self._words[_LENDS] != 0, self._times[_CLAIMED])
 
     # The worker's side

@@ -1,6 +1,7 @@
 """Which of a model's axes are rows and which may be padded. Callers use it to say which calls can merge."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,10 +55,7 @@ class Layout:
         sizes = self.padded_sizes(feed)
         if len(rows) != 1 or sizes is None:
             return None
-        length = 1
-        for size in sizes.values():
-            length *= size
-        return _digest(repr(key).encode()), rows.pop(), length
+        return _digest(repr(key).encode()), rows.pop(), math.prod(sizes.values())
 
 
 def _digest(data: bytes) -> int:

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct, msgpack
 
 MAX_MESSAGE = 4 << 20
 MAX_CHUNK = 1024
+MAX_WAIT = 60.0
 INITIALIZER = 0  # the resident that stands for the pool's initializer
 
 Count = Annotated[int, Meta(ge=0)]
@@ -119,7 +120,6 @@ class Joined(Record):
 
     peer: int
     address: str
-    coordinator_pid: int
     processes: int
     limits: Limits
 
@@ -174,7 +174,7 @@ Trait = tuple[int, Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1)]]
 
 class BatchLimits(Record):
     max_batch: Annotated[int, Meta(ge=1)]
-    max_wait: Annotated[float, Meta(ge=0, le=3600)]
+    max_wait: Annotated[float, Meta(ge=0, le=MAX_WAIT)]
 
 
 class Submit(Record):
@@ -456,3 +456,8 @@ ToWorker = Run | DropLane | DropStream | Build | Drop | Release | Unmap | Stop
 FromWorker = Hello | Event | Sources | Finished | Built | Dropped
 
 pack = msgpack.encode
+
+
+def packed_array(count: int, packed_items: bytes | memoryview) -> bytes:
+    """A msgpack array of items that are packed already, end to end."""
+    return b"\xdd" + count.to_bytes(4) + packed_items

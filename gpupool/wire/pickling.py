@@ -4,13 +4,13 @@ Nothing here waits for a module that is being imported. A thread that did would 
 makes a call at its module's top level.
 """
 
-import functools
 import importlib
 import io
 import marshal
 import pickle
 import sys
 from collections.abc import Sequence
+from operator import attrgetter
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -95,10 +95,10 @@ def unpickle(pickled: Pickled) -> Any:
 def find(module: str, name: str) -> Any:
     """The object called `name` in `module`, which is imported only if it does not have it yet."""
     try:
-        return functools.reduce(getattr, name.split("."), sys.modules[module])
+        return attrgetter(name)(sys.modules[module])
     except (KeyError, AttributeError):
         pass
-    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    return attrgetter(name)(importlib.import_module(module))
 
 
 def has_simple_dtype(array: NDArray[Any]) -> bool:

@@ -5,15 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
-
-
-def element_dtype(onnx_type: str) -> np.dtype[Any] | None:
-    """The dtype of `tensor(float)` or `seq(tensor(float))`, where NumPy has one."""
-    name = onnx_type.rpartition("(")[2].rstrip(")")
-    name = _NUMPY_NAMES.get(name, name)
-    has_one = "tensor(" in onnx_type and "map(" not in onnx_type and name in np.sctypeDict
-    return np.dtype(name) if has_one else None
+from gpupool.dtypes import element_dtype
 
 
 class DeviceTensor:

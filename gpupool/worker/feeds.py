@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupool.dtypes import cast_if_it_fits, element_dtype
 from gpupool.wire.reducers import is_from_onnxruntime
-from gpupool.wire.tensor import DeviceTensor, element_dtype
+from gpupool.wire.tensor import DeviceTensor
 
 
 def prepare_feed(feed: Mapping[str, Any], types: Mapping[str, str]) -> dict[str, Any]:
@@ -66,12 +67,9 @@ def _prepare(name: str, value: Any, onnx_type: str) -> Any:
 
 def _cast(name: str, array: NDArray[Any], wanted: np.dtype[Any]) -> NDArray[Any]:
     """A list has no dtype of its own, so it takes the model's, provided that its values fit."""
-    if array.dtype.kind in "fiub":
-        with np.errstate(invalid="ignore"):
-            cast = array.astype(wanted)
-        if wanted.kind == "f" or np.array_equal(cast, array):
-            return cast
-    raise ValueError(f"input {name!r} takes {wanted}, and some of the values given are not of that type")
+    if (cast := cast_if_it_fits(array, wanted)) is None:
+        raise ValueError(f"input {name!r} takes {wanted}, and some of the values given are not of that type")
+    return cast
 
 
 def _strings(name: str, array: NDArray[Any]) -> NDArray[Any]:

@@ -56,10 +56,15 @@ class LocalBatches:
             groups[key].append(_Entry(length, position, rows, feed))
         batches = [batch for group in groups.values() for batch in self._cut(sorted(group))]
         batch_of = {entry.position: batch for batch in batches for entry in batch}
+        held = 0
         for position in range(len(feeds)):
             if position not in results:
-                batch = batch_of[position]
-                results.update(zip((entry.position for entry in batch), self._run(names, batch), strict=True))
+                # Results may turn out larger than those before. Then nothing more is run ahead of its turn.
+                last = position if held > _WINDOW_BYTES else len(feeds)
+                batch = [entry for entry in batch_of[position] if position <= entry.position <= last]
+                for entry, result in zip(batch, self._run(names, batch), strict=True):
+                    results[entry.position], held = result, held + _size(result)
+            held -= _size(results[position])
             yield results.pop(position)
 
     def _cut(self, entries: list[_Entry]) -> Iterator[list[_Entry]]:
@@ -90,6 +95,9 @@ class LocalBatches:
                 raise
             middle = len(batch) // 2
             return self._run(names, batch[:middle]) + self._run(names, batch[middle:]) if middle else [error]
-        largest = sum(getattr(output, "nbytes", 0) for output in results[-1])
-        self._result_bytes = max(largest, 0.99 * self._result_bytes, 1)
+        self._result_bytes = max(_size(results[-1]), 0.99 * self._result_bytes, 1)
         return list(results)
+
+
+def _size(result: Result) -> int:
+    return 0 if isinstance(result, Exception) else sum(getattr(output, "nbytes", 0) for output in result)

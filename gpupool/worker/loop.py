@@ -85,7 +85,7 @@ class WorkerLoop:
     def _send(self, message: m.Record) -> None:
         if self._sources and (stamps := self._sources.take_report()):
             self._channel.send(m.Sources(stamps))
-        for warning in self._warnings:
+        for warning in list(self._warnings):  # a task's thread may add one
             if not self._warnings[warning]:
                 self._warnings[warning] = True
                 self._channel.send(m.Event(logging.WARNING, warning))

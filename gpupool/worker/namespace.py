@@ -55,7 +55,7 @@ class Namespace:
 
     def resume(self, scope: Scope) -> None:
         """`enter`, for a scope that never grows."""
-        if self._entered is None or self._entered() is not scope:
+        if self._entered is None or self._entered() is not scope or not scope.bindings.keys() <= self._globals.keys():
             self.enter(scope)
             self._entered = weakref.ref(scope)
 

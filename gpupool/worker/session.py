@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from gpupool.modelfiles import uses_operator
 from gpupool.wire import context
@@ -140,6 +140,14 @@ class LocalSession(SessionBase):
             "gpupool binds inputs and outputs itself. Use run_on_device and to_device, in a class that is loaded "
             "with gpupool.preload or pool.load."
         )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(
+                f"gpupool's InferenceSession has no {name!r}. Give options and providers to its constructor, and "
+                "use run, map or run_on_device."
+            )
 
     def nodes_by_provider(self) -> dict[str, list[str]]:
         """The operator of each node. It needs the config entry session.record_ep_graph_assignment_info."""

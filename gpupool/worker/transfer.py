@@ -6,7 +6,7 @@ from typing import Any
 
 from gpupool.wire import door, values
 from gpupool.wire.context import WorkerContext
-from gpupool.wire.messages import Part, pack
+from gpupool.wire.messages import Part, pack, packed_array
 from gpupool.wire.pickling import Pickled, Pickler
 from gpupool.wire.segment import SegmentReader, SegmentWriter
 
@@ -29,7 +29,7 @@ class Transfer:
     def decode_batch(self, parts: list[Part], items: list[bytes], in_place: bool) -> list[Any]:
         """The device waits while this runs, so plain values are read in one go."""
         if not in_place:  # a session's never are
-            payloads = values.read_outcomes(b"\xdd" + len(items).to_bytes(4) + b"".join(items))
+            payloads = values.read_outcomes(packed_array(len(items), b"".join(items)))
             if values.ATOMS.issuperset(map(type, payloads)):
                 return payloads
         return [self.decode(part.segment, item, in_place) for part, item in zip(parts, items, strict=True)]

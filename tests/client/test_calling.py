@@ -192,3 +192,24 @@ def test_mypy_checks_a_users_calls_through_a_handle(scripts):
     report, _ = scripts.popen(command, env={"MYPYPATH": str(ROOT)}).communicate()
     wrong = {number for number, line in enumerate(program.read_text().splitlines(), 1) if "# wrong" in line}
     assert {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line} == wrong, report
+
+
+def test_a_pinned_map_that_turns_slow_keeps_its_order_and_can_be_stopped(pool):
+    class Log:
+        def __init__(self):
+            self.items = []
+
+        def add(self, item):
+            self.items.append(item)
+            time.sleep(0.02 * (item >= 3000))
+
+        def read(self):
+            return self.items
+
+    with gpupool.pinned(pool.load(Log)) as log:
+        results = gpupool.imap(log.add, range(20_000))
+        for _ in range(3010):
+            next(results)
+        results.close()
+        items = log.read()
+    assert items[:3010] == list(range(3010)) and items == sorted(items) and len(items) < 3200

@@ -307,3 +307,20 @@ def test_100_mb_passes_a_64_mb_dev_shm(scripts):
         """
     process = scripts.popen([*mount, script, "sh", sys.executable, scripts.write("script.py", source)])
     assert process.communicate() == ("64 -100000000\n", "")
+
+
+def test_a_global_that_a_resident_deletes_is_there_again_for_its_next_call(scripts):
+    source = """
+        import gpupool
+        LIMIT = 5
+        class Model:
+            def take(self):
+                global LIMIT
+                value = LIMIT
+                del LIMIT
+                return value
+        with gpupool.Pool(1, devices="cpu") as pool:
+            model = pool.load(Model)
+            print(model.take() + model.take())
+        """
+    assert scripts.run(source) == ["10"]

@@ -202,6 +202,16 @@ def test_workers_that_die_before_doing_anything_are_not_replaced_for_ever():
         assert world.spawned == START_ATTEMPTS
 
 
+def test_a_caller_that_has_left_is_not_told_that_its_calls_were_cancelled():
+    with closing(World(1)) as world:
+        caller = world.join()
+        for _ in range(4):
+            world.submit(caller)
+        world.core.leave(caller, world.now)
+        world.settle()
+        assert (world.answers, caller.peer in world.discarded) == ({}, True)
+
+
 def batch_sizes(worker):
     return [sum(len(part.items) for part in run.parts) for run in worker.inbox]
 

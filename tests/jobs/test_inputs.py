@@ -11,8 +11,9 @@ from PIL import Image
 
 import gpupool
 from gpupool.jobs.folder import Folder
-from gpupool.jobs.inputs import Item, Paths, open_inputs
+from gpupool.jobs.inputs import Item, open_inputs
 from gpupool.jobs.parts import Parts
+from gpupool.jobs.paths import Paths
 from tests.support import models
 from tests.support.processes import ROOT
 
@@ -39,6 +40,12 @@ def items(path, out="out"):
 def test_records_as_people_save_them(tmp_path, name, contents):
     (tmp_path / name).write_bytes(contents.encode())
     assert items(tmp_path / name) == [(record["id"], record) for record in RECORDS]
+
+
+@pytest.mark.parametrize("record", [{"id": "a", "last, first, title": "b, c, d"}, {"text": "hello, big; world"}])
+def test_a_tsv_is_split_only_at_tabs(tmp_path, record):
+    (tmp_path / "a.tsv").write_text("\t".join(record) + "\n" + "\t".join(record.values()))
+    assert [value for _, value in items(tmp_path / "a.tsv")] == [record]
 
 
 def test_lines_as_people_save_them(tmp_path):
@@ -108,6 +115,12 @@ def test_columns_feed_the_inputs_by_name(tmp_path, kind):
     ]
 
 
+def test_whole_numbers_are_read_however_they_are_written(tmp_path):
+    model = models.model_bytes("g (int64[N,1] x) => (int64[N,1] y) { y = Neg(x) }")
+    summary = gpupool.run_job(model, ["3.0", "1e3", " [4]", str(2**60 + 1), "0.5", "1,5"], tmp_path, devices="cpu")
+    assert (summary.failed, pq.read_table(tmp_path)["y"].to_pylist()) == (2, [[-3], [-1000], [-4], [-(2**60) - 1]])
+
+
 def test_the_rows_of_a_npy_keep_their_shape_through_a_model_that_cannot_be_batched(tmp_path):
     rows = np.arange(24, dtype=">f8").reshape(4, 2, 3)
     np.save(tmp_path / "a.npy", rows)
@@ -151,6 +164,7 @@ def test_a_missing_extra_gives_the_install_command(job, missing, options):
     source = f"""
         import sys
         sys.modules[{missing!r}] = None
+        from gpupool import *
         from gpupool.cli.main import main
         main(['run', 'model.onnx', 'lines.txt', '--out', 'out'{options}])
         """

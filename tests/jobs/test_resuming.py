@@ -15,7 +15,7 @@ import pytest
 import gpupool
 from tests.jobs.conftest import DOUBLE
 from tests.support import models
-from tests.support.processes import notes, wait_until
+from tests.support.processes import note, notes, wait_until
 
 
 def test_a_job_runs_in_order_and_a_second_run_has_nothing_to_do(job):
@@ -25,7 +25,7 @@ def test_a_job_runs_in_order_and_a_second_run_has_nothing_to_do(job):
     assert job.table()["index"].tolist() == list(range(60))
     assert duckdb.sql(f"select count(*), max(len(doubled)) from '{job.out}/*.parquet'").fetchall() == [(60, 3)]
     assert all(name.startswith(("_", "part-")) for name in os.listdir(job.out))
-    assert job.run("--pad", "x=0")[1].splitlines()[1:] == ["60 were done already."]
+    assert job.run("--pad", "x=0")[1] == "All 60 items were done already.\n"
     assert len(notes(job.folder / "prepared")) == 60
 
 
@@ -71,7 +71,7 @@ def test_bad_items_are_recorded_and_tried_again(job):
     assert (status, "3 failed" in text, len(job.table())) == (3, True, 57), text
     errors = {error["key"]: error["error"] for error in job.errors()}
     assert errors["3"] == "ValueError: cannot read 3"
-    assert ("exited with status 1" in errors["20"], "Timeout" in errors["41"]) == (True, True)
+    assert ("exited with status 1" in errors["20"], "ran past its timeout" in errors["41"]) == (True, True)
     for mark in marks:
         mark.unlink()
     assert job.run()[0] == 0
@@ -106,8 +106,11 @@ def test_a_job_whose_first_items_all_fail_stops_early_and_can_be_mended(job):
     status, text = job.run()
     assert (status, "all failed" in text, "the model takes 'x'" in text) == (1, True, True), text
     assert len(notes(job.folder / "prepared")) < 2000
-    job.scripts.write("steps.py", source)
     job.set_count(5)
+    assert "all 5 items failed. The first was" in job.run()[1]
+    job.scripts.write("steps.py", source.replace("def prepare", "def prepar"))
+    assert "could not find the preprocess function steps:prepare" in job.run()[1]
+    job.scripts.write("steps.py", source)
     assert job.run()[0] == 0
 
 
@@ -193,6 +196,19 @@ def test_items_that_turn_slow_are_still_saved_every_few_seconds(job):
     )
     job.start()
     wait_until(lambda: job.out.exists() and len(job.table()) > 9050, 50)
+
+
+def test_a_slow_model_gets_whole_batches_and_runs_each_item_once(tmp_path):
+    class Slow:
+        @gpupool.batched(max_batch=8, max_wait=0.2)
+        def __call__(self, items):
+            note(tmp_path / "batches", len(items))
+            time.sleep(4.1 if 0 in items else 0)
+            return items
+
+    gpupool.run_job(Slow, range(60), tmp_path / "out", devices="cpu", processes=1, cpu_processes=1)
+    sizes = list(map(int, notes(tmp_path / "batches")))
+    assert (sum(sizes), max(sizes)) == (60, 8) and len(sizes) < 20
 
 
 def test_a_terminal_gets_a_bar_and_a_log_gets_lines(job, capsys, monkeypatch):

@@ -2,6 +2,8 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
+from unittest import mock
 
 import numpy as np
 import onnxruntime as ort
@@ -114,6 +116,19 @@ def test_a_list_is_batched_by_length_in_the_sessions_own_worker_too(pool):
 
     assert pool.apply(run) == [(length, 10 * length, None) for length in lengths]
     assert {shape for shape in seen() if shape[0] > 1} == {(4, 6), (2, 6), (4, 91), (2, 91)}
+
+
+def test_results_that_turn_out_large_are_not_all_made_ahead_of_their_turn(pool):
+    session, _ = watched(pool, Batching(max_batch=4, shared=["scale"]))
+
+    def rows_run_for_the_first_twenty():
+        with mock.patch("gpupool.worker.local_batches._WINDOW_BYTES", 10_000):
+            list(session.map([feed([1])]))
+            session.seen.clear()
+            list(islice(session.map([feed([1] * (500 + n % 20)) for n in range(80)]), 20))
+        return sum(rows for rows, _ in session.seen)
+
+    assert 20 < pool.apply(rows_run_for_the_first_twenty) < 35
 
 
 @st.composite

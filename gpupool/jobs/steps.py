@@ -2,8 +2,11 @@
 
 import faulthandler
 import json
+import math
+import re
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
@@ -11,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import gpupool
+from gpupool.dtypes import cast_if_it_fits, element_dtype
 from gpupool.jobs.errors import JobError, describe
 from gpupool.jobs.fingerprints import on_disk
 
@@ -22,7 +26,6 @@ STEPS = ("pre-processing", "the model", "post-processing")
 _PREPARING_SECONDS = 2.5  # the most for a block
 _MOST_SECONDS = 4.0  # for all of its steps
 _PREPARED_BYTES = 64 << 20
-_DTYPES = {"float": "float32", "double": "float64", "string": "object"}
 # These are the pool's fault, and not the item's.
 FATAL = (gpupool.StartupError, gpupool.PoolBroken, JobError)
 
@@ -40,6 +43,10 @@ class Plan:
     pool_options: dict[str, Any]
     fingerprints: dict[str, Any]
 
+    @property
+    def max_batch(self) -> int:
+        return self.batch or 32
+
     def require_unchanged(self) -> None:
         for role, now in on_disk(self.fingerprints, self.model).items():
             if now != self.fingerprints[role]:
@@ -52,7 +59,7 @@ class Plan:
         if self.batch == 1:
             return pool.session(self.model, providers=self.providers), None
         try:
-            batching = gpupool.Batching(self.batch or 32, pad=self.pad)
+            batching = gpupool.Batching(self.max_batch, pad=self.pad)
             return pool.session(self.model, providers=self.providers, batching=batching), None
         except gpupool.StartupError as error:
             if self.batch or self.pad or not isinstance(error.__cause__, ValueError):
@@ -66,15 +73,13 @@ class BlockResult:
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STEPS, 0.0))
 
 
-class Stage:
+class Steps:
     def __init__(self, plan: Plan, model: Any) -> None:
         self._model = model
         self._is_factory = plan.is_factory
         self._timeout = plan.pool_options.get("timeout")
-        self._preprocess, self._postprocess = (
-            resolve_name(function) if isinstance(function, str) else function
-            for function in (plan.preprocess, plan.postprocess)
-        )
+        self._preprocess = _resolve("preprocess", plan.preprocess)
+        self._postprocess = _resolve("postprocess", plan.postprocess)
         if not plan.is_factory:
             self._inputs = {each.name: each for each in model.get_inputs()}
             outputs = {each.name: each for each in model.get_outputs()}
@@ -84,11 +89,15 @@ class Stage:
             rows = {each.shape[0] for each in self._inputs.values() if each.shape}
             self._has_row_axis = [not outputs[n].shape or outputs[n].shape[0] in rows for n in self._outputs]
 
-    def run(self, values: list[Any]) -> BlockResult:
-        """Items may turn out slower than those before. Then it does only the first, so little is ever at risk."""
+    def run(self, values: list[Any], is_smallest: bool) -> BlockResult:
+        """Items may turn out slower than those before. Then it does only the first, so little is ever at risk.
+
+        The smallest blocks wait for the model however long it takes, or a slow batch would be run for nothing.
+        """
         result, began = BlockResult([]), time.monotonic()
+        deadline = math.inf if is_smallest else began + _MOST_SECONDS
         while len(result.outcomes) < len(values) and time.monotonic() < began + _PREPARING_SECONDS:
-            self._run_prepared(values, self._prepare(values, result, began + _PREPARING_SECONDS), result, began)
+            self._run_prepared(values, self._prepare(values, result, began + _PREPARING_SECONDS), result, deadline)
         return result
 
     def _prepare(self, values: list[Any], result: BlockResult, deadline: float) -> dict[int, Any]:
@@ -109,7 +118,7 @@ class Stage:
         result.seconds["pre-processing"] += time.monotonic() - started
         return prepared
 
-    def _run_prepared(self, values: list[Any], prepared: dict[int, Any], result: BlockResult, began: float) -> None:
+    def _run_prepared(self, values: list[Any], prepared: dict[int, Any], result: BlockResult, deadline: float) -> None:
         started, feeds = time.monotonic(), list(prepared.values())
         if self._is_factory:
             answers = gpupool.imap(self._model, feeds, return_exceptions=True)
@@ -123,7 +132,7 @@ class Stage:
             result.outcomes[position] = self._finish(values[position], answer)
             started = time.monotonic()
             result.seconds["post-processing"] += started - answered
-            if started > began + _MOST_SECONDS:
+            if started > deadline or result.seconds["post-processing"] > _MOST_SECONDS:
                 del result.outcomes[position + 1 :]
                 break
 
@@ -171,6 +180,20 @@ class Stage:
             return describe(error)
 
 
+def _resolve(role: str, function: Function) -> Callable[..., Any] | None:
+    try:
+        return resolve_name(function) if isinstance(function, str) else function
+    except AttributeError as error:
+        raise JobError(f"could not find the {role} function {function}: {error}") from error
+
+
+def explain_loss(error: BaseException) -> str:
+    """A step that overruns ends its own worker, as nothing else stops a function that is stuck in C."""
+    if isinstance(error, gpupool.WorkerLost) and (found := re.search(r"^Timeout \((.+)\)!$", str(error), re.MULTILINE)):
+        return f"TaskTimeout: pre- or post-processing ran past its timeout of {found[1]}"
+    return describe(error)
+
+
 def weight(value: Any) -> int:
     """Roughly its bytes."""
     if isinstance(value, dict):
@@ -184,24 +207,29 @@ def _one_row(output: Any, has_row_axis: bool) -> Any:
     return output[0] if has_row_axis and getattr(output, "ndim", 1) > 0 and len(output) == 1 else output
 
 
+def _parse(text: str) -> Any:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return json.loads(text)
+
+
 def _as_input(name: str, value: Any, onnx_type: str, rank: int) -> Any:
     """A copy with the model's dtype, and with a batch axis if it lacks one."""
-    kind = onnx_type.removeprefix("tensor(").removesuffix(")")
-    kind = _DTYPES.get(kind, kind)
-    if not onnx_type.startswith("tensor(") or kind not in np.sctypeDict:
+    dtype = element_dtype(onnx_type) if onnx_type.startswith("tensor(") else None
+    if dtype is None:
         return value
-    if isinstance(value, str) and kind != "object":  # a cell of a CSV file, or a line of text
+    if isinstance(value, str) and not dtype.hasobject:  # a cell of a CSV file, or a line of text
         try:
-            value = json.loads(value) if value.startswith(("[", "t", "f")) else (int if "int" in kind else float)(value)
+            value = _parse(value)
         except ValueError:
             raise ValueError(
-                f"input {name!r} takes {kind}, not the text {value!r:.60}; add a preprocess function"
+                f"input {name!r} takes {dtype}, not the text {value!r:.60}. Write numbers with a decimal point and "
+                "no separators, or add a preprocess function."
             ) from None
     array = np.array(value)
-    if kind != "object" and array.dtype != kind:
-        with np.errstate(invalid="ignore"):
-            cast = array.astype(kind) if array.dtype.kind in "fiub" else None
-        if cast is None or (cast.dtype.kind != "f" and not np.array_equal(cast, array)):
-            raise ValueError(f"input {name!r} takes {kind}, which {value!r:.60} is not")
+    if not dtype.hasobject and array.dtype != dtype:
+        if (cast := cast_if_it_fits(array, dtype)) is None:
+            raise ValueError(f"input {name!r} takes {dtype}, which {value!r:.60} is not")
         array = cast
     return array[None] if array.ndim == rank - 1 else array.reshape((1,) * rank) if array.size == 1 and rank else array

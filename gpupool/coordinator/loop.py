@@ -12,7 +12,7 @@ import msgspec
 
 from gpupool.coordinator import versions
 from gpupool.coordinator.core import Core
-from gpupool.coordinator.devices import Plan
+from gpupool.coordinator.devices import Placement
 from gpupool.coordinator.doorman import Doorman
 from gpupool.coordinator.process import WorkerProcess
 from gpupool.coordinator.state import Announce, Caller, Command, Discard, Kill, ProtocolError, Send, Spawn, Worker
@@ -29,12 +29,12 @@ _from_caller = msgspec.msgpack.Decoder(m.FromCaller).decode
 _from_worker = msgspec.msgpack.Decoder(m.FromWorker).decode
 
 
-class Server:
-    def __init__(self, setup: m.PoolSetup, plan: Plan, starter: socket.socket, first_join: m.Join) -> None:
+class EventLoop:
+    def __init__(self, setup: m.PoolSetup, placement: Placement, starter: socket.socket, first_join: m.Join) -> None:
         self._setup = setup
-        self._plan = plan
+        self._placement = placement
         tenancy = Tenancy(_is_alive) if setup.sharing else None
-        self._core = Core(plan.devices, setup.limits, setup.initializer_fd is not None, tenancy)
+        self._core = Core(placement.devices, setup.limits, setup.initializer_fd is not None, tenancy)
         self._core.name = _name(setup)
         self._processes: dict[int, WorkerProcess] = {}
         self._for_callers: dict[int, list[m.Record]] = {}  # sent as one, as a batch answers many calls at once
@@ -176,7 +176,7 @@ class Server:
     def _spawn(self, worker: Worker) -> None:
         try:
             segment = self._doorman.files[worker.peer] = os.memfd_create("gpupool-worker")
-            process = self._processes[worker.peer] = WorkerProcess(worker, segment, self._setup, self._plan)
+            process = self._processes[worker.peer] = WorkerProcess(worker, segment, self._setup, self._placement)
             self._watch.add(process.channel.socket.fileno(), partial(self._serve_worker, process))
         except OSError as error:
             self._core.worker_gone(worker, f"could not be launched: {error}", time.monotonic())
