@@ -55,7 +55,7 @@ def make_setup(processes: int | None, maxtasksperchild: int | None, options: Poo
 
 def inheritance(server: Server) -> Inheritance:
     argv = [os.fsencode(str(argument)) for argument in sys.argv]
-    return Inheritance(argv, bytes(multiprocessing.current_process().authkey), os.sched_getscheduler(0), server)
+    return Inheritance(argv, bytes(multiprocessing.current_process().authkey), server)
 
 
 def parse_devices(name: str, text: str) -> str | list[int]:

@@ -27,11 +27,6 @@ def main() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-    # So that waking this process does not interrupt a worker that is about to start its next batch.
-    if os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
     setup = read_setup(PoolSetup)
     # A shared pool belongs to no process. Above all it must not be a child that gunicorn's master reaps.
     if setup.sharing is not None and os.fork():

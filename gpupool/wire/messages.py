@@ -68,7 +68,6 @@ class Inheritance(Record):
 
     argv: list[bytes]
     authkey: bytes  # lets multiprocessing's manager proxies work as arguments
-    scheduler: int  # the policy, which the coordinator changes for itself
     server: Server  # so that `shared()` in a worker means what it means in the caller
 
 

@@ -20,8 +20,6 @@ def main() -> None:
     _tether(setup.tether_fd)
     for fd in (setup.tether_fd, setup.channel_fd, setup.segment_fd, *setup.journal_fds):
         os.set_inheritable(fd, False)
-    if os.sched_getscheduler(0) == os.SCHED_BATCH and setup.inheritance.scheduler == os.SCHED_OTHER:
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     faulthandler.enable()
     # A handler, as SIG_IGN would pass to the programs that tasks start.
     signal.signal(signal.SIGINT, lambda *_: None)
