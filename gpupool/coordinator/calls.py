@@ -11,6 +11,7 @@ from gpupool.coordinator.queue import FairQueue
 from gpupool.coordinator.state import Call, Caller, Command, Discard, Piece, Pin, Send, Worker
 from gpupool.wire.messages import DropStream, Failed, Failure, Limits, Reply, Spread, Submit, overloaded
 
+_LONE_AFTER = 8
 CANCELLED = Failure("cancelled", "the call was cancelled before it started")
 _UNPINNED = Failure("invalid", "this pinned handle's `with` block has ended")
 _STREAM_LOST = Failure("lost", "the worker that held this stream died as it opened it")
@@ -22,6 +23,8 @@ class Calls:
         self._limits = limits
         self._outbox = outbox
         self._single_calls = 0
+        self._last_caller = 0
+        self._lone_calls = 0  # in a row: each from the same caller, and with no other open
         self.open: set[Call] = set()
         self.queue = FairQueue()
         self.pins = Pins()
@@ -31,7 +34,14 @@ class Calls:
         self.completed = 0
         self.failed = 0
 
+    @property
+    def has_lone_caller(self) -> bool:
+        """Only then is polling worthwhile. With more calls, it would take time from the work on them."""
+        return self._lone_calls >= _LONE_AFTER
+
     def submit(self, caller: Caller, request: Submit, refusal: Failure | None, now: float) -> None:
+        is_lone = caller.peer == self._last_caller and not self.open
+        self._last_caller, self._lone_calls = caller.peer, (self._lone_calls + 1) * is_lone
         if request.released:
             self.ledger.release(caller, request.released)
         lane = None if request.lane is None else caller.lanes[request.lane]

@@ -76,8 +76,7 @@ class EventLoop:
         timeout = 0.0 if is_readable else -1 if until is None else min(max(until - time.monotonic(), 0), 3600)
         if is_readable:
             self._read_callers(_BURST)
-        # With several calls open, the others' work fills the time between messages.
-        self._watch.serve(timeout, may_poll=len(self._core.calls.open) <= 1)
+        self._watch.serve(timeout, may_poll=self._core.calls.has_lone_caller)
 
     # Messages
 

@@ -194,10 +194,19 @@ class Scheduler:
         self._next_ticket += len(pieces)  # each piece's loan gets a number of its own
         worker.flights.append(Flight(pieces, ticket, page, now))
         worker.pages[page].offer(ticket)
-        request, parts = pieces[0].call.request, _parts(pieces, worker)
-        released = self._calls.ledger.untold.pop(worker.peer, [])
-        is_batch = len(pieces) > 1
-        run = Run(ticket, page, request.target, parts, is_batch, request.divisible, released, request.call, request.pin)
+        request = pieces[0].call.request
+        run = Run(
+            ticket,
+            page,
+            request.target,
+            _parts(pieces, worker),
+            len(pieces) > 1,
+            request.divisible,
+            self._calls.ledger.untold.pop(worker.peer, []),
+            request.call,
+            request.pin,
+            self._calls.has_lone_caller,
+        )
         self._outbox.append(Send(worker.peer, run))
 
     def _take_back(self, worker: Worker, flight: Flight, stageable: bool = True) -> None:

@@ -9,7 +9,7 @@ import socket
 from gpupool.wire.messages import Record, pack
 
 _PREFIX = 4
-_DONTWAIT, _NOSIGNAL = int(socket.MSG_DONTWAIT), int(socket.MSG_NOSIGNAL)
+_NOSIGNAL = int(socket.MSG_NOSIGNAL)
 
 
 class Channel:
@@ -32,10 +32,10 @@ class Channel:
             return False
         return True
 
-    def receive(self, wait: bool = True) -> list[bytes] | list[bytearray]:
+    def receive(self) -> list[bytes] | list[bytearray]:
         """Reads once, and returns the messages that are now whole."""
         try:
-            data = self.socket.recv(1 << 16, 0 if wait else _DONTWAIT)
+            data = self.socket.recv(1 << 16)
         except BlockingIOError:
             return []
         if not data:

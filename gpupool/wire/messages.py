@@ -397,6 +397,7 @@ class Run(Record):
     released: list[int]
     call: int
     pin: int | None
+    poll_after: bool  # its caller is alone, and may call again at once
 
 
 class DropLane(Record):

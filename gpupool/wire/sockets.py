@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import zmq
 from zmq.backend import Socket as _Backend
+from zmq.backend import zmq_poll
 
 from gpupool.wire.door import zmq_endpoint
 from gpupool.wire.messages import MAX_MESSAGE
@@ -18,7 +19,6 @@ Context: TypeAlias = "zmq.Context[Socket]"
 
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that they are for.
 _POLLIN, _SNDMORE, _DONTWAIT = int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.DONTWAIT)
-_EVENTS = zmq.EVENTS
 _PEER_BYTES = 8
 
 
@@ -46,7 +46,7 @@ def descriptor(socket: Socket) -> int:
 
 
 def is_readable(socket: Socket) -> bool:
-    return bool(socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+    return bool(zmq_poll([(socket, _POLLIN)], 0))  # `socket.get` spends longer on enums than on the question
 
 
 def send(dealer: Socket, data: bytes) -> bool:

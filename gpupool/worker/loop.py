@@ -40,6 +40,7 @@ class WorkerLoop:
         channel = select.poll()
         channel.register(setup.channel_fd, select.POLLIN)
         self._poller = Poller(channel.poll)
+        self._may_poll = False
         os.register_at_fork(after_in_child=self._disown)
 
     def serve(self) -> None:
@@ -48,7 +49,9 @@ class WorkerLoop:
         for message in self._messages():
             match message:
                 case m.Run():
-                    self._transfer.release(message.released)
+                    self._may_poll = message.poll_after
+                    if message.released:
+                        self._transfer.release(message.released)
                     if report := self._runner.run(message, self._pages[message.page]):
                         _flush_output()
                         send(report)
@@ -74,13 +77,12 @@ class WorkerLoop:
     def _messages(self) -> Iterator[m.ToWorker]:
         segment = self._segment
         while True:
-            if segment.has_pages:
-                segment.trim()
-            # Staged work is there already, and the device must not wait while it is polled for.
-            messages = self._channel.receive(wait=False)
-            if not messages and self._poller.wait(TRIM_INTERVAL * 1000 if segment.has_pages else -1):
-                messages = self._channel.receive()
-            yield from map(_decode, messages)
+            if not self._may_poll and not segment.has_pages:
+                yield from map(_decode, self._channel.receive())
+                continue
+            segment.trim()
+            if self._poller.wait(TRIM_INTERVAL * 1000 if segment.has_pages else -1, self._may_poll):
+                yield from map(_decode, self._channel.receive())
 
     def _send(self, message: m.Record) -> None:
         if self._sources and (stamps := self._sources.take_report()):
