@@ -4,14 +4,16 @@ import ctypes
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 from base64 import b64decode
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +25,7 @@ import psutil
 from benchmarks import common, usage
 from benchmarks.apps import embedding
 from benchmarks.apps.setting import Setting
+from benchmarks.common import K, T
 from examples.sentences import read_sentences
 
 HOST = "127.0.0.1"
@@ -148,6 +151,34 @@ def serve(arguments: Sequence[str], setting: Setting, traffic: Traffic) -> Itera
                         each.kill()
                 process.wait()
                 psutil.wait_procs(left, 1)
+
+
+def take_turns(
+    servers: Mapping[K, AbstractContextManager[Server]], measure: Callable[[Server], T], rounds: int
+) -> dict[K, list[T]]:
+    """Starts them all, and stops each but for its turn. Short turns keep a drifting machine from favouring one."""
+
+    def send(number: int, processes: list[psutil.Process]) -> None:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def turn(server: Server, processes: list[psutil.Process]) -> T:
+        send(signal.SIGCONT, processes)
+        result = measure(server)
+        server.ask(server.traffic.texts[0])  # which waits out what the load has left in the queue
+        send(signal.SIGSTOP, processes)
+        return result
+
+    with ExitStack() as stack:
+        trials: dict[K, Callable[[], T]] = {}
+        for key, starting in servers.items():
+            server = stack.enter_context(starting)
+            processes = server.processes()
+            stack.callback(send, signal.SIGCONT, processes)
+            send(signal.SIGSTOP, processes)
+            trials[key] = partial(turn, server, processes)
+        return common.alternate(trials, rounds)
 
 
 def _body(text: str) -> str:

@@ -7,13 +7,14 @@ gpupool is behind uvicorn, and is sent the text or the tokens for a @batched met
 
 import statistics
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
 
 from benchmarks import common
 from benchmarks.apps.setting import Setting
 from benchmarks.common import CORES
-from benchmarks.servers import CONNECTIONS, HOST, Load, Traffic, serve
+from benchmarks.servers import CONNECTIONS, HOST, Load, Server, Traffic, serve, take_turns
 
 COMMANDS = {
     "gpupool": f"uvicorn benchmarks.apps.asgi:App --factory --host {HOST} --port {{port}} --loop uvloop "
@@ -38,11 +39,14 @@ class Trial(NamedTuple):
     lone: float  # median seconds
 
 
-def measure(name: str, setting: Setting, traffic: Traffic, seconds: int) -> Trial:
-    with serve(COMMANDS[name].split(), setting, traffic) as server:
-        # The lone caller goes first, as load leaves requests in the server's queue.
-        lone = server.load(1, connections=1).median
-        return Trial(server.load(seconds), lone)
+def start(name: str, setting: Setting, traffic: Traffic) -> AbstractContextManager[Server]:
+    return serve(COMMANDS[name].split(), setting, traffic)
+
+
+def measure(seconds: int, server: Server) -> Trial:
+    # The lone caller goes first, as load leaves requests in the server's queue.
+    lone = server.load(1, connections=1).median
+    return Trial(server.load(seconds), lone)
 
 
 def describe(setting: Setting) -> str:
@@ -50,10 +54,12 @@ def describe(setting: Setting) -> str:
     return ", ".join(filter(None, [shape, setting.wait_ms and f"wait {setting.wait_ms} ms", setting.variant]))
 
 
-def try_settings(settings: dict[str, list[Setting]], traffic: Traffic, seconds: int) -> dict[str, Setting]:
+def try_settings(settings: dict[str, list[Setting]], traffic: Traffic, rounds: int) -> dict[str, Setting]:
     best, rows = {}, []
     for name, candidates in settings.items():
-        trials = {setting: measure(name, setting, traffic, seconds) for setting in candidates}
+        servers = {setting: start(name, setting, traffic) for setting in candidates}
+        results = take_turns(servers, partial(measure, 1), rounds)
+        trials = {key: sorted(each, key=lambda trial: trial.loaded.rate)[rounds // 2] for key, each in results.items()}
         best[name] = max(trials.items(), key=lambda pair: pair[1].loaded.rate)[0]
         for setting, trial in trials.items():
             rows.append([name, describe(setting), f"{trial.loaded.rate:,.0f}", common.format_seconds(trial.lone)])
@@ -62,10 +68,10 @@ def try_settings(settings: dict[str, list[Setting]], traffic: Traffic, seconds: 
 
 
 def compare(best: dict[str, Setting], traffic: Traffic, seconds: int, rounds: int) -> None:
-    trials = {name: partial(measure, name, setting, traffic, seconds) for name, setting in best.items()}
+    servers = {name: start(name, setting, traffic) for name, setting in best.items()}
     medians = {
         name: [statistics.median(column) for column in zip(*((*it.loaded, it.lone) for it in each), strict=True)]
-        for name, each in common.alternate(trials, rounds).items()
+        for name, each in take_turns(servers, partial(measure, seconds), rounds).items()
     }
     our_rate, *_, our_lone = medians["gpupool"]
     header = ["Workers", "Requests a second", "gpupool / this", "Median", "p99", "Lone caller", "gpupool / this"]
@@ -84,14 +90,14 @@ def compare(best: dict[str, Setting], traffic: Traffic, seconds: int, rounds: in
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = common.make_parser(__doc__)
-    parser.add_argument("--try-seconds", type=int, default=2, help="of load on each setting")
-    parser.add_argument("--seconds", type=int, default=6, help="of load on each server's best setting")
-    parser.add_argument("--rounds", type=int, default=1, help="trials of each server's best setting")
+    parser.add_argument("--tries", type=int, default=3, help="seconds of load on each setting")
+    parser.add_argument("--seconds", type=int, default=2, help="of load in one trial")
+    parser.add_argument("--rounds", type=int, default=11, help="trials of each server's best setting")
     parser.add_argument("--more-settings", action="store_true", help="try about twice as many")
     args = parser.parse_args(argv)
     traffic = Traffic.make()
     settings = {name: each + MORE_SETTINGS[name] if args.more_settings else each for name, each in SETTINGS.items()}
-    compare(try_settings(settings, traffic, args.try_seconds), traffic, args.seconds, args.rounds)
+    compare(try_settings(settings, traffic, args.tries), traffic, args.seconds, args.rounds)
     common.print_hardware("onnxruntime", "uvicorn", "mosec", "litserve")
 
 

@@ -7,12 +7,11 @@ Memory is the PSS of all the server's processes, the pool's included, after load
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 from benchmarks import common, usage
 from benchmarks.apps.gunicorn_hooks import READY
 from benchmarks.apps.setting import Setting
-from benchmarks.servers import HOST, Server, Traffic, serve
+from benchmarks.servers import HOST, Server, Traffic, serve, take_turns
 
 WEB_WORKERS = 4
 WORKER_KINDS = {"sync": "-k sync", "gthread, 8 threads": "-k gthread --threads 8"}
@@ -54,17 +53,13 @@ def compare_memory(traffic: Traffic, seconds: int) -> None:
     )
 
 
-def no_op_rate(options: str, setting: Setting, traffic: Traffic, seconds: int) -> float:
-    with gunicorn("no_op_app", options, setting, traffic) as server:
-        return server.load(seconds).rate
-
-
-def compare_no_op(traffic: Traffic, seconds: int, rounds: int) -> None:
+def compare_no_op(traffic: Traffic, rounds: int) -> None:
     settings = [Setting("local"), *(Setting(variant, size) for variant in ("dirty", "gpupool") for size in POOL_SIZES)]
     rows = []
     for kind, options in WORKER_KINDS.items():
-        trials = {setting: partial(no_op_rate, options, setting, traffic, seconds) for setting in settings}
-        rates = {setting: statistics.median(each) for setting, each in common.alternate(trials, rounds).items()}
+        servers = {setting: gunicorn("no_op_app", options, setting, traffic) for setting in settings}
+        results = take_turns(servers, lambda server: server.load(1).rate, rounds)
+        rates = {setting: statistics.median(each) for setting, each in results.items()}
         dirty, pooled = (max(rates[Setting(variant, size)] for size in POOL_SIZES) for variant in ("dirty", "gpupool"))
         rows.append([kind, *(f"{rate:,.0f}" for rate in rates.values()), f"{pooled / dirty:.2f}"])
     columns = [f"{name} of {size}" for name in ("Dirty pool", "gpupool") for size in POOL_SIZES]
@@ -73,12 +68,12 @@ def compare_no_op(traffic: Traffic, seconds: int, rounds: int) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = common.make_parser(__doc__)
-    parser.add_argument("--seconds", type=int, default=3, help="of load on each server")
-    parser.add_argument("--rounds", type=int, default=1, help="trials of each no-op setting")
+    parser.add_argument("--seconds", type=int, default=3, help="of load before memory is measured")
+    parser.add_argument("--rounds", type=int, default=9, help="seconds of load on each no-op setting")
     args = parser.parse_args(argv)
     traffic = Traffic.make()
     compare_memory(traffic, args.seconds)
-    compare_no_op(traffic, args.seconds, args.rounds)
+    compare_no_op(traffic, args.rounds)
     common.print_hardware("onnxruntime", "gunicorn")
 
 
