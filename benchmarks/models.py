@@ -1,10 +1,14 @@
-"""Real models through `session.map`, beside the same batches in one plain process on the same cores."""
+"""Real models through `session.map`, beside the same batches in one plain process on the same cores.
+
+Each contender stays loaded in a process of its own, and they take many short turns, as a machine's speed drifts.
+"""
 
 import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
@@ -21,6 +25,7 @@ from examples.sentences import read_sentences
 
 BATCH = 32
 Feeds = list[dict[str, Any]]
+RunAll = Callable[[Feeds], Iterable[Any]]
 
 
 @dataclass(frozen=True)
@@ -50,29 +55,36 @@ def single_images(count: int) -> Workload:
     return Workload("ResNet-50, single images", str(path), [{"gpu_0/data_0": image} for image in images], count)
 
 
-def time_batches(run_all: Callable[[Feeds], Iterable[Any]], workload: Workload) -> Trial:
-    list(run_all(workload.feeds[-4 * CORES :]))  # the largest batches, so that every arena has grown
+_contender: list[tuple[RunAll, Workload]] = []  # in a child
+
+
+def load(make: Callable[..., RunAll], workload: Workload, *args: object) -> None:
+    _contender.append((make(workload, *args), workload))
+    take_turn()  # so that every arena has grown
+
+
+def take_turn() -> Trial:
+    ((run_all, workload),) = _contender
+    time.sleep(0.05)  # the last contender's threads spin for a moment
     started = time.perf_counter()
     samples = [outputs[0].flat[:16] for outputs in run_all(workload.feeds)]
     return Trial(workload.rows / (time.perf_counter() - started), np.array(samples))
 
 
-def in_process(workload: Workload, compute_threads: int, calling_threads: int) -> Trial:
+def in_process(workload: Workload, compute_threads: int, calling_threads: int) -> RunAll:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = compute_threads
     options.log_severity_level = 3  # ResNet-50's file has an unused weight
     run = partial(onnxruntime.InferenceSession(workload.path, options, ["CPUExecutionProvider"]).run, None)
-    with ThreadPoolExecutor(calling_threads) as threads:
-        return time_batches(partial(map if calling_threads == 1 else threads.map, run), workload)
+    return partial(map if calling_threads == 1 else ThreadPoolExecutor(calling_threads).map, run)
 
 
-def in_pool(workload: Workload, processes: int | None) -> Trial:
+def in_pool(workload: Workload, processes: int | None) -> RunAll:
     options = gpupool.SessionOptions()
     options.log_severity_level = 3
-    with gpupool.Pool(processes, devices="cpu") as pool:
-        return time_batches(pool.session(workload.path, options).map, workload)
+    return gpupool.Pool(processes, devices="cpu").session(workload.path, options).map
 
 
 def compare(workload: Workload, rounds: int) -> None:
@@ -83,32 +95,35 @@ def compare(workload: Workload, rounds: int) -> None:
     if os.cpu_count() == CORES:  # the default ignores affinity, and would use cores that the pool may not
         plain["One process, ONNX Runtime's default threads"] = (in_process, workload, 0, 1)
     pooled = {"gpupool `Pool(1)`": (in_pool, workload, 1), "gpupool `Pool()`": (in_pool, workload, None)}
-    trials: dict[str, Callable[[], Trial]] = {
-        name: partial(common.in_child, *call) for name, call in (plain | pooled).items()
-    }
-    results = common.alternate(trials, rounds)
+    with ExitStack() as stack:
+        trials: dict[str, Callable[[], Trial]] = {}
+        for name, call in (plain | pooled).items():
+            child = stack.enter_context(ProcessPoolExecutor(1, common.SPAWN))
+            child.submit(load, *call).result()
+            trials[name] = partial(lambda child: child.submit(take_turn).result(), child)
+        results = common.alternate(trials, rounds)
     expected = results[next(iter(plain))][0].samples
     for name, each in results.items():
         for trial in each:
             np.testing.assert_allclose(trial.samples, expected, atol=1e-4, err_msg=name)
 
     rates = {name: [trial.rows_per_second for trial in each] for name, each in results.items()}
-    medians = {name: statistics.median(each) for name, each in rates.items()}
-    best = max(medians[name] for name in plain)
+    means = {name: statistics.harmonic_mean(each) for name, each in rates.items()}
+    best = max(means[name] for name in plain)
     common.print_table(
-        [workload.title, "Per second (median)", "Range", "Of the best single process"],
+        [workload.title, "Per second", "Range", "Of the best single process"],
         (
             [name, f"{rate:,.1f}", f"{min(rates[name]):,.1f} to {max(rates[name]):,.1f}", f"{rate / best:.1%}"]
-            for name, rate in medians.items()
+            for name, rate in means.items()
         ),
     )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = common.make_parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="trials of each setting")
-    parser.add_argument("--sentences", type=int, default=3200, help="for MiniLM; 0 leaves it out")
-    parser.add_argument("--images", type=int, default=128, help="for ResNet-50; 0 leaves it out")
+    parser.add_argument("--rounds", type=int, default=24, help="turns of each setting")
+    parser.add_argument("--sentences", type=int, default=512, help="for MiniLM; 0 leaves it out")
+    parser.add_argument("--images", type=int, default=24, help="for ResNet-50; 0 leaves it out")
     args = parser.parse_args(argv)
     for make_workload, count in ((sorted_sentences, args.sentences), (single_images, args.images)):
         if count:

@@ -13,14 +13,15 @@ Events = list[tuple[int, int]]
 _WINDOW = 500e-6
 _LIVELY = 1e-3  # longer than the window, as waits are longer until the polling has begun
 _LONGEST_COUNTED = 20e-3
-_CROWDED, _REST = 1.5e-3, 0.2
+_CROWDED = 1.5e-3
+_LEAST_REST, _MOST_REST = 0.05, 3.0
 
 
 class Poller:
     def __init__(self, poll: Callable[[float], Events]) -> None:
         self._poll = poll
         self._usual_wait = _LIVELY
-        self._rest_until = 0.0
+        self._rest, self._rest_until = _LEAST_REST, 0.0
 
     def wait(self, timeout: float, is_worthwhile: bool = True) -> Events:
         """`timeout` is in the units of `poll`, and negative for none."""
@@ -31,7 +32,9 @@ class Poller:
                 os.sched_yield()
             # Yielding to busy work gives up a whole time slice, where a sleeper would be woken at once.
             if time.monotonic() > began + _CROWDED:
-                self._rest_until = began + _REST
+                is_still_crowded = began < self._rest_until + _LEAST_REST
+                self._rest = min(4 * self._rest, _MOST_REST) if is_still_crowded else _LEAST_REST
+                self._rest_until = began + self._rest
         events = events or poll(timeout)
         self._usual_wait += (min(time.monotonic() - began, _LONGEST_COUNTED) - self._usual_wait) / 8
         return events

@@ -35,6 +35,6 @@ def test_it_polls_only_while_messages_come_close_together(count_polls):
 
 def test_it_rests_once_other_work_has_taken_its_core(count_polls):
     assert [count_polls(0.0002) for _ in range(20)][-1] > 0
-    assert count_polls(0.0002, turn=0.003) == 1
-    counts = [count_polls(0.0002) for _ in range(1100)]
-    assert not any(counts[:900]) and counts[-1] > 0
+    polls = [count_polls(0.0002, turn=0.003) for _ in range(10_000)]  # two seconds
+    assert 1 < sum(polls) <= 4
+    assert [count_polls(0.0002) for _ in range(16_000)][-1] > 0
