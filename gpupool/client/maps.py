@@ -72,12 +72,11 @@ class Map:
         self.end_error: Outcome = None  # what ended it early, to be raised after the last outcome
 
         self._lane = connection.new_id()
-        try:
-            self._preludes += self._encoder.preludes(self._prelude_slots)
-            connection.open_lane(self._lane, self)
-        except BaseException:
-            connection.segment.free(self._prelude_slots)
-            raise
+
+    def open(self) -> None:
+        """From here on `join` waits for it. So whoever calls this must `stop` it on any exception, Ctrl-C too."""
+        self._preludes += self._encoder.preludes(self._prelude_slots)
+        self.connection.open_lane(self._lane, self)
 
     # Feeding
 

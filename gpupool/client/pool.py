@@ -294,11 +294,9 @@ class Pool:
             items = list(items)
         result: MapResult[T] = MapResult(work.connection, callback, error_callback)
         try:
-            source = Map(work, spread, items, chunksize, is_lazy=False)
+            result.start(Map(work, spread, items, chunksize, is_lazy=False))
         except Exception as error:
             result.end(False, error)
-        else:
-            result.start(source)
         return result
 
     def _load(self, kind: type[H], recipe: Recipe, name: str) -> H:

@@ -23,13 +23,9 @@ Callback = Callable[[Any], object] | None
 def _progress_bar(source: Map, wanted: bool) -> Any:
     if not wanted:
         return None
-    try:
-        from tqdm.auto import tqdm
+    from tqdm.auto import tqdm
 
-        return tqdm(total=source.total)
-    except BaseException:
-        source.stop()
-        raise
+    return tqdm(total=source.total)
 
 
 class Gatherer:
@@ -44,8 +40,7 @@ class Gatherer:
 
     def gather(self) -> list[Any]:
         try:
-            while (ending := self.advance()) is None:
-                self._source.wait(in_order=False, timeout=None, or_for_room=True)
+            ending = self._run()
         except BaseException:
             self.stop()
             raise
@@ -53,6 +48,13 @@ class Gatherer:
             raise ending[1]
         results: list[Any] = ending[1]
         return results
+
+    def _run(self) -> tuple[bool, Any]:
+        # Not inside the `try` itself, which in Python 3.13.0 misses a Ctrl-C at the end of a `while` loop.
+        self._source.open()
+        while (ending := self.advance()) is None:
+            self._source.wait(in_order=False, timeout=None, or_for_room=True)
+        return ending
 
     def stop(self) -> None:
         self._source.stop()
@@ -182,9 +184,14 @@ class MapResult(AsyncResult[list[T]]):
                     source.on_change = None
                     self.end(*ending)
 
-        source.on_change = lambda: self._connection.feeder.post(advance)
-        if not self._connection.feeder.post(advance):
-            advance()
+        try:
+            source.open()
+            source.on_change = lambda: self._connection.feeder.post(advance)
+            if not self._connection.feeder.post(advance):
+                advance()
+        except BaseException:
+            source.stop()
+            raise
 
     def end(self, succeeded: bool, value: Any) -> None:
         self._ending = succeeded, value
@@ -204,7 +211,12 @@ class IMapIterator(Generic[T]):
         self._outcomes: deque[Outcome] = deque()
         self._lock = threading.Lock()
         self._bar = _progress_bar(source, progress)
-        threading.Thread(target=source.feed_to_the_end, name="gpupool-imap", daemon=True).start()
+        try:
+            source.open()
+            threading.Thread(target=source.feed_to_the_end, name="gpupool-imap", daemon=True).start()
+        except BaseException:
+            self.close()
+            raise
 
     def __iter__(self) -> "IMapIterator[T]":
         return self
