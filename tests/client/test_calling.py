@@ -133,7 +133,10 @@ def test_lost_state_is_an_error_and_other_pins_carry_on():
                 sums, pids = zip(*(future.result() for future in each), strict=True)
                 assert list(sums) == np.cumsum(range(50)).tolist()
                 (workers[key],) = set(pids)
-            assert workers["a"] == workers["c"] != workers["b"]
+            assert workers["a"] != workers["b"]
+            if workers["c"] == workers["b"]:  # it went to whichever was less busy
+                a, b, workers["a"], workers["b"] = b, a, workers["b"], workers["a"]
+            other = "a" if b is pins["a"] else "b"
             stream = a.count(3)
             os.kill(workers["a"], signal.SIGKILL)
             for _ in range(2):
@@ -142,7 +145,7 @@ def test_lost_state_is_an_error_and_other_pins_carry_on():
                         call()
             with pytest.raises(gpupool.WorkerLost, match="pinned to is gone"):
                 next(stream)
-            assert b.accumulate("b", 1) == (1226, workers["b"])
+            assert b.accumulate(other, 1) == (1226, workers["b"])
         with pytest.raises(ValueError, match="block has ended"):
             b.accumulate("b", 1)
 

@@ -72,7 +72,7 @@ def test_a_bad_message_harms_no_other_caller(pool, tmp_path, data):
         os.close(segment)
         with sockets.connect_dealer(context, address, joined.peer) as dealer:
             dealer.send(data)
-            dealer.send(m.pack(m.AskStats(7)))
+            sockets.send(dealer, m.pack(m.AskStats(7)))  # which does not wait, if it has been cut off already
             dealer.poll(300)
         with door.connect(address) as link:
             link.send(data[:1000])

@@ -60,8 +60,8 @@ def test_flasks_reloader_loads_once_and_follows_an_edit(servers):
 
     def edited():
         servers.scripts.write("web.py", source.format(answer=2)) if "reloading" not in servers.output() else None
-        with suppress(OSError, HTTPException):  # the reloader cuts off a request that it catches in flight
-            return server.get("/health")["answer"] == 2
+        with suppress(OSError, HTTPException):  # a request that the reloader catches in flight fails
+            return server.get("/health").get("answer") == 2
 
     wait_until(edited, 60, servers.output)
     assert server.get("/health")["added"] == 2
