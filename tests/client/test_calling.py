@@ -133,9 +133,9 @@ def test_lost_state_is_an_error_and_other_pins_carry_on():
                 sums, pids = zip(*(future.result() for future in each), strict=True)
                 assert list(sums) == np.cumsum(range(50)).tolist()
                 (workers[key],) = set(pids)
-            assert workers["a"] != workers["b"]
             if workers["c"] == workers["b"]:  # it went to whichever was less busy
                 a, b, workers["a"], workers["b"] = b, a, workers["b"], workers["a"]
+            assert workers["a"] == workers["c"] != workers["b"]
             other = "a" if b is pins["a"] else "b"
             stream = a.count(3)
             os.kill(workers["a"], signal.SIGKILL)

@@ -13,5 +13,5 @@ def test_cpythons_own_tests_pass(scripts, ours, theirs, count):
         pytest.skip("this Python has no test suite")
     # In a process of their own, as importing them changes multiprocessing's global state.
     _, report = scripts.popen([sys.executable, "-m", "unittest", f"tests.support.cpython_{ours}"]).communicate()
-    assert re.search(r"\nOK( \(skipped=\d+\))?\n$", report), report
+    assert report.endswith("\nOK\n"), report
     assert int(re.search(r"Ran (\d+) tests", report)[1]) >= count
