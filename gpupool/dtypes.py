@@ -1,5 +1,6 @@
 """ONNX's element types as NumPy's."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
 
+@cache
 def element_dtype(onnx_type: str) -> np.dtype[Any] | None:
     """The dtype of `tensor(float)` or `seq(tensor(float))`, where NumPy has one."""
     name = onnx_type.rpartition("(")[2].rstrip(")")

@@ -9,10 +9,12 @@ import numpy as np
 
 from gpupool.wire.cost import Cost
 from gpupool.wire.layout import Layout
+from gpupool.wire.messages import Trait
 from gpupool.worker.health import broke_device
 from gpupool.worker.merging import Feed, Merger
 
 _WINDOW_BYTES = 256 << 20  # of results that may wait for their turn
+_UNKNOWN = 0  # the length of a feed that cannot merge
 
 Result = list[Any] | Exception
 
@@ -46,13 +48,14 @@ class LocalBatches:
     def _map_window(self, names: Sequence[str], feeds: Sequence[Mapping[str, Any]]) -> Iterator[Result]:
         results: dict[int, Result] = {}
         groups: defaultdict[object, list[_Entry]] = defaultdict(list)
+        traits: dict[object, Trait | None] = {}
         for position, given in enumerate(feeds):
             try:
                 feed = self._prepare(given)
             except Exception as error:
                 results[position] = error
                 continue
-            key, rows, length = self._layout.trait(names, feed) or ((position,), 1, 1)
+            key, rows, length = self._trait(names, feed, traits) or ((position,), 1, _UNKNOWN)
             groups[key].append(_Entry(length, position, rows, feed))
         batches = [batch for group in groups.values() for batch in self._cut(sorted(group))]
         batch_of = {entry.position: batch for batch in batches for entry in batch}
@@ -66,6 +69,15 @@ class LocalBatches:
                     results[entry.position], held = result, held + _size(result)
             held -= _size(results[position])
             yield results.pop(position)
+
+    def _trait(self, names: Sequence[str], feed: Feed, known: dict[object, Trait | None]) -> Trait | None:
+        """With no shared input it follows from shapes and dtypes, and a list has few of those."""
+        form = tuple([(name, each.dtype, each.shape) for name, each in feed.items() if type(each) is np.ndarray])
+        if self._layout.shared or len(form) < len(feed):
+            return self._layout.trait(names, feed)
+        if form not in known:
+            known[form] = self._layout.trait(names, feed)
+        return known[form]
 
     def _cut(self, entries: list[_Entry]) -> Iterator[list[_Entry]]:
         """From the shortest up, a batch grows for as long as padding costs less than another batch would."""
@@ -88,13 +100,14 @@ class LocalBatches:
                 results = [self._merger.run_alone(names, batch[0].feed)]
             else:
                 merged = self._merger.run_together(names, [entry.feed for entry in batch])
-                self._cost.observe(sum(entry.rows for entry in batch) * batch[-1].length, time.monotonic() - started)
                 results = [list(map(np.array, outputs)) for outputs in merged]  # a view would keep the whole batch
         except Exception as error:
             if broke_device(error):
                 raise
             middle = len(batch) // 2
             return self._run(names, batch[:middle]) + self._run(names, batch[middle:]) if middle else [error]
+        if batch[-1].length != _UNKNOWN and (rows := sum(entry.rows for entry in batch)) <= self._max_batch:
+            self._cost.observe(rows * batch[-1].length, time.monotonic() - started)
         self._result_bytes = max(_size(results[-1]), 0.99 * self._result_bytes, 1)
         return list(results)
 

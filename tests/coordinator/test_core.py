@@ -1,3 +1,4 @@
+import random
 from contextlib import closing
 
 import pytest
@@ -260,3 +261,30 @@ def test_the_padding_that_is_allowed_follows_what_a_batch_costs(fixed, each, bud
     for cells in list(range(50, 500, 50)) * 4:
         cost.observe(cells, fixed + cells * each)
     assert cost.padding_budget == pytest.approx(budget)
+
+
+def test_the_padding_that_is_allowed_holds_steady_on_a_noisy_machine():
+    cost, noise, budgets = Cost(), random.Random(3), []
+    for _ in range(1000):
+        cells = noise.choice([20, 60, 150, 300, 400, 500, 700, 1000])
+        pause = 0.03 * (noise.random() < 0.05)
+        cost.observe(cells, (0.003 + cells * 1.5e-4) * noise.uniform(0.85, 1.15) + pause)
+        budgets.append(cost.padding_budget)
+    assert 10 < min(budgets[100:]) <= max(budgets[100:]) < 35
+
+
+@pytest.mark.parametrize(("batches", "share"), [(200, 0.1), (5, 0.01)])
+def test_the_cost_soon_follows_a_model_that_turns_slower(batches, share):
+    cost = Cost()
+    for number, scale in enumerate([share] * batches + [1] * 60):
+        cells = 50 + 50 * (number % 9)
+        cost.observe(cells, scale * (0.001 + cells * 1e-4))
+    assert cost.predict(250) == pytest.approx(0.026, rel=0.2)
+
+
+def test_one_batch_that_ends_at_once_does_not_outweigh_the_others():
+    cost = Cost()
+    for cells in list(range(50, 500, 50)) * 8:
+        cost.observe(cells, 0.001 + cells * 1e-4)
+    cost.observe(250, 0)
+    assert cost.predict(250) == pytest.approx(0.026, rel=0.05)

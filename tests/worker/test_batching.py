@@ -118,6 +118,37 @@ def test_a_list_is_batched_by_length_in_the_sessions_own_worker_too(pool):
     assert {shape for shape in seen() if shape[0] > 1} == {(4, 6), (2, 6), (4, 91), (2, 91)}
 
 
+def test_feeds_of_one_shape_in_a_list_stay_apart_by_shared_input(pool):
+    session = pool.session(GATHER, batching=Batching(shared=["scale"]))
+    feeds = [feed([1], scale=scale) for scale in (2, 3) * 3]
+    assert pool.apply(lambda: [total.item() for _, total in session.map(feeds)]) == [2, 3] * 3
+
+
+def test_a_feed_of_another_dtype_in_a_list_does_not_break_up_the_batch(pool):
+    model = models.model_bytes("g (int64[N,L] ids) => (int64[N,L] each) { each = Add(ids, ids) }")
+    session = pool.session(model, batching=Batching())
+    feeds = [{"ids": np.array([[n]], "i4" if n == 3 else "i8")} for n in range(6)]
+
+    def run():
+        list(session.map(feeds[:2]))  # its check
+        with mock.patch.object(session, "_session", wraps=session._session) as watched:
+            results = list(session.map(feeds, return_exceptions=True))
+        return "int32" in str(results.pop(3)), [each.item() for (each,) in results], watched.run.call_count
+
+    assert pool.apply(run) == (True, [0, 2, 4, 8, 10], 2)
+
+
+def test_a_padded_batch_that_passes_by_luck_does_not_vouch_for_unpadded_ones(pool):
+    model = models.model_bytes("g (float[N,L] x) => (float[N,L] y) { top = ReduceMax<keepdims=0>(x) y = Div(x, top) }")
+    session = pool.session(model, batching=Batching(pad={"x": 0}))
+
+    def first_answer(*rows):
+        return session.run_batch([(None, {"x": [row]}) for row in rows], int)[0][0].tolist()
+
+    assert pool.apply(first_answer, ([4], [2, 4])) == [[1]]
+    assert pool.apply(first_answer, ([1, 2], [5, 10])) == [[0.5, 1]]
+
+
 def test_results_that_turn_out_large_are_not_all_made_ahead_of_their_turn(pool):
     session, _ = watched(pool, Batching(max_batch=4, shared=["scale"]))
 
