@@ -56,9 +56,15 @@ def external_data_names(model: str) -> list[str]:
     return sorted(names)
 
 
-def uses_operator(model: str | bytes, *operators: str) -> bool:
+def uses_operator(model: str | bytes, prefix: str, *endings: str) -> bool:
+    """With a common prefix, one pass over the weights rules out all of these names."""
+    operators = [prefix + ending for ending in endings]
     fields = [b"\x22%c%s" % (len(name), name.encode()) for name in operators]  # a node's op_type
+
+    def is_in(data: bytes | mmap.mmap) -> bool:
+        return data.find(prefix.encode()) >= 0 and any(data.find(field) >= 0 for field in fields)
+
     if isinstance(model, bytes):
-        return any(field in model for field in fields)
+        return is_in(model)
     with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        return any(data.find(field) >= 0 for field in fields)
+        return is_in(data)

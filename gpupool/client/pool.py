@@ -212,8 +212,8 @@ class Pool:
         Each worker runs the feed or feeds in `warmup` before it takes calls.
         """
         recipe = session_recipe(path_or_bytes, sess_options, providers, provider_options, batching, warmup)
-        model = recipe.args[0]
-        return self._load(InferenceSession, recipe, f"a session of {model if isinstance(model, str) else 'bytes'}")
+        name = f"a session of {model if isinstance(model := recipe.args[0], str) else 'bytes'}"
+        return self._load(InferenceSession, recipe, name, is_plain_session=sess_options is None and not providers)
 
     def unload(self, handle: object) -> None:
         """Frees a resident in every worker, once the calls that were made through its handle have ended."""
@@ -299,10 +299,10 @@ class Pool:
             result.end(False, error)
         return result
 
-    def _load(self, kind: type[H], recipe: Recipe, name: str) -> H:
+    def _load(self, kind: type[H], recipe: Recipe, name: str, is_plain_session: bool = False) -> H:
         self._require_running()
         connection, definitions = self._link.connection(), Definitions()
-        loaded = load(connection, pickle_recipe(recipe, definitions), name)
+        loaded = load(connection, pickle_recipe(recipe, definitions), name, is_plain_session=is_plain_session)
         reference = Reference(self._link, loaded.resident, Description(name, []))
         reference.set_description(loaded.description, connection.reloads)
         reference.classes = definitions.classes

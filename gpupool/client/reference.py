@@ -104,12 +104,16 @@ class PinnedReference(Reference):
         raise TypeError("a pinned handle cannot leave its process; send the original, and pin it there")
 
 
-def load(connection: Connection, recipe: Pickled, name: str, token: str | None = None) -> Loaded:
+def load(
+    connection: Connection, recipe: Pickled, name: str, token: str | None = None, is_plain_session: bool = False
+) -> Loaded:
     with recipe_file(recipe) as fd:
         key = connection.deposit(fd)
     printable = name.encode(errors="backslashreplace").decode()
     try:
-        answer = connection.ask(partial(Load, resident=key, name=printable, token=token))
+        answer = connection.ask(
+            partial(Load, resident=key, name=printable, token=token, is_plain_session=is_plain_session)
+        )
     except KeyboardInterrupt:
         connection.send(Unload(0, key))  # there will be no handle to unload it by
         raise

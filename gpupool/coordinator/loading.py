@@ -39,7 +39,7 @@ class Loading:
                 raise ProtocolError("a load names a recipe that was not deposited")
             del self._deposits[request.resident]
             if resident is None:
-                resident = Resident(request.resident, request.name, request.token)
+                resident = Resident(request.resident, request.name, request.token, request.is_plain_session)
                 self._residents.all[resident.key] = resident
             else:
                 self._outbox.append(Discard(request.resident))

@@ -23,6 +23,7 @@ class Resident:
     key: int
     name: str
     token: str | None = None
+    is_plain_session: bool = False
     is_loaded: bool = False  # from then on, no worker serves without it
     loaders: list[Request] = field(default_factory=list)
     holders: set[int] = field(default_factory=set)  # the callers that have loaded it
@@ -77,23 +78,26 @@ class Residents:
         return all(r.key in worker.built for r in self.all.values() if r.is_loaded and not r.dropping)
 
     def next_chore(self, worker: Worker) -> Resident | None:
-        """A resident to drop or to build. The first worker builds one alone, and the others after it."""
+        """A resident to drop or to build."""
         for resident in self.all.values():
             if resident.dropping and resident.key in worker.built:
                 return resident
         for resident in self.all.values():
             if worker.stage is Stage.UP and not resident.dropping and resident.key not in worker.built:
-                must_wait = (
-                    resident.key != INITIALIZER
-                    and worker.generation not in resident.descriptions
-                    and any(
-                        other.chore == resident.key and other.generation == worker.generation
-                        for other in self._workers.values()
-                        if other.stage is not Stage.STOPPING
-                    )
-                )
-                return None if must_wait else resident
+                return None if self._must_wait(worker, resident) else resident
         return None
+
+    def _must_wait(self, worker: Worker, resident: Resident) -> bool:
+        """The first worker builds alone, as it may fill a cache on disk, or crash."""
+        if resident.key == INITIALIZER or worker.generation in resident.descriptions:
+            return False
+        if resident.is_plain_session and worker.device == "cpu" and not worker.built:
+            return False  # there is no cache, and a crash would lose nothing
+        return any(
+            other.chore == resident.key and other.generation == worker.generation
+            for other in self._workers.values()
+            if other.stage is not Stage.STOPPING
+        )
 
     def settle(self, seats: set[int], generation: int, in_use: Iterable[int | None]) -> bool:
         """Answers the loads and unloads that are complete. Returns whether any state changed."""

@@ -244,6 +244,7 @@ class Load(Record):
     resident: int  # the key of the deposited recipe
     name: str
     token: str | None = None  # in a shared pool, loads with equal tokens get one resident
+    is_plain_session: bool = False  # with no options or providers, so on the CPU it writes no cache to disk
 
 
 class Hold(Record):

@@ -51,7 +51,7 @@ class LocalSession(SessionBase):
         if batching is not None:
             self.layout = planning.plan_layout(self.signature, batching, context.warn)
             check_fill_values(batching.pad or {}, self._types)
-            if uses_operator(path_or_bytes, "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"):
+            if uses_operator(path_or_bytes, "DynamicQuantize", "Linear", "MatMul", "LSTM"):
                 raise planning.refusal(
                     "it is dynamically quantised, so its scales span the batch and each answer would depend on "
                     "other callers' inputs. Use the float or a statically quantised model"

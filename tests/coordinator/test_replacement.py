@@ -6,6 +6,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 
@@ -121,6 +122,27 @@ def test_the_first_worker_builds_a_resident_before_the_others_begin(tmp_path):
         cache.unlink()
         pool.reload()
     assert notes(log) == ["wrote", "found", "found", "found"] * 2
+
+
+@pytest.mark.parametrize(("reason", "most"), [(None, 2), ("cache", 1), ("state", 1)])
+def test_cpu_workers_build_a_session_at_once_unless_there_is_a_cache_or_state_to_lose(tmp_path, reason, most):
+    gate = Gate(tmp_path)
+    options = gpupool.SessionOptions(optimized_model_filepath=tmp_path / "cache.onnx") if reason == "cache" else None
+
+    class Held:
+        def __array__(self, *_, **__):
+            return gate(np.ones((1, 1), "f4"))
+
+    model = models.model_bytes("g (float[N,L] x) => (float[N,L] y) { y = Neg(x) }")
+    with ThreadPoolExecutor() as threads, gpupool.Pool(2, devices="cpu") as pool:
+        if reason == "state":
+            pool.load(list)
+        loading = threads.submit(pool.session, model, options, warmup={"x": Held()})
+        gate.arrived(most)
+        time.sleep(0.5)
+        assert len(notes(tmp_path / "gate.arrivals")) == most
+        gate.open()
+        assert loading.result().run(None, {"x": [[2]]})[0] == -2
 
 
 def test_single_calls_beyond_max_pending_are_refused_and_maps_wait(tmp_path):
