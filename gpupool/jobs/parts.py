@@ -49,7 +49,7 @@ class Parts:
         self._folder = folder
         self._has_stamps = has_stamps
         self._schema: pa.Schema | None = None
-        self._open: list[tuple[pa.Table, list[Item]]] = []  # the part that is growing
+        self._open: list[tuple[pa.Table, list[int]]] = []  # the part that is growing, with its rows' stamps
         self._saved = 0  # how many of those it holds
         self._saved_at = time.monotonic()
 
@@ -74,7 +74,7 @@ class Parts:
             if schema != self._schema:
                 for earlier, _ in self._open:
                     tables.conform(earlier, schema)
-            self._open.append((tables.conform(table, schema), [item._replace(value=None) for item, _ in results]))
+            self._open.append((tables.conform(table, schema), [item.stamp for item, _ in results]))
             self._schema = schema
         except tables.CONVERSION_ERRORS as error:
             if len(results) == 1:
@@ -91,12 +91,11 @@ class Parts:
     def save(self) -> None:
         """Safe to repeat after an interruption at any point, as a part's name follows from its first row."""
         if self._saved < len(self._open):
-            items = [item for _, some in self._open for item in some]
-            stamps = np.array([item.stamp for item in items] if self._has_stamps else [], "<u8")
+            stamps = np.array([stamp for _, some in self._open for stamp in some] if self._has_stamps else [], "<u8")
             with self._folder.locked():
                 self._agree_on_schema()
                 table = pa.concat_tables(tables.conform(table, self._schema) for table, _ in self._open)
-                self._write(f"part-{items[0].position:012}.parquet", table, base64.b64encode(stamps.tobytes()))
+                self._write(f"part-{table['index'][0].as_py():012}.parquet", table, base64.b64encode(stamps.tobytes()))
             is_full = table.nbytes >= _PART_BYTES or len(table) >= 50_000
             self._open, self._saved = ([], 0) if is_full else (self._open, len(self._open))
         self._saved_at = time.monotonic()
@@ -128,10 +127,9 @@ class Parts:
 
     def _write(self, name: str, table: pa.Table, stamps: bytes) -> None:
         table = table.replace_schema_metadata({_STAMPS: stamps})
-        # Dictionaries and statistics cost much on tensors, and gain nothing.
-        self._folder.write(
-            name, lambda file: pq.write_table(table, file, use_dictionary=False, write_statistics=["index"])
-        )
+        # Dictionaries and statistics cost much on tensors, and gain nothing. Small pages reuse their buffers.
+        options = {"use_dictionary": False, "write_statistics": ["index"], "data_page_size": 128 << 10}
+        self._folder.write(name, lambda file: pq.write_table(table, file, **options))
 
 
 def _grown(array: NDArray[Any], positions: NDArray[np.int64]) -> NDArray[Any]:

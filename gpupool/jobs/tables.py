@@ -48,7 +48,7 @@ def _column(values: list[Any]) -> pa.Array:
     kinds = set(map(type, values))
     if {str, bytes} <= kinds or (bool in kinds and kinds & {int, float}):  # Arrow would convert one to the other
         raise TypeError("its values are of different types")
-    return pa.array([_plain(value) for value in values])
+    return pa.array(values if kinds <= {str, int, float} else [_plain(value) for value in values])
 
 
 def _tensors(arrays: list[Any]) -> pa.Array:
