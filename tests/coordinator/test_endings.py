@@ -121,6 +121,22 @@ def test_a_script_that_never_closes_its_pool_exits_cleanly(scripts):
     wait_until_gone([int(pid) for pid in pids.split()], timeout=0)
 
 
+def test_a_file_that_a_worker_leaves_open_in_a_global_is_flushed(scripts):
+    """It would not be if the worker took a short cut to its exit, such as `gc.freeze` or `os._exit`."""
+    source = """
+        import gpupool
+        def start():
+            global log
+            log = open("log", "w")
+        def work(text):
+            log.write(text)
+        with gpupool.Pool(1, start, devices="cpu") as pool:
+            pool.map(work, "abc")
+        print(open("log").read())
+        """
+    assert scripts.run(source) == ["abc"]
+
+
 def test_workers_ignore_ctrl_c(tmp_path):
     with gpupool.Pool(1, devices="cpu") as pool:
         future = pool.submit(lambda: note(tmp_path / "log") or time.sleep(0.3) or "done")

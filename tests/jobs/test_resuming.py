@@ -188,6 +188,29 @@ def test_code_that_is_edited_in_mid_job_is_not_mixed_in_by_a_replaced_worker(job
     assert all(min(row) >= 0 for row in job.table().get("doubled", []))
 
 
+def test_one_worker_imports_the_steps_before_the_others_so_that_it_can_fill_a_cache(job):
+    source = """
+        import gpupool, pathlib, time
+        if gpupool.current_worker():
+            cache = pathlib.Path("cache")
+            if not cache.exists():
+                cache.write_text("1")
+                time.sleep(0.5)
+                cache.write_text("1000")
+            scale = int(cache.read_text())
+        def prepare(line):
+            time.sleep(0.01)
+            return {"x": [scale]}
+        """
+    job.scripts.write("cached.py", source)
+    source = """
+        import gpupool, cached
+        gpupool.run_job("model.onnx", "lines.txt", "out", preprocess=cached.prepare, devices="cpu", cpu_processes=2)
+        """
+    job.scripts.run(source)
+    assert job.table()["y"].map(list).tolist() == [[2000]] * 60
+
+
 def test_items_that_turn_slow_are_still_saved_every_few_seconds(job):
     job.set_count(30_000)
     job.scripts.write(
