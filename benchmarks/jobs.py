@@ -1,7 +1,8 @@
 """`run_job` beside a hand-tuned multiprocessing.Pool script and fastembed, and its growth with the input.
 
 Each is a whole script, timed from start to exit, that reads a text file and writes Parquet. Each tries a few
-settings on a sample first. The sentences repeat, as the source has about 9,000.
+settings on a sample first. A ratio is the median of the rounds' ratios, as the machine's speed drifts.
+The sentences repeat, as the source has about 9,000.
 fastembed needs an older tokenizers, and so an environment of its own: `pip install fastembed pyarrow` there.
 """
 
@@ -14,6 +15,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
@@ -29,8 +31,9 @@ from benchmarks.common import CORES
 from examples import minilm
 from examples.sentences import read_sentences
 
-BY_HAND = "multiprocessing.Pool, hand-tuned"
+BY_HAND = "multiprocessing.Pool, hand-tuned, fork"
 _LONGEST_RUN = 1800  # seconds
+_TRIES = 3  # of each setting, on the sample
 
 
 class Script(NamedTuple):
@@ -71,16 +74,21 @@ def run(script: Script, source: Path, column: str) -> Run:
 
 def contenders(folder: Path, batches: Sequence[int], fastembed: str | None) -> dict[str, dict[str, Script]]:
     scripts = {
-        name: {f"batch {batch}": Script(sys.executable, module, [batch]) for batch in batches}
-        for name, module in ((BY_HAND, "pool_job"), ("gpupool `run_job`", "gpupool_job"))
+        name: {f"batch {batch}": Script(sys.executable, module, [batch, *more]) for batch in batches}
+        for name, module, *more in (
+            (BY_HAND, "pool_job", "fork"),
+            ("gpupool `run_job`", "gpupool_job"),
+            ("multiprocessing.Pool, hand-tuned, spawn", "pool_job", "spawn"),
+        )
     }
     if fastembed:
         for name in ("onnx/model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json"):
             (folder / Path(name).name).symlink_to(hf_hub_download(minilm.REPOSITORY, name))
         scripts["fastembed, sorted input"] = {
-            f"batch {max(batches)}, {workers} x {CORES // workers} threads": Script(
-                fastembed, "fastembed_job", [max(batches), folder, workers]
+            f"batch {batch}, {workers} x {CORES // workers} threads": Script(
+                fastembed, "fastembed_job", [batch, folder, workers]
             )
+            for batch in batches
             for workers in sorted({1, CORES})
         }
     return scripts
@@ -97,7 +105,10 @@ def compare(folder: Path, scripts: dict[str, dict[str, Script]], count: int, sam
         start = run(script, one, "embedding").seconds
         return start + (run(script, sample, "embedding").seconds - start) * count / min(sample_size, count)
 
-    best = {name: min(settings, key=lambda key, of=settings: forecast(of[key])) for name, settings in scripts.items()}
+    best = {}
+    for name, settings in scripts.items():
+        forecasts = common.alternate({key: partial(forecast, script) for key, script in settings.items()}, _TRIES)
+        best[name] = min(forecasts, key=lambda key, of=forecasts: median(of[key]))
     trials = {name: partial(run, scripts[name][setting], whole, "embedding") for name, setting in best.items()}
     runs = common.alternate(trials, rounds)
     results = {name: sorted(each, key=lambda run: run.seconds)[len(each) // 2] for name, each in runs.items()}
@@ -108,9 +119,10 @@ def compare(folder: Path, scripts: dict[str, dict[str, Script]], count: int, sam
     rows = []
     for name, (seconds, peak, vectors) in results.items():
         np.testing.assert_allclose(vectors, by_hand.values, atol=1e-4, err_msg=name)
-        times = f"{seconds:.1f} s ({', '.join(f'{each.seconds:.1f}' for each in runs[name])})"
-        rows.append([name, best[name], times, f"{seconds / by_hand.seconds:.2f}", usage.format_bytes(peak)])
-    header = ["Best setting", "Median time (each)", "Of the hand-tuned script", "Peak memory (sum of RSS)"]
+        ratios = [own.seconds / other.seconds for own, other in zip(runs[name], runs[BY_HAND], strict=True)]
+        ratio = f"{median(ratios):.2f}" + (f" ({min(ratios):.2f} to {max(ratios):.2f})" if name != BY_HAND else "")
+        rows.append([name, best[name], f"{seconds:.1f} s", ratio, usage.format_bytes(peak)])
+    header = ["Best setting", "Median time", "Of the first (range)", "Peak memory (sum of RSS)"]
     common.print_table([f"MiniLM, {count:,} sentences", *header], rows)
 
 
@@ -133,8 +145,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = common.make_parser(__doc__)
     parser.add_argument("--sentences", type=int, default=20_000, help="for MiniLM; 0 leaves it out")
     parser.add_argument("--sample", type=int, default=2000, help="sentences on which each setting is tried")
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each script's best setting")
-    parser.add_argument("--batches", type=int, nargs="+", default=[16, 32], help="batch sizes to try")
+    parser.add_argument("--rounds", type=int, default=9, help="runs of each script's best setting")
+    parser.add_argument("--batches", type=int, nargs="+", default=[16, 32, 64], help="batch sizes to try")
     parser.add_argument("--fastembed", metavar="PYTHON", help="an interpreter that has fastembed, to include it")
     parser.add_argument("--items", type=int, nargs="*", default=[100_000, 1_000_000], help="for the trivial model")
     args = parser.parse_args(argv)
