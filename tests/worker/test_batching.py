@@ -122,6 +122,7 @@ def test_feeds_of_one_shape_in_a_list_stay_apart_by_shared_input(pool):
     session = pool.session(GATHER, batching=Batching(shared=["scale"]))
     feeds = [feed([1], scale=scale) for scale in (2, 3) * 3]
     assert pool.apply(lambda: [total.item() for _, total in session.map(feeds)]) == [2, 3] * 3
+    assert pool.apply(lambda: session.merger.refusal) is None
 
 
 def test_a_feed_of_another_dtype_in_a_list_does_not_break_up_the_batch(pool):
