@@ -14,7 +14,7 @@ from gpupool.client.maps import Map
 from gpupool.client.ownership import OwnedLink
 from gpupool.client.reference import Reference, load
 from gpupool.client.results import ApplyResult, AsyncResult, Callback, Gatherer, IMapIterator, MapResult
-from gpupool.client.session import Feed, InferenceSession, session_recipe
+from gpupool.client.session import Feed, InferenceSession, is_plain_session, session_recipe
 from gpupool.client.work import Work
 from gpupool.modelfiles import ModelSource
 from gpupool.wire import context
@@ -212,8 +212,8 @@ class Pool:
         Each worker runs the feed or feeds in `warmup` before it takes calls.
         """
         recipe = session_recipe(path_or_bytes, sess_options, providers, provider_options, batching, warmup)
-        name = f"a session of {model if isinstance(model := recipe.args[0], str) else 'bytes'}"
-        return self._load(InferenceSession, recipe, name, is_plain_session=sess_options is None and not providers)
+        model = recipe.args[0]
+        return self._load(InferenceSession, recipe, f"a session of {model if isinstance(model, str) else 'bytes'}")
 
     def unload(self, handle: object) -> None:
         """Frees a resident in every worker, once the calls that were made through its handle have ended."""
@@ -299,10 +299,12 @@ class Pool:
             result.end(False, error)
         return result
 
-    def _load(self, kind: type[H], recipe: Recipe, name: str, is_plain_session: bool = False) -> H:
+    def _load(self, kind: type[H], recipe: Recipe, name: str) -> H:
         self._require_running()
         connection, definitions = self._link.connection(), Definitions()
-        loaded = load(connection, pickle_recipe(recipe, definitions), name, is_plain_session=is_plain_session)
+        # Never in a shared pool, where a bad model must not take all of a live server's workers.
+        is_plain = kind is InferenceSession and is_plain_session(recipe)
+        loaded = load(connection, pickle_recipe(recipe, definitions), name, is_plain_session=is_plain)
         reference = Reference(self._link, loaded.resident, Description(name, []))
         reference.set_description(loaded.description, connection.reloads)
         reference.classes = definitions.classes

@@ -138,3 +138,8 @@ def session_recipe(
         )
     arguments = locate_model(path_or_bytes), sess_options, providers, provider_options, batching, feeds
     return Recipe("gpupool.worker.session:LocalSession", arguments, {})
+
+
+def is_plain_session(recipe: Recipe) -> bool:
+    _, sess_options, providers, *_ = recipe.args
+    return sess_options is None and not providers

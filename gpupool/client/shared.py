@@ -62,8 +62,7 @@ class SharedPool(Pool):
             self._is_running, self._last = False, self._link.current
             _pools.pop(self._link.key, None)
 
-    def _load(self, kind: type[Any], recipe: Recipe, name: str, is_plain_session: bool = False) -> Any:
-        """One worker always builds first here, so that a bad model cannot take all of a live server's."""
+    def _load(self, kind: type[Any], recipe: Recipe, name: str) -> Any:
         self._require_running()
         if context.worker is not None and not _is_importing():
             return recipe.build()
