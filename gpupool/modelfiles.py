@@ -56,15 +56,15 @@ def external_data_names(model: str) -> list[str]:
     return sorted(names)
 
 
-def uses_operator(model: str | bytes, prefix: str, *endings: str) -> bool:
-    """With a common prefix, one pass over the weights rules out all of these names."""
-    operators = [prefix + ending for ending in endings]
-    fields = [b"\x22%c%s" % (len(name), name.encode()) for name in operators]  # a node's op_type
-
-    def is_in(data: bytes | mmap.mmap) -> bool:
-        return data.find(prefix.encode()) >= 0 and any(data.find(field) >= 0 for field in fields)
-
+def is_dynamically_quantised(model: str | bytes) -> bool:
     if isinstance(model, bytes):
-        return is_in(model)
+        return _has_dynamic_quantiser(model)
     with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        return is_in(data)
+        return _has_dynamic_quantiser(data)
+
+
+def _has_dynamic_quantiser(data: bytes | mmap.mmap) -> bool:
+    if data.find(b"DynamicQuantize") < 0:  # one pass over the weights rules out all three
+        return False
+    operators = b"DynamicQuantizeLinear", b"DynamicQuantizeMatMul", b"DynamicQuantizeLSTM"
+    return any(data.find(b"\x22%c%s" % (len(name), name)) >= 0 for name in operators)  # a node's op_type

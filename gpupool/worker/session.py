@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from gpupool.modelfiles import uses_operator
+from gpupool.modelfiles import is_dynamically_quantised
 from gpupool.wire import context
 from gpupool.wire.batching import Batching
 from gpupool.wire.description import Finding, ModelMetadata, NodeArg, SessionBase, Signature, SparseTensor
@@ -51,7 +51,7 @@ class LocalSession(SessionBase):
         if batching is not None:
             self.layout = planning.plan_layout(self.signature, batching, context.warn)
             check_fill_values(batching.pad or {}, self._types)
-            if uses_operator(path_or_bytes, "DynamicQuantize", "Linear", "MatMul", "LSTM"):
+            if is_dynamically_quantised(path_or_bytes):
                 raise planning.refusal(
                     "it is dynamically quantised, so its scales span the batch and each answer would depend on "
                     "other callers' inputs. Use the float or a statically quantised model"
