@@ -72,9 +72,9 @@ class LocalBatches:
 
     def _trait(self, names: Sequence[str], feed: Feed, known: dict[object, Trait | None]) -> Trait | None:
         """With no shared input it follows from shapes and dtypes, and a list has few of those."""
-        form = tuple([(name, each.dtype, each.shape) for name, each in feed.items() if type(each) is np.ndarray])
-        if self._layout.shared or len(form) < len(feed):
+        if self._layout.shared or set(map(type, feed.values())) != {np.ndarray}:
             return self._layout.trait(names, feed)
+        form = tuple([(name, each.dtype, each.shape) for name, each in feed.items()])
         if form not in known:
             known[form] = self._layout.trait(names, feed)
         return known[form]
