@@ -25,9 +25,9 @@ import psutil
 
 import gpupool
 from benchmarks import common
-from benchmarks.traffic import BLOCK, Block, Inverter, Ledger, Outcome
-from gpupool.wire.segment import TRIM_INTERVAL
-from gpupool.wire.stats import WorkerStats
+from benchmarks.traffic import BLOCK, Block, Inverter, Loans, Outcome
+from gpupool.protocol.stats import WorkerStats
+from gpupool.values.segment import TRIM_INTERVAL
 
 _PATIENCE = 40.0  # seconds without progress that count as a hang
 _READY = ("idle", "busy")
@@ -77,7 +77,7 @@ class Chaos:
     def __init__(self, pool: gpupool.Pool, directory: Path, args: Namespace) -> None:
         self._pool, self._directory, self._args = pool, directory, args
         self._random = random.Random(args.seed)
-        self.ledger = Ledger(directory, args.calls)
+        self.loans = Loans(directory, args.calls)
         self._inverter = pool.load(Inverter, directory, args.calls)
         self._killed: set[int] = set()
         self._early_kills_in_a_row = [0] * args.workers
@@ -86,7 +86,7 @@ class Chaos:
         self._callers = [self._start_caller(seat) for seat in range(args.callers)]
 
     def run(self) -> None:
-        args, blocks = self._args, len(self.ledger.blocks)
+        args, blocks = self._args, len(self.loans.blocks)
         kills = [self._kill_worker] * args.worker_kills + [self._kill_caller] * args.caller_kills
         self._random.shuffle(kills)
         schedule = [(blocks * position // len(kills), kill) for position, kill in enumerate(kills)]
@@ -107,7 +107,7 @@ class Chaos:
         args = self._args
         caller = common.start_python("from benchmarks.traffic import run_caller; run_caller()", stdin=subprocess.PIPE)
         assert caller.stdin is not None
-        blocks = range(seat, len(self.ledger.blocks), args.callers)
+        blocks = range(seat, len(self.loans.blocks), args.callers)
         pickle.dump((self._inverter, self._directory, args.calls, args.seed, blocks), caller.stdin)
         caller.stdin.flush()
         return caller
@@ -121,15 +121,15 @@ class Chaos:
                     raise Violation(f"a caller exited by itself, with {caller.returncode}")
             return condition()
 
-        before = self.ledger.blocks.copy()
+        before = self.loans.blocks.copy()
         while not common.wait_until(is_met, _PATIENCE, interval=0.002):
-            if np.array_equal(before, self.ledger.blocks):
+            if np.array_equal(before, self.loans.blocks):
                 raise Violation(f"no progress in {_PATIENCE:g} s, waiting for {what}: {self._pool.stats()}")
-            before = self.ledger.blocks.copy()
+            before = self.loans.blocks.copy()
 
     def _reach(self, block: int, end: int) -> None:
-        self.ledger.gate[0] = min(block + 2 * self._args.callers, end)
-        self._wait(f"block {block} to be sent", lambda: self.ledger.blocks[block] != Block.WAITING)
+        self.loans.gate[0] = min(block + 2 * self._args.callers, end)
+        self._wait(f"block {block} to be sent", lambda: self.loans.blocks[block] != Block.WAITING)
         time.sleep(self._random.uniform(0, 0.003))
 
     def _workers(self, states: Sequence[str]) -> list[WorkerStats]:
@@ -152,7 +152,7 @@ class Chaos:
 
     def _kill_caller(self) -> None:
         seats = range(1, self._args.callers)
-        own_blocks = {seat: self.ledger.blocks[seat :: self._args.callers] for seat in seats}
+        own_blocks = {seat: self.loans.blocks[seat :: self._args.callers] for seat in seats}
         calling = [seat for seat in seats if Block.SENT in own_blocks[seat]] or seats
         seat = calling[int(self._random.random() * len(calling))]
         _end(self._callers[seat])
@@ -162,8 +162,8 @@ class Chaos:
 
     def _checkpoint(self, end: int) -> None:
         """Measures the pool at rest, when all that it still holds is its own or a leak."""
-        self.ledger.gate[0] = end
-        self._wait(f"the first {end} blocks to end", lambda: self.ledger.blocks[:end].min() >= Block.DONE)
+        self.loans.gate[0] = end
+        self._wait(f"the first {end} blocks to end", lambda: self.loans.blocks[:end].min() >= Block.DONE)
         self._wait("every worker to be idle", lambda: len(self._workers(["idle"])) == self._args.workers)
         time.sleep(3 * TRIM_INTERVAL)
         stats = self._pool.stats()
@@ -182,7 +182,7 @@ def _end(caller: subprocess.Popen[bytes]) -> None:
 
 
 def check_calls(chaos: Chaos) -> list[str]:
-    ledger = chaos.ledger
+    ledger = chaos.loans
     outcomes, unanswered = ledger.outcomes, ledger.outcomes == Outcome.NONE
     abandoned = np.repeat(ledger.blocks == Block.ABANDONED, BLOCK)[: len(outcomes)]
     checks = [

@@ -11,7 +11,7 @@ from functools import partial
 import gpupool
 from benchmarks import common
 from benchmarks.common import echo, floats, format_seconds, median_seconds
-from gpupool.wire.pickling import INLINE_LIMIT
+from gpupool.values.pickling import INLINE_LIMIT
 
 INLINE_SIZES = [*(INLINE_LIMIT * eighths // 8 for eighths in (1, 2, 4, 6)), INLINE_LIMIT - 4]
 SHARED_SIZES = [INLINE_LIMIT * halves // 2 for halves in (2, 3, 4, 6, 8)]

@@ -38,7 +38,7 @@ class Outcome(IntEnum):
     OTHER_ERROR = 4
 
 
-class Ledger:
+class Loans:
     """Counts in mapped files, which outlive the process that wrote them."""
 
     def __init__(self, directory: Path, calls: int) -> None:
@@ -82,7 +82,7 @@ def unwrap(value: Any) -> Words:
 
 class Inverter:
     def __init__(self, directory: Path, calls: int) -> None:
-        self._runs = Ledger(directory, calls).runs
+        self._runs = Loans(directory, calls).runs
 
     def invert(self, request: Any) -> Any:
         words = unwrap(request)
@@ -109,7 +109,7 @@ def send(method: Any, requests: list[Any], style: float) -> Iterable[Any]:
     return (outcome_of(partial(method, request)) for request in requests)
 
 
-def judge(request: Words, reply: Any, ledger: Ledger) -> Outcome:
+def judge(request: Words, reply: Any, ledger: Loans) -> Outcome:
     if isinstance(reply, gpupool.WorkerLost):
         return Outcome.WORKER_LOST
     if isinstance(reply, BaseException):
@@ -121,7 +121,7 @@ def judge(request: Words, reply: Any, ledger: Ledger) -> Outcome:
     return Outcome.RIGHT if np.array_equal(words, inverse(request)) else Outcome.WRONG
 
 
-def run_block(method: Any, block: int, seed: int, ledger: Ledger) -> None:
+def run_block(method: Any, block: int, seed: int, ledger: Loans) -> None:
     random = np.random.default_rng([seed, block])
     numbers = range(len(ledger.runs))[block * BLOCK : (block + 1) * BLOCK]
     sizes = random.choice(list(_SIZES), len(numbers), p=list(_SIZES.values())) * random.uniform(
@@ -142,7 +142,7 @@ def run_caller() -> None:
     """Makes the calls of its own blocks. It ends when its standard input does, and so with its owner."""
     logging.getLogger("gpupool").setLevel(logging.ERROR)
     inverter, directory, calls, seed, blocks = pickle.load(sys.stdin.buffer)
-    ledger = Ledger(directory, calls)
+    ledger = Loans(directory, calls)
     for block in blocks:
         if ledger.blocks[block] == Block.WAITING:
             while block >= ledger.gate[0]:

@@ -5,8 +5,8 @@ import ctypes
 import os
 from typing import Any
 
-from gpupool.client.shared import detach_all
-from gpupool.client.shared_reference import references
+from gpupool.client.shared.pool import detach_all
+from gpupool.client.shared.resident import references
 
 __all__ = ["post_worker_init", "when_ready"]
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from gpupool.client.observer import resident_memory
 from gpupool.client.pool import Pool
-from gpupool.wire.errors import GpuPoolError
+from gpupool.errors import GpuPoolError
+from gpupool.protocol.host import resident_memory
 
 try:
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric

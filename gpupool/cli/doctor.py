@@ -9,10 +9,10 @@ import click
 
 from gpupool.client.functions import pinned
 from gpupool.client.pool import Pool
-from gpupool.modelfiles import locate_model
-from gpupool.wire.allowance import usable_cores
-from gpupool.wire.description import Finding
-from gpupool.wire.errors import GpuPoolError, StartupError
+from gpupool.description import Finding
+from gpupool.errors import GpuPoolError, StartupError
+from gpupool.model.files import locate_model
+from gpupool.protocol.host import usable_cores
 
 _PATIENCE = 600
 
@@ -45,7 +45,7 @@ def _findings(model: str | None, provider: str | None) -> Iterator[Finding]:
             yield Finding(str(error), "After a driver update, reboot. In a container, start it again with --gpus all.")
             pool = Pool(1, devices="cpu", timeout=_PATIENCE)
     with pool, ExitStack() as pins:
-        examiner = pool.load("gpupool.worker.doctor:Doctor")
+        examiner = pool.load("gpupool.worker.onnx.doctor:Doctor")
         each_worker = [pins.enter_context(pinned(examiner)) for _ in pool.stats().workers]
         try:
             yield from (worker.device() for worker in each_worker)

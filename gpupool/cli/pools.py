@@ -13,10 +13,11 @@ from rich.text import Text
 
 from gpupool.client.connection import Connection
 from gpupool.client.deadlock import pool_stats
-from gpupool.client.observer import observe_pools, resident_memory
-from gpupool.wire.errors import GpuPoolError, PoolBroken
-from gpupool.wire.messages import Reload
-from gpupool.wire.stats import PoolStats
+from gpupool.client.link import observe_pools
+from gpupool.errors import GpuPoolError, PoolBroken
+from gpupool.protocol.host import resident_memory
+from gpupool.protocol.messages import Reload
+from gpupool.protocol.stats import PoolStats
 
 Report = dict[str, Any]
 

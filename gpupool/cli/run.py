@@ -10,7 +10,7 @@ import click
 
 import gpupool
 from gpupool.client.settings import parse_devices
-from gpupool.jobs.paths import Paths
+from gpupool.jobs.errors import Paths
 
 SOME_ITEMS_FAILED = 3
 

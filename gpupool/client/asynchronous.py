@@ -8,10 +8,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, ParamSpec, TypeVar, overload
 
-from gpupool.client.calls import Call
+from gpupool.client.calls import Call, Stream
 from gpupool.client.handle import remote_method
-from gpupool.client.streams import Stream
-from gpupool.wire.messages import Cancel
+from gpupool.protocol.messages import Cancel
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -1,15 +1,23 @@
-"""A single call, from its arguments to its result."""
+"""A single call, from its arguments to its result, and its other forms: a stream's step and a Future."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
 
 from gpupool.client.deadlock import wait_on
-from gpupool.client.latch import Latch
-from gpupool.client.outcomes import Outcome, resolve
-from gpupool.client.streams import Stream
-from gpupool.client.work import Encoder, Work
-from gpupool.wire.messages import Cancel, Spread
-from gpupool.wire.values import Opened
+from gpupool.client.encoding import Encoder, Work
+from gpupool.client.replies import Outcome, is_error, resolve
+from gpupool.client.waiting import Latch
+from gpupool.errors import PoolBroken
+from gpupool.protocol.messages import AskStarted, CallKind, Cancel, ClosePin, Failure
+from gpupool.values.payloads import Opened
+
+T = TypeVar("T")
 
 
 class Call:
@@ -29,18 +37,18 @@ class Call:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], on_done: Callable[[], None] | None = None
     ) -> "Call":
         if kwargs:
-            return self.send(Spread.FULL, (args, dict(kwargs)), on_done)
-        return self.send(Spread.ONE, args[0], on_done) if len(args) == 1 else self.send(Spread.STAR, args, on_done)
+            return self.send(CallKind.FULL, (args, dict(kwargs)), on_done)
+        return self.send(CallKind.ONE, args[0], on_done) if len(args) == 1 else self.send(CallKind.STAR, args, on_done)
 
-    def send(self, spread: Spread, item: Any, on_done: Callable[[], None] | None = None) -> "Call":
+    def send(self, call_kind: CallKind, item: Any, on_done: Callable[[], None] | None = None) -> "Call":
         """Copies the arguments before it returns. If they cannot be sent, that is the call's outcome."""
         self._on_done = on_done
         slots: list[int] = []
         assert self._work is not None
         try:
             if self._work.batcher is not None:
-                spread, item = self._work.batcher.arrange(spread, item)
-            encoder = Encoder(self._work, spread)
+                call_kind, item = self._work.batcher.arrange(call_kind, item)
+            encoder = Encoder(self._work, call_kind)
             request = encoder.request(
                 self.id, [encoder.item(item, slots)], encoder.preludes(slots), [encoder.trait(item)]
             )
@@ -58,7 +66,7 @@ class Call:
         outcome = outcomes[0]
         if type(outcome) is Opened and self._work is not None:
             # Made now, so that it is closed even if nobody ever asks for this result.
-            self._resolved = True, Stream(self._work, self.id, Call)
+            self._resolved = True, Stream(self._work, self.id)
         self.outcome, self.is_done = outcome, True
         on_done, self._on_done = self._on_done, None
         if on_done is not None:
@@ -91,3 +99,99 @@ class Call:
             raise value
         finally:
             del self, value  # or the traceback and the exception would hold each other
+
+
+class Stream:
+    """Each step is a call to the worker that holds the generator. Between steps that worker is free."""
+
+    def __init__(self, work: Work, pin: int) -> None:
+        self._work: Work | None = replace(work, pin=pin, retries=0, batcher=None)
+
+    def __iter__(self) -> "Stream":
+        return self
+
+    def __next__(self) -> Any:
+        if self._work is None:
+            raise StopIteration
+        try:
+            has_value, value = self.step().result()
+        except BaseException:
+            self.close()
+            raise
+        if has_value:
+            return value
+        self.close()
+        raise StopIteration(value)
+
+    def step(self, on_done: Any = None) -> "Call":
+        """Its result is (True, the next value), or (False, what the generator returned)."""
+        assert self._work is not None
+        return Call(self._work).send(CallKind.NEXT, None, on_done)
+
+    def close(self) -> None:
+        """Closes the generator in the worker."""
+        work, self._work = self._work, None
+        if work is not None and work.pin is not None:
+            work.connection.send_later(ClosePin(work.pin))
+
+    __del__ = close
+
+
+class _Error(Exception):
+    """Tells `concurrent.futures.wait` that there is an exception, which is not unpickled until asked for."""
+
+
+class CallFuture(Future[T]):
+    """Only the coordinator knows whether a call has started, so `cancel` and `running` ask it."""
+
+    def __init__(self, work: Work, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._call = Call(work)
+        self._call.start(args, kwargs, self._settle)
+
+    def result(self, timeout: float | None = None) -> T:
+        if self.exception(timeout) is not None:
+            try:
+                raise self._call.resolve()[1]
+            finally:
+                del self
+        value: T = self._call.resolve()[1]
+        return value
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self._call.wait(timeout):
+            raise TimeoutError
+        super().exception()  # the receiver is just settling it, if it has not; may raise CancelledError
+        succeeded, value = self._call.resolve()
+        return None if succeeded else value
+
+    def cancel(self) -> bool:
+        if not self.done():
+            with suppress(PoolBroken):
+                self._call.connection.ask(partial(Cancel, self._call.id))
+        return self.cancelled()
+
+    def running(self) -> bool:
+        if not self.done():
+            with suppress(PoolBroken):
+                answer = self._call.connection.ask(partial(AskStarted, call=self._call.id))
+                return msgspec.msgpack.decode(answer, type=bool)
+        return False
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        callbacks = self._call.connection.callbacks
+        with self._condition:
+            if not self.done():
+                super().add_done_callback(lambda future: callbacks.post(partial(fn, future)))
+                return
+        super().add_done_callback(fn)
+
+    def _settle(self) -> None:
+        outcome = self._call.outcome
+        if isinstance(outcome, Failure) and outcome.kind == "cancelled":
+            super().cancel()
+            self.set_running_or_notify_cancel()
+        elif is_error(outcome):
+            self.set_exception(_Error())
+        else:
+            self.set_result(None)  # type: ignore[arg-type]

@@ -17,17 +17,14 @@ from itertools import count
 from typing import Protocol
 
 import msgspec
-import zmq
 
-from gpupool.client.background import Background, logger
-from gpupool.client.latch import Latch
-from gpupool.client.outcomes import Outcome
-from gpupool.client.replies import RELEASE_DELAY, Replies
-from gpupool.wire import door, sockets
-from gpupool.wire import messages as m
-from gpupool.wire.errors import PoolBroken
-from gpupool.wire.raised import exception_for
-from gpupool.wire.segment import TRIM_INTERVAL, SegmentWriter
+from gpupool.client.replies import RELEASE_DELAY, Outcome, Replies
+from gpupool.client.waiting import Background, Latch, logger
+from gpupool.errors import PoolBroken
+from gpupool.protocol import control, zeromq
+from gpupool.protocol import messages as m
+from gpupool.values.exceptions import exception_for
+from gpupool.values.segment import TRIM_INTERVAL, SegmentWriter
 
 _decode = msgspec.msgpack.Decoder(list[m.ToCaller]).decode
 
@@ -43,7 +40,7 @@ class Sink(Protocol):
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None: ...
 
 
-class LaneOwner(Protocol):
+class MapOwner(Protocol):
     def abort(self, failure: m.Failure) -> None: ...
     def finish(self) -> None: ...
 
@@ -64,7 +61,7 @@ class _Question:
 
 class Connection:
     def __init__(self, lifeline: socket.socket, request: m.Join) -> None:
-        joined, segment_fd = door.ask(lifeline, request)
+        joined, segment_fd = control.ask(lifeline, request)
         if isinstance(joined, m.Failure):
             raise exception_for(joined)
         assert isinstance(joined, m.Joined) and segment_fd is not None
@@ -86,17 +83,17 @@ class Connection:
         self._lock = threading.Lock()  # guards `failure`, the sending socket, and adding to these three
         self._pending: dict[int, _Pending] = {}
         self._questions: dict[int, _Question] = {}
-        self.lanes: dict[int, LaneOwner] = {}
+        self.maps: dict[int, MapOwner] = {}
         self._singles: set[int] = set()
         self._later: deque[m.Record] = deque()  # to go before anything else that is sent
         self._replies = Replies(joined)
 
         # Two sockets, as one cannot be shared between a thread that waits and threads that send.
-        context: sockets.Context = zmq.Context()
-        self._inbox = sockets.connect_dealer(context, address, joined.peer)
-        self._outbox = sockets.connect_dealer(context, address, joined.peer, send_only=True)
+        context = zeromq.new_context()
+        self._inbox = zeromq.connect_dealer(context, address, joined.peer)
+        self._outbox = zeromq.connect_dealer(context, address, joined.peer, send_only=True)
         self._greeted = Latch()
-        sockets.send(self._inbox, m.pack(m.Hello()))
+        zeromq.send(self._inbox, m.pack(m.Hello()))
         # Not a `Thread`: under gevent a fork copies it, and `threading` would fail as the copy ends.
         _thread.start_new_thread(self._receive, ())
 
@@ -111,11 +108,11 @@ class Connection:
         try:
             with self._lock:
                 failure = self.failure
-                if request.lane is None and len(self._singles) >= self.pool.limits.max_pending + self.pool.processes:
+                if request.map_id is None and len(self._singles) >= self.pool.limits.max_pending + self.pool.processes:
                     failure = failure or m.overloaded(self.pool.limits.max_pending)
                 if failure is None:
                     self._pending[request.call] = _Pending(sink, request.first, len(request.items), slots)
-                    if request.lane is None:
+                    if request.map_id is None:
                         self._singles.add(request.call)
                     if self._replies.loans:
                         request.released = self._replies.take_loans()
@@ -140,15 +137,15 @@ class Connection:
             self._later.append(message)
             self.feeder.post(partial(self.send, None))
 
-    def open_lane(self, lane: int, owner: LaneOwner) -> None:
+    def open_map(self, map_id: int, owner: MapOwner) -> None:
         with self._lock:
             self.raise_if_ended()
-            self.lanes[lane] = owner
-            self._post(m.OpenLane(lane))
+            self.maps[map_id] = owner
+            self._post(m.OpenMap(map_id))
 
-    def close_lane(self, lane: int) -> None:
-        self.lanes.pop(lane, None)
-        self.send(m.CloseLane(lane))
+    def close_map(self, map_id: int) -> None:
+        self.maps.pop(map_id, None)
+        self.send(m.CloseMap(map_id))
 
     def ask(self, make_request: Callable[[int], m.Record]) -> bytes:
         request, question = self.new_id(), _Question()
@@ -165,8 +162,8 @@ class Connection:
     def deposit(self, fd: int) -> int:
         self.raise_if_ended()
         try:
-            with door.connect(self.address) as link:
-                granted, _ = door.ask(link, m.Deposit(self.pool.peer), [fd])
+            with control.connect(self.address) as link:
+                granted, _ = control.ask(link, m.Deposit(self.pool.peer), [fd])
         except ConnectionError as error:
             raise PoolBroken(_GONE.message) from error
         assert isinstance(granted, m.Granted)
@@ -175,8 +172,8 @@ class Connection:
     def _post(self, message: m.Record | None) -> None:
         """Under the lock. If ZeroMQ has lost the coordinator, the receiver thread fails all that is pending."""
         while self._later:
-            sockets.send(self._outbox, m.pack(self._later.popleft()))
-        if message is not None and not sockets.send(self._outbox, m.pack(message)):
+            zeromq.send(self._outbox, m.pack(self._later.popleft()))
+        if message is not None and not zeromq.send(self._outbox, m.pack(message)):
             self.hang_up(_GONE.message)
 
     def raise_if_ended(self) -> None:
@@ -192,8 +189,8 @@ class Connection:
 
     def join(self) -> None:
         if not self.inherited:
-            for lane in list(self.lanes.values()):
-                lane.finish()
+            for owner in list(self.maps.values()):
+                owner.finish()
             self.ended.wait()
             self.callbacks.join()
 
@@ -220,8 +217,8 @@ class Connection:
             self._inbox.context.destroy()
         self._lifeline.close()
         self._unmap_all()
-        for lane in list(self.lanes.values()):
-            lane.abort(failure)
+        for owner in list(self.maps.values()):
+            owner.abort(failure)
         while self._pending:
             call, pending = self._pending.popitem()
             if call in self._singles:
@@ -249,11 +246,11 @@ class Connection:
     def _receive_until_hangup(self) -> None:
         poller = select.poll()  # looked up only now, so that gevent's replacement is used
         lifeline = self._lifeline.fileno()
-        poller.register(sockets.descriptor(self._inbox), select.POLLIN)
+        poller.register(zeromq.descriptor(self._inbox), select.POLLIN)
         poller.register(lifeline, select.POLLIN)
         hung_up = False
         while True:
-            while sockets.is_readable(self._inbox):
+            while zeromq.is_readable(self._inbox):
                 for message in _decode(self._inbox.recv()):
                     if type(message) is m.Goodbye:
                         self._reason = _CLOSED

@@ -10,12 +10,12 @@ from contextlib import suppress
 
 import msgspec
 
+from gpupool import context
 from gpupool.client.connection import Connection
 from gpupool.client.link import connection_to
-from gpupool.wire import context
-from gpupool.wire.errors import GpuPoolError, PoolBroken
-from gpupool.wire.messages import AskStats, Waiting
-from gpupool.wire.stats import PoolStats, WorkerStats
+from gpupool.errors import GpuPoolError, PoolBroken
+from gpupool.protocol.messages import AskStats, Waiting
+from gpupool.protocol.stats import PoolStats, WorkerStats
 
 _PATIENCE = 0.25
 _MOST_PATIENCE = 2.0

@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar, Unpack
 
+from gpupool.checks import public, whole
 from gpupool.client.maps import Map
 from gpupool.client.pool import Pool
 from gpupool.client.results import IMapIterator
 from gpupool.client.settings import PoolOptions
-from gpupool.wire.checks import whole
-from gpupool.wire.messages import Spread
+from gpupool.protocol.messages import CallKind
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
+@public
 class Executor(concurrent.futures.Executor):
     """Takes ProcessPoolExecutor's arguments and `Pool`'s options. `pool` is there for loading residents.
 
@@ -65,7 +66,7 @@ class Executor(concurrent.futures.Executor):
         if chunks is None:
             items = list(items)
         most = chunks and chunks * (whole("chunksize", chunksize) or 1)
-        source = Map(self.pool._work(fn), Spread.STAR, items, chunksize, is_lazy=bool(chunks), most_ahead=most)
+        source = Map(self.pool._work(fn), CallKind.STAR, items, chunksize, is_lazy=bool(chunks), most_ahead=most)
         self._maps[id(source)] = source
         return _results(IMapIterator(source, True, return_exceptions=False, progress=False), deadline)
 

@@ -5,14 +5,13 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
-from gpupool.client.futures import CallFuture
-from gpupool.client.handle import Handle, make_handle, remote_method
+from gpupool.checks import seconds, whole
+from gpupool.client.calls import CallFuture
+from gpupool.client.handle import REMOTE, Handle, PinnedReference, make_handle, remote_method
 from gpupool.client.maps import Map
-from gpupool.client.reference import REMOTE, PinnedReference
 from gpupool.client.results import IMapIterator
-from gpupool.wire.checks import seconds, whole
-from gpupool.wire.local import local_imap
-from gpupool.wire.messages import ClosePin, OpenPin, Spread
+from gpupool.context import local_imap
+from gpupool.protocol.messages import CallKind, ClosePin, OpenPin
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -40,7 +39,7 @@ def imap(
 ) -> Iterator[T]:
     """Yields `method(item)` for each item, in order, reading only a bounded way ahead."""
     if remote := remote_method(method):
-        source = Map(remote.work(), Spread.ONE, items, None, is_lazy=True)
+        source = Map(remote.work(), CallKind.ONE, items, None, is_lazy=True)
         return IMapIterator(source, True, return_exceptions, progress)
     return local_imap(method, items, return_exceptions, progress)
 

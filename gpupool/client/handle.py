@@ -1,19 +1,130 @@
-"""A handle: the caller's picklable stand-in for a resident.
+"""A handle is the caller's picklable stand-in for a resident. Its reference knows how to reach that resident.
 
 A handle reserves no names, so all of its own state lies under one dunder.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
+import msgspec
+
+from gpupool import context
 from gpupool.client.calls import Call
-from gpupool.client.reference import REMOTE, Reference
-from gpupool.client.work import Work
-from gpupool.wire.frozen import MethodMarker
-from gpupool.wire.messages import Spread
+from gpupool.client.connection import Connection
+from gpupool.client.encoding import Batcher, Work
+from gpupool.client.link import Link
+from gpupool.description import Description
+from gpupool.protocol.messages import CallKind, Describe, Load, Loaded, Unload
+from gpupool.values.attributes import MethodMarker
+from gpupool.values.pickling import Pickled
+from gpupool.values.recipes import recipe_file
+
+REMOTE = object()  # stands in for the local object everywhere but in the resident's own workers
 
 H = TypeVar("H", bound="Handle")
+
+
+class Reference:
+    """A resident of a pool that has an owner. When that pool ends, so does the resident."""
+
+    def __init__(self, link: Link, resident: int, description: Description) -> None:
+        self.link = link
+        self.resident = resident
+        self.description = description
+        self.classes: list[type] = []  # the recipe's, which results may be instances of
+        self._batchers: dict[str, Batcher] = {}
+        self._described_at = 0  # how many reloads its connection had seen
+
+    @property
+    def identity(self) -> object:
+        return self.link.address, self.resident
+
+    def local(self) -> Any:
+        """For a handle that could not turn into the local object when it was made."""
+        if context.worker is not None and context.worker.address == self.link.address:
+            raise ValueError("this resident has been unloaded")
+        return REMOTE
+
+    def ready_connection(self) -> Connection | None:
+        """The connection, if a call can be made without waiting for anything."""
+        connection = self.link._connection
+        return connection if connection is not None and not connection.inherited else None
+
+    def connect(self) -> tuple[Connection, int]:
+        return self.link.connection(), self.resident
+
+    def work(self, method: str) -> Work:
+        connection, resident = self.connect()
+        work = Work(connection, self, None, resident, method)
+        if (batchable := self.describe().batchable.get(method)) is not None:
+            if method not in self._batchers or self._batchers[method].described is not batchable:
+                self._batchers[method] = Batcher(batchable)
+            work.batcher = self._batchers[method]
+        return work
+
+    def describe(self) -> Description:
+        """As of the last reload."""
+        connection = self.ready_connection()
+        if connection is not None and connection.is_open and (reloads := connection.reloads) != self._described_at:
+            self.set_description(connection.ask(partial(Describe, resident=self.resident)), reloads)
+        return self.description
+
+    def set_description(self, packed: bytes, reloads: int) -> None:
+        self.description, self._described_at = msgspec.msgpack.decode(packed, type=Description), reloads
+
+    def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """How another process gets the same reference."""
+        return _rebuild, (self.link.address, self.resident, self.description)
+
+    def in_own_worker(self) -> Any:
+        worker = context.worker
+        if worker is None or worker.address != self.link.address or self.resident not in worker.residents:
+            return REMOTE
+        worker.resolved.add(self.resident)
+        return worker.residents[self.resident]
+
+
+class PinnedReference(Reference):
+    """It never moves to another pool, as the state that it is pinned to would not move with it."""
+
+    def __init__(self, original: Reference) -> None:
+        self.connection, resident = original.connect()
+        super().__init__(original.link, resident, original.describe())
+        self._original = original  # held, as a shared resident lives only while its reference does
+        self.pin = self.connection.new_id()
+
+    def local(self) -> Any:
+        return REMOTE
+
+    def ready_connection(self) -> Connection:
+        return self.connection
+
+    def connect(self) -> tuple[Connection, int]:
+        return self.connection, self.resident
+
+    def work(self, method: str) -> Work:
+        return Work(self.connection, self, None, self.resident, method, pin=self.pin)
+
+    def reduce(self) -> Any:
+        raise TypeError("a pinned handle cannot leave its process; send the original, and pin it there")
+
+
+def load(connection: Connection, recipe: Pickled, name: str, token: str | None = None) -> Loaded:
+    with recipe_file(recipe) as fd:
+        key = connection.deposit(fd)
+    printable = name.encode(errors="backslashreplace").decode()
+    try:
+        answer = connection.ask(partial(Load, resident=key, name=printable, token=token))
+    except KeyboardInterrupt:
+        connection.send(Unload(0, key))  # there will be no handle to unload it by
+        raise
+    return msgspec.msgpack.decode(answer, type=Loaded)
+
+
+def _rebuild(address: str, resident: int, description: Description) -> Reference:
+    return Reference(Link(address), resident, description)
 
 
 class Handle:
@@ -31,7 +142,7 @@ class Handle:
         if (local := reference.local()) is not REMOTE:
             return getattr(local, name)
         if name not in reference.description.methods:
-            value = Call(reference.work("")).send(Spread.ATTRIBUTE, name).result()
+            value = Call(reference.work("")).send(CallKind.ATTRIBUTE, name).result()
             if not isinstance(value, MethodMarker):
                 return value
         return Method(self, name)

@@ -1,18 +1,30 @@
-"""Finds this process's connection to a pool, making one on first use and again after a fork."""
+"""How a process reaches a pool: as a caller, as the owner that started it, or as an observer.
+
+A connection is made on first use, and again after a fork. Only a pool's owner can end it.
+"""
 
 import atexit
 import os
 import socket
+import subprocess
 import sys
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
+
+import msgspec
 
 from gpupool.client.connection import Connection
 from gpupool.client.server import restarting_parent
-from gpupool.wire import classes, door
-from gpupool.wire.errors import GpuPoolError, PoolBroken
-from gpupool.wire.messages import Join
+from gpupool.errors import GpuPoolError, PoolBroken, StartupError
+from gpupool.protocol import control
+from gpupool.protocol.launch import launch
+from gpupool.protocol.messages import AwaitReady, Join, PoolSetup
+from gpupool.values import classes
+from gpupool.values.recipes import Recipe, pickle_recipe, recipe_file
+from gpupool.values.script import Definitions
 
 T = TypeVar("T")
 
@@ -20,6 +32,13 @@ _connections: dict[str, Connection] = {}
 _turns: dict[object, threading.Event] = {}
 # A forked child must never finalise its parent's ZeroMQ sockets.
 _inherited: list[Connection] = []
+
+# Idle workers get a second for their atexit handlers; after this the coordinator itself must be stuck.
+_TERMINATE_WAIT = 1.5
+
+_owned: weakref.WeakSet["OwnedLink"] = weakref.WeakSet()
+
+_PATIENCE = 2.0
 
 
 class Link:
@@ -41,7 +60,7 @@ def connection_to(address: str) -> Connection:
         if connection := live_connection(address):
             return connection
         try:
-            return join(door.connect(address))
+            return join(control.connect(address))
         except ConnectionError as error:
             raise PoolBroken("the pool has ended, or is on another machine") from error
 
@@ -115,3 +134,103 @@ def _at_exit() -> None:
 
 os.register_at_fork(after_in_child=_after_fork)
 atexit.register(_at_exit)
+
+
+class OwnedLink(Link):
+    """The pool ends when this is collected: when no pool object, handle or unfinished call is left."""
+
+    def __init__(self, setup: PoolSetup, initializer: Recipe | None) -> None:
+        super().__init__(control.new_address())
+        self.finishes_at_exit = False
+        self._owner_pid: int | None = None
+        self._definitions = Definitions()  # keeps the initializer's classes alive
+        lifeline, far_end = control.pair()
+        with ExitStack() as on_error, far_end, ExitStack() as passed:
+            on_error.enter_context(lifeline)
+            fd = initializer and passed.enter_context(recipe_file(pickle_recipe(initializer, self._definitions)))
+            setup = msgspec.structs.replace(
+                setup, address=self.address, lifeline_fd=far_end.fileno(), initializer_fd=fd
+            )
+            # Its own session keeps the terminal's Ctrl-C from it and its workers: the owner decides.
+            self._process = launch(
+                "gpupool.coordinator.main",
+                setup,
+                pass_fds=[far_end.fileno(), *([] if fd is None else [fd])],
+                start_new_session=True,
+            )
+            on_error.pop_all()
+        try:
+            self._connection = self._own = join(lifeline)
+            self._owner_pid = os.getpid()
+            _owned.add(self)
+            self._own.ask(AwaitReady)
+        except BaseException as error:
+            self.terminate()
+            self._reap()
+            if isinstance(error, PoolBroken | ConnectionError):
+                status = self._process.returncode
+                raise StartupError(f"the coordinator ended with status {status} as it started: see stderr") from None
+            raise
+
+    @property
+    def is_owner(self) -> bool:
+        return os.getpid() == self._owner_pid
+
+    def close(self) -> None:
+        if self.is_owner:
+            self._own.close()
+
+    def join(self) -> None:
+        if self.is_owner:
+            self._own.join()
+            self._process.wait()
+
+    def terminate(self) -> None:
+        if self.is_owner:
+            self._own.hang_up("the pool was terminated before this call ended")
+            self._reap()
+            self._own.ended.wait(_TERMINATE_WAIT)
+
+    def _reap(self) -> None:
+        try:
+            self._process.wait(_TERMINATE_WAIT)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def __del__(self) -> None:
+        if self.is_owner and self._own.failure is None:
+            self._own.callbacks.post(self._process.wait)
+            self._own.hang_up("the pool was garbage-collected")
+
+
+@atexit.register
+def _end_owned_pools() -> None:
+    links = [link for link in _owned if link.is_owner]
+    # Executors first: their calls may still need the handles of other pools.
+    for link in links:
+        if link.finishes_at_exit and getattr(sys, "last_type", None) is not KeyboardInterrupt:
+            link.close()
+            link.join()
+    for link in links:
+        link.terminate()
+
+
+@contextmanager
+def observe_pools() -> Iterator[tuple[list[Connection], list[str]]]:
+    """A connection to each pool, and the addresses of those that did not answer."""
+    with ExitStack() as stack:
+        connections, silent = [], []
+        for address in control.addresses():
+            try:
+                lifeline = control.connect(address)
+                lifeline.settimeout(_PATIENCE)
+                connections.append(join(lifeline, is_observer=True))
+            except TimeoutError:
+                silent.append(address)
+            except (ConnectionError, PermissionError):
+                pass  # it is just ending, or another user has only given a socket such a name
+            else:
+                stack.callback(connections[-1].ended.wait)
+                stack.callback(connections[-1].hang_up, "the observer has finished")
+        yield connections, silent

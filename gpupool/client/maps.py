@@ -12,14 +12,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from gpupool.client.chunks import BatchPacing, Chunk, Flow, Pacing
+from gpupool.checks import whole
 from gpupool.client.deadlock import wait_on
-from gpupool.client.latch import Latch
-from gpupool.client.outcomes import Outcome
-from gpupool.client.work import Encoder, Work
-from gpupool.wire.checks import whole
-from gpupool.wire.errors import PoolBroken
-from gpupool.wire.messages import Cancel, Failure, Spread
+from gpupool.client.encoding import Encoder, Work
+from gpupool.client.pacing import BatchPacing, Chunk, Flow, Pacing
+from gpupool.client.replies import Outcome
+from gpupool.client.waiting import Latch
+from gpupool.errors import PoolBroken
+from gpupool.protocol.messages import CallKind, Cancel, Failure
 
 _MOST_UNCHECKED = 64
 
@@ -30,7 +30,7 @@ class Map:
     def __init__(
         self,
         work: Work,
-        spread: Spread,
+        call_kind: CallKind,
         items: Iterable[Any],
         chunksize: int | None,
         *,
@@ -49,7 +49,7 @@ class Map:
         self.connection = connection = work.connection
         connection.raise_if_ended()
         self._keeper = work.keeper
-        self._encoder = Encoder(work, spread)
+        self._encoder = Encoder(work, call_kind)
         self._workers = workers = connection.pool.processes
         self._most_ahead = most_ahead
         self._keeps_outcomes = True
@@ -71,12 +71,12 @@ class Map:
         self._is_open = True
         self.end_error: Outcome = None  # what ended it early, to be raised after the last outcome
 
-        self._lane = connection.new_id()
+        self._map_id = connection.new_id()
 
     def open(self) -> None:
         """From here on `join` waits for it. So whoever calls this must `stop` it on any exception, Ctrl-C too."""
         self._preludes += self._encoder.preludes(self._prelude_slots)
-        self.connection.open_lane(self._lane, self)
+        self.connection.open_map(self._map_id, self)
 
     # Feeding
 
@@ -168,7 +168,7 @@ class Map:
             return
         call = self.connection.new_id()
         request = self._encoder.request(call, chunk.items, self._preludes, chunk.traits)
-        request.lane, request.first = self._lane, flow.read - len(chunk.items)
+        request.map_id, request.first = self._map_id, flow.read - len(chunk.items)
         request.divisible = self._chunksize is None
         flow.calls[call], flow.call_bytes[call] = len(chunk.items), chunk.message_bytes + chunk.stored_bytes
         flow.unsent, self._preludes = Chunk(), []
@@ -194,7 +194,7 @@ class Map:
     def _close_if_done(self) -> None:
         if self._is_open and not self._has_input and not self._flow.calls:
             self._is_open, self._keeper = False, None
-            self.connection.close_lane(self._lane)
+            self.connection.close_map(self._map_id)
             self.connection.segment.free(self._prelude_slots)
 
     # On the receiver thread
@@ -289,7 +289,7 @@ class Map:
             self.cancel()
             self.end_error = None
             # Not left to the last reply: Ctrl-C may have come between noting a chunk and sending it.
-            self.connection.close_lane(self._lane)
+            self.connection.close_map(self._map_id)
 
     def abandon(self) -> None:
         """Its reader has gone. One that never read wanted the side effects, as multiprocessing gives them."""

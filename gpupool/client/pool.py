@@ -5,34 +5,33 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
+from gpupool import context
+from gpupool.batching.options import Batching
+from gpupool.checks import public, whole
 from gpupool.client import server, settings
-from gpupool.client.calls import Call
+from gpupool.client.calls import Call, CallFuture
 from gpupool.client.deadlock import pool_stats
-from gpupool.client.futures import CallFuture
-from gpupool.client.handle import Handle, make_handle
+from gpupool.client.encoding import Work
+from gpupool.client.handle import Handle, Reference, load, make_handle
+from gpupool.client.link import OwnedLink
 from gpupool.client.maps import Map
-from gpupool.client.ownership import OwnedLink
-from gpupool.client.reference import Reference, load
 from gpupool.client.results import ApplyResult, AsyncResult, Callback, Gatherer, IMapIterator, MapResult
-from gpupool.client.session import Feed, InferenceSession, is_plain_session, session_recipe
-from gpupool.client.work import Work
-from gpupool.modelfiles import ModelSource
-from gpupool.wire import context
-from gpupool.wire.batching import Batching
-from gpupool.wire.checks import whole
-from gpupool.wire.definitions import Definitions
-from gpupool.wire.description import Description
-from gpupool.wire.errors import GpuPoolError
-from gpupool.wire.messages import Reload, Spread, Unload
-from gpupool.wire.options import SessionOptions
-from gpupool.wire.recipes import Recipe, pickle_recipe
-from gpupool.wire.stats import PoolStats
+from gpupool.client.session import Feed, Session, session_recipe
+from gpupool.description import Description
+from gpupool.errors import GpuPoolError
+from gpupool.model.files import ModelSource
+from gpupool.model.options import SessionOptions
+from gpupool.protocol.messages import CallKind, Reload, Unload
+from gpupool.protocol.stats import PoolStats
+from gpupool.values.recipes import Recipe, pickle_recipe
+from gpupool.values.script import Definitions
 
 P = ParamSpec("P")
 T = TypeVar("T")
 H = TypeVar("H", bound=Handle)
 
 
+@public
 class Pool:
     """A pool of freshly spawned workers, each on one device.
 
@@ -122,7 +121,7 @@ class Pool:
         return_exceptions: bool = False,
         progress: bool = False,
     ) -> list[T]:
-        source = self._map(func, Spread.ONE, iterable, chunksize, is_lazy=False)
+        source = self._map(func, CallKind.ONE, iterable, chunksize, is_lazy=False)
         return Gatherer(source, return_exceptions, progress).gather()
 
     def starmap(
@@ -134,7 +133,7 @@ class Pool:
         return_exceptions: bool = False,
         progress: bool = False,
     ) -> list[T]:
-        source = self._map(func, Spread.STAR, iterable, chunksize, is_lazy=False)
+        source = self._map(func, CallKind.STAR, iterable, chunksize, is_lazy=False)
         return Gatherer(source, return_exceptions, progress).gather()
 
     def map_async(
@@ -145,7 +144,7 @@ class Pool:
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> AsyncResult[list[T]]:
-        return self._map_async(func, Spread.ONE, iterable, chunksize, callback, error_callback)
+        return self._map_async(func, CallKind.ONE, iterable, chunksize, callback, error_callback)
 
     def starmap_async(
         self,
@@ -155,7 +154,7 @@ class Pool:
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> AsyncResult[list[T]]:
-        return self._map_async(func, Spread.STAR, iterable, chunksize, callback, error_callback)
+        return self._map_async(func, CallKind.STAR, iterable, chunksize, callback, error_callback)
 
     def imap(
         self,
@@ -166,7 +165,7 @@ class Pool:
         return_exceptions: bool = False,
         progress: bool = False,
     ) -> IMapIterator[T]:
-        source = self._map(func, Spread.ONE, iterable, chunksize, is_lazy=True)
+        source = self._map(func, CallKind.ONE, iterable, chunksize, is_lazy=True)
         return IMapIterator(source, True, return_exceptions, progress)
 
     def imap_unordered(
@@ -178,7 +177,7 @@ class Pool:
         return_exceptions: bool = False,
         progress: bool = False,
     ) -> IMapIterator[T]:
-        source = self._map(func, Spread.ONE, iterable, chunksize, is_lazy=True)
+        source = self._map(func, CallKind.ONE, iterable, chunksize, is_lazy=True)
         return IMapIterator(source, False, return_exceptions, progress)
 
     # Residents
@@ -206,14 +205,14 @@ class Pool:
         *,
         batching: Batching | None = None,
         warmup: Feed | Iterable[Feed] | None = None,
-    ) -> InferenceSession:
+    ) -> Session:
         """Builds an ONNX Runtime session in every worker. A path may be `hf://owner/repo/file`.
 
         Each worker runs the feed or feeds in `warmup` before it takes calls.
         """
         recipe = session_recipe(path_or_bytes, sess_options, providers, provider_options, batching, warmup)
         model = recipe.args[0]
-        return self._load(InferenceSession, recipe, f"a session of {model if isinstance(model, str) else 'bytes'}")
+        return self._load(Session, recipe, f"a session of {model if isinstance(model, str) else 'bytes'}")
 
     def unload(self, handle: object) -> None:
         """Frees a resident in every worker, once the calls that were made through its handle have ended."""
@@ -273,17 +272,17 @@ class Pool:
     def _map(
         self,
         function: Callable[..., Any],
-        spread: Spread,
+        call_kind: CallKind,
         items: Iterable[Any],
         chunksize: int | None,
         is_lazy: bool,
     ) -> Map:
-        return Map(self._work(function), spread, items, chunksize, is_lazy=is_lazy)
+        return Map(self._work(function), call_kind, items, chunksize, is_lazy=is_lazy)
 
     def _map_async(
         self,
         function: Callable[..., T],
-        spread: Spread,
+        call_kind: CallKind,
         items: Iterable[Any],
         chunksize: int | None,
         callback: Callback,
@@ -294,7 +293,7 @@ class Pool:
             items = list(items)
         result: MapResult[T] = MapResult(work.connection, callback, error_callback)
         try:
-            result.start(Map(work, spread, items, chunksize, is_lazy=False))
+            result.start(Map(work, call_kind, items, chunksize, is_lazy=False))
         except Exception as error:
             result.end(False, error)
         return result
@@ -302,9 +301,7 @@ class Pool:
     def _load(self, kind: type[H], recipe: Recipe, name: str) -> H:
         self._require_running()
         connection, definitions = self._link.connection(), Definitions()
-        # Never in a shared pool, where a bad model must not take all of a live server's workers.
-        is_plain = kind is InferenceSession and is_plain_session(recipe)
-        loaded = load(connection, pickle_recipe(recipe, definitions), name, is_plain_session=is_plain)
+        loaded = load(connection, pickle_recipe(recipe, definitions), name)
         reference = Reference(self._link, loaded.resident, Description(name, []))
         reference.set_description(loaded.description, connection.reloads)
         reference.classes = definitions.classes

@@ -7,14 +7,13 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
-from gpupool.client.background import run_callback
 from gpupool.client.calls import Call
 from gpupool.client.connection import Connection
 from gpupool.client.deadlock import wait_on
-from gpupool.client.latch import Latch
+from gpupool.client.encoding import Work
 from gpupool.client.maps import Map
-from gpupool.client.outcomes import Outcome, resolve
-from gpupool.client.work import Work
+from gpupool.client.replies import Outcome, resolve
+from gpupool.client.waiting import Latch, run_callback
 
 T = TypeVar("T")
 Callback = Callable[[Any], object] | None

@@ -5,9 +5,9 @@ import multiprocessing
 import os
 import sys
 
-from gpupool.wire import context
-from gpupool.wire.messages import Server, pack
-from gpupool.wire.stamps import ProcessInfo, process_info
+from gpupool import context
+from gpupool.protocol.host import ProcessInfo, process_info
+from gpupool.protocol.messages import Server, pack
 
 # What servers set for their own plumbing, in some of their processes and not in others.
 _PLUMBING = (

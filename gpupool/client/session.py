@@ -3,18 +3,16 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from gpupool.client.handle import Handle, Method
+from gpupool.batching.options import Batching
+from gpupool.client.handle import REMOTE, Handle, Method
 from gpupool.client.maps import Map
-from gpupool.client.reference import REMOTE
 from gpupool.client.results import IMapIterator
-from gpupool.modelfiles import ModelSource, locate_model
-from gpupool.wire.batching import Batching
-from gpupool.wire.description import SessionBase, Signature
-from gpupool.wire.messages import Spread
-from gpupool.wire.options import RunOptions, SessionOptions
-from gpupool.wire.recipes import Recipe
-from gpupool.wire.reducers import is_from_onnxruntime
-from gpupool.wire.tensor import DeviceTensor
+from gpupool.model.files import ModelSource, locate_model
+from gpupool.model.interface import DeviceTensor, SessionBase, Signature
+from gpupool.model.options import RunOptions, SessionOptions
+from gpupool.protocol.messages import CallKind
+from gpupool.values.pickling import is_from_onnxruntime
+from gpupool.values.recipes import Recipe
 
 Feed = Mapping[str, Any]
 
@@ -25,22 +23,8 @@ class _Run(Protocol):
     ) -> list[Any]: ...
 
 
-class _SessionType(type):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        from gpupool.client.shared import shared  # which imports this module
-
-        return shared().session(*args, **kwargs)
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        """In its own pool's workers a session's handle is the local session, which passes for one too."""
-        return isinstance(instance, SessionBase)
-
-
-class InferenceSession(Handle, SessionBase, metaclass=_SessionType):
-    """Use it as you would `onnxruntime.InferenceSession`. The model itself lives in a pool's workers.
-
-    `InferenceSession(...)` is `gpupool.shared().session(...)`: all of a server's processes share one copy.
-    """
+class Session(Handle, SessionBase):
+    """Use it as you would `onnxruntime.InferenceSession`. The model itself lives in a pool's workers."""
 
     __slots__ = ()
     __pure__ = ("run",)
@@ -78,7 +62,7 @@ class InferenceSession(Handle, SessionBase, metaclass=_SessionType):
             options = {"return_exceptions": return_exceptions, "progress": progress}
             return cast(Iterator[Any], local.map(feeds, output_names, **options))
         work = Method(self, "run").work()
-        source = Map(work, Spread.STAR, feeds, None, is_lazy=True, wrap=lambda feed: (output_names, feed))
+        source = Map(work, CallKind.STAR, feeds, None, is_lazy=True, wrap=lambda feed: (output_names, feed))
         return IMapIterator(source, True, return_exceptions, progress)
 
     def run_on_device(
@@ -137,9 +121,4 @@ def session_recipe(
             )
         )
     arguments = locate_model(path_or_bytes), sess_options, providers, provider_options, batching, feeds
-    return Recipe("gpupool.worker.session:LocalSession", arguments, {})
-
-
-def is_plain_session(recipe: Recipe) -> bool:
-    _, sess_options, providers, *_ = recipe.args
-    return sess_options is None and not providers
+    return Recipe("gpupool.worker.onnx.session:LocalSession", arguments, {})

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from gpupool.wire.checks import seconds, whole
-from gpupool.wire.messages import Inheritance, Limits, PoolSetup, Server
+from gpupool.checks import seconds, whole
+from gpupool.protocol.messages import Inheritance, Limits, PoolSetup, Server
 
 MAX_PENDING = 1_000_000
 STARTUP_TIMEOUT = 600.0

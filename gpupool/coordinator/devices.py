@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpupool.wire.allowance import usable_cores
-from gpupool.wire.messages import PoolSetup
+from gpupool.protocol.host import usable_cores
+from gpupool.protocol.messages import PoolSetup
 
 _VISIBLE = b"CUDA_VISIBLE_DEVICES"
 # ONNX Runtime ignores OMP_NUM_THREADS. Its own variable also reaches libraries that build their own sessions.

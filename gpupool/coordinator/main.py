@@ -1,20 +1,42 @@
-"""The coordinator's entry point."""
+"""The coordinator's entry point and event loop. It tells the core what happens, and carries out its commands."""
 
 import faulthandler
+import logging
 import os
 import resource
 import select
 import signal
 import socket
+import time
+from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 
+import msgspec
 from msgspec import msgpack
 
-from gpupool.coordinator.devices import DeviceError, place_workers
-from gpupool.coordinator.loop import EventLoop
-from gpupool.wire import door
-from gpupool.wire.launch import read_setup
-from gpupool.wire.messages import Failure, Join, PoolSetup
+from gpupool.coordinator.control import ControlServer, Watch
+from gpupool.coordinator.core.core import Core
+from gpupool.coordinator.core.sharing import Linger
+from gpupool.coordinator.core.state import (
+    Announce,
+    Caller,
+    Command,
+    Discard,
+    Kill,
+    ProtocolError,
+    Send,
+    Spawn,
+    Stage,
+    Worker,
+)
+from gpupool.coordinator.devices import DeviceError, Placement, place_workers
+from gpupool.coordinator.process import WorkerProcess
+from gpupool.protocol import control, zeromq
+from gpupool.protocol import messages as m
+from gpupool.protocol.host import file_version, locate, process_info
+from gpupool.protocol.launch import read_setup
+from gpupool.protocol.messages import Failure, Join, PoolSetup
 
 
 def main() -> None:
@@ -36,11 +58,205 @@ def main() -> None:
     hangup = select.poll()
     hangup.register(starter, select.POLLHUP)
     with suppress(ConnectionError):
-        first_join = msgpack.decode(door.receive(starter)[0], type=Join)
+        first_join = msgpack.decode(control.receive(starter)[0], type=Join)
         try:
             placement = place_workers(setup, is_abandoned=lambda: bool(hangup.poll(0)))
         except DeviceError as error:
-            door.send(starter, Failure("startup", str(error)))
+            control.send(starter, Failure("startup", str(error)))
         else:
             EventLoop(setup, placement, starter, first_join).serve()
     os._exit(0)  # nothing is left to flush, and the owner is waiting
+
+
+_BURST = 64  # messages read before the core acts on them
+_FAREWELL = 1.0  # how long callers other than the owner get to read their last replies
+
+_from_caller = msgspec.msgpack.Decoder(m.FromCaller).decode
+_from_worker = msgspec.msgpack.Decoder(m.FromWorker).decode
+
+
+class EventLoop:
+    def __init__(self, setup: m.PoolSetup, placement: Placement, starter: socket.socket, first_join: m.Join) -> None:
+        self._setup = setup
+        self._placement = placement
+        linger = Linger(_is_alive) if setup.sharing else None
+        self._core = Core(placement.devices, setup.limits, setup.initializer_fd is not None, linger)
+        self._core.name = _name(setup)
+        self._processes: dict[int, WorkerProcess] = {}
+        self._for_callers: dict[int, list[m.Record]] = {}  # sent as one, as a batch answers many calls at once
+        self._watch = Watch()
+
+        self._router = zeromq.bind_router(setup.address)
+        self._watch.add(zeromq.descriptor(self._router), self._read_callers)
+        self._router_was_used = True
+        self._control = ControlServer(setup, self._core, self._watch)
+        self._control.admit_starter(starter, first_join)
+        self._signals, wakeup = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        self._watch.add(self._signals, self._reap)
+
+    def serve(self) -> None:
+        core = self._core
+        while True:
+            wake_at = core.step(time.monotonic())
+            self._carry_out()
+            if core.is_ending:
+                self._control.give_up_name()
+            if core.has_ended:
+                break
+            self._wait(wake_at)
+        # Callers may still have to fetch segments, to read their last replies.
+        self._execute(Announce(m.Goodbye()))
+        self._carry_out()
+        deadline = time.monotonic() + _FAREWELL
+        while self._control.lifelines and (core.owner in core.callers.values() or time.monotonic() < deadline):
+            self._wait(time.monotonic() + 0.1)
+            core.step(time.monotonic())
+            self._carry_out()
+
+    def _wait(self, until: float | None) -> None:
+        # ZeroMQ's descriptor signals only a change, and using the socket may swallow that signal.
+        is_readable = self._router_was_used and zeromq.is_readable(self._router)
+        self._router_was_used = False
+        timeout = 0.0 if is_readable else -1 if until is None else min(max(until - time.monotonic(), 0), 3600)
+        if is_readable:
+            self._read_callers(_BURST)
+        self._watch.serve(timeout, may_poll=self._core.calls.has_lone_caller)
+
+    # Messages
+
+    def _read_callers(self, most: int = 1) -> None:
+        """The first message after a sleep is acted on before any other is looked for."""
+        for _ in range(most):
+            if not zeromq.is_readable(self._router):
+                return
+            peer, data = zeromq.receive_routed(self._router)
+            if caller := self._core.callers.get(peer):
+                self._read_caller(caller, data)
+        self._router_was_used = True
+
+    def _read_caller(self, caller: Caller, data: bytes) -> None:
+        try:
+            message = _from_caller(data)
+            if type(message) is m.Hello:
+                self._send(caller.peer, message)
+            elif type(message) is m.CheckSources:
+                self._check_sources(message)
+                self._send(caller.peer, m.Answer(message.request, m.pack(self._control.has_name)))
+            else:
+                self._core.from_caller(caller, message, time.monotonic())
+        except (msgspec.DecodeError, UnicodeDecodeError, ProtocolError) as error:
+            self._control.drop(caller)
+            self._execute(Announce(m.Event(logging.WARNING, f"dropped a caller for a bad message: {error}")))
+
+    def _check_sources(self, check: m.CheckSources) -> None:
+        core = self._core
+        if self._control.has_name and (
+            changed := _find_difference(core.workers.values(), self._setup.inheritance.argv, check)
+        ):
+            name = changed.decode(errors="backslashreplace")
+            core.supervisor.log(logging.INFO, f"{name} differs from what this pool loaded, so new loads get a new pool")
+            self._control.give_up_name()
+        elif core.supervisor.broken:
+            self._control.give_up_name()
+
+    def _serve_worker(self, process: WorkerProcess) -> None:
+        worker, channel = process.worker, process.channel
+        try:
+            if process.is_backlogged and channel.flush():
+                process.is_backlogged = False
+                self._watch.wait_for_room(channel.socket, False)
+            for data in channel.receive():
+                if worker.peer in self._core.workers:
+                    self._core.from_worker(worker, _from_worker(data), time.monotonic())
+        except (OSError, msgspec.DecodeError):
+            self._watch.remove(channel.socket)
+            self._core.worker_hung_up(worker, time.monotonic())
+
+    def _send(self, peer: int, message: m.Record) -> None:
+        if process := self._processes.get(peer):
+            try:
+                if not process.channel.send(message):
+                    process.is_backlogged = True
+                    self._watch.wait_for_room(process.channel.socket, True)
+            except OSError:
+                pass  # it has died, and SIGCHLD will say so
+        else:
+            self._for_callers.setdefault(peer, []).append(message)
+
+    # Commands
+
+    def _carry_out(self) -> None:
+        outbox = self._core.outbox
+        for command in outbox:  # which may grow meanwhile
+            if type(command) is Send:
+                self._send(*command)
+            else:
+                self._execute(command)
+        outbox.clear()
+        while self._for_callers:
+            peer, messages = self._for_callers.popitem()
+            zeromq.send_routed(self._router, peer, m.pack(messages))
+            self._router_was_used = True
+
+    def _execute(self, command: Command) -> None:
+        match command:
+            case Announce(m.Event()):  # logged once, by the oldest caller
+                for caller in [caller for caller in self._core.callers.values() if not caller.is_observer][:1]:
+                    self._send(caller.peer, command.message)
+            case Announce():
+                for peer in self._core.callers:
+                    self._send(peer, command.message)
+            case Spawn():
+                self._spawn(command.worker)
+            case Kill() if command.worker.peer in self._processes:
+                self._processes[command.worker.peer].kill()
+            case Discard() if command.key in self._control.files:
+                for peer in self._control.discard(command.key):
+                    self._send(peer, m.Unmap(command.key))
+
+    # Worker processes
+
+    def _spawn(self, worker: Worker) -> None:
+        try:
+            segment = self._control.files[worker.peer] = os.memfd_create("gpupool-worker")
+            process = self._processes[worker.peer] = WorkerProcess(worker, segment, self._setup, self._placement)
+            self._watch.add(process.channel.socket.fileno(), partial(self._serve_worker, process))
+        except OSError as error:
+            self._core.worker_gone(worker, f"could not be launched: {error}", time.monotonic())
+            signal.raise_signal(signal.SIGCHLD)  # so that the loop does not sleep before the core reacts
+
+    def _reap(self) -> None:
+        with suppress(BlockingIOError):
+            os.read(self._signals, 4096)
+        for peer, process in list(self._processes.items()):
+            if process.has_exited():
+                if process.channel.socket.fileno() in self._watch.handlers:
+                    self._serve_worker(process)  # its last words
+                self._watch.remove(process.channel.socket)
+                del self._processes[peer]
+                self._core.worker_gone(process.worker, process.bury(), time.monotonic())
+                process.close()
+
+
+def _is_alive(process: tuple[int, int]) -> bool:
+    info = process_info(process[0])
+    return info is not None and info.started == process[1]
+
+
+def _name(setup: m.PoolSetup) -> str:
+    program = b" ".join([*map(os.path.basename, setup.inheritance.argv[:1]), *setup.inheritance.argv[1:]])
+    return (setup.sharing and setup.sharing.name) or program.decode(errors="backslashreplace")[:80]
+
+
+def _find_difference(workers: Collection[Worker], argv: list[bytes], check: m.CheckSources) -> bytes | None:
+    """The name of a file or module that the workers hold in another version than the caller would load."""
+    for kind, name, found in check.sources:
+        if locate(kind, name) != found:
+            return name
+    if argv[1:] != check.argv[1:] and any(m.ARGV in worker.stamps for worker in workers):
+        return m.ARGV
+    older = [worker for worker in workers if worker.stage is Stage.UP and worker.born < check.since]
+    stamps = {pair for worker in older for pair in worker.stamps.items() if pair[0] != m.ARGV}
+    return next((path for path, stamp in stamps if file_version(path) != stamp), None)

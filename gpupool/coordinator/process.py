@@ -7,12 +7,12 @@ import subprocess
 import threading
 from contextlib import ExitStack, suppress
 
+from gpupool.coordinator.core.state import Worker
 from gpupool.coordinator.devices import Placement
-from gpupool.coordinator.state import Worker
-from gpupool.wire.channel import Channel
-from gpupool.wire.journal import create_journal, open_journal
-from gpupool.wire.launch import launch
-from gpupool.wire.messages import PoolSetup, WorkerSetup
+from gpupool.protocol.channel import Channel
+from gpupool.protocol.journal import create_journal, open_journal
+from gpupool.protocol.launch import launch
+from gpupool.protocol.messages import PoolSetup, WorkerSetup
 
 _TAIL = 4000
 _HINTS: dict[int, str] = {

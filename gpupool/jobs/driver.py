@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from typing import IO
 
-from gpupool.jobs.errors import JobError, describe
+from gpupool.errors import JobError
+from gpupool.jobs.engines import Engine
+from gpupool.jobs.errors import describe
 from gpupool.jobs.inputs import Item
-from gpupool.jobs.local import Engine
 from gpupool.jobs.parts import Parts
 from gpupool.jobs.progress import Progress
 from gpupool.jobs.steps import FATAL, BlockResult, explain_loss, weight

@@ -1,13 +1,10 @@
-"""How a job fails."""
+"""What a job's command needs before pyarrow is known to be there: how a job fails, and how its paths are given."""
 
 import importlib
 from types import ModuleType
 
 import gpupool
-
-
-class JobError(gpupool.GpuPoolError):
-    """A job was refused, or had to stop. What it had written is whole, and the same call resumes it."""
+from gpupool.errors import JobError
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
@@ -20,3 +17,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 def describe(error: BaseException) -> str:
     text = str(error) if isinstance(error, gpupool.RemoteError) else f"{type(error).__name__}: {error}"
     return "\n".join([text, *getattr(error, "__notes__", ())])
+
+
+class Paths(tuple[str, ...]):
+    """Several inputs, as on the command line. Any other sequence is the items themselves."""

@@ -10,9 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gpupool.identity import digest, is_importable
-from gpupool.jobs.errors import JobError
-from gpupool.modelfiles import external_data_names, locate_model
+from gpupool.errors import JobError
+from gpupool.model.files import external_data_names, locate_model
+from gpupool.values.digest import digest, is_importable
 
 
 def file_digest(path: str | Path) -> str:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from gpupool.jobs.errors import JobError
+from gpupool.errors import JobError
 
 FORMAT_VERSION = 1
 

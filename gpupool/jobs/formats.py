@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from gpupool.jobs.errors import JobError
+from gpupool.errors import JobError
 
 _WINDOW = 16 << 20
 

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow
 
-from gpupool.identity import digest
+from gpupool.errors import JobError
 from gpupool.jobs import formats
-from gpupool.jobs.errors import JobError
+from gpupool.jobs.errors import Paths
 from gpupool.jobs.fingerprints import file_digest
-from gpupool.jobs.paths import Paths
+from gpupool.values.digest import digest
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 _OTHER_DATA = (".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".json", ".xls", ".xlsx", ".ods", ".feather", ".arrow")

@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from gpupool.errors import JobError
 from gpupool.jobs import tables
-from gpupool.jobs.errors import JobError
 from gpupool.jobs.folder import Folder
 from gpupool.jobs.inputs import Item
 

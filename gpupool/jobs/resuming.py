@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpupool.jobs.errors import JobError, describe
+from gpupool.errors import JobError
+from gpupool.jobs.errors import describe
 from gpupool.jobs.inputs import Inputs, Item
 from gpupool.jobs.parts import Done
 

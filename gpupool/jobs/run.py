@@ -11,15 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from gpupool.identity import digest
-from gpupool.jobs.cluster import ray_engine
-from gpupool.jobs.errors import JobError, import_extra
+from gpupool.errors import JobError
+from gpupool.jobs.engines import local_engine, ray_engine
+from gpupool.jobs.errors import Paths, import_extra
 from gpupool.jobs.fingerprints import function_fingerprint, model_fingerprint
 from gpupool.jobs.folder import Folder
-from gpupool.jobs.local import local_engine
-from gpupool.jobs.paths import Paths
 from gpupool.jobs.progress import JobSummary, Progress
 from gpupool.jobs.steps import Function, Plan
+from gpupool.values.digest import digest
 
 
 def run_job(

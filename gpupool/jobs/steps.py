@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 import gpupool
-from gpupool.dtypes import cast_if_it_fits, element_dtype
-from gpupool.jobs.errors import JobError, describe
+from gpupool.errors import JobError
+from gpupool.jobs.errors import describe
 from gpupool.jobs.fingerprints import on_disk
+from gpupool.model.interface import cast_if_it_fits, element_dtype
 
 Function = Callable[..., Any] | str | None
 Row = dict[str, Any]

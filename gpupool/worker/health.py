@@ -4,9 +4,9 @@ import re
 from functools import cache
 from typing import Any
 
-from gpupool.wire.errors import GpuPoolError
-from gpupool.wire.messages import Limits
-from gpupool.wire.raised import describe
+from gpupool.errors import GpuPoolError
+from gpupool.protocol.messages import Limits
+from gpupool.values.exceptions import describe
 from gpupool.worker import cuda
 
 # How ONNX Runtime, PyTorch and CuPy word the errors after which CUDA refuses all further work.

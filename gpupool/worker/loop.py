@@ -9,16 +9,16 @@ from collections.abc import Iterator
 
 import msgspec
 
-from gpupool.wire import messages as m
-from gpupool.wire.channel import Channel
-from gpupool.wire.context import WorkerContext
-from gpupool.wire.journal import open_journal
-from gpupool.wire.polling import Poller
-from gpupool.wire.raised import failure_from
-from gpupool.wire.segment import TRIM_INTERVAL, SegmentWriter
+from gpupool.context import WorkerContext
+from gpupool.protocol import messages as m
+from gpupool.protocol.channel import Channel
+from gpupool.protocol.journal import open_journal
+from gpupool.protocol.polling import Poller
+from gpupool.values.exceptions import failure_from
+from gpupool.values.segment import TRIM_INTERVAL, SegmentWriter
 from gpupool.worker.health import Health, broke_device
 from gpupool.worker.namespace import Namespace
-from gpupool.worker.residents import Residents
+from gpupool.worker.residents import LocalResidents
 from gpupool.worker.runner import Runner
 from gpupool.worker.sources import SourceTracker
 from gpupool.worker.transfer import Transfer
@@ -32,7 +32,7 @@ class WorkerLoop:
         namespace = Namespace(worker)
         self._pages = open_journal(setup.journal_fds)
         self._segment = SegmentWriter(setup.segment_fd)
-        self._residents = Residents(worker, namespace, sources)
+        self._residents = LocalResidents(worker, namespace, sources)
         self._warnings = worker.warnings
         self._transfer = Transfer(worker, self._segment)
         self._runner = Runner(self._transfer, namespace, self._residents, Health(setup.limits))
@@ -57,8 +57,8 @@ class WorkerLoop:
                         send(report)
                 case m.Release():
                     self._transfer.release(message.loans)
-                case m.DropLane():
-                    self._runner.tasks.drop_lane(message.segment, message.lane)
+                case m.DropMap():
+                    self._runner.tasks.drop_map(message.segment, message.map_id)
                 case m.DropStream():
                     self._runner.streams.drop(message.segment, message.pin)
                 case m.Unmap():

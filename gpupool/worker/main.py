@@ -9,9 +9,9 @@ import signal
 import sys
 from types import ModuleType
 
-from gpupool.wire import context
-from gpupool.wire.launch import read_setup
-from gpupool.wire.messages import WorkerSetup
+from gpupool import context
+from gpupool.protocol.launch import read_setup
+from gpupool.protocol.messages import WorkerSetup
 from gpupool.worker.sources import SourceTracker
 
 

@@ -6,14 +6,19 @@ caller, as of the call that is running: calls made with different values of a gl
 
 import importlib
 import weakref
+from types import FunctionType, ModuleType
 from typing import Any
 
-from gpupool.wire.context import WorkerContext
-from gpupool.wire.definitions import Defined, Prelude, defined, main_namespace
-from gpupool.wire.pickling import unpickle
-from gpupool.worker import changes
+from gpupool.context import WorkerContext
+from gpupool.values.pickling import unpickle
+from gpupool.values.script import Defined, Prelude, defined, main_namespace
 
 _ABSENT = object()
+
+_DEPTH = 4
+_MOST_NESTED = 1000
+
+Snapshot = dict[Any, tuple[Any, "Snapshot"]] | int | None
 
 
 class Scope:
@@ -45,9 +50,7 @@ class Namespace:
                 source = pickled if isinstance(value, type) else None
                 needs = [defined[reference] for reference in references]
                 residents = self._worker.resolved.union(*(need.residents for need in needs))
-                definition = defined[digest] = Defined(
-                    value, lineage, changes.snapshot(value), needs, residents, source
-                )
+                definition = defined[digest] = Defined(value, lineage, snapshot(value), needs, residents, source)
                 if source is not None:
                     self._class_versions[value] = weakref.ref(definition)
             scope.definitions.append(definition)
@@ -69,7 +72,7 @@ class Namespace:
             if not self._is_assigned(name):
                 old = self._bound.get(name, definition)
                 is_newer = old is not definition and old.lineage == definition.lineage
-                if is_newer and changes.carry_over(old.value, old.pristine, definition.value) is old.value:
+                if is_newer and carry_over(old.value, old.pristine, definition.value) is old.value:
                     definition = old
                 self._globals[name] = definition.value
                 self._bound[name] = definition
@@ -89,3 +92,35 @@ class Namespace:
     def _is_assigned(self, name: str) -> bool:
         current: Any = self._globals.get(name, _ABSENT)
         return current is not _ABSENT and (name not in self._bound or current is not self._bound[name].value)
+
+
+def snapshot(value: object, depth: int = _DEPTH) -> Snapshot:
+    """What `value` holds now, by identity."""
+    if isinstance(value, list | set):
+        return len(value)
+    entries = _entries(value) if depth else None
+    if entries is None:
+        return None
+    depth = depth - 1 if len(entries) <= _MOST_NESTED else 0
+    return {key: (entry, snapshot(entry, depth)) for key, entry in entries.items()}
+
+
+def carry_over(old: Any, pristine: Snapshot, new: Any) -> Any:
+    """`new`, with the changes made to `old` since its snapshot."""
+    if isinstance(pristine, int):
+        return old if len(old) != pristine else new
+    before, after = _entries(old), _entries(new)
+    if pristine is not None and before is not None and after is not None and before is not after:
+        for key, entry in before.items():
+            if key not in pristine or entry is not pristine[key][0]:
+                after[key] = entry
+            elif key in after and type(after[key]) is type(entry):
+                after[key] = carry_over(entry, pristine[key][1], after[key])
+    return new
+
+
+def _entries(value: object) -> dict[Any, Any] | None:
+    if isinstance(value, type | FunctionType | ModuleType):
+        return None
+    entries = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+    return entries if isinstance(entries, dict) else None

@@ -10,19 +10,19 @@ from typing import Any
 
 import cloudpickle
 
-from gpupool.wire import door
-from gpupool.wire.batching import batched_method
-from gpupool.wire.context import WorkerContext
-from gpupool.wire.description import Batchable, Description
-from gpupool.wire.messages import BatchLimits, Built, pack
-from gpupool.wire.pickling import Pickled, unpickle
-from gpupool.wire.recipes import read_recipe
+from gpupool.batching.options import batched_method
+from gpupool.context import WorkerContext
+from gpupool.description import Batchable, Description
+from gpupool.protocol import control
+from gpupool.protocol.messages import BatchLimits, Built, pack
+from gpupool.values.pickling import Pickled, unpickle
+from gpupool.values.recipes import read_recipe
 from gpupool.worker.namespace import Namespace, Scope
-from gpupool.worker.session import LocalSession
+from gpupool.worker.onnx.session import LocalSession
 from gpupool.worker.sources import SourceTracker
 
 
-class Residents:
+class LocalResidents:
     def __init__(self, worker: WorkerContext, namespace: Namespace, sources: SourceTracker | None) -> None:
         self._worker = worker
         self._namespace = namespace
@@ -33,7 +33,7 @@ class Residents:
         worker.shared_resident = lambda token, recipe: self._make(token, recipe)[0]
 
     def build(self, key: int, token: str | None) -> Built:
-        resident, scope = self._make(token, read_recipe(door.fetch(self._worker.address, self._worker.peer, key)))
+        resident, scope = self._make(token, read_recipe(control.fetch(self._worker.address, self._worker.peer, key)))
         description = _describe(resident)
         _return_free_memory()
         self._worker.residents[key], self._scopes[key] = resident, scope

@@ -5,23 +5,23 @@ from functools import partial
 from types import CoroutineType
 from typing import Any
 
-from gpupool.wire import values
-from gpupool.wire.batching import batched_method
-from gpupool.wire.journal import Page, Phase
-from gpupool.wire.messages import Finished, Part, Run, Spread, pack
-from gpupool.wire.raised import failure_from, pack_exception
-from gpupool.worker.attributes import read_attribute
+from gpupool.batching.options import batched_method
+from gpupool.protocol.journal import Page, Phase
+from gpupool.protocol.messages import CallKind, Finished, Part, Run, pack
+from gpupool.values import payloads
+from gpupool.values.attributes import read_attribute
+from gpupool.values.exceptions import failure_from, pack_exception
 from gpupool.worker.health import Health, broke_device
 from gpupool.worker.namespace import Namespace
-from gpupool.worker.residents import Residents
-from gpupool.worker.session import LocalSession
+from gpupool.worker.onnx.session import LocalSession
+from gpupool.worker.residents import LocalResidents
 from gpupool.worker.streams import GENERATORS, Streams, complete, drain
 from gpupool.worker.tasks import Task, Tasks
 from gpupool.worker.transfer import Transfer
 
 _BYTE_SLICE = 1 << 20  # beyond this much of outcomes, the rest of a chunk is handed back
 _PREPARING, _RUNNING = int(Phase.PREPARING), int(Phase.RUNNING)
-_OPENED = pack(values.Opened())
+_OPENED = pack(payloads.Opened())
 
 
 # For each item: itself, its part, and the error that its definitions raised.
@@ -34,7 +34,7 @@ class _DeviceBroken(BaseException):
 
 
 class Runner:
-    def __init__(self, transfer: Transfer, namespace: Namespace, residents: Residents, health: Health) -> None:
+    def __init__(self, transfer: Transfer, namespace: Namespace, residents: LocalResidents, health: Health) -> None:
         self._transfer = transfer
         self._namespace = namespace
         self._residents = residents
@@ -83,7 +83,7 @@ class Runner:
 
     def _run_items(self, run: Run, page: Page, task: Task, resident: Any) -> bool:
         """Returns whether it has opened a stream."""
-        (part,), transfer, health, spread = run.parts, self._transfer, self._health, run.target.spread
+        (part,), transfer, health, call_kind = run.parts, self._transfer, self._health, run.target.call_kind
         function, in_place = self._function(run, task, resident)
         opened_stream = False
         for position, item in enumerate(part.items, 1):
@@ -93,10 +93,10 @@ class Runner:
                 if task.error is not None:
                     outcome = transfer.encode_error(task.error, run.ticket)
                 else:
-                    result = _call(function, spread, transfer.decode(part.segment, item, in_place))
+                    result = _call(function, call_kind, transfer.decode(part.segment, item, in_place))
                     if run.target.resident is None or not isinstance(result, GENERATORS):
                         outcome = transfer.encode(result, part.origin, run.ticket)
-                    elif part.lane is not None:
+                    elif part.map_id is not None:
                         outcome = transfer.encode(drain(result), part.origin, run.ticket)
                     else:
                         self.streams.open(part.segment, run.call, result, task.scope)
@@ -132,7 +132,7 @@ class Runner:
             self._run_batch(run, page, (items[middle:], parts[middle:], errors[middle:]), resident, loan + middle)
 
     def _record_batch(self, page: Page, parts: list[Part], results: list[Any], first_loan: int) -> None:
-        if (numbers := values.encode_numbers(results)) is not None:
+        if (numbers := payloads.encode_numbers(results)) is not None:
             page.record(numbers, False, len(results))
             return
         outcomes, lends = [], False
@@ -150,10 +150,10 @@ class Runner:
         target, segment = run.target, run.parts[0].segment
         if target.resident is None:
             return task.function, False
-        if target.spread is Spread.NEXT:
+        if target.call_kind is CallKind.NEXT:
             self._namespace.enter(self.streams.scope(segment, run.pin))
             return partial(self.streams.advance, segment, run.pin), False
-        if target.spread is Spread.ATTRIBUTE:
+        if target.call_kind is CallKind.ATTRIBUTE:
             return partial(read_attribute, resident), False
         return partial(_call_method, resident, target.method), type(resident) is LocalSession and target.method == "run"
 
@@ -164,10 +164,10 @@ def _packed(error: BaseException, part: Part) -> bytes:
     return pack_exception(error, part.origin)
 
 
-def _call(function: Callable[..., Any], spread: Spread, item: Any) -> Any:
-    if spread is Spread.FULL:
+def _call(function: Callable[..., Any], call_kind: CallKind, item: Any) -> Any:
+    if call_kind is CallKind.FULL:
         return function(*item[0], **item[1])
-    return function(*item) if spread is Spread.STAR else function(item)
+    return function(*item) if call_kind is CallKind.STAR else function(item)
 
 
 def _call_method(resident: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from gpupool.modelfiles import external_data_names
-from gpupool.wire.messages import ARGV
-from gpupool.wire.stamps import file_stamp
+from gpupool.model.files import external_data_names
+from gpupool.protocol.host import file_version
+from gpupool.protocol.messages import ARGV
 
 _NOT_SOURCES = (b"/proc/", b"/sys/", b"/dev/")
 _EVENTS = {"exec", "import", "open", "os.listdir", "os.scandir"}
@@ -99,7 +99,7 @@ class SourceTracker:
         is_standard = path.startswith(self._standard_library) and b"-packages/" not in path
         if path in self._stamps or is_standard or path.startswith(_NOT_SOURCES):
             return
-        if stamp := file_stamp(path):
+        if stamp := file_version(path):
             self._stamps[path] = self._unreported[path] = stamp
 
     def _withdraw(self, name: Any) -> None:

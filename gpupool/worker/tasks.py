@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gpupool.wire.messages import Part
-from gpupool.wire.pickling import unpickle
+from gpupool.protocol.messages import Part
+from gpupool.values.pickling import unpickle
 from gpupool.worker.namespace import Namespace, Scope
 from gpupool.worker.transfer import Transfer
 
@@ -25,24 +25,24 @@ class Tasks:
         self._namespace = namespace
         self._transfer = transfer
         self._plain = Task()  # for a method call that brings no definitions
-        self._lanes: dict[tuple[int, int], Task] = {}
+        self._maps: dict[tuple[int, int], Task] = {}
         self.constants: dict[bytes, tuple[Scope, Any]] = {}  # functions that single calls keep sending
 
     def receive(self, part: Part) -> Task:
         """Also for a dispatch that was taken back, as a map's preludes are not sent again."""
-        if part.lane is None:
+        if part.map_id is None:
             if not part.preludes:
                 return self._plain
             task = Task()
-        elif (known := self._lanes.get((part.segment, part.lane))) is not None:
+        elif (known := self._maps.get((part.segment, part.map_id))) is not None:
             task = known
         else:
-            task = self._lanes[part.segment, part.lane] = Task()
+            task = self._maps[part.segment, part.map_id] = Task()
         task.unread += part.preludes
         return task
 
-    def drop_lane(self, segment: int, lane: int) -> None:
-        del self._lanes[segment, lane]
+    def drop_map(self, segment: int, map_id: int) -> None:
+        del self._maps[segment, map_id]
 
     def read(self, task: Task, segment: int) -> None:
         while task.unread:

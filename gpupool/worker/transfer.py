@@ -4,11 +4,12 @@ import reprlib
 from functools import partial
 from typing import Any
 
-from gpupool.wire import door, values
-from gpupool.wire.context import WorkerContext
-from gpupool.wire.messages import Part, pack, packed_array
-from gpupool.wire.pickling import Pickled, Pickler
-from gpupool.wire.segment import SegmentReader, SegmentWriter
+from gpupool.context import WorkerContext
+from gpupool.protocol import control
+from gpupool.protocol.messages import Part, pack, packed_array
+from gpupool.values import payloads
+from gpupool.values.pickling import Pickled, Pickler
+from gpupool.values.segment import SegmentReader, SegmentWriter
 
 
 class Transfer:
@@ -19,26 +20,26 @@ class Transfer:
         self._loans: dict[int, list[int]] = {}
 
     def decode(self, segment: int, data: bytes, in_place: bool = False) -> Any:
-        payload = values.read_payload(data)
-        if not values.slots_of(payload):
-            return values.decode(payload)
+        payload = payloads.read_payload(data)
+        if not payloads.slots_of(payload):
+            return payloads.decode(payload)
         if segment not in self._readers:
-            self._readers[segment] = SegmentReader(door.fetch(self._worker.address, self._worker.peer, segment))
-        return values.decode(values.fetch(payload, self._readers[segment], in_place))
+            self._readers[segment] = SegmentReader(control.fetch(self._worker.address, self._worker.peer, segment))
+        return payloads.decode(payloads.fetch(payload, self._readers[segment], in_place))
 
     def decode_batch(self, parts: list[Part], items: list[bytes], in_place: bool) -> list[Any]:
         """The device waits while this runs, so plain values are read in one go."""
         if not in_place:  # a session's never are
-            payloads = values.read_outcomes(packed_array(len(items), b"".join(items)))
-            if values.ATOMS.issuperset(map(type, payloads)):
-                return payloads
+            read = payloads.read_outcomes(packed_array(len(items), b"".join(items)))
+            if payloads.ATOMS.issuperset(map(type, read)):
+                return read
         return [self.decode(part.segment, item, in_place) for part, item in zip(parts, items, strict=True)]
 
     def encode(self, result: object, recipient: int | None, loan: int) -> tuple[bytes, bool]:
         """The outcome, and whether it takes a slot, which then stays until `loan` is released."""
         slots: list[int] = []
         try:
-            outcome = values.encode(result, partial(_pickle_result, recipient), self._segment, slots)
+            outcome = payloads.encode(result, partial(_pickle_result, recipient), self._segment, slots)
         except BaseException:
             self._segment.free(slots)
             raise
@@ -48,7 +49,7 @@ class Transfer:
 
     def encode_error(self, packed: bytes, loan: int) -> tuple[bytes, bool]:
         payload, lends = self.encode(packed, None, loan)
-        return pack(values.Raised(payload)), lends
+        return pack(payloads.Raised(payload)), lends
 
     def release(self, loans: list[int]) -> None:
         for loan in loans:

@@ -5,6 +5,7 @@ import concurrent.futures
 import gc
 import multiprocessing.pool
 import os
+import pickle
 import sys
 import threading
 import time
@@ -19,6 +20,12 @@ from tests.support.processes import Gate, libraries, notes, pool_pids, shared_by
 def test_every_public_name_loads():
     assert all(getattr(gpupool, name) for name in gpupool.__all__)
     assert not hasattr(gpupool, "absent")
+
+
+def test_public_classes_are_named_as_users_import_them():
+    classes = [each for name in gpupool.__all__ if isinstance(each := getattr(gpupool, name), type)]
+    assert {each.__module__ for each in classes} == {"gpupool"}
+    assert pickle.loads(pickle.dumps(classes)) == classes
 
 
 def test_current_worker(pool):
@@ -152,16 +159,16 @@ def test_results_are_released_while_more_keep_coming():
 def test_an_interrupt_just_as_a_map_opens_does_not_hang_join(method):
     with gpupool.Pool(1, devices="cpu") as pool:
         connection = pool._link.connection()
-        open_lane = connection.open_lane
+        open_map = connection.open_map
 
         def open_and_be_interrupted(*args):
-            open_lane(*args)
+            open_map(*args)
             raise KeyboardInterrupt
 
-        connection.open_lane = open_and_be_interrupted
+        connection.open_map = open_and_be_interrupted
         with pytest.raises(KeyboardInterrupt):
             getattr(pool, method)(abs, range(10))
-        assert not connection.lanes
+        assert not connection.maps
         pool.close()
         pool.join()
 

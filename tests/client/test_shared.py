@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpupool.identity import digest
+from gpupool.values.digest import digest
 from tests.support import models
 
 COUNTER = """
@@ -237,7 +237,7 @@ def test_another_librarys_object_works_unchanged(run):
 def test_equal_recipes_have_one_digest_in_every_process(scripts):
     source = """
         import dataclasses, enum, functools, pathlib, numpy as np, gpupool
-        from gpupool.identity import digest
+        from gpupool.values.digest import digest
         class Kind(enum.Enum):
             A = 1
         @dataclasses.dataclass

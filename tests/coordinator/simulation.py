@@ -7,10 +7,10 @@ from unittest import mock
 
 import msgspec
 
-from gpupool.coordinator.core import Core
-from gpupool.coordinator.state import Discard, Kill, Send, Spawn
-from gpupool.wire import journal
-from gpupool.wire import messages as m
+from gpupool.coordinator.core.core import Core
+from gpupool.coordinator.core.state import Discard, Kill, Send, Spawn
+from gpupool.protocol import journal
+from gpupool.protocol import messages as m
 
 
 def limits(**changes):
@@ -151,15 +151,17 @@ class World:
         return {loan: segment for loan, (peer, segment) in self.loans.items() if peer in self.core.callers}
 
     def submit(
-        self, caller, size=1, lane=None, timeout=None, retries=0, resident=None, pin=None, lengths=None, max_wait=0
+        self, caller, size=1, map_id=None, timeout=None, retries=0, resident=None, pin=None, lengths=None, max_wait=0
     ):
         call = next(self._ids)
         items = [b"%d.%d" % (call, position) for position in range(size)]
-        request = m.Submit(call, m.Target(m.Spread.ONE, resident), items, [], timeout, retries, lane, 0, True, [], pin)
+        request = m.Submit(
+            call, m.Target(m.CallKind.ONE, resident), items, [], timeout, retries, map_id, 0, True, [], pin
+        )
         if lengths is not None:
             request.batching, request.traits = m.BatchLimits(4, max_wait), [(0, 1, length) for length in lengths]
-        if lane is not None:
-            self.tell(caller, m.OpenLane(lane))
+        if map_id is not None:
+            self.tell(caller, m.OpenMap(map_id))
         self.calls[call] = caller, request
         self.tell(caller, request)
         self.step()

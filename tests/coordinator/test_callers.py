@@ -11,8 +11,8 @@ import zmq
 
 import gpupool
 from gpupool.client.link import connection_to
-from gpupool.wire import door, sockets
-from gpupool.wire import messages as m
+from gpupool.protocol import control, zeromq
+from gpupool.protocol import messages as m
 from tests.support.processes import Gate, descriptors, notes, pool_pids, shared_bytes, wait_until
 
 
@@ -25,18 +25,20 @@ def test_a_pool_opens_no_network_socket(pool):
 def test_only_the_pools_own_user_gets_an_answer(pool, scripts, user, expected):
     source = f"""
         import os, socket, zmq
-        from gpupool.wire import door, sockets, messages as m
+        from gpupool.protocol import control
+        from gpupool.protocol import zeromq
+        from gpupool.protocol import messages as m
         address = {pool._link.address!r}
-        lifeline = door.connect(address)
-        joined, _ = door.ask(lifeline, m.Join(0))
+        lifeline = control.connect(address)
+        joined, _ = control.ask(lifeline, m.Join(0))
         os.setuid({user})
         link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         link.connect("\\0" + address)
         try:
-            print(bool(door.ask(link, m.Join(0))))
+            print(bool(control.ask(link, m.Join(0))))
         except ConnectionError:
             print(False)
-        dealer = sockets.connect_dealer(zmq.Context(), address, joined.peer)
+        dealer = zeromq.connect_dealer(zmq.Context(), address, joined.peer)
         dealer.send(m.pack(m.Hello()))
         print(bool(dealer.poll(1500)))
         """
@@ -44,7 +46,7 @@ def test_only_the_pools_own_user_gets_an_answer(pool, scripts, user, expected):
 
 
 def submit(**changes):
-    fields = {"call": 1, "target": m.Target(m.Spread.ONE), "items": [b"\xc0"], "preludes": [], "timeout": None}
+    fields = {"call": 1, "target": m.Target(m.CallKind.ONE), "items": [b"\xc0"], "preludes": [], "timeout": None}
     return m.pack(m.Submit(**{**fields, "retries": 0, **changes}))
 
 
@@ -54,7 +56,7 @@ BAD_MESSAGES = {
     "wrong type": submit(call="one"),
     "bad text": m.pack(["Load", 1, 1, "x"]).replace(b"\xa1x", b"\xa1\xff"),
     "no items": submit(items=[]),
-    "unknown map": submit(lane=5),
+    "unknown map": submit(map_id=5),
     "unknown recipe": m.pack(m.Load(1, 999, "x")),
     "oversized": submit(items=[bytes(m.MAX_MESSAGE)]),
     "bad payload": submit(items=[b"\xc1"], preludes=[b"\x93\x01\x00\xce\xff\xff\xff\xff"]),
@@ -67,14 +69,14 @@ BAD_MESSAGES = {
 def test_a_bad_message_harms_no_other_caller(pool, tmp_path, data):
     gate, pids, address = Gate(tmp_path), pool_pids(pool), pool._link.address
     future = pool.submit(gate, "unharmed")
-    with door.connect(address) as lifeline, zmq.Context() as context:
-        joined, segment = door.ask(lifeline, m.Join(0))
+    with control.connect(address) as lifeline, zmq.Context() as context:
+        joined, segment = control.ask(lifeline, m.Join(0))
         os.close(segment)
-        with sockets.connect_dealer(context, address, joined.peer) as dealer:
+        with zeromq.connect_dealer(context, address, joined.peer) as dealer:
             dealer.send(data)
-            sockets.send(dealer, m.pack(m.AskStats(7)))  # which does not wait, if it has been cut off already
+            zeromq.send(dealer, m.pack(m.AskStats(7)))  # which does not wait, if it has been cut off already
             dealer.poll(300)
-        with door.connect(address) as link:
+        with control.connect(address) as link:
             link.send(data[:1000])
     gate.open()
     assert (future.result(), pool.apply(abs, [-1]), pool_pids(pool)) == ("unharmed", 1, pids)

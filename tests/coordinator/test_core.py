@@ -6,9 +6,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from gpupool.coordinator.supervisor import START_ATTEMPTS
-from gpupool.wire import messages as m
-from gpupool.wire.cost import Cost
+from gpupool.batching.packing import Cost
+from gpupool.coordinator.core.supervisor import START_ATTEMPTS
+from gpupool.protocol import messages as m
 from tests.coordinator.simulation import World
 
 picks = st.integers(0, 1000)
@@ -146,7 +146,7 @@ def test_a_single_call_does_not_wait_for_a_long_map():
     with closing(World(1)) as world:
         caller = world.join()
         for _ in range(20):
-            world.submit(caller, lane=1)
+            world.submit(caller, map_id=1)
         single = world.submit(caller)
         world.settle()
         assert world.order.index(single.items[0]) <= 3
@@ -155,8 +155,8 @@ def test_a_single_call_does_not_wait_for_a_long_map():
 def test_callers_take_turns():
     with closing(World(1)) as world:
         greedy, modest = world.join(), world.join()
-        for lane in range(20):
-            world.submit(greedy, lane=lane)
+        for map_id in range(20):
+            world.submit(greedy, map_id=map_id)
         request = world.submit(modest)
         world.settle()
         assert world.order.index(request.items[0]) <= 3
@@ -222,16 +222,16 @@ def test_a_lone_call_waits_for_nothing_and_light_load_spreads_over_idle_workers(
         world.submit(world.join(), 1, lengths=[5])
         assert sorted(map(batch_sizes, world.workers.values())) == [[], [], [1]]
         world.settle()
-        world.submit(world.join(), 6, lane=1, lengths=[5] * 6)
+        world.submit(world.join(), 6, map_id=1, lengths=[5] * 6)
         assert list(map(batch_sizes, world.workers.values())) == [[2]] * 3
 
 
 def test_like_lengths_travel_together_and_an_odd_length_does_not_starve():
     with closing(World(1)) as world:
         caller, (worker,) = world.join(), world.workers.values()
-        request = world.submit(caller, 9, lane=1, lengths=[10, 900, 5000, 11, 901, 10, 902, 12, 903])
+        request = world.submit(caller, 9, map_id=1, lengths=[10, 900, 5000, 11, 901, 10, 902, 12, 903])
         while request.items[2] not in world.answers:
-            world.submit(caller, 1, lane=1, lengths=[10])
+            world.submit(caller, 1, map_id=1, lengths=[10])
             worker.advance()
             world.step()
         positions = [request.items.index(item) for item in world.order if item in request.items]
@@ -242,14 +242,14 @@ def test_a_ragged_batch_is_staged_only_as_the_running_one_nears_its_end():
     with closing(World(1)) as world:
         caller, (worker,) = world.join(), world.workers.values()
         for _ in range(8):  # so that it learns that a batch takes a second
-            world.submit(caller, 4, lane=1, lengths=[5] * 4)
+            world.submit(caller, 4, map_id=1, lengths=[5] * 4)
             worker.advance()
             world.now += 1
             world.settle()
-        world.submit(caller, 4, lane=1, lengths=[5] * 4)
-        world.submit(caller, 4, lane=1, lengths=[5, 6, 7, 8])
+        world.submit(caller, 4, map_id=1, lengths=[5] * 4)
+        world.submit(caller, 4, map_id=1, lengths=[5, 6, 7, 8])
         assert (batch_sizes(worker), world.wake_at - world.now) == ([4], pytest.approx(0.9, abs=0.01))
-        latecomers = world.submit(caller, 3, lane=1, lengths=[5] * 3)
+        latecomers = world.submit(caller, 3, map_id=1, lengths=[5] * 3)
         world.now = world.wake_at
         world.step()
         assert worker.inbox[1].parts[0].items[1:] == latecomers.items

@@ -14,7 +14,7 @@ import pytest
 
 import gpupool
 from gpupool import StartupError, TaskTimeout, WorkerLost
-from gpupool.coordinator import supervisor
+from gpupool.coordinator.core import supervisor
 from tests.support import models
 from tests.support.faults import FailsToDecode, FailsToEncode, fail, fail_before_replying, fail_first, logged
 from tests.support.processes import Gate, note, notes, pool_pids, wait_until, wait_until_gone

@@ -124,10 +124,8 @@ def test_the_first_worker_builds_a_resident_before_the_others_begin(tmp_path):
     assert notes(log) == ["wrote", "found", "found", "found"] * 2
 
 
-@pytest.mark.parametrize(("reason", "most"), [(None, 2), ("cache", 1), ("state", 1)])
-def test_cpu_workers_build_a_session_at_once_unless_there_is_a_cache_or_state_to_lose(tmp_path, reason, most):
+def test_one_worker_builds_a_session_before_the_others(tmp_path):
     gate = Gate(tmp_path)
-    options = gpupool.SessionOptions(optimized_model_filepath=tmp_path / "cache.onnx") if reason == "cache" else None
 
     class Held:
         def __array__(self, *_, **__):
@@ -135,12 +133,10 @@ def test_cpu_workers_build_a_session_at_once_unless_there_is_a_cache_or_state_to
 
     model = models.model_bytes("g (float[N,L] x) => (float[N,L] y) { y = Neg(x) }")
     with ThreadPoolExecutor() as threads, gpupool.Pool(2, devices="cpu") as pool:
-        if reason == "state":
-            pool.load(list)
-        loading = threads.submit(pool.session, model, options, warmup={"x": Held()})
-        gate.arrived(most)
+        loading = threads.submit(pool.session, model, warmup={"x": Held()})
+        gate.arrived()
         time.sleep(0.5)
-        assert len(notes(tmp_path / "gate.arrivals")) == most
+        assert len(notes(tmp_path / "gate.arrivals")) == 1
         gate.open()
         assert loading.result().run(None, {"x": [[2]]})[0] == -2
 

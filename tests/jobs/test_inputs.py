@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 import gpupool
+from gpupool.jobs.errors import Paths
 from gpupool.jobs.folder import Folder
 from gpupool.jobs.inputs import Item, open_inputs
 from gpupool.jobs.parts import Parts
-from gpupool.jobs.paths import Paths
 from tests.support import models
 from tests.support.processes import ROOT
 

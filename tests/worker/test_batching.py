@@ -154,7 +154,7 @@ def test_results_that_turn_out_large_are_not_all_made_ahead_of_their_turn(pool):
     session, _ = watched(pool, Batching(max_batch=4, shared=["scale"]))
 
     def rows_run_for_the_first_twenty():
-        with mock.patch("gpupool.worker.local_batches._WINDOW_BYTES", 10_000):
+        with mock.patch("gpupool.worker.onnx.local_batches._WINDOW_BYTES", 10_000):
             list(session.map([feed([1])]))
             session.seen.clear()
             list(islice(session.map([feed([1] * (500 + n % 20)) for n in range(80)]), 20))

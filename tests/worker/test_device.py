@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import gpupool
-from gpupool.worker import capture, cuda
+from gpupool.worker import cuda
+from gpupool.worker.onnx import graphs
 from tests.support import models
 from tests.support.processes import note, notes, pool_pids, wait_until
 
@@ -121,13 +122,13 @@ def test_threads_inside_a_task_take_turns_on_a_session(pool):
 
 def test_graph_capture_gives_each_call_its_own_answer_with_a_bounded_number_of_graphs(pool):
     session = pool.session(MULTIPLY, providers=CAPTURE)
-    sizes, kept = range(1, capture.MOST_GRAPHS + 4), []
+    sizes, kept = range(1, graphs.MOST_GRAPHS + 4), []
     for value in (1, 1, 2, 3, 4):
         for size in sizes:
             kept.append((session.run(["y"], {"x": np.full(size, value, "f4"), "k": [size]})[0], value, size))
     assert all(y.tolist() == [value * size] * size for y, value, size in kept)
-    graphs = pool.apply(lambda: ([graph.stale for graph in session._graphs._graphs.values()], session._graphs.replays))
-    assert graphs == ([None] * capture.MOST_GRAPHS, 4 * capture.MOST_GRAPHS)
+    seen = pool.apply(lambda: ([graph.stale for graph in session._graphs._graphs.values()], session._graphs.replays))
+    assert seen == ([None] * graphs.MOST_GRAPHS, 4 * graphs.MOST_GRAPHS)
     on_device = pool.apply(lambda: [session.run_on_device(["y"], {"x": [n], "k": [2]})[0] for n in range(5)])
     assert [y.item() for y in on_device] == [0, 2, 4, 6, 8]
 

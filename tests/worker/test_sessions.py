@@ -11,7 +11,7 @@ from minilm import MODEL, pool_tokens, tokenize
 from onnx import helper, numpy_helper
 
 import gpupool
-from gpupool.modelfiles import download, external_data_names
+from gpupool.model.files import download, external_data_names
 from tests.support import models
 
 X = np.array([1, 2], np.float32)

@@ -1,0 +1,1 @@
+"""How calls become batches. The caller, the coordinator and a worker all use these rules."""

@@ -1,0 +1,106 @@
+"""How a user asks for batching: `Batching` for a session, and `@batched` for a method."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, TypeVar, overload
+
+from gpupool.checks import public, seconds, whole
+from gpupool.protocol.messages import MAX_WAIT
+
+Self = TypeVar("Self")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@public
+@dataclass(frozen=True)
+class Batching:
+    """Lets calls to a session merge, from all threads, processes and maps.
+
+    Args:
+        max_batch: The most rows that the model gets at once. A call with more is split.
+        max_wait: Seconds that a call may wait for company. With 0, a batch is whatever waits when a worker
+            has room.
+        pad: The fill value of each input whose length may differ between calls.
+        shared: Inputs with no batch axis. Calls merge only where these are equal.
+    """
+
+    max_batch: int = 32
+    max_wait: float = 0.0
+    pad: Mapping[str, Any] | None = None
+    shared: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        _check_limits(self.max_batch, self.max_wait)
+        if self.pad is not None and not isinstance(self.pad, Mapping):
+            raise TypeError(f"pad must map input names to fill values, such as {{'input_ids': 0}}, not {self.pad!r}")
+        if isinstance(self.shared, str):
+            raise TypeError(f"shared must be a list of input names, such as [{self.shared!r}]")
+
+
+@dataclass(frozen=True)
+class BatchedMethod:
+    function: Callable[..., Any]
+    max_batch: int
+    max_wait: float
+    length: Callable[[Any], int] | None
+
+    def run(self, resident: object, items: list[Any]) -> list[Any]:
+        count, results = len(items), self.function(resident, items)
+        if type(results) is list and len(results) == count:  # the device waits while the checks below run
+            return results
+        name = self.function.__qualname__
+        if not isinstance(results, Iterable) or isinstance(results, str | bytes | Mapping | Set):
+            raise TypeError(f"{name} must return a list with one result for each item, not a {type(results).__name__}")
+        results = list(results)
+        if len(results) != count:
+            raise ValueError(f"{name} returned {len(results)} results for {count} items")
+        return results
+
+
+@overload
+def batched(function: Callable[[Self, list[Item]], Sequence[Result]], /) -> Callable[[Self, Item], Result]: ...
+@overload
+def batched(
+    max_batch: int = 32, max_wait: float = 0.0, length: Callable[[Any], int] | None = None
+) -> Callable[[Callable[[Self, list[Item]], Sequence[Result]]], Callable[[Self, Item], Result]]: ...
+def batched(max_batch: Any = 32, max_wait: float = 0.0, length: Callable[[Any], int] | None = None) -> Any:
+    """For a resident's method that takes a list and returns a list. Callers pass one item and get one result.
+
+    It declares the method safe to repeat: a batch that fails is halved until the bad item fails alone.
+    `length(item)` runs in the caller, and lets items of like length travel together.
+    """
+    if callable(max_batch):
+        return batched()(max_batch)
+    _check_limits(max_batch, max_wait)
+    if length is not None and not callable(length):
+        raise TypeError(f"length must be a function of one item, not {length!r}")
+
+    def decorate(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(f"@batched needs a plain method, and {function.__qualname__} is async")
+        method = BatchedMethod(function, max_batch, max_wait, length)
+
+        @functools.wraps(function)
+        def call_one(self: object, item: Any, /) -> Any:
+            return method.run(self, [item])[0]
+
+        call_one.batched = method  # type: ignore[attr-defined]
+        return call_one
+
+    return decorate
+
+
+def batched_method(member: object) -> BatchedMethod | None:
+    method = getattr(member, "batched", None) if type(member) is MethodType or inspect.isroutine(member) else None
+    return method if isinstance(method, BatchedMethod) else None
+
+
+def _check_limits(max_batch: Any, max_wait: Any) -> None:
+    if whole("max_batch", max_batch) is None:
+        raise TypeError("max_batch must be a whole number, not None")
+    if max_wait != 0 and not (seconds("max_wait", max_wait) or MAX_WAIT + 1) <= MAX_WAIT:
+        raise ValueError(f"max_wait must be from 0 to {MAX_WAIT:g} seconds, not {max_wait}")

@@ -1,0 +1,183 @@
+"""Says what is to be called, where and under which limits, and encodes the arguments for it."""
+
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import BuiltinFunctionType, EllipsisType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+from cloudpickle.cloudpickle import _extract_code_globals
+
+from gpupool.client.connection import Connection
+from gpupool.description import Batchable
+from gpupool.protocol.messages import CallKind, Submit, Target, Trait, pack
+from gpupool.values import classes, payloads
+from gpupool.values.pickling import INLINE_LIMIT, MAIN_NAMES, Pickled, Pickler, unpickle
+from gpupool.values.script import Definitions
+
+_CONSTANTS = {type(None), bool, int, float, complex, str, bytes}
+
+_MAX_LENGTH = 1 << 40
+
+_MOST_CACHED = 64
+_constant_preludes: dict[object, list[bytes]] = {}
+
+
+def fingerprint(function: object) -> tuple[object, ...] | None:
+    """Equal only while nothing that it refers to has changed. None if it refers to anything mutable."""
+    # Which submodules go with a function depends on what has been imported.
+    parts: list[object] = [len(sys.modules)]
+    unseen: list[Any] = [function]
+    seen = set()
+    while unseen:
+        value = unseen.pop()
+        kind = type(value)
+        if kind in _CONSTANTS:
+            parts += id(value), value  # by identity, as 0.0 == -0.0 and 1 == True
+        elif kind is tuple:
+            parts.append(len(value))
+            unseen += value
+        elif kind is FunctionType and value.__globals__.get("__name__") in MAIN_NAMES:
+            if value.__closure__ or value.__kwdefaults__ or value.__dict__:
+                return None
+            parts += weakref.ref(value), value.__code__
+            if value not in seen:
+                seen.add(value)
+                names = [name for name in _extract_code_globals(value.__code__) if name in value.__globals__]
+                parts += names
+                unseen += value.__defaults__, *value.__annotations__.values(), *map(value.__globals__.get, names)
+        elif hasattr(kind, "__gpupool__"):
+            parts.append(weakref.ref(value))  # a handle, which must not keep its pool alive from here
+        elif _is_importable(value):
+            parts.append(value)
+        else:
+            return None
+    return tuple(parts)
+
+
+def _is_importable(value: Any) -> bool:
+    if type(value) is ModuleType:
+        return sys.modules.get(value.__name__) is value
+    if not isinstance(value, FunctionType | BuiltinFunctionType | type) or value.__module__ in MAIN_NAMES:
+        return False
+    return getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
+
+
+@dataclass
+class Batcher:
+    """For one method of one resident."""
+
+    described: Batchable
+
+    @cached_property
+    def _length(self) -> Callable[[Any], int] | None:
+        return None if self.described.length is None else unpickle(Pickled(self.described.length, ()))
+
+    def arrange(self, call_kind: CallKind, item: Any) -> tuple[CallKind, Any]:
+        """Calls merge only in one form, however their arguments were written."""
+        if self.described.layout is not None and call_kind in (CallKind.FULL, CallKind.STAR):
+            args, kwargs = item if call_kind is CallKind.FULL else (item, {})
+            given = dict(zip(("output_names", "input_feed", "run_options"), args, strict=False)) | kwargs
+            is_plain = len(given) == len(args) + len(kwargs) and given.pop("run_options", None) is None
+            if is_plain and given.keys() == {"output_names", "input_feed"}:
+                return CallKind.STAR, (given["output_names"], given["input_feed"])
+        return call_kind, item
+
+    def trait(self, call_kind: CallKind, item: Any) -> Trait | None:
+        """None is for a call that runs alone. So a wrong one is never merged, and gets its own error."""
+        layout = self.described.layout
+        try:
+            if layout is None:
+                length = 1 if self._length is None else int(self._length(item))
+                return (0, 1, min(max(length, 1), _MAX_LENGTH)) if call_kind is CallKind.ONE else None
+            names, feed = item
+            if call_kind is not CallKind.STAR or not isinstance(feed, Mapping) or isinstance(names, str):
+                return None
+            trait = layout.trait(names, {name: _as_array(value) for name, value in feed.items()})
+        except Exception:
+            return None
+        return trait if trait is not None and trait[1] <= self.described.limits.max_batch else None
+
+
+def _as_array(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, list | int | float) else value
+
+
+@dataclass(slots=True)
+class Work:
+    connection: Connection
+    keeper: object  # what keeps the pool and the resident alive until the work has ended
+    function: Callable[..., Any] | None = None  # or else a resident's method
+    resident: int | None = None
+    method: str = ""
+    pin: int | None = None
+    timeout: float | EllipsisType | None = ...  # the pool's
+    retries: int | None = None  # the pool's
+    batcher: Batcher | None = None
+
+
+class Encoder:
+    """Encodes one call, or all the chunks of one map."""
+
+    def __init__(self, work: Work, call_kind: CallKind) -> None:
+        connection = work.connection
+        self._segment = connection.segment
+        self._definitions: Definitions | None = None  # plain values need none
+        self._unsent: list[bytes] = []
+        self._function: Pickled | None = None
+        self.classes: list[type] = []
+        if work.function is not None:
+            if key := fingerprint(work.function):
+                self._unsent = _constant_prelude(key, work.function)
+            if not self._unsent:
+                self._function = self._pickle(work.function)
+        limits = connection.pool.limits
+        self._target = Target(call_kind, work.resident, work.method)
+        self._timeout = limits.timeout if work.timeout is ... else work.timeout
+        self._retries = (limits.retries or 0) if work.retries is None else work.retries
+        self._pin = work.pin
+        self._batcher = work.batcher
+
+    def item(self, item: Any, slots: list[int]) -> bytes:
+        return payloads.encode(item, self._pickle, self._segment, slots)
+
+    def trait(self, item: Any) -> Trait | None:
+        return None if self._batcher is None else self._batcher.trait(self._target.call_kind, item)
+
+    def preludes(self, slots: list[int]) -> list[bytes]:
+        """The function, the first time, and the definitions that items have needed since the last."""
+        preludes = self._unsent
+        if self._definitions and (prelude := self._definitions.take_prelude(self._function)):
+            preludes = [*preludes, payloads.encode(prelude, Pickler().pickle, self._segment, slots)]
+        self._function, self._unsent = None, []
+        return preludes
+
+    def request(self, call: int, items: list[bytes], preludes: list[bytes], traits: list[Trait | None]) -> Submit:
+        request = Submit(call, self._target, items, preludes, self._timeout, self._retries, pin=self._pin)
+        if self._batcher is not None:
+            request.batching, request.traits = self._batcher.described.limits, traits
+        return request
+
+    def _pickle(self, value: object) -> Pickled:
+        if self._definitions is None:
+            self._definitions = Definitions()
+            self.classes = self._definitions.classes
+        return self._definitions.pickle(value)
+
+
+def _constant_prelude(key: object, function: Callable[..., Any]) -> list[bytes]:
+    """Empty if it is too large to ride in a message."""
+    preludes = _constant_preludes.get((origin := classes.origin, key))
+    if preludes is None:
+        definitions = Definitions()
+        prelude = definitions.take_prelude(definitions.pickle(function))
+        assert prelude is not None
+        stream = Pickler().pickle(prelude._replace(is_constant=True)).stream
+        preludes = [pack(payloads.Short(stream))] if len(stream) < INLINE_LIMIT else []
+        if len(_constant_preludes) >= _MOST_CACHED:
+            _constant_preludes.clear()
+        _constant_preludes[origin, key] = preludes
+    return preludes

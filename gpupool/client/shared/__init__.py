@@ -1,0 +1,1 @@
+"""The server's pool, which no process owns."""

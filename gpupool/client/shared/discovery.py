@@ -1,0 +1,120 @@
+"""Finds the server's pool, or starts it.
+
+The pool listens at a name made from the user and a key. Binding that name is the election: one process can,
+and the others connect to it and wait. The kernel frees the name when the pool dies or gives it up.
+"""
+
+import errno
+import hashlib
+import os
+import socket
+import subprocess
+import time
+from contextlib import ExitStack
+
+import msgspec
+
+from gpupool import context
+from gpupool.client.connection import Connection
+from gpupool.client.link import Link, in_turn, join, require_main_hub
+from gpupool.client.server import server_digest
+from gpupool.errors import GpuPoolError, PoolBroken, StartupError
+from gpupool.protocol import control
+from gpupool.protocol.launch import launch
+from gpupool.protocol.messages import AwaitReady, PoolSetup, Sharing, pack
+
+_ATTEMPTS = 50
+
+
+class SharedLink(Link):
+    """Its connection is always to a live pool: when one has gone, the next use finds or starts another."""
+
+    def __init__(self, name: str | None, setup: PoolSetup) -> None:
+        super().__init__("")
+        self.name = name
+        self.setup = setup
+        if name is None:
+            options = msgspec.structs.replace(setup, inheritance=None)
+            identity = server_digest(setup.inheritance.server) + pack(options)
+        else:  # containers that share the host's network see the same names
+            identity = pack([name, os.stat("/proc/self/ns/pid").st_ino])
+        self.key = hashlib.sha256(identity).hexdigest()[:32]
+        self._user = os.geteuid()
+
+    @property
+    def is_own_pool(self) -> bool:
+        """Whether this code runs in one of the pool's workers."""
+        return context.worker is not None and context.worker.shared_key == self.key
+
+    @property
+    def current(self) -> Connection | None:
+        connection = self._connection
+        return connection if connection is not None and connection.is_open and self._user == os.geteuid() else None
+
+    def connection(self) -> Connection:
+        return self.current or in_turn(self, lambda: self.current or self._find())
+
+    def move_on(self, outdated: Connection) -> None:
+        outdated.is_outdated = True
+        if self._connection is outdated:
+            self._connection = None
+
+    def _find(self) -> Connection:
+        require_main_hub()
+        taken_by_others, reason = 0, None
+        for _ in range(_ATTEMPTS):
+            name = f"gpupool-{os.geteuid()}-shared-{self.key}-{taken_by_others}"
+            try:
+                connection = self._join_or_start(name)
+                try:
+                    connection.ask(AwaitReady)
+                except BaseException:
+                    connection.hang_up("the pool did not start")
+                    raise
+            except PermissionError as error:
+                taken_by_others, reason = taken_by_others + 1, error
+            except (ConnectionError, PoolBroken) as error:  # it was just starting, or just ending
+                reason = error  # type: ignore[assignment]
+                time.sleep(0.02)
+            else:
+                self._connection, self.address, self._user = connection, connection.address, os.geteuid()
+                return connection
+        raise GpuPoolError(f"could neither join nor start the server's pool: {reason}") from reason
+
+    def _join_or_start(self, name: str) -> Connection:
+        try:
+            listener = control.listen(name)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            return join(control.connect(name))
+        lifeline, far_end = control.pair()
+        with ExitStack() as on_error:
+            on_error.enter_context(lifeline)
+            with listener, far_end:
+                launched = self._launch(listener, far_end)
+            launched.wait()  # it forks at once, and this is only the first of the two processes
+            on_error.pop_all()
+        try:
+            return join(lifeline)
+        except ConnectionError:
+            raise StartupError("the coordinator ended as it started: see stderr") from None
+
+    def _launch(self, listener: socket.socket, lifeline: socket.socket) -> "subprocess.Popen[bytes]":
+        server = self.setup.inheritance.server
+        sharing = Sharing(self.key, self.name, listener.fileno())
+        setup = msgspec.structs.replace(
+            self.setup, address=control.new_address(), lifeline_fd=lifeline.fileno(), sharing=sharing
+        )
+        try:
+            return launch(
+                "gpupool.coordinator.main",
+                setup,
+                server.path,
+                cwd=server.directory,
+                env=server.environment,
+                pass_fds=[lifeline.fileno(), listener.fileno()],
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise StartupError(f"user {os.geteuid()} could not start the coordinator: {error}") from error

@@ -1,0 +1,185 @@
+"""A resident of the server's pool. The reference carries its recipe, and so outlives any one pool."""
+
+import os
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from typing import Any
+
+import cloudpickle
+import msgspec
+
+from gpupool import context
+from gpupool.client import server
+from gpupool.client.connection import Connection
+from gpupool.client.handle import REMOTE, Reference, load
+from gpupool.client.link import connection_to, in_turn
+from gpupool.client.settings import inheritance
+from gpupool.client.shared.discovery import SharedLink
+from gpupool.description import Description
+from gpupool.errors import PoolBroken, StartupError
+from gpupool.protocol.host import locate
+from gpupool.protocol.messages import CheckSources, Hold, Loaded, PoolSetup, Unload
+from gpupool.values import digest
+from gpupool.values.pickling import MAIN_NAMES, Pickled
+from gpupool.values.recipes import Recipe, pickle_recipe
+from gpupool.values.script import Definitions
+
+_ATTEMPTS = 5
+
+# One for each pool and token: the coordinator counts callers, not handles.
+references: weakref.WeakValueDictionary[tuple[str, str], "SharedReference"] = weakref.WeakValueDictionary()
+
+
+class SharedReference(Reference):
+    link: SharedLink
+
+    def __init__(self, link: SharedLink, token: str, name: str, recipe: Pickled, sources: list[Any]) -> None:
+        super().__init__(link, 0, Description(name, []))
+        self._token = token
+        self._name = name
+        self._recipe = recipe
+        self._sources = sources
+        self._held_at: Connection | None = None
+        self._last_seen: tuple[int, str] | None = None  # a user, and a pool of theirs that has had it
+        self._is_unloaded = False
+
+    @classmethod
+    def create(cls, link: SharedLink, recipe: Recipe, name: str) -> "SharedReference":
+        definitions = Definitions()
+        pickled, identity = pickle_recipe(recipe, definitions), digest.digest(recipe)
+        # The second such load in one process is a second resident, as a second constructor call would be.
+        for ordinal in count():
+            reference = cls(link, f"{identity}-{ordinal}", name, pickled, _sources(recipe))
+            if references.setdefault((link.key, reference._token), reference) is reference:
+                break
+        reference.classes = definitions.classes
+        return reference
+
+    @property
+    def identity(self) -> object:
+        return self._token
+
+    def local(self) -> Any:
+        if context.worker is None or not self.link.is_own_pool:
+            return REMOTE
+        return context.worker.shared_resident(self._token, self._recipe)
+
+    def in_own_worker(self) -> Any:
+        worker = context.worker
+        if worker is None or self._token not in worker.tokens or not self.link.is_own_pool:
+            return REMOTE
+        worker.resolved.add(worker.tokens[self._token])
+        return self.local()
+
+    def ready_connection(self) -> Connection | None:
+        held_at = self._held_at
+        return held_at if held_at is not None and held_at.is_open else None
+
+    def connect(self) -> tuple[Connection, int]:
+        connection = self.ready_connection() or in_turn(self, lambda: self.ready_connection() or self._attach())
+        return connection, self.resident
+
+    def describe(self) -> Description:
+        if self._last_seen is None:  # it was made as a worker imported its module
+            self.connect()
+        return super().describe()
+
+    def unload(self) -> None:
+        self._is_unloaded = True
+        references.pop((self.link.key, self._token), None)
+        connection, self._held_at = self.ready_connection(), None
+        if connection is not None:
+            connection.ask(partial(Unload, resident=self.resident))
+            _leave_if_unused(connection)
+
+    def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        # The environment stays behind: a pickle may end up in a task queue or on a disk.
+        options = msgspec.structs.replace(self.link.setup, inheritance=None)
+        parts = self._token, self._name, self._recipe, self._sources
+        return _rebuild, (self.link.key, self.link.name, options, parts, self._last_seen, self.description)
+
+    def __del__(self) -> None:
+        if connection := self.ready_connection():
+            self._held_at = None
+            connection.send_later(Unload(0, self.resident))
+            _leave_if_unused(connection)
+
+    def _attach(self) -> Connection:
+        if self._is_unloaded:
+            raise ValueError("this resident has been unloaded")
+        connection, loaded = self._hold_again() or self._load()
+        self.resident, self._last_seen = loaded.resident, (os.geteuid(), connection.address)
+        self.set_description(loaded.description, connection.reloads)
+        self._held_at = connection
+        return connection
+
+    def _hold_again(self) -> tuple[Connection, Loaded] | None:
+        """A forked or unpickled handle keeps the version that the original had."""
+        if self._last_seen is not None and self._last_seen[0] == os.geteuid():
+            with suppress(PoolBroken, ValueError, PermissionError):
+                connection = connection_to(self._last_seen[1])
+                return connection, msgspec.msgpack.decode(connection.ask(partial(Hold, token=self._token)), type=Loaded)
+        return None
+
+    def _load(self) -> tuple[Connection, Loaded]:
+        since = time.monotonic()
+        for _ in range(_ATTEMPTS):
+            connection = self.link.connection()
+            with suppress(PoolBroken):
+                if self._is_current(connection, since):
+                    loaded = load(connection, self._recipe, self._name, self._token)
+                    # If another caller's load was under way, a file may have changed since it was read.
+                    if loaded.is_first or self._is_current(connection, since):
+                        return connection, loaded
+                    connection.send(Unload(0, loaded.resident))
+            self.link.move_on(connection)
+            _leave_if_unused(connection)
+        raise StartupError(f"could not load {self._name}: {_ATTEMPTS} pools in a row ended, or had outdated files")
+
+    def _is_current(self, connection: Connection, since: float) -> bool:
+        # Links are followed only now, as a deployment may have pointed one elsewhere.
+        sources = [(kind, name, locate(kind, absolute)) for kind, name, absolute in self._sources]
+        check = partial(CheckSources, sources=sources, argv=self.link.setup.inheritance.argv, since=since)
+        return msgspec.msgpack.decode(connection.ask(check), type=bool)
+
+
+def _leave_if_unused(connection: Connection) -> None:
+    """An outdated pool ends when its last caller has left."""
+    holders = (reference() for reference in references.valuerefs())
+    if connection.is_outdated and not any(holder and holder._held_at is connection for holder in holders):
+        connection.close()
+
+
+def _sources(recipe: Recipe) -> list[tuple[str, bytes, bytes]]:
+    """What the recipe names relative to this process. A named pool may have been started by another app."""
+    factory = recipe.factory
+    module = factory.partition(":")[0] if isinstance(factory, str) else getattr(factory, "__module__", None)
+    by_value = {*MAIN_NAMES, *cloudpickle.list_registry_pickle_by_value()}
+    names = [("module", os.fsencode(module))] if module and module not in by_value else []
+    for argument in (*recipe.args, *recipe.kwargs.values()):
+        if isinstance(argument, str | os.PathLike) and os.path.exists(argument):
+            names.append(("path", os.fsencode(argument)))
+    return [(kind, name, os.path.join(os.getcwdb(), name) if kind == "path" else name) for kind, name in names]
+
+
+def _rebuild(
+    key: str,
+    name: str | None,
+    options: PoolSetup,
+    parts: tuple[str, str, Pickled, list[Any]],
+    last_seen: tuple[int, str] | None,
+    description: Description,
+) -> SharedReference:
+    reference = references.get((key, parts[0]))
+    if reference is None:
+        link = SharedLink(name, msgspec.structs.replace(options, inheritance=inheritance(server.this_server())))
+        if context.worker is not None:  # which has its caller's server, or one that differs only in detail
+            link.key = key
+        reference = SharedReference(link, *parts)
+        reference._last_seen, reference.description = last_seen, description
+        reference = references.setdefault((key, parts[0]), reference)
+    return reference

@@ -1,0 +1,177 @@
+"""The records that the scheduler and the supervisor share, and the commands that they give."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple, Protocol
+
+from gpupool.protocol.journal import Harvest, Position
+from gpupool.protocol.messages import Failure, Record, Submit
+
+
+class ProtocolError(Exception):
+    """A caller sent something that gpupool's client never would."""
+
+
+class Page(Protocol):
+    """The coordinator's side of a journal page. No method blocks."""
+
+    def offer(self, ticket: int) -> None: ...
+    def take_back(self) -> bool: ...
+    def claimed(self) -> bool: ...
+    def halt(self, halted: bool) -> None: ...
+    def progress(self) -> Position: ...
+    def harvest(self, earlier: Harvest | None = None) -> Harvest: ...
+    def cut_short(self) -> int: ...
+
+
+@dataclass(eq=False, slots=True)
+class Caller:
+    peer: int
+    origin: int
+    parent: tuple[int, int] | None = None
+    is_observer: bool = False
+    pins: dict[int, "Pin"] = field(default_factory=dict)
+    calls: dict[int, "OpenCall"] = field(default_factory=dict)
+    maps: dict[int, "MapState"] = field(default_factory=dict)
+    gone: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class MapState:
+    """One map."""
+
+    preludes: list[bytes] = field(default_factory=list)
+    told: dict[int, int] = field(default_factory=dict)  # how many preludes each worker has
+
+
+@dataclass(eq=False, slots=True)
+class Pin:
+    caller: Caller
+    key: int
+    is_stream: bool = False
+    worker: "Worker | None" = None
+    lost: Failure | None = None
+    holds: int = 1  # one until its caller closes it, and one for each unfinished call
+
+
+@dataclass(eq=False, slots=True)
+class OpenCall:
+    caller: Caller
+    request: Submit
+    map: MapState | None
+    pin: Pin | None
+    arrived: float
+    unfinished: int  # every item is either in a queued piece, in a flight, or answered
+    queued: set["Piece"] = field(default_factory=set)
+    cancelled: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Piece:
+    """Consecutive items of one call."""
+
+    call: OpenCall
+    start: int
+    stop: int
+    limit: int  # the most that one dispatch takes of it
+    trait: Any = None  # a `Trait`, if its one item can be batched
+    attempts: int = 0  # how often its first item has been lost
+    stageable: bool = True  # False once it has been stuck behind a slow call
+    group: Any = None  # with a trait, the `Group` that it waits in
+    serial: int = 0
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(eq=False, slots=True)
+class Flight:
+    """A dispatch: one piece, or a batch of pieces with one item each."""
+
+    pieces: list[Piece]
+    ticket: int
+    page: int
+    since: float  # when it was sent, or became the worker's first
+    harvested: Harvest | None = None  # what was answered before it ended
+
+    def unfinished(self, page: Page) -> int:
+        return sum(map(len, self.pieces)) - page.progress().done + (self.harvested.done if self.harvested else 0)
+
+    def name_of(self, position: int) -> str:
+        position -= self.harvested.done if self.harvested else 0
+        piece, position = (self.pieces[0], position) if len(self.pieces) == 1 else (self.pieces[position], 0)
+        request = piece.call.request
+        return "the call" if request.map_id is None else f"item {request.first + piece.start + position}"
+
+
+class Stage(Enum):
+    STARTING = "starting"
+    UP = "up"
+    DRAINING = "draining"  # finishes what it has, and gets nothing more
+    STOPPING = "stopping"  # told to stop, or killed
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    peer: int
+    index: int
+    device: str
+    generation: int
+    born: float
+    pid: int = 0
+    pages: list[Page] = field(default_factory=list)
+
+    # The supervisor's
+    stage: Stage = Stage.STARTING
+    serving: bool = False  # may be given calls
+    serves_pins: bool = False  # a draining worker still does
+    stamps: dict[bytes, str] = field(default_factory=dict)  # of the files that it has read
+    built: set[int] = field(default_factory=set)
+    chore: int | None = None  # the resident that it is building or dropping
+    deadline: float | None = None  # for starting, the chore or stopping
+    was_ready: bool = False
+    killed: bool = False
+    mute_since: float | None = None  # when its channel closed
+
+    # The scheduler's
+    flights: list[Flight] = field(default_factory=list)  # in the order sent; all but the first are staged
+    pins: set[Pin] = field(default_factory=set)
+    reserved: OrderedDict[Piece, None] = field(default_factory=OrderedDict)  # queued for it alone
+    pins_turn: bool = True
+    completed: int = 0
+    busy_seconds: float = 0.0
+    overdue: tuple[int, int, str] | None = None  # the ticket and item that it was killed for, and why
+
+    waiting_on: str | None = None
+
+    def __str__(self) -> str:
+        return f"worker {self.index} (pid {self.pid}, {self.device})"
+
+
+class Send(NamedTuple):
+    peer: int
+    message: Record
+
+
+class Announce(NamedTuple):
+    """Send to every caller."""
+
+    message: Record
+
+
+class Spawn(NamedTuple):
+    worker: Worker
+
+
+class Kill(NamedTuple):
+    worker: Worker
+
+
+class Discard(NamedTuple):
+    """Nobody will read this segment or recipe again."""
+
+    key: int
+
+
+Command = Send | Announce | Spawn | Kill | Discard

@@ -1,0 +1,1 @@
+"""A model without ONNX Runtime: its options, its signature and its files."""

@@ -1,0 +1,165 @@
+"""A model as its callers see it, with no need for ONNX Runtime: its signature, its types and its tensors."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupool.checks import public
+
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+
+
+@cache
+def element_dtype(onnx_type: str) -> np.dtype[Any] | None:
+    """The dtype of `tensor(float)` or `seq(tensor(float))`, where NumPy has one."""
+    name = onnx_type.rpartition("(")[2].rstrip(")")
+    name = _NUMPY_NAMES.get(name, name)
+    has_one = "tensor(" in onnx_type and "map(" not in onnx_type and name in np.sctypeDict
+    return np.dtype(name) if has_one else None
+
+
+def cast_if_it_fits(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+    """Floats may be rounded. For any other dtype, no value may change."""
+    if array.dtype.kind not in "fiub":
+        return None
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(dtype)
+    return cast if dtype.kind == "f" or np.array_equal(cast, array) else None
+
+
+@public
+class DeviceTensor:
+    """Made by `run_on_device` and `to_device`. Any session of the same worker takes it as an input.
+
+    No later run overwrites it. Returning it to a caller downloads it, as a NumPy array.
+    """
+
+    __slots__ = ("_is_shared", "_value")
+
+    def __init__(self, value: Any, is_shared: bool = False) -> None:
+        self._value = value  # an OrtValue
+        self._is_shared = is_shared  # with another library, which may still be writing to it on its own stream
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._value.shape())
+
+    @property
+    def dtype(self) -> np.dtype[Any] | None:
+        """None for a type that NumPy lacks, such as bfloat16."""
+        return element_dtype(self._value.data_type())
+
+    @property
+    def device(self) -> str:
+        """One of "cpu", "cuda" and "webgpu"."""
+        return str(self._value.device_name()).lower()
+
+    def numpy(self) -> NDArray[Any]:
+        """Downloads a copy."""
+        array: NDArray[Any] = self._value.numpy()
+        return array.copy() if self.device == "cpu" else array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a DeviceTensor cannot become an array without a copy; use DLPack")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, *, stream: Any = None, **_: Any) -> Any:
+        self._is_shared = True
+        return self._value.__dlpack__()  # a run has finished by the time it returns, so no stream need wait
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        kind, number = self._value.__dlpack_device__()
+        return kind, number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.asarray, (self.numpy(),)
+
+    def __repr__(self) -> str:
+        return f"DeviceTensor(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: list[NodeArg]
+    outputs: list[NodeArg]
+    overridable_initializers: list[NodeArg]
+    metadata: ModelMetadata
+    providers: list[str]
+    provider_options: dict[str, dict[str, str]]
+
+
+class SessionBase:
+    """What a session's handle and the session in a worker have in common."""
+
+    __slots__ = ()
+
+    def _current_signature(self) -> Signature:
+        raise NotImplementedError
+
+    def get_inputs(self) -> list[NodeArg]:
+        return _copied(self._current_signature().inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return _copied(self._current_signature().outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return _copied(self._current_signature().overridable_initializers)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return deepcopy(self._current_signature().metadata)
+
+    def get_providers(self) -> list[str]:
+        return list(self._current_signature().providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return deepcopy(self._current_signature().provider_options)
+
+
+def _copied(args: list[NodeArg]) -> list[NodeArg]:
+    return [NodeArg(arg.name, arg.type, list(arg.shape)) for arg in args]
+
+
+@dataclass(frozen=True)
+class SparseTensor:
+    """A sparse output in coordinate form, read as ONNX Runtime's is."""
+
+    _values: NDArray[Any]
+    _indices: NDArray[Any]
+    _dense_shape: list[int]
+
+    def values(self) -> NDArray[Any]:
+        return self._values
+
+    def indices(self) -> NDArray[Any]:
+        return self._indices
+
+    def dense_shape(self) -> list[int]:
+        return self._dense_shape
+
+    def get_coo_data(self) -> "SparseTensor":
+        return self
+
+    as_coo_view = get_coo_data

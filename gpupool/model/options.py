@@ -1,0 +1,148 @@
+"""Picklable twins of ONNX Runtime's option objects, which record what was set for a worker to replay.
+
+ONNX Runtime's own cannot be pickled, and their config entries and libraries cannot be read back.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from enum import IntEnum
+from typing import Any
+
+from gpupool.checks import public
+
+
+@public
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+@public
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+@public
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@dataclass(slots=True)
+class Options:
+    """A wrong name or type fails where it is set, not later in a worker."""
+
+    calls: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list, init=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        known = self.__dataclass_fields__.get(name)
+        if known is None:
+            raise AttributeError(f"{type(self).__name__} has no option {name!r}")
+        kind = type(known.default)
+        if issubclass(kind, IntEnum):
+            value = kind(int(value))  # ONNX Runtime's own members convert too
+        elif kind is str and isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        elif name != "calls" and not isinstance(value, int if kind is bool else kind):
+            raise TypeError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}")
+        object.__setattr__(self, name, value)
+
+    def changed(self) -> dict[str, Any]:
+        values = ((option, getattr(self, option.name)) for option in fields(self) if option.init)
+        return {option.name: value for option, value in values if value != option.default}
+
+    def _record(self, method: str, *args: Any) -> None:
+        self.calls.append((method, args))
+
+    def _entry(self, method: str, key: str) -> str:
+        for name, args in reversed(self.calls):
+            if name == method and args[0] == key:
+                return str(args[1])
+        raise RuntimeError(f"{type(self).__name__} has no config entry {key!r}")
+
+
+@public
+@dataclass(slots=True)
+class SessionOptions(Options):
+    """Use it as you would `onnxruntime.SessionOptions`."""
+
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    inter_op_num_threads: int = 0
+    intra_op_num_threads: int = 0  # 0 is the pool's `threads`
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    optimized_model_filepath: str = ""
+    profile_file_prefix: str = "onnxruntime_profile_"
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._record("add_session_config_entry", key, value)
+
+    def get_session_config_entry(self, key: str) -> str:
+        return self._entry("add_session_config_entry", key)
+
+    def register_custom_ops_library(self, path: str | os.PathLike[str]) -> None:
+        # A bare name is left for the loader to search for.
+        found = os.path.abspath(path) if os.path.exists(path) else os.fspath(path)
+        self._record("register_custom_ops_library", found)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        self._record("add_free_dimension_override_by_name", name, size)
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        self._record("add_free_dimension_override_by_denotation", denotation, size)
+
+    def add_initializer(self, name: str, value: Any) -> None:
+        """`value` is an array or an OrtValue."""
+        self._record("add_initializer", name, value)
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        self._record("add_external_initializers", list(names), list(values))
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        contents = [bytes(buffer) for buffer in buffers]
+        self._record("add_external_initializers_from_files_in_memory", list(names), contents, list(lengths))
+
+    def add_provider(self, name: str, options: Mapping[str, str]) -> None:
+        self._record("add_provider", name, dict(options))
+
+    def has_providers(self) -> bool:
+        return bool(self.added_providers)
+
+    @property
+    def added_providers(self) -> dict[str, dict[str, Any]]:
+        return {args[0]: args[1] for method, args in self.calls if method == "add_provider"}
+
+
+@public
+@dataclass(slots=True)
+class RunOptions(Options):
+    """Use it as you would `onnxruntime.RunOptions`. A call sees it as it was when the call was made."""
+
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    only_execute_path_to_fetches: bool = False
+    terminate: bool = False
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._record("add_run_config_entry", key, value)
+
+    def get_run_config_entry(self, key: str) -> str:
+        return self._entry("add_run_config_entry", key)

@@ -1,0 +1,117 @@
+"""The control socket: a Unix socket beside ZeroMQ. It passes descriptors, proves the peer's user, and is the lifeline.
+
+Both sockets have abstract names, so there is no file to leak or to be cleaned away. Such names have no
+permissions: each side checks the other's user id instead.
+"""
+
+import os
+import re
+import socket
+import struct
+import threading
+import weakref
+from collections.abc import Sequence
+
+from msgspec import msgpack
+
+from gpupool.protocol.messages import ControlAnswer, ControlRequest, Fetch, Granted, Record, pack
+
+MAX_PACKET = 64 << 10
+
+_decode_answer = msgpack.Decoder(ControlAnswer).decode
+_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+# For the process that this thread is about to start. Under gevent that is a fork too, and must keep them.
+_to_pass_on: weakref.WeakKeyDictionary[socket.socket, int] = weakref.WeakKeyDictionary()
+
+
+def new_address() -> str:
+    return f"gpupool-{os.geteuid()}-{os.urandom(8).hex()}"
+
+
+def addresses() -> list[str]:
+    """The addresses of this user's pools."""
+    with open("/proc/net/unix", errors="replace") as sockets:
+        return sorted(set(re.findall(rf" @(gpupool-{os.geteuid()}-[0-9a-f]{{16}})$", sockets.read(), re.MULTILINE)))
+
+
+def zmq_endpoint(address: str) -> str:
+    return f"ipc://@{address}.zmq"
+
+
+def listen(address: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    _to_pass_on[listener] = threading.get_ident()
+    try:
+        listener.bind(f"\0{address}")
+    except OSError:
+        listener.close()
+        raise
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def connect(address: str) -> socket.socket:
+    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    _open_sockets.add(link)
+    try:
+        link.settimeout(None)  # whatever socket.setdefaulttimeout says
+        link.connect(f"\0{address}")
+        if peer_user(link) != os.geteuid():
+            raise PermissionError(f"the pool belongs to user {peer_user(link)}, not to user {os.geteuid()}")
+    except BaseException:
+        link.close()
+        raise
+    return link
+
+
+def pair() -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    _open_sockets.add(ends[0])
+    _to_pass_on[ends[1]] = threading.get_ident()
+    ends[0].settimeout(None)
+    return ends
+
+
+def peer_user(link: socket.socket) -> int:
+    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return int(struct.unpack("iII", credentials)[1])
+
+
+def send(link: socket.socket, message: Record, fds: Sequence[int] = ()) -> None:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
+    link.sendmsg([pack(message)], rights, socket.MSG_NOSIGNAL)
+
+
+def receive(link: socket.socket) -> tuple[bytes, int | None]:
+    """One packet, and the descriptor that came with it."""
+    # socket.recv_fds ignores its flags, and the descriptor must not reach a program that we exec.
+    data, rights, flags, _ = link.recvmsg(MAX_PACKET, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+    if not rights and flags & socket.MSG_CTRUNC:
+        raise OSError("no room for another open file; raise the limit with `ulimit -n`")
+    if not data and not rights:
+        raise ConnectionResetError("the other side has gone")
+    return data, struct.unpack("i", rights[0][2])[0] if rights else None
+
+
+def ask(link: socket.socket, request: ControlRequest, fds: Sequence[int] = ()) -> tuple[ControlAnswer, int | None]:
+    send(link, request, fds)
+    data, fd = receive(link)
+    return _decode_answer(data), fd
+
+
+def fetch(address: str, peer: int, key: int) -> int:
+    """The descriptor of a segment or a recipe that the coordinator holds."""
+    with connect(address) as link:
+        answer, fd = ask(link, Fetch(peer, key))
+    if not isinstance(answer, Granted) or fd is None:
+        raise ConnectionError(f"the coordinator no longer holds segment {key}")
+    return fd
+
+
+def _close_inherited() -> None:
+    """A forked child would otherwise keep its dead parent's lifelines open."""
+    for link in [*_open_sockets, *(link for link, thread in _to_pass_on.items() if thread != threading.get_ident())]:
+        link.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)

@@ -1,0 +1,149 @@
+"""A worker's record of its work, in shared memory that outlives it.
+
+Each dispatch has a page. The worker marks the item that it is running and appends each outcome there, and
+the coordinator reads the page whether the worker finished or died. So a crash loses no finished item, and
+blames only the running one.
+
+- A page's progress is one aligned word, stored after the outcome that it counts: a kill cannot tear it.
+- A page's ticket lies in an eventfd. Whoever reads it first has the dispatch: the worker to run it, or
+  the coordinator to take it back. Neither ever waits for the other.
+- While `halt` is set the worker begins no item, so it can be killed for the item that it is in, or be told
+  where to stop.
+"""
+
+import mmap
+import os
+import time
+from enum import IntEnum
+from typing import NamedTuple
+
+from gpupool.protocol.messages import packed_array
+
+PAGES = 2  # one running and one staged
+_PAGE_SIZE = 10 << 20  # MAX_CHUNK outcomes of the largest inline size; only what is written takes memory
+_HEADER = 64
+_BLANK = bytes(_HEADER)
+_PROGRESS, _SINCE, _LENDS, _HALT, _CLAIMED, _CUTOFF = range(6)
+_ONE_DONE, _USED_SHIFT = 1 << 2, 32
+
+
+class Phase(IntEnum):
+    BETWEEN = 0
+    PREPARING = 1  # unpickling the function, which may import for a long time
+    RUNNING = 2
+
+
+class Position(NamedTuple):
+    done: int
+    phase: int
+    since: float  # when the last phase began, on the monotonic clock that all processes share
+
+
+class Harvest(NamedTuple):
+    done: int
+    used: int
+    new: int
+    outcomes: bytes  # the new ones, as a msgpack array
+    lends: bool  # some outcomes lie in the worker's segment
+    claimed_at: float
+
+
+class Page:
+    def __init__(self, memory: memoryview, ticket_fd: int) -> None:
+        self._header = memory[:_HEADER]
+        self._words = memory[:_HEADER].cast("Q")
+        self._times = memory[:_HEADER].cast("d")
+        self._body = memory[_HEADER:]
+        self._ticket_fd = ticket_fd
+
+    def close(self) -> None:
+        for view in (self._words, self._times, self._header, self._body):
+            view.release()
+
+    def _take_ticket(self) -> int | None:
+        try:
+            return os.eventfd_read(self._ticket_fd)
+        except BlockingIOError:
+            return None
+
+    # The coordinator's side
+
+    def offer(self, ticket: int) -> None:
+        self._header[:] = _BLANK
+        os.eventfd_write(self._ticket_fd, ticket)
+
+    def take_back(self) -> bool:
+        return self._take_ticket() is not None
+
+    def claimed(self) -> bool:
+        return self._words[_CLAIMED] != 0
+
+    def halt(self, halted: bool) -> None:
+        self._words[_HALT] = halted
+        # Python has no memory barrier. A system call gives both sides' stores time to be seen.
+        os.getppid()
+
+    def cut_short(self) -> int:
+        """Lets the worker finish the item that it is in, and no other. Returns how many it will have done."""
+        self.halt(True)
+        self._words[_CUTOFF] = cutoff = self.progress().done + 1
+        self.halt(False)
+        return cutoff
+
+    def progress(self) -> Position:
+        word = self._words[_PROGRESS]
+        return Position((word & 0xFFFFFFFF) >> 2, word & 3, self._times[_SINCE])
+
+    def harvest(self, earlier: Harvest | None = None) -> Harvest:
+        """The outcomes since an earlier harvest."""
+        word = self._words[_PROGRESS]
+        done, used = (word & 0xFFFFFFFF) >> 2, word >> _USED_SHIFT
+        new, start = (done, 0) if earlier is None else (done - earlier.done, earlier.used)
+        outcomes = packed_array(new, self._body[start:used])
+        return Harvest(done, used, new, outcomes, self._words[_LENDS] != 0, self._times[_CLAIMED])
+
+    # The worker's side
+
+    def claim(self, ticket: int) -> bool:
+        taken = self._take_ticket()
+        if taken == ticket:
+            self._times[_CLAIMED] = time.monotonic()
+        elif taken is not None:
+            os.eventfd_write(self._ticket_fd, taken)  # ours was taken back, and this is a later one
+        return taken == ticket
+
+    def begin(self, phase: int) -> bool:
+        """False if the rest of the dispatch has been given to others."""
+        words = self._words
+        self._times[_SINCE] = time.monotonic()
+        words[_PROGRESS] = words[_PROGRESS] & ~3 | phase
+        while words[_HALT]:
+            time.sleep(0.001)
+        if words[_CUTOFF] and words[_CUTOFF] <= (words[_PROGRESS] & 0xFFFFFFFF) >> 2:
+            words[_PROGRESS] &= ~3
+            return False
+        return True
+
+    def record(self, outcome: bytes, lends: bool, count: int = 1) -> int:
+        """Ends `count` items, and returns the bytes that the page now holds."""
+        words = self._words
+        word = words[_PROGRESS] & ~3
+        start = word >> _USED_SHIFT
+        end = start + len(outcome)
+        self._body[start:end] = outcome
+        if lends:
+            words[_LENDS] = 1
+        words[_PROGRESS] = word + count * _ONE_DONE + (len(outcome) << _USED_SHIFT)
+        return end
+
+
+def create_journal() -> list[int]:
+    """The descriptors of a new journal: its memory, then each page's eventfd."""
+    memory = os.memfd_create("gpupool-journal")
+    os.ftruncate(memory, PAGES * _PAGE_SIZE)
+    return [memory, *(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK) for _ in range(PAGES))]
+
+
+def open_journal(fds: list[int]) -> list[Page]:
+    memory = memoryview(mmap.mmap(fds[0], 0))
+    return [Page(memory[n * _PAGE_SIZE : (n + 1) * _PAGE_SIZE], fd) for n, fd in enumerate(fds[1:])]

@@ -1,0 +1,463 @@
+"""Every message between callers, the coordinator and workers, as typed msgpack records.
+
+    caller --Submit--> coordinator --Run--> worker
+    caller <--Reply--- coordinator <--Finished-- worker   (the outcomes are in the worker's journal)
+
+The coordinator reads these records only. Values inside them are opaque `bytes` to it.
+"""
+
+from enum import IntEnum
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, msgpack
+
+MAX_MESSAGE = 4 << 20
+MAX_CHUNK = 1024
+MAX_WAIT = 60.0
+INITIALIZER = 0  # the resident that stands for the pool's initializer
+
+Count = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(gt=0)]
+
+
+class Record(Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Failure(Record):
+    """An error that the pool itself gives a caller."""
+
+    kind: Literal["startup", "lost", "timeout", "broken", "overloaded", "cancelled", "invalid", "raised"]
+    message: str
+    cause: bytes | None = None  # a packed exception; for "raised", the error itself
+
+
+def overloaded(max_pending: int) -> Failure:
+    return Failure(
+        "overloaded",
+        f"{max_pending:,} calls are already waiting for a worker. Try again later, use a map, which waits "
+        "for room, or raise max_pending.",
+    )
+
+
+# --- Given to a new process on its standard input
+
+
+class Limits(Record):
+    max_tasks: int | None
+    max_memory: int | None
+    timeout: float | None
+    startup_timeout: float
+    idle_timeout: float | None
+    retries: int | None
+    max_pending: int
+
+
+class Server(Record):
+    """What decides which processes share a pool, and what that pool is started with."""
+
+    process: tuple[int, int]  # the topmost of the server's processes: its pid and when it started
+    executable: bytes
+    directory: bytes
+    path: list[bytes]
+    environment: dict[bytes, bytes]
+
+
+class Inheritance(Record):
+    """What a worker takes over from the process that made the pool."""
+
+    argv: list[bytes]
+    authkey: bytes  # lets multiprocessing's manager proxies work as arguments
+    server: Server  # so that `shared()` in a worker means what it means in the caller
+
+
+class Sharing(Record):
+    key: str
+    name: str | None
+    rendezvous_fd: int  # the socket at which the server's other processes find the pool
+
+
+class PoolSetup(Record):
+    address: str
+    lifeline_fd: int
+    initializer_fd: int | None
+    processes: int | None
+    devices: str | list[int]
+    threads: int | None
+    env: dict[bytes, bytes]
+    limits: Limits
+    inheritance: Inheritance
+    sharing: Sharing | None = None
+
+
+class WorkerSetup(Record):
+    address: str
+    peer: int
+    index: int
+    device: str
+    channel_fd: int
+    segment_fd: int
+    journal_fds: list[int]
+    tether_fd: int
+    limits: Limits
+    inheritance: Inheritance
+    shared_key: str | None
+    no_gpu_reason: str | None
+
+
+# --- On the control socket, which passes descriptors
+
+
+class Join(Record):
+    origin: int  # identifies the calling process, whose own classes need not be sent back to it
+    parent: tuple[int, int] | None = None  # a process that would restart this one, and when it started
+    is_observer: bool = False  # it keeps no pool alive
+
+
+class Joined(Record):
+    """Comes with the caller's segment, whose key is `peer`."""
+
+    peer: int
+    address: str
+    processes: int
+    limits: Limits
+
+
+class Deposit(Record):
+    """Comes with a recipe, which the coordinator keeps for a `Load`."""
+
+    peer: int
+
+
+class Fetch(Record):
+    peer: int
+    key: int
+
+
+class Granted(Record):
+    key: int
+
+
+ControlRequest = Join | Deposit | Fetch
+ControlAnswer = Joined | Granted | Failure
+
+
+# --- Caller to coordinator
+
+
+class Hello(Record):
+    """A caller's or a worker's first message."""
+
+
+class CallKind(IntEnum):
+    """What a worker does with an item."""
+
+    ONE = 0  # f(item)
+    STAR = 1  # f(*item)
+    FULL = 2  # f(*item[0], **item[1])
+    ATTRIBUTE = 3  # no call: read the resident's attribute
+    NEXT = 4  # advance the stream that the call is pinned to
+
+
+class Target(Record):
+    """What to call: a resident's method, or with no resident the function in the first prelude."""
+
+    call_kind: CallKind
+    resident: int | None = None
+    method: str = ""
+
+
+# Items with equal keys can merge. Then the item's rows, and the length of each.
+Trait = tuple[int, Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1)]]
+
+
+class BatchLimits(Record):
+    max_batch: Annotated[int, Meta(ge=1)]
+    max_wait: Annotated[float, Meta(ge=0, le=MAX_WAIT)]
+
+
+class Submit(Record):
+    """One call: a single item, or a chunk of a map."""
+
+    call: int
+    target: Target
+    items: Annotated[list[bytes], Meta(min_length=1, max_length=MAX_CHUNK)]
+    preludes: list[bytes]  # the function and definitions; in a map, only those not sent before
+    timeout: Seconds | None
+    retries: Count
+    map_id: int | None = None  # the map that this chunk belongs to
+    first: Count = 0  # the first item's position in that map
+    divisible: bool = False  # the user asked for no chunk size, so the chunk may be split
+    released: list[int] = []
+    pin: int | None = None
+    batching: BatchLimits | None = None
+    traits: list[Trait | None] = []  # with `batching`, one for each item; None runs alone
+
+
+class OpenMap(Record):
+    map_id: int
+
+
+class CloseMap(Record):
+    """Sent once every chunk of the map has ended."""
+
+    map_id: int
+
+
+class OpenPin(Record):
+    """Calls that name this pin go to one worker, in order. A stream is a pin named after its call."""
+
+    pin: int
+
+
+class ClosePin(Record):
+    pin: int
+
+
+class Cancel(Record):
+    """Skips whatever has not started. With `request`, it is answered after any resulting `Failed`."""
+
+    call: int
+    request: int | None = None
+
+
+class AskStarted(Record):
+    request: int
+    call: int
+
+
+class Release(Record):
+    """The caller has copied replies out of workers' segments. It is passed on to those workers.
+
+    To save waking anybody, loans usually ride in the next `Submit` and `Run` instead.
+    """
+
+    loans: list[int]
+
+
+class AwaitReady(Record):
+    request: int
+
+
+class Load(Record):
+    request: int
+    resident: int  # the key of the deposited recipe
+    name: str
+    token: str | None = None  # in a shared pool, loads with equal tokens get one resident
+
+
+class Hold(Record):
+    """Shares a resident that is there already. It is answered like a `Load`."""
+
+    request: int
+    token: str
+
+
+class Loaded(Record):
+    resident: int
+    description: bytes
+    is_first: bool  # it was built for this request
+
+
+class CheckSources(Record):
+    """Answered True if the pool has the code and files that the caller would load. If not, it gives up its name."""
+
+    request: int
+    sources: list[tuple[str, bytes, bytes]]  # "module" or "path", as named, and where the caller finds it
+    argv: list[bytes]
+    since: float  # when the load began: a worker that started later is new enough, whatever has changed since
+
+
+class Unload(Record):
+    request: int
+    resident: int
+
+
+class Describe(Record):
+    request: int
+    resident: int
+
+
+class Reload(Record):
+    request: int
+
+
+class AskStats(Record):
+    request: int
+
+
+class Waiting(Record):
+    """One of this pool's workers has waited long on the pool at `address`, or no longer does."""
+
+    worker: int
+    address: str | None
+
+
+class Close(Record):
+    """Finish what was submitted, then end: the pool if its owner says so, and otherwise this connection."""
+
+
+FromCaller = (
+    Hello
+    | Submit
+    | OpenMap
+    | CloseMap
+    | OpenPin
+    | ClosePin
+    | Cancel
+    | AskStarted
+    | Release
+    | AwaitReady
+    | Load
+    | Hold
+    | CheckSources
+    | Unload
+    | Describe
+    | Reload
+    | AskStats
+    | Waiting
+    | Close
+)
+
+
+# --- Coordinator to caller
+
+
+class Reply(Record):
+    """The outcomes of consecutive items of one call."""
+
+    call: int
+    first: int
+    outcomes: bytes
+    seconds: float
+    segment: int  # the worker's, where large outcomes lie
+    loan: int | None  # to be released, if any do
+
+
+class Failed(Record):
+    call: int
+    first: int
+    count: int
+    failure: Failure
+
+
+class NoSuchCall(Record):
+    """Answers the `Cancel` of a call that has ended, or never arrived."""
+
+    call: int
+
+
+class Answer(Record):
+    request: int
+    value: bytes = b""
+    failure: Failure | None = None
+
+
+class Event(Record):
+    level: int
+    message: str
+
+
+class Reloaded(Record):
+    """New workers have taken over, so what residents said of themselves may be out of date."""
+
+
+class Unmap(Record):
+    segment: int
+
+
+class Goodbye(Record):
+    """Follows the last reply of a pool that was closed."""
+
+
+# Each ZeroMQ message to a caller is a list of these.
+ToCaller = Hello | Reply | Failed | NoSuchCall | Answer | Event | Reloaded | Unmap | Goodbye
+
+
+# --- Between the coordinator and a worker
+
+
+class Part(Record):
+    """Consecutive items of a dispatch that come from one caller, and from one map if any."""
+
+    segment: int  # the caller's, which is also its peer number
+    origin: int
+    map_id: int | None
+    preludes: list[bytes]
+    items: list[bytes]
+
+
+class Run(Record):
+    ticket: int  # also its loan; in a batch, each further item has the next number
+    page: int
+    target: Target
+    parts: list[Part]
+    is_batch: bool  # or else it has one part, whose items run one by one
+    divisible: bool
+    released: list[int]
+    call: int
+    pin: int | None
+    poll_after: bool  # its caller is alone, and may call again at once
+
+
+class DropMap(Record):
+    segment: int
+    map_id: int
+
+
+class DropStream(Record):
+    segment: int
+    pin: int
+
+
+class Build(Record):
+    resident: int
+    token: str | None
+
+
+class Drop(Record):
+    resident: int
+
+
+class Stop(Record):
+    pass
+
+
+class Finished(Record):
+    ticket: int
+    retire: str | None = None  # why the worker takes no more calls
+    device_error: Failure | None = None  # what the unfinished item raised as it broke the device
+    opened_stream: bool = False
+    is_unbatchable: bool = False
+
+
+ARGV = b"sys.argv"  # among the stamps, once a worker has looked at its command line
+
+
+class Sources(Record):
+    """Files that a shared pool's worker has read, with their stamps. None withdraws one."""
+
+    stamps: dict[bytes, str | None]
+
+
+class Built(Record):
+    resident: int
+    description: bytes = b""
+    failure: Failure | None = None
+    needs: set[int] = set()  # the residents that it was built from
+    broke_device: bool = False
+
+
+class Dropped(Record):
+    resident: int
+
+
+ToWorker = Run | DropMap | DropStream | Build | Drop | Release | Unmap | Stop
+FromWorker = Hello | Event | Sources | Finished | Built | Dropped
+
+pack = msgpack.encode
+
+
+def packed_array(count: int, packed_items: bytes | memoryview) -> bytes:
+    """A msgpack array of items that are packed already, end to end."""
+    return b"\xdd" + count.to_bytes(4) + packed_items

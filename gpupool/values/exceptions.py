@@ -1,0 +1,129 @@
+"""Carries an exception from a worker to a caller, as itself where that is possible and safe."""
+
+import sys
+import traceback
+from concurrent.futures import CancelledError
+from typing import Any, NamedTuple
+
+from msgspec import msgpack
+
+from gpupool import errors
+from gpupool.protocol.messages import Failure, pack
+from gpupool.values.pickling import MAIN_NAMES, Pickled, Pickler, is_from_onnxruntime, unpickle
+
+_GPU_LIBRARIES = ("onnxruntime", "torch", "cupy")
+_FAILURES: dict[str, type[Exception]] = {
+    "startup": errors.StartupError,
+    "lost": errors.WorkerLost,
+    "timeout": errors.TaskTimeout,
+    "broken": errors.PoolBroken,
+    "overloaded": errors.Overloaded,
+    "cancelled": CancelledError,
+    "invalid": ValueError,
+}
+_MAX_TEXT = 16 << 10  # in a Failure, which rides in a message
+
+
+class _Packed(NamedTuple):
+    type_name: str
+    message: str
+    traceback: str
+    pickle: tuple[bytes, list[bytearray]] | None
+    # A module that the caller must already have: importing it might load a GPU library there.
+    risky_module: str | None
+
+
+def pack_exception(error: BaseException, recipient: int | None) -> bytes:
+    return pack(_pack(error, recipient))
+
+
+def failure_from(kind: Any, error: BaseException) -> Failure:
+    """A failure of bounded size, whose cause is `error`."""
+    packed = _pack(error, None)
+    packed = packed._replace(message=packed.message[:_MAX_TEXT], traceback=packed.traceback[-_MAX_TEXT:])
+    if len(pack(packed)) > 16 * _MAX_TEXT:
+        packed = packed._replace(pickle=None)
+    name = "an error" if type(error) is errors.StartupError else packed.type_name
+    return Failure(kind, f"{name}: {packed.message}", pack(packed))
+
+
+def unpack_exception(data: bytes) -> BaseException:
+    from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]  # slow to import
+
+    packed = msgpack.decode(data, type=_Packed)
+    error: BaseException = errors.RemoteError(packed.type_name, packed.message, packed.traceback)
+    if packed.pickle and (packed.risky_module is None or packed.risky_module in sys.modules):
+        try:
+            error = unpickle(Pickled(*packed.pickle))
+        except Exception as reason:
+            error.add_note(f"It could not be rebuilt in this process: {reason!r}")
+    error.__cause__ = RemoteTraceback(f'\n"""\n{packed.traceback}"""')
+    return error
+
+
+def exception_for(failure: Failure) -> BaseException:
+    cause = None if failure.cause is None else unpack_exception(failure.cause)
+    if failure.kind == "raised" and cause is not None:
+        return cause
+    error = _FAILURES[failure.kind](failure.message)
+    error.__cause__ = cause
+    return error
+
+
+def describe(error: BaseException) -> str:
+    """The message and notes, even of an exception whose `__str__` fails."""
+    summary = traceback.TracebackException(type(error), error, None, compact=True)
+    return _printable("\n".join([str(summary), *map(str, getattr(error, "__notes__", ()))]))
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _pack(error: BaseException, recipient: int | None) -> _Packed:
+    kind = type(error)
+    package = kind.__module__.partition(".")[0]
+    risky = package not in sys.stdlib_module_names and any(name in sys.modules for name in _GPU_LIBRARIES)
+    pickled = _faithful_pickle(error, recipient)
+    return _Packed(
+        kind.__name__,
+        describe(error),
+        _printable("".join(traceback.format_exception(error))),
+        pickled and (pickled.stream, [bytearray(buffer.raw()) for buffer in pickled.buffers]),
+        kind.__module__ if risky and package != "gpupool" and package not in MAIN_NAMES else None,
+    )
+
+
+def _faithful_pickle(error: BaseException, recipient: int | None) -> Pickled | None:
+    # SystemExit would end the caller, and unpickling ONNX Runtime's errors would import it there.
+    if not isinstance(error, Exception) or any(map(is_from_onnxruntime, type(error).__mro__)):
+        return None
+    loadable = None
+    for candidate in (error, _WithoutConstructor(error)):
+        try:
+            pickled = Pickler(recipient).pickle(candidate)
+            copy = unpickle(pickled)
+        except Exception:
+            continue
+        if type(copy) is type(error) and describe(copy) == describe(error):
+            return pickled
+        loadable = loadable or pickled  # its message may only differ in an object's address
+    return loadable
+
+
+class _WithoutConstructor:
+    """Pickle calls an exception's class with its `args`, which fails or garbles a custom constructor."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self._error), self._error.args, vars(self._error))
+
+
+def _rebuild(kind: type[Exception], args: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
+    error = kind.__new__(kind)
+    builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    builtin.__init__(error, *args)
+    vars(error).update(attributes)
+    return error

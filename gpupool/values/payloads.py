@@ -1,0 +1,225 @@
+"""Turns arguments and results into payloads, and back.
+
+A payload is always small. It is the value itself, a small array, a short pickle, or the place in the
+sender's segment where a larger array or pickle lies. A session's feeds and outputs need no pickle either.
+"""
+
+import struct
+from collections.abc import Callable, Collection, Iterator
+from pickle import PickleBuffer
+from typing import Any
+
+import numpy as np
+from msgspec import msgpack
+from numpy.typing import NDArray
+
+from gpupool.protocol.host import require_memory
+from gpupool.protocol.messages import Record, pack
+from gpupool.values.pickling import INLINE_LIMIT, Pickled, has_simple_dtype, unpickle
+from gpupool.values.segment import Bytes, SegmentReader, SegmentWriter, aligned
+
+ATOMS = {type(None), bool, int, float, str}
+MAX_PAYLOAD = INLINE_LIMIT + 1024
+_NUMBERS = ATOMS - {str}
+_MOST_ARRAYS = 16  # in `Outputs` or a `Feed`
+
+
+class Array(Record, tag=0):
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytearray
+
+
+class Short(Record, tag=3):
+    stream: bytes
+
+
+class Stored(Record, tag=1):
+    """A slot. It holds one plain array, or else a table of sizes, a pickle and each of its buffers."""
+
+    slot: int
+    size: int
+    array: tuple[str, tuple[int, ...]] | None = None  # its dtype and shape
+
+
+class Raised(Record, tag=2):
+    error: bytes  # the payload of a packed exception
+
+
+class Opened(Record, tag=4):
+    """The result was a generator, which stays in the worker as a stream."""
+
+
+class Outputs(Record, tag=5):
+    """A list of plain arrays."""
+
+    arrays: list[Array | Stored]
+
+
+class Feed(Record, tag=6):
+    """The pair `(output_names, {name: plain array})`."""
+
+    arrays: list[Array | Stored]
+    names: list[str]
+    output_names: list[str] | None
+
+
+Payload = None | bool | int | float | str | Array | Short | Stored | Opened | Outputs | Feed
+Fetched = Pickled | NDArray[Any]
+
+read_payload: Callable[[bytes], Payload] = msgpack.Decoder(Payload).decode
+read_outcomes: Callable[[bytes], list[Payload | Raised]] = msgpack.Decoder(list[Payload | Raised]).decode
+
+
+def encode(value: Any, pickle: Callable[[object], Pickled], segment: SegmentWriter, slots: list[int]) -> bytes:
+    """The payload of `value` as it is now. Any slot that it takes is added to `slots`."""
+    kind = type(value)
+    if kind is np.ndarray:
+        if _is_plain(value):
+            return pack(_place(value, INLINE_LIMIT, segment, slots))
+    elif kind is list or kind is tuple:
+        if (record := _without_pickle(value, segment, slots)) and len(data := pack(record)) <= MAX_PAYLOAD:
+            return data
+    elif (atom := encode_atom(value)) is not None:
+        return atom
+    pickled = pickle(value)
+    if not pickled.buffers and len(pickled.stream) < INLINE_LIMIT:
+        return pack(Short(pickled.stream))
+    size = stored_size(pickled)
+    slot, memory = segment.allocate(size)
+    slots.append(slot)
+    store(pickled, memory)
+    return pack(Stored(slot, size))
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is np.ndarray and has_simple_dtype(value) and not value.flags.fnc
+
+
+def _place(array: NDArray[Any], room: int, segment: SegmentWriter, slots: list[int]) -> Array | Stored:
+    if array.nbytes < room:
+        return Array(array.dtype.str, array.shape, array.tobytes())  # type: ignore[arg-type]
+    slot, memory = segment.allocate(array.nbytes)
+    slots.append(slot)
+    np.ndarray(array.shape, array.dtype, memory)[...] = array
+    return Stored(slot, array.nbytes, (array.dtype.str, array.shape))
+
+
+def _without_pickle(value: Any, segment: SegmentWriter, slots: list[int]) -> Outputs | Feed | None:
+    if type(value) is list:
+        return Outputs(arrays) if (arrays := _place_all(value, segment, slots)) else None
+    if len(value) != 2 or type(feed := value[1]) is not dict or len(feed) > _MOST_ARRAYS:
+        return None
+    if not _are_names(names := list(feed)) or not (value[0] is None or _are_names(value[0])):
+        return None
+    return Feed(arrays, names, value[0]) if (arrays := _place_all(feed.values(), segment, slots)) else None
+
+
+def _are_names(names: Any) -> bool:
+    return type(names) is list and {str}.issuperset(map(type, names)) and all(map(str.isascii, names))
+
+
+def _place_all(arrays: Collection[Any], segment: SegmentWriter, slots: list[int]) -> list[Array | Stored]:
+    """Empty where a pickle is needed, as for an array that appears twice and must stay one."""
+    if len(arrays) > _MOST_ARRAYS or not all(map(_is_plain, arrays)) or len(set(map(id, arrays))) < len(arrays):
+        return []
+    placed, room = [], INLINE_LIMIT
+    for array in arrays:
+        placed.append(_place(array, room, segment, slots))
+        room -= array.nbytes if array.nbytes < room else 0
+    return placed
+
+
+def encode_numbers(results: list[Any]) -> bytes | None:
+    """Their payloads end to end, made in one go. None unless msgpack holds them all exactly."""
+    if not _NUMBERS.issuperset(map(type, results)):
+        return None
+    try:
+        return pack(results)[1 if len(results) < 16 else 3 :]  # without the array's header
+    except OverflowError:
+        return None
+
+
+def encode_atom(value: Any) -> bytes | None:
+    """The payload of a value that msgpack holds exactly, and None for any other."""
+    kind = type(value)
+    if kind is int:
+        return pack(value) if value.bit_length() < 64 else None
+    if kind is str:
+        return pack(value) if len(value) < INLINE_LIMIT and value.isascii() else None
+    return pack(value) if kind in ATOMS else None
+
+
+def decode(payload: Payload | Fetched) -> Any:
+    """The value of a payload. One with slots must go through `fetch` first."""
+    if type(payload) is Array:
+        return np.ndarray(payload.shape, payload.dtype, payload.data)
+    if type(payload) is Outputs:
+        return list(map(decode, payload.arrays))
+    if type(payload) is Feed:
+        return payload.output_names, dict(zip(payload.names, map(decode, payload.arrays), strict=True))
+    if type(payload) is Short:
+        return unpickle(Pickled(payload.stream, ()))
+    if type(payload) is Pickled:
+        return unpickle(payload)
+    return payload
+
+
+def slots_of(payload: Payload) -> list[Stored]:
+    if type(payload) is Outputs or type(payload) is Feed:
+        return [array for array in payload.arrays if type(array) is Stored]
+    return [payload] if type(payload) is Stored else []
+
+
+def fetch(payload: Any, segment: SegmentReader, in_place: bool = False) -> Payload | Fetched:
+    """Copies a value's bytes out. With `in_place`, arrays are read-only views that last as long as the slot."""
+    if type(payload) is Stored:
+        return _fetch_slot(payload, segment, in_place)
+    payload.arrays = [_fetch_slot(each, segment, in_place) if type(each) is Stored else each for each in payload.arrays]
+    return payload  # type: ignore[no-any-return]
+
+
+def _fetch_slot(stored: Stored, segment: SegmentReader, in_place: bool) -> Fetched:
+    memory = segment.view(stored.slot, stored.size)
+    if stored.array is None:
+        return load(memory, in_place)
+    array: NDArray[Any] = np.ndarray(stored.array[1], stored.array[0], memory)
+    if in_place:
+        return array
+    require_memory(stored.size)
+    return array.copy()
+
+
+def stored_size(pickled: Pickled) -> int:
+    *_, (_, end) = _spans([len(part) for part in _parts(pickled)])
+    return end
+
+
+def store(pickled: Pickled, memory: Bytes) -> None:
+    parts = _parts(pickled)
+    sizes = [len(part) for part in parts]
+    struct.pack_into(f"{len(sizes) + 1}Q", memory.data, 0, len(sizes), *sizes)
+    for part, (start, end) in zip(parts, _spans(sizes), strict=True):
+        memory[start:end] = np.frombuffer(part, np.uint8)  # NumPy copies without the GIL
+
+
+def load(memory: Bytes, in_place: bool = False) -> Pickled:
+    """Each buffer is copied apart, so that keeping one array keeps no other alive."""
+    (count,) = struct.unpack_from("Q", memory.data)
+    stream, *buffers = (memory[a:b] for a, b in _spans(struct.unpack_from(f"{count}Q", memory.data, 8)))
+    if not in_place:
+        require_memory(len(memory))
+        buffers = [buffer.copy() for buffer in buffers]
+    return Pickled(stream.tobytes(), buffers)
+
+
+def _parts(pickled: Pickled) -> list[Any]:
+    return [pickled.stream, *(PickleBuffer(buffer).raw() for buffer in pickled.buffers)]
+
+
+def _spans(sizes: list[int] | tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    end = 8 * (len(sizes) + 1)
+    for size in sizes:
+        start = aligned(end)
+        end = start + size
+        yield start, end

@@ -1,0 +1,219 @@
+"""Pickles values so that they arrive as ordinary copies, with large arrays kept out of the stream.
+
+Nothing here waits for a module that is being imported. A thread that did would deadlock with a caller that
+makes a call at its module's top level.
+"""
+
+import functools
+import importlib
+import io
+import marshal
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+from cloudpickle.cloudpickle import _dynamic_class_reduce
+from numpy.typing import NDArray
+
+from gpupool.protocol.host import require_memory
+from gpupool.values import classes
+
+_INHERITED_ONLY = {
+    f"multiprocessing.{name}" for name in ("connection", "heap", "queues", "sharedctypes", "synchronize")
+}
+
+CachedFunction = type(functools.cache(id))
+
+# Larger values go through shared memory. benchmarks/crossover.py measures where that starts to pay.
+INLINE_LIMIT = 8 << 10
+
+MAIN_NAMES = ("__main__", "__mp_main__")  # the second is a script's name in a child that multiprocessing spawned
+
+
+def is_from_onnxruntime(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] == "onnxruntime"
+
+
+def reduce_special(value: Any) -> Any:
+    kind = type(value)
+    if kind is functools.cached_property:
+        return kind, (value.func,), {"attrname": value.attrname}
+    if kind.__module__ in _INHERITED_ONLY:
+        # A Pipe's end would pickle as a bare number, which in a worker is some other file.
+        raise TypeError(
+            f"a multiprocessing {kind.__name__} cannot be sent to a gpupool worker. Use the same object from "
+            "multiprocessing.Manager(). To tell workers apart, use gpupool.current_worker()."
+        )
+    return _reduce_onnxruntime_object(value) if is_from_onnxruntime(kind) else NotImplemented
+
+
+def reduce_cached(function: Any) -> tuple[Any, ...]:
+    return _cache_again, (function.__wrapped__, function.cache_parameters())
+
+
+def reduce_dispatcher(function: FunctionType) -> tuple[Any, ...] | None:
+    """For a `functools.singledispatch` function."""
+    if function.__globals__ is vars(functools) and hasattr(function, "registry"):
+        return _dispatch_again, (dict(function.registry),)
+    return None
+
+
+def imported_as(name: str, value: object) -> tuple[str, str] | None:
+    """The module and name of a global that was made by `from module import name`, where a copy would be wrong.
+
+    A copy of `random.random` gives every worker the same numbers, and one of `os.environ` is the caller's.
+    """
+    if isinstance(value, type | FunctionType | ModuleType) or hasattr(type(value), "__gpupool__"):
+        return None
+    if type(value) is object:  # a sentinel
+        homes = [
+            home for home, module in list(sys.modules.items()) if getattr(module, "__dict__", {}).get(name) is value
+        ]
+        return next(((home, name) for home in homes if not home.startswith("__")), None)
+    home = str(type(value.__self__ if callable(value) and hasattr(type(value), "__self__") else value).__module__)  # type: ignore[attr-defined]
+    if home != "builtins" and (home.partition(".")[0] in sys.stdlib_module_names or home.startswith("numpy.random")):
+        for exported, candidate in list(getattr(sys.modules.get(home), "__dict__", {}).items()):
+            if candidate is value and not exported.startswith("_"):
+                return home, exported
+    return None
+
+
+def _cache_again(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _dispatch_again(registry: dict[type, Callable[..., Any]]) -> Any:
+    dispatcher = functools.singledispatch(registry.pop(object))
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)
+    return dispatcher
+
+
+def _reduce_onnxruntime_object(value: Any) -> Any:
+    name = type(value).__name__
+    if name == "OrtValue":
+        return np.asarray, (value.numpy(),)
+    if name == "InferenceSession":
+        raise TypeError(
+            "an onnxruntime.InferenceSession cannot be sent to another process. Build it in the workers "
+            "with `model = pool.session(path)`, and use that handle wherever you used the session."
+        )
+    if name in ("SessionOptions", "RunOptions"):
+        raise TypeError(
+            f"onnxruntime.{name} cannot be sent to another process. Use gpupool.{name}, which has the "
+            "same attributes and methods."
+        )
+    return NotImplemented
+
+
+class Pickled(NamedTuple):
+    stream: bytes
+    buffers: Sequence[Any]
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one value for the process `recipient`, whose own classes go back to it by id alone."""
+
+    def __init__(self, recipient: int | None = None) -> None:
+        self._recipient = recipient
+        self._frames: list[bytes] = []
+        self._buffers: list[pickle.PickleBuffer] = []
+        super().__init__(SimpleNamespace(write=self._frames.append), 5, self._buffers.append)
+
+    def pickle(self, value: object) -> Pickled:
+        self.dump(value)
+        return Pickled(b"".join(self._frames), self._buffers)
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray:
+            return NotImplemented if value.dtype.hasobject else _reduce_array(value)
+        if kind is FunctionType:
+            return self.reduce_function(value)
+        if kind is CodeType:
+            # cloudpickle's way loses the file name, which tracebacks need. Version 2 is deterministic.
+            return marshal.loads, (marshal.dumps(value, 2),)
+        if issubclass(kind, type):
+            return self.reduce_class(value)
+        if kind is CachedFunction and value.__module__ in MAIN_NAMES:
+            return reduce_cached(value)
+        return reduce_special(value)
+
+    def reduce_function(self, function: FunctionType) -> Any:
+        if function in _OWN_HELPERS:
+            return NotImplemented
+        if function.__module__ in MAIN_NAMES:
+            return reduce_dispatcher(function) or self._dynamic_function_reduce(function)
+        reduced = super().reducer_override(function)
+        return _reduce_by_name(function) if reduced is NotImplemented else reduced
+
+    def reduce_class(self, cls: type) -> Any:
+        class_id = classes.known_id(cls)
+        if class_id is not None and class_id[0] == self._recipient:
+            return classes.by_id, (class_id, cls.__qualname__)
+        reduced = _dynamic_class_reduce(cls) if cls.__module__ in MAIN_NAMES else super().reducer_override(cls)
+        if reduced is NotImplemented:
+            return _reduce_by_name(cls)
+        return classes.reduce_by_value(cls, reduced) if len(reduced) > 2 else reduced
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return find(module, name)
+
+    def persistent_load(self, reference: Any) -> Any:
+        function, arguments = reference
+        return function(*arguments)
+
+
+def unpickle(pickled: Pickled) -> Any:
+    return _Unpickler(io.BytesIO(pickled.stream), buffers=pickled.buffers).load()
+
+
+def find(module: str, name: str) -> Any:
+    """The object called `name` in `module`, which is imported only if it does not have it yet."""
+    try:
+        return attrgetter(name)(sys.modules[module])
+    except (KeyError, AttributeError):
+        pass
+    return attrgetter(name)(importlib.import_module(module))
+
+
+def has_simple_dtype(array: NDArray[Any]) -> bool:
+    """Whether `dtype.str` says all there is to say."""
+    dtype = array.dtype
+    return dtype.kind in "fiubcUSMm" and dtype.metadata is None and dtype.isbuiltin != 2
+
+
+def _reduce_by_name(value: Any) -> Any:
+    """Pickle's own way imports the module and its package, and so waits if either is being imported."""
+    module = value.__module__ or ""
+    for name in (module, module.partition(".")[0]):
+        if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+            return find, (module, value.__qualname__)
+    return NotImplemented
+
+
+def _reduce_array(array: NDArray[Any]) -> tuple[Any, ...]:
+    """Unlike NumPy's own way, this covers strided and datetime arrays, and the copy is always writable."""
+    dtype = array.dtype.str if has_simple_dtype(array) else array.dtype
+    order: Any = "F" if array.flags.fnc else "C"
+    if array.nbytes < INLINE_LIMIT:
+        return _rebuild_array, (bytearray(array.tobytes(order)), dtype, array.shape, order)
+    if not array.flags.forc:
+        require_memory(2 * array.nbytes)
+    return _rebuild_array, (pickle.PickleBuffer(array.ravel(order).view(np.uint8).data), dtype, array.shape, order)
+
+
+def _rebuild_array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) -> NDArray[Any]:
+    # Pickle wraps our copy in a read-only view when the original was read-only.
+    memory: Any = buffer.obj if type(buffer) is memoryview else buffer
+    return np.ndarray(shape, dtype, memory, order=order)
+
+
+_OWN_HELPERS: set[object] = {find, _rebuild_array}

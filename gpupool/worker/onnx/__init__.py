@@ -1,0 +1,1 @@
+"""ONNX Runtime sessions as residents. No other package imports onnxruntime."""

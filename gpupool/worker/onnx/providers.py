@@ -1,0 +1,171 @@
+"""Chooses a session's execution providers, makes sure that it got them, and says why if it did not.
+
+ONNX Runtime has several ways of ending up on the CPU without an error. None of them passes here. `StartupError`
+and `gpupool doctor` give the same findings.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from gpupool import context
+from gpupool.description import Finding
+from gpupool.errors import StartupError
+from gpupool.worker import cuda
+
+CPU = "CPUExecutionProvider"
+
+_DEVICES = dict.fromkeys(cuda.PROVIDERS, "cuda") | {"WebGpuExecutionProvider": "webgpu"}
+_CAPTURE_OPTIONS = ("enable_cuda_graph", "enableGraphCapture")
+
+Providers = dict[str, dict[str, Any]]  # names and their options, in order of preference
+
+_GPU_WHEEL = "'onnxruntime-gpu[cuda,cudnn]'"
+
+
+def as_dict(providers: Sequence[Any] | None, options: Sequence[dict[str, Any]] | None) -> Providers:
+    if isinstance(providers, str):
+        raise TypeError(f"providers must be a list, such as [{providers!r}]")
+    pairs: list[Any]
+    if options is None:
+        pairs = [(entry, {}) if isinstance(entry, str) else entry for entry in providers or ()]
+    elif providers is None or len(options) != len(providers) or not all(isinstance(p, str) for p in providers):
+        raise ValueError("provider_options must have one dict for each name in providers")
+    else:
+        pairs = list(zip(providers, options, strict=True))
+    return {name: dict(settings) for name, settings in pairs}
+
+
+def choose(ort: Any, asked: Providers, on_gpu: bool) -> Providers:
+    """A list may name providers that this machine lacks, as long as one of the kind that is needed is left."""
+    asked = asked or {name: {} for name in ((cuda.CUDA, CPU) if on_gpu else (CPU,))}
+    if asked.keys() - {*ort.get_available_providers(), *cuda.PROVIDERS}:
+        register_plugins(ort)
+    available = ort.get_available_providers()
+    for name in asked.keys() - {*ort.get_all_providers(), *available}:
+        raise ValueError(f"there is no provider called {name!r}; this ONNX Runtime has {', '.join(available)}")
+    usable = [name for name in asked if name in available and (on_gpu or name not in cuda.PROVIDERS)]
+    if not usable or (on_gpu and not _accelerators(usable) and list(asked) != [CPU]):
+        raise _not_started(ort, [*_accelerators(asked), cuda.CUDA][0], on_gpu)
+    if set(usable) & set(cuda.PROVIDERS):
+        cuda.preload_libraries(ort)
+    return {name: cuda.provider_options(name, asked[name]) for name in usable}
+
+
+def require_active(ort: Any, chosen: Providers, active: list[str], on_gpu: bool) -> None:
+    """With a library missing, ONNX Runtime prints two lines and returns a session on the CPU."""
+    wanted = _accelerators(chosen)
+    if wanted and not _accelerators(active) and (on_gpu or CPU not in chosen):
+        raise _not_started(ort, wanted[0], on_gpu)
+
+
+def explain(ort: Any, error: Exception, chosen: Providers, on_gpu: bool) -> None:
+    """Adds what is wrong with the machine, if anything is, to an error from a session."""
+    if wanted := _accelerators(chosen):
+        for problem in _problems(ort, wanted[0], on_gpu):
+            error.add_note(problem)
+
+
+def device_of(active: list[str]) -> str:
+    """Where a session with these providers keeps its tensors. For other providers, the host is always right."""
+    return _DEVICES.get(active[0], "cpu")
+
+
+def wants_capture(chosen: Providers) -> bool:
+    return any(
+        str(options.get(key)).lower() in ("1", "true") for options in chosen.values() for key in _CAPTURE_OPTIONS
+    )
+
+
+def _accelerators(providers: Iterable[str]) -> list[str]:
+    return [name for name in providers if name not in (CPU, "AzureExecutionProvider")]
+
+
+def _not_started(ort: Any, provider: str, on_gpu: bool) -> StartupError:
+    problems = _problems(ort, provider, on_gpu) or ["ONNX Runtime has printed the reason on stderr."]
+    return StartupError("\n".join([f"{provider} did not start, and the CPU will not be used in its place.", *problems]))
+
+
+def _problems(ort: Any, provider: str, on_gpu: bool) -> list[str]:
+    reason = None if on_gpu or context.worker is None else context.worker.no_gpu_reason
+    return [f"- {each.text}\n  Fix: {each.fix}" for each in examine(ort, provider, reason) if each.fix]
+
+
+@cache
+def register_plugins(ort: Any) -> None:
+    """A provider that is a package of its own is called onnxruntime_ep_something."""
+    for module in pkgutil.iter_modules():
+        if module.name.startswith("onnxruntime_ep_"):
+            plugin = importlib.import_module(module.name)
+            if not set(plugin.get_ep_names()) & {device.ep_name for device in ort.get_ep_devices()}:
+                ort.register_execution_provider_library(module.name, plugin.get_library_path())
+
+
+def import_onnxruntime(on_gpu: bool) -> Any | Finding:
+    """The module, or what is wrong with it. Removing one of two wheels leaves the other in pieces."""
+    try:
+        import onnxruntime
+
+        onnxruntime.get_available_providers()
+    except (ImportError, AttributeError) as error:
+        state = "is damaged" if _installed_wheels() else "is not installed"
+        return Finding(f"ONNX Runtime {state} ({error}).", _reinstall(on_gpu))
+    return onnxruntime
+
+
+def examine(ort: Any, provider: str, no_gpu_reason: str | None) -> Iterator[Finding]:
+    needs_cuda = provider in cuda.PROVIDERS
+    wheels = _installed_wheels()
+    yield Finding(f"ONNX Runtime is {ort.__version__}, from the {ort.package_name} wheel.")
+    if len(wheels) > 1:
+        yield Finding(
+            f"{' and '.join(wheels)} are both installed. They share one folder, and the last one installed wins.",
+            _reinstall(needs_cuda or "gpu" in ort.package_name),
+        )
+    if needs_cuda and no_gpu_reason is not None:
+        yield Finding(
+            f"This worker has no GPU: {no_gpu_reason}.",
+            "Install the NVIDIA driver and check `nvidia-smi` (in Docker, pass --gpus all), or allow the CPU by "
+            "adding CPUExecutionProvider to the providers.",
+        )
+    if provider in ort.get_available_providers():
+        if needs_cuda and no_gpu_reason is None:
+            yield from _examine_cuda(ort, provider)
+    elif provider != "WebGpuExecutionProvider":
+        fix = _reinstall(True) if needs_cuda else "Install a build of ONNX Runtime that has it."
+        yield Finding(f"The live wheel, {ort.package_name}, has no {provider}.", fix)
+    elif find_spec("onnxruntime_ep_webgpu"):
+        yield Finding("WebGPU found no adapter.", "Install the Vulkan loader and your GPU's Vulkan driver.")
+    else:
+        yield Finding("The WebGPU provider is not installed.", "pip install onnxruntime-ep-webgpu")
+
+
+def _examine_cuda(ort: Any, provider: str) -> Iterator[Finding]:
+    needed, (major, minor) = int(ort.cuda_version.partition(".")[0]), cuda.driver_version()
+    versions = f"The driver supports CUDA {major}.{minor}, and this wheel was built for CUDA {ort.cuda_version}."
+    yield Finding(
+        versions, None if major >= needed else f"Update the driver, or install an onnxruntime-gpu for CUDA {major}."
+    )
+    cuda.preload_libraries(ort)
+    errors = cuda.library_errors(needed, provider)
+    if reason := errors.pop("libnvinfer.so.10", None):
+        yield Finding(f"TensorRT did not load: {reason}.", "pip install 'tensorrt==10.*'")
+    if errors:
+        yield Finding(f"NVIDIA's libraries did not load: {'; '.join(errors.values())}.", f"pip install {_GPU_WHEEL}")
+    else:
+        yield Finding(f"The CUDA {needed} libraries and cuDNN {cuda.cudnn_version()} load.")
+
+
+def _installed_wheels() -> list[str]:
+    from importlib import metadata  # slow to import
+
+    return sorted(set(metadata.packages_distributions().get("onnxruntime", ())))
+
+
+def _reinstall(for_gpu: bool) -> str:
+    install = f"pip install {_GPU_WHEEL if for_gpu else 'onnxruntime'}"
+    wheels = _installed_wheels()
+    return f"pip uninstall -y {' '.join(wheels)} && {install}" if wheels else install

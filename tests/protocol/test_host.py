@@ -1,0 +1,44 @@
+import os
+
+import pytest
+
+from gpupool.protocol.host import free_memory, usable_cores
+
+
+def machine(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+V1, V2 = "4:cpu,cpuacct:/a/b\n3:memory:/a/b\n", "0::/a/b\n"
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        (V2, {"a/b/cpu.max": "150000 100000"}, 2),
+        (V2, {"a/b/cpu.max": "max 100000", "a/cpu.max": "400000 100000"}, 4),
+        (V2, {"cpu.max": "20000 100000"}, 1),
+        (V2, {"a/b/cpu.max": "max 100000"}, 64),
+        (V1, {"cpu,cpuacct/cpu.cfs_quota_us": "150000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 2),
+        (V1, {"cpu,cpuacct/a/b/cpu.cfs_quota_us": "-1", "cpu,cpuacct/a/b/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_a_quota_caps_64_cores(tmp_path, monkeypatch, groups, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)))
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    assert usable_cores(machine(tmp_path, {"proc/self/cgroup": groups, **files})) == cores
+
+
+@pytest.mark.parametrize(("limit", "free"), [("5000", 1500), ("max", 1024_000)])
+def test_free_memory_counts_a_containers_limit_and_its_reclaimable_cache(tmp_path, limit, free):
+    files = {
+        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 1000 kB\n",
+        "proc/self/cgroup": V2,
+        "sys/fs/cgroup/a/memory.max": limit,
+        "sys/fs/cgroup/a/memory.current": "4000",
+        "sys/fs/cgroup/a/memory.stat": "anon 3500\nactive_file 200\ninactive_file 300\n",
+    }
+    assert free_memory(machine(tmp_path, files)) == free
