@@ -207,7 +207,7 @@ def test_a_cuda_graph_gives_each_call_its_own_answer(models, gpu_pool):
     for value in range(6):
         for size in (1, 1000):
             assert session.run(None, {"x": np.full(size, value, "f4")})[0].tolist() == [value + 1] * size
-    assert gpu_pool.apply(lambda: session._graphs.replays) == 10
+    assert gpu_pool.apply(lambda: session._engine._graphs.replays) == 10
 
 
 @pytest.mark.parametrize("library", ["cupy", "torch"], indirect=True)

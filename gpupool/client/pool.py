@@ -20,7 +20,7 @@ from gpupool.client.session import Feed, Session, session_recipe
 from gpupool.description import Description
 from gpupool.errors import GpuPoolError
 from gpupool.model.files import ModelSource
-from gpupool.model.options import SessionOptions
+from gpupool.model.options import Graphs, SessionOptions
 from gpupool.protocol.messages import CallKind, Reload, Unload
 from gpupool.protocol.stats import PoolStats
 from gpupool.values.recipes import Recipe, pickle_recipe
@@ -205,12 +205,13 @@ class Pool:
         *,
         batching: Batching | None = None,
         warmup: Feed | Iterable[Feed] | None = None,
+        graphs: Graphs = None,
     ) -> Session:
         """Builds an ONNX Runtime session in every worker. A path may be `hf://owner/repo/file`.
 
         Each worker runs the feed or feeds in `warmup` before it takes calls.
         """
-        recipe = session_recipe(path_or_bytes, sess_options, providers, provider_options, batching, warmup)
+        recipe = session_recipe(path_or_bytes, sess_options, providers, provider_options, batching, warmup, graphs)
         model = recipe.args[0]
         return self._load(Session, recipe, f"a session of {model if isinstance(model, str) else 'bytes'}")
 

@@ -9,7 +9,7 @@ from gpupool.client.maps import Map
 from gpupool.client.results import IMapIterator
 from gpupool.model.files import ModelSource, locate_model
 from gpupool.model.interface import DeviceTensor, SessionBase, Signature
-from gpupool.model.options import RunOptions, SessionOptions
+from gpupool.model.options import Graphs, RunOptions, SessionOptions
 from gpupool.protocol.messages import CallKind
 from gpupool.values.pickling import is_from_onnxruntime
 from gpupool.values.recipes import Recipe
@@ -40,6 +40,7 @@ class Session(Handle, SessionBase):
             *,
             batching: Batching | None = None,
             warmup: Feed | Iterable[Feed] | None = None,
+            graphs: Graphs = None,
         ) -> None: ...
 
     @property
@@ -98,7 +99,10 @@ def session_recipe(
     provider_options: Sequence[Mapping[str, Any]] | None,
     batching: Batching | None,
     warmup: Feed | Iterable[Feed] | None,
+    graphs: Graphs,
 ) -> Recipe:
+    if graphs != "auto" and not isinstance(graphs, bool | None):
+        raise ValueError(f"graphs must be True, False or 'auto', not {graphs!r}")
     if batching is not None and not isinstance(batching, Batching):
         raise TypeError(f"batching must be a gpupool.Batching, not {batching!r}")
     feeds = (
@@ -120,5 +124,5 @@ def session_recipe(
                 else f"not {kind.__name__}"
             )
         )
-    arguments = locate_model(path_or_bytes), sess_options, providers, provider_options, batching, feeds
+    arguments = locate_model(path_or_bytes), sess_options, providers, provider_options, batching, feeds, graphs
     return Recipe("gpupool.worker.onnx.session:LocalSession", arguments, {})

@@ -7,9 +7,11 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
 from gpupool.checks import public
+
+Graphs = bool | Literal["auto"] | None  # None is the provider's default
 
 
 @public

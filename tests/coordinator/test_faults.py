@@ -132,7 +132,7 @@ def test_retries_follow_only_a_lost_worker(tmp_path, retries, failures, fault, r
 def test_a_sessions_run_is_retried_once_by_default(retries, survives):
     with gpupool.Pool(1, devices="cpu", retries=retries) as pool:
         session = pool.session(models.add(1))
-        pool.apply(lambda: setattr(session._session, "run", lambda *_: os._exit(1)))
+        pool.apply(lambda: setattr(session._engine.session, "run", lambda *_: os._exit(1)))
         future = gpupool.submit(session.run, None, {"x": [1]})
         assert future.result()[0] == 2 if survives else isinstance(future.exception(), WorkerLost)
 

@@ -62,8 +62,10 @@ def watched(pool, batching, model=GATHER):
         session.run_batch([(None, feed([1])), (None, feed([2]))], int)
         if batching.pad:
             session.run_batch([(None, feed([1])), (None, feed([2, 1]))], int)
-        run, session.seen = session._session.run, []
-        session._session.run = lambda names, inputs, *_: session.seen.append(inputs["ids"].shape) or run(names, inputs)
+        run, session.seen = session._engine.session.run, []
+        session._engine.session.run = lambda names, inputs, *_: (
+            session.seen.append(inputs["ids"].shape) or run(names, inputs)
+        )
 
     pool.apply(watch)
     return session, lambda: pool.apply(lambda: sorted(session.seen))
@@ -132,7 +134,7 @@ def test_a_feed_of_another_dtype_in_a_list_does_not_break_up_the_batch(pool):
 
     def run():
         list(session.map(feeds[:2]))  # its check
-        with mock.patch.object(session, "_session", wraps=session._session) as watched:
+        with mock.patch.object(session._engine, "session", wraps=session._engine.session) as watched:
             results = list(session.map(feeds, return_exceptions=True))
         return "int32" in str(results.pop(3)), [each.item() for (each,) in results], watched.run.call_count
 

@@ -106,14 +106,14 @@ def test_threads_inside_a_task_take_turns_on_a_session(pool):
     add = pool.session(models.add(1))
 
     def work():
-        inside, run = [], add._session.run
+        inside, run = [], add._engine.session.run
 
         def watched(*args):
             inside.append(1)
             time.sleep(0.01)
             return [np.array(len(inside)), inside.pop(), run(*args)][:1]
 
-        add._session.run = watched
+        add._engine.session.run = watched
         with ThreadPoolExecutor(4) as threads:
             return max(outputs[0] for outputs in threads.map(lambda _: add.run(None, {"x": [1]}), range(8)))
 
@@ -127,7 +127,9 @@ def test_graph_capture_gives_each_call_its_own_answer_with_a_bounded_number_of_g
         for size in sizes:
             kept.append((session.run(["y"], {"x": np.full(size, value, "f4"), "k": [size]})[0], value, size))
     assert all(y.tolist() == [value * size] * size for y, value, size in kept)
-    seen = pool.apply(lambda: ([graph.stale for graph in session._graphs._graphs.values()], session._graphs.replays))
+    seen = pool.apply(
+        lambda: ([graph.stale for graph in session._engine._graphs._graphs.values()], session._engine._graphs.replays)
+    )
     assert seen == ([None] * graphs.MOST_GRAPHS, 4 * graphs.MOST_GRAPHS)
     on_device = pool.apply(lambda: [session.run_on_device(["y"], {"x": [n], "k": [2]})[0] for n in range(5)])
     assert [y.item() for y in on_device] == [0, 2, 4, 6, 8]
@@ -138,7 +140,7 @@ def test_a_replay_that_ignores_its_inputs_is_caught(pool, caplog):
     session.run(None, {"x": [0]})
 
     def detach_input():
-        (graph,) = session._graphs._graphs.values()
+        (graph,) = session._engine._graphs._graphs.values()
         graph.inputs["x"] = session.to_device(np.zeros(1, "f4"))._value
 
     pool.apply(detach_input)

@@ -218,7 +218,7 @@ def test_options_are_replayed_in_the_worker(pool):
     session = pool.session(models.add(1), options)
 
     def read_back():
-        real = session._session.get_session_options()
+        real = session._engine.session.get_session_options()
         spinning = real.get_session_config_entry("session.intra_op.allow_spinning")
         return real.intra_op_num_threads, int(real.graph_optimization_level), spinning
 
@@ -231,7 +231,7 @@ def test_options_are_replayed_in_the_worker(pool):
 def test_a_session_uses_the_pools_thread_count():
     with gpupool.Pool(1, devices="cpu", threads=3) as pool:
         session = pool.session(models.add(1))
-        assert pool.apply(lambda: session._session.get_session_options().intra_op_num_threads) == 3
+        assert pool.apply(lambda: session._engine.session.get_session_options().intra_op_num_threads) == 3
 
 
 @pytest.mark.parametrize("name", ["SessionOptions", "RunOptions"])

@@ -7,7 +7,7 @@ from gpupool.description import Finding
 from gpupool.model.options import SessionOptions
 from gpupool.worker import cuda
 from gpupool.worker.onnx import providers
-from gpupool.worker.onnx.session import LocalSession
+from gpupool.worker.onnx.engine import Engine
 
 
 class Doctor:
@@ -31,8 +31,8 @@ class Doctor:
     def model(self, path: str, provider: str | None) -> list[Finding]:
         options = SessionOptions()
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        session = LocalSession(path, options, [provider] if provider else None)
-        first, nodes = session.get_providers()[0], session.nodes_by_provider()
+        engine = Engine(path, options, {provider: {}} if provider else {}, graphs=False)
+        first, nodes = engine.signature.providers[0], engine.nodes_by_provider()
         counts = ", ".join(f"{len(kinds)} on {name}" for name, kinds in nodes.items())
         findings = [Finding(f"The model loads. Its nodes: {counts}.")]
         if first != providers.CPU and providers.CPU in nodes:

@@ -1,10 +1,126 @@
-"""Replays recorded options on ONNX Runtime's own objects."""
+"""Opens an ONNX Runtime session on the right provider, and runs it in the fastest way that is safe there."""
 
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gpupool.model.options import Options
+from gpupool import context
+from gpupool.description import Finding
+from gpupool.errors import StartupError
+from gpupool.model.interface import DeviceTensor, ModelMetadata, NodeArg, Signature, SparseTensor
+from gpupool.model.options import Graphs, Options, RunOptions, SessionOptions
+from gpupool.worker.onnx import binding, providers
+from gpupool.worker.onnx import providers as provider_rules
+from gpupool.worker.onnx.feeds import dtype_mismatches
+from gpupool.worker.onnx.graphs import NO_GRAPH, CapturedGraphs
+
+
+class Engine:
+    """One ONNX Runtime session. It takes prepared feeds, and one run at a time unless its device is the CPU."""
+
+    def __init__(
+        self, model: str | bytes, recorded: SessionOptions, asked: provider_rules.Providers, graphs: Graphs
+    ) -> None:
+        if isinstance(model, str) and not os.path.isfile(model):
+            raise FileNotFoundError(f"there is no model file at {model}")
+        self._kept: list[Any] = []  # initializers, which ONNX Runtime does not copy
+        self._open(model, recorded, asked)
+        self.signature = _signature(self.session)
+        self.input_types = {
+            arg.name: arg.type for arg in self.signature.inputs + self.signature.overridable_initializers
+        }
+        self.output_types = {arg.name: arg.type for arg in self.signature.outputs}
+
+    def _open(self, model: str | bytes, recorded: SessionOptions, asked: provider_rules.Providers) -> None:
+        on_gpu = context.worker is not None and context.worker.info.device != "cpu"
+        ort = providers.import_onnxruntime(on_gpu)
+        if isinstance(ort, Finding):
+            raise StartupError(f"{ort.text} Fix: {ort.fix}")
+        self._ort: Any = ort
+        chosen = provider_rules.choose(ort, asked or recorded.added_providers, on_gpu)
+        options = replay(ort, recorded, ort.SessionOptions(), self._kept)
+        if not options.intra_op_num_threads:
+            # An explicit count also stops it from pinning its threads to cores that others are using.
+            options.intra_op_num_threads = int(os.environ.get("ORT_INTRA_OP_NUM_THREADS", 0))
+        captures = provider_rules.wants_capture(chosen)
+        options.enable_mem_pattern &= not captures
+        try:
+            self.session = ort.InferenceSession(model, options, list(chosen.items()), enable_fallback=False)
+        except Exception as error:
+            provider_rules.explain(ort, error, chosen, on_gpu)
+            raise
+        self.session.disable_fallback()
+        provider_rules.require_active(ort, chosen, self.session.get_providers(), on_gpu)
+        self.device = provider_rules.device_of(self.session.get_providers())
+        captures &= self.device != "cpu"
+        self._graphs = CapturedGraphs(ort, self.session, self.device, context.warn) if captures else None
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Memory for an input that is about to be filled. Another thread may ask for it during a run."""
+        return np.empty(shape, dtype)
+
+    def stage(self, feed: dict[str, Any]) -> dict[str, Any]:
+        """The feed, in the memory that the device reads fastest. Another thread may call this during a run."""
+        return feed
+
+    def run(self, names: Sequence[str], feed: dict[str, Any], run_options: Any = None) -> list[Any]:
+        def run_plainly() -> list[Any]:
+            outputs = self.session.run(names, binding.as_inputs(feed, self.device), self._run_options(run_options))
+            return [_plain(output) for output in outputs]
+
+        with self._explaining(feed):
+            return self._graphs.run(names, feed, run_plainly) if self._graphs and not run_options else run_plainly()
+
+    def warm_up(self, names: Sequence[str], feed: dict[str, Any]) -> None:
+        self.run(names, feed)
+
+    def run_on_device(self, names: Sequence[str], feed: dict[str, Any], run_options: Any = None) -> list[Any]:
+        """Like `run`, but numeric outputs stay on the device, as `DeviceTensor`s."""
+        if self._graphs is not None and self.device == "cuda":
+            self._graphs.stop("run_on_device is used, whose outputs a replay could overwrite")
+        types = [self.output_types.get(name, "tensor(") for name in names] + [self.input_types[name] for name in feed]
+        if any(not each.startswith("tensor(") or "string" in each for each in types):  # IOBinding takes none of those
+            outputs = self.run(names, feed, run_options)
+            return [self.to_device(output) if binding.is_numeric(output) else output for output in outputs]
+        with self._explaining(feed):
+            return binding.run_bound(self._ort, self.session, names, feed, self.device, self._run_options(run_options))
+
+    def to_device(self, array: Any) -> DeviceTensor:
+        """Uploads a constant once, for any number of runs."""
+        return binding.upload(self._ort, array, self.device)
+
+    def nodes_by_provider(self) -> dict[str, list[str]]:
+        """The operator of each node. It needs the config entry session.record_ep_graph_assignment_info."""
+        nodes: dict[str, list[str]] = {}
+        for part in self.session.get_provider_graph_assignment_info():
+            nodes.setdefault(part.ep_name, []).extend(node.op_type for node in part.get_nodes())
+        return nodes
+
+    def end_profiling(self) -> str:
+        return str(self.session.end_profiling())
+
+    @contextmanager
+    def _explaining(self, feed: Mapping[str, Any]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            for mismatch in dtype_mismatches(feed, self.input_types):
+                error.add_note(mismatch)
+            if "cudnn" in str(error).lower():  # which loads only at the first convolution
+                provider_rules.explain(self._ort, error, {name: {} for name in self.signature.providers}, on_gpu=True)
+            raise
+
+    def _run_options(self, given: Any) -> Any:
+        if isinstance(given, RunOptions):
+            given = replay(self._ort, given, self._ort.RunOptions(), self._kept)
+        if self._graphs is not None:  # or the run would be captured, and later ones would get its outputs
+            given = given or self._ort.RunOptions()
+            given.add_run_config_entry("gpu_graph_id", NO_GRAPH)
+        return given
 
 
 def replay(ort: Any, recorded: Options, options: Any, kept: list[Any]) -> Any:
@@ -27,3 +143,24 @@ def replay(ort: Any, recorded: Options, options: Any, kept: list[Any]) -> Any:
         if method != "add_provider":  # those go through the same checks as any other provider
             getattr(options, method)(*map(convert, args))
     return options
+
+
+def _signature(session: Any) -> Signature:
+    def plain(args: Iterable[Any]) -> list[NodeArg]:
+        return [NodeArg(arg.name, arg.type, arg.shape) for arg in args]
+
+    meta = session.get_modelmeta()
+    return Signature(
+        plain(session.get_inputs()),
+        plain(session.get_outputs()),
+        plain(session.get_overridable_initializers()),
+        ModelMetadata(*(getattr(meta, name) for name in ModelMetadata.__dataclass_fields__)),
+        session.get_providers(),
+        session.get_provider_options(),
+    )
+
+
+def _plain(output: Any) -> Any:
+    if type(output).__name__ != "SparseTensor":
+        return output
+    return SparseTensor(output.values().copy(), output.get_coo_data().indices().copy(), output.dense_shape())

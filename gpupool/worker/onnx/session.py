@@ -1,9 +1,7 @@
 """An ONNX Runtime session as a resident. In its own pool, a session's handle turns into one of these."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -12,16 +10,12 @@ from gpupool.batching import layout
 from gpupool.batching.layout import Layout
 from gpupool.batching.options import Batching
 from gpupool.context import local_imap
-from gpupool.description import Finding
-from gpupool.errors import StartupError
 from gpupool.model.files import is_dynamically_quantised
-from gpupool.model.interface import DeviceTensor, ModelMetadata, NodeArg, SessionBase, Signature, SparseTensor
-from gpupool.model.options import RunOptions, SessionOptions
-from gpupool.worker.onnx import binding, providers
+from gpupool.model.interface import DeviceTensor, SessionBase, Signature
+from gpupool.model.options import Graphs, SessionOptions
 from gpupool.worker.onnx import providers as provider_rules
-from gpupool.worker.onnx.engine import replay
-from gpupool.worker.onnx.feeds import check_fill_values, dtype_mismatches, prepare_feed
-from gpupool.worker.onnx.graphs import NO_GRAPH, CapturedGraphs
+from gpupool.worker.onnx.engine import Engine
+from gpupool.worker.onnx.feeds import check_fill_values, prepare_feed
 from gpupool.worker.onnx.local_batches import LocalBatches, Result
 from gpupool.worker.onnx.merging import Merger
 
@@ -37,15 +31,12 @@ class LocalSession(SessionBase):
         provider_options: Sequence[dict[str, Any]] | None = None,
         batching: Batching | None = None,
         warmup: Sequence[Feed] = (),
+        graphs: Graphs = None,
     ) -> None:
-        if isinstance(path_or_bytes, str) and not os.path.isfile(path_or_bytes):
-            raise FileNotFoundError(f"there is no model file at {path_or_bytes}")
         self._lock = threading.RLock()  # several GPU operators are not thread-safe, and a task may start threads
-        self._kept: list[Any] = []  # initializers, which ONNX Runtime does not copy
-        self._open(path_or_bytes, sess_options or SessionOptions(), provider_rules.as_dict(providers, provider_options))
-        self.signature = _signature(self._session)
-        self._types = {arg.name: arg.type for arg in self.signature.inputs + self.signature.overridable_initializers}
-        self._output_types = {arg.name: arg.type for arg in self.signature.outputs}
+        asked = provider_rules.as_dict(providers, provider_options)
+        self._engine = Engine(path_or_bytes, sess_options or SessionOptions(), asked, graphs)
+        self.signature, self._types = self._engine.signature, self._engine.input_types
         self.batching = batching
         self.layout: Layout | None = None
         self.merger: Merger | None = None
@@ -57,35 +48,11 @@ class LocalSession(SessionBase):
                     "it is dynamically quantised, so its scales span the batch and each answer would depend on "
                     "other callers' inputs. Use the float or a statically quantised model"
                 )
-            self.merger = Merger(self._run_once, self.layout, batching, self._device == "cpu")
+            self.merger = Merger(self._run_once, self.layout, batching, self._engine.device == "cpu")
             prepare = partial(prepare_feed, types=self._types)
             self._local_batches = LocalBatches(self.merger, self.layout, int(batching.max_batch), prepare)
         for feed in warmup:
             self.run(None, feed)
-
-    def _open(self, model: str | bytes, recorded: SessionOptions, asked: provider_rules.Providers) -> None:
-        on_gpu = context.worker is not None and context.worker.info.device != "cpu"
-        ort = providers.import_onnxruntime(on_gpu)
-        if isinstance(ort, Finding):
-            raise StartupError(f"{ort.text} Fix: {ort.fix}")
-        self._ort: Any = ort
-        chosen = provider_rules.choose(ort, asked or recorded.added_providers, on_gpu)
-        options = replay(ort, recorded, ort.SessionOptions(), self._kept)
-        if not options.intra_op_num_threads:
-            # An explicit count also stops it from pinning its threads to cores that others are using.
-            options.intra_op_num_threads = int(os.environ.get("ORT_INTRA_OP_NUM_THREADS", 0))
-        captures = provider_rules.wants_capture(chosen)
-        options.enable_mem_pattern &= not captures
-        try:
-            self._session = ort.InferenceSession(model, options, list(chosen.items()), enable_fallback=False)
-        except Exception as error:
-            provider_rules.explain(ort, error, chosen, on_gpu)
-            raise
-        self._session.disable_fallback()
-        provider_rules.require_active(ort, chosen, self._session.get_providers(), on_gpu)
-        self._device = provider_rules.device_of(self._session.get_providers())
-        captures &= self._device != "cpu"
-        self._graphs = CapturedGraphs(ort, self._session, self._device, context.warn) if captures else None
 
     def _current_signature(self) -> Signature:
         return self.signature
@@ -121,20 +88,16 @@ class LocalSession(SessionBase):
     def run_on_device(self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None) -> list[Any]:
         """Like `run`, but numeric outputs stay on the device, as `DeviceTensor`s."""
         names, feed = self._names(output_names), prepare_feed(input_feed, self._types)
-        if self._graphs is not None and self._device == "cuda":
-            self._graphs.stop("run_on_device is used, whose outputs a replay could overwrite")
-        types = [self._output_types.get(name, "tensor(") for name in names] + [self._types[name] for name in feed]
-        if any(not each.startswith("tensor(") or "string" in each for each in types):  # IOBinding takes none of those
-            outputs = self._run_once(names, feed, run_options)
-            return [self.to_device(output) if binding.is_numeric(output) else output for output in outputs]
-        with self._running(feed):
-            return binding.run_bound(
-                self._ort, self._session, names, feed, self._device, self._run_options(run_options)
-            )
+        with self._lock:
+            return self._engine.run_on_device(names, feed, run_options)
 
     def to_device(self, array: Any) -> DeviceTensor:
         """Uploads a constant once, for any number of runs."""
-        return binding.upload(self._ort, array, self._device)
+        return self._engine.to_device(array)
+
+    def _run_once(self, names: Sequence[str], feed: dict[str, Any], run_options: Any = None) -> list[Any]:
+        with self._lock:
+            return self._engine.run(names, feed, run_options)
 
     def io_binding(self) -> NoReturn:
         raise NotImplementedError(
@@ -150,15 +113,8 @@ class LocalSession(SessionBase):
                 "use run, map or run_on_device."
             )
 
-    def nodes_by_provider(self) -> dict[str, list[str]]:
-        """The operator of each node. It needs the config entry session.record_ep_graph_assignment_info."""
-        nodes: dict[str, list[str]] = {}
-        for part in self._session.get_provider_graph_assignment_info():
-            nodes.setdefault(part.ep_name, []).extend(node.op_type for node in part.get_nodes())
-        return nodes
-
     def end_profiling(self) -> str:
-        return str(self._session.end_profiling())
+        return self._engine.end_profiling()
 
     def __reduce__(self) -> Any:
         raise TypeError("a session cannot leave its worker. Return its outputs, not the session.")
@@ -166,59 +122,10 @@ class LocalSession(SessionBase):
     def _names(self, output_names: Sequence[str] | None) -> list[str]:
         if isinstance(output_names, str):
             raise TypeError(f"output_names must be a list, such as [{output_names!r}]")
-        return list(output_names or self._output_types)
-
-    def _run_once(self, names: Sequence[str], feed: dict[str, Any], run_options: Any = None) -> list[Any]:
-        def run_plainly() -> list[Any]:
-            outputs = self._session.run(names, binding.as_inputs(feed, self._device), self._run_options(run_options))
-            return [_plain(output) for output in outputs]
-
-        with self._running(feed):
-            return self._graphs.run(names, feed, run_plainly) if self._graphs and not run_options else run_plainly()
-
-    @contextmanager
-    def _running(self, feed: Feed) -> Iterator[None]:
-        try:
-            with self._lock:
-                yield
-        except Exception as error:
-            for mismatch in dtype_mismatches(feed, self._types):
-                error.add_note(mismatch)
-            if "cudnn" in str(error).lower():  # which loads only at the first convolution
-                provider_rules.explain(self._ort, error, {name: {} for name in self.signature.providers}, on_gpu=True)
-            raise
-
-    def _run_options(self, given: Any) -> Any:
-        if isinstance(given, RunOptions):
-            given = replay(self._ort, given, self._ort.RunOptions(), self._kept)
-        if self._graphs is not None:  # or the run would be captured, and later ones would get its outputs
-            given = given or self._ort.RunOptions()
-            given.add_run_config_entry("gpu_graph_id", NO_GRAPH)
-        return given
+        return list(output_names or self._engine.output_types)
 
 
 def _raise_if_error(result: Result) -> list[Any]:
     if isinstance(result, Exception):
         raise result
     return result
-
-
-def _signature(session: Any) -> Signature:
-    def plain(args: Iterable[Any]) -> list[NodeArg]:
-        return [NodeArg(arg.name, arg.type, arg.shape) for arg in args]
-
-    meta = session.get_modelmeta()
-    return Signature(
-        plain(session.get_inputs()),
-        plain(session.get_outputs()),
-        plain(session.get_overridable_initializers()),
-        ModelMetadata(*(getattr(meta, name) for name in ModelMetadata.__dataclass_fields__)),
-        session.get_providers(),
-        session.get_provider_options(),
-    )
-
-
-def _plain(output: Any) -> Any:
-    if type(output).__name__ != "SparseTensor":
-        return output
-    return SparseTensor(output.values().copy(), output.get_coo_data().indices().copy(), output.dense_shape())
