@@ -1,69 +1,22 @@
 """Says what is to be called, where and under which limits, and encodes the arguments for it."""
 
-import sys
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from types import BuiltinFunctionType, EllipsisType, FunctionType, ModuleType
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
-from cloudpickle.cloudpickle import _extract_code_globals
 
 from gpupool.client.connection import Connection
 from gpupool.description import Batchable
-from gpupool.protocol.messages import CallKind, Submit, Target, Trait, pack
-from gpupool.values import classes, payloads
-from gpupool.values.pickling import INLINE_LIMIT, MAIN_NAMES, Pickled, Pickler, unpickle
+from gpupool.protocol.messages import CallKind, Submit, Target, Trait
+from gpupool.values import payloads
+from gpupool.values.constants import constant_preludes
+from gpupool.values.pickling import Pickled, Pickler, unpickle
 from gpupool.values.script import Definitions
 
-_CONSTANTS = {type(None), bool, int, float, complex, str, bytes}
-
 _MAX_LENGTH = 1 << 40
-
-_MOST_CACHED = 64
-_constant_preludes: dict[object, list[bytes]] = {}
-
-
-def fingerprint(function: object) -> tuple[object, ...] | None:
-    """Equal only while nothing that it refers to has changed. None if it refers to anything mutable."""
-    # Which submodules go with a function depends on what has been imported.
-    parts: list[object] = [len(sys.modules)]
-    unseen: list[Any] = [function]
-    seen = set()
-    while unseen:
-        value = unseen.pop()
-        kind = type(value)
-        if kind in _CONSTANTS:
-            parts += id(value), value  # by identity, as 0.0 == -0.0 and 1 == True
-        elif kind is tuple:
-            parts.append(len(value))
-            unseen += value
-        elif kind is FunctionType and value.__globals__.get("__name__") in MAIN_NAMES:
-            if value.__closure__ or value.__kwdefaults__ or value.__dict__:
-                return None
-            parts += weakref.ref(value), value.__code__
-            if value not in seen:
-                seen.add(value)
-                names = [name for name in _extract_code_globals(value.__code__) if name in value.__globals__]
-                parts += names
-                unseen += value.__defaults__, *value.__annotations__.values(), *map(value.__globals__.get, names)
-        elif hasattr(kind, "__gpupool__"):
-            parts.append(weakref.ref(value))  # a handle, which must not keep its pool alive from here
-        elif _is_importable(value):
-            parts.append(value)
-        else:
-            return None
-    return tuple(parts)
-
-
-def _is_importable(value: Any) -> bool:
-    if type(value) is ModuleType:
-        return sys.modules.get(value.__name__) is value
-    if not isinstance(value, FunctionType | BuiltinFunctionType | type) or value.__module__ in MAIN_NAMES:
-        return False
-    return getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
 
 
 @dataclass
@@ -130,8 +83,7 @@ class Encoder:
         self._function: Pickled | None = None
         self.classes: list[type] = []
         if work.function is not None:
-            if key := fingerprint(work.function):
-                self._unsent = _constant_prelude(key, work.function)
+            self._unsent = constant_preludes(work.function)
             if not self._unsent:
                 self._function = self._pickle(work.function)
         limits = connection.pool.limits
@@ -166,18 +118,3 @@ class Encoder:
             self._definitions = Definitions()
             self.classes = self._definitions.classes
         return self._definitions.pickle(value)
-
-
-def _constant_prelude(key: object, function: Callable[..., Any]) -> list[bytes]:
-    """Empty if it is too large to ride in a message."""
-    preludes = _constant_preludes.get((origin := classes.origin, key))
-    if preludes is None:
-        definitions = Definitions()
-        prelude = definitions.take_prelude(definitions.pickle(function))
-        assert prelude is not None
-        stream = Pickler().pickle(prelude._replace(is_constant=True)).stream
-        preludes = [pack(payloads.Short(stream))] if len(stream) < INLINE_LIMIT else []
-        if len(_constant_preludes) >= _MOST_CACHED:
-            _constant_preludes.clear()
-        _constant_preludes[origin, key] = preludes
-    return preludes

@@ -12,7 +12,8 @@ from typing import Any
 
 from gpupool.errors import JobError
 from gpupool.model.files import external_data_names, locate_model
-from gpupool.values.digest import digest, is_importable
+from gpupool.values.digest import digest
+from gpupool.values.modules import is_importable
 
 
 def file_digest(path: str | Path) -> str:

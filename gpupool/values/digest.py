@@ -4,7 +4,6 @@ Pickles will not do. They differ with the order of sets, and with the ids of cla
 """
 
 import hashlib
-import sys
 from collections.abc import Iterable
 from copyreg import dispatch_table
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
@@ -12,9 +11,10 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from cloudpickle.cloudpickle import _extract_code_globals
 
-from gpupool.values.pickling import MAIN_NAMES, imported_as
+from gpupool.values.internals import global_names
+from gpupool.values.modules import is_importable
+from gpupool.values.pickling import imported_as
 
 # Caches, and what merely says where a class was defined.
 _CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__slotnames__", "_abc_impl", "__dataclass_fields__"}
@@ -71,20 +71,10 @@ def _parts(value: Any) -> Iterable[Any]:
     return _state(value)
 
 
-def is_importable(value: Any) -> bool:
-    """Then its code is in a file, which the pool checks for changes itself."""
-    found: Any = None if value.__module__ in MAIN_NAMES else sys.modules.get(value.__module__)
-    for name in value.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is value or value.__module__ == "builtins"
-
-
 def _definition(value: Any) -> list[Any]:
     if isinstance(value, type):
         return [value.__bases__, {name: each for name, each in vars(value).items() if name not in _CLASS_NOISE}]
-    used = {
-        name: value.__globals__[name] for name in _extract_code_globals(value.__code__) if name in value.__globals__
-    }
+    used = {name: value.__globals__[name] for name in global_names(value.__code__) if name in value.__globals__}
     used = {name: imported_as(name, each) or each for name, each in used.items()}
     return [value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__, used, vars(value)]
 

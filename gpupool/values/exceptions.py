@@ -9,7 +9,8 @@ from msgspec import msgpack
 
 from gpupool import errors
 from gpupool.protocol.messages import Failure, pack
-from gpupool.values.pickling import MAIN_NAMES, Pickled, Pickler, is_from_onnxruntime, unpickle
+from gpupool.values.modules import MAIN_NAMES
+from gpupool.values.pickling import Pickled, Pickler, is_from_onnxruntime, unpickle
 
 _GPU_LIBRARIES = ("onnxruntime", "torch", "cupy")
 _FAILURES: dict[str, type[Exception]] = {

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
-from cloudpickle.cloudpickle import _dynamic_class_reduce
 from numpy.typing import NDArray
 
 from gpupool.protocol.host import require_memory
 from gpupool.values import classes
+from gpupool.values.internals import reduce_class_by_value
+from gpupool.values.modules import MAIN_NAMES
 
 _INHERITED_ONLY = {
     f"multiprocessing.{name}" for name in ("connection", "heap", "queues", "sharedctypes", "synchronize")
@@ -31,8 +32,6 @@ CachedFunction = type(functools.cache(id))
 
 # Larger values go through shared memory. benchmarks/crossover.py measures where that starts to pay.
 INLINE_LIMIT = 8 << 10
-
-MAIN_NAMES = ("__main__", "__mp_main__")  # the second is a script's name in a child that multiprocessing spawned
 
 
 def is_from_onnxruntime(kind: type) -> bool:
@@ -156,7 +155,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         class_id = classes.known_id(cls)
         if class_id is not None and class_id[0] == self._recipient:
             return classes.by_id, (class_id, cls.__qualname__)
-        reduced = _dynamic_class_reduce(cls) if cls.__module__ in MAIN_NAMES else super().reducer_override(cls)
+        reduced = reduce_class_by_value(cls) if cls.__module__ in MAIN_NAMES else super().reducer_override(cls)
         if reduced is NotImplemented:
             return _reduce_by_name(cls)
         return classes.reduce_by_value(cls, reduced) if len(reduced) > 2 else reduced

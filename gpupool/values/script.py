@@ -16,7 +16,8 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from gpupool.values import classes
-from gpupool.values.pickling import MAIN_NAMES, Pickled, Pickler, find, imported_as
+from gpupool.values.modules import MAIN_NAMES
+from gpupool.values.pickling import Pickled, Pickler, find, imported_as
 
 _WITHOUT_IDENTITY = {type(None), bool, int, float, complex, str, bytes, tuple, frozenset}
 

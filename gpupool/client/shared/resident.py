@@ -24,7 +24,8 @@ from gpupool.errors import PoolBroken, StartupError
 from gpupool.protocol.host import locate
 from gpupool.protocol.messages import CheckSources, Hold, Loaded, PoolSetup, Unload
 from gpupool.values import digest
-from gpupool.values.pickling import MAIN_NAMES, Pickled
+from gpupool.values.modules import MAIN_NAMES
+from gpupool.values.pickling import Pickled
 from gpupool.values.recipes import Recipe, pickle_recipe
 from gpupool.values.script import Definitions
 

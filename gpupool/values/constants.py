@@ -1,0 +1,68 @@
+"""Spares pickling a function for each call, when nothing that it refers to can change."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from gpupool.protocol.messages import pack
+from gpupool.values import classes, payloads
+from gpupool.values.internals import global_names
+from gpupool.values.modules import MAIN_NAMES, is_importable
+from gpupool.values.pickling import INLINE_LIMIT, Pickler
+from gpupool.values.script import Definitions
+
+_CONSTANTS = {type(None), bool, int, float, complex, str, bytes}
+
+_MOST_CACHED = 64
+_constant_preludes: dict[object, list[bytes]] = {}
+
+
+def constant_preludes(function: Callable[..., Any]) -> list[bytes]:
+    """The encoded prelude of `function`. Empty if it is not constant, or too large to ride in a message."""
+    if (key := fingerprint(function)) is None:
+        return []
+    preludes = _constant_preludes.get((origin := classes.origin, key))
+    if preludes is None:
+        definitions = Definitions()
+        prelude = definitions.take_prelude(definitions.pickle(function))
+        assert prelude is not None
+        stream = Pickler().pickle(prelude._replace(is_constant=True)).stream
+        preludes = [pack(payloads.Short(stream))] if len(stream) < INLINE_LIMIT else []
+        if len(_constant_preludes) >= _MOST_CACHED:
+            _constant_preludes.clear()
+        _constant_preludes[origin, key] = preludes
+    return preludes
+
+
+def fingerprint(function: object) -> tuple[object, ...] | None:
+    """Equal only while nothing that it refers to has changed. None if it refers to anything mutable."""
+    # Which submodules go with a function depends on what has been imported.
+    parts: list[object] = [len(sys.modules)]
+    unseen: list[Any] = [function]
+    seen = set()
+    while unseen:
+        value = unseen.pop()
+        kind = type(value)
+        if kind in _CONSTANTS:
+            parts += id(value), value  # by identity, as 0.0 == -0.0 and 1 == True
+        elif kind is tuple:
+            parts.append(len(value))
+            unseen += value
+        elif kind is FunctionType and value.__globals__.get("__name__") in MAIN_NAMES:
+            if value.__closure__ or value.__kwdefaults__ or value.__dict__:
+                return None
+            parts += weakref.ref(value), value.__code__
+            if value not in seen:
+                seen.add(value)
+                names = [name for name in global_names(value.__code__) if name in value.__globals__]
+                parts += names
+                unseen += value.__defaults__, *value.__annotations__.values(), *map(value.__globals__.get, names)
+        elif hasattr(kind, "__gpupool__"):
+            parts.append(weakref.ref(value))  # a handle, which must not keep its pool alive from here
+        elif isinstance(value, ModuleType | FunctionType | BuiltinFunctionType | type) and is_importable(value):
+            parts.append(value)
+        else:
+            return None
+    return tuple(parts)
