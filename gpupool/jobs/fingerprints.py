@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from gpupool.errors import JobError
+from gpupool.jobs.digests import StoredHasher
 from gpupool.model.files import external_data_names, locate_model
-from gpupool.values.digest import digest
 from gpupool.values.modules import is_importable
 
 
@@ -36,16 +36,16 @@ def function_fingerprint(function: Any) -> dict[str, Any] | None:
     """Of its module and the user's modules that this imports. Comments and layout do not count."""
     if function is None:
         return None
-    if hasattr(function, "__qualname__") and is_importable(function):
+    if isinstance(getattr(function, "__qualname__", None), str) and is_importable(function):
         function = f"{function.__module__}:{function.__qualname__}"
     if isinstance(function, str):
         module, _, name = function.partition(":")
         if not name or not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
             raise JobError(f"{function!r} is not of the form module:function")
         return {"name": function, "code": _source_digest(module)}
-    modules: set[str] = set()
-    code = digest(function, modules)
-    own = sorted(name for name in modules if (spec := _find(name)) and _is_users(name, spec.origin or ""))
+    hasher = StoredHasher()
+    code = hasher.hexdigest(function)
+    own = sorted(name for name in hasher.modules if (spec := _find(name)) and _is_users(name, spec.origin or ""))
     name = getattr(function, "__qualname__", type(function).__qualname__)
     return {"name": name, "code": code, "modules": {module: _source_digest(module) for module in own}}
 

@@ -15,9 +15,9 @@ import pyarrow
 
 from gpupool.errors import JobError
 from gpupool.jobs import formats
+from gpupool.jobs.digests import digest
 from gpupool.jobs.errors import Paths
 from gpupool.jobs.fingerprints import file_digest
-from gpupool.values.digest import digest
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 _OTHER_DATA = (".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".json", ".xls", ".xlsx", ".ods", ".feather", ".arrow")

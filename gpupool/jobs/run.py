@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from gpupool.errors import JobError
+from gpupool.jobs.digests import digest
 from gpupool.jobs.engines import local_engine, ray_engine
 from gpupool.jobs.errors import Paths, import_extra
 from gpupool.jobs.fingerprints import function_fingerprint, model_fingerprint
 from gpupool.jobs.folder import Folder
 from gpupool.jobs.progress import JobSummary, Progress
 from gpupool.jobs.steps import Function, Plan
-from gpupool.values.digest import digest
 
 
 def run_job(

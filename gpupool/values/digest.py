@@ -1,9 +1,13 @@
-"""Gives equal recipes one digest in every process: qualified name, code and argument values.
+"""Gives a value the same digest in every process: from its qualified name, its code and its contents.
 
 Pickles will not do. They differ with the order of sets, and with the ids of classes sent by value.
+
+An object is only ever asked what pickle would ask it. Everything else is read from its type, as a
+`__getattr__` may answer to any name.
 """
 
 import hashlib
+import sys
 from collections.abc import Iterable
 from copyreg import dispatch_table
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
@@ -14,25 +18,72 @@ import numpy as np
 
 from gpupool.values.internals import global_names
 from gpupool.values.modules import is_importable
-from gpupool.values.pickling import imported_as
+from gpupool.values.pickling import CachedFunction, imported_as
 
 # Caches, and what merely says where a class was defined.
 _CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__slotnames__", "_abc_impl", "__dataclass_fields__"}
 
 
-def digest(value: object, modules: set[str] | None = None) -> str:
-    """The modules whose code it refers to by name alone are added to `modules`."""
-    return _Hasher(set() if modules is None else modules).digest(value).hex()[:32]
+class Hasher:
+    """Values get one digest only if a program could not tell them apart. Stored jobs depend on these rules."""
 
+    unordered: tuple[type, ...] = (set, frozenset)
 
-class _Hasher:
-    def __init__(self, modules: set[str]) -> None:
-        self._modules = modules
+    def __init__(self) -> None:
+        self.modules: set[str] = set()  # those whose code the values refer to by name alone
         self._ancestors: list[int] = []
 
-    def digest(self, value: Any) -> bytes:
+    def hexdigest(self, value: object) -> str:
+        return self._digest(value).hex()[:32]
+
+    def kind_name(self, value: object) -> str:
+        return type(value).__qualname__
+
+    def parts(self, value: Any) -> Iterable[Any]:
         kind = type(value)
-        hasher = hashlib.sha256(kind.__qualname__.encode())
+        if kind in (tuple, list, set, frozenset):
+            return value  # type: ignore[no-any-return]
+        if kind in (dict, MappingProxyType):
+            return value.items()  # type: ignore[no-any-return]
+        if any("__gpupool__" in vars(base) for base in kind.__mro__):
+            return [value.__gpupool__.identity]
+        if kind is np.ndarray and not value.dtype.hasobject:
+            return [str(value.dtype), value.shape, value.tobytes()]
+        if isinstance(value, ModuleType):
+            return self.module(value)
+        if kind is CodeType:
+            return self.code(value)
+        if isinstance(value, type | FunctionType):
+            if not self.goes_by_name(value):
+                return [value.__qualname__, *self._definition(value)]
+            self.modules.add(value.__module__)
+            return self.name(value)
+        return _state(value)
+
+    def goes_by_name(self, value: Any) -> bool:
+        """Whether workers import this function or class. They then watch its file themselves."""
+        by_value = cloudpickle.list_registry_pickle_by_value()
+        return is_importable(value) and not any(f"{value.__module__}.".startswith(f"{each}.") for each in by_value)
+
+    def name(self, value: Any) -> list[Any]:
+        return [value.__qualname__, *self.module(sys.modules[value.__module__])]
+
+    def module(self, module: ModuleType) -> list[Any]:
+        self.modules.add(module.__name__)
+        return [module.__name__, vars(module).get("__file__")]
+
+    def code(self, code: CodeType) -> list[Any]:
+        signature = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
+        names = code.co_names, code.co_varnames, code.co_freevars
+        return [code.co_code, code.co_consts, code.co_exceptiontable, signature, names]
+
+    def global_value(self, name: str, value: object) -> object:
+        """What stands for a global that a function refers to."""
+        return imported_as(name, value) or value
+
+    def _digest(self, value: Any) -> bytes:
+        kind = type(value)
+        hasher = hashlib.sha256(self.kind_name(value).encode())
         if kind in (bytes, bytearray):
             hasher.update(value)
         elif value is None or kind in (bool, int, float, complex, str):
@@ -41,42 +92,17 @@ class _Hasher:
             hasher.update(b"cycle %d" % self._ancestors.index(id(value)))
         else:
             self._ancestors.append(id(value))
-            if isinstance(value, ModuleType):
-                self._modules.add(value.__name__)
-            elif isinstance(value, type | FunctionType) and is_importable(value):
-                self._modules.add(value.__module__)
-            is_unordered = kind in (dict, MappingProxyType, set, frozenset)
-            parts = map(self.digest, _parts(value))
-            hasher.update(b"".join(sorted(parts) if is_unordered else parts))
+            parts = map(self._digest, self.parts(value))
+            hasher.update(b"".join(sorted(parts) if kind in self.unordered else parts))
             self._ancestors.pop()
         return hasher.digest()
 
-
-def _parts(value: Any) -> Iterable[Any]:
-    kind = type(value)
-    if kind in (tuple, list, set, frozenset):
-        return value  # type: ignore[no-any-return]
-    if kind in (dict, MappingProxyType):
-        return value.items()  # type: ignore[no-any-return]
-    if hasattr(kind, "__gpupool__"):
-        return [value.__gpupool__.identity]
-    if kind is np.ndarray and not value.dtype.hasobject:
-        return [str(value.dtype), value.shape, value.tobytes()]
-    if isinstance(value, ModuleType):
-        return [value.__name__]
-    if kind is CodeType:
-        return [value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_freevars]
-    if isinstance(value, type | FunctionType):
-        return [value.__qualname__, *([value.__module__] if is_importable(value) else _definition(value))]
-    return _state(value)
-
-
-def _definition(value: Any) -> list[Any]:
-    if isinstance(value, type):
-        return [value.__bases__, {name: each for name, each in vars(value).items() if name not in _CLASS_NOISE}]
-    used = {name: value.__globals__[name] for name in global_names(value.__code__) if name in value.__globals__}
-    used = {name: imported_as(name, each) or each for name, each in used.items()}
-    return [value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__, used, vars(value)]
+    def _definition(self, value: Any) -> list[Any]:
+        if isinstance(value, type):
+            return [value.__bases__, {name: each for name, each in vars(value).items() if name not in _CLASS_NOISE}]
+        names = sorted(global_names(value.__code__) & value.__globals__.keys())
+        used = {name: self.global_value(name, value.__globals__[name]) for name in names}
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__, used, vars(value)]
 
 
 def _state(value: Any) -> list[Any]:
@@ -86,7 +112,7 @@ def _state(value: Any) -> list[Any]:
         return [value.fget, value.fset, value.fdel]
     if isinstance(value, CellType):
         return [] if value == CellType() else [value.cell_contents]
-    if hasattr(value, "cache_parameters"):
+    if type(value) is CachedFunction:
         return [value.__wrapped__]
     try:
         reduced = dispatch_table[type(value)](value) if type(value) in dispatch_table else value.__reduce_ex__(4)

@@ -23,7 +23,7 @@ from gpupool.description import Description
 from gpupool.errors import PoolBroken, StartupError
 from gpupool.protocol.host import locate
 from gpupool.protocol.messages import CheckSources, Hold, Loaded, PoolSetup, Unload
-from gpupool.values import digest
+from gpupool.values.digest import Hasher
 from gpupool.values.modules import MAIN_NAMES
 from gpupool.values.pickling import Pickled
 from gpupool.values.recipes import Recipe, pickle_recipe
@@ -51,7 +51,7 @@ class SharedReference(Reference):
     @classmethod
     def create(cls, link: SharedLink, recipe: Recipe, name: str) -> "SharedReference":
         definitions = Definitions()
-        pickled, identity = pickle_recipe(recipe, definitions), digest.digest(recipe)
+        pickled, identity = pickle_recipe(recipe, definitions), Hasher().hexdigest(recipe)
         # The second such load in one process is a second resident, as a second constructor call would be.
         for ordinal in count():
             reference = cls(link, f"{identity}-{ordinal}", name, pickled, _sources(recipe))

@@ -1,0 +1,131 @@
+"""The digests that a job's folder stores: of a script's functions, and of items. They are part of the format.
+
+A stored digest must not depend on gpupool's own code. So whatever a script takes from gpupool counts by the
+fixed names below, wherever it lies and however it is written now.
+"""
+
+import copyreg
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import MISSING, fields
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
+from typing import Any
+
+import gpupool
+from gpupool.batching.options import batched_method
+from gpupool.values.digest import Hasher
+from gpupool.values.modules import is_importable
+
+# Any other name of gpupool's counts as lying in "gpupool".
+_HOMES = {
+    name: f"gpupool.{home}"
+    for home, names in {
+        "client.asynchronous": "acall astream",
+        "client.executor": "Executor",
+        "client.functions": "imap options pinned submit",
+        "client.pool": "Pool",
+        "client.session": "InferenceSession",
+        "client.shared": "preload shared",
+        "jobs.errors": "JobError",
+        "jobs.run": "run_job",
+        "wire.batching": "BatchedMethod Batching batched",
+        "wire.context": "current_worker",
+        "wire.errors": "GpuPoolError Overloaded PoolBroken RemoteError StartupError TaskTimeout WorkerLost",
+        "wire.options": "ExecutionMode ExecutionOrder GraphOptimizationLevel RunOptions SessionOptions",
+        "wire.tensor": "DeviceTensor",
+    }.items()
+    for name in names.split()
+}
+
+# Any other field of these counts only where it differs from its default.
+_FIELDS = {
+    "BatchedMethod": "function max_batch max_wait length",
+    "Batching": "max_batch max_wait pad shared",
+    "RunOptions": "calls log_severity_level log_verbosity_level logid only_execute_path_to_fetches terminate",
+    "SessionOptions": "calls enable_cpu_mem_arena enable_mem_pattern enable_mem_reuse enable_profiling execution_mode "
+    "execution_order graph_optimization_level inter_op_num_threads intra_op_num_threads log_severity_level "
+    "log_verbosity_level logid optimized_model_filepath profile_file_prefix use_deterministic_compute "
+    "use_per_session_threads",
+}
+
+
+def digest(value: object) -> str:
+    return StoredHasher().hexdigest(value)
+
+
+class StoredHasher(Hasher):
+    """Unlike its base, it ignores where files lie, as a job may resume on another machine."""
+
+    unordered = (dict, MappingProxyType, set, frozenset)
+
+    def kind_name(self, value: object) -> str:
+        is_session_class = isinstance(value, type) and _is_own(value.__module__) and value is gpupool.InferenceSession
+        return "_SessionType" if is_session_class else super().kind_name(value)
+
+    def parts(self, value: Any) -> Iterable[Any]:
+        kind = type(value)
+        if kind is FunctionType and _is_own(value.__globals__.get("__name__")) and (method := batched_method(value)):
+            if not self.goes_by_name(value):
+                return super().parts(functools.wraps(value.__wrapped__)(_stored_wrapper(method, vars(value))))
+        elif kind.__qualname__ in _FIELDS and _is_own(kind.__module__):
+            return _options(value)
+        return super().parts(value)
+
+    def goes_by_name(self, value: Any) -> bool:
+        return is_importable(value)
+
+    def name(self, value: Any) -> list[Any]:
+        name = value.__qualname__
+        return [name, _HOMES.get(name, "gpupool") if _is_own(value.__module__) else value.__module__]
+
+    def module(self, module: ModuleType) -> list[Any]:
+        return super().module(module)[:1]
+
+    def code(self, code: CodeType) -> list[Any]:
+        return [code.co_code, code.co_consts, code.co_names, code.co_varnames, code.co_freevars]
+
+    def global_value(self, name: str, value: object) -> object:
+        """Sentinels and the standard library's objects, such as `random.choice`, count by name."""
+        kind = type(value)
+        if kind is object:
+            homes = (home for home, module in list(sys.modules.items()) if _names(module).get(name) is value)
+            return next(((home, name) for home in homes if not home.startswith("__")), value)
+        if isinstance(value, type | FunctionType | ModuleType):
+            return value
+        home = str(type(value.__self__ if callable(value) and hasattr(kind, "__self__") else value).__module__)  # type: ignore[attr-defined]
+        if home == "builtins" or not (
+            home.partition(".")[0] in sys.stdlib_module_names or home.startswith("numpy.random")
+        ):
+            return value
+        exports = list(_names(sys.modules.get(home)).items())
+        return next(((home, each) for each, found in exports if found is value and not each.startswith("_")), value)
+
+
+def _stored_wrapper(method: Any, attributes: dict[str, Any]) -> Callable[..., Any]:
+    """Stands for what `@batched` returns. It never runs, and its bytecode is in stored digests: do not edit it."""
+
+    def call_one(self: object, item: Any, /) -> Any:
+        return method.run(self, [item])[0]
+
+    vars(call_one).update(attributes, batched=method)
+    return call_one
+
+
+def _options(options: Any) -> list[Any]:
+    """What pickle made of these dataclasses when the format was fixed."""
+    kind = type(options)
+    state = {name: getattr(options, name) for name in _FIELDS[kind.__qualname__].split()}
+    for field in fields(options):
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        if field.name not in state and getattr(options, field.name) != default:
+            state[field.name] = getattr(options, field.name)
+    return [copyreg.__newobj__, (kind,), (None, state) if "calls" in state else state, [], []]  # type: ignore[attr-defined]
+
+
+def _is_own(module: object) -> bool:
+    return str(module).partition(".")[0] == "gpupool"
+
+
+def _names(module: object) -> dict[str, Any]:
+    return getattr(module, "__dict__", {})

@@ -1,0 +1,62 @@
+"""The digests that a job's folder stores."""
+
+import dataclasses
+import shutil
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import gpupool
+from gpupool.jobs.digests import digest
+
+REWRITTEN = """
+    import functools, gpupool
+    from gpupool.batching import options
+
+    def batched(max_batch=32, max_wait=0.0, length=None):
+        def decorate(function):
+            wrapper = functools.wraps(function)(eval("lambda self, item: None", vars(options)))
+            wrapper.batched = options.BatchedMethod(function, max_batch, max_wait, length)
+            return wrapper
+        return batched()(max_batch) if callable(max_batch) else decorate
+
+    def fingerprint():
+        from gpupool.jobs.digests import digest
+        class Model:
+            @gpupool.batched(max_batch=2)
+            def run(self, items): return items
+        return digest([Model, gpupool.current_worker])
+
+    before = fingerprint()
+    gpupool.batched = batched
+    gpupool.current_worker.__module__ = "gpupool"
+    print(fingerprint() == before)
+    """
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="a script's functions count by their bytecode")
+def test_a_scripts_job_of_format_version_1_resumes(scripts):
+    """It was written with BROKEN=1 by version 0.1.0. Never write it again: it stands for what users have stored."""
+    shutil.copytree(Path(__file__).with_name("format_1") / "script", scripts.folder, dirs_exist_ok=True)
+    assert scripts.run((scripts.folder / "job.py").read_text()) == ["2 1 0"]
+    assert pd.read_parquet(scripts.folder / "out").sort_values("index")["output"].tolist() == [2, 4, 6]
+
+
+def test_a_digest_does_not_depend_on_how_gpupool_is_written(scripts):
+    assert scripts.run(REWRITTEN) == ["True"]
+
+
+def test_a_new_option_counts_only_where_it_is_used():
+    later = dataclasses.make_dataclass("Batching", [("new", int, 0)], bases=(gpupool.Batching,), frozen=True)
+    later.__module__, before = "gpupool", digest(gpupool.Batching(4))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gpupool, "Batching", later)
+        assert digest(later(4)) == before != digest(later(4, new=1))
+
+
+@pytest.mark.parametrize("lookup", [dict.get, dict.__getitem__])
+def test_items_that_answer_to_any_attribute_count_by_their_contents(lookup):
+    record = type("Record", (dict,), {"__getattr__": lookup})
+    assert digest(record(a=1)) == digest(record(a=1)) != digest(record(a=2))
