@@ -1,18 +1,18 @@
-"""Finds a model's files. It never parses one, which would need the onnx package and a copy of the weights."""
+"""Finds a model's files: on disk or on the Hugging Face Hub, with the external data that it names."""
 
 import mmap
 import os
 import posixpath
-import re
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 from gpupool.errors import StartupError
 
 ModelSource = str | os.PathLike[str] | bytes
 
-_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
-
-# A tensor's external_data entry in protobuf: the key "location", then the value's length as a varint.
-_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
+_ADDRESS_FORM = "hf://owner/repo/file or hf://owner/repo@revision/file"
 
 
 def locate_model(model: ModelSource) -> str | bytes:
@@ -26,34 +26,88 @@ def locate_model(model: ModelSource) -> str | bytes:
 
 def download(address: str) -> str:
     """The model's path in the Hub's cache, with its external data beside it. Workers use no network."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, parse_hf_uri
 
-    parts = _ADDRESS.fullmatch(address)
-    if parts is None:
-        raise ValueError(f"{address!r} is not of the form hf://owner/repo/file or hf://owner/repo@revision/file")
     try:
-        path = hf_hub_download(parts["repo"], parts["file"], revision=parts["revision"])
-        for name in external_data_names(path):
-            beside = posixpath.normpath(posixpath.join(posixpath.dirname(parts["file"]), name))
-            hf_hub_download(parts["repo"], beside, revision=parts["revision"])
+        uri = parse_hf_uri(address)
+    except ValueError as error:
+        raise ValueError(f"{address!r} is not of the form {_ADDRESS_FORM}: {error}") from error
+    if uri.is_bucket or not uri.path_in_repo:
+        raise ValueError(f"{address!r} is not of the form {_ADDRESS_FORM}: it names no file in a repository")
+    try:
+        model = Path(hf_hub_download(uri.id, uri.path_in_repo, repo_type=uri.type, revision=uri.revision))
+        # The cache names each snapshot for its commit. A branch could move between one file and the next.
+        commit = model.parents[len(Path(uri.path_in_repo).parts) - 1].name
+        names = external_data_names(model)
+        for name in names:
+            if posixpath.normpath(name).startswith(("/", "../")):
+                raise ValueError(f"its external data, {name!r}, lies outside its folder, which ONNX forbids")
+            beside = posixpath.normpath(posixpath.join(posixpath.dirname(uri.path_in_repo), name))
+            hf_hub_download(uri.id, beside, repo_type=uri.type, revision=commit)
     except Exception as error:
         raise StartupError(f"could not download {address}: {error}") from error
-    return path
+    return str(_gathered(model, names))
 
 
-def external_data_names(model: str) -> list[str]:
-    """Paths relative to the model's folder."""
+def _gathered(model: Path, external_names: list[str]) -> Path:
+    """A path to the model at which its external data lies in its own folder, even once links are followed.
+
+    ONNX Runtime before 1.32 refuses any other, and the Hub's cache may spread a model's files over several folders.
+    Hard links take no space, and inside the snapshot they are deleted with it.
+    """
+    targets = {name: (model.parent / name).resolve() for name in (model.name, *external_names)}
+    if all(target.is_relative_to(targets[model.name].parent) for target in targets.values()):
+        return model
+    folder = model.parent / ".gpupool"
+    try:
+        for name, target in targets.items():
+            _link(target, folder / name)
+    except OSError:  # a read-only cache, from which ONNX Runtime 1.32 can still load
+        return model
+    return folder / model.name
+
+
+def _link(target: Path, link: Path) -> None:
+    """Makes or renews a hard link in one step, as other processes may be loading the same model."""
+    if link.exists() and link.samefile(target):
+        return
+    link.parent.mkdir(parents=True, exist_ok=True)
+    fresh = link.with_name(secrets.token_hex(8))
+    fresh.hardlink_to(target)
+    fresh.replace(link)
+    fresh.unlink(missing_ok=True)  # left in place if another process has just made the same link
+
+
+def external_data_names(model: str | os.PathLike[str]) -> list[str]:
+    """The files that hold a model's tensors, relative to its folder. A file that is not ONNX names none."""
     if not os.path.getsize(model):
         return []
-    names = set()
     with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        for found in _LOCATION.finditer(data):
-            length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(found[1]))
-            # Metadata has the same form, but is field 14 of the model where this is field 13 of a tensor.
-            entry_length = len(found[0]) + length
-            if data[found.start() - (2 if entry_length < 128 else 3)] == 0x6A:
-                names.add(os.fsdecode(data[found.end() : found.end() + length]))
-    return sorted(names)
+        # Parsing copies the weights that are in the file. Most models hold all of theirs, and so lack this key.
+        if data.find(b"location") < 0:
+            return []
+        from google.protobuf.message import DecodeError
+        from onnx import ModelProto
+
+        parsed = ModelProto()
+        with memoryview(data) as view:
+            try:
+                parsed.ParseFromString(view)
+            except DecodeError:  # ONNX Runtime's own format, or a corrupt file, which it will report
+                return []
+    entries = (entry for tensor in _tensors(parsed) for entry in tensor.external_data)
+    return sorted({os.fsdecode(entry.value) for entry in entries if entry.key == "location" and entry.value})
+
+
+def _tensors(message: Any) -> Iterator[Any]:
+    """Every tensor in part of a model, at any depth. The onnx package's own walk leaves out sparse ones."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from _tensors(part)
 
 
 def is_dynamically_quantised(model: str | bytes) -> bool:

@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 
@@ -11,7 +10,8 @@ from minilm import MODEL, pool_tokens, tokenize
 from onnx import helper, numpy_helper
 
 import gpupool
-from gpupool.model.files import download, external_data_names
+from gpupool.model.files import download
+from tests.model.external import save_with_external_data
 from tests.support import models
 
 X = np.array([1, 2], np.float32)
@@ -20,13 +20,6 @@ X = np.array([1, 2], np.float32)
 @pytest.fixture(scope="module")
 def add_one(pool):
     return pool.session(models.add(1))
-
-
-def save_with_external_data(path, location="weights é.bin"):
-    model = models.model("g (float[N] x) => (float[1000] y) { y = Add(x, k) }")
-    model.graph.initializer.append(numpy_helper.from_array(np.arange(1000, dtype="f4"), "k"))
-    helper.set_model_props(model, {"location": "not a file"})
-    onnx.save(model, path, save_as_external_data=True, location=location)
 
 
 def test_it_runs_and_describes_itself_as_onnxruntime_does(pool, add_one):
@@ -172,40 +165,6 @@ def test_external_data_and_a_path_relative_to_where_the_caller_now_is(pool, tmp_
     save_with_external_data(tmp_path / "model.onnx")
     monkeypatch.chdir(tmp_path)
     assert pool.session("model.onnx").run(None, {"x": X[:1]})[0][-1] == 1000
-
-
-@pytest.mark.parametrize("location", ["weights é.bin", "w" * 120, "w" * 200])
-def test_external_data_is_found_without_parsing_the_model(tmp_path, location):
-    save_with_external_data(tmp_path / "model.onnx", location)
-    assert external_data_names(tmp_path / "model.onnx") == [location]
-
-
-def test_a_hub_model_with_external_data_loads_from_the_hubs_cache(scripts):
-    """The cache is laid out as the Hub's client does it: links to blobs that lie in another folder."""
-    repository = scripts.folder / "hub/models--owner--model"
-    snapshot = repository / "snapshots" / ("a" * 40) / "onnx"
-    for folder in (snapshot, repository / "blobs", repository / "refs"):
-        folder.mkdir(parents=True)
-    (repository / "refs/main").write_text("a" * 40)
-    save_with_external_data(scripts.folder / "model.onnx", "model.onnx_data")
-    for blob, name in enumerate(["model.onnx", "model.onnx_data"]):
-        shutil.move(scripts.folder / name, repository / f"blobs/{blob}")
-        (snapshot / name).symlink_to(f"../../../blobs/{blob}")
-    source = """
-        import gpupool
-        with gpupool.Pool(1, devices="cpu") as pool:
-            print(pool.session("hf://owner/model/onnx/model.onnx").run(None, {"x": [1]})[0][-1])
-            for address in ("hf://owner/model/absent.onnx", "hf://owner"):
-                try:
-                    pool.session(address)
-                except (gpupool.StartupError, ValueError) as error:
-                    print(str(error)[:36])
-        """
-    assert scripts.run(source, env={"HF_HUB_CACHE": str(scripts.folder / "hub"), "HF_HUB_OFFLINE": "1"}) == [
-        "1000.0",
-        "could not download hf://owner/model/",
-        "'hf://owner' is not of the form hf:/",
-    ]
 
 
 def test_options_are_replayed_in_the_worker(pool):
