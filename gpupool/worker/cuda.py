@@ -3,7 +3,9 @@
 import ctypes
 import io
 import os
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from functools import cache
 from typing import Any
 
 CUDA = "CUDAExecutionProvider"
@@ -76,3 +78,48 @@ def synchronize() -> int:
     except OSError:
         return 0
     return int(driver.cuCtxSynchronize())
+
+
+def allocate_page_locked(size: int) -> int:
+    """The address of `size` bytes that the GPU can copy by itself. It raises OSError if the driver has none to give."""
+    address = ctypes.c_void_p()
+    with _primary_context() as driver:
+        _check(driver.cuMemHostAlloc(ctypes.byref(address), ctypes.c_size_t(size), 0))
+    assert address.value is not None
+    return address.value
+
+
+def free_page_locked(address: int) -> None:
+    """It ignores errors, which mean that the context has gone, or this worker is about to."""
+    with suppress(OSError), _primary_context() as driver:
+        driver.cuMemFreeHost(ctypes.c_void_p(address))
+
+
+@contextmanager
+def _primary_context() -> Iterator[ctypes.CDLL]:
+    """Makes the context that ONNX Runtime uses current, as a thread that has run nothing yet has none."""
+    driver = _driver()
+    _check(driver.cuCtxPushCurrent_v2(_retain_primary_context()))
+    try:
+        yield driver
+    finally:
+        driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+
+@cache
+def _retain_primary_context() -> ctypes.c_void_p:
+    """It is never released, as page-locked memory would go with it."""
+    context = ctypes.c_void_p()
+    _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), 0))
+    return context
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    """The driver, if this process has loaded it already. Otherwise it raises OSError."""
+    return ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+
+
+def _check(status: int) -> None:
+    if status:
+        raise OSError(f"the NVIDIA driver answered with error {status}")

@@ -165,6 +165,8 @@ def test_the_driver_is_asked_when_the_error_does_not_say(driver, tmp_path):
     def work():
         cuda = ctypes.CDLL("libcuda.so.1")
         cuda.cuInit(0)
+        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context := ctypes.c_void_p()), 0)
+        cuda.cuCtxPushCurrent_v2(context)
         note(tmp_path / "log", os.getpid())
         if len(notes(tmp_path / "log")) == 1:
             cuda.standinFault(700)

@@ -14,7 +14,7 @@ def compile_driver(folder):
     if shutil.which("cc") is None:
         pytest.skip("the stand-in NVIDIA driver needs a C compiler")
     source = Path(__file__).with_name("libcuda.c")
-    command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1", source]
+    command = ["cc", "-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1", source]
     subprocess.run(command, check=True)
     return folder
 
@@ -34,3 +34,7 @@ class StandInDriver:
     def initialisers(self):
         """The pids that have called cuInit."""
         return [int(pid) for pid in notes(self._log)]
+
+    def misuses(self):
+        """Each wrong use of page-locked memory, in any process."""
+        return notes(Path(f"{self._log}.misuse"))

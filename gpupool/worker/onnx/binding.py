@@ -1,9 +1,10 @@
-"""Runs a session through IOBinding, so that its outputs stay on the device."""
+"""Runs a session so that its outputs land where they are wanted: on the device, or in given arrays."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpupool.model.interface import DeviceTensor
 from gpupool.worker import cuda
@@ -13,6 +14,18 @@ _DLPACK_CPU = 1
 
 def is_numeric(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "fiub"
+
+
+def has_numbers(value: object) -> TypeGuard[NDArray[Any]]:
+    """Whether `value` is a numeric array with at least one element, and so can have a buffer of its own."""
+    return isinstance(value, np.ndarray) and is_numeric(value) and value.size > 0
+
+
+def shape_key(names: Sequence[str], feed: Mapping[str, Any]) -> Hashable | None:
+    """What runs must share to use buffers of the same shapes. It is None for a run that cannot use fixed buffers."""
+    if not all(map(has_numbers, feed.values())) or len({*names, *feed}) != len(names) + len(feed):
+        return None
+    return tuple(names), frozenset([(name, array.shape, array.dtype) for name, array in feed.items()])
 
 
 def upload(ort: Any, value: Any, device: str) -> DeviceTensor:
@@ -60,3 +73,23 @@ def run_bound(
     binding.clear_binding_inputs()
     # An input that is also an output comes back as a mere view of the caller's array.
     return [upload(ort, feed[name], device) if name in feed else DeviceTensor(outputs[name]) for name in output_names]
+
+
+def run_into(
+    ort: Any,
+    session: Any,
+    output_names: Sequence[str],
+    feed: Mapping[str, NDArray[Any]],
+    outputs: Sequence[NDArray[Any]],
+    run_options: Any,
+) -> None:
+    """Fills `outputs`. Unlike an IOBinding, this copies the inputs as part of the run, with the GIL released."""
+    inputs = [np.asarray(array, order="C") for array in feed.values()]
+    feeds, fetches = ort.capi._pybind_state.OrtValueVector(), ort.capi._pybind_state.OrtValueVector()
+    for vector, arrays in ((feeds, inputs), (fetches, outputs)):
+        for array in arrays:
+            vector.push_back(ort.OrtValue.ortvalue_from_numpy(array)._get_c_value())  # a view of the array
+    on_host = [ort.OrtDevice.make("cpu", 0)._get_c_device()] * len(outputs)
+    session.run_with_ortvaluevector(
+        run_options or ort.RunOptions(), list(feed), feeds, list(output_names), fetches, on_host
+    )

@@ -1,8 +1,9 @@
 """Opens an ONNX Runtime session on the right provider, and runs it in the fastest way that is safe there."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,16 @@ from gpupool.description import Finding
 from gpupool.errors import StartupError
 from gpupool.model.interface import DeviceTensor, ModelMetadata, NodeArg, Signature, SparseTensor
 from gpupool.model.options import Graphs, Options, RunOptions, SessionOptions
+from gpupool.worker.health import broke_device
 from gpupool.worker.onnx import binding, providers
 from gpupool.worker.onnx import providers as provider_rules
 from gpupool.worker.onnx.feeds import dtype_mismatches
 from gpupool.worker.onnx.graphs import NO_GRAPH, CapturedGraphs
+from gpupool.worker.onnx.staging import StagedOutputs, worker_staging
+
+# A worker's sessions take turns on its device. Several GPU operators are not thread-safe, and an allocation
+# breaks a capture that another thread is making.
+_DEVICE_TURN = threading.RLock()
 
 
 class Engine:
@@ -34,6 +41,9 @@ class Engine:
             arg.name: arg.type for arg in self.signature.inputs + self.signature.overridable_initializers
         }
         self.output_types = {arg.name: arg.type for arg in self.signature.outputs}
+        self._turn: AbstractContextManager[Any] = nullcontext() if self.device == "cpu" else _DEVICE_TURN
+        self._staging = worker_staging() if self.device == "cuda" else None
+        self._staged_outputs = None if self._staging is None else StagedOutputs(self._staging, self.signature)
 
     def _open(self, model: str | bytes, recorded: SessionOptions, asked: provider_rules.Providers) -> None:
         on_gpu = context.worker is not None and context.worker.info.device != "cpu"
@@ -61,19 +71,52 @@ class Engine:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """Memory for an input that is about to be filled. Another thread may ask for it during a run."""
-        return np.empty(shape, dtype)
+        return np.empty(shape, dtype) if self._staging is None else self._staging.empty(shape, dtype)
 
     def stage(self, feed: dict[str, Any]) -> dict[str, Any]:
         """The feed, in the memory that the device reads fastest. Another thread may call this during a run."""
-        return feed
+        if self._staging is None:
+            return feed
+        return {name: self._staging.stage(value) for name, value in feed.items()}
 
-    def run(self, names: Sequence[str], feed: dict[str, Any], run_options: Any = None) -> list[Any]:
+    def run(
+        self, names: Sequence[str], feed: dict[str, Any], run_options: Any = None, *, staged: bool = False
+    ) -> list[Any]:
+        """Runs the model once.
+
+        With `staged=True`, outputs may lie in page-locked staging. They stay valid for as long as any view of them
+        lives, but no other run can use that memory meanwhile. So it is for the pipeline, which copies them out and
+        drops them, and not for outputs that reach a user's code.
+        """
+
         def run_plainly() -> list[Any]:
-            outputs = self.session.run(names, binding.as_inputs(feed, self.device), self._run_options(run_options))
-            return [_plain(output) for output in outputs]
+            options = self._run_options(run_options)
+            if staged and self._staged_outputs is not None:
+                return self._run_staged(self._staged_outputs, names, feed, options)
+            return self._run_unbound(names, feed, options)
 
-        with self._explaining(feed):
+        with self._turn, self._explaining(feed):
+            if self._staging is not None:
+                self._staging.replenish()
             return self._graphs.run(names, feed, run_plainly) if self._graphs and not run_options else run_plainly()
+
+    def _run_unbound(self, names: Sequence[str], feed: dict[str, Any], options: Any) -> list[Any]:
+        return [_plain(output) for output in self.session.run(names, binding.as_inputs(feed, self.device), options)]
+
+    def _run_staged(self, staged: StagedOutputs, names: Sequence[str], feed: dict[str, Any], options: Any) -> list[Any]:
+        key = binding.shape_key(names, feed)
+        if key is None:
+            return self._run_unbound(names, feed, options)
+        if (outputs := staged.buffers(key)) is not None:
+            try:
+                binding.run_into(self._ort, self.session, names, feed, outputs, options)
+                return outputs
+            except Exception as error:  # perhaps an output has another shape this time
+                if broke_device(error):
+                    raise
+        outputs = self._run_unbound(names, feed, options)
+        staged.learn(key, names, feed, outputs)
+        return outputs
 
     def warm_up(self, names: Sequence[str], feed: dict[str, Any]) -> None:
         self.run(names, feed)
@@ -86,12 +129,13 @@ class Engine:
         if any(not each.startswith("tensor(") or "string" in each for each in types):  # IOBinding takes none of those
             outputs = self.run(names, feed, run_options)
             return [self.to_device(output) if binding.is_numeric(output) else output for output in outputs]
-        with self._explaining(feed):
+        with self._turn, self._explaining(feed):
             return binding.run_bound(self._ort, self.session, names, feed, self.device, self._run_options(run_options))
 
     def to_device(self, array: Any) -> DeviceTensor:
         """Uploads a constant once, for any number of runs."""
-        return binding.upload(self._ort, array, self.device)
+        with self._turn:
+            return binding.upload(self._ort, array, self.device)
 
     def nodes_by_provider(self) -> dict[str, list[str]]:
         """The operator of each node. It needs the config entry session.record_ep_graph_assignment_info."""

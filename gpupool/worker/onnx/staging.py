@@ -1,0 +1,176 @@
+"""Page-locked memory, which a CUDA device copies at full speed. A worker has one store of it for all its sessions.
+
+- A block is lent as an array, and comes back only when no view of that array is left. So nothing that can still be
+  read is ever reused or freed.
+- Lending takes no lock and calls no driver, so any thread may do it during a run. If no block is idle, plain memory
+  serves, and a block is allocated before the next run: an allocation would break a capture in progress.
+- A caller's segment is never page-locked. Its owner gives pages back, and the GPU would go on reading the old ones.
+"""
+
+import math
+import time
+import weakref
+from collections import deque
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupool import context
+from gpupool.model.interface import Signature
+from gpupool.worker import cuda
+from gpupool.worker.onnx.binding import has_numbers
+
+MOST_BYTES = 512 << 20
+SMALLEST = 64 << 10  # the driver sends a smaller array along with its command, from any memory
+STALE_AFTER = 10.0  # seconds; freeing and allocating are slow, so only a block this long idle makes way for another
+_MOST_SHAPES = 1024
+
+
+class Staging:
+    """Blocks whose sizes are powers of two. They are freed when no session and no array refers to this any more."""
+
+    def __init__(self) -> None:
+        self._limit = MOST_BYTES
+        self._sizes: dict[int, int] = {}  # of every block, by its address
+        # By size, each idle block's address and when it came back, with the latest on the right.
+        self._idle: dict[int, deque[tuple[int, float]]] = {1 << n: deque() for n in range(MOST_BYTES.bit_length())}
+        self._missed: deque[int] = deque(maxlen=256)  # the sizes that were asked for in vain since the last run
+        weakref.finalize(self, _free, self._sizes).atexit = False  # at exit, a thread may still read a block
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """An array to fill, which is page-locked if it can be."""
+        array = self._lend(shape, np.dtype(dtype))
+        return np.empty(shape, dtype) if array is None else array
+
+    def stage(self, value: Any) -> Any:
+        """A page-locked copy of `value`, or `value` itself if it needs none or none can be had."""
+        if not has_numbers(value) or (is_staged(value) and value.flags.c_contiguous):
+            return value
+        array = self._lend(value.shape, value.dtype)
+        if array is None:
+            return value
+        np.copyto(array, value)
+        return array
+
+    def replenish(self) -> None:
+        """Allocates the blocks that were missed. No run may be in progress on the device."""
+        for _ in range(len(self._missed)):
+            size = self._missed.popleft()
+            if self._make_room(size):
+                try:
+                    address = cuda.allocate_page_locked(size)
+                except OSError as error:
+                    self._limit = sum(self._sizes.values())
+                    context.warn(f"no more memory can be page-locked, so some copies will be slower: {error}")
+                else:
+                    self._sizes[address] = size
+                    self._idle[size].append((address, time.monotonic()))
+
+    def _lend(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+        needed = int(math.prod(shape)) * dtype.itemsize
+        size = 1 << (needed - 1).bit_length()
+        if dtype.kind not in "fiub" or needed < SMALLEST or size > self._limit:
+            return None
+        try:
+            address, _ = self._idle[size].pop()
+        except IndexError:
+            self._missed.append(size)
+            return None
+        return np.asarray(_Lease(self, self._idle[size], address, tuple(shape), dtype))
+
+    def _make_room(self, size: int) -> bool:
+        excess, stale = sum(self._sizes.values()) + size - self._limit, time.monotonic() - STALE_AFTER
+        for idle in self._idle.values():
+            while excess > 0:
+                try:
+                    address, since = idle.popleft()
+                except IndexError:
+                    break
+                if since > stale:
+                    idle.appendleft((address, since))
+                    break
+                excess -= self._sizes.pop(address)
+                cuda.free_page_locked(address)
+        return excess <= 0
+
+
+class _Lease:
+    """The base of an array that lies in a block. NumPy keeps it alive for as long as any view of the array."""
+
+    __slots__ = ("__array_interface__", "_address", "_idle", "_staging")
+
+    def __init__(
+        self,
+        staging: Staging,
+        idle: deque[tuple[int, float]],
+        address: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+    ) -> None:
+        self._staging, self._idle, self._address = staging, idle, address
+        self.__array_interface__ = {"version": 3, "data": (address, False), "shape": shape, "typestr": dtype.str}
+
+    def __del__(self) -> None:
+        self._idle.append((self._address, time.monotonic()))
+
+
+def is_staged(array: NDArray[Any]) -> bool:
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return isinstance(base, _Lease)
+
+
+def _free(blocks: Mapping[int, int]) -> None:
+    for address in blocks:
+        cuda.free_page_locked(address)
+
+
+_in_use: weakref.WeakSet[Staging] = weakref.WeakSet()  # of one, or none
+
+
+def worker_staging() -> Staging:
+    staging = next(iter(_in_use), None) or Staging()
+    _in_use.add(staging)
+    return staging
+
+
+class StagedOutputs:
+    """Knows which runs of one model can write their outputs straight into staging.
+
+    A copy from the device checks only the size of its destination, so a wrong shape could pass. A run therefore gets
+    buffers only if the model declares shapes that follow from its inputs', and a plain run has shown just those.
+    """
+
+    def __init__(self, staging: Staging, signature: Signature) -> None:
+        self._staging = staging
+        self._declared = {arg.name: arg.shape for arg in signature.inputs + signature.outputs}
+        # By `shape_key`, the outputs' shapes and dtypes; None where runs stay plain.
+        self._forms: dict[Hashable, list[tuple[tuple[int, ...], np.dtype[Any]]] | None] = {}
+
+    def buffers(self, key: Hashable) -> list[NDArray[Any]] | None:
+        forms = self._forms.get(key)
+        return None if forms is None else [self._staging.empty(*form) for form in forms]
+
+    def learn(self, key: Hashable, names: Sequence[str], feed: Mapping[str, Any], outputs: Sequence[Any]) -> None:
+        """Notes what a plain run gave. A second one with the same key means that buffers would not do."""
+        if key in self._forms:
+            self._forms[key] = None
+            return
+        if len(self._forms) >= _MOST_SHAPES:
+            del self._forms[next(iter(self._forms))]
+        sizes = {
+            axis: size
+            for name, array in feed.items()
+            for axis, size in zip(self._declared.get(name, ()), array.shape, strict=False)
+            if isinstance(axis, str)
+        }
+        is_as_declared = all(
+            has_numbers(output)
+            and list(output.shape) == [sizes.get(axis) if isinstance(axis, str) else axis for axis in declared]
+            for declared, output in zip(map(self._declared.__getitem__, names), outputs, strict=True)
+        )
+        is_worthwhile = is_as_declared and any(output.nbytes >= SMALLEST for output in outputs)
+        self._forms[key] = [(output.shape, output.dtype) for output in outputs] if is_worthwhile else None
