@@ -20,10 +20,15 @@ IMAGE = 3 * 224 * 224 * 4
 BATCH = 32 * IMAGE
 TABLE_SIZES = {16: "16 B", IMAGE: "602 KB", BATCH: "19 MB"}
 PLOT_SIZES = sorted({*TABLE_SIZES, 256, 4_000, 16_000, 64_000, 200_000, 2_000_000, 6_000_000})
-CHUNKINGS = {"chunksize=1": 1, "chunked": None}
+SINGLY, CHUNKED = SMALL_TASKS = "submitted singly", "in a chunked map"
 
-# Seconds for one round trip of each size, and for one small task with each chunking.
+# Seconds for one round trip of each size, and for one small task sent in each way.
 Costs = dict[int | str, float]
+
+
+def submit_singly(peer: Peer, items: Sequence[object]) -> list[object]:
+    """Makes one call for each item, and then waits for them all. A map would let gpupool choose larger chunks."""
+    return [wait() for wait in [peer.start(echo, item) for item in items]]
 
 
 def measure_peer(kind: type[Peer], workers: int, sizes: Sequence[int], tasks: int, duration: float) -> Costs:
@@ -34,8 +39,8 @@ def measure_peer(kind: type[Peer], workers: int, sizes: Sequence[int], tasks: in
         for size in sizes:
             array = floats(size)
             costs[size] = median_seconds(partial(peer.call, echo, array), array, duration)
-        for name, chunksize in CHUNKINGS.items():
-            costs[name] = median_seconds(partial(peer.map, echo, items, chunksize), items, duration) / tasks
+        costs[SINGLY] = median_seconds(partial(submit_singly, peer, items), items, duration) / tasks
+        costs[CHUNKED] = median_seconds(partial(peer.map, echo, items, None), items, duration) / tasks
     return costs
 
 
@@ -73,16 +78,16 @@ def best_medians(rounds: dict[tuple[str, int], list[Costs]]) -> dict[str, Costs]
 def print_peers(costs: dict[str, Costs]) -> None:
     def cell(name: str, key: int | str) -> str:
         cost = costs[name][key]
-        figure = f"{1 / cost:,.0f}" if key in CHUNKINGS else format_seconds(cost)
+        figure = f"{1 / cost:,.0f}" if key in SMALL_TASKS else format_seconds(cost)
         return figure if name == GpuPool.name else f"{figure} ({cost / costs[GpuPool.name][key]:.2f}x)"
 
-    keys: list[int | str] = [*TABLE_SIZES, *CHUNKINGS]
+    keys: list[int | str] = [*TABLE_SIZES, *SMALL_TASKS]
     common.print_table(
-        ["Round trip", *TABLE_SIZES.values(), *(f"Small tasks/s, {name}" for name in CHUNKINGS)],
+        ["Round trip", *TABLE_SIZES.values(), *(f"Small tasks/s, {name}" for name in SMALL_TASKS)],
         ([name, *(cell(name, key) for key in keys)] for name in costs),
     )
     print(
-        "In brackets: how many times as fast gpupool is. Chunked is gpupool's default, and for the others "
+        "In brackets: how many times as fast gpupool is. Chunks are gpupool's default, and for the others "
         "multiprocessing.Pool's default of four chunks a worker.\n"
     )
 

@@ -6,9 +6,9 @@ Each contender stays loaded in a process of its own, and they take many short tu
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
@@ -55,53 +55,48 @@ def single_images(count: int) -> Workload:
     return Workload("ResNet-50, single images", str(path), [{"gpu_0/data_0": image} for image in images], count)
 
 
-_contender: list[tuple[RunAll, Workload]] = []  # in a child
-
-
-def load(make: Callable[..., RunAll], workload: Workload, *args: object) -> None:
-    _contender.append((make(workload, *args), workload))
-    take_turn()  # so that every arena has grown
-
-
-def take_turn() -> Trial:
-    ((run_all, workload),) = _contender
-    time.sleep(0.05)  # the last contender's threads spin for a moment
+def take_turn(run_all: RunAll, workload: Workload) -> Trial:
     started = time.perf_counter()
     samples = [outputs[0].flat[:16] for outputs in run_all(workload.feeds)]
     return Trial(workload.rows / (time.perf_counter() - started), np.array(samples))
 
 
-def in_process(workload: Workload, compute_threads: int, calling_threads: int) -> RunAll:
+@contextmanager
+def in_process(workload: Workload, compute_threads: int, calling_threads: int) -> Iterator[Callable[[], Trial]]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = compute_threads
     options.log_severity_level = 3  # ResNet-50's file has an unused weight
     run = partial(onnxruntime.InferenceSession(workload.path, options, ["CPUExecutionProvider"]).run, None)
-    return partial(map if calling_threads == 1 else ThreadPoolExecutor(calling_threads).map, run)
+    with ThreadPoolExecutor(calling_threads) as threads:
+        yield partial(take_turn, partial(map if calling_threads == 1 else threads.map, run), workload)
 
 
-def in_pool(workload: Workload, processes: int | None) -> RunAll:
+@contextmanager
+def in_pool(workload: Workload, processes: int | None) -> Iterator[Callable[[], Trial]]:
     options = gpupool.SessionOptions()
     options.log_severity_level = 3
-    return gpupool.Pool(processes, devices="cpu").session(workload.path, options).map
+    with gpupool.Pool(processes, devices="cpu") as pool:
+        yield partial(take_turn, pool.session(workload.path, options).map, workload)
 
 
-def compare(workload: Workload, rounds: int) -> None:
+def compare(workload: Workload, versions: Sequence[common.Version], rounds: int) -> None:
+    loop = f"One process, {CORES} compute threads"
     plain = {
-        f"One process, {CORES} compute threads": (in_process, workload, CORES, 1),
-        f"One process, {CORES} calling threads on a one-thread session": (in_process, workload, 1, CORES),
+        loop: common.contender(in_process, workload, CORES, 1),
+        f"One process, {CORES} calling threads on a one-thread session": common.contender(
+            in_process, workload, 1, CORES
+        ),
     }
     if os.cpu_count() == CORES:  # the default ignores affinity, and would use cores that the pool may not
-        plain["One process, ONNX Runtime's default threads"] = (in_process, workload, 0, 1)
-    pooled = {"gpupool `Pool(1)`": (in_pool, workload, 1), "gpupool `Pool()`": (in_pool, workload, None)}
-    with ExitStack() as stack:
-        trials: dict[str, Callable[[], Trial]] = {}
-        for name, call in (plain | pooled).items():
-            child = stack.enter_context(ProcessPoolExecutor(1, common.SPAWN))
-            child.submit(load, *call).result()
-            trials[name] = partial(lambda child: child.submit(take_turn).result(), child)
-        results = common.alternate(trials, rounds)
+        plain["One process, ONNX Runtime's default threads"] = common.contender(in_process, workload, 0, 1)
+    pooled = {
+        f"{version.name}, `Pool({processes or ''})`": common.contender(in_pool, workload, processes, version=version)
+        for processes in (1, None)
+        for version in versions
+    }
+    results = common.take_turns(plain | pooled, rounds)
     expected = results[next(iter(plain))][0].samples
     for name, each in results.items():
         for trial in each:
@@ -111,9 +106,12 @@ def compare(workload: Workload, rounds: int) -> None:
     means = {name: statistics.harmonic_mean(each) for name, each in rates.items()}
     best = max(means[name] for name in plain)
     common.print_table(
-        [workload.title, "Per second", "Range", "Of the best single process"],
+        [workload.title, "Per second", "Range", f"Of one process with {CORES} compute threads", "Of the best process"],
         (
-            [name, f"{rate:,.1f}", f"{min(rates[name]):,.1f} to {max(rates[name]):,.1f}", f"{rate / best:.1%}"]
+            [
+                *(name, f"{rate:,.1f}", f"{min(rates[name]):,.1f} to {max(rates[name]):,.1f}"),
+                *(f"{rate / other:.1%}" for other in (means[loop], best)),
+            ]
             for name, rate in means.items()
         ),
     )
@@ -124,10 +122,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=24, help="turns of each setting")
     parser.add_argument("--sentences", type=int, default=512, help="for MiniLM; 0 leaves it out")
     parser.add_argument("--images", type=int, default=24, help="for ResNet-50; 0 leaves it out")
+    common.add_baseline_option(parser)
     args = parser.parse_args(argv)
-    for make_workload, count in ((sorted_sentences, args.sentences), (single_images, args.images)):
-        if count:
-            compare(make_workload(count), args.rounds)
+    with common.versions(args.baseline) as versions:
+        for make_workload, count in ((sorted_sentences, args.sentences), (single_images, args.images)):
+            if count:
+                compare(make_workload(count), versions, args.rounds)
     common.print_hardware("onnxruntime")
 
 

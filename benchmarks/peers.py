@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import gpupool
@@ -200,9 +201,10 @@ class RayActors(Peer):
         self._ray = ray
         ray.init("local", num_cpus=self.settings.workers, include_dashboard=False, logging_level=logging.ERROR)
         self.pool = [ray.remote(_Actor).remote() for _ in range(self.settings.workers)]
+        self._in_turn = cycle(self.pool)
 
     def start(self, task: Task, item: Any) -> Wait:
-        return partial(self._ray.get, self.pool[0].run.remote(task, item))
+        return partial(self._ray.get, next(self._in_turn).run.remote(task, item))
 
     def map(self, task: Task, items: Sequence[Any], chunksize: int | None) -> list[Any]:
         size = chunksize or self.usual_chunksize(items)
