@@ -6,62 +6,106 @@ A worker plans the layout, or says why there is none. Callers use it to say whic
 import hashlib
 import math
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpupool.batching.options import Batching
 from gpupool.model.interface import NodeArg, Signature
-from gpupool.protocol.messages import Trait
+from gpupool.protocol.messages import BatchKey
+
+# A call's sizes are its rows, and then its length in each dimension that may be padded.
+Sizes = tuple[int, ...]
+# Each axis of an array has one of its call's sizes, given by place, or is the same in every call of a batch.
+Axes = tuple[int, ...]
+ROWS, WHOLE = 0, -1
+
+_MOST_FORMS = 4096
 
 
 @dataclass(frozen=True)
 class OutputLayout:
-    row_axis: int
-    trimmed: dict[int, str]  # the padded dimension that each of these axes is
-    survives_padding: bool
+    axes: Axes
+    survives_padding: bool  # none of its other axes grows with a padded dimension
 
 
 @dataclass(frozen=True)
 class Layout:
-    # For each input that has rows, its other axes: the name of a padded dimension, or None for one that must match.
-    inputs: dict[str, list[str | None]]
-    shared: list[str]
+    inputs: dict[str, Axes]  # those that have rows
+    shared: list[str]  # those that have none
+    fills: dict[str, Any]
     outputs: dict[str, OutputLayout | None]  # None where its rows cannot be told apart
 
-    def padded_sizes(self, feed: Mapping[str, Any]) -> dict[str, int] | None:
-        """None if the call's inputs disagree. Padding would hide that mistake."""
-        sizes: dict[str, int] = {}
-        for name, axes in self.inputs.items():
-            for dimension, size in zip(axes, feed[name].shape[1:], strict=True):
-                if dimension is not None and sizes.setdefault(dimension, size) != size:
-                    return None
-        return sizes
+    def axes_of(self, input_names: Iterable[str]) -> list[Axes]:
+        return [self.inputs.get(name, ()) for name in input_names]
 
-    def trait(self, output_names: Sequence[str] | None, feed: Mapping[str, Any]) -> Trait | None:
-        """Calls with equal keys can merge. None is for one that must run alone, and so get its own error."""
-        outputs = [self.outputs.get(name) for name in output_names or self.outputs]
-        if None in outputs or len(feed) != len(self.inputs) + len(self.shared):
-            return None
-        pads = all(output and output.survives_padding for output in outputs)
-        key: list[object] = [list(output_names or ())]
-        rows = set()
-        for name, axes in self.inputs.items():
-            array = feed.get(name)
-            if type(array) is not np.ndarray or array.ndim != len(axes) + 1 or not array.size:
+    def can_pad(self, output_names: Sequence[str] | None) -> bool:
+        return all(
+            (output := self.outputs.get(name)) and output.survives_padding for name in output_names or self.outputs
+        )
+
+
+class Form(NamedTuple):
+    """What batching needs to know of one call."""
+
+    key: BatchKey
+    sizes: Sizes
+    size: int  # in bytes
+    is_numeric: bool
+
+
+class Forms:
+    """Finds the form of each call to one session. It follows from names, dtypes and shapes, which recur."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self._known: dict[object, Form | None] = {}
+
+    def of(self, output_names: Sequence[str] | None, feed: Mapping[str, Any]) -> Form | None:
+        """None is for a call that must run alone, and so get its own error."""
+        seen: list[Any] = [output_names and tuple(output_names)]
+        for name, array in feed.items():
+            if type(array) is not np.ndarray:
                 return None
-            rows.add(len(array))
-            key += array.dtype.str, [0 if pads and axis else n for axis, n in zip(axes, array.shape[1:], strict=True)]
-        for name in self.shared:
-            if type(array := feed.get(name)) is not np.ndarray:
-                return None
-            key += array.dtype.str, array.shape, array.tolist() if array.dtype.hasobject else _digest(array.tobytes())
-        sizes = self.padded_sizes(feed)
-        if len(rows) != 1 or sizes is None:
+            seen += name, array.dtype, array.shape
+        try:
+            form = self._known[tuple(seen)]
+        except KeyError:
+            if len(self._known) >= _MOST_FORMS:
+                self._known.clear()
+            form = self._known[tuple(seen)] = self._work_out(output_names, feed)
+        if form is None or not self.layout.shared:
+            return form
+        shared = [feed[name] for name in self.layout.shared]
+        values = [each.tolist() if each.dtype.hasobject else _digest(each.tobytes()) for each in shared]
+        return form._replace(key=form.key._replace(kind=_digest(repr((form.key.kind, values)).encode())))
+
+    def _work_out(self, output_names: Sequence[str] | None, feed: Mapping[str, Any]) -> Form | None:
+        layout = self.layout
+        outputs = [layout.outputs.get(name) for name in output_names or layout.outputs]
+        if None in outputs or feed.keys() != {*layout.inputs, *layout.shared}:
             return None
-        return _digest(repr(key).encode()), rows.pop(), math.prod(sizes.values())
+        free = range(ROWS, sys.maxsize if layout.can_pad(output_names) else ROWS + 1)  # sizes that may differ
+        kind: list[object] = [list(output_names or ()), [(feed[n].dtype.str, feed[n].shape) for n in layout.shared]]
+        sizes: dict[int, int] = {}
+        for name, axes in layout.inputs.items():
+            array = feed[name]
+            if array.ndim != len(axes) or not array.size:
+                return None
+            pairs = list(zip(axes, array.shape, strict=True))
+            if any(axis != WHOLE and sizes.setdefault(axis, size) != size for axis, size in pairs):
+                return None  # its inputs disagree, and padding would hide that mistake
+            kind += array.dtype.str, [0 if axis in free else size for axis, size in pairs]
+        rows, *lengths = (sizes[axis] for axis in range(len(sizes)))
+        key = BatchKey(_digest(repr(kind).encode()), rows, math.prod(lengths))
+        size, is_numeric = (
+            sum(each.nbytes for each in feed.values()),
+            all(each.dtype.kind in "fiub" for each in feed.values()),
+        )
+        return Form(key, (rows, *lengths), size, is_numeric)
 
 
 def _digest(data: bytes) -> int:
@@ -95,18 +139,17 @@ def plan_layout(signature: Signature, batching: Batching, warn: Callable[[str], 
         missing = [each.name for each in signature.inputs if each.name not in pad and _names(each.shape) & others]
         warn(f"calls of different lengths will not be padded, as pad has no fill value for {missing}")
 
-    plans = {each.name: _plan_output(each, rows, others, padded) for each in signature.outputs}
+    places: dict[object, int] = dict.fromkeys(rows, ROWS) | {name: n for n, name in enumerate(sorted(padded), ROWS + 1)}
+    plans = {each.name: _plan_output(each, rows, others, places) for each in signature.outputs}
     reasons = [plan for plan in plans.values() if isinstance(plan, str)]
     if len(reasons) == len(plans):
         raise refusal(reasons[0])
     if reasons:
         warn(f"calls that ask for these outputs will run singly: {'; '.join(reasons[:3])}")
     return Layout(
-        {
-            each.name: [size if isinstance(size, str) and size in padded else None for size in each.shape[1:]]
-            for each in inputs
-        },
+        {each.name: (ROWS, *(places.get(size, WHOLE) for size in each.shape[1:])) for each in inputs},
         sorted(batching.shared),
+        {name: np.asarray(fill).tolist() for name, fill in pad.items()},
         {name: None if isinstance(plan, str) else plan for name, plan in plans.items()},
     )
 
@@ -115,23 +158,21 @@ def refusal(reason: str) -> ValueError:
     return ValueError(f"this model cannot be batched: {reason}. Otherwise, leave `batching` out.")
 
 
-def _plan_output(output: NodeArg, rows: set[str], others: set[str], padded: set[str]) -> OutputLayout | str:
+def _plan_output(output: NodeArg, rows: set[str], others: set[str], places: dict[object, int]) -> OutputLayout | str:
     row_axes = [axis for axis, size in enumerate(output.shape) if size in rows]
     if not output.type.startswith("tensor(") or len(row_axes) != 1:
         return f"its output {output.name!r} ({output.type}, {output.shape}) has no one axis named as the inputs' rows"
-    trimmed, survives_padding = {}, True
+    survives_padding = True
     for axis, size in enumerate(output.shape):
-        if isinstance(size, str) and size in padded:
-            trimmed[axis] = size
-        elif axis != row_axes[0] and not isinstance(size, int) and size not in others:
+        if axis != row_axes[0] and not isinstance(size, int) and size not in others:
             terms = set(re.findall(r"[A-Za-z_]\w*", size or "")) - {"floor", "ceil", "ceiling"}
             if not terms or not terms <= others:  # such as "length / 2"
                 return (
                     f"axis {axis} of its output {output.name!r} ({output.shape}) does not follow from the inputs' "
                     "shapes, so a row's own size along it is unknown"
                 )
-            survives_padding &= not terms & padded
-    return OutputLayout(row_axes[0], trimmed, survives_padding)
+            survives_padding &= not terms & places.keys()
+    return OutputLayout(tuple(places.get(size, WHOLE) for size in output.shape), survives_padding)
 
 
 def _names(sizes: Iterable[int | str | None]) -> set[str]:

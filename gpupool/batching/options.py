@@ -50,8 +50,6 @@ class BatchedMethod:
 
     def run(self, resident: object, items: list[Any]) -> list[Any]:
         count, results = len(items), self.function(resident, items)
-        if type(results) is list and len(results) == count:  # the device waits while the checks below run
-            return results
         name = self.function.__qualname__
         if not isinstance(results, Iterable) or isinstance(results, str | bytes | Mapping | Set):
             raise TypeError(f"{name} must return a list with one result for each item, not a {type(results).__name__}")

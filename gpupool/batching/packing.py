@@ -1,8 +1,20 @@
-"""Learns what a model's batches cost, and so how much padding is cheaper than another batch."""
+"""Which calls go in one batch, how a failed batch is halved, and which shapes a device gets to see.
+
+The caller, the coordinator and a worker's own session all pack by these rules. They need no NumPy.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from gpupool.protocol.messages import MAX_CHUNK, BatchKey, BatchSize
+
+T = TypeVar("T")
 
 _FIRST_BUDGET = 32.0  # cells of padding, until the costs have been measured
 _MEMORY = 0.98
 _WARM_UP = 4
+
+HELD_BYTES = 256 << 20  # of a map's results that may wait for their turn
 
 
 class Cost:
@@ -36,3 +48,80 @@ class Cost:
             fixed, self._each = (y - each * x) / n, max(each, 0)
             # Padding grows with the square of a batch's rows, so a row is cheapest when the two costs are equal.
             self.padding_budget = max(fixed / each, 0) if each > 0 else float("inf")
+
+
+class ResultSize:
+    """Follows the larger of a map's recent results, to say how far it may run ahead of its reader."""
+
+    def __init__(self) -> None:
+        self._bytes = 0.0
+        self.most_held = 0  # results, and 0 until one has been seen
+
+    def observe(self, size: float) -> None:
+        self._bytes = max(size, 0.99 * self._bytes, 1)
+        self.most_held = int(HELD_BYTES / self._bytes)
+
+
+def pack(keys: Sequence[BatchKey], anchor: int, room: int, padding_budget: float, floor: int = 0) -> tuple[int, int]:
+    """The range of `keys` that makes a batch with `keys[anchor]`. They are sorted by length.
+
+    The anchor takes its nearest neighbours from `floor` up, while they fit in `room` rows and padding them costs
+    less than another batch would.
+    """
+    low, high, (_, rows, longest), padding, count = anchor, anchor + 1, keys[anchor], 0, len(keys)
+    while high - low < MAX_CHUNK:
+        shorter = longer = None  # the padding that each neighbour would add
+        if low > floor and rows + (below := keys[low - 1]).rows <= room:
+            shorter = below.rows * (longest - below.length)
+        if high < count and rows + (above := keys[high]).rows <= room:
+            longer = rows * (above.length - longest)
+        if longer is not None and (shorter is None or longer <= shorter) and padding + longer <= padding_budget:
+            high, rows, padding, longest = high + 1, rows + above.rows, padding + longer, above.length
+        elif shorter is not None and padding + shorter <= padding_budget:
+            low, rows, padding = low - 1, rows + below.rows, padding + shorter
+        else:
+            break
+    return low, high
+
+
+def pack_all(keys: Mapping[int, BatchKey], max_batch: int, padding_budget: float) -> list[list[int]]:
+    """Packs a window of calls, given by position. Batches come in the order in which a reader needs them."""
+    kinds: dict[int, list[int]] = {}
+    for position in sorted(keys, key=lambda position: keys[position].length):
+        kinds.setdefault(keys[position].kind, []).append(position)
+    batches = []
+    for positions in kinds.values():
+        ordered, stop = [keys[position] for position in positions], 0
+        while stop < len(positions):
+            start, stop = pack(ordered, stop, max_batch, padding_budget, floor=stop)
+            batches.append(positions[start:stop])
+    return sorted(batches, key=min)
+
+
+def size_of(keys: Sequence[BatchKey]) -> BatchSize:
+    """The size of the batch that holds these calls, the longest of which is the last."""
+    rows = sum([key.rows for key in keys])
+    cells = rows * keys[-1].length
+    return BatchSize(len(keys), rows, cells, cells - sum([key.rows * key.length for key in keys]))
+
+
+def halves(batch: list[T]) -> tuple[list[T], list[T]]:
+    """Whoever made a batch that failed tries these apart, and so on until the bad call fails alone."""
+    return batch[: len(batch) // 2], batch[len(batch) // 2 :]
+
+
+def row_bucket(rows: int, max_batch: int) -> int:
+    """Rounds up to 1, 2, 4, 8, 12, 16, 24, 32, 48 and so on, but not past `max_batch`."""
+    return min(_round_up(rows, least_step=4), max(rows, max_batch))
+
+
+def length_bucket(length: int) -> int:
+    """Rounds up to 16, 24, 32, 48, 64 and so on. A length of 1 stays, as it is usually a decoder's one token."""
+    return length if length == 1 else _round_up(max(length, 16), least_step=8)
+
+
+def _round_up(size: int, least_step: int) -> int:
+    """Two sizes for each doubling keep the shapes few, and the waste under a third."""
+    power = 1 << (size - 1).bit_length()
+    step = power // 4
+    return 3 * step if size <= 3 * step and step >= least_step else power

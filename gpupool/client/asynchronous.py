@@ -2,19 +2,23 @@
 
 import asyncio
 import inspect
+import threading
 import weakref
+from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, ParamSpec, TypeVar, overload
 
 from gpupool.client.calls import Call, Stream
+from gpupool.client.connection import Connection
 from gpupool.client.handle import remote_method
 from gpupool.protocol.messages import Cancel
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_this_thread = threading.local()
 _connecting: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = weakref.WeakValueDictionary()
 
 
@@ -32,7 +36,8 @@ async def acall(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         # One at a time, or a load would take up all of the loop's threads.
         async with _connecting.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
             await asyncio.to_thread(remote.work)
-    return await _finish(partial(Call(remote.work()).start, args, kwargs))
+    call = Call(remote.work())
+    return await _finish(call.connection, partial(call.start, args, kwargs))
 
 
 async def astream(
@@ -42,7 +47,7 @@ async def astream(
     source = await acall(method, *args, **kwargs)
     if isinstance(source, Stream):
         try:
-            while (step := await _finish(source.step))[0]:
+            while (step := await _finish(source.connection, source.step))[0]:
                 yield step[1]
         finally:
             source.close()
@@ -54,18 +59,51 @@ async def astream(
             yield value
 
 
-async def _finish(start: Callable[[Callable[[], None]], Call]) -> Any:
-    loop = asyncio.get_running_loop()
-    done: asyncio.Future[None] = loop.create_future()
+class _Bridge:
+    """Between one event loop and the pools. Calls that are ready together cross it together, each way."""
 
-    def wake() -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._unflushed: set[Connection] = set()
+        self._ended: deque[asyncio.Future[None]] = deque()
+
+    def flush_soon(self, connection: Connection) -> None:
+        """Sends what is held once the tasks that are ready now have had their turn."""
+        if not self._unflushed:
+            self.loop.call_soon(self._flush)
+        self._unflushed.add(connection)
+
+    def note_end(self, connection: Connection, done: asyncio.Future[None]) -> None:
+        self._ended.append(done)
+        connection.after_replies.add(self.wake)
+
+    def wake(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(lambda: None if done.done() else done.set_result(None))
+            self.loop.call_soon_threadsafe(self._resume_tasks)
 
-    call = start(wake)
+    def _flush(self) -> None:
+        while self._unflushed:
+            self._unflushed.pop().flush()
+
+    def _resume_tasks(self) -> None:
+        while self._ended:
+            if not (done := self._ended.popleft()).done():
+                done.set_result(None)
+
+
+async def _finish(connection: Connection, start: Callable[[Callable[[], None], bool], Call]) -> Any:
+    loop = asyncio.get_running_loop()
+    bridge: _Bridge | None = getattr(_this_thread, "bridge", None)
+    if bridge is None or bridge.loop is not loop:
+        bridge = _this_thread.bridge = _Bridge(loop)
+    done: asyncio.Future[None] = loop.create_future()
+    call = start(partial(bridge.note_end, connection, done), True)
     try:
+        bridge.flush_soon(connection)
+        if call.is_done:  # as when its arguments could not be sent, and no reply will come
+            bridge.wake()
         await done
     except BaseException:
-        call.connection.send(Cancel(call.id))
+        connection.send(Cancel(call.id))
         raise
     return call.result()

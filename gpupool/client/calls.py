@@ -34,14 +34,25 @@ class Call:
         self._done = Latch()
 
     def start(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], on_done: Callable[[], None] | None = None
+        self,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        on_done: Callable[[], None] | None = None,
+        hold: bool = False,
     ) -> "Call":
         if kwargs:
-            return self.send(CallKind.FULL, (args, dict(kwargs)), on_done)
-        return self.send(CallKind.ONE, args[0], on_done) if len(args) == 1 else self.send(CallKind.STAR, args, on_done)
+            return self.send(CallKind.FULL, (args, dict(kwargs)), on_done, hold)
+        if len(args) == 1:
+            return self.send(CallKind.ONE, args[0], on_done, hold)
+        return self.send(CallKind.STAR, args, on_done, hold)
 
-    def send(self, call_kind: CallKind, item: Any, on_done: Callable[[], None] | None = None) -> "Call":
-        """Copies the arguments before it returns. If they cannot be sent, that is the call's outcome."""
+    def send(
+        self, call_kind: CallKind, item: Any, on_done: Callable[[], None] | None = None, hold: bool = False
+    ) -> "Call":
+        """Copies the arguments before it returns. If they cannot be sent, that is the call's outcome.
+
+        With `hold`, the call may wait for company until the connection is flushed.
+        """
         self._on_done = on_done
         slots: list[int] = []
         assert self._work is not None
@@ -49,9 +60,7 @@ class Call:
             if self._work.batcher is not None:
                 call_kind, item = self._work.batcher.arrange(call_kind, item)
             encoder = Encoder(self._work, call_kind)
-            request = encoder.request(
-                self.id, [encoder.item(item, slots)], encoder.preludes(slots), [encoder.trait(item)]
-            )
+            request = encoder.request(self.id, [encoder.item(item, slots)], encoder.preludes(slots), encoder.key(item))
         except BaseException as error:
             self.connection.segment.free(slots)
             if not isinstance(error, Exception):
@@ -59,7 +68,7 @@ class Call:
             self.deliver(self.id, 0, [self.connection.failure or error], 0.0, 0)
         else:
             self._classes = encoder.classes
-            self.connection.submit(request, self, slots)
+            self.connection.submit(request, self, slots, hold)
         return self
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
@@ -105,6 +114,7 @@ class Stream:
     """Each step is a call to the worker that holds the generator. Between steps that worker is free."""
 
     def __init__(self, work: Work, pin: int) -> None:
+        self.connection = work.connection
         self._work: Work | None = replace(work, pin=pin, retries=0, batcher=None)
 
     def __iter__(self) -> "Stream":
@@ -123,16 +133,16 @@ class Stream:
         self.close()
         raise StopIteration(value)
 
-    def step(self, on_done: Any = None) -> "Call":
+    def step(self, on_done: Callable[[], None] | None = None, hold: bool = False) -> "Call":
         """Its result is (True, the next value), or (False, what the generator returned)."""
         assert self._work is not None
-        return Call(self._work).send(CallKind.NEXT, None, on_done)
+        return Call(self._work).send(CallKind.NEXT, None, on_done, hold)
 
     def close(self) -> None:
         """Closes the generator in the worker."""
         work, self._work = self._work, None
         if work is not None and work.pin is not None:
-            work.connection.send_later(ClosePin(work.pin))
+            work.connection.send(ClosePin(work.pin))
 
     __del__ = close
 

@@ -1,14 +1,13 @@
 """One process's connection to one pool, shared by all of its threads.
 
-Any thread sends. One receiver thread reads replies, copies them out of shared memory and hands them to the
-sink that waits for them. When the lifeline closes, everything that is pending fails at once.
+Any thread sends, and takes no lock to do so. One receiver thread reads replies, copies them out of shared memory
+and hands them to the sink that waits for them. When the lifeline closes, everything that is pending fails at once.
 """
 
 import _thread
 import select
 import socket
-import threading
-from collections import deque
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +17,8 @@ from typing import Protocol
 
 import msgspec
 
-from gpupool.client.replies import RELEASE_DELAY, Outcome, Replies
+from gpupool.client.outbox import Outbox
+from gpupool.client.replies import Outcome, Replies
 from gpupool.client.waiting import Background, Latch, logger
 from gpupool.errors import PoolBroken
 from gpupool.protocol import control, zeromq
@@ -27,6 +27,9 @@ from gpupool.values.exceptions import exception_for
 from gpupool.values.segment import TRIM_INTERVAL, SegmentWriter
 
 _decode = msgspec.msgpack.Decoder(list[m.ToCaller]).decode
+
+_RELEASE_DELAY = 0.02  # a loan's release waits this long for another message to travel with
+_RELEASE_AT_ONCE = 32 << 20
 
 _FORKED = m.Failure("broken", "this call was made before a fork, and only the parent gets its result")
 _NEVER_SENT = m.Failure("cancelled", "the call was interrupted before it was sent")
@@ -51,6 +54,7 @@ class _Pending:
     first: int
     unfinished: int
     slots: list[int]
+    is_single: bool
 
 
 class _Question:
@@ -80,20 +84,24 @@ class Connection:
 
         self._lifeline = lifeline
         self._reason = _GONE
-        self._lock = threading.Lock()  # guards `failure`, the sending socket, and adding to these three
+        # Whoever adds to these three looks at `failure` afterwards, and `_end` sets that before it empties them.
         self._pending: dict[int, _Pending] = {}
         self._questions: dict[int, _Question] = {}
         self.maps: dict[int, MapOwner] = {}
         self._singles: set[int] = set()
-        self._later: deque[m.Record] = deque()  # to go before anything else that is sent
+        self._most_singles = joined.limits.max_pending + joined.processes
+        self.after_replies: set[Callable[[], None]] = set()  # called once, when a whole message has been delivered
+        self._unreleased_bytes = 0
+        self._release_by: float | None = None
         self._replies = Replies(joined)
 
         # Two sockets, as one cannot be shared between a thread that waits and threads that send.
         context = zeromq.new_context()
         self._inbox = zeromq.connect_dealer(context, address, joined.peer)
-        self._outbox = zeromq.connect_dealer(context, address, joined.peer, send_only=True)
+        sender = zeromq.connect_dealer(context, address, joined.peer, send_only=True)
+        self._outbox = Outbox(sender, partial(self.hang_up, _GONE.message))
         self._greeted = Latch()
-        zeromq.send(self._inbox, m.pack(m.Hello()))
+        zeromq.send(self._inbox, m.pack({0: m.Hello()}))
         # Not a `Thread`: under gevent a fork copies it, and `threading` would fail as the copy ends.
         _thread.start_new_thread(self._receive, ())
 
@@ -103,45 +111,41 @@ class Connection:
 
     # Sending
 
-    def submit(self, request: m.Submit, sink: Sink, slots: list[int]) -> None:
-        """From here on, `slots` are freed when the call has ended in the worker."""
+    def submit(self, request: m.Submit, sink: Sink, slots: list[int], hold: bool = False) -> None:
+        """From here on, `slots` are freed when the call has ended in the worker.
+
+        With `hold`, a call that is not the only one under way may wait for company until `flush`.
+        """
+        call, is_single = request.call, request.map_id is None
+        if is_single and len(self._singles) >= self._most_singles:
+            self.segment.free(slots)
+            raise exception_for(self.failure or m.overloaded(self.pool.limits.max_pending))
         try:
-            with self._lock:
-                failure = self.failure
-                if request.map_id is None and len(self._singles) >= self.pool.limits.max_pending + self.pool.processes:
-                    failure = failure or m.overloaded(self.pool.limits.max_pending)
-                if failure is None:
-                    self._pending[request.call] = _Pending(sink, request.first, len(request.items), slots)
-                    if request.map_id is None:
-                        self._singles.add(request.call)
-                    if self._replies.loans:
-                        request.released = self._replies.take_loans()
-                    self._post(request)
-                    return
+            self._pending[call] = _Pending(sink, request.first, len(request.items), slots, is_single)
+            if is_single:
+                self._singles.add(call)
+            if self.failure is None:
+                self._outbox.post(request, hold and (len(self._pending) > 1 or not is_single))
+                return
         except BaseException:
-            self.send(m.Cancel(request.call))  # after Ctrl-C, only the coordinator knows whether it was sent
+            self.send(m.Cancel(call))  # after Ctrl-C, only the coordinator knows whether it was sent
             raise
-        self.segment.free(slots)
-        raise exception_for(failure)
+        if self._pending.pop(call, None):
+            self.raise_if_ended()
 
-    def send(self, message: m.Record | None) -> None:
-        """For what no longer matters once the pool has ended."""
+    def send(self, message: m.Record) -> None:
+        """For what no longer matters once the pool has ended. A finaliser may call it."""
         if self.failure is None:
-            with self._lock:
-                if self.failure is None:
-                    self._post(message)
+            self._outbox.post(message)
 
-    def send_later(self, message: m.Record) -> None:
-        """For a finaliser, which may run on a thread that holds the lock."""
+    def flush(self) -> None:
         if self.failure is None:
-            self._later.append(message)
-            self.feeder.post(partial(self.send, None))
+            self._outbox.flush()
 
     def open_map(self, map_id: int, owner: MapOwner) -> None:
-        with self._lock:
-            self.raise_if_ended()
-            self.maps[map_id] = owner
-            self._post(m.OpenMap(map_id))
+        self.maps[map_id] = owner
+        self.raise_if_ended()
+        self.send(m.OpenMap(map_id))
 
     def close_map(self, map_id: int) -> None:
         self.maps.pop(map_id, None)
@@ -149,11 +153,9 @@ class Connection:
 
     def ask(self, make_request: Callable[[int], m.Record]) -> bytes:
         request, question = self.new_id(), _Question()
+        self._questions[request] = question
         self.raise_if_ended()
-        with self._lock:
-            self.raise_if_ended()
-            self._questions[request] = question
-            self._post(make_request(request))
+        self.send(make_request(request))
         question.answered.wait()
         if question.answer.failure is not None:
             raise exception_for(question.answer.failure)
@@ -169,13 +171,6 @@ class Connection:
         assert isinstance(granted, m.Granted)
         return granted.key
 
-    def _post(self, message: m.Record | None) -> None:
-        """Under the lock. If ZeroMQ has lost the coordinator, the receiver thread fails all that is pending."""
-        while self._later:
-            zeromq.send(self._outbox, m.pack(self._later.popleft()))
-        if message is not None and not zeromq.send(self._outbox, m.pack(message)):
-            self.hang_up(_GONE.message)
-
     def raise_if_ended(self) -> None:
         if self.failure is not None:
             raise exception_for(self.failure)
@@ -185,7 +180,7 @@ class Connection:
     def close(self) -> None:
         """Ends it once its calls have. From the owner, this ends the pool."""
         self.is_open = False
-        self.send_later(m.Close())
+        self.send(m.Close())
 
     def join(self) -> None:
         if not self.inherited:
@@ -204,26 +199,26 @@ class Connection:
 
     def disown(self) -> None:
         """In a forked child, where inherited sockets deliver nothing and any lock may be held for ever."""
-        self.failure, self.inherited, self.is_open, self._lock = _FORKED, True, False, threading.Lock()
+        self.failure, self.inherited, self.is_open = _FORKED, True, False
         self._unmap_all()
 
     def _unmap_all(self) -> None:
         self.segment.close()
-        self._replies.unmap_all()
+        self._replies.readers.unmap_all()
 
     def _end(self, failure: m.Failure) -> None:
-        with self._lock:
-            self.failure, self.is_open = failure, False
-            self._inbox.context.destroy()
+        self.failure, self.is_open = failure, False
+        self._inbox.close()
+        self._outbox.close()
         self._lifeline.close()
         self._unmap_all()
         for owner in list(self.maps.values()):
             owner.abort(failure)
-        while self._pending:
-            call, pending = self._pending.popitem()
-            if call in self._singles:
+        for call in list(self._pending):
+            if (pending := self._pending.pop(call, None)) and pending.is_single:
                 pending.sink.deliver(call, pending.first, [failure], 0.0, 0)
-        for request, question in self._questions.items():
+        self._call_after_replies()
+        for request, question in self._questions.copy().items():
             question.answer = m.Answer(request, failure=failure)
             question.answered.set()
         self.feeder.post(self.callbacks.close)
@@ -256,10 +251,11 @@ class Connection:
                         self._reason = _CLOSED
                         return
                     self._handle(message)
+                self._call_after_replies()
             if hung_up:
                 return
             self.segment.trim()
-            pause = RELEASE_DELAY if self._replies.loans else TRIM_INTERVAL if self.segment.has_pages else None
+            pause = _RELEASE_DELAY if self._release_by else TRIM_INTERVAL if self.segment.has_pages else None
             events = poller.poll(pause and pause * 1000)
             if self.inherited:  # under gevent this is a greenlet, which a fork copies
                 return
@@ -270,8 +266,15 @@ class Connection:
         match message:
             case m.Reply():
                 outcomes, size = self._replies.copy_out(message)
-                self._release_if_due()
+                if message.loan is not None:
+                    self._release(message.loan, size)
                 self._deliver(message.call, message.first, outcomes, message.seconds, size)
+            case m.BatchReply():
+                outcomes, size = self._replies.copy_out_share(message)
+                if message.loan is not None:
+                    self._release(message.loan, size)
+                for call, outcome in zip(message.calls, outcomes, strict=True):
+                    self._deliver(call, self._pending[call].first, [outcome], 0.0, size // len(outcomes) + 1)
             case m.Failed():
                 self._deliver(message.call, message.first, [message.failure] * message.count, 0.0, 0)
             case m.NoSuchCall() if pending := self._pending.get(message.call):
@@ -285,7 +288,7 @@ class Connection:
             case m.Reloaded():
                 self.reloads += 1
             case m.Unmap():
-                self._replies.unmap(message.segment)
+                self._replies.readers.unmap(message.segment)
             case m.Hello():
                 self._greeted.set()
 
@@ -299,7 +302,17 @@ class Connection:
                 self.segment.free(pending.slots)
         pending.sink.deliver(call, first, outcomes, seconds, size)
 
+    def _release(self, loan: int, size: int) -> None:
+        self._outbox.post(m.Release([loan]), hold=True)
+        self._unreleased_bytes += size
+        self._release_by = self._release_by or time.monotonic() + _RELEASE_DELAY
+        self._release_if_due()
+
     def _release_if_due(self) -> None:
-        if self._replies.must_release:
-            with self._lock:
-                self._post(m.Release(self._replies.take_loans()))
+        if self._release_by and (self._unreleased_bytes >= _RELEASE_AT_ONCE or time.monotonic() >= self._release_by):
+            self._unreleased_bytes, self._release_by = 0, None
+            self._outbox.flush()
+
+    def _call_after_replies(self) -> None:
+        while self.after_replies:
+            self.after_replies.pop()()

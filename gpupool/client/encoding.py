@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from gpupool.batching.layout import Forms
+from gpupool.batching.packing import Cost
 from gpupool.client.connection import Connection
 from gpupool.description import Batchable
-from gpupool.protocol.messages import CallKind, Submit, Target, Trait
+from gpupool.protocol.messages import BatchKey, CallKind, Submit, Target
 from gpupool.values import payloads
 from gpupool.values.constants import constant_preludes
 from gpupool.values.pickling import Pickled, Pickler, unpickle
@@ -19,11 +21,13 @@ from gpupool.values.script import Definitions
 _MAX_LENGTH = 1 << 40
 
 
-@dataclass
 class Batcher:
-    """For one method of one resident."""
+    """Says which calls of one method can share a batch. The coordinator sees only their keys, never the values."""
 
-    described: Batchable
+    def __init__(self, described: Batchable) -> None:
+        self.described = described
+        self.forms = None if described.layout is None else Forms(described.layout)  # a session's
+        self.cost = Cost()  # of the batches that this process's maps have made
 
     @cached_property
     def _length(self) -> Callable[[Any], int] | None:
@@ -31,7 +35,7 @@ class Batcher:
 
     def arrange(self, call_kind: CallKind, item: Any) -> tuple[CallKind, Any]:
         """Calls merge only in one form, however their arguments were written."""
-        if self.described.layout is not None and call_kind in (CallKind.FULL, CallKind.STAR):
+        if self.forms is not None and (call_kind is CallKind.FULL or (call_kind is CallKind.STAR and len(item) != 2)):
             args, kwargs = item if call_kind is CallKind.FULL else (item, {})
             given = dict(zip(("output_names", "input_feed", "run_options"), args, strict=False)) | kwargs
             is_plain = len(given) == len(args) + len(kwargs) and given.pop("run_options", None) is None
@@ -39,20 +43,23 @@ class Batcher:
                 return CallKind.STAR, (given["output_names"], given["input_feed"])
         return call_kind, item
 
-    def trait(self, call_kind: CallKind, item: Any) -> Trait | None:
+    def key(self, call_kind: CallKind, item: Any) -> BatchKey | None:
         """None is for a call that runs alone. So a wrong one is never merged, and gets its own error."""
-        layout = self.described.layout
         try:
-            if layout is None:
+            if self.forms is None:
                 length = 1 if self._length is None else int(self._length(item))
-                return (0, 1, min(max(length, 1), _MAX_LENGTH)) if call_kind is CallKind.ONE else None
+                return BatchKey(0, 1, min(max(length, 1), _MAX_LENGTH)) if call_kind is CallKind.ONE else None
             names, feed = item
-            if call_kind is not CallKind.STAR or not isinstance(feed, Mapping) or isinstance(names, str):
+            if (
+                call_kind is not CallKind.STAR
+                or isinstance(names, str)
+                or not (type(feed) is dict or isinstance(feed, Mapping))
+            ):
                 return None
-            trait = layout.trait(names, {name: _as_array(value) for name, value in feed.items()})
+            form = self.forms.of(names, feed) or self.forms.of(names, {n: _as_array(each) for n, each in feed.items()})
         except Exception:
             return None
-        return trait if trait is not None and trait[1] <= self.described.limits.max_batch else None
+        return form.key if form is not None and form.key.rows <= self.described.limits.max_batch else None
 
 
 def _as_array(value: Any) -> Any:
@@ -96,8 +103,8 @@ class Encoder:
     def item(self, item: Any, slots: list[int]) -> bytes:
         return payloads.encode(item, self._pickle, self._segment, slots)
 
-    def trait(self, item: Any) -> Trait | None:
-        return None if self._batcher is None else self._batcher.trait(self._target.call_kind, item)
+    def key(self, item: Any) -> BatchKey | None:
+        return None if self._batcher is None else self._batcher.key(self._target.call_kind, item)
 
     def preludes(self, slots: list[int]) -> list[bytes]:
         """The function, the first time, and the definitions that items have needed since the last."""
@@ -107,10 +114,10 @@ class Encoder:
         self._function, self._unsent = None, []
         return preludes
 
-    def request(self, call: int, items: list[bytes], preludes: list[bytes], traits: list[Trait | None]) -> Submit:
+    def request(self, call: int, items: list[bytes], preludes: list[bytes], key: BatchKey | None = None) -> Submit:
         request = Submit(call, self._target, items, preludes, self._timeout, self._retries, pin=self._pin)
         if self._batcher is not None:
-            request.batching, request.traits = self._batcher.described.limits, traits
+            request.batching, request.key = self._batcher.described.limits, key
         return request
 
     def _pickle(self, value: object) -> Pickled:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 from gpupool.checks import seconds, whole
+from gpupool.client.batch_maps import BatchMap
 from gpupool.client.calls import CallFuture
 from gpupool.client.handle import REMOTE, Handle, PinnedReference, make_handle, remote_method
 from gpupool.client.maps import Map
@@ -39,7 +40,9 @@ def imap(
 ) -> Iterator[T]:
     """Yields `method(item)` for each item, in order, reading only a bounded way ahead."""
     if remote := remote_method(method):
-        source = Map(remote.work(), CallKind.ONE, items, None, is_lazy=True)
+        work = remote.work()
+        is_batched = work.batcher is not None and work.batcher.forms is None  # a session's `run` takes two arguments
+        source = BatchMap(work, items) if is_batched else Map(work, CallKind.ONE, items, None, is_lazy=True)
         return IMapIterator(source, True, return_exceptions, progress)
     return local_imap(method, items, return_exceptions, progress)
 

@@ -15,7 +15,7 @@ from typing import Any
 from gpupool.checks import whole
 from gpupool.client.deadlock import wait_on
 from gpupool.client.encoding import Encoder, Work
-from gpupool.client.pacing import BatchPacing, Chunk, Flow, Pacing
+from gpupool.client.pacing import Chunk, Flow, Pacing
 from gpupool.client.replies import Outcome
 from gpupool.client.waiting import Latch
 from gpupool.errors import PoolBroken
@@ -58,11 +58,7 @@ class Map:
         self._lock = threading.Lock()  # guards all that follows
         self._changed: Latch | None = None  # while somebody waits
         self._flow = flow = Flow(is_lazy)
-        self._pacing = (
-            BatchPacing(flow, workers, work.batcher.described.limits.max_batch)
-            if work.batcher is not None and work.pin is None
-            else Pacing(flow, workers, connection.pool.limits.max_pending, self.total, self._chunksize)
-        )
+        self._pacing = Pacing(flow, workers, connection.pool.limits.max_pending, self.total, self._chunksize)
         self._unchecked = 0  # small items that can join the unsent chunk before anything has to be decided
         self._preludes: list[bytes] = []
         self._prelude_slots: list[int] = []
@@ -112,7 +108,6 @@ class Map:
         payload: bytes | Exception
         try:
             payload, preludes = self._encoder.item(item, slots), self._encoder.preludes(prelude_slots)
-            trait = self._encoder.trait(item)
         except BaseException as error:
             segment.free(slots + prelude_slots)
             if not isinstance(error, Exception):
@@ -130,7 +125,6 @@ class Map:
             else:
                 flow.read += 1
                 chunk.items.append(payload)
-                chunk.traits.append(trait)
                 chunk.message_bytes += len(payload)
                 if slots:
                     chunk.slots += slots
@@ -167,10 +161,10 @@ class Map:
         if not chunk.items:
             return
         call = self.connection.new_id()
-        request = self._encoder.request(call, chunk.items, self._preludes, chunk.traits)
+        request = self._encoder.request(call, chunk.items, self._preludes)
         request.map_id, request.first = self._map_id, flow.read - len(chunk.items)
         request.divisible = self._chunksize is None
-        flow.calls[call], flow.call_bytes[call] = len(chunk.items), chunk.message_bytes + chunk.stored_bytes
+        flow.calls[call] = len(chunk.items)
         flow.unsent, self._preludes = Chunk(), []
         with suppress(PoolBroken):  # `abort` follows
             self.connection.submit(request, self, chunk.slots)
@@ -191,8 +185,11 @@ class Map:
         self._close_if_done()
         self._notify()
 
+    def _is_waiting_for_outcomes(self) -> bool:
+        return bool(self._flow.calls)
+
     def _close_if_done(self) -> None:
-        if self._is_open and not self._has_input and not self._flow.calls:
+        if self._is_open and not self._has_input and not self._is_waiting_for_outcomes():
             self._is_open, self._keeper = False, None
             self.connection.close_map(self._map_id)
             self.connection.segment.free(self._prelude_slots)
@@ -203,7 +200,7 @@ class Map:
         with self._lock:
             self._flow.calls[call] -= len(outcomes)
             if not self._flow.calls[call]:
-                del self._flow.calls[call], self._flow.call_bytes[call]
+                del self._flow.calls[call]
             if seconds > 0:
                 self._pacing.observe(len(outcomes), seconds, size)
             self._unchecked = 0
@@ -214,7 +211,7 @@ class Map:
         if on_change := self.on_change:
             on_change()
 
-    def abort(self, failure: Failure) -> None:
+    def abort(self, failure: Outcome) -> None:
         with self._lock:
             self._flow.calls.clear()
             self._stop_reading(failure)

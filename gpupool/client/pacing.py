@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from gpupool.protocol.messages import MAX_CHUNK, Trait
+from gpupool.batching.packing import HELD_BYTES, ResultSize
+from gpupool.protocol.messages import MAX_CHUNK
 
 # Long enough to hide a round trip; short enough for even shares, prompt results and fair turns.
 _TARGET_SECONDS = 0.01
@@ -13,9 +14,9 @@ _GROWTH = 8
 
 _CHUNKS_PER_WORKER = 3  # running, staged, and on its way
 _ITEMS_PER_WORKER = 16  # read-ahead that lets the others carry on past one slow item
-_BATCHES_AHEAD = 32
+_WINDOW_BATCHES = 32
+_WINDOWS_AHEAD = 3  # being taken, running, and being read
 _MOST_SUPPLY = 8192
-_HELD_BYTES = 256 << 20
 
 
 @dataclass(slots=True)
@@ -23,7 +24,6 @@ class Chunk:
     """The last items read, encoded but not sent."""
 
     items: list[bytes] = field(default_factory=list)
-    traits: list[Trait | None] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     message_bytes: int = 0
     stored_bytes: int = 0
@@ -38,7 +38,6 @@ class Flow:
     taken: int = 0
     unsent: Chunk = field(default_factory=Chunk)
     calls: dict[int, int] = field(default_factory=dict)  # how many outcomes each chunk still owes
-    call_bytes: dict[int, int] = field(default_factory=dict)
     held_bytes: int = 0  # of outcomes that nobody has taken
 
 
@@ -77,7 +76,7 @@ class Pacing:
             return 0
         if not flow.is_lazy or (flow.unsent.items and self._chunksize is not None):
             return MAX_CHUNK
-        if flow.held_bytes >= _HELD_BYTES:
+        if flow.held_bytes >= HELD_BYTES:
             return int(not ahead)
         if self._chunksize is not None:
             window = self._most_calls * self._chunksize
@@ -93,29 +92,31 @@ class Pacing:
 
 
 class BatchPacing:
-    """Batches are formed from what waits at the coordinator. The more waits, the closer their lengths."""
+    """For a map that packs its items. The larger a window, the closer the lengths in each of its batches."""
 
     def __init__(self, flow: Flow, workers: int, max_batch: int) -> None:
+        self.unanswered = 0  # items that have been read
+        self.unanswered_bytes = 0
         self._flow = flow
-        self._workers = workers
-        self._most = min(max_batch * (_BATCHES_AHEAD + 2 * workers), _MOST_SUPPLY)
+        self._max_batch = max_batch
+        self._result_size = ResultSize()
+        self._most = min(max_batch * (_WINDOWS_AHEAD * _WINDOW_BATCHES + 2 * workers), _MOST_SUPPLY)
         self._supply = self._least = min(max_batch * workers, _MOST_SUPPLY)  # until results' sizes are known
-        self._result_bytes = 1.0  # of the larger recent ones
+        self._window = min(max_batch, self._supply)
 
-    def observe(self, items: int, seconds: float, result_bytes: int) -> None:
-        self._result_bytes = max(result_bytes / items, 0.99 * self._result_bytes)
-        self._supply = min(max(int(_HELD_BYTES / self._result_bytes), self._least), self._most)
+    def observe(self, result_bytes: float) -> None:
+        self._result_size.observe(result_bytes)
+        self._supply = min(max(self._result_size.most_held, self._least), self._most)
+        batches = min(self._supply // (_WINDOWS_AHEAD * self._max_batch), _WINDOW_BATCHES)
+        self._window = min(max(batches, 1) * self._max_batch, self._supply)
 
-    def lacking(self) -> int:
-        chunk = self._flow.unsent
-        is_bulky = chunk.message_bytes >= _MESSAGE_BYTES or chunk.stored_bytes >= _CHUNK_BYTES
-        return 0 if is_bulky or len(self._flow.calls) < self._workers else max(self._supply // 8 - len(chunk.items), 0)
+    def is_full(self, items: int, rows: int, size: int) -> bool:
+        """A bulky window ends with a whole batch if it can."""
+        return items >= self._window or size >= (_FIXED_CHUNK_BYTES if rows % self._max_batch else _CHUNK_BYTES)
 
-    def room(self) -> int:
+    def has_room(self) -> bool:
+        """Whether another window may be begun."""
         flow = self._flow
-        ahead, is_filling = flow.read - flow.taken, bool(flow.unsent.items)
-        held = flow.held_bytes * flow.is_lazy + (0 if is_filling else sum(flow.call_bytes.values()))
-        # It is topped up in large steps, and not by an item at a time as each is taken.
-        limit = self._supply if is_filling else self._supply * 7 // 8
-        room = limit - (ahead if flow.is_lazy else sum(flow.calls.values())) if held < _HELD_BYTES else 0
-        return max(room, int(not ahead))
+        ahead = flow.read - flow.taken if flow.is_lazy else self.unanswered
+        held = flow.held_bytes * flow.is_lazy + self.unanswered_bytes
+        return not ahead or (ahead + self._window <= self._supply and held < HELD_BYTES)

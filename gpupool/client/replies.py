@@ -4,18 +4,17 @@ The receiver thread only copies bytes out of a worker's segment, and then releas
 Unpickling runs the user's code, so it is left to the thread that wants the value.
 """
 
-import time
-from collections import deque
+from functools import partial
 from typing import Any, NamedTuple
 
-from gpupool.protocol import control
-from gpupool.protocol.messages import Failure, Joined, Reply
+from gpupool.batching.merging import cut_copies
+from gpupool.protocol.host import require_memory
+from gpupool.protocol.messages import BatchReply, Failure, Joined, Reply
 from gpupool.values import payloads
 from gpupool.values.exceptions import exception_for, unpack_exception
-from gpupool.values.segment import SegmentReader
+from gpupool.values.segment import SegmentReaders
 
-RELEASE_DELAY = 0.02  # a loan waits this long for a `Submit` to ride in
-_RELEASE_AT_ONCE = 32 << 20
+_READY = {*payloads.ATOMS, payloads.Array, payloads.Short, payloads.Outputs}  # when no slot is on loan
 
 
 class WorkerRaised(NamedTuple):
@@ -46,57 +45,45 @@ def resolve(outcome: Outcome) -> tuple[bool, Any]:
 
 
 class Replies:
-    """For the receiver thread, but for `take_loans`."""
+    """Copies outcomes out of workers' segments. Only the receiver thread uses it."""
 
     def __init__(self, pool: Joined) -> None:
-        self._pool = pool
-        self._readers: dict[int, SegmentReader] = {}
-        self.loans: deque[int] = deque()
-        self._lent_bytes = 0
-        self._release_by = 0.0
+        self.readers = SegmentReaders(pool.address, pool.peer)
+        self._size = 0  # the bytes of the reply that is being read
 
     def copy_out(self, reply: Reply) -> tuple[list[Outcome], int]:
-        """The outcomes, and their bytes."""
+        """The outcomes, and their bytes. That of a batch is a list, with the outcome of each of its calls."""
         outcomes: list[Any] = payloads.read_outcomes(reply.outcomes)
-        size = len(reply.outcomes)
-        if reply.loan is None and payloads.Raised not in map(type, outcomes):
-            return outcomes, size
-        for position, entry in enumerate(outcomes):
-            has_raised = type(entry) is payloads.Raised
-            payload: Any = payloads.read_payload(entry.error) if has_raised else entry
-            try:
-                if slots := payloads.slots_of(payload):
-                    size += sum(slot.size for slot in slots)
-                    payload = payloads.fetch(payload, self._reader(reply.segment))
-                outcomes[position] = WorkerRaised(payload) if has_raised else payload
-            except ConnectionError:
-                raise
-            except (MemoryError, OSError) as error:
-                outcomes[position] = error.with_traceback(None)
-        if reply.loan is not None:
-            if not self.loans:
-                self._release_by, self._lent_bytes = time.monotonic() + RELEASE_DELAY, 0
-            self._lent_bytes += size
-            self.loans.append(reply.loan)
-        return outcomes, size
+        self._size = len(reply.outcomes)
+        if reply.loan is not None or not _READY.issuperset(map(type, outcomes)):
+            outcomes = [self._copy(outcome, reply.segment) for outcome in outcomes]
+        return outcomes, self._size
 
-    @property
-    def must_release(self) -> bool:
-        return bool(self.loans) and (self._lent_bytes >= _RELEASE_AT_ONCE or time.monotonic() >= self._release_by)
+    def copy_out_share(self, reply: BatchReply) -> tuple[list[Outcome], int]:
+        """The outcomes of this caller's calls in a batch, and their bytes."""
+        self._size = 0
+        outcomes: Any = self._copy(payloads.read_outcomes(reply.outcomes)[0], reply.segment, reply.places)
+        return [outcomes] * len(reply.places) if is_error(outcomes) else outcomes, self._size
 
-    def take_loans(self) -> list[int]:
-        """From one thread at a time."""
-        return [self.loans.popleft() for _ in range(len(self.loans))]
-
-    def unmap(self, segment: int) -> None:
-        if segment in self._readers:
-            self._readers.pop(segment).close()
-
-    def unmap_all(self) -> None:
-        while self._readers:
-            self._readers.popitem()[1].close()
-
-    def _reader(self, segment: int) -> SegmentReader:
-        if segment not in self._readers:
-            self._readers[segment] = SegmentReader(control.fetch(self._pool.address, self._pool.peer, segment))
-        return self._readers[segment]
+    def _copy(self, outcome: Any, segment: int, places: list[int] | None = None) -> Any:
+        kind = type(outcome)
+        try:
+            if kind is payloads.Raised:
+                packed = self._copy(payloads.read_payload(outcome.error), segment)
+                return packed if is_error(packed) else WorkerRaised(packed)
+            if kind is payloads.Several:
+                self._size += (
+                    len(outcome.packed.data) if type(outcome.packed) is payloads.Array else outcome.packed.size
+                )
+                each = payloads.read_several(outcome, partial(self.readers.get, segment))
+                return [self._copy(one, segment) for one in (each if places is None else [each[n] for n in places])]
+            if slots := payloads.slots_of(outcome):
+                self._size += (size := sum([slot.size for slot in slots]))
+                if kind is payloads.Merged:
+                    require_memory(size)
+                outcome = payloads.fetch(outcome, self.readers.get(segment), in_place=kind is payloads.Merged)
+            return cut_copies(payloads.decode(outcome), places) if kind is payloads.Merged else outcome
+        except ConnectionError:
+            raise
+        except (MemoryError, OSError) as error:
+            return error.with_traceback(None)

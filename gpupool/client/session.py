@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from gpupool.batching.options import Batching
+from gpupool.client.batch_maps import BatchMap
 from gpupool.client.handle import REMOTE, Handle, Method
 from gpupool.client.maps import Map
 from gpupool.client.results import IMapIterator
@@ -63,7 +64,10 @@ class Session(Handle, SessionBase):
             options = {"return_exceptions": return_exceptions, "progress": progress}
             return cast(Iterator[Any], local.map(feeds, output_names, **options))
         work = Method(self, "run").work()
-        source = Map(work, CallKind.STAR, feeds, None, is_lazy=True, wrap=lambda feed: (output_names, feed))
+        if work.batcher is None:
+            source = Map(work, CallKind.STAR, feeds, None, is_lazy=True, wrap=lambda feed: (output_names, feed))
+        else:
+            source = BatchMap(work, feeds, output_names)
         return IMapIterator(source, True, return_exceptions, progress)
 
     def run_on_device(

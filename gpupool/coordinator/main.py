@@ -71,7 +71,7 @@ def main() -> None:
 _BURST = 64  # messages read before the core acts on them
 _FAREWELL = 1.0  # how long callers other than the owner get to read their last replies
 
-_from_caller = msgspec.msgpack.Decoder(m.FromCaller).decode
+_from_caller = msgspec.msgpack.Decoder(dict[int, m.FromCaller]).decode
 _from_worker = msgspec.msgpack.Decoder(m.FromWorker).decode
 
 
@@ -138,14 +138,17 @@ class EventLoop:
 
     def _read_caller(self, caller: Caller, data: bytes) -> None:
         try:
-            message = _from_caller(data)
-            if type(message) is m.Hello:
-                self._send(caller.peer, message)
-            elif type(message) is m.CheckSources:
-                self._check_sources(message)
-                self._send(caller.peer, m.Answer(message.request, m.pack(self._control.has_name)))
-            else:
-                self._core.from_caller(caller, message, time.monotonic())
+            now = time.monotonic()
+            for serial, message in _from_caller(data).items():
+                if not caller.hears(serial):
+                    continue
+                if type(message) is m.Hello:
+                    self._send(caller.peer, message)
+                elif type(message) is m.CheckSources:
+                    self._check_sources(message)
+                    self._send(caller.peer, m.Answer(message.request, m.pack(self._control.has_name)))
+                else:
+                    self._core.from_caller(caller, message, now)
         except (msgspec.DecodeError, UnicodeDecodeError, ProtocolError) as error:
             self._control.drop(caller)
             self._execute(Announce(m.Event(logging.WARNING, f"dropped a caller for a bad message: {error}")))

@@ -9,7 +9,7 @@ import socket
 from gpupool.protocol.messages import Record, pack
 
 _PREFIX = 4
-_NOSIGNAL = int(socket.MSG_NOSIGNAL)
+_NOSIGNAL, _DONTWAIT = int(socket.MSG_NOSIGNAL), int(socket.MSG_DONTWAIT)
 
 
 class Channel:
@@ -32,10 +32,10 @@ class Channel:
             return False
         return True
 
-    def receive(self) -> list[bytes] | list[bytearray]:
+    def receive(self, wait: bool = True) -> list[bytes] | list[bytearray]:
         """Reads once, and returns the messages that are now whole."""
         try:
-            data = self.socket.recv(1 << 16)
+            data = self.socket.recv(1 << 16, 0 if wait else _DONTWAIT)
         except BlockingIOError:
             return []
         if not data:

@@ -7,6 +7,7 @@ blames only the running one.
 - A page's progress is one aligned word, stored after the outcome that it counts: a kill cannot tear it.
 - A page's ticket lies in an eventfd. Whoever reads it first has the dispatch: the worker to run it, or
   the coordinator to take it back. Neither ever waits for the other.
+- A session's item may be deferred: it has run, and its outcome is recorded while the next item runs.
 - While `halt` is set the worker begins no item, so it can be killed for the item that it is in, or be told
   where to stop.
 """
@@ -17,14 +18,15 @@ import time
 from enum import IntEnum
 from typing import NamedTuple
 
-from gpupool.protocol.messages import packed_array
+from gpupool.protocol.messages import MOST_RUNS_AT_ONCE, packed_array
 
-PAGES = 2  # one running and one staged
+PAGES = MOST_RUNS_AT_ONCE + 1  # those that run, and one that is staged
 _PAGE_SIZE = 10 << 20  # MAX_CHUNK outcomes of the largest inline size; only what is written takes memory
 _HEADER = 64
 _BLANK = bytes(_HEADER)
 _PROGRESS, _SINCE, _LENDS, _HALT, _CLAIMED, _CUTOFF = range(6)
-_ONE_DONE, _USED_SHIFT = 1 << 2, 32
+# The progress word, from its lowest bit: the phase, the items done, the items deferred, and the bytes used.
+_ONE_DONE, _ONE_DEFERRED, _USED_SHIFT = 1 << 2, 1 << 16, 32
 
 
 class Phase(IntEnum):
@@ -34,9 +36,21 @@ class Phase(IntEnum):
 
 
 class Position(NamedTuple):
+    """How far a worker has come with a dispatch. A batch counts as one item."""
+
     done: int
-    phase: int
+    deferred: int
+    phase: int  # of the item after those
     since: float  # when the last phase began, on the monotonic clock that all processes share
+
+    @property
+    def item(self) -> int:
+        return self.done + self.deferred
+
+    @property
+    def under_way(self) -> int:
+        """How many items have begun and have no outcome yet."""
+        return self.deferred + (self.phase != Phase.BETWEEN)
 
 
 class Harvest(NamedTuple):
@@ -75,8 +89,9 @@ class Page:
     def take_back(self) -> bool:
         return self._take_ticket() is not None
 
-    def claimed(self) -> bool:
-        return self._words[_CLAIMED] != 0
+    def claimed_at(self) -> float:
+        """0 until the worker has claimed the dispatch."""
+        return self._times[_CLAIMED]
 
     def halt(self, halted: bool) -> None:
         self._words[_HALT] = halted
@@ -86,18 +101,18 @@ class Page:
     def cut_short(self) -> int:
         """Lets the worker finish the item that it is in, and no other. Returns how many it will have done."""
         self.halt(True)
-        self._words[_CUTOFF] = cutoff = self.progress().done + 1
+        self._words[_CUTOFF] = cutoff = self.progress().item + 1
         self.halt(False)
         return cutoff
 
     def progress(self) -> Position:
         word = self._words[_PROGRESS]
-        return Position((word & 0xFFFFFFFF) >> 2, word & 3, self._times[_SINCE])
+        return Position((word & 0xFFFF) >> 2, word >> 16 & 0xFFFF, word & 3, self._times[_SINCE])
 
     def harvest(self, earlier: Harvest | None = None) -> Harvest:
         """The outcomes since an earlier harvest."""
         word = self._words[_PROGRESS]
-        done, used = (word & 0xFFFFFFFF) >> 2, word >> _USED_SHIFT
+        done, used = (word & 0xFFFF) >> 2, word >> _USED_SHIFT
         new, start = (done, 0) if earlier is None else (done - earlier.done, earlier.used)
         outcomes = packed_array(new, self._body[start:used])
         return Harvest(done, used, new, outcomes, self._words[_LENDS] != 0, self._times[_CLAIMED])
@@ -119,21 +134,33 @@ class Page:
         words[_PROGRESS] = words[_PROGRESS] & ~3 | phase
         while words[_HALT]:
             time.sleep(0.001)
-        if words[_CUTOFF] and words[_CUTOFF] <= (words[_PROGRESS] & 0xFFFFFFFF) >> 2:
+        if words[_CUTOFF] and words[_CUTOFF] <= self.progress().item:
             words[_PROGRESS] &= ~3
             return False
         return True
 
-    def record(self, outcome: bytes, lends: bool, count: int = 1) -> int:
-        """Ends `count` items, and returns the bytes that the page now holds."""
+    def restart_clock(self) -> None:
+        """Gives the running item its whole `timeout` again."""
+        self._times[_SINCE] = time.monotonic()
+        while self._words[_HALT]:
+            time.sleep(0.001)
+
+    def defer(self) -> None:
+        """Notes that the running item has run, and that `record` will follow."""
+        self._times[_SINCE] = time.monotonic()
+        self._words[_PROGRESS] = (self._words[_PROGRESS] & ~3) + _ONE_DEFERRED
+
+    def record(self, outcome: bytes, lends: bool) -> int:
+        """Ends the oldest deferred item, or else the running one. Returns the bytes that the page now holds."""
         words = self._words
-        word = words[_PROGRESS] & ~3
+        word = words[_PROGRESS]
+        word = word - _ONE_DEFERRED if word & 0xFFFF0000 else word & ~3
         start = word >> _USED_SHIFT
         end = start + len(outcome)
         self._body[start:end] = outcome
         if lends:
             words[_LENDS] = 1
-        words[_PROGRESS] = word + count * _ONE_DONE + (len(outcome) << _USED_SHIFT)
+        words[_PROGRESS] = word + _ONE_DONE + (len(outcome) << _USED_SHIFT)
         return end
 
 

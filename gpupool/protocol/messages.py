@@ -7,16 +7,18 @@ The coordinator reads these records only. Values inside them are opaque `bytes` 
 """
 
 from enum import IntEnum
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct, msgpack
 
 MAX_MESSAGE = 4 << 20
 MAX_CHUNK = 1024
 MAX_WAIT = 60.0
+MOST_RUNS_AT_ONCE = 4  # in one worker; each run holds its own intermediate tensors
 INITIALIZER = 0  # the resident that stands for the pool's initializer
 
 Count = Annotated[int, Meta(ge=0)]
+Size = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0)]
 
 
@@ -30,6 +32,10 @@ class Failure(Record):
     kind: Literal["startup", "lost", "timeout", "broken", "overloaded", "cancelled", "invalid", "raised"]
     message: str
     cause: bytes | None = None  # a packed exception; for "raised", the error itself
+
+
+# A batch that fails in one of these ways may hold just one bad call.
+HALVED_AFTER = ("raised", "lost", "timeout")
 
 
 def overloaded(max_pending: int) -> Failure:
@@ -167,17 +173,30 @@ class Target(Record):
     method: str = ""
 
 
-# Items with equal keys can merge. Then the item's rows, and the length of each.
-Trait = tuple[int, Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=1)]]
+class BatchKey(NamedTuple):
+    """All that the rules of packing know of a call."""
+
+    kind: int  # calls of one kind can merge
+    rows: Size
+    length: Size  # of each row; the shorter rows of a batch are padded to the longest
+
+
+class BatchSize(NamedTuple):
+    """What a batch holds."""
+
+    calls: Size
+    rows: Size
+    cells: Size  # its rows times the longest length
+    padding: Count  # how many of those cells belong to no call
 
 
 class BatchLimits(Record):
-    max_batch: Annotated[int, Meta(ge=1)]
+    max_batch: Size
     max_wait: Annotated[float, Meta(ge=0, le=MAX_WAIT)]
 
 
 class Submit(Record):
-    """One call: a single item, or a chunk of a map."""
+    """One call: a single item, or a chunk or a batch of a map."""
 
     call: int
     target: Target
@@ -188,10 +207,10 @@ class Submit(Record):
     map_id: int | None = None  # the map that this chunk belongs to
     first: Count = 0  # the first item's position in that map
     divisible: bool = False  # the user asked for no chunk size, so the chunk may be split
-    released: list[int] = []
     pin: int | None = None
     batching: BatchLimits | None = None
-    traits: list[Trait | None] = []  # with `batching`, one for each item; None runs alone
+    key: BatchKey | None = None  # with `batching`: its one item may join other calls in a batch
+    packed: BatchSize | None = None  # its one item is a whole batch, which the caller has made
 
 
 class OpenMap(Record):
@@ -229,7 +248,7 @@ class AskStarted(Record):
 class Release(Record):
     """The caller has copied replies out of workers' segments. It is passed on to those workers.
 
-    To save waking anybody, loans usually ride in the next `Submit` and `Run` instead.
+    To save waking anybody, it waits for the caller's next message, and rides on in a `Run` if it can.
     """
 
     loans: list[int]
@@ -297,6 +316,7 @@ class Close(Record):
     """Finish what was submitted, then end: the pool if its owner says so, and otherwise this connection."""
 
 
+# Each ZeroMQ message from a caller is a dict of these, by serial number.
 FromCaller = (
     Hello
     | Submit
@@ -332,6 +352,16 @@ class Reply(Record):
     seconds: float
     segment: int  # the worker's, where large outcomes lie
     loan: int | None  # to be released, if any do
+
+
+class BatchReply(Record):
+    """The outcome of a batch that the coordinator made, for one of the callers that had calls in it."""
+
+    calls: list[int]
+    places: list[int]  # of those calls in the batch
+    outcomes: bytes  # there is one, which holds every call's
+    segment: int
+    loan: int | None
 
 
 class Failed(Record):
@@ -371,7 +401,7 @@ class Goodbye(Record):
 
 
 # Each ZeroMQ message to a caller is a list of these.
-ToCaller = Hello | Reply | Failed | NoSuchCall | Answer | Event | Reloaded | Unmap | Goodbye
+ToCaller = Hello | Reply | BatchReply | Failed | NoSuchCall | Answer | Event | Reloaded | Unmap | Goodbye
 
 
 # --- Between the coordinator and a worker
@@ -388,16 +418,19 @@ class Part(Record):
 
 
 class Run(Record):
-    ticket: int  # also its loan; in a batch, each further item has the next number
-    page: int
+    """A dispatch: items that one worker is to run."""
+
+    ticket: int  # what the worker claims it by, and the number of its loan
+    page: int  # of the journal
     target: Target
     parts: list[Part]
     is_batch: bool  # or else it has one part, whose items run one by one
-    divisible: bool
-    released: list[int]
-    call: int
+    divisible: bool  # as in `Submit`
+    released: list[int]  # loans, as in `Release`
+    call: int  # which names the stream that it may open
     pin: int | None
     poll_after: bool  # its caller is alone, and may call again at once
+    runs_at_once: int  # 0 if it must have the worker to itself; 1 if only its other stages may overlap with a run
 
 
 class DropMap(Record):
@@ -429,6 +462,9 @@ class Finished(Record):
     device_error: Failure | None = None  # what the unfinished item raised as it broke the device
     opened_stream: bool = False
     is_unbatchable: bool = False
+    batch_raised: bool = False  # so whoever made the batch must halve it
+    prepare_seconds: float = 0.0
+    run_seconds: float | None = None  # where that is less than the time since the claim
 
 
 ARGV = b"sys.argv"  # among the stamps, once a worker has looked at its command line
@@ -440,12 +476,20 @@ class Sources(Record):
     stamps: dict[bytes, str | None]
 
 
+class Overlap(Record):
+    """How far the calls of a method that runs in stages may overlap."""
+
+    runs_at_once: int
+    is_on_device: bool  # so the host can prepare the next run without slowing this one
+
+
 class Built(Record):
     resident: int
     description: bytes = b""
     failure: Failure | None = None
     needs: set[int] = set()  # the residents that it was built from
     broke_device: bool = False
+    overlaps: dict[str, Overlap] = {}  # by method
 
 
 class Dropped(Record):

@@ -4,23 +4,23 @@ A payload is always small. It is the value itself, a small array, a short pickle
 sender's segment where a larger array or pickle lies. A session's feeds and outputs need no pickle either.
 """
 
+import math
 import struct
 from collections.abc import Callable, Collection, Iterator
 from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
-from msgspec import msgpack
+from msgspec import field, msgpack, structs
 from numpy.typing import NDArray
 
 from gpupool.protocol.host import require_memory
-from gpupool.protocol.messages import Record, pack
+from gpupool.protocol.messages import Record, pack, packed_array
 from gpupool.values.pickling import INLINE_LIMIT, Pickled, has_simple_dtype, unpickle
 from gpupool.values.segment import Bytes, SegmentReader, SegmentWriter, aligned
 
 ATOMS = {type(None), bool, int, float, str}
 MAX_PAYLOAD = INLINE_LIMIT + 1024
-_NUMBERS = ATOMS - {str}
 _MOST_ARRAYS = 16  # in `Outputs` or a `Feed`
 
 
@@ -64,18 +64,35 @@ class Feed(Record, tag=6):
     output_names: list[str] | None
 
 
-Payload = None | bool | int | float | str | Array | Short | Stored | Opened | Outputs | Feed
+class Merged(Record, tag=7):
+    """The plain arrays of a batch's calls, merged: their inputs on the way to a worker, or their outputs."""
+
+    arrays: list[Array | Stored]  # or the arrays themselves, before `encode` and after `decode`
+    axes: list[tuple[int, ...]]  # of each array, as `gpupool.batching.layout` defines them
+    sizes: list[tuple[int, ...]]  # of each call
+    names: list[str] = field(default_factory=list)  # of the inputs
+    output_names: list[str] | None = None
+
+
+class Several(Record, tag=8):
+    """The payloads of a batch's calls, each by itself: their arguments, or their outcomes."""
+
+    packed: Array | Stored  # the bytes of a msgpack array
+
+
+Payload = None | bool | int | float | str | Array | Short | Stored | Opened | Outputs | Feed | Merged | Several
 Fetched = Pickled | NDArray[Any]
 
 read_payload: Callable[[bytes], Payload] = msgpack.Decoder(Payload).decode
-read_outcomes: Callable[[bytes], list[Payload | Raised]] = msgpack.Decoder(list[Payload | Raised]).decode
+read_outcomes: Callable[[Any], list[Payload | Raised]] = msgpack.Decoder(list[Payload | Raised]).decode
+_FEED_STARTS = pack(Feed([], [], None))[:2], pack(Merged([], [], []))[:2]
 
 
 def encode(value: Any, pickle: Callable[[object], Pickled], segment: SegmentWriter, slots: list[int]) -> bytes:
     """The payload of `value` as it is now. Any slot that it takes is added to `slots`."""
     kind = type(value)
     if kind is np.ndarray:
-        if _is_plain(value):
+        if is_plain(value):
             return pack(_place(value, INLINE_LIMIT, segment, slots))
     elif kind is list or kind is tuple:
         if (record := _without_pickle(value, segment, slots)) and len(data := pack(record)) <= MAX_PAYLOAD:
@@ -92,17 +109,50 @@ def encode(value: Any, pickle: Callable[[object], Pickled], segment: SegmentWrit
     return pack(Stored(slot, size))
 
 
-def _is_plain(value: Any) -> bool:
+def encode_merged(merged: Merged, segment: SegmentWriter, slots: list[int]) -> bytes:
+    """Its arrays are plain, and are copied unless they are `Stored` already."""
+    arrays: list[Any] = merged.arrays
+    room = INLINE_LIMIT // len(arrays)
+    placed = [array if type(array) is Stored else _place(array, room, segment, slots) for array in arrays]
+    return pack(structs.replace(merged, arrays=placed))
+
+
+def encode_several(encoded: list[bytes], segment: SegmentWriter, slots: list[int]) -> bytes:
+    packed = np.frombuffer(packed_array(len(encoded), b"".join(encoded)), np.uint8)
+    return pack(Several(_place(packed, INLINE_LIMIT, segment, slots)))
+
+
+def read_several(several: Several, segment: Callable[[], SegmentReader]) -> list[Payload | Raised]:
+    packed = several.packed
+    return read_outcomes(packed.data if isinstance(packed, Array) else segment().view(packed.slot, packed.size).data)
+
+
+def is_feed(payload: bytes) -> bool:
+    """Whether it is a `Feed` or `Merged`, and so can be decoded without running anybody's code."""
+    return payload[:2] in _FEED_STARTS
+
+
+def reserve(
+    shape: tuple[int, ...], dtype: np.dtype[Any], segment: SegmentWriter, slots: list[int]
+) -> tuple[Stored, NDArray[Any]]:
+    """A slot for a plain array, and that array, which has yet to be filled."""
+    size = math.prod(shape) * dtype.itemsize
+    slot, memory = segment.allocate(size)
+    slots.append(slot)
+    return Stored(slot, size, (dtype.str, shape)), np.ndarray(shape, dtype, memory)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is an array that its dtype's name, its shape and its bytes describe in full."""
     return type(value) is np.ndarray and has_simple_dtype(value) and not value.flags.fnc
 
 
 def _place(array: NDArray[Any], room: int, segment: SegmentWriter, slots: list[int]) -> Array | Stored:
     if array.nbytes < room:
         return Array(array.dtype.str, array.shape, array.tobytes())  # type: ignore[arg-type]
-    slot, memory = segment.allocate(array.nbytes)
-    slots.append(slot)
-    np.ndarray(array.shape, array.dtype, memory)[...] = array
-    return Stored(slot, array.nbytes, (array.dtype.str, array.shape))
+    stored, copy = reserve(array.shape, array.dtype, segment, slots)
+    copy[...] = array
+    return stored
 
 
 def _without_pickle(value: Any, segment: SegmentWriter, slots: list[int]) -> Outputs | Feed | None:
@@ -121,23 +171,13 @@ def _are_names(names: Any) -> bool:
 
 def _place_all(arrays: Collection[Any], segment: SegmentWriter, slots: list[int]) -> list[Array | Stored]:
     """Empty where a pickle is needed, as for an array that appears twice and must stay one."""
-    if len(arrays) > _MOST_ARRAYS or not all(map(_is_plain, arrays)) or len(set(map(id, arrays))) < len(arrays):
+    if len(arrays) > _MOST_ARRAYS or not all(map(is_plain, arrays)) or len(set(map(id, arrays))) < len(arrays):
         return []
     placed, room = [], INLINE_LIMIT
     for array in arrays:
         placed.append(_place(array, room, segment, slots))
         room -= array.nbytes if array.nbytes < room else 0
     return placed
-
-
-def encode_numbers(results: list[Any]) -> bytes | None:
-    """Their payloads end to end, made in one go. None unless msgpack holds them all exactly."""
-    if not _NUMBERS.issuperset(map(type, results)):
-        return None
-    try:
-        return pack(results)[1 if len(results) < 16 else 3 :]  # without the array's header
-    except OverflowError:
-        return None
 
 
 def encode_atom(value: Any) -> bytes | None:
@@ -158,6 +198,8 @@ def decode(payload: Payload | Fetched) -> Any:
         return list(map(decode, payload.arrays))
     if type(payload) is Feed:
         return payload.output_names, dict(zip(payload.names, map(decode, payload.arrays), strict=True))
+    if type(payload) is Merged:
+        return structs.replace(payload, arrays=list(map(decode, payload.arrays)))
     if type(payload) is Short:
         return unpickle(Pickled(payload.stream, ()))
     if type(payload) is Pickled:
@@ -166,7 +208,7 @@ def decode(payload: Payload | Fetched) -> Any:
 
 
 def slots_of(payload: Payload) -> list[Stored]:
-    if type(payload) is Outputs or type(payload) is Feed:
+    if type(payload) is Outputs or type(payload) is Feed or type(payload) is Merged:
         return [array for array in payload.arrays if type(array) is Stored]
     return [payload] if type(payload) is Stored else []
 

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupool.protocol import control
 from gpupool.protocol.host import require_memory
 
 ALIGNMENT = 64
@@ -153,3 +154,25 @@ class SegmentReader:
     def close(self) -> None:
         self._file.close()
         self._bytes = np.empty(0, np.uint8)
+
+
+class SegmentReaders:
+    """The segments of other processes that this one has read, each mapped when it is first needed."""
+
+    def __init__(self, address: str, peer: int) -> None:
+        self._address = address
+        self._peer = peer
+        self._readers: dict[int, SegmentReader] = {}
+
+    def get(self, segment: int) -> SegmentReader:
+        if segment not in self._readers:
+            self._readers[segment] = SegmentReader(control.fetch(self._address, self._peer, segment))
+        return self._readers[segment]
+
+    def unmap(self, segment: int) -> None:
+        if segment in self._readers:
+            self._readers.pop(segment).close()
+
+    def unmap_all(self) -> None:
+        while self._readers:
+            self._readers.popitem()[1].close()

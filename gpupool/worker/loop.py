@@ -2,28 +2,23 @@
 
 import logging
 import os
-import select
 import socket
 import sys
-from collections.abc import Iterator
-
-import msgspec
 
 from gpupool.context import WorkerContext
 from gpupool.protocol import messages as m
 from gpupool.protocol.channel import Channel
 from gpupool.protocol.journal import open_journal
-from gpupool.protocol.polling import Poller
 from gpupool.values.exceptions import failure_from
-from gpupool.values.segment import TRIM_INTERVAL, SegmentWriter
+from gpupool.values.segment import SegmentWriter
 from gpupool.worker.health import Health, broke_device
+from gpupool.worker.inbox import Inbox
 from gpupool.worker.namespace import Namespace
+from gpupool.worker.pipeline import Pipeline
 from gpupool.worker.residents import LocalResidents
 from gpupool.worker.runner import Runner
 from gpupool.worker.sources import SourceTracker
 from gpupool.worker.transfer import Transfer
-
-_decode = msgspec.msgpack.Decoder(m.ToWorker).decode
 
 
 class WorkerLoop:
@@ -37,32 +32,25 @@ class WorkerLoop:
         self._transfer = Transfer(worker, self._segment)
         self._runner = Runner(self._transfer, namespace, self._residents, Health(setup.limits))
         self._channel = Channel(socket.socket(fileno=setup.channel_fd))
-        channel = select.poll()
-        channel.register(setup.channel_fd, select.POLLIN)
-        self._poller = Poller(channel.poll)
-        self._may_poll = False
+        inbox = Inbox(self._channel, self._segment)
+        self._pipeline = Pipeline(inbox, self._pages, self._runner, self._transfer, self._send)
         os.register_at_fork(after_in_child=self._disown)
 
     def serve(self) -> None:
         send = self._send
         send(m.Hello())
-        for message in self._messages():
-            match message:
+        while True:
+            match message := self._pipeline.next_message():
                 case m.Run():
-                    self._may_poll = message.poll_after
-                    if message.released:
-                        self._transfer.release(message.released)
                     if report := self._runner.run(message, self._pages[message.page]):
                         _flush_output()
                         send(report)
-                case m.Release():
-                    self._transfer.release(message.loans)
                 case m.DropMap():
                     self._runner.tasks.drop_map(message.segment, message.map_id)
                 case m.DropStream():
                     self._runner.streams.drop(message.segment, message.pin)
                 case m.Unmap():
-                    self._transfer.unmap(message.segment)
+                    self._transfer.readers.unmap(message.segment)
                 case m.Build():
                     send(self._build(message.resident, message.token))
                 case m.Drop():
@@ -73,16 +61,6 @@ class WorkerLoop:
                     break
         self._residents.drop_all()
         self._disown()
-
-    def _messages(self) -> Iterator[m.ToWorker]:
-        segment = self._segment
-        while True:
-            if not self._may_poll and not segment.has_pages:
-                yield from map(_decode, self._channel.receive())
-                continue
-            segment.trim()
-            if self._poller.wait(TRIM_INTERVAL * 1000 if segment.has_pages else -1, self._may_poll):
-                yield from map(_decode, self._channel.receive())
 
     def _send(self, message: m.Record) -> None:
         if self._sources and (stamps := self._sources.take_report()):

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 
@@ -18,8 +18,8 @@ from gpupool.protocol.messages import BatchLimits, Built, pack
 from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.recipes import read_recipe
 from gpupool.worker.namespace import Namespace, Scope
-from gpupool.worker.onnx.session import LocalSession
 from gpupool.worker.sources import SourceTracker
+from gpupool.worker.stages import StagedResident, stages_of
 
 
 class LocalResidents:
@@ -39,7 +39,12 @@ class LocalResidents:
         self._worker.residents[key], self._scopes[key] = resident, scope
         if token is not None:
             self._worker.tokens[token] = key
-        return Built(key, pack(description), needs=scope.residents)
+        return Built(
+            key,
+            pack(description),
+            needs=scope.residents,
+            overlaps={name: stages.overlap for name, stages in stages_of(resident).items()},
+        )
 
     def drop(self, key: int) -> None:
         del self._worker.residents[key], self._scopes[key]
@@ -52,6 +57,9 @@ class LocalResidents:
     def drop_all(self) -> None:
         self._worker.residents.clear()
         self._shared.clear()
+
+    def get(self, key: int | None) -> object:
+        return None if key is None else self._worker.residents[key]
 
     def enter(self, key: int) -> Any:
         """The resident, with the globals that it was built with."""
@@ -87,11 +95,8 @@ def _describe(resident: object) -> Description:
     """Looks at attributes without evaluating them, as a property may do anything."""
     members = {name: member for name, member in inspect.getmembers_static(resident) if _is_method(member)}
     methods = [name for name in members if not name.startswith("__")]
-    if isinstance(resident, LocalSession):
-        batching = resident.batching
-        limits = batching and BatchLimits(int(batching.max_batch), float(batching.max_wait))
-        batchable = {"run": Batchable(limits, resident.layout)} if limits else {}
-        return Description("InferenceSession", methods, resident.signature, batchable)
+    if StagedResident in type(resident).__mro__:
+        return cast(StagedResident, resident)._describe(methods)
     batchable = {
         "" if name == "__call__" else name: Batchable(
             BatchLimits(int(method.max_batch), float(method.max_wait)),

@@ -1,4 +1,4 @@
-"""Runs one dispatch: decodes each item, calls the function, and records the outcome in the journal."""
+"""Runs a dispatch that has the worker to itself: decodes each item, calls the function, and records the outcome."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,19 +13,15 @@ from gpupool.values.attributes import read_attribute
 from gpupool.values.exceptions import failure_from, pack_exception
 from gpupool.worker.health import Health, broke_device
 from gpupool.worker.namespace import Namespace
-from gpupool.worker.onnx.session import LocalSession
 from gpupool.worker.residents import LocalResidents
+from gpupool.worker.stages import Stages, stages_of
 from gpupool.worker.streams import GENERATORS, Streams, complete, drain
 from gpupool.worker.tasks import Task, Tasks
 from gpupool.worker.transfer import Transfer
 
-_BYTE_SLICE = 1 << 20  # beyond this much of outcomes, the rest of a chunk is handed back
+BYTE_SLICE = 1 << 20  # beyond this much of outcomes, the rest of a chunk is handed back
 _PREPARING, _RUNNING = int(Phase.PREPARING), int(Phase.RUNNING)
 _OPENED = pack(payloads.Opened())
-
-
-# For each item: itself, its part, and the error that its definitions raised.
-_Batch = tuple[list[bytes], list[Part], list[bytes | None]]
 
 
 class _DeviceBroken(BaseException):
@@ -38,40 +34,51 @@ class Runner:
         self._transfer = transfer
         self._namespace = namespace
         self._residents = residents
-        self._health = health
+        self.health = health
         self._is_broken = False
         self.tasks = Tasks(namespace, transfer)
         self.streams = Streams()
 
-    def run(self, run: Run, page: Page) -> Finished | None:
-        """Returns None for a dispatch that the coordinator has taken back, or will."""
-        tasks = list(map(self.tasks.receive, run.parts))
+    def stages_for(self, run: Run) -> Stages | None:
+        """The stages of a dispatch that needs no code of the user's, and so can overlap with others."""
+        if run.target.call_kind is not CallKind.STAR:
+            return None
+        for part in run.parts:
+            if part.preludes or not all(map(payloads.is_feed, part.items)):
+                return None
+            self.tasks.receive(part)
+        return stages_of(self._residents.get(run.target.resident)).get(run.target.method)
+
+    def claim(self, run: Run, page: Page) -> bool:
+        """False for a dispatch that the coordinator has taken back, or will."""
         # A worker that is merely spent still serves its pins, whose state is here.
-        if self._is_broken or (self._health.retiring and run.pin is None) or not page.claim(run.ticket):
+        return not (self._is_broken or (self.health.retiring and run.pin is None)) and page.claim(run.ticket)
+
+    def give_up_device(self, report: Finished, error: BaseException) -> None:
+        self._is_broken = True
+        report.retire = self.health.retiring = "its GPU context is broken"
+        report.device_error = failure_from("raised", error)
+
+    def run(self, run: Run, page: Page) -> Finished | None:
+        tasks = list(map(self.tasks.receive, run.parts))
+        if not self.claim(run, page):
             return None
         report = Finished(run.ticket)
         try:
             page.begin(_PREPARING)
             resident = None if run.target.resident is None else self._residents.enter(run.target.resident)
-            for task, part in zip(tasks, run.parts):  # noqa: B905 (`strict` is slow, and this precedes every call)
+            for task, part in zip(tasks, run.parts, strict=True):
                 if task.error is None and (task.unread or task.scope.definitions or task.scope.bindings):
                     self._prepare(part, task)
             if run.is_batch:
-                items, parts, errors = [], [], []
-                for task, part in zip(tasks, run.parts):  # noqa: B905
-                    items += part.items
-                    parts += [part] * len(part.items)
-                    errors += [task.error] * len(part.items)
-                self._run_batch(run, page, (items, parts, errors), resident, run.ticket)
-                self._health.is_spent(task_ended=True)
+                report.batch_raised = any(task.error for task in tasks) or not self._run_batch(run, page, resident)
+                report.is_unbatchable = any(stages.is_unbatchable for stages in stages_of(resident).values())
+                self.health.is_spent(task_ended=not report.batch_raised)
             else:
                 report.opened_stream = self._run_items(run, page, tasks[0], resident)
         except _DeviceBroken as broken:
-            self._is_broken = True
-            return Finished(run.ticket, "its GPU context is broken", failure_from("raised", broken.error))
-        if type(resident) is LocalSession and resident.merger is not None and resident.merger.refusal:
-            report.is_unbatchable = True
-        report.retire = self._health.retiring
+            self.give_up_device(report, broken.error)
+        report.retire = self.health.retiring
         return report
 
     def _prepare(self, part: Part, task: Task) -> None:
@@ -79,11 +86,11 @@ class Runner:
             self.tasks.read(task, part.segment)
             self._namespace.enter(task.scope)
         except BaseException as error:
-            task.error = _packed(error, part)
+            task.error = _packed(error, part.origin)
 
     def _run_items(self, run: Run, page: Page, task: Task, resident: Any) -> bool:
         """Returns whether it has opened a stream."""
-        (part,), transfer, health, call_kind = run.parts, self._transfer, self._health, run.target.call_kind
+        (part,), transfer, health, call_kind = run.parts, self._transfer, self.health, run.target.call_kind
         function, in_place = self._function(run, task, resident)
         opened_stream = False
         for position, item in enumerate(part.items, 1):
@@ -103,47 +110,31 @@ class Runner:
                         opened_stream, outcome = True, (_OPENED, False)
                     del result
             except BaseException as error:
-                outcome = transfer.encode_error(_packed(error, part), run.ticket)
+                outcome = transfer.encode_error(_packed(error, part.origin), run.ticket)
             used = page.record(*outcome)
             # As in multiprocessing, a chunk of the user's own size counts as one task.
-            if health.is_spent(run.divisible or position == len(part.items)) or used > _BYTE_SLICE:
+            if health.is_spent(run.divisible or position == len(part.items)) or used > BYTE_SLICE:
                 break
         return opened_stream
 
-    def _run_batch(self, run: Run, page: Page, batch: _Batch, resident: Any, loan: int) -> None:
-        """A batch that raises is halved until the bad call fails alone. Outcomes are recorded in order."""
-        items, parts, errors = batch
+    def _run_batch(self, run: Run, page: Page, resident: Any) -> bool:
+        """False if it raised."""
         page.begin(_RUNNING)
-        error = next(filter(None, errors), None)
-        if error is None:
-            try:
-                # Decoded for each attempt, as a method may have changed its items before it raised.
-                arguments = self._transfer.decode_batch(parts, items, type(resident) is LocalSession)
-                results = _call_batch(resident, run.target.method, arguments, page)
-            except BaseException as raised:
-                error, arguments = _packed(raised, parts[0]), []
-        if error is None:
-            self._record_batch(page, parts, results, loan)
-        elif len(items) == 1:
-            page.record(*self._transfer.encode_error(error, loan))
-        else:
-            middle = len(items) // 2
-            self._run_batch(run, page, (items[:middle], parts[:middle], errors[:middle]), resident, loan)
-            self._run_batch(run, page, (items[middle:], parts[middle:], errors[middle:]), resident, loan + middle)
-
-    def _record_batch(self, page: Page, parts: list[Part], results: list[Any], first_loan: int) -> None:
-        if (numbers := payloads.encode_numbers(results)) is not None:
-            page.record(numbers, False, len(results))
-            return
-        outcomes, lends = [], False
-        for loan, (part, result) in enumerate(zip(parts, results, strict=True), first_loan):
-            try:
-                outcome, is_lent = self._transfer.encode(result, part.origin, loan)
-            except BaseException as raised:
-                outcome, is_lent = self._transfer.encode_error(_packed(raised, part), loan)
-            outcomes.append(outcome)
-            lends |= is_lent
-        page.record(b"".join(outcomes), lends, len(outcomes))
+        stages = stages_of(resident).get(run.target.method)
+        try:
+            calls: Any = self._transfer.decode_batch(run.parts, in_place=stages is not None)
+            if stages is None:
+                results = _call_batch(resident, run.target.method, calls)
+            else:
+                results = stages.finish(stages.run(stages.prepare_batch(calls), page.restart_clock))
+            page.record(*self._transfer.encode_batch(results, run.parts, run.ticket, _packed))
+        except _DeviceBroken:
+            raise
+        except BaseException as error:
+            if broke_device(error):
+                raise _DeviceBroken(error) from None
+            return False
+        return True
 
     def _function(self, run: Run, task: Task, resident: Any) -> tuple[Any, bool]:
         """What to call, and whether it may read its arguments in the caller's segment."""
@@ -155,13 +146,13 @@ class Runner:
             return partial(self.streams.advance, segment, run.pin), False
         if target.call_kind is CallKind.ATTRIBUTE:
             return partial(read_attribute, resident), False
-        return partial(_call_method, resident, target.method), type(resident) is LocalSession and target.method == "run"
+        return partial(_call_method, resident, target.method), target.method in stages_of(resident)
 
 
-def _packed(error: BaseException, part: Part) -> bytes:
+def _packed(error: BaseException, origin: int) -> bytes:
     if broke_device(error):
         raise _DeviceBroken(error) from None
-    return pack_exception(error, part.origin)
+    return pack_exception(error, origin)
 
 
 def _call(function: Callable[..., Any], call_kind: CallKind, item: Any) -> Any:
@@ -175,9 +166,7 @@ def _call_method(resident: Any, method: str, /, *args: Any, **kwargs: Any) -> An
     return complete(result) if type(result) is CoroutineType else result
 
 
-def _call_batch(resident: Any, name: str, items: list[Any], page: Page) -> list[Any]:
-    if type(resident) is LocalSession:
-        return resident.run_batch(items, partial(page.begin, _RUNNING))
+def _call_batch(resident: Any, name: str, items: list[Any]) -> list[Any]:
     method = batched_method(getattr(resident, name or "__call__"))
     # After a reload it may be a plain method, while callers still send it batches.
     return method.run(resident, items) if method else [_call_method(resident, name, item) for item in items]

@@ -1,39 +1,73 @@
 """Takes values out of callers' segments, and puts outcomes into this worker's."""
 
 import reprlib
+from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 from gpupool.context import WorkerContext
-from gpupool.protocol import control
 from gpupool.protocol.messages import Part, pack, packed_array
 from gpupool.values import payloads
+from gpupool.values.payloads import Merged
 from gpupool.values.pickling import Pickled, Pickler
-from gpupool.values.segment import SegmentReader, SegmentWriter
+from gpupool.values.segment import SegmentReaders, SegmentWriter
 
 
 class Transfer:
     def __init__(self, worker: WorkerContext, segment: SegmentWriter) -> None:
-        self._worker = worker
         self._segment = segment
-        self._readers: dict[int, SegmentReader] = {}
+        self.readers = SegmentReaders(worker.address, worker.peer)
         self._loans: dict[int, list[int]] = {}
 
     def decode(self, segment: int, data: bytes, in_place: bool = False) -> Any:
-        payload = payloads.read_payload(data)
-        if not payloads.slots_of(payload):
-            return payloads.decode(payload)
-        if segment not in self._readers:
-            self._readers[segment] = SegmentReader(control.fetch(self._worker.address, self._worker.peer, segment))
-        return payloads.decode(payloads.fetch(payload, self._readers[segment], in_place))
+        """With `in_place`, large arrays are read-only views of the caller's segment."""
+        return self._decode(segment, payloads.read_payload(data), in_place)
 
-    def decode_batch(self, parts: list[Part], items: list[bytes], in_place: bool) -> list[Any]:
-        """The device waits while this runs, so plain values are read in one go."""
-        if not in_place:  # a session's never are
-            read = payloads.read_outcomes(packed_array(len(items), b"".join(items)))
-            if payloads.ATOMS.issuperset(map(type, read)):
-                return read
-        return [self.decode(part.segment, item, in_place) for part, item in zip(parts, items, strict=True)]
+    def decode_batch(self, parts: list[Part], in_place: bool) -> list[Any] | Merged:
+        """The arguments of each call, or those of all if their caller has merged them."""
+        calls: list[Any] = []
+        for part in parts:
+            read: list[Any] = payloads.read_outcomes(packed_array(len(part.items), b"".join(part.items)))
+            if type(read[0]) is payloads.Several:
+                read = payloads.read_several(read[0], partial(self.readers.get, part.segment))
+            calls += [self._decode(part.segment, payload, in_place) for payload in read]
+        return calls[0] if type(calls[0]) is Merged else calls
+
+    def _decode(self, segment: int, payload: Any, in_place: bool) -> Any:
+        if type(payload) in payloads.ATOMS:
+            return payload
+        if payloads.slots_of(payload):
+            payload = payloads.fetch(payload, self.readers.get(segment), in_place)
+        return payloads.decode(payload)
+
+    def encode_batch(
+        self,
+        results: list[Any] | Merged,
+        parts: list[Part],
+        loan: int,
+        pack_error: Callable[[BaseException, int], bytes],
+    ) -> tuple[bytes, bool]:
+        """One outcome for a whole batch. A result that cannot be sent fails only its own call."""
+        slots = self._loans[loan] = []
+        try:
+            if isinstance(results, Merged):
+                return payloads.encode_merged(results, self._segment, slots), bool(slots)
+            origins = [part.origin for part in parts for _ in part.items]
+            outcomes = []
+            for result, origin in zip(results, cycle(origins)):  # a caller's own batch is one item
+                try:
+                    outcomes.append(self.encode(result, origin, loan)[0])
+                except BaseException as error:
+                    outcomes.append(self.encode_error(pack_error(error, origin), loan)[0])
+            return payloads.encode_several(outcomes, self._segment, slots), bool(slots)
+        except BaseException:
+            self._segment.free(slots)
+            slots.clear()
+            raise
+        finally:
+            if not slots:
+                del self._loans[loan]
 
     def encode(self, result: object, recipient: int | None, loan: int) -> tuple[bytes, bool]:
         """The outcome, and whether it takes a slot, which then stays until `loan` is released."""
@@ -53,11 +87,7 @@ class Transfer:
 
     def release(self, loans: list[int]) -> None:
         for loan in loans:
-            self._segment.free(self._loans.pop(loan, ()))  # in a batch, some calls' outcomes may have been small
-
-    def unmap(self, segment: int) -> None:
-        if segment in self._readers:
-            self._readers.pop(segment).close()
+            self._segment.free(self._loans.pop(loan))
 
 
 def _pickle_result(recipient: int | None, result: object) -> Pickled:

@@ -18,16 +18,26 @@ def limits(**changes):
     return m.Limits(**defaults | changes)
 
 
+class Job:
+    def __init__(self, run, page):
+        self.run, self.page = run, page
+        items = [(part.segment, item) for part in run.parts for item in part.items]
+        self.steps = deque([items] if run.is_batch else [[item] for item in items])
+        self.running = None
+        self.deferred = deque()
+        self.report = m.Finished(run.ticket)
+
+
 class PretendWorker:
+    """Like a real one, it holds dispatches that it has not claimed, finishes late, and may overlap runs."""
+
     def __init__(self, world, record):
         self.world, self.record = world, record
         self.fds = journal.create_journal()
         record.pages[:] = self.pages = journal.open_journal(self.fds)
         self.inbox = deque()
         self.greeted = self.killed = self.retiring = False
-        self.run = None
-        self.position = 0
-        self.in_item = False
+        self.jobs = []  # the dispatches that it has claimed, oldest first
         self.slots = set()
         self.released = set()
         self.residents = set()
@@ -35,22 +45,38 @@ class PretendWorker:
     def report(self, message):
         self.world.core.from_worker(self.record, message, self.world.now)
 
-    def advance(self, twist=None):
+    def advance(self, twist=None, choice=0):
         """One small step, so that anything can happen between any two. Returns whether there was one."""
         if self.killed:
             self.die()
         elif not self.greeted:
             self.greeted = True
             self.report(m.Hello())
-        elif self.run is not None:
-            self._work(twist)
-        elif self.inbox:
-            self._obey(self.inbox.popleft(), twist)
+        elif moves := list(self._moves()):
+            move, subject = moves[choice % len(moves)]
+            move(subject, twist)
         else:
             return False
         return True
 
+    def _moves(self):
+        running = [job.run.runs_at_once for job in self.jobs if job.running]
+        for job in self.jobs:
+            if job.deferred:
+                yield self._finish, job
+            if job.running:
+                yield self._end_run, job
+            elif job.steps:
+                yield self._begin, job
+        if self.inbox and not any(job.steps for job in self.jobs):
+            at_once = [getattr(self.inbox[0], "runs_at_once", 0), *(job.run.runs_at_once for job in self.jobs)]
+            if not self.jobs or len(running) < min(at_once):
+                yield self._obey, None
+
     def die(self):
+        under_way = [step for job in self.jobs for step in (job.running, *(each for each, _ in job.deferred)) if step]
+        self.world.interrupted.update(item for step in under_way for _, item in step if len(under_way) > 1)
+        self.world.may_be_blamed.update(item for step in under_way for _, item in step)
         del self.world.workers[self.record.peer]
         self.world.core.worker_gone(self.record, "died", self.world.now)
         self.close()
@@ -61,7 +87,8 @@ class PretendWorker:
         for fd in self.fds:
             os.close(fd)
 
-    def _obey(self, message, twist):
+    def _obey(self, _, twist):
+        message = self.inbox.popleft()
         for loan in getattr(message, "released", getattr(message, "loans", ())):
             assert loan not in self.world.unread_loans(), "a slot was freed under its reader"
             assert loan not in self.released
@@ -69,13 +96,13 @@ class PretendWorker:
             self.slots.discard(loan)
         if isinstance(message, m.Run) and self._takes(message) and self.pages[message.page].claim(message.ticket):
             assert message.target.resident in (None, *self.residents)
-            self.run, self.position = message, 0
+            self.jobs.append(Job(message, self.pages[message.page]))
         elif isinstance(message, m.Build) and twist == "fail":
             self.report(m.Built(message.resident, failure=m.Failure("startup", "no")))
         elif isinstance(message, m.Build):
             assert message.resident not in self.world.discarded
             self.residents.add(message.resident)
-            self.report(m.Built(message.resident, b"built"))
+            self.report(m.Built(message.resident, b"built", overlaps=self.world.overlaps.get(message.resident, {})))
         elif isinstance(message, m.Drop):
             self.residents.remove(message.resident)
             self.report(m.Dropped(message.resident))
@@ -85,33 +112,54 @@ class PretendWorker:
     def _takes(self, run):
         return self.retiring != "fail" and (not self.retiring or run.pin is not None)
 
-    def _work(self, twist):
-        run, page = self.run, self.pages[self.run.page]
-        items = [(part.segment, item) for part in run.parts for item in part.items]
-        segment, item = items[self.position]
-        if not self.in_item and not page.begin(journal.Phase.RUNNING):
-            self.run = None
-            self.report(m.Finished(run.ticket, "spent" if self.retiring else None))
+    def _begin(self, job, _):
+        if not job.page.begin(journal.Phase.RUNNING):
+            job.steps.clear()
+            self._report_if_finished(job)
             return
-        assert segment not in self.world.discarded, "a caller's segment was dropped under its reader"
-        assert item not in self.world.answers, "a call was answered while a worker could still read it"
-        if not self.in_item:
-            self.in_item = True
+        job.running = job.steps.popleft()
+        self._read(job.running)
+        for segment, item in job.running:
             self.world.starts[item] += 1
             self.world.order.append(item)
-            if run.pin is not None:
-                self.world.pinned.setdefault((segment, run.pin), []).append((self.record.peer, item))
-            return
-        self.in_item = False
-        error = m.Failure("raised", "the device broke") if twist == "fail" else None
-        if error is None:
-            page.record(m.pack(item), lends=twist == "lend")
-            self.slots |= {run.ticket + self.position * run.is_batch} if twist == "lend" else set()
-            self.position += 1
-        self.retiring = twist if twist in ("fail", "retire") else self.retiring
-        if self.retiring or twist == "yield" or self.position == len(items):
-            self.run = None
-            self.report(m.Finished(run.ticket, "spent" if self.retiring else None, error))
+            if job.run.pin is not None:
+                self.world.pinned.setdefault((segment, job.run.pin), []).append((self.record.peer, item))
+
+    def _end_run(self, job, twist):
+        step, job.running = job.running, None
+        self._read(step)
+        self.retiring = twist if twist in ("fail", "retire") and self.retiring != "fail" else self.retiring
+        if self.retiring or twist == "yield":
+            job.steps.clear()
+        job.deferred.append((step, twist))
+        if job.run.runs_at_once:
+            job.page.defer()
+        else:
+            self._finish(job, None)
+
+    def _finish(self, job, _):
+        step, twist = job.deferred.popleft()
+        self._read(step)
+        if twist == "fail":
+            job.report.device_error = m.Failure("raised", "the device broke")
+        elif twist == "yield" and job.run.is_batch:
+            job.report.batch_raised = True
+        else:
+            items = [item for _, item in step]
+            job.page.record(m.pack(items if len(items) > 1 else items[0]), lends=twist == "lend")
+            self.slots |= {job.run.ticket} if twist == "lend" else set()
+        self._report_if_finished(job)
+
+    def _report_if_finished(self, job):
+        if not job.steps and not job.deferred:
+            self.jobs.remove(job)
+            job.report.retire = "spent" if self.retiring else None
+            self.report(job.report)
+
+    def _read(self, step):
+        for segment, item in step:
+            assert segment not in self.world.discarded, "a caller's segment was dropped under its reader"
+            assert item not in self.world.answers, "a call was answered while a worker could still read it"
 
 
 class World:
@@ -125,11 +173,14 @@ class World:
         self.calls = {}
         self.starts = Counter()
         self.order = []
+        self.overlaps = {}  # by resident
+        self.interrupted = Counter()  # items that were under way beside others when their worker died
+        self.may_be_blamed = set()
         self.pinned = {}  # the workers and items that each pin has had
         self.answers = {}  # by item: the item itself, or the kind of failure
         self.requests = {}  # by number: the peer that asked, until it is answered
         self.replies = {}
-        self.loans = {}  # unread, with their caller and segment
+        self.loans = {}  # the segments of those that are unread, by caller and loan
         self.discarded = set()
         self.spawned = 0
         self.wake_at = None
@@ -148,23 +199,38 @@ class World:
         self.core.from_caller(caller, message, self.now)
 
     def unread_loans(self):
-        return {loan: segment for loan, (peer, segment) in self.loans.items() if peer in self.core.callers}
+        return {loan: segment for (peer, loan), segment in self.loans.items() if peer in self.core.callers}
 
-    def submit(
-        self, caller, size=1, map_id=None, timeout=None, retries=0, resident=None, pin=None, lengths=None, max_wait=0
-    ):
+    def submit(self, caller, size=1, map_id=None, timeout=None, retries=0, resident=None, pin=None):
+        request = self._tell_call(caller, size, map_id, timeout, retries, resident, pin=pin)
+        self.step()
+        return request
+
+    def submit_batched(self, caller, lengths, map_id=None, timeout=None, max_wait=0, resident=None):
+        """Calls that arrive in one message. Returns their items."""
+        limits = m.BatchLimits(4, max_wait)
+        requests = [
+            self._tell_call(caller, 1, map_id, timeout, 0, resident, batching=limits, key=m.BatchKey(0, 1, length))
+            for length in lengths
+        ]
+        self.step()
+        return [request.items[0] for request in requests]
+
+    def load(self, caller, overlap=None):
+        """Returns the resident's key and the request's number."""
+        key = self.core.loading.deposit(caller.peer)
+        self.overlaps[key] = {"": overlap} if overlap else {}
+        return key, self.ask(caller, m.Load, key, "it")
+
+    def _tell_call(self, caller, size, map_id, timeout, retries, resident, **more):
         call = next(self._ids)
         items = [b"%d.%d" % (call, position) for position in range(size)]
-        request = m.Submit(
-            call, m.Target(m.CallKind.ONE, resident), items, [], timeout, retries, map_id, 0, True, [], pin
-        )
-        if lengths is not None:
-            request.batching, request.traits = m.BatchLimits(4, max_wait), [(0, 1, length) for length in lengths]
+        target = m.Target(m.CallKind.ONE, resident)
+        request = m.Submit(call, target, items, [], timeout, retries, map_id, divisible=True, **more)
         if map_id is not None:
             self.tell(caller, m.OpenMap(map_id))
         self.calls[call] = caller, request
         self.tell(caller, request)
-        self.step()
         return request
 
     def ask(self, caller, kind, *args):
@@ -174,8 +240,8 @@ class World:
         self.step()
         return request
 
-    def release(self, loan):
-        peer, _ = self.loans.pop(loan)
+    def release(self, peer, loan):
+        del self.loans[peer, loan]
         if peer in self.core.callers:
             self.tell(self.core.callers[peer], m.Release([loan]))
 
@@ -216,15 +282,20 @@ class World:
             case Send(peer, m.Answer() as answer):
                 del self.requests[answer.request]
                 self.replies[answer.request] = answer
-            case Send(peer, m.Reply() as reply):
-                self._answer(reply, msgspec.msgpack.decode(reply.outcomes))
+            case Send(peer, m.Reply() | m.BatchReply() as reply):
+                outcomes = msgspec.msgpack.decode(reply.outcomes)
+                if isinstance(reply, m.Reply):
+                    self._answer(reply.call, reply.first, outcomes)
+                else:
+                    for call, place in zip(reply.calls, reply.places, strict=True):
+                        self._answer(call, 0, [outcomes[0][place]])
                 if reply.loan is not None:
-                    self.loans[reply.loan] = peer, reply.segment
+                    self.loans[peer, reply.loan] = reply.segment
             case Send(peer, m.Failed() as failed):
-                self._answer(failed, [failed.failure.kind] * failed.count)
+                self._answer(failed.call, failed.first, [failed.failure.kind] * failed.count)
 
-    def _answer(self, message, outcomes):
-        items = self.calls[message.call][1].items[message.first : message.first + len(outcomes)]
+    def _answer(self, call, first, outcomes):
+        items = self.calls[call][1].items[first : first + len(outcomes)]
         for item, outcome in zip(items, outcomes, strict=True):
             assert item not in self.answers, "an item was answered twice"
             assert outcome == item or isinstance(outcome, str), "an item got another's result"

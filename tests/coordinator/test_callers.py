@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import select
 import sys
 
 import numpy as np
@@ -39,7 +40,7 @@ def test_only_the_pools_own_user_gets_an_answer(pool, scripts, user, expected):
         except ConnectionError:
             print(False)
         dealer = zeromq.connect_dealer(zmq.Context(), address, joined.peer)
-        dealer.send(m.pack(m.Hello()))
+        dealer.send(m.pack({{0: m.Hello()}}))
         print(bool(dealer.poll(1500)))
         """
     assert scripts.run(source) == expected
@@ -47,21 +48,23 @@ def test_only_the_pools_own_user_gets_an_answer(pool, scripts, user, expected):
 
 def submit(**changes):
     fields = {"call": 1, "target": m.Target(m.CallKind.ONE), "items": [b"\xc0"], "preludes": [], "timeout": None}
-    return m.pack(m.Submit(**{**fields, "retries": 0, **changes}))
+    return m.pack({1: m.Submit(**{**fields, "retries": 0, **changes})})
 
 
 BAD_MESSAGES = {
     "noise": b"\xc1 not msgpack",
     "empty": b"",
     "wrong type": submit(call="one"),
-    "bad text": m.pack(["Load", 1, 1, "x"]).replace(b"\xa1x", b"\xa1\xff"),
+    "bad text": m.pack({1: ["Load", 1, 1, "x"]}).replace(b"\xa1x", b"\xa1\xff"),
     "no items": submit(items=[]),
     "unknown map": submit(map_id=5),
-    "unknown recipe": m.pack(m.Load(1, 999, "x")),
+    "unknown recipe": m.pack({1: m.Load(1, 999, "x")}),
     "oversized": submit(items=[bytes(m.MAX_MESSAGE)]),
     "bad payload": submit(items=[b"\xc1"], preludes=[b"\x93\x01\x00\xce\xff\xff\xff\xff"]),
-    "closing": m.pack(m.Close()),
-    "unknown things": m.pack(m.Release([1, 2, 3])),
+    "key without limits": submit(key=m.BatchKey(0, 1, 1)),
+    "wild serial number": m.pack({2**60: m.Hello()}),
+    "closing": m.pack({1: m.Close()}),
+    "unknown things": m.pack({1: m.Release([1, 2, 3])}),
 }
 
 
@@ -74,8 +77,9 @@ def test_a_bad_message_harms_no_other_caller(pool, tmp_path, data):
         os.close(segment)
         with zeromq.connect_dealer(context, address, joined.peer) as dealer:
             dealer.send(data)
-            zeromq.send(dealer, m.pack(m.AskStats(7)))  # which does not wait, if it has been cut off already
-            dealer.poll(300)
+            zeromq.send(dealer, m.pack({2: m.AskStats(7)}))  # which does not wait, if it has been cut off already
+            if len(data) <= m.MAX_MESSAGE:  # or else ZeroMQ itself drops the connection, and tells nobody
+                wait_until(lambda: dealer.poll(0) or select.select([lifeline], [], [], 0)[0])
         with control.connect(address) as link:
             link.send(data[:1000])
     gate.open()

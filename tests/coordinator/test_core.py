@@ -29,6 +29,10 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         self.world = World(seats, idle_timeout=idle_timeout, max_pending=3)
         self.callers = [self.world.join(), self.world.join()]
         self.loads = {}
+        for overlap in (m.Overlap(1, True), m.Overlap(3, False)):
+            key, request = self.world.load(self.world.core.owner, overlap)
+            self.loads[request] = key
+        self.world.settle()
         self.departed = set()
 
     def loaded(self):
@@ -44,7 +48,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def work(self, n, steps, twist):
         for _ in range(steps):
             if worker := pick(self.world.workers.values(), n):
-                worker.advance(twist)
+                worker.advance(twist, n // 3)
                 self.world.step()
 
     @rule(n=picks, size=st.integers(1, 3), closes=st.booleans())
@@ -58,7 +62,10 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
 
     @rule(n=picks, lengths=st.lists(st.sampled_from([1, 2, 500]), min_size=1, max_size=6), wait=st.booleans())
     def submit_batched(self, n, lengths, wait):
-        self.world.submit(pick(self.callers, n), len(lengths), 0, n % 2 or None, lengths=lengths, max_wait=wait * 0.2)
+        resident = pick([None, *self.loaded()], n // 2)
+        self.world.submit_batched(
+            pick(self.callers, n), lengths, pick([0, None], n // 5), n % 2 or None, wait * 0.2, resident
+        )
 
     @rule(steps=st.integers(1, 3))
     def all_work(self, steps):
@@ -85,14 +92,14 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     @rule(n=picks)
     def release(self, n):
         if loan := pick(self.world.loans, n):
-            self.world.release(loan)
+            self.world.release(*loan)
 
     @rule(n=picks, kind=st.sampled_from([m.Load, m.Load, m.Unload, m.Reload, None]))
     def change(self, n, kind):
         caller = pick(self.callers, n)
         if kind is m.Load:
-            key = self.world.core.loading.deposit(caller.peer)
-            self.loads[self.world.ask(caller, m.Load, key, "it")] = key
+            key, request = self.world.load(caller)
+            self.loads[request] = key
         elif kind is m.Unload:
             self.world.ask(caller, m.Unload, pick(self.loaded(), n) or 999)
         elif kind is m.Reload:
@@ -121,12 +128,15 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
                 positions = [tuple(map(int, item.split(b"."))) for _, item in starts]
                 assert positions == sorted(positions)
             for loan in list(world.loans):
-                world.release(loan)
+                world.release(*loan)
             world.settle()
             for caller, request in world.calls.values():
                 for item in request.items:
                     assert item in world.answers or caller.peer in self.departed
-                    assert world.starts[item] <= 1 + request.retries or request.batching
+                    halvings = 3 if request.key else 0  # of a batch of 4, and once more if it was lost as a half
+                    assert world.starts[item] <= 1 + request.retries + world.interrupted[item] + halvings
+                    if world.answers.get(item) in ("lost", "timeout") and request.pin is None:
+                        assert item in world.may_be_blamed, "an item was blamed for a death that it had no part in"
                     if world.answers.get(item) in ("lost", "timeout", "raised") and request.pin is None:
                         assert world.starts[item], "an item was blamed though it never began"
                     if world.answers.get(item) == "overloaded":
@@ -219,22 +229,22 @@ def batch_sizes(worker):
 
 def test_a_lone_call_waits_for_nothing_and_light_load_spreads_over_idle_workers():
     with closing(World(3)) as world:
-        world.submit(world.join(), 1, lengths=[5])
+        world.submit_batched(world.join(), [5])
         assert sorted(map(batch_sizes, world.workers.values())) == [[], [], [1]]
         world.settle()
-        world.submit(world.join(), 6, map_id=1, lengths=[5] * 6)
+        world.submit_batched(world.join(), [5] * 6)
         assert list(map(batch_sizes, world.workers.values())) == [[2]] * 3
 
 
 def test_like_lengths_travel_together_and_an_odd_length_does_not_starve():
     with closing(World(1)) as world:
         caller, (worker,) = world.join(), world.workers.values()
-        request = world.submit(caller, 9, map_id=1, lengths=[10, 900, 5000, 11, 901, 10, 902, 12, 903])
-        while request.items[2] not in world.answers:
-            world.submit(caller, 1, map_id=1, lengths=[10])
+        items = world.submit_batched(caller, [10, 900, 5000, 11, 901, 10, 902, 12, 903])
+        while items[2] not in world.answers:
+            world.submit_batched(caller, [10])
             worker.advance()
             world.step()
-        positions = [request.items.index(item) for item in world.order if item in request.items]
+        positions = [items.index(item) for item in world.order if item in items]
         assert (positions, len(world.order)) == ([0, 5, 3, 7, 1, 4, 6, 8, 2], 9)
 
 
@@ -242,17 +252,89 @@ def test_a_ragged_batch_is_staged_only_as_the_running_one_nears_its_end():
     with closing(World(1)) as world:
         caller, (worker,) = world.join(), world.workers.values()
         for _ in range(8):  # so that it learns that a batch takes a second
-            world.submit(caller, 4, map_id=1, lengths=[5] * 4)
+            world.submit_batched(caller, [5] * 4)
             worker.advance()
             world.now += 1
             world.settle()
-        world.submit(caller, 4, map_id=1, lengths=[5] * 4)
-        world.submit(caller, 4, map_id=1, lengths=[5, 6, 7, 8])
+        world.submit_batched(caller, [5] * 4)
+        world.submit_batched(caller, [5, 6, 7, 8])
         assert (batch_sizes(worker), world.wake_at - world.now) == ([4], pytest.approx(0.9, abs=0.01))
-        latecomers = world.submit(caller, 3, map_id=1, lengths=[5] * 3)
+        latecomers = world.submit_batched(caller, [5] * 3)
         world.now = world.wake_at
         world.step()
-        assert worker.inbox[1].parts[0].items[1:] == latecomers.items
+        assert worker.inbox[1].parts[0].items[1:] == latecomers
+
+
+def pipelined(seats=1, runs_at_once=1, is_on_device=True):
+    world = World(seats)
+    caller = world.join()
+    resident, _ = world.load(caller, m.Overlap(runs_at_once, is_on_device))
+    world.settle()
+    return world, caller, resident
+
+
+def finishing_one_and_running_the_next(worker):
+    for choice in (0, 0, 0, 1, 1):  # claim, begin and end the first; claim and begin the second
+        worker.advance(choice=choice)
+    assert [(len(job.deferred), bool(job.running)) for job in worker.jobs] == [(1, False), (0, True)]
+
+
+def test_prepared_work_can_be_cancelled_and_starts_no_timeout():
+    world, caller, resident = pipelined()
+    with closing(world):
+        (worker,) = world.workers.values()
+        world.submit(caller, resident=resident)
+        prepared = world.submit(caller, timeout=1.0, resident=resident)
+        worker.advance(), worker.advance()
+        world.now += 60
+        world.step()
+        world.tell(caller, m.Cancel(prepared.call))
+        world.step()
+        assert (worker.killed, world.answers) == (False, {prepared.items[0]: "cancelled"})
+
+
+def test_a_run_times_out_though_the_last_result_is_not_finished():
+    world, caller, resident = pipelined()
+    with closing(world):
+        (worker,) = world.workers.values()
+        (first,), (hung,) = (world.submit(caller, timeout=1.0, resident=resident).items for _ in range(2))
+        finishing_one_and_running_the_next(worker)
+        world.now += 1.1
+        world.settle()
+        assert world.answers == {first: first, hung: "timeout"}
+
+
+def test_a_death_with_two_items_under_way_blames_neither_and_then_each_runs_alone():
+    world, caller, resident = pipelined()
+    with closing(world):
+        (worker,) = world.workers.values()
+        (first,), (second,) = (world.submit(caller, resident=resident).items for _ in range(2))
+        finishing_one_and_running_the_next(worker)
+        worker.die()
+        while world.starts[second] < 2:
+            world.step()
+            if not any(each.advance(choice=-1) for each in list(world.workers.values())):
+                world.now = world.wake_at
+        next(iter(world.workers.values())).die()
+        world.settle()
+        assert world.answers == {first: first, second: "lost"}
+
+
+@pytest.mark.parametrize(("map_id", "sent"), [(None, 4), (1, 2)])
+def test_only_single_calls_overlap_their_runs(map_id, sent):
+    world, caller, resident = pipelined(runs_at_once=3, is_on_device=False)
+    with closing(world):
+        for _ in range(9):
+            world.submit(caller, map_id=map_id, resident=resident)
+        assert [len(worker.inbox) for worker in world.workers.values()] == [sent]
+
+
+@pytest.mark.parametrize(("is_on_device", "sizes"), [(True, [4, 2]), (False, [4])])
+def test_a_part_filled_batch_is_staged_only_for_a_device(is_on_device, sizes):
+    world, caller, resident = pipelined(is_on_device=is_on_device)
+    with closing(world):
+        world.submit_batched(caller, [5] * 6, resident=resident)
+        assert list(map(batch_sizes, world.workers.values())) == [sizes]
 
 
 @pytest.mark.parametrize(("fixed", "each", "budget"), [(0.001, 1e-4, 10), (0.005, 1e-6, 5000)])

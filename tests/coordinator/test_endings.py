@@ -81,7 +81,7 @@ def test_a_call_made_before_the_coordinators_death_is_noticed_does_not_block(mon
         end = connection._end
         monkeypatch.setattr(connection, "_end", lambda failure: sent.wait(30) and end(failure))
         os.kill(pool_pids(pool)[0], signal.SIGKILL)
-        wait_until(lambda: not connection._outbox.get(zmq.EVENTS))
+        wait_until(lambda: not connection._outbox._socket.get(zmq.EVENTS))
         future = pool.submit(abs, 1)
         sent.set()
         assert isinstance(future.exception(20), gpupool.PoolBroken)

@@ -103,13 +103,6 @@ def test_an_array_that_appears_twice_is_still_one_array():
     assert first is second
 
 
-@pytest.mark.parametrize("count", [1, 15, 16, 1024])
-def test_numbers_encoded_in_one_go_are_their_payloads_end_to_end(count):
-    numbers = ([None, True, -(2**62), 0.1] * count)[:count]
-    assert payloads.encode_numbers(numbers) == b"".join(map(payloads.encode_atom, numbers))
-    assert payloads.encode_numbers([*numbers, 2**64]) is payloads.encode_numbers([*numbers, np.float64(1)]) is None
-
-
 def test_large_arrays_stay_out_of_the_pickle_wherever_they_are():
     large = np.zeros((400, 400))
     pickled = Pickler().pickle({"a": [large[::2], (large.T,)], "b": large.astype("M8[s]")})

@@ -16,6 +16,7 @@ from voice import download_voice
 
 import gpupool
 from gpupool import Batching
+from gpupool.worker.onnx.merging import by_call
 from tests.support import models
 from tests.support.processes import Gate, note, notes, wait_until
 
@@ -54,14 +55,19 @@ def together(pool, folder, method, calls):
     return [future.exception() or future.result() for future in futures]
 
 
+def run_batch(session, *feeds):
+    """In the session's worker."""
+    return by_call(session._runs.run(session._runs.prepare_batch([(None, each) for each in feeds]), int))
+
+
 def watched(pool, batching, model=GATHER):
     """A session that is past its checks, and a function that gives the shapes that its model has seen since."""
     session = pool.session(model, batching=batching)
 
     def watch():
-        session.run_batch([(None, feed([1])), (None, feed([2]))], int)
+        run_batch(session, feed([1]), feed([2]))
         if batching.pad:
-            session.run_batch([(None, feed([1])), (None, feed([2, 1]))], int)
+            run_batch(session, feed([1]), feed([2, 1]))
         run, session.seen = session._engine.session.run, []
         session._engine.session.run = lambda names, inputs, *_: (
             session.seen.append(inputs["ids"].shape) or run(names, inputs)
@@ -146,7 +152,7 @@ def test_a_padded_batch_that_passes_by_luck_does_not_vouch_for_unpadded_ones(poo
     session = pool.session(model, batching=Batching(pad={"x": 0}))
 
     def first_answer(*rows):
-        return session.run_batch([(None, {"x": [row]}) for row in rows], int)[0][0].tolist()
+        return run_batch(session, *({"x": [row]} for row in rows))[0][0].tolist()
 
     assert pool.apply(first_answer, ([4], [2, 4])) == [[1]]
     assert pool.apply(first_answer, ([1, 2], [5, 10])) == [[0.5, 1]]
@@ -156,7 +162,7 @@ def test_results_that_turn_out_large_are_not_all_made_ahead_of_their_turn(pool):
     session, _ = watched(pool, Batching(max_batch=4, shared=["scale"]))
 
     def rows_run_for_the_first_twenty():
-        with mock.patch("gpupool.worker.onnx.local_batches._WINDOW_BYTES", 10_000):
+        with mock.patch("gpupool.batching.packing.HELD_BYTES", 10_000):
             list(session.map([feed([1])]))
             session.seen.clear()
             list(islice(session.map([feed([1] * (500 + n % 20)) for n in range(80)]), 20))

@@ -106,7 +106,7 @@ class SharedReference(Reference):
     def __del__(self) -> None:
         if connection := self.ready_connection():
             self._held_at = None
-            connection.send_later(Unload(0, self.resident))
+            connection.send(Unload(0, self.resident))
             _leave_if_unused(connection)
 
     def _attach(self) -> Connection:

@@ -1,8 +1,7 @@
 """Chooses which waiting calls travel together. It does no I/O.
 
 Every waiting call is in the common queue, whose order decides who goes next, so no length starves. It is also
-in a group of calls that it can merge with, sorted by length, from which the next one takes its nearest
-neighbours for as long as padding them costs less than another batch would.
+in a group of calls that it can merge with, sorted by length, from which the next one takes its company.
 """
 
 import math
@@ -11,9 +10,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
 
-from gpupool.batching.packing import Cost
-from gpupool.coordinator.core.state import Flight, Piece
-from gpupool.protocol.messages import MAX_CHUNK, BatchLimits
+from gpupool.batching.packing import Cost, halves, pack
+from gpupool.coordinator.core.state import Piece, Worker
+from gpupool.protocol.messages import BatchKey, BatchLimits, BatchSize
 from gpupool.protocol.stats import BatchStats
 
 _AMPLE = 4  # with this many batches waiting, there is choice enough
@@ -22,10 +21,11 @@ _LEAD = 1.5e-3  # for a dispatch to arrive, and for a timer that counts millisec
 
 @dataclass(eq=False, slots=True)
 class Group:
-    key: object  # None for the suspects of a crash, which merge only with each other
+    key: object  # None for the calls of a failed batch, which merge only with each other
     limits: BatchLimits
     cost: Cost
     order: list[tuple[int, int]] = field(default_factory=list)  # each piece's length and serial number
+    keys: list[BatchKey] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)
     rows: int = 0
     unripe: dict[Piece, None] = field(default_factory=dict)  # those waiting out `max_wait`, oldest first
@@ -41,23 +41,24 @@ class Batches:
         self._cells = self._padding = 0
 
     def add(self, piece: Piece) -> Group:
-        request = piece.call.request
+        call, key = piece.call, piece.key
+        request = call.request
         group: Group | None = piece.group
-        assert piece.trait is not None and request.batching is not None
         if group is None or group.key is not None:
             # A batch runs with one set of globals, so calls that bring different definitions stay apart.
-            its_map = piece.call.map
-            definitions = its_map if its_map is not None and its_map.preludes else tuple(request.preludes)
-            key = request.target.resident, request.target.method, request.timeout, piece.trait[0], definitions
-            if (group := self._groups.get(key)) is None:
-                costs = self.costs.setdefault(request.target.resident, {})
-                cost = costs.get(request.target.method) or costs.setdefault(request.target.method, Cost())
-                group = self._groups[key] = Group(key, request.batching, cost)
+            definitions = call.map if call.map is not None and call.map.preludes else tuple(request.preludes)
+            target = request.target
+            name = target.resident, target.method, request.timeout, key.kind, definitions
+            if (group := self._groups.get(name)) is None:
+                assert request.batching is not None
+                cost = self.costs.setdefault(target.resident, {}).setdefault(target.method, Cost())
+                group = self._groups[name] = Group(name, request.batching, cost)
         piece.group, piece.serial = group, piece.serial or next(self._serials) + 1
-        position = bisect_left(group.order, place := (piece.trait[2], piece.serial))
+        position = bisect_left(group.order, place := (key.length, piece.serial))
         group.order.insert(position, place)
+        group.keys.insert(position, key)
         group.pieces.insert(position, piece)
-        group.rows += piece.trait[1]
+        group.rows += key.rows
         return group
 
     def remove(self, piece: Piece) -> None:
@@ -67,31 +68,13 @@ class Batches:
     def take(self, anchor: Piece, idle_workers: int) -> list[Piece]:
         """The anchor and its company. With several workers idle, each gets a share of what is waiting."""
         group: Group = anchor.group
-        pieces, budget = group.pieces, group.cost.padding_budget
         room = min(group.limits.max_batch, -(-group.rows // idle_workers))
-        low = _position(anchor)
-        high, (_, rows, longest), padding = low + 1, anchor.trait, 0
-        while high - low < MAX_CHUNK:
-            shorter = longer = None
-            if low and rows + (trait := pieces[low - 1].trait)[1] <= room:
-                shorter = trait[1] * (longest - trait[2])
-            if high < len(pieces) and rows + (trait := pieces[high].trait)[1] <= room:
-                longer = rows * (trait[2] - longest)
-            if longer is not None and (shorter is None or longer <= shorter) and padding + longer <= budget:
-                _, more, longest = pieces[high].trait
-                high, rows, padding = high + 1, rows + more, padding + longer
-            elif shorter is not None and padding + shorter <= budget:
-                low, rows, padding = low - 1, rows + pieces[low - 1].trait[1], padding + shorter
-            else:
-                break
-        return self._cut(group, low, high)
+        return self._cut(group, *pack(group.keys, _position(anchor), room, group.cost.padding_budget))
 
-    def finished(self, pieces: list[Piece], seconds: float) -> None:
-        rows, longest = sum(piece.trait[1] for piece in pieces), pieces[-1].trait[2]
-        self._sizes[rows] += 1
-        self._cells += rows * longest
-        self._padding += sum(piece.trait[1] * (longest - piece.trait[2]) for piece in pieces)
-        pieces[0].group.cost.observe(rows * longest, seconds)
+    def count(self, size: BatchSize) -> None:
+        self._sizes[size.rows] += 1
+        self._cells += size.cells
+        self._padding += size.padding
 
     def stats(self) -> BatchStats:
         batches, rows = self._sizes.total(), sum(size * times for size, times in self._sizes.items())
@@ -101,34 +84,40 @@ class Batches:
 
     def _cut(self, group: Group, low: int, high: int) -> list[Piece]:
         taken = group.pieces[low:high]
-        del group.pieces[low:high], group.order[low:high]
-        group.rows -= sum(piece.trait[1] for piece in taken)
+        group.rows -= sum([key.rows for key in group.keys[low:high]])
+        del group.pieces[low:high], group.order[low:high], group.keys[low:high]
         if not group.pieces:
             self._groups.pop(group.key, None)
         return taken
 
 
-def staging_time(anchor: Piece, running: Flight) -> float:
-    """When to form the anchor's batch behind a running dispatch. The later, the more company to choose from."""
+def staging_time(anchor: Piece, worker: Worker) -> float:
+    """When to form the anchor's batch behind the worker's last dispatch. The later, the more company it finds."""
     group: Group = anchor.group
-    batches = group.rows / group.limits.max_batch
-    if batches < 1:  # staging it would keep the device busier, but with smaller batches and so fewer calls
-        return math.inf
-    last = running.pieces[-1]
-    if batches >= _AMPLE or group.order[0][0] == group.order[-1][0] or last.trait is None:
+    batches, running = group.rows / group.limits.max_batch, worker.flights[-1]
+    if batches < 1:
+        # Only a device that would otherwise stand idle while the batch is prepared is worth a smaller batch.
+        overlap = worker.overlap_for(anchor.call.request)
+        if overlap is None or not overlap.is_on_device:
+            return math.inf
+    elif batches >= _AMPLE or group.order[0][0] == group.order[-1][0]:
         return 0
-    seconds: float = last.group.cost.predict(sum(piece.trait[1] for piece in running.pieces) * last.trait[2])
-    return running.since + 0.9 * seconds - _LEAD
+    last = running.pieces[-1]
+    if last.key is None:
+        return 0
+    seconds: float = last.group.cost.predict(sum([piece.key.rows for piece in running.pieces]) * last.key.length)
+    began = worker.pages[running.page].claimed_at() or running.since
+    return began + 0.9 * seconds - _LEAD - 2 * worker.prepare_seconds
 
 
-def halve(pieces: list[Piece]) -> None:
-    """After a batch has killed its worker, each half is tried apart from the other and from new calls."""
-    middle = len(pieces) // 2
-    for half in (pieces[:middle], pieces[middle:]):
+def keep_apart(pieces: list[Piece]) -> None:
+    """After a batch has failed, each half is tried apart from the other and from new calls."""
+    for half in halves(pieces):
         group = Group(None, pieces[0].group.limits, Cost())
+        group.cost.padding_budget = math.inf  # they have been found fit to travel together
         for piece in half:
             piece.group = group
 
 
 def _position(piece: Piece) -> int:
-    return bisect_left(piece.group.order, (piece.trait[2], piece.serial))
+    return bisect_left(piece.group.order, (piece.key.length, piece.serial))

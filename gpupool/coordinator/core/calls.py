@@ -4,11 +4,24 @@ Every item is answered exactly once, by a `Reply` or a `Failed`, and only when n
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from gpupool.coordinator.core.queue import FairQueue, Pins
-from gpupool.coordinator.core.state import Caller, Command, Discard, OpenCall, Piece, Pin, Send, Worker
-from gpupool.protocol.messages import CallKind, DropStream, Failed, Failure, Limits, Release, Reply, Submit, overloaded
+from gpupool.coordinator.core.state import Caller, Command, Discard, Flight, OpenCall, Piece, Pin, Send, Worker
+from gpupool.protocol.journal import Harvest
+from gpupool.protocol.messages import (
+    HALVED_AFTER,
+    BatchReply,
+    CallKind,
+    DropStream,
+    Failed,
+    Failure,
+    Limits,
+    Release,
+    Reply,
+    Submit,
+    overloaded,
+)
 
 _LONE_AFTER = 8
 CANCELLED = Failure("cancelled", "the call was cancelled before it started")
@@ -17,23 +30,32 @@ _STREAM_LOST = Failure("lost", "the worker that held this stream died as it open
 
 
 class Loans:
+    """The slots of workers' segments that callers may still read, so that each is reused exactly on time."""
+
     def __init__(self, outbox: list[Command]) -> None:
         self._outbox = outbox
         self._loans: dict[int, dict[int, int]] = {}  # caller -> loan -> the worker that lent
         self._lent: Counter[int] = Counter()
+        self._readers: Counter[int] = Counter()  # by loan: a batch's is shared by its callers
         self._dead_lenders: set[int] = set()
         self.untold: dict[int, list[int]] = {}  # released loans, by the worker that has yet to hear
 
-    def lend(self, worker: Worker, caller: Caller, loan: int) -> None:
-        self._loans.setdefault(caller.peer, {})[loan] = worker.peer
+    def lend(self, worker: Worker, callers: Collection[Caller], loan: int) -> None:
         self._lent[worker.peer] += 1
-        if caller.gone:
-            self.caller_gone(caller)
+        self._readers[loan] = len(callers)
+        for caller in callers:
+            self._loans.setdefault(caller.peer, {})[loan] = worker.peer
+            if caller.gone:
+                self.caller_gone(caller)
 
     def release(self, caller: Caller, loans: Iterable[int]) -> None:
         for loan in loans:
             lender = self._loans.get(caller.peer, {}).pop(loan, None)
-            if lender is not None:
+            if lender is None:
+                continue
+            self._readers[loan] -= 1
+            if not self._readers[loan]:
+                del self._readers[loan]
                 self._lent[lender] -= 1
                 if lender not in self._dead_lenders:
                     self.untold.setdefault(lender, []).append(loan)
@@ -87,8 +109,6 @@ class Calls:
     def submit(self, caller: Caller, request: Submit, refusal: Failure | None, now: float) -> None:
         is_lone = caller.peer == self._last_caller and not self.open
         self._last_caller, self._lone_calls = caller.peer, (self._lone_calls + 1) * is_lone
-        if request.released:
-            self.loans.release(caller, request.released)
         its_map = None if request.map_id is None else caller.maps[request.map_id]
         if its_map is not None:
             its_map.preludes += request.preludes
@@ -106,12 +126,11 @@ class Calls:
         self._single_calls += its_map is None
         if refusal is not None:
             self.fail(call, 0, size, refusal)
-        elif request.batching is None or pin is not None:
-            self._queue_of(call).push(Piece(call, 0, size, size))
+        elif pin is not None:
+            self.pins.push(Piece(call, 0, size, size))
         else:
-            merges = request.target.resident not in self.unbatchable
-            for position, trait in enumerate(request.traits):
-                self.queue.push(Piece(call, position, position + 1, 1, trait if merges else None))
+            key = None if request.target.resident in self.unbatchable else request.key
+            self.queue.push(Piece(call, 0, size, size, key))
 
     def requeue(self, piece: Piece) -> None:
         call = piece.call
@@ -120,21 +139,38 @@ class Calls:
         else:
             self._queue_of(call).push(piece, next_in_line=True)
 
-    def reply(self, worker: Worker, piece: Piece, reply: Reply, items: int, now: float) -> None:
-        """For the first `items` of the piece, which then holds the rest."""
-        call = piece.call
+    def reply(self, worker: Worker, flight: Flight, harvest: Harvest, now: float) -> None:
+        """Answers the items that the harvest has outcomes for. The flight's pieces then hold the rest."""
+        loan = flight.ticket if harvest.lends else None
+        if len(flight.pieces) == 1:
+            (piece,) = flight.pieces
+            call, items, callers = piece.call, harvest.new * piece.call.weight, [piece.call.caller]
+            first, seconds = call.request.first + piece.start, now - harvest.claimed_at
+            self._tell(call.caller, Reply(call.request.call, first, harvest.outcomes, seconds, worker.peer, loan))
+        else:
+            replies: dict[Caller, BatchReply] = {}
+            for place, piece in enumerate(flight.pieces):
+                if (reply := replies.get(caller := piece.call.caller)) is None:
+                    reply = replies[caller] = BatchReply([], [], harvest.outcomes, worker.peer, loan)
+                    self._tell(caller, reply)
+                reply.calls.append(piece.call.request.call)
+                reply.places.append(place)
+            items, callers = len(flight.pieces), list(replies)
         worker.completed += items
         self.completed += items
-        self.latencies.append(now - call.arrived)
-        self._answer(call, reply, items)
-        if reply.loan is not None:
-            self.loans.lend(worker, call.caller, reply.loan)
-        piece.start += items
-        piece.attempts = 0
+        for piece in flight.pieces:
+            self.latencies.append(now - piece.call.arrived)
+            self._end_items(piece.call, harvest.new)
+            piece.start += harvest.new
+            piece.attempts = 0
+        if loan is not None:
+            self.loans.lend(worker, callers, loan)
 
     def fail(self, call: OpenCall, start: int, items: int, failure: Failure) -> None:
-        self.failed += items
-        self._answer(call, Failed(call.request.call, call.request.first + start, items, failure), items)
+        if call.request.packed is None or failure.kind not in HALVED_AFTER:
+            self.failed += items * call.weight
+        self._tell(call.caller, Failed(call.request.call, call.request.first + start, items, failure))
+        self._end_items(call, items)
 
     def fail_queued(self, call: OpenCall, failure: Failure) -> None:
         for piece in list(call.queued):
@@ -164,10 +200,12 @@ class Calls:
     def _queue_of(self, call: OpenCall) -> FairQueue | Pins:
         return self.queue if call.pin is None else self.pins
 
-    def _answer(self, call: OpenCall, answer: Reply | Failed, items: int) -> None:
-        caller = call.caller
+    def _tell(self, caller: Caller, answer: Reply | BatchReply | Failed) -> None:
         if not caller.gone:
             self._outbox.append(Send(caller.peer, answer))
+
+    def _end_items(self, call: OpenCall, items: int) -> None:
+        caller = call.caller
         call.unfinished -= items
         if not call.unfinished:
             self.open.remove(call)

@@ -5,7 +5,6 @@ import os
 from collections.abc import Collection, Iterator
 from itertools import count
 
-from gpupool.coordinator.core import scheduler
 from gpupool.coordinator.core.calls import Calls
 from gpupool.coordinator.core.residents import Request, Resident, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
@@ -15,6 +14,7 @@ from gpupool.coordinator.core.state import (
     Caller,
     Command,
     Discard,
+    Flight,
     MapState,
     Pin,
     ProtocolError,
@@ -99,8 +99,8 @@ class Core:
             case m.Submit():
                 if message.call in caller.calls or (message.map_id is not None and message.map_id not in caller.maps):
                     raise ProtocolError("a call was repeated, or names a map that is not open")
-                if message.batching is not None and len(message.traits) != len(message.items):
-                    raise ProtocolError("a batched call lacks a trait for each item")
+                if (message.key or message.packed) and (len(message.items) != 1 or message.batching is None):
+                    raise ProtocolError("a batched call must have one item, and its limits")
                 self._revive_if_due(now)
                 self.calls.submit(caller, message, self._refusal(caller, message), now)
             case m.Release():
@@ -221,14 +221,9 @@ class Core:
             self.calls.loans.tell_lenders()
         for worker in workers:
             if worker.flights and not worker.killed:
-                request = worker.flights[0].pieces[0].call.request
-                if request.divisible:
-                    wake_at.append(self.scheduler.share_out(worker, now))
-                if request.timeout is not None:
-                    wake_at.append(scheduler.next_check(worker, request.timeout, self._limits.startup_timeout, now))
+                wake_at.append(self.scheduler.watch(worker, self._limits.startup_timeout, now))
                 if worker.overdue is not None:
                     self.supervisor.kill(worker, now, f"its call {worker.overdue[2]}")
-                    wake_at.append(now)
         return min(filter(None, wake_at), default=None)
 
     def _needs_supervision(self) -> bool:
@@ -284,12 +279,12 @@ class Core:
 
     def _stats(self, now: float) -> PoolStats:
         workers = sorted(self.workers.values(), key=lambda worker: (worker.index, worker.generation))
-        calls = self.calls
+        calls, counts = self.calls, [_count_items(worker, flight) for worker in workers for flight in worker.flights]
         return PoolStats(
             coordinator_pid=os.getpid(),
             workers=[worker_stats(worker, now) for worker in workers],
-            queued=calls.queue.items + calls.queue.unripe + calls.pins.items + sum(map(unstarted_items, workers)),
-            running=sum(map(running_items, workers)),
+            queued=sum(call.unfinished * call.weight for call in calls.open) - sum(begun for begun, _ in counts),
+            running=sum(running for _, running in counts),
             completed=calls.completed,
             failed=calls.failed,
             restarts=self.supervisor.restarts,
@@ -373,13 +368,12 @@ def worker_stats(worker: Worker, now: float) -> WorkerStats:
     return WorkerStats(worker.index, worker.pid, worker.device, state, worker.completed, busy, worker.waiting_on)
 
 
-def unstarted_items(worker: Worker) -> int:
-    """Those that it has been sent, less those that have finished or are running."""
-    return sum(flight.unfinished(worker.pages[flight.page]) for flight in worker.flights) - running_items(worker)
-
-
-def running_items(worker: Worker) -> int:
-    return sum(min(flight.unfinished(worker.pages[flight.page]), len(flight.pieces)) for flight in worker.flights[:1])
+def _count_items(worker: Worker, flight: Flight) -> tuple[int, int]:
+    """How many of the flight's items have begun, and how many of those are running."""
+    position, weight = worker.pages[flight.page].progress(), len(flight.pieces) * flight.pieces[0].call.weight
+    unrecorded = flight.unrecorded(position)
+    running = min(max(position.under_way, flight is worker.flights[0]), unrecorded)
+    return (len(flight.pieces[0]) - unrecorded + running) * weight, running * weight
 
 
 def percentiles(samples: Collection[float]) -> dict[str, float]:

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from gpupool.coordinator.core.batches import Batches, staging_time
-from gpupool.coordinator.core.state import Caller, Flight, MapState, Piece, Pin, Worker
+from gpupool.coordinator.core.state import Caller, MapState, Piece, Pin, Worker
 
 _Pieces = OrderedDict[Piece, None]
 
@@ -24,7 +24,7 @@ class FairQueue:
     def push(self, piece: Piece, next_in_line: bool = False) -> None:
         """`next_in_line` is for work that has had its turn and came back."""
         piece.call.queued.add(piece)
-        if piece.trait is not None and (group := self.batches.add(piece)).limits.max_wait and not next_in_line:
+        if piece.key is not None and (group := self.batches.add(piece)).limits.max_wait and not next_in_line:
             group.unripe[piece] = None
             self.batches.ripening.add(group)
             self.unripe += 1
@@ -50,10 +50,10 @@ class FairQueue:
     def peek(self) -> Piece:
         return next(iter(next(iter(next(iter(self._turns.values())).values()))))
 
-    def staging_time(self, running: Flight) -> float:
-        """From when the next piece may wait behind `running`, in that worker."""
+    def staging_time(self, worker: Worker) -> float:
+        """From when the next piece may wait in that worker, behind what it is running."""
         piece = self.peek()
-        return math.inf if not piece.stageable else 0 if piece.trait is None else staging_time(piece, running)
+        return math.inf if not piece.stageable else 0 if piece.key is None else staging_time(piece, worker)
 
     def pop(self, idle_workers: int) -> list[Piece]:
         """The next piece, cut to its limit or joined by its batch. Its map and caller go to the back."""
@@ -61,7 +61,7 @@ class FairQueue:
         call = piece.call
         self._turns.move_to_end(call.caller)
         self._turns[call.caller].move_to_end(call.map)
-        pieces = [piece] if piece.trait is None else self.batches.take(piece, max(idle_workers, 1))
+        pieces = [piece] if piece.key is None else self.batches.take(piece, max(idle_workers, 1))
         for each in pieces:
             self._leave_line(each)
         if len(piece) > piece.limit:
@@ -71,7 +71,7 @@ class FairQueue:
         return pieces
 
     def remove(self, piece: Piece) -> None:
-        if piece.trait is not None:
+        if piece.key is not None:
             self.batches.remove(piece)
         self._leave_line(piece)
 
@@ -94,7 +94,7 @@ class FairQueue:
     def _leave_line(self, piece: Piece) -> None:
         call = piece.call
         call.queued.remove(piece)
-        if piece.trait is not None and piece in piece.group.unripe:
+        if piece.key is not None and piece in piece.group.unripe:
             del piece.group.unripe[piece]
             self.unripe -= 1
             return

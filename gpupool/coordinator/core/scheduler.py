@@ -3,26 +3,28 @@
 The rules that it keeps:
 
 - An item that has begun is never dispatched again, unless its call has retries left or it was in a batch.
-- A worker has one dispatch running and at most one staged. Staged work moves when another worker could
-  start it sooner.
+- A worker has one dispatch running, or a few where their runs may overlap, and at most one staged.
+- Staged work has not begun, even if the worker has prepared it. It can be cancelled, carries no blame, starts no
+  timeout, and moves when another worker could start it sooner.
+- A worker that dies with several items under way blames none. Each is a session's, and runs again by itself.
 """
 
 import math
 
-from msgspec import Raw, msgpack
-
-from gpupool.coordinator.core.batches import halve
+from gpupool.batching.packing import size_of
+from gpupool.coordinator.core.batches import keep_apart
 from gpupool.coordinator.core.calls import CANCELLED, Calls
 from gpupool.coordinator.core.queue import bind, next_reserved
 from gpupool.coordinator.core.state import Caller, Command, Discard, Flight, OpenCall, Piece, Pin, Send, Worker
-from gpupool.protocol.journal import PAGES, Phase
-from gpupool.protocol.messages import DropMap, Failure, Finished, Part, Reply, Run, packed_array
+from gpupool.protocol.journal import PAGES, Phase, Position
+from gpupool.protocol.messages import DropMap, Failure, Finished, Part, Run
 
 # A staged dispatch that has waited this long, while a later one has finished, is stuck.
 _STUCK_AFTER = 0.02
 _SLOW_CHUNK = 0.04
+_ALL_PAGES = frozenset(range(PAGES))
 
-_split = msgpack.Decoder(list[Raw]).decode
+_BATCH_RAISED = Failure("raised", "a call of this batch raised")
 
 # Time outside an item is gpupool's own and should be next to nothing; this only catches a frozen worker.
 _BETWEEN_GRACE = 2.0
@@ -52,7 +54,7 @@ class Scheduler:
         self._calls.fail_queued(call, CANCELLED)
 
     def has_started(self, call: OpenCall) -> bool:
-        return any(worker.pages[flight.page].claimed() for worker, flight in self._flights_of(call))
+        return any(worker.pages[flight.page].claimed_at() for worker, flight in self._flights_of(call))
 
     def caller_gone(self, caller: Caller) -> None:
         caller.gone = True  # first, as it may still be reading, and must not hear that its calls were cancelled
@@ -69,8 +71,13 @@ class Scheduler:
     # Events from workers
 
     def finished(self, worker: Worker, report: Finished, now: float) -> None:
-        flight = worker.flights.pop(0 if worker.flights[0].ticket == report.ticket else 1)
-        worker.busy_seconds += now - flight.since
+        flights = worker.flights
+        worker.busy_seconds += now - flights[0].since
+        flight = (
+            flights[0] if flights[0].ticket == report.ticket else next(f for f in flights if f.ticket == report.ticket)
+        )
+        flights.remove(flight)
+        worker.prepare_seconds = report.prepare_seconds
         call = flight.pieces[0].call
         if report.opened_stream:
             caller, key = call.caller, call.request.call
@@ -85,7 +92,9 @@ class Scheduler:
                 self._take_back(worker, staged)
         elif report.retire:
             self.take_back_all(worker)
-        self._land(worker, flight, report.device_error, now)
+        self._land(
+            worker, flight, _BATCH_RAISED if report.batch_raised else report.device_error, now, report.run_seconds
+        )
         if worker.flights:
             worker.flights[0].since = now
         for other in self._workers.values():
@@ -93,24 +102,23 @@ class Scheduler:
                 self._take_back(other, stuck, stageable=False)
 
     def worker_gone(self, worker: Worker, cause: str, now: float) -> bool:
-        """Settles a dead worker's flights. Returns whether one of its items is to blame."""
-        blamed = False
+        """Settles a dead worker's flights. Returns whether an item may be to blame."""
         self._calls.lose_pins(worker, cause)
+        under_way = sum(_under_way(flight, worker.pages[flight.page].progress()) for flight in worker.flights)
         while worker.flights:
             flight = worker.flights.pop()
-            progress = worker.pages[flight.page].progress()
-            failure = None
-            if progress.phase != Phase.BETWEEN and flight.unfinished(worker.pages[flight.page]):
-                item = flight.name_of(progress.done)
-                if worker.overdue is None:
+            position, failure = worker.pages[flight.page].progress(), None
+            if _under_way(flight, position) == 1:
+                item = flight.name_of(position.done)
+                if worker.overdue is None and under_way == 1:
                     failure = Failure("lost", f"{item} was lost: {worker} {cause}")
-                elif worker.overdue[:2] == (flight.ticket, progress.done):
+                elif worker.overdue is not None and worker.overdue[:2] == (flight.ticket, position.item):
                     failure = Failure("timeout", f"{item} {worker.overdue[2]}, so {worker} was replaced")
-                # Otherwise the worker was halted before it could begin this item.
-            blamed |= failure is not None
+            for piece in flight.pieces:
+                piece.is_suspect = True
             self._land(worker, flight, failure, now)
         self._calls.loans.worker_gone(worker)
-        return blamed
+        return under_way > 0
 
     # Decisions
 
@@ -126,31 +134,44 @@ class Scheduler:
                 self._steal()
             if queue.items or pins.items:
                 self._dispatch(worker, worker.serving and queue.items > 0, len(idle) - position, now)
-        if queue.items or pins.items:
-            busy = [worker for worker in workers if 0 < len(worker.flights) < PAGES]
-            for worker in sorted(busy, key=lambda worker: worker.flights[0].ticket):
-                due = queue.staging_time(worker.flights[0]) if worker.serving and queue.items else math.inf
+        while queue.items or pins.items:
+            busy = [worker for worker in workers if 0 < len(worker.flights) <= (worker.flights[0].runs_at_once or 1)]
+            sent = self._next_ticket
+            for worker in sorted(busy, key=lambda worker: (len(worker.flights), worker.flights[0].ticket)):
+                due = self._staging_time(worker) if worker.serving and queue.items else math.inf
                 self._dispatch(worker, now >= due, 0, now)
                 wake_at = min(wake_at, due) if now < due else wake_at
+            if sent == self._next_ticket:
+                break
         return None if wake_at == math.inf else wake_at
 
-    def share_out(self, worker: Worker, now: float) -> float | None:
+    def watch(self, worker: Worker, startup_timeout: float, now: float) -> float | None:
+        """Looks after a busy worker's chunk and timeouts. Returns when to look again."""
+        wake_at = self._share_out(worker, now) if worker.flights[0].pieces[0].call.request.divisible else None
+        for flight in worker.flights:
+            if (timeout := flight.pieces[0].call.request.timeout) is not None and worker.overdue is None:
+                due = _check_timeout(worker, flight, timeout, startup_timeout, now)
+                wake_at = min(wake_at or due, due)
+        return wake_at
+
+    def _share_out(self, worker: Worker, now: float) -> float | None:
         """Breaks up a chunk that has turned out slow, so that one slow item holds back no other.
 
         Returns when to look again.
         """
         flight = worker.flights[0]
         piece, page = flight.pieces[0], worker.pages[flight.page]
-        request = piece.call.request
         if len(piece) < 2 or flight.harvested is not None:
             return None
         if now < flight.since + _SLOW_CHUNK:
             return flight.since + _SLOW_CHUNK
-        if not page.claimed():
+        if not page.claimed_at():
             return now + _SLOW_CHUNK
         cut = piece.start + page.cut_short()
         if cut < piece.stop:
-            self._calls.requeue(Piece(piece.call, cut, piece.stop, limit=cut - piece.start))
+            self._calls.requeue(
+                Piece(piece.call, cut, piece.stop, limit=cut - piece.start, is_suspect=piece.is_suspect)
+            )
             piece.stop = cut
         harvest = page.harvest()
         # A loan covers a whole dispatch, so large outcomes wait for its end. So does the last one.
@@ -158,13 +179,11 @@ class Scheduler:
             flight.harvested = harvest._replace(done=0, used=0)
         else:
             flight.harvested = harvest
-            seconds = now - harvest.claimed_at
-            reply = Reply(request.call, request.first + piece.start, harvest.outcomes, seconds, worker.peer, None)
-            self._calls.reply(worker, piece, reply, harvest.done, now)
+            self._calls.reply(worker, flight, harvest, now)
         return now
 
     def take_back_all(self, worker: Worker) -> None:
-        """All that another worker could do."""
+        """Takes back every dispatch that has not begun and that another worker could run."""
         for flight in worker.flights[::-1]:
             if flight.pieces[0].call.pin is None:
                 self._take_back(worker, flight)
@@ -180,9 +199,15 @@ class Scheduler:
             if self._queue.items:
                 return
 
+    def _staging_time(self, worker: Worker) -> float:
+        """From when a busy worker may be sent the next piece of the queue."""
+        flights = worker.flights
+        room = min(_runs_at_once(worker, [self._queue.peek()]), *[flight.runs_at_once for flight in flights]) or 1
+        return 0 if len(flights) < room else self._queue.staging_time(worker) if len(flights) == room else math.inf
+
     def _next_pieces(self, worker: Worker, has_common: bool, idle_workers: int) -> list[Piece]:
         """Its pinned calls and the common queue take turns."""
-        if worker.reserved and (reserved := next_reserved(worker)) and (worker.pins_turn or not has_common):
+        if len(worker.flights) < 2 and (reserved := next_reserved(worker)) and (worker.pins_turn or not has_common):
             worker.pins_turn = False
             self._calls.pins.remove(reserved)
             return [reserved]
@@ -193,22 +218,24 @@ class Scheduler:
         pieces = self._next_pieces(worker, has_common, idle_workers)
         if not pieces:
             return
-        page, ticket = 1 - worker.flights[0].page if worker.flights else 0, self._next_ticket
-        self._next_ticket += len(pieces)  # each piece's loan gets a number of its own
-        worker.flights.append(Flight(pieces, ticket, page, now))
-        worker.pages[page].offer(ticket)
+        page = min(_ALL_PAGES - {flight.page for flight in worker.flights}) if worker.flights else 0
+        flight = Flight(pieces, self._next_ticket, page, now, _runs_at_once(worker, pieces))
+        self._next_ticket += 1
+        worker.flights.append(flight)
+        worker.pages[page].offer(flight.ticket)
         request = pieces[0].call.request
         run = Run(
-            ticket,
-            page,
-            request.target,
-            _parts(pieces, worker),
-            len(pieces) > 1,
-            request.divisible,
-            self._calls.loans.untold.pop(worker.peer, []),
-            request.call,
-            request.pin,
-            self._calls.has_lone_caller,
+            ticket=flight.ticket,
+            page=page,
+            target=request.target,
+            parts=_parts(pieces, worker),
+            is_batch=len(pieces) > 1 or request.packed is not None,
+            divisible=request.divisible,
+            released=self._calls.loans.untold.pop(worker.peer, []),
+            call=request.call,
+            pin=request.pin,
+            poll_after=self._calls.has_lone_caller,
+            runs_at_once=flight.runs_at_once,
         )
         self._outbox.append(Send(worker.peer, run))
 
@@ -219,27 +246,24 @@ class Scheduler:
                 piece.stageable &= stageable
                 self._calls.requeue(piece)
 
-    def _land(self, worker: Worker, flight: Flight, failure: Failure | None, now: float) -> None:
+    def _land(
+        self, worker: Worker, flight: Flight, failure: Failure | None, now: float, run_seconds: float | None = None
+    ) -> None:
         """Answers the finished items, gives `failure` to the next one, and queues the rest again."""
         pieces, harvest = flight.pieces, worker.pages[flight.page].harvest(flight.harvested)
-        done, seconds = harvest.new, now - harvest.claimed_at
-        if len(pieces) == 1:
-            shares = [(harvest.outcomes, done)] if done else []
-        else:
-            shares = [(packed_array(1, memoryview(outcome)), 1) for outcome in _split(harvest.outcomes)]
-        if pieces[0].trait is not None and done == len(pieces):
-            self._queue.batches.finished(pieces, seconds)
-        for loan, (piece, (outcomes, items)) in enumerate(zip(pieces, shares, strict=False), flight.ticket):
-            request = piece.call.request
-            first = request.first + piece.start
-            reply = Reply(request.call, first, outcomes, seconds, worker.peer, loan if harvest.lends else None)
-            self._calls.reply(worker, piece, reply, items, now)
-        rest = [piece for piece in pieces if piece.start < piece.stop]
-        if failure is not None and len(rest) > 1:
-            halve(rest)
-        elif failure is not None and rest:
-            self._blame(rest[0], failure)
-        for piece in reversed(rest):
+        first, request = pieces[0], pieces[0].call.request
+        if harvest.new:
+            if first.key is not None:
+                self._queue.batches.count(size := size_of([piece.key for piece in pieces]))
+                first.group.cost.observe(size.cells, run_seconds or now - harvest.claimed_at)
+            elif request.packed is not None and request.target.resident not in self._calls.unbatchable:
+                self._queue.batches.count(request.packed)
+            self._calls.reply(worker, flight, harvest, now)
+        if first.start == first.stop:
+            return
+        if failure is not None:
+            keep_apart(pieces) if len(pieces) > 1 else self._blame(first, failure)
+        for piece in reversed(pieces):
             if len(piece):
                 self._calls.requeue(piece)
 
@@ -250,8 +274,8 @@ class Scheduler:
             self._calls.fail(call, piece.start, 1, failure)
             piece.start += 1
             piece.attempts = 0
-        elif piece.trait is not None:
-            halve([piece])  # its retry takes no other call down with it
+        elif piece.key is not None:
+            keep_apart([piece])  # its retry takes no other call down with it
 
 
 def _parts(pieces: list[Piece], worker: Worker) -> list[Part]:
@@ -271,33 +295,51 @@ def _parts(pieces: list[Piece], worker: Worker) -> list[Part]:
     return parts
 
 
+def _runs_at_once(worker: Worker, pieces: list[Piece]) -> int:
+    """The `runs_at_once` of a dispatch. A map keeps a worker's cores busy as it is, so only single calls overlap."""
+    call = pieces[0].call
+    overlap = worker.overlap_for(call.request)
+    if overlap is None or call.pin is not None or any(piece.is_suspect for piece in pieces):
+        return 0
+    return overlap.runs_at_once if call.map is None else 1
+
+
+def _under_way(flight: Flight, position: Position) -> int:
+    return min(position.under_way, flight.unrecorded(position))
+
+
 def _movable(worker: Worker) -> Flight | None:
     """Its staged dispatch, if another worker could run it."""
-    return worker.flights[1] if len(worker.flights) > 1 and worker.flights[1].pieces[0].call.pin is None else None
+    return worker.flights[-1] if len(worker.flights) > 1 and worker.flights[-1].pieces[0].call.pin is None else None
 
 
-def next_check(worker: Worker, timeout: float, startup_timeout: float, now: float) -> float | None:
-    """When to look at this worker again. Sets `worker.overdue`, and leaves it halted, if it must die."""
-    flight = worker.flights[0]
+def _check_timeout(worker: Worker, flight: Flight, timeout: float, startup_timeout: float, now: float) -> float:
+    """Returns when to look again. Sets `worker.overdue`, and leaves the worker halted, if it must die.
+
+    It reads the journal, and so needs no help from a worker that is stuck in C.
+    """
+    pages = [worker.pages[each.page] for each in worker.flights]
     page = worker.pages[flight.page]
-    progress = page.progress()
-    if progress.phase == Phase.RUNNING:
-        due, why = progress.since + timeout, f"ran past its timeout of {timeout:g} s"
-    elif progress.phase == Phase.PREPARING:
-        due = progress.since + startup_timeout
+    position = page.progress()
+    if position.phase == Phase.RUNNING:
+        due, why = position.since + timeout, f"ran past its timeout of {timeout:g} s"
+    elif position.phase == Phase.PREPARING:
+        due = position.since + startup_timeout
         why = f"took longer than startup_timeout ({startup_timeout:g} s) to import and unpickle its function"
+    elif page is pages[0]:
+        due, why = max(position.since, flight.since) + timeout + _BETWEEN_GRACE, "stopped answering"
     else:
-        due, why = max(progress.since, flight.since) + timeout + _BETWEEN_GRACE, "stopped answering"
+        return now + timeout
     if now < due:
         return min(due, now + timeout)
 
     # The item may end at this very moment, and the next one must not be killed in its place.
-    for each in worker.pages:
+    for each in pages:
         each.halt(True)
-    staged_began = any(worker.pages[staged.page].claimed() for staged in worker.flights[1:])
-    if page.progress() == progress and not staged_began:
-        worker.overdue = (flight.ticket, progress.done, why)
-        return None
-    for each in worker.pages:
+    has_moved_on = position.phase == Phase.BETWEEN and any(each.claimed_at() for each in pages[1:])
+    if page.progress() == position and not has_moved_on:
+        worker.overdue = (flight.ticket, position.item, why)
+        return now
+    for each in pages:
         each.halt(False)
     return now + min(timeout, 0.05)

@@ -6,7 +6,9 @@ from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 from gpupool.protocol.journal import Harvest, Position
-from gpupool.protocol.messages import Failure, Record, Submit
+from gpupool.protocol.messages import Failure, Overlap, Record, Submit
+
+_MOST_SKIPPED = 100_000
 
 
 class ProtocolError(Exception):
@@ -18,7 +20,7 @@ class Page(Protocol):
 
     def offer(self, ticket: int) -> None: ...
     def take_back(self) -> bool: ...
-    def claimed(self) -> bool: ...
+    def claimed_at(self) -> float: ...
     def halt(self, halted: bool) -> None: ...
     def progress(self) -> Position: ...
     def harvest(self, earlier: Harvest | None = None) -> Harvest: ...
@@ -35,6 +37,21 @@ class Caller:
     calls: dict[int, "OpenCall"] = field(default_factory=dict)
     maps: dict[int, "MapState"] = field(default_factory=dict)
     gone: bool = False
+    last_serial: int = -1  # the highest of its messages so far
+    skipped_serials: set[int] = field(default_factory=set)  # lower ones that have yet to come
+
+    def hears(self, serial: int) -> bool:
+        """Whether a message is new. A caller that was interrupted as it sent some sends them again."""
+        if serial != self.last_serial + 1:
+            if serial <= self.last_serial:
+                is_new = serial in self.skipped_serials
+                self.skipped_serials.discard(serial)
+                return is_new
+            if serial > self.last_serial + _MOST_SKIPPED:
+                raise ProtocolError("its serial number is out of order")
+            self.skipped_serials.update(range(self.last_serial + 1, serial))
+        self.last_serial = serial
+        return True
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +74,8 @@ class Pin:
 
 @dataclass(eq=False, slots=True)
 class OpenCall:
+    """A `Submit` that has not been answered in full."""
+
     caller: Caller
     request: Submit
     map: MapState | None
@@ -65,6 +84,11 @@ class OpenCall:
     unfinished: int  # every item is either in a queued piece, in a flight, or answered
     queued: set["Piece"] = field(default_factory=set)
     cancelled: bool = False
+
+    @property
+    def weight(self) -> int:
+        """How many of the user's items each of its own stands for."""
+        return 1 if self.request.packed is None else self.request.packed.calls
 
 
 @dataclass(eq=False, slots=True)
@@ -75,10 +99,11 @@ class Piece:
     start: int
     stop: int
     limit: int  # the most that one dispatch takes of it
-    trait: Any = None  # a `Trait`, if its one item can be batched
+    key: Any = None  # a `BatchKey`, if its one item can be batched
     attempts: int = 0  # how often its first item has been lost
     stageable: bool = True  # False once it has been stuck behind a slow call
-    group: Any = None  # with a trait, the `Group` that it waits in
+    is_suspect: bool = False  # a worker died holding it, so it overlaps with nothing and can be blamed exactly
+    group: Any = None  # with a key, the `Group` that it waits in
     serial: int = 0
 
     def __len__(self) -> int:
@@ -93,16 +118,17 @@ class Flight:
     ticket: int
     page: int
     since: float  # when it was sent, or became the worker's first
+    runs_at_once: int  # as in `Run`
     harvested: Harvest | None = None  # what was answered before it ended
 
-    def unfinished(self, page: Page) -> int:
-        return sum(map(len, self.pieces)) - page.progress().done + (self.harvested.done if self.harvested else 0)
+    def unrecorded(self, position: Position) -> int:
+        """How many outcomes its page still lacks. A batch has one for all of its pieces."""
+        return len(self.pieces[0]) - position.done + (self.harvested.done if self.harvested else 0)
 
     def name_of(self, position: int) -> str:
-        position -= self.harvested.done if self.harvested else 0
-        piece, position = (self.pieces[0], position) if len(self.pieces) == 1 else (self.pieces[position], 0)
-        request = piece.call.request
-        return "the call" if request.map_id is None else f"item {request.first + piece.start + position}"
+        piece = self.pieces[0]
+        position += piece.call.request.first + piece.start - (self.harvested.done if self.harvested else 0)
+        return "the call" if piece.call.request.map_id is None else f"item {position}"
 
 
 class Stage(Enum):
@@ -135,7 +161,9 @@ class Worker:
     mute_since: float | None = None  # when its channel closed
 
     # The scheduler's
-    flights: list[Flight] = field(default_factory=list)  # in the order sent; all but the first are staged
+    flights: list[Flight] = field(default_factory=list)  # in the order sent
+    overlaps: dict[int | None, dict[str, Overlap]] = field(default_factory=dict)  # by resident and method
+    prepare_seconds: float = 0.0  # of its last dispatch
     pins: set[Pin] = field(default_factory=set)
     reserved: OrderedDict[Piece, None] = field(default_factory=OrderedDict)  # queued for it alone
     pins_turn: bool = True
@@ -144,6 +172,11 @@ class Worker:
     overdue: tuple[int, int, str] | None = None  # the ticket and item that it was killed for, and why
 
     waiting_on: str | None = None
+
+    def overlap_for(self, request: Submit) -> Overlap | None:
+        """None unless the method runs in stages."""
+        methods = self.overlaps.get(request.target.resident)
+        return methods.get(request.target.method) if methods else None
 
     def __str__(self) -> str:
         return f"worker {self.index} (pid {self.pid}, {self.device})"

@@ -78,6 +78,7 @@ class Supervisor:
             self._start_failed(worker, f"raised {report.failure.message}", report.failure.cause, now)
         else:
             worker.built.add(resident.key)
+            worker.overlaps[resident.key] = report.overlaps
             resident.needs |= report.needs - {resident.key}
             resident.seats.add(worker.index)
             kept = {self.generation: resident.descriptions.get(self.generation, b"")}
@@ -87,6 +88,7 @@ class Supervisor:
 
     def dropped(self, worker: Worker, resident: int) -> None:
         worker.built.discard(resident)
+        worker.overlaps.pop(resident, None)
         self._end_chore(worker)
 
     def retire(self, worker: Worker, reason: str, level: int) -> None:

@@ -14,6 +14,7 @@ from gpupool.description import Finding
 from gpupool.errors import StartupError
 from gpupool.model.interface import DeviceTensor, ModelMetadata, NodeArg, Signature, SparseTensor
 from gpupool.model.options import Graphs, Options, RunOptions, SessionOptions
+from gpupool.protocol.messages import MOST_RUNS_AT_ONCE
 from gpupool.worker.health import broke_device
 from gpupool.worker.onnx import binding, providers
 from gpupool.worker.onnx import providers as provider_rules
@@ -42,6 +43,7 @@ class Engine:
         }
         self.output_types = {arg.name: arg.type for arg in self.signature.outputs}
         self._turn: AbstractContextManager[Any] = nullcontext() if self.device == "cpu" else _DEVICE_TURN
+        self.runs_at_once = _runs_at_once(self.session, recorded)
         self._staging = worker_staging() if self.device == "cuda" else None
         self._staged_outputs = None if self._staging is None else StagedOutputs(self._staging, self.signature)
 
@@ -187,6 +189,14 @@ def replay(ort: Any, recorded: Options, options: Any, kept: list[Any]) -> Any:
         if method != "add_provider":  # those go through the same checks as any other provider
             getattr(options, method)(*map(convert, args))
     return options
+
+
+def _runs_at_once(session: Any, recorded: SessionOptions) -> int:
+    """ONNX Runtime's own CPU operators are thread-safe, and a small run cannot keep several cores busy."""
+    has_own_operators = any(method == "register_custom_ops_library" for method, _ in recorded.calls)
+    if session.get_providers() != [providers.CPU] or has_own_operators:
+        return 1
+    return max(min(int(session.get_session_options().intra_op_num_threads), MOST_RUNS_AT_ONCE), 1)
 
 
 def _signature(session: Any) -> Signature:

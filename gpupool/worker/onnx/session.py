@@ -1,28 +1,33 @@
 """An ONNX Runtime session as a resident. In its own pool, a session's handle turns into one of these."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from gpupool import context
 from gpupool.batching import layout
-from gpupool.batching.layout import Layout
 from gpupool.batching.options import Batching
 from gpupool.context import local_imap
+from gpupool.description import Batchable, Description
 from gpupool.model.files import is_dynamically_quantised
 from gpupool.model.interface import DeviceTensor, SessionBase, Signature
 from gpupool.model.options import Graphs, SessionOptions
+from gpupool.protocol.messages import BatchLimits
+from gpupool.worker.health import broke_device
 from gpupool.worker.onnx import providers as provider_rules
 from gpupool.worker.onnx.engine import Engine
 from gpupool.worker.onnx.feeds import check_fill_values, prepare_feed
 from gpupool.worker.onnx.local_batches import LocalBatches, Result
 from gpupool.worker.onnx.merging import Merger
+from gpupool.worker.onnx.runs import Runs
+from gpupool.worker.stages import StagedResident
 
 Feed = Mapping[str, Any]
 
 
-class LocalSession(SessionBase):
+class LocalSession(SessionBase, StagedResident):
     def __init__(
         self,
         path_or_bytes: str | bytes,
@@ -36,40 +41,50 @@ class LocalSession(SessionBase):
         self._lock = threading.RLock()  # several GPU operators are not thread-safe, and a task may start threads
         asked = provider_rules.as_dict(providers, provider_options)
         self._engine = Engine(path_or_bytes, sess_options or SessionOptions(), asked, graphs)
-        self.signature, self._types = self._engine.signature, self._engine.input_types
-        self.batching = batching
-        self.layout: Layout | None = None
-        self.merger: Merger | None = None
-        if batching is not None:
-            self.layout = layout.plan_layout(self.signature, batching, context.warn)
-            check_fill_values(batching.pad or {}, self._types)
-            if is_dynamically_quantised(path_or_bytes):
-                raise layout.refusal(
-                    "it is dynamically quantised, so its scales span the batch and each answer would depend on "
-                    "other callers' inputs. Use the float or a statically quantised model"
-                )
-            self.merger = Merger(self._run_once, self.layout, batching, self._engine.device == "cpu")
-            prepare = partial(prepare_feed, types=self._types)
-            self._local_batches = LocalBatches(self.merger, self.layout, int(batching.max_batch), prepare)
+        self.signature = self._engine.signature
+        self._batchable: dict[str, Batchable] = {}
+        self.merger = None if batching is None else self._plan_batches(batching, path_or_bytes)
+        self._runs = Runs(self._engine, self.merger, self._lock, is_staged=False)
+        self._stages = {"run": Runs(self._engine, self.merger, nullcontext(), is_staged=True)}
+        if batching is not None and self.merger is not None:
+            max_batch = int(batching.max_batch)
+            self._local_batches = LocalBatches(self._runs, self.merger.forms, max_batch, self._engine.input_types)
         for feed in warmup:
-            self.run(None, feed)
+            self._warm_up(feed)
+
+    def _plan_batches(self, batching: Batching, model: str | bytes) -> Merger:
+        plan = layout.plan_layout(self.signature, batching, context.warn)
+        check_fill_values(batching.pad or {}, self._engine.input_types)
+        if is_dynamically_quantised(model):
+            raise layout.refusal(
+                "it is dynamically quantised, so its scales span the batch and each answer would depend on "
+                "other callers' inputs. Use the float or a statically quantised model"
+            )
+        self._batchable["run"] = Batchable(BatchLimits(int(batching.max_batch), float(batching.max_wait)), plan)
+        return Merger(plan, int(batching.max_batch), self._engine.device == "cpu")
+
+    def _warm_up(self, given: Feed) -> None:
+        names, feed = self._runs.names(None), prepare_feed(given, self._engine.input_types)
+        if self.merger is None:
+            self._engine.warm_up(names, feed)
+            return
+        self.run(names, feed)
+        for bucket in self.merger.buckets_up_to(names, feed):
+            try:
+                self._engine.warm_up(names, bucket)
+            except Exception as error:  # the feed was valid, but the model need not take every size
+                if broke_device(error):
+                    raise
+
+    def _describe(self, methods: list[str]) -> Description:
+        return Description("InferenceSession", methods, self.signature, self._batchable)
 
     def _current_signature(self) -> Signature:
         return self.signature
 
     def run(self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None) -> list[Any]:
-        names, feed = self._names(output_names), prepare_feed(input_feed, self._types)
-        if self.merger is not None and run_options is None:
-            return self.merger.run_alone(names, feed)
-        return self._run_once(names, feed, run_options)
-
-    def run_batch(
-        self, calls: list[tuple[Sequence[str] | None, Feed]], restart_clock: Callable[[], object]
-    ) -> list[list[Any]]:
-        """For calls that the coordinator has put together."""
-        assert self.merger is not None and self.layout is not None
-        feeds = [prepare_feed(feed, self._types) for _, feed in calls]
-        return self.merger.run_together(self._names(calls[0][0]), feeds, restart_clock)
+        outputs: list[Any] = self._runs.run(self._runs.prepare(output_names, input_feed, run_options), int)
+        return outputs
 
     def map(
         self,
@@ -81,23 +96,19 @@ class LocalSession(SessionBase):
     ) -> Iterator[Any]:
         # Reading ahead in any other iterable might wait for a result, or see a buffer refilled.
         if self.merger is not None and isinstance(feeds, list | tuple) and not isinstance(output_names, str):
-            results = self._local_batches.map(self._names(output_names), tuple(feeds))
+            results = self._local_batches.map(self._runs.names(output_names), tuple(feeds))
             return local_imap(_raise_if_error, results, return_exceptions, progress)
         return local_imap(partial(self.run, output_names), feeds, return_exceptions, progress)
 
     def run_on_device(self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None) -> list[Any]:
         """Like `run`, but numeric outputs stay on the device, as `DeviceTensor`s."""
-        names, feed = self._names(output_names), prepare_feed(input_feed, self._types)
+        names, feed = self._runs.names(output_names), prepare_feed(input_feed, self._engine.input_types)
         with self._lock:
             return self._engine.run_on_device(names, feed, run_options)
 
     def to_device(self, array: Any) -> DeviceTensor:
         """Uploads a constant once, for any number of runs."""
         return self._engine.to_device(array)
-
-    def _run_once(self, names: Sequence[str], feed: dict[str, Any], run_options: Any = None) -> list[Any]:
-        with self._lock:
-            return self._engine.run(names, feed, run_options)
 
     def io_binding(self) -> NoReturn:
         raise NotImplementedError(
@@ -118,11 +129,6 @@ class LocalSession(SessionBase):
 
     def __reduce__(self) -> Any:
         raise TypeError("a session cannot leave its worker. Return its outputs, not the session.")
-
-    def _names(self, output_names: Sequence[str] | None) -> list[str]:
-        if isinstance(output_names, str):
-            raise TypeError(f"output_names must be a list, such as [{output_names!r}]")
-        return list(output_names or self._engine.output_types)
 
 
 def _raise_if_error(result: Result) -> list[Any]:

@@ -1,0 +1,282 @@
+"""A map over a batched method, which makes its own batches.
+
+It reads a window of items, sorts and packs them, and sends each batch as one item with one reply. A session's
+feeds are merged straight into the segment. So the coordinator and the worker do nothing for each item.
+
+- A batch that fails is halved here, until the bad item fails alone.
+- A window that would not fill one batch goes as single calls, which can still meet other callers' calls.
+- Packing has a thread of its own, as the input may block and the receiver thread must not.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupool.batching import packing
+from gpupool.batching.layout import Form
+from gpupool.batching.merging import merge, totals_of
+from gpupool.client.encoding import Work
+from gpupool.client.maps import Arrival, Map
+from gpupool.client.pacing import BatchPacing
+from gpupool.client.replies import Outcome, is_error
+from gpupool.errors import PoolBroken
+from gpupool.protocol.messages import HALVED_AFTER, BatchKey, CallKind, Failure
+from gpupool.values import payloads
+from gpupool.values.pickling import Pickler
+
+_HOLD = 0.005  # how long a window may go on filling while a worker lacks work
+
+
+class _Entry(NamedTuple):
+    """An item that has been read, and has no outcome yet."""
+
+    position: int
+    key: BatchKey | None
+    value: Any  # a feed that is yet to be merged, or else its payload
+    form: Form | None  # of that feed
+    slots: list[int]  # of that payload
+    size: int
+
+
+class BatchMap(Map):
+    def __init__(self, work: Work, items: Iterable[Any], output_names: Any = ...) -> None:
+        """With `output_names`, the items are a session's feeds."""
+        super().__init__(work, CallKind.ONE if output_names is ... else CallKind.STAR, items, None, is_lazy=True)
+        assert work.batcher is not None
+        self._batcher = work.batcher
+        self._max_batch = work.batcher.described.limits.max_batch
+        self._output_names = list(output_names) if isinstance(output_names, list | tuple) else output_names
+        # Any other input may block, or fill the same array for each item.
+        self._is_in_memory = type(items) in (list, tuple)
+        self._supply = BatchPacing(self._flow, self._workers, self._max_batch)
+
+        self._window: list[_Entry] = []
+        self._window_rows = self._window_bytes = 0
+        self._due = 0.0  # when the window has been held long enough
+        self._windows: deque[list[_Entry]] = deque()  # closed, and yet to be packed
+        self._halves: deque[list[_Entry]] = deque()
+        self._sent: dict[int, list[_Entry]] = {}  # by call
+        self._is_cancelled = False
+
+    def open(self) -> None:
+        super().open()
+        threading.Thread(target=self._pack_to_the_end, name="gpupool-packer", daemon=True).start()
+
+    # Reading items
+
+    def _add(self, item: Any) -> bool:
+        flow, supply = self._flow, self._supply
+        try:
+            entry = self._merges_here(item) or self._encoded(item)
+        except Exception as error:
+            with self._lock:
+                if self._has_input:
+                    self._hold(flow.read, [error], 0)
+                    flow.read += 1
+                return self._room() > 0
+        with self._lock:
+            if not self._has_input:
+                self.connection.segment.free(entry.slots)
+                return False
+            flow.read += 1
+            supply.unanswered += 1
+            supply.unanswered_bytes += entry.size
+            if entry.key is None or (entry.form is None and self._batcher.forms is not None):
+                self._submit([entry], entry.value, [], entry.key)
+                return self._room() > 0
+            self._window.append(entry)
+            self._window_rows += entry.key.rows
+            self._window_bytes += entry.size
+            if supply.is_full(len(self._window), self._window_rows, self._window_bytes):
+                self._flush()
+            elif len(self._window) == 1 and not self._is_in_memory:
+                self._due = 0 if flow.read == flow.taken + 1 else time.monotonic() + _HOLD  # a lone item goes at once
+                self._notify()
+            return bool(self._window) or self._room() > 0
+
+    def _merges_here(self, feed: Any) -> _Entry | None:
+        """The entry of a feed of plain arrays that leaves room in a batch for others."""
+        forms, names = self._batcher.forms, self._output_names
+        if forms is None or type(feed) is not dict or not (names is None or type(names) is list):
+            return None
+        form = forms.of(names, feed)
+        if form is None or not form.is_numeric or 2 * form.key.rows > self._max_batch:
+            return None
+        own = feed.copy() if self._is_in_memory else {name: array.copy() for name, array in feed.items()}
+        return _Entry(self._flow.read, form.key, own, form, [], form.size)
+
+    def _encoded(self, item: Any) -> _Entry:
+        item = item if self._output_names is ... else (self._output_names, item)
+        slots: list[int] = []
+        prelude_slots: list[int] = []
+        try:
+            payload, preludes = self._encoder.item(item, slots), self._encoder.preludes(prelude_slots)
+        except BaseException:
+            self.connection.segment.free(slots + prelude_slots)
+            raise
+        if preludes:
+            with self._lock:
+                self._preludes += preludes
+                self._prelude_slots += prelude_slots
+                if self.is_over:
+                    self.connection.segment.free(prelude_slots)
+        size = len(payload) + self.connection.segment.size_of(slots)
+        return _Entry(self._flow.read, self._encoder.key(item), payload, None, slots, size)
+
+    def _room(self) -> int:
+        return self._has_input and (bool(self._window) or self._supply.has_room())
+
+    def _flush(self) -> None:
+        if self._window:
+            self._windows.append(self._window)
+            self._window, self._window_rows, self._window_bytes = [], 0, 0
+            self._notify()
+
+    def _is_waiting_for_outcomes(self) -> bool:
+        return self._supply.unanswered > 0
+
+    # Packing
+
+    def _pack_to_the_end(self) -> None:
+        try:
+            while not self.is_over:
+                self._wait_for(
+                    lambda: bool(self._halves or self._windows or self._is_short_of_work() or self.is_over), None
+                )
+                self._wait_for(lambda: bool(self._halves or self._windows), self._due - time.monotonic())
+                with self._lock:
+                    if self._is_short_of_work() and time.monotonic() >= self._due:
+                        self._flush()
+                while self._halves:
+                    self._send(self._halves.popleft(), is_suspect=True)
+                if self._windows:
+                    self._send_window(self._windows.popleft())
+        except BaseException as error:
+            self.abort(error)
+
+    def _is_short_of_work(self) -> bool:
+        return bool(self._window) and not self._is_in_memory and len(self._sent) < 2 * self._workers
+
+    def _send_window(self, window: list[_Entry]) -> None:
+        keys = {place: entry.key for place, entry in enumerate(window) if entry.key}
+        if sum([key.rows for key in keys.values()]) < self._max_batch:
+            batches = [[place] for place in keys]
+        else:
+            batches = packing.pack_all(keys, self._max_batch, self._batcher.cost.padding_budget)
+        for places in batches:
+            self._send([window[place] for place in places], is_suspect=False)
+        self.connection.flush()
+
+    def _send(self, batch: list[_Entry], is_suspect: bool) -> None:
+        slots: list[int] = []
+        try:
+            payload = b"" if self._is_cancelled else self._encode_batch(batch, slots)
+        except Exception as error:
+            self.connection.segment.free(slots)
+            with self._lock:
+                self._settle(batch, error, 0)
+            return
+        with self._lock:
+            if self._is_cancelled:
+                self.connection.segment.free(slots)
+                self._settle(batch, Failure("cancelled", "the map was cancelled"), 0)
+            else:
+                self._submit(
+                    batch, payload, slots, None if is_suspect else batch[0].key, hold=len(batch) == 1 and not is_suspect
+                )
+
+    def _encode_batch(self, batch: list[_Entry], slots: list[int]) -> bytes:
+        segment, forms, values = self.connection.segment, self._batcher.forms, [entry.value for entry in batch]
+        if forms is None:
+            return values[0] if len(batch) == 1 else payloads.encode_several(values, segment, slots)
+        if len(batch) == 1:
+            return payloads.encode((self._output_names, values[0]), Pickler().pickle, segment, slots)
+        stored: dict[int, payloads.Stored] = {}
+
+        def reserve(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+            place, array = payloads.reserve(shape, dtype, segment, slots)
+            stored[id(array)] = place
+            return array
+
+        sizes = [entry.form.sizes for entry in batch if entry.form]
+        feed = merge(forms.layout, values, sizes, totals_of(sizes), reserve)
+        arrays: list[Any] = [stored.get(id(array), array) for array in feed.values()]
+        merged = payloads.Merged(arrays, forms.layout.axes_of(feed), sizes, list(feed), self._output_names)
+        return payloads.encode_merged(merged, segment, slots)
+
+    def _submit(
+        self, batch: list[_Entry], payload: bytes, slots: list[int], key: BatchKey | None, hold: bool = False
+    ) -> None:
+        call = self.connection.new_id()
+        request = self._encoder.request(call, [payload], self._preludes, key if len(batch) == 1 else None)
+        request.map_id, request.first, request.divisible = self._map_id, batch[0].position, True
+        if len(batch) > 1:
+            request.packed, request.retries = packing.size_of([entry.key for entry in batch if entry.key]), 0
+        self._sent[call], self._flow.calls[call], self._preludes = batch, 1, []
+        with suppress(PoolBroken):  # `abort` follows
+            self.connection.submit(request, self, slots, hold)
+
+    # Outcomes
+
+    def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
+        with self._lock:
+            batch = self._sent.pop(call)
+            self._flow.calls.pop(call, None)
+            if seconds and len(batch) > 1:
+                self._batcher.cost.observe(packing.size_of([e.key for e in batch if e.key]).cells, seconds)
+            if size:
+                self._supply.observe(size / len(batch))
+            self._settle(batch, outcomes[0], size)
+
+    def _settle(self, batch: list[_Entry], outcome: Any, size: int) -> None:
+        """For a batch of several, an outcome that is no error is a list with each item's."""
+        self._notify()
+        is_one_outcome = len(batch) == 1 or is_error(outcome)
+        if len(batch) > 1 and is_one_outcome and (not isinstance(outcome, Failure) or outcome.kind in HALVED_AFTER):
+            self._halves += packing.halves(batch)
+            return
+        share = size // len(batch)
+        if self._keeps_outcomes:
+            for entry, each in zip(batch, [outcome] * len(batch) if is_one_outcome else outcome, strict=True):
+                self._arrivals[entry.position] = [each], share
+            self._flow.held_bytes += share * len(batch)
+        self._forget(batch)
+        self._close_if_done()
+
+    def _forget(self, entries: list[_Entry]) -> None:
+        self.connection.segment.free([slot for entry in entries for slot in entry.slots])
+        self._supply.unanswered -= len(entries)
+        self._supply.unanswered_bytes -= sum([entry.size for entry in entries])
+
+    def take(self, in_order: bool) -> Arrival | None:
+        with self._lock:
+            flow, arrivals, first = self._flow, self._arrivals, self._flow.taken
+            outcomes: list[Outcome] = []
+            while flow.taken in arrivals and len(outcomes) < self._max_batch:
+                more, size = arrivals.pop(flow.taken)
+                outcomes += more
+                flow.taken += 1
+                flow.held_bytes -= size
+            if outcomes and self._room():
+                self._notify()
+            return (first, outcomes) if outcomes else None
+
+    # Ending early
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._is_cancelled = True
+        super().cancel()
+        with self._lock:
+            self._flush()  # so that the packer answers what is left
+
+    def abort(self, failure: Outcome) -> None:
+        with self._lock:
+            self._is_cancelled, self._supply.unanswered = True, 0
+        super().abort(failure)

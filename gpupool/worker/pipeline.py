@@ -1,0 +1,254 @@
+"""Keeps the device busy: while the model runs, the last result is finished and the next call is prepared.
+
+    main thread     | run 1          | run 2          | run 3          |
+    assistant         prepare 2        finish 1         finish 2
+                                       prepare 3        prepare 4
+
+- One lock, the turn, guards all of the worker's state. The main thread holds it at all times, except while it
+  is inside a run or waits for an assistant's. So an assistant never works beside the user's code.
+- With nothing waiting, the main thread does all three stages itself, and no other thread wakes.
+- A dispatch is claimed as its first run begins. Until then the coordinator may take it back, prepared or not.
+- Where runs may overlap, as on the CPU, assistants run calls too.
+"""
+
+import os
+import select
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gpupool.protocol import messages as m
+from gpupool.protocol.journal import Page, Phase
+from gpupool.values.exceptions import pack_exception
+from gpupool.worker.health import broke_device
+from gpupool.worker.inbox import Inbox
+from gpupool.worker.runner import BYTE_SLICE, Runner
+from gpupool.worker.stages import Stages
+from gpupool.worker.transfer import Transfer
+
+# Beside a shorter run, an assistant would take longer to wake than it could save.
+_WORTH_ASSISTING = 250e-6
+_RUNNING = int(Phase.RUNNING)
+# The channel always has room, so asking for that wakes an assistant at once.
+_NOW, _ON_MESSAGE = select.EPOLLOUT | select.EPOLLONESHOT, select.EPOLLIN | select.EPOLLONESHOT
+
+
+class _Value(NamedTuple):
+    """What a stage gave, or raised."""
+
+    value: Any
+    error: BaseException | None = None
+
+
+@dataclass(eq=False, slots=True)
+class _Dispatch:
+    run: m.Run
+    page: Page
+    stages: Stages
+    report: m.Finished
+    steps: int  # how many runs it will have: one for a batch, or else one for each item
+    begun: int = 0
+    finished: int = 0
+    used: int = 0  # bytes of its page
+    prepared: _Value | None = None  # for the next run
+
+
+class Pipeline:
+    def __init__(
+        self, inbox: Inbox, pages: list[Page], runner: Runner, transfer: Transfer, send: Callable[[m.Record], None]
+    ) -> None:
+        self._inbox = inbox
+        self._pages = pages
+        self._runner = runner
+        self._transfer = transfer
+        self._send = send
+        self._turn = threading.Lock()
+        self._turn.acquire()
+        self._waiting: deque[_Dispatch | m.ToWorker] = deque()  # in the order received
+        self._running: list[_Dispatch] = []
+        self._ran: deque[tuple[_Dispatch, _Value]] = deque()  # and not yet finished
+        self._assistants = 0
+        self._alarm = select.epoll()  # which idle assistants wait on
+        self._alarm.register(inbox.fd, select.EPOLLONESHOT)
+        self._is_alarm_set = False
+        self._is_main_waiting = False
+
+    # The main thread
+
+    def next_message(self) -> m.ToWorker:
+        """Works through the calls that have stages, until some other message is next and nothing is under way."""
+        waiting = self._waiting
+        while True:
+            head = waiting[0] if waiting else None
+            if type(head) is _Dispatch and (head.prepared or not self._ran) and self._has_room(head):
+                self._run(head)
+            elif self._ran:
+                self._finish()
+            else:
+                if self._is_alarm_set:
+                    self._set_alarm(select.EPOLLONESHOT)
+                if self._running:
+                    self._wait_beside_assistants()
+                elif head is None:
+                    self._take_in(self._inbox.receive())
+                else:
+                    return waiting.popleft()  # type: ignore[return-value]
+
+    def _wait_beside_assistants(self) -> None:
+        self._is_main_waiting = True
+        self._turn.release()
+        try:
+            self._inbox.wait_or_be_woken()
+        finally:
+            self._turn.acquire()
+            self._is_main_waiting = False
+        self._take_in(self._inbox.receive_now())
+
+    # An assistant
+
+    def _assist(self) -> None:
+        try:
+            while self._alarm.poll():
+                with self._turn:
+                    if self._running:
+                        self._do_what_waits()
+        except BaseException:  # the main thread would wait for ever on what this one had begun
+            traceback.print_exc()
+            os._exit(1)
+
+    def _do_what_waits(self) -> None:
+        while True:
+            while self._ran:
+                self._finish()
+            self._take_in(self._inbox.receive_now())
+            head = self._waiting[0] if self._waiting else None
+            if type(head) is not _Dispatch or head.run.runs_at_once < 2 or not self._has_room(head):
+                break
+            self._run(head)
+        if type(head) is _Dispatch and head.prepared is None and self._running:
+            self._prepare(head)
+        self._call_for_help(is_needed_now=False)
+
+    # Whichever thread has the turn
+
+    def _take_in(self, messages: list[m.ToWorker]) -> None:
+        for message in messages:
+            if type(message) is m.Release:
+                self._transfer.release(message.loans)
+            elif type(message) is m.Run:
+                if message.released:
+                    self._transfer.release(message.released)
+                stages = self._runner.stages_for(message) if message.runs_at_once else None
+                self._waiting.append(message if stages is None else self._dispatch(message, stages))
+            else:
+                self._waiting.append(message)
+
+    def _dispatch(self, run: m.Run, stages: Stages) -> _Dispatch:
+        steps = 1 if run.is_batch else len(run.parts[0].items)
+        return _Dispatch(run, self._pages[run.page], stages, m.Finished(run.ticket), steps)
+
+    def _has_room(self, dispatch: _Dispatch) -> bool:
+        running = self._running
+        return not running or all(len(running) < each.run.runs_at_once for each in (dispatch, *running))
+
+    def _call_for_help(self, is_needed_now: bool) -> None:
+        """Makes sure that some thread sees to what waits, and to what arrives, while this one does not."""
+        if self._is_main_waiting:
+            if self._waiting:
+                self._inbox.wake()
+        elif self._running and (is_needed_now or not self._waiting):
+            if self._assistants < max(min(len(self._running), self._running[0].run.runs_at_once - 1), 1):
+                self._assistants += 1
+                threading.Thread(target=self._assist, name="gpupool-assistant", daemon=True).start()
+            self._set_alarm(_NOW if is_needed_now else _ON_MESSAGE)
+
+    def _set_alarm(self, events: int) -> None:
+        self._alarm.modify(self._inbox.fd, events)
+        self._is_alarm_set = events != select.EPOLLONESHOT
+
+    def _prepare(self, dispatch: _Dispatch) -> _Value:
+        """If the dispatch has been taken back this may read rubbish, but then its claim will fail."""
+        run, stages, started = dispatch.run, dispatch.stages, time.monotonic()
+        try:
+            if run.is_batch:
+                value = stages.prepare_batch(self._transfer.decode_batch(run.parts, in_place=True))
+            else:
+                (part,) = run.parts
+                value = stages.prepare(*self._transfer.decode(part.segment, part.items[dispatch.begun], in_place=True))
+            dispatch.prepared = _Value(value)
+        except Exception as error:
+            dispatch.prepared = _Value(None, error)
+        dispatch.report.prepare_seconds = time.monotonic() - started
+        return dispatch.prepared
+
+    def _run(self, dispatch: _Dispatch) -> None:
+        run, page, runner = dispatch.run, dispatch.page, self._runner
+        outcome, dispatch.prepared = dispatch.prepared or self._prepare(dispatch), None
+        if not dispatch.begun and not runner.claim(run, page):
+            self._waiting.popleft()
+            return
+        if (dispatch.begun and (runner.health.retiring or dispatch.used > BYTE_SLICE)) or not page.begin(_RUNNING):
+            self._waiting.popleft()
+            dispatch.steps = dispatch.begun  # the coordinator gives the rest to others
+            self._report_if_finished(dispatch)
+            return
+        dispatch.begun += 1
+        if dispatch.begun == dispatch.steps:
+            self._waiting.popleft()
+        # Counted now, so that a run which overlaps with this one is not one too many.
+        runner.health.is_spent(run.divisible or dispatch.begun == dispatch.steps)
+        if outcome.error is None:
+            outcome = self._run_without_turn(dispatch, outcome.value)
+        if outcome.error is not None and broke_device(outcome.error):
+            runner.give_up_device(dispatch.report, outcome.error)
+        runner.health.is_spent(task_ended=False)
+        page.defer()
+        self._ran.append((dispatch, outcome))
+
+    def _run_without_turn(self, dispatch: _Dispatch, prepared: Any) -> _Value:
+        stages = dispatch.stages
+        self._running.append(dispatch)
+        if self._ran or self._is_main_waiting or stages.last_run_seconds >= _WORTH_ASSISTING:
+            self._call_for_help(is_needed_now=bool(self._ran or self._waiting))
+        started = time.monotonic()
+        self._turn.release()
+        try:
+            return _Value(stages.run(prepared, dispatch.page.restart_clock))
+        except BaseException as error:
+            return _Value(None, error)
+        finally:
+            dispatch.report.run_seconds = stages.last_run_seconds = time.monotonic() - started
+            self._turn.acquire()
+            self._running.remove(dispatch)
+
+    def _finish(self) -> None:
+        dispatch, (ran, error) = self._ran.popleft()
+        run, transfer, origin = dispatch.run, self._transfer, dispatch.run.parts[0].origin
+        dispatch.finished += 1
+        if error is None:
+            try:
+                result = dispatch.stages.finish(ran)
+                if run.is_batch:
+                    outcome = transfer.encode_batch(result, run.parts, run.ticket, pack_exception)
+                else:
+                    outcome = transfer.encode(result, origin, run.ticket)
+                dispatch.used = dispatch.page.record(*outcome)
+            except Exception as raised:
+                error = raised
+        # An error that broke the device is always the last of its dispatch, and travels in the report.
+        if error is not None and not (dispatch.report.device_error and dispatch.finished == dispatch.begun):
+            if run.is_batch:
+                dispatch.report.batch_raised = True
+            else:
+                dispatch.used = dispatch.page.record(*transfer.encode_error(pack_exception(error, origin), run.ticket))
+        self._report_if_finished(dispatch)
+
+    def _report_if_finished(self, dispatch: _Dispatch) -> None:
+        if dispatch.finished == dispatch.steps:
+            report = dispatch.report
+            report.retire, report.is_unbatchable = self._runner.health.retiring, dispatch.stages.is_unbatchable
+            self._send(report)
