@@ -1,14 +1,10 @@
-"""Callers that keep a method under load for a set time, and check every result."""
+"""Callers that keep a method under load for a set time, and check every result. The method returns its argument."""
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, takewhile
-
-import gpupool
-
-Method = Callable[[int], int]  # it returns its argument
 
 
 def _check(result: int, item: int) -> None:
@@ -16,36 +12,37 @@ def _check(result: int, item: int) -> None:
         raise AssertionError(f"the call with {item} returned {result}")
 
 
-def _until(stop_at: float, first: int = 0, step: int = 1) -> Iterator[int]:
+def numbers_for(seconds: float, first: int = 0, step: int = 1) -> Iterator[int]:
+    """Counts until that many seconds from now."""
+    stop_at = time.perf_counter() + seconds
     return takewhile(lambda _: time.perf_counter() < stop_at, count(first, step))
 
 
-def from_imap(method: Method, seconds: float) -> None:
-    for item, result in enumerate(gpupool.imap(method, _until(time.perf_counter() + seconds))):
-        _check(result, item)
+def from_threads(method: Callable[[int], int], seconds: float, callers: int) -> int:
+    """Each caller waits for its result before it calls again. Returns the number of calls."""
 
-
-def from_threads(method: Method, seconds: float, callers: int) -> None:
-    """Each caller waits for its result before it calls again."""
-    stop_at = time.perf_counter() + seconds
-
-    def call(first: int) -> None:
-        for item in _until(stop_at, first, callers):
+    def call(items: Iterator[int]) -> int:
+        calls = 0
+        for item in items:
             _check(method(item), item)
+            calls += 1
+        return calls
 
     with ThreadPoolExecutor(callers) as threads:
-        list(threads.map(call, range(callers)))
+        return sum(threads.map(call, [numbers_for(seconds, first, callers) for first in range(callers)]))
 
 
-def from_tasks(method: Method, seconds: float, callers: int) -> None:
+def from_tasks(method: Callable[[int], Awaitable[int]], seconds: float, callers: int) -> int:
     """The same, with asyncio tasks."""
-    stop_at = time.perf_counter() + seconds
 
-    async def call(first: int) -> None:
-        for item in _until(stop_at, first, callers):
-            _check(await gpupool.acall(method, item), item)
+    async def call(items: Iterator[int]) -> int:
+        calls = 0
+        for item in items:
+            _check(await method(item), item)
+            calls += 1
+        return calls
 
-    async def call_all() -> None:
-        await asyncio.gather(*map(call, range(callers)))
+    async def call_all() -> int:
+        return sum(await asyncio.gather(*(call(numbers_for(seconds, first, callers)) for first in range(callers))))
 
-    asyncio.run(call_all())
+    return asyncio.run(call_all())

@@ -160,7 +160,7 @@ def measure_ceiling(seconds: float) -> None:
 
 
 def _load_echo(echo: Echo, seconds: float) -> None:
-    callers.from_tasks(echo.run, seconds, CALLERS)
+    callers.from_tasks(partial(gpupool.acall, echo.run), seconds, CALLERS)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
