@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpupool.protocol.captures import CaptureNote
 from gpupool.protocol.messages import Server
 
 
@@ -21,6 +22,7 @@ class WorkerContext:
     server: Server
     shared_key: str | None
     no_gpu_reason: str | None
+    capture_note: CaptureNote
     warnings: dict[str, bool] = field(default_factory=dict)  # and whether each has been sent
     # The shared resident with a token, built from its pickled recipe if this worker does not have it yet.
     shared_resident: Callable[[str, Any], object] = field(init=False)

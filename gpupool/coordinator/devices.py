@@ -6,9 +6,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpupool.protocol.captures import CaptureNote
 from gpupool.protocol.host import usable_cores
 from gpupool.protocol.messages import PoolSetup
 
@@ -35,6 +36,7 @@ class Placement:
     devices: list[str]  # one for each worker
     no_gpu_reason: str | None
     _environment: dict[bytes, bytes]
+    capture_note: CaptureNote = field(default_factory=CaptureNote.create)
 
     def environment(self, device: str) -> dict[bytes, bytes]:
         """The worker's own entry replaces the list: CUDA_VISIBLE_DEVICES does not nest."""

@@ -32,6 +32,7 @@ class WorkerProcess:
         self.worker = worker
         self.is_backlogged = False
         self._tail = b""
+        self._capture_note = placement.capture_note
         with ExitStack() as kept, ExitStack() as passed:
             journal_fds = create_journal()
             for fd in journal_fds:
@@ -54,6 +55,7 @@ class WorkerProcess:
                 segment_fd,
                 journal_fds,
                 tether_fd,
+                self._capture_note.fd,
                 pool.limits,
                 pool.inheritance,
                 pool.sharing.key if pool.sharing else None,
@@ -63,7 +65,7 @@ class WorkerProcess:
                 "gpupool.worker.main",
                 setup,
                 env=placement.environment(worker.device),
-                pass_fds=[far_end.fileno(), segment_fd, tether_fd, *journal_fds],
+                pass_fds=[far_end.fileno(), segment_fd, tether_fd, self._capture_note.fd, *journal_fds],
                 stderr=subprocess.PIPE,
                 bufsize=0,
                 process_group=0,
@@ -84,6 +86,7 @@ class WorkerProcess:
     def bury(self) -> str:
         """Ends what the worker left running, and says how it died."""
         self.kill()
+        self.worker.died_capturing = self._capture_note.record_death(self._process.pid)
         self._relay.join(0.1)
         status = self._process.returncode
         if status >= 0:

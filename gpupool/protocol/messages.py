@@ -105,6 +105,7 @@ class WorkerSetup(Record):
     segment_fd: int
     journal_fds: list[int]
     tether_fd: int
+    capture_note_fd: int
     limits: Limits
     inheritance: Inheritance
     shared_key: str | None

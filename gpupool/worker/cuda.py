@@ -28,7 +28,7 @@ def provider_options(provider: str, given: dict[str, Any]) -> dict[str, Any]:
     if str(given.get("trt_cuda_graph_enable")).lower() in ("1", "true"):
         raise ValueError(
             "trt_cuda_graph_enable is not supported: its replays cannot be checked against a plain run, and could "
-            "give stale outputs. Leave it out, or use the CUDA provider's enable_cuda_graph."
+            "give stale outputs. Leave it out, or use the CUDA provider with graphs=True."
         )
     return _DEFAULT_OPTIONS.get(provider, {}) | given
 

@@ -10,6 +10,7 @@ import sys
 from types import ModuleType
 
 from gpupool import context
+from gpupool.protocol.captures import CaptureNote
 from gpupool.protocol.launch import read_setup
 from gpupool.protocol.messages import WorkerSetup
 from gpupool.worker.sources import SourceTracker
@@ -18,7 +19,7 @@ from gpupool.worker.sources import SourceTracker
 def main() -> None:
     setup = read_setup(WorkerSetup)
     _tether(setup.tether_fd)
-    for fd in (setup.tether_fd, setup.channel_fd, setup.segment_fd, *setup.journal_fds):
+    for fd in (setup.tether_fd, setup.capture_note_fd, setup.channel_fd, setup.segment_fd, *setup.journal_fds):
         os.set_inheritable(fd, False)
     faulthandler.enable()
     # A handler, as SIG_IGN would pass to the programs that tasks start.
@@ -34,6 +35,7 @@ def main() -> None:
         setup.inheritance.server,
         setup.shared_key,
         setup.no_gpu_reason,
+        CaptureNote(setup.capture_note_fd),
     )
 
     sources = SourceTracker() if setup.shared_key else None

@@ -100,6 +100,9 @@ def install(milliseconds=0.0, version=None):
         def get_input_memory_infos(self):
             return [SimpleNamespace(name="Cuda") for _ in self.get_inputs()]
 
+        def get_output_memory_infos(self):
+            return [SimpleNamespace(name="Cuda") for _ in self.get_outputs()]
+
         def io_binding(self):
             return Binding(self)
 

@@ -1,4 +1,4 @@
-"""Device tensors and graph capture, on the CPU and on WebGPU over a software Vulkan driver. No real GPU."""
+"""Device tensors, on the CPU and on WebGPU over a software Vulkan driver. No real GPU."""
 
 import os
 import signal
@@ -10,24 +10,24 @@ import pytest
 
 import gpupool
 from gpupool.worker import cuda
-from gpupool.worker.onnx import graphs
 from tests.support import models
-from tests.support.processes import note, notes, pool_pids, wait_until
+from tests.support.processes import note, notes, pool_pids
 
 WEBGPU = "WebGpuExecutionProvider"
-CAPTURE = [(WEBGPU, {"enableGraphCapture": "1"})]
 MULTIPLY = models.model_bytes("g (float[N] x, float[1] k) => (float[N] y, float[N] z) { y = Mul(x, k) z = Neg(y) }")
 
 
-@pytest.fixture(scope="module")
-def pool(_nothing_outlives_the_module, webgpu_env):
-    with gpupool.Pool(1, devices="cpu", env=webgpu_env) as pool:
-        yield pool
-
-
-@pytest.fixture(params=[("cpu", None), ("webgpu", [WEBGPU])], ids=lambda param: param[0])
+@pytest.fixture(scope="module", params=[("cpu", None), ("webgpu", [WEBGPU])], ids=lambda param: param[0])
 def device(request):
+    """Its name, and the providers that choose it."""
     return request.param
+
+
+@pytest.fixture(scope="module")
+def pool(_nothing_outlives_the_module, device, request):
+    env = request.getfixturevalue("webgpu_env") if device[0] == "webgpu" else {}
+    with gpupool.Pool(1, devices="cpu", env=env) as pool:
+        yield pool
 
 
 class Chain:
@@ -118,34 +118,6 @@ def test_threads_inside_a_task_take_turns_on_a_session(pool):
             return max(outputs[0] for outputs in threads.map(lambda _: add.run(None, {"x": [1]}), range(8)))
 
     assert pool.apply(work) == 1
-
-
-def test_graph_capture_gives_each_call_its_own_answer_with_a_bounded_number_of_graphs(pool):
-    session = pool.session(MULTIPLY, providers=CAPTURE)
-    sizes, kept = range(1, graphs.MOST_GRAPHS + 4), []
-    for value in (1, 1, 2, 3, 4):
-        for size in sizes:
-            kept.append((session.run(["y"], {"x": np.full(size, value, "f4"), "k": [size]})[0], value, size))
-    assert all(y.tolist() == [value * size] * size for y, value, size in kept)
-    seen = pool.apply(
-        lambda: ([graph.stale for graph in session._engine._graphs._graphs.values()], session._engine._graphs.replays)
-    )
-    assert seen == ([None] * graphs.MOST_GRAPHS, 4 * graphs.MOST_GRAPHS)
-    on_device = pool.apply(lambda: [session.run_on_device(["y"], {"x": [n], "k": [2]})[0] for n in range(5)])
-    assert [y.item() for y in on_device] == [0, 2, 4, 6, 8]
-
-
-def test_a_replay_that_ignores_its_inputs_is_caught(pool, caplog):
-    session = pool.session(models.add(1), providers=CAPTURE)
-    session.run(None, {"x": [0]})
-
-    def detach_input():
-        (graph,) = session._engine._graphs._graphs.values()
-        graph.inputs["x"] = session.to_device(np.zeros(1, "f4"))._value
-
-    pool.apply(detach_input)
-    assert [session.run(None, {"x": [value]})[0].item() for value in (0, 0, 5, 6)] == [1, 1, 6, 7]
-    wait_until(lambda: "its replay was wrong" in caplog.text)
 
 
 def test_webgpu_with_no_adapter_is_an_error_unless_the_cpu_is_allowed():

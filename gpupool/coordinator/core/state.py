@@ -158,6 +158,7 @@ class Worker:
     deadline: float | None = None  # for starting, the chore or stopping
     was_ready: bool = False
     killed: bool = False
+    died_capturing: bool = False  # a graph, which no worker of this pool will try again
     mute_since: float | None = None  # when its channel closed
 
     # The scheduler's

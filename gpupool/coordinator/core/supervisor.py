@@ -104,11 +104,13 @@ class Supervisor:
         if worker.stage is Stage.STOPPING:
             return
         seat = self.seats[worker.index]
-        if not worker.was_ready or (had_work and not blamed and not worker.completed):
+        if worker.died_capturing:
+            cause = f"died while it captured a graph, so the pool goes on without. It {cause}"
+        elif not worker.was_ready or (had_work and not blamed and not worker.completed):
             # It never did anything. Starting another without a bound could leave its calls waiting for ever.
             self._start_failed(worker, cause, None, now)
             return
-        if worker.chore is not None and not self._residents.all[worker.chore].is_loaded:
+        elif worker.chore is not None and not self._residents.all[worker.chore].is_loaded:
             self._start_failed(worker, cause, None, now)
         self.restarts += 1
         seat.failures, seat.not_before = 0, worker.born + 2 * _FIRST_BACKOFF

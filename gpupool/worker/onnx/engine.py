@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -17,26 +17,29 @@ from gpupool.model.options import Graphs, Options, RunOptions, SessionOptions
 from gpupool.protocol.messages import MOST_RUNS_AT_ONCE
 from gpupool.worker.health import broke_device
 from gpupool.worker.onnx import binding, providers
-from gpupool.worker.onnx import providers as provider_rules
 from gpupool.worker.onnx.feeds import dtype_mismatches
-from gpupool.worker.onnx.graphs import NO_GRAPH, CapturedGraphs
+from gpupool.worker.onnx.graphs import NO_GRAPH, CapturedGraphs, warn_that_capture_is_off
 from gpupool.worker.onnx.staging import StagedOutputs, worker_staging
 
 # A worker's sessions take turns on its device. Several GPU operators are not thread-safe, and an allocation
 # breaks a capture that another thread is making.
 _DEVICE_TURN = threading.RLock()
 
+_SKIP_THE_WAIT = "disable_synchronize_execution_providers"
+# Run options, each with the one value that does no harm.
+_BAD_FOR_GRAPHS = {"gpu_graph_id": NO_GRAPH, "memory.enable_memory_arena_shrinkage": ""}
+
 
 class Engine:
     """One ONNX Runtime session. It takes prepared feeds, and one run at a time unless its device is the CPU."""
 
     def __init__(
-        self, model: str | bytes, recorded: SessionOptions, asked: provider_rules.Providers, graphs: Graphs
+        self, model: str | bytes, recorded: SessionOptions, asked: providers.Providers, graphs: Graphs
     ) -> None:
         if isinstance(model, str) and not os.path.isfile(model):
             raise FileNotFoundError(f"there is no model file at {model}")
         self._kept: list[Any] = []  # initializers, which ONNX Runtime does not copy
-        self._open(model, recorded, asked)
+        self._open(model, recorded, asked, graphs)
         self.signature = _signature(self.session)
         self.input_types = {
             arg.name: arg.type for arg in self.signature.inputs + self.signature.overridable_initializers
@@ -47,29 +50,44 @@ class Engine:
         self._staging = worker_staging() if self.device == "cuda" else None
         self._staged_outputs = None if self._staging is None else StagedOutputs(self._staging, self.signature)
 
-    def _open(self, model: str | bytes, recorded: SessionOptions, asked: provider_rules.Providers) -> None:
+    def _open(self, model: str | bytes, recorded: SessionOptions, asked: providers.Providers, graphs: Graphs) -> None:
         on_gpu = context.worker is not None and context.worker.info.device != "cpu"
         ort = providers.import_onnxruntime(on_gpu)
         if isinstance(ort, Finding):
             raise StartupError(f"{ort.text} Fix: {ort.fix}")
         self._ort: Any = ort
-        chosen = provider_rules.choose(ort, asked or recorded.added_providers, on_gpu)
-        options = replay(ort, recorded, ort.SessionOptions(), self._kept)
-        if not options.intra_op_num_threads:
-            # An explicit count also stops it from pinning its threads to cores that others are using.
-            options.intra_op_num_threads = int(os.environ.get("ORT_INTRA_OP_NUM_THREADS", 0))
-        captures = provider_rules.wants_capture(chosen)
-        options.enable_mem_pattern &= not captures
+        chosen = providers.choose(ort, asked or recorded.added_providers, on_gpu)
+        first = next(iter(chosen))
+        graphs = first != providers.CPU and providers.graphs_asked_for(chosen, graphs)
+        shares_allocators = _entry(recorded.get_session_config_entry, "session.use_env_allocators") == "1"
+        obstacle = providers.why_no_capture(ort, first, shares_allocators) if graphs else None
+
+        def build(captures: bool) -> Any:
+            options = replay(ort, recorded, ort.SessionOptions(), self._kept)
+            if not options.intra_op_num_threads:
+                # An explicit count also stops it from pinning its threads to cores that others are using.
+                options.intra_op_num_threads = int(os.environ.get("ORT_INTRA_OP_NUM_THREADS", 0))
+            options.enable_mem_pattern &= not captures
+            listed = list(providers.with_capture(chosen, captures).items())
+            with nullcontext() if first == providers.CPU else _DEVICE_TURN:
+                return ort.InferenceSession(model, options, listed, enable_fallback=False)
+
         try:
-            self.session = ort.InferenceSession(model, options, list(chosen.items()), enable_fallback=False)
+            self.session = build(captures=bool(graphs) and not obstacle)
         except Exception as error:
-            provider_rules.explain(ort, error, chosen, on_gpu)
-            raise
+            if not graphs or obstacle or broke_device(error):
+                providers.explain(ort, error, chosen, on_gpu)
+                raise
+            obstacle = f"ONNX Runtime refuses it: {error}"  # for control flow, or for nodes on the CPU
+            self._open(model, recorded, asked, graphs=False)
         self.session.disable_fallback()
-        provider_rules.require_active(ort, chosen, self.session.get_providers(), on_gpu)
-        self.device = provider_rules.device_of(self.session.get_providers())
-        captures &= self.device != "cpu"
-        self._graphs = CapturedGraphs(ort, self.session, self.device, context.warn) if captures else None
+        providers.require_active(ort, chosen, self.session.get_providers(), on_gpu)
+        self.device: str = providers.device_of(self.session.get_providers())
+        self._graphs: CapturedGraphs | None = None
+        if obstacle:
+            warn_that_capture_is_off(obstacle)
+        elif graphs and self.session.get_providers()[0] == first:
+            self._graphs = CapturedGraphs(ort, self.session, self.device, only_if_faster=graphs == "auto")
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """Memory for an input that is about to be filled. Another thread may ask for it during a run."""
@@ -90,7 +108,15 @@ class Engine:
         lives, but no other run can use that memory meanwhile. So it is for the pipeline, which copies them out and
         drops them, and not for outputs that reach a user's code.
         """
+        return self._run(names, feed, run_options, staged, capture_now=False)
 
+    def warm_up(self, names: Sequence[str], feed: dict[str, Any]) -> None:
+        """Runs the model once, and if it has graphs, captures this feed's shapes without waiting for them to recur."""
+        self._run(names, feed, None, staged=True, capture_now=True)
+
+    def _run(
+        self, names: Sequence[str], feed: dict[str, Any], run_options: Any, staged: bool, capture_now: bool
+    ) -> list[Any]:
         def run_plainly() -> list[Any]:
             options = self._run_options(run_options)
             if staged and self._staged_outputs is not None:
@@ -100,7 +126,12 @@ class Engine:
         with self._turn, self._explaining(feed):
             if self._staging is not None:
                 self._staging.replenish()
-            return self._graphs.run(names, feed, run_plainly) if self._graphs and not run_options else run_plainly()
+            if self._graphs is None:
+                return run_plainly()
+            if run_options is None:
+                return self._graphs.run(names, feed, run_plainly, self._staging if staged else None, capture_now)
+            self._graphs.note_run(feed)
+            return run_plainly()
 
     def _run_unbound(self, names: Sequence[str], feed: dict[str, Any], options: Any) -> list[Any]:
         return [_plain(output) for output in self.session.run(names, binding.as_inputs(feed, self.device), options)]
@@ -120,9 +151,6 @@ class Engine:
         staged.learn(key, names, feed, outputs)
         return outputs
 
-    def warm_up(self, names: Sequence[str], feed: dict[str, Any]) -> None:
-        self.run(names, feed)
-
     def run_on_device(self, names: Sequence[str], feed: dict[str, Any], run_options: Any = None) -> list[Any]:
         """Like `run`, but numeric outputs stay on the device, as `DeviceTensor`s."""
         if self._graphs is not None and self.device == "cuda":
@@ -132,6 +160,8 @@ class Engine:
             outputs = self.run(names, feed, run_options)
             return [self.to_device(output) if binding.is_numeric(output) else output for output in outputs]
         with self._turn, self._explaining(feed):
+            if self._graphs is not None:
+                self._graphs.note_run(feed)
             return binding.run_bound(self._ort, self.session, names, feed, self.device, self._run_options(run_options))
 
     def to_device(self, array: Any) -> DeviceTensor:
@@ -154,19 +184,39 @@ class Engine:
         try:
             yield
         except Exception as error:
+            if self._graphs is not None:
+                self._graphs.note_failure()
             for mismatch in dtype_mismatches(feed, self.input_types):
                 error.add_note(mismatch)
             if "cudnn" in str(error).lower():  # which loads only at the first convolution
-                provider_rules.explain(self._ort, error, {name: {} for name in self.signature.providers}, on_gpu=True)
+                providers.explain(self._ort, error, {name: {} for name in self.signature.providers}, on_gpu=True)
             raise
 
     def _run_options(self, given: Any) -> Any:
         if isinstance(given, RunOptions):
             given = replay(self._ort, given, self._ort.RunOptions(), self._kept)
-        if self._graphs is not None:  # or the run would be captured, and later ones would get its outputs
-            given = given or self._ort.RunOptions()
+        if given is not None and _entry(given.get_run_config_entry, _SKIP_THE_WAIT) not in (None, "0"):
+            raise ValueError(f"the run option {_SKIP_THE_WAIT} is refused, as outputs would be read unfinished")
+        if self._graphs is None:
+            return given
+        given = given or self._ort.RunOptions()
+        for key, harmless in _BAD_FOR_GRAPHS.items():
+            if _entry(given.get_run_config_entry, key) not in (None, harmless):
+                raise ValueError(
+                    f"the run option {key} is refused, as it would break this session's graphs. "
+                    "Leave it out, or pass graphs=False."
+                )
+        if _entry(given.get_run_config_entry, "gpu_graph_id") is None:
+            # Otherwise the run would be captured, and later ones would get its outputs.
             given.add_run_config_entry("gpu_graph_id", NO_GRAPH)
         return given
+
+
+def _entry(get_config_entry: Callable[[str], str], key: str) -> str | None:
+    try:
+        return get_config_entry(key)
+    except RuntimeError:
+        return None
 
 
 def replay(ort: Any, recorded: Options, options: Any, kept: list[Any]) -> Any:

@@ -1,100 +1,229 @@
-"""Makes graph capture give right answers through plain `run`.
+"""Captures a session's runs as graphs, and replays those that are shown to be right.
 
-A captured graph replays on the buffers that it was captured with, and ignores any others in silence. So each
-shape gets buffers of its own, inputs are copied into them, and a graph is trusted only once its replay has
-matched a plain run on new data.
+A graph replays on the buffers that it was captured with, and ignores any others in silence. So each set of shapes
+gets buffers of its own, and inputs are copied into them. A graph may also point at scratch memory that a run of
+another shape frees. So a graph answers calls only once its replay has matched a plain run on new data, and must do so
+again after the first run of another shape, and after any run that is larger than all before it, in all or on one axis.
 """
 
+import math
+import os
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+import traceback
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from gpupool import context
 from gpupool.worker.health import broke_device
-from gpupool.worker.onnx.binding import is_numeric
+from gpupool.worker.onnx.binding import has_numbers, shape_key
 from gpupool.worker.onnx.comparing import difference
+from gpupool.worker.onnx.staging import Staging
 
-MOST_GRAPHS = 8  # each keeps device memory for good; further shapes run plainly
+# CUDA cannot free a graph, so these bound all that a session has ever captured. Further shapes run plainly.
+MOST_GRAPHS = 64
+MOST_BYTES = 512 << 20  # of their inputs and outputs
+# A shape recurs if it has been seen this often among the latest runs.
+SIGHTINGS, LATEST_RUNS = 3, 128
+TIMINGS = 3  # of each way, before "auto" chooses one
 NO_GRAPH = "-1"
 _RUNS_TO_CAPTURE = 3  # providers first make plain runs, to settle their allocations
+
+RunPlainly = Callable[[], list[Any]]
 
 
 @dataclass
 class _Graph:
     binding: Any
-    inputs: dict[str, Any]
+    inputs: dict[str, Any]  # its buffers on the device
+    outputs: list[Any]
+    forms: list[tuple[tuple[int, ...], np.dtype[Any]]]  # the outputs' shapes and dtypes
     run_options: Any
-    stale: list[Any] | None  # what a replay that ignored its inputs would give; None once it is trusted
+    is_trusted: bool = False
+    is_undisturbed: bool = True  # no other shape has run since its capture
+    fruitless: int = 0  # calls in a row that had no new data to check it on
+    timings: list[tuple[float, float]] = field(default_factory=list)  # seconds for a plain run and for a replay
+
+
+def warn_that_capture_is_off(reason: str) -> None:
+    context.warn(f"graph capture is off, as {reason}")
 
 
 class CapturedGraphs:
-    def __init__(self, ort: Any, session: Any, device: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, ort: Any, session: Any, device: str, only_if_faster: bool) -> None:
         self._ort = ort
         self._session = session
         self._device = device
-        self._warn = warn
-        self._thread = threading.get_ident()  # a CUDA graph belongs to the thread that captured it
-        self._graphs: dict[object, _Graph | None] = {}
-        self.replays = 0
-        # The value of an input that is read on the host, such as a shape, would be frozen into the graph.
-        self._is_possible = True
+        self._only_if_faster = only_if_faster
+        self._note = context.worker and context.worker.capture_note
+        self._thread = threading.current_thread()  # a CUDA graph belongs to the thread that captured it
+        self._graphs: dict[Hashable, _Graph | None] = {}  # None for one that was wrong or slow
+        self._bytes = 0
+        self._latest: deque[Hashable] = deque()
+        self._sightings: Counter[Hashable] = Counter()
+        self._largest: dict[tuple[str, int], int] = {}  # by input: its size, and then each axis's
+        self._is_on = True
+        self.replays = 0  # that have answered a call
+        # A value that lives on the host, such as a shape, would be frozen into the graph.
         if any(memory.name == "Cpu" for memory in session.get_input_memory_infos()):
             self.stop("the model reads one of its inputs on the CPU")
+        elif any(memory.name == "Cpu" for memory in session.get_output_memory_infos()):
+            self.stop("the model makes one of its outputs on the CPU")
 
     def stop(self, reason: str) -> None:
-        self._is_possible = False
-        self._warn(f"graph capture is off, as {reason}")
+        if self._is_on:
+            self._is_on = False
+            warn_that_capture_is_off(reason)
 
-    def run(self, names: Sequence[str], feed: dict[str, Any], run_plainly: Callable[[], list[Any]]) -> list[Any]:
-        is_ours = self._is_possible and threading.get_ident() == self._thread
-        if not (is_ours and all(map(_fits, feed.values())) and len(set(names)) == len(names)):
-            return run_plainly()
-        key = tuple(names), frozenset((name, array.shape, array.dtype) for name, array in feed.items())
+    def run(
+        self,
+        names: Sequence[str],
+        feed: dict[str, Any],
+        run_plainly: RunPlainly,
+        staging: Staging | None = None,
+        capture_now: bool = False,
+    ) -> list[Any]:
+        """Answers by a replay if there is a trusted graph, and otherwise by `run_plainly`."""
+        is_ours = self._is_on and threading.current_thread() is self._thread
+        key = shape_key(names, feed) if is_ours else None
+        self.note_run(feed, key)
         graph = self._graphs.get(key)
-        if graph is not None and graph.stale is None:
-            return self._replay(graph, feed)
+        if graph is not None and graph.is_trusted:
+            self.replays += 1
+            return self._replay(graph, feed, staging)
+        start = time.perf_counter()
         expected = run_plainly()
-        try:
-            if graph is not None:
-                self._check(key, graph, feed, expected)
-            elif key not in self._graphs and len(self._graphs) < MOST_GRAPHS and all(map(_fits, expected)):
-                self._graphs[key] = self._capture(names, feed, expected)
-        except Exception as error:
-            if broke_device(error):
-                raise
-            self.stop(f"it failed: {error}")
+        seconds = time.perf_counter() - start
+        if graph is not None and self._may_try():
+            with self._trying(run_plainly):
+                self._check(key, graph, feed, staging, expected, seconds)
+        elif key is not None and key not in self._graphs:
+            is_wanted = (self._recurs(key) or capture_now) and all(map(has_numbers, expected))
+            if is_wanted and self._may_try() and self._reserve([*feed.values(), *expected]):
+                with self._trying(run_plainly):
+                    self._graphs[key] = self._capture(names, feed, expected)
         return expected
+
+    def note_run(self, feed: Mapping[str, Any], key: Hashable | None = None) -> None:
+        """Every run of the session comes here first, as it may spoil the graphs of other shapes."""
+        if not self._is_on:
+            return
+        has_grown = False
+        if key not in self._graphs:
+            for name, value in feed.items():
+                shape = getattr(value, "shape", ())
+                shape = shape() if callable(shape) else shape  # an OrtValue's is a method
+                for axis, size in enumerate([math.prod(shape), *shape]):
+                    if size > self._largest.get((name, axis), 0):
+                        self._largest[name, axis], has_grown = size, True
+        own = self._graphs.get(key)
+        for graph in self._graphs.values():
+            if graph is not None and graph is not own and (has_grown or graph.is_undisturbed):
+                graph.is_trusted = graph.is_undisturbed = False
+
+    def note_failure(self) -> None:
+        """A run that failed may not have taken the memory that its size needs, so a later one still can."""
+        self._largest.clear()
+
+    def _recurs(self, key: Hashable) -> bool:
+        self._latest.append(key)
+        self._sightings[key] += 1
+        if len(self._latest) > LATEST_RUNS:
+            self._sightings -= Counter([self._latest.popleft()])
+        return self._sightings[key] >= SIGHTINGS
+
+    def _reserve(self, arrays: list[NDArray[Any]]) -> bool:
+        total = self._bytes + sum(array.nbytes for array in arrays)
+        if len(self._graphs) >= MOST_GRAPHS or total > MOST_BYTES:
+            context.warn(
+                f"graph capture is off for some shapes, as a session keeps at most {MOST_GRAPHS} graphs, with "
+                f"{MOST_BYTES >> 20} MiB of inputs and outputs"
+            )
+            return False
+        self._bytes = total
+        return True
+
+    def _may_try(self) -> bool:
+        if self._note and self._note.are_forbidden():
+            self.stop("one of this pool's workers died while it captured or checked a graph")
+        return self._is_on
+
+    @contextmanager
+    def _trying(self, run_plainly: RunPlainly) -> Iterator[None]:
+        """If what is tried fails, the session goes on without graphs. If it cannot go on, the worker ends.
+
+        The pool treats that like a crash here: it forbids captures, and runs the call or the load again.
+        """
+        with self._note.capturing() if self._note else nullcontext():
+            try:
+                yield
+            except Exception as error:
+                self.stop(f"it failed: {error}")
+                if broke_device(error) or not _succeeds(run_plainly):
+                    traceback.print_exc()
+                    os._exit(1)
 
     def _capture(self, names: Sequence[str], feed: dict[str, Any], expected: list[Any]) -> _Graph:
         upload, binding = self._ort.OrtValue.ortvalue_from_numpy, self._session.io_binding()
         inputs = {name: upload(np.asarray(array, order="C"), self._device) for name, array in feed.items()}
+        outputs = [upload(np.zeros(array.shape, array.dtype), self._device) for array in expected]
         for name, value in inputs.items():
             binding.bind_ortvalue_input(name, value)
-        for name, array in zip(names, expected, strict=True):
-            binding.bind_ortvalue_output(name, upload(np.zeros_like(array), self._device))
+        for name, value in zip(names, outputs, strict=True):
+            binding.bind_ortvalue_output(name, value)
         run_options = self._ort.RunOptions()
         run_options.add_run_config_entry("gpu_graph_id", str(len(self._graphs) + 1))
         for _ in range(_RUNS_TO_CAPTURE):
             self._session.run_with_iobinding(binding, run_options)
-        return _Graph(binding, inputs, run_options, [array.copy() for array in expected])
+        return _Graph(binding, inputs, outputs, [(array.shape, array.dtype) for array in expected], run_options)
 
-    def _check(self, key: object, graph: _Graph, feed: dict[str, Any], expected: list[Any]) -> None:
-        assert graph.stale is not None
-        if problem := difference(self._replay(graph, feed), expected, on_cpu=False):
+    def _check(
+        self,
+        key: Hashable,
+        graph: _Graph,
+        feed: dict[str, Any],
+        staging: Staging | None,
+        expected: list[Any],
+        plain_seconds: float,
+    ) -> None:
+        graph.fruitless += 1
+        if graph.fruitless > 4 and graph.fruitless % 16:  # calls that repeat their data should not pay for this
+            return
+        if not difference(graph.binding.copy_outputs_to_cpu(), expected, on_cpu=False):
+            return  # a replay that did nothing would pass
+        graph.fruitless, start = 0, time.perf_counter()
+        replayed = self._replay(graph, feed, staging)
+        graph.timings.append((plain_seconds, time.perf_counter() - start))
+        plain, replay = map(min, zip(*graph.timings, strict=True))
+        if problem := difference(replayed, expected, on_cpu=False):
             self._graphs[key] = None
-            self._warn(f"graph capture is off for one input shape, as its replay was wrong: {problem}")
-        elif difference(graph.stale, expected, on_cpu=False):
-            graph.stale = None
+            context.warn(f"graph capture is off for one input shape, as its replay was wrong: {problem}")
+        elif not self._only_if_faster or (len(graph.timings) >= TIMINGS and replay < plain):
+            graph.is_trusted = True
+        elif len(graph.timings) >= TIMINGS:
+            self._graphs[key] = None
 
-    def _replay(self, graph: _Graph, feed: dict[str, Any]) -> list[Any]:
+    def _replay(self, graph: _Graph, feed: dict[str, Any], staging: Staging | None) -> list[Any]:
         for name, array in feed.items():
             graph.inputs[name].update_inplace(np.asarray(array, order="C"))
         self._session.run_with_iobinding(graph.binding, graph.run_options)
-        self.replays += 1
-        return list(graph.binding.copy_outputs_to_cpu())
+        if staging is None:
+            return list(graph.binding.copy_outputs_to_cpu())
+        outputs = [staging.empty(*form) for form in graph.forms]
+        for array, on_device in zip(outputs, graph.outputs, strict=True):
+            self._ort.OrtValue.ortvalue_from_numpy(array).update_inplace(on_device)  # a view of the array
+        return outputs
 
 
-def _fits(value: Any) -> bool:
-    return is_numeric(value) and value.size > 0
+def _succeeds(run: RunPlainly) -> bool:
+    try:
+        run()
+    except Exception:
+        return False
+    return True

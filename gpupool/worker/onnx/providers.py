@@ -6,6 +6,7 @@ and `gpupool doctor` give the same findings.
 
 import importlib
 import pkgutil
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from importlib.util import find_spec
@@ -14,12 +15,14 @@ from typing import Any
 from gpupool import context
 from gpupool.description import Finding
 from gpupool.errors import StartupError
+from gpupool.model.options import Graphs
 from gpupool.worker import cuda
 
 CPU = "CPUExecutionProvider"
+WEBGPU = "WebGpuExecutionProvider"
 
-_DEVICES = dict.fromkeys(cuda.PROVIDERS, "cuda") | {"WebGpuExecutionProvider": "webgpu"}
-_CAPTURE_OPTIONS = ("enable_cuda_graph", "enableGraphCapture")
+_DEVICES = dict.fromkeys(cuda.PROVIDERS, "cuda") | {WEBGPU: "webgpu"}
+_CAPTURE_OPTIONS = {cuda.CUDA: "enable_cuda_graph", WEBGPU: "enableGraphCapture"}
 
 Providers = dict[str, dict[str, Any]]  # names and their options, in order of preference
 
@@ -74,10 +77,41 @@ def device_of(active: list[str]) -> str:
     return _DEVICES.get(active[0], "cpu")
 
 
-def wants_capture(chosen: Providers) -> bool:
-    return any(
-        str(options.get(key)).lower() in ("1", "true") for options in chosen.values() for key in _CAPTURE_OPTIONS
-    )
+def graphs_asked_for(chosen: Providers, graphs: Graphs) -> Graphs:
+    """`graphs`, or else what the providers' own options say. No provider captures by default."""
+    if graphs is not None:
+        return graphs
+    values = (options.get(key) for options in chosen.values() for key in _CAPTURE_OPTIONS.values())
+    return any(str(value).lower() in ("1", "true") for value in values)
+
+
+def with_capture(chosen: Providers, is_on: bool) -> Providers:
+    """The same providers, with capture on for the first of them, or off for all."""
+    plain = {
+        name: {key: value for key, value in options.items() if key not in _CAPTURE_OPTIONS.values()}
+        for name, options in chosen.items()
+    }
+    if is_on:
+        first = next(iter(plain))
+        plain[first][_CAPTURE_OPTIONS[first]] = "1"
+    return plain
+
+
+def why_no_capture(ort: Any, provider: str, shares_allocators: bool) -> str | None:
+    if provider not in _CAPTURE_OPTIONS:
+        return f"gpupool captures only on CUDA and WebGPU, and not on {provider}"
+    if provider == cuda.CUDA and _version(ort) < (1, 31, 1):
+        return (
+            f"a CUDA graph's replays can turn wrong in ONNX Runtime {ort.__version__}. "
+            "Install onnxruntime-gpu 1.31.1 or later"
+        )
+    if provider == cuda.CUDA and shares_allocators:
+        return "session.use_env_allocators lets other sessions use the memory that a replay writes to"
+    return None
+
+
+def _version(ort: Any) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", ort.__version__)[:3]))
 
 
 def _accelerators(providers: Iterable[str]) -> list[str]:
@@ -134,7 +168,7 @@ def examine(ort: Any, provider: str, no_gpu_reason: str | None) -> Iterator[Find
     if provider in ort.get_available_providers():
         if needs_cuda and no_gpu_reason is None:
             yield from _examine_cuda(ort, provider)
-    elif provider != "WebGpuExecutionProvider":
+    elif provider != WEBGPU:
         fix = _reinstall(True) if needs_cuda else "Install a build of ONNX Runtime that has it."
         yield Finding(f"The live wheel, {ort.package_name}, has no {provider}.", fix)
     elif find_spec("onnxruntime_ep_webgpu"):
