@@ -49,10 +49,12 @@ def _findings(model: str | None, provider: str | None) -> Iterator[Finding]:
         each_worker = [pins.enter_context(pinned(examiner)) for _ in pool.stats().workers]
         try:
             yield from (worker.device() for worker in each_worker)
-            findings = examiner.runtime(provider)
+            # GPUs may differ in what they can run.
+            findings = dict.fromkeys(each for worker in each_worker for each in worker.runtime(provider))
             yield from findings
             if model is not None:
-                yield from _model_findings(examiner, model, provider, any(each.fix for each in findings))
+                has_problem = any(each.fix and each.is_fatal for each in findings)
+                yield from _model_findings(examiner, model, provider, has_problem)
         except GpuPoolError as error:
             yield Finding(f"A check crashed: {error}", "Reinstall ONNX Runtime, and check `nvidia-smi`.")
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gpupool.protocol.captures import CaptureNote
@@ -14,6 +14,7 @@ from gpupool.protocol.host import usable_cores
 from gpupool.protocol.messages import PoolSetup
 
 _VISIBLE = b"CUDA_VISIBLE_DEVICES"
+_PIP_LIBRARIES = ("nvidia/*/lib", "tensorrt_libs")  # where pip puts those of CUDA and of TensorRT
 # ONNX Runtime ignores OMP_NUM_THREADS. Its own variable also reaches libraries that build their own sessions.
 _THREAD_VARIABLES = (
     b"ORT_INTRA_OP_NUM_THREADS",
@@ -53,7 +54,8 @@ def place_workers(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Placeme
     devices = [f"cuda:{gpus[index % len(gpus)]}" if gpus else "cpu" for index in range(processes)]
     environment = {b"ORT_DISABLE_TELEMETRY": b"1", **inherited, **setup.env}
     # So that they are found by libraries that build their own sessions too. The user's own folders come first.
-    if gpus and (folders := [os.fsencode(found) for entry in sys.path for found in Path(entry).glob("nvidia/*/lib")]):
+    found = (folder for entry in sys.path for pattern in _PIP_LIBRARIES for folder in Path(entry).glob(pattern))
+    if gpus and (folders := list(map(os.fsencode, found))):
         environment[b"LD_LIBRARY_PATH"] = b":".join(filter(None, [environment.get(b"LD_LIBRARY_PATH"), *folders]))
     return Placement(devices, None if gpus else reason, environment)
 
@@ -61,7 +63,7 @@ def place_workers(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Placeme
 def _choose_gpus(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> tuple[list[str], str]:
     """Their entries in CUDA_VISIBLE_DEVICES, and what to say if there are none."""
     environment = {**os.environb, **setup.env}
-    found = _probe(environment, setup.limits.startup_timeout, is_abandoned)
+    found = _count_gpus(environment, setup.limits.startup_timeout, is_abandoned)
     listed = os.fsdecode(environment[_VISIBLE]) if _VISIBLE in environment else None
     setting = "CUDA_VISIBLE_DEVICES is " + ("not set" if listed is None else repr(listed))
     if found.broken:
@@ -85,6 +87,18 @@ class _Found:
     count: int
     broken: bool
     reason: str
+
+
+def _count_gpus(environment: dict[bytes, bytes], timeout: float, is_abandoned: Callable[[], bool]) -> _Found:
+    """An older driver shows a process one MIG slice however many are listed, so such a list is tried entry by entry."""
+    entries = [entry.strip() for entry in environment.get(_VISIBLE, b"").split(b",")]
+    if not any(entry.startswith(b"MIG-") for entry in entries):
+        return _probe(environment, timeout, is_abandoned)
+    for count, entry in enumerate(entries):
+        found = _probe({**environment, _VISIBLE: entry}, timeout, is_abandoned)
+        if not found.count:
+            return replace(found, count=count)
+    return replace(found, count=len(entries))
 
 
 def _probe(environment: dict[bytes, bytes], timeout: float, is_abandoned: Callable[[], bool]) -> _Found:

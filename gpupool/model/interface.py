@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from gpupool.checks import public
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+_DLPACK_CPU = (1, 0)
+_DLPACK_DEVICES = {"cpu": _DLPACK_CPU, "cuda": (2, 0)}  # a worker sees one GPU
 
 
 @cache
@@ -68,7 +70,18 @@ class DeviceTensor:
             raise ValueError("a DeviceTensor cannot become an array without a copy; use DLPack")
         return np.asarray(self.numpy(), dtype)
 
-    def __dlpack__(self, *, stream: Any = None, **_: Any) -> Any:
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        """Shares the tensor in place, unless a copy is asked for, or the CPU is and the tensor lies elsewhere."""
+        own = _DLPACK_DEVICES.get(self.device)
+        wanted = own if dl_device is None else tuple(dl_device)
+        if wanted != own and (copy is False or wanted != _DLPACK_CPU):
+            raise BufferError(f"a DeviceTensor on {self.device} cannot be shared with DLPack's device {wanted}")
+        if wanted == _DLPACK_CPU and (copy or wanted != own):
+            return self.numpy().__dlpack__(**({} if max_version is None else {"max_version": max_version}))
+        if copy:
+            return self._value.ortvalue_from_numpy(self.numpy(), self.device).__dlpack__()
         self._is_shared = True
         return self._value.__dlpack__()  # a run has finished by the time it returns, so no stream need wait
 

@@ -3,17 +3,23 @@
 import ctypes
 import io
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
 from typing import Any
 
 CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
-PROVIDERS = (CUDA, TENSORRT, "NvTensorRTRTXExecutionProvider")
+TENSORRT_RTX = "NvTensorRTRTXExecutionProvider"
+PROVIDERS = (CUDA, TENSORRT, TENSORRT_RTX)
 
 # After one of these the process can do no more CUDA work. Running out of memory (2) is not among them.
 FATAL_ERRORS = (226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911)
+
+CUDNN = "libcudnn.so.9"
+TENSORRT_LIBRARIES = ("libnvinfer.so.10", "libnvonnxparser.so.10")
+_CAPABILITY_ATTRIBUTES = (75, 76)  # the major and the minor number
 
 # The default, EXHAUSTIVE, times every convolution algorithm again for each new input shape.
 _DEFAULT_OPTIONS = {CUDA: {"cudnn_conv_algo_search": "HEURISTIC"}}
@@ -39,20 +45,23 @@ def preload_libraries(ort: Any) -> None:
         ort.preload_dlls()
 
 
-def library_errors(cuda_major: int, provider: str) -> dict[str, str]:
-    """What the loader says of each library that the provider needs and that does not load."""
-    names = [*(f"lib{name}.so.{cuda_major}" for name in ("cudart", "cublas", "cublasLt")), "libcurand.so.10"]
-    errors = {}
-    for name in [*names, "libcudnn.so.9", *(["libnvinfer.so.10"] if provider == TENSORRT else [])]:
+def toolkit_libraries(cuda_major: int) -> list[str]:
+    return [*(f"lib{name}.so.{cuda_major}" for name in ("cudart", "cublas", "cublasLt")), "libcurand.so.10"]
+
+
+def library_errors(names: Iterable[str]) -> list[str]:
+    """What the loader says of each of these libraries that does not load."""
+    errors = []
+    for name in names:
         try:
             ctypes.CDLL(name)
         except OSError as error:
-            errors[name] = str(error)
+            errors.append(str(error))
     return errors
 
 
 def cudnn_version() -> str:
-    version = ctypes.CDLL("libcudnn.so.9").cudnnGetVersion()
+    version = ctypes.CDLL(CUDNN).cudnnGetVersion()
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
 
 
@@ -71,13 +80,42 @@ def gpu_name() -> str:
     return f"unknown (CUDA error {status})" if status else name.value.decode()
 
 
-def synchronize() -> int:
-    """CUDA's status. It loads nothing and creates no context: it only waits on one that this thread has."""
+def compute_capability() -> int | None:
+    """That of this worker's GPU, as in 86 for 8.6. It is None if the driver does not say."""
+    driver, digits = ctypes.CDLL("libcuda.so.1"), (ctypes.c_int(), ctypes.c_int())
+    for digit, attribute in zip(digits, _CAPABILITY_ATTRIBUTES, strict=True):
+        if driver.cuInit(0) or driver.cuDeviceGetAttribute(ctypes.byref(digit), attribute, 0):
+            return None
+    return 10 * digits[0].value + digits[1].value
+
+
+def synchronize() -> None:
+    """Waits for the work in this thread's context. It loads nothing and creates no context."""
+    with suppress(OSError):
+        _driver().cuCtxSynchronize()
+
+
+def is_context_broken() -> bool:
+    """Whether waiting on this process's context fails twice running. With no context, nothing is broken."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        driver = _driver()
     except OSError:
-        return 0
-    return int(driver.cuCtxSynchronize())
+        return False
+    current, flags, is_active = ctypes.c_void_p(), ctypes.c_uint(), ctypes.c_int()
+    if status := driver.cuCtxGetCurrent(ctypes.byref(current)):
+        return status in FATAL_ERRORS  # any other says that CUDA was never initialised
+    if current.value:
+        return bool(driver.cuCtxSynchronize() and driver.cuCtxSynchronize())
+    # A task's threads may have used CUDA. Only the main thread asks for them, as a wait would break its captures.
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    if driver.cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(is_active)) or not is_active.value:
+        return False
+    try:
+        with _primary_context():
+            return is_context_broken()
+    except OSError:
+        return True
 
 
 def allocate_page_locked(size: int) -> int:

@@ -61,4 +61,4 @@ def broke_device(error: BaseException) -> bool:
     if not from_elsewhere and any(_FATAL_TEXT.search(describe(link)) for link in chain):
         return True
     # One fault can also show as a cuBLAS or cuDNN error, numbered their own way, so ask the device too.
-    return cuda.synchronize() in cuda.FATAL_ERRORS
+    return cuda.is_context_broken()

@@ -1,6 +1,10 @@
+import sys
+from pathlib import Path
+
 import pytest
 
 import gpupool
+from gpupool.worker.onnx.kernels import Target, targets_of
 from tests.cli.test_pools import command
 from tests.support import models
 
@@ -54,3 +58,20 @@ def test_it_lists_the_nodes_that_land_on_the_cpu(doctor, webgpu_env, tmp_path):
     (tmp_path / "model.onnx").write_bytes(models.model_bytes(graph))
     status, text = doctor(tmp_path / "model.onnx", "--provider", "WebGpuExecutionProvider", env=webgpu_env)
     assert (status, "note    These nodes land on the CPU: Det (1)." in text) == (0, True), text
+
+
+def test_a_driver_below_580_is_given_the_last_wheel_for_cuda_12(doctor, driver):
+    assert "&& pip install 'onnxruntime-gpu[cuda,cudnn]==1.26.*'" in doctor(env=driver.env("0", version=12080))[1]
+
+
+@pytest.mark.parametrize(
+    ("target", "capabilities"),
+    [(Target(80, False, False), [80, 86]), (Target(90, False, True), [90]), (Target(90, True, False), [90, 91, 100])],
+)
+def test_which_gpus_can_run_a_kernel(target, capabilities):
+    assert [each for each in (75, 80, 86, 90, 91, 100) if target.runs_on(each)] == capabilities
+
+
+def test_a_library_with_no_readable_kernels_proves_nothing(tmp_path):
+    (tmp_path / "short").write_bytes(b"\x7fELF")
+    assert [targets_of(path) for path in (Path(sys.executable), tmp_path / "short", tmp_path / "absent")] == [[]] * 3

@@ -35,6 +35,12 @@ def test_each_worker_sees_only_its_own_gpu(driver, tmp_path, visible, options, e
         assert [w.device for w in pool.stats().workers] == [f"cuda:{e}" if e else "cpu" for e in entries]
 
 
+@pytest.mark.parametrize(("visible", "count"), [("MIG-a, MIG-b,MIG-c", 3), ("MIG-a,MIG-b,-1,MIG-c", 2)])
+def test_each_mig_slice_gets_a_worker_though_an_old_driver_shows_only_one(driver, visible, count):
+    with gpupool.Pool(env=driver.env(visible, version=12040)) as pool:
+        assert [w.device for w in pool.stats().workers] == ["cuda:MIG-a", "cuda:MIG-b", "cuda:MIG-c"][:count]
+
+
 @pytest.mark.parametrize(
     ("visible", "settings", "options", "message"),
     [

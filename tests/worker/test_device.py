@@ -1,7 +1,9 @@
 """Device tensors, on the CPU and on WebGPU over a software Vulkan driver. No real GPU."""
 
+import ctypes
 import os
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,6 +104,30 @@ def test_dlpack_shares_a_tensor_in_place(pool):
     assert pool.apply(work) == ([2, 3], True, False)
 
 
+def test_dlpack_copies_when_asked_to_and_what_it_shares_outlives_the_tensor(pool, device):
+    add = pool.session(models.add(1), providers=device[1])
+
+    def work():
+        (tensor,) = add.run_on_device(None, {"x": [1, 2]})
+        copy = np.from_dlpack(tensor, device="cpu", copy=True)
+        copy += 10
+        if device[0] == "cpu":
+            view = np.from_dlpack(add.to_device(np.full(1 << 24, 7, "f4")))  # so large that freeing unmaps it
+            assert view[-1] == 7 and not np.shares_memory(np.from_dlpack(tensor, copy=True), np.from_dlpack(tensor))
+        else:
+            with pytest.raises(BufferError, match="cannot be shared"):
+                np.from_dlpack(tensor, device="cpu", copy=False)
+        return copy.tolist(), tensor.numpy().tolist()
+
+    assert pool.apply(work) == ([12, 13], [2, 3])
+
+
+@pytest.mark.parametrize("array", [np.float32(3), np.ones((0, 2), "i8"), np.eye(3, dtype=bool)[::2], np.ones(2, "f2")])
+def test_to_device_keeps_any_numeric_array(pool, array):
+    add = pool.session(models.add(1))
+    np.testing.assert_array_equal(pool.apply(lambda: add.to_device(array)), array, strict=True)
+
+
 def test_threads_inside_a_task_take_turns_on_a_session(pool):
     add = pool.session(models.add(1))
 
@@ -142,11 +168,60 @@ def test_cuda_defaults_suit_changing_shapes_and_the_users_options_win():
 
 
 def test_nvidias_pip_libraries_are_on_a_gpu_workers_path(driver, tmp_path, monkeypatch):
-    (tmp_path / "nvidia/cudnn/lib").mkdir(parents=True)
+    installed = [tmp_path / "nvidia/cudnn/lib", tmp_path / "tensorrt_libs"]
+    for folder in installed:
+        folder.mkdir(parents=True)
     monkeypatch.syspath_prepend(tmp_path)
     with gpupool.Pool(env=driver.env("0")) as pool:
         folders = pool.apply(os.getenv, ["LD_LIBRARY_PATH"]).split(":")
-    assert str(tmp_path / "nvidia/cudnn/lib") in folders[1:]
+    assert set(map(str, installed)) <= set(folders[1:])
+
+
+def test_the_tensorrt_rtx_plugin_is_loaded_only_for_a_gpu_worker_that_asks_for_it(driver, scripts, monkeypatch):
+    rtx = [cuda.TENSORRT_RTX]
+    with gpupool.Pool(env=driver.env("0")) as pool, pytest.raises(gpupool.StartupError) as caught:
+        pool.session(models.add(1), providers=rtx)
+    assert "Fix: pip install onnxruntime-ep-nv-tensorrt-rtx" in str(caught.value)
+    module = "onnxruntime_ep_nv_tensorrt_rtx"
+    scripts.write(f"{module}.py", f"get_ep_names = lambda: {rtx}\nget_library_path = lambda: '/absent/librtx.so'\n")
+    monkeypatch.syspath_prepend(scripts.folder)
+    with gpupool.Pool(env=driver.env("0")) as pool, pytest.raises(gpupool.StartupError, match=r"not load.*librtx"):
+        pool.session(models.add(1), providers=rtx)
+    with gpupool.Pool(1, devices="cpu") as pool:
+        session = pool.session(models.add(1), providers=[*rtx, "DmlExecutionProvider", "CPUExecutionProvider"])
+        assert session.run(None, {"x": [1]})[0] == 2 and not pool.apply(lambda: module in sys.modules)
+
+
+@pytest.mark.parametrize(
+    ("history", "restarts"),
+    [
+        ("", 0),
+        ("init", 0),
+        ("init retain", 0),
+        ("init retain push stumble", 0),
+        ("init retain push fault", 1),
+        ("init retain fault", 1),  # as when a task's thread has used CUDA
+    ],
+)
+def test_a_worker_is_replaced_if_its_context_stays_broken_whatever_the_number(driver, history, restarts):
+    def fail():
+        library, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        steps = {
+            "init": lambda: library.cuInit(0),
+            "retain": lambda: library.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0),
+            "push": lambda: library.cuCtxPushCurrent_v2(context),
+            "stumble": lambda: library.standinStumble(999),
+            "fault": lambda: library.standinFault(999),
+        }
+        for step in history.split():
+            steps[step]()
+        raise RuntimeError("something failed")
+
+    with gpupool.Pool(env=driver.env("0")) as pool:
+        before = pool.apply(os.getpid)
+        with pytest.raises(Exception, match="something failed"):
+            pool.apply(fail)
+        assert (pool.apply(os.getpid) != before, pool.stats().restarts) == (bool(restarts), restarts)
 
 
 def test_every_worker_is_warmed_before_it_takes_a_call(tmp_path):

@@ -38,9 +38,13 @@ def upload(ort: Any, value: Any, device: str) -> DeviceTensor:
     array = np.asarray(value)
     if not is_numeric(array):
         raise TypeError(f"only numbers and booleans can go on a device, not {array.dtype}")
-    # A copy of our own, as on the CPU an OrtValue is only a view of its array.
-    array = np.array(array, array.dtype.newbyteorder("="), order="C")
-    return DeviceTensor(ort.OrtValue.ortvalue_from_numpy(array, device))
+    array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
+    if device != "cpu":
+        return DeviceTensor(ort.OrtValue.ortvalue_from_numpy(array, device))
+    # On the CPU that would be a mere view of the array, which a DLPack capsule does not keep alive.
+    owned = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype)
+    owned.update_inplace(array)
+    return DeviceTensor(owned)
 
 
 def as_inputs(feed: Mapping[str, Any], device: str) -> dict[str, Any]:

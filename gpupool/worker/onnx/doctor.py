@@ -25,7 +25,7 @@ class Doctor:
         if isinstance(ort, Finding):
             return [ort]
         provider = provider or (providers.CPU if self._device == "cpu" else cuda.CUDA)
-        providers.register_plugins(ort)
+        providers.register_plugins(ort, [provider], self._device != "cpu")
         return list(providers.examine(ort, provider, self._no_gpu_reason))
 
     def model(self, path: str, provider: str | None) -> list[Finding]:

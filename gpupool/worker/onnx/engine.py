@@ -1,6 +1,7 @@
 """Opens an ONNX Runtime session on the right provider, and runs it in the fastest way that is safe there."""
 
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -188,7 +189,7 @@ class Engine:
                 self._graphs.note_failure()
             for mismatch in dtype_mismatches(feed, self.input_types):
                 error.add_note(mismatch)
-            if "cudnn" in str(error).lower():  # which loads only at the first convolution
+            if re.search("cudnn|no kernel image", str(error), re.IGNORECASE):  # both load only when first needed
                 providers.explain(self._ort, error, {name: {} for name in self.signature.providers}, on_gpu=True)
             raise
 

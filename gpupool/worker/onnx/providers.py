@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from gpupool import context
@@ -17,6 +18,7 @@ from gpupool.description import Finding
 from gpupool.errors import StartupError
 from gpupool.model.options import Graphs
 from gpupool.worker import cuda
+from gpupool.worker.onnx import kernels
 
 CPU = "CPUExecutionProvider"
 WEBGPU = "WebGpuExecutionProvider"
@@ -27,6 +29,18 @@ _CAPTURE_OPTIONS = {cuda.CUDA: "enable_cuda_graph", WEBGPU: "enableGraphCapture"
 Providers = dict[str, dict[str, Any]]  # names and their options, in order of preference
 
 _GPU_WHEEL = "'onnxruntime-gpu[cuda,cudnn]'"
+# The last for CUDA 12. It also has kernels for compute capabilities 6 and 7.0, and PTX for all above 9.
+_CUDA_12_WHEEL = "'onnxruntime-gpu[cuda,cudnn]==1.26.*'"
+_FIRST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
+# The packages of the providers that come only as plugins, and what to do if one finds no device.
+_PLUGINS = {
+    WEBGPU: ("onnxruntime-ep-webgpu", "WebGPU", "Install the Vulkan loader and your GPU's Vulkan driver."),
+    cuda.TENSORRT_RTX: (
+        "onnxruntime-ep-nv-tensorrt-rtx",
+        "TensorRT RTX",
+        "It needs an RTX GPU, and the package whose name ends in your driver's CUDA version, -cu12 or -cu13.",
+    ),
+}
 
 
 def as_dict(providers: Sequence[Any] | None, options: Sequence[dict[str, Any]] | None) -> Providers:
@@ -45,11 +59,11 @@ def as_dict(providers: Sequence[Any] | None, options: Sequence[dict[str, Any]] |
 def choose(ort: Any, asked: Providers, on_gpu: bool) -> Providers:
     """A list may name providers that this machine lacks, as long as one of the kind that is needed is left."""
     asked = asked or {name: {} for name in ((cuda.CUDA, CPU) if on_gpu else (CPU,))}
-    if asked.keys() - {*ort.get_available_providers(), *cuda.PROVIDERS}:
-        register_plugins(ort)
+    register_plugins(ort, asked, on_gpu)
     available = ort.get_available_providers()
-    for name in asked.keys() - {*ort.get_all_providers(), *available}:
-        raise ValueError(f"there is no provider called {name!r}; this ONNX Runtime has {', '.join(available)}")
+    for name in asked.keys() - {*ort.get_all_providers(), *available, *_PLUGINS}:
+        unknown = f"there is no provider called {name!r}; this ONNX Runtime has {', '.join(available)}"
+        raise ValueError("; ".join(filter(None, [unknown, _register_plugin(ort, name)])))
     usable = [name for name in asked if name in available and (on_gpu or name not in cuda.PROVIDERS)]
     if not usable or (on_gpu and not _accelerators(usable) and list(asked) != [CPU]):
         raise _not_started(ort, [*_accelerators(asked), cuda.CUDA][0], on_gpu)
@@ -128,14 +142,31 @@ def _problems(ort: Any, provider: str, on_gpu: bool) -> list[str]:
     return [f"- {each.text}\n  Fix: {each.fix}" for each in examine(ort, provider, reason) if each.fix]
 
 
+def register_plugins(ort: Any, providers: Iterable[str], on_gpu: bool) -> None:
+    """Registers the plugin of each of these providers that is not built in.
+
+    The others are not even imported, as NVIDIA's would touch the driver from a CPU worker.
+    """
+    for provider in providers:
+        if provider not in ort.get_available_providers() and (on_gpu or provider not in cuda.PROVIDERS):
+            _register_plugin(ort, provider)
+
+
 @cache
-def register_plugins(ort: Any) -> None:
-    """A provider that is a package of its own is called onnxruntime_ep_something."""
-    for module in pkgutil.iter_modules():
-        if module.name.startswith("onnxruntime_ep_"):
-            plugin = importlib.import_module(module.name)
-            if not set(plugin.get_ep_names()) & {device.ep_name for device in ort.get_ep_devices()}:
-                ort.register_execution_provider_library(module.name, plugin.get_library_path())
+def _register_plugin(ort: Any, provider: str) -> str:
+    """Returns the errors of the packages that did not load. A plugin's module is called onnxruntime_ep_something."""
+    known = {name: package.replace("-", "_") for name, (package, _, _) in _PLUGINS.items()}
+    installed = {module.name for module in pkgutil.iter_modules() if module.name.startswith("onnxruntime_ep_")}
+    failures = []
+    for name in sorted(installed & {known[provider]} if provider in known else installed - {*known.values()}):
+        try:
+            plugin = importlib.import_module(name)
+            if provider in plugin.get_ep_names():
+                # Some plugins call their provider by the name that they are registered under.
+                ort.register_execution_provider_library(provider, plugin.get_library_path())
+        except Exception as error:
+            failures.append(f"{name} did not load: {error}")
+    return "; ".join(failures)
 
 
 def import_onnxruntime(on_gpu: bool) -> Any | Finding:
@@ -166,31 +197,62 @@ def examine(ort: Any, provider: str, no_gpu_reason: str | None) -> Iterator[Find
             "adding CPUExecutionProvider to the providers.",
         )
     if provider in ort.get_available_providers():
-        if needs_cuda and no_gpu_reason is None:
+        if provider in (cuda.CUDA, cuda.TENSORRT) and no_gpu_reason is None and ort.cuda_version:
             yield from _examine_cuda(ort, provider)
-    elif provider != WEBGPU:
+    elif provider not in _PLUGINS:
         fix = _reinstall(True) if needs_cuda else "Install a build of ONNX Runtime that has it."
         yield Finding(f"The live wheel, {ort.package_name}, has no {provider}.", fix)
-    elif find_spec("onnxruntime_ep_webgpu"):
-        yield Finding("WebGPU found no adapter.", "Install the Vulkan loader and your GPU's Vulkan driver.")
-    else:
-        yield Finding("The WebGPU provider is not installed.", "pip install onnxruntime-ep-webgpu")
+        if not needs_cuda and (failures := _register_plugin(ort, provider)):
+            yield Finding(f"{failures}.", "Reinstall that plugin.")
+    elif not needs_cuda or no_gpu_reason is None:
+        package, name, fix = _PLUGINS[provider]
+        if find_spec(package.replace("-", "_")):
+            yield Finding(f"{_register_plugin(ort, provider) or f'{name} found no adapter'}.", fix)
+        else:
+            yield Finding(f"The {name} provider is not installed.", f"pip install {package}")
 
 
 def _examine_cuda(ort: Any, provider: str) -> Iterator[Finding]:
     needed, (major, minor) = int(ort.cuda_version.partition(".")[0]), cuda.driver_version()
-    versions = f"The driver supports CUDA {major}.{minor}, and this wheel was built for CUDA {ort.cuda_version}."
+    update = f"Update the driver to {_FIRST_DRIVERS.get(needed, f'one for CUDA {needed}')} or later"
     yield Finding(
-        versions, None if major >= needed else f"Update the driver, or install an onnxruntime-gpu for CUDA {major}."
+        f"The driver supports CUDA {major}.{minor}, and this wheel was built for CUDA {ort.cuda_version}.",
+        None if major >= needed else f"{update}, or: pip install {_CUDA_12_WHEEL}" if major == 12 else f"{update}.",
     )
+    yield from _examine_kernels(ort)
     cuda.preload_libraries(ort)
-    errors = cuda.library_errors(needed, provider)
-    if reason := errors.pop("libnvinfer.so.10", None):
-        yield Finding(f"TensorRT did not load: {reason}.", "pip install 'tensorrt==10.*'")
-    if errors:
-        yield Finding(f"NVIDIA's libraries did not load: {'; '.join(errors.values())}.", f"pip install {_GPU_WHEEL}")
+    if provider == cuda.TENSORRT and (errors := cuda.library_errors(cuda.TENSORRT_LIBRARIES)):
+        yield Finding(f"TensorRT did not load: {'; '.join(errors)}.", f"pip install 'tensorrt-cu{needed}==10.*'")
+    errors, cudnn_errors = cuda.library_errors(cuda.toolkit_libraries(needed)), cuda.library_errors([cuda.CUDNN])
+    fix = f"pip install {_gpu_wheel()}"
+    if errors or (cudnn_errors and (provider == cuda.TENSORRT or _version(ort) < (1, 32))):
+        yield Finding(f"NVIDIA's libraries did not load: {'; '.join(errors + cudnn_errors)}.", fix)
+    elif cudnn_errors:
+        text = f"The CUDA {needed} libraries load. Some operators, such as Conv, also need cuDNN: {cudnn_errors[0]}."
+        yield Finding(text, fix, is_fatal=False)
     else:
         yield Finding(f"The CUDA {needed} libraries and cuDNN {cuda.cudnn_version()} load.")
+
+
+def _examine_kernels(ort: Any) -> Iterator[Finding]:
+    capability = cuda.compute_capability()
+    targets = kernels.targets_of(Path(ort.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so")
+    if capability is None or not targets:
+        return
+    if any(target.runs_on(capability) for target in targets):
+        yield Finding(f"This wheel has kernels for compute capability {capability / 10}.")
+        return
+    listed = ", ".join(str(each / 10) for each in sorted({target.capability for target in targets}))
+    yield Finding(
+        f"This wheel has no kernels for the GPU's compute capability, {capability / 10}. It has them for {listed}.",
+        f"pip install {_CUDA_12_WHEEL}" if capability >= 60 else "Use a newer GPU, or pass devices='cpu'.",
+    )
+
+
+def _gpu_wheel() -> str:
+    """The requirement that suits this worker's driver, if it has one."""
+    has_gpu = context.worker is not None and context.worker.info.device != "cpu"
+    return _CUDA_12_WHEEL if has_gpu and cuda.driver_version()[0] == 12 else _GPU_WHEEL
 
 
 def _installed_wheels() -> list[str]:
@@ -200,6 +262,6 @@ def _installed_wheels() -> list[str]:
 
 
 def _reinstall(for_gpu: bool) -> str:
-    install = f"pip install {_GPU_WHEEL if for_gpu else 'onnxruntime'}"
+    install = f"pip install {_gpu_wheel() if for_gpu else 'onnxruntime'}"
     wheels = _installed_wheels()
     return f"pip uninstall -y {' '.join(wheels)} && {install}" if wheels else install
