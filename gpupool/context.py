@@ -1,11 +1,12 @@
 """What this process is. A worker fills this in, and the client reads it without importing the worker."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpupool.protocol.captures import CaptureNote
-from gpupool.protocol.messages import Server
+from gpupool.protocol.messages import Server, Verdict
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class WorkerContext:
     no_gpu_reason: str | None
     capture_note: CaptureNote
     warnings: dict[str, bool] = field(default_factory=dict)  # and whether each has been sent
+    verdicts: deque[Verdict] = field(default_factory=deque)  # those that have changed since they were sent
     # The shared resident with a token, built from its pickled recipe if this worker does not have it yet.
     shared_resident: Callable[[str, Any], object] = field(init=False)
     tokens: dict[str, int] = field(default_factory=dict)
@@ -44,6 +46,12 @@ def warn(message: str) -> None:
     """From a worker to the `gpupool` logger in the caller, once."""
     if worker is not None:
         worker.warnings.setdefault(message, False)
+
+
+def report(verdict: Verdict) -> None:
+    """From a worker to the coordinator, ahead of the reply to the call that is running."""
+    if worker is not None:
+        worker.verdicts.append(verdict)
 
 
 def local_imap(

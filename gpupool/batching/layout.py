@@ -112,6 +112,10 @@ def _digest(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest()) >> 1
 
 
+class Unbatchable(Exception):
+    """Says why a model must run singly. It is no mistake of the user's, so it never reaches one."""
+
+
 def plan_layout(signature: Signature, batching: Batching, warn: Callable[[str], None]) -> Layout:
     names, pad = [each.name for each in signature.inputs], batching.pad or {}
     for option, given in (("pad", pad), ("shared", batching.shared)):
@@ -122,14 +126,14 @@ def plan_layout(signature: Signature, batching: Batching, warn: Callable[[str], 
         raise ValueError("a shared input cannot be padded, and at least one input must not be shared")
     for each in inputs:
         if not each.type.startswith("tensor(") or not each.shape or isinstance(each.shape[0], int):
-            raise refusal(
+            raise Unbatchable(
                 f"its input {each.name!r} ({each.type}, {each.shape}) has no batch axis. If that input is a "
                 f"setting for the whole call, pass Batching(shared=[{each.name!r}])"
             )
     rows = _names(each.shape[0] for each in inputs)
     others = _names(size for each in signature.inputs for size in each.shape[each in inputs :])
     if rows & others:
-        raise refusal(f"its batch dimension {min(rows & others)!r} is also another axis of an input")
+        raise Unbatchable(f"its batch dimension {min(rows & others)!r} is also another axis of an input")
     for each in inputs:
         if each.name in pad and not _names(each.shape[1:]):
             raise ValueError(f"input {each.name!r} ({each.shape}) has no named dimension to pad")
@@ -143,7 +147,7 @@ def plan_layout(signature: Signature, batching: Batching, warn: Callable[[str], 
     plans = {each.name: _plan_output(each, rows, others, places) for each in signature.outputs}
     reasons = [plan for plan in plans.values() if isinstance(plan, str)]
     if len(reasons) == len(plans):
-        raise refusal(reasons[0])
+        raise Unbatchable(reasons[0])
     if reasons:
         warn(f"calls that ask for these outputs will run singly: {'; '.join(reasons[:3])}")
     return Layout(
@@ -152,10 +156,6 @@ def plan_layout(signature: Signature, batching: Batching, warn: Callable[[str], 
         {name: np.asarray(fill).tolist() for name, fill in pad.items()},
         {name: None if isinstance(plan, str) else plan for name, plan in plans.items()},
     )
-
-
-def refusal(reason: str) -> ValueError:
-    return ValueError(f"this model cannot be batched: {reason}. Otherwise, leave `batching` out.")
 
 
 def _plan_output(output: NodeArg, rows: set[str], others: set[str], places: dict[object, int]) -> OutputLayout | str:

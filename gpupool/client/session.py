@@ -70,6 +70,11 @@ class Session(Handle, SessionBase):
             source = BatchMap(work, feeds, output_names)
         return IMapIterator(source, True, return_exceptions, progress)
 
+    def why_unbatched(self) -> str | None:
+        """Why calls run singly, or None if they can merge. It asks a worker."""
+        reason: str | None = Method(self, "why_unbatched")()
+        return reason
+
     def run_on_device(
         self, output_names: Sequence[str] | None, input_feed: Feed, run_options: RunOptions | None = None
     ) -> list[DeviceTensor]:

@@ -59,13 +59,10 @@ class Plan:
             return pool.load(self.model), None
         if self.batch == 1:
             return pool.session(self.model, providers=self.providers), None
-        try:
-            batching = gpupool.Batching(self.max_batch, pad=self.pad)
-            return pool.session(self.model, providers=self.providers, batching=batching), None
-        except gpupool.StartupError as error:
-            if self.batch or self.pad or not isinstance(error.__cause__, ValueError):
-                raise
-            return pool.session(self.model, providers=self.providers), str(error.__cause__).partition(". ")[0]
+        batching = gpupool.Batching(self.max_batch, pad=self.pad)
+        session = pool.session(self.model, providers=self.providers, batching=batching)
+        reason = session.why_unbatched()
+        return session, reason and reason.partition(". ")[0]
 
 
 @dataclass

@@ -462,7 +462,6 @@ class Finished(Record):
     retire: str | None = None  # why the worker takes no more calls
     device_error: Failure | None = None  # what the unfinished item raised as it broke the device
     opened_stream: bool = False
-    is_unbatchable: bool = False
     batch_raised: bool = False  # so whoever made the batch must halve it
     prepare_seconds: float = 0.0
     run_seconds: float | None = None  # where that is less than the time since the claim
@@ -497,8 +496,19 @@ class Dropped(Record):
     resident: int
 
 
-ToWorker = Run | DropMap | DropStream | Build | Drop | Release | Unmap | Stop
-FromWorker = Hello | Event | Sources | Finished | Built | Dropped
+MERGING = "merging"  # the claim that a session's rows do not affect each other
+
+
+class Verdict(Record):
+    """What the checks of one session's batching have found. Workers report it, and hear what others refuted."""
+
+    resident: int | None = None  # None for a session inside another resident
+    used: frozenset[str] = frozenset()  # the claims that answers have relied on
+    refuted: dict[str, str] = {}  # the claims that have turned out false, and how
+
+
+ToWorker = Run | DropMap | DropStream | Build | Drop | Release | Unmap | Verdict | Stop
+FromWorker = Hello | Event | Sources | Verdict | Finished | Built | Dropped
 
 pack = msgpack.encode
 

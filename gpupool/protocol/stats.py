@@ -21,6 +21,7 @@ class BatchStats:
     mean_rows: float
     sizes: dict[int, int]  # how many batches have had each number of rows
     padding_share: float
+    failed_checks: int  # residents that failed a check after they had given merged or padded answers
 
 
 @dataclass(frozen=True)

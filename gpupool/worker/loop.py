@@ -29,6 +29,7 @@ class WorkerLoop:
         self._segment = SegmentWriter(setup.segment_fd)
         self._residents = LocalResidents(worker, namespace, sources)
         self._warnings = worker.warnings
+        self._verdicts = worker.verdicts
         self._transfer = Transfer(worker, self._segment)
         self._runner = Runner(self._transfer, namespace, self._residents, Health(setup.limits))
         self._channel = Channel(socket.socket(fileno=setup.channel_fd))
@@ -57,6 +58,8 @@ class WorkerLoop:
                     self._runner.tasks.constants.clear()
                     self._residents.drop(message.resident)
                     send(m.Dropped(message.resident))
+                case m.Verdict():
+                    self._residents.heed(message)
                 case m.Stop():
                     break
         self._residents.drop_all()
@@ -69,6 +72,8 @@ class WorkerLoop:
             if not self._warnings[warning]:
                 self._warnings[warning] = True
                 self._channel.send(m.Event(logging.WARNING, warning))
+        while self._verdicts:
+            self._channel.send(self._verdicts.popleft())
         self._channel.send(message)
 
     def _build(self, resident: int, token: str | None) -> m.Built:

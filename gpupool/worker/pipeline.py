@@ -250,5 +250,5 @@ class Pipeline:
     def _report_if_finished(self, dispatch: _Dispatch) -> None:
         if dispatch.finished == dispatch.steps:
             report = dispatch.report
-            report.retire, report.is_unbatchable = self._runner.health.retiring, dispatch.stages.is_unbatchable
+            report.retire = self._runner.health.retiring
             self._send(report)

@@ -14,7 +14,7 @@ from gpupool.batching.options import batched_method
 from gpupool.context import WorkerContext
 from gpupool.description import Batchable, Description
 from gpupool.protocol import control
-from gpupool.protocol.messages import BatchLimits, Built, pack
+from gpupool.protocol.messages import BatchLimits, Built, Verdict, pack
 from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.recipes import read_recipe
 from gpupool.worker.namespace import Namespace, Scope
@@ -39,12 +39,19 @@ class LocalResidents:
         self._worker.residents[key], self._scopes[key] = resident, scope
         if token is not None:
             self._worker.tokens[token] = key
+        for verdict in _verdicts_of(resident):
+            verdict.resident = key
         return Built(
             key,
             pack(description),
             needs=scope.residents,
             overlaps={name: stages.overlap for name, stages in stages_of(resident).items()},
         )
+
+    def heed(self, found: Verdict) -> None:
+        """Takes on what another worker's checks have refuted."""
+        for verdict in _verdicts_of(self._worker.residents.get(found.resident or 0)):
+            verdict.refuted = found.refuted | verdict.refuted
 
     def drop(self, key: int) -> None:
         del self._worker.residents[key], self._scopes[key]
@@ -83,6 +90,10 @@ class LocalResidents:
                 self._sources.record_arguments([*recipe.args, *recipe.kwargs.values()])
                 self._shared[token] = recipe.build(), scope
         return self._shared[token]
+
+
+def _verdicts_of(resident: object) -> list[Verdict]:
+    return [stages.verdict for stages in stages_of(resident).values() if stages.verdict is not None]
 
 
 def _return_free_memory() -> None:

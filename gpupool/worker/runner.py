@@ -72,7 +72,6 @@ class Runner:
                     self._prepare(part, task)
             if run.is_batch:
                 report.batch_raised = any(task.error for task in tasks) or not self._run_batch(run, page, resident)
-                report.is_unbatchable = any(stages.is_unbatchable for stages in stages_of(resident).values())
                 self.health.is_spent(task_ended=not report.batch_raised)
             else:
                 report.opened_stream = self._run_items(run, page, tasks[0], resident)

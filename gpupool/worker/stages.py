@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupool.description import Description
-from gpupool.protocol.messages import Overlap
+from gpupool.protocol.messages import Overlap, Verdict
 from gpupool.values.payloads import Merged
 
 
@@ -17,7 +17,7 @@ class Stages(ABC):
     """
 
     overlap: Overlap
-    is_unbatchable = False  # its batches have turned out unsafe, so it runs their calls one by one
+    verdict: Verdict | None = None  # on its batches, if it checks them
     last_run_seconds = float("inf")  # kept by the pipeline
 
     @abstractmethod

@@ -1,4 +1,5 @@
 import os
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -289,8 +290,11 @@ def test_a_batched_map_bounds_the_results_that_it_holds(pool):
 )
 def test_a_model_that_cannot_be_batched_is_refused_with_the_reason(pool, model, options, reason):
     model = model() if callable(model) else model if isinstance(model, bytes) else models.model_bytes(model)
-    with pytest.raises(gpupool.StartupError, match=reason):
-        pool.session(model, batching=Batching(**options))
+    if "pad" in options:
+        with pytest.raises(gpupool.StartupError, match=reason):
+            pool.session(model, batching=Batching(**options))
+    else:
+        assert re.search(reason, pool.session(model, batching=Batching(**options)).why_unbatched())
 
 
 @pytest.mark.parametrize(

@@ -76,11 +76,10 @@ class Batches:
         self._cells += size.cells
         self._padding += size.padding
 
-    def stats(self) -> BatchStats:
+    def stats(self, failed_checks: int) -> BatchStats:
         batches, rows = self._sizes.total(), sum(size * times for size, times in self._sizes.items())
-        return BatchStats(
-            batches, rows / max(batches, 1), dict(sorted(self._sizes.items())), self._padding / max(self._cells, 1)
-        )
+        sizes, padding_share = dict(sorted(self._sizes.items())), self._padding / max(self._cells, 1)
+        return BatchStats(batches, rows / max(batches, 1), sizes, padding_share, failed_checks)
 
     def _cut(self, group: Group, low: int, high: int) -> list[Piece]:
         taken = group.pieces[low:high]

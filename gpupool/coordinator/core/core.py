@@ -23,6 +23,7 @@ from gpupool.coordinator.core.state import (
     Worker,
 )
 from gpupool.coordinator.core.supervisor import Supervisor
+from gpupool.coordinator.core.verdicts import Verdicts
 from gpupool.protocol import messages as m
 from gpupool.protocol.messages import Failure, Hold, Load
 from gpupool.protocol.stats import PoolStats, WorkerStats
@@ -47,6 +48,7 @@ class Core:
         self.linger = linger
         self._has_leavers = False
         self._versions = Versions()
+        self._verdicts = Verdicts(self.workers, self.outbox)
         self._limits = limits
         self._keys = count(1)  # peers, their segments and recipes share one numbering
         self._residents = Residents(self.workers, has_initializer, self.outbox)
@@ -176,11 +178,17 @@ class Core:
             self.supervisor.log(message.level, f"{worker}: {message.message}")
         elif isinstance(message, m.Sources):
             self._note_sources(worker, message)
+        elif isinstance(message, m.Verdict):
+            self._verdicts.note(worker, message)
+            if m.MERGING in message.refuted and message.resident and worker.generation == self.supervisor.generation:
+                self.calls.unbatchable.add(message.resident)
         elif isinstance(message, m.Built):
+            self._verdicts.tell(worker, message.resident)
             self.supervisor.built(worker, message, now)
             if message.broke_device and worker.stage is not Stage.STOPPING:
                 self.supervisor.kill(worker, now, "a factory broke its GPU context")
         elif isinstance(message, m.Dropped):
+            self._verdicts.forget(message.resident)
             self.calls.queue.batches.costs.pop(message.resident, None)
             self.supervisor.dropped(worker, message.resident)
         else:
@@ -294,7 +302,7 @@ class Core:
             callers=sum(not caller.is_observer for caller in self.callers.values()),
             residents=[r.name for r in self._residents.all.values() if r.key != m.INITIALIZER and not r.unloading],
             latency=percentiles(calls.latencies),
-            batches=calls.queue.batches.stats(),
+            batches=calls.queue.batches.stats(len(self._verdicts.failed)),
         )
 
 

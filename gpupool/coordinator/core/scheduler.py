@@ -84,8 +84,6 @@ class Scheduler:
             bind(caller.pins.setdefault(key, Pin(caller, key, is_stream=True)), worker)
             if caller.gone:
                 self.close_pin(caller, key)
-        if report.is_unbatchable:
-            self._calls.unbatchable.add(call.request.target.resident)
         if report.device_error is not None:
             self._calls.lose_pins(worker, "broke its GPU context")
             for staged in worker.flights[::-1]:

@@ -17,6 +17,7 @@ from gpupool import context
 from gpupool.batching.layout import ROWS, WHOLE, Forms, Layout, Sizes
 from gpupool.batching.merging import Empty, cut, merge, totals_of
 from gpupool.batching.packing import length_bucket, row_bucket
+from gpupool.protocol.messages import MERGING, Verdict
 from gpupool.values.payloads import Merged
 from gpupool.worker.health import broke_device
 from gpupool.worker.onnx.comparing import difference
@@ -51,13 +52,23 @@ class Merger:
 
     def __init__(self, layout: Layout, max_batch: int, on_cpu: bool) -> None:
         self.forms = Forms(layout)
-        self.refusal: str | None = None  # why calls now run singly
+        self.verdict = Verdict()
         self._layout = layout
         self._max_batch = max_batch
         self._on_cpu = on_cpu
         self._trusted: dict[_Kind, float] = {}  # and the most padding that has proved harmless
         self._batches = 0
         self._unfit: set[Sizes] = set()  # buckets that the model refuses, as when they pass its longest input
+
+    @property
+    def refusal(self) -> str | None:
+        """Why calls now run singly."""
+        return self.verdict.refuted.get(MERGING)
+
+    def _note_use(self) -> None:
+        if not self.verdict.used:
+            self.verdict.used = frozenset([MERGING])
+            context.report(self.verdict)
 
     # Preparing
 
@@ -130,6 +141,7 @@ class Merger:
             if not self._agree(kind, cut(merged, [place]), self._each_alone(batch, run_model, [place])):
                 return self._each_alone(batch, run_model)
             self._trusted[kind] = max(padding, self._trusted[kind])
+        self._note_use()
         return merged
 
     def run_call(self, names: Sequence[str], feed: Feed, run_model: RunModel) -> Outputs:
@@ -209,7 +221,8 @@ class Merger:
         return True
 
     def _refuse(self, reason: str) -> None:
-        self.refusal = reason
+        self.verdict.refuted = {MERGING: reason}
+        context.report(self.verdict)
         context.warn(f"calls to a session will run singly from now on, as {reason}")
 
     def _differ(self, feeds: list[Feed]) -> bool:

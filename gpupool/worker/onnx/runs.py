@@ -29,16 +29,13 @@ class Runs(Stages):
     ) -> None:
         """With `is_staged`, inputs and outputs lie in the engine's staging, so nobody may keep them."""
         self.overlap = Overlap(engine.runs_at_once, engine.device != "cpu")
+        self.verdict = None if merger is None else merger.verdict
         self._engine = engine
         self._merger = merger
         self._lock = lock
         self._is_staged = is_staged
         self._empty = engine.empty if is_staged else np.empty
         self._stage: Callable[[Feed], Feed] = engine.stage if is_staged else dict
-
-    @property
-    def is_unbatchable(self) -> bool:  # type: ignore[override]
-        return self._merger is not None and self._merger.refusal is not None
 
     def names(self, output_names: Sequence[str] | None) -> list[str]:
         if isinstance(output_names, str):

@@ -43,7 +43,13 @@ class LocalSession(SessionBase, StagedResident):
         self._engine = Engine(path_or_bytes, sess_options or SessionOptions(), asked, graphs)
         self.signature = self._engine.signature
         self._batchable: dict[str, Batchable] = {}
-        self.merger = None if batching is None else self._plan_batches(batching, path_or_bytes)
+        self.merger: Merger | None = None
+        self._refusal = "batching was not asked for"
+        try:
+            self.merger = None if batching is None else self._plan_batches(batching, path_or_bytes)
+        except layout.Unbatchable as reason:
+            self._refusal = str(reason)
+            context.warn(f"calls to a session will run singly, as {reason}")
         self._runs = Runs(self._engine, self.merger, self._lock, is_staged=False)
         self._stages = {"run": Runs(self._engine, self.merger, nullcontext(), is_staged=True)}
         if batching is not None and self.merger is not None:
@@ -56,7 +62,7 @@ class LocalSession(SessionBase, StagedResident):
         plan = layout.plan_layout(self.signature, batching, context.warn)
         check_fill_values(batching.pad or {}, self._engine.input_types)
         if is_dynamically_quantised(model):
-            raise layout.refusal(
+            raise layout.Unbatchable(
                 "it is dynamically quantised, so its scales span the batch and each answer would depend on "
                 "other callers' inputs. Use the float or a statically quantised model"
             )
@@ -99,6 +105,10 @@ class LocalSession(SessionBase, StagedResident):
             results = self._local_batches.map(self._runs.names(output_names), tuple(feeds))
             return local_imap(_raise_if_error, results, return_exceptions, progress)
         return local_imap(partial(self.run, output_names), feeds, return_exceptions, progress)
+
+    def why_unbatched(self) -> str | None:
+        """Why calls run singly, or None if they can merge."""
+        return self._refusal if self.merger is None else self.merger.refusal
 
     def run_on_device(self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None) -> list[Any]:
         """Like `run`, but numeric outputs stay on the device, as `DeviceTensor`s."""
