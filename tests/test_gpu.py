@@ -3,6 +3,7 @@
 Each library is optional, and so is conftest.py, which needs packages that a GPU machine may lack.
 """
 
+import gc
 import importlib
 import os
 import shutil
@@ -202,12 +203,61 @@ def test_a_chain_stays_on_the_gpu_for_eight_threads(models, gpu_pool):
             np.testing.assert_allclose(y, model_chain.in_numpy(x), atol=5e-3)  # TF32 is on by default
 
 
-def test_a_cuda_graph_gives_each_call_its_own_answer(models, gpu_pool):
-    session = gpu_pool.session(models.add(1), providers=[(CUDA, {"enable_cuda_graph": "1"})])
-    for value in range(9):
-        for size in (1, 1000):
-            assert session.run(None, {"x": np.full(size, value, "f4")})[0].tolist() == [value + 1] * size
-    assert gpu_pool.apply(lambda: session._engine._graphs.replays) > 0
+def test_staging_is_page_locked_in_the_drivers_eyes_and_goes_with_the_last_session(models, gpu_pool):
+    def is_page_locked(address):
+        return CDLL("libcuda.so.1").cuMemHostGetFlags(byref(c_int()), c_void_p(address)) == 0
+
+    def work():
+        from gpupool.worker.onnx.engine import Engine
+
+        engine = Engine(models.add(1), gpupool.SessionOptions(), {}, graphs=False)
+        for value in range(8):
+            feed = engine.stage({"x": np.full(1 << 20, value, "f4")})
+            (y,) = engine.run(["y"], feed, staged=True)
+            assert (y == value + 1).all()
+        addresses = feed["x"].ctypes.data, y.ctypes.data
+        in_use = list(map(is_page_locked, addresses))
+        assert all(engine._staged_outputs._forms.values())  # no run into buffers has had to be repeated plainly
+        del engine, feed, y
+        gc.collect()
+        return in_use, list(map(is_page_locked, addresses))
+
+    assert gpu_pool.apply(work) == ([True, True], [False, False])
+
+
+# Replays of Gemm, Split, Concat and MatMul have read scratch memory that another shape's run had freed.
+SCRATCH_USERS = """
+    g (float[N,64] x, float[64,64] w, float[64] b) => (float[N,64] y) <int64[3] parts = {8, 24, 32}> {
+        h = Gemm(x, w, b)
+        p, q, r = Split<axis=1>(h, parts)
+        joined = Concat<axis=1>(r, p, q)
+        y = MatMul(joined, w)
+    }
+"""
+
+
+@pytest.mark.parametrize("graphs", [False, True, "auto"])
+def test_every_answer_of_a_map_is_right_as_shapes_grow_and_recur(models, gpu_pool, graphs, caplog):
+    random = np.random.default_rng(0)
+    rows = [size for largest in (8, 512, 4096) for size in random.choice([1, 8, largest], 60)]
+    # Small whole numbers, which TF32 multiplies exactly.
+    shapes = [{"x": (size, 64), "w": (64, 64), "b": 64} for size in rows]
+    feeds = [{name: random.integers(-2, 3, shape).astype("f4") for name, shape in each.items()} for each in shapes]
+    session = gpu_pool.session(models.model_bytes(SCRATCH_USERS), graphs=graphs)
+    for feed, (y,) in zip(feeds, session.map(feeds), strict=True):
+        np.testing.assert_array_equal(y, np.roll(feed["x"] @ feed["w"] + feed["b"], 32, axis=1) @ feed["w"])
+    if "Install onnxruntime-gpu" in caplog.text:
+        pytest.skip("this ONNX Runtime is too old for CUDA graphs")
+    assert "graph capture is off" not in caplog.text and gpu_pool.stats().restarts == 0
+    assert graphs is not True or gpu_pool.apply(lambda: session._engine._graphs.replays) > 100
+
+
+def test_a_model_with_control_flow_runs_on_cuda_without_graphs(models, gpu_pool):
+    branches = "then_branch = t () => (float[N] a) { a = Neg(x) }, else_branch = e () => (float[N] b) { b = Abs(x) }"
+    model = models.model_bytes(f"g (float[N] x, bool c) => (float[N] y) {{ y = If(c) <{branches}> }}")
+    session = gpu_pool.session(model, graphs=True)
+    assert session.get_providers()[0] == CUDA
+    assert [session.run(None, {"x": [2], "c": n % 2 == 0})[0].item() for n in range(8)] == [-2, 2] * 4
 
 
 @pytest.mark.parametrize("library", ["cupy", "torch"], indirect=True)
@@ -218,6 +268,7 @@ def test_another_library_changes_a_device_tensor_in_place(library, models, gpu_p
         (tensor,) = session.run_on_device(None, {"x": [1, 2]})
         view = importlib.import_module(library).from_dlpack(tensor)
         view *= 10
+        importlib.import_module(library).from_dlpack(tensor.__dlpack__(copy=True))[:] = 0
         return tensor.device, session.run_on_device(None, {"x": tensor})[0].numpy().tolist()
 
     assert gpu_pool.apply(work) == ("cuda", [21, 31])

@@ -200,3 +200,14 @@ def test_the_stand_in_notices_each_misuse(driver):
         *["changed-during-a-run"] * 2,
         "free-of-no-block",
     ]
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_map_goes_through_staging_which_unloading_the_session_frees(pool, in_worker, graphs):
+    session = pool.session(models.add(1), graphs=graphs)
+    outputs = list(session.map({"x": np.full(FLOATS * (1 + n % 2), n, "f4")} for n in range(40)))
+    assert [np.unique(y).tolist() for (y,) in outputs] == [[n + 1] for n in range(40)]
+    assert in_worker(locked_bytes) > 0
+    assert graphs or any(run.locked_inputs and run.locked_outputs for run in in_worker(take_runs))
+    pool.unload(session)
+    assert in_worker(locked_bytes) == 0
