@@ -178,10 +178,6 @@ def wait_until(condition: Callable[[], object], seconds: float, interval: float 
     return True
 
 
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "MISSED"
-
-
 def format_seconds(seconds: float) -> str:
     if seconds >= 1e-3:
         return f"{seconds * 1e3:,.2f} ms"

@@ -1,37 +1,39 @@
-"""On a real NVIDIA GPU: ResNet-50 through the pool beside an in-process loop, and page-locked uploads beside plain.
+"""On a real NVIDIA GPU: gpupool's four goals, each with `graphs=False` and `graphs="auto"`, as met or missed.
 
-ResNet-50 runs on ONNX Runtime's CUDA provider, or else on PyTorch. The uploads need only the driver.
+  latency   One sentence or image at a time, in half the time of a plain loop in one process
+  batches   ResNet-50 batches at 1.3 times the loop's rate, and at 95% of a run that copies nothing
+  singles   Single items that the pool batches, at 1.5 times a loop that sorts and stacks them
+  http      Twice the requests a second of mosec. This needs wrk, uvicorn and mosec.
+
+Each contender keeps its best setting. Inputs are seeded noise, so with --minilm no network is needed. A missed goal is
+no failure, but a wrong answer is.
 """
 
 import ctypes
-import mmap
-import os
+import shutil
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache, partial
 from importlib.resources import files
-from itertools import cycle, islice
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import numpy as np
 
-import gpupool
-from benchmarks import common
-from benchmarks.common import Floats
+from benchmarks import common, gpu_contenders, servers
+from benchmarks.apps.gpu_models import MiniLM, Model, ResNet, assert_close
+from benchmarks.apps.setting import Setting
+from benchmarks.gpu_contenders import Work
 
-GOAL = 0.97
-IMAGE = (3, 224, 224)
-IMAGE_BYTES = 4 * 3 * 224 * 224
-PROVIDERS = {
-    "cuda": [("CUDAExecutionProvider", {"cudnn_conv_algo_search": "HEURISTIC"})],  # the pool's default, on both sides
-    "cpu": [("CPUExecutionProvider", {})],
-}
+GOALS = ("latency", "batches", "singles", "http")
+GRAPHS: dict[str, bool | str] = {"gpupool, `graphs=False`": False, 'gpupool, `graphs="auto"`': "auto"}
+LOOP, NO_COPIES, MOSEC = "Plain loop", "No copies", "mosec"
 _CHECKS = {
     "driver": "from benchmarks.gpu import Driver; Driver()",
     "cupy": "import cupy",
@@ -39,6 +41,8 @@ _CHECKS = {
     "onnxruntime": "import onnx, onnxruntime as ort; "
     "assert 'CUDAExecutionProvider' in ort.get_available_providers(), 'this ONNX Runtime has no CUDA provider'",
 }
+
+Contender = tuple[str, str]  # a name and a setting
 
 
 class Driver:
@@ -76,7 +80,7 @@ class Driver:
 def why_unusable(library: str) -> str | None:
     """Asked in a child, so that this process never initialises CUDA."""
     command = [sys.executable, "-c", _CHECKS[library]]
-    child = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=100)
+    child = subprocess.run(command, cwd=common.ROOT, capture_output=True, text=True, timeout=100)
     return (child.stderr.strip().splitlines() or [f"exit status {child.returncode}"])[-1] if child.returncode else None
 
 
@@ -87,7 +91,7 @@ def describe_gpu() -> str:
     return f"{name.value.decode()}, driver for CUDA {version.value // 1000}.{version.value % 1000 // 10}"
 
 
-def onnx_resnet() -> bytes:
+def save_resnet(folder: str) -> str:
     """The onnx package's, which has constant weights, with its batch of one freed and its logits as the output."""
     import onnx
 
@@ -99,148 +103,144 @@ def onnx_resnet() -> bytes:
     shape.CopyFrom(onnx.numpy_helper.from_array(np.array([-1, 2048], np.int64), shape.name))
     for value in (*(each for each in graph.input if each.name == "gpu_0/data_0"), graph.output[0]):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
-    return bytes(model.SerializeToString())
+    onnx.save(model, path := f"{folder}/resnet50.onnx")
+    return path
 
 
-class TorchResnet:
-    """ResNet-50 with seeded weights, as it is after batch normalisation has been folded into its convolutions."""
-
-    def __init__(self, device: str) -> None:
-        import torch
-
-        torch.manual_seed(0)
-        self._device = device
-        conv, relu = partial(torch.nn.Conv2d, device=device), torch.nn.ReLU(inplace=True)
-        self._stem = torch.nn.Sequential(conv(3, 64, 7, 2, 3), relu, torch.nn.MaxPool2d(3, 2, 1))
-        self._blocks, channels = [], 64
-        for width, count in ((64, 3), (128, 4), (256, 6), (512, 3)):
-            for position in range(count):
-                stride = 2 if position == 0 and width > 64 else 1
-                layers = conv(channels, width, 1), relu, conv(width, width, 3, stride, 1), relu
-                shortcut = torch.nn.Identity() if position else conv(channels, 4 * width, 1, stride)
-                self._blocks.append((torch.nn.Sequential(*layers, conv(width, 4 * width, 1)), shortcut))
-                channels = 4 * width
-        self._head = torch.nn.Linear(channels, 1000, device=device)
-
-    def run(self, images: Floats) -> Any:
-        import torch
-
-        with torch.inference_mode():
-            x = self._stem(torch.from_numpy(images).to(self._device))
-            for block, shortcut in self._blocks:
-                x = (block(x) + shortcut(x)).relu_()
-            return self._head(x.mean((2, 3))).cpu().numpy()
+class Outcome(NamedTuple):
+    work: str
+    rates: dict[str, float]  # each contender's, at its best setting
+    goals: dict[str, float]  # for each peer, how many times as fast gpupool should be
 
 
-RunAll = Callable[[Iterable[Floats]], Iterable[Floats]]
-
-
-@contextmanager
-def in_process(library: str, device: str) -> Iterator[RunAll]:
-    if library == "torch":
-        yield partial(map, TorchResnet(device).run)
-        return
-    import onnxruntime
-
-    if device == "cuda":
-        onnxruntime.preload_dlls()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3  # the file has an unused weight
-    session = onnxruntime.InferenceSession(onnx_resnet(), options, PROVIDERS[device], enable_fallback=False)
-    if session.get_providers()[0] != PROVIDERS[device][0][0]:
-        raise RuntimeError("the session is on the CPU: run `gpupool doctor`")
-    yield partial(map, lambda images: session.run(None, {"gpu_0/data_0": images})[0])
-
-
-@contextmanager
-def in_pool(library: str, device: str) -> Iterator[RunAll]:
-    with gpupool.Pool(1, devices=device) as pool:
-        if library == "torch":
-            yield partial(gpupool.imap, pool.load(TorchResnet, device).run)
-            return
-        options = gpupool.SessionOptions()
-        options.log_severity_level = 3
-        session = pool.session(onnx_resnet(), options, PROVIDERS[device])
-        yield lambda batches: (logits for (logits,) in session.map({"gpu_0/data_0": each} for each in batches))
-
-
-def time_resnet(way: Any, library: str, device: str, batch: int, count: int) -> tuple[float, Floats]:
-    """Images a second, and each image's first logit."""
-    batches = [np.random.default_rng(n).random((batch, *IMAGE), np.float32) * (n + 1) for n in range(4)]
-    with way(library, device) as run_all:
-        list(run_all(islice(cycle(batches), min(count, 20))))  # cuDNN chooses its algorithms, and arenas grow
-        started = time.perf_counter()
-        logits = [output[:, 0] for output in run_all(islice(cycle(batches), count))]
-        return batch * count / (time.perf_counter() - started), np.array(logits)
-
-
-def compare_resnet(library: str, device: str, batch: int, count: int, rounds: int) -> None:
-    ways = {"In-process loop": in_process, "gpupool `Pool(1)`": in_pool}
-    trial = partial(common.in_child, time_resnet)
-    results = common.alternate({n: partial(trial, w, library, device, batch, count) for n, w in ways.items()}, rounds)
-    expected = results["In-process loop"][0][1]
-    for name, each in results.items():
-        for _, logits in each:
-            np.testing.assert_allclose(logits, expected, rtol=1e-2, atol=1e-4, equal_nan=False, err_msg=name)
-    rates = {name: [rate for rate, _ in each] for name, each in results.items()}
+def report(work: str, rates: Mapping[Contender, list[float]], goals: dict[str, float]) -> Outcome:
+    medians = {key: statistics.median(each) for key, each in rates.items()}
     common.print_table(
-        [f"ResNet-50, batches of {batch}, {library} on {device}", "Images a second (median)", "Range"],
-        ([name, f"{statistics.median(r):,.1f}", f"{min(r):,.1f} to {max(r):,.1f}"] for name, r in rates.items()),
+        [work, "Setting", "Items a second", "Range", "Time for each"],
+        (
+            [*key, f"{rate:,.1f}", f"{min(rates[key]):,.1f} to {max(rates[key]):,.1f}", common.format_seconds(1 / rate)]
+            for key, rate in medians.items()
+        ),
     )
-    plain, pooled = map(statistics.median, rates.values())
-    print(f"The pool reached {pooled / plain:.1%} of the loop. The goal at batch 32 is {GOAL:.0%}.\n")
+    best = {name: max(rate for key, rate in medians.items() if key[0] == name) for name, _ in medians}
+    return Outcome(work, best, goals)
 
 
-def time_uploads(size: int, is_locked: bool, count: int) -> tuple[float, float]:
-    """Seconds to page-lock a memfd mapping, and for the median upload from it. It leaves its memory to the exit."""
-    driver = Driver()
-    with open(os.memfd_create("upload"), "r+b") as file:
-        os.posix_fallocate(file.fileno(), 0, size)
-        segment = np.frombuffer(mmap.mmap(file.fileno(), size), np.float32)
-    segment[:] = values = common.floats(size)
-    host, device = c_void_p(segment.ctypes.data), driver.allocate(size)
-    started = time.perf_counter()
-    if is_locked:
-        driver.call("cuMemHostRegister_v2", host, c_size_t(size), 0)
-    to_lock, times = time.perf_counter() - started, []
-    for _ in range(count):
-        segment[:] = values  # as a caller would have just written it
-        started = time.perf_counter()
-        driver.call("cuMemcpyHtoD_v2", device, host, c_size_t(size))
-        driver.call("cuCtxSynchronize")  # a copy from pageable memory may return before it has arrived
-        times.append(time.perf_counter() - started)
-    if is_locked:
-        driver.call("cuMemHostUnregister", host)
-    if driver.download(device, size) != values.tobytes():
-        raise AssertionError("the device holds other bytes than were uploaded")
-    return to_lock, statistics.median(times)
+def compare_in_process(
+    title: str, work: Work, goals: dict[str, float], rounds: int, batch_sizes: Sequence[int | None] = (None,)
+) -> Outcome:
+    """With `batch_sizes`, the loop stacks the feeds into batches of each size, and the pool is asked to."""
+    contenders = {}
+    searches = work.model.searches if work.device == "cuda" else [None]
+    for size in batch_sizes:
+        batch = f"batch {size}" if size else ""
+        for search in searches:
+            setting = ", ".join(filter(None, [batch, search]))
+            contenders[LOOP, setting] = common.contender(gpu_contenders.plain_loop, work, search, size)
+            if NO_COPIES in goals:
+                contenders[NO_COPIES, setting] = common.contender(gpu_contenders.without_copies, work, search)
+        for name, graphs in GRAPHS.items():
+            contenders[name, batch] = common.contender(gpu_contenders.in_pool, work, graphs, size)
+    results = common.take_turns(contenders, rounds)
+    expected = next(iter(results.values()))[0].samples
+    for key, trials in results.items():
+        for trial in trials:
+            assert_close(trial.samples, expected, f"{title}: {key}")
+    return report(title, {key: [trial.rate for trial in trials] for key, trials in results.items()}, goals)
 
 
-def compare_uploads(batches: Sequence[int], rounds: int) -> None:
-    rows = []
-    for size in (batch * IMAGE_BYTES for batch in batches):
-        trials = {locked: partial(common.in_child, time_uploads, size, locked, 50) for locked in (False, True)}
-        (_, plain), (to_lock, locked) = (np.median(each, axis=0) for each in common.alternate(trials, rounds).values())
-        times = map(common.format_seconds, (plain, locked, to_lock))
-        rows.append([f"{size / 1e6:.1f} MB", *times, f"{plain / locked:.2f}x"])
-    common.print_table(["Upload from a memfd", "Plain", "Page-locked", "Locking it, once", "Speed-up"], rows)
+def compare_over_http(model: Model, args: Namespace) -> Outcome:
+    bodies = model.make_requests(min(args.images if isinstance(model, ResNet) else args.sentences, 256))
+    replies = common.in_child(gpu_contenders.reply_singly, model, args.device, bodies[: servers.CHECKED])
+
+    def check(position: int, reply: bytes) -> None:
+        assert_close(np.frombuffer(reply, "f4"), np.frombuffer(replies[position], "f4"), f"request {position}")
+
+    traffic = servers.Traffic(bodies, check, "/infer", "application/octet-stream")
+    setting = partial(Setting, model.title, batch=args.batch, model_path=model.path, device=args.device)
+    mosec = f"benchmarks.apps.gpu_mosec --address {servers.HOST} --port {{port}} --timeout 30000 --log-level warning"
+    uvicorn = (
+        f"uvicorn benchmarks.apps.gpu_asgi:App --factory --host {servers.HOST} --port {{port}} --interface asgi3 "
+        "--lifespan off --no-access-log --no-proxy-headers --workers"
+    )
+    # mosec overlaps its host work with the GPU's by holding several copies of the model, and gpupool by web workers.
+    contenders = {}
+    for count in args.processes:
+        contenders[MOSEC, f"{count} workers"] = servers.serve(mosec.split(), setting(count, wait_ms=1), traffic)
+        for name, graphs in GRAPHS.items():
+            command = [*uvicorn.split(), str(count)]
+            contenders[name, f"{count} web workers"] = servers.serve(command, setting(graphs=graphs), traffic)
+    results = servers.take_turns(contenders, lambda server: server.load(2, 4 * args.batch).rate, args.rounds + 1)
+    return report(f"{model.title} over HTTP", {key: each[1:] for key, each in results.items()}, {MOSEC: 2})
+
+
+def plan(model: Model, args: Namespace) -> Iterator[tuple[str, Callable[[], Outcome]]]:
+    """Each goal that applies to the model, and the function that measures it."""
+    is_resnet = isinstance(model, ResNet)
+    count, work = args.images if is_resnet else args.sentences, partial(Work, model, args.device)
+    compare = partial(compare_in_process, rounds=args.rounds)
+    yield "latency", partial(compare, f"{model.title}, one at a time", work(count // 8, in_turn=True), {LOOP: 2})
+    if is_resnet:
+        title, goals = f"{model.title}, batches of {args.batch}", {LOOP: 1.3, NO_COPIES: 0.95}
+        yield "batches", partial(compare, title, work(count // args.batch, args.batch), goals)
+    sizes = [args.batch] if is_resnet else [args.batch, 4 * args.batch]
+    yield "singles", partial(compare, f"{model.title}, single items", work(count), {LOOP: 1.5}, batch_sizes=sizes)
+    yield "http", partial(compare_over_http, model, args)
+
+
+def print_goals(outcomes: Iterable[Outcome], device: str) -> None:
+    def cell(ratio: float, goal: float) -> str:
+        return f"{ratio:.2f}: {'met' if ratio >= goal else 'MISSED'}{'' if device == 'cuda' else ' on the CPU'}"
+
+    common.print_table(
+        ["Times as fast", "As", "Goal", *GRAPHS],
+        (
+            [work, peer, goal, *(cell(rates[name] / rates[peer], goal) for name in GRAPHS)]
+            for work, rates, goals in outcomes
+            for peer, goal in goals.items()
+        ),
+    )
+
+
+def locate_minilm() -> str:
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = common.make_parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="trials of each setting")
-    parser.add_argument("--batch", type=int, default=32, help="images in a batch")
-    parser.add_argument("--batches", type=int, default=300, help="batches in a trial")
+    parser.add_argument("--goals", nargs="+", choices=GOALS, default=list(GOALS), help="to measure")
+    parser.add_argument("--minilm", type=Path, metavar="FILE", help="in place of the Hub's Xenova/all-MiniLM-L6-v2")
+    parser.add_argument("--resnet", type=Path, metavar="FILE", help="in place of one with constant weights")
+    parser.add_argument("--sentences", type=int, default=8192, help="in a turn, an eighth for latency; 0 for no MiniLM")
+    parser.add_argument("--images", type=int, default=3200, help="the same for ResNet-50")
+    parser.add_argument("--batch", type=int, default=32, help="rows in a batch; sentences also try four times this")
+    parser.add_argument("--processes", type=int, nargs="+", default=[1, 4], help="to try for each HTTP server")
+    parser.add_argument("--rounds", type=int, default=3, help="turns of each setting")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries this benchmark out")
     args = parser.parse_args(argv)
-    if reason := why_unusable("driver"):
-        sys.exit(f"There is no real NVIDIA GPU here, so nothing was measured: {reason}")
-    print(f"{common.in_child(describe_gpu)}; {common.CORES} usable cores; Python {sys.version.split()[0]}.\n")
-    for library in ("onnxruntime", "torch"):
-        if not (reason := why_unusable(library)):
-            compare_resnet(library, "cuda", args.batch, args.batches, args.rounds)
-            break
-        print(f"ResNet-50 was NOT measured on {library}: {reason}\n")
-    compare_uploads(sorted({1, args.batch}), args.rounds)
+    if any(0 < count < max(8, args.batch) for count in (args.sentences, args.images)):
+        parser.error("--sentences and --images must be 0, or at least 8 and a batch")
+    if args.device == "cpu":
+        machine = "A trial run on the CPU, which says NOTHING of any GPU"
+    elif reason := why_unusable("driver") or why_unusable("onnxruntime"):
+        sys.exit(f"Nothing was measured, as that needs a real NVIDIA GPU and the CUDA provider: {reason}")
+    else:
+        machine = common.in_child(describe_gpu)
+    print(f"{machine}; {common.CORES} usable cores; Python {sys.version.split()[0]}.\n")
+    goals = set(args.goals)
+    missing = [name for name in ("uvicorn", "mosec") if not find_spec(name)] + ([] if shutil.which("wrk") else ["wrk"])
+    with TemporaryDirectory() as folder:
+        models: list[Model] = []
+        if args.sentences:
+            models.append(MiniLM(str(args.minilm.absolute()) if args.minilm else locate_minilm()))
+        if args.images:
+            models.append(ResNet(str(args.resnet.absolute()) if args.resnet else save_resnet(folder)))
+        possible = goals - {"http"} if missing else goals
+        print_goals([run() for model in models for goal, run in plan(model, args) if goal in possible], args.device)
+    if possible != goals:
+        print(f"The HTTP goal was NOT measured, for want of {', '.join(missing)}.")
 
 
 if __name__ == "__main__":

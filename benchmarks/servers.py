@@ -1,14 +1,12 @@
 """Starts an HTTP server on loopback, checks its answers, loads it with wrk, and ends all its processes."""
 
 import ctypes
-import json
 import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
-from base64 import b64decode
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
@@ -17,27 +15,25 @@ from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import psutil
 
 from benchmarks import common, usage
-from benchmarks.apps import embedding
 from benchmarks.apps.setting import Setting
 from benchmarks.common import K, T
-from examples.sentences import read_sentences
 
 HOST = "127.0.0.1"
 CONNECTIONS = 32
-_CHECKED = 64
+CHECKED = 64
 _PR_SET_CHILD_SUBREAPER = 36
 _WRK_SCRIPT = """
 local requests, position = {}, 0
 
 function init(args)
-  for body in io.lines(args[1]) do
-    table.insert(requests, wrk.format("POST", nil, {["Content-Type"] = "application/json"}, body))
+  local bodies = io.open("bodies", "rb")
+  for size in io.lines("sizes") do
+    table.insert(requests, wrk.format("POST", nil, {["Content-Type"] = args[1]}, bodies:read(tonumber(size))))
   end
 end
 
@@ -62,18 +58,12 @@ class Load(NamedTuple):
 
 @dataclass(frozen=True)
 class Traffic:
-    """Real sentences of 5 to 40 tokens, and the right embeddings of the first few."""
+    """The requests that a server is sent, over and over."""
 
-    texts: list[str]
-    vectors: common.Floats
-
-    @classmethod
-    def make(cls) -> "Traffic":
-        if not shutil.which("wrk"):
-            sys.exit("This benchmark needs wrk, the load generator: apt-get install wrk")
-        texts = [text for text in read_sentences(1000) if 5 <= len(embedding.token_ids(text)) <= 40]
-        np.random.default_rng(0).shuffle(texts)
-        return cls(texts, common.in_child(_embed_singly, texts[:_CHECKED]))
+    bodies: list[bytes]
+    check: Callable[[int, bytes], None]  # raises if the reply to one of the first CHECKED bodies is wrong
+    path: str = "/embed"
+    content_type: str = "application/json"
 
 
 @dataclass(frozen=True)
@@ -89,34 +79,33 @@ class Server:
     def log(self) -> str:
         return (self.folder / "log").read_text(errors="replace")
 
-    def ask(self, text: str) -> Any:
+    def ask(self, position: int = 0) -> bytes:
+        it = self.traffic
         with closing(HTTPConnection(HOST, self.port, timeout=30)) as connection:
-            connection.request("POST", "/embed", _body(text).encode(), {"Content-Type": "application/json"})
+            connection.request("POST", it.path, it.bodies[position], {"Content-Type": it.content_type})
             response = connection.getresponse()
             if response.status != 200:
                 raise ConnectionError(f"status {response.status}: {response.read()!r}")
-            return json.load(response)
+            return response.read()
 
     def is_up(self) -> bool:
         with suppress(OSError):
-            return bool(self.ask(self.traffic.texts[0]))
+            return bool(self.ask())
         return False
 
     def check(self) -> None:
         """Asks concurrently, so that batches form and a shifted answer would show. This also warms up."""
-        texts = self.traffic.texts[:_CHECKED]
         with ThreadPoolExecutor(CONNECTIONS) as threads:
-            for text, vector, reply in zip(texts, self.traffic.vectors, threads.map(self.ask, texts), strict=True):
-                if "embedding" in reply:
-                    np.testing.assert_allclose(np.frombuffer(b64decode(reply["embedding"]), "f4"), vector, atol=1e-4)
-                elif reply != {"text": text}:
-                    raise AssertionError(f"the no-op model answered {reply} to {text!r}")
+            for position, reply in enumerate(threads.map(self.ask, range(len(self.traffic.bodies))[:CHECKED])):
+                self.traffic.check(position, reply)
 
     def load(self, seconds: int, connections: int = CONNECTIONS) -> Load:
         (self.folder / "load.lua").write_text(_WRK_SCRIPT)
-        (self.folder / "bodies").write_text("\n".join(map(_body, self.traffic.texts)))
+        (self.folder / "bodies").write_bytes(b"".join(self.traffic.bodies))
+        (self.folder / "sizes").write_text("\n".join(str(len(body)) for body in self.traffic.bodies))
         options = f"-t 1 -c {connections} -d {seconds} --timeout 30 -s load.lua"
-        command = ["wrk", *options.split(), f"http://{HOST}:{self.port}/embed", "--", "bodies"]
+        address = f"http://{HOST}:{self.port}{self.traffic.path}"
+        command = ["wrk", *options.split(), address, "--", self.traffic.content_type]
         output = subprocess.check_output(command, cwd=self.folder, text=True, timeout=seconds + 30)
         count, microseconds, median, p99, errors = map(float, output.splitlines()[-1].split())
         if errors or not count:
@@ -125,13 +114,17 @@ class Server:
 
 
 @contextmanager
-def serve(arguments: Sequence[str], setting: Setting, traffic: Traffic) -> Iterator[Server]:
+def serve(
+    arguments: Sequence[str], setting: Setting, traffic: Traffic, python: str = sys.executable
+) -> Iterator[Server]:
     """Runs `python -m ARGUMENTS`, with a free port in place of `{port}`."""
+    if not shutil.which("wrk"):
+        sys.exit("This benchmark needs wrk, the load generator: apt-get install wrk")
     # A process that detaches itself stays a descendant, so it is measured and ended with the rest.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         server = Server(_free_port(), Path(folder), traffic, set(usage.family()))
-        command = [sys.executable, "-m", *(argument.format(port=server.port) for argument in arguments)]
+        command = [python, "-m", *(argument.format(port=server.port) for argument in arguments)]
         environment = {**os.environ, **setting.environment(), "HF_HUB_OFFLINE": "1", "TMPDIR": folder}
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
         try:
@@ -139,7 +132,7 @@ def serve(arguments: Sequence[str], setting: Setting, traffic: Traffic) -> Itera
             server.check()
             yield server
         except Exception as error:
-            error.add_note(f"{' '.join(arguments)} with {setting} wrote:\n{server.log()[-3000:]}")
+            error.add_note(f"{' '.join(arguments)} with {setting} wrote:\n{server.log()[-10_000:]}")
             raise
         finally:
             process.terminate()
@@ -151,6 +144,8 @@ def serve(arguments: Sequence[str], setting: Setting, traffic: Traffic) -> Itera
                         each.kill()
                 process.wait()
                 psutil.wait_procs(left, 1)
+            for region in Path("/dev/shm").glob(f"{server.folder.name}-*"):  # Triton's, which a kill leaves behind
+                region.unlink()
 
 
 def take_turns(
@@ -166,7 +161,7 @@ def take_turns(
     def turn(server: Server, processes: list[psutil.Process]) -> T:
         send(signal.SIGCONT, processes)
         result = measure(server)
-        server.ask(server.traffic.texts[0])  # which waits out what the load has left in the queue
+        server.ask()  # which waits out what the load has left in the queue
         send(signal.SIGSTOP, processes)
         return result
 
@@ -179,15 +174,6 @@ def take_turns(
             send(signal.SIGSTOP, processes)
             trials[key] = partial(turn, server, processes)
         return common.alternate(trials, rounds)
-
-
-def _body(text: str) -> str:
-    return json.dumps({"text": text})
-
-
-def _embed_singly(texts: list[str]) -> common.Floats:
-    session = embedding.plain_session(1)
-    return np.concatenate([embedding.embed(session, [text]) for text in texts])
 
 
 def _free_port() -> int:

@@ -1,21 +1,30 @@
-"""Four gunicorn web workers: memory with MiniLM, and requests a second with a no-op model.
+"""Four gunicorn web workers: requests a second and memory with MiniLM, and requests a second with a no-op model.
 
-Memory is the PSS of all the server's processes, the pool's included, after load. The load comes from wrk
-(`apt-get install wrk`), at 32 connections on the same cores.
+Memory is the PSS of all the server's processes, the pool's included, after load and with no other server running. The
+load comes from wrk (`apt-get install wrk`), at 32 connections on the same cores.
 """
 
 import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 from benchmarks import common, usage
 from benchmarks.apps.gunicorn_hooks import READY
 from benchmarks.apps.setting import Setting
+from benchmarks.common import K
 from benchmarks.servers import HOST, Server, Traffic, serve, take_turns
+from benchmarks.texts import Texts
 
 WEB_WORKERS = 4
-WORKER_KINDS = {"sync": "-k sync", "gthread, 8 threads": "-k gthread --threads 8"}
-POOL_SIZES = (1, 2)
+WORKER_KINDS = {"sync": "-k sync", "gthread": "-k gthread --threads 8"}
+# Each server's title, its app's variant, and its options for gunicorn.
+MINILM_SERVERS = {
+    "plain": ("A session per web worker", "local", ""),
+    "plain-preload": ("Plain `--preload` (fails with CUDA)", "local", "--preload"),
+    "gpupool": ("gpupool", "gpupool", ""),
+    "gpupool-preload": ("gpupool with `--preload`", "gpupool", "--preload"),
+}
 
 
 @contextmanager
@@ -32,48 +41,70 @@ def gunicorn(app: str, options: str, setting: Setting, traffic: Traffic) -> Iter
         yield server
 
 
-def compare_memory(traffic: Traffic, seconds: int) -> None:
-    servers = {
-        "A session per web worker": ("local", ""),
-        "Plain `--preload` (fails with CUDA)": ("local", "--preload"),
-        "gpupool": ("gpupool", ""),
-        "gpupool with `--preload`": ("gpupool", "--preload"),
+def median_rates(servers: Mapping[K, AbstractContextManager[Server]], rounds: int) -> dict[K, float]:
+    results = take_turns(servers, lambda server: server.load(1).rate, rounds)
+    return {key: statistics.median(each) for key, each in results.items()}
+
+
+def compare_minilm(traffic: Traffic, names: Sequence[str], seconds: int, rounds: int) -> None:
+    starts = {
+        title: partial(gunicorn, "minilm_app", options, Setting(variant), traffic)
+        for title, variant, options in (MINILM_SERVERS[name] for name in names)
     }
-    results = {}
-    for name, (variant, options) in servers.items():
-        with gunicorn("minilm_app", options, Setting(variant), traffic) as server:
-            results[name] = server.load(seconds).rate, usage.pss(server.processes())
-    _, most = results["A session per web worker"]
+    sizes = {}
+    for title, start in starts.items():
+        with start() as server:
+            server.load(seconds)
+            sizes[title] = usage.pss(server.processes())
+    rates = median_rates({title: start() for title, start in starts.items()}, rounds)
+    first = next(iter(starts))
     common.print_table(
-        [f"MiniLM, {WEB_WORKERS} sync web workers", "Requests a second", "Memory (PSS)", "Of a session per worker"],
+        [
+            f"MiniLM, {WEB_WORKERS} sync web workers",
+            "Requests a second",
+            "Of the first",
+            "Memory (PSS)",
+            "Of the first",
+        ],
         (
-            [name, f"{rate:,.0f}", usage.format_bytes(size), f"{size / most:.0%}"]
-            for name, (rate, size) in results.items()
+            [
+                *(title, f"{rates[title]:,.0f}", f"{rates[title] / rates[first]:.0%}"),
+                *(usage.format_bytes(size), f"{size / sizes[first]:.0%}"),
+            ]
+            for title, size in sizes.items()
         ),
     )
 
 
-def compare_no_op(traffic: Traffic, rounds: int) -> None:
-    settings = [Setting("local"), *(Setting(variant, size) for variant in ("dirty", "gpupool") for size in POOL_SIZES)]
+def compare_no_op(traffic: Traffic, kinds: Sequence[str], sizes: Sequence[int], rounds: int) -> None:
+    settings = [Setting("local"), *(Setting(variant, size) for variant in ("dirty", "gpupool") for size in sizes)]
     rows = []
-    for kind, options in WORKER_KINDS.items():
-        servers = {setting: gunicorn("no_op_app", options, setting, traffic) for setting in settings}
-        results = take_turns(servers, lambda server: server.load(1).rate, rounds)
-        rates = {setting: statistics.median(each) for setting, each in results.items()}
-        dirty, pooled = (max(rates[Setting(variant, size)] for size in POOL_SIZES) for variant in ("dirty", "gpupool"))
-        rows.append([kind, *(f"{rate:,.0f}" for rate in rates.values()), f"{pooled / dirty:.2f}"])
-    columns = [f"{name} of {size}" for name in ("Dirty pool", "gpupool") for size in POOL_SIZES]
+    for kind in kinds:
+        options = WORKER_KINDS[kind]
+        rates = median_rates({each: gunicorn("no_op_app", options, each, traffic) for each in settings}, rounds)
+        dirty, pooled = (max(rates[Setting(variant, size)] for size in sizes) for variant in ("dirty", "gpupool"))
+        rows.append([f"`{options}`", *(f"{rate:,.0f}" for rate in rates.values()), f"{pooled / dirty:.2f}"])
+    columns = [f"{name} of {size}" for name in ("Dirty pool", "gpupool") for size in sizes]
     common.print_table(["No-op model, requests a second", "In the web worker", *columns, "gpupool / dirty, best"], rows)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = common.make_parser(__doc__)
-    parser.add_argument("--seconds", type=int, default=3, help="of load before memory is measured")
-    parser.add_argument("--rounds", type=int, default=9, help="seconds of load on each no-op setting")
+    parser.add_argument("--seconds", type=int, default=2, help="of load before memory is measured")
+    parser.add_argument("--rounds", type=int, default=9, help="seconds of load on each setting")
+    parser.add_argument(
+        "--minilm", nargs="*", choices=MINILM_SERVERS, default=list(MINILM_SERVERS), help="servers, or none"
+    )
+    parser.add_argument(
+        "--no-op", nargs="*", choices=WORKER_KINDS, default=list(WORKER_KINDS), help="kinds of web worker, or none"
+    )
+    parser.add_argument("--pool-sizes", type=int, nargs="+", default=[1, 2], help="for the no-op model")
     args = parser.parse_args(argv)
-    traffic = Traffic.make()
-    compare_memory(traffic, args.seconds)
-    compare_no_op(traffic, args.rounds)
+    texts = Texts()
+    if args.minilm:
+        compare_minilm(texts.to_embed(), args.minilm, args.seconds, args.rounds)
+    if args.no_op:
+        compare_no_op(texts.to_echo(), args.no_op, args.pool_sizes, args.rounds)
     common.print_hardware("onnxruntime", "gunicorn")
 
 

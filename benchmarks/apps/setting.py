@@ -13,6 +13,10 @@ class Setting:
     workers: int = 1
     batch: int = 1
     wait_ms: int = 0
+    # Only for the apps of the GPU benchmark:
+    model_path: str = ""
+    device: str = "cpu"
+    graphs: bool | str = False
 
     @property
     def threads(self) -> int:
