@@ -10,9 +10,11 @@ from gpupool.batching.options import Batching
 from gpupool.checks import public, whole
 from gpupool.client import server, settings
 from gpupool.client.calls import Call, CallFuture
+from gpupool.client.connection import Connection
 from gpupool.client.deadlock import pool_stats
 from gpupool.client.encoding import Work
 from gpupool.client.handle import Handle, Reference, load, make_handle
+from gpupool.client.imports import tell_of_imports
 from gpupool.client.link import OwnedLink
 from gpupool.client.maps import Map
 from gpupool.client.results import ApplyResult, AsyncResult, Callback, Gatherer, IMapIterator, MapResult
@@ -89,6 +91,7 @@ class Pool:
         )
         setup = settings.make_setup(processes, maxtasksperchild, options, server.last_used or server.this_server())
         self._link = OwnedLink(setup, None if initializer is None else Recipe(initializer, tuple(initargs), {}))
+        self._current_connection()
         self._is_running = True
 
     # Single calls
@@ -268,7 +271,13 @@ class Pool:
         self._require_running()
         if not callable(function):
             raise TypeError(f"{type(function).__name__!r} object is not callable")
-        return Work(self._link.connection(), self._link, function)
+        return Work(self._current_connection(), self._link, function)
+
+    def _current_connection(self) -> Connection:
+        """The connection, once the pool knows which code this process has."""
+        connection = self._link.connection()
+        tell_of_imports(connection)
+        return connection
 
     def _map(
         self,
@@ -301,7 +310,7 @@ class Pool:
 
     def _load(self, kind: type[H], recipe: Recipe, name: str) -> H:
         self._require_running()
-        connection, definitions = self._link.connection(), Definitions()
+        connection, definitions = self._current_connection(), Definitions()
         loaded = load(connection, pickle_recipe(recipe, definitions), name)
         reference = Reference(self._link, loaded.resident, Description(name, []))
         reference.set_description(loaded.description, connection.reloads)

@@ -5,9 +5,11 @@ import multiprocessing
 import os
 import sys
 
+import msgspec
+
 from gpupool import context
 from gpupool.protocol.host import ProcessInfo, process_info
-from gpupool.protocol.messages import Server, pack
+from gpupool.protocol.messages import Server, Variables, pack
 
 # What servers set for their own plumbing, in some of their processes and not in others.
 _PLUMBING = (
@@ -21,6 +23,9 @@ _PLUMBING = (
     b"CELERY_LOG_",
 )
 
+# These choose the GPUs, so they mean nothing to a worker that is running.
+_PLACEMENT = (b"CUDA_VISIBLE_DEVICES", b"CUDA_DEVICE_ORDER")
+
 last_used: Server | None = None
 
 
@@ -29,7 +34,25 @@ def this_server() -> Server:
         return context.worker.server
     *_, top = _lineage()
     path = dict.fromkeys(os.path.abspath(os.fsencode(entry)) for entry in sys.path if isinstance(entry, str))
-    return Server((top.pid, top.started), os.fsencode(sys.executable), os.getcwdb(), list(path), dict(os.environb))
+    return Server((top.pid, top.started), os.fsencode(sys.executable), os.getcwdb(), list(path), _environment())
+
+
+def without_settings(server: Server) -> Server:
+    """What is left still needs another pool if it changes while a process runs."""
+    placement = {name: value for name, value in server.environment.items() if name in _PLACEMENT}
+    return msgspec.structs.replace(server, environment=placement)
+
+
+def variables_set_since(server: Server, earlier: Variables) -> Variables:
+    """How this process's environment differs from the one that it chose its pool by, or has differed `earlier`."""
+    then, now = server.environment, _environment()
+    names = (name for name in {*then, *now, *earlier} if not name.startswith(_PLUMBING + _PLACEMENT))
+    return {name: now.get(name) for name in names if now.get(name) != then.get(name) or name in earlier}
+
+
+def _environment() -> dict[bytes, bytes]:
+    # Not `os.environb`, which goes stale when a library such as datasets puts a copy in place of `os.environ`.
+    return {os.fsencode(name): os.fsencode(value) for name, value in os.environ.copy().items()}
 
 
 def server_digest(server: Server) -> bytes:

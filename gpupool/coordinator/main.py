@@ -8,7 +8,6 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 
@@ -27,14 +26,13 @@ from gpupool.coordinator.core.state import (
     ProtocolError,
     Send,
     Spawn,
-    Stage,
     Worker,
 )
 from gpupool.coordinator.devices import DeviceError, Placement, place_workers
 from gpupool.coordinator.process import WorkerProcess
 from gpupool.protocol import control, zeromq
 from gpupool.protocol import messages as m
-from gpupool.protocol.host import file_version, locate, process_info
+from gpupool.protocol.host import locate, process_info
 from gpupool.protocol.launch import read_setup
 from gpupool.protocol.messages import Failure, Join, PoolSetup
 
@@ -155,9 +153,7 @@ class EventLoop:
 
     def _check_sources(self, check: m.CheckSources) -> None:
         core = self._core
-        if self._control.has_name and (
-            changed := _find_difference(core.workers.values(), self._setup.inheritance.argv, check)
-        ):
+        if self._control.has_name and (changed := _find_difference(core, self._setup.inheritance.argv, check)):
             name = changed.decode(errors="backslashreplace")
             core.supervisor.log(logging.INFO, f"{name} differs from what this pool loaded, so new loads get a new pool")
             self._control.give_up_name()
@@ -253,13 +249,11 @@ def _name(setup: m.PoolSetup) -> str:
     return (setup.sharing and setup.sharing.name) or program.decode(errors="backslashreplace")[:80]
 
 
-def _find_difference(workers: Collection[Worker], argv: list[bytes], check: m.CheckSources) -> bytes | None:
+def _find_difference(core: Core, argv: list[bytes], check: m.CheckSources) -> bytes | None:
     """The name of a file or module that the workers hold in another version than the caller would load."""
     for kind, name, found in check.sources:
         if locate(kind, name) != found:
             return name
-    if argv[1:] != check.argv[1:] and any(m.ARGV in worker.stamps for worker in workers):
-        return m.ARGV
-    older = [worker for worker in workers if worker.stage is Stage.UP and worker.born < check.since]
-    stamps = {pair for worker in older for pair in worker.stamps.items() if pair[0] != m.ARGV}
-    return next((path for path, stamp in stamps if file_version(path) != stamp), None)
+    if argv[1:] != check.argv[1:] and core.supervisor.versions.has_read_argv:
+        return b"sys.argv"
+    return core.find_outdated(check)

@@ -24,6 +24,7 @@ _HOMES = {
         "client.asynchronous": "acall astream",
         "client.executor": "Executor",
         "client.functions": "imap options pinned submit",
+        "client.handle": "_method_arrives",
         "client.pool": "Pool",
         "client.session": "InferenceSession",
         "client.shared": "preload shared",
@@ -33,6 +34,7 @@ _HOMES = {
         "wire.context": "current_worker",
         "wire.errors": "GpuPoolError Overloaded PoolBroken RemoteError StartupError TaskTimeout WorkerLost",
         "wire.options": "ExecutionMode ExecutionOrder GraphOptimizationLevel RunOptions SessionOptions",
+        "wire.recipes": "Recipe",
         "wire.tensor": "DeviceTensor",
     }.items()
     for name in names.split()
@@ -60,8 +62,9 @@ class StoredHasher(Hasher):
     unordered = (dict, MappingProxyType, set, frozenset)
 
     def kind_name(self, value: object) -> str:
-        is_session_class = isinstance(value, type) and _is_own(value.__module__) and value is gpupool.InferenceSession
-        return "_SessionType" if is_session_class else super().kind_name(value)
+        if isinstance(value, type) and _is_own(value.__module__) and value is gpupool.InferenceSession:
+            return "_SessionType"
+        return "InferenceSession" if _is_named(type(value), "Session") else super().kind_name(value)
 
     def parts(self, value: Any) -> Iterable[Any]:
         kind = type(value)
@@ -70,6 +73,12 @@ class StoredHasher(Hasher):
                 return super().parts(functools.wraps(value.__wrapped__)(_stored_wrapper(method, vars(value))))
         elif kind.__qualname__ in _FIELDS and _is_own(kind.__module__):
             return _options(value)
+        elif (recipe := _shared_recipe(value)) is not None:
+            return [f"{digest(recipe)}-0"]
+        elif _is_named(kind, "Recipe"):
+            return _recipe(value)
+        elif _is_named(kind, "Method"):
+            return [_method_arrives, (value._handle, value._name, value._settings)]
         return super().parts(value)
 
     def goes_by_name(self, value: Any) -> bool:
@@ -121,6 +130,28 @@ def _options(options: Any) -> list[Any]:
         if field.name not in state and getattr(options, field.name) != default:
             state[field.name] = getattr(options, field.name)
     return [copyreg.__newobj__, (kind,), (None, state) if "calls" in state else state, [], []]  # type: ignore[attr-defined]
+
+
+def _shared_recipe(value: Any) -> Any:
+    """A handle of the server's pool counts by its recipe, and not by the file that loaded it."""
+    is_handle = _is_named(type(value), "Handle") or _is_named(type(value), "Session")
+    return getattr(value.__gpupool__, "recipe", None) if is_handle else None
+
+
+def _recipe(recipe: Any) -> list[Any]:
+    """A session counts by its model, options, providers, their options, batching and warm-up."""
+    factory, args, kwargs = recipe.factory, recipe.args, recipe.kwargs
+    if isinstance(factory, str) and _is_own(factory):
+        factory, args, kwargs = "gpupool.worker.session:LocalSession", args[:6], {}
+    return [copyreg.__newobj__, (type(recipe), factory, args, kwargs), None, [], []]  # type: ignore[attr-defined]
+
+
+def _method_arrives() -> None:
+    """Only its name counts."""
+
+
+def _is_named(kind: type, name: str) -> bool:
+    return kind.__qualname__ == name and _is_own(kind.__module__)
 
 
 def _is_own(module: object) -> bool:

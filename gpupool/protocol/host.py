@@ -15,6 +15,8 @@ _CHECKED_FROM = 32 << 20
 
 _FORKED_WITHOUT_EXEC = 0x40
 
+MISSING = "missing"  # the version of a file that is not there
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The affinity mask's size, capped by any cgroup quota rounded up."""
@@ -67,15 +69,18 @@ def _words(path: Path) -> list[str]:
         return []
 
 
-def file_version(path: str | bytes) -> str | None:
-    """Of a regular file, or of the names in a folder. It follows links, so pointing one elsewhere is a change."""
+def source_version(path: bytes, kind: str) -> str:
+    """The version of a "file", of the names in a "folder", or of where a "link" points. The first two follow links."""
     try:
+        if kind == "link":
+            return ascii(os.readlink(path))
+        if kind == "folder":
+            return str(zlib.crc32(b"/".join(sorted(set(os.listdir(path)) - {b"__pycache__"}))))
         info = os.stat(path)
-        if stat.S_ISDIR(info.st_mode):
-            return str(zlib.crc32(repr(sorted(set(os.listdir(os.fsdecode(path))) - {"__pycache__"})).encode()))
     except (OSError, ValueError):
-        return None
-    return f"{info.st_ino}:{info.st_size}:{info.st_mtime_ns}:{info.st_ctime_ns}" if stat.S_ISREG(info.st_mode) else None
+        return MISSING
+    is_file = stat.S_ISREG(info.st_mode)
+    return f"{info.st_ino}:{info.st_size}:{info.st_mtime_ns}:{info.st_ctime_ns}" if is_file else MISSING
 
 
 def locate(kind: str, name: bytes) -> bytes:

@@ -20,6 +20,7 @@ INITIALIZER = 0  # the resident that stands for the pool's initializer
 Count = Annotated[int, Meta(ge=0)]
 Size = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0)]
+Variables = dict[bytes, bytes | None]  # changes to an environment, where None removes a variable
 
 
 class Record(Struct, array_like=True, tag=True, gc=False):
@@ -286,6 +287,14 @@ class CheckSources(Record):
     sources: list[tuple[str, bytes, bytes]]  # "module" or "path", as named, and where the caller finds it
     argv: list[bytes]
     since: float  # when the load began: a worker that started later is new enough, whatever has changed since
+    token: str | None = None
+    variables: Variables | None = None  # what the caller has set since it chose its pool, for the pool to take on
+
+
+class Imported(Record):
+    """The caller has imported or reloaded the modules in these files."""
+
+    paths: list[bytes]
 
 
 class Unload(Record):
@@ -332,6 +341,7 @@ FromCaller = (
     | Load
     | Hold
     | CheckSources
+    | Imported
     | Unload
     | Describe
     | Reload
@@ -447,6 +457,7 @@ class DropStream(Record):
 class Build(Record):
     resident: int
     token: str | None
+    variables: Variables = {}  # all that the pool has taken on from its callers
 
 
 class Drop(Record):
@@ -467,13 +478,29 @@ class Finished(Record):
     run_seconds: float | None = None  # where that is less than the time since the claim
 
 
-ARGV = b"sys.argv"  # among the stamps, once a worker has looked at its command line
+# The owners of sources that belong to no resident's factory.
+MODULES = "modules"
+CALLS = "calls"
+
+SourceKind = Literal["file", "folder", "link"]
+
+
+class Source(NamedTuple):
+    """A file that a worker's answers depend on. Workers must agree on its version for each owner."""
+
+    owner: str  # the resident whose factory read it, or one of the above
+    path: bytes  # by the name that was used
+    kind: SourceKind
 
 
 class Sources(Record):
-    """Files that a shared pool's worker has read, with their stamps. None withdraws one."""
+    """What has changed among a worker's sources. It precedes the answer or the build that they went into."""
 
-    stamps: dict[bytes, str | None]
+    versions: dict[Source, str | None]  # None withdraws one
+    data: set[bytes]  # files that have turned out to be no source
+    changing: set[bytes]  # databases, which are meant to be read as they change
+    made: dict[bytes, str]  # files that were written during a build, with their versions
+    has_read_argv: bool = False
 
 
 class Overlap(Record):

@@ -22,7 +22,7 @@ from gpupool.worker.transfer import Transfer
 
 
 class WorkerLoop:
-    def __init__(self, setup: m.WorkerSetup, worker: WorkerContext, sources: SourceTracker | None) -> None:
+    def __init__(self, setup: m.WorkerSetup, worker: WorkerContext, sources: SourceTracker) -> None:
         self._sources = sources
         namespace = Namespace(worker)
         self._pages = open_journal(setup.journal_fds)
@@ -53,7 +53,7 @@ class WorkerLoop:
                 case m.Unmap():
                     self._transfer.readers.unmap(message.segment)
                 case m.Build():
-                    send(self._build(message.resident, message.token))
+                    send(self._build(message))
                 case m.Drop():
                     self._runner.tasks.constants.clear()
                     self._residents.drop(message.resident)
@@ -66,8 +66,8 @@ class WorkerLoop:
         self._disown()
 
     def _send(self, message: m.Record) -> None:
-        if self._sources and (stamps := self._sources.take_report()):
-            self._channel.send(m.Sources(stamps))
+        if sources := self._sources.take_report():
+            self._channel.send(sources)
         for warning in list(self._warnings):  # a task's thread may add one
             if not self._warnings[warning]:
                 self._warnings[warning] = True
@@ -76,11 +76,11 @@ class WorkerLoop:
             self._channel.send(self._verdicts.popleft())
         self._channel.send(message)
 
-    def _build(self, resident: int, token: str | None) -> m.Built:
+    def _build(self, order: m.Build) -> m.Built:
         try:
-            return self._residents.build(resident, token)
+            return self._residents.build(order)
         except BaseException as error:
-            return m.Built(resident, failure=failure_from("startup", error), broke_device=broke_device(error))
+            return m.Built(order.resident, failure=failure_from("startup", error), broke_device=broke_device(error))
         finally:
             _flush_output()
 

@@ -13,7 +13,6 @@ from gpupool import context
 from gpupool.protocol.captures import CaptureNote
 from gpupool.protocol.launch import read_setup
 from gpupool.protocol.messages import WorkerSetup
-from gpupool.worker.sources import SourceTracker
 
 
 def main() -> None:
@@ -38,17 +37,19 @@ def main() -> None:
         CaptureNote(setup.capture_note_fd),
     )
 
-    sources = SourceTracker() if setup.shared_key else None
-
     # Imported only now, so that a hang or a crash in these imports is tethered and traced too.
     import multiprocessing
 
+    from gpupool.worker import hooks
     from gpupool.worker.loop import WorkerLoop
+    from gpupool.worker.sources import SourceTracker
 
     process = multiprocessing.current_process()
     process.authkey, process.name = setup.inheritance.authkey, f"GpuPoolWorker-{setup.index + 1}"
     process._identity = (setup.index + 1,)  # private, but programs written for multiprocessing read it
-    if sources is not None:
+    sources = SourceTracker()
+    hooks.install(sources)
+    if setup.shared_key:
         sources.watch_argv()
     WorkerLoop(setup, context.worker, sources).serve()
     atexit._run_exitfuncs()  # now, as the interpreter would first wait for any thread that a task has left

@@ -3,8 +3,9 @@
 import ctypes
 import gc
 import inspect
+import os
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, cast
 
@@ -14,7 +15,7 @@ from gpupool.batching.options import batched_method
 from gpupool.context import WorkerContext
 from gpupool.description import Batchable, Description
 from gpupool.protocol import control
-from gpupool.protocol.messages import BatchLimits, Built, Verdict, pack
+from gpupool.protocol.messages import BatchLimits, Build, Built, Variables, Verdict, pack
 from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.recipes import read_recipe
 from gpupool.worker.namespace import Namespace, Scope
@@ -23,20 +24,27 @@ from gpupool.worker.stages import StagedResident, stages_of
 
 
 class LocalResidents:
-    def __init__(self, worker: WorkerContext, namespace: Namespace, sources: SourceTracker | None) -> None:
+    def __init__(self, worker: WorkerContext, namespace: Namespace, sources: SourceTracker) -> None:
         self._worker = worker
         self._namespace = namespace
         self._sources = sources
         self._scopes: dict[int, Scope] = {}
+        self._owners: dict[int, str] = {}  # the name that each one's sources go under
+        self._variables: Variables = {}
         # By token. A module that uses its handle as it is imported builds one before the coordinator asks.
         self._shared: dict[str, tuple[object, Scope]] = {}
-        worker.shared_resident = lambda token, recipe: self._make(token, recipe)[0]
+        worker.shared_resident = lambda token, recipe: self._make(token, token, recipe)[0]
 
-    def build(self, key: int, token: str | None) -> Built:
-        resident, scope = self._make(token, read_recipe(control.fetch(self._worker.address, self._worker.peer, key)))
+    def build(self, order: Build) -> Built:
+        key, token = order.resident, order.token
+        self._set_variables(order.variables)
+        owner = token or str(key)
+        resident, scope = self._make(
+            owner, token, read_recipe(control.fetch(self._worker.address, self._worker.peer, key))
+        )
         description = _describe(resident)
         _return_free_memory()
-        self._worker.residents[key], self._scopes[key] = resident, scope
+        self._worker.residents[key], self._scopes[key], self._owners[key] = resident, scope, owner
         if token is not None:
             self._worker.tokens[token] = key
         for verdict in _verdicts_of(resident):
@@ -58,6 +66,7 @@ class LocalResidents:
         for token in [token for token, its_key in self._worker.tokens.items() if its_key == key]:
             del self._worker.tokens[token], self._shared[token]
         self._namespace.forget(key)
+        self._sources.forget(self._owners.pop(key))
         gc.collect()  # a model in a reference cycle would keep its GPU memory
         _return_free_memory()
 
@@ -71,12 +80,23 @@ class LocalResidents:
     def enter(self, key: int) -> Any:
         """The resident, with the globals that it was built with."""
         self._namespace.resume(self._scopes[key])
-        return self._worker.residents[key]
+        resident = self._worker.residents[key]
+        self._sources.calling(self._owners[key], resident)
+        return resident
 
-    def _make(self, token: str | None, pickled: Pickled) -> tuple[object, Scope]:
+    def _set_variables(self, variables: Variables) -> None:
+        """Sets each only once, as a factory may have changed it since."""
+        for name in variables.keys() - self._variables.keys():
+            if (value := variables[name]) is None:
+                os.environ.pop(os.fsdecode(name), None)
+            else:
+                os.environ[os.fsdecode(name)] = os.fsdecode(value)
+        self._variables = variables
+
+    def _make(self, owner: str, token: str | None, pickled: Pickled) -> tuple[object, Scope]:
         if token is not None and token in self._shared:
             return self._shared[token]
-        with self._sources.building() if self._sources else nullcontext():
+        with self._sources.building(owner):
             prelude, scope = unpickle(pickled), Scope()
             self._namespace.extend(scope, prelude)
             self._namespace.enter(scope)
@@ -84,10 +104,10 @@ class LocalResidents:
             recipe = unpickle(prelude.function)
             scope.residents = self._worker.resolved.union(*(each.residents for each in scope.definitions))
             recipe.resolve_factory()
-            if token is None or self._sources is None:
+            self._sources.note_arguments([*recipe.args, *recipe.kwargs.values()])
+            if token is None:
                 return recipe.build(), scope
             if token not in self._shared:  # importing the factory's module may have built it
-                self._sources.record_arguments([*recipe.args, *recipe.kwargs.values()])
                 self._shared[token] = recipe.build(), scope
         return self._shared[token]
 

@@ -1,45 +1,88 @@
-"""Records the modules and model files that a shared pool's worker reads, so that a change can be noticed."""
+"""Notes the files that this worker's answers depend on, and the version of each that it read.
 
-import gc
+These are its sources:
+
+- its modules, and what they read as they are imported;
+- what a factory reads or is given, while that resident lives;
+- the model of each ONNX Runtime session, whoever builds it;
+- what a call reads, if the call keeps something (worker/keeping.py).
+
+Anything else that a call reads is data, and so is a file that workers write to, unless it is a module or a model.
+A source goes by the name that was used, so pointing a link elsewhere changes it.
+"""
+
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+import time
+import weakref
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import count, filterfalse, product
+from threading import get_ident
+from types import FrameType
 from typing import Any
 
 from gpupool.model.files import external_data_names
-from gpupool.protocol.host import file_version
-from gpupool.protocol.messages import ARGV
+from gpupool.protocol.host import MISSING, source_version
+from gpupool.protocol.messages import CALLS, MODULES, Source, SourceKind, Sources
+from gpupool.worker.keeping import Snapshot
 
 _NOT_SOURCES = (b"/proc/", b"/sys/", b"/dev/")
-_EVENTS = {"exec", "import", "open", "os.listdir", "os.scandir"}
-_SEARCHERS = {"importlib", "_frozen_importlib_external", "pkgutil", "pkg_resources", "gpupool"}  # for modules
+# They read files and folders to find modules or to show their lines, or on the tracker's own behalf.
+_SEARCHERS = {"importlib", "importlib_metadata", "pkgutil", "pkg_resources", "tokenize", "gpupool"}
+_BAD_NAME = (OSError, ValueError, TypeError)  # which the program's own call will report
 _MODEL_SUFFIXES = tuple(b".onnx .ort _data .data .safetensors .bin .pt .pth .gguf .engine .model .json .yaml".split())
-_FILES_PER_FOLDER = 256
+_MOST_FILES = 256  # of one folder, or from one place in the code
+_MOST_REMEMBERED = 4096
+_TRIES = 3  # calls that read at one place and keep nothing, after which that place is no longer watched
+
+Versions = dict[Source, str]
+Place = tuple[object, ...]  # the lines on the stack
+
+
+@dataclass
+class _Build:
+    owner: str
+    began: int = field(default_factory=time.time_ns)
+    noted: list[Source] = field(default_factory=list)
 
 
 class SourceTracker:
     def __init__(self) -> None:
-        self._stamps: dict[bytes, str | None] = {}
-        self._unreported: dict[bytes, str | None] = {}
-        self._is_building = False
-        self._listed: set[bytes] = set()
+        # What each holder has read. A holder is a tuple: its owner, and what of that owner's it is.
+        self._held: dict[tuple[str, Hashable], Versions] = {}
+        self._reported: Versions = {}
+        self._news = Sources({}, set(), set(), {})
+        self._has_news = False
+        self._paths: set[bytes] = set()  # of the reported sources
+        self._names: set[str] = set()  # their last parts, which rule most paths out cheaply
+        self._fixed: set[bytes] = set()  # modules and models
+        self._data: set[bytes] = set()
+        self._databases: set[bytes] = set()
+        self._written: set[bytes] = set()  # by recent calls
+        self._just_written: deque[Any] = deque(maxlen=_MOST_REMEMBERED)  # the same, as they were named
+        self._build: _Build | None = None
+        self._called: tuple[str, object] = CALLS, None  # the resident of this call, with its name as an owner
+        self._unsettled: dict[Place, tuple[Snapshot, Versions]] = {}  # this call's reads
+        self._tries: Counter[Place] = Counter()
+        self._data_places: set[Place] = set()
+        self._sessions = count()
+        self._freed: deque[int] = deque()
+        self._thread = get_ident()
         self._standard_library = os.fsencode(sysconfig.get_path("stdlib"))
-        # A hook sees each file at the moment it is read. Looking afterwards would miss a change in between.
-        sys.addaudithook(self._audit)
-
-    def take_report(self) -> dict[bytes, str | None]:
-        report, self._unreported = self._unreported, {}
-        return report
 
     def watch_argv(self) -> None:
         """Two programs that differ only in their arguments share a pool, unless its workers have read those."""
+        has_read = False
 
         def noted(method: Any) -> Any:
             def note(*args: Any) -> Any:
-                if ARGV not in self._stamps and args[1:] != (0,):
-                    self._stamps[ARGV] = self._unreported[ARGV] = "read"
+                nonlocal has_read
+                if not has_read and args[1:] != (0,):
+                    has_read = self._news.has_read_argv = self._has_news = True
                 return method(*args)
 
             return note
@@ -47,77 +90,224 @@ class SourceTracker:
         readers = {name: noted(getattr(list, name)) for name in ("__getitem__", "__iter__", "__contains__", "__len__")}
         sys.argv = type("list", (list,), readers)(sys.argv)
 
-    def record_arguments(self, arguments: Iterable[object]) -> None:
-        """Native code opens files unseen, so a path among a factory's arguments counts as read."""
-        for argument in arguments:
-            if isinstance(argument, str | os.PathLike) and 0 < len(name := os.fsencode(argument)) < 4096:
-                if not os.path.isdir(name):
-                    self._record(name)
-                with suppress(OSError, ValueError):
-                    # Not all of a folder's files: a log may happen to lie beside the model.
-                    for entry in [each for each in os.listdir(name) if each.endswith(_MODEL_SUFFIXES)][
-                        :_FILES_PER_FOLDER
-                    ]:
-                        self._record(os.path.join(name, entry))
+    # Residents
 
     @contextmanager
-    def building(self) -> Iterator[None]:
-        was_building, self._is_building = self._is_building, True
+    def building(self, owner: str) -> Iterator[None]:
+        outer, build = self._build, _Build(owner)
+        self._build = build
         try:
             yield
+        except BaseException:
+            self.forget(owner)
+            raise
         finally:
-            self._is_building = was_building
-        while self._listed:  # only now, as the factory may have added its own cache
-            self._record(self._listed.pop())
-        for model in _session_models():
-            self._record(model)
+            self._build = outer
+            self._review(build)
+
+    def note_arguments(self, arguments: Iterable[object]) -> None:
+        """Native code opens files unseen, so a path among a factory's arguments counts as read."""
+        assert self._build is not None
+        for argument in arguments:
+            with suppress(OSError, ValueError):
+                if issubclass(type(argument), str | os.PathLike) and argument != "":
+                    paths = [_absolute(argument)]
+                    if os.path.isdir(paths[0]):  # not all of its files: a log may happen to lie beside the model
+                        names = sorted(name for name in os.listdir(paths[0]) if name.endswith(_MODEL_SUFFIXES))
+                        paths = [os.path.join(paths[0], name) for name in names[:_MOST_FILES]]
+                    for path in filter(os.path.isfile, paths):
+                        self._hold(Source(self._build.owner, path, "file"), "arguments")
+
+    def calling(self, owner: str, resident: object) -> None:
+        self._called = owner, resident
+
+    def forget(self, owner: str) -> None:
+        self._held = {holder: versions for holder, versions in list(self._held.items()) if holder[0] != owner}
+        self._has_news = True
+
+    # Reports
+
+    def take_report(self) -> Sources | None:
+        """What has changed since the last report. On the thread that runs calls, it also ends the call."""
+        if get_ident() != self._thread:
+            return None
+        while self._unsettled:
+            self._settle(*self._unsettled.popitem())
+        self._called = CALLS, None
+        while self._freed:
+            self._fixed -= {source.path for source in self._held.pop((CALLS, self._freed.popleft()), ())}
+            self._has_news = True
+        if not self._has_news:
+            return None
+        self._has_news = False
+        report, self._news, before = self._news, Sources({}, set(), set(), {}), self._reported
+        held: Versions = {}
+        for versions in reversed(list(self._held.values())):  # of two versions of a file, the older counts
+            held |= versions
+        report.versions = {source: version for source, version in held.items() if before.get(source) != version}
+        report.versions |= dict.fromkeys(before.keys() - held.keys())
+        self._reported, self._paths = held, {source.path for source in held}
+        self._names = {os.fsdecode(path.rpartition(b"/")[2]) for path in self._paths}
+        return report
+
+    def _settle(self, place: Place, read: tuple[Snapshot, Versions]) -> None:
+        (snapshot, versions), holder = read, (self._called[0], place)
+        if snapshot.has_grown() and len(versions := versions | self._held.get(holder, {})) <= _MOST_FILES:
+            self._held[holder], self._has_news = versions, True
+            return
+        self._has_news |= self._held.pop(holder, None) is not None
+        self._tries[place] += 1
+        if self._tries[place] >= _TRIES:
+            del self._tries[place]
+            _remember(self._data_places, place)
+
+    def _review(self, build: _Build) -> None:
+        """Allows for what the factory itself has written, such as a download or a cache."""
+        for source in build.noted:
             with suppress(OSError):
-                for weights in external_data_names(model):
-                    self._record(os.path.join(os.path.dirname(model), weights))
+                if build.began <= os.stat(source.path).st_ctime_ns <= time.time_ns():
+                    self._news.made[source.path] = version = source_version(source.path, source.kind)
+                    held = self._held.get((source.owner, "reads"), {})
+                    if source in held and (held[source] == MISSING or os.path.isdir(source.path)):
+                        held[source] = version
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in _EVENTS:
-            return
-        if event == "exec":
-            if getattr(arguments[0], "co_filename", "").endswith(".py"):
-                self._record(arguments[0].co_filename)
-        elif event == "import":
-            if arguments[1]:
-                self._record(arguments[1])
-        elif not isinstance(arguments[0], str | bytes | os.PathLike):
-            return
-        elif event == "open":
-            if arguments[2] & os.O_ACCMODE != os.O_RDONLY:
-                self._withdraw(arguments[0])
-            elif self._is_building and not os.fsencode(arguments[0]).endswith(b".pyc") and os.path.isfile(arguments[0]):
-                self._record(arguments[0])
-        elif self._is_building and sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in _SEARCHERS:
-            self._listed.add(_absolute(arguments[0]))  # as when it looks for the latest checkpoint
+    # What the hooks see
 
-    def _record(self, name: Any) -> None:
-        path = _absolute(name)
-        is_standard = path.startswith(self._standard_library) and b"-packages/" not in path
-        if path in self._stamps or is_standard or path.startswith(_NOT_SOURCES):
+    def importing(self, name: Any, is_module: bool, frame: FrameType) -> None:
+        if not is_module:
+            self.reading(name, "file", next(filterfalse(_is_searcher, _frames(frame)), frame))
             return
-        if stamp := file_version(path):
-            self._stamps[path] = self._unreported[path] = stamp
+        with suppress(*_BAD_NAME):
+            self._fixed.add(path := _absolute(name))
+            self._held.get((MODULES, "reads"), {}).pop(source := Source(MODULES, path, "file"), None)
+            self._hold(source, "reads")
 
-    def _withdraw(self, name: Any) -> None:
-        """A file that the worker itself writes, such as a log or a cache, is no source."""
-        path = _absolute(name)
-        if self._stamps.get(path) or self._is_building:
-            self._stamps[path] = self._unreported[path] = None
+    def reading(self, name: Any, kind: SourceKind, frame: FrameType) -> None:
+        # Every `open` pays for these first lines.
+        place: Place = ()
+        outer: FrameType | None = frame
+        while outer is not None and (module := outer.f_globals.get("__name__")) != "gpupool.worker.runner":
+            place, outer = (place, module, outer.f_lineno), outer.f_back
+        if place in self._data_places and self._build is None:
+            return
+        if _is_searcher(frame):
+            return
+        with suppress(*_BAD_NAME):
+            frames, path = list(_frames(frame)), _absolute(name)
+            source = Source(self._reader(frames), path, kind)
+            if self._was_written(path):
+                self._is_data(path)
+            elif source.owner == CALLS:
+                self._read_in_call(source, place, frames)
+            else:
+                self._hold(source, "reads")
+
+    def writing(self, name: Any, is_whole: bool) -> None:
+        if self._build is None:
+            self._just_written.append(name)
+            parts = (name if type(name) is str else str(name)).rsplit("/", 2)[-2:]
+            if len(parts) == 2 and parts[0] != "." and self._names.isdisjoint(parts):
+                return
+        with suppress(*_BAD_NAME):
+            path = _absolute(name)
+            if self._build is None:
+                for each in self._paths.intersection((path, os.path.dirname(path))):
+                    self._is_data(each)
+            elif is_whole:  # it counts again once the factory reads it
+                for holder in product((self._build.owner, MODULES), ("reads", "arguments")):
+                    self._held.get(holder, {}).pop(Source(holder[0], path, "file"), None)
+            else:
+                self._is_data(path)
+
+    def opening_database(self, name: Any) -> None:
+        with suppress(*_BAD_NAME):
+            if (path := _absolute(name)) not in self._databases and (self._build is not None or path in self._paths):
+                _remember(self._databases, path)
+                self._news.changing.add(path)
+                self._has_news = True
+
+    def opening_model(self, name: Any, session: object, frame: FrameType) -> None:
+        owner = self._reader(list(_frames(frame)))
+        part: Hashable = "reads"
+        if owner == CALLS:
+            part = next(self._sessions)
+            weakref.finalize(session, self._freed.append, part)
+        with suppress(*_BAD_NAME):
+            model = os.fsdecode(name)
+            for file in [model, *(os.path.join(os.path.dirname(model), each) for each in external_data_names(model))]:
+                if not self._was_written(path := _absolute(file)):
+                    self._fixed.add(path)
+                    self._hold(Source(owner, path, "file"), part)
+
+    # The rules
+
+    def _read_in_call(self, source: Source, place: Place, frames: list[FrameType]) -> None:
+        if self._is_ignored(source.path) or (version := source_version(source.path, source.kind)) == MISSING:
+            return
+        if source.path in self._paths:
+            for (owner, part), versions in list(self._held.items()):
+                if part == "arguments":  # it was not for native code after all
+                    self._has_news |= versions.pop(source._replace(owner=owner), None) is not None
+                elif owner == self._called[0] and versions.get(source, version) != version:
+                    self._is_data(source.path)  # the program follows its changes by itself
+        if (read := self._unsettled.get(place)) is None:
+            read = self._unsettled[place] = Snapshot(frames, self._called[1]), {}
+        read[1].setdefault(source, version)
+        if len(read[1]) > _MOST_FILES:
+            _remember(self._data_places, place)
+
+    def _was_written(self, path: bytes) -> bool:
+        """Whether a recent call of this worker's has written it."""
+        while self._just_written:
+            with suppress(IndexError, *_BAD_NAME):
+                _remember(self._written, _absolute(self._just_written.popleft()))
+        return path in self._written
+
+    def _reader(self, frames: list[FrameType]) -> str:
+        """On whose behalf the running code reads."""
+        for frame in frames:
+            spec = frame.f_globals.get("__spec__")
+            if frame.f_code.co_name == "<module>" and spec is not None and spec.name in sys.modules:
+                return MODULES
+        return CALLS if self._build is None else self._build.owner
+
+    def _hold(self, source: Source, part: Hashable) -> None:
+        versions = self._held.setdefault((source.owner, part), {})
+        if source not in versions and not self._is_ignored(source.path):
+            versions[source], self._has_news = source_version(source.path, source.kind), True
+            if self._build is not None:
+                self._build.noted.append(source)
+
+    def _is_data(self, path: bytes) -> None:
+        if path not in self._fixed and path not in self._data:
+            _remember(self._data, path)
+            self._news.data.add(path)
+            self._has_news = True
+
+    def _is_ignored(self, path: bytes) -> bool:
+        return path.startswith(_NOT_SOURCES) or (path.startswith(self._standard_library) and b"-packages/" not in path)
+
+
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """From `frame` outwards, to where this worker called the user's code."""
+    while frame is not None:
+        name = str(frame.f_globals.get("__name__"))
+        if not name.startswith("gpupool."):
+            yield frame
+        elif name == "gpupool.worker.residents":
+            return
+        frame = frame.f_back
+
+
+def _is_searcher(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _SEARCHERS
 
 
 def _absolute(name: Any) -> bytes:
-    try:
-        return os.path.abspath(os.fsencode(name))
-    except (OSError, ValueError):  # an audit hook that raises would fail the user's own call
-        return b""
+    return os.path.abspath(os.fsencode(name))
 
 
-def _session_models() -> list[str]:
-    """The model files of every ONNX Runtime session here, those that libraries have built included."""
-    kind = getattr(sys.modules.get("onnxruntime"), "InferenceSession", None)
-    sessions = [each for each in gc.get_objects() if issubclass(type(each), kind)] if kind else []
-    return [path for session in sessions if (path := getattr(session, "_model_path", None))]
+def _remember(recent: set[Any], member: object) -> None:
+    if len(recent) >= _MOST_REMEMBERED:
+        recent.clear()
+    recent.add(member)

@@ -192,6 +192,78 @@ def test_a_handle_follows_a_repointed_link_into_a_new_pool_and_a_broken_pool_rev
     assert run(source) == ["StartupError", "2.0"]
 
 
+def test_equal_preloads_in_two_modules_stay_apart_in_every_process(run, servers):
+    servers.scripts.write("making.py", "import gpupool, counter\ndef make(): return gpupool.preload(counter.Counter)")
+    for name in ("first", "second"):
+        servers.scripts.write(
+            f"{name}.py",
+            """
+            import gpupool, counter, making
+            direct = gpupool.preload(counter.Counter)
+            indirect = making.make()
+            def add(amount): return direct.add(amount), indirect.add(2 * amount)
+            """,
+        )
+    source = """
+        import gpupool, first, second
+        print(*gpupool.shared().apply(second.add, [1]))
+        with gpupool.Pool(1, devices="cpu") as cpus:  # where a handle arrives before its module is imported
+            print(*cpus.apply(lambda handle: __import__("second").add(10), [second.direct]))
+        print(*first.add(0), *second.add(0))
+        """
+    assert run(source) == ["1 2", "11 22", "0 0 11 22"]
+    assert len(servers.loads()) == 4
+
+
+def test_an_edit_above_a_preload_makes_no_second_copy_after_a_reload(run, servers):
+    service = "import gpupool, counter\ntotal = gpupool.preload(counter.Counter)\ndef add(): return total.add()"
+    servers.scripts.write("service.py", service)
+    source = """
+        import pathlib, gpupool, service
+        path = pathlib.Path("service.py")
+        path.write_text("# a comment\\n" + path.read_text())
+        gpupool.shared().reload()
+        print(gpupool.shared().apply(service.add), service.total.add())
+        """
+    assert run(source) == ["1 2"]
+
+
+def test_a_variable_that_is_set_later_reaches_the_same_pool_and_another_value_gets_a_new_one(run):
+    source = """
+        import copy, os, gpupool
+        def load():
+            handle = gpupool.preload(lambda: [os.environ.get("MODE"), os.getpid()])
+            kept.append(handle)
+            return handle.copy()
+        kept, pool = [], gpupool.shared()
+        _, worker = load()
+        os.environ = copy.deepcopy(os.environ)
+        for value in ("a", "b", None):
+            os.environ.update(MODE=value) if value else os.environ.pop("MODE")
+            mode, its_worker = load()
+            print(mode, its_worker == worker, gpupool.shared() is pool)
+        """
+    assert run(source) == ["a True True", "b False True", "None False True"]
+
+
+def test_a_process_that_only_calls_functions_gets_the_code_on_disk(run, servers):
+    servers.scripts.write("scoring.py", "def score(): return 1")
+    servers.scripts.write(
+        "child.py", "import gpupool, scoring\nprint(gpupool.shared().apply(scoring.score), flush=True)\nopen(0).read()"
+    )
+    source = """
+        import pathlib, subprocess, sys
+        def start():
+            child = subprocess.Popen([sys.executable, "child.py"], stdin=-1, stdout=-1, text=True)
+            print(child.stdout.readline().strip())
+            return child
+        old = start()
+        pathlib.Path("scoring.py").write_text("def score(): return 22")
+        for child in (old, start()): child.communicate()
+        """
+    assert run(source) == ["1", "22"]
+
+
 def test_a_name_shares_a_pool_across_environments_and_close_detaches_one_caller(run, servers):
     source = f"""
         import subprocess, sys, os, gpupool
@@ -262,4 +334,6 @@ def test_recipes_that_differ_have_different_digests():
 
     values = [1, 1.0, True, "1", b"1", [1], (1,), {1}, {1: 2}, {2: 1}, [[1], 2], [1, [2]], np.ones(2), np.ones(2, "f4")]
     values += [np.ones((1, 2)), closure(1), closure(2), lambda: 1, lambda: 2, int, float, abs, len, range(2), range(3)]
+    record = type("Record", (dict,), {"__getattr__": dict.get})
+    values += [record(a=1), record(a=2), {1: 1, 2: 2}, {2: 2, 1: 1}, lambda a: a, lambda *a: a]
     assert len(set(map(Hasher().hexdigest, values))) == len(values)

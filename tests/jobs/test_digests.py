@@ -11,6 +11,11 @@ import pytest
 import gpupool
 from gpupool.jobs.digests import digest
 
+IDENTITY = (  # a model, as bytes that no later onnx can change
+    "08093a400a120a017812017922084964656e746974793a0012086964656e746974795a0f0a0178120a0a08080112040a0208"
+    "01620f0a0179120a0a08080112040a02080142040a001012420e0a0a61692e6f6e6e782e6d6c1003"
+)
+
 REWRITTEN = """
     import functools, gpupool
     from gpupool.batching import options
@@ -60,3 +65,14 @@ def test_a_new_option_counts_only_where_it_is_used():
 def test_items_that_answer_to_any_attribute_count_by_their_contents(lookup):
     record = type("Record", (dict,), {"__getattr__": lookup})
     assert digest(record(a=1)) == digest(record(a=1)) != digest(record(a=2))
+
+
+def test_handles_of_the_servers_pool_keep_the_digests_of_version_0_1_0(scripts):
+    source = """
+        import collections, gpupool
+        from gpupool.jobs.digests import digest
+        counter = gpupool.preload(collections.Counter, "ab")
+        session = gpupool.InferenceSession(bytes.fromhex(%r))
+        print(digest([counter, session, session.run, gpupool.options(counter.get, timeout=1)]))
+        """
+    assert scripts.run(source % IDENTITY) == ["4dc6e5bbde0a1a62eb06e986644e59f9"]

@@ -104,6 +104,53 @@ def test_new_web_workers_never_get_the_old_version(servers, change, way):
     assert (server.get()["worker"], len(servers.loads())) == (new[0]["worker"], 2)
 
 
+SETTINGS_MODEL = """
+    import functools, os, pathlib
+
+    class Settings(dict):
+        __getattr__ = dict.get
+
+    class Model:
+        def __init__(self, settings):
+            self.settings, self.variable = settings, os.environ.get("LATE")
+
+        @functools.cached_property
+        def lazy(self):
+            return pathlib.Path("lazy").read_text()
+
+        def answer(self):
+            return dict(argument=self.settings["value"], variable=self.variable, lazy=self.lazy)
+    """
+
+SETTINGS_APP = """
+    import json, os, pathlib, gpupool
+    from model import Model, Settings
+
+    gpupool.shared()
+    os.environ["LATE"] = pathlib.Path("variable").read_text()
+    model = gpupool.preload(Model, Settings(value=pathlib.Path("argument").read_text()))
+
+    def app(environ, start_response):
+        start_response("200 OK", [])
+        return [json.dumps(dict(model.answer(), web=os.getpid())).encode()]
+    """
+
+
+def test_a_changed_setting_reaches_the_app_after_one_hup(servers):
+    servers.scripts.write("model.py", SETTINGS_MODEL)
+    servers.scripts.write("app.py", SETTINGS_APP)
+    names = "argument", "variable", "lazy"
+    for name in names:
+        servers.scripts.write(name, "old")
+    server = servers.gunicorn()
+    for name in names:
+        before = server.get()
+        servers.scripts.write(name, "new")
+        server.signal("HUP")
+        wait_until(lambda before=before: not is_alive(before["web"]))
+        assert (before[name], server.get()[name]) == ("old", "new")
+
+
 @PRELOAD
 def test_a_model_that_cannot_load_stops_the_server_at_boot(servers, preload):
     (servers.folder / "model.onnx").write_bytes(b"junk")

@@ -17,13 +17,21 @@ import msgspec
 from gpupool import context
 from gpupool.client.connection import Connection
 from gpupool.client.link import Link, in_turn, join, require_main_hub
-from gpupool.client.server import server_digest
+from gpupool.client.server import server_digest, variables_set_since
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.protocol import control
 from gpupool.protocol.launch import launch
-from gpupool.protocol.messages import AwaitReady, PoolSetup, Sharing, pack
+from gpupool.protocol.messages import AwaitReady, PoolSetup, Server, Sharing, Variables, pack
 
 _ATTEMPTS = 50
+
+
+def pool_key(name: str | None, setup: PoolSetup, server: Server) -> str:
+    if name is None:
+        identity = server_digest(server) + pack(msgspec.structs.replace(setup, inheritance=None))
+    else:  # containers that share the host's network see the same names
+        identity = pack([name, os.stat("/proc/self/ns/pid").st_ino])
+    return hashlib.sha256(identity).hexdigest()[:32]
 
 
 class SharedLink(Link):
@@ -33,13 +41,14 @@ class SharedLink(Link):
         super().__init__("")
         self.name = name
         self.setup = setup
-        if name is None:
-            options = msgspec.structs.replace(setup, inheritance=None)
-            identity = server_digest(setup.inheritance.server) + pack(options)
-        else:  # containers that share the host's network see the same names
-            identity = pack([name, os.stat("/proc/self/ns/pid").st_ino])
-        self.key = hashlib.sha256(identity).hexdigest()[:32]
+        self.key = pool_key(name, setup, setup.inheritance.server)
         self._user = os.geteuid()
+        self._variables: Variables = {}
+
+    def variables(self) -> Variables:
+        """What a load that is made now brings along. The `env` option overrides it."""
+        self._variables = variables_set_since(self.setup.inheritance.server, self._variables)
+        return {name: value for name, value in self._variables.items() if name not in self.setup.env}
 
     @property
     def is_own_pool(self) -> bool:

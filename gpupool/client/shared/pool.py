@@ -1,25 +1,27 @@
 """The server's pool: one for all the processes of a web server or a task queue."""
 
 import os
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from gpupool import context
 from gpupool.checks import public
 from gpupool.client import server, settings
+from gpupool.client.connection import Connection
 from gpupool.client.handle import make_handle
+from gpupool.client.imports import tell_of_imports
 from gpupool.client.pool import Pool
 from gpupool.client.session import Session
-from gpupool.client.shared.discovery import SharedLink
-from gpupool.client.shared.resident import SharedReference
+from gpupool.client.shared.discovery import SharedLink, pool_key
+from gpupool.client.shared.places import is_importing
+from gpupool.client.shared.resident import SharedReference, current_connection
 from gpupool.model.interface import SessionBase
 from gpupool.values.recipes import Recipe
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# By their keys without the environment: a process keeps its pool, whatever variables are set later.
 _pools: dict[str, "SharedPool"] = {}
 
 
@@ -33,8 +35,10 @@ class SharedPool(Pool):
 
     _link: SharedLink  # type: ignore[assignment]
 
-    def __init__(self, link: SharedLink) -> None:
+    def __init__(self, link: SharedLink, own_key: str) -> None:
         self._link = link
+        self._own_key = own_key
+        self._checked: Connection | None = None
         self._is_running = True
 
     def unload(self, handle: object) -> None:
@@ -63,11 +67,20 @@ class SharedPool(Pool):
     def _detach(self) -> None:
         if self._is_running:
             self._is_running, self._last = False, self._link.current
-            _pools.pop(self._link.key, None)
+            _pools.pop(self._own_key, None)
+
+    def _current_connection(self) -> Connection:
+        """A process that only calls functions must not get an earlier process's code either."""
+        if self._checked is not self._link.connection():
+            self._checked = current_connection(self._link)
+        connection = self._checked
+        assert connection is not None
+        tell_of_imports(connection)
+        return connection
 
     def _load(self, kind: type[Any], recipe: Recipe, name: str) -> Any:
         self._require_running()
-        if context.worker is not None and not _is_importing():
+        if context.worker is not None and not is_importing():
             return recipe.build()
         reference = SharedReference.create(self._link, recipe, name)
         if context.worker is None:
@@ -82,19 +95,18 @@ class SharedPool(Pool):
 def shared(name: str | None = None, **options: Unpack[SharedOptions]) -> SharedPool:
     """The one pool of this server, which is started if this process is the first to ask.
 
-    A server's processes share a pool when their user, directory, environment and options agree. With a
-    `name`, all of this user's processes that give that name share it. The options are `Pool`'s, and the
+    A server's processes share a pool when their user, directory, options and environment at the first call agree.
+    With a `name`, all of this user's processes that give that name share it. The options are `Pool`'s, and the
     variables GPUPOOL_PROCESSES and GPUPOOL_DEVICES set their defaults.
     """
     if name is not None and not isinstance(name, str):
         raise TypeError(f"a pool's name must be a string, not {name!r}; give other options by keyword")
     this = server.this_server()
     given: Any = {**_defaults(this.environment), **options}
-    link = SharedLink(
-        name, settings.make_setup(given.pop("processes", None), given.pop("maxtasksperchild", None), given, this)
-    )
-    server.last_used = this
-    pool = _pools.setdefault(link.key, SharedPool(link))
+    setup = settings.make_setup(given.pop("processes", None), given.pop("maxtasksperchild", None), given, this)
+    own_key = pool_key(name, setup, server.without_settings(this))
+    pool = _pools.get(own_key) or _pools.setdefault(own_key, SharedPool(SharedLink(name, setup), own_key))
+    server.last_used = pool._link.setup.inheritance.server
     if context.worker is None:
         pool._link.connection()
     return pool
@@ -125,16 +137,6 @@ def _defaults(environment: dict[bytes, bytes]) -> dict[str, Any]:
         "processes": int(processes) if processes else None,
         "devices": settings.parse_devices("GPUPOOL_DEVICES", devices or "auto"),
     }
-
-
-def _is_importing() -> bool:
-    """Whether a module's top level is nearer on the stack than the worker's call of a factory or task."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not frame.f_globals.get("__name__", "").startswith("gpupool.worker."):
-        if frame.f_code.co_name == "<module>":
-            return True
-        frame = frame.f_back
-    return False
 
 
 class _SessionType(type):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import msgspec
@@ -19,10 +19,11 @@ from gpupool.client.handle import REMOTE, Reference, load
 from gpupool.client.link import connection_to, in_turn
 from gpupool.client.settings import inheritance
 from gpupool.client.shared.discovery import SharedLink
+from gpupool.client.shared.places import place_of_load
 from gpupool.description import Description
 from gpupool.errors import PoolBroken, StartupError
 from gpupool.protocol.host import locate
-from gpupool.protocol.messages import CheckSources, Hold, Loaded, PoolSetup, Unload
+from gpupool.protocol.messages import CheckSources, Hold, Loaded, PoolSetup, Unload, Variables
 from gpupool.values.digest import Hasher
 from gpupool.values.modules import MAIN_NAMES
 from gpupool.values.pickling import Pickled
@@ -35,15 +36,25 @@ _ATTEMPTS = 5
 references: weakref.WeakValueDictionary[tuple[str, str], "SharedReference"] = weakref.WeakValueDictionary()
 
 
+class _Order(NamedTuple):
+    """All that any pool needs to load a resident."""
+
+    token: str  # loads with equal tokens share a resident
+    name: str
+    recipe: Pickled
+    sources: list[tuple[str, bytes, bytes]]  # "module" or "path", as named, and in full
+    variables: Variables | None  # None in a worker and after pickling, where the pool's own serve
+
+
 class SharedReference(Reference):
     link: SharedLink
+    recipe: Recipe | None = None  # as it was given, in the process that made the load
 
-    def __init__(self, link: SharedLink, token: str, name: str, recipe: Pickled, sources: list[Any]) -> None:
-        super().__init__(link, 0, Description(name, []))
-        self._token = token
-        self._name = name
-        self._recipe = recipe
-        self._sources = sources
+    def __init__(self, link: SharedLink, order: _Order) -> None:
+        super().__init__(link, 0, Description(order.name, []))
+        self._order = order
+        self._token = order.token
+        self._claims = count()  # one load in each process may take it for its own
         self._held_at: Connection | None = None
         self._last_seen: tuple[int, str] | None = None  # a user, and a pool of theirs that has had it
         self._is_unloaded = False
@@ -51,13 +62,15 @@ class SharedReference(Reference):
     @classmethod
     def create(cls, link: SharedLink, recipe: Recipe, name: str) -> "SharedReference":
         definitions = Definitions()
-        pickled, identity = pickle_recipe(recipe, definitions), Hasher().hexdigest(recipe)
+        pickled, identity = pickle_recipe(recipe, definitions), Hasher().hexdigest([place_of_load(), recipe])
+        order = _Order("", name, pickled, _sources(recipe), link.variables() if context.worker is None else None)
         # The second such load in one process is a second resident, as a second constructor call would be.
         for ordinal in count():
-            reference = cls(link, f"{identity}-{ordinal}", name, pickled, _sources(recipe))
-            if references.setdefault((link.key, reference._token), reference) is reference:
+            token = f"{identity}-{ordinal}"
+            reference = references.setdefault((link.key, token), cls(link, order._replace(token=token)))
+            if next(reference._claims) == 0:  # it may have arrived in a pickle before its module was imported
                 break
-        reference.classes = definitions.classes
+        reference.classes, reference.recipe = definitions.classes, recipe
         return reference
 
     @property
@@ -67,7 +80,7 @@ class SharedReference(Reference):
     def local(self) -> Any:
         if context.worker is None or not self.link.is_own_pool:
             return REMOTE
-        return context.worker.shared_resident(self._token, self._recipe)
+        return context.worker.shared_resident(self._token, self._order.recipe)
 
     def in_own_worker(self) -> Any:
         worker = context.worker
@@ -100,8 +113,8 @@ class SharedReference(Reference):
     def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         # The environment stays behind: a pickle may end up in a task queue or on a disk.
         options = msgspec.structs.replace(self.link.setup, inheritance=None)
-        parts = self._token, self._name, self._recipe, self._sources
-        return _rebuild, (self.link.key, self.link.name, options, parts, self._last_seen, self.description)
+        order = self._order._replace(variables=None)
+        return _rebuild, (self.link.key, self.link.name, options, order, self._last_seen, self.description)
 
     def __del__(self) -> None:
         if connection := self.ready_connection():
@@ -127,25 +140,41 @@ class SharedReference(Reference):
         return None
 
     def _load(self) -> tuple[Connection, Loaded]:
-        since = time.monotonic()
+        since, order = time.monotonic(), self._order
         for _ in range(_ATTEMPTS):
             connection = self.link.connection()
             with suppress(PoolBroken):
-                if self._is_current(connection, since):
-                    loaded = load(connection, self._recipe, self._name, self._token)
+                if _is_current(self.link, connection, since, order):
+                    loaded = load(connection, order.recipe, order.name, order.token)
                     # If another caller's load was under way, a file may have changed since it was read.
-                    if loaded.is_first or self._is_current(connection, since):
+                    if loaded.is_first or _is_current(self.link, connection, since, order):
                         return connection, loaded
                     connection.send(Unload(0, loaded.resident))
             self.link.move_on(connection)
             _leave_if_unused(connection)
-        raise StartupError(f"could not load {self._name}: {_ATTEMPTS} pools in a row ended, or had outdated files")
+        raise StartupError(f"could not load {order.name}: {_ATTEMPTS} pools in a row ended, or had outdated files")
 
-    def _is_current(self, connection: Connection, since: float) -> bool:
+
+def current_connection(link: SharedLink) -> Connection:
+    """A connection to a pool whose files are as they are on disk, unless this process is bound to a version."""
+    connection = link.connection()
+    if any(holder and holder.link.key == link.key for holder in (each() for each in references.valuerefs())):
+        return connection
+    with suppress(PoolBroken):
+        if _is_current(link, connection, time.monotonic(), None):
+            return connection
+    link.move_on(connection)
+    _leave_if_unused(connection)
+    return link.connection()
+
+
+def _is_current(link: SharedLink, connection: Connection, since: float, order: _Order | None) -> bool:
+    check = partial(CheckSources, sources=[], argv=link.setup.inheritance.argv, since=since)
+    if order is not None:
         # Links are followed only now, as a deployment may have pointed one elsewhere.
-        sources = [(kind, name, locate(kind, absolute)) for kind, name, absolute in self._sources]
-        check = partial(CheckSources, sources=sources, argv=self.link.setup.inheritance.argv, since=since)
-        return msgspec.msgpack.decode(connection.ask(check), type=bool)
+        sources = [(kind, name, locate(kind, absolute)) for kind, name, absolute in order.sources]
+        check = partial(check, sources=sources, token=order.token, variables=order.variables)
+    return msgspec.msgpack.decode(connection.ask(check), type=bool)
 
 
 def _leave_if_unused(connection: Connection) -> None:
@@ -171,16 +200,16 @@ def _rebuild(
     key: str,
     name: str | None,
     options: PoolSetup,
-    parts: tuple[str, str, Pickled, list[Any]],
+    order: _Order,
     last_seen: tuple[int, str] | None,
     description: Description,
 ) -> SharedReference:
-    reference = references.get((key, parts[0]))
+    reference = references.get((key, order.token))
     if reference is None:
         link = SharedLink(name, msgspec.structs.replace(options, inheritance=inheritance(server.this_server())))
         if context.worker is not None:  # which has its caller's server, or one that differs only in detail
             link.key = key
-        reference = SharedReference(link, *parts)
+        reference = SharedReference(link, order)
         reference._last_seen, reference.description = last_seen, description
-        reference = references.setdefault((key, parts[0]), reference)
+        reference = references.setdefault((key, order.token), reference)
     return reference

@@ -8,9 +8,8 @@ from itertools import count
 from gpupool.coordinator.core.calls import Calls
 from gpupool.coordinator.core.residents import Request, Resident, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
-from gpupool.coordinator.core.sharing import Linger, Versions
+from gpupool.coordinator.core.sharing import Linger
 from gpupool.coordinator.core.state import (
-    Announce,
     Caller,
     Command,
     Discard,
@@ -47,7 +46,6 @@ class Core:
         self.name = ""
         self.linger = linger
         self._has_leavers = False
-        self._versions = Versions()
         self._verdicts = Verdicts(self.workers, self.outbox)
         self._limits = limits
         self._keys = count(1)  # peers, their segments and recipes share one numbering
@@ -124,6 +122,9 @@ class Core:
                     self.outbox.append(Request(caller.peer, message.request).answer())
             case m.Waiting() if message.worker in self.workers:
                 self.workers[message.worker].waiting_on = message.address
+            case m.Imported():
+                self.supervisor.versions.imported(message.paths)
+                self._unsettled = True
             case m.Close():
                 self._closing.add(caller)
             case m.AskStarted():
@@ -137,6 +138,14 @@ class Core:
             case m.Load() | m.Hold() | m.AwaitReady() | m.Unload() | m.Reload():
                 self._change(Request(caller.peer, message.request), message)
                 self._unsettled = True
+
+    def find_outdated(self, check: m.CheckSources) -> bytes | None:
+        """A file or a variable that the workers have read in another version than a new load would."""
+        supervisor = self.supervisor
+        older = (worker for worker in self.workers.values() if worker.stage is Stage.UP and worker.born < check.since)
+        if (changed := supervisor.versions.changed_on_disk(older)) or check.token is None or check.variables is None:
+            return changed
+        return supervisor.environment.take_on(check.token, check.variables, bool(self._residents.find(check.token)))
 
     def _revive_if_due(self, now: float) -> None:
         """A server has nobody to call `reload`, and what kept its workers from starting may have passed."""
@@ -177,7 +186,7 @@ class Core:
         elif isinstance(message, m.Event):
             self.supervisor.log(message.level, f"{worker}: {message.message}")
         elif isinstance(message, m.Sources):
-            self._note_sources(worker, message)
+            self.supervisor.versions.record(worker, message)
         elif isinstance(message, m.Verdict):
             self._verdicts.note(worker, message)
             if m.MERGING in message.refuted and message.resident and worker.generation == self.supervisor.generation:
@@ -194,16 +203,6 @@ class Core:
         else:
             self.supervisor.hello(worker)
         self._unsettled = True
-
-    def _note_sources(self, worker: Worker, sources: m.Sources) -> None:
-        changed, supervisor = self._versions.record(worker, sources.stamps), self.supervisor
-        if changed is not None and worker.generation == supervisor.generation:
-            others = [other for other in self.workers.values() if other.stage is Stage.UP and other is not worker]
-            if any(other.stamps.get(changed, stamp := worker.stamps[changed]) != stamp for other in others):
-                supervisor.awaiting_reload.append(Request(0, 0))
-            name = changed.decode(errors="backslashreplace")
-            supervisor.log(logging.WARNING, f"{name} has changed, so the pool is moving to the new version")
-            self.outbox.append(Announce(m.Reloaded()))
 
     def worker_hung_up(self, worker: Worker, now: float) -> None:
         """It is usually exiting, and its own status says more than our SIGKILL would, so it gets a moment."""

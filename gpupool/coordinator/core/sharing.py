@@ -1,11 +1,12 @@
-"""What is particular to a shared pool: how long it lingers, and which versions of files its workers hold.
+"""What is particular to a shared pool: how long it lingers, and the variables that it takes on from its callers.
 
 It lives while a caller holds it, and a little longer while the server lives, to bridge a web worker's restart.
 """
 
 from collections.abc import Callable
 
-from gpupool.coordinator.core.state import Caller, Worker
+from gpupool.coordinator.core.state import Caller
+from gpupool.protocol.messages import Variables
 
 BRIDGE_SECONDS = 30.0
 _POLL = 0.2
@@ -36,18 +37,23 @@ class Linger:
         return self._look_at if self._bridges else None
 
 
-class Versions:
-    def __init__(self) -> None:
-        self._latest: dict[bytes, str] = {}
+class Environment:
+    """A load brings along the variables that its process has set since it chose the pool."""
 
-    def record(self, worker: Worker, stamps: dict[bytes, str | None]) -> bytes | None:
-        """Returns a file that this worker has read in another version than the last worker did."""
-        changed = None
-        for path, stamp in stamps.items():
-            if stamp is None:
-                worker.stamps.pop(path, None)
-                self._latest.pop(path, None)
-            else:
-                changed = path if self._latest.get(path, stamp) != stamp else changed
-                worker.stamps[path] = self._latest[path] = stamp
-        return changed
+    def __init__(self) -> None:
+        self.variables: Variables = {}
+        self._brought: dict[str, Variables] = {}  # by token
+
+    def take_on(self, token: str, variables: Variables, is_loaded: bool) -> bytes | None:
+        """Returns a variable for which workers may have read another value. Then it takes none."""
+        brought = self._brought.get(token, {}) if is_loaded else variables
+        for name in sorted(variables.keys() | brought.keys()):
+            if name not in variables or name not in brought:
+                return name
+            if self.variables.get(name, variables[name]) != variables[name]:
+                return name
+        self._brought.pop(token, None)
+        if variables:
+            self._brought[token] = variables
+        self.variables = self.variables | variables
+        return None

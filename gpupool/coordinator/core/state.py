@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 from gpupool.protocol.journal import Harvest, Position
-from gpupool.protocol.messages import Failure, Overlap, Record, Submit
+from gpupool.protocol.messages import Failure, Overlap, Record, Source, Submit
 
 _MOST_SKIPPED = 100_000
 
@@ -152,7 +152,7 @@ class Worker:
     stage: Stage = Stage.STARTING
     serving: bool = False  # may be given calls
     serves_pins: bool = False  # a draining worker still does
-    stamps: dict[bytes, str] = field(default_factory=dict)  # of the files that it has read
+    sources: dict[Source, str] = field(default_factory=dict)  # the version of each that it has read
     built: set[int] = field(default_factory=set)
     chore: int | None = None  # the resident that it is building or dropping
     deadline: float | None = None  # for starting, the chore or stopping

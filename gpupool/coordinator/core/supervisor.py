@@ -5,6 +5,7 @@ happened; `reconcile` then compares that with what should be, and gives the comm
 
 - A replacement starts when its predecessor has exited, so the GPU never holds both.
 - A reload starts the next generation beside the current one, which serves until all of the new are ready.
+- Workers that hold an outdated file are replaced as soon as one that holds the new version can serve.
 - A seat whose workers keep failing to start backs off, and is then given up.
 """
 
@@ -15,7 +16,9 @@ from dataclasses import dataclass
 from gpupool.coordinator.core.calls import Calls
 from gpupool.coordinator.core.residents import Request, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
+from gpupool.coordinator.core.sharing import Environment
 from gpupool.coordinator.core.state import Announce, Command, Kill, Send, Spawn, Stage, Worker
+from gpupool.coordinator.core.versions import MOST_MOVES, MOVES_WITHIN, Versions
 from gpupool.protocol.messages import Build, Built, Drop, Event, Failure, Limits, Reloaded, Stop
 
 START_ATTEMPTS = 5
@@ -53,6 +56,8 @@ class Supervisor:
         self._keys = keys
         self._outbox = outbox
         self.seats = [Seat(device) for device in devices]
+        self.versions = Versions(workers.values())
+        self.environment = Environment()
         self.generation = 0
         self.restarts = 0
         self.started = False  # every seat has had a ready worker
@@ -161,6 +166,8 @@ class Supervisor:
             # Idle workers come first, so that one of them is the first to build a new resident.
             for worker in sorted(self._workers.values(), key=lambda worker: len(worker.flights)):
                 self._direct(worker, now)
+            if self._replace_outdated(now):
+                continue
             live_seats = {index for index, seat in enumerate(self.seats) if seat.lost is None}
             in_use = (call.request.target.resident for call in self._calls.open)
             if not self._residents.settle(live_seats, self.generation, in_use):
@@ -169,6 +176,28 @@ class Supervisor:
         wake_at = [worker.deadline for worker in self._workers.values() if worker.deadline is not None]
         wake_at += [w.mute_since + _MUTE_GRACE for w in self._workers.values() if w.mute_since is not None]
         return min([*wake_at, *self._fill_seats(now)], default=None)
+
+    def _replace_outdated(self, now: float) -> bool:
+        """Returns whether it has retired a worker."""
+        serving = [w for w in self._workers.values() if w.stage is Stage.UP and w.generation == self.generation]
+        moves = list(self.versions.moves([worker for worker in serving if worker.was_ready], now))
+        if not moves:
+            return False
+        names = sorted({ascii(move.name)[1:-1] for move in moves})
+        what = f"{names[0]} has" if len(names) == 1 else f"{names[0]} and {len(names) - 1} more have"
+        self.log(logging.WARNING, f"{what} changed, so the pool is moving to the new version")
+        for move in moves:
+            for worker in move.outdated:
+                self.retire(worker, "it holds an outdated file", logging.INFO)
+            if move.is_last:
+                self.log(
+                    logging.WARNING,
+                    f"{move.name!a} has changed {MOST_MOVES} times in {MOVES_WITHIN:g} s, so it counts as data from "
+                    "now on: each worker keeps the version that it has read",
+                )
+        self._calls.unbatchable.clear()
+        self._outbox.append(Announce(Reloaded()))
+        return any(move.outdated for move in moves)
 
     def _expire(self, worker: Worker, now: float) -> None:
         if worker.killed:
@@ -199,7 +228,11 @@ class Supervisor:
         worker.serving = worker.serves_pins and worker.stage is Stage.UP and worker.generation == self.generation
         if resident is not None and not worker.flights:
             worker.chore, worker.deadline = resident.key, now + self._limits.startup_timeout
-            chore = Drop(resident.key) if resident.dropping else Build(resident.key, resident.token)
+            chore = (
+                Drop(resident.key)
+                if resident.dropping
+                else Build(resident.key, resident.token, self.environment.variables)
+            )
             self._outbox.append(Send(worker.peer, chore))
 
     def _end_chore(self, worker: Worker) -> None:
@@ -248,6 +281,7 @@ class Supervisor:
             self.generation, self.broken = self._newest_generation, None
             for worker in new:
                 self.seats[worker.index] = Seat(worker.device)
+            self.versions.take_over(new)
             self._calls.unbatchable.clear()
             self._outbox += [Announce(Reloaded()), *(each.answer() for each in self._reloading)]
             self._reloading = []

@@ -1,0 +1,48 @@
+"""Tells a pool which modules this process has imported or reloaded since it last did, as a notebook does after an
+edit. The pool then replaces any worker that holds another version of one."""
+
+import inspect
+import os
+import sys
+import weakref
+from typing import Any
+
+from gpupool.client.connection import Connection
+from gpupool.protocol.messages import Imported
+
+_PATHS_PER_MESSAGE = 512
+
+_untold: weakref.WeakKeyDictionary[Connection, set[str]] = weakref.WeakKeyDictionary()
+
+
+class _Observer:
+    """A finder that finds nothing. The import system asks it first, for `importlib.reload` too."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        for reference in _untold.keyrefs():
+            if (connection := reference()) is not None:
+                _untold[connection].add(name)
+
+
+_observer = _Observer()
+
+
+def tell_of_imports(connection: Connection) -> None:
+    """The first time, it only begins to watch."""
+    names = _untold.get(connection)
+    if names is None:
+        _untold[connection] = set()
+        if _observer not in sys.meta_path:
+            sys.meta_path.insert(0, _observer)
+    elif names:
+        told = set(names)
+        specs = (_spec(sys.modules[name]) for name in told if name in sys.modules)
+        paths = [os.path.abspath(os.fsencode(spec.origin)) for spec in specs if spec and spec.has_location]
+        for start in range(0, len(paths), _PATHS_PER_MESSAGE):
+            connection.send(Imported(paths[start : start + _PATHS_PER_MESSAGE]))
+        names -= told
+
+
+def _spec(module: object) -> Any:
+    """Read so that a lazy module stays unloaded."""
+    return inspect.getattr_static(module, "__spec__", None)

@@ -1,0 +1,109 @@
+"""Which version of each file the workers hold, and which of them must go so that all hold the same.
+
+worker/sources.py says which files count. A file that merely changes on disk replaces nobody: the pool moves only
+when a worker that is ready has read another version, or a caller has imported one.
+"""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from gpupool.coordinator.core.state import Worker
+from gpupool.protocol.host import MISSING, source_version
+from gpupool.protocol.messages import CALLS, MODULES, Source, Sources
+
+# A file that moves the pool this often is being written to, and no set of workers would ever agree on it.
+MOST_MOVES = 5
+MOVES_WITHIN = 60.0
+_MOST_UNHELD = 50_000
+
+
+class Move(NamedTuple):
+    name: str  # of the file that has changed
+    outdated: list[Worker]
+    is_last: bool  # the pool will not follow this file again
+
+
+class Versions:
+    def __init__(self, workers: Collection[Worker], on_disk: Callable[[bytes, str], str] = source_version) -> None:
+        self._workers = workers
+        self._on_disk = on_disk
+        self._current: dict[Source, str] = {}  # what the pool answers from
+        self._disputed: set[Source] = set()  # some worker holds another version than the current one
+        self._imported: set[Source] = set()  # the current version is the one that a caller has
+        self._data: set[bytes] = set()  # never a source
+        self._changing: set[bytes] = set()  # a source for a new load, but no reason to replace a worker
+        self._made: dict[bytes, str] = {}
+        self._moves: dict[bytes, list[float]] = {}
+        self._prune_at = _MOST_UNHELD
+        self.has_read_argv = False
+
+    def record(self, worker: Worker, report: Sources) -> None:
+        self.has_read_argv |= report.has_read_argv
+        self._data |= report.data
+        self._changing |= report.changing
+        # A download is made once. What every build makes anew is a scratch file.
+        self._data |= {path for path, made in report.made.items() if self._made.setdefault(path, made) != made}
+        for source, version in report.versions.items():
+            if version is None:
+                worker.sources.pop(source, None)
+                if not any(source in other.sources for other in self._workers):
+                    self._current.pop(source, None)
+            else:
+                worker.sources[source] = version
+                if self._current.setdefault(source, version) != version:
+                    self._disputed.add(source)
+        if len(self._current) > self._prune_at:
+            held = {source for worker in self._workers for source in worker.sources}
+            self._current = {source: version for source, version in self._current.items() if source in held}
+            self._prune_at = len(self._current) + _MOST_UNHELD
+
+    def imported(self, paths: Iterable[bytes]) -> None:
+        """A caller has just imported or reloaded these modules."""
+        for path in paths:
+            source = Source(MODULES, path, "file")
+            self._current[source] = self._on_disk(path, "file")
+            self._imported.add(source)
+            self._disputed.add(source)
+
+    def take_over(self, workers: Iterable[Worker]) -> None:
+        """After a reload, whatever the new workers hold is current."""
+        self._imported.clear()
+        for worker in workers:
+            self._current |= worker.sources
+            self._disputed |= {source for source in worker.sources if self._is_disputed(source)}
+
+    def moves(self, serving: list[Worker], now: float) -> Iterator[Move]:
+        for source in list(self._disputed):
+            held = {worker.sources[source] for worker in serving if source in worker.sources}
+            is_exempt = source.path in self._data or source.path in self._changing
+            if not is_exempt and held - {self._current.get(source)}:
+                is_imported = source in self._imported
+                self._imported.discard(source)
+                wanted = self._on_disk(source.path, source.kind) if is_imported or len(held) > 1 else held.pop()
+                self._current[source] = wanted
+                outdated = [worker for worker in serving if worker.sources.get(source, wanted) != wanted]
+                if outdated or not (is_imported or source.owner == CALLS):
+                    yield Move(os.fsdecode(source.path), outdated, not is_imported and self._count(source, now))
+            if is_exempt or not self._is_disputed(source):
+                self._disputed.discard(source)
+
+    def changed_on_disk(self, workers: Iterable[Worker]) -> bytes | None:
+        """A file that a new worker would read in another version than one of these did."""
+        for source, version in {pair for worker in workers for pair in worker.sources.items()}:
+            if source.path not in self._data and (found := self._on_disk(source.path, source.kind)) != version:  # noqa: SIM102
+                if found != MISSING or source.owner != CALLS:  # such as an upload
+                    return source.path
+        return None
+
+    def _is_disputed(self, source: Source) -> bool:
+        current = self._current.get(source)
+        return any(worker.sources.get(source, current) != current for worker in self._workers)
+
+    def _count(self, source: Source, now: float) -> bool:
+        """Returns whether this move was one too many. Those of one moment count once."""
+        recent = {moment for moment in self._moves.get(source.path, ()) if now - moment < MOVES_WITHIN}
+        self._moves[source.path] = moments = sorted({*recent, now})
+        if len(moments) >= MOST_MOVES:
+            self._changing.add(source.path)
+        return len(moments) >= MOST_MOVES

@@ -1,0 +1,153 @@
+"""Shows a listener the files that Python code in this process is about to import, read or write.
+
+It wraps the few functions that do so. An audit hook would see the same, but runs for every `id()` too, which makes
+a task such as `copy.deepcopy` a quarter slower or worse. A link that is being resolved has no audit event at all.
+"""
+
+import builtins
+import functools
+import io
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
+from types import FrameType, ModuleType
+from typing import Any, Protocol
+
+from gpupool.protocol.messages import SourceKind
+
+
+class Listener(Protocol):
+    """Names are as the program gave them, and may be wrong in any way. `frame` is that of the code that did."""
+
+    def importing(self, name: Any, is_module: bool, frame: FrameType) -> None: ...
+    def reading(self, name: Any, kind: SourceKind, frame: FrameType) -> None: ...
+    def writing(self, name: Any, is_whole: bool) -> None: ...
+    def opening_database(self, name: Any) -> None: ...
+    def opening_model(self, name: Any, session: object, frame: FrameType) -> None: ...
+
+
+class _Builtin(staticmethod):  # type: ignore[type-arg]
+    """Like the built-in function that it stands for, it pickles by name, and is no method inside a class."""
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+def install(listener: Listener) -> None:
+    reading, writing, here = listener.reading, listener.writing, sys._getframe
+    plain_open, os_open, readlink = io.open, os.open, os.readlink
+
+    def open_file(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+        if type(mode) is str:
+            if "r" in mode and "+" not in mode:
+                reading(file, "file", here(1))
+            else:
+                writing(file, "w" in mode or "x" in mode)
+        return plain_open(file, mode, *args, **kwargs)
+
+    def open_descriptor(path: Any, flags: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(flags, int) and kwargs.get("dir_fd") is None:
+            if flags & os.O_ACCMODE == os.O_RDONLY:
+                reading(path, "file", here(1))
+            else:
+                writing(path, bool(flags & (os.O_TRUNC | os.O_EXCL)))
+        return os_open(path, flags, *args, **kwargs)
+
+    def read_link(path: Any, *, dir_fd: int | None = None) -> Any:
+        target = readlink(path, dir_fd=dir_fd)
+        if dir_fd is None:
+            reading(path, "link", here(1))
+        return target
+
+    def listing(plain: Callable[..., Any]) -> Callable[..., Any]:
+        def list_folder(path: Any = None) -> Any:
+            reading("." if path is None else path, "folder", here(1))
+            return plain(path)
+
+        return list_folder
+
+    def moving(plain: Callable[..., Any]) -> Callable[..., Any]:
+        def move(*paths: Any, **kwargs: Any) -> Any:
+            if not any(kwargs.values()):
+                for path in paths:
+                    writing(path, True)
+            return plain(*paths, **kwargs)
+
+        return move
+
+    _replace(io, "open", open_file)
+    builtins.open = io.open
+    _replace(os, "open", open_descriptor)
+    _replace(os, "readlink", read_link)
+    for name in ("listdir", "scandir"):
+        _replace(os, name, listing(getattr(os, name)))
+    for name in ("remove", "unlink", "rename", "replace"):
+        _replace(os, name, moving(getattr(os, name)))
+    _watch_imports(listener)
+
+
+def _replace(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
+    plain = getattr(module, name)
+    functools.update_wrapper(wrapper, plain).__module__ = module.__name__
+    setattr(module, name, builtin := _Builtin(wrapper))
+    for able in (os.supports_dir_fd, os.supports_fd):  # which shutil consults
+        if plain in able:
+            able.add(builtin)
+
+
+def _watch_imports(listener: Listener) -> None:
+    """These return before a module's code runs, so its tracebacks and warnings do not show them."""
+    get_code, create_extension = SourceFileLoader.get_code, ExtensionFileLoader.create_module
+
+    def read_source(loader: Any, name: str) -> Any:
+        # One that is not listed is being run by its file name, perhaps for each call.
+        listener.importing(loader.path, name in sys.modules, sys._getframe(1))
+        return get_code(loader, name)
+
+    def load_extension(loader: Any, spec: ModuleSpec) -> Any:
+        listener.importing(loader.path, True, sys._getframe(1))
+        return create_extension(loader, spec)
+
+    def create_module(loader: Any, spec: ModuleSpec) -> None:
+        if watch := _LIBRARIES.get(spec.name):
+            execute = loader.exec_module
+
+            def execute_and_watch(module: ModuleType) -> None:
+                execute(module)
+                watch(module, listener)
+
+            loader.exec_module = execute_and_watch
+
+    SourceFileLoader.get_code = read_source  # type: ignore[method-assign,assignment]
+    SourceFileLoader.create_module = create_module  # type: ignore[method-assign,assignment]
+    ExtensionFileLoader.create_module = load_extension  # type: ignore[method-assign,assignment]
+
+
+def _watch_onnxruntime(onnxruntime: Any, listener: Listener) -> None:
+    plain = onnxruntime.InferenceSession.__init__
+
+    @functools.wraps(plain)
+    def construct(session: object, path_or_bytes: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(path_or_bytes, str | os.PathLike):
+            listener.opening_model(path_or_bytes, session, sys._getframe(1))
+        plain(session, path_or_bytes, *args, **kwargs)
+
+    onnxruntime.InferenceSession.__init__ = construct
+
+
+def _watch_sqlite(dbapi2: Any, listener: Listener) -> None:
+    plain = dbapi2.connect
+
+    def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
+        listener.opening_database(database)
+        return plain(database, *args, **kwargs)
+
+    _replace(dbapi2, "connect", connect)
+
+
+# These open their files in native code.
+_LIBRARIES: dict[str, Callable[[Any, Listener], None]] = {
+    "onnxruntime": _watch_onnxruntime,
+    "sqlite3.dbapi2": _watch_sqlite,
+}

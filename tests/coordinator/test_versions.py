@@ -1,0 +1,224 @@
+"""A pool answers from one version of its code and weights, and leaves data alone."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+import gpupool
+from gpupool.coordinator.core.versions import MOST_MOVES
+from tests.support import models
+from tests.support.processes import wait_until, wait_until_gone
+
+LIBRARY = """
+    import functools, os, pathlib, sqlite3, time
+
+    def read(name="current/weights"):
+        return int(pathlib.Path(name).read_text())
+
+    def run(session):
+        return int(session.run(None, {"x": [0]})[0].item())
+
+    def session():
+        import onnxruntime
+        return onnxruntime.InferenceSession("current/model.onnx")
+
+    cached, kept = functools.cache(read), None
+
+    class Model:
+        def __init__(self, way):
+            self.way, self.weights, self.parts = way, None, {}
+            if way == "resolved":
+                self.weights = read(os.path.realpath("current/weights"))
+            elif way == "optional":
+                try: self.weights = read("current/override")
+                except FileNotFoundError: self.weights = 1
+            elif way == "latest":
+                self.weights = int(max(os.listdir("current/checkpoints")))
+
+        @functools.cached_property
+        def session(self):
+            return session()
+
+        def __call__(self, _):
+            time.sleep(0.01)
+            return getattr(self, f"by_{self.way}", lambda: self.weights)()
+
+        def by_session(self):
+            return run(self.session)
+
+        def by_attribute(self):
+            if self.weights is None: self.weights = read()
+            return self.weights
+
+        def by_cache(self):
+            return cached()
+
+        def by_global(self):
+            global kept
+            if kept is None: kept = read()
+            return kept
+
+        def by_key(self):
+            for name in ("constant", "current/weights"):
+                if name not in self.parts:
+                    self.parts[name] = read(name)
+                    return 1 if name == "constant" else self.parts[name]
+            return self.parts[name]
+
+        def by_import(self):
+            import late
+            return late.WEIGHTS
+
+    class Reader:
+        def __init__(self, path):
+            self.log, self.calls = open("log", "a"), 0
+            self.database = sqlite3.connect("cache.db", isolation_level=None, timeout=30)
+            self.database.execute("create table if not exists seen (n)")
+            self.outputs = os.listdir("outputs")
+
+        def __call__(self, item):
+            time.sleep(0.005)
+            self.calls += 1
+            print(item, file=self.log, flush=True)
+            self.database.execute("insert into seen values (1)")
+            pathlib.Path(f"outputs/{os.getpid()}-{self.calls}").write_text("7")
+            return read("current/weights"), read(f"items/{item}"), run(session())
+    """
+
+
+def deploy(folder, version):
+    release = folder / f"v{version}"
+    (release / "checkpoints").mkdir(parents=True)
+    (release / "checkpoints" / str(version)).touch()
+    (release / "weights").write_text(str(version))
+    (release / "model.onnx").write_bytes(models.add(version))
+    if version > 1:
+        (release / "override").write_text(str(version))
+    (folder / "next").symlink_to(release)
+    (folder / "next").replace(folder / "current")
+
+
+@pytest.fixture(autouse=True)
+def folder(scripts, monkeypatch):
+    scripts.write("library.py", LIBRARY)
+    scripts.write("late.py", "WEIGHTS = int(open('current/weights').read())")
+    scripts.write("constant", "1")
+    deploy(scripts.folder, 1)
+    monkeypatch.chdir(scripts.folder)
+    monkeypatch.syspath_prepend(scripts.folder)
+    return scripts.folder
+
+
+def pids(pool):
+    return {worker.pid for worker in pool.stats().workers}
+
+
+def replace_one_worker(pool):
+    """Returns the pids of the others, once every seat can serve again."""
+    victim, *others = pids(pool)
+    os.kill(victim, 9)
+    wait_until(lambda: victim not in pids(pool) and [w.state for w in pool.stats().workers] == ["idle"] * 2)
+    return others
+
+
+@pytest.mark.parametrize(
+    "way", ["resolved", "optional", "latest", "session", "attribute", "cache", "global", "key", "import"]
+)
+def test_a_replacement_that_reads_new_weights_takes_the_whole_pool_with_it(folder, way, caplog):
+    with gpupool.Pool(2, devices="cpu") as pool:
+        model = pool.load("library:Model", way)
+        wait_until(lambda: set(gpupool.imap(model, range(8))) and min(w.completed for w in pool.stats().workers) > 2)
+        deploy(folder, 2)
+        assert (set(gpupool.imap(model, range(8))), pool.stats().restarts) == ({1}, 0)
+        others = replace_one_worker(pool)
+        wait_until(lambda: 2 in list(gpupool.imap(model, range(4))))
+        if way != "key":  # whose first call in each worker answers from another file
+            assert set(gpupool.imap(model, range(20))) == {2}
+        wait_until_gone(others)
+    assert "changed, so the pool is moving to the new version" in caplog.text
+
+
+def test_a_replacement_that_cannot_load_the_new_weights_leaves_the_others_alone(folder, caplog):
+    with gpupool.Pool(2, devices="cpu") as pool:
+        model = pool.load("library:Model", "resolved")
+        victim, other = pids(pool)
+        (folder / "v1/weights").write_text("junk")
+        os.kill(victim, 9)
+        wait_until(lambda: "trying again" in caplog.text)
+        assert (model(0), other in pids(pool)) == (1, True)
+
+
+def test_two_residents_may_hold_two_versions_of_a_file(folder):
+    with gpupool.Pool(2, devices="cpu") as pool:
+        first = pool.session("current/model.onnx")
+        deploy(folder, 2)
+        second = pool.session("current/model.onnx")
+        assert [each.run(None, {"x": [0]})[0].item() for each in (first, second)] == [1, 2]
+        pool.unload(first)
+        others = replace_one_worker(pool)
+        assert (second.run(None, {"x": [0]})[0].item(), others[0] in pids(pool)) == (2, True)
+
+
+def test_data_logs_and_caches_that_change_replace_nobody(folder, caplog):
+    for name in ("items", "outputs"):
+        (folder / name).mkdir()
+    with gpupool.Pool(2, devices="cpu") as pool:
+        Path("cache.db").touch()
+        reader = pool.load("library:Reader", "cache.db")
+        for version in range(2, 8):
+            deploy(folder, version)
+            for item in range(6):
+                (folder / f"items/{item}").write_text(str(version))
+            if version == 5:
+                replace_one_worker(pool)
+            count = 1 if version == 2 else 6
+            assert set(gpupool.imap(reader, range(count))) == {(version,) * 3}
+            assert pool.map(lambda item: int(Path(f"items/{item}").read_text()), range(count)) == [version] * count
+        assert pool.stats().restarts == 1
+    assert "has changed" not in caplog.text
+
+
+@pytest.mark.parametrize("write", ["open('scratch', 'w').write(str(os.getpid()))", "os.system('echo $$ > scratch')"])
+def test_a_file_that_every_factory_writes_and_reads_replaces_nobody(scripts, write):
+    scripts.write(
+        "maker.py", f"import os, time\ndef make(): time.sleep(0.02); {write}; return [open('scratch').read()]"
+    )
+    with gpupool.Pool(2, devices="cpu") as pool:
+        pool.load("maker:make")
+        replace_one_worker(pool)
+        assert pool.stats().restarts == 1
+
+
+def test_a_file_that_never_stops_changing_is_given_up(folder, caplog):
+    with gpupool.Pool(1, lambda: Path("constant").read_text(), maxtasksperchild=1, devices="cpu") as pool:
+        for number in range(2 * MOST_MOVES + 4):
+            wait_until(lambda: [worker.state for worker in pool.stats().workers] == ["idle"])
+            Path("constant").write_text(str(number))
+            pool.apply(abs, [1])
+            if "counts as data" in caplog.text:
+                break
+    assert (caplog.text.count("moving to the new version"), caplog.text.count("counts as data")) == (MOST_MOVES, 1)
+
+
+@pytest.mark.parametrize("way", ["reload", "import again"])
+def test_a_module_that_the_caller_reloads_reaches_the_workers(scripts, monkeypatch, way):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    scripts.write("helper.py", "VALUE = 1")
+    try:
+        helper = importlib.import_module("helper")
+        with gpupool.Pool(2, devices="cpu") as pool:
+            assert set(pool.map(lambda _: helper.VALUE, range(8))) == {1}
+            importlib.reload(helper)
+            assert (set(pool.map(lambda _: helper.VALUE, range(8))), pool.stats().restarts) == ({1}, 0)
+            scripts.write("helper.py", "VALUE = 22")
+            if way == "reload":
+                importlib.reload(helper)
+            else:
+                del sys.modules["helper"]
+                helper = importlib.import_module("helper")
+            assert set(pool.map(lambda _: helper.VALUE, range(8))) == {22}
+    finally:
+        del sys.modules["helper"]
