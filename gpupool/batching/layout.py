@@ -16,6 +16,7 @@ import numpy as np
 from gpupool.batching.options import Batching
 from gpupool.model.interface import NodeArg, Signature
 from gpupool.protocol.messages import BatchKey
+from gpupool.values.payloads import Outline, outline_of
 
 # A call's sizes are its rows, and then its length in each dimension that may be padded.
 Sizes = tuple[int, ...]
@@ -64,19 +65,19 @@ class Forms:
         self.layout = layout
         self._known: dict[object, Form | None] = {}
 
-    def of(self, output_names: Sequence[str] | None, feed: Mapping[str, Any]) -> Form | None:
+    def of(
+        self, output_names: Sequence[str] | None, feed: Mapping[str, Any], outline: Outline | None = None
+    ) -> Form | None:
         """None is for a call that must run alone, and so get its own error."""
-        seen: list[Any] = [output_names and tuple(output_names)]
-        for name, array in feed.items():
-            if type(array) is not np.ndarray:
-                return None
-            seen += name, array.dtype, array.shape
+        outline = outline or outline_of(output_names, feed)
+        if outline is None:
+            return None
         try:
-            form = self._known[tuple(seen)]
+            form = self._known[outline]
         except KeyError:
             if len(self._known) >= _MOST_FORMS:
                 self._known.clear()
-            form = self._known[tuple(seen)] = self._work_out(output_names, feed)
+            form = self._known[outline] = self._work_out(output_names, feed)
         if form is None or not self.layout.shared:
             return form
         shared = [feed[name] for name in self.layout.shared]

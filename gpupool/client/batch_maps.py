@@ -13,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,14 +22,13 @@ from numpy.typing import NDArray
 from gpupool.batching import packing
 from gpupool.batching.layout import Form
 from gpupool.batching.merging import merge, totals_of
-from gpupool.client.encoding import Work
+from gpupool.client.encoding import Encoder, Work
 from gpupool.client.maps import Arrival, Map
 from gpupool.client.pacing import BatchPacing
 from gpupool.client.replies import Outcome, is_error
 from gpupool.errors import PoolBroken
 from gpupool.protocol.messages import HALVED_AFTER, BatchKey, CallKind, Failure
 from gpupool.values import payloads
-from gpupool.values.pickling import Pickler
 
 _HOLD = 0.005  # how long a window may go on filling while a worker lacks work
 
@@ -49,6 +49,7 @@ class BatchMap(Map):
         """With `output_names`, the items are a session's feeds."""
         super().__init__(work, CallKind.ONE if output_names is ... else CallKind.STAR, items, None, is_lazy=True)
         assert work.batcher is not None
+        self._work = replace(work, keeper=None)
         self._batcher = work.batcher
         self._max_batch = work.batcher.described.limits.max_batch
         self._output_names = list(output_names) if isinstance(output_names, list | tuple) else output_names
@@ -116,7 +117,7 @@ class BatchMap(Map):
         slots: list[int] = []
         prelude_slots: list[int] = []
         try:
-            payload, preludes = self._encoder.item(item, slots), self._encoder.preludes(prelude_slots)
+            (payload, key), preludes = self._encoder.item(item, slots), self._encoder.preludes(prelude_slots)
         except BaseException:
             self.connection.segment.free(slots + prelude_slots)
             raise
@@ -127,7 +128,7 @@ class BatchMap(Map):
                 if self.is_over:
                     self.connection.segment.free(prelude_slots)
         size = len(payload) + self.connection.segment.size_of(slots)
-        return _Entry(self._flow.read, self._encoder.key(item), payload, None, slots, size)
+        return _Entry(self._flow.read, key, payload, None, slots, size)
 
     def _room(self) -> int:
         return self._has_input and (bool(self._window) or self._supply.has_room())
@@ -196,7 +197,7 @@ class BatchMap(Map):
         if forms is None:
             return values[0] if len(batch) == 1 else payloads.encode_several(values, segment, slots)
         if len(batch) == 1:
-            return payloads.encode((self._output_names, values[0]), Pickler().pickle, segment, slots)
+            return Encoder(self._work, CallKind.STAR).item((self._output_names, values[0]), slots)[0]
         stored: dict[int, payloads.Stored] = {}
 
         def reserve(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from gpupool.client.deadlock import wait_on
-from gpupool.client.encoding import Encoder, Work
+from gpupool.client.encoding import Encoder, Work, arrange_run
 from gpupool.client.replies import Outcome, is_error, resolve
 from gpupool.client.waiting import Latch
 from gpupool.errors import PoolBroken
@@ -40,6 +40,8 @@ class Call:
         on_done: Callable[[], None] | None = None,
         hold: bool = False,
     ) -> "Call":
+        if (kwargs or len(args) != 2) and self._work is not None and self._work.takes_feed:
+            args, kwargs = arrange_run(args, kwargs)
         if kwargs:
             return self.send(CallKind.FULL, (args, dict(kwargs)), on_done, hold)
         if len(args) == 1:
@@ -57,10 +59,9 @@ class Call:
         slots: list[int] = []
         assert self._work is not None
         try:
-            if self._work.batcher is not None:
-                call_kind, item = self._work.batcher.arrange(call_kind, item)
             encoder = Encoder(self._work, call_kind)
-            request = encoder.request(self.id, [encoder.item(item, slots)], encoder.preludes(slots), encoder.key(item))
+            payload, key = encoder.item(item, slots)
+            request = encoder.request(self.id, [payload], encoder.preludes(slots), key)
         except BaseException as error:
             self.connection.segment.free(slots)
             if not isinstance(error, Exception):

@@ -29,7 +29,8 @@ from gpupool.values.segment import TRIM_INTERVAL, SegmentWriter
 _decode = msgspec.msgpack.Decoder(list[m.ToCaller]).decode
 
 _RELEASE_DELAY = 0.02  # a loan's release waits this long for another message to travel with
-_RELEASE_AT_ONCE = 32 << 20
+_RELEASE_AT_ONCE = 2 << 20  # a slot that is reused soon is still in the cache
+_MOST_HELD = 32  # calls, or else one batch: the pool had better begin on those while the caller makes more
 
 _FORKED = m.Failure("broken", "this call was made before a fork, and only the parent gets its result")
 _NEVER_SENT = m.Failure("cancelled", "the call was interrupted before it was sent")
@@ -125,7 +126,8 @@ class Connection:
             if is_single:
                 self._singles.add(call)
             if self.failure is None:
-                self._outbox.post(request, hold and (len(self._pending) > 1 or not is_single))
+                most_held = max(_MOST_HELD, request.batching.max_batch) if request.batching else _MOST_HELD
+                self._outbox.post(request, most_held if hold and (len(self._pending) > 1 or not is_single) else 0)
                 return
         except BaseException:
             self.send(m.Cancel(call))  # after Ctrl-C, only the coordinator knows whether it was sent
@@ -303,7 +305,7 @@ class Connection:
         pending.sink.deliver(call, first, outcomes, seconds, size)
 
     def _release(self, loan: int, size: int) -> None:
-        self._outbox.post(m.Release([loan]), hold=True)
+        self._outbox.post(m.Release([loan]), most_held=m.MAX_CHUNK)
         self._unreleased_bytes += size
         self._release_by = self._release_by or time.monotonic() + _RELEASE_DELAY
         self._release_if_due()

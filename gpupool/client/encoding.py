@@ -15,6 +15,7 @@ from gpupool.description import Batchable
 from gpupool.protocol.messages import BatchKey, CallKind, Submit, Target
 from gpupool.values import payloads
 from gpupool.values.constants import constant_preludes
+from gpupool.values.payloads import Outline
 from gpupool.values.pickling import Pickled, Pickler, unpickle
 from gpupool.values.script import Definitions
 
@@ -33,33 +34,38 @@ class Batcher:
     def _length(self) -> Callable[[Any], int] | None:
         return None if self.described.length is None else unpickle(Pickled(self.described.length, ()))
 
-    def arrange(self, call_kind: CallKind, item: Any) -> tuple[CallKind, Any]:
-        """Calls merge only in one form, however their arguments were written."""
-        if self.forms is not None and (call_kind is CallKind.FULL or (call_kind is CallKind.STAR and len(item) != 2)):
-            args, kwargs = item if call_kind is CallKind.FULL else (item, {})
-            given = dict(zip(("output_names", "input_feed", "run_options"), args, strict=False)) | kwargs
-            is_plain = len(given) == len(args) + len(kwargs) and given.pop("run_options", None) is None
-            if is_plain and given.keys() == {"output_names", "input_feed"}:
-                return CallKind.STAR, (given["output_names"], given["input_feed"])
-        return call_kind, item
-
-    def key(self, call_kind: CallKind, item: Any) -> BatchKey | None:
+    def key(self, call_kind: CallKind, item: Any, outline: Outline | None) -> BatchKey | None:
         """None is for a call that runs alone. So a wrong one is never merged, and gets its own error."""
         try:
             if self.forms is None:
                 length = 1 if self._length is None else int(self._length(item))
                 return BatchKey(0, 1, min(max(length, 1), _MAX_LENGTH)) if call_kind is CallKind.ONE else None
             names, feed = item
-            if (
-                call_kind is not CallKind.STAR
-                or isinstance(names, str)
-                or not (type(feed) is dict or isinstance(feed, Mapping))
-            ):
-                return None
-            form = self.forms.of(names, feed) or self.forms.of(names, {n: _as_array(each) for n, each in feed.items()})
+            if outline is None:
+                if call_kind is not CallKind.STAR or isinstance(names, str) or not isinstance(feed, Mapping):
+                    return None
+                feed = {name: _as_array(value) for name, value in feed.items()}
+            form = self.forms.of(names, feed, outline)
         except Exception:
             return None
         return form.key if form is not None and form.key.rows <= self.described.limits.max_batch else None
+
+
+def arrange_run(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+    """The arguments of a session's `run` as `(output_names, feed)` if they can be, however they were written."""
+    given = dict(zip(("output_names", "input_feed", "run_options"), args, strict=False), **kwargs)
+    is_plain = len(given) == len(args) + len(kwargs) and given.pop("run_options", None) is None
+    if is_plain and given.keys() == {"output_names", "input_feed"}:
+        return (given["output_names"], given["input_feed"]), {}
+    return args, kwargs
+
+
+def _outline(arguments: tuple[Any, ...]) -> Outline | None:
+    if len(arguments) != 2 or not isinstance(arguments[1], dict):
+        return None
+    names = arguments[0]
+    are_names = names is None or (type(names) in (list, tuple) and {str}.issuperset(map(type, names)))
+    return payloads.outline_of(names, arguments[1]) if are_names else None
 
 
 def _as_array(value: Any) -> Any:
@@ -77,6 +83,7 @@ class Work:
     timeout: float | EllipsisType | None = ...  # the pool's
     retries: int | None = None  # the pool's
     batcher: Batcher | None = None
+    takes_feed: bool = False  # it is a session's `run`
 
 
 class Encoder:
@@ -99,12 +106,15 @@ class Encoder:
         self._retries = (limits.retries or 0) if work.retries is None else work.retries
         self._pin = work.pin
         self._batcher = work.batcher
+        self._takes_feed = work.takes_feed and call_kind is CallKind.STAR
 
-    def item(self, item: Any, slots: list[int]) -> bytes:
-        return payloads.encode(item, self._pickle, self._segment, slots)
-
-    def key(self, item: Any) -> BatchKey | None:
-        return None if self._batcher is None else self._batcher.key(self._target.call_kind, item)
+    def item(self, item: Any, slots: list[int]) -> tuple[bytes, BatchKey | None]:
+        """The item's payload, and its key if it can be batched."""
+        payload = outline = None
+        if self._takes_feed and (outline := _outline(item)):
+            payload = payloads.encode_feed(outline, item[1], self._segment, slots)
+        payload = payload or payloads.encode(item, self._pickle, self._segment, slots)
+        return payload, self._batcher and self._batcher.key(self._target.call_kind, item, outline)
 
     def preludes(self, slots: list[int]) -> list[bytes]:
         """The function, the first time, and the definitions that items have needed since the last."""

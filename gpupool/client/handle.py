@@ -58,7 +58,9 @@ class Reference:
     def work(self, method: str) -> Work:
         connection, resident = self.connect()
         work = Work(connection, self, None, resident, method)
-        if (batchable := self.describe().batchable.get(method)) is not None:
+        description = self.describe()
+        work.takes_feed = description.signature is not None and method == "run"
+        if (batchable := description.batchable.get(method)) is not None:
             if method not in self._batchers or self._batchers[method].described is not batchable:
                 self._batchers[method] = Batcher(batchable)
             work.batcher = self._batchers[method]
@@ -105,7 +107,8 @@ class PinnedReference(Reference):
         return self.connection, self.resident
 
     def work(self, method: str) -> Work:
-        return Work(self.connection, self, None, self.resident, method, pin=self.pin)
+        takes_feed = self.description.signature is not None and method == "run"
+        return Work(self.connection, self, None, self.resident, method, pin=self.pin, takes_feed=takes_feed)
 
     def reduce(self) -> Any:
         raise TypeError("a pinned handle cannot leave its process; send the original, and pin it there")
@@ -191,8 +194,8 @@ class Method:
 
     def work(self) -> Work:
         work = self._handle.__gpupool__.work(self._name)
-        if work.connection.pool.limits.retries is None and self._name in getattr(type(self._handle), "__pure__", ()):
-            work.retries = 1
+        if work.connection.pool.limits.retries is None and work.takes_feed:
+            work.retries = 1  # a session's `run` is pure
         return replace(work, **self._settings) if self._settings else work
 
     def with_settings(self, settings: dict[str, Any]) -> "Method":

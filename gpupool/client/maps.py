@@ -107,7 +107,7 @@ class Map:
         segment = self.connection.segment
         payload: bytes | Exception
         try:
-            payload, preludes = self._encoder.item(item, slots), self._encoder.preludes(prelude_slots)
+            payload, preludes = self._encoder.item(item, slots)[0], self._encoder.preludes(prelude_slots)
         except BaseException as error:
             segment.free(slots + prelude_slots)
             if not isinstance(error, Exception):

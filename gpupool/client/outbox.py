@@ -16,8 +16,6 @@ from msgspec import Raw
 from gpupool.protocol import zeromq
 from gpupool.protocol.messages import MAX_MESSAGE, Record, pack
 
-_MOST_HELD = 32  # beyond this, the pool had better begin on them while the caller makes more
-
 
 class Outbox:
     def __init__(self, socket: zeromq.Socket, on_lost: Callable[[], None]) -> None:
@@ -28,11 +26,11 @@ class Outbox:
         self._sender: dict[None, int] = {}  # the thread that may use the socket; `setdefault` takes that in one step
         self._is_closed = False
 
-    def post(self, message: Record, hold: bool = False) -> None:
-        """With `hold`, it may wait for company until the next `flush`."""
+    def post(self, message: Record, most_held: int = 0) -> None:
+        """It may wait for company until the next `flush`, or until `most_held` messages are waiting."""
         packed = Raw(pack(message))
         self._unsent[next(self._serials)] = packed
-        if not hold or len(self._unsent) >= _MOST_HELD:
+        if len(self._unsent) >= most_held:
             self.flush()
 
     def flush(self) -> None:

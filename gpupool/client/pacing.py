@@ -16,6 +16,7 @@ _CHUNKS_PER_WORKER = 3  # running, staged, and on its way
 _ITEMS_PER_WORKER = 16  # read-ahead that lets the others carry on past one slow item
 _WINDOW_BATCHES = 32
 _WINDOWS_AHEAD = 3  # being taken, running, and being read
+_WINDOWS_HELD = 8  # whose results fill HELD_BYTES; larger ones would leave the cache before they were taken
 _MOST_SUPPLY = 8192
 
 
@@ -107,7 +108,8 @@ class BatchPacing:
     def observe(self, result_bytes: float) -> None:
         self._result_size.observe(result_bytes)
         self._supply = min(max(self._result_size.most_held, self._least), self._most)
-        batches = min(self._supply // (_WINDOWS_AHEAD * self._max_batch), _WINDOW_BATCHES)
+        items = min(self._supply // _WINDOWS_AHEAD, self._result_size.most_held // _WINDOWS_HELD)
+        batches = min(items // self._max_batch, _WINDOW_BATCHES)
         self._window = min(max(batches, 1) * self._max_batch, self._supply)
 
     def is_full(self, items: int, rows: int, size: int) -> bool:

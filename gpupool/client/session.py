@@ -28,7 +28,6 @@ class Session(Handle, SessionBase):
     """Use it as you would `onnxruntime.InferenceSession`. The model itself lives in a pool's workers."""
 
     __slots__ = ()
-    __pure__ = ("run",)
 
     if TYPE_CHECKING:
 

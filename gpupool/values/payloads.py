@@ -6,7 +6,8 @@ sender's segment where a larger array or pickle lies. A session's feeds and outp
 
 import math
 import struct
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import lru_cache
 from pickle import PickleBuffer
 from typing import Any
 
@@ -21,7 +22,8 @@ from gpupool.values.segment import Bytes, SegmentReader, SegmentWriter, aligned
 
 ATOMS = {type(None), bool, int, float, str}
 MAX_PAYLOAD = INLINE_LIMIT + 1024
-_MOST_ARRAYS = 16  # in `Outputs` or a `Feed`
+_MOST_ARRAYS = 16  # in `Outputs`
+_MOST_HEADERS = 4096
 
 
 class Array(Record, tag=0):
@@ -57,11 +59,10 @@ class Outputs(Record, tag=5):
 
 
 class Feed(Record, tag=6):
-    """The pair `(output_names, {name: plain array})`."""
+    """The arguments `(output_names, {name: numeric array})` of a session's `run`."""
 
-    arrays: list[Array | Stored]
-    names: list[str]
-    output_names: list[str] | None
+    header: bytes  # the names, dtypes and shapes, packed; these recur, so each side works them out once
+    arrays: list[bytearray | Stored]
 
 
 class Merged(Record, tag=7):
@@ -81,11 +82,12 @@ class Several(Record, tag=8):
 
 
 Payload = None | bool | int | float | str | Array | Short | Stored | Opened | Outputs | Feed | Merged | Several
+Outline = tuple[Any, ...]
 Fetched = Pickled | NDArray[Any]
 
 read_payload: Callable[[bytes], Payload] = msgpack.Decoder(Payload).decode
 read_outcomes: Callable[[Any], list[Payload | Raised]] = msgpack.Decoder(list[Payload | Raised]).decode
-_FEED_STARTS = pack(Feed([], [], None))[:2], pack(Merged([], [], []))[:2]
+_FEED_STARTS = pack(Feed(b"", []))[:2], pack(Merged([], [], []))[:2]
 
 
 def encode(value: Any, pickle: Callable[[object], Pickled], segment: SegmentWriter, slots: list[int]) -> bytes:
@@ -94,8 +96,8 @@ def encode(value: Any, pickle: Callable[[object], Pickled], segment: SegmentWrit
     if kind is np.ndarray:
         if is_plain(value):
             return pack(_place(value, INLINE_LIMIT, segment, slots))
-    elif kind is list or kind is tuple:
-        if (record := _without_pickle(value, segment, slots)) and len(data := pack(record)) <= MAX_PAYLOAD:
+    elif kind is list:
+        if (arrays := _place_all(value, segment, slots)) and len(data := pack(Outputs(arrays))) <= MAX_PAYLOAD:
             return data
     elif (atom := encode_atom(value)) is not None:
         return atom
@@ -107,6 +109,48 @@ def encode(value: Any, pickle: Callable[[object], Pickled], segment: SegmentWrit
     slots.append(slot)
     store(pickled, memory)
     return pack(Stored(slot, size))
+
+
+def outline_of(output_names: Any, feed: Mapping[str, Any]) -> Outline | None:
+    """All of a session's call but its values. None unless each input is an array."""
+    outline = [output_names and tuple(output_names)]
+    for name, array in feed.items():
+        if type(array) is not np.ndarray:
+            return None
+        outline += name, array.dtype, array.shape
+    return tuple(outline)
+
+
+def encode_feed(outline: Outline, feed: Mapping[str, Any], segment: SegmentWriter, slots: list[int]) -> bytes | None:
+    """None if the feed needs a pickle."""
+    header, inline = _feed_header(outline)
+    if not header:
+        return None
+    pairs = zip(feed.values(), inline, strict=True)
+    return pack(Feed(header, [each.tobytes() if fits else _place(each, 0, segment, slots) for each, fits in pairs]))  # type: ignore[misc]
+
+
+@lru_cache(_MOST_HEADERS)
+def _feed_header(outline: Outline) -> tuple[bytes, list[bool]]:
+    """The header, and whether each array rides in the payload."""
+    output_names, names, dtypes, shapes = outline[0] or None, outline[1::3], outline[2::3], outline[3::3]
+    if not all(type(name) is str and name.isprintable() for name in (*names, *(output_names or ()))):
+        return b"", []
+    header = pack((output_names, list(zip(names, [dtype.str for dtype in dtypes], shapes, strict=True))))
+    room, inline = INLINE_LIMIT, []
+    for dtype, shape in zip(dtypes, shapes, strict=True):
+        inline.append((size := math.prod(shape) * dtype.itemsize) < room or not size)
+        room -= size * inline[-1]
+    is_numeric = all(dtype.kind in "fiub" and dtype.isbuiltin != 2 for dtype in dtypes)
+    return header if is_numeric and len(header) < INLINE_LIMIT else b"", inline
+
+
+@lru_cache(_MOST_HEADERS)
+def _read_feed_header(header: bytes) -> tuple[tuple[str, ...] | None, list[tuple[str, np.dtype[Any], tuple[int, ...]]]]:
+    output_names, inputs = msgpack.decode(header)
+    return output_names and tuple(output_names), [
+        (name, np.dtype(dtype), tuple(shape)) for name, dtype, shape in inputs
+    ]
 
 
 def encode_merged(merged: Merged, segment: SegmentWriter, slots: list[int]) -> bytes:
@@ -155,20 +199,6 @@ def _place(array: NDArray[Any], room: int, segment: SegmentWriter, slots: list[i
     return stored
 
 
-def _without_pickle(value: Any, segment: SegmentWriter, slots: list[int]) -> Outputs | Feed | None:
-    if type(value) is list:
-        return Outputs(arrays) if (arrays := _place_all(value, segment, slots)) else None
-    if len(value) != 2 or type(feed := value[1]) is not dict or len(feed) > _MOST_ARRAYS:
-        return None
-    if not _are_names(names := list(feed)) or not (value[0] is None or _are_names(value[0])):
-        return None
-    return Feed(arrays, names, value[0]) if (arrays := _place_all(feed.values(), segment, slots)) else None
-
-
-def _are_names(names: Any) -> bool:
-    return type(names) is list and {str}.issuperset(map(type, names)) and all(map(str.isascii, names))
-
-
 def _place_all(arrays: Collection[Any], segment: SegmentWriter, slots: list[int]) -> list[Array | Stored]:
     """Empty where a pickle is needed, as for an array that appears twice and must stay one."""
     if len(arrays) > _MOST_ARRAYS or not all(map(is_plain, arrays)) or len(set(map(id, arrays))) < len(arrays):
@@ -197,7 +227,11 @@ def decode(payload: Payload | Fetched) -> Any:
     if type(payload) is Outputs:
         return list(map(decode, payload.arrays))
     if type(payload) is Feed:
-        return payload.output_names, dict(zip(payload.names, map(decode, payload.arrays), strict=True))
+        output_names, inputs = _read_feed_header(payload.header)
+        feed: dict[str, Any] = {}
+        for (name, dtype, shape), data in zip(inputs, payload.arrays, strict=True):
+            feed[name] = np.ndarray(shape, dtype, data) if type(data) is bytearray else data
+        return output_names, feed
     if type(payload) is Merged:
         return structs.replace(payload, arrays=list(map(decode, payload.arrays)))
     if type(payload) is Short:
