@@ -30,6 +30,7 @@ from gpupool.errors import PoolBroken
 from gpupool.protocol.messages import HALVED_AFTER, BatchKey, CallKind, Failure
 from gpupool.values import payloads
 
+_BATCHES_SENT = 8  # for each worker; more would only wait, and take memory
 _HOLD = 0.005  # how long a window may go on filling while a worker lacks work
 
 
@@ -53,16 +54,16 @@ class BatchMap(Map):
         self._batcher = work.batcher
         self._max_batch = work.batcher.described.limits.max_batch
         self._output_names = list(output_names) if isinstance(output_names, list | tuple) else output_names
-        # Any other input may block, or fill the same array for each item.
-        self._is_in_memory = type(items) in (list, tuple)
         self._supply = BatchPacing(self._flow, self._workers, self._max_batch)
 
         self._window: list[_Entry] = []
         self._window_rows = self._window_bytes = 0
         self._due = 0.0  # when the window has been held long enough
         self._windows: deque[list[_Entry]] = deque()  # closed, and yet to be packed
+        self._batches: deque[list[_Entry]] = deque()  # packed, and yet to be merged and sent
         self._halves: deque[list[_Entry]] = deque()
         self._sent: dict[int, list[_Entry]] = {}  # by call
+        self._batches_sent = 0  # those of them that hold several items
         self._is_cancelled = False
 
     def open(self) -> None:
@@ -147,32 +148,39 @@ class BatchMap(Map):
     def _pack_to_the_end(self) -> None:
         try:
             while not self.is_over:
-                self._wait_for(
-                    lambda: bool(self._halves or self._windows or self._is_short_of_work() or self.is_over), None
-                )
-                self._wait_for(lambda: bool(self._halves or self._windows), self._due - time.monotonic())
+                self._wait_for(lambda: self._has_packing_to_do() or self._is_short_of_work() or self.is_over, None)
+                self._wait_for(self._has_packing_to_do, self._due - time.monotonic())
                 with self._lock:
                     if self._is_short_of_work() and time.monotonic() >= self._due:
                         self._flush()
                 while self._halves:
                     self._send(self._halves.popleft(), is_suspect=True)
-                if self._windows:
-                    self._send_window(self._windows.popleft())
+                while self._windows:
+                    self._pack(self._windows.popleft())
+                while self._may_send_a_batch():
+                    self._send(self._batches.popleft(), is_suspect=False)
+                self.connection.flush()
         except BaseException as error:
             self.abort(error)
+
+    def _has_packing_to_do(self) -> bool:
+        return bool(self._halves or self._windows or self._may_send_a_batch())
+
+    def _may_send_a_batch(self) -> bool:
+        """A single call always may, as it could be waiting for company that is still here."""
+        batches = self._batches
+        return bool(batches) and (len(batches[0]) == 1 or self._batches_sent < _BATCHES_SENT * self._workers)
 
     def _is_short_of_work(self) -> bool:
         return bool(self._window) and not self._is_in_memory and len(self._sent) < 2 * self._workers
 
-    def _send_window(self, window: list[_Entry]) -> None:
+    def _pack(self, window: list[_Entry]) -> None:
         keys = {place: entry.key for place, entry in enumerate(window) if entry.key}
         if sum([key.rows for key in keys.values()]) < self._max_batch:
-            batches = [[place] for place in keys]
+            self._batches += ([entry] for entry in window)
         else:
             batches = packing.pack_all(keys, self._max_batch, self._batcher.cost.padding_budget)
-        for places in batches:
-            self._send([window[place] for place in places], is_suspect=False)
-        self.connection.flush()
+            self._batches += ([window[place] for place in places] for places in batches)
 
     def _send(self, batch: list[_Entry], is_suspect: bool) -> None:
         slots: list[int] = []
@@ -218,6 +226,7 @@ class BatchMap(Map):
         request = self._encoder.request(call, [payload], self._preludes, key if len(batch) == 1 else None)
         request.map_id, request.first, request.divisible = self._map_id, batch[0].position, True
         if len(batch) > 1:
+            self._batches_sent += 1
             request.packed, request.retries = packing.size_of([entry.key for entry in batch if entry.key]), 0
         self._sent[call], self._flow.calls[call], self._preludes = batch, 1, []
         with suppress(PoolBroken):  # `abort` follows
@@ -228,6 +237,7 @@ class BatchMap(Map):
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
         with self._lock:
             batch = self._sent.pop(call)
+            self._batches_sent -= len(batch) > 1
             self._flow.calls.pop(call, None)
             if seconds and len(batch) > 1:
                 self._batcher.cost.observe(packing.size_of([e.key for e in batch if e.key]).cells, seconds)

@@ -114,7 +114,7 @@ class Encoder:
         if self._takes_feed and (outline := _outline(item)):
             payload = payloads.encode_feed(outline, item[1], self._segment, slots)
         payload = payload or payloads.encode(item, self._pickle, self._segment, slots)
-        return payload, self._batcher and self._batcher.key(self._target.call_kind, item, outline)
+        return payload, None if self._batcher is None else self._batcher.key(self._target.call_kind, item, outline)
 
     def preludes(self, slots: list[int]) -> list[bytes]:
         """The function, the first time, and the definitions that items have needed since the last."""

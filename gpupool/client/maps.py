@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Sized
 from contextlib import suppress
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from gpupool.checks import whole
@@ -20,8 +21,9 @@ from gpupool.client.replies import Outcome
 from gpupool.client.waiting import Latch
 from gpupool.errors import PoolBroken
 from gpupool.protocol.messages import CallKind, Cancel, Failure
+from gpupool.values.payloads import encode_small
 
-_MOST_UNCHECKED = 64
+_MOST_UNCHECKED = 128  # which can add a megabyte to a message
 
 Arrival = tuple[int, list[Outcome]]  # the position of the first, and consecutive outcomes
 
@@ -44,6 +46,9 @@ class Map:
         """
         self.total = len(items) if isinstance(items, Sized) else None
         self._items = iter(items) if wrap is None else map(wrap, items)
+        # Any other input may block, or fill the same array for each item.
+        self._is_in_memory = type(items) in (list, tuple, range)
+        self._has_small_items = self._is_in_memory and wrap is None  # so far
         # Quick items may still travel together at size 1: the coordinator parts them if one turns out slow.
         self._chunksize = None if whole("chunksize", chunksize) == 1 else chunksize and int(chunksize)
         self.connection = connection = work.connection
@@ -91,6 +96,8 @@ class Map:
                 return
             has_room = self._add(item)
             del item
+            if has_room and self._has_small_items and self._unchecked > 0:
+                has_room = self._add_small_items(self._unchecked)
 
     def feed_to_the_end(self) -> None:
         """For a thread of its own, as the input may block until the reader has seen earlier results."""
@@ -137,6 +144,22 @@ class Map:
                     self._unchecked -= 1
                     return True
             return self._send_if_ready()
+
+    def _add_small_items(self, count: int) -> bool:
+        """Adds up to `count` items in one go, for as long as they are small and plain."""
+        encoded = []
+        for item in islice(self._items, count):
+            if (payload := encode_small(item)) is None:
+                self._has_small_items, self._items = False, chain([item], self._items)
+                break
+            encoded.append(payload)
+        with self._lock:
+            if self._has_input:
+                self._flow.read += len(encoded)
+                self._flow.unsent.items += encoded
+                self._flow.unsent.message_bytes += sum(map(len, encoded))
+            self._unchecked = 0
+            return self._has_input
 
     def _send_if_ready(self) -> bool:
         """Returns whether there is room for another item."""

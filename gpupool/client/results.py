@@ -14,6 +14,7 @@ from gpupool.client.encoding import Work
 from gpupool.client.maps import Map
 from gpupool.client.replies import Outcome, resolve
 from gpupool.client.waiting import Latch, run_callback
+from gpupool.values.payloads import ATOMS
 
 T = TypeVar("T")
 Callback = Callable[[Any], object] | None
@@ -82,8 +83,9 @@ class Gatherer:
         return True, [result for first in sorted(arrivals) for result in arrivals[first]]
 
     def _add(self, first: int, outcomes: list[Outcome]) -> None:
-        results = self._arrivals[first] = []
-        for position, outcome in enumerate(outcomes, first):
+        are_values = ATOMS.issuperset(map(type, outcomes))
+        results = self._arrivals[first] = outcomes if are_values else []
+        for position, outcome in enumerate(() if are_values else outcomes, first):
             succeeded, value = resolve(outcome)
             if succeeded or self._return_exceptions:
                 results.append(value)

@@ -4,12 +4,14 @@ A payload is always small. It is the value itself, a small array, a short pickle
 sender's segment where a larger array or pickle lies. A session's feeds and outputs need no pickle either.
 """
 
+import io
 import math
+import pickle
 import struct
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from pickle import PickleBuffer
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from msgspec import field, msgpack, structs
@@ -21,6 +23,7 @@ from gpupool.values.pickling import INLINE_LIMIT, Pickled, has_simple_dtype, unp
 from gpupool.values.segment import Bytes, SegmentReader, SegmentWriter, aligned
 
 ATOMS = {type(None), bool, int, float, str}
+_BUILTIN = {*ATOMS, bytes, dict, list, tuple, set, frozenset}
 MAX_PAYLOAD = INLINE_LIMIT + 1024
 _MOST_ARRAYS = 16  # in `Outputs`
 _MOST_HEADERS = 4096
@@ -33,7 +36,10 @@ class Array(Record, tag=0):
 
 
 class Short(Record, tag=3):
+    """A pickle that is small enough to ride in a message."""
+
     stream: bytes
+    is_builtin: bool = False  # it holds only numbers, text, bytes and the built-in containers
 
 
 class Stored(Record, tag=1):
@@ -90,25 +96,65 @@ read_outcomes: Callable[[Any], list[Payload | Raised]] = msgpack.Decoder(list[Pa
 _FEED_STARTS = pack(Feed(b"", []))[:2], pack(Merged([], [], []))[:2]
 
 
-def encode(value: Any, pickle: Callable[[object], Pickled], segment: SegmentWriter, slots: list[int]) -> bytes:
+def encode(value: Any, pickle_any: Callable[[object], Pickled], segment: SegmentWriter, slots: list[int]) -> bytes:
     """The payload of `value` as it is now. Any slot that it takes is added to `slots`."""
-    kind = type(value)
+    kind, stream = type(value), None
     if kind is np.ndarray:
         if is_plain(value):
             return pack(_place(value, INLINE_LIMIT, segment, slots))
-    elif kind is list:
-        if (arrays := _place_all(value, segment, slots)) and len(data := pack(Outputs(arrays))) <= MAX_PAYLOAD:
+    elif kind is list and (arrays := _place_all(value, segment, slots)):
+        if len(data := pack(Outputs(arrays))) <= MAX_PAYLOAD:
             return data
-    elif (atom := encode_atom(value)) is not None:
+    elif kind in ATOMS and (atom := _encode_atom(value)):
         return atom
-    pickled = pickle(value)
+    elif kind in _BUILTIN:
+        stream = _pickle_builtin(value)
+    pickled = pickle_any(value) if stream is None else Pickled(stream, ())
     if not pickled.buffers and len(pickled.stream) < INLINE_LIMIT:
-        return pack(Short(pickled.stream))
+        return pack(Short(pickled.stream, stream is not None))
     size = stored_size(pickled)
     slot, memory = segment.allocate(size)
     slots.append(slot)
     store(pickled, memory)
     return pack(Stored(slot, size))
+
+
+def encode_small(value: Any) -> bytes | None:
+    """The payload of a small value that is made of built-in types alone, and None for any other."""
+    kind = type(value)
+    if kind in ATOMS:
+        return _encode_atom(value)
+    stream = _pickle_builtin(value) if kind in _BUILTIN else None
+    return pack(Short(stream, True)) if stream is not None and len(stream) < INLINE_LIMIT else None
+
+
+def _encode_atom(value: Any) -> bytes | None:
+    try:
+        if type(value) is str and len(value) >= INLINE_LIMIT:
+            return None
+        data = pack(value)
+    except (OverflowError, UnicodeEncodeError):  # a huge integer, or a lone surrogate
+        return None
+    return data if len(data) < INLINE_LIMIT else None
+
+
+class _BuiltinPickler(pickle.Pickler):
+    """Far quicker to make than one that knows about scripts and arrays. It stops at the first other type."""
+
+    def reducer_override(self, value: object) -> NoReturn:
+        raise _NotBuiltin
+
+
+class _NotBuiltin(Exception):
+    pass
+
+
+def _pickle_builtin(value: object) -> bytes | None:
+    try:
+        _BuiltinPickler(file := io.BytesIO(), 5).dump(value)
+    except (_NotBuiltin, RecursionError):
+        return None
+    return file.getvalue()
 
 
 def outline_of(output_names: Any, feed: Mapping[str, Any]) -> Outline | None:
@@ -210,18 +256,10 @@ def _place_all(arrays: Collection[Any], segment: SegmentWriter, slots: list[int]
     return placed
 
 
-def encode_atom(value: Any) -> bytes | None:
-    """The payload of a value that msgpack holds exactly, and None for any other."""
-    kind = type(value)
-    if kind is int:
-        return pack(value) if value.bit_length() < 64 else None
-    if kind is str:
-        return pack(value) if len(value) < INLINE_LIMIT and value.isascii() else None
-    return pack(value) if kind in ATOMS else None
-
-
 def decode(payload: Payload | Fetched) -> Any:
     """The value of a payload. One with slots must go through `fetch` first."""
+    if type(payload) is Short:
+        return pickle.loads(payload.stream) if payload.is_builtin else unpickle(Pickled(payload.stream, ()))
     if type(payload) is Array:
         return np.ndarray(payload.shape, payload.dtype, payload.data)
     if type(payload) is Outputs:
@@ -234,8 +272,6 @@ def decode(payload: Payload | Fetched) -> Any:
         return output_names, feed
     if type(payload) is Merged:
         return structs.replace(payload, arrays=list(map(decode, payload.arrays)))
-    if type(payload) is Short:
-        return unpickle(Pickled(payload.stream, ()))
     if type(payload) is Pickled:
         return unpickle(payload)
     return payload

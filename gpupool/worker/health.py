@@ -26,6 +26,7 @@ class Health:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._tasks = 0
+        self.has_limits = limits.max_tasks is not None or limits.max_memory is not None
         self.retiring: str | None = None
 
     def is_spent(self, task_ended: bool) -> bool:

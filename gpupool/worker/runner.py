@@ -5,19 +5,22 @@ from functools import partial
 from types import CoroutineType
 from typing import Any
 
+from msgspec import DecodeError
+
 from gpupool.batching.options import batched_method
 from gpupool.protocol.journal import Page, Phase
 from gpupool.protocol.messages import CallKind, Finished, Part, Run, pack
 from gpupool.values import payloads
 from gpupool.values.attributes import read_attribute
 from gpupool.values.exceptions import failure_from, pack_exception
+from gpupool.values.payloads import ATOMS
 from gpupool.worker.health import Health, broke_device
 from gpupool.worker.namespace import Namespace
 from gpupool.worker.residents import LocalResidents
 from gpupool.worker.stages import Stages, stages_of
 from gpupool.worker.streams import GENERATORS, Streams, complete, drain
 from gpupool.worker.tasks import Task, Tasks
-from gpupool.worker.transfer import Transfer
+from gpupool.worker.transfer import Transfer, read_items
 
 BYTE_SLICE = 1 << 20  # beyond this much of outcomes, the rest of a chunk is handed back
 _PREPARING, _RUNNING = int(Phase.PREPARING), int(Phase.RUNNING)
@@ -91,28 +94,35 @@ class Runner:
         """Returns whether it has opened a stream."""
         (part,), transfer, health, call_kind = run.parts, self._transfer, self.health, run.target.call_kind
         function, in_place = self._function(run, task, resident)
-        opened_stream = False
-        for position, item in enumerate(part.items, 1):
+        if call_kind is CallKind.STAR or call_kind is CallKind.FULL:
+            function = partial(_spread, function, call_kind)
+        failure = task.error
+        try:
+            items = read_items(part)
+        except DecodeError as error:
+            items, failure = part.items, pack_exception(error, part.origin)
+        opened_stream, is_method, has_limits = False, run.target.resident is not None, health.has_limits
+        for position, item in enumerate(items, 1):
             if not page.begin(_RUNNING):
                 break
             try:
-                if task.error is not None:
-                    outcome = transfer.encode_error(task.error, run.ticket)
+                if failure is not None:
+                    outcome, lends = transfer.encode_error(failure, run.ticket)
                 else:
-                    result = _call(function, call_kind, transfer.decode(part.segment, item, in_place))
-                    if run.target.resident is None or not isinstance(result, GENERATORS):
-                        outcome = transfer.encode(result, part.origin, run.ticket)
+                    result = function(item if type(item) in ATOMS else transfer.value_of(part.segment, item, in_place))
+                    if not (is_method and isinstance(result, GENERATORS)):
+                        outcome, lends = transfer.encode(result, part.origin, run.ticket)
                     elif part.map_id is not None:
-                        outcome = transfer.encode(drain(result), part.origin, run.ticket)
+                        outcome, lends = transfer.encode(drain(result), part.origin, run.ticket)
                     else:
                         self.streams.open(part.segment, run.call, result, task.scope)
-                        opened_stream, outcome = True, (_OPENED, False)
+                        opened_stream, outcome, lends = True, _OPENED, False
                     del result
             except BaseException as error:
-                outcome = transfer.encode_error(_packed(error, part.origin), run.ticket)
-            used = page.record(*outcome)
+                outcome, lends = transfer.encode_error(_packed(error, part.origin), run.ticket)
+            used = page.record(outcome, lends)
             # As in multiprocessing, a chunk of the user's own size counts as one task.
-            if health.is_spent(run.divisible or position == len(part.items)) or used > BYTE_SLICE:
+            if (has_limits and health.is_spent(run.divisible or position == len(items))) or used > BYTE_SLICE:
                 break
         return opened_stream
 
@@ -154,10 +164,8 @@ def _packed(error: BaseException, origin: int) -> bytes:
     return pack_exception(error, origin)
 
 
-def _call(function: Callable[..., Any], call_kind: CallKind, item: Any) -> Any:
-    if call_kind is CallKind.FULL:
-        return function(*item[0], **item[1])
-    return function(*item) if call_kind is CallKind.STAR else function(item)
+def _spread(function: Callable[..., Any], call_kind: CallKind, item: Any) -> Any:
+    return function(*item) if call_kind is CallKind.STAR else function(*item[0], **item[1])
 
 
 def _call_method(resident: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -22,19 +22,19 @@ class Transfer:
 
     def decode(self, segment: int, data: bytes, in_place: bool = False) -> Any:
         """With `in_place`, large arrays are read-only views of the caller's segment."""
-        return self._decode(segment, payloads.read_payload(data), in_place)
+        return self.value_of(segment, payloads.read_payload(data), in_place)
 
     def decode_batch(self, parts: list[Part], in_place: bool) -> list[Any] | Merged:
         """The arguments of each call, or those of all if their caller has merged them."""
         calls: list[Any] = []
         for part in parts:
-            read: list[Any] = payloads.read_outcomes(packed_array(len(part.items), b"".join(part.items)))
+            read: list[Any] = read_items(part)
             if type(read[0]) is payloads.Several:
                 read = payloads.read_several(read[0], partial(self.readers.get, part.segment))
-            calls += [self._decode(part.segment, payload, in_place) for payload in read]
+            calls += [self.value_of(part.segment, payload, in_place) for payload in read]
         return calls[0] if type(calls[0]) is Merged else calls
 
-    def _decode(self, segment: int, payload: Any, in_place: bool) -> Any:
+    def value_of(self, segment: int, payload: Any, in_place: bool) -> Any:
         if type(payload) in payloads.ATOMS:
             return payload
         if payloads.slots_of(payload):
@@ -71,6 +71,8 @@ class Transfer:
 
     def encode(self, result: object, recipient: int | None, loan: int) -> tuple[bytes, bool]:
         """The outcome, and whether it takes a slot, which then stays until `loan` is released."""
+        if type(result) in payloads.ATOMS and (small := payloads.encode_small(result)):
+            return small, False
         slots: list[int] = []
         try:
             outcome = payloads.encode(result, partial(_pickle_result, recipient), self._segment, slots)
@@ -88,6 +90,11 @@ class Transfer:
     def release(self, loans: list[int]) -> None:
         for loan in loans:
             self._segment.free(self._loans.pop(loan))
+
+
+def read_items(part: Part) -> list[Any]:
+    """The payloads of all its items, read in one go. That runs none of the user's code."""
+    return payloads.read_outcomes(packed_array(len(part.items), b"".join(part.items)))
 
 
 def _pickle_result(recipient: int | None, result: object) -> Pickled:

@@ -8,7 +8,7 @@ from gpupool.protocol import polling
 @pytest.fixture
 def count_polls(monkeypatch):
     """Waits for a message that comes after `gap` pretend seconds, and says how often it looked without sleeping."""
-    clock = SimpleNamespace(now=0.0, due=0.0, polls=0, turn=1e-5)
+    clock = SimpleNamespace(now=100.0, due=0.0, polls=0, turn=1e-5)
     monkeypatch.setattr(polling, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def poll(timeout):
@@ -36,5 +36,5 @@ def test_it_polls_only_while_messages_come_close_together(count_polls):
 def test_it_rests_once_other_work_has_taken_its_core(count_polls):
     assert [count_polls(0.0002) for _ in range(20)][-1] > 0
     polls = [count_polls(0.0002, turn=0.003) for _ in range(10_000)]  # two seconds
-    assert 1 < sum(polls) <= 4
+    assert 1 < sum(polls) <= 13  # of 3 ms each: 1% of the time, and the credit
     assert [count_polls(0.0002) for _ in range(16_000)][-1] > 0

@@ -32,7 +32,7 @@ def assert_same(copy, original):
         assert (copy.dtype, copy.shape, copy.flags.writeable) == (original.dtype, original.shape, True)
         assert not np.shares_memory(copy, original)
         for name in original.dtype.names or [...]:
-            assert copy[name].tobytes() == original[name].tobytes() or original.dtype.names
+            assert copy[name].tobytes() == original[name].tobytes()
         assert repr(copy.tolist()) == repr(original.tolist())
     elif isinstance(original, dict):
         assert_same(list(copy.items()), list(original.items()))
