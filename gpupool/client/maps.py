@@ -63,7 +63,9 @@ class Map:
         self._lock = threading.Lock()  # guards all that follows
         self._changed: Latch | None = None  # while somebody waits
         self._flow = flow = Flow(is_lazy)
-        self._pacing = Pacing(flow, workers, connection.pool.limits.max_pending, self.total, self._chunksize)
+        self._pacing = Pacing(
+            flow, workers, connection.pool.limits.max_pending, self.total, self._chunksize, work.takes_feed
+        )
         self._unchecked = 0  # small items that can join the unsent chunk before anything has to be decided
         self._preludes: list[bytes] = []
         self._prelude_slots: list[int] = []

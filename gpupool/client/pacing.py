@@ -13,6 +13,7 @@ _MESSAGE_BYTES = 1 << 20
 _GROWTH = 8
 
 _CHUNKS_PER_WORKER = 3  # running, staged, and on its way
+_CHUNKS_PER_SESSION = 5  # and one being finished, and one being prepared
 _ITEMS_PER_WORKER = 16  # read-ahead that lets the others carry on past one slow item
 _WINDOW_BATCHES = 32
 _WINDOWS_AHEAD = 3  # being taken, running, and being read
@@ -45,10 +46,14 @@ class Flow:
 class Pacing:
     """For items that run one by one."""
 
-    def __init__(self, flow: Flow, workers: int, max_pending: int, total: int | None, chunksize: int | None) -> None:
+    def __init__(
+        self, flow: Flow, workers: int, max_pending: int, total: int | None, chunksize: int | None, is_session: bool
+    ) -> None:
         self._flow = flow
         self._workers = workers
-        self._most_calls = min(_CHUNKS_PER_WORKER * workers, workers + max_pending)
+        self._most_calls = min(
+            (_CHUNKS_PER_SESSION if is_session else _CHUNKS_PER_WORKER) * workers, workers + max_pending
+        )
         self._total = total
         self._chunksize = chunksize
         self._size = 1

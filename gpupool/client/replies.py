@@ -14,7 +14,7 @@ from gpupool.values import payloads
 from gpupool.values.exceptions import exception_for, unpack_exception
 from gpupool.values.segment import SegmentReaders
 
-_READY = {*payloads.ATOMS, payloads.Array, payloads.Short, payloads.Outputs}  # when no slot is on loan
+_READY = {*payloads.SELF_CONTAINED, payloads.Outputs}  # when no slot is on loan
 
 
 class WorkerRaised(NamedTuple):

@@ -14,9 +14,10 @@ from gpupool.client.encoding import Work
 from gpupool.client.maps import Map
 from gpupool.client.replies import Outcome, resolve
 from gpupool.client.waiting import Latch, run_callback
-from gpupool.values.payloads import ATOMS
+from gpupool.values.payloads import ATOMS, Array, decode
 
 T = TypeVar("T")
+_PLAIN = {*ATOMS, Array}  # outcomes that cannot fail to decode
 Callback = Callable[[Any], object] | None
 
 
@@ -83,9 +84,9 @@ class Gatherer:
         return True, [result for first in sorted(arrivals) for result in arrivals[first]]
 
     def _add(self, first: int, outcomes: list[Outcome]) -> None:
-        are_values = ATOMS.issuperset(map(type, outcomes))
-        results = self._arrivals[first] = outcomes if are_values else []
-        for position, outcome in enumerate(() if are_values else outcomes, first):
+        are_plain = _PLAIN.issuperset(map(type, outcomes))
+        results = self._arrivals[first] = list(map(decode, outcomes)) if are_plain else []  # type: ignore[arg-type]
+        for position, outcome in enumerate(() if are_plain else outcomes, first):
             succeeded, value = resolve(outcome)
             if succeeded or self._return_exceptions:
                 results.append(value)

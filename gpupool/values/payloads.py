@@ -24,6 +24,7 @@ from gpupool.values.segment import Bytes, SegmentReader, SegmentWriter, aligned
 
 ATOMS = {type(None), bool, int, float, str}
 _BUILTIN = {*ATOMS, bytes, dict, list, tuple, set, frozenset}
+_DTYPE_NAMES = {id(np.dtype(code)): np.dtype(code).str for code in "?bhilqBHILQefdFD"}
 MAX_PAYLOAD = INLINE_LIMIT + 1024
 _MOST_ARRAYS = 16  # in `Outputs`
 _MOST_HEADERS = 4096
@@ -88,6 +89,7 @@ class Several(Record, tag=8):
 
 
 Payload = None | bool | int | float | str | Array | Short | Stored | Opened | Outputs | Feed | Merged | Several
+SELF_CONTAINED = {*ATOMS, Array, Short}  # the payloads that never have a slot
 Outline = tuple[Any, ...]
 Fetched = Pickled | NDArray[Any]
 
@@ -120,8 +122,13 @@ def encode(value: Any, pickle_any: Callable[[object], Pickled], segment: Segment
 
 
 def encode_small(value: Any) -> bytes | None:
-    """The payload of a small value that is made of built-in types alone, and None for any other."""
+    """The payload of a small plain array, or of a small value made of built-in types alone. None for any other."""
     kind = type(value)
+    if kind is np.ndarray:
+        # Only a plain dtype is one of NumPy's own objects, which saves asking each array about it.
+        name = _DTYPE_NAMES.get(id(value.dtype))
+        is_small = name and value.nbytes < INLINE_LIMIT and (value.ndim < 2 or not value.flags.fnc)
+        return pack(Array(name, value.shape, value.tobytes())) if is_small else None  # type: ignore[arg-type]
     if kind in ATOMS:
         return _encode_atom(value)
     stream = _pickle_builtin(value) if kind in _BUILTIN else None

@@ -6,12 +6,16 @@ from functools import partial
 from itertools import cycle
 from typing import Any
 
+import numpy as np
+
 from gpupool.context import WorkerContext
 from gpupool.protocol.messages import Part, pack, packed_array
 from gpupool.values import payloads
 from gpupool.values.payloads import Merged
 from gpupool.values.pickling import Pickled, Pickler
 from gpupool.values.segment import SegmentReaders, SegmentWriter
+
+_QUICK_TO_MEASURE = {*payloads.ATOMS, np.ndarray}
 
 
 class Transfer:
@@ -35,9 +39,7 @@ class Transfer:
         return calls[0] if type(calls[0]) is Merged else calls
 
     def value_of(self, segment: int, payload: Any, in_place: bool) -> Any:
-        if type(payload) in payloads.ATOMS:
-            return payload
-        if payloads.slots_of(payload):
+        if type(payload) not in payloads.SELF_CONTAINED and payloads.slots_of(payload):
             payload = payloads.fetch(payload, self.readers.get(segment), in_place)
         return payloads.decode(payload)
 
@@ -71,7 +73,7 @@ class Transfer:
 
     def encode(self, result: object, recipient: int | None, loan: int) -> tuple[bytes, bool]:
         """The outcome, and whether it takes a slot, which then stays until `loan` is released."""
-        if type(result) in payloads.ATOMS and (small := payloads.encode_small(result)):
+        if type(result) in _QUICK_TO_MEASURE and (small := payloads.encode_small(result)):
             return small, False
         slots: list[int] = []
         try:

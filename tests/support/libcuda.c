@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_CONTEXT = 201 };
@@ -235,4 +236,14 @@ void standinEndRun(void) {
         if (digest(uses[use_count - 1]) != uses[use_count - 1].digest) misuse("changed-during-a-run", 0);
     is_running--;
     pthread_mutex_unlock(&mutex);
+}
+
+/* Not in the real driver: waits for a run that ends at `end` on the monotonic clock. The real one spins all the
+ * while. This spins only for the last moment, as a sleeper wakes late, and leaves the core to others until then. */
+void standinWaitUntil(double end) {
+    double nearly = end - 300e-6;
+    struct timespec now = {(time_t)nearly, (long)((nearly - (time_t)nearly) * 1e9)};
+    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &now, NULL);
+    do clock_gettime(CLOCK_MONOTONIC, &now);
+    while (now.tv_sec + now.tv_nsec / 1e9 < end);
 }

@@ -58,6 +58,9 @@ def install(milliseconds=0.0, version=None):
     driver, context = ctypes.PyDLL("libcuda.so.1"), ctypes.c_void_p()
     driver.standinUse.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
+    wait_until = ctypes.CDLL("libcuda.so.1").standinWaitUntil
+    wait_until.argtypes = [ctypes.c_double]
+
     def page_locked(buffers, is_written):
         return [name for name, address, size in buffers if size and driver.standinUse(address, size, is_written)]
 
@@ -72,7 +75,7 @@ def install(milliseconds=0.0, version=None):
             now = time.monotonic()
             end = max(now, start + milliseconds / 1000)
             if end > now:
-                time.sleep(end - now)
+                wait_until(end)
             _runs.append(Run(start, end, shapes, locked_inputs, locked_outputs))
         finally:
             driver.standinEndRun()

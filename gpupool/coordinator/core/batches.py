@@ -91,9 +91,9 @@ class Batches:
 
 
 def staging_time(anchor: Piece, worker: Worker) -> float:
-    """When to form the anchor's batch behind the worker's last dispatch. The later, the more company it finds."""
+    """When to form the anchor's batch behind the worker's dispatches. The later, the more company it finds."""
     group: Group = anchor.group
-    batches, running = group.rows / group.limits.max_batch, worker.flights[-1]
+    batches = group.rows / group.limits.max_batch
     if batches < 1:
         # Only a device that would otherwise stand idle while the batch is prepared is worth a smaller batch.
         overlap = worker.overlap_for(anchor.call.request)
@@ -101,12 +101,16 @@ def staging_time(anchor: Piece, worker: Worker) -> float:
             return math.inf
     elif batches >= _AMPLE or group.order[0][0] == group.order[-1][0]:
         return 0
-    last = running.pieces[-1]
-    if last.key is None:
-        return 0
-    seconds: float = last.group.cost.predict(sum([piece.key.rows for piece in running.pieces]) * last.key.length)
-    began = worker.pages[running.page].claimed_at() or running.since
-    return began + 0.9 * seconds - _LEAD - 2 * worker.prepare_seconds
+    free_at = 0.0
+    for flight in worker.flights:
+        last = flight.pieces[-1]
+        if last.key is None:
+            return 0
+        began = worker.pages[flight.page].claimed_at() or max(flight.since, free_at)
+        free_at = began + 0.9 * last.group.cost.predict(
+            sum([piece.key.rows for piece in flight.pieces]) * last.key.length
+        )
+    return free_at - _LEAD - 2 * worker.prepare_seconds
 
 
 def keep_apart(pieces: list[Piece]) -> None:

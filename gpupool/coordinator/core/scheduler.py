@@ -3,7 +3,8 @@
 The rules that it keeps:
 
 - An item that has begun is never dispatched again, unless its call has retries left or it was in a batch.
-- A worker has one dispatch running, or a few where their runs may overlap, and at most one staged.
+- A worker has one dispatch running, or a few where their runs may overlap, and one staged. A device
+  may have a third, which is being finished or waits to be prepared.
 - Staged work has not begun, even if the worker has prepared it. It can be cancelled, carries no blame, starts no
   timeout, and moves when another worker could start it sooner.
 - A worker that dies with several items under way blames none. Each is a session's, and runs again by itself.
@@ -133,7 +134,7 @@ class Scheduler:
             if queue.items or pins.items:
                 self._dispatch(worker, worker.serving and queue.items > 0, len(idle) - position, now)
         while queue.items or pins.items:
-            busy = [worker for worker in workers if 0 < len(worker.flights) <= (worker.flights[0].runs_at_once or 1)]
+            busy = [worker for worker in workers if 0 < len(worker.flights) < worker.flights[0].runs_at_once + 2]
             sent = self._next_ticket
             for worker in sorted(busy, key=lambda worker: (len(worker.flights), worker.flights[0].ticket)):
                 due = self._staging_time(worker) if worker.serving and queue.items else math.inf
@@ -199,9 +200,14 @@ class Scheduler:
 
     def _staging_time(self, worker: Worker) -> float:
         """From when a busy worker may be sent the next piece of the queue."""
-        flights = worker.flights
-        room = min(_runs_at_once(worker, [self._queue.peek()]), *[flight.runs_at_once for flight in flights]) or 1
-        return 0 if len(flights) < room else self._queue.staging_time(worker) if len(flights) == room else math.inf
+        flights, piece = worker.flights, self._queue.peek()
+        room = min(_runs_at_once(worker, [piece]), *[flight.runs_at_once for flight in flights])
+        if len(flights) < room:
+            return 0
+        # A device's next dispatch must be there as a run begins, when the one before is still being finished.
+        overlap = worker.overlap_for(piece.call.request)
+        most = room + 2 if room and overlap is not None and overlap.is_on_device else max(room, 1) + 1
+        return self._queue.staging_time(worker) if len(flights) < most else math.inf
 
     def _next_pieces(self, worker: Worker, has_common: bool, idle_workers: int) -> list[Piece]:
         """Its pinned calls and the common queue take turns."""
