@@ -18,6 +18,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -111,6 +112,8 @@ class Pipeline:
     # An assistant
 
     def _assist(self) -> None:
+        with suppress(OSError):  # as it wakes, it must not take the core of the thread that is starting a run
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         try:
             while self._alarm.poll():
                 with self._turn:
