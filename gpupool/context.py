@@ -28,6 +28,8 @@ class WorkerContext:
     verdicts: deque[Verdict] = field(default_factory=deque)  # those that have changed since they were sent
     # The shared resident with a token, built from its pickled recipe if this worker does not have it yet.
     shared_resident: Callable[[str, Any], object] = field(init=False)
+    # Told of each resident that code in this worker gets hold of through a handle.
+    lend: Callable[[object], None] = field(init=False)
     tokens: dict[str, int] = field(default_factory=dict)
     residents: dict[int, object] = field(default_factory=dict)
     # The residents that unpickled handles have turned into, since the worker last cleared this.

@@ -85,6 +85,7 @@ class Reference:
         if worker is None or worker.address != self.link.address or self.resident not in worker.residents:
             return REMOTE
         worker.resolved.add(self.resident)
+        worker.lend(worker.residents[self.resident])
         return worker.residents[self.resident]
 
 

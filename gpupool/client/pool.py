@@ -26,7 +26,7 @@ from gpupool.model.options import Graphs, SessionOptions
 from gpupool.protocol.messages import CallKind, Reload, Unload
 from gpupool.protocol.stats import PoolStats
 from gpupool.values.recipes import Recipe, pickle_recipe
-from gpupool.values.script import Definitions
+from gpupool.values.script import Copies, Definitions
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -299,11 +299,12 @@ class Pool:
         error_callback: Callback,
     ) -> AsyncResult[list[T]]:
         work, chunksize = self._work(function), whole("chunksize", chunksize)
-        if isinstance(items, list) or not isinstance(items, Sized):
-            items = list(items)
+        if not isinstance(items, Sized):
+            items = list(items)  # as in multiprocessing, an error from here is raised at once
         result: MapResult[T] = MapResult(work.connection, callback, error_callback)
         try:
-            result.start(Map(work, call_kind, items, chunksize, is_lazy=False))
+            copies = items if isinstance(items, range) else Copies(items)
+            result.start(Map(work, call_kind, copies, chunksize, is_lazy=False))
         except Exception as error:
             result.end(False, error)
         return result

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 
 from gpupool.checks import seconds, whole
 from gpupool.protocol.messages import Inheritance, Limits, PoolSetup, Server
+from gpupool.values.modules import survey
 
 MAX_PENDING = 1_000_000
 STARTUP_TIMEOUT = 600.0
@@ -54,6 +55,7 @@ def make_setup(processes: int | None, maxtasksperchild: int | None, options: Poo
 
 
 def inheritance(server: Server) -> Inheritance:
+    survey.note_new_pool()
     argv = [os.fsencode(str(argument)) for argument in sys.argv]
     return Inheritance(argv, bytes(multiprocessing.current_process().authkey), server)
 

@@ -1,19 +1,39 @@
-"""Keeps one identity for each class that travels by value, such as those of `__main__`.
+"""Copies the classes that travel by value, such as those of `__main__`, and keeps one identity for each.
 
 With plain cloudpickle, an instance that comes back from a worker overwrites the methods and attributes of
 the caller's own class. Here a class has an id, and only a copy is ever written to.
+
+A copy is made as a skeleton, which has the layout of the original, and is then given its attributes. The
+script's own metaclasses and `__init_subclass__` hooks do not run again, as what they did is among those attributes.
 """
 
+import abc
 import os
 import threading
+import typing
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from enum import Enum
 from itertools import count
+from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 ClassId = tuple[int, int]  # the process that defined it, and a serial number
+_Member = tuple[str, Any, tuple[Any, ...]]  # an enum member's name, its value, and the arguments of its data type
+
+# What must be known when a class is created.
+_HEADER = ("__module__", "__slots__", "__orig_bases__")
+# What Python works out for itself.
+_DERIVED = {"__dict__", "__slotnames__", "_abc_impl", "__annotate_func__"}
+_SLOTS = (MemberDescriptorType, GetSetDescriptorType)
+_ENUM_TABLES = {"_member_map_", "_member_names_", "_value2member_map_"}
+_ENUM_TABLES |= {"_hashable_values_", "_unhashable_values_", "_unhashable_values_map_"}
 
 origin = int.from_bytes(os.urandom(7))
+
+# Copies whose attributes are set by `write` alone, because a worker keeps track of their versions.
+versioned: weakref.WeakSet[type] = weakref.WeakSet()
 
 _lock = threading.RLock()
 _serials = count()
@@ -26,17 +46,6 @@ def known_id(cls: type) -> ClassId | None:
     return _ids.get(cls)
 
 
-def reduce_by_value(cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Rewrites cloudpickle's reduction of a class."""
-    make_skeleton, arguments, state, _, _, set_state = reduced
-    # Pickling an instance adds this cache, which would make an unchanged class look changed.
-    state[0].pop("__slotnames__", None)
-    with _lock:
-        if cls not in _ids:
-            _register(cls, (origin, next(_serials)))
-    return _skeleton, (_ids[cls], make_skeleton, arguments), (set_state, state), None, None, _fill
-
-
 def by_id(class_id: ClassId, name: str) -> type:
     cls = _classes.get(class_id)
     if cls is None:
@@ -44,25 +53,124 @@ def by_id(class_id: ClassId, name: str) -> type:
     return cls
 
 
+def reduce_by_value(cls: type) -> tuple[Any, ...]:
+    with _lock:
+        if cls not in _ids:
+            _register(cls, (origin, next(_serials)))
+    own = vars(cls)
+    header = {name: own[name] for name in _HEADER if name in own} | {"__qualname__": cls.__qualname__}
+    if isinstance(own.get("__dict__"), property):
+        header["__dict__"] = own["__dict__"]
+    bases = () if typing.is_typeddict(cls) else cls.__bases__  # its metaclass adds `dict`, and refuses to be given it
+    members: Mapping[str, Any] = cls.__members__ if issubclass(cls, Enum) else {}
+    recipes = [(name, member._value_, _data_arguments(member)) for name, member in members.items()]
+    # `_inverted_` is a cache.
+    states = {name: {k: v for k, v in vars(member).items() if k != "_inverted_"} for name, member in members.items()}
+    virtual = [each() for each in abc._get_dump(cls)[0]] if "_abc_impl" in own else []  # type: ignore[attr-defined]
+    arguments = _ids[cls], type(cls), cls.__name__, bases, header, recipes
+    return _skeleton, arguments, (attributes(cls), states, virtual), None, None, _fill
+
+
+def attributes(cls: type) -> dict[str, Any]:
+    """The class's own attributes, without those that come with its skeleton."""
+    left_out = _DERIVED.union(_ENUM_TABLES, cls.__members__) if issubclass(cls, Enum) else _DERIVED
+    return {
+        name: value
+        for name, value in vars(cls).items()
+        if name not in left_out and not (type(value) in _SLOTS and value.__objclass__ is cls)
+    }
+
+
+def write(cls: type, wanted: dict[str, Any], unwanted: Iterable[str] = ()) -> None:
+    metaclass = _library_metaclass(type(cls))
+    for name in unwanted:
+        metaclass.__delattr__(cls, name)
+    own = vars(cls)
+    for name, value in wanted.items():
+        if name not in own or own[name] is not value:
+            metaclass.__setattr__(cls, name, value)
+
+
 def _register(cls: type, class_id: ClassId) -> None:
     _ids[cls] = class_id
     _classes[class_id] = cls
 
 
-def _skeleton(class_id: ClassId, make_skeleton: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+def _data_arguments(member: Any) -> tuple[Any, ...]:
+    """What makes the `int`, `str` or other object that an enum member also is. That need not be its value."""
+    kind: Any = member._member_type_
+    if kind.__new__ is object.__new__:
+        return ()
+    return tuple(kind.__getnewargs__(member) if hasattr(kind, "__getnewargs__") else kind.__reduce__(member)[1])
+
+
+def _skeleton(
+    class_id: ClassId,
+    metaclass: type,
+    name: str,
+    bases: tuple[type, ...],
+    header: dict[str, Any],
+    members: list[_Member],
+) -> type:
     with _lock:
         cls = _classes.get(class_id)
         if cls is None:
-            cls = make_skeleton(*arguments)
+            maker = _library_metaclass(metaclass)
+            namespace = maker.__prepare__(name, bases)
+            scaffolding = _member_scaffolding(members) if members else {}
+            for key, value in (header | scaffolding).items():
+                namespace[key] = value
+            with _without_subclass_hooks(bases):
+                cls = maker.__new__(metaclass, name, bases, namespace)
+                maker.__init__(cls, name, bases, namespace)
+            if members:
+                write(cls, {}, {"__init__", "__new_member__"} & vars(cls).keys())
             _register(cls, class_id)
             _copies.add(cls)
         return cls
 
 
-def _fill(cls: type, setter_and_state: tuple[Callable[[type, Any], object], Any]) -> None:
+def _member_scaffolding(members: list[_Member]) -> dict[str, Any]:
+    """A body that gives an enum these members, whatever arguments its own constructor takes."""
+    remaining = iter(members)
+
+    def make(cls: Any, *_: object) -> Any:
+        value, arguments = next(remaining)[1:]
+        member = cls._member_type_.__new__(cls, *arguments)
+        member._value_ = value
+        return member
+
+    return {"__new__": make, "__init__": lambda *_: None} | {name: 0 for name, _, _ in members}
+
+
+def _library_metaclass(metaclass: type) -> Any:
+    return next(each for each in metaclass.__mro__ if each not in _copies and issubclass(each, type))
+
+
+@contextmanager
+def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
+    name = "__init_subclass__"
+    hooks = {
+        each: vars(each)[name] for base in bases for each in base.__mro__ if each in _copies and name in vars(each)
+    }
+    for each in hooks:
+        write(each, {}, [name])
+    try:
+        yield
+    finally:
+        for each, hook in hooks.items():
+            write(each, {name: hook})
+
+
+def _fill(cls: Any, state: tuple[dict[str, Any], dict[str, dict[str, Any]], list[type]]) -> None:
+    own, members, virtual = state
     if cls in _copies:
-        set_state, state = setter_and_state
-        set_state(cls, state)
+        if cls not in versioned:
+            write(cls, own)
+        for name, member_state in members.items():
+            vars(cls.__members__[name]).update(member_state)
+        for subclass in virtual:
+            abc.ABCMeta.register(cls, subclass)
 
 
 def _after_fork() -> None:

@@ -8,12 +8,11 @@ from typing import Any
 
 from gpupool.protocol.messages import pack
 from gpupool.values import classes, payloads
+from gpupool.values.identities import ATOMS
 from gpupool.values.internals import global_names
-from gpupool.values.modules import MAIN_NAMES, is_importable
+from gpupool.values.modules import MAIN_NAMES, goes_by_name
 from gpupool.values.pickling import INLINE_LIMIT, Pickler
 from gpupool.values.script import Definitions
-
-_CONSTANTS = {type(None), bool, int, float, complex, str, bytes}
 
 _MOST_CACHED = 64
 _constant_preludes: dict[object, list[bytes]] = {}
@@ -38,14 +37,14 @@ def constant_preludes(function: Callable[..., Any]) -> list[bytes]:
 
 def fingerprint(function: object) -> tuple[object, ...] | None:
     """Equal only while nothing that it refers to has changed. None if it refers to anything mutable."""
-    # Which submodules go with a function depends on what has been imported.
-    parts: list[object] = [len(sys.modules)]
+    # The submodules and whereabouts that go with a function depend on what has been imported, and from where.
+    parts: list[object] = [len(sys.modules), *sys.path]
     unseen: list[Any] = [function]
     seen = set()
     while unseen:
         value = unseen.pop()
         kind = type(value)
-        if kind in _CONSTANTS:
+        if kind in ATOMS:
             parts += id(value), value  # by identity, as 0.0 == -0.0 and 1 == True
         elif kind is tuple:
             parts.append(len(value))
@@ -61,7 +60,7 @@ def fingerprint(function: object) -> tuple[object, ...] | None:
                 unseen += value.__defaults__, *value.__annotations__.values(), *map(value.__globals__.get, names)
         elif hasattr(kind, "__gpupool__"):
             parts.append(weakref.ref(value))  # a handle, which must not keep its pool alive from here
-        elif isinstance(value, ModuleType | FunctionType | BuiltinFunctionType | type) and is_importable(value):
+        elif isinstance(value, ModuleType | FunctionType | BuiltinFunctionType | type) and goes_by_name(value):
             parts.append(value)
         else:
             return None

@@ -1,17 +1,163 @@
-"""Says what a worker can import for itself."""
+"""Says what a worker can import for itself, and tells it where the modules are that it would not find.
 
+A worker starts with its caller's `sys.path`. Folders that the caller adds later, and modules that it loads by
+file name, go along with its calls as `Whereabouts`.
+"""
+
+import importlib.util
+import os
 import sys
+from importlib import machinery
+from importlib.machinery import ModuleSpec
+from operator import is_
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+from gpupool.values.internals import is_registered_by_value
 
 MAIN_NAMES = ("__main__", "__mp_main__")  # the second is a script's name in a child that multiprocessing spawned
+
+_FILE_LOADERS = (machinery.SourceFileLoader, machinery.SourcelessFileLoader, machinery.ExtensionFileLoader)
+
+Place = tuple[str | None, list[str] | None]  # a module's file, and a package's folders
 
 
 def is_importable(value: Any) -> bool:
     """Whether a module, class or function is found again by its name, outside the script."""
+    return _home(value) is not None or getattr(value, "__module__", None) == "builtins"
+
+
+def goes_by_name(value: Any) -> bool:
+    """Whether a worker imports this module, class or function, and so needs no copy of it."""
+    home = _home(value)
+    if home is None or is_registered_by_value(home):
+        return False
+    contents = contents_of(home)
+    # A module that was filled in memory has nothing to be imported from, unless its package makes it.
+    return contents.get("__spec__") is not None or "__file__" in contents or "." in contents.get("__name__", "")
+
+
+def contents_of(module: object) -> dict[str, Any]:
+    """A module's globals. `vars` would load a module that has been imported lazily."""
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+
+
+def _home(value: Any) -> ModuleType | None:
     if isinstance(value, ModuleType):
-        return sys.modules.get(value.__name__) is value
-    found: Any = None if value.__module__ in MAIN_NAMES else sys.modules.get(value.__module__)
+        return value if sys.modules.get(value.__name__) is value else None
+    if value.__module__ in MAIN_NAMES:
+        return None
+    found: Any = (home := sys.modules.get(value.__module__))
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
-    return found is value or value.__module__ == "builtins"
+    return home if found is value else None
+
+
+class Whereabouts(NamedTuple):
+    first: list[str]  # folders for the front of `sys.path`
+    last: list[str]  # and for its end
+    places: dict[str, Place]  # by name, the modules that the inherited `sys.path` does not lead to
+
+
+class _Survey:
+    """The caller's side. It looks at each module once, and again only when a pool starts."""
+
+    def __init__(self) -> None:
+        self._inherited = set(_folders())  # what every pool of this process has on its path
+        self._has_pool = False
+        self._seen: dict[str, tuple[int, Place | None]] = {}  # by name: the module's id, and its place if unusual
+        self._latest: tuple[object, list[object], Whereabouts | None] = None, [], None
+
+    def note_new_pool(self) -> None:
+        folders = set(_folders())
+        inherited = self._inherited & folders if self._has_pool else folders
+        self._has_pool = True
+        if inherited != self._inherited:
+            self._inherited, self._seen, self._latest = inherited, {}, (None, [], None)
+
+    def whereabouts(self) -> Whereabouts | None:
+        """None while workers can find every module by themselves."""
+        state, modules, found = self._latest
+        now = len(sys.modules), *sys.path
+        if state == now and (found is None or all(map(is_, modules, map(sys.modules.get, found.places)))):
+            return found
+        folders = _folders()
+        split = next((n for n, folder in enumerate(folders) if folder in self._inherited), 0)
+        last = [folder for folder in folders[split:] if folder not in self._inherited]
+        places = {name: place for name, module in sys.modules.copy().items() if (place := self._place(name, module))}
+        found = Whereabouts(folders[:split], last, places) if split or last or places else None
+        self._latest = now, list(map(sys.modules.get, places)), found
+        return found
+
+    def _place(self, name: str, module: object) -> Place | None:
+        seen, place = self._seen.get(name, (0, None))
+        if seen != id(module) or place is not None:
+            spec = contents_of(module).get("__spec__")
+            is_named = isinstance(spec, ModuleSpec) and spec.name == name and name not in MAIN_NAMES
+            place = self._unusual_place(spec) if is_named else None  # type: ignore[arg-type]
+            self._seen[name] = id(module), place
+        return place
+
+    def _unusual_place(self, spec: ModuleSpec) -> Place | None:
+        package, _, stem = spec.name.rpartition(".")
+        if type(spec.loader) in _FILE_LOADERS and spec.origin is not None:
+            file = os.path.abspath(spec.origin)
+        elif type(spec.loader) is machinery.NamespaceLoader and not package:
+            file = None
+        else:
+            return None
+        locations = spec.submodule_search_locations
+        folders = None if locations is None else list(map(os.path.abspath, locations))
+        folder, entry = os.path.split(folders[0] if folders else file or "")
+        searched = contents_of(sys.modules.get(package)).get("__path__", ()) if package else self._inherited
+        if entry.partition(".")[0] == stem and folder in map(os.path.abspath, searched):
+            return None
+        # An editable install has a finder of its own, which workers have too.
+        found = None if package else _found_by_others(spec.name, None, machinery.PathFinder)
+        return None if found is not None and found.origin == spec.origin else (file, folders)
+
+
+def _found_by_others(name: str, path: Any, but: object = None) -> ModuleSpec | None:
+    finders = [finder for finder in sys.meta_path if finder not in (_Finder, but)]
+    return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+
+
+def _folders() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+survey = _Survey()
+
+
+class _Finder:
+    """The worker's side, in `sys.meta_path`."""
+
+    places: dict[str, Place] = {}  # noqa: RUF012 (the class itself is the finder)
+
+    @classmethod
+    def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in cls.places:
+            # A module can be loaded under a dotted name whose package does not exist.
+            if not any(each.startswith(f"{name}.") for each in cls.places) or _found_by_others(name, path):
+                return None
+            return ModuleSpec(name, None, is_package=True)
+        file, folders = cls.places[name]
+        if file is not None:
+            return importlib.util.spec_from_file_location(name, file, submodule_search_locations=folders)
+        spec = ModuleSpec(name, None)
+        spec.submodule_search_locations = folders
+        return spec
+
+
+def learn(whereabouts: Whereabouts) -> None:
+    """Makes this process import what its caller would."""
+    sys.path[:0] = [folder for folder in whereabouts.first if folder not in sys.path]
+    sys.path += [folder for folder in whereabouts.last if folder not in sys.path]
+    for name, place in whereabouts.places.items():
+        if _Finder.places.get(name) != place:
+            _Finder.places[name] = place
+            if name in sys.modules and contents_of(sys.modules[name]).get("__file__") != place[0]:
+                for loaded in [each for each in sys.modules if f"{each}.".startswith(f"{name}.")]:
+                    del sys.modules[loaded]  # the caller now has another file under this name
+    if _Finder.places and _Finder not in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(machinery.PathFinder), _Finder)

@@ -110,7 +110,7 @@ def encode(value: Any, pickle_any: Callable[[object], Pickled], segment: Segment
     elif kind in ATOMS and (atom := _encode_atom(value)):
         return atom
     elif kind in _BUILTIN:
-        stream = _pickle_builtin(value)
+        stream = pickle_builtin(value)
     pickled = pickle_any(value) if stream is None else Pickled(stream, ())
     if not pickled.buffers and len(pickled.stream) < INLINE_LIMIT:
         return pack(Short(pickled.stream, stream is not None))
@@ -131,7 +131,7 @@ def encode_small(value: Any) -> bytes | None:
         return pack(Array(name, value.shape, value.tobytes())) if is_small else None  # type: ignore[arg-type]
     if kind in ATOMS:
         return _encode_atom(value)
-    stream = _pickle_builtin(value) if kind in _BUILTIN else None
+    stream = pickle_builtin(value) if kind in _BUILTIN else None
     return pack(Short(stream, True)) if stream is not None and len(stream) < INLINE_LIMIT else None
 
 
@@ -156,7 +156,8 @@ class _NotBuiltin(Exception):
     pass
 
 
-def _pickle_builtin(value: object) -> bytes | None:
+def pickle_builtin(value: object) -> bytes | None:
+    """None unless the value is made of built-in types alone."""
     try:
         _BuiltinPickler(file := io.BytesIO(), 5).dump(value)
     except (_NotBuiltin, RecursionError):

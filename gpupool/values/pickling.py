@@ -4,6 +4,7 @@ Nothing here waits for a module that is being imported. A thread that did would 
 makes a call at its module's top level.
 """
 
+import dataclasses
 import functools
 import importlib
 import io
@@ -12,7 +13,7 @@ import pickle
 import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -21,11 +22,19 @@ from numpy.typing import NDArray
 
 from gpupool.protocol.host import require_memory
 from gpupool.values import classes
-from gpupool.values.internals import reduce_class_by_value
-from gpupool.values.modules import MAIN_NAMES
+from gpupool.values.identities import is_written_in_python
+from gpupool.values.internals import reduce_function_by_value, reduce_module_by_value
+from gpupool.values.modules import MAIN_NAMES, goes_by_name
 
 _INHERITED_ONLY = {
     f"multiprocessing.{name}" for name in ("connection", "heap", "queues", "sharedctypes", "synchronize")
+}
+
+# The modules whose functions and classes pickles are made of. They are always loaded, so they need no looking into.
+_HELPERS = {
+    "marshal",
+    "cloudpickle.cloudpickle",
+    *(f"gpupool.values.{name}" for name in ("classes", "pickling", "script")),
 }
 
 CachedFunction = type(functools.cache(id))
@@ -42,6 +51,8 @@ def reduce_special(value: Any) -> Any:
     kind = type(value)
     if kind is functools.cached_property:
         return kind, (value.func,), {"attrname": value.attrname}
+    if value is dataclasses.MISSING:  # fields are told from those with no default by its identity
+        return find, ("dataclasses", "MISSING")
     if kind.__module__ in _INHERITED_ONLY:
         # A Pipe's end would pickle as a bare number, which in a worker is some other file.
         raise TypeError(
@@ -114,6 +125,11 @@ class Pickled(NamedTuple):
     stream: bytes
     buffers: Sequence[Any]
 
+    def detached(self) -> "Pickled":
+        """The buffers of a pickle are views of the value's arrays. These are copies."""
+        require_memory(sum(buffer.raw().nbytes for buffer in self.buffers))
+        return Pickled(self.stream, [pickle.PickleBuffer(bytearray(buffer.raw())) for buffer in self.buffers])
+
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one value for the process `recipient`, whose own classes go back to it by id alone."""
@@ -130,35 +146,45 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if (kind is FunctionType or kind is type or kind is BuiltinFunctionType) and value.__module__ in _HELPERS:
+            return NotImplemented
         if kind is np.ndarray:
-            return NotImplemented if value.dtype.hasobject else _reduce_array(value)
+            return self.reduce_array(value)
         if kind is FunctionType:
-            return self.reduce_function(value)
+            return self.reduce_imported(value) if goes_by_name(value) else self.reduce_copied_function(value)
         if kind is CodeType:
             # cloudpickle's way loses the file name, which tracebacks need. Version 2 is deterministic.
             return marshal.loads, (marshal.dumps(value, 2),)
         if issubclass(kind, type):
-            return self.reduce_class(value)
+            if not is_written_in_python(value):
+                reduced = super().reducer_override(value)
+                return self.reduce_imported(value) if reduced is NotImplemented else reduced
+            return self.reduce_imported(value) if goes_by_name(value) else self.reduce_copied_class(value)
+        if kind is ModuleType:
+            return self.reduce_imported(value) if goes_by_name(value) else reduce_module_by_value(value)
+        if kind is np.memmap:
+            return self.reduce_memmap(value)
         if kind is CachedFunction and value.__module__ in MAIN_NAMES:
             return reduce_cached(value)
         return reduce_special(value)
 
-    def reduce_function(self, function: FunctionType) -> Any:
-        if function in _OWN_HELPERS:
-            return NotImplemented
-        if function.__module__ in MAIN_NAMES:
-            return reduce_dispatcher(function) or self._dynamic_function_reduce(function)
-        reduced = super().reducer_override(function)
-        return _reduce_by_name(function) if reduced is NotImplemented else reduced
+    def reduce_array(self, array: Any) -> Any:
+        return NotImplemented if array.dtype.hasobject else _reduce_array(array)
 
-    def reduce_class(self, cls: type) -> Any:
+    def reduce_memmap(self, array: Any) -> Any:
+        return NotImplemented
+
+    def reduce_imported(self, value: Any) -> Any:
+        return reduce_by_name(value)
+
+    def reduce_copied_function(self, function: FunctionType) -> Any:
+        return reduce_dispatcher(function) or reduce_function_by_value(self, function)
+
+    def reduce_copied_class(self, cls: type) -> Any:
         class_id = classes.known_id(cls)
         if class_id is not None and class_id[0] == self._recipient:
             return classes.by_id, (class_id, cls.__qualname__)
-        reduced = reduce_class_by_value(cls) if cls.__module__ in MAIN_NAMES else super().reducer_override(cls)
-        if reduced is NotImplemented:
-            return _reduce_by_name(cls)
-        return classes.reduce_by_value(cls, reduced) if len(reduced) > 2 else reduced
+        return classes.reduce_by_value(cls)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -189,11 +215,16 @@ def has_simple_dtype(array: NDArray[Any]) -> bool:
     return dtype.kind in "fiubcUSMm" and dtype.metadata is None and dtype.isbuiltin != 2
 
 
-def _reduce_by_name(value: Any) -> Any:
-    """Pickle's own way imports the module and its package, and so waits if either is being imported."""
-    module = value.__module__ or ""
+def reduce_by_name(value: Any) -> Any:
+    """Pickle's own way imports the module and its package, and so waits if either is being imported.
+
+    It also fails for a module that was loaded under a dotted name with no package.
+    """
+    if isinstance(value, ModuleType):
+        return NotImplemented
+    module = value.__module__
     for name in (module, module.partition(".")[0]):
-        if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+        if name not in sys.modules or getattr(getattr(sys.modules[name], "__spec__", None), "_initializing", False):
             return find, (module, value.__qualname__)
     return NotImplemented
 
@@ -213,6 +244,3 @@ def _rebuild_array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) 
     # Pickle wraps our copy in a read-only view when the original was read-only.
     memory: Any = buffer.obj if type(buffer) is memoryview else buffer
     return np.ndarray(shape, dtype, memory, order=order)
-
-
-_OWN_HELPERS: set[object] = {find, _rebuild_array}

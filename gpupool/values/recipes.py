@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gpupool.protocol.host import require_memory
 from gpupool.values import payloads
 from gpupool.values.pickling import Pickled, Pickler
-from gpupool.values.script import Definitions
+from gpupool.values.script import Definitions, code_keys
 from gpupool.values.segment import SegmentReader, SegmentWriter
 
 
@@ -28,7 +28,9 @@ class Recipe(NamedTuple):
 
 def pickle_recipe(recipe: Recipe, definitions: Definitions) -> Pickled:
     """A snapshot: later changes to the arguments do not reach it."""
-    stream, buffers = Pickler().pickle(definitions.take_prelude(definitions.pickle(recipe)))
+    prelude = definitions.take_prelude(definitions.pickle(recipe))
+    assert prelude is not None
+    stream, buffers = Pickler().pickle(prelude._replace(codes=code_keys(definitions.codes)))
     require_memory(sum(buffer.raw().nbytes for buffer in buffers))
     return Pickled(stream, [bytearray(buffer.raw()) for buffer in buffers])
 

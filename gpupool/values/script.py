@@ -4,54 +4,71 @@ Each function, class and global of `__main__` is pickled alone, as a definition 
 unpickles a definition only when its digest is new, so what tasks put into an unchanged object stays there.
 Functions carry no globals of their own: in a worker they all share its `__main__`.
 
-This is the caller's side; gpupool.worker.namespace is the other.
+This is the caller's side. gpupool.worker.namespace is the other, and states the rule that both keep.
 """
 
 import hashlib
-import sys
+import pickle
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from gpupool.values import classes
-from gpupool.values.modules import MAIN_NAMES
-from gpupool.values.pickling import Pickled, Pickler, find, imported_as
+import numpy as np
 
-_WITHOUT_IDENTITY = {type(None), bool, int, float, complex, str, bytes, tuple, frozenset}
+from gpupool.protocol.host import require_memory
+from gpupool.values import classes, identities, mapped
+from gpupool.values.identities import ATOMS, Lineage, main_namespace
+from gpupool.values.internals import global_names, reduce_function_without_globals
+from gpupool.values.modules import MAIN_NAMES, Whereabouts, goes_by_name, survey
+from gpupool.values.payloads import pickle_builtin
+from gpupool.values.pickling import Pickled, Pickler, reduce_by_name
+from gpupool.values.singletons import Export, Source, export_of, imported_from, workers_own
+
+_WITHOUT_IDENTITY = ATOMS | {tuple, frozenset}
+_FOUND_BY_NAME = (type, FunctionType, ModuleType)
+
+CodeKey = tuple[str, int, str]
 
 
 class Definition(NamedTuple):
+    """One state of one object."""
+
     digest: bytes
-    lineage: tuple[int, int]  # the same for every state of one object
-    pickled: Pickled
-    references: list[bytes]
+    pickled: Pickled  # for a class that is copied, the pair of the class and its attributes
+    references: list[bytes]  # the digests of the definitions that it refers to
+    name: str = ""
+    lineage: Lineage | None = None  # None for what cannot change, or is not a copy
+    renewals: dict[int, int] | None = None  # see `Identity.renewals`
+    was_inside: tuple[Lineage, Any] | None = None  # see `Identity.was_inside`
+    source: Source | None = None  # where the script imported it from
+
+
+class Group(list[Any]):
+    """Globals that refer to each other in a circle, and so are pickled together."""
 
 
 class Prelude(NamedTuple):
     """What a worker needs before it can run items."""
 
     definitions: list[Definition]  # each after those that it refers to
-    bindings: dict[str, bytes]  # names in `__main__`, and the digests of their values
+    bindings: dict[str, bytes | None]  # names in `__main__`, and the digests of their values; None once deleted
     imports: list[str]  # submodules that functions reach as attributes of a package
     function: Pickled | None
+    whereabouts: Whereabouts | None = None
+    # What the script has imported from the modules that the function uses. It may change those objects.
+    sources: list[Source] | None = None
     is_constant: bool = False  # the function has no state, so a worker may keep it for later calls
+    codes: frozenset[CodeKey] | None = None  # in a recipe, the script's code that it brings
 
 
-@dataclass(eq=False)
-class Defined:
-    """A definition as a worker has unpickled it."""
+# In a worker: the definitions that it has unpickled, each with a `value`.
+defined: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 
-    value: Any
-    lineage: tuple[int, int]
-    pristine: Any  # what it held when it arrived
-    needs: list["Defined"]  # held, so that they are still the same objects when they are sent again
-    residents: set[int]  # those that it holds on to
-    source: Pickled | None  # kept for a class, which is changed in place when versions alternate
-
-
-defined: weakref.WeakValueDictionary[bytes, Defined] = weakref.WeakValueDictionary()
+_DELETED = object()
+_sent_names: set[str] = set()  # the globals that some worker may have from this process
 
 
 class Definitions:
@@ -60,14 +77,19 @@ class Definitions:
     def __init__(self) -> None:
         # Results name these by id alone, so whoever will unpickle the results holds on to this list.
         self.classes: list[type] = []
+        self.codes: list[CodeType] = []
         self._digests: dict[int, tuple[bytes, object]] = {}  # by id; the object keeps its id its own
         self._groups: list[list[object]] = []  # the definitions in progress, outermost first
         self._unbound: dict[str, object] = {}
         self._bound: set[str] = set()
+        self._modules: set[str] = set()  # those that the worker will import
         self._global_names: dict[int, str] = {}
         self._unsent = Prelude([], {}, [], None)
+        self._has_sent_whereabouts = self._needs_whereabouts = False
 
     def pickle(self, value: object) -> Pickled:
+        if type(value) is Copy:
+            return self._adopt(value)
         try:
             pickled = _CallerPickler(self).pickle(value)
             while self._unbound:
@@ -82,10 +104,16 @@ class Definitions:
     def take_prelude(self, function: Pickled | None = None) -> Prelude | None:
         """What has been collected since the last time."""
         unsent = self._unsent
-        if function is None and not (unsent.definitions or unsent.bindings or unsent.imports):
+        if function is None and not (
+            unsent.definitions or unsent.bindings or unsent.imports or self._needs_whereabouts
+        ):
             return None
         self._unsent = Prelude([], {}, [], None)
-        return unsent._replace(function=function)
+        self._has_sent_whereabouts, self._needs_whereabouts = True, False
+        if any(each.source for each in unsent.definitions):
+            unsent.imports.extend(self._modules)  # first, so that the worker knows whether it has that module too
+        sources = None if function is None else [each for module in self._modules for each in imported_from(module)]
+        return Prelude(unsent.definitions, unsent.bindings, unsent.imports, function, survey.whereabouts(), sources)
 
     def want(self, name: str, value: object) -> None:
         if name not in self._bound:
@@ -95,32 +123,47 @@ class Definitions:
     def want_imports(self, modules: list[ModuleType]) -> None:
         self._unsent.imports.extend(module.__name__ for module in modules)
 
-    def is_global(self, value: object) -> bool:
+    def want_module(self, name: str) -> None:
+        """Notes that the worker will import a module, which it may have to be told how to find."""
+        if name in self._modules or name.startswith(("gpupool.", "builtins")):
+            return
+        self._modules.add(name)
+        if not self._has_sent_whereabouts and (whereabouts := survey.whereabouts()):
+            self._needs_whereabouts |= name in whereabouts.places or name.partition(".")[0] in whereabouts.places
+
+    @property
+    def global_names(self) -> dict[int, str]:
+        """By id, the first name of each of the script's globals."""
         if not self._global_names:
-            self._global_names = {id(each): name for name, each in reversed(list(main_namespace().items()))}
-        return id(value) in self._global_names
+            namespace = main_namespace().copy()
+            self._global_names = dict(zip(map(id, reversed(namespace.values())), reversed(namespace), strict=True))
+            identities.keep_only(self._global_names)
+        return self._global_names
 
     def is_defined(self, value: object) -> bool:
         return id(value) in self._digests
 
+    def is_wanted(self, value: object) -> bool:
+        return any(each is value for each in self._unbound.values())
+
     def is_in_progress(self, value: object) -> bool:
         return any(member is value for group in self._groups for member in group)
 
-    def define(self, value: object) -> bytes:
+    def define(self, value: object, name: str = "") -> bytes:
         if id(value) in self._digests:
-            pass
-        elif self.is_global(value) and (source := imported_as(self._global_names[id(value)], value)):
-            self._add(value, Pickler().pickle(_Reduced(find, source)), [])
-        else:
-            group = [value]
-            pickled, references = self._pickle_group(group)
-            if len(group) == 1:
-                self._add(value, pickled, references)
-            else:
-                whole = self._add(group, pickled, references)
-                for position, member in enumerate(group):
-                    self._add(member, Pickler().pickle(_Reduced(_member, (whole, position))), [whole])
-        return self._digests[id(value)][0]
+            return self._digests[id(value)][0]
+        if type(value) in ATOMS:
+            return self._add(value, Pickler().pickle(value))
+        name = self.global_names.get(id(value)) or name or getattr(value, "__qualname__", type(value).__name__)
+        export = export_of(name, value) if id(value) in self._global_names else None
+        if export is None or not export.is_library_object:
+            try:
+                return self._define_copy(value, name, export)
+            except Exception:
+                if export is None:
+                    raise
+        self.want_module(export.source[0])
+        return self._add(value, Pickler().pickle(_Reduced(workers_own, (export.source, type(value).__qualname__))))
 
     def join_cycle(self, value: object) -> None:
         """Globals that refer to each other must be one definition, or each would get a copy of the other."""
@@ -130,13 +173,30 @@ class Definitions:
             self._groups[depth][:] = members
             raise _GroupGrew(self._groups[depth])
 
-    def _pickle_group(self, group: list[object]) -> tuple[Pickled, list[bytes]]:
+    def _define_copy(self, value: object, name: str, export: Export | None) -> bytes:
+        if _is_flat(value):  # spares asking about each of its entries
+            return self._add(value, Pickler().pickle(value), [], name, [], export)
+        group = Group([value])
+        pickled, pickler = self._pickle_group(group)
+        if len(group) == 1:
+            return self._add(value, pickled, pickler.references, name, pickler.parts, export)
+        lineages = [identities.identity_of(member).lineage for member in group]
+        whole = self._add(group, pickled, pickler.references, salt=lineages)
+        for position, member in enumerate(group):
+            pickled = Pickler().pickle(_Reduced(_member, (whole, position)))
+            name = self.global_names.get(id(member), name)
+            self._add(member, pickled, [whole], name, pickler.parts + list(map(id, group)))
+        return self._digests[id(value)][0]
+
+    def _pickle_group(self, group: list[object]) -> tuple[Pickled, "_DefinitionPickler"]:
         self._groups.append(group)
         try:
             while True:
-                pickler = _DefinitionPickler(self)
+                pickler, first = _DefinitionPickler(self, group), group[0]
+                if isinstance(first, type) and _is_copied(first):
+                    first = first, classes.attributes(first)
                 try:
-                    return pickler.pickle(group if len(group) > 1 else group[0]), pickler.references
+                    return pickler.pickle(group if len(group) > 1 else first), pickler
                 except _GroupGrew as grown:
                     if grown.args[0] is not group:
                         raise
@@ -147,25 +207,68 @@ class Definitions:
         finally:
             self._groups.pop()
 
-    def _add(self, value: object, pickled: Pickled, references: list[bytes]) -> bytes:
-        # The id keeps equal objects apart, and makes `cache = {}`, run again, a new definition.
-        lineage = classes.origin, id(value)
-        hasher = hashlib.sha256(f"{lineage}".encode() + pickled.stream)
+    def _add(
+        self,
+        value: object,
+        pickled: Pickled,
+        references: list[bytes] | None = None,
+        name: str = "",
+        parts: list[int] | None = None,
+        export: Export | None = None,
+        salt: object = None,
+    ) -> bytes:
+        """`parts` is given for an object that has a lineage, if it is a copy."""
+        history: tuple[Any, ...] = ()
+        if parts is not None and _is_copied(value):
+            identity = identities.identity_of(value)
+            if isinstance(value, type) and (class_id := classes.known_id(value)):
+                self.classes.append(value)
+                identity.lineage = *class_id, True
+            identity.parts = parts
+            history = name, identity.lineage, identity.renewals(value), identity.was_inside, export and export.source
+            salt = history[1:3]  # keeps equal objects apart, and makes `cache = {}`, run again, a new definition
+        hasher = hashlib.sha256(f"{salt}".encode())
+        hasher.update(pickled.stream)
         for buffer in pickled.buffers:
             hasher.update(buffer.raw())
         digest = hasher.digest()[:16]
         self._digests[id(value)] = digest, value
-        self._unsent.definitions.append(Definition(digest, lineage, pickled, references))
-        if isinstance(value, type):
-            self.classes.append(value)
+        self._unsent.definitions.append(Definition(digest, pickled, references or [], *history))
         return digest
 
     def _bind(self, name: str, value: object) -> None:
+        _sent_names.add(name)
         try:
-            self._unsent.bindings[name] = self.define(value)
+            self._unsent.bindings[name] = None if value is _DELETED else self.define(value, name)
         except Exception as error:
             error.add_note(f"gpupool was sending the global {name!r}, which the function refers to.")
             raise
+
+    def _adopt(self, copy: "Copy") -> Pickled:
+        if isinstance(copy.pickled, Exception):
+            raise copy.pickled
+        if copy.prelude is not None:
+            self._unsent.definitions.extend(copy.prelude.definitions)
+            self._unsent.bindings.update(copy.prelude.bindings)
+            self._unsent.imports.extend(copy.prelude.imports)
+            self._needs_whereabouts = True
+            self.classes += copy.classes
+        return copy.pickled
+
+
+def _is_flat(value: Any) -> bool:
+    if type(value) is dict:
+        return identities.are_atoms(value.values()) and identities.are_atoms(value)
+    return type(value) in (list, tuple, set, frozenset) and identities.are_atoms(value)
+
+
+def _is_copied(value: Any) -> bool:
+    """Whether the worker gets a copy of `value` that it could change, and not an object of its own."""
+    if isinstance(value, type):
+        return identities.is_written_in_python(value) and not goes_by_name(value)
+    if isinstance(value, (FunctionType, ModuleType)):
+        return not goes_by_name(value)
+    return not hasattr(type(value), "__gpupool__")
 
 
 class _GroupGrew(BaseException):
@@ -177,58 +280,125 @@ class _CallerPickler(Pickler):
         super().__init__()
         self._definitions = definitions
         self.references: list[bytes] = []
+        self.parts: list[int] = []
 
     def _refer_to(self, value: object) -> tuple[Any, ...]:
         self.references.append(self._definitions.define(value))
+        self.parts.append(id(value))
         return _defined_value, (self.references[-1],)
 
-    def reduce_class(self, cls: type) -> Any:
+    def reduce_imported(self, value: Any) -> Any:
+        self._definitions.want_module(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+        return reduce_by_name(value)
+
+    def reduce_memmap(self, array: Any) -> Any:
+        return mapped.reduce_to_file(array) if array.flags.writeable else NotImplemented
+
+    def reduce_copied_class(self, cls: type) -> Any:
         definitions = self._definitions
         if not definitions.is_defined(cls):
-            reduced = super().reduce_class(cls)
-            if reduced is NotImplemented or len(reduced) == 2 or definitions.is_in_progress(cls):
-                return reduced
+            if definitions.is_in_progress(cls):
+                return classes.reduce_by_value(cls)
             definitions.define(cls)
-        class_id = classes.known_id(cls)
-        if class_id is None:  # a global that names an importable class
-            return super().reduce_class(cls)
         if main_namespace().get(cls.__qualname__) is cls:
             definitions.want(cls.__qualname__, cls)
-        return classes.by_id, (class_id, cls.__qualname__)
+        return classes.by_id, (classes.known_id(cls), cls.__qualname__)
 
-    def reduce_function(self, function: FunctionType) -> Any:
-        definitions = self._definitions
-        if function.__globals__.get("__name__") not in MAIN_NAMES:
-            return super().reduce_function(function)
+    def reduce_copied_function(self, function: FunctionType) -> Any:
+        definitions, namespace = self._definitions, function.__globals__
+        if namespace.get("__name__") not in MAIN_NAMES:
+            return super().reduce_copied_function(function)
         name = function.__qualname__
-        if function.__globals__.get(name) is function and not definitions.is_in_progress(function):
+        if namespace.get(name) is function and not definitions.is_in_progress(function):
             definitions.want(name, function)
             return self._refer_to(function)
-        reduced = super().reduce_function(function)
-        if reduced is NotImplemented or len(reduced) == 2:
-            return reduced
-        make_function, (code, _, *arguments), (_, slots), *_ = reduced
-        for name, value in slots["__globals__"].items():
-            definitions.want(name, value)
+        reduced, used, submodules = reduce_function_without_globals(self, function, _script_function)
+        for name in global_names(function.__code__):
+            if name in used or name in _sent_names:
+                definitions.want(name, used.get(name, _DELETED))
         # These follow what the caller happens to have imported, so they stay out of the digest.
-        definitions.want_imports(slots["_cloudpickle_submodules"])
-        slots.update(__globals__={}, _cloudpickle_submodules=[])
-        return make_function, (code, _Reduced(main_namespace, ()), *arguments), *reduced[2:]
+        definitions.want_imports(submodules)
+        definitions.codes.append(function.__code__)
+        return reduced
 
 
 class _DefinitionPickler(_CallerPickler):
     """Inside a definition, an object that is also a global stays that very object. Arguments are copies."""
 
+    __slots__ = ("_apart",)  # read for every object
+
+    def __init__(self, definitions: Definitions, group: list[object]) -> None:
+        super().__init__(definitions)
+        self._apart: Container[int] = definitions.global_names  # the ids of objects that may travel on their own
+        # An entry goes on travelling as it did before, although a loop's variable has come to name it or has moved on.
+        self._before = [identity for member in group if (identity := identities.known_identity(member))]
+        were_apart = {key for identity in self._before for key in identity.parts if key in identities.known_ids}
+        if were_apart:
+            self._apart = were_apart.union(definitions.global_names)
+
+    def reduce_memmap(self, array: Any) -> Any:
+        return mapped.reduce_to_file(array)
+
+    def reduce_array(self, array: Any) -> Any:
+        reduced = NotImplemented if array.base is None else mapped.reduce_to_file(array)
+        return super().reduce_array(array) if reduced is NotImplemented else reduced
+
     def persistent_id(self, value: Any) -> Any:
         # Unlike `reducer_override`, this is asked about dicts and lists too.
-        if type(value) in _WITHOUT_IDENTITY or not self._definitions.is_global(value):
+        if type(value) in _WITHOUT_IDENTITY or id(value) not in self._apart:
             return None
-        if isinstance(value, type | FunctionType | ModuleType):
+        if isinstance(value, _FOUND_BY_NAME):
             return None
-        if self._definitions.is_in_progress(value):
-            self._definitions.join_cycle(value)
+        definitions = self._definitions
+        if definitions.is_in_progress(value):
+            definitions.join_cycle(value)
             return None
-        return self._refer_to(value)
+        key = id(value)
+        is_apart = key in identities.known_ids or definitions.is_defined(value) or definitions.is_wanted(value)
+        return self._refer_to(value) if is_apart or not any(key in each.inside for each in self._before) else None
+
+
+@dataclass(slots=True)
+class Copy:
+    """An item as it was at one moment. `Definitions.pickle` gives that pickle, or raises that error."""
+
+    pickled: Pickled | Exception
+    prelude: Prelude | None
+    classes: list[type]
+
+
+class Copies:
+    """The items of a map, copied now so that they can be sent later. They are read once, in order."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self._definitions = Definitions()
+        items = list(items)
+        if not identities.are_atoms(items):
+            stream = pickle_builtin(items)
+            items = list(map(self._copy, items)) if stream is None else pickle.loads(stream)
+        self._items = deque(items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Any]:
+        while self._items:
+            yield self._items.popleft()
+
+    def _copy(self, item: Any) -> Any:
+        kind, definitions = type(item), self._definitions
+        if kind in ATOMS:
+            return item
+        if kind is np.ndarray and not item.dtype.hasobject:
+            require_memory(item.nbytes)
+            return item.copy("A")
+        try:
+            pickled = definitions.pickle(item).detached()
+        except Exception as error:
+            return Copy(error, None, [])
+        if (prelude := definitions.take_prelude()) is not None:
+            prelude.definitions[:] = [each._replace(pickled=each.pickled.detached()) for each in prelude.definitions]
+        return Copy(pickled, prelude, definitions.classes)
 
 
 class _Reduced:
@@ -241,8 +411,20 @@ class _Reduced:
         return self._reduced
 
 
-def main_namespace() -> dict[str, Any]:
-    return vars(sys.modules["__main__"])
+def code_key(code: CodeType) -> CodeKey:
+    return code.co_qualname, code.co_firstlineno, code.co_filename
+
+
+def code_keys(codes: list[CodeType]) -> frozenset[CodeKey]:
+    """The keys of these functions, and of those nested in them."""
+    codes = list(codes)
+    for code in codes:
+        codes += [each for each in code.co_consts if type(each) is CodeType]
+    return frozenset(map(code_key, codes))
+
+
+def _script_function(code: CodeType, closure: Any) -> FunctionType:
+    return FunctionType(code, main_namespace(), None, None, closure)
 
 
 def _defined_value(digest: bytes) -> Any:

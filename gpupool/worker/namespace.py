@@ -1,24 +1,44 @@
-"""The worker's `__main__`, where the caller's definitions meet the globals that tasks assign.
+"""The worker's `__main__`, where the caller's definitions meet what tasks do to them.
 
-A name that code in this worker has assigned is the worker's from then on. Every other name follows the
-caller, as of the call that is running: calls made with different values of a global can alternate.
+The rule: a call sees the script's globals as they were when it was made, with this worker's own changes on top,
+and fails if both sides have changed the same thing. A name that the worker has assigned is its own from then on.
+Loading a resident is a call too, so its methods see the globals as of the load.
+
+Calls made with different versions of an object can alternate. One version is the current one, and has the worker's
+changes. They move to another version when a call needs that one.
 """
 
 import importlib
+import sys
 import weakref
-from types import FunctionType, ModuleType
 from typing import Any
 
+from gpupool import context
 from gpupool.context import WorkerContext
+from gpupool.errors import GpuPoolError
+from gpupool.values import classes, modules
+from gpupool.values.identities import Lineage, entries_of, main_namespace
 from gpupool.values.pickling import unpickle
-from gpupool.values.script import Defined, Prelude, defined, main_namespace
+from gpupool.values.script import CodeKey, Definition, Group, Prelude, defined
+from gpupool.values.singletons import Source
+from gpupool.worker.changes import WHOLE, Conflict, Snapshot
+from gpupool.worker.visits import Host, Visits
 
 _ABSENT = object()
 
-_DEPTH = 4
-_MOST_NESTED = 1000
 
-Snapshot = dict[Any, tuple[Any, "Snapshot"]] | int | None
+class Defined:
+    """A definition as this worker has unpickled it."""
+
+    def __init__(self, value: Any, definition: Definition, resolved: set[int]) -> None:
+        self.value = value
+        self.digest, self.name = definition.digest, definition.name
+        # Held, so that they are still the same objects when they are sent again.
+        self.needs: list[Defined] = [defined[reference] for reference in definition.references]
+        self.residents: set[int] = resolved.union(*(need.residents for need in self.needs))  # it holds on to these
+        self.snapshot: Snapshot | None = None  # None for what cannot change, or is not a copy
+        self.versions: weakref.WeakSet[Defined] | None = None  # of the same object, itself included
+        self.current: Defined | None = None  # the version that has the worker's changes, unless this one has
 
 
 class Scope:
@@ -26,8 +46,13 @@ class Scope:
 
     def __init__(self) -> None:
         self.definitions: list[Defined] = []
-        self.bindings: dict[str, Defined] = {}
+        self.bindings: dict[str, Defined | None] = {}  # None for a name that the caller has deleted
         self.residents: set[int] = set()  # those that a recipe refers to
+        self.codes: frozenset[CodeKey] = frozenset()  # the script's code that a recipe has brought
+        self.host: Host | None = None  # set for a resident's scope
+        self.has_function = False  # or else it is that of a method's arguments
+        # A resident or stream goes on with the worker's version of an object that it can no longer have its own of.
+        self.is_lasting = False
 
 
 class Namespace:
@@ -35,51 +60,55 @@ class Namespace:
         self._worker = worker
         self._globals = main_namespace()
         self._bound: dict[str, Defined] = {}
+        self._versions: weakref.WeakValueDictionary[Lineage, weakref.WeakSet[Defined]] = weakref.WeakValueDictionary()
+        self._originals: dict[Source, Snapshot] = {}  # modules' objects that the script has imported, as first seen
         self._entered: weakref.ref[Scope] | None = None  # until anything else is defined, bound or forgotten
-        self._class_versions: weakref.WeakKeyDictionary[type, weakref.ref[Defined]] = weakref.WeakKeyDictionary()
+        self._resumed: weakref.ref[Scope] | None = None  # the last resident to be called
+        self._running: weakref.ref[Scope] | None = None
+        self._hosts: weakref.WeakValueDictionary[int, Scope] = weakref.WeakValueDictionary()  # by the resident's id
+        self._lent: list[weakref.ref[Scope]] = []  # of residents that code in this worker has got hold of
+        self._visits: Visits[Scope] | None = None
+        worker.lend = self._lend
 
     def extend(self, scope: Scope, prelude: Prelude) -> None:
         self._entered = None
+        if prelude.whereabouts is not None:
+            modules.learn(prelude.whereabouts)
         for module in prelude.imports:
             importlib.import_module(module)
-        for digest, lineage, pickled, references in prelude.definitions:
-            definition = defined.get(digest)
-            if definition is None:
-                self._worker.resolved.clear()
-                value = unpickle(pickled)
-                source = pickled if isinstance(value, type) else None
-                needs = [defined[reference] for reference in references]
-                residents = self._worker.resolved.union(*(need.residents for need in needs))
-                definition = defined[digest] = Defined(value, lineage, snapshot(value), needs, residents, source)
-                if source is not None:
-                    self._class_versions[value] = weakref.ref(definition)
-            scope.definitions.append(definition)
-        scope.bindings.update((name, defined[digest]) for name, digest in prelude.bindings.items())
+        for source in prelude.sources or ():
+            self._note_original(source)
+        scope.definitions += [defined.get(each.digest) or self._define(each) for each in prelude.definitions]
+        for name, digest in prelude.bindings.items():
+            scope.bindings[name] = None if digest is None else defined[digest]
+        scope.codes, scope.has_function = prelude.codes or frozenset(), prelude.function is not None
+
+    def settle(self, scope: Scope, resident: object) -> None:
+        """Makes `scope` that of a resident, which has been built in it."""
+        scope.is_lasting = True
+        if scope.definitions:
+            scope.host = Host(resident, scope.codes)
+            self._hosts[id(resident)] = scope
 
     def resume(self, scope: Scope) -> None:
-        """`enter`, for a scope that never grows."""
+        """`enter`, for a resident's scope, which never grows."""
         if self._entered is None or self._entered() is not scope or not scope.bindings.keys() <= self._globals.keys():
             self.enter(scope)
-            self._entered = weakref.ref(scope)
+            self._entered = self._resumed = weakref.ref(scope)
 
     def enter(self, scope: Scope) -> None:
+        """Raises `GpuPoolError` if the caller and this worker have both changed one of the scope's objects."""
         self._entered = None
-        for definition in scope.definitions:
-            if definition.source is not None and self._class_versions[definition.value]() is not definition:
-                unpickle(definition.source)
-                self._class_versions[definition.value] = weakref.ref(definition)
-        for name, definition in scope.bindings.items():
-            if not self._is_assigned(name):
-                old = self._bound.get(name, definition)
-                is_newer = old is not definition and old.lineage == definition.lineage
-                if is_newer and carry_over(old.value, old.pristine, definition.value) is old.value:
-                    definition = old
-                self._globals[name] = definition.value
-                self._bound[name] = definition
+        self._apply(scope)
+        self._running = weakref.ref(scope)
+        if self._lent or self._visits or not scope.has_function:
+            self._watch(scope)
 
     def forget(self, resident: int) -> None:
         """Lets go of the globals that would keep an unloaded resident alive."""
         self._entered = None
+        self._stop_watching()
+        self._lent = [each for each in self._lent if each() is not None]
         for digest, definition in list(defined.items()):
             if resident in definition.residents:
                 del defined[digest]
@@ -89,38 +118,146 @@ class Namespace:
                     self._globals.pop(name, None)
                 del self._bound[name]
 
+    # Versions
+
+    def _define(self, definition: Definition) -> Defined:
+        if definition.was_inside is not None and definition.lineage not in self._versions:
+            self._require_unchanged_inside(definition.name, *definition.was_inside)
+        self._worker.resolved.clear()
+        value, lineage = unpickle(definition.pickled), definition.lineage
+        is_class = lineage is not None and lineage[2]
+        value, entries = value if is_class else (value, None if lineage is None else entries_of(value))
+        new = Defined(value, definition, self._worker.resolved)
+        if lineage is not None:
+            apart = self._apart(new)
+            new.snapshot = Snapshot(value, entries, definition.renewals or {}, apart)
+            new.versions = self._versions.setdefault(lineage, weakref.WeakSet())
+            new.current = next((each.current or each for each in new.versions), None)
+            new.versions.add(new)
+            if is_class and entries is not None and new.current is None:
+                classes.write(value, entries)
+                classes.versioned.add(value)
+            if definition.source is not None and new.current is None:
+                self._join_original(new, definition.source)
+        defined[definition.digest] = new
+        return new
+
+    def _note_original(self, source: Source) -> None:
+        module, name = source
+        if source not in self._originals and name in (contents := vars(importlib.import_module(module))):
+            value = contents[name]
+            self._originals[source] = Snapshot(value, entries_of(value), {}, self._resident_tokens())
+
+    def _join_original(self, new: Defined, source: Source) -> None:
+        """What this worker imports is the first version of an object that the script has imported."""
+        if source[0] in sys.modules:
+            self._note_original(source)
+        original = self._originals.get(source)
+        assert new.snapshot is not None
+        if original is None or type(original.value) is not type(new.value):
+            return
+        if original.is_same_version_as(new.snapshot):
+            new.value, new.snapshot = original.value, original
+            return
+        if conflict := new.snapshot.take_over_from(original):
+            raise _both_changed(new.name, conflict)
+        context.warn(
+            f"the script's global {new.name!r} differs from {'.'.join(source)} as a worker imports it. The script's "
+            f"functions get the caller's, and those of {source[0]} the worker's. Set it in the initializer for both."
+        )
+
+    def _resident_tokens(self) -> dict[int, object]:
+        return {id(resident): key for key, resident in self._worker.residents.items()}
+
+    def _apart(self, new: Defined) -> dict[int, object]:
+        apart = self._resident_tokens()
+        for need in new.needs:
+            apart[id(need.value)] = need.digest
+            if type(need.value) is Group:
+                apart |= self._apart(need) | {id(member): f"member {n}" for n, member in enumerate(need.value)}
+        return apart
+
+    def _require_unchanged_inside(self, name: str, holder: Lineage, key: Any) -> None:
+        for version in self._versions.get(holder, ()):
+            if version.current is None and version.snapshot and {key, WHOLE} & version.snapshot.changes().keys():
+                place = f"{version.name}[{key!r}]"
+                raise GpuPoolError(
+                    f"the global {name!r} is the object that was sent before as {place}, and this worker has changed "
+                    f"{version.name!r} since. Refer to it through {version.name!r}, or pass it as an argument."
+                )
+
+    def _make_current(self, new: Defined, is_lasting: bool) -> None:
+        old = new.current
+        assert old and old.snapshot and new.snapshot and new.versions
+        if conflict := new.snapshot.take_over_from(old.snapshot):
+            if is_lasting:
+                return
+            raise _both_changed(new.name, conflict)
+        new.value = new.snapshot.value
+        new.residents |= old.residents
+        for version in new.versions:
+            version.current = new
+        new.current = None
+
+    # Names
+
+    def _apply(self, scope: Scope) -> None:
+        for definition in scope.definitions:
+            if definition.current is not None:
+                self._make_current(definition, scope.is_lasting)
+        for name, wanted in scope.bindings.items():
+            if self._is_assigned(name):
+                if wanted is not self._bound.get(name, wanted) and not scope.is_lasting:
+                    context.warn(
+                        f"the caller has changed the script's global {name!r}, but a worker has assigned that name, "
+                        "and keeps its own value"
+                    )
+            elif wanted is None:
+                self._globals.pop(name, None)
+                self._bound.pop(name, None)
+            else:
+                self._bound[name] = wanted = wanted.current or wanted
+                self._globals[name] = wanted.value
+
     def _is_assigned(self, name: str) -> bool:
         current: Any = self._globals.get(name, _ABSENT)
         return current is not _ABSENT and (name not in self._bound or current is not self._bound[name].value)
 
+    # Residents that are called from inside this worker
 
-def snapshot(value: object, depth: int = _DEPTH) -> Snapshot:
-    """What `value` holds now, by identity."""
-    if isinstance(value, list | set):
-        return len(value)
-    entries = _entries(value) if depth else None
-    if entries is None:
-        return None
-    depth = depth - 1 if len(entries) <= _MOST_NESTED else 0
-    return {key: (entry, snapshot(entry, depth)) for key, entry in entries.items()}
+    def _lend(self, resident: object) -> None:
+        scope = self._hosts.get(id(resident))
+        if scope is not None and weakref.ref(scope) not in self._lent:
+            self._lent.append(weakref.ref(scope))
+            self._entered = None
+            if self._running is not None and (running := self._running()) is not None:
+                self._watch(running)
+
+    def _watch(self, running: Scope) -> None:
+        """Follows the running code, if it could reach a resident that has other globals than those now bound."""
+        self._stop_watching()
+        reachable = self._lent if running.has_function or self._resumed is None else [*self._lent, self._resumed]
+        scopes = [scope for each in reachable if (scope := each()) is not None and scope.host is not None]
+        if any(map(self._is_at_odds, scopes)):
+            self._visits = Visits(running, [(scope.host, scope) for scope in scopes if scope.host], self._apply)
+            sys.setprofile(self._visits)
+
+    def _stop_watching(self) -> None:
+        if self._visits is not None:
+            self._visits = None
+            sys.setprofile(None)
+
+    def _is_at_odds(self, scope: Scope) -> bool:
+        bound = self._bound
+        return any(definition.current for definition in scope.definitions) or any(
+            bound.get(name) is not wanted and not self._is_assigned(name) for name, wanted in scope.bindings.items()
+        )
 
 
-def carry_over(old: Any, pristine: Snapshot, new: Any) -> Any:
-    """`new`, with the changes made to `old` since its snapshot."""
-    if isinstance(pristine, int):
-        return old if len(old) != pristine else new
-    before, after = _entries(old), _entries(new)
-    if pristine is not None and before is not None and after is not None and before is not after:
-        for key, entry in before.items():
-            if key not in pristine or entry is not pristine[key][0]:
-                after[key] = entry
-            elif key in after and type(after[key]) is type(entry):
-                after[key] = carry_over(entry, pristine[key][1], after[key])
-    return new
-
-
-def _entries(value: object) -> dict[Any, Any] | None:
-    if isinstance(value, type | FunctionType | ModuleType):
-        return None
-    entries = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-    return entries if isinstance(entries, dict) else None
+def _both_changed(name: str, conflict: Conflict) -> GpuPoolError:
+    where = "" if conflict.key is WHOLE else f", at {conflict.key!r}"
+    return GpuPoolError(
+        f"the caller and this worker have both changed the script's global {name!r}{where}, so one of the changes "
+        "would be lost. Keep the worker's state in a global that the caller leaves alone, or in a resident; or bind "
+        f"{name!r} to a new object in the caller, which replaces the worker's."
+    )

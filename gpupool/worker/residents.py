@@ -42,6 +42,7 @@ class LocalResidents:
         resident, scope = self._make(
             owner, token, read_recipe(control.fetch(self._worker.address, self._worker.peer, key))
         )
+        self._namespace.settle(scope, resident)
         description = _describe(resident)
         _return_free_memory()
         self._worker.residents[key], self._scopes[key], self._owners[key] = resident, scope, owner

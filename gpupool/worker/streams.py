@@ -1,57 +1,131 @@
-"""Generators that residents have returned. Each advances one step at a time, when its reader asks."""
+"""Generators that residents have returned. Each advances one step at a time, when its reader asks.
+
+A generator that waits inside `with torch.autocast(...)` has left a mode set, and such modes belong to a thread or
+to a context. So each stream has a thread and a context of its own. The worker's main thread waits during a step,
+and so only one piece of user code runs at a time.
+"""
 
 import atexit
+import contextvars
+import sys
+import threading
 import traceback
-from collections.abc import Awaitable
-from functools import cache
+from collections.abc import Awaitable, Callable
+from functools import cache, partial
+from queue import SimpleQueue
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
+
+import numpy as np
 
 from gpupool.worker.namespace import Scope
 
 GENERATORS = (GeneratorType, AsyncGeneratorType)
 
+_Action = Callable[[Any, contextvars.Context], Any]
+
 
 class Streams:
     def __init__(self) -> None:
-        self._open: dict[tuple[int, int | None], tuple[Any, Scope]] = {}
+        self._open: dict[tuple[int, int | None], _Stream] = {}
 
     def open(self, caller: int, pin: int, generator: Any, scope: Scope) -> None:
-        self._open[caller, pin] = generator, scope
+        scope.is_lasting = True
+        self._open[caller, pin] = _Stream(generator, scope)
 
     def scope(self, caller: int, pin: int | None) -> Scope:
-        return self._open[caller, pin][1]
+        return self._open[caller, pin].scope
 
-    def advance(self, caller: int, pin: int | None, _: object) -> tuple[bool, Any]:
-        return step(self._open[caller, pin][0])
+    def advance(self, caller: int, pin: int | None, _: object) -> Any:
+        return self._open[caller, pin].do(_step)
 
     def drop(self, caller: int, pin: int) -> None:
-        generator, _ = self._open.pop((caller, pin))
+        stream = self._open.pop((caller, pin))
         try:
-            generator.close() if isinstance(generator, GeneratorType) else complete(generator.aclose())
+            stream.do(_close)
         except BaseException:  # its reader has gone, so there is nobody to tell
             traceback.print_exc()
+        stream.end()
 
 
-def step(generator: Any) -> tuple[bool, Any]:
+class _Stream:
+    def __init__(self, generator: Any, scope: Scope) -> None:
+        self.scope = scope
+        self._generator = generator
+        self._context = _own_context()
+        self._requests: SimpleQueue[tuple[_Action, Any] | None] = SimpleQueue()
+        self._outcomes: SimpleQueue[tuple[bool, Any]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, args=[_inherited_modes()], name="gpupool-stream")
+        self._thread.daemon = True
+        self._thread.start()
+
+    def do(self, action: _Action) -> Any:
+        """Runs `action` on the stream's thread, and waits for it."""
+        self._requests.put((action, sys.getprofile()))  # see gpupool.worker.visits
+        succeeded, value = self._outcomes.get()
+        if succeeded:
+            return value
+        try:
+            raise value
+        finally:
+            del value  # or the traceback and the exception would hold each other
+
+    def end(self) -> None:
+        self._requests.put(None)
+        self._thread.join()
+
+    def _serve(self, modes: list[Callable[[], object]]) -> None:
+        for set_mode in modes:
+            set_mode()
+        for action, profile in iter(self._requests.get, None):
+            try:
+                sys.setprofile(profile)
+                self._outcomes.put((True, action(self._generator, self._context)))
+            except BaseException as error:
+                self._outcomes.put((False, error))
+
+
+def _own_context() -> contextvars.Context:
+    context = contextvars.copy_context()
+    if (decimal := sys.modules.get("decimal")) is not None:  # its context is changed in place
+        context.run(decimal.setcontext, decimal.getcontext().copy())
+    return context
+
+
+def _inherited_modes() -> list[Callable[[], object]]:
+    """What gives a new thread the modes that an initializer or a factory commonly sets for the whole worker."""
+    modes: list[Callable[[], object]] = [partial(np.seterr, **np.geterr())]  # NumPy 1 keeps these in the thread
+    if (torch := sys.modules.get("torch")) is not None:
+        modes.append(partial(torch.set_grad_enabled, torch.is_grad_enabled()))
+    return modes
+
+
+def _step(generator: Any, context: contextvars.Context) -> tuple[bool, Any]:
     """(True, the next value), or (False, what it returned)."""
     try:
-        return True, next(generator) if isinstance(generator, GeneratorType) else complete(anext(generator))
+        if isinstance(generator, GeneratorType):
+            return True, context.run(next, generator)
+        return True, complete(anext(generator), context)
     except (StopIteration, StopAsyncIteration) as end:
         return False, getattr(end, "value", None)
 
 
+def _close(generator: Any, context: contextvars.Context) -> None:
+    context.run(generator.close) if isinstance(generator, GeneratorType) else complete(generator.aclose(), context)
+
+
 def drain(generator: Any) -> Any:
     """For a map, whose results cannot stay behind in the worker."""
-    values = []
-    while (stepped := step(generator))[0]:
+    values, context = [], _own_context()
+    while (stepped := _step(generator, context))[0]:
         values.append(stepped[1])
     return iter(values)
 
 
-def complete(awaitable: Awaitable[Any]) -> Any:
+def complete(awaitable: Awaitable[Any], context: contextvars.Context | None = None) -> Any:
     """Runs an `async def` method, on one event loop that lasts as long as the worker."""
-    return _event_loop().run_until_complete(awaitable)
+    loop = _event_loop()
+    return loop.run_until_complete(loop.create_task(awaitable, context=context))
 
 
 @cache

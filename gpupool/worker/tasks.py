@@ -51,7 +51,7 @@ class Tasks:
             task.scope.definitions += scope.definitions
             task.scope.bindings |= scope.bindings
             if function is not None:
-                task.function = function
+                task.function, task.scope.has_function = function, True
 
     def _unpickle(self, segment: int, data: bytes) -> tuple[Scope, Any]:
         prelude, scope = self._transfer.decode(segment, data), Scope()

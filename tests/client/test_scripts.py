@@ -2,9 +2,10 @@
 
 import subprocess
 import sys
-import textwrap
 
 import pytest
+
+from tests.support.processes import in_pool
 
 UNGUARDED = """
 import gpupool
@@ -16,12 +17,6 @@ def shift(x):
 with gpupool.Pool(2, devices="cpu") as pool:
     print(pool.map(shift, [1, 2]), pool.map(lambda x: shift(x) * 2, [3]))
 """
-
-
-def in_pool(scripts, definitions, body, arguments="1"):
-    body = textwrap.indent(textwrap.dedent(body), "    ")
-    header = f"with gpupool.Pool({arguments}, devices='cpu') as pool:"
-    return scripts.run(f"import gpupool\n{textwrap.dedent(definitions)}\n{header}\n{body}")
 
 
 @pytest.mark.parametrize("way", ["file", "-c", "stdin", "-m"])
@@ -104,23 +99,24 @@ def test_what_an_initializer_sets_stays_over_two_maps(scripts):
 def test_what_an_initializer_stores_inside_a_global_survives_the_callers_changes(scripts):
     definitions = """
         import argparse
-        args = argparse.Namespace(model=None, epoch=0, nested={"model": None, "rate": 1})
+        args = argparse.Namespace(model=None, epoch=0, layers=[], nested={"rate": 1})
         registry, loaded = {}, []
         holder = argparse.Namespace(registry=registry)
         parent, child = argparse.Namespace(model=None), argparse.Namespace()
         parent.child, child.parent = child, parent
         def start():
-            args.model = args.nested["model"] = registry["model"] = parent.model = 7
+            args.model = registry["model"] = parent.model = 7
+            args.layers.append(7)
             loaded.append(7)
         def read():
-            models = args.model, args.nested["model"], holder.registry["model"], child.parent.model, loaded[0]
+            models = args.model, args.layers[0], holder.registry["model"], child.parent.model, loaded[0]
             return set(models), args.epoch, args.nested["rate"], parent.child is child
         """
     body = """
         print(pool.apply(read))
         nested = args.nested
         args.epoch, nested["rate"] = 1, 2
-        loaded.append(0)
+        registry["other"] = parent.other = 0
         print(pool.apply(read))
         """
     assert in_pool(scripts, definitions, body, "1, start") == ["({7}, 0, 1, True)", "({7}, 1, 2, True)"]

@@ -133,3 +133,10 @@ class Scripts:
                         with suppress(psutil.NoSuchProcess):
                             descendant.kill()
                     process.kill()
+
+
+def in_pool(scripts, definitions, body, arguments="1"):
+    """The lines printed by a script that runs `body` with a `pool`."""
+    body = textwrap.indent(textwrap.dedent(body), "    ")
+    header = f"with gpupool.Pool({arguments}, devices='cpu') as pool:"
+    return scripts.run(f"import gpupool\n{textwrap.dedent(definitions)}\n{header}\n{body}")

@@ -80,7 +80,9 @@ class SharedReference(Reference):
     def local(self) -> Any:
         if context.worker is None or not self.link.is_own_pool:
             return REMOTE
-        return context.worker.shared_resident(self._token, self._order.recipe)
+        resident = context.worker.shared_resident(self._token, self._order.recipe)
+        context.worker.lend(resident)
+        return resident
 
     def in_own_worker(self) -> Any:
         worker = context.worker

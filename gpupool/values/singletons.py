@@ -1,0 +1,74 @@
+"""Finds the module that a global of the script came from, as in `from loguru import logger`.
+
+A worker has its own object of that name, and a second one beside it would part the script from the module.
+"""
+
+import os
+import sys
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from gpupool.values import identities
+from gpupool.values.modules import MAIN_NAMES, contents_of
+from gpupool.values.pickling import find, imported_as
+
+Source = tuple[str, str]  # a module, and a name in it
+
+_LIBRARY_FOLDER = f"-packages{os.sep}"
+_NEVER_EXPORTS = (type, FunctionType, BuiltinFunctionType, ModuleType, tuple, frozenset, *identities.ATOMS)
+
+
+class Export(NamedTuple):
+    source: Source
+    is_library_object: bool  # it stands for a library's state in one process, so a copy of it is never right
+
+
+def export_of(name: str, value: Any) -> Export | None:
+    """Where the script's global `name` is also a module's global. None for the script's own objects."""
+    if source := imported_as(name, value):
+        return Export(source, True)
+    if not _may_be_export(value):
+        return None
+    identity = identities.identity_of(value)
+    if not identity.has_been_traced:  # once for each object, as this looks through every module
+        identity.export, identity.has_been_traced = _trace(name, value), True
+    return identity.export  # type: ignore[no-any-return]
+
+
+def imported_from(module: str) -> list[Source]:
+    """The objects that the script has imported from `module`, if that is one of the user's own."""
+    contents, script = contents_of(sys.modules.get(module)), identities.main_namespace()
+    if _LIBRARY_FOLDER in str(contents.get("__file__")) or module.partition(".")[0] in sys.stdlib_module_names:
+        return []
+    shared = [name for name in contents.keys() & script.keys() if name[0] != "_" and contents[name] is script.get(name)]
+    return [(module, name) for name in shared if _may_be_export(contents[name])]
+
+
+def workers_own(source: Source, kind: str) -> Any:
+    """In a worker, the module's object. The script may have put one there that the module does not make itself."""
+    value = find(*source)
+    if type(value).__qualname__ != kind:
+        raise TypeError(f"{'.'.join(source)} is a {kind} in the caller, which cannot be sent, and not so in the worker")
+    return value
+
+
+def _may_be_export(value: object) -> bool:
+    return not issubclass(type(value), _NEVER_EXPORTS) and not hasattr(type(value), "__gpupool__")
+
+
+def _trace(name: str, value: object) -> Export | None:
+    maker = str(type(value).__module__)
+    package = maker.partition(".")[0]
+    if package in MAIN_NAMES:
+        return None
+    exports = []
+    for home, module in sys.modules.copy().items():
+        contents = contents_of(module)
+        exported = name if contents.get(name) is value else None
+        if not exported and home in (package, maker):  # the script may have imported it under another name
+            exported = next((key for key, each in contents.copy().items() if each is value and key[0] != "_"), None)
+        if exported and home not in MAIN_NAMES and "__file__" in contents:
+            is_library = home.partition(".")[0] == package and _LIBRARY_FOLDER in str(contents["__file__"])
+            exports.append(Export((home, exported), is_library))
+    # `sys.modules` has a module after those that it imports, so the first is the one that made the object.
+    return next((each for each in exports if each.is_library_object), exports[0] if exports else None)

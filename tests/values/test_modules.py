@@ -1,0 +1,107 @@
+"""A module that the caller can use, a worker can use; and a module's own objects are the worker's."""
+
+from tests.support.processes import in_pool
+
+BY_FILE = """
+        import importlib.util, sys, types
+        def by_file(name, path, register=True):
+            spec = importlib.util.spec_from_file_location(name, path)
+            module = importlib.util.module_from_spec(spec)
+            if register: sys.modules[name] = module
+            spec.loader.exec_module(module)
+            return module
+        class Echo:
+            def __call__(self, net): return net, net()
+"""
+
+
+def write_net(scripts, path, answer):
+    scripts.write(path, f"class Net:\n    def __call__(self): return {answer}")
+
+
+def test_modules_that_are_loaded_by_file_name(scripts):
+    for folder in "abcd":
+        write_net(scripts, f"{folder}/net.py", repr(folder))
+    write_net(scripts, "net.py", "'the one on the path'")
+    scripts.write("e/__init__.py", "from .inner import Net")
+    write_net(scripts, "e/inner.py", "'e'")
+    body = """
+        echo = pool.load(Echo)
+        paths = "a/net.py", "b/net.py", "c/net.py", "e/__init__.py"
+        for name, path in zip(["net", "net", "no.such.net", "package"], paths):
+            net, answer = echo(by_file(name, path).Net())
+            print(answer, type(net) is sys.modules[name].Net)
+        print(pool.load(by_file("loose", "d/net.py", register=False).Net)())
+        sys.modules["made"] = made = types.ModuleType("made")
+        exec("def answer(): return 'f'", vars(made))
+        print(pool.apply(made.answer), pool.apply(lambda: made.answer()))
+        model = pool.load(sys.modules["net"].Net)
+        pool.reload()
+        print(model())
+        """
+    assert in_pool(scripts, BY_FILE, body) == ["a True", "b True", "c True", "e True", "d", "f f", "b"]
+
+
+def test_folders_that_join_the_path_after_the_pool_has_started(scripts):
+    for name in ("late/named.py", "late/lazy.py", "front/twice.py", "twice.py", "brief/space/gone.py"):
+        write_net(scripts, name, repr(name))
+    definitions = """
+        import sys
+        def run(name): return __import__(name).Net()()
+        """
+    body = """
+        print(type(pool.submit(run, "lazy").exception()).__name__)
+        sys.path.append("late"), sys.path.insert(0, "front")
+        print(pool.apply(run, ["lazy"]), pool.apply(run, ["twice"]), pool.load("named:Net")())
+        sys.path.append("brief")
+        from space import gone
+        sys.path.pop()
+        print(pool.apply(gone.Net()))
+        """
+    assert in_pool(scripts, definitions, body) == [
+        "ModuleNotFoundError",
+        "late/lazy.py front/twice.py late/named.py",
+        "brief/space/gone.py",
+    ]
+
+
+def test_a_librarys_singleton_is_the_workers_own(scripts):
+    scripts.write(
+        "site-packages/journal/__init__.py",
+        "import os\nclass Logger: pass\nlogger = Logger()\nlogger.pid = os.getpid()",
+    )
+    scripts.write("clients.py", "import threading\nguard = threading.Lock()")
+    definitions = """
+        import os, sys
+        sys.path.append("site-packages")
+        import clients, journal
+        from journal import logger as log
+        from clients import guard
+        """
+    body = "print(*pool.apply(lambda: (log is journal.logger, log.pid == os.getpid(), guard is clients.guard)))"
+    assert in_pool(scripts, definitions, body) == ["True True True"]
+
+
+REGISTRY = """
+        MODELS, SETTINGS = {"main": None}, {"rate": 1, "device": None}
+        def start(): MODELS["main"] = SETTINGS["device"] = "loaded"
+        def names(): return list(MODELS)
+"""
+
+
+def test_an_object_of_the_users_module_is_the_workers_unless_the_script_has_changed_it(scripts):
+    scripts.write("registry.py", REGISTRY)
+    definitions = """
+        import logging, sys
+        from registry import MODELS, SETTINGS, names, start
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+        SETTINGS["rate"] = 2
+        """
+    body = """
+        seen = pool.apply(lambda: (MODELS["main"], MODELS.update(extra=1), names())), pool.apply(lambda: SETTINGS)
+        pool.close(), pool.join()
+        print(*seen)
+        """
+    warning, seen = in_pool(scripts, definitions, body, "1, start")
+    assert seen == "('loaded', None, ['main', 'extra']) {'rate': 2, 'device': 'loaded'}"
+    assert "the script's global 'SETTINGS' differs from registry.SETTINGS" in warning

@@ -1,0 +1,121 @@
+"""The modes that a stream sets hold for all its steps, and reach nothing else."""
+
+import contextvars
+import decimal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import gpupool
+from tests.support import models
+from tests.support.processes import wait_until
+
+local = threading.local()
+variable = contextvars.ContextVar("variable", default=None)
+PLAIN = (None, None, 28, "warn")
+
+
+def modes():
+    return getattr(local, "mode", None), variable.get(), decimal.getcontext().prec, np.geterr()["over"]
+
+
+def set_modes(digits):
+    local.mode = decimal.getcontext().prec = digits
+    variable.set(digits)
+    np.seterr(over="raise")
+
+
+class Model:
+    def __init__(self):
+        self.closed_in, self.running = [], 0
+
+    def modes(self):
+        return modes()
+
+    def stream(self, digits):
+        set_modes(digits)
+        try:
+            while True:
+                yield modes()
+        finally:
+            self.closed_in.append(modes())
+
+    async def async_stream(self, digits):
+        set_modes(digits)
+        try:
+            while True:
+                yield modes()
+        finally:
+            self.closed_in.append(modes())
+
+    def alone(self):
+        self.running += 1
+        time.sleep(0.002)
+        self.running -= 1
+        return self.running == 0
+
+    def alone_each_step(self):
+        for _ in range(20):
+            yield self.alone()
+
+
+@pytest.fixture(scope="module")
+def pool(_nothing_outlives_the_module):
+    with gpupool.Pool(1, devices="cpu") as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("method", ["stream", "async_stream"])
+def test_modes_hold_for_the_whole_stream_and_reach_no_other_call(pool, method):
+    model = pool.load(Model)
+    assert model.modes() == PLAIN
+    threads = pool.apply(threading.active_count)
+    streams = {digits: getattr(model, method)(digits) for digits in (5, 7)}
+    for _ in range(3):
+        for digits, stream in streams.items():
+            assert next(stream) == (digits, digits, digits, "raise")
+            assert model.modes() == pool.apply(modes) == PLAIN
+    for stream in streams.values():
+        stream.close()
+    wait_until(lambda: pool.apply(threading.active_count) == threads)
+    assert model.closed_in == [(5, 5, 5, "raise"), (7, 7, 7, "raise")]
+    assert model.modes() == PLAIN
+
+
+def test_steps_and_calls_still_run_one_at_a_time(pool):
+    model = pool.load(Model)
+    seen = []
+    readers = [threading.Thread(target=lambda: seen.extend(model.alone_each_step())) for _ in range(2)]
+    for reader in readers:
+        reader.start()
+    seen += [model.alone() for _ in range(20)]
+    for reader in readers:
+        reader.join()
+    assert seen == [True] * 60
+
+
+def test_a_stream_starts_with_the_modes_that_the_initializer_set():
+    class Reader:
+        def stream(self):
+            yield modes()[1:]
+
+    with gpupool.Pool(1, set_modes, [9], devices="cpu") as pool:
+        assert list(pool.load(Reader).stream()) == [(9, 9, "raise")]
+
+
+def test_a_stream_can_use_a_session_of_its_pool(pool):
+    class Counter:
+        def __init__(self, session):
+            self.session = session
+
+        def stream(self, x):
+            for _ in range(3):
+                (x,) = self.session.run(None, {"x": x})
+                yield x.tolist()
+
+    session = pool.session(models.add(1))
+    x = np.zeros(2, np.float32)
+    steps = pool.load(Counter, session).stream(x)
+    assert [(each, session.run(None, {"x": x})[0].tolist()) for each in steps] == [([n, n], [1, 1]) for n in (1, 2, 3)]
