@@ -1,0 +1,237 @@
+"""The three stages and buckets, on the CPU, a simulated CUDA provider and WebGPU over software Vulkan. No real GPU."""
+
+import os
+import random
+import signal
+import time
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import gpupool
+from gpupool import Batching
+from gpupool.batching.packing import length_bucket, row_bucket
+from tests.support import models, simulated_cuda
+from tests.support.faults import fail
+from tests.support.processes import Gate, note, notes, pool_pids, wait_until
+
+HELD, ALSO_HELD, CRASH, HANG, BREAK = 100, 200, 300, 400, 500
+
+
+def watch_stages(folder, on_gpu):
+    """A pool's initializer. It notes each stage, and a call's first value can make its run wait or fail."""
+    from gpupool.worker.onnx.engine import Engine
+    from gpupool.worker.onnx.runs import Runs
+
+    if on_gpu:
+        simulated_cuda.install()
+    prepare, run = Runs.prepare, Engine.run
+
+    def noted_prepare(self, names, feed, *more):
+        note(folder / "prepared", int(feed["x"][0]))
+        return prepare(self, names, feed, *more)
+
+    def noted_run(self, names, feed, *more, **options):
+        note(folder / "ran", first := int(feed["x"][0]))
+        if first in (HELD, ALSO_HELD):
+            Gate(folder, str(first))()
+        time.sleep(100 if first == HANG else 0.001)  # long enough to be worth a second thread
+        fail("segfault" if first == CRASH else None)
+        if first == BREAK:
+            raise RuntimeError("CUDA failure 700")
+        return run(self, names, feed, *more, **options)
+
+    Runs.prepare, Engine.run = noted_prepare, noted_run
+
+
+@pytest.fixture(params=["cpu", "simulated cuda"])
+def watched(request, tmp_path, driver):
+    @contextmanager
+    def watched(processes=1, threads=1, **options):
+        on_gpu = request.param != "cpu"
+        options |= {"env": driver.env("0")} if on_gpu else {"devices": "cpu"}
+        with gpupool.Pool(processes, watch_stages, [tmp_path, on_gpu], threads=threads, **options) as pool:
+            yield pool, pool.session(models.add(1))
+        assert not driver.misuses()
+
+    return watched
+
+
+def feed(value):
+    return {"x": np.full(20_000, value, "f4")}
+
+
+def start(method, *values):
+    return [gpupool.submit(method, None, feed(value)) for value in values]
+
+
+def answer(outcome):
+    return type(outcome) if isinstance(outcome, Exception) else outcome[0][-1]
+
+
+def answers(futures):
+    return [answer(future.exception() or future.result()) for future in futures]
+
+
+def test_the_next_call_is_prepared_and_the_last_one_answered_while_the_model_runs(watched, tmp_path):
+    with watched() as (_, session):
+        first, second = start(session.run, HELD, ALSO_HELD)
+        wait_until(lambda: notes(tmp_path / "prepared") == ["100", "200"])
+        Gate(tmp_path, "100").arrived()
+        assert (notes(tmp_path / "ran"), second.running()) == (["100"], False)
+        Gate(tmp_path, "100").open()
+        Gate(tmp_path, "200").arrived()
+        assert (answers([first]), second.running()) == ([101], True)
+        Gate(tmp_path, "200").open()
+        assert answers([second]) == [201]
+
+
+def test_a_prepared_call_can_be_cancelled_and_waits_without_a_timeout(watched, tmp_path):
+    with watched() as (_, session):
+        held, cancelled = start(session.run, HELD, 1)
+        wait_until(lambda: "1" in notes(tmp_path / "prepared"))
+        assert cancelled.cancel()
+        (patient,) = start(gpupool.options(session.run, timeout=0.5), 2)
+        time.sleep(0.7)  # longer than its timeout
+        Gate(tmp_path, "100").open()
+        assert (answers([held, patient]), notes(tmp_path / "ran")) == ([101, 3], ["100", "2"])
+
+
+def test_a_prepared_call_moves_to_a_worker_that_falls_idle(watched, tmp_path):
+    with watched(2) as (_, session):
+        slow, other, prepared = start(session.run, HELD, ALSO_HELD, 1)
+        wait_until(lambda: "1" in notes(tmp_path / "prepared"))
+        Gate(tmp_path, "200").open()
+        assert (answers([other, prepared]), slow.done()) == ([201, 2], False)
+        Gate(tmp_path, "100").open()
+        assert (answers([slow]), notes(tmp_path / "ran").count("1")) == ([101], 1)
+
+
+@pytest.mark.parametrize(
+    ("bad", "error"), [(CRASH, gpupool.WorkerLost), (HANG, gpupool.TaskTimeout), (BREAK, RuntimeError)]
+)
+def test_only_the_call_that_was_running_is_blamed(watched, bad, error):
+    values = [*range(20), bad, *range(20)]
+    expected = [error if value == bad else value + 1 for value in values]
+    with watched(retries=0, timeout=1) as (_, session):
+        assert answers(start(session.run, *values)) == expected
+        assert list(map(answer, session.map(map(feed, values), return_exceptions=True))) == expected
+
+
+def test_runs_overlap_only_on_the_cpu_and_never_with_a_task(watched, tmp_path):
+    with watched(threads=2) as (pool, session):
+        is_on_cpu = session.get_providers() == ["CPUExecutionProvider"]
+        futures = start(session.run, HELD, ALSO_HELD)
+        task = pool.submit(notes, tmp_path / "200.open")
+        wait_until(lambda: "200" in notes(tmp_path / ("ran" if is_on_cpu else "prepared")))
+        assert futures[1].running() == is_on_cpu
+        Gate(tmp_path, "100").open()
+        assert answers(futures[:1]) == [101]
+        Gate(tmp_path, "200").arrived()
+        note(tmp_path / "200.open", "opened")
+        assert answers(futures) == [101, 201]
+        assert task.result() == ["opened"]
+
+
+def test_of_runs_that_overlap_only_the_one_that_crashes_fails(tmp_path):
+    with gpupool.Pool(1, watch_stages, [tmp_path, False], devices="cpu", threads=2, retries=0) as pool:
+        futures = start(pool.session(models.add(1)).run, HELD, CRASH)
+        Gate(tmp_path, "100").arrived(2)
+        Gate(tmp_path, "100").open()
+        assert answers(futures) == [101, gpupool.WorkerLost]
+
+
+def test_buckets_are_few_and_waste_under_a_third():
+    assert sorted({row_bucket(rows, 40) for rows in range(1, 41)}) == [1, 2, 4, 8, 12, 16, 24, 32, 40]
+    assert sorted(set(map(length_bucket, range(1, 129)))) == [1, 16, 24, 32, 48, 64, 96, 128]
+    assert all(length <= length_bucket(length) < 1.5 * length for length in range(16, 5000))
+
+
+DOUBLE = "g (float[N,L] x) => (float[N,L] y) { y = Add(x, x) }"
+# Like a table of positions, which has no room for a longer input.
+UP_TO_20 = """g (float[N,L] x) => (float[N,L] y) <int64[1] zero = {0}, int64[1] twenty = {20}> {
+    table = ConstantOfShape(twenty) length = Shape<start=1>(x) positions = Slice(table, zero, length)
+    twice = Add(x, x) y = Add(twice, positions) }"""
+
+
+def ragged(count, longest, seed=0):
+    draw = np.random.default_rng(seed)
+    return [{"x": draw.random((draw.integers(1, 4), draw.integers(2, longest + 1)), "f4")} for _ in range(count)]
+
+
+def run_ragged(session, feeds):
+    futures = [gpupool.submit(session.run, None, each) for each in feeds]
+    for outputs in ([future.result() for future in futures], session.map(feeds), (session.run(None, f) for f in feeds)):
+        assert [y.tolist() for (y,) in outputs] == [(2 * each["x"]).tolist() for each in feeds]
+
+
+def test_a_device_sees_few_shapes_and_warmup_has_covered_them(driver):
+    def shapes_seen():
+        return [run.shapes["x"] for run in pool.apply(simulated_cuda.take_runs)]
+
+    with gpupool.Pool(1, simulated_cuda.install, env=driver.env("0")) as pool:
+        warmup = {"x": np.ones((1, 40), "f4")}
+        session = pool.session(models.model_bytes(DOUBLE), batching=Batching(8, pad={"x": 0}), warmup=warmup)
+        buckets = {(rows, length) for rows in (1, 2, 4, 8) for length in (16, 24, 32, 48)}
+        assert set(shapes_seen()) >= buckets
+        run_ragged(session, ragged(100, 40))
+        shapes_seen()
+        run_ragged(session, ragged(200, 40, seed=1))
+        seen = shapes_seen()
+        assert sum(shape not in buckets for shape in seen) <= len(seen) / 10  # spot checks run a call as it is
+
+
+def test_a_length_whose_bucket_is_too_long_for_the_model_runs_as_it_is(driver):
+    with gpupool.Pool(1, simulated_cuda.install, env=driver.env("0")) as pool:
+        session = pool.session(models.model_bytes(UP_TO_20), batching=Batching(8, pad={"x": 0}))
+        run_ragged(session, ragged(100, 20))
+        assert pool.stats().batches.mean_rows > 2
+
+
+NETWORK = """g (float[N,L] x, float[N,L] gain) => (float[N,L] y, float[N,L] z) {
+    product = Mul(x, gain) y = Tanh(product) z = Sub(y, x) }"""
+
+
+def test_any_mix_of_shapes_bad_calls_cancellations_and_kills_gets_a_plain_runs_answers(webgpu_env):
+    model, choose, draw = models.model_bytes(NETWORK), random.Random(12), np.random.default_rng(12)
+    plain = ort.InferenceSession(model, providers=["CPUExecutionProvider"])
+
+    def make_feed():
+        shape = choose.choice([1, 1, 2, 3]), choose.choice([5, 5, 16, 17, 40])
+        x, gain = (draw.random(shape, "f4") for _ in range(2))
+        return choose.choice([{"x": x, "gain": gain}] * 12 + [{"x": x}, {"x": x, "gain": gain.astype("f8")}])
+
+    def check(feed, outcome):
+        try:
+            expected = plain.run(None, feed)
+        except Exception:
+            assert isinstance(outcome, ValueError | gpupool.RemoteError), outcome
+        else:
+            np.testing.assert_allclose(outcome, expected, atol=1e-5)
+
+    with gpupool.Pool(1, devices="cpu", env=webgpu_env, retries=3) as pool:
+        sessions = [
+            pool.session(model, providers=["WebGpuExecutionProvider"], batching=batching, graphs=True)
+            for batching in (None, Batching(4, pad={"x": 0, "gain": 0}))
+        ]
+        cancelled = replays = 0
+        for turn in range(12):
+            calls = [
+                (each, gpupool.submit(choose.choice(sessions).run, None, each))
+                for each in (make_feed() for _ in range(40))
+            ]
+            feeds = [make_feed() for _ in range(30)]
+            mapped = choose.choice(sessions).map(feeds, return_exceptions=True)
+            cancelled += sum(future.cancel() for _, future in choose.sample(calls, 8))
+            if turn % 4 == 1:
+                os.kill(pool_pids(pool)[1], signal.SIGKILL)
+            for each, future in calls:
+                with suppress(CancelledError):
+                    check(each, future.exception() or future.result())
+            for pair in zip(feeds, mapped, strict=True):
+                check(*pair)
+            replays = max(replays, pool.apply(lambda: min(session._engine._graphs.replays for session in sessions)))
+        assert (pool.stats().restarts, cancelled > 0, replays > 0) == (3, True, True)
