@@ -178,7 +178,11 @@ class SourceTracker:
             self.reading(name, "file", next(filterfalse(_is_searcher, _frames(frame)), frame))
             return
         with suppress(*_BAD_NAME):
-            self._fixed.add(path := _absolute(name))
+            if self._was_written(path := _absolute(name)):  # code that a task has generated
+                self._fixed.discard(path)
+                self._is_data(path)
+                return
+            self._fixed.add(path)
             self._held.get((MODULES, "reads"), {}).pop(source := Source(MODULES, path, "file"), None)
             self._hold(source, "reads")
 

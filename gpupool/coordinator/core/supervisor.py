@@ -195,7 +195,6 @@ class Supervisor:
                     f"{move.name!a} has changed {MOST_MOVES} times in {MOVES_WITHIN:g} s, so it counts as data from "
                     "now on: each worker keeps the version that it has read",
                 )
-        self._calls.unbatchable.clear()
         self._outbox.append(Announce(Reloaded()))
         return any(move.outdated for move in moves)
 
