@@ -9,7 +9,8 @@ import functools
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
 from types import FrameType, ModuleType
 from typing import Any, Protocol
@@ -87,11 +88,28 @@ def install(listener: Listener) -> None:
     _watch_imports(listener)
 
 
+@contextmanager
+def watching_stat(looking_at: Callable[[Any, FrameType], None]) -> Iterator[None]:
+    """Shows what `exists` and `isfile` ask about. `stat` is too quick to be wrapped for good."""
+    plain = os.stat
+
+    def stat(path: Any, **options: Any) -> Any:
+        if options.get("dir_fd") is None:
+            looking_at(path, sys._getframe(1))
+        return plain(path, **options)
+
+    _replace(os, "stat", stat)
+    try:
+        yield
+    finally:
+        os.stat = plain
+
+
 def _replace(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
     plain = getattr(module, name)
     functools.update_wrapper(wrapper, plain).__module__ = module.__name__
     setattr(module, name, builtin := _Builtin(wrapper))
-    for able in (os.supports_dir_fd, os.supports_fd):  # which shutil consults
+    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):  # which shutil consults
         if plain in able:
             able.add(builtin)
 

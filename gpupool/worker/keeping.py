@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from gpupool.values.pickling import CachedFunction
@@ -19,8 +19,8 @@ _MOST_OBJECTS = 2000  # the nearest ones
 _MOST_MEMBERS = 200  # of one collection
 
 _COLLECTIONS = (dict, list, set, tuple, deque)
-_MAY_BE_EMPTY = {type(None), bool, str, bytes}
-_LEAVES = {type(None), bool, int, float, str, bytes, CodeType, FrameType}
+_MAY_BE_EMPTY = (type(None), bool, str, bytes)
+_LEAVES = (*_MAY_BE_EMPTY, int, float, CodeType, FrameType)
 
 
 class Snapshot:
@@ -90,10 +90,13 @@ def _attributes(value: object) -> Iterator[Any]:
 
 
 def _namespace(value: object) -> list[Any]:
-    try:
-        return [object.__getattribute__(value, "__dict__")]
-    except AttributeError:
-        return []
+    """An object's own dict, if it has one. A proxy's `__dict__` is a property, which may do anything."""
+    for base in type(value).__mro__:
+        if (descriptor := vars(base).get("__dict__")) is not None:
+            is_plain = type(descriptor) in (GetSetDescriptorType, MemberDescriptorType)
+            with suppress(Exception):
+                return [descriptor.__get__(value)] if is_plain else []
+    return []
 
 
 def _package(namespace: Any) -> str:

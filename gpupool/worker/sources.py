@@ -3,7 +3,7 @@
 These are its sources:
 
 - its modules, and what they read as they are imported;
-- what a factory reads or is given, while that resident lives;
+- what a factory reads, looks for or is given, while that resident lives;
 - the model of each ONNX Runtime session, whoever builds it;
 - what a call reads, if the call keeps something (worker/keeping.py).
 
@@ -11,28 +11,32 @@ Anything else that a call reads is data, and so is a file that workers write to,
 A source goes by the name that was used, so pointing a link elsewhere changes it.
 """
 
+import functools
+import gc
 import os
 import sys
 import sysconfig
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import count, filterfalse, product
+from itertools import count, filterfalse, islice, product
 from threading import get_ident
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from gpupool.model.files import external_data_names
 from gpupool.protocol.host import MISSING, source_version
 from gpupool.protocol.messages import CALLS, MODULES, Source, SourceKind, Sources
+from gpupool.worker.hooks import watching_stat
 from gpupool.worker.keeping import Snapshot
 
 _NOT_SOURCES = (b"/proc/", b"/sys/", b"/dev/")
 # They read files and folders to find modules or to show their lines, or on the tracker's own behalf.
 _SEARCHERS = {"importlib", "importlib_metadata", "pkgutil", "pkg_resources", "tokenize", "gpupool"}
+_PATH_MODULES = ("genericpath", "posixpath", "pathlib", "pathlib._abc", "pathlib._local")
 _BAD_NAME = (OSError, ValueError, TypeError)  # which the program's own call will report
 _MODEL_SUFFIXES = tuple(b".onnx .ort _data .data .safetensors .bin .pt .pth .gguf .engine .model .json .yaml".split())
 _MOST_FILES = 256  # of one folder, or from one place in the code
@@ -97,7 +101,8 @@ class SourceTracker:
         outer, build = self._build, _Build(owner)
         self._build = build
         try:
-            yield
+            with watching_stat(self._looking_at):
+                yield
         except BaseException:
             self.forget(owner)
             raise
@@ -105,18 +110,20 @@ class SourceTracker:
             self._build = outer
             self._review(build)
 
-    def note_arguments(self, arguments: Iterable[object]) -> None:
+    def note_arguments(self, arguments: list[object]) -> None:
         """Native code opens files unseen, so a path among a factory's arguments counts as read."""
-        assert self._build is not None
-        for argument in arguments:
-            with suppress(OSError, ValueError):
-                if issubclass(type(argument), str | os.PathLike) and argument != "":
-                    paths = [_absolute(argument)]
-                    if os.path.isdir(paths[0]):  # not all of its files: a log may happen to lie beside the model
-                        names = sorted(name for name in os.listdir(paths[0]) if name.endswith(_MODEL_SUFFIXES))
-                        paths = [os.path.join(paths[0], name) for name in names[:_MOST_FILES]]
-                    for path in filter(os.path.isfile, paths):
-                        self._hold(Source(self._build.owner, path, "file"), "arguments")
+        for argument in islice(_leaves(arguments), _MOST_REMEMBERED):
+            with suppress(*_BAD_NAME):
+                if issubclass(type(argument), str | os.PathLike) and 0 < len(os.fspath(argument)) < 4096:  # type: ignore[call-overload]
+                    path = _absolute(argument)
+                    if not any(argument is each for each in arguments):  # as in a list of inputs
+                        paths = [path] if path.endswith(_MODEL_SUFFIXES) else []
+                    elif os.path.isdir(path):  # not all of its files: a log may happen to lie beside the model
+                        paths = sorted(os.path.join(path, n) for n in os.listdir(path) if n.endswith(_MODEL_SUFFIXES))
+                    else:
+                        paths = [path]
+                    for each in filter(os.path.isfile, paths[:_MOST_FILES]):
+                        self._hold(Source(self._reader([]), each, "file"), "unseen")
 
     def calling(self, owner: str, resident: object) -> None:
         self._called = owner, resident
@@ -167,9 +174,9 @@ class SourceTracker:
             with suppress(OSError):
                 if build.began <= os.stat(source.path).st_ctime_ns <= time.time_ns():
                     self._news.made[source.path] = version = source_version(source.path, source.kind)
-                    held = self._held.get((source.owner, "reads"), {})
-                    if source in held and (held[source] == MISSING or os.path.isdir(source.path)):
-                        held[source] = version
+                    for held in (self._held.get((source.owner, part), {}) for part in ("reads", "unseen")):
+                        if source in held and (held[source] == MISSING or source.kind == "folder"):
+                            held[source] = version
 
     # What the hooks see
 
@@ -218,7 +225,7 @@ class SourceTracker:
                 for each in self._paths.intersection((path, os.path.dirname(path))):
                     self._is_data(each)
             elif is_whole:  # it counts again once the factory reads it
-                for holder in product((self._build.owner, MODULES), ("reads", "arguments")):
+                for holder in product((self._build.owner, MODULES), ("reads", "unseen")):
                     self._held.get(holder, {}).pop(Source(holder[0], path, "file"), None)
             else:
                 self._is_data(path)
@@ -238,10 +245,21 @@ class SourceTracker:
             weakref.finalize(session, self._freed.append, part)
         with suppress(*_BAD_NAME):
             model = os.fsdecode(name)
-            for file in [model, *(os.path.join(os.path.dirname(model), each) for each in external_data_names(model))]:
+            for file in _files_of(model, source_version(_absolute(model), "file")):
                 if not self._was_written(path := _absolute(file)):
                     self._fixed.add(path)
                     self._hold(Source(owner, path, "file"), part)
+
+    def _looking_at(self, name: Any, frame: FrameType) -> None:
+        """A factory may look for optional settings, or for weights that it then gives to native code."""
+        while frame.f_globals.get("__name__") in _PATH_MODULES and frame.f_back is not None:
+            frame = frame.f_back
+        if self._build is not None and not _is_searcher(frame):
+            with suppress(*_BAD_NAME):
+                if (path := _absolute(name)).endswith(_MODEL_SUFFIXES) or not os.path.lexists(path):
+                    owner = self._reader(list(_frames(frame)))
+                    if len(self._held.get((owner, "unseen"), ())) < _MOST_REMEMBERED:
+                        self._hold(Source(owner, path, "file"), "unseen")
 
     # The rules
 
@@ -250,7 +268,7 @@ class SourceTracker:
             return
         if source.path in self._paths:
             for (owner, part), versions in list(self._held.items()):
-                if part == "arguments":  # it was not for native code after all
+                if part == "unseen":  # it was not for native code after all
                     self._has_news |= versions.pop(source._replace(owner=owner), None) is not None
                 elif owner == self._called[0] and versions.get(source, version) != version:
                     self._is_data(source.path)  # the program follows its changes by itself
@@ -301,6 +319,21 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
         elif name == "gpupool.worker.residents":
             return
         frame = frame.f_back
+
+
+@functools.lru_cache(64)
+def _files_of(model: str, version: str) -> list[str]:
+    """Finding a model's external data takes a pass over it, and a task may open one model again and again."""
+    return [model, *(os.path.join(os.path.dirname(model), name) for name in external_data_names(model))]
+
+
+def _leaves(arguments: list[object]) -> Iterator[object]:
+    """The arguments, then the members of those that are collections or settings objects, and so on."""
+    unseen = deque(arguments)
+    while unseen:
+        yield (value := unseen.popleft())
+        if not issubclass(type(value), type | ModuleType | FunctionType):
+            unseen += gc.get_referents(value)[:_MOST_FILES]
 
 
 def _is_searcher(frame: FrameType) -> bool:

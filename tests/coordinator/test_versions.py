@@ -2,8 +2,11 @@
 
 import importlib
 import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -33,8 +36,10 @@ LIBRARY = """
             if way == "resolved":
                 self.weights = read(os.path.realpath("current/weights"))
             elif way == "optional":
-                try: self.weights = read("current/override")
-                except FileNotFoundError: self.weights = 1
+                self.weights = read("current/override") if pathlib.Path("current/override").exists() else 1
+            elif way == "native":
+                assert os.path.isfile("current/weights.bin")
+                self.weights = int(os.popen("cat current/weights.bin").read())
             elif way == "latest":
                 self.weights = int(max(os.listdir("current/checkpoints")))
 
@@ -72,8 +77,12 @@ LIBRARY = """
             import late
             return late.WEIGHTS
 
+    class Proxy:
+        __dict__ = property(lambda self: os._exit(1))
+
     class Reader:
         def __init__(self, path):
+            self.proxy = Proxy()
             self.log, self.calls = open("log", "a"), 0
             self.database = sqlite3.connect("cache.db", isolation_level=None, timeout=30)
             self.database.execute("create table if not exists seen (n)")
@@ -93,7 +102,8 @@ def deploy(folder, version):
     release = folder / f"v{version}"
     (release / "checkpoints").mkdir(parents=True)
     (release / "checkpoints" / str(version)).touch()
-    (release / "weights").write_text(str(version))
+    for name in ("weights", "weights.bin"):
+        (release / name).write_text(str(version))
     (release / "model.onnx").write_bytes(models.add(version))
     if version > 1:
         (release / "override").write_text(str(version))
@@ -125,7 +135,7 @@ def replace_one_worker(pool):
 
 
 @pytest.mark.parametrize(
-    "way", ["resolved", "optional", "latest", "session", "attribute", "cache", "global", "key", "import"]
+    "way", ["resolved", "optional", "native", "latest", "session", "attribute", "cache", "global", "key", "import"]
 )
 def test_a_replacement_that_reads_new_weights_takes_the_whole_pool_with_it(folder, way, caplog):
     with gpupool.Pool(2, devices="cpu") as pool:
@@ -149,6 +159,25 @@ def test_a_replacement_that_cannot_load_the_new_weights_leaves_the_others_alone(
         os.kill(victim, 9)
         wait_until(lambda: "trying again" in caplog.text)
         assert (model(0), other in pids(pool)) == (1, True)
+
+
+def test_a_path_deep_in_an_argument_counts_though_only_native_code_reads_it(folder):
+    with gpupool.Pool(2, devices="cpu") as pool:
+        settings = SimpleNamespace(files={"weights": Path("current/weights.bin")})
+        model = pool.load(lambda settings: [subprocess.getoutput(f"cat {settings.files['weights']}")], settings)
+        deploy(folder, 2)
+        wait_until_gone(replace_one_worker(pool))
+        assert model.copy() == ["2"]
+
+
+def test_the_watched_functions_pass_for_the_built_in_ones():
+    def use():
+        kind = type("Kind", (), {"opener": open})
+        with kind().opener("constant") as file:
+            return file.read(), shutil.rmtree.avoids_symlink_attacks, open, os.listdir
+
+    with gpupool.Pool(1, devices="cpu") as pool:
+        assert pool.apply(use) == ("1", True, open, os.listdir)
 
 
 def test_two_residents_may_hold_two_versions_of_a_file(folder):
