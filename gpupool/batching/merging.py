@@ -33,6 +33,7 @@ def merge(
         count = len(list(same))
         alike.append((slice(call, call + count), slice(row, row + count * size[ROWS]), size))
         call, row = call + count, row + count * size[ROWS]
+    regions: dict[Axes, list[tuple[slice, ...]]] = {}  # where each of those goes, in inputs with the same axes
     merged = {name: feeds[0][name] for name in layout.shared}
     for name, axes in layout.inputs.items():
         arrays = [feed[name] for feed in feeds]
@@ -40,8 +41,13 @@ def merge(
         batch = merged[name] = empty(shape, arrays[0].dtype)
         if any(arrays[calls.start].shape[1:] != shape[1:] for calls, _, _ in alike):
             batch[:row] = layout.fills[name]
-        for calls, rows, size in alike:
-            np.concatenate(arrays[calls], out=batch[rows, *_trims(axes[1:], size)])
+        if axes not in regions:
+            regions[axes] = [(rows, *_trims(axes[1:], size)) for _, rows, size in alike]
+        for (calls, _, _), region in zip(alike, regions[axes], strict=True):
+            if calls.stop - calls.start == 1:  # which is several times as quick
+                batch[region] = arrays[calls.start]
+            else:
+                np.concatenate(arrays[calls], out=batch[region])
         batch[row:] = batch[:1]
     return merged
 

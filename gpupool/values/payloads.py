@@ -90,6 +90,7 @@ class Several(Record, tag=8):
 
 Payload = None | bool | int | float | str | Array | Short | Stored | Opened | Outputs | Feed | Merged | Several
 SELF_CONTAINED = {*ATOMS, Array, Short}  # the payloads that never have a slot
+_WITH_ARRAYS = {Outputs, Feed, Merged}
 Outline = tuple[Any, ...]
 Fetched = Pickled | NDArray[Any]
 
@@ -285,8 +286,8 @@ def decode(payload: Payload | Fetched) -> Any:
     return payload
 
 
-def slots_of(payload: Payload) -> list[Stored]:
-    if type(payload) is Outputs or type(payload) is Feed or type(payload) is Merged:
+def slots_of(payload: Any) -> list[Stored]:
+    if type(payload) in _WITH_ARRAYS:
         return [array for array in payload.arrays if type(array) is Stored]
     return [payload] if type(payload) is Stored else []
 

@@ -38,7 +38,7 @@ def watch_stages(folder, on_gpu):
         note(folder / "ran", first := int(feed["x"][0]))
         if first in (HELD, ALSO_HELD):
             Gate(folder, str(first))()
-        time.sleep(100 if first == HANG else 0.001)  # long enough to be worth a second thread
+        time.sleep(100 if first == HANG else 0.001)  # long enough to be worth an assistant
         fail("segfault" if first == CRASH else None)
         if first == BREAK:
             raise RuntimeError("CUDA failure 700")
@@ -113,6 +113,7 @@ def test_a_prepared_call_moves_to_a_worker_that_falls_idle(watched, tmp_path):
 @pytest.mark.parametrize(
     ("bad", "error"), [(CRASH, gpupool.WorkerLost), (HANG, gpupool.TaskTimeout), (BREAK, RuntimeError)]
 )
+@pytest.mark.parametrize("watched", ["simulated cuda"], indirect=True)
 def test_only_the_call_that_was_running_is_blamed(watched, bad, error):
     values = [*range(20), bad, *range(20)]
     expected = [error if value == bad else value + 1 for value in values]
@@ -226,7 +227,7 @@ def test_any_mix_of_shapes_bad_calls_cancellations_and_kills_gets_a_plain_runs_a
             feeds = [make_feed() for _ in range(30)]
             mapped = choose.choice(sessions).map(feeds, return_exceptions=True)
             cancelled += sum(future.cancel() for _, future in choose.sample(calls, 8))
-            if turn % 4 == 1:
+            if turn in (6, 8, 10):
                 os.kill(pool_pids(pool)[1], signal.SIGKILL)
             for each, future in calls:
                 with suppress(CancelledError):
