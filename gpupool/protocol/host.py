@@ -3,15 +3,22 @@ file, a module or a process is still the same one."""
 
 import importlib.util
 import math
+import mmap
 import os
 import stat
+import sys
+import time
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-# Asking costs about as much as copying a megabyte, so smaller requests go unchecked.
-_CHECKED_FROM = 32 << 20
+ROOT = Path("/")  # where /proc and /sys are read for free memory; a test or a benchmark may point it elsewhere
+
+_RESERVE = 16 << 20  # of free memory, for all that is too small to ask about
+_FRESH_FOR = 0.5  # seconds; reading the free memory costs about as much as copying a few megabytes
 
 _FORKED_WITHOUT_EXEC = 0x40
 
@@ -29,14 +36,15 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
-def free_memory(root: Path = Path("/")) -> int:
+def free_memory() -> int:
     """Bytes that can be taken without waking the out-of-memory killer."""
-    meminfo = _words(root / "proc/meminfo")
-    free = int(meminfo[meminfo.index("MemAvailable:") + 1]) << 10
-    for group in _cgroups("memory", root):
+    meminfo = _words(ROOT / "proc/meminfo")  # empty when this process has no descriptor left
+    free = int(meminfo[meminfo.index("MemAvailable:") + 1]) << 10 if meminfo else sys.maxsize
+    for group in _cgroups("memory", ROOT):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
-        if limit and used and limit[0].isdigit():
+        if not limit or not limit[0].isdigit() or int(limit[0]) >= 1 << 62:  # which is how v1 says "max"
+            continue
+        if used := _words(group / "memory.current") or _words(group / "memory.usage_in_bytes"):
             stat = _words(group / "memory.stat")
             sizes = dict(zip(stat[::2], stat[1::2], strict=True))
             cache = (sizes.get(f"total_{key}", sizes.get(key, 0)) for key in ("active_file", "inactive_file"))
@@ -44,13 +52,39 @@ def free_memory(root: Path = Path("/")) -> int:
     return max(free, 0)
 
 
+class _Reading:
+    """The free memory as last read. Threads may miscount `taken`, which only puts off the next reading a little."""
+
+    free = 0
+    taken = 0  # by this process since then
+    stale_at = 0.0
+
+
+def recent_free_memory(size: int = 0) -> int:
+    """`free_memory`, read again only if it is old, or if much of it will have gone once `size` more is taken."""
+    if _Reading.taken + size > _Reading.free // 16 or time.monotonic() > _Reading.stale_at:
+        _Reading.free, _Reading.taken, _Reading.stale_at = free_memory(), 0, time.monotonic() + _FRESH_FOR
+    return _Reading.free - _Reading.taken
+
+
 def require_memory(size: int) -> None:
     """Raises now, where writing `size` bytes would get some process killed."""
-    if size >= _CHECKED_FROM and size > (free := free_memory()):
+    if size + _RESERVE > (free := recent_free_memory(size)):
         raise MemoryError(
-            f"passing this value needs {size / 1e6:,.0f} MB of memory, and only {free / 1e6:,.0f} MB is "
-            "free. Send it in smaller parts, or send a path and read the file where it is needed."
+            f"passing this value needs {(size + _RESERVE) / 1e6:,.0f} MB of memory, with a little to spare, and only "
+            f"{free / 1e6:,.0f} MB is free. Keep fewer results, send it in smaller parts, or send a path and read "
+            "the file where it is needed."
         )
+    _Reading.taken += size
+
+
+def private_memory() -> int:
+    """The resident bytes of this process that belong to no file or segment."""
+    _, resident, shared, *_ = map(int, _words(Path("/proc/self/statm")) or "000")
+    if shared:
+        return (resident - shared) * mmap.PAGESIZE
+    words = _words(Path("/proc/self/smaps"))  # slow, but gVisor tells what is shared nowhere else
+    return sum(int(size) for name, size in pairwise(words) if name == "Anonymous:") << 10
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
@@ -112,9 +146,16 @@ def process_info(pid: int) -> ProcessInfo | None:
         return None
     if fields[0] == b"Z":
         return None
-    return ProcessInfo(
-        pid, int(fields[19]), int(fields[1]), int(fields[3]), bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
-    )
+    parent, flags = int(fields[1]), int(fields[6])
+    is_fork = bool(flags & _FORKED_WITHOUT_EXEC) if flags else _began_alike(pid, parent)
+    return ProcessInfo(pid, int(fields[19]), parent, int(fields[3]), is_fork)
+
+
+def _began_alike(pid: int, other: int) -> bool:
+    """For gVisor, which shows no flags. Each exec gives a process new random addresses, and a fork keeps them."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/auxv").read_bytes() == Path(f"/proc/{other}/auxv").read_bytes()
+    return False
 
 
 def resident_memory(pid: int) -> int:

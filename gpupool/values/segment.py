@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.protocol import control
-from gpupool.protocol.host import require_memory
+from gpupool.values.backing import BLOCK, Backing
 
 ALIGNMENT = 64
 
@@ -51,6 +51,9 @@ class Allocator:
     def size_of(self, slot: int) -> int:
         return self._sizes[slot]
 
+    def free_ranges(self, capacity: int) -> list[tuple[int, int]]:
+        return [*self._gaps, (self.top, capacity)]
+
     def free(self, slot: int) -> None:
         start, end = slot, slot + self._sizes.pop(slot)
         gaps = self._gaps
@@ -75,20 +78,17 @@ class SegmentWriter:
         self._allocator = Allocator()
         self._mapping: mmap.mmap | None = None
         self._bytes: Bytes = np.empty(0, np.uint8)
-        self._reserved = 0  # every byte below this has a page, so a write cannot raise SIGBUS
-        self._recent_top = 0
+        self._backing = Backing(fd)
         self._trimmed_at = time.monotonic()
 
     def allocate(self, size: int) -> tuple[int, Bytes]:
         with self._lock:
             slot = self._allocator.allocate(size)
             try:
-                if self._allocator.top > self._reserved:
-                    self._reserve(aligned(self._allocator.top, mmap.PAGESIZE))
+                self._reserve(slot, slot + size)
             except BaseException:
                 self._allocator.free(slot)
                 raise
-            self._recent_top = max(self._recent_top, self._allocator.top)
             return slot, self._bytes[slot : slot + size]
 
     def free(self, slots: Iterable[int]) -> None:
@@ -102,19 +102,15 @@ class SegmentWriter:
     @property
     def has_pages(self) -> bool:
         """While it does, `trim` should be called every `TRIM_INTERVAL`."""
-        return self._reserved > 0
+        return self._mapping is not None and self._backing.has_pages
 
     def trim(self) -> None:
         """Gives back the pages that a whole interval has not needed. Cheap when called more often."""
         if time.monotonic() - self._trimmed_at < TRIM_INTERVAL:
             return
         with self._lock:
-            keep = aligned(self._recent_top, mmap.PAGESIZE)
-            if self._mapping is not None and keep < self._reserved:
-                # MADV_DONTNEED would only unmap the pages.
-                self._mapping.madvise(mmap.MADV_REMOVE, keep, self._reserved - keep)
-                self._reserved = keep
-            self._recent_top = self._allocator.top
+            if (mapping := self._mapping) is not None:
+                self._backing.sweep(mapping, self._allocator.free_ranges(len(mapping)))
             self._trimmed_at = time.monotonic()
 
     def close(self) -> None:
@@ -122,21 +118,18 @@ class SegmentWriter:
         self._file.close()
         self._mapping = None
         self._bytes = np.empty(0, np.uint8)
-        self._reserved = 0
 
-    def _reserve(self, end: int) -> None:
-        require_memory(end - self._reserved)
+    def _reserve(self, start: int, end: int) -> None:
         fd = self._file.fileno()
         try:
             if end > len(self._bytes):
-                capacity = max(2 * len(self._bytes), end, _SMALLEST_MAPPING)
+                capacity = max(2 * len(self._bytes), aligned(end, BLOCK), _SMALLEST_MAPPING)
                 os.ftruncate(fd, capacity)
                 self._mapping = mmap.mmap(fd, capacity)
                 self._bytes = np.frombuffer(self._mapping, np.uint8)
-            os.posix_fallocate(fd, self._reserved, end - self._reserved)
+            self._backing.use(start, end)
         except OSError as error:
             raise MemoryError(f"could not get {end / 1e6:,.0f} MB of shared memory: {error}") from error
-        self._reserved = end
 
 
 class SegmentReader:

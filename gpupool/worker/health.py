@@ -1,10 +1,9 @@
 """Decides when this worker must be replaced. It then claims no more work, so nothing runs on a bad one."""
 
 import re
-from functools import cache
-from typing import Any
 
 from gpupool.errors import GpuPoolError
+from gpupool.protocol.host import private_memory
 from gpupool.protocol.messages import Limits
 from gpupool.values.exceptions import describe
 from gpupool.worker import cuda
@@ -35,19 +34,10 @@ class Health:
         self._tasks += task_ended
         if limits.max_tasks is not None and self._tasks >= limits.max_tasks:
             self.retiring = f"it has run its {limits.max_tasks} tasks (maxtasksperchild)"
-        elif limits.max_memory is not None:
-            memory = _this_process().memory_info()
-            # Segments and library code are shared, and a new worker would need them just the same.
-            if (private := memory.rss - memory.shared) > limits.max_memory:
-                self.retiring = f"it holds {private / 1e6:,.0f} MB, which is over max_memory"
+        # Segments and library code are shared, and a new worker would need them just the same.
+        elif limits.max_memory is not None and (private := private_memory()) > limits.max_memory:
+            self.retiring = f"it holds {private / 1e6:,.0f} MB, which is over max_memory"
         return self.retiring is not None
-
-
-@cache
-def _this_process() -> Any:
-    import psutil  # slow to import, and most workers never need it
-
-    return psutil.Process()
 
 
 def broke_device(error: BaseException) -> bool:

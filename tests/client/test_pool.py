@@ -210,7 +210,7 @@ def test_a_value_too_large_for_memory_is_refused(pool, wrap):
         return wrap(np.broadcast_to(np.uint8(1), 10**13))
 
     for future in (pool.submit(len, huge()), pool.submit(huge)):
-        with pytest.raises(MemoryError, match=r"needs (10,000,000|9,999,\d{3}) MB of memory"):
+        with pytest.raises(MemoryError, match=r"needs (10,000|9,999),\d{3} MB of memory"):
             future.result()
     assert pool.apply(len, [np.zeros(100_000)]) == 100_000
 
