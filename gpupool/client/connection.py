@@ -74,7 +74,7 @@ class Connection:
         self.address = address = joined.address
         self.is_outdated = False  # a shared pool that has given up its name
         self.is_open = True  # new work may use it
-        self.segment = SegmentWriter(segment_fd)
+        self.segment = SegmentWriter(segment_fd, self)
         self.failure: m.Failure | None = None  # why it has ended
         self.inherited = False  # this process is a fork of the one that connected
         self.reloads = 0
@@ -172,6 +172,9 @@ class Connection:
             raise PoolBroken(_GONE.message) from error
         assert isinstance(granted, m.Granted)
         return granted.key
+
+    def withdraw(self, key: int) -> None:
+        self.send(m.Unload(0, key))
 
     def raise_if_ended(self) -> None:
         if self.failure is not None:

@@ -2,19 +2,25 @@
 
 A memfd has no name to leak and is not bound by the size of /dev/shm. Only the sender writes to it, in
 slots. A slot is freed only when every reader is done with it, because the next value overwrites it.
+
+A finaliser or a signal handler may stop a thread in the midst of allocating. A value that cannot wait for that
+thread gets a spare: a memfd of its own, whose slot is minus the key that the coordinator holds it under.
 """
 
 import mmap
 import os
-import threading
 import time
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import partial
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.protocol import control
+from gpupool.reentry import Reentered, Taken, Turn
 from gpupool.values.backing import BLOCK, Backing
 
 ALIGNMENT = 64
@@ -23,6 +29,7 @@ Bytes = NDArray[np.uint8]
 
 TRIM_INTERVAL = 1.0
 _SMALLEST_MAPPING = 64 << 20
+_PATIENCE = 0.1  # how long to wait for another thread's allocation, before taking a spare
 
 
 def aligned(size: int, unit: int = ALIGNMENT) -> int:
@@ -68,13 +75,30 @@ class Allocator:
         else:
             gaps.insert(position, (start, end))
 
+    def mend(self) -> None:
+        """Works the gaps out again from the slots, after a change was left half done."""
+        self.top, self._gaps = 0, []
+        for start, size in sorted(self._sizes.items()):
+            if start > self.top:
+                self._gaps.append((self.top, start))
+            self.top = start + size
+
+
+class Depot(Protocol):
+    """Holds a memfd under a key, by which readers fetch it."""
+
+    def deposit(self, fd: int) -> int: ...
+    def withdraw(self, key: int) -> None: ...
+
 
 class SegmentWriter:
     """The sender's side. Safe to use from several threads."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, depot: Depot | None = None) -> None:
         self._file = open(fd, "r+b", buffering=0)  # noqa: SIM115 (closed by `close`)
-        self._lock = threading.Lock()
+        self._depot = depot
+        self._spares: dict[int, int] = {}  # their sizes, by slot
+        self._turn = Turn("an allocation")  # guards all that follows
         self._allocator = Allocator()
         self._mapping: mmap.mmap | None = None
         self._bytes: Bytes = np.empty(0, np.uint8)
@@ -82,22 +106,23 @@ class SegmentWriter:
         self._trimmed_at = time.monotonic()
 
     def allocate(self, size: int) -> tuple[int, Bytes]:
-        with self._lock:
-            slot = self._allocator.allocate(size)
-            try:
-                self._reserve(slot, slot + size)
-            except BaseException:
-                self._allocator.free(slot)
+        try:
+            return self._turn.run(self._allocate, size, patience=_PATIENCE if self._depot else None)
+        except (Reentered, Taken):
+            if self._depot is None:
                 raise
-            return slot, self._bytes[slot : slot + size]
+        with closing(SegmentWriter(fd := os.memfd_create("gpupool-spare"))) as spare:
+            memory, slot = spare.allocate(size)[1], -self._depot.deposit(fd)
+        self._spares[slot] = size
+        return slot, memory
 
-    def free(self, slots: Iterable[int]) -> None:
-        with self._lock:
-            for slot in slots:
-                self._allocator.free(slot)
+    def free(self, slots: list[int]) -> None:
+        """Never waits. It empties `slots`, so that freeing the same list again does no harm."""
+        if slots:
+            self._turn.post(partial(self._free, slots))
 
     def size_of(self, slots: Iterable[int]) -> int:
-        return sum(map(self._allocator.size_of, slots))
+        return sum([self._spares[slot] if slot < 0 else self._allocator.size_of(slot) for slot in slots])
 
     @property
     def has_pages(self) -> bool:
@@ -106,18 +131,44 @@ class SegmentWriter:
 
     def trim(self) -> None:
         """Gives back the pages that a whole interval has not needed. Cheap when called more often."""
-        if time.monotonic() - self._trimmed_at < TRIM_INTERVAL:
-            return
-        with self._lock:
-            if (mapping := self._mapping) is not None:
-                self._backing.sweep(mapping, self._allocator.free_ranges(len(mapping)))
+        if time.monotonic() - self._trimmed_at >= TRIM_INTERVAL:
             self._trimmed_at = time.monotonic()
+            self._turn.post(self._trim)
 
     def close(self) -> None:
         """Takes no lock, so that a forked child can call it. A mapping ends with its last view."""
         self._file.close()
         self._mapping = None
         self._bytes = np.empty(0, np.uint8)
+
+    def _allocate(self, size: int) -> tuple[int, Bytes]:
+        allocator = self._mended_allocator()
+        slot = allocator.allocate(size)
+        try:
+            self._reserve(slot, slot + size)
+        except BaseException:
+            allocator.free(slot)
+            raise
+        return slot, self._bytes[slot : slot + size]
+
+    def _free(self, slots: list[int]) -> None:
+        allocator = self._mended_allocator()
+        while slots:
+            if (slot := slots.pop()) >= 0:
+                allocator.free(slot)
+            elif self._depot is not None:
+                del self._spares[slot]
+                self._depot.withdraw(-slot)
+
+    def _trim(self) -> None:
+        if (mapping := self._mapping) is not None:
+            self._backing.sweep(mapping, self._mended_allocator().free_ranges(len(mapping)))
+
+    def _mended_allocator(self) -> Allocator:
+        if self._turn.was_cut_short:
+            self._allocator.mend()
+            self._turn.was_cut_short = False
+        return self._allocator
 
     def _reserve(self, start: int, end: int) -> None:
         fd = self._file.fileno()
@@ -135,14 +186,17 @@ class SegmentWriter:
 class SegmentReader:
     """Another process's segment, read-only."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, get_spare: Callable[[int], "SegmentReader"] | None = None) -> None:
         self._file = open(fd, "rb", buffering=0)  # noqa: SIM115 (closed by `close`)
+        self._get_spare = get_spare
         self._bytes: Bytes = np.empty(0, np.uint8)
 
     def view(self, slot: int, size: int) -> Bytes:
-        if slot + size > len(self._bytes):
-            self._bytes = np.frombuffer(mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
-        return self._bytes[slot : slot + size]
+        if slot < 0 and self._get_spare is not None:
+            return self._get_spare(-slot).view(0, size)
+        if slot + size > len(mapped := self._bytes):
+            self._bytes = mapped = np.frombuffer(mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+        return mapped[slot : slot + size]
 
     def close(self) -> None:
         self._file.close()
@@ -158,14 +212,16 @@ class SegmentReaders:
         self._readers: dict[int, SegmentReader] = {}
 
     def get(self, segment: int) -> SegmentReader:
-        if segment not in self._readers:
-            self._readers[segment] = SegmentReader(control.fetch(self._address, self._peer, segment))
-        return self._readers[segment]
+        if (reader := self._readers.get(segment)) is None:
+            new = SegmentReader(control.fetch(self._address, self._peer, segment), self.get)
+            if (reader := self._readers.setdefault(segment, new)) is not new:
+                new.close()
+        return reader
 
     def unmap(self, segment: int) -> None:
-        if segment in self._readers:
-            self._readers.pop(segment).close()
+        if reader := self._readers.pop(segment, None):
+            reader.close()
 
     def unmap_all(self) -> None:
-        while self._readers:
-            self._readers.popitem()[1].close()
+        for segment in self._readers.copy():
+            self.unmap(segment)

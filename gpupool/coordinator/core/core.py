@@ -363,6 +363,9 @@ class Loading:
                 return
         elif resident is not None:  # its loader was interrupted
             self._residents.let_go(resident, asker.peer)
+        elif self._deposits.get(key) == asker.peer:  # a spare slot, or a recipe whose load was never sent
+            del self._deposits[key]
+            self._outbox.append(Discard(key))
         self._outbox.append(asker.answer())
 
 

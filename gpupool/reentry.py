@@ -1,0 +1,172 @@
+"""The rule that keeps a caller from hanging, and the tools that follow it.
+
+The user's code can cut in between any two bytecodes, on any thread: a finaliser or a signal handler, which may
+call the pool and wait, or an exception such as KeyboardInterrupt. So a thread may stop anywhere, for any time.
+
+**Nothing that a new call needs is ever held.** State that all calls share changes in single steps that are
+harmless to repeat, or else lies behind a `Turn` and has a way round it. Only the state of one map, or of one first
+connection, can be held up, and a wait for that from the very thread that holds it up raises `Reentered`.
+
+So the caller's side uses no `Lock`, `Condition`, `Event` or `Thread`, which all hold a lock while Python code runs.
+A single step is one call to C that keeps the GIL, such as `dict.setdefault` or `deque.append`.
+"""
+
+import _thread
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gpupool.errors import GpuPoolError
+
+T = TypeVar("T")
+
+
+class Reentered(GpuPoolError):
+    """A thread would have to wait for work that it was interrupted in."""
+
+    def __init__(self, work: str) -> None:
+        super().__init__(f"this finaliser or signal handler has interrupted {work}, and so cannot wait for it")
+
+
+class Taken(Exception):
+    """A turn was not to be had in time."""
+
+
+class Bell:
+    """Wakes the threads that wait for something to change. Each sleeps on a lock of its own."""
+
+    __slots__ = ("sleepers",)
+
+    def __init__(self) -> None:
+        self.sleepers: list[_thread.LockType] = []
+
+    def ring(self) -> None:
+        for sleeper in self.sleepers[:]:
+            try:  # noqa: SIM105 (`suppress` would cost more than the rest)
+                sleeper.release()
+            except RuntimeError:  # it has been woken already
+                pass
+
+    def wait_for(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """False if the time ran out. Whoever makes `condition` true must ring afterwards."""
+        deadline = None if timeout is None else time.monotonic() + min(timeout, threading.TIMEOUT_MAX / 2)
+        sleeper = threading.Lock()  # looked up only now, so that gevent's replacement is used
+        sleeper.acquire()
+        self.sleepers.append(sleeper)
+        try:
+            while not condition():
+                if deadline is None:
+                    sleeper.acquire()
+                elif (left := deadline - time.monotonic()) <= 0 or not sleeper.acquire(timeout=left):
+                    return False
+            return True
+        finally:
+            self.sleepers.remove(sleeper)
+
+
+class Latch(Bell):
+    """Is set once and for all. Setting it again does no harm."""
+
+    __slots__ = ("is_set",)
+
+    def __init__(self) -> None:
+        self.sleepers = []
+        self.is_set = False
+
+    def set(self) -> None:
+        self.is_set = True
+        if self.sleepers:
+            self.ring()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return self.is_set or self.wait_for(lambda: self.is_set, timeout) or self.is_set
+
+
+class Turn:
+    """Lets one thread at a time change some state. A job must run none of the user's code, and wait for nothing."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        self._holder: dict[None, int] = {}  # the thread that has the turn; `setdefault` takes it in one step
+        self._posted: deque[Callable[[], object]] = deque()
+        self._freed = Bell()
+        self.was_cut_short = False  # an exception has left a job half done; whoever mends that resets this
+
+    @property
+    def is_mine(self) -> bool:
+        return self._holder.get(None) == _thread.get_ident()
+
+    def post(self, job: Callable[[], object]) -> None:
+        """Never waits: if the turn is taken, its holder does the job before it leaves."""
+        me, holder = _thread.get_ident(), self._holder
+        if holder.get(None) == me:
+            self._posted.append(job)
+            return
+        try:
+            self._posted.append(job)
+            if holder.setdefault(None, me) == me:
+                self._leave(me)
+        except BaseException:
+            self._recover(me)
+            raise
+
+    def run(self, job: Callable[..., T], *args: Any, patience: float | None = None) -> T:
+        """Waits for the turn. Raises `Reentered` if this thread has it, and `Taken` after `patience`."""
+        me, holder = _thread.get_ident(), self._holder
+        if holder.get(None) == me:
+            raise Reentered(self._subject)
+        try:
+            if holder.setdefault(None, me) != me:
+                self._wait(me, patience)
+            result = job(*args)
+            self._leave(me)
+            return result
+        except BaseException:
+            self._recover(me)
+            raise
+
+    def _wait(self, me: int, patience: float | None) -> None:
+        if not self._freed.wait_for(lambda: self._holder.setdefault(None, me) == me, patience):
+            raise Taken
+
+    def _leave(self, me: int) -> None:
+        holder, posted = self._holder, self._posted
+        while True:
+            while posted:
+                posted.popleft()()
+            del holder[None]
+            if not posted or holder.setdefault(None, me) != me:
+                break
+        if self._freed.sleepers:
+            self._freed.ring()
+
+    def _recover(self, me: int) -> None:
+        """Other threads may have left their jobs to this one, or be waiting for it."""
+        if self._holder.get(None) == me:
+            self.was_cut_short = True
+        if self._holder.setdefault(None, me) == me:
+            self._leave(me)
+
+
+def start_thread(job: Callable[[], object]) -> int:
+    """Starts a daemon thread, which debuggers and profilers follow as they would a `Thread`. Returns its id."""
+
+    def run() -> None:
+        if trace := threading.gettrace():
+            sys.settrace(trace)
+        if profile := threading.getprofile():
+            sys.setprofile(profile)
+        job()
+
+    try:
+        return _thread.start_new_thread(run, ())
+    except RuntimeError as error:
+        if "can't start new thread" not in str(error):
+            raise
+        raise RuntimeError(
+            "no room for another thread; raise the limit on threads with `ulimit -u` or the cgroup's pids.max, "
+            "or that on address space with `ulimit -v`"
+        ) from None
