@@ -54,7 +54,7 @@ class BatchMap(Map):
         self._batcher = work.batcher
         self._max_batch = work.batcher.described.limits.max_batch
         self._output_names = list(output_names) if isinstance(output_names, list | tuple) else output_names
-        self._supply = BatchPacing(self._flow, self._workers, self._max_batch)
+        self._supply = BatchPacing(self._flow, self._pacing.budget, self._workers, self._max_batch)
 
         self._window: list[_Entry] = []
         self._window_rows = self._window_bytes = 0
@@ -167,9 +167,11 @@ class BatchMap(Map):
         return bool(self._halves or self._windows or self._may_send_a_batch())
 
     def _may_send_a_batch(self) -> bool:
-        """A single call always may, as it could be waiting for company that is still here."""
+        """Only bytes hold a single call back, as it could be waiting for company that is still here."""
         batches = self._batches
-        return bool(batches) and (len(batches[0]) == 1 or self._batches_sent < _BATCHES_SENT * self._workers)
+        if not batches or (len(batches[0]) > 1 and self._batches_sent >= _BATCHES_SENT * self._workers):
+            return False
+        return self._is_cancelled or self._supply.may_send(is_awaited=self._flow.taken not in self._arrivals)
 
     def _is_short_of_work(self) -> bool:
         return bool(self._window) and not self._is_in_memory and len(self._sent) < 2 * self._workers
@@ -243,6 +245,7 @@ class BatchMap(Map):
                 self._batcher.cost.observe(packing.size_of([e.key for e in batch if e.key]).cells, seconds)
             if size:
                 self._supply.observe(size / len(batch))
+                self._pacing.budget.observe_results(size)
             self._settle(batch, outcomes[0], size)
 
     def _settle(self, batch: list[_Entry], outcome: Any, size: int) -> None:
@@ -274,7 +277,7 @@ class BatchMap(Map):
                 outcomes += more
                 flow.taken += 1
                 flow.held_bytes -= size
-            if outcomes and self._room():
+            if outcomes and (self._room() or flow.aside or self._may_send_a_batch()):
                 self._notify()
             return (first, outcomes) if outcomes else None
 

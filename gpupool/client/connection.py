@@ -47,6 +47,7 @@ class Sink(Protocol):
 class MapOwner(Protocol):
     def abort(self, failure: m.Failure) -> None: ...
     def finish(self) -> None: ...
+    def note_aside(self, items: int) -> None: ...
 
 
 @dataclass(slots=True)
@@ -282,6 +283,8 @@ class Connection:
                     self._deliver(call, self._pending[call].first, [outcome], 0.0, size // len(outcomes) + 1)
             case m.Failed():
                 self._deliver(message.call, message.first, [message.failure] * message.count, 0.0, 0)
+            case m.SetAside() if owner := self.maps.get(message.map_id):
+                owner.note_aside(message.items)
             case m.NoSuchCall() if pending := self._pending.get(message.call):
                 self._deliver(message.call, pending.first, [_NEVER_SENT] * pending.unfinished, 0.0, 0)
             case m.Answer() if message.request:

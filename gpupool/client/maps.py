@@ -236,6 +236,16 @@ class Map:
         if on_change := self.on_change:
             on_change()
 
+    def note_aside(self, items: int) -> None:
+        with self._lock:
+            self._flow.aside += items
+            self._notify()
+
+    def _resume(self, is_awaited: bool = False) -> None:
+        if self._flow.aside and (request := self._pacing.budget.resumption(self._map_id, is_awaited)):
+            self.connection.send(request)
+            self._flow.aside -= request.items
+
     def abort(self, failure: Outcome) -> None:
         with self._lock:
             self._flow.calls.clear()
@@ -269,7 +279,10 @@ class Map:
 
     def wait(self, in_order: bool, timeout: float | None, or_for_room: bool = False) -> bool:
         def is_ready() -> bool:
-            return self._next_arrival(in_order) is not None or self.is_over or (or_for_room and self._room() > 0)
+            if self._next_arrival(in_order) is not None:
+                return True
+            self._resume(is_awaited=True)
+            return self.is_over or (or_for_room and self._room() > 0)
 
         return wait_on(self.connection, partial(self._wait_for, is_ready), timeout)
 
@@ -284,6 +297,7 @@ class Map:
                 return False
 
     def _notify(self) -> None:
+        self._resume()
         if self._changed is not None:
             self._changed.set()
             self._changed = None

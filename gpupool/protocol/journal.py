@@ -58,7 +58,7 @@ class Harvest(NamedTuple):
     used: int
     new: int
     outcomes: bytes  # the new ones, as a msgpack array
-    lends: bool  # some outcomes lie in the worker's segment
+    lends: int  # the bytes of all its outcomes that lie in the worker's segment
     claimed_at: float
 
 
@@ -115,7 +115,7 @@ class Page:
         done, used = (word & 0xFFFF) >> 2, word >> _USED_SHIFT
         new, start = (done, 0) if earlier is None else (done - earlier.done, earlier.used)
         outcomes = packed_array(new, self._body[start:used])
-        return Harvest(done, used, new, outcomes, self._words[_LENDS] != 0, self._times[_CLAIMED])
+        return Harvest(done, used, new, outcomes, self._words[_LENDS], self._times[_CLAIMED])
 
     # The worker's side
 
@@ -150,7 +150,10 @@ class Page:
         self._times[_SINCE] = time.monotonic()
         self._words[_PROGRESS] = (self._words[_PROGRESS] & ~3) + _ONE_DEFERRED
 
-    def record(self, outcome: bytes, lends: bool) -> int:
+    def lent(self) -> int:
+        return self._words[_LENDS]
+
+    def record(self, outcome: bytes, lends: int) -> int:
         """Ends the oldest deferred item, or else the running one. Returns the bytes that the page now holds."""
         words = self._words
         word = words[_PROGRESS]
@@ -159,7 +162,7 @@ class Page:
         end = start + len(outcome)
         self._body[start:end] = outcome
         if lends:
-            words[_LENDS] = 1
+            words[_LENDS] += lends
         words[_PROGRESS] = word + _ONE_DONE + (len(outcome) << _USED_SHIFT)
         return end
 

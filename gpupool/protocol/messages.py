@@ -13,6 +13,7 @@ from msgspec import Meta, Struct, msgpack
 
 MAX_MESSAGE = 4 << 20
 MAX_CHUNK = 1024
+LOAN_SLICE = 8 << 20  # bytes of large results, beyond which a chunk ends and its map waits for its caller
 MAX_WAIT = 60.0
 MOST_RUNS_AT_ONCE = 4  # in one worker; each run holds its own intermediate tensors
 INITIALIZER = 0  # the resident that stands for the pool's initializer
@@ -225,6 +226,14 @@ class CloseMap(Record):
     map_id: int
 
 
+class Resume(Record):
+    """Queues the earliest of a map's items that were set aside."""
+
+    map_id: int
+    items: Size
+    at_once: Size  # the most for one dispatch
+
+
 class OpenPin(Record):
     """Calls that name this pin go to one worker, in order. A stream is a pin named after its call."""
 
@@ -332,6 +341,7 @@ FromCaller = (
     | Submit
     | OpenMap
     | CloseMap
+    | Resume
     | OpenPin
     | ClosePin
     | Cancel
@@ -382,6 +392,13 @@ class Failed(Record):
     failure: Failure
 
 
+class SetAside(Record):
+    """So many more of a map's items wait for a `Resume`, as its results are large."""
+
+    map_id: int
+    items: int
+
+
 class NoSuchCall(Record):
     """Answers the `Cancel` of a call that has ended, or never arrived."""
 
@@ -412,7 +429,7 @@ class Goodbye(Record):
 
 
 # Each ZeroMQ message to a caller is a list of these.
-ToCaller = Hello | Reply | BatchReply | Failed | NoSuchCall | Answer | Event | Reloaded | Unmap | Goodbye
+ToCaller = Hello | Reply | BatchReply | Failed | SetAside | NoSuchCall | Answer | Event | Reloaded | Unmap | Goodbye
 
 
 # --- Between the coordinator and a worker

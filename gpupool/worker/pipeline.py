@@ -194,7 +194,10 @@ class Pipeline:
         if not dispatch.begun and not runner.claim(run, page):
             self._waiting.popleft()
             return
-        if (dispatch.begun and (runner.health.retiring or dispatch.used > BYTE_SLICE)) or not page.begin(_RUNNING):
+        is_over = dispatch.begun and (
+            runner.health.retiring or dispatch.used > BYTE_SLICE or page.lent() > m.LOAN_SLICE
+        )
+        if is_over or not page.begin(_RUNNING):
             self._waiting.popleft()
             dispatch.steps = dispatch.begun  # the coordinator gives the rest to others
             self._report_if_finished(dispatch)

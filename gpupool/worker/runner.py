@@ -9,7 +9,7 @@ from msgspec import DecodeError
 
 from gpupool.batching.options import batched_method
 from gpupool.protocol.journal import Page, Phase
-from gpupool.protocol.messages import CallKind, Finished, Part, Run, pack
+from gpupool.protocol.messages import LOAN_SLICE, CallKind, Finished, Part, Run, pack
 from gpupool.values import payloads
 from gpupool.values.attributes import read_attribute
 from gpupool.values.exceptions import failure_from, pack_exception
@@ -116,13 +116,15 @@ class Runner:
                         outcome, lends = transfer.encode(drain(result), part.origin, run.ticket)
                     else:
                         self.streams.open(part.segment, run.call, result, task.scope)
-                        opened_stream, outcome, lends = True, _OPENED, False
+                        opened_stream, outcome, lends = True, _OPENED, 0
                     del result
             except BaseException as error:
                 outcome, lends = transfer.encode_error(_packed(error, part.origin), run.ticket)
             used = page.record(outcome, lends)
             # As in multiprocessing, a chunk of the user's own size counts as one task.
             if (has_limits and health.is_spent(run.divisible or position == len(items))) or used > BYTE_SLICE:
+                break
+            if lends and page.lent() > LOAN_SLICE:
                 break
         return opened_stream
 

@@ -49,12 +49,12 @@ class Transfer:
         parts: list[Part],
         loan: int,
         pack_error: Callable[[BaseException, int], bytes],
-    ) -> tuple[bytes, bool]:
+    ) -> tuple[bytes, int]:
         """One outcome for a whole batch. A result that cannot be sent fails only its own call."""
         slots = self._loans[loan] = []
         try:
             if isinstance(results, Merged):
-                return payloads.encode_merged(results, self._segment, slots), bool(slots)
+                return payloads.encode_merged(results, self._segment, slots), self._segment.size_of(slots)
             origins = [part.origin for part in parts for _ in part.items]
             outcomes = []
             for result, origin in zip(results, cycle(origins)):  # a caller's own batch is one item
@@ -62,7 +62,7 @@ class Transfer:
                     outcomes.append(self.encode(result, origin, loan)[0])
                 except BaseException as error:
                     outcomes.append(self.encode_error(pack_error(error, origin), loan)[0])
-            return payloads.encode_several(outcomes, self._segment, slots), bool(slots)
+            return payloads.encode_several(outcomes, self._segment, slots), self._segment.size_of(slots)
         except BaseException:
             self._segment.free(slots)
             slots.clear()
@@ -71,10 +71,10 @@ class Transfer:
             if not slots:
                 del self._loans[loan]
 
-    def encode(self, result: object, recipient: int | None, loan: int) -> tuple[bytes, bool]:
-        """The outcome, and whether it takes a slot, which then stays until `loan` is released."""
+    def encode(self, result: object, recipient: int | None, loan: int) -> tuple[bytes, int]:
+        """The outcome, and the bytes of any slots that it takes, which then stay until `loan` is released."""
         if type(result) in _QUICK_TO_MEASURE and (small := payloads.encode_small(result)):
-            return small, False
+            return small, 0
         slots: list[int] = []
         try:
             outcome = payloads.encode(result, partial(_pickle_result, recipient), self._segment, slots)
@@ -83,9 +83,9 @@ class Transfer:
             raise
         if slots:
             self._loans.setdefault(loan, []).extend(slots)
-        return outcome, bool(slots)
+        return outcome, self._segment.size_of(slots)
 
-    def encode_error(self, packed: bytes, loan: int) -> tuple[bytes, bool]:
+    def encode_error(self, packed: bytes, loan: int) -> tuple[bytes, int]:
         payload, lends = self.encode(packed, None, loan)
         return pack(payloads.Raised(payload)), lends
 

@@ -129,7 +129,7 @@ class PretendWorker:
         step, job.running = job.running, None
         self._read(step)
         self.retiring = twist if twist in ("fail", "retire") and self.retiring != "fail" else self.retiring
-        if self.retiring or twist == "yield":
+        if self.retiring or twist in ("yield", "flood"):
             job.steps.clear()
         job.deferred.append((step, twist))
         if job.run.runs_at_once:
@@ -146,8 +146,11 @@ class PretendWorker:
             job.report.batch_raised = True
         else:
             items = [item for _, item in step]
-            job.page.record(m.pack(items if len(items) > 1 else items[0]), lends=twist == "lend")
-            self.slots |= {job.run.ticket} if twist == "lend" else set()
+            job.page.record(
+                m.pack(items if len(items) > 1 else items[0]),
+                lends := {"lend": 1, "flood": m.LOAN_SLICE + 1}.get(twist, 0),
+            )
+            self.slots |= {job.run.ticket} if lends else set()
         self._report_if_finished(job)
 
     def _report_if_finished(self, job):
@@ -181,6 +184,7 @@ class World:
         self.requests = {}  # by number: the peer that asked, until it is answered
         self.replies = {}
         self.loans = {}  # the segments of those that are unread, by caller and loan
+        self.aside = Counter()  # the items that callers have been told of and not resumed, by caller and map
         self.discarded = set()
         self.spawned = 0
         self.wake_at = None
@@ -245,6 +249,11 @@ class World:
         if peer in self.core.callers:
             self.tell(self.core.callers[peer], m.Release([loan]))
 
+    def resume(self, peer, map_id, items, at_once=1):
+        self.aside -= {(peer, map_id): items}
+        if peer in self.core.callers:
+            self.tell(self.core.callers[peer], m.Resume(map_id, items, at_once))
+
     def step(self):
         for _ in range(10):
             self.wake_at = self.core.step(self.now)
@@ -291,6 +300,8 @@ class World:
                         self._answer(call, 0, [outcomes[0][place]])
                 if reply.loan is not None:
                     self.loans[peer, reply.loan] = reply.segment
+            case Send(peer, m.SetAside() as aside):
+                self.aside[peer, aside.map_id] += aside.items
             case Send(peer, m.Failed() as failed):
                 self._answer(failed.call, failed.first, [failed.failure.kind] * failed.count)
 

@@ -44,7 +44,11 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         resident = pick([None, *self.loaded()], n // 2)
         self.world.submit(pick(self.callers, n), size or 1, size % 2 if size else None, timeout, retries, resident)
 
-    @rule(n=picks, steps=st.integers(1, 6), twist=st.sampled_from([None, None, "lend", "yield", "retire", "fail"]))
+    @rule(
+        n=picks,
+        steps=st.integers(1, 6),
+        twist=st.sampled_from([None, None, "lend", "flood", "yield", "retire", "fail"]),
+    )
     def work(self, n, steps, twist):
         for _ in range(steps):
             if worker := pick(self.world.workers.values(), n):
@@ -89,6 +93,11 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         caller = pick(self.callers, n)
         self.world.tell(caller, m.Cancel(pick(caller.calls, n // 2) or 0))
 
+    @rule(n=picks, items=st.integers(1, 4))
+    def resume(self, n, items):
+        if aside := pick(self.world.aside, n):
+            self.world.resume(*aside, items, 1 + n % 3)
+
     @rule(n=picks)
     def release(self, n):
         if loan := pick(self.world.loans, n):
@@ -120,6 +129,9 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             return
         with closing(self.world) as world:
             world.settle()
+            while world.aside:
+                self.resume(0, 2)
+                world.settle()
             for caller in self.callers:
                 for pin in list(caller.pins):
                     world.tell(caller, m.ClosePin(pin))
@@ -160,6 +172,27 @@ def test_a_single_call_does_not_wait_for_a_long_map():
         single = world.submit(caller)
         world.settle()
         assert world.order.index(single.items[0]) <= 3
+
+
+def test_a_map_with_large_results_runs_only_what_its_caller_resumes():
+    with closing(World(1)) as world:
+        caller = world.join()
+        chunks = [world.submit(caller, size=3, map_id=1) for _ in range(2)]
+        (worker,) = world.workers.values()
+        while len(world.order) < 2:
+            worker.advance("flood")
+            world.step()
+        worker.advance("flood")
+        late, other = world.submit(caller, map_id=1), world.submit(caller)
+        world.settle()
+        assert world.order == [chunks[0].items[0], chunks[1].items[0], *other.items]
+        assert world.aside == {(caller.peer, 1): 5}
+        world.resume(caller.peer, 1, 2)
+        world.settle()
+        assert world.order[3:] == chunks[0].items[1:]
+        world.tell(caller, m.CloseMap(1))
+        world.settle()
+        assert world.answers[late.items[0]] == "cancelled" and not world.core.calls.open
 
 
 def test_callers_take_turns():

@@ -123,7 +123,10 @@ class Calls:
         size = len(request.items)
         call = caller.calls[request.call] = OpenCall(caller, request, its_map, pin, now, size)
         self.open.add(call)
-        self._single_calls += its_map is None
+        if its_map is None:
+            self._single_calls += 1
+        else:
+            its_map.calls[call] = None
         if refusal is not None:
             self.fail(call, 0, size, refusal)
         elif pin is not None:
@@ -132,12 +135,16 @@ class Calls:
             key = None if request.target.resident in self.unbatchable else request.key
             self.queue.push(Piece(call, 0, size, size, key))
 
-    def requeue(self, piece: Piece) -> None:
+    def requeue(self, piece: Piece, next_in_line: bool = True) -> None:
         call = piece.call
         if failure := CANCELLED if call.cancelled else call.pin and call.pin.lost:
             self.fail(call, piece.start, len(piece), failure)
         else:
-            self._queue_of(call).push(piece, next_in_line=True)
+            self._queue_of(call).push(piece, next_in_line)
+
+    def set_aside(self, piece: Piece) -> None:
+        self._queue_of(piece.call).remove(piece)
+        piece.call.aside.append(piece)
 
     def reply(self, worker: Worker, flight: Flight, harvest: Harvest, now: float) -> None:
         """Answers the items that the harvest has outcomes for. The flight's pieces then hold the rest."""
@@ -165,6 +172,8 @@ class Calls:
             piece.attempts = 0
         if loan is not None:
             self.loans.lend(worker, callers, loan)
+            if (its_map := flight.pieces[0].call.map) is not None:
+                its_map.lent += harvest.lends
 
     def fail(self, call: OpenCall, start: int, items: int, failure: Failure) -> None:
         if call.request.packed is None or failure.kind not in HALVED_AFTER:
@@ -175,6 +184,9 @@ class Calls:
     def fail_queued(self, call: OpenCall, failure: Failure) -> None:
         for piece in list(call.queued):
             self._queue_of(call).remove(piece)
+            self.fail(call, piece.start, len(piece), failure)
+        while call.aside:
+            piece = call.aside.pop()
             self.fail(call, piece.start, len(piece), failure)
 
     def fail_unplaced(self, failure: Failure) -> None:
@@ -210,7 +222,10 @@ class Calls:
         if not call.unfinished:
             self.open.remove(call)
             del caller.calls[call.request.call]
-            self._single_calls -= call.map is None
+            if call.map is None:
+                self._single_calls -= 1
+            else:
+                del call.map.calls[call]
             if call.pin is not None:
                 self.let_go(call.pin)
             if caller.gone and not caller.calls:

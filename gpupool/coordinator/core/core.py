@@ -103,12 +103,16 @@ class Core:
                     raise ProtocolError("a batched call must have one item, and its limits")
                 self._revive_if_due(now)
                 self.calls.submit(caller, message, self._refusal(caller, message), now)
+                if message.map_id is not None:
+                    self.scheduler.overflow.after_submit(caller.maps[message.map_id])
             case m.Release():
                 self.calls.loans.release(caller, message.loans)
             case m.OpenMap():
                 caller.maps.setdefault(message.map_id, MapState())
             case m.CloseMap() if message.map_id in caller.maps:
                 self.scheduler.close_map(caller, message.map_id)
+            case m.Resume() if message.map_id in caller.maps:
+                self.scheduler.overflow.resume(caller.maps[message.map_id], message)
             case m.OpenPin():
                 caller.pins.setdefault(message.pin, Pin(caller, message.pin))
             case m.ClosePin() if message.pin in caller.pins:
@@ -241,6 +245,8 @@ class Core:
     def _supervise(self, now: float) -> list[float | None]:
         bridged_until, sleep_at = self._watch_callers(now), self._watch_idleness(now)
         if self._unsettled or (self._reconcile_at is not None and now >= self._reconcile_at):
+            if self._residents.is_any_unloading:
+                self.scheduler.overflow.refuse(self._residents.is_usable, UNLOADED)
             self._reconcile_at = self.supervisor.reconcile(now)
             self._unsettled = self._residents.are_changing
             if self.supervisor.broken:

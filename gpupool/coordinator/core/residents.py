@@ -99,7 +99,7 @@ class Residents:
     def settle(self, seats: set[int], generation: int, in_use: Iterable[int | None]) -> bool:
         """Answers the loads and unloads that are complete. Returns whether any state changed."""
         changed = False
-        used = set(in_use) if any(r.unloading and not r.dropping for r in self.all.values()) else set()
+        used = set(in_use) if self.is_any_unloading else set()
         for resident in list(self.all.values()):
             if resident.dropping:
                 if not any(resident.key in w.built or w.chore == resident.key for w in self._workers.values()):
@@ -123,6 +123,10 @@ class Residents:
 
     def describe(self, resident: Resident, generation: int) -> bytes:
         return resident.descriptions.get(generation) or resident.descriptions[max(resident.descriptions)]
+
+    @property
+    def is_any_unloading(self) -> bool:
+        return any(r.unloading and not r.dropping for r in self.all.values())
 
     @property
     def are_changing(self) -> bool:

@@ -15,6 +15,7 @@ import math
 from gpupool.batching.packing import size_of
 from gpupool.coordinator.core.batches import keep_apart
 from gpupool.coordinator.core.calls import CANCELLED, Calls
+from gpupool.coordinator.core.overflow import Overflow
 from gpupool.coordinator.core.queue import bind, next_reserved
 from gpupool.coordinator.core.state import Caller, Command, Discard, Flight, OpenCall, Piece, Pin, Send, Worker
 from gpupool.protocol.journal import PAGES, Phase, Position
@@ -38,6 +39,7 @@ class Scheduler:
         self._queue = calls.queue
         self._outbox = outbox
         self._next_ticket = 1
+        self.overflow = Overflow(calls, outbox)
 
     # Events from callers
 
@@ -45,6 +47,8 @@ class Scheduler:
         self._calls.let_go(caller.pins.pop(key))
 
     def close_map(self, caller: Caller, key: int) -> None:
+        for call in list(caller.maps[key].calls):  # nobody is left to resume them
+            self.cancel(call)
         for peer in caller.maps.pop(key).told.keys() & self._workers.keys():
             self._outbox.append(Send(peer, DropMap(caller.peer, key)))
 
@@ -94,6 +98,8 @@ class Scheduler:
         self._land(
             worker, flight, _BATCH_RAISED if report.batch_raised else report.device_error, now, report.run_seconds
         )
+        if call.map is not None:
+            self.overflow.after_results(call.map)
         if worker.flights:
             worker.flights[0].since = now
         for other in self._workers.values():

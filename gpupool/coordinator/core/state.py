@@ -60,6 +60,9 @@ class MapState:
 
     preludes: list[bytes] = field(default_factory=list)
     told: dict[int, int] = field(default_factory=dict)  # how many preludes each worker has
+    calls: dict["OpenCall", None] = field(default_factory=dict)  # those that are open
+    lent: int = 0  # bytes of large results since its caller last asked for more
+    has_aside: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -81,9 +84,10 @@ class OpenCall:
     map: MapState | None
     pin: Pin | None
     arrived: float
-    unfinished: int  # every item is either in a queued piece, in a flight, or answered
+    unfinished: int  # every item is either in a piece that waits, in a flight, or answered
     queued: set["Piece"] = field(default_factory=set)
     cancelled: bool = False
+    aside: list["Piece"] = field(default_factory=list)  # of a map: pieces that wait for a `Resume`
 
     @property
     def weight(self) -> int:
