@@ -16,6 +16,7 @@ import gpupool
 from gpupool.batching.options import batched_method
 from gpupool.values.digest import Hasher
 from gpupool.values.modules import is_importable
+from gpupool.values.singletons import source_instead_of_copy
 
 # Any other name of gpupool's counts as lying in "gpupool".
 _HOMES = {
@@ -84,6 +85,9 @@ class StoredHasher(Hasher):
     def goes_by_name(self, value: Any) -> bool:
         return is_importable(value)
 
+    def place_in_file(self, array: Any) -> None:
+        return None
+
     def name(self, value: Any) -> list[Any]:
         name = value.__qualname__
         return [name, _HOMES.get(name, "gpupool") if _is_own(value.__module__) else value.__module__]
@@ -106,7 +110,7 @@ class StoredHasher(Hasher):
         if home == "builtins" or not (
             home.partition(".")[0] in sys.stdlib_module_names or home.startswith("numpy.random")
         ):
-            return value
+            return source_instead_of_copy(name, value, unless_picklable=True) or value
         exports = list(_names(sys.modules.get(home)).items())
         return next(((home, each) for each, found in exports if found is value and not each.startswith("_")), value)
 

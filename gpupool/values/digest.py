@@ -17,8 +17,10 @@ import cloudpickle
 import numpy as np
 
 from gpupool.values.internals import global_names
-from gpupool.values.modules import is_importable
-from gpupool.values.pickling import CachedFunction, imported_as
+from gpupool.values.mapped import reduce_to_file
+from gpupool.values.modules import goes_by_name
+from gpupool.values.pickling import CachedFunction
+from gpupool.values.singletons import source_instead_of_copy
 
 # Caches, and what merely says where a class was defined.
 _CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__slotnames__", "_abc_impl", "__dataclass_fields__"}
@@ -47,6 +49,8 @@ class Hasher:
             return value.items()  # type: ignore[no-any-return]
         if any("__gpupool__" in vars(base) for base in kind.__mro__):
             return [value.__gpupool__.identity]
+        if issubclass(kind, np.ndarray) and (place := self.place_in_file(value)) is not None:
+            return place
         if kind is np.ndarray and not value.dtype.hasobject:
             return [str(value.dtype), value.shape, value.tobytes()]
         if isinstance(value, ModuleType):
@@ -62,8 +66,12 @@ class Hasher:
 
     def goes_by_name(self, value: Any) -> bool:
         """Whether workers import this function or class. They then watch its file themselves."""
-        by_value = cloudpickle.list_registry_pickle_by_value()
-        return is_importable(value) and not any(f"{value.__module__}.".startswith(f"{each}.") for each in by_value)
+        return goes_by_name(value) or value.__module__ == "builtins"
+
+    def place_in_file(self, array: Any) -> Iterable[Any] | None:
+        """Workers write to the file of a writable memmap, so two of equal contents are not the same."""
+        reduced = reduce_to_file(array) if array.flags.writeable else NotImplemented
+        return None if reduced is NotImplemented else reduced[1]
 
     def name(self, value: Any) -> list[Any]:
         return [value.__qualname__, *self.module(sys.modules[value.__module__])]
@@ -79,7 +87,7 @@ class Hasher:
 
     def global_value(self, name: str, value: object) -> object:
         """What stands for a global that a function refers to."""
-        return imported_as(name, value) or value
+        return source_instead_of_copy(name, value) or value
 
     def _digest(self, value: Any) -> bytes:
         kind = type(value)

@@ -4,6 +4,7 @@ An object keeps its serial number while it is a global of the script, or travels
 allows no weak reference to it, it is held, and let go at the next call or full garbage collection after that.
 """
 
+import atexit
 import gc
 import sys
 import weakref
@@ -22,11 +23,12 @@ Lineage = tuple[int, int, bool]  # the same for every state of one object: its p
 
 _MAPPINGS = {dict, defaultdict, OrderedDict, Counter}
 _PICKLE_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
-_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # flags of a class
 
 _serials = count(1)
 _identities: dict[int, "Identity"] = {}  # by the id of the object, which cannot die while it is here
 known_ids = _identities.keys()
+_other_namespace: dict[str, Any] = {}
 
 
 def main_namespace() -> dict[str, Any]:
@@ -34,7 +36,7 @@ def main_namespace() -> dict[str, Any]:
 
 
 def is_written_in_python(cls: type) -> bool:
-    return bool(cls.__flags__ & _HEAP_TYPE)
+    return cls.__flags__ & (_IMMUTABLE_TYPE | _HEAP_TYPE) == _HEAP_TYPE
 
 
 def entries_of(value: Any) -> dict[Any, Any] | None:
@@ -98,8 +100,6 @@ def are_atoms(values: Iterable[Any]) -> bool:
 
 
 def identity_of(value: object) -> Identity:
-    if _on_collection not in gc.callbacks:
-        gc.callbacks.append(_on_collection)
     return _identities.get(id(value)) or _identities.setdefault(id(value), Identity(value))
 
 
@@ -107,7 +107,22 @@ def known_identity(value: object) -> Identity | None:
     return _identities.get(id(value))
 
 
-def keep_only(global_ids: Container[int]) -> None:
+def note_namespace(namespace: dict[str, Any]) -> None:
+    """Under a profiler or in a spawned child, the script's globals are not those of `sys.modules["__main__"]`."""
+    global _other_namespace
+    _other_namespace = {} if namespace is main_namespace() else namespace
+
+
+def names_by_id() -> dict[int, str]:
+    """The first name of each of the script's globals. Objects that are no longer among them are forgotten."""
+    names: dict[int, str] = {}
+    for namespace in (main_namespace().copy(), _other_namespace.copy()):
+        names.update(zip(map(id, reversed(namespace.values())), reversed(namespace), strict=True))
+    _keep_only(names)
+    return names
+
+
+def _keep_only(global_ids: Container[int]) -> None:
     """Forgets every object but these globals and their parts."""
     unused = {key for key in list(_identities) if key not in global_ids}
     if unused:
@@ -121,5 +136,16 @@ def keep_only(global_ids: Container[int]) -> None:
 
 
 def _on_collection(phase: str, info: dict[str, int]) -> None:
-    if phase == "start" and info["generation"] == 2 and not sys.is_finalizing():
-        keep_only(set(map(id, main_namespace().copy().values())))
+    if _identities and phase == "start" and info["generation"] == 2:
+        names_by_id()
+
+
+@atexit.register
+def _let_go() -> None:
+    """Whatever is held here would otherwise outlive the script's other globals, and the modules that it needs."""
+    gc.callbacks.remove(_on_collection)
+    note_namespace(main_namespace())
+    _identities.clear()
+
+
+gc.callbacks.append(_on_collection)

@@ -135,9 +135,7 @@ class Definitions:
     def global_names(self) -> dict[int, str]:
         """By id, the first name of each of the script's globals."""
         if not self._global_names:
-            namespace = main_namespace().copy()
-            self._global_names = dict(zip(map(id, reversed(namespace.values())), reversed(namespace), strict=True))
-            identities.keep_only(self._global_names)
+            self._global_names = identities.names_by_id()
         return self._global_names
 
     def is_defined(self, value: object) -> bool:
@@ -154,6 +152,10 @@ class Definitions:
             return self._digests[id(value)][0]
         if type(value) in ATOMS:
             return self._add(value, Pickler().pickle(value))
+        kind = type(value)
+        if kind.__module__ in MAIN_NAMES and not self.is_defined(kind) and not self.is_in_progress(kind):
+            self.define(kind)  # first, so that a class which holds this instance refers to it, and not to a copy
+            return self.define(value, name)
         name = self.global_names.get(id(value)) or name or getattr(value, "__qualname__", type(value).__name__)
         export = export_of(name, value) if id(value) in self._global_names else None
         if export is None or not export.is_library_object:
@@ -308,6 +310,7 @@ class _CallerPickler(Pickler):
         definitions, namespace = self._definitions, function.__globals__
         if namespace.get("__name__") not in MAIN_NAMES:
             return super().reduce_copied_function(function)
+        identities.note_namespace(namespace)
         name = function.__qualname__
         if namespace.get(name) is function and not definitions.is_in_progress(function):
             definitions.want(name, function)

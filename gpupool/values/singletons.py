@@ -5,12 +5,13 @@ A worker has its own object of that name, and a second one beside it would part 
 
 import os
 import sys
+from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from gpupool.values import identities
 from gpupool.values.modules import MAIN_NAMES, contents_of
-from gpupool.values.pickling import find, imported_as
+from gpupool.values.pickling import Pickler, find, imported_as
 
 Source = tuple[str, str]  # a module, and a name in it
 
@@ -33,6 +34,17 @@ def export_of(name: str, value: Any) -> Export | None:
     if not identity.has_been_traced:  # once for each object, as this looks through every module
         identity.export, identity.has_been_traced = _trace(name, value), True
     return identity.export  # type: ignore[no-any-return]
+
+
+def source_instead_of_copy(name: str, value: Any, unless_picklable: bool = False) -> Source | None:
+    """Where a worker finds this global, if it gets no copy of it."""
+    if (export := export_of(name, value)) is None:
+        return None
+    if unless_picklable or not export.is_library_object:
+        with suppress(Exception):
+            Pickler().pickle(value)
+            return None
+    return export.source
 
 
 def imported_from(module: str) -> list[Source]:

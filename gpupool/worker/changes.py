@@ -41,7 +41,7 @@ class Snapshot:
     def changes(self) -> dict[Any, Any]:
         """The entries that this worker has assigned, deleted, or changed in place."""
         before, mark = self._entries, self._marker().mark
-        now = before if WHOLE in before else entries_of(self.value) or {}
+        now = before if WHOLE in before else dict(entries_of(self.value) or {})  # a thread may be changing it
         changes = {key: entry for key, entry in now.items() if before.get(key, _ABSENT) is not entry}
         changes |= dict.fromkeys(before.keys() - now.keys(), _ABSENT)
         for key, then in self._marks.items():

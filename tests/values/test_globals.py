@@ -2,6 +2,9 @@
 
 import ast
 
+import numpy as np
+
+from gpupool.values.digest import Hasher
 from tests.support.processes import in_pool
 from tests.values import random_programs
 
@@ -253,3 +256,28 @@ def test_async_maps_copy_their_items_before_they_return(scripts):
         except TypeError as error: print(error)
         """
     assert in_pool(scripts, definitions, body) == ["{1} {2} {5000} {1}", "cannot pickle '_thread.lock' object"]
+
+
+def test_an_instance_that_its_class_holds_is_one_object(scripts):
+    definitions = """
+        class Settings: pass
+        Settings.default = settings = Settings()
+        """
+    body = "print(pool.apply(lambda: settings is Settings.default), pool.apply(lambda: Settings.default is settings))"
+    assert in_pool(scripts, definitions, body) == ["True True"]
+
+
+def test_a_workers_changes_stay_when_the_script_is_not_the_main_module(scripts):
+    source = """
+        import gpupool
+        log = []
+        with gpupool.Pool(1, devices="cpu") as pool:
+            print([pool.apply(lambda: log.append(1) or len(log)) for _ in range(3)])
+        """
+    scripts.write("inner.py", source)
+    assert scripts.run("exec(open('inner.py').read(), {'__name__': '__main__'})") == ["[1, 2, 3]"]
+
+
+def test_memmaps_of_equal_contents_have_different_digests(tmp_path):
+    first, second = (np.memmap(tmp_path / name, mode="w+", shape=4) for name in "ab")
+    assert Hasher().hexdigest(first) == Hasher().hexdigest(first[:]) != Hasher().hexdigest(second)

@@ -78,8 +78,11 @@ def test_a_librarys_singleton_is_the_workers_own(scripts):
         from journal import logger as log
         from clients import guard
         """
-    body = "print(*pool.apply(lambda: (log is journal.logger, log.pid == os.getpid(), guard is clients.guard)))"
-    assert in_pool(scripts, definitions, body) == ["True True True"]
+    body = """
+        def check(): return log is journal.logger, log.pid == os.getpid(), guard is clients.guard
+        print(*pool.apply(check), *gpupool.shared(devices="cpu", processes=1).load(lambda: check)())
+        """
+    assert in_pool(scripts, definitions, body) == ["True True True True True True"]
 
 
 REGISTRY = """
