@@ -32,7 +32,7 @@ class PoolBroken(GpuPoolError):
 
 @public
 class Overloaded(GpuPoolError):
-    """The call was refused because `max_pending` calls are already waiting."""
+    """The call never ran: `max_pending` calls were already waiting, or it waited past its `queue_timeout`."""
 
 
 @public

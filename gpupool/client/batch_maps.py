@@ -4,6 +4,7 @@ It reads a window of items, sorts and packs them, and sends each batch as one it
 feeds are merged straight into the segment. So the coordinator and the worker do nothing for each item.
 
 - A batch that fails is halved here, until the bad item fails alone.
+- A batch that would hold live calls up comes back unrun. Its items go singly, for the pool to make short batches.
 - A window that would not fill one batch goes as single calls, which can still meet other callers' calls.
 - Packing has a thread of its own, as the input may block and the receiver thread must not.
 """
@@ -62,6 +63,7 @@ class BatchMap(Map):
         self._windows: deque[list[_Entry]] = deque()  # closed, and yet to be packed
         self._batches: deque[list[_Entry]] = deque()  # packed, and yet to be merged and sent
         self._halves: deque[list[_Entry]] = deque()
+        self._singly: deque[_Entry] = deque()  # the items of batches that were too long
         self._sent: dict[int, list[_Entry]] = {}  # by call
         self._batches_sent = 0  # those of them that hold several items
         self._is_cancelled = False
@@ -155,6 +157,8 @@ class BatchMap(Map):
                         self._flush()
                 while self._halves:
                     self._send(self._halves.popleft(), is_suspect=True)
+                while self._singly:
+                    self._send([self._singly.popleft()], is_suspect=False)
                 while self._windows:
                     self._pack(self._windows.popleft())
                 while self._may_send_a_batch():
@@ -164,7 +168,7 @@ class BatchMap(Map):
             self.abort(error)
 
     def _has_packing_to_do(self) -> bool:
-        return bool(self._halves or self._windows or self._may_send_a_batch())
+        return bool(self._halves or self._singly or self._windows or self._may_send_a_batch())
 
     def _may_send_a_batch(self) -> bool:
         """Only bytes hold a single call back, as it could be waiting for company that is still here."""
@@ -251,6 +255,9 @@ class BatchMap(Map):
     def _settle(self, batch: list[_Entry], outcome: Any, size: int) -> None:
         """For a batch of several, an outcome that is no error is a list with each item's."""
         self._notify()
+        if isinstance(outcome, Failure) and outcome.kind == "too long":
+            self._singly += batch
+            return
         is_one_outcome = len(batch) == 1 or is_error(outcome)
         if len(batch) > 1 and is_one_outcome and (not isinstance(outcome, Failure) or outcome.kind in HALVED_AFTER):
             self._halves += packing.halves(batch)

@@ -116,7 +116,7 @@ class Stream:
 
     def __init__(self, work: Work, pin: int) -> None:
         self.connection = work.connection
-        self._work: Work | None = replace(work, pin=pin, retries=0, batcher=None)
+        self._work: Work | None = replace(work, pin=pin, retries=0, queue_timeout=None, batcher=None)
 
     def __iter__(self) -> "Stream":
         return self

@@ -12,7 +12,7 @@ from gpupool.batching.layout import Forms
 from gpupool.batching.packing import Cost
 from gpupool.client.connection import Connection
 from gpupool.description import Batchable
-from gpupool.protocol.messages import BatchKey, CallKind, Submit, Target
+from gpupool.protocol.messages import MAP_PRIORITY, BatchKey, CallKind, Submit, Target
 from gpupool.values import payloads
 from gpupool.values.constants import constant_preludes
 from gpupool.values.payloads import Outline
@@ -48,7 +48,7 @@ class Batcher:
             form = self.forms.of(names, feed, outline)
         except Exception:
             return None
-        return form.key if form is not None and form.key.rows <= self.described.limits.max_batch else None
+        return None if form is None else form.key
 
 
 def arrange_run(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
@@ -82,6 +82,8 @@ class Work:
     pin: int | None = None
     timeout: float | EllipsisType | None = ...  # the pool's
     retries: int | None = None  # the pool's
+    priority: int | None = None  # 0 for a single call, and MAP_PRIORITY for a map
+    queue_timeout: float | EllipsisType | None = ...  # the pool's for a single call, and none for a map
     batcher: Batcher | None = None
     takes_feed: bool = False  # it is a session's `run`
 
@@ -89,7 +91,7 @@ class Work:
 class Encoder:
     """Encodes one call, or all the chunks of one map."""
 
-    def __init__(self, work: Work, call_kind: CallKind) -> None:
+    def __init__(self, work: Work, call_kind: CallKind, is_map: bool = False) -> None:
         connection = work.connection
         self._segment = connection.segment
         self._definitions: Definitions | None = None  # plain values need none
@@ -104,6 +106,9 @@ class Encoder:
         self._target = Target(call_kind, work.resident, work.method)
         self._timeout = limits.timeout if work.timeout is ... else work.timeout
         self._retries = (limits.retries or 0) if work.retries is None else work.retries
+        self._priority = MAP_PRIORITY * is_map if work.priority is None else work.priority
+        default = None if is_map else limits.queue_timeout
+        self._queue_timeout = default if work.queue_timeout is ... else work.queue_timeout
         self._pin = work.pin
         self._batcher = work.batcher
         self._takes_feed = work.takes_feed and call_kind is CallKind.STAR
@@ -126,6 +131,7 @@ class Encoder:
 
     def request(self, call: int, items: list[bytes], preludes: list[bytes], key: BatchKey | None = None) -> Submit:
         request = Submit(call, self._target, items, preludes, self._timeout, self._retries, pin=self._pin)
+        request.priority, request.queue_timeout = self._priority, self._queue_timeout
         if self._batcher is not None:
             request.batching, request.key = self._batcher.described.limits, key
         return request

@@ -12,7 +12,7 @@ from gpupool.client.handle import REMOTE, Handle, PinnedReference, make_handle, 
 from gpupool.client.maps import Map
 from gpupool.client.results import IMapIterator
 from gpupool.context import local_imap
-from gpupool.protocol.messages import CallKind, ClosePin, OpenPin
+from gpupool.protocol.messages import MOST_PRIORITY, CallKind, ClosePin, OpenPin
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -21,6 +21,8 @@ T = TypeVar("T")
 class CallOptions(TypedDict, total=False):
     timeout: float | None
     retries: int
+    priority: int
+    queue_timeout: float | None
 
 
 def submit(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
@@ -48,12 +50,18 @@ def imap(
 
 
 def options(method: Callable[P, T], /, **settings: Unpack[CallOptions]) -> Callable[P, T]:
-    """The same method with its own `timeout` (None for no limit) or `retries`."""
+    """The same method with its own `retries`, `priority`, `timeout` or `queue_timeout` (None for no limit).
+
+    A higher priority goes first. Single calls have 0, and the items of maps -1.
+    """
     checked: dict[str, Any] = {}
     for name, value in settings.items():
         if name not in CallOptions.__annotations__:
-            raise TypeError(f"unknown option {name!r}; the options are timeout and retries")
-        checked[name] = seconds(name, value) if name == "timeout" else whole(name, value, least=0) or 0
+            raise TypeError(f"unknown option {name!r}; the options are {', '.join(CallOptions.__annotations__)}")
+        if name == "priority":
+            checked[name] = whole(name, value, least=-MOST_PRIORITY, most=MOST_PRIORITY)
+        else:
+            checked[name] = whole(name, value, least=0) or 0 if name == "retries" else seconds(name, value)
     remote = remote_method(method)
     return method if remote is None else remote.with_settings(checked)
 

@@ -54,7 +54,7 @@ class Map:
         self.connection = connection = work.connection
         connection.raise_if_ended()
         self._keeper = work.keeper
-        self._encoder = Encoder(work, call_kind)
+        self._encoder = Encoder(work, call_kind, is_map=True)
         self._workers = workers = connection.pool.processes
         self._most_ahead = most_ahead
         self._keeps_outcomes = True

@@ -49,6 +49,7 @@ class Pool:
         retries: Further attempts after a lost worker or a broken device. By default none, and one for
             `session.run`.
         max_pending: Single calls that may wait. Beyond it they raise `Overloaded`; maps wait for room.
+        queue_timeout: Seconds after which a single call that has not started raises `Overloaded`.
         max_memory: Bytes of private memory beyond which a worker is replaced, between items.
         idle_timeout: Seconds without a call after which the workers exit, until the next call.
     """
@@ -67,6 +68,7 @@ class Pool:
         startup_timeout: float = settings.STARTUP_TIMEOUT,
         retries: int | None = None,
         max_pending: int = settings.MAX_PENDING,
+        queue_timeout: float | None = None,
         max_memory: int | None = None,
         idle_timeout: float | None = None,
     ) -> None:
@@ -86,6 +88,7 @@ class Pool:
             startup_timeout=startup_timeout,
             retries=retries,
             max_pending=max_pending,
+            queue_timeout=queue_timeout,
             max_memory=max_memory,
             idle_timeout=idle_timeout,
         )

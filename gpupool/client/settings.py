@@ -24,6 +24,7 @@ class PoolOptions(TypedDict, total=False):
     startup_timeout: float
     retries: int | None
     max_pending: int
+    queue_timeout: float | None
     max_memory: int | None
     idle_timeout: float | None
 
@@ -40,6 +41,7 @@ def make_setup(processes: int | None, maxtasksperchild: int | None, options: Poo
         idle_timeout=seconds("idle_timeout", options.get("idle_timeout")),
         retries=whole("retries", options.get("retries"), least=0),
         max_pending=whole("max_pending", options.get("max_pending")) or MAX_PENDING,
+        queue_timeout=seconds("queue_timeout", options.get("queue_timeout")),
     )
     return PoolSetup(
         address="",

@@ -12,6 +12,7 @@ blames only the running one.
   where to stop.
 """
 
+import math
 import mmap
 import os
 import time
@@ -144,6 +145,11 @@ class Page:
         self._times[_SINCE] = time.monotonic()
         while self._words[_HALT]:
             time.sleep(0.001)
+
+    def pause(self) -> None:
+        """The running item waits for other dispatches, with no blame and no timeout, until `begin` resumes it."""
+        self._times[_SINCE] = math.inf
+        self._words[_PROGRESS] &= ~3
 
     def defer(self) -> None:
         """Notes that the running item has run, and that `record` will follow."""

@@ -16,6 +16,8 @@ MAX_CHUNK = 1024
 LOAN_SLICE = 8 << 20  # bytes of large results, beyond which a chunk ends and its map waits for its caller
 MAX_WAIT = 60.0
 MOST_RUNS_AT_ONCE = 4  # in one worker; each run holds its own intermediate tensors
+MAP_PRIORITY = -1  # of the items of maps; single calls have 0
+MOST_PRIORITY = 100
 INITIALIZER = 0  # the resident that stands for the pool's initializer
 
 Count = Annotated[int, Meta(ge=0)]
@@ -29,9 +31,9 @@ class Record(Struct, array_like=True, tag=True, gc=False):
 
 
 class Failure(Record):
-    """An error that the pool itself gives a caller."""
+    """An error that the pool itself gives a caller. "too long" asks a map to send a batch's items singly."""
 
-    kind: Literal["startup", "lost", "timeout", "broken", "overloaded", "cancelled", "invalid", "raised"]
+    kind: Literal["startup", "lost", "timeout", "broken", "overloaded", "cancelled", "invalid", "raised", "too long"]
     message: str
     cause: bytes | None = None  # a packed exception; for "raised", the error itself
 
@@ -48,6 +50,10 @@ def overloaded(max_pending: int) -> Failure:
     )
 
 
+def waited_too_long(queue_timeout: float) -> Failure:
+    return Failure("overloaded", f"the call waited for a worker past its queue_timeout of {queue_timeout:g} s")
+
+
 # --- Given to a new process on its standard input
 
 
@@ -59,6 +65,7 @@ class Limits(Record):
     idle_timeout: float | None
     retries: int | None
     max_pending: int
+    queue_timeout: float | None
 
 
 class Server(Record):
@@ -214,6 +221,8 @@ class Submit(Record):
     batching: BatchLimits | None = None
     key: BatchKey | None = None  # with `batching`: its one item may join other calls in a batch
     packed: BatchSize | None = None  # its one item is a whole batch, which the caller has made
+    priority: Annotated[int, Meta(ge=-MOST_PRIORITY, le=MOST_PRIORITY)] = 0
+    queue_timeout: Seconds | None = None
 
 
 class OpenMap(Record):
@@ -459,6 +468,8 @@ class Run(Record):
     pin: int | None
     poll_after: bool  # its caller is alone, and may call again at once
     runs_at_once: int  # 0 if it must have the worker to itself; 1 if only its other stages may overlap with a run
+    rank: int  # in the coordinator's queue
+    gives_way: bool  # between its runs of the model, to dispatches of a higher rank
 
 
 class DropMap(Record):

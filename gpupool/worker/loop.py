@@ -34,36 +34,36 @@ class WorkerLoop:
         self._runner = Runner(self._transfer, namespace, self._residents, Health(setup.limits))
         self._channel = Channel(socket.socket(fileno=setup.channel_fd))
         inbox = Inbox(self._channel, self._segment)
-        self._pipeline = Pipeline(inbox, self._pages, self._runner, self._transfer, self._send)
+        self._pipeline = Pipeline(inbox, self._pages, self._runner, self._transfer, self._send, self._obey)
         os.register_at_fork(after_in_child=self._disown)
 
     def serve(self) -> None:
-        send = self._send
-        send(m.Hello())
-        while True:
-            match message := self._pipeline.next_message():
-                case m.Run():
-                    if report := self._runner.run(message, self._pages[message.page]):
-                        _flush_output()
-                        send(report)
-                case m.DropMap():
-                    self._runner.tasks.drop_map(message.segment, message.map_id)
-                case m.DropStream():
-                    self._runner.streams.drop(message.segment, message.pin)
-                case m.Unmap():
-                    self._transfer.readers.unmap(message.segment)
-                case m.Build():
-                    send(self._build(message))
-                case m.Drop():
-                    self._runner.tasks.constants.clear()
-                    self._residents.drop(message.resident)
-                    send(m.Dropped(message.resident))
-                case m.Verdict():
-                    self._residents.heed(message)
-                case m.Stop():
-                    break
+        self._send(m.Hello())
+        while type(message := self._pipeline.next_message()) is not m.Stop:
+            self._obey(message)
         self._residents.drop_all()
         self._disown()
+
+    def _obey(self, message: m.ToWorker) -> None:
+        match message:
+            case m.Run():
+                if report := self._runner.run(message, self._pages[message.page]):
+                    _flush_output()
+                    self._send(report)
+            case m.DropMap():
+                self._runner.tasks.drop_map(message.segment, message.map_id)
+            case m.DropStream():
+                self._runner.streams.drop(message.segment, message.pin)
+            case m.Unmap():
+                self._transfer.readers.unmap(message.segment)
+            case m.Build():
+                self._send(self._build(message))
+            case m.Drop():
+                self._runner.tasks.constants.clear()
+                self._residents.drop(message.resident)
+                self._send(m.Dropped(message.resident))
+            case m.Verdict():
+                self._residents.heed(message)
 
     def _send(self, message: m.Record) -> None:
         if sources := self._sources.take_report():

@@ -9,6 +9,7 @@
 - With nothing waiting, the main thread does all three stages itself, and no other thread wakes.
 - A dispatch is claimed as its first run begins. Until then the coordinator may take it back, prepared or not.
 - Where runs may overlap, as on the CPU, assistants run calls too.
+- A call that is split for its size pauses between its runs of the model, for dispatches of a higher rank.
 """
 
 import os
@@ -20,7 +21,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 from gpupool.protocol import messages as m
 from gpupool.protocol.journal import Page, Phase
@@ -33,6 +35,7 @@ from gpupool.worker.transfer import Transfer
 
 # Beside a shorter run, an assistant would take longer to wake than it could save.
 _WORTH_ASSISTING = 250e-6
+_MOST_PAUSE = 4  # times as long as the paused call's last run of the model, so that it keeps a share
 _RUNNING = int(Phase.RUNNING)
 # The channel always has room, so asking for that wakes an assistant at once.
 _NOW, _ON_MESSAGE = select.EPOLLOUT | select.EPOLLONESHOT, select.EPOLLIN | select.EPOLLONESHOT
@@ -56,12 +59,22 @@ class _Dispatch:
     finished: int = 0
     used: int = 0  # bytes of its page
     prepared: _Value | None = None  # for the next run
+    resumed_at: float = 0.0  # if it gives way: when its last run of the model began
+    paused_seconds: float = 0.0
 
 
 class Pipeline:
     def __init__(
-        self, inbox: Inbox, pages: list[Page], runner: Runner, transfer: Transfer, send: Callable[[m.Record], None]
+        self,
+        inbox: Inbox,
+        pages: list[Page],
+        runner: Runner,
+        transfer: Transfer,
+        send: Callable[[m.Record], None],
+        obey: Callable[[m.ToWorker], None],
     ) -> None:
+        """`obey` deals with a message that `next_message` would have returned."""
+        self._obey = obey
         self._inbox = inbox
         self._pages = pages
         self._runner = runner
@@ -109,6 +122,40 @@ class Pipeline:
             self._is_main_waiting = False
         self._take_in(self._inbox.receive_now())
 
+    def _give_way(self, paused: _Dispatch) -> None:
+        """Comes before each run of the model that a split call makes, and so without the turn."""
+        started = time.monotonic()
+        until = started + _MOST_PAUSE * (started - (paused.resumed_at or started))
+        with self._turn:
+            self._running.remove(paused)
+            try:
+                while self._is_outranked(paused) and time.monotonic() < until:
+                    paused.page.pause()
+                    self._do_next()
+            except BaseException:  # it must not pass for an error of the paused call
+                _die()
+            self._running.append(paused)
+            self._call_for_help(is_needed_now=False)
+        paused.page.begin(_RUNNING)
+        paused.resumed_at = time.monotonic()
+        paused.paused_seconds += paused.resumed_at - started
+
+    def _is_outranked(self, paused: _Dispatch) -> bool:
+        while self._ran:
+            self._finish()
+        self._take_in(self._inbox.receive_now())
+        runs = [each.run if type(each) is _Dispatch else each for each in self._waiting]
+        return any(type(run) is m.Run and run.rank > paused.run.rank for run in runs)
+
+    def _do_next(self) -> None:
+        head = self._waiting[0]
+        if isinstance(head, _Dispatch):
+            head.run.runs_at_once = 1  # the paused call will want the worker back
+            self._run(head)
+        else:
+            self._waiting.popleft()
+            self._obey(head)
+
     # An assistant
 
     def _assist(self) -> None:
@@ -120,8 +167,7 @@ class Pipeline:
                     if self._running:
                         self._do_what_waits()
         except BaseException:  # the main thread would wait for ever on what this one had begun
-            traceback.print_exc()
-            os._exit(1)
+            _die()
 
     def _do_what_waits(self) -> None:
         while True:
@@ -220,14 +266,15 @@ class Pipeline:
         self._running.append(dispatch)
         if self._ran or self._is_main_waiting or stages.last_run_seconds >= _WORTH_ASSISTING:
             self._call_for_help(is_needed_now=bool(self._ran or self._waiting))
+        before_run = partial(self._give_way, dispatch) if dispatch.run.gives_way else dispatch.page.restart_clock
         started = time.monotonic()
         self._turn.release()
         try:
-            return _Value(stages.run(prepared, dispatch.page.restart_clock))
+            return _Value(stages.run(prepared, before_run))
         except BaseException as error:
             return _Value(None, error)
         finally:
-            dispatch.report.run_seconds = stages.last_run_seconds = time.monotonic() - started
+            dispatch.report.run_seconds = stages.last_run_seconds = time.monotonic() - started - dispatch.paused_seconds
             self._turn.acquire()
             self._running.remove(dispatch)
 
@@ -258,3 +305,8 @@ class Pipeline:
             report = dispatch.report
             report.retire = self._runner.health.retiring
             self._send(report)
+
+
+def _die() -> NoReturn:
+    traceback.print_exc()
+    os._exit(1)

@@ -24,6 +24,7 @@ class Job:
         items = [(part.segment, item) for part in run.parts for item in part.items]
         self.steps = deque([items] if run.is_batch else [[item] for item in items])
         self.running = None
+        self.is_paused = False
         self.deferred = deque()
         self.report = m.Finished(run.ticket)
 
@@ -60,21 +61,40 @@ class PretendWorker:
         return True
 
     def _moves(self):
-        running = [job.run.runs_at_once for job in self.jobs if job.running]
-        for job in self.jobs:
+        paused = [job for job in self.jobs if job.is_paused]
+        jobs = [job for job in self.jobs if not job.is_paused]
+        running = [job.run.runs_at_once for job in jobs if job.running]
+        if paused and not jobs:
+            yield self._resume, paused[-1]
+        for job in jobs:
             if job.deferred:
                 yield self._finish, job
             if job.running:
                 yield self._end_run, job
+                if job.run.gives_way and jobs == [job] and self._is_outranked(job):
+                    yield self._pause, job
             elif job.steps:
                 yield self._begin, job
-        if self.inbox and not any(job.steps for job in self.jobs):
-            at_once = [getattr(self.inbox[0], "runs_at_once", 0), *(job.run.runs_at_once for job in self.jobs)]
-            if not self.jobs or len(running) < min(at_once):
+        if self.inbox and not any(job.steps for job in jobs) and all(map(self._is_outranked, paused)):
+            at_once = [getattr(self.inbox[0], "runs_at_once", 0), *(job.run.runs_at_once for job in jobs)]
+            if not jobs or (not paused and len(running) < min(at_once)):
                 yield self._obey, None
 
+    def _is_outranked(self, job):
+        return any(isinstance(message, m.Run) and message.rank > job.run.rank for message in self.inbox)
+
+    def _pause(self, job, _):
+        job.is_paused = True
+        job.page.pause()
+
+    def _resume(self, job, _):
+        job.is_paused = False
+        job.page.begin(journal.Phase.RUNNING)
+
     def die(self):
-        under_way = [step for job in self.jobs for step in (job.running, *(each for each, _ in job.deferred)) if step]
+        self.world.interrupted.update(item for job in self.jobs if job.is_paused for _, item in job.running)
+        jobs = [job for job in self.jobs if not job.is_paused]
+        under_way = [step for job in jobs for step in (job.running, *(each for each, _ in job.deferred)) if step]
         self.world.interrupted.update(item for step in under_way for _, item in step if len(under_way) > 1)
         self.world.may_be_blamed.update(item for step in under_way for _, item in step)
         del self.world.workers[self.record.peer]
@@ -97,6 +117,9 @@ class PretendWorker:
         if isinstance(message, m.Run) and self._takes(message) and self.pages[message.page].claim(message.ticket):
             assert message.target.resident in (None, *self.residents)
             self.jobs.append(Job(message, self.pages[message.page]))
+            for part in message.parts:
+                for item in part.items:
+                    self.world.claimed.setdefault(int(item.split(b".")[0]), self.world.now)
         elif isinstance(message, m.Build) and twist == "fail":
             self.report(m.Built(message.resident, failure=m.Failure("startup", "no")))
         elif isinstance(message, m.Build):
@@ -154,7 +177,7 @@ class PretendWorker:
         self._report_if_finished(job)
 
     def _report_if_finished(self, job):
-        if not job.steps and not job.deferred:
+        if not (job.steps or job.running or job.deferred):
             self.jobs.remove(job)
             job.report.retire = "spent" if self.retiring else None
             self.report(job.report)
@@ -176,6 +199,8 @@ class World:
         self.calls = {}
         self.starts = Counter()
         self.order = []
+        self.claimed = {}  # by call: when a worker first took it
+        self.arrived = {}
         self.overlaps = {}  # by resident
         self.interrupted = Counter()  # items that were under way beside others when their worker died
         self.may_be_blamed = set()
@@ -205,16 +230,16 @@ class World:
     def unread_loans(self):
         return {loan: segment for (peer, loan), segment in self.loans.items() if peer in self.core.callers}
 
-    def submit(self, caller, size=1, map_id=None, timeout=None, retries=0, resident=None, pin=None):
-        request = self._tell_call(caller, size, map_id, timeout, retries, resident, pin=pin)
+    def submit(self, caller, size=1, map_id=None, timeout=None, retries=0, resident=None, **more):
+        request = self._tell_call(caller, size, map_id, timeout, retries, resident, **more)
         self.step()
         return request
 
-    def submit_batched(self, caller, lengths, map_id=None, timeout=None, max_wait=0, resident=None):
+    def submit_batched(self, caller, lengths, map_id=None, timeout=None, max_wait=0, resident=None, rows=1, **more):
         """Calls that arrive in one message. Returns their items."""
-        limits = m.BatchLimits(4, max_wait)
+        more["batching"] = m.BatchLimits(4, max_wait)
         requests = [
-            self._tell_call(caller, 1, map_id, timeout, 0, resident, batching=limits, key=m.BatchKey(0, 1, length))
+            self._tell_call(caller, 1, map_id, timeout, 0, resident, key=m.BatchKey(0, rows, length), **more)
             for length in lengths
         ]
         self.step()
@@ -230,10 +255,11 @@ class World:
         call = next(self._ids)
         items = [b"%d.%d" % (call, position) for position in range(size)]
         target = m.Target(m.CallKind.ONE, resident)
+        more.setdefault("priority", 0 if map_id is None else m.MAP_PRIORITY)
         request = m.Submit(call, target, items, [], timeout, retries, map_id, divisible=True, **more)
         if map_id is not None:
             self.tell(caller, m.OpenMap(map_id))
-        self.calls[call] = caller, request
+        self.calls[call], self.arrived[call] = (caller, request), self.now
         self.tell(caller, request)
         return request
 

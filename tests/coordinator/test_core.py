@@ -12,6 +12,9 @@ from gpupool.protocol import messages as m
 from tests.coordinator.simulation import World
 
 picks = st.integers(0, 1000)
+urgency = st.fixed_dictionaries(
+    {}, optional={"priority": st.integers(-2, 2), "queue_timeout": st.sampled_from([0.2, 2.0])}
+)
 
 
 def pick(options, number):
@@ -39,10 +42,14 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         replies = self.world.replies
         return [key for request, key in self.loads.items() if request in replies and not replies[request].failure]
 
-    @rule(n=picks, size=st.integers(0, 5), timeout=st.sampled_from([None, 1.0]), retries=st.integers(0, 1))
-    def submit(self, n, size, timeout, retries):
+    @rule(
+        n=picks, size=st.integers(0, 5), timeout=st.sampled_from([None, 1.0]), retries=st.integers(0, 1), more=urgency
+    )
+    def submit(self, n, size, timeout, retries, more):
         resident = pick([None, *self.loaded()], n // 2)
-        self.world.submit(pick(self.callers, n), size or 1, size % 2 if size else None, timeout, retries, resident)
+        self.world.submit(
+            pick(self.callers, n), size or 1, size % 2 if size else None, timeout, retries, resident, **more
+        )
 
     @rule(
         n=picks,
@@ -55,21 +62,38 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
                 worker.advance(twist, n // 3)
                 self.world.step()
 
-    @rule(n=picks, size=st.integers(1, 3), closes=st.booleans())
-    def submit_pinned(self, n, size, closes):
+    @rule(n=picks, size=st.integers(1, 3), closes=st.booleans(), more=urgency)
+    def submit_pinned(self, n, size, closes, more):
         caller = pick(self.callers, n)
         pin = pick(caller.pins, n) or -len(self.world.calls) - 1
         self.world.tell(caller, m.OpenPin(pin))
-        self.world.submit(caller, size, 0 if size > 1 else None, pin=pin)
+        self.world.submit(caller, size, 0 if size > 1 else None, pin=pin, **more)
         if closes:
             self.world.tell(caller, m.ClosePin(pin))
 
-    @rule(n=picks, lengths=st.lists(st.sampled_from([1, 2, 500]), min_size=1, max_size=6), wait=st.booleans())
-    def submit_batched(self, n, lengths, wait):
+    @rule(
+        n=picks,
+        lengths=st.lists(st.sampled_from([1, 2, 500]), min_size=1, max_size=6),
+        wait=st.booleans(),
+        more=urgency,
+    )
+    def submit_batched(self, n, lengths, wait, more):
         resident = pick([None, *self.loaded()], n // 2)
         self.world.submit_batched(
-            pick(self.callers, n), lengths, pick([0, None], n // 5), n % 2 or None, wait * 0.2, resident
+            pick(self.callers, n), lengths, pick([0, None], n // 5), n % 2 or None, wait * 0.2, resident, **more
         )
+
+    @rule(n=picks, steps=st.integers(0, 6), more=urgency)
+    def interrupt_a_split_call(self, n, steps, more):
+        caller, resident = pick(self.callers, n), pick(self.loaded(), n // 2)
+        self.world.submit_batched(caller, [5], timeout=n % 2 or None, resident=resident, rows=9)
+        self.all_work(2)
+        self.world.submit(caller, resident=pick([None, resident], n // 4), **more)
+        for worker in list(self.world.workers.values()):
+            for _ in range(steps):
+                if worker.record.peer in self.world.workers:
+                    worker.advance(choice=-1)
+                    self.world.step()
 
     @rule(steps=st.integers(1, 3))
     def all_work(self, steps):
@@ -153,6 +177,8 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
                         assert world.starts[item], "an item was blamed though it never began"
                     if world.answers.get(item) == "overloaded":
                         assert not world.starts[item]
+                if request.queue_timeout and request.call in world.claimed:
+                    assert world.claimed[request.call] <= world.arrived[request.call] + request.queue_timeout
             assert set(world.requests.values()) <= self.departed
             assert not world.core.calls.open
             assert not any(worker.slots for worker in world.workers.values())
@@ -162,16 +188,6 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
 
 TestAnyOrderOfEvents = AnyOrderOfEvents.TestCase
 TestAnyOrderOfEvents.settings = settings(max_examples=200, stateful_step_count=60)
-
-
-def test_a_single_call_does_not_wait_for_a_long_map():
-    with closing(World(1)) as world:
-        caller = world.join()
-        for _ in range(20):
-            world.submit(caller, map_id=1)
-        single = world.submit(caller)
-        world.settle()
-        assert world.order.index(single.items[0]) <= 3
 
 
 def test_a_map_with_large_results_runs_only_what_its_caller_resumes():
@@ -200,7 +216,7 @@ def test_callers_take_turns():
         greedy, modest = world.join(), world.join()
         for map_id in range(20):
             world.submit(greedy, map_id=map_id)
-        request = world.submit(modest)
+        request = world.submit(modest, map_id=0)
         world.settle()
         assert world.order.index(request.items[0]) <= 3
 

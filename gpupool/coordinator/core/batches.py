@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from gpupool.batching.packing import Cost, halves, pack
+from gpupool.coordinator.core.speeds import Speed
 from gpupool.coordinator.core.state import Piece, Worker
-from gpupool.protocol.messages import BatchKey, BatchLimits, BatchSize
+from gpupool.protocol.messages import BatchKey, BatchLimits, BatchSize, Target
 from gpupool.protocol.stats import BatchStats
 
 _AMPLE = 4  # with this many batches waiting, there is choice enough
@@ -24,6 +25,7 @@ class Group:
     key: object  # None for the calls of a failed batch, which merge only with each other
     limits: BatchLimits
     cost: Cost
+    speed: Speed
     order: list[tuple[int, int]] = field(default_factory=list)  # each piece's length and serial number
     keys: list[BatchKey] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)
@@ -35,7 +37,7 @@ class Batches:
     def __init__(self) -> None:
         self._groups: dict[object, Group] = {}
         self._serials = count()
-        self.costs: dict[int | None, dict[str, Cost]] = {}  # by resident and method
+        self._measured: dict[int | None, dict[str, tuple[Cost, Speed]]] = {}  # by resident and method
         self.ripening: set[Group] = set()
         self._sizes: Counter[int] = Counter()
         self._cells = self._padding = 0
@@ -48,11 +50,10 @@ class Batches:
             # A batch runs with one set of globals, so calls that bring different definitions stay apart.
             definitions = call.map if call.map is not None and call.map.preludes else tuple(request.preludes)
             target = request.target
-            name = target.resident, target.method, request.timeout, key.kind, definitions
+            name = target.resident, target.method, request.timeout, key.kind, definitions, call.rank
             if (group := self._groups.get(name)) is None:
                 assert request.batching is not None
-                cost = self.costs.setdefault(target.resident, {}).setdefault(target.method, Cost())
-                group = self._groups[name] = Group(name, request.batching, cost)
+                group = self._groups[name] = Group(name, request.batching, *self.measured(target))
         piece.group, piece.serial = group, piece.serial or next(self._serials) + 1
         position = bisect_left(group.order, place := (key.length, piece.serial))
         group.order.insert(position, place)
@@ -61,14 +62,31 @@ class Batches:
         group.rows += key.rows
         return group
 
+    def measured(self, target: Target) -> tuple[Cost, Speed]:
+        """What this method's batches have shown of it."""
+        methods = self._measured.setdefault(target.resident, {})
+        return methods.get(target.method) or methods.setdefault(target.method, (Cost(), Speed()))
+
+    def forget(self, resident: int) -> None:
+        self._measured.pop(resident, None)
+
+    def is_too_long(self, piece: Piece) -> bool:
+        """Whether it is a batch that its caller has packed, and far longer than a short one."""
+        request = piece.call.request
+        if (size := request.packed) is None:
+            return False
+        return size.rows > 2 * self.measured(request.target)[1].most_rows(size.cells // size.rows, size.rows)
+
     def remove(self, piece: Piece) -> None:
         position = _position(piece)
         self._cut(piece.group, position, position + 1)
 
-    def take(self, anchor: Piece, idle_workers: int) -> list[Piece]:
+    def take(self, anchor: Piece, idle_workers: int, is_short: bool) -> list[Piece]:
         """The anchor and its company. With several workers idle, each gets a share of what is waiting."""
         group: Group = anchor.group
         room = min(group.limits.max_batch, -(-group.rows // idle_workers))
+        if is_short:
+            room = group.speed.most_rows(anchor.key.length, room)
         return self._cut(group, *pack(group.keys, _position(anchor), room, group.cost.padding_budget))
 
     def count(self, size: BatchSize) -> None:
@@ -116,7 +134,7 @@ def staging_time(anchor: Piece, worker: Worker) -> float:
 def keep_apart(pieces: list[Piece]) -> None:
     """After a batch has failed, each half is tried apart from the other and from new calls."""
     for half in halves(pieces):
-        group = Group(None, pieces[0].group.limits, Cost())
+        group = Group(None, pieces[0].group.limits, Cost(), Speed())
         group.cost.padding_budget = math.inf  # they have been found fit to travel together
         for piece in half:
             piece.group = group

@@ -6,8 +6,8 @@ Every item is answered exactly once, by a `Reply` or a `Failed`, and only when n
 from collections import Counter, deque
 from collections.abc import Collection, Iterable
 
-from gpupool.coordinator.core.queue import FairQueue, Pins
-from gpupool.coordinator.core.state import Caller, Command, Discard, Flight, OpenCall, Piece, Pin, Send, Worker
+from gpupool.coordinator.core.queue import Deadlines, FairQueue, Pins
+from gpupool.coordinator.core.state import Caller, Command, Discard, Flight, OpenCall, Piece, Pin, Send, Worker, rank_of
 from gpupool.protocol.journal import Harvest
 from gpupool.protocol.messages import (
     HALVED_AFTER,
@@ -95,6 +95,7 @@ class Calls:
         self.open: set[OpenCall] = set()
         self.queue = FairQueue()
         self.pins = Pins()
+        self.deadlines = Deadlines()
         self.loans = Loans(outbox)
         self.unbatchable: set[int | None] = set()  # residents that have failed a worker's check
         self.latencies: deque[float] = deque(maxlen=1000)
@@ -120,19 +121,27 @@ class Calls:
             refusal = pin.lost or refusal
         elif request.pin is not None:
             refusal = _STREAM_LOST if request.target.call_kind is CallKind.NEXT else _UNPINNED
-        size = len(request.items)
-        call = caller.calls[request.call] = OpenCall(caller, request, its_map, pin, now, size)
+        size, key = len(request.items), request.key
+        rank = rank_of(request.priority)
+        if key is not None:
+            assert request.batching is not None
+            if request.target.resident in self.unbatchable:
+                key = None
+            elif key.rows > request.batching.max_batch:
+                key, rank = None, rank_of(request.priority, is_split=True)
+        call = caller.calls[request.call] = OpenCall(caller, request, its_map, pin, now, size, rank, [])
         self.open.add(call)
         if its_map is None:
             self._single_calls += 1
         else:
             its_map.calls[call] = None
+        if request.queue_timeout is not None:
+            self.deadlines.add(call, request.queue_timeout)
         if refusal is not None:
             self.fail(call, 0, size, refusal)
         elif pin is not None:
             self.pins.push(Piece(call, 0, size, size))
         else:
-            key = None if request.target.resident in self.unbatchable else request.key
             self.queue.push(Piece(call, 0, size, size, key))
 
     def requeue(self, piece: Piece, next_in_line: bool = True) -> None:
@@ -176,7 +185,7 @@ class Calls:
                 its_map.lent += harvest.lends
 
     def fail(self, call: OpenCall, start: int, items: int, failure: Failure) -> None:
-        if call.request.packed is None or failure.kind not in HALVED_AFTER:
+        if call.request.packed is None or failure.kind not in (*HALVED_AFTER, "too long"):
             self.failed += items * call.weight
         self._tell(call.caller, Failed(call.request.call, call.request.first + start, items, failure))
         self._end_items(call, items)
@@ -226,6 +235,8 @@ class Calls:
                 self._single_calls -= 1
             else:
                 del call.map.calls[call]
+            if call.request.queue_timeout is not None:
+                self.deadlines.discard(call)
             if call.pin is not None:
                 self.let_go(call.pin)
             if caller.gone and not caller.calls:

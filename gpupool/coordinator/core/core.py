@@ -202,7 +202,7 @@ class Core:
                 self.supervisor.kill(worker, now, "a factory broke its GPU context")
         elif isinstance(message, m.Dropped):
             self._verdicts.forget(message.resident)
-            self.calls.queue.batches.costs.pop(message.resident, None)
+            self.calls.queue.batches.forget(message.resident)
             self.supervisor.dropped(worker, message.resident)
         else:
             self.supervisor.hello(worker)

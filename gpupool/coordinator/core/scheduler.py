@@ -7,6 +7,9 @@ The rules that it keeps:
   may have a third, which is being finished or waits to be prepared.
 - Staged work has not begun, even if the worker has prepared it. It can be cancelled, carries no blame, starts no
   timeout, and moves when another worker could start it sooner.
+- Staged work makes way for a higher rank, and nothing is staged behind a higher rank, unless it is owed a turn.
+- A call that is split for its size lets higher ranks run between its parts.
+- A call whose `queue_timeout` passes before it has begun fails, and never runs.
 - A worker that dies with several items under way blames none. Each is a session's, and runs again by itself.
 """
 
@@ -19,13 +22,16 @@ from gpupool.coordinator.core.overflow import Overflow
 from gpupool.coordinator.core.queue import bind, next_reserved
 from gpupool.coordinator.core.state import Caller, Command, Discard, Flight, OpenCall, Piece, Pin, Send, Worker
 from gpupool.protocol.journal import PAGES, Phase, Position
-from gpupool.protocol.messages import DropMap, Failure, Finished, Part, Run
+from gpupool.protocol.messages import DropMap, Failure, Finished, Part, Run, waited_too_long
 
 # A staged dispatch that has waited this long, while a later one has finished, is stuck.
 _STUCK_AFTER = 0.02
 _SLOW_CHUNK = 0.04
 _ALL_PAGES = frozenset(range(PAGES))
 
+_NO_RANK = -math.inf
+
+_TOO_LONG = Failure("too long", "live calls are arriving, so the pool will make short batches of these items")
 _BATCH_RAISED = Failure("raised", "a call of this batch raised")
 
 # Time outside an item is gpupool's own and should be next to nothing; this only catches a frozen worker.
@@ -77,11 +83,12 @@ class Scheduler:
 
     def finished(self, worker: Worker, report: Finished, now: float) -> None:
         flights = worker.flights
-        worker.busy_seconds += now - flights[0].since
+        worker.busy_seconds += (seconds := now - flights[0].since)
         flight = (
             flights[0] if flights[0].ticket == report.ticket else next(f for f in flights if f.ticket == report.ticket)
         )
         flights.remove(flight)
+        self._queue.note_served(flight.rank, report.run_seconds or seconds)
         worker.prepare_seconds = report.prepare_seconds
         call = flight.pieces[0].call
         if report.opened_stream:
@@ -103,8 +110,10 @@ class Scheduler:
         if worker.flights:
             worker.flights[0].since = now
         for other in self._workers.values():
-            if (stuck := _movable(other)) and stuck.ticket < flight.ticket and now - stuck.since > _STUCK_AFTER:
-                self._take_back(other, stuck, stageable=False)
+            stuck = _movable(other)
+            if stuck and now - stuck.since > _STUCK_AFTER:  # noqa: SIM102
+                if other is not worker and (stuck.ticket < flight.ticket or stuck.rank > flight.rank):
+                    self._take_back(other, stuck, stageable=False)
 
     def worker_gone(self, worker: Worker, cause: str, now: float) -> bool:
         """Settles a dead worker's flights. Returns whether an item may be to blame."""
@@ -131,6 +140,8 @@ class Scheduler:
         """Returns when it must be called again, if no event comes first."""
         queue, pins, workers = self._queue, self._calls.pins, self._workers.values()
         wake_at = (queue.unripe and queue.ripen(now)) or math.inf
+        if self._calls.deadlines.calls:
+            wake_at = min(wake_at, self._expire(now))
         if pins.items:
             pins.place(workers)
         idle = [worker for worker in workers if worker.serves_pins and not worker.flights]
@@ -138,12 +149,19 @@ class Scheduler:
             if len(idle) < len(workers) and worker.serving and not queue.items and not worker.reserved:
                 self._steal()
             if queue.items or pins.items:
-                self._dispatch(worker, worker.serving and queue.items > 0, len(idle) - position, now)
+                self._dispatch(worker, worker.serving and self._has_common(now), len(idle) - position, now)
         while queue.items or pins.items:
-            busy = [worker for worker in workers if 0 < len(worker.flights) < worker.flights[0].runs_at_once + 2]
+            rank = queue.rank if queue.items else _NO_RANK
+            busy = [
+                worker
+                for worker in workers
+                if (flights := worker.flights)
+                and (len(flights) < flights[0].runs_at_once + 2 or flights[-1].rank < rank or worker.reserved)
+            ]
             sent = self._next_ticket
             for worker in sorted(busy, key=lambda worker: (len(worker.flights), worker.flights[0].ticket)):
-                due = self._staging_time(worker) if worker.serving and queue.items else math.inf
+                self._make_way(worker)
+                due = self._staging_time(worker) if worker.serving and self._has_common(now) else math.inf
                 self._dispatch(worker, now >= due, 0, now)
                 wake_at = min(wake_at, due) if now < due else wake_at
             if sent == self._next_ticket:
@@ -204,36 +222,69 @@ class Scheduler:
             if self._queue.items:
                 return
 
+    def _expire(self, now: float) -> float:
+        """Fails the calls that have waited past their `queue_timeout`. Returns when the next one will have."""
+        for call in self._calls.deadlines.take_overdue(now):
+            for worker, flight in [] if call.queued else self._flights_of(call):
+                self._take_back(worker, flight)
+            if sum(map(len, call.queued + call.aside)) == len(call.request.items):
+                self._calls.fail_queued(call, waited_too_long(call.request.queue_timeout or 0))
+        return self._calls.deadlines.next_due()
+
+    def _has_common(self, now: float) -> bool:
+        """Whether the common queue has a piece to send. Batches that would hold live calls up go back to their maps."""
+        queue = self._queue
+        while queue.items and queue.keeps_short(now) and queue.batches.is_too_long(piece := queue.peek()):
+            self._calls.fail_queued(piece.call, _TOO_LONG)
+        return queue.items > 0
+
+    def _make_way(self, worker: Worker) -> None:
+        """Takes back the worker's staged dispatches that something of a higher rank waits behind."""
+        if len(worker.flights) > 1:
+            rank = max(self._queue.rank if worker.serving and self._queue.items else _NO_RANK, _reserved_rank(worker))
+            for flight in worker.flights[:0:-1]:
+                if flight.rank < rank and not flight.is_owed and flight.pieces[0].call.pin is None:
+                    self._take_back(worker, flight)
+
     def _staging_time(self, worker: Worker) -> float:
         """From when a busy worker may be sent the next piece of the queue."""
-        flights, piece = worker.flights, self._queue.peek()
+        flights, piece, rank = worker.flights, self._queue.peek(), self._queue.rank
+        if len(flights) >= flights[0].runs_at_once + 2:
+            return math.inf
+        if not self._queue.is_owed and rank < max(_reserved_rank(worker), *[flight.rank for flight in flights]):
+            return math.inf
+        if flights[0].gives_way and rank > flights[0].rank:
+            return 0 if piece.stageable else math.inf
         room = min(_runs_at_once(worker, [piece]), *[flight.runs_at_once for flight in flights])
         if len(flights) < room:
             return 0
         # A device's next dispatch must be there as a run begins, when the one before is still being finished.
         overlap = worker.overlap_for(piece.call.request)
         most = room + 2 if room and overlap is not None and overlap.is_on_device else max(room, 1) + 1
-        return self._queue.staging_time(worker) if len(flights) < most else math.inf
+        return self._queue.staging_time(piece, worker) if len(flights) < most else math.inf
 
-    def _next_pieces(self, worker: Worker, has_common: bool, idle_workers: int) -> list[Piece]:
+    def _next_pieces(self, worker: Worker, has_common: bool, idle_workers: int, now: float) -> list[Piece]:
         """Its pinned calls and the common queue take turns."""
         if len(worker.flights) < 2 and (reserved := next_reserved(worker)) and (worker.pins_turn or not has_common):
             worker.pins_turn = False
             self._calls.pins.remove(reserved)
             return [reserved]
         worker.pins_turn = True
-        return self._queue.pop(idle_workers) if has_common else []
+        return self._queue.pop(idle_workers, now) if has_common else []
 
     def _dispatch(self, worker: Worker, has_common: bool, idle_workers: int, now: float) -> None:
-        pieces = self._next_pieces(worker, has_common, idle_workers)
+        is_owed = self._queue.is_owed
+        pieces = self._next_pieces(worker, has_common, idle_workers, now)
         if not pieces:
             return
         page = min(_ALL_PAGES - {flight.page for flight in worker.flights}) if worker.flights else 0
-        flight = Flight(pieces, self._next_ticket, page, now, _runs_at_once(worker, pieces))
+        call, runs_at_once = pieces[0].call, _runs_at_once(worker, pieces)
+        gives_way = runs_at_once > 0 and call.is_split
+        flight = Flight(pieces, self._next_ticket, page, now, runs_at_once, call.rank, is_owed, gives_way)
         self._next_ticket += 1
         worker.flights.append(flight)
         worker.pages[page].offer(flight.ticket)
-        request = pieces[0].call.request
+        request = call.request
         run = Run(
             ticket=flight.ticket,
             page=page,
@@ -245,7 +296,9 @@ class Scheduler:
             call=request.call,
             pin=request.pin,
             poll_after=self._calls.has_lone_caller,
-            runs_at_once=flight.runs_at_once,
+            runs_at_once=runs_at_once,
+            rank=call.rank,
+            gives_way=gives_way,
         )
         self._outbox.append(Send(worker.peer, run))
 
@@ -263,14 +316,21 @@ class Scheduler:
         pieces, harvest = flight.pieces, worker.pages[flight.page].harvest(flight.harvested)
         first, request = pieces[0], pieces[0].call.request
         if harvest.new:
+            batches, seconds = self._queue.batches, run_seconds or now - harvest.claimed_at
             if first.key is not None:
-                self._queue.batches.count(size := size_of([piece.key for piece in pieces]))
-                first.group.cost.observe(size.cells, run_seconds or now - harvest.claimed_at)
-            elif request.packed is not None and request.target.resident not in self._calls.unbatchable:
-                self._queue.batches.count(request.packed)
+                batches.count(size := size_of([piece.key for piece in pieces]))
+                first.group.cost.observe(size.cells, seconds)
+                first.group.speed.observe(size.cells, seconds)
+            elif request.packed is not None:
+                batches.measured(request.target)[1].observe(request.packed.cells, seconds)
+                if request.target.resident not in self._calls.unbatchable:
+                    batches.count(request.packed)
             self._calls.reply(worker, flight, harvest, now)
         if first.start == first.stop:
             return
+        if harvest.claimed_at:
+            for piece in pieces:
+                self._calls.deadlines.discard(piece.call)
         if failure is not None:
             keep_apart(pieces) if len(pieces) > 1 else self._blame(first, failure)
         for piece in reversed(pieces):
@@ -311,7 +371,11 @@ def _runs_at_once(worker: Worker, pieces: list[Piece]) -> int:
     overlap = worker.overlap_for(call.request)
     if overlap is None or call.pin is not None or any(piece.is_suspect for piece in pieces):
         return 0
-    return overlap.runs_at_once if call.map is None else 1
+    return overlap.runs_at_once if call.map is None and not call.is_split else 1
+
+
+def _reserved_rank(worker: Worker) -> float:
+    return piece.call.rank if worker.reserved and (piece := next_reserved(worker)) else _NO_RANK
 
 
 def _under_way(flight: Flight, position: Position) -> int:

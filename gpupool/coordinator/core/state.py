@@ -75,6 +75,11 @@ class Pin:
     holds: int = 1  # one until its caller closes it, and one for each unfinished call
 
 
+def rank_of(priority: int, is_split: bool = False) -> int:
+    """What the queue orders by. A call that is split for its size comes just after the others of its priority."""
+    return 2 * priority - is_split
+
+
 @dataclass(eq=False, slots=True)
 class OpenCall:
     """A `Submit` that has not been answered in full."""
@@ -85,9 +90,15 @@ class OpenCall:
     pin: Pin | None
     arrived: float
     unfinished: int  # every item is either in a piece that waits, in a flight, or answered
-    queued: set["Piece"] = field(default_factory=set)
+    rank: int  # see `rank_of`
+    queued: list["Piece"]
     cancelled: bool = False
     aside: list["Piece"] = field(default_factory=list)  # of a map: pieces that wait for a `Resume`
+
+    @property
+    def is_split(self) -> bool:
+        """It has more rows than a batch may, so the worker runs it in several parts."""
+        return self.rank != rank_of(self.request.priority)
 
     @property
     def weight(self) -> int:
@@ -109,6 +120,7 @@ class Piece:
     is_suspect: bool = False  # a worker died holding it, so it overlaps with nothing and can be blamed exactly
     group: Any = None  # with a key, the `Group` that it waits in
     serial: int = 0
+    line: Any = None  # where it is in the common queue
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -123,6 +135,9 @@ class Flight:
     page: int
     since: float  # when it was sent, or became the worker's first
     runs_at_once: int  # as in `Run`
+    rank: int  # of its calls
+    is_owed: bool  # it has been passed over enough, and nothing may overtake it
+    gives_way: bool  # as in `Run`
     harvested: Harvest | None = None  # what was answered before it ended
 
     def unrecorded(self, position: Position) -> int:
