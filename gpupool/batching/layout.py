@@ -1,4 +1,4 @@
-"""Which of a model's axes are rows and which may be padded, as read from its named dimensions.
+"""Which of a model's axes are rows and which may be padded, as read from its dimensions and its graph.
 
 A worker plans the layout, or says why there is none. Callers use it to say which calls can merge.
 """
@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupool.batching.options import Batching
-from gpupool.model.interface import NodeArg, Signature
+from gpupool.model.interface import NodeArg, Signature, element_dtype
+from gpupool.model.structure import Finding, Findings, Shape, read_structure
 from gpupool.protocol.messages import BatchKey
 from gpupool.values.payloads import Outline, outline_of
 
@@ -29,8 +30,9 @@ _MOST_FORMS = 4096
 
 @dataclass(frozen=True)
 class OutputLayout:
-    axes: Axes
-    survives_padding: bool  # none of its other axes grows with a padded dimension
+    axes: Axes  # as far as the model names them; a worker finds the axis of rows by running it
+    survives_padding: bool  # nothing that is known at load speaks against padding it
+    is_label: bool  # it moves in steps, so that it can match by luck
 
 
 @dataclass(frozen=True)
@@ -117,63 +119,114 @@ class Unbatchable(Exception):
     """Says why a model must run singly. It is no mistake of the user's, so it never reaches one."""
 
 
-def plan_layout(signature: Signature, batching: Batching, warn: Callable[[str], None]) -> Layout:
-    names, pad = [each.name for each in signature.inputs], batching.pad or {}
-    for option, given in (("pad", pad), ("shared", batching.shared)):
-        if unknown := [name for name in given if name not in names]:
-            raise ValueError(f"{option} names {unknown[0]!r}, but the model's inputs are {names}")
-    inputs = [each for each in signature.inputs if each.name not in batching.shared]
-    if not inputs or pad.keys() & set(batching.shared):
-        raise ValueError("a shared input cannot be padded, and at least one input must not be shared")
-    for each in inputs:
-        if not each.type.startswith("tensor(") or not each.shape or isinstance(each.shape[0], int):
+def plan_layout(model: str | bytes, signature: Signature, batching: Batching, warn: Callable[[str], None]) -> Layout:
+    """Raises `ValueError` for a wrong option, and `Unbatchable` for a model that cannot be batched."""
+    shapes, pad = {each.name: _named_shape(each) for each in signature.inputs}, batching.pad or {}
+    _check_options(shapes, batching)
+    inputs = {name: shape for name, shape in shapes.items() if name not in batching.shared}
+    for each in signature.inputs:
+        if each.name in inputs and not (each.type.startswith("tensor(") and _names(shapes[each.name][:1])):
             raise Unbatchable(
                 f"its input {each.name!r} ({each.type}, {each.shape}) has no batch axis. If that input is a "
                 f"setting for the whole call, pass Batching(shared=[{each.name!r}])"
             )
-    rows = _names(each.shape[0] for each in inputs)
-    others = _names(size for each in signature.inputs for size in each.shape[each in inputs :])
+    rows = _names(shape[0] for shape in inputs.values())
+    others = _names(size for name, shape in shapes.items() for size in shape[name in inputs :])
     if rows & others:
         raise Unbatchable(f"its batch dimension {min(rows & others)!r} is also another axis of an input")
-    for each in inputs:
-        if each.name in pad and not _names(each.shape[1:]):
-            raise ValueError(f"input {each.name!r} ({each.shape}) has no named dimension to pad")
     # A dimension can be padded only where every input that has it has a fill value.
-    padded = others - _names(size for each in signature.inputs if each.name not in pad for size in each.shape)
+    padded = others - _names(size for name, shape in shapes.items() if name not in pad for size in shape)
     if pad and not padded:
-        missing = [each.name for each in signature.inputs if each.name not in pad and _names(each.shape) & others]
+        missing = [name for name, shape in shapes.items() if name not in pad and _names(shape) & others]
         warn(f"calls of different lengths will not be padded, as pad has no fill value for {missing}")
 
     places: dict[object, int] = dict.fromkeys(rows, ROWS) | {name: n for n, name in enumerate(sorted(padded), ROWS + 1)}
-    plans = {each.name: _plan_output(each, rows, others, places) for each in signature.outputs}
-    reasons = [plan for plan in plans.values() if isinstance(plan, str)]
-    if len(reasons) == len(plans):
-        raise Unbatchable(reasons[0])
-    if reasons:
-        warn(f"calls that ask for these outputs will run singly: {'; '.join(reasons[:3])}")
+    structure = read_structure(model, shapes, inputs, padded)
+    outputs: dict[str, OutputLayout | None] = dict.fromkeys(each.name for each in signature.outputs)
+    singly, unpadded = [], []
+    for each in signature.outputs:
+        found = structure.get(each.name, {Finding.OPAQUE: "its format"})
+        axes = tuple(places.get(size, WHOLE) for size in each.shape)
+        unexplained = _unexplained(each, rows, others)
+        if reason := _why_singly(each, found, axes, unexplained):
+            singly.append(reason)
+            continue
+        is_label = Finding.STEPPED in found or getattr(element_dtype(each.type), "kind", None) != "f"
+        if padded and (reason := _why_unpadded(each, found, is_label, unexplained, places)):
+            unpadded.append(reason)
+        outputs[each.name] = OutputLayout(axes, not reason, is_label)
+    if not any(outputs.values()):
+        raise Unbatchable(singly[0])
+    for reasons, fate in ((singly, "run singly"), (unpadded, "not be padded")):
+        if reasons:
+            warn(f"calls that ask for these outputs will {fate}: {'; '.join(reasons[:3])}")
     return Layout(
-        {each.name: (ROWS, *(places.get(size, WHOLE) for size in each.shape[1:])) for each in inputs},
+        {name: (ROWS, *(places.get(size, WHOLE) for size in shape[1:])) for name, shape in inputs.items()},
         sorted(batching.shared),
         {name: np.asarray(fill).tolist() for name, fill in pad.items()},
-        {name: None if isinstance(plan, str) else plan for name, plan in plans.items()},
+        outputs,
     )
 
 
-def _plan_output(output: NodeArg, rows: set[str], others: set[str], places: dict[object, int]) -> OutputLayout | str:
-    row_axes = [axis for axis, size in enumerate(output.shape) if size in rows]
-    if not output.type.startswith("tensor(") or len(row_axes) != 1:
-        return f"its output {output.name!r} ({output.type}, {output.shape}) has no one axis named as the inputs' rows"
-    survives_padding = True
-    for axis, size in enumerate(output.shape):
-        if axis != row_axes[0] and not isinstance(size, int) and size not in others:
-            terms = set(re.findall(r"[A-Za-z_]\w*", size or "")) - {"floor", "ceil", "ceiling"}
-            if not terms or not terms <= others:  # such as "length / 2"
-                return (
-                    f"axis {axis} of its output {output.name!r} ({output.shape}) does not follow from the inputs' "
-                    "shapes, so a row's own size along it is unknown"
-                )
-            survives_padding &= not terms & places.keys()
-    return OutputLayout(tuple(places.get(size, WHOLE) for size in output.shape), survives_padding)
+def _check_options(shapes: Mapping[str, Shape], batching: Batching) -> None:
+    pad = batching.pad or {}
+    for option, given in (("pad", pad), ("shared", batching.shared)):
+        if unknown := [name for name in given if name not in shapes]:
+            raise ValueError(f"{option} names {unknown[0]!r}, but the model's inputs are {list(shapes)}")
+    if shapes.keys() <= set(batching.shared) or pad.keys() & set(batching.shared):
+        raise ValueError("a shared input cannot be padded, and at least one input must not be shared")
+    for name in pad:
+        if shapes[name] and not _names(shapes[name][1:]):
+            raise ValueError(f"input {name!r} ({shapes[name]}) has no dimension of varying size to pad")
+
+
+def _named_shape(arg: NodeArg) -> Shape:
+    """Exporters write "?" or nothing for sizes that need not be equal, so each of those gets a name of its own."""
+    return [f"{arg.name}[{axis}]" if size in (None, "", "?") else size for axis, size in enumerate(arg.shape)]
+
+
+def _unexplained(output: NodeArg, rows: set[str], others: set[str]) -> int:
+    """How many of an output's axes have sizes that the names of the inputs' axes do not give."""
+    if not output.shape:  # which is also how a shape that was not declared is reported
+        return sys.maxsize
+    sizes = [size for size in output.shape if not isinstance(size, int) and size not in rows and size not in others]
+    return sum(not (terms := _terms(size)) or not terms <= others for size in sizes)
+
+
+def _why_singly(output: NodeArg, found: Findings, axes: Axes, unexplained: int) -> str | None:
+    name = f"its output {output.name!r}"
+    if Finding.RANDOM in found:
+        return f"{name} is random, from its {found[Finding.RANDOM]}"
+    if Finding.MIXED in found and found[Finding.MIXED].startswith("DynamicQuantize"):
+        return (
+            "it is dynamically quantised, so its scales span the batch and each answer would depend on "
+            "other callers' inputs. Use the float or a statically quantised model"
+        )
+    if Finding.MIXED in found:
+        return f"{name} mixes the rows of a batch, at its {found[Finding.MIXED]}"
+    named = axes.count(ROWS)
+    if not output.type.startswith("tensor(") or named > 1 or not (named or unexplained):
+        return f"{name} ({output.type}, {output.shape}) has no one axis of rows"
+    # Runs can find the axis of rows, but they cannot show that no other input would change a size.
+    if (unexplained and Finding.RAGGED in found) or (unexplained > 1 - named and Finding.OPAQUE in found):
+        return f"the shape of {name} ({output.shape}) may depend on the inputs' values"
+    return None
+
+
+def _why_unpadded(
+    output: NodeArg, found: Findings, is_label: bool, unexplained: int, places: Mapping[object, int]
+) -> str | None:
+    has_named_rows = any(places.get(size) == ROWS for size in output.shape)
+    derived = [size for size in output.shape if isinstance(size, str) and size not in places]  # such as "length / 2"
+    if unexplained > (not has_named_rows) or any(_terms(size) & places.keys() for size in derived):
+        return f"its output {output.name!r} ({output.shape}) does not say where a row's padding begins"
+    if is_label and Finding.STRETCHED in found:
+        return f"its output {output.name!r} depends on the padded length, at its {found[Finding.STRETCHED]}"
+    return None
+
+
+def _terms(size: str | None) -> set[str]:
+    return set(re.findall(r"[A-Za-z_]\w*", size or "")) - {"floor", "ceil", "ceiling"}
 
 
 def _names(sizes: Iterable[int | str | None]) -> set[str]:

@@ -108,17 +108,3 @@ def _tensors(message: Any) -> Iterator[Any]:
         if field.message_type is not None:
             for part in [value] if hasattr(value, "ListFields") else value:
                 yield from _tensors(part)
-
-
-def is_dynamically_quantised(model: str | bytes) -> bool:
-    if isinstance(model, bytes):
-        return _has_dynamic_quantiser(model)
-    with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        return _has_dynamic_quantiser(data)
-
-
-def _has_dynamic_quantiser(data: bytes | mmap.mmap) -> bool:
-    if data.find(b"DynamicQuantize") < 0:  # one pass over the weights rules out all three
-        return False
-    operators = b"DynamicQuantizeLinear", b"DynamicQuantizeMatMul", b"DynamicQuantizeLSTM"
-    return any(data.find(b"\x22%c%s" % (len(name), name)) >= 0 for name in operators)  # a node's op_type

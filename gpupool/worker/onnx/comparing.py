@@ -1,9 +1,14 @@
 """Tells whether a faster way of running a model gave the same answers as the plain way."""
 
+import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+_OUT_OF_MEMORY = re.compile("out of memory|failed to allocate|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 
 
 def difference(got: Sequence[Any], expected: Sequence[Any], on_cpu: bool) -> str | None:
@@ -23,3 +28,17 @@ def difference(got: Sequence[Any], expected: Sequence[Any], on_cpu: bool) -> str
         if not np.allclose(ours, theirs, rtol=precision, atol=10 * precision * scale, equal_nan=True):
             return f"output {position} differs by up to {np.nanmax(np.abs(ours - theirs)):.3g}"
     return None
+
+
+def distance(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
+    """The widest gap between two arrays of one shape. It is 0 only if they are equal, and labels are never near."""
+    if theirs.dtype.kind != "f":
+        return 0.0 if np.array_equal(ours, theirs) else math.inf
+    differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+    gaps = np.abs(ours[differs].astype(float) - theirs[differs])
+    return math.inf if np.isnan(gaps).any() else float(gaps.max(initial=0))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Such a failure says nothing of whether the faster way is right."""
+    return _OUT_OF_MEMORY.search(str(error)) is not None

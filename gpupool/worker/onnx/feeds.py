@@ -38,7 +38,7 @@ def dtype_mismatches(feed: Mapping[str, Any], types: Mapping[str, str]) -> list[
 def check_fill_values(pad: Mapping[str, Any], types: Mapping[str, str]) -> None:
     for name, fill in pad.items():
         try:
-            if _prepare(name, [fill], types[name]).shape != (1,):
+            if name in types and _prepare(name, [fill], types[name]).shape != (1,):
                 raise ValueError("it is not one value")
         except (ValueError, TypeError) as error:
             raise ValueError(f"pad cannot fill {name!r} with {fill!r}: {error}") from None

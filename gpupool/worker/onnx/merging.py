@@ -1,33 +1,35 @@
 """Runs the calls of a batch as one run, in one of a few shapes where the session is on a device.
 
-Named dimensions say how to merge, but not whether rows affect each other. So the first batch of each kind is
-compared with the same calls run alone, and later one call now and then. If they differ, calls run singly from
-then on.
+No answer comes from a merged, padded or split run until `proofs.py` has shown that way to be safe for the outputs
+that are asked for. Until then, and for good if a proof fails, a plainer way gives the answers. After that, one call
+now and then is also run alone, and if it differs then calls run singly.
 """
 
 import math
-import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from gpupool import context
-from gpupool.batching.layout import ROWS, WHOLE, Forms, Layout, Sizes
+from gpupool.batching.layout import ROWS, Axes, Forms, Layout, Sizes
 from gpupool.batching.merging import Empty, cut, merge, totals_of
 from gpupool.batching.packing import length_bucket, row_bucket
 from gpupool.protocol.messages import MERGING, Verdict
 from gpupool.values.payloads import Merged
 from gpupool.worker.health import broke_device
-from gpupool.worker.onnx.comparing import difference
+from gpupool.worker.onnx.comparing import difference, is_out_of_memory
+from gpupool.worker.onnx.proofs import Feed as Feed
+from gpupool.worker.onnx.proofs import Outputs as Outputs
+from gpupool.worker.onnx.proofs import Prover, Refuted, RunModel, Undecided, misfit
 
-Feed = dict[str, Any]
-Outputs = list[Any]
-RunModel = Callable[[Sequence[str], Feed], Outputs]
+T = TypeVar("T")
 
 _SPOT_CHECK_EVERY = 32
-_OUT_OF_MEMORY = re.compile("out of memory|failed to allocate|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
+_ATTEMPTS_BEFORE_WARNING = 4
 
 
 class Batch(NamedTuple):
@@ -39,16 +41,19 @@ class Batch(NamedTuple):
     totals: Sizes  # of the feed, which a bucket makes larger than its calls need
 
 
-class _Kind(NamedTuple):
-    """Batches that one check speaks for."""
+@dataclass
+class _Proved:
+    """What is known of the calls that ask for one list of outputs."""
 
-    names: tuple[str, ...]
-    is_merged: bool
-    is_padded: bool
+    padding_claim: str  # its name in the verdict
+    axes: list[Axes] | None = None  # of the outputs, once rows are proved not to affect each other
+    padding: float = 0.0  # the most that has proved harmless, as a share of a call's own length
+    checked: set[tuple[bool, bool]] = field(default_factory=set)  # real batches that matched: if merged, if padded
+    attempts: Counter[str] = field(default_factory=Counter)  # by claim, the batches that have come while it is open
 
 
 class Merger:
-    """Several threads may use it at once."""
+    """Several threads may use it at once. None waits for another's proof, as its timeout would run meanwhile."""
 
     def __init__(self, layout: Layout, max_batch: int, on_cpu: bool) -> None:
         self.forms = Forms(layout)
@@ -56,7 +61,7 @@ class Merger:
         self._layout = layout
         self._max_batch = max_batch
         self._on_cpu = on_cpu
-        self._trusted: dict[_Kind, float] = {}  # and the most padding that has proved harmless
+        self._proved: dict[tuple[str, ...], _Proved] = {}
         self._batches = 0
         self._unfit: set[Sizes] = set()  # buckets that the model refuses, as when they pass its longest input
 
@@ -64,11 +69,6 @@ class Merger:
     def refusal(self) -> str | None:
         """Why calls now run singly."""
         return self.verdict.refuted.get(MERGING)
-
-    def _note_use(self) -> None:
-        if not self.verdict.used:
-            self.verdict.used = frozenset([MERGING])
-            context.report(self.verdict)
 
     # Preparing
 
@@ -108,7 +108,7 @@ class Merger:
             return
         rows = {row_bucket(count, self._max_batch) for count in range(1, self._max_batch + 1)}
         lengths = [{size} for size in self._bucket(names, form.sizes)[1:]]
-        if len(lengths) == 1 and self._layout.can_pad(names):  # with several, their combinations would be too many
+        if len(lengths) == 1 and self._may_pad(names):  # with several, their combinations would be too many
             lengths[0].update(length_bucket(length) for length in range(2, form.sizes[1]))
         for totals in sorted(product(rows, *lengths), reverse=True):  # the largest first, so that arenas grow once
             size = (1, *map(min, form.sizes[1:], totals[1:]))
@@ -118,30 +118,55 @@ class Merger:
         """A device plans afresh for each new shape, and replays only shapes that recur."""
         if self._on_cpu:
             return exact
-        lengths = map(length_bucket, exact[1:]) if self._layout.can_pad(names) else exact[1:]
+        lengths = map(length_bucket, exact[1:]) if self._may_pad(names) else exact[1:]
         bucket = (row_bucket(exact[ROWS], self._max_batch), *lengths)
         return exact if bucket in self._unfit else bucket
+
+    def _may_pad(self, names: Sequence[str]) -> bool:
+        return self._layout.can_pad(names) and self._known(names).padding_claim not in self.verdict.refuted
+
+    def _known(self, names: Sequence[str]) -> _Proved:
+        key = tuple(names)
+        return self._proved.get(key) or self._proved.setdefault(key, _Proved(f"padding for {list(names)}"))
 
     # Running
 
     def run(self, batch: Batch, run_model: RunModel) -> Merged | list[Outputs]:
         """The calls' outputs: still merged, or else one by one."""
-        lengths = [math.prod(size[1:]) for size in set(batch.sizes)]
-        padding = math.prod(batch.totals[1:]) / min(lengths) - 1
-        kind = _Kind(tuple(batch.names), len(batch.sizes) > 1, padding > 0)
-        if self.refusal is not None:
+        known = self._known(batch.names)
+        padding = math.prod(batch.totals[1:]) / min([math.prod(size[1:]) for size in set(batch.sizes)]) - 1
+        if self.refusal is not None or not (known.axes or self._prove_rows(known, batch, run_model)):
             return self._each_alone(batch, run_model)
-        if kind not in self._trusted:
-            return self._check_all(kind, padding, batch, run_model)
-        merged = self._run_merged(batch, run_model)
-        self._batches += 1
-        # A little padding can hide in rounding what a lot would show, and some faults show only on some data.
-        if padding > 2 * self._trusted[kind] or self._batches % _SPOT_CHECK_EVERY == 0:
-            place = min(range(len(batch.sizes)), key=lambda place: math.prod(batch.sizes[place][1:]))
-            if not self._agree(kind, cut(merged, [place]), self._each_alone(batch, run_model, [place])):
-                return self._each_alone(batch, run_model)
-            self._trusted[kind] = max(padding, self._trusted[kind])
-        self._note_use()
+        if padding and (
+            known.padding_claim in self.verdict.refuted
+            or not (known.padding or self._prove_padding(known, batch, run_model))
+        ):
+            return self._each_length_apart(batch, run_model)
+        kind = len(batch.sizes) > 1, padding > 0
+        is_first = kind not in known.checked
+        # Of a padded batch that goes wrong, only the first can be put down to its padding alone.
+        claim = known.padding_claim if padding and is_first else MERGING
+        try:
+            merged = self._run_merged(known, batch, run_model)
+            self._batches += 1
+            # A little padding can hide in rounding what a lot would show, and some faults show only on some data.
+            if is_first or padding > 2 * known.padding or self._batches % _SPOT_CHECK_EVERY == 0:
+                self._spot_check(batch, merged, padding > 0, run_model)
+                known.checked.add(kind)
+                known.padding = max(padding, known.padding)
+        except Refuted as reason:
+            self._refute(claim, str(reason))
+            return self.run(batch, run_model)
+        except Exception as error:
+            if not is_first or broke_device(error):
+                raise
+            alone = self._each_alone(batch, run_model)  # which raises if the fault is a call's
+            if not is_out_of_memory(error):
+                self._refute(claim, f"calls that ran alone failed as a batch: {error}")
+            return alone
+        if (known.padding_claim if padding else MERGING) not in self.verdict.used:
+            self.verdict.used |= {MERGING, known.padding_claim} if padding else {MERGING}
+            context.report(self.verdict)
         return merged
 
     def run_call(self, names: Sequence[str], feed: Feed, run_model: RunModel) -> Outputs:
@@ -149,41 +174,59 @@ class Merger:
         most, form = self._max_batch, None if self.refusal else self.forms.of(names, feed)
         if form is None or (rows := form.key.rows) <= most:
             return run_model(names, feed)
-        if (kind := _Kind(tuple(names), True, False)) not in self._trusted:  # rows that mix cannot be split either
-            first, half = self._rows(feed, 0, 1), max(most // 2, 1)
-            other = next((n for n in range(rows) if self._differ([first, self._rows(feed, n, n + 1)])), 1)
-            halves = [self._rows(feed, 0, half), self._rows(feed, other, other + half)]
-            sizes = [(len(each[next(iter(self._layout.inputs))]), *form.sizes[1:]) for each in halves]
-            self._check_all(kind, 0, self._exact(names, halves, sizes), run_model)
-            if self.refusal is not None:
-                return run_model(names, feed)
-        parts = []
-        for part in (self._rows(feed, start, start + most) for start in range(0, rows, most)):
-            batch = self.fill_bucket(names, part, np.empty)
-            parts.append(run_model(names, part) if batch is None else by_call(self.run(batch, run_model))[0])
-        axes = [output.axes.index(ROWS) for name in names if (output := self._layout.outputs[name])]
-        return [np.concatenate(pieces, axis) for axis, pieces in zip(axes, zip(*parts, strict=True), strict=True)]
+        known, lengths = self._known(names), form.sizes[1:]
+        axes = known.axes or self._prove_rows(known, Batch(names, feed, [form.sizes], form.sizes), run_model)
+        parts: list[Outputs] = []
+        for start in range(0, rows if axes else 0, most):
+            exact = (min(most, rows - start), *lengths)
+            part, totals = self._rows(feed, start, start + most), self._bucket(names, exact)
+            if totals != exact:
+                part = merge(self._layout, [part], [exact], totals, np.empty)
+            # The last row counts as a call of its own, so that a spot check has one to run alone.
+            sizes = [(count, *lengths) for count in (exact[ROWS] - 1, 1) if count]
+            parts += by_call(self.run(Batch(names, part, sizes, totals), run_model))
+        if not axes or self.refusal is not None:  # rows that mix cannot be split either
+            return run_model(names, feed)
+        columns = zip(axes, zip(*parts, strict=True), strict=True)
+        return [np.concatenate(pieces, its_axes.index(ROWS)) for its_axes, pieces in columns]
 
-    def _run_merged(self, batch: Batch, run_model: RunModel) -> Merged:
+    def _run_merged(self, known: _Proved, batch: Batch, run_model: RunModel) -> Merged:
         try:
             outputs = run_model(batch.names, batch.feed)
         except Exception as error:
             if batch.totals == totals_of(batch.sizes) or broke_device(error):
                 raise
-            exact = self._exact(batch.names, self._calls(batch.feed, batch.sizes), batch.sizes)
-            merged = self._run_merged(exact, run_model)
+            merged = self._run_merged(known, self._exact(batch), run_model)
             self._unfit.add(batch.totals)  # only now, as the fault might have been a call's
             return merged
-        axes = [output.axes for name in batch.names if (output := self._layout.outputs[name])]
-        for name, array, its_axes in zip(batch.names, outputs, axes, strict=True):
-            sizes = zip(its_axes, array.shape, strict=False)
-            if array.ndim != len(its_axes) or any(axis != WHOLE and n != batch.totals[axis] for axis, n in sizes):
-                raise ValueError(f"output {name!r} has the shape {array.shape}, against its named dimensions")
-        return Merged(outputs, axes, batch.sizes)
+        assert known.axes is not None
+        if problem := misfit(batch.names, outputs, known.axes, batch.totals):
+            raise Refuted(problem)
+        return Merged(outputs, known.axes, batch.sizes)
 
-    def _exact(self, names: Sequence[str], feeds: list[Feed], sizes: list[Sizes]) -> Batch:
-        totals = totals_of(sizes)
-        return Batch(names, merge(self._layout, feeds, sizes, totals, np.empty), sizes, totals)
+    def _each_alone(self, batch: Batch, run_model: RunModel, places: Sequence[int] | None = None) -> list[Outputs]:
+        return [run_model(batch.names, feed) for feed in self._calls(batch.feed, batch.sizes, places)]
+
+    def _each_length_apart(self, batch: Batch, run_model: RunModel) -> list[Outputs]:
+        """Runs a padded batch without its padding. Calls of equal lengths still merge."""
+        groups: dict[Sizes, list[int]] = {}
+        for place, size in enumerate(batch.sizes):
+            groups.setdefault(size[1:], []).append(place)
+        outputs: dict[int, Outputs] = {}
+        for lengths, places in groups.items():
+            feeds, sizes = self._calls(batch.feed, batch.sizes, places), [batch.sizes[place] for place in places]
+            totals = (self._bucket(batch.names, totals_of(sizes))[ROWS], *lengths)
+            if [totals] == sizes:
+                outputs[places[0]] = run_model(batch.names, feeds[0])
+            else:
+                group = Batch(batch.names, merge(self._layout, feeds, sizes, totals, np.empty), sizes, totals)
+                outputs.update(zip(places, by_call(self.run(group, run_model)), strict=True))
+        return [outputs[place] for place in range(len(batch.sizes))]
+
+    def _exact(self, batch: Batch) -> Batch:
+        """The same calls, outside their bucket."""
+        feeds, totals = self._calls(batch.feed, batch.sizes), totals_of(batch.sizes)
+        return Batch(batch.names, merge(self._layout, feeds, batch.sizes, totals, np.empty), batch.sizes, totals)
 
     def _calls(self, feed: Feed, sizes: list[Sizes], places: Sequence[int] | None = None) -> list[Feed]:
         """The feeds that a merged one was made of."""
@@ -195,38 +238,61 @@ class Merger:
 
     # Checking
 
-    def _each_alone(self, batch: Batch, run_model: RunModel, places: Sequence[int] | None = None) -> list[Outputs]:
-        return [run_model(batch.names, feed) for feed in self._calls(batch.feed, batch.sizes, places)]
+    def _prove_rows(self, known: _Proved, batch: Batch, run_model: RunModel) -> list[Axes] | None:
+        prover = Prover(self._layout, batch.names, run_model, self._on_cpu)
 
-    def _check_all(self, kind: _Kind, padding: float, batch: Batch, run_model: RunModel) -> list[Outputs]:
-        alone = self._each_alone(batch, run_model)
+        def prove() -> list[Axes]:
+            try:
+                return prover.prove_rows(batch.feed)  # at the bucket's lengths, which the device will see again
+            except Undecided:
+                if len({size[1:] for size in [batch.totals, *batch.sizes]}) == 1:
+                    raise
+                return prover.prove_rows(self._calls(batch.feed, batch.sizes, [0])[0])
+
+        known.axes = self._try_proof(known, MERGING, prove) or known.axes
+        return known.axes
+
+    def _prove_padding(self, known: _Proved, batch: Batch, run_model: RunModel) -> float:
+        places = sorted(range(len(batch.sizes)), key=lambda place: math.prod(batch.sizes[place][1:]))
+        prover, shortest = Prover(self._layout, batch.names, run_model, self._on_cpu), batch.sizes[places[0]]
+
+        def prove() -> Sizes:
+            assert known.axes is not None
+            return prover.prove_padding(
+                self._calls(batch.feed, batch.sizes, places), shortest, batch.totals, known.axes
+            )
+
+        if longer := self._try_proof(known, known.padding_claim, prove):
+            known.padding = math.prod(longer[1:]) / math.prod(shortest[1:]) - 1
+        return known.padding
+
+    def _try_proof(self, known: _Proved, claim: str, prove: Callable[[], T]) -> T | None:
+        """A proof that its inputs leave undecided is tried again, at the 2nd, 4th, 8th batch and so on."""
+        known.attempts[claim] = attempt = known.attempts[claim] + 1
         try:
-            # Copies of one call would agree even if rows were mixed up, so they prove nothing.
-            is_telling = not kind.is_merged or self._differ(self._calls(batch.feed, batch.sizes))
-            if self._agree(kind, cut(self._run_merged(batch, run_model)), alone) and is_telling:
-                self._trusted[kind] = padding
-        except Exception as error:
-            if broke_device(error):
-                raise
-            if not _OUT_OF_MEMORY.search(str(error)):
-                self._refuse(f"calls that ran alone failed as a batch: {error}")
-        return alone
+            return prove() if attempt.bit_count() == 1 else None
+        except Refuted as reason:
+            self._refute(claim, str(reason))
+        except Undecided as reason:
+            if attempt >= _ATTEMPTS_BEFORE_WARNING:
+                context.warn(f"a session goes without {claim} until that is proved safe. So far, {reason}")
+        return None
 
-    def _agree(self, kind: _Kind, merged: list[Outputs], alone: list[Outputs]) -> bool:
-        for pair in zip(merged, alone, strict=True):
-            if problem := difference(*pair, self._on_cpu):
-                how = "padded" if kind.is_padded else "merged"
-                self._refuse(f"a {how} batch did not match its calls run alone: {problem}")
-                return False
-        return True
+    def _spot_check(self, batch: Batch, merged: Merged, is_padded: bool, run_model: RunModel) -> None:
+        """Runs one of the most padded calls alone. It is the last of them at first, and then each in turn."""
+        lengths = [math.prod(size[1:]) for size in batch.sizes]
+        least = min(lengths)
+        places = [place for place, length in enumerate(lengths) if length == least]
+        place = places[(self._batches // _SPOT_CHECK_EVERY - 1) % len(places)]
+        (alone,) = self._each_alone(batch, run_model, [place])
+        if problem := difference(cut(merged, [place])[0], alone, self._on_cpu):
+            raise Refuted(f"a {'padded' if is_padded else 'merged'} batch did not match its calls run alone: {problem}")
 
-    def _refuse(self, reason: str) -> None:
-        self.verdict.refuted = {MERGING: reason}
+    def _refute(self, claim: str, reason: str) -> None:
+        self.verdict.refuted = {claim: reason} | self.verdict.refuted
         context.report(self.verdict)
-        context.warn(f"calls to a session will run singly from now on, as {reason}")
-
-    def _differ(self, feeds: list[Feed]) -> bool:
-        return any(not np.array_equal(feed[name], feeds[0][name]) for feed in feeds for name in self._layout.inputs)
+        fate = "run singly" if claim == MERGING else "merge only with calls of equal length"
+        context.warn(f"calls to a session will {fate} from now on, as {reason}")
 
 
 def by_call(outputs: Merged | list[Outputs]) -> list[Outputs]:

@@ -11,7 +11,6 @@ from gpupool.batching import layout
 from gpupool.batching.options import Batching
 from gpupool.context import local_imap
 from gpupool.description import Batchable, Description
-from gpupool.model.files import is_dynamically_quantised
 from gpupool.model.interface import DeviceTensor, SessionBase, Signature
 from gpupool.model.options import Graphs, SessionOptions
 from gpupool.protocol.messages import BatchLimits
@@ -59,13 +58,8 @@ class LocalSession(SessionBase, StagedResident):
             self._warm_up(feed)
 
     def _plan_batches(self, batching: Batching, model: str | bytes) -> Merger:
-        plan = layout.plan_layout(self.signature, batching, context.warn)
         check_fill_values(batching.pad or {}, self._engine.input_types)
-        if is_dynamically_quantised(model):
-            raise layout.Unbatchable(
-                "it is dynamically quantised, so its scales span the batch and each answer would depend on "
-                "other callers' inputs. Use the float or a statically quantised model"
-            )
+        plan = layout.plan_layout(model, self.signature, batching, context.warn)
         self._batchable["run"] = Batchable(BatchLimits(int(batching.max_batch), float(batching.max_wait)), plan)
         return Merger(plan, int(batching.max_batch), self._engine.device == "cpu")
 

@@ -1,0 +1,274 @@
+"""Reads from a model's graph what could make a batch's answers differ from those of its rows run alone.
+
+Shapes are inferred for two numbers of rows, and findings flow from each node to all that is computed from it.
+`Shape` and `Size` cut that flow, as they read no values. A size that stays unknown shows nothing, so a clean
+graph is only half a proof: the worker makes the other half by running the model.
+"""
+
+import math
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Shape = Sequence[int | str | None]
+
+
+class Finding(Enum):
+    """Something that holds for a tensor."""
+
+    VALUES = auto()  # it depends on the values in the rows
+    MIXED = auto()  # one row's part of it depends on the other rows, or on how many there are
+    RANDOM = auto()
+    RAGGED = auto()  # its shape depends on the values in the rows
+    OPAQUE = auto()  # it has passed through an operator that this file knows nothing of
+    STEPPED = auto()  # floats have been turned into labels or flags, which hide small changes
+    STRETCHED = auto()  # its values depend on the length that its row was padded to
+    ROW_COUNT = auto()  # it is a number that is computed from the number of rows
+    LENGTH = auto()  # it is a number that is computed from a padded length
+
+
+Findings = dict[Finding, str]  # each with the node where it arose
+
+_FEW, _MANY = 3, 1021  # rows; primes, so that no size is proportional to both by chance
+_MOST_KEPT = 64  # elements of a constant; larger ones are weights, which no shape depends on
+
+_RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+_SCALED_BY_THE_BATCH = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
+# These mix along an axis and keep their input's shape. Each has its default axis.
+_ALONG_AN_AXIS = dict.fromkeys(
+    ["Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "LayerNormalization", "RMSNormalization", "TopK"], -1
+)
+_RAGGED = {"NonZero", "Unique", "Compress", "NonMaxSuppression", "StringSplit", "StringNormalizer", "ImageDecoder"}
+# By operator, the first of the inputs whose values decide its output's shape.
+_SHAPED_BY = dict.fromkeys(["Reshape", "Expand", "Tile", "Slice", "Pad", "Resize", "Split", "TopK", "OneHot"], 1)
+_SHAPED_BY |= dict.fromkeys(["ConstantOfShape", "Range", "Loop"], 0)
+_COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"}
+_STEPS = {"ArgMax", "ArgMin", "Hardmax", "TopK", "Round", "Floor", "Ceil", "Sign", *_COMPARISONS}
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sqrt", "Reciprocal", "Neg", "Log"}
+_KEEP_NUMBERS = {"Cast", "CastLike", "Identity", "Squeeze", "Unsqueeze", *_ARITHMETIC, *_COMPARISONS}
+_AVERAGES = {"ReduceMean", "GlobalAveragePool"}
+_NUMBERS = Finding.ROW_COUNT, Finding.LENGTH
+_OF_SHAPES = Finding.RAGGED, Finding.OPAQUE  # all that a tensor's shape passes on
+_FLOATS = {1, 10, 11, 16}  # ONNX's codes for float, float16, double and bfloat16
+
+
+def read_structure(
+    model: str | bytes, shapes: Mapping[str, Shape], with_rows: Collection[str], padded: Collection[str]
+) -> dict[str, Findings]:
+    """The findings for each output, or none at all for a model in another format than ONNX.
+
+    `shapes` has the shape of each input, with a name for every size that may vary. The inputs `with_rows` have
+    them along their first axis, and `padded` names the sizes that padding may enlarge.
+    """
+    from google.protobuf.message import DecodeError
+    from onnx import inliner, load_model_from_string, shape_inference
+
+    try:
+        parsed = load_model_from_string(model if isinstance(model, bytes) else Path(model).read_bytes())
+    except DecodeError:
+        return {}
+    _strip(parsed.graph, parsed.graph)
+    if parsed.functions:
+        parsed = inliner.inline_local_functions(parsed)
+    graphs = []
+    for rows in (_FEW, _MANY):
+        for value in parsed.graph.input:
+            for axis, size in enumerate(shapes.get(value.name, ())):
+                dim = value.type.tensor_type.shape.dim[axis]
+                if axis == 0 and value.name in with_rows:
+                    dim.dim_value = rows
+                elif isinstance(size, str):
+                    dim.dim_param = size
+        try:
+            graphs.append(shape_inference.infer_shapes(parsed, data_prop=True).graph)
+        except shape_inference.InferenceError:  # ONNX Runtime takes some graphs that the onnx package does not
+            graphs.append(parsed.graph)
+    symbols = {size for shape in shapes.values() for size in shape if isinstance(size, str)}
+    walk = _Walk(symbols, padded)
+    walk.found.update({name: {Finding.VALUES: name} for name in with_rows})
+    return dict(zip([output.name for output in parsed.graph.output], walk.through(*graphs), strict=True))
+
+
+def _strip(graph: Any, top: Any) -> None:
+    """Turns weights into inputs, so that inference copies little, and forgets the shapes that the exporter noted."""
+    from onnx import helper
+
+    def is_weight(tensor: Any) -> bool:
+        return math.prod(tensor.dims) > _MOST_KEPT or bool(tensor.external_data)
+
+    weights = {tensor.name: tensor for tensor in graph.initializer if is_weight(tensor)}
+    for node in graph.node:
+        if node.op_type == "Constant" and is_weight(node.attribute[0].t):
+            weights[node.output[0]] = node.attribute[0].t
+        for body in _bodies(node):
+            _strip(body, top)
+    declared = {value.name for value in top.input}
+    for name, tensor in weights.items():
+        if name not in declared:
+            top.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
+    for place in reversed(range(len(graph.initializer))):
+        if graph.initializer[place].name in weights:
+            del graph.initializer[place]
+    for place in reversed(range(len(graph.node))):
+        if graph.node[place].op_type == "Constant" and graph.node[place].output[0] in weights:
+            del graph.node[place]
+    del graph.value_info[:]
+    for output in graph.output:
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")
+
+
+def _bodies(node: Any) -> Iterator[Any]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def _attribute(node: Any, name: str, default: int) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == name), default)
+
+
+class _Walk:
+    """Goes through one graph, with its shapes for few rows beside those for many."""
+
+    def __init__(self, symbols: Collection[str], padded: Collection[str], outer: "_Walk | None" = None) -> None:
+        def scope(name: str) -> MutableMapping[str, Any]:
+            return {} if outer is None else ChainMap({}, getattr(outer, name))
+
+        self._symbols, self._padded = symbols, padded
+        self.found: MutableMapping[str, Findings] = scope("found")
+        self._few: MutableMapping[str, Shape] = scope("_few")
+        self._many: MutableMapping[str, Shape] = scope("_many")
+        self._types: MutableMapping[str, int] = scope("_types")
+        self._constants: MutableMapping[str, Any] = scope("_constants")
+        self._sizes: MutableMapping[str, list[Finding | None]] = scope("_sizes")  # what each size in a shape is
+        self._is_in_loop: bool = outer is not None and outer._is_in_loop
+
+    def through(self, few: Any, many: Any) -> list[Findings]:
+        """The findings for each of the graph's outputs."""
+        from onnx import helper, numpy_helper
+
+        for graph, shapes in ((few, self._few), (many, self._many)):
+            for value in (*graph.input, *graph.value_info, *graph.output):
+                self._types[value.name] = (tensor := value.type.tensor_type).elem_type
+                if tensor.HasField("shape"):
+                    shapes[value.name] = [
+                        dim.dim_value
+                        if dim.HasField("dim_value") and dim.dim_value >= 0
+                        else dim.dim_param
+                        if dim.dim_param in self._symbols
+                        else None
+                        for dim in tensor.shape.dim
+                    ]
+        self._constants.update({tensor.name: numpy_helper.to_array(tensor) for tensor in few.initializer})
+        for node, twin in zip(few.node, many.node, strict=True):
+            if node.op_type == "Constant":
+                value = helper.get_attribute_value(node.attribute[0])
+                self._constants[node.output[0]] = numpy_helper.to_array(value) if hasattr(value, "raw_data") else value
+            elif not self._reads_sizes(node):
+                self._visit(node, twin)
+        return [self.found.get(output.name, {}) for output in few.output]
+
+    def _reads_sizes(self, node: Any) -> bool:
+        """Follows a node that reads a shape, or picks from one, and says whether it was such a node."""
+        operator, source = node.op_type, node.input[0] if node.input else ""
+        picks = [np.ravel(self._constants.get(name, [])).tolist() for name in node.input[1:]]
+        if operator in ("Shape", "Size"):
+            sizes = self._kinds_of_size(source)[_attribute(node, "start", 0) : _attribute(node, "end", 99)]
+        elif source not in self._sizes or (operator in ("Gather", "Slice") and not all(picks)):
+            return False
+        elif operator == "Gather":
+            sizes = [size for pick in picks[0] for size in self._sizes[source][pick:][:1]]
+        elif operator == "Slice" and len(picks) in (2, 3):
+            sizes = self._sizes[source][picks[0][0] : picks[1][0]]
+        elif operator in ("Cast", "ReduceProd"):
+            sizes = self._sizes[source]
+        else:
+            return False
+        found = {kind: where for kind, where in self.found.get(source, {}).items() if kind in _OF_SHAPES}
+        if operator in ("Size", "ReduceProd") or len(sizes) == 1:
+            found |= {size: operator for size in sizes if size is not None}
+        else:
+            self._sizes[node.output[0]] = sizes
+        self.found[node.output[0]] = found
+        return True
+
+    def _kinds_of_size(self, name: str) -> list[Finding | None]:
+        return [
+            Finding.LENGTH if few in self._padded else Finding.ROW_COUNT if few and many and few != many else None
+            for few, many in zip(self._few.get(name, ()), self._many.get(name, ()), strict=False)
+        ]
+
+    def _visit(self, node: Any, twin: Any) -> None:
+        operator, found = node.op_type, Findings()
+        inputs = [self.found.get(name, {}) for name in (node.input[:1] if operator == "CastLike" else node.input)]
+        for each in inputs:
+            found = each | found
+        for body, its_twin in zip(_bodies(node), _bodies(twin), strict=True):
+            inner = _Walk(self._symbols, self._padded, self)
+            inner._is_in_loop |= operator != "If"
+            inner.found.update(dict.fromkeys([value.name for value in body.input], found))
+            for each in inner.through(body, its_twin):
+                found = each | found
+        arisen = list(self._arise(node, found, inputs))
+        if Finding.VALUES in found or operator not in _KEEP_NUMBERS:
+            found = {kind: where for kind, where in found.items() if kind not in _NUMBERS}
+        where = f"{operator} node {node.name or node.output[0]!r}"
+        for name in filter(None, node.output):
+            is_mixed = Finding.VALUES in found and not self._is_in_loop and self._is_out_of_proportion(name)
+            self.found[name] = dict.fromkeys(arisen + [Finding.MIXED] * is_mixed, where) | found
+
+    def _arise(self, node: Any, found: Findings, inputs: list[Findings]) -> Iterator[Finding]:
+        """The findings that start at this node, given those of its inputs."""
+        operator = node.op_type
+        if operator in _RANDOM:
+            yield Finding.RANDOM
+        if Finding.VALUES not in found:
+            return
+        source = node.input[0] if node.input else ""
+        sizes = self._kinds_of_size(source)
+        if operator in _SCALED_BY_THE_BATCH or Finding.ROW_COUNT in self._mixed_along(node, sizes):
+            yield Finding.MIXED
+        if operator in _ARITHMETIC or operator in _COMPARISONS:
+            if Finding.ROW_COUNT in found:
+                yield Finding.MIXED
+            if Finding.LENGTH in found:
+                yield Finding.STRETCHED
+        if operator in _AVERAGES and sizes.count(Finding.LENGTH) > self._kinds_of_size(node.output[0]).count(
+            Finding.LENGTH
+        ):
+            yield Finding.STRETCHED
+        if operator in _RAGGED or any(
+            Finding.VALUES in each for each in inputs[_SHAPED_BY.get(operator, len(inputs)) :]
+        ):
+            yield Finding.RAGGED
+        if node.domain not in ("", "ai.onnx") or operator == "Loop":
+            yield Finding.OPAQUE
+        is_step = operator in _STEPS or (operator == "Cast" and _attribute(node, "to", 0) not in _FLOATS)
+        if is_step and self._types.get(source) in _FLOATS:
+            yield Finding.STEPPED
+
+    def _mixed_along(self, node: Any, sizes: list[Finding | None]) -> list[Finding | None]:
+        """The kind of the axis along which the node mixes, in a list that is empty if there is none."""
+        if node.op_type in _ALONG_AN_AXIS:
+            axes = [_attribute(node, "axis", _ALONG_AN_AXIS[node.op_type])]
+        else:
+            axes = np.ravel(self._constants.get(node.input[1], [])).tolist() if node.op_type == "CumSum" else []
+        return [size for axis in axes for size in sizes[axis:][:1]]
+
+    def _is_out_of_proportion(self, name: str) -> bool:
+        """Whether the tensor's size is known, and does not grow in step with the number of rows."""
+        few, many = self._few.get(name, [None]), self._many.get(name, [None])
+        if None in few or None in many or _symbols(few) != _symbols(many):
+            return False
+        return _known_size(few) * _MANY != _known_size(many) * _FEW
+
+
+def _symbols(shape: Shape) -> list[str]:
+    return [size for size in shape if isinstance(size, str)]
+
+
+def _known_size(shape: Shape) -> int:
+    return math.prod(size for size in shape if isinstance(size, int))

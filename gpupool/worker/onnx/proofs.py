@@ -1,0 +1,271 @@
+"""Shows, by running a model, that merging and padding leave its answers as they are.
+
+A sample of real calls shows little, as rows may affect each other only when one is loud. So these proofs provoke
+the model with extreme values. They run one or two rows at a time, in at most two shapes each.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupool.batching.layout import ROWS, WHOLE, Axes, Layout, Sizes
+from gpupool.batching.merging import cut, merge
+from gpupool.batching.packing import length_bucket
+from gpupool.values.payloads import Merged
+from gpupool.worker.health import broke_device
+from gpupool.worker.onnx.comparing import difference, distance, is_out_of_memory
+
+Feed = dict[str, Any]
+Outputs = list[Any]
+RunModel = Callable[[Sequence[str], Feed], Outputs]
+
+_LOUD = 1e4  # how many times larger an extreme neighbour's floats are
+_LOUD_IN_PADDING = 1e2  # less, as a mask that adds -10,000 to scores is meant for values of ordinary size
+_REPEATS = 3  # of one batch, to learn how much the model differs from itself
+_MOST_DONORS = 8  # other calls, whose values are tried in the padding
+
+
+class Refuted(Exception):
+    """Says how a model's answers changed."""
+
+
+class Undecided(Exception):
+    """Says why these inputs could show nothing. Others may."""
+
+
+class Prover:
+    """Proofs for calls that ask for one list of outputs."""
+
+    def __init__(self, layout: Layout, names: Sequence[str], run_model: RunModel, on_cpu: bool) -> None:
+        self._layout = layout
+        self._names = names
+        self._run_model = run_model
+        self._on_cpu = on_cpu
+        self._outputs = [output for name in names if (output := layout.outputs[name])]
+        self._random = np.random.default_rng(0)
+
+    # Neighbours
+
+    def prove_rows(self, feed: Feed) -> list[Axes]:
+        """Shows that a row's result does not change when its neighbour does. Returns the axes of each output.
+
+        The same shape runs the same kernels, so here not even rounding may differ.
+        """
+        first, second, alone = self._two_rows(feed)
+        pair = self._joined(first, second)
+        try:
+            base = self._run_model(self._names, pair)
+        except Exception as error:
+            if broke_device(error):
+                raise
+            if is_out_of_memory(error):
+                raise Undecided("there was no memory for a batch") from None
+            raise Refuted(f"calls that ran alone failed as a batch: {error}") from None
+        axes = [self._find_axes(place, alone[0][place].shape, base[place].shape) for place in range(len(base))]
+
+        def row(outputs: Outputs, place: int) -> Outputs:
+            return [np.take(array, [place], its.index(ROWS)) for array, its in zip(outputs, axes, strict=True)]
+
+        noise: list[float] | None = None
+        for place, kept in enumerate((first, second)):
+            for outputs in self._beside_others(kept, place, may_copy=self._differ(first, second)):
+                self._require_shapes(outputs, base)
+                gaps = list(map(distance, row(outputs, place), row(base, place)))
+                if any(gaps):
+                    noise = noise or self._noise(pair, base)
+                    for name, gap, allowed in zip(self._names, gaps, noise, strict=True):
+                        if gap > allowed:
+                            raise Refuted(f"a row of its output {name!r} changed when another row of the batch did")
+            if problem := difference(row(base, place), alone[place], self._on_cpu):
+                raise Refuted(f"a merged batch did not match its calls run alone: {problem}")
+        self._require_numbers(base)
+        return axes
+
+    def _two_rows(self, feed: Feed) -> tuple[Feed, Feed, list[Outputs]]:
+        """Two rows that are unlike if possible, and the outputs of each."""
+        count = len(feed[next(iter(self._layout.inputs))])
+        first = self._row(feed, 0)
+        real = next((row for n in range(1, count) if self._differ(first, row := self._row(feed, n))), first)
+        if (first_alone := self._attempt(first)) is not None:
+            # Zeros, as in silence or a warm-up, would stay zeros whatever a neighbour scaled them by.
+            for second in (self._with(real, self._layout.inputs, self._shaken), real):
+                if (second_alone := self._attempt(second)) is not None:
+                    return first, second, [first_alone, second_alone]
+        raise Undecided("a single row failed")
+
+    def _find_axes(self, place: int, one: tuple[int, ...], two: tuple[int, ...]) -> Axes:
+        """The axes of an output, from its shapes for one row and for two."""
+        changes = [(axis, *sizes) for axis, sizes in enumerate(zip(one, two, strict=False)) if sizes[0] != sizes[1]]
+        if len(one) != len(two) or [sizes for _, *sizes in changes] != [[1, 2]]:
+            name = self._names[place]
+            raise Refuted(f"its output {name!r} has no one axis of rows: its shape is {one} for one, {two} for two")
+        named = self._outputs[place].axes
+        others = [WHOLE if axis == ROWS else axis for axis in named] if len(named) == len(one) else [WHOLE] * len(one)
+        return tuple(ROWS if axis == changes[0][0] else other for axis, other in enumerate(others))
+
+    def _beside_others(self, kept: Feed, place: int, may_copy: bool) -> Iterator[Outputs]:
+        """The outputs of batches of two that have `kept` at `place`."""
+        has_run = False
+        for is_high in (True, False, None):
+            if is_high is None and (has_run or not may_copy):
+                break
+            # A model that rejects extremes still takes a copy of the row, which is unlike its first neighbour.
+            other = kept if is_high is None else self._extreme(kept, is_high)
+            if (outputs := self._attempt(self._joined(*((other, kept) if place else (kept, other))))) is not None:
+                has_run = True
+                yield outputs
+        if not has_run:
+            raise Undecided("it has had no two unlike rows that it accepts")
+
+    def _noise(self, feed: Feed, base: Outputs) -> list[float]:
+        """How far each output may stray with no cause, as where a device adds in no fixed order."""
+        noise = [0.0] * len(base)
+        for _ in range(_REPEATS):
+            again = self._run_model(self._names, feed)
+            if problem := difference(again, base, self._on_cpu):
+                raise Refuted(f"its outputs are random: between two runs of one batch, {problem}")
+            # The next gap is as likely as any to be the widest, so the widest so far is doubled.
+            noise = [max(most, 2 * gap) for most, gap in zip(noise, map(distance, again, base), strict=True)]
+        return noise
+
+    # Padding
+
+    def prove_padding(self, calls: list[Feed], size: Sizes, totals: Sizes, axes: list[Axes]) -> Sizes:
+        """Shows that padding the first call changes none of its results. Returns the sizes that it was padded to.
+
+        Floats show any change, so they must agree under much padding, for extreme values too. A label may stay
+        the same by luck. So values that change it from the real cells must leave it alone from the padded ones.
+        """
+        real, size = self._row(calls[0], 0), (1, *size[1:])
+        if (plain := self._attempt(real)) is None:
+            raise Undecided("a single row failed")
+        self._require_numbers(plain)
+        longer, base = self._pad_far(real, size, totals)
+
+        def real_cells(outputs: Outputs) -> Outputs:
+            if problem := misfit(self._names, outputs, axes, longer):
+                raise Refuted(problem)
+            return cut(Merged(outputs, axes, [size]))[0]
+
+        def require_same(padded: Outputs | None, expected: Outputs, how: str) -> None:
+            if padded is not None and (problem := difference(real_cells(padded), expected, self._on_cpu)):
+                raise Refuted(f"{how}: {problem}")
+
+        require_same(base, plain, "a padded row did not match the same row run alone")
+        labels = [place for place, output in enumerate(self._outputs) if output.is_label]
+        unmoved = set(labels)
+        for values in self._other_values(real, calls[1 : 1 + _MOST_DONORS] if labels else []):
+            if (changed := self._attempt(real | values)) is None:
+                continue
+            padded = self._attempt(self._padded(real | values, size, longer))
+            require_same(padded, changed, "a padded row of other values did not match the same row run alone")
+            if labels and (littered := self._attempt(self._littered(real, size, longer, values))) is not None:
+                cells = real_cells(littered)
+                for place in labels:
+                    if difference([cells[place]], [plain[place]], self._on_cpu):
+                        raise Refuted(f"no mask hides the padding from its output {self._names[place]!r}")
+                    if difference([changed[place]], [plain[place]], self._on_cpu):
+                        unmoved.discard(place)
+        if unmoved:
+            raise Undecided(f"no input has yet changed its output {self._names[min(unmoved)]!r}")
+        return longer
+
+    def _pad_far(self, row: Feed, size: Sizes, totals: Sizes) -> tuple[Sizes, Outputs]:
+        """Runs a row at twice its length or more. If the model takes nothing so long, the batch's length serves."""
+        far = [max(total, length_bucket(2 * n)) for n, total in zip(size[1:], totals[1:], strict=True)]
+        for longer in dict.fromkeys([(1, *far), (1, *totals[1:])]):
+            if (outputs := self._attempt(self._padded(row, size, longer))) is not None:
+                return longer, outputs
+        raise Undecided("a padded row failed")
+
+    def _other_values(self, row: Feed, donors: list[Feed]) -> Iterator[Feed]:
+        """Replacements for the row's padded inputs. Those of only zeros and ones may be masks, and are left."""
+        fills = self._layout.fills
+        names = [name for name in fills if max(self._layout.inputs[name]) > ROWS and not _is_binary(row[name])]
+        if not names:
+            return
+        for is_high in (True, False):
+            yield {name: self._loud(row[name], is_high, _LOUD_IN_PADDING, fills[name]) for name in names}
+        for donor in donors:
+            yield {name: np.resize(donor[name], row[name].shape) for name in names}
+
+    def _padded(self, row: Feed, size: Sizes, longer: Sizes) -> Feed:
+        return merge(self._layout, [row], [size], longer, np.empty)
+
+    def _littered(self, row: Feed, size: Sizes, longer: Sizes, values: Feed) -> Feed:
+        """A padded row whose padding holds `values` in place of the fill."""
+        padded = self._padded(row, size, longer)
+        for name, array in values.items():
+            padded[name] = np.resize(array, padded[name].shape)
+            padded[name][*map(slice, array.shape)] = row[name]
+        return padded
+
+    # Making and running rows
+
+    def _attempt(self, feed: Feed) -> Outputs | None:
+        """None if the model rejects the feed, which no caller has sent in this form."""
+        try:
+            return self._run_model(self._names, feed)
+        except Exception as error:
+            if broke_device(error):
+                raise
+            return None
+
+    def _require_shapes(self, outputs: Outputs, base: Outputs) -> None:
+        for name, ours, theirs in zip(self._names, outputs, base, strict=True):
+            if ours.shape != theirs.shape:
+                raise Refuted(f"the shape of its output {name!r} depends on the values in the batch")
+
+    def _require_numbers(self, outputs: Outputs) -> None:
+        for name, array in zip(self._names, outputs, strict=True):
+            if array.dtype.kind == "f" and array.size and np.isnan(array).all():
+                raise Undecided(f"its output {name!r} was all NaN")
+
+    def _with(self, feed: Feed, names: Mapping[str, Any], change: Callable[[NDArray[Any]], NDArray[Any]]) -> Feed:
+        return feed | {name: change(feed[name]) for name in names}
+
+    def _row(self, feed: Feed, place: int) -> Feed:
+        return self._with(feed, self._layout.inputs, lambda array: array[place : place + 1])
+
+    def _joined(self, first: Feed, second: Feed) -> Feed:
+        return first | {name: np.concatenate([first[name], second[name]]) for name in self._layout.inputs}
+
+    def _differ(self, first: Feed, second: Feed) -> bool:
+        return any(distance(first[name], second[name]) for name in self._layout.inputs)
+
+    def _extreme(self, row: Feed, is_high: bool) -> Feed:
+        return self._with(row, self._layout.inputs, lambda array: self._loud(array, is_high, _LOUD))
+
+    def _shaken(self, array: NDArray[Any]) -> NDArray[Any]:
+        return (array + self._random.random(array.shape)).astype(array.dtype) if array.dtype.kind == "f" else array
+
+    def _loud(self, array: NDArray[Any], is_high: bool, scale: float, fill: Any = None) -> NDArray[Any]:
+        """Extreme values of one sign, in the array's shape. They avoid `fill`, which a model may take for no value."""
+        kind = array.dtype.kind
+        if kind == "f":
+            most = float(np.finfo(array.dtype).max) / 4
+            size = np.minimum(np.abs(np.nan_to_num(array.astype(float))) + 1, most / scale)
+            loud = size * self._random.uniform(0.5, 1.5, array.shape) * scale
+            return np.asarray(loud if is_high else -loud, array.dtype)
+        if kind not in "iu":
+            return np.full_like(array, is_high if kind == "b" else "text" * is_high)
+        if array.itemsize <= 2:  # samples or pixels
+            return np.full_like(array, np.iinfo(array.dtype).max if is_high else np.iinfo(array.dtype).min)
+        # Wider integers are often indices, and one that is out of range can break a device.
+        seen = np.append(array, np.array([0, 1], array.dtype)) if fill is None else array[array != fill]
+        return np.full_like(array, seen.max() if is_high else seen.min()) if seen.size else array
+
+
+def misfit(names: Sequence[str], outputs: Outputs, axes: list[Axes], totals: Sizes) -> str | None:
+    """Says which output cannot be cut as its axes say, if any."""
+    for name, array, its_axes in zip(names, outputs, axes, strict=True):
+        sizes = zip(its_axes, array.shape, strict=False)
+        if array.ndim != len(its_axes) or any(axis != WHOLE and n != totals[axis] for axis, n in sizes):
+            return f"its output {name!r} has the shape {array.shape}, which does not follow from its inputs'"
+    return None
+
+
+def _is_binary(array: NDArray[Any]) -> bool:
+    return array.dtype.kind in "fiub" and bool(((array == 0) | (array == 1)).all())
