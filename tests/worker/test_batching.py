@@ -7,7 +7,6 @@ from itertools import islice
 from unittest import mock
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -148,17 +147,6 @@ def test_a_feed_of_another_dtype_in_a_list_does_not_break_up_the_batch(pool):
     assert pool.apply(run) == (True, [0, 2, 4, 8, 10], 2)
 
 
-def test_a_padded_batch_that_passes_by_luck_does_not_vouch_for_unpadded_ones(pool):
-    model = models.model_bytes("g (float[N,L] x) => (float[N,L] y) { top = ReduceMax<keepdims=0>(x) y = Div(x, top) }")
-    session = pool.session(model, batching=Batching(pad={"x": 0}))
-
-    def first_answer(*rows):
-        return run_batch(session, *({"x": [row]} for row in rows))[0][0].tolist()
-
-    assert pool.apply(first_answer, ([4], [2, 4])) == [[1]]
-    assert pool.apply(first_answer, ([1, 2], [5, 10])) == [[0.5, 1]]
-
-
 def test_results_that_turn_out_large_are_not_all_made_ahead_of_their_turn(pool):
     session, _ = watched(pool, Batching(max_batch=4, shared=["scale"]))
 
@@ -202,21 +190,7 @@ def test_any_mix_of_calls_gets_its_unbatched_answers(pool, tmp_path):
         assert got == expected
 
     check()
-    assert pool.apply(lambda: (merged.merger.refusal, bool(merged.merger._trusted))) == (None, True)
-
-
-@pytest.mark.parametrize(
-    ("body", "pad", "lengths", "kind"),
-    [("y = Softmax<axis=0>(x)", None, (2, 2, 2), "merged"), ("y = Softmax<axis=1>(x)", {"x": 0}, (1, 2, 3), "padded")],
-)
-def test_a_model_whose_rows_or_padding_change_its_answers_runs_singly(pool, tmp_path, caplog, body, pad, lengths, kind):
-    model = models.model_bytes(f"g (float[N,L] x) => (float[N,L] y) {{ {body} }}")
-    session, plain = pool.session(model, batching=Batching(pad=pad)), ort.InferenceSession(model)
-    mix = [(None, {"x": np.full((1, length), n, "f4")}) for n, length in enumerate(lengths)]
-    for _ in range(2):
-        results = together(pool, tmp_path, session.run, mix)
-        assert [y.tolist() for (y,) in results] == [plain.run(*call)[0].tolist() for call in mix]
-    wait_until(lambda: f"will run singly from now on, as a {kind} batch did not match" in caplog.text)
+    assert pool.apply(lambda: (merged.merger.refusal, bool(merged.merger.verdict.used))) == (None, True)
 
 
 @pytest.mark.parametrize(("max_batch", "rows"), [(4, range(10)), (1, range(3)), (4, [1, 1, 1, 1, 9])])
@@ -232,13 +206,12 @@ def test_padding_that_only_shows_when_there_is_much_of_it_is_caught(pool, tmp_pa
     for lengths in ((16_000, 15_990), (30, 2)):
         results = together(pool, tmp_path, session.run, [(None, {"x": np.ones((1, n), "f4")}) for n in lengths])
         assert [y.item() for (y,) in results] == [1, 1]
-    assert "padded batch did not match" in pool.apply(lambda: session.merger.refusal)
+    assert "padded row did not match" in str(pool.apply(lambda: session.merger.verdict.refuted))
 
 
 def test_a_model_that_fails_only_as_a_batch_runs_singly(pool, tmp_path, caplog):
-    graph = (
-        """g (float[N,2] x) => (float[N,2] y) { s = Constant<value_ints=[1,2]>() r = Reshape(x, s) y = Add(x, r) }"""
-    )
+    graph = """g (float[N,2] x) => (float[N,2] y) { s = Shape(x) k = Constant<value_ints=[1,2]>()
+        t = Min(s, k) r = Reshape(x, t) y = Add(x, r) }"""
     session = pool.session(models.model_bytes(graph), batching=Batching())
     results = together(pool, tmp_path, session.run, [(None, {"x": np.full((1, 2), n, "f4")}) for n in range(3)])
     assert [y[0, 0] for (y,) in results] == [0, 2, 4]
@@ -279,22 +252,30 @@ def test_a_batched_map_bounds_the_results_that_it_holds(pool):
     ("model", "options", "reason"),
     [
         (GATHER, {}, r"input 'scale' .* has no batch axis.*shared=\['scale'\]"),
-        (GATHER, {"shared": ["scale"], "pad": {"id": 0}}, "pad names 'id', but the model's inputs are"),
-        (GATHER, {"shared": ["scale"], "pad": {"ids": 0.5}}, "pad cannot fill 'ids' with 0.5"),
-        ("g (float[N] x) => (float y) { y = ReduceSum<keepdims=0>(x) }", {}, "output 'y' .* has no one axis"),
-        (download_voice, {}, "input 'scales' .* has no batch axis"),
-        (download_voice, {"shared": ["scales"]}, "output 'output'"),
+        ("g (float[N] x) => (float y) { y = ReduceSum<keepdims=0>(x) }", {}, "output 'y' mixes the rows"),
+        (download_voice, {"shared": ["scales"]}, "output 'output' is random"),
         (lambda: MODEL.replace("model.onnx", "model_quantized.onnx"), {}, "dynamically quantised"),
     ],
-    ids=range(7),
+    ids=range(4),
 )
-def test_a_model_that_cannot_be_batched_is_refused_with_the_reason(pool, model, options, reason):
+def test_a_model_that_cannot_be_batched_runs_singly_and_says_why(pool, caplog, model, options, reason):
     model = model() if callable(model) else model if isinstance(model, bytes) else models.model_bytes(model)
-    if "pad" in options:
-        with pytest.raises(gpupool.StartupError, match=reason):
-            pool.session(model, batching=Batching(**options))
-    else:
-        assert re.search(reason, pool.session(model, batching=Batching(**options)).why_unbatched())
+    assert re.search(reason, pool.session(model, batching=Batching(**options)).why_unbatched())
+    wait_until(lambda: re.search(f"will run singly, as .*{reason}", caplog.text))
+
+
+@pytest.mark.parametrize(
+    ("options", "mistake"),
+    [
+        ({"pad": {"id": 0}}, "pad names 'id', but the model's inputs are"),
+        ({"pad": {"ids": 0.5}}, "pad cannot fill 'ids' with 0.5"),
+        ({"pad": {"scale": 0}}, "input 'scale' .* has no dimension of varying size to pad"),
+        ({"shared": ["ids", "scale"]}, "at least one input must not be shared"),
+    ],
+)
+def test_an_option_that_does_not_fit_the_model_raises(pool, options, mistake):
+    with pytest.raises(gpupool.StartupError, match=mistake):
+        pool.session(GATHER, batching=Batching(**options))
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,9 @@ Outputs = list[Any]
 RunModel = Callable[[Sequence[str], Feed], Outputs]
 
 _LOUD = 1e4  # how many times larger an extreme neighbour's floats are
-_LOUD_IN_PADDING = 1e2  # less, as a mask that adds -10,000 to scores is meant for values of ordinary size
+# For a row that is to be far from the real ones, and still quiet beside an extreme one. Padding is tried at this
+# scale too, as a mask that adds -10,000 to scores is not meant for larger values.
+_RAISED = 1e2
 _REPEATS = 3  # of one batch, to learn how much the model differs from itself
 _MOST_DONORS = 8  # other calls, whose values are tried in the padding
 
@@ -54,9 +56,8 @@ class Prover:
         The same shape runs the same kernels, so here not even rounding may differ.
         """
         first, second, alone = self._two_rows(feed)
-        pair = self._joined(first, second)
         try:
-            base = self._run_model(self._names, pair)
+            base = self._run_model(self._names, self._joined(first, second))
         except Exception as error:
             if broke_device(error):
                 raise
@@ -65,23 +66,33 @@ class Prover:
             raise Refuted(f"calls that ran alone failed as a batch: {error}") from None
         axes = [self._find_axes(place, alone[0][place].shape, base[place].shape) for place in range(len(base))]
 
-        def row(outputs: Outputs, place: int) -> Outputs:
-            return [np.take(array, [place], its.index(ROWS)) for array, its in zip(outputs, axes, strict=True)]
+        self._compare_neighbours([first, second], base, axes, [_LOUD, -_LOUD])
+        rows = [_row_of(base, axes, place) for place in (0, 1)]
+        for merged, expected in zip(rows, alone, strict=True):
+            if problem := difference(merged, expected, self._on_cpu):
+                raise Refuted(f"a merged batch did not match its calls run alone: {problem}")
+        self._require_numbers(base)
+        # A label, or a value that is clipped flat, may be too far from changing in these rows. So others are tried.
+        is_flat = any(not distance(array, np.resize(array.flat[:1], array.shape)) for row in rows for array in row)
+        if is_flat or any(output.is_label for output in self._outputs):
+            high, low = self._scaled(first, _RAISED), self._scaled(first, -_RAISED)
+            for others in ([high, low], [low, high]):
+                if (outputs := self._attempt(self._joined(*others))) is not None:
+                    self._compare_neighbours(others, outputs, axes, [_LOUD, -_LOUD, 0])
+        return axes
 
+    def _compare_neighbours(self, rows: list[Feed], base: Outputs, axes: list[Axes], scales: list[float]) -> None:
+        """Replaces each of two rows in turn, and requires the other's outputs to stay as they are in `base`."""
         noise: list[float] | None = None
-        for place, kept in enumerate((first, second)):
-            for outputs in self._beside_others(kept, place, may_copy=self._differ(first, second)):
+        for place, kept in enumerate(rows):
+            for outputs in self._beside_others(kept, place, scales, may_copy=self._differ(*rows)):
                 self._require_shapes(outputs, base)
-                gaps = list(map(distance, row(outputs, place), row(base, place)))
+                gaps = list(map(distance, _row_of(outputs, axes, place), _row_of(base, axes, place)))
                 if any(gaps):
-                    noise = noise or self._noise(pair, base)
+                    noise = noise or self._noise(self._joined(*rows), base)
                     for name, gap, allowed in zip(self._names, gaps, noise, strict=True):
                         if gap > allowed:
                             raise Refuted(f"a row of its output {name!r} changed when another row of the batch did")
-            if problem := difference(row(base, place), alone[place], self._on_cpu):
-                raise Refuted(f"a merged batch did not match its calls run alone: {problem}")
-        self._require_numbers(base)
-        return axes
 
     def _two_rows(self, feed: Feed) -> tuple[Feed, Feed, list[Outputs]]:
         """Two rows that are unlike if possible, and the outputs of each."""
@@ -105,19 +116,22 @@ class Prover:
         others = [WHOLE if axis == ROWS else axis for axis in named] if len(named) == len(one) else [WHOLE] * len(one)
         return tuple(ROWS if axis == changes[0][0] else other for axis, other in enumerate(others))
 
-    def _beside_others(self, kept: Feed, place: int, may_copy: bool) -> Iterator[Outputs]:
-        """The outputs of batches of two that have `kept` at `place`."""
+    def _beside_others(self, kept: Feed, place: int, scales: list[float], may_copy: bool) -> Iterator[Outputs]:
+        """The outputs of batches of two that have `kept` at `place`, beside a row at each of the scales."""
+
+        def beside(other: Feed) -> Outputs | None:
+            return self._attempt(self._joined(*((other, kept) if place else (kept, other))))
+
         has_run = False
-        for is_high in (True, False, None):
-            if is_high is None and (has_run or not may_copy):
-                break
-            # A model that rejects extremes still takes a copy of the row, which is unlike its first neighbour.
-            other = kept if is_high is None else self._extreme(kept, is_high)
-            if (outputs := self._attempt(self._joined(*((other, kept) if place else (kept, other))))) is not None:
+        for scale in scales:
+            if (outputs := beside(self._scaled(kept, scale))) is not None:
                 has_run = True
                 yield outputs
         if not has_run:
-            raise Undecided("it has had no two unlike rows that it accepts")
+            # A model that rejects extremes still takes a copy of the row, if that is unlike its first neighbour.
+            if not may_copy or (outputs := beside(kept)) is None:
+                raise Undecided("it has had no two unlike rows that it accepts")
+            yield outputs
 
     def _noise(self, feed: Feed, base: Outputs) -> list[float]:
         """How far each output may stray with no cause, as where a device adds in no fixed order."""
@@ -186,8 +200,8 @@ class Prover:
         names = [name for name in fills if max(self._layout.inputs[name]) > ROWS and not _is_binary(row[name])]
         if not names:
             return
-        for is_high in (True, False):
-            yield {name: self._loud(row[name], is_high, _LOUD_IN_PADDING, fills[name]) for name in names}
+        for scale in (_RAISED, -_RAISED):
+            yield {name: self._extreme(row[name], scale, fills[name]) for name in names}
         for donor in donors:
             yield {name: np.resize(donor[name], row[name].shape) for name in names}
 
@@ -235,25 +249,24 @@ class Prover:
     def _differ(self, first: Feed, second: Feed) -> bool:
         return any(distance(first[name], second[name]) for name in self._layout.inputs)
 
-    def _extreme(self, row: Feed, is_high: bool) -> Feed:
-        return self._with(row, self._layout.inputs, lambda array: self._loud(array, is_high, _LOUD))
+    def _scaled(self, row: Feed, scale: float) -> Feed:
+        return self._with(row, self._layout.inputs, lambda array: self._extreme(array, scale))
 
     def _shaken(self, array: NDArray[Any]) -> NDArray[Any]:
         return (array + self._random.random(array.shape)).astype(array.dtype) if array.dtype.kind == "f" else array
 
-    def _loud(self, array: NDArray[Any], is_high: bool, scale: float, fill: Any = None) -> NDArray[Any]:
-        """Extreme values of one sign, in the array's shape. They avoid `fill`, which a model may take for no value."""
-        kind = array.dtype.kind
+    def _extreme(self, array: NDArray[Any], scale: float, fill: Any = None) -> NDArray[Any]:
+        """Floats at `scale` times the array's size, or else its type's highs or lows. They avoid `fill`."""
+        kind, is_high = array.dtype.kind, scale > 0
         if kind == "f":
-            most = float(np.finfo(array.dtype).max) / 4
-            size = np.minimum(np.abs(np.nan_to_num(array.astype(float))) + 1, most / scale)
-            loud = size * self._random.uniform(0.5, 1.5, array.shape) * scale
-            return np.asarray(loud if is_high else -loud, array.dtype)
+            most = float(np.finfo(array.dtype).max) / (4 * _LOUD)
+            size = np.minimum(np.abs(np.nan_to_num(array.astype(float))) + 1, most)
+            return np.asarray(size * self._random.uniform(0.5, 1.5, array.shape) * scale, array.dtype)
         if kind not in "iu":
             return np.full_like(array, is_high if kind == "b" else "text" * is_high)
         if array.itemsize <= 2:  # samples or pixels
             return np.full_like(array, np.iinfo(array.dtype).max if is_high else np.iinfo(array.dtype).min)
-        # Wider integers are often indices, and one that is out of range can break a device.
+        # Wider integers are often indices: one out of range can break a device, and the fill may mean no token.
         seen = np.append(array, np.array([0, 1], array.dtype)) if fill is None else array[array != fill]
         return np.full_like(array, seen.max() if is_high else seen.min()) if seen.size else array
 
@@ -265,6 +278,10 @@ def misfit(names: Sequence[str], outputs: Outputs, axes: list[Axes], totals: Siz
         if array.ndim != len(its_axes) or any(axis != WHOLE and n != totals[axis] for axis, n in sizes):
             return f"its output {name!r} has the shape {array.shape}, which does not follow from its inputs'"
     return None
+
+
+def _row_of(outputs: Outputs, axes: list[Axes], place: int) -> Outputs:
+    return [np.take(array, [place], its_axes.index(ROWS)) for array, its_axes in zip(outputs, axes, strict=True)]
 
 
 def _is_binary(array: NDArray[Any]) -> bool:

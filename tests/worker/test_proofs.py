@@ -1,0 +1,401 @@
+"""Merging, padding, buckets and splitting give the answers of plain runs, or do not happen."""
+
+import os
+import time
+from unittest import mock
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gpupool
+from gpupool import Batching
+from gpupool.values.payloads import Merged
+from gpupool.worker.onnx.merging import by_call
+from gpupool.worker.onnx.session import LocalSession
+from tests.support import models
+from tests.support.processes import wait_until
+
+CONSTANTS = """<int64[1] rows = {0}, int64[1] along = {1}, int64 first = {0}, int64 second = {1}, int64[1] back = {-1},
+    int64[1] far = {-99999}, float zero = {0}, float one = {1}, float high = {0.9}, float[4] table = {0, 1, 10, 100}>"""
+ROWS_OF_FLOATS = "(float[N,L] x) => (float[N,L] y)"
+MASKED = "(float[N,L] x, float[N,L] mask) => (bool[N] y)"
+MASKED_SUM = "kept = Mul(x, mask) sum = ReduceSum<keepdims=0>(kept, along)"
+# Quiet rows never meet, and the graph's shapes do not show that loud ones do.
+LOUD_ROWS_MEET = "flipped = Slice(x, back, far, rows, back) size = Abs(flipped) peak = Max(size, one) y = Div(x, peak)"
+# Rows meet only where one holds 7 exactly, which no proof tries.
+SEVENS_MEET = """flipped = Slice(x, back, far, rows, back) seven = Constant<value=float {7}>()
+    is_seven = Equal(flipped, seven) extra = Cast<to=1>(is_seven) y = Add(x, extra)"""
+
+
+def graph(body, signature=ROWS_OF_FLOATS):
+    return models.model_bytes(f"g {signature} {CONSTANTS} {{ {body} }}")
+
+
+def plain(model):
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    return ort.InferenceSession(model, options)
+
+
+def local(model, **options):
+    quiet = gpupool.SessionOptions()
+    quiet.log_severity_level, quiet.intra_op_num_threads = 3, 1
+    return LocalSession(model, quiet, batching=Batching(**options))
+
+
+def run_batch(session, feeds, names=None):
+    """The outputs of each call, and whether they came from one run."""
+    if session.merger is None:
+        return [session.run(names, feed) for feed in feeds], False
+    ran = session._runs.run(session._runs.prepare_batch([(names, feed) for feed in feeds]), int)
+    return by_call(ran), isinstance(ran, Merged)
+
+
+def merges_rightly(session, reference, feeds):
+    """Requires the answers of plain runs, and says whether they came from one run."""
+    outputs, is_merged = run_batch(session, feeds)
+    for feed, got in zip(feeds, outputs, strict=True):
+        for ours, theirs in zip(got, reference.run(None, feed), strict=True):
+            assert ours.shape == theirs.shape
+            np.testing.assert_allclose(ours.astype(float), theirs.astype(float), rtol=1e-3, atol=1e-3)
+    return is_merged
+
+
+def rows_of(*values, lengths=(3,), mask=False):
+    sizes = [(1, lengths[place % len(lengths)]) for place in range(len(values))]
+    feeds = [{"x": np.full(size, value, "f4")} for size, value in zip(sizes, values, strict=True)]
+    return [feed | {"mask": np.ones_like(feed["x"])} for feed in feeds] if mask else feeds
+
+
+@pytest.fixture(scope="module")
+def pool(_nothing_outlives_the_module, webgpu_env):
+    with gpupool.Pool(1, devices="cpu", env=webgpu_env) as pool:
+        yield pool
+
+
+# Structure
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("a = Abs(x) top = ReduceMax<keepdims=0>(a) peak = Max(top, one) y = Div(x, peak)", "ReduceMax node 'top'"),
+        ("y = Softmax<axis=0>(x)", "Softmax node 'y'"),
+        ("y = CumSum(x, first)", "CumSum node 'y'"),
+        ("t = Transpose(x) square = MatMul(x, t) y = MatMul(square, x)", "MatMul node 'square'"),
+        ("s = Shape(x) n = Gather(s, first) count = Cast<to=1>(n) y = Div(x, count)", "Div node 'y'"),
+        ("q, scale, point = DynamicQuantizeLinear(x) y = DequantizeLinear(q, scale, point)", "dynamically quantised"),
+        ("noise = RandomNormalLike(x) y = Add(x, noise)", "is random, from its RandomNormalLike node"),
+        (
+            """always = Less(zero, one) y = If(always) <
+                then_branch = a () => (float[N,L] z) { mean = ReduceMean(x) z = Sub(x, mean) },
+                else_branch = b () => (float[N,L] z) { z = Neg(x) }>""",
+            "ReduceMean node 'mean'",
+        ),
+    ],
+    ids=range(8),
+)
+def test_a_graph_that_mixes_rows_is_found_out_at_load(body, reason):
+    assert reason in local(graph(body)).why_unbatched()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "head = Gather(x, first) width = Shape(head) all = Concat<axis=0>(back, width) y = Reshape(x, all)",
+        "s = Shape(x) n = Gather(s, second) count = Cast<to=1>(n) y = Div(x, count)",
+        "k = CastLike(one, x) y = Add(x, k)",
+    ],
+)
+def test_reading_a_shape_or_a_type_mixes_nothing(body):
+    assert merges_rightly(local(graph(body)), plain(graph(body)), rows_of(1, 2, 3))
+
+
+def test_only_the_calls_that_ask_for_an_output_that_mixes_run_singly():
+    body = "y = Neg(x) mean = ReduceMean(x, rows) z = Sub(x, mean)"
+    session = local(graph(body, "(float[N,L] x) => (float[N,L] y, float[N,L] z)"))
+    assert [run_batch(session, rows_of(1, 2), [name])[1] for name in "yz"] == [True, False]
+
+
+# Neighbours
+
+
+@pytest.mark.parametrize("first_batch", [(0.1, 0.2, 0.3), (0, 0, 0), (-5, -6, -7)])
+@pytest.mark.parametrize(
+    ("kind", "ending"), [("float", "Identity(z)"), ("float", "Relu(z)"), ("bool", "Greater(z, high)")]
+)
+def test_rows_that_meet_only_when_one_is_loud_never_merge(first_batch, kind, ending):
+    model = graph(f"{LOUD_ROWS_MEET.replace('y =', 'z =')} y = {ending}", f"(float[N,L] x) => ({kind}[N,L] y)")
+    session, reference = local(model), plain(model)
+    assert session.why_unbatched() is None
+    assert not merges_rightly(session, reference, rows_of(*first_batch))
+    assert "changed when another row of the batch did" in session.why_unbatched()
+    assert not session.merger.verdict.used
+
+
+def test_a_model_in_another_format_is_proved_by_its_runs(tmp_path):
+    for name, body, merges in (("own", "y = Neg(x)", True), ("mixed", "y = Softmax<axis=0>(x)", False)):
+        options = ort.SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = str(tmp_path / f"{name}.ort"), 3
+        reference = ort.InferenceSession(graph(body), options)
+        assert merges_rightly(local(options.optimized_model_filepath), reference, rows_of(1, 2, 3)) == merges
+
+
+def test_random_outputs_that_the_graph_does_not_show_are_found_by_running():
+    session = local(graph("half = Constant<value=float {0.5}>() on = Less(zero, one) y = Dropout(x, half, on)"))
+    assert not run_batch(session, rows_of(1, 2, lengths=[64]))[1]
+    assert "its outputs are random" in session.why_unbatched()
+
+
+def test_a_device_that_rounds_differently_each_time_may_still_merge():
+    session, random = local(graph("y = Neg(x)")), np.random.default_rng(0)
+    run = session._engine.run
+
+    def unsteady(*args, **kwargs):
+        return [(y * random.uniform(1, 1 + 1e-6, y.shape)).astype("f4") for y in run(*args, **kwargs)]
+
+    with mock.patch.object(session._engine, "run", unsteady):
+        assert run_batch(session, rows_of(1, 2, lengths=[64]))[1]
+
+
+def test_a_bad_first_call_only_delays_the_proof():
+    model = graph("y = Gather(table, x)", "(int64[N,L] x) => (float[N,L] y)")
+    session, (bad, *good) = local(model), [{"x": np.array([[n]])} for n in (99, 2, 3)]
+    with pytest.raises(Exception, match="out of data bounds"):
+        run_batch(session, [bad, *good])
+    assert merges_rightly(session, plain(model), good)
+
+
+@pytest.mark.parametrize(
+    ("signature", "body"),
+    [
+        ("(float[unk__214,3] x) => (float[unk__215,?] y)", "s = Shape(x) r = Reshape(x, s) y = Neg(r)"),
+        ("(float[?,?] x) => (float[?,?] y)", "y = Transpose(x)"),
+    ],
+)
+def test_the_axis_of_rows_is_found_where_the_model_does_not_name_it(signature, body):
+    model = graph(body, signature)
+    assert merges_rightly(local(model), plain(model), rows_of(1, 2, 3))
+
+
+def test_axes_that_are_all_called_a_question_mark_need_not_be_equal():
+    model = onnx.load_from_string(graph("y = Neg(x)", "(float[N,H,W] x) => (float[N,H,W] y)"))
+    for value in (*model.graph.input, *model.graph.output):
+        for dim in value.type.tensor_type.shape.dim:
+            dim.dim_param = "?"
+    feeds, model = [{"x": np.full((1, 2, 5), n, "f4")} for n in range(3)], model.SerializeToString()
+    assert merges_rightly(local(model), plain(model), feeds)
+
+
+@pytest.mark.parametrize(
+    ("output", "body", "reason"),
+    [
+        ("float[?] y", "y = Reshape(x, back)", "no one axis of rows"),
+        ("int64[2,?] y", "y = NonZero(x)", "may depend on the inputs' values"),
+    ],
+)
+def test_an_output_that_cannot_be_cut_into_rows_runs_singly(output, body, reason):
+    model = graph(body, f"(float[N,L] x) => ({output})")
+    assert not merges_rightly(session := local(model), plain(model), rows_of(1, 2, 3))
+    assert reason in session.why_unbatched()
+
+
+def test_resnet_50_batches():
+    """This one has constant weights, and is given an axis of rows here."""
+    model = onnx.load(os.path.join(os.path.dirname(onnx.__file__), "backend/test/data/light/light_resnet50.onnx"))
+    (image,) = [value for value in model.graph.input if value.name == "gpu_0/data_0"]
+    for value in (image, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "N"
+    (shape,) = [tensor for tensor in model.graph.initializer if tensor.name == "OC2_DUMMY_1"]
+    shape.raw_data = np.array([-1, 2048]).tobytes()
+    feeds = [{image.name: np.full((1, 3, 224, 224), n, "f4")} for n in (0.1, 0.2)]
+    assert run_batch(local(model.SerializeToString()), feeds)[1]
+
+
+# Padding
+
+
+@pytest.mark.parametrize(
+    ("signature", "body"),
+    [
+        ("(float[N,L] x) => (bool[N] y)", "m = ReduceMean<keepdims=0>(x, along) y = Greater(m, high)"),
+        ("(float[N,L] x) => (bool[N] y)", "m = ReduceMin<keepdims=0>(x, along) y = Greater(m, high)"),
+        (
+            "(float[N,L] x) => (float[N] y)",
+            "m = ReduceMin<keepdims=0>(x, along) b = Greater(m, high) y = Cast<to=1>(b)",
+        ),
+        ("(float[N,L] x) => (float[N] y)", "y = ReduceMax<keepdims=0>(x, along)"),
+        ("(float[N,L] x) => (int64[N] y)", "y = ArgMax<axis=1, keepdims=0>(x)"),
+        (
+            MASKED,
+            f"{MASKED_SUM} s = Shape(x) n = Gather(s, second) l = Cast<to=1>(n) m = Div(sum, l) y = Less(m, high)",
+        ),
+        (MASKED, "kept = Mul(x, mask) m = ReduceMean<keepdims=0>(kept, along) y = Greater(m, high)"),
+    ],
+    ids=range(7),
+)
+def test_padding_that_the_first_calls_do_not_show_is_not_used_and_equal_lengths_still_merge(signature, body):
+    model, mask = graph(body, signature), signature == MASKED
+    session, reference = local(model, pad={"x": 0, "mask": 0} if mask else {"x": 0}), plain(model)
+    for values in ((0.2, 0.3, 0.4, 0.5), (0.95, -1, -2, 0.95)):
+        assert not merges_rightly(session, reference, rows_of(*values, lengths=(2, 5), mask=mask))
+    assert merges_rightly(session, reference, rows_of(0.95, -1, mask=mask))
+    assert session.merger.verdict.used == {"merging"}
+
+
+@pytest.mark.parametrize(
+    ("signature", "body"),
+    [
+        (MASKED, f"{MASKED_SUM} n = ReduceSum<keepdims=0>(mask, along) m = Div(sum, n) y = Greater(m, high)"),
+        ("(float[N,L] x) => (bool[N,L] y)", "y = Greater(x, high)"),
+        ("(float[N,L] x) => (float[N] y)", "y = ReduceSum<keepdims=0>(x, along)"),
+    ],
+    ids=range(3),
+)
+def test_harmless_padding_is_used(signature, body):
+    model, mask = graph(body, signature), signature == MASKED
+    session = local(model, pad={"x": 0, "mask": 0} if mask else {"x": 0})
+    for values in ((0.2, 0.3, 0.4), (0.95, -1, 0.95)):
+        assert merges_rightly(session, plain(model), rows_of(*values, lengths=(2, 5), mask=mask))
+
+
+def test_a_flag_that_no_input_has_moved_vouches_for_no_padding():
+    body = "found = Gather(table, x) least = ReduceMin<keepdims=0>(found, along) y = Greater(least, one)"
+    model = graph(body, "(int64[N,L] x) => (bool[N] y)")
+    session = local(model, pad={"x": 0})
+    for token in (1, 3, 3):
+        assert not merges_rightly(session, plain(model), [{"x": np.full((1, n), token)} for n in (2, 5)])
+
+
+def test_a_map_whose_padding_is_refuted_gets_plain_answers(pool, caplog):
+    model = graph("m = ReduceMin<keepdims=0>(x, along) y = Greater(m, high)", "(float[N,L] x) => (bool[N] y)")
+    session, values = pool.session(model, batching=Batching(8, pad={"x": 0})), [0.5] * 50 + [1] * 50
+    assert [y.item() for (y,) in session.map(rows_of(*values, lengths=range(2, 9)))] == [n == 1 for n in values]
+    assert (session.why_unbatched(), pool.stats().batches.failed_checks) == (None, 0)
+    wait_until(lambda: "will merge only with calls of equal length" in caplog.text)
+
+
+# Any small graph
+
+OWN_ROW = [
+    "{y} = Neg({x})",
+    "{y} = Tanh({x})",
+    "{y} = Add({x}, x)",
+    "{y} = Relu({x})",
+    "{y}s = Shape({x}) {y}f = Reshape({x}, back) {y} = Reshape({y}f, {y}s)",  # which hides all later sizes
+]
+OWN_LENGTH = [
+    "{y} = Softmax<axis=1>({x})",
+    "{y} = CumSum({x}, second)",
+    "{y} = Slice({x}, back, far, along, back)",
+    "{y}m = ReduceMean({x}, along) {y} = Sub({x}, {y}m)",
+    "{y}m = ReduceMax({x}, along) {y} = Add({x}, {y}m)",
+]
+OTHER_ROWS = [
+    "{y} = Softmax<axis=0>({x})",
+    "{y} = CumSum({x}, first)",
+    "{y} = CumSum<reverse=1>({x}, first)",
+    "{y} = Slice({x}, back, far, rows, back)",
+    "{y}m = ReduceMean({x}, rows) {y} = Sub({x}, {y}m)",
+    "{y}a = Abs({x}) {y}m = ReduceMax({y}a) {y}p = Max({y}m, one) {y} = Div({x}, {y}p)",
+    "{y}f = Slice({x}, back, far, rows, back) {y}a = Abs({y}f) {y}p = Max({y}a, one) {y} = Div({x}, {y}p)",
+    "{y}s = Shape({x}) {y}n = Gather({y}s, first) {y}c = Cast<to=1>({y}n) {y} = Mul({x}, {y}c)",
+]
+ENDINGS = [
+    ("float[N,L]", "y = Identity({x})"),
+    ("float[?,?]", "y = Transpose({x})"),
+    ("float[N]", "y = ReduceSum<keepdims=0>({x}, along)"),
+    ("bool[N,L]", "y = Greater({x}, high)"),
+    ("bool[N]", "m = ReduceMax<keepdims=0>({x}, along) y = Greater(m, high)"),
+]
+
+
+@settings(max_examples=int(os.environ.get("N", 200)))
+@given(
+    steps=st.lists(st.one_of(*map(st.sampled_from, (OWN_ROW, OWN_LENGTH, OTHER_ROWS))), min_size=1, max_size=4),
+    ending=st.sampled_from(ENDINGS),
+    is_padded=st.booleans(),
+    seed=st.integers(0, 99),
+)
+def test_any_small_graph_is_refused_or_gives_its_unbatched_answers(steps, ending, is_padded, seed):
+    names = ["x", *(f"t{place}" for place in range(len(steps)))]
+    body = [step.format(x=x, y=y) for step, x, y in zip(steps, names, names[1:], strict=False)]
+    model = graph(" ".join([*body, ending[1].format(x=names[-1])]), f"(float[N,L] x) => ({ending[0]} y)")
+    session, reference = local(model, max_batch=8, pad={"x": 0} if is_padded else None), plain(model)
+    random = np.random.default_rng(seed)
+
+    def feeds(loudness, lengths):
+        return [{"x": (random.uniform(-1, 1, (1, n)) * random.choice(loudness)).astype("f4")} for n in lengths]
+
+    for loudness in ([0.01], [1, 5], [1, 5]):  # a quiet start shows the least
+        merges = merges_rightly(session, reference, feeds(loudness, [4] * 5))
+        assert merges or not set(steps).isdisjoint(OTHER_ROWS)
+        merges_rightly(session, reference, feeds(loudness, [4, 2, 7, 4, 3]))
+    oversized = {"x": np.concatenate([feed["x"] for feed in feeds([1, 5], [4] * 20)])}
+    np.testing.assert_allclose(session.run(None, oversized)[0], reference.run(None, oversized)[0], atol=1e-3)
+
+
+# Splitting, buckets and timeouts
+
+
+def test_an_oversized_call_is_split_only_if_its_loud_rows_could_not_meet():
+    x = np.array([0.1, 0.2, 0.3, 0.4] * 2 + [50], "f4")[:, None]
+    session = local(graph(LOUD_ROWS_MEET), max_batch=4)
+    np.testing.assert_array_equal(session.run(None, {"x": x}), plain(graph(LOUD_ROWS_MEET)).run(None, {"x": x}))
+
+
+def shapes_run_for(session, feeds):
+    """In the session's worker: the answers, and the shapes that the model saw."""
+    with mock.patch.object(session._engine, "run", wraps=session._engine.run) as run:
+        return [session.run(None, feed) for feed in feeds], [call.args[1]["x"].shape for call in run.call_args_list]
+
+
+@pytest.mark.parametrize(
+    ("body", "last_shape"),
+    [("y = Neg(x)", (4, 16)), ("m = ReduceMax(x, along) y = Add(x, m)", (4, 5)), (LOUD_ROWS_MEET, (3, 5))],
+    ids=["rows and length", "rows", "neither"],
+)
+def test_a_lone_call_on_a_device_is_rounded_up_only_as_far_as_is_proved(pool, body, last_shape):
+    session = pool.session(graph(body), providers=["WebGpuExecutionProvider"], batching=Batching(8, pad={"x": 0}))
+    feeds = [{"x": np.array([[n] * 5 for n in rows], "f4")} for rows in ((0.1, 0.2, 0.3), (-9, -1, -2), (-9, -1, -3))]
+    answers, shapes = pool.apply(shapes_run_for, (session, feeds))
+    np.testing.assert_allclose(answers, [plain(graph(body)).run(None, feed) for feed in feeds], atol=1e-5)
+    assert shapes[-1] == last_shape
+    assert set(shapes) <= {(1, 16), (2, 16), (4, 16), (1, 5), (3, 5), (4, 5)}
+
+
+def test_each_run_of_a_proof_has_its_own_timeout():
+    def slow_down(session):
+        run = session._engine.run
+        session._engine.run = lambda *args, **kwargs: time.sleep(0.2) or run(*args, **kwargs)
+
+    with gpupool.Pool(1, devices="cpu", timeout=1) as pool:
+        session = pool.session(graph("y = Neg(x)"), batching=Batching(4))
+        pool.apply(slow_down, (session,))
+        assert [y[0, 0] for (y,) in session.map(rows_of(1, 2, 3, 4))] == [-1, -2, -3, -4]
+        assert (pool.stats().restarts, pool.stats().batches.sizes) == (0, {4: 1})
+
+
+# Spot checks
+
+
+def test_a_spot_check_that_fails_is_counted_and_stops_every_worker_from_merging():
+    with gpupool.Pool(2, devices="cpu") as pool:
+        refuted = pool.session(graph(LOUD_ROWS_MEET), batching=Batching(2))
+        list(refuted.map(rows_of(*[0.5] * 8)))
+        assert refuted.why_unbatched() and pool.stats().batches.failed_checks == 0  # it never gave a merged answer
+
+        session = pool.session(graph(SEVENS_MEET), batching=Batching(2))
+        list(session.map(rows_of(1, 2)))
+        assert (session.why_unbatched(), pool.stats().batches.failed_checks) == (None, 0)
+        list(session.map(rows_of(*[7, 1, 1, 7] * 100)))
+        assert pool.stats().batches.failed_checks == 1
+
+        for worker in pool.stats().workers:
+            os.kill(worker.pid, 9)
+        wait_until(lambda: pool.stats().restarts == 2)
+        assert "a merged batch did not match" in session.why_unbatched()
