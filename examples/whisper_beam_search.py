@@ -47,12 +47,10 @@ with gpupool.Pool(1) as pool, ThreadPoolExecutor(10) as threads:
     print("10 threads got the same texts as serial runs.")
     pool.unload(session)
 
-    try:
-        session = pool.session(path, batching=gpupool.Batching(10, max_wait=0.1, shared=list(SETTINGS)))
-    except gpupool.StartupError as error:
-        print(f"Batching was refused: {error}")
+    session = pool.session(path, batching=gpupool.Batching(10, max_wait=0.1, shared=list(SETTINGS)))
+    if (batched := list(threads.map(partial(transcribe, session), spectrograms))) != serial:
+        sys.exit(f"With batching, 10 threads got other texts: {batched}")
+    if reason := session.why_unbatched():
+        print(f"Batching was refused, as {reason}")
     else:
-        if (batched := list(threads.map(partial(transcribe, session), spectrograms))) != serial:
-            sys.exit(f"With batching, 10 threads got other texts: {batched}")
-        # The worker may still run calls singly that the coordinator has put together. It then logs why.
         print(f"Batching was accepted, with the same texts. Batches by size: {pool.stats().batches.sizes}")

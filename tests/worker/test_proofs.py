@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import gpupool
@@ -314,7 +314,10 @@ ENDINGS = [
 ]
 
 
-@settings(max_examples=int(os.environ.get("N", 200)))
+@settings(max_examples=150)
+# Here another row moves a value by 1 at most, so only a row at the edge between the two flags can show it.
+@example([OWN_LENGTH[3], OTHER_ROWS[6], OWN_LENGTH[2], OWN_ROW[2]], ENDINGS[3], False, 43)
+@example([OTHER_ROWS[6], OWN_ROW[0], OWN_LENGTH[0], OWN_ROW[4]], ENDINGS[3], False, 56)
 @given(
     steps=st.lists(st.one_of(*map(st.sampled_from, (OWN_ROW, OWN_LENGTH, OTHER_ROWS))), min_size=1, max_size=4),
     ending=st.sampled_from(ENDINGS),

@@ -26,6 +26,8 @@ _LOUD = 1e4  # how many times larger an extreme neighbour's floats are
 # scale too, as a mask that adds -10,000 to scores is not meant for larger values.
 _RAISED = 1e2
 _REPEATS = 3  # of one batch, to learn how much the model differs from itself
+_HALVINGS = 16  # of the way between two rows with different labels
+_HALVINGS_ABOVE_ROUNDING = 10  # where runs of different shapes are compared on a device, which rounds coarsely
 _MOST_DONORS = 8  # other calls, whose values are tried in the padding
 
 
@@ -46,6 +48,7 @@ class Prover:
         self._run_model = run_model
         self._on_cpu = on_cpu
         self._outputs = [output for name in names if (output := layout.outputs[name])]
+        self._labels = [place for place, output in enumerate(self._outputs) if output.is_label]
         self._random = np.random.default_rng(0)
 
     # Neighbours
@@ -66,33 +69,40 @@ class Prover:
             raise Refuted(f"calls that ran alone failed as a batch: {error}") from None
         axes = [self._find_axes(place, alone[0][place].shape, base[place].shape) for place in range(len(base))]
 
-        self._compare_neighbours([first, second], base, axes, [_LOUD, -_LOUD])
+        for place in (0, 1):
+            self._compare_neighbours([first, second], place, base, axes, [_LOUD, -_LOUD])
         rows = [_row_of(base, axes, place) for place in (0, 1)]
         for merged, expected in zip(rows, alone, strict=True):
             if problem := difference(merged, expected, self._on_cpu):
                 raise Refuted(f"a merged batch did not match its calls run alone: {problem}")
         self._require_numbers(base)
         # A label, or a value that is clipped flat, may be too far from changing in these rows. So others are tried.
-        is_flat = any(not distance(array, np.resize(array.flat[:1], array.shape)) for row in rows for array in row)
-        if is_flat or any(output.is_label for output in self._outputs):
-            high, low = self._scaled(first, _RAISED), self._scaled(first, -_RAISED)
-            for others in ([high, low], [low, high]):
-                if (outputs := self._attempt(self._joined(*others))) is not None:
-                    self._compare_neighbours(others, outputs, axes, [_LOUD, -_LOUD, 0])
+        if self._labels or any(_is_flat(array) for row in rows for array in row):
+            far = [self._scaled(first, _RAISED), self._scaled(first, -_RAISED)]
+
+            def run_in_pair(row: Feed) -> Outputs | None:
+                outputs = self._attempt(self._joined(row, second))
+                return outputs and _row_of(outputs, axes, 0)
+
+            for row in [*far, *self._on_the_edge(first, rows[0], [second, *far], run_in_pair, _HALVINGS)]:
+                for place, pair in enumerate(([row, second], [second, row])):
+                    if (outputs := self._attempt(self._joined(*pair))) is not None:
+                        self._compare_neighbours(pair, place, outputs, axes, [_LOUD, -_LOUD, 0])
         return axes
 
-    def _compare_neighbours(self, rows: list[Feed], base: Outputs, axes: list[Axes], scales: list[float]) -> None:
-        """Replaces each of two rows in turn, and requires the other's outputs to stay as they are in `base`."""
+    def _compare_neighbours(
+        self, pair: list[Feed], place: int, base: Outputs, axes: list[Axes], scales: list[float]
+    ) -> None:
+        """Replaces one row of a pair, and requires the outputs of the other, at `place`, to stay as in `base`."""
         noise: list[float] | None = None
-        for place, kept in enumerate(rows):
-            for outputs in self._beside_others(kept, place, scales, may_copy=self._differ(*rows)):
-                self._require_shapes(outputs, base)
-                gaps = list(map(distance, _row_of(outputs, axes, place), _row_of(base, axes, place)))
-                if any(gaps):
-                    noise = noise or self._noise(self._joined(*rows), base)
-                    for name, gap, allowed in zip(self._names, gaps, noise, strict=True):
-                        if gap > allowed:
-                            raise Refuted(f"a row of its output {name!r} changed when another row of the batch did")
+        for outputs in self._beside_others(pair[place], place, scales, may_copy=self._differ(*pair)):
+            self._require_shapes(outputs, base)
+            gaps = list(map(distance, _row_of(outputs, axes, place), _row_of(base, axes, place)))
+            if any(gaps):
+                noise = noise or self._noise(self._joined(*pair), base)
+                for name, gap, allowed in zip(self._names, gaps, noise, strict=True):
+                    if gap > allowed:
+                        raise Refuted(f"a row of its output {name!r} changed when another row of the batch did")
 
     def _two_rows(self, feed: Feed) -> tuple[Feed, Feed, list[Outputs]]:
         """Two rows that are unlike if possible, and the outputs of each."""
@@ -168,9 +178,11 @@ class Prover:
                 raise Refuted(f"{how}: {problem}")
 
         require_same(base, plain, "a padded row did not match the same row run alone")
-        labels = [place for place, output in enumerate(self._outputs) if output.is_label]
-        unmoved = set(labels)
-        for values in self._other_values(real, calls[1 : 1 + _MOST_DONORS] if labels else []):
+        labels, unmoved = self._labels, set(self._labels)
+        others = list(self._other_values(real, calls[1 : 1 + _MOST_DONORS] if labels else []))
+        halvings = _HALVINGS if self._on_cpu else _HALVINGS_ABOVE_ROUNDING
+        edge = self._on_the_edge(real, plain, [real | values for values in others], self._attempt, halvings)
+        for values in [*others, *({name: row[name] for name in others[0]} for row in edge)]:
             if (changed := self._attempt(real | values)) is None:
                 continue
             padded = self._attempt(self._padded(real | values, size, longer))
@@ -217,6 +229,28 @@ class Prover:
         return padded
 
     # Making and running rows
+
+    def _on_the_edge(
+        self, row: Feed, outputs: Outputs, others: list[Feed], run: Callable[[Feed], Outputs | None], halvings: int
+    ) -> list[Feed]:
+        """Two rows that are nearly equal and have different labels, so that a slight influence changes one.
+
+        They lie between `row` and one of the `others`. There are none unless its floats can change a label.
+        """
+        floats = [name for name in self._layout.inputs if row[name].dtype.kind == "f"]
+
+        def moves_label(feed: Feed) -> bool:
+            got = run(feed)
+            return got is not None and any(difference([got[n]], [outputs[n]], self._on_cpu) for n in self._labels)
+
+        ends = (row | {name: other[name] for name in floats} for other in others if floats and self._labels)
+        near, far = row, next(filter(moves_label, ends), None)
+        if far is None:
+            return []
+        for _ in range(halvings):
+            middle = row | {name: near[name] / 2 + far[name] / 2 for name in floats}
+            near, far = (near, middle) if moves_label(middle) else (middle, far)
+        return [near, far]
 
     def _attempt(self, feed: Feed) -> Outputs | None:
         """None if the model rejects the feed, which no caller has sent in this form."""
@@ -282,6 +316,10 @@ def misfit(names: Sequence[str], outputs: Outputs, axes: list[Axes], totals: Siz
 
 def _row_of(outputs: Outputs, axes: list[Axes], place: int) -> Outputs:
     return [np.take(array, [place], its_axes.index(ROWS)) for array, its_axes in zip(outputs, axes, strict=True)]
+
+
+def _is_flat(array: NDArray[Any]) -> bool:
+    return bool((array == array.flat[:1]).all())
 
 
 def _is_binary(array: NDArray[Any]) -> bool:
