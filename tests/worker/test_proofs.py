@@ -371,6 +371,19 @@ def test_a_lone_call_on_a_device_is_rounded_up_only_as_far_as_is_proved(pool, bo
     assert set(shapes) <= {(1, 16), (2, 16), (4, 16), (1, 5), (3, 5), (4, 5)}
 
 
+def test_the_shapes_of_a_proof_are_not_captured_as_graphs(pool):
+    batching = Batching(8, pad={"x": 0})
+    session = pool.session(graph("y = Neg(x)"), providers=["WebGpuExecutionProvider"], batching=batching, graphs=True)
+
+    def shapes_offered_for_capture():
+        graphs = session._engine._graphs
+        with mock.patch.object(graphs, "run", wraps=graphs.run) as run:
+            session.run(None, {"x": np.full((3, 5), 2, "f4")})
+        return [call.args[1]["x"].shape for call in run.call_args_list]
+
+    assert pool.apply(shapes_offered_for_capture) == [(4, 16), (3, 5)]  # its bucket, and the spot check
+
+
 def test_each_run_of_a_proof_has_its_own_timeout():
     def slow_down(session):
         run = session._engine.run

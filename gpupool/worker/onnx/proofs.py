@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from gpupool.batching.layout import ROWS, WHOLE, Axes, Layout, Sizes
 from gpupool.batching.merging import cut, merge
 from gpupool.batching.packing import length_bucket
+from gpupool.model.options import RunOptions
 from gpupool.values.payloads import Merged
 from gpupool.worker.health import broke_device
 from gpupool.worker.onnx.comparing import difference, distance, is_out_of_memory
 
 Feed = dict[str, Any]
 Outputs = list[Any]
-RunModel = Callable[[Sequence[str], Feed], Outputs]
+RunModel = Callable[..., Outputs]  # of output names, a feed and perhaps run options
 
 _LOUD = 1e4  # how many times larger an extreme neighbour's floats are
 # For a row that is to be far from the real ones, and still quiet beside an extreme one. Padding is tried at this
@@ -45,7 +46,8 @@ class Prover:
     def __init__(self, layout: Layout, names: Sequence[str], run_model: RunModel, on_cpu: bool) -> None:
         self._layout = layout
         self._names = names
-        self._run_model = run_model
+        # A run with options is never captured as a graph, which would be wasted on a proof's shapes.
+        self._run: Callable[[Feed], Outputs] = lambda feed: run_model(names, feed, RunOptions())
         self._on_cpu = on_cpu
         self._outputs = [output for name in names if (output := layout.outputs[name])]
         self._labels = [place for place, output in enumerate(self._outputs) if output.is_label]
@@ -60,7 +62,7 @@ class Prover:
         """
         first, second, alone = self._two_rows(feed)
         try:
-            base = self._run_model(self._names, self._joined(first, second))
+            base = self._run(self._joined(first, second))
         except Exception as error:
             if broke_device(error):
                 raise
@@ -147,7 +149,7 @@ class Prover:
         """How far each output may stray with no cause, as where a device adds in no fixed order."""
         noise = [0.0] * len(base)
         for _ in range(_REPEATS):
-            again = self._run_model(self._names, feed)
+            again = self._run(feed)
             if problem := difference(again, base, self._on_cpu):
                 raise Refuted(f"its outputs are random: between two runs of one batch, {problem}")
             # The next gap is as likely as any to be the widest, so the widest so far is doubled.
@@ -255,7 +257,7 @@ class Prover:
     def _attempt(self, feed: Feed) -> Outputs | None:
         """None if the model rejects the feed, which no caller has sent in this form."""
         try:
-            return self._run_model(self._names, feed)
+            return self._run(feed)
         except Exception as error:
             if broke_device(error):
                 raise
