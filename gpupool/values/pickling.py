@@ -73,26 +73,6 @@ def reduce_dispatcher(function: FunctionType) -> tuple[Any, ...] | None:
     return None
 
 
-def imported_as(name: str, value: object) -> tuple[str, str] | None:
-    """The module and name of a global that was made by `from module import name`, where a copy would be wrong.
-
-    A copy of `random.random` gives every worker the same numbers, and one of `os.environ` is the caller's.
-    """
-    if isinstance(value, type | FunctionType | ModuleType) or hasattr(type(value), "__gpupool__"):
-        return None
-    if type(value) is object:  # a sentinel
-        homes = [
-            home for home, module in list(sys.modules.items()) if getattr(module, "__dict__", {}).get(name) is value
-        ]
-        return next(((home, name) for home in homes if not home.startswith("__")), None)
-    home = str(type(value.__self__ if callable(value) and hasattr(type(value), "__self__") else value).__module__)  # type: ignore[attr-defined]
-    if home != "builtins" and (home.partition(".")[0] in sys.stdlib_module_names or home.startswith("numpy.random")):
-        for exported, candidate in list(getattr(sys.modules.get(home), "__dict__", {}).items()):
-            if candidate is value and not exported.startswith("_"):
-                return home, exported
-    return None
-
-
 def _cache_again(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gpupool.values import identities
 from gpupool.values.modules import MAIN_NAMES, contents_of
-from gpupool.values.pickling import Pickler, find, imported_as
+from gpupool.values.pickling import Pickler, find
 
 Source = tuple[str, str]  # a module, and a name in it
 
@@ -26,7 +26,7 @@ class Export(NamedTuple):
 
 def export_of(name: str, value: Any) -> Export | None:
     """Where the script's global `name` is also a module's global. None for the script's own objects."""
-    if source := imported_as(name, value):
+    if source := _standard_source(name, value):
         return Export(source, True)
     if not _may_be_export(value):
         return None
@@ -66,6 +66,26 @@ def workers_own(source: Source, kind: str) -> Any:
 
 def _may_be_export(value: object) -> bool:
     return not issubclass(type(value), _NEVER_EXPORTS) and not hasattr(type(value), "__gpupool__")
+
+
+def _standard_source(name: str, value: object) -> Source | None:
+    """Where a sentinel, or an object of the standard library or of `numpy.random`, has been imported from.
+
+    A copy of `random.random` gives every worker the same numbers, and one of `os.environ` is the caller's.
+    """
+    if isinstance(value, type | FunctionType | ModuleType) or hasattr(type(value), "__gpupool__"):
+        return None
+    if type(value) is object:  # a sentinel
+        homes = [
+            home for home, module in list(sys.modules.items()) if getattr(module, "__dict__", {}).get(name) is value
+        ]
+        return next(((home, name) for home in homes if not home.startswith("__")), None)
+    home = str(type(value.__self__ if callable(value) and hasattr(type(value), "__self__") else value).__module__)  # type: ignore[attr-defined]
+    if home != "builtins" and (home.partition(".")[0] in sys.stdlib_module_names or home.startswith("numpy.random")):
+        for exported, candidate in list(getattr(sys.modules.get(home), "__dict__", {}).items()):
+            if candidate is value and not exported.startswith("_"):
+                return home, exported
+    return None
 
 
 def _trace(name: str, value: object) -> Export | None:
