@@ -37,6 +37,8 @@ async def acall(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         async with _connecting.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
             await asyncio.to_thread(remote.work)
     call = Call(remote.work())
+    if call.connection.backlog.headroom < 0:
+        await call.connection.backlog.await_room()
     return await _finish(call.connection, partial(call.start, args, kwargs))
 
 

@@ -40,6 +40,8 @@ class Call:
         on_done: Callable[[], None] | None = None,
         hold: bool = False,
     ) -> "Call":
+        if self.connection.backlog.headroom < 0:
+            self.connection.backlog.wait_for_room()
         if (kwargs or len(args) != 2) and self._work is not None and self._work.takes_feed:
             args, kwargs = arrange_run(args, kwargs)
         if kwargs:

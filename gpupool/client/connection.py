@@ -17,6 +17,7 @@ from typing import Protocol
 
 import msgspec
 
+from gpupool.client.backlog import Backlog
 from gpupool.client.outbox import Outbox
 from gpupool.client.replies import Outcome, Replies
 from gpupool.client.waiting import Background, Latch, logger
@@ -90,7 +91,7 @@ class Connection:
         self._pending: dict[int, _Pending] = {}
         self._questions: dict[int, _Question] = {}
         self.maps: dict[int, MapOwner] = {}
-        self._singles: set[int] = set()
+        self.backlog = Backlog()
         self._most_singles = joined.limits.max_pending + joined.processes
         self.after_replies: set[Callable[[], None]] = set()  # called once, when a whole message has been delivered
         self._unreleased_bytes = 0
@@ -119,13 +120,13 @@ class Connection:
         With `hold`, a call that is not the only one under way may wait for company until `flush`.
         """
         call, is_single = request.call, request.map_id is None
-        if is_single and len(self._singles) >= self._most_singles:
+        if is_single and len(self.backlog.sizes) >= self._most_singles:
             self.segment.free(slots)
             raise exception_for(self.failure or m.overloaded(self.pool.limits.max_pending))
         try:
             self._pending[call] = _Pending(sink, request.first, len(request.items), slots, is_single)
             if is_single:
-                self._singles.add(call)
+                self.backlog.add(request, self.segment.size_of(slots) if slots else 0)
             if self.failure is None:
                 most_held = max(_MOST_HELD, request.batching.max_batch) if request.batching else _MOST_HELD
                 self._outbox.post(request, most_held if hold and (len(self._pending) > 1 or not is_single) else 0)
@@ -218,6 +219,7 @@ class Connection:
         self._outbox.close()
         self._lifeline.close()
         self._unmap_all()
+        self.backlog.sizes.clear()
         for owner in list(self.maps.values()):
             owner.abort(failure)
         for call in list(self._pending):
@@ -305,7 +307,7 @@ class Connection:
         pending.unfinished -= len(outcomes)
         if not pending.unfinished:
             del self._pending[call]
-            self._singles.discard(call)
+            self.backlog.sizes.pop(call, None)
             if pending.slots:
                 self.segment.free(pending.slots)
         pending.sink.deliver(call, first, outcomes, seconds, size)

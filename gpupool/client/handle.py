@@ -3,6 +3,7 @@
 A handle reserves no names, so all of its own state lies under one dunder.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -24,6 +25,9 @@ from gpupool.values.recipes import recipe_file
 REMOTE = object()  # stands in for the local object everywhere but in the resident's own workers
 
 H = TypeVar("H", bound="Handle")
+
+_only_references: set[object] = set()  # the identities of residents whose handles have never left this process
+os.register_at_fork(before=_only_references.clear)
 
 
 class Reference:
@@ -89,13 +93,30 @@ class Reference:
         return worker.residents[self.resident]
 
 
+class OwnReference(Reference):
+    """The reference that a load gave. While there can be no other, the resident is freed with it."""
+
+    def __init__(self, link: Link, resident: int, description: Description) -> None:
+        super().__init__(link, resident, description)
+        _only_references.add(self.identity)
+
+    def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        _only_references.discard(self.identity)
+        return super().reduce()
+
+    def __del__(self) -> None:
+        if self.identity in _only_references and (connection := self.ready_connection()):
+            _only_references.discard(self.identity)
+            connection.send(Unload(0, self.resident))
+
+
 class PinnedReference(Reference):
     """It never moves to another pool, as the state that it is pinned to would not move with it."""
 
     def __init__(self, original: Reference) -> None:
         self.connection, resident = original.connect()
         super().__init__(original.link, resident, original.describe())
-        self._original = original  # held, as a shared resident lives only while its reference does
+        self._original = original  # held, as a resident may live only while its reference does
         self.pin = self.connection.new_id()
 
     def local(self) -> Any:

@@ -4,6 +4,7 @@ A connection is made on first use, and again after a fork. Only a pool's owner c
 """
 
 import atexit
+import gc
 import os
 import socket
 import subprocess
@@ -36,7 +37,8 @@ _inherited: list[Connection] = []
 # Idle workers get a second for their atexit handlers; after this the coordinator itself must be stuck.
 _TERMINATE_WAIT = 1.5
 
-_owned: weakref.WeakSet["OwnedLink"] = weakref.WeakSet()
+# Each link's coordinator is held from here too, or the two would be finalised together when a cycle is collected.
+_owned: weakref.WeakKeyDictionary["OwnedLink", object] = weakref.WeakKeyDictionary()
 
 _PATIENCE = 2.0
 
@@ -143,6 +145,8 @@ class OwnedLink(Link):
         super().__init__(control.new_address())
         self.finishes_at_exit = False
         self._owner_pid: int | None = None
+        if any(link._connection and link._connection.is_open for link in list(_owned)):
+            gc.collect()  # a pool that only a cycle refers to would keep its GPU memory from this one
         self._definitions = Definitions()  # keeps the initializer's classes alive
         lifeline, far_end = control.pair()
         with ExitStack() as on_error, far_end, ExitStack() as passed:
@@ -162,7 +166,7 @@ class OwnedLink(Link):
         try:
             self._connection = self._own = join(lifeline)
             self._owner_pid = os.getpid()
-            _owned.add(self)
+            _owned[self] = self._process
             self._own.ask(AwaitReady)
         except BaseException as error:
             self.terminate()

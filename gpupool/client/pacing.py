@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from gpupool.batching.packing import HELD_BYTES, ResultSize
-from gpupool.protocol.host import recent_free_memory
+from gpupool.protocol.host import ALWAYS_FITS, memory_share
 from gpupool.protocol.messages import LOAN_SLICE, MAX_CHUNK, Resume
 
 # Long enough to hide a round trip; short enough for even shares, prompt results and fair turns.
@@ -14,8 +14,6 @@ _MESSAGE_BYTES = 1 << 20
 _GROWTH = 8
 
 _HELD_PER_WORKER = 4  # items or slices, however large, if memory allows: fewer would leave workers idle
-_SHARE_OF_FREE = 4
-_ALWAYS_FITS = 4 << 20
 _FADING = 0.8  # of the sizes seen, with each new one
 
 _CHUNKS_PER_WORKER = 3  # running, staged, and on its way
@@ -71,17 +69,17 @@ class Budget:
     def left(self, wanted: float) -> float:
         """How many of the `wanted` bytes fit beside the unread results."""
         held = self._flow.held_bytes * self._flow.is_lazy
-        if held + wanted <= _ALWAYS_FITS:
+        if held + wanted <= ALWAYS_FITS:
             return wanted
         each = max(self.argument_bytes + self.result_bytes, LOAN_SLICE)
         usual = max(HELD_BYTES, _HELD_PER_WORKER * self._workers * each)
-        return min(wanted, max(min(usual, (recent_free_memory() + held) / _SHARE_OF_FREE), _ALWAYS_FITS) - held)
+        return min(wanted, min(usual, memory_share(held)) - held)
 
     def spare(self, under_way: int, is_awaited: bool) -> int:
         """How many more items may begin. One always may if none is under way and the reader has nothing else."""
         each = self.argument_bytes + self.result_bytes
         fitting = int(self.left((under_way + MAX_CHUNK) * each) / each)
-        return max(fitting - under_way, not under_way and (is_awaited or not self._flow.is_lazy))
+        return max(fitting - under_way, int(not under_way and (is_awaited or not self._flow.is_lazy)))
 
     def resumption(self, map_id: int, is_awaited: bool) -> Resume | None:
         """What to ask for of the items that are aside. Once it is sent, they must be taken off `aside`."""

@@ -13,7 +13,7 @@ from gpupool.client.calls import Call, CallFuture
 from gpupool.client.connection import Connection
 from gpupool.client.deadlock import pool_stats
 from gpupool.client.encoding import Work
-from gpupool.client.handle import Handle, Reference, load, make_handle
+from gpupool.client.handle import Handle, OwnReference, load, make_handle
 from gpupool.client.imports import tell_of_imports
 from gpupool.client.link import OwnedLink
 from gpupool.client.maps import Map
@@ -316,7 +316,7 @@ class Pool:
         self._require_running()
         connection, definitions = self._current_connection(), Definitions()
         loaded = load(connection, pickle_recipe(recipe, definitions), name)
-        reference = Reference(self._link, loaded.resident, Description(name, []))
+        reference = OwnReference(self._link, loaded.resident, Description(name, []))
         reference.set_description(loaded.description, connection.reloads)
         reference.classes = definitions.classes
         return make_handle(kind, reference)

@@ -46,7 +46,10 @@ class Gatherer:
             self.stop()
             raise
         if not ending[0]:
-            raise ending[1]
+            try:
+                raise ending[1]
+            finally:
+                del self, ending  # or the traceback and the exception would hold each other, and the pool
         results: list[Any] = ending[1]
         return results
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 ROOT = Path("/")  # where /proc and /sys are read for free memory; a test or a benchmark may point it elsewhere
 
+ALWAYS_FITS = 4 << 20  # so little that a queue may hold it whatever memory is free
 _RESERVE = 16 << 20  # of free memory, for all that is too small to ask about
 _FRESH_FOR = 0.5  # seconds; reading the free memory costs about as much as copying a few megabytes
 
@@ -60,16 +61,21 @@ class _Reading:
     stale_at = 0.0
 
 
-def recent_free_memory(size: int = 0) -> int:
+def _recent_free_memory(size: int = 0) -> int:
     """`free_memory`, read again only if it is old, or if much of it will have gone once `size` more is taken."""
     if _Reading.taken + size > _Reading.free // 16 or time.monotonic() > _Reading.stale_at:
         _Reading.free, _Reading.taken, _Reading.stale_at = free_memory(), 0, time.monotonic() + _FRESH_FOR
     return _Reading.free - _Reading.taken
 
 
+def memory_share(held: int) -> int:
+    """The most that a queue which now holds `held` bytes may hold: a quarter of what would be free without it."""
+    return max((_recent_free_memory() + held) // 4, ALWAYS_FITS)
+
+
 def require_memory(size: int) -> None:
     """Raises now, where writing `size` bytes would get some process killed."""
-    if size + _RESERVE > (free := recent_free_memory(size)):
+    if size + _RESERVE > (free := _recent_free_memory(size)):
         raise MemoryError(
             f"passing this value needs {(size + _RESERVE) / 1e6:,.0f} MB of memory, with a little to spare, and only "
             f"{free / 1e6:,.0f} MB is free. Keep fewer results, send it in smaller parts, or send a path and read "

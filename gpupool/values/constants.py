@@ -15,6 +15,7 @@ from gpupool.values.pickling import INLINE_LIMIT, Pickler
 from gpupool.values.script import Definitions
 
 _MOST_CACHED = 64
+_MOST_BYTES = 8 * INLINE_LIMIT  # of the constants in a function that might still ride in a message
 _constant_preludes: dict[object, list[bytes]] = {}
 
 
@@ -36,14 +37,16 @@ def constant_preludes(function: Callable[..., Any]) -> list[bytes]:
 
 
 def fingerprint(function: object) -> tuple[object, ...] | None:
-    """Equal only while nothing that it refers to has changed. None if it refers to anything mutable."""
+    """Equal only while nothing that it refers to has changed. None if it refers to anything mutable or large."""
     # The submodules and whereabouts that go with a function depend on what has been imported, and from where.
     parts: list[object] = [len(sys.modules), *sys.path]
     unseen: list[Any] = [function]
-    seen = set()
+    seen, size = set(), 0  # a cache must not keep large values alive
     while unseen:
         value = unseen.pop()
         kind = type(value)
+        if (kind in ATOMS or kind is tuple) and (size := size + value.__sizeof__()) > _MOST_BYTES:
+            return None
         if kind in ATOMS:
             parts += id(value), value  # by identity, as 0.0 == -0.0 and 1 == True
         elif kind is tuple:

@@ -1,0 +1,279 @@
+import asyncio
+import gc
+import pickle
+import signal
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from itertools import count, islice
+
+import numpy as np
+import pytest
+
+import gpupool
+from gpupool.client import backlog
+from tests.support.memory import MB, completed_at_rest, limit_free_memory
+from tests.support.processes import Gate, pool_pids, wait_until, wait_until_gone
+
+SHARE = 32  # megabytes: a quarter of what is free
+
+
+@pytest.fixture
+def scarce(monkeypatch, tmp_path):
+    limit_free_memory(monkeypatch, tmp_path, 4 * SHARE * MB)
+
+
+@pytest.fixture
+def gate(pool, tmp_path):
+    """Keeps both workers busy."""
+    gate = Gate(tmp_path)
+    held = [pool.submit(gate) for _ in range(2)]
+    gate.arrived(2)
+    yield gate
+    gate.open()
+    for future in held:
+        future.result()
+
+
+def grow(n, after=0):
+    return np.full(1 if n < after else MB // 8, n)
+
+
+class Grower:
+    def one(self, n):
+        return grow(n)
+
+    @gpupool.batched(max_batch=8)
+    def many(self, numbers):
+        return [grow(n, after=4000) for n in numbers]
+
+
+# Maps
+
+# What each of two workers has begun before the size is known: two slices, and one that crosses the word to stop.
+UNFORESEEN = 2 * 3 * 9
+
+
+@pytest.mark.parametrize(("chunksize", "after"), [(None, 0), (None, 5000), (200, 0), (200, 5000)])
+@pytest.mark.parametrize("in_order", [True, False])
+def test_unread_results_are_bounded_in_bytes(pool, scarce, chunksize, after, in_order):
+    before, imap = pool.stats().completed, pool.imap if in_order else pool.imap_unordered
+    with closing(imap(partial(grow, after=after), range(after + 400), chunksize)) as results:
+        seen = [int(result[0]) for result in islice(results, after + 1)]
+        assert completed_at_rest(pool) - before - len(seen) <= 2 * SHARE + UNFORESEEN
+        seen += [int(result[0]) for result in results]
+    assert (seen if in_order else sorted(seen)) == list(range(after + 400))
+
+
+def test_a_batched_map_is_bounded_when_its_results_grow(pool, scarce):
+    before, grower = pool.stats().completed, pool.load(Grower)
+    with closing(gpupool.imap(grower.many, range(4600))) as results:
+        seen = [int(result[0]) for result in islice(results, 4001)]
+        assert completed_at_rest(pool) - before - len(seen) <= 2 * SHARE + UNFORESEEN
+        seen += [int(result[0]) for result in results]
+    assert seen == list(range(4600))
+
+
+def test_the_arguments_of_a_map_are_bounded_too(pool, scarce, gate):
+    read = count()
+    with closing(pool.imap(len, (np.zeros(16 * MB, np.uint8) for _ in islice(read, 12)))) as results:
+        time.sleep(0.5)
+        assert next(read) <= 3
+        gate.open()
+        assert list(results) == [16 * MB] * 12
+
+
+def test_items_larger_than_the_bound_still_pass_one_by_one(pool, scarce):
+    assert list(pool.imap(len, [np.zeros(40 * MB, np.uint8)] * 3)) == [40 * MB] * 3
+    assert list(map(len, pool.imap(partial(np.zeros, dtype=np.uint8), [40 * MB] * 5, 5))) == [40 * MB] * 5
+
+
+def test_what_is_set_aside_holds_up_neither_unload_nor_join(scarce):
+    with gpupool.Pool(1, devices="cpu") as pool:
+        grower = pool.load(Grower)
+        batches, chunks = gpupool.imap(grower.many, range(4600)), pool.imap(grow, range(150), 150)
+        assert len(list(islice(batches, 4001))) == 4001
+        completed_at_rest(pool)
+        assert pool.stats().queued > 100
+        pool.unload(grower)
+        batches.close()
+        pool.close()
+        pool.join()
+        assert [result[0] for result in chunks] == list(range(150))
+
+
+# Single calls
+
+
+def submit_until_refused(pool, argument):
+    futures = []
+    with pytest.raises(gpupool.Overloaded, match="share of the free memory"):
+        while len(futures) < 20_000:
+            futures.append(pool.submit(len, argument))
+    return futures
+
+
+def test_single_calls_wait_for_room_while_earlier_ones_drain(pool, scarce, gate):
+    futures = []
+    with ThreadPoolExecutor(1) as thread:
+        submitting = thread.submit(lambda: futures.extend(pool.submit(len, bytes(MB)) for _ in range(100)))
+        wait_until(lambda: len(futures) >= SHARE - 1)
+        time.sleep(0.3)
+        assert len(futures) < 1.5 * SHARE
+        gate.open()
+        submitting.result()
+    assert [future.result() for future in futures] == [MB] * 100
+
+
+@pytest.mark.parametrize("size", [7000, MB])
+def test_a_call_is_refused_when_nothing_drains(pool, scarce, gate, monkeypatch, size):
+    monkeypatch.setattr(backlog, "PATIENCE", 0.1)
+    futures = submit_until_refused(pool, bytes(size))
+    assert 0.6 * SHARE * MB < len(futures) * size < 1.5 * SHARE * MB
+    gate.open()
+    assert {future.result() for future in futures} == {size}
+    assert pool.apply(len, [bytes(size)]) == size
+
+
+def in_a_loop(action):
+    async def main():
+        action()
+
+    asyncio.run(main())
+
+
+def in_del(action):
+    class Doomed:
+        def __del__(self):
+            action()
+
+    Doomed()
+
+
+def in_finalize(action):
+    weakref.finalize(set(), action)
+
+
+def in_a_dropped_generator(action):
+    def generator():
+        try:
+            yield
+        finally:
+            action()
+
+    next(generator())
+
+
+def in_a_signal_handler(action):
+    before = signal.signal(signal.SIGUSR1, lambda *_: action())
+    signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.mark.parametrize("place", [in_a_loop, in_del, in_finalize, in_a_dropped_generator, in_a_signal_handler])
+def test_code_that_must_not_wait_gets_twice_the_share_and_is_then_refused(pool, scarce, gate, place):
+    futures, started = [], time.monotonic()
+    place(lambda: futures.extend(submit_until_refused(pool, bytes(MB))))
+    assert time.monotonic() - started < backlog.PATIENCE / 2
+    assert 1.5 * SHARE < len(futures) <= 4 * SHARE
+    gate.open()
+    assert {future.result() for future in futures} == {MB}
+
+
+def test_tasks_await_room_and_their_loop_runs_on(pool, scarce, tmp_path):
+    measure, gate = pool.load(partial, len), Gate(tmp_path)
+
+    async def main():
+        held = [pool.submit(gate) for _ in range(2)]
+        calls = asyncio.gather(*(gpupool.acall(measure, bytes(MB)) for _ in range(200)))
+        await asyncio.sleep(0.3)
+        queued = pool.stats().queued
+        gate.open()
+        return queued, await calls, [future.result() for future in held]
+
+    queued, results, _ = asyncio.run(main())
+    assert SHARE - 2 <= queued < 1.5 * SHARE and results == [MB] * 200
+
+
+# Lifetimes
+
+
+def test_a_resident_goes_with_its_last_handle_once_its_calls_have_ended(pool):
+    gc.collect()
+    before = len(pool.stats().residents)
+    handle = pool.load(Grower)
+    method, future = handle.one, gpupool.submit(pool.load(partial, time.sleep), 0.2)
+    del handle
+    assert future.result() is None and method(3)[0] == 3
+    wait_until(lambda: len(pool.stats().residents) == before + 1)
+    del method
+    wait_until(lambda: len(pool.stats().residents) == before)
+
+
+def test_a_resident_stays_once_its_handle_has_been_pickled(pool):
+    pickled = pickle.dumps(pool.load(Grower))
+    for _ in range(2):
+        assert pickle.loads(pickled).one(3)[0] == 3
+
+
+def test_a_resident_stays_for_a_forked_child(scripts):
+    source = """
+        import os, gpupool
+        with gpupool.Pool(1, devices="cpu") as pool:
+            handle, (reader, writer) = pool.load(list, "abc"), os.pipe()
+            if not os.fork():
+                os.read(reader, 1)
+                print(handle.index("c"), flush=True)
+                os._exit(0)
+            del handle
+            pool.stats()
+            os.write(writer, b".")
+            os.wait()
+        """
+    assert scripts.run(source) == ["2"]
+
+
+@pytest.fixture
+def no_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_a_pool_whose_map_raised_ends_with_its_last_reference(no_collections):
+    pool = gpupool.Pool(1, devices="cpu")
+    pids = pool_pids(pool)
+    try:  # noqa: SIM105
+        pool.map(int, ["x"])
+    except ValueError:
+        pass
+    del pool
+    wait_until_gone(pids)
+
+
+def test_a_new_pool_ends_one_that_only_a_cycle_refers_to(no_collections):
+    cycle = [gpupool.Pool(1, devices="cpu")]
+    cycle.append(cycle)
+    pids = pool_pids(cycle[0])
+    del cycle
+    with gpupool.Pool(1, devices="cpu"):
+        wait_until_gone(pids)
+
+
+def test_neither_side_keeps_every_value_that_a_global_has_had(scripts):
+    source = """
+        import gpupool
+        from gpupool.protocol.host import private_memory
+        def size(): return len(data)
+        with gpupool.Pool(1, devices="cpu") as pool:
+            before = private_memory(), pool.apply(private_memory)
+            for n in range(8):
+                data = (chr(n) if n % 2 else bytes([n])) * (20 << 20)
+                pool.apply(size)
+            del data
+            pool.apply(int)
+            print(private_memory() - before[0] < 70 << 20, pool.apply(private_memory) - before[1] < 110 << 20)
+        """
+    assert scripts.run(source) == ["True True"]
