@@ -1,47 +1,158 @@
-"""A prometheus_client collector: `REGISTRY.register(PoolCollector(gpupool.shared()))`."""
+"""A prometheus_client collector: `REGISTRY.register(PoolCollector())`."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
+from itertools import count
+from typing import Any
 
 from gpupool.client.pool import Pool
+from gpupool.client.shared.pool import SharedPool, shared_pools
 from gpupool.errors import GpuPoolError
 from gpupool.protocol.host import resident_memory
+from gpupool.protocol.stats import Histogram, PoolStats, ResidentStats
 
 try:
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+    from prometheus_client.core import Metric
     from prometheus_client.registry import Collector
+    from prometheus_client.utils import floatToGoString
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("gpupool.prometheus needs prometheus_client: pip install prometheus_client") from error
 
+_DEFAULT = "default"
+_ERROR_KINDS = (
+    "raised",
+    "lost",
+    "timeout",
+    "overloaded",
+    "cancelled",
+)  # exported from 0, so that a rate sees the first
+_ROW_BOUNDS = (*(1 << power for power in range(11)), float("inf"))
+_FAMILIES = {
+    "up": ("gauge", "Whether the pool answers"),
+    "queued": ("gauge", "Items waiting for a worker"),
+    "running": ("gauge", "Items running"),
+    "lost_workers": ("gauge", "Workers given up for good"),
+    "completed": ("counter", "Items that returned or raised"),
+    "failed": ("counter", "Items lost, timed out, refused or cancelled"),
+    "restarts": ("counter", "Workers replaced"),
+    "latency_seconds": ("gauge", "Over the last 1,000 calls"),
+    "worker_busy_seconds": ("counter", "Time spent on calls"),
+    "worker_memory_bytes": ("gauge", "Resident memory"),
+    "resident_calls": ("counter", "Calls that have ended, in any way"),
+    "resident_errors": ("counter", "Calls that raised, or that the pool ended"),
+    "resident_queued": ("gauge", "Calls waiting for a worker"),
+    "resident_running": ("gauge", "Calls running"),
+    "resident_batch_rows": ("histogram", "Rows in a batch"),
+    "resident_queue_seconds": ("histogram", "A call's wait for a worker"),
+    "resident_copy_seconds": ("histogram", "A worker's copying of arguments and results, for a call or batch"),
+    "resident_model_seconds": ("histogram", "Time in the model or method, for a call or batch"),
+    "gpu_memory_used_bytes": ("gauge", "Memory in use on the GPU, by all processes"),
+    "gpu_memory_total_bytes": ("gauge", "The GPU's memory"),
+    "gpu_utilization_ratio": ("gauge", "The share of recent time in which the GPU ran a kernel"),
+}
+
+Labels = dict[str, str]
+Sample = tuple[str, str, Labels, float]  # the family, the suffix, the labels and the value
+
+_given_names: weakref.WeakKeyDictionary[Pool, str] = weakref.WeakKeyDictionary()
+
 
 class PoolCollector(Collector):
-    """The figures are the whole pool's, so it does not matter which web worker is scraped."""
+    """Exports a pool, a dict of pools by name, or by default every shared pool that this process has used.
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    The figures are the whole pool's, so it does not matter which web worker is scraped. Neither registering nor
+    scraping starts a pool.
+    """
+
+    def __init__(self, pools: Pool | Mapping[str, Pool] | None = None) -> None:
+        named = {_name_of(pools): pools} if isinstance(pools, Pool) else pools
+        if named is not None and not (
+            isinstance(named, Mapping) and all(isinstance(k, str) and isinstance(v, Pool) for k, v in named.items())
+        ):
+            raise TypeError(f"PoolCollector takes a pool, or a dict of pools by name, not {pools!r}")
+        self._pools = None if named is None else dict(named)
+
+    def describe(self) -> list[Metric]:
+        """A registry refuses two collectors that claim one name, so only that of the default pool claims any."""
+        return list(_families().values()) if self._pools is None or _DEFAULT in self._pools else []
 
     def collect(self) -> Iterator[Metric]:
-        try:
-            stats = self._pool.stats()
-        except GpuPoolError:
-            stats = None
-        yield GaugeMetricFamily("gpupool_up", "Whether the pool answers", int(stats is not None))
-        if stats is None:
-            return
-        yield GaugeMetricFamily("gpupool_queued", "Items waiting for a worker", stats.queued)
-        yield GaugeMetricFamily("gpupool_running", "Items running", stats.running)
-        yield GaugeMetricFamily("gpupool_lost_workers", "Workers given up for good", len(stats.lost_devices))
-        yield CounterMetricFamily("gpupool_completed", "Items that returned or raised", stats.completed)
-        yield CounterMetricFamily("gpupool_failed", "Items lost, timed out, refused or cancelled", stats.failed)
-        yield CounterMetricFamily("gpupool_restarts", "Workers replaced", stats.restarts)
+        families = _families()
+        pools = {_name_of(pool): pool for pool in shared_pools()} if self._pools is None else self._pools
+        for name, pool in pools.items():
+            for family, suffix, labels, value in _samples(pool):
+                is_bare = name == _DEFAULT and not family.startswith(("resident_", "gpu_"))
+                families[family].add_sample(
+                    f"gpupool_{family}{suffix}", labels if is_bare else {"pool": name, **labels}, value
+                )
+        return (family for family in families.values() if family.samples)
 
-        latency = GaugeMetricFamily("gpupool_latency_seconds", "Over the last 1,000 calls", labels=["quantile"])
-        for rank, seconds in stats.latency.items():
-            latency.add_metric([str(int(rank[1:]) / 100)], seconds)
-        labels = ["worker", "device"]
-        busy = CounterMetricFamily("gpupool_worker_busy_seconds", "Time spent on calls", labels=labels)
-        memory = GaugeMetricFamily("gpupool_worker_memory_bytes", "Resident memory", labels=labels)
-        # During a reload an index has two workers, and the later one is the newer.
-        for worker in {worker.index: worker for worker in stats.workers}.values():
-            busy.add_metric([str(worker.index), worker.device], worker.busy_seconds)
-            memory.add_metric([str(worker.index), worker.device], resident_memory(worker.pid))
-        yield from (latency, busy, memory)
+
+def _name_of(pool: Pool) -> str:
+    if isinstance(pool, SharedPool) and pool._link.name:
+        return pool._link.name
+    if pool not in _given_names:
+        taken = {name for other, name in _given_names.items() if other._is_running}
+        names = (_DEFAULT if number == 1 else f"pool {number}" for number in count(1))
+        _given_names[pool] = next(name for name in names if name not in taken)
+    return _given_names[pool]
+
+
+def _families() -> dict[str, Metric]:
+    return {name: Metric(f"gpupool_{name}", text, kind) for name, (kind, text) in _FAMILIES.items()}
+
+
+def _samples(pool: Pool) -> Iterator[Sample]:
+    try:
+        stats = pool.stats() if pool._is_started() else None
+    except GpuPoolError:
+        stats = None
+    yield "up", "", {}, int(stats is not None)
+    if stats is not None:
+        yield from _pool_samples(stats)
+        for name, resident in stats.by_resident.items():
+            yield from _resident_samples({"resident": name}, resident)
+
+
+def _pool_samples(stats: PoolStats) -> Iterator[Sample]:
+    yield "queued", "", {}, stats.queued
+    yield "running", "", {}, stats.running
+    yield "lost_workers", "", {}, len(stats.lost_devices)
+    yield "completed", "_total", {}, stats.completed
+    yield "failed", "_total", {}, stats.failed
+    yield "restarts", "_total", {}, stats.restarts
+    for rank, seconds in stats.latency.items():
+        yield "latency_seconds", "", {"quantile": str(int(rank[1:]) / 100)}, seconds
+    # During a reload an index has two workers, and the later one is the newer.
+    for worker in {worker.index: worker for worker in stats.workers}.values():
+        labels = {"worker": str(worker.index), "device": worker.device}
+        yield "worker_busy_seconds", "_total", labels, worker.busy_seconds
+        yield "worker_memory_bytes", "", labels, resident_memory(worker.pid)
+    for gpu in stats.gpus:
+        figures = {
+            "gpu_memory_used_bytes": gpu.memory_used,
+            "gpu_memory_total_bytes": gpu.memory_total,
+            "gpu_utilization_ratio": gpu.utilization,
+        }
+        yield from ((name, "", {"device": gpu.device}, value) for name, value in figures.items() if value is not None)
+
+
+def _resident_samples(labels: Labels, stats: ResidentStats) -> Iterator[Sample]:
+    yield "resident_calls", "_total", labels, stats.calls
+    for kind, errors in (dict.fromkeys(_ERROR_KINDS, 0) | stats.errors).items():
+        yield "resident_errors", "_total", {**labels, "kind": kind}, errors
+    yield "resident_queued", "", labels, stats.queued
+    yield "resident_running", "", labels, stats.running
+    sizes = stats.batch_sizes.items()
+    buckets = {bound: sum(times for rows, times in sizes if rows <= bound) for bound in _ROW_BOUNDS}
+    yield from _histogram("resident_batch_rows", labels, buckets, sum(rows * times for rows, times in sizes))
+    times: dict[str, Histogram] = {"queue": stats.queue_time, "copy": stats.copy_time, "model": stats.model_time}
+    for stage, histogram in times.items():
+        yield from _histogram(f"resident_{stage}_seconds", labels, histogram.buckets, histogram.seconds)
+
+
+def _histogram(family: str, labels: Labels, buckets: Mapping[Any, int], total: float) -> Iterator[Sample]:
+    for bound, so_far in buckets.items():
+        yield family, "_bucket", {**labels, "le": floatToGoString(bound)}, so_far  # type: ignore[no-untyped-call]
+    yield family, "_count", labels, buckets[float("inf")]
+    yield family, "_sum", labels, total

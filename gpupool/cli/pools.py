@@ -3,33 +3,39 @@
 import dataclasses
 import json
 import time
-from contextlib import suppress
+from collections.abc import Iterable
+from itertools import starmap
 from typing import Any
 
 import click
+import msgspec
 from rich.console import Console, Group
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
+from gpupool.cli.advice import what_limits
 from gpupool.client.connection import Connection
 from gpupool.client.deadlock import pool_stats
 from gpupool.client.link import observe_pools
 from gpupool.errors import GpuPoolError, PoolBroken
 from gpupool.protocol.host import resident_memory
 from gpupool.protocol.messages import Reload
-from gpupool.protocol.stats import PoolStats
+from gpupool.protocol.stats import FUNCTIONS, PoolStats, ResidentStats
 
 Report = dict[str, Any]
 
 
 @click.command()
+@click.argument("pool", required=False)
 @click.option("--watch", is_flag=True, help="Refresh every two seconds.")
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON for each refresh.")
-def status(watch: bool, as_json: bool) -> None:
-    """List this user's pools."""
+def status(pool: str | None, watch: bool, as_json: bool) -> None:
+    """List this user's pools, or only POOL, which is a name or a coordinator's pid."""
     console = Console(highlight=False)
     while True:
-        reports = _measure(2.0 if watch else 0.5)
+        reports = _measure(pool, 2.0 if watch else 0.5)
+        if pool is not None and not reports and not watch:
+            raise click.ClickException(f"no pool {pool!r} is running")
         if as_json:
             click.echo(json.dumps(reports))
         else:
@@ -53,7 +59,7 @@ def reload(pool: str | None, everything: bool) -> None:
         chosen = {
             connection: stats
             for connection, stats in _all_stats(connections).items()
-            if (stats.is_shared if pool is None else pool in (stats.name, str(stats.coordinator_pid)))
+            if (stats.is_shared if pool is None else _is_called(stats, pool))
         }
         if not chosen:
             raise click.ClickException(f"no {'shared pool' if pool is None else f'pool {pool!r}'} is running")
@@ -71,25 +77,54 @@ def reload(pool: str | None, everything: bool) -> None:
 def _all_stats(connections: list[Connection]) -> dict[Connection, PoolStats]:
     found = {}
     for connection in connections:
-        with suppress(PoolBroken):
+        try:
             found[connection] = pool_stats(connection)
+        except PoolBroken:
+            pass
+        except msgspec.DecodeError:
+            click.echo(f"The pool at {connection.address} runs another version of gpupool.", err=True)
     return found
 
 
-def _measure(seconds: float) -> list[Report]:
-    """The busy share is of these `seconds`."""
+def _is_called(stats: PoolStats, name: str) -> bool:
+    return name in (stats.name, str(stats.coordinator_pid))
+
+
+def _measure(name: str | None, seconds: float) -> list[Report]:
+    """The busy share is of these `seconds`. So are a resident's means and its limit, if it had calls in them."""
     with observe_pools() as (connections, silent):
-        before = {w.pid: w.busy_seconds for stats in _all_stats(connections).values() for w in stats.workers}
+        before = {each: stats for each, stats in _all_stats(connections).items() if not name or _is_called(stats, name)}
         started = time.monotonic()
         time.sleep(seconds)
-        reports = [dataclasses.asdict(stats) for stats in _all_stats(connections).values()]
+        after = _all_stats(list(before))
     elapsed = time.monotonic() - started
     for address in silent:
-        click.echo(f"The pool at {address} does not answer.", err=True)
-    for worker in (worker for report in reports for worker in report["workers"]):
-        worker["busy_share"] = min(max((worker["busy_seconds"] - before.get(worker["pid"], 0)) / elapsed, 0), 1)
-        worker["memory"] = resident_memory(worker["pid"])
+        click.echo(f"The pool at {address} does not answer, or runs another version of gpupool.", err=True)
+    reports = [_report(before[connection], stats, elapsed) for connection, stats in after.items()]
     return sorted(reports, key=lambda report: report["coordinator_pid"])
+
+
+def _report(before: PoolStats, stats: PoolStats, elapsed: float) -> Report:
+    report: Report = dataclasses.asdict(stats) | {"gpus": [dataclasses.asdict(gpu) for gpu in stats.gpus]}
+    busy_before = {worker.pid: worker.busy_seconds for worker in before.workers}
+    for worker in report["workers"]:
+        worker["busy_share"] = min(max((worker["busy_seconds"] - busy_before.get(worker["pid"], 0)) / elapsed, 0), 1)
+        worker["memory"] = resident_memory(worker["pid"])
+    recent: dict[str, ResidentStats] = {
+        name: each.plus(before.by_resident[name], times=-1) if name in before.by_resident else each
+        for name, each in stats.by_resident.items()
+    }
+    for name, resident in report["by_resident"].items():
+        period = recent if recent[name].model_time.count > 0 else stats.by_resident
+        own = period[name]
+        resident["limited_by"] = what_limits(name, period)
+        resident["means"] = {
+            "rows": own.mean_rows,
+            "queue": own.queue_time.mean,
+            "copies": own.copy_time.mean,
+            "model": own.model_time.mean,
+        }
+    return report
 
 
 def _render(report: Report) -> Group:
@@ -97,23 +132,57 @@ def _render(report: Report) -> Group:
     batches = report["batches"]
     counts = ("callers", "queued", "running", "completed", "failed", "restarts")
     lines = {
-        "residents": ", ".join(report["residents"]),
         "latency": "  ".join(f"{rank} {seconds * 1000:.1f} ms" for rank, seconds in report["latency"].items()),
         "batches": batches["count"]
         and f"{batches['count']:,}, of {batches['mean_rows']:.1f} rows on average and "
         f"{max(batches['sizes'])} at most; {batches['padding_share']:.0%} padding",
         "lost devices": ", ".join(report["lost_devices"]),
     }
-    table = Table("worker", "pid", "device", "state", "busy", "completed", "memory", box=None, pad_edge=False)
-    for w in report["workers"]:
-        share, memory = f"{w['busy_share']:.0%}", f"{w['memory'] / 1e6:,.0f} MB"
-        table.add_row(
-            *map(Text, map(str, (w["index"], w["pid"], w["device"], w["state"], share, w["completed"], memory)))
-        )
+    residents = {
+        name: each
+        for name, each in report["by_resident"].items()
+        if name != FUNCTIONS or each["calls"] or each["queued"] or each["running"]
+    }
     return Group(
         Text(f"{kind} {report['coordinator_pid']}: {report['name']}", style="bold"),
         Text("  ".join(f"{name} {report[name]:,}" for name in counts)),
         *(Text(f"{name}: {text}") for name, text in lines.items() if text),
-        table,
+        *map(_gpu_line, report["gpus"]),
+        _table("worker pid device state busy completed memory", map(_worker_row, report["workers"])),
+        *(_activity_line(worker) for worker in report["workers"] if worker["running"]),
+        _table("resident calls errors queued rows queue copies model", starmap(_resident_row, residents.items()))
+        if residents
+        else "",
+        *(Text(f"{name} is limited by {each['limited_by']}") for name, each in residents.items() if each["limited_by"]),
         "",
     )
+
+
+def _table(header: str, rows: Iterable[Iterable[object]]) -> Table:
+    table = Table(*(Column(name, overflow="fold") for name in header.split()), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    return table
+
+
+def _worker_row(worker: Report) -> list[object]:
+    share, memory = f"{worker['busy_share']:.0%}", f"{worker['memory'] / 1e6:,.0f} MB"
+    return [worker["index"], worker["pid"], worker["device"], worker["state"], share, worker["completed"], memory]
+
+
+def _activity_line(worker: Report) -> Text:
+    doing = f"{'running' if worker['state'] == 'busy' else 'loading'} {worker['running']}"
+    return Text(f"worker {worker['index']} has been {doing} for {worker['running_seconds']:.1f} s")
+
+
+def _resident_row(name: str, resident: Report) -> list[object]:
+    errors = ", ".join(f"{count:,} {kind}" for kind, count in resident["errors"].items()) or 0
+    means = resident["means"]
+    times = [f"{means[stage] * 1000:.1f} ms" for stage in ("queue", "copies", "model")]
+    return [name, f"{resident['calls']:,}", errors, resident["queued"], f"{means['rows'] or 1:.1f}", *times]
+
+
+def _gpu_line(gpu: Report) -> Text:
+    used, total, share = gpu["memory_used"], gpu["memory_total"], gpu["utilization"]
+    memory = "memory unknown" if used is None or total is None else f"{used / 1e9:.1f} of {total / 1e9:.1f} GB"
+    return Text(f"{gpu['device']}: {memory}" + ("" if share is None else f", {share:.0%} in use"))

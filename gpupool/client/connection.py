@@ -122,6 +122,7 @@ class Connection:
         call, is_single = request.call, request.map_id is None
         if is_single and len(self.backlog.sizes) >= self._most_singles:
             self.segment.free(slots)
+            self.send(m.Refused(request.target.resident))
             raise exception_for(self.failure or m.overloaded(self.pool.limits.max_pending))
         try:
             self._pending[call] = _Pending(sink, request.first, len(request.items), slots, is_single)

@@ -17,7 +17,7 @@ from gpupool.client.connection import Connection
 from gpupool.client.encoding import Batcher, Work
 from gpupool.client.link import Link
 from gpupool.description import Description
-from gpupool.protocol.messages import CallKind, Describe, Load, Loaded, Unload
+from gpupool.protocol.messages import CallKind, Describe, Label, Load, Loaded, Unload
 from gpupool.values.attributes import MethodMarker
 from gpupool.values.pickling import Pickled
 from gpupool.values.recipes import recipe_file
@@ -79,6 +79,10 @@ class Reference:
 
     def set_description(self, packed: bytes, reloads: int) -> None:
         self.description, self._described_at = msgspec.msgpack.decode(packed, type=Description), reloads
+
+    def label(self, name: str) -> None:
+        connection, resident = self.connect()
+        connection.ask(partial(Label, resident=resident, name=name))
 
     def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """How another process gets the same reference."""

@@ -230,7 +230,7 @@ def observe_pools() -> Iterator[tuple[list[Connection], list[str]]]:
                 lifeline = control.connect(address)
                 lifeline.settimeout(_PATIENCE)
                 connections.append(join(lifeline, is_observer=True))
-            except TimeoutError:
+            except (TimeoutError, msgspec.DecodeError):
                 silent.append(address)
             except (ConnectionError, PermissionError):
                 pass  # it is just ending, or another user has only given a socket such a name

@@ -17,6 +17,7 @@ from gpupool.client.handle import Handle, OwnReference, load, make_handle
 from gpupool.client.imports import tell_of_imports
 from gpupool.client.link import OwnedLink
 from gpupool.client.maps import Map
+from gpupool.client.monitoring import Readiness, checked_name, function_name
 from gpupool.client.results import ApplyResult, AsyncResult, Callback, Gatherer, IMapIterator, MapResult
 from gpupool.client.session import Feed, Session, session_recipe
 from gpupool.description import Description
@@ -95,6 +96,7 @@ class Pool:
         setup = settings.make_setup(processes, maxtasksperchild, options, server.last_used or server.this_server())
         self._link = OwnedLink(setup, None if initializer is None else Recipe(initializer, tuple(initargs), {}))
         self._current_connection()
+        self._readiness = Readiness()
         self._is_running = True
 
     # Single calls
@@ -212,21 +214,24 @@ class Pool:
         batching: Batching | None = None,
         warmup: Feed | Iterable[Feed] | None = None,
         graphs: Graphs = None,
+        name: str | None = None,
     ) -> Session:
         """Builds an ONNX Runtime session in every worker. A path may be `hf://owner/repo/file`.
 
-        Each worker runs the feed or feeds in `warmup` before it takes calls.
+        Each worker runs the feed or feeds in `warmup` before it takes calls. `name` is as in `label`.
         """
         recipe = session_recipe(path_or_bytes, sess_options, providers, provider_options, batching, warmup, graphs)
         model = recipe.args[0]
-        return self._load(Session, recipe, f"a session of {model if isinstance(model, str) else 'bytes'}")
+        default = f"a session of {model if isinstance(model, str) else 'bytes'}"
+        return self._load(Session, recipe, default if name is None else checked_name(name))
 
     def unload(self, handle: object) -> None:
         """Frees a resident in every worker, once the calls that were made through its handle have ended."""
-        self._require_running()
-        if not isinstance(handle, Handle) or handle.__gpupool__.link.address != self._link.address:
-            raise ValueError(f"{handle!r} is not a handle of this pool")
-        self._link.connection().ask(partial(Unload, resident=handle.__gpupool__.resident))
+        self._link.connection().ask(partial(Unload, resident=self._reference(handle).resident))
+
+    def label(self, handle: object, name: str) -> None:
+        """Sets a resident's name in `stats`, in metrics and in `gpupool status`."""
+        self._reference(handle).label(checked_name(name))
 
     # The pool itself
 
@@ -237,6 +242,10 @@ class Pool:
 
     def stats(self) -> PoolStats:
         return pool_stats(self._link.connection())
+
+    def ready(self) -> bool:
+        """Whether calls can be served now, for a readiness probe. It waits behind no call, and for a second at most."""
+        return self._is_running and self._readiness.check(self._serving_connections)
 
     def close(self) -> None:
         """Takes no more calls. The workers exit when those already made have ended."""
@@ -270,11 +279,25 @@ class Pool:
         if not self._is_running:
             raise ValueError("Pool not running")
 
+    def _reference(self, handle: object) -> Reference:
+        self._require_running()
+        if not isinstance(handle, Handle) or handle.__gpupool__.link.address != self._link.address:
+            raise ValueError(f"{handle!r} is not a handle of this pool")
+        return handle.__gpupool__
+
+    def _serving_connections(self) -> list[Connection]:
+        """The connections that this pool's calls go over. Getting them may take long."""
+        return [self._link.connection()]
+
+    def _is_started(self) -> bool:
+        """False if using the pool would first start it."""
+        return True
+
     def _work(self, function: Callable[..., Any]) -> Work:
         self._require_running()
         if not callable(function):
             raise TypeError(f"{type(function).__name__!r} object is not callable")
-        return Work(self._current_connection(), self._link, function)
+        return Work(self._current_connection(), self._link, function, method=function_name(function))
 
     def _current_connection(self) -> Connection:
         """The connection, once the pool knows which code this process has."""

@@ -41,6 +41,7 @@ class Session(Handle, SessionBase):
             batching: Batching | None = None,
             warmup: Feed | Iterable[Feed] | None = None,
             graphs: Graphs = None,
+            name: str | None = None,
         ) -> None: ...
 
     @property

@@ -37,6 +37,7 @@ class Placement:
     devices: list[str]  # one for each worker
     no_gpu_reason: str | None
     _environment: dict[bytes, bytes]
+    uuids: dict[str, str]  # of the GPUs among the devices
     capture_note: CaptureNote = field(default_factory=CaptureNote.create)
 
     def environment(self, device: str) -> dict[bytes, bytes]:
@@ -45,7 +46,9 @@ class Placement:
 
 
 def place_workers(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Placement:
-    gpus, reason = ([], "the pool has devices='cpu'") if setup.devices == "cpu" else _choose_gpus(setup, is_abandoned)
+    gpus, uuids, reason = (
+        ([], {}, "the pool has devices='cpu'") if setup.devices == "cpu" else _choose_gpus(setup, is_abandoned)
+    )
     cores = usable_cores()
     processes = setup.processes or len(gpus) or (1 if setup.sharing else cores)
     threads = dict.fromkeys(_THREAD_VARIABLES, b"%d" % (setup.threads or max(1, cores // processes)))
@@ -57,11 +60,13 @@ def place_workers(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Placeme
     found = (folder for entry in sys.path for pattern in _PIP_LIBRARIES for folder in Path(entry).glob(pattern))
     if gpus and (folders := list(map(os.fsencode, found))):
         environment[b"LD_LIBRARY_PATH"] = b":".join(filter(None, [environment.get(b"LD_LIBRARY_PATH"), *folders]))
-    return Placement(devices, None if gpus else reason, environment)
+    return Placement(
+        devices, None if gpus else reason, environment, {each: uuids[each] for each in devices if each in uuids}
+    )
 
 
-def _choose_gpus(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> tuple[list[str], str]:
-    """Their entries in CUDA_VISIBLE_DEVICES, and what to say if there are none."""
+def _choose_gpus(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> tuple[list[str], dict[str, str], str]:
+    """Their entries in CUDA_VISIBLE_DEVICES, the UUID of each device, and what to say if there are none."""
     environment = {**os.environb, **setup.env}
     found = _count_gpus(environment, setup.limits.startup_timeout, is_abandoned)
     listed = os.fsdecode(environment[_VISIBLE]) if _VISIBLE in environment else None
@@ -72,14 +77,15 @@ def _choose_gpus(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> tuple[li
     visible = [entry.strip() for entry in entries[: found.count]]  # a bad entry ends CUDA's list
     if setup.devices != "auto" and not visible:
         raise DeviceError(f"devices={setup.devices!r} needs a GPU, but none is visible: {found.reason}; {setting}")
+    uuids = {f"cuda:{entry}": uuid for entry, uuid in zip(visible, found.uuids, strict=False)}
     if isinstance(setup.devices, str):
-        return visible, f"{found.reason}; {setting}"
+        return visible, uuids, f"{found.reason}; {setting}"
     if max(setup.devices) >= len(visible):
         raise DeviceError(
             f"devices={setup.devices} asks for position {max(setup.devices)}, but the visible GPUs are at "
             f"positions 0 to {len(visible) - 1}; {setting}"
         )
-    return [visible[position] for position in setup.devices], ""
+    return [visible[position] for position in setup.devices], uuids, ""
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,7 @@ class _Found:
     count: int
     broken: bool
     reason: str
+    uuids: list[str] = field(default_factory=list)
 
 
 def _count_gpus(environment: dict[bytes, bytes], timeout: float, is_abandoned: Callable[[], bool]) -> _Found:
@@ -94,11 +101,13 @@ def _count_gpus(environment: dict[bytes, bytes], timeout: float, is_abandoned: C
     entries = [entry.strip() for entry in environment.get(_VISIBLE, b"").split(b",")]
     if not any(entry.startswith(b"MIG-") for entry in entries):
         return _probe(environment, timeout, is_abandoned)
+    uuids: list[str] = []
     for count, entry in enumerate(entries):
         found = _probe({**environment, _VISIBLE: entry}, timeout, is_abandoned)
         if not found.count:
-            return replace(found, count=count)
-    return replace(found, count=len(entries))
+            return replace(found, count=count, uuids=uuids)
+        uuids += found.uuids
+    return replace(found, count=len(entries), uuids=uuids)
 
 
 def _probe(environment: dict[bytes, bytes], timeout: float, is_abandoned: Callable[[], bool]) -> _Found:

@@ -79,7 +79,7 @@ class EventLoop:
         self._placement = placement
         linger = Linger(_is_alive) if setup.sharing else None
         self._core = Core(placement.devices, setup.limits, setup.initializer_fd is not None, linger)
-        self._core.name = _name(setup)
+        self._core.name, self._core.gpu_uuids = _name(setup), placement.uuids
         self._processes: dict[int, WorkerProcess] = {}
         self._for_callers: dict[int, list[m.Record]] = {}  # sent as one, as a batch answers many calls at once
         self._watch = Watch()

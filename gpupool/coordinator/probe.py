@@ -6,6 +6,7 @@ NVML, lets CUDA itself interpret CUDA_VISIBLE_DEVICES.
 
 import ctypes
 import json
+import uuid
 
 _STUB_LIBRARY, _NO_DEVICE = 34, 100
 
@@ -21,9 +22,17 @@ def probe() -> dict[str, object]:
     cuda.cuGetErrorName(status, ctypes.byref(name))
     return {
         "count": count.value,
+        "uuids": [_uuid(cuda, position) for position in range(0 if status else count.value)],
         "broken": status not in (0, _STUB_LIBRARY, _NO_DEVICE),
         "reason": f"the NVIDIA driver answered {(name.value or b'an unknown error').decode()} ({status})",
     }
+
+
+def _uuid(cuda: ctypes.CDLL, position: int) -> str:
+    """As NVML writes it."""
+    device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
+    status = cuda.cuDeviceGet(ctypes.byref(device), position) or cuda.cuDeviceGetUuid(raw, device)
+    return "" if status else f"GPU-{uuid.UUID(bytes=raw.raw)}"
 
 
 if __name__ == "__main__":

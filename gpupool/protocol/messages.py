@@ -180,7 +180,7 @@ class Target(Record):
 
     call_kind: CallKind
     resident: int | None = None
-    method: str = ""
+    method: str = ""  # or the name of the function, to show
 
 
 class BatchKey(NamedTuple):
@@ -333,6 +333,24 @@ class AskStats(Record):
     request: int
 
 
+class AskReady(Record):
+    request: int
+
+
+class Label(Record):
+    """Gives a resident another name."""
+
+    request: int
+    resident: int
+    name: str
+
+
+class Refused(Record):
+    """The caller has refused a call itself, as it has `max_pending` open. This is only counted."""
+
+    resident: int | None
+
+
 class Waiting(Record):
     """One of this pool's workers has waited long on the pool at `address`, or no longer does."""
 
@@ -365,6 +383,9 @@ FromCaller = (
     | Describe
     | Reload
     | AskStats
+    | AskReady
+    | Label
+    | Refused
     | Waiting
     | Close
 )
@@ -503,7 +524,10 @@ class Finished(Record):
     opened_stream: bool = False
     batch_raised: bool = False  # so whoever made the batch must halve it
     prepare_seconds: float = 0.0
-    run_seconds: float | None = None  # where that is less than the time since the claim
+    runs: int = 0  # how many items it began; a batch is one
+    run_seconds: float = 0.0  # of them all, in the model or the user's code
+    copy_seconds: float = 0.0  # and in reading their arguments and writing their results
+    raised: int = 0  # how many calls have an exception as their outcome
 
 
 # The owners of sources that belong to no resident's factory.

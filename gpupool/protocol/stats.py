@@ -1,6 +1,74 @@
 """What `Pool.stats()` returns."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from itertools import accumulate
+from math import inf
+from typing import TypeVar
+
+from gpupool.protocol.gpu_use import GpuStats, read_gpus
+
+K = TypeVar("K", int, str)
+
+# The upper bounds of a histogram's buckets, in seconds.
+BOUNDS = (1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, inf)
+FUNCTIONS = "functions"  # the name under which the calls that go to no resident are counted
+
+
+@dataclass(frozen=True)
+class Histogram:
+    counts: list[int]  # for each of BOUNDS: how many were above the bound before it, and no more than this one
+    seconds: float  # their sum
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def mean(self) -> float:
+        return self.seconds / max(self.count, 1)
+
+    @property
+    def buckets(self) -> dict[float, int]:
+        """How many took no more than each number of seconds."""
+        return dict(zip(BOUNDS, accumulate(self.counts), strict=True))
+
+    def plus(self, other: "Histogram", times: int = 1) -> "Histogram":
+        counts = [own + times * its for own, its in zip(self.counts, other.counts, strict=True)]
+        return Histogram(counts, self.seconds + times * other.seconds)
+
+
+@dataclass(frozen=True)
+class ResidentStats:
+    calls: int  # that have ended, in any way
+    errors: dict[str, int]  # by kind: raised, lost, timeout, overloaded, cancelled, startup or invalid
+    queued: int
+    running: int
+    batch_sizes: dict[int, int]  # how many batches have had each number of rows
+    max_batch: int | None  # None until a batch has run
+    queue_time: Histogram  # of each call, from reaching the coordinator until a worker took it
+    copy_time: Histogram  # of each call or batch: the worker's reading of arguments and writing of results
+    model_time: Histogram  # of each call or batch: the model's run, or the user's code
+
+    @property
+    def mean_rows(self) -> float:
+        return _mean_rows(self.batch_sizes)
+
+    def plus(self, other: "ResidentStats", times: int = 1) -> "ResidentStats":
+        """With `times=-1`, what has been counted since `other`."""
+        return ResidentStats(
+            self.calls + times * other.calls,
+            _sum_counts(self.errors, other.errors, times),
+            self.queued + max(times, 0) * other.queued,
+            self.running + max(times, 0) * other.running,
+            _sum_counts(self.batch_sizes, other.batch_sizes, times),
+            self.max_batch or other.max_batch,
+            self.queue_time.plus(other.queue_time, times),
+            self.copy_time.plus(other.copy_time, times),
+            self.model_time.plus(other.model_time, times),
+        )
 
 
 @dataclass(frozen=True)
@@ -13,6 +81,8 @@ class WorkerStats:
     busy_seconds: float = field(compare=False)
     # The address of the pool that this worker has been waiting on for a while, if any.
     waiting_on: str | None
+    running: str | None  # the method or function that it is in, or the resident that it is building
+    running_seconds: float = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -43,3 +113,47 @@ class PoolStats:
     # Seconds from reaching the coordinator to being answered, over the last 1,000 calls: p50, p95 and p99.
     latency: dict[str, float]
     batches: BatchStats
+    by_resident: dict[str, ResidentStats]
+    gpu_uuids: dict[str, str]  # by device
+
+    @cached_property
+    def gpus(self) -> list[GpuStats]:
+        """The memory and use of the pool's GPUs. Reading this runs `nvidia-smi`, and it is empty if that fails."""
+        return read_gpus(self.gpu_uuids)
+
+
+def combine(pools: Sequence[PoolStats]) -> PoolStats:
+    """A shared pool together with the outdated ones, which follow it, that still serve some of its residents."""
+    return reduce(_with_older, pools)
+
+
+def _with_older(new: PoolStats, old: PoolStats) -> PoolStats:
+    sizes = _sum_counts(new.batches.sizes, old.batches.sizes)
+    count = sum(sizes.values())
+    padding = sum(each.padding_share * each.count for each in (new.batches, old.batches)) / max(count, 1)
+    both = {name: each.plus(old.by_resident[name]) for name, each in new.by_resident.items() if name in old.by_resident}
+    return replace(
+        new,
+        workers=old.workers + new.workers,
+        residents=[name for name in old.residents if name not in new.residents] + new.residents,
+        latency={rank: max(new.latency.get(rank, 0), old.latency.get(rank, 0)) for rank in new.latency | old.latency},
+        batches=BatchStats(
+            count, _mean_rows(sizes), sizes, padding, new.batches.failed_checks + old.batches.failed_checks
+        ),
+        by_resident=old.by_resident | new.by_resident | both,
+        queued=new.queued + old.queued,
+        running=new.running + old.running,
+        completed=new.completed + old.completed,
+        failed=new.failed + old.failed,
+        restarts=new.restarts + old.restarts,
+    )
+
+
+def _mean_rows(sizes: dict[int, int]) -> float:
+    return sum(rows * times for rows, times in sizes.items()) / max(sum(sizes.values()), 1)
+
+
+def _sum_counts(counts: dict[K, int], others: dict[K, int], times: int = 1) -> dict[K, int]:
+    total = Counter(counts)
+    total.update({key: times * count for key, count in others.items()})
+    return dict(sorted((+total).items()))

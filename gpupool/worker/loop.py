@@ -66,6 +66,8 @@ class WorkerLoop:
                 self._residents.heed(message)
 
     def _send(self, message: m.Record) -> None:
+        if self._transfer.raised and type(message) is m.Finished:
+            message.raised = self._transfer.raised.pop(message.ticket, 0)
         if sources := self._sources.take_report():
             self._channel.send(sources)
         for warning in list(self._warnings):  # a task's thread may add one

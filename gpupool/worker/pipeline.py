@@ -231,7 +231,8 @@ class Pipeline:
             dispatch.prepared = _Value(value)
         except Exception as error:
             dispatch.prepared = _Value(None, error)
-        dispatch.report.prepare_seconds = time.monotonic() - started
+        dispatch.report.prepare_seconds = seconds = time.monotonic() - started
+        dispatch.report.copy_seconds += seconds
         return dispatch.prepared
 
     def _run(self, dispatch: _Dispatch) -> None:
@@ -274,7 +275,8 @@ class Pipeline:
         except BaseException as error:
             return _Value(None, error)
         finally:
-            dispatch.report.run_seconds = stages.last_run_seconds = time.monotonic() - started - dispatch.paused_seconds
+            stages.last_run_seconds = seconds = time.monotonic() - started - dispatch.paused_seconds
+            dispatch.report.run_seconds += seconds
             self._turn.acquire()
             self._running.remove(dispatch)
 
@@ -283,6 +285,7 @@ class Pipeline:
         run, transfer, origin = dispatch.run, self._transfer, dispatch.run.parts[0].origin
         dispatch.finished += 1
         if error is None:
+            started = time.monotonic()
             try:
                 result = dispatch.stages.finish(ran)
                 if run.is_batch:
@@ -292,6 +295,7 @@ class Pipeline:
                 dispatch.used = dispatch.page.record(*outcome)
             except Exception as raised:
                 error = raised
+            dispatch.report.copy_seconds += time.monotonic() - started
         # An error that broke the device is always the last of its dispatch, and travels in the report.
         if error is not None and not (dispatch.report.device_error and dispatch.finished == dispatch.begun):
             if run.is_batch:
@@ -303,7 +307,7 @@ class Pipeline:
     def _report_if_finished(self, dispatch: _Dispatch) -> None:
         if dispatch.finished == dispatch.steps:
             report = dispatch.report
-            report.retire = self._runner.health.retiring
+            report.retire, report.runs = self._runner.health.retiring, dispatch.steps
             self._send(report)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from types import CoroutineType
 from typing import Any
 
@@ -73,11 +74,15 @@ class Runner:
             for task, part in zip(tasks, run.parts, strict=True):
                 if task.error is None and (task.unread or task.scope.definitions or task.scope.bindings):
                     self._prepare(part, task)
+            started = monotonic()
             if run.is_batch:
-                report.batch_raised = any(task.error for task in tasks) or not self._run_batch(run, page, resident)
+                report.batch_raised = any(task.error for task in tasks) or not self._run_batch(
+                    run, page, resident, report
+                )
                 self.health.is_spent(task_ended=not report.batch_raised)
             else:
-                report.opened_stream = self._run_items(run, page, tasks[0], resident)
+                self._run_items(run, page, tasks[0], resident, report)
+            report.run_seconds = monotonic() - started - report.copy_seconds
         except _DeviceBroken as broken:
             self.give_up_device(report, broken.error)
         report.retire = self.health.retiring
@@ -90,8 +95,7 @@ class Runner:
         except BaseException as error:
             task.error = _packed(error, part.origin)
 
-    def _run_items(self, run: Run, page: Page, task: Task, resident: Any) -> bool:
-        """Returns whether it has opened a stream."""
+    def _run_items(self, run: Run, page: Page, task: Task, resident: Any, report: Finished) -> None:
         (part,), transfer, health, call_kind = run.parts, self._transfer, self.health, run.target.call_kind
         function, in_place = self._function(run, task, resident)
         if call_kind is CallKind.STAR or call_kind is CallKind.FULL:
@@ -101,22 +105,27 @@ class Runner:
             items = read_items(part)
         except DecodeError as error:
             items, failure = part.items, pack_exception(error, part.origin)
-        opened_stream, is_method, has_limits = False, run.target.resident is not None, health.has_limits
+        is_method, has_limits = run.target.resident is not None, health.has_limits
         for position, item in enumerate(items, 1):
             if not page.begin(_RUNNING):
                 break
+            report.runs = position
             try:
                 if failure is not None:
                     outcome, lends = transfer.encode_error(failure, run.ticket)
                 else:
-                    result = function(item if type(item) in ATOMS else transfer.value_of(part.segment, item, in_place))
-                    if not (is_method and isinstance(result, GENERATORS)):
+                    result = function(item if type(item) in ATOMS else self._read(part, item, in_place, report))
+                    if type(result) in ATOMS:  # timing its copy would take longer than the copy
                         outcome, lends = transfer.encode(result, part.origin, run.ticket)
+                    elif not (is_method and isinstance(result, GENERATORS)):
+                        started = monotonic()
+                        outcome, lends = transfer.encode(result, part.origin, run.ticket)
+                        report.copy_seconds += monotonic() - started
                     elif part.map_id is not None:
                         outcome, lends = transfer.encode(drain(result), part.origin, run.ticket)
                     else:
                         self.streams.open(part.segment, run.call, result, task.scope)
-                        opened_stream, outcome, lends = True, _OPENED, 0
+                        report.opened_stream, outcome, lends = True, _OPENED, 0
                     del result
             except BaseException as error:
                 outcome, lends = transfer.encode_error(_packed(error, part.origin), run.ticket)
@@ -126,19 +135,27 @@ class Runner:
                 break
             if lends and page.lent() > LOAN_SLICE:
                 break
-        return opened_stream
 
-    def _run_batch(self, run: Run, page: Page, resident: Any) -> bool:
+    def _read(self, part: Part, item: Any, in_place: bool, report: Finished) -> Any:
+        started = monotonic()
+        value = self._transfer.value_of(part.segment, item, in_place)
+        report.copy_seconds += monotonic() - started
+        return value
+
+    def _run_batch(self, run: Run, page: Page, resident: Any, report: Finished) -> bool:
         """False if it raised."""
         page.begin(_RUNNING)
-        stages = stages_of(resident).get(run.target.method)
+        stages, report.runs, started = stages_of(resident).get(run.target.method), 1, monotonic()
         try:
             calls: Any = self._transfer.decode_batch(run.parts, in_place=stages is not None)
+            report.copy_seconds = monotonic() - started
             if stages is None:
                 results = _call_batch(resident, run.target.method, calls)
             else:
                 results = stages.finish(stages.run(stages.prepare_batch(calls), page.restart_clock))
+            started = monotonic()
             page.record(*self._transfer.encode_batch(results, run.parts, run.ticket, _packed))
+            report.copy_seconds += monotonic() - started
         except _DeviceBroken:
             raise
         except BaseException as error:

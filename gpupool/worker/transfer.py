@@ -23,6 +23,7 @@ class Transfer:
         self._segment = segment
         self.readers = SegmentReaders(worker.address, worker.peer)
         self._loans: dict[int, list[int]] = {}
+        self.raised: dict[int, int] = {}  # by dispatch: the exceptions that have been encoded, until it is reported
 
     def decode(self, segment: int, data: bytes, in_place: bool = False) -> Any:
         """With `in_place`, large arrays are read-only views of the caller's segment."""
@@ -87,6 +88,7 @@ class Transfer:
 
     def encode_error(self, packed: bytes, loan: int) -> tuple[bytes, int]:
         payload, lends = self.encode(packed, None, loan)
+        self.raised[loan] = self.raised.get(loan, 0) + 1
         return pack(payloads.Raised(payload)), lends
 
     def release(self, loans: list[int]) -> None:

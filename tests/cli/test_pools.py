@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -28,7 +29,7 @@ def served(tmp_path):
 
 
 def test_status_shows_workers_residents_and_load(served, tmp_path):
-    pool, _, path = served
+    pool, session, path = served
     gate, pid = Gate(tmp_path), pool_pids(pool)[0]
     pool.submit(gate)
     gate.arrived()
@@ -36,8 +37,11 @@ def test_status_shows_workers_residents_and_load(served, tmp_path):
     assert (report["residents"], report["running"], report["callers"]) == ([f"a session of {path}"], 1, 1)
     assert sorted(round(worker["busy_share"]) for worker in report["workers"]) == [0, 1]
     assert all(worker["memory"] > 10**7 for worker in report["workers"]) and report["latency"]["p99"] > 0
-    text = command("status").stdout
-    assert f"Pool {pid}:" in text and "[bold]model.onnx" in text.replace("\n", "")
+    pool.label(session, "[bold]adder")
+    text = command("status", pid).stdout
+    assert text.count("Pool ") == 1 and f"Pool {pid}:" in text and "[bold]adder is limited by" in text
+    assert re.search(r"worker \d has been running Gate for [1-9]\d*\.\d s", text)
+    assert "no pool 'absent' is running" in command("status", "absent").stderr
 
 
 def test_status_does_not_wait_for_a_frozen_pool(served):

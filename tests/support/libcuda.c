@@ -63,6 +63,15 @@ int cuDeviceGetName(char *name, int size, int device) {
     return 0;
 }
 
+/* Its last byte is the GPU's index among all that are installed. */
+int cuDeviceGetUuid(char uuid[16], int device) {
+    const char *entry = getenv("CUDA_VISIBLE_DEVICES");
+    for (int skipped = 0; entry && skipped < device; skipped++) entry = strchr(entry, ',') + 1;
+    memset(uuid, 0, 16);
+    uuid[15] = entry ? atoi(entry) : device;
+    return 0;
+}
+
 int cuDriverGetVersion(int *version) {
     *version = setting("STANDIN_VERSION", 13000);
     return 0;

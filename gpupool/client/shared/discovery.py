@@ -63,6 +63,10 @@ class SharedLink(Link):
     def connection(self) -> Connection:
         return self.current or in_turn(self, lambda: self.current or self._find())
 
+    def is_started(self) -> bool:
+        """Whether there is a pool to join."""
+        return self.current is not None or control.is_listening(f"gpupool-{os.geteuid()}-shared-{self.key}-")
+
     def move_on(self, outdated: Connection) -> None:
         outdated.is_outdated = True
         if self._connection is outdated:

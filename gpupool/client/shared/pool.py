@@ -2,20 +2,25 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from gpupool import context
 from gpupool.checks import public
 from gpupool.client import server, settings
 from gpupool.client.connection import Connection
-from gpupool.client.handle import make_handle
+from gpupool.client.deadlock import pool_stats
+from gpupool.client.handle import Handle, make_handle
 from gpupool.client.imports import tell_of_imports
+from gpupool.client.monitoring import Readiness
 from gpupool.client.pool import Pool
 from gpupool.client.session import Session
 from gpupool.client.shared.discovery import SharedLink, pool_key
 from gpupool.client.shared.places import is_importing
-from gpupool.client.shared.resident import SharedReference, current_connection
+from gpupool.client.shared.resident import SharedReference, current_connection, held_through
+from gpupool.errors import PoolBroken
 from gpupool.model.interface import SessionBase
+from gpupool.protocol.stats import PoolStats, combine
 from gpupool.values.recipes import Recipe
 
 P = ParamSpec("P")
@@ -39,14 +44,24 @@ class SharedPool(Pool):
         self._link = link
         self._own_key = own_key
         self._checked: Connection | None = None
+        self._readiness = Readiness()
         self._is_running = True
 
     def unload(self, handle: object) -> None:
         """Lets go of a resident. It is freed when no process holds it."""
-        reference = getattr(handle, "__gpupool__", None)
-        if not isinstance(reference, SharedReference) or reference.link.key != self._link.key:
-            raise ValueError(f"{handle!r} is not a handle of this pool")
-        reference.unload()
+        self._reference(handle).unload()
+
+    def label(self, handle: object, name: str) -> None:
+        if context.worker is None or isinstance(handle, Handle):  # in a task, `load` gives the local object
+            super().label(handle, name)
+
+    def stats(self) -> PoolStats:
+        """Residents that an outdated pool still serves for this process are counted too."""
+        found = [pool_stats(self._link.connection())]
+        for connection in self._outdated_connections():
+            with suppress(PoolBroken):
+                found.append(pool_stats(connection))
+        return combine(found)
 
     def close(self) -> None:
         self._detach()
@@ -68,6 +83,23 @@ class SharedPool(Pool):
         if self._is_running:
             self._is_running, self._last = False, self._link.current
             _pools.pop(self._own_key, None)
+
+    def _reference(self, handle: object) -> SharedReference:
+        reference = getattr(handle, "__gpupool__", None)
+        if not isinstance(reference, SharedReference) or reference.link.key != self._link.key:
+            raise ValueError(f"{handle!r} is not a handle of this pool")
+        return reference
+
+    def _outdated_connections(self) -> set[Connection]:
+        held = (reference.ready_connection() for reference in held_through(self._link))
+        return {each for each in held if each is not None and each is not self._link.current}
+
+    def _serving_connections(self) -> list[Connection]:
+        """A server that is not ready gets no calls, so this too starts a pool that has died, and loads its models."""
+        return list({*(each.connect()[0] for each in held_through(self._link)), self._link.connection()})
+
+    def _is_started(self) -> bool:
+        return self._link.is_started()
 
     def _current_connection(self) -> Connection:
         """A process that only calls functions must not get an earlier process's code either."""
@@ -121,8 +153,12 @@ def preload(factory: Any, /, *args: Any, **kwargs: Any) -> Any:
     return shared().load(factory, *args, **kwargs)
 
 
+def shared_pools() -> list[SharedPool]:
+    return list(_pools.values())
+
+
 def detach_all() -> None:
-    for pool in list(_pools.values()):
+    for pool in shared_pools():
         pool.close()
         pool.join()
 

@@ -104,6 +104,11 @@ class SharedReference(Reference):
             self.connect()
         return super().describe()
 
+    def label(self, name: str) -> None:
+        self._order = self._order._replace(name=name)  # for any later pool
+        if context.worker is None:
+            super().label(name)
+
     def unload(self) -> None:
         self._is_unloaded = True
         references.pop((self.link.key, self._token), None)
@@ -157,10 +162,15 @@ class SharedReference(Reference):
         raise StartupError(f"could not load {order.name}: {_ATTEMPTS} pools in a row ended, or had outdated files")
 
 
+def held_through(link: SharedLink) -> list[SharedReference]:
+    """The references of this process to that server's pool, and to its outdated predecessors."""
+    return [each for each in (weak() for weak in references.valuerefs()) if each and each.link.key == link.key]
+
+
 def current_connection(link: SharedLink) -> Connection:
     """A connection to a pool whose files are as they are on disk, unless this process is bound to a version."""
     connection = link.connection()
-    if any(holder and holder.link.key == link.key for holder in (each() for each in references.valuerefs())):
+    if held_through(link):
         return connection
     with suppress(PoolBroken):
         if _is_current(link, connection, time.monotonic(), None):

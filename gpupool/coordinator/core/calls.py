@@ -3,9 +3,10 @@
 Every item is answered exactly once, by a `Reply` or a `Failed`, and only when no worker can still read it.
 """
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable
 
+from gpupool.coordinator.core.meters import Meter
 from gpupool.coordinator.core.queue import Deadlines, FairQueue, Pins
 from gpupool.coordinator.core.state import Caller, Command, Discard, Flight, OpenCall, Piece, Pin, Send, Worker, rank_of
 from gpupool.protocol.journal import Harvest
@@ -99,6 +100,7 @@ class Calls:
         self.loans = Loans(outbox)
         self.unbatchable: set[int | None] = set()  # residents that have failed a worker's check
         self.latencies: deque[float] = deque(maxlen=1000)
+        self.meters: defaultdict[int | None, Meter] = defaultdict(Meter)  # by resident
         self.completed = 0
         self.failed = 0
 
@@ -158,11 +160,13 @@ class Calls:
     def reply(self, worker: Worker, flight: Flight, harvest: Harvest, now: float) -> None:
         """Answers the items that the harvest has outcomes for. The flight's pieces then hold the rest."""
         loan = flight.ticket if harvest.lends else None
+        meter = self.meters[flight.pieces[0].call.request.target.resident]
         if len(flight.pieces) == 1:
             (piece,) = flight.pieces
             call, items, callers = piece.call, harvest.new * piece.call.weight, [piece.call.caller]
             first, seconds = call.request.first + piece.start, now - harvest.claimed_at
             self._tell(call.caller, Reply(call.request.call, first, harvest.outcomes, seconds, worker.peer, loan))
+            meter.queue.add(harvest.claimed_at - call.arrived, items)
         else:
             replies: dict[Caller, BatchReply] = {}
             for place, piece in enumerate(flight.pieces):
@@ -172,6 +176,8 @@ class Calls:
                 reply.calls.append(piece.call.request.call)
                 reply.places.append(place)
             items, callers = len(flight.pieces), list(replies)
+            meter.queue.add_since([piece.call.arrived for piece in flight.pieces], harvest.claimed_at)
+        meter.calls += items
         worker.completed += items
         self.completed += items
         for piece in flight.pieces:
@@ -186,9 +192,14 @@ class Calls:
 
     def fail(self, call: OpenCall, start: int, items: int, failure: Failure) -> None:
         if call.request.packed is None or failure.kind not in (*HALVED_AFTER, "too long"):
-            self.failed += items * call.weight
+            self.count_failure(call.request.target.resident, failure.kind, items * call.weight)
         self._tell(call.caller, Failed(call.request.call, call.request.first + start, items, failure))
         self._end_items(call, items)
+
+    def count_failure(self, resident: int | None, kind: str, items: int) -> None:
+        self.failed += items
+        self.meters[resident].calls += items
+        self.meters[resident].errors[kind] += items
 
     def fail_queued(self, call: OpenCall, failure: Failure) -> None:
         for piece in list(call.queued):

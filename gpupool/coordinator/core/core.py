@@ -2,10 +2,11 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import count
 
 from gpupool.coordinator.core.calls import Calls
+from gpupool.coordinator.core.reports import distinct_names, percentiles, resident_stats, worker_stats
 from gpupool.coordinator.core.residents import Request, Resident, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
 from gpupool.coordinator.core.sharing import Linger
@@ -13,7 +14,6 @@ from gpupool.coordinator.core.state import (
     Caller,
     Command,
     Discard,
-    Flight,
     MapState,
     Pin,
     ProtocolError,
@@ -25,7 +25,7 @@ from gpupool.coordinator.core.supervisor import Supervisor
 from gpupool.coordinator.core.verdicts import Verdicts
 from gpupool.protocol import messages as m
 from gpupool.protocol.messages import Failure, Hold, Load
-from gpupool.protocol.stats import PoolStats, WorkerStats
+from gpupool.protocol.stats import PoolStats
 
 _TERMINATE_GRACE = 1.0
 _REVIVE_AFTER = 5.0
@@ -44,6 +44,7 @@ class Core:
         self.callers: dict[int, Caller] = {}
         self.owner: Caller | None = None
         self.name = ""
+        self.gpu_uuids: dict[str, str] = {}
         self.linger = linger
         self._has_leavers = False
         self._verdicts = Verdicts(self.workers, self.outbox)
@@ -137,6 +138,14 @@ class Core:
                 self.outbox.append(Request(caller.peer, message.request).answer(m.pack(has_started)))
             case m.AskStats():
                 self.outbox.append(Request(caller.peer, message.request).answer(m.pack(self._stats(now))))
+            case m.AskReady():
+                self.outbox.append(Request(caller.peer, message.request).answer(m.pack(self._is_ready())))
+            case m.Label():
+                if resident := self._residents.all.get(message.resident):
+                    resident.name = message.name
+                self.outbox.append(Request(caller.peer, message.request).answer(failure=None if resident else UNLOADED))
+            case m.Refused():
+                self.calls.count_failure(message.resident, "overloaded", 1)
             case m.Describe():
                 self.loading.describe(Request(caller.peer, message.request), message.resident)
             case m.Load() | m.Hold() | m.AwaitReady() | m.Unload() | m.Reload():
@@ -202,6 +211,7 @@ class Core:
                 self.supervisor.kill(worker, now, "a factory broke its GPU context")
         elif isinstance(message, m.Dropped):
             self._verdicts.forget(message.resident)
+            self._forget_meters()
             self.calls.queue.batches.forget(message.resident)
             self.supervisor.dropped(worker, message.resident)
         else:
@@ -292,12 +302,14 @@ class Core:
 
     def _stats(self, now: float) -> PoolStats:
         workers = sorted(self.workers.values(), key=lambda worker: (worker.index, worker.generation))
-        calls, counts = self.calls, [_count_items(worker, flight) for worker in workers for flight in worker.flights]
+        calls, names = self.calls, distinct_names(self._residents.all.values())
+        by_resident = resident_stats(calls, workers, names)
+        self._forget_meters()
         return PoolStats(
             coordinator_pid=os.getpid(),
-            workers=[worker_stats(worker, now) for worker in workers],
-            queued=sum(call.unfinished * call.weight for call in calls.open) - sum(begun for begun, _ in counts),
-            running=sum(running for _, running in counts),
+            workers=[worker_stats(worker, names, now) for worker in workers],
+            queued=sum(each.queued for each in by_resident.values()),
+            running=sum(each.running for each in by_resident.values()),
             completed=calls.completed,
             failed=calls.failed,
             restarts=self.supervisor.restarts,
@@ -308,6 +320,22 @@ class Core:
             residents=[r.name for r in self._residents.all.values() if r.key != m.INITIALIZER and not r.unloading],
             latency=percentiles(calls.latencies),
             batches=calls.queue.batches.stats(len(self._verdicts.failed)),
+            by_resident=by_resident,
+            gpu_uuids=self.gpu_uuids,
+        )
+
+    def _forget_meters(self) -> None:
+        for key in self.calls.meters.keys() - self._residents.all.keys() - {None}:
+            del self.calls.meters[key]
+
+    def _is_ready(self) -> bool:
+        """Whether a worker has every resident, or would be woken by a call."""
+        if self.is_ending or self.owner in self._closing or self.supervisor.broken:
+            return False
+        generation = self.supervisor.generation
+        return not self.supervisor.wanted or any(
+            worker.stage is Stage.UP and worker.was_ready and worker.generation == generation
+            for worker in self.workers.values()
         )
 
 
@@ -373,25 +401,3 @@ class Loading:
             del self._deposits[key]
             self._outbox.append(Discard(key))
         self._outbox.append(asker.answer())
-
-
-def worker_stats(worker: Worker, now: float) -> WorkerStats:
-    if worker.stage in (Stage.STARTING, Stage.STOPPING):
-        state = str(worker.stage.value)
-    else:
-        state = "busy" if worker.flights else "idle" if worker.serves_pins else "loading"
-    busy = worker.busy_seconds + (now - worker.flights[0].since if worker.flights else 0)
-    return WorkerStats(worker.index, worker.pid, worker.device, state, worker.completed, busy, worker.waiting_on)
-
-
-def _count_items(worker: Worker, flight: Flight) -> tuple[int, int]:
-    """How many of the flight's items have begun, and how many of those are running."""
-    position, weight = worker.pages[flight.page].progress(), len(flight.pieces) * flight.pieces[0].call.weight
-    unrecorded = flight.unrecorded(position)
-    running = min(max(position.under_way, flight is worker.flights[0]), unrecorded)
-    return (len(flight.pieces[0]) - unrecorded + running) * weight, running * weight
-
-
-def percentiles(samples: Collection[float]) -> dict[str, float]:
-    ordered = sorted(samples)
-    return {f"p{rank}": ordered[len(ordered) * rank // 100] for rank in (50, 95, 99) if ordered}

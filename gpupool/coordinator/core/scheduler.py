@@ -22,7 +22,7 @@ from gpupool.coordinator.core.overflow import Overflow
 from gpupool.coordinator.core.queue import bind, next_reserved
 from gpupool.coordinator.core.state import Caller, Command, Discard, Flight, OpenCall, Piece, Pin, Send, Worker
 from gpupool.protocol.journal import PAGES, Phase, Position
-from gpupool.protocol.messages import DropMap, Failure, Finished, Part, Run, waited_too_long
+from gpupool.protocol.messages import BatchSize, DropMap, Failure, Finished, Part, Run, Submit, waited_too_long
 
 # A staged dispatch that has waited this long, while a later one has finished, is stuck.
 _STUCK_AFTER = 0.02
@@ -102,6 +102,12 @@ class Scheduler:
                 self._take_back(worker, staged)
         elif report.retire:
             self.take_back_all(worker)
+        meter = self._calls.meters[call.request.target.resident]
+        if report.runs:
+            meter.model.add(report.run_seconds / report.runs, report.runs)
+            meter.copies.add(report.copy_seconds / report.runs, report.runs)
+        if report.raised:
+            meter.errors["raised"] += report.raised
         self._land(
             worker, flight, _BATCH_RAISED if report.batch_raised else report.device_error, now, report.run_seconds
         )
@@ -310,7 +316,7 @@ class Scheduler:
                 self._calls.requeue(piece)
 
     def _land(
-        self, worker: Worker, flight: Flight, failure: Failure | None, now: float, run_seconds: float | None = None
+        self, worker: Worker, flight: Flight, failure: Failure | None, now: float, run_seconds: float = 0.0
     ) -> None:
         """Answers the finished items, gives `failure` to the next one, and queues the rest again."""
         pieces, harvest = flight.pieces, worker.pages[flight.page].harvest(flight.harvested)
@@ -318,13 +324,13 @@ class Scheduler:
         if harvest.new:
             batches, seconds = self._queue.batches, run_seconds or now - harvest.claimed_at
             if first.key is not None:
-                batches.count(size := size_of([piece.key for piece in pieces]))
+                self._count_batch(request, size := size_of([piece.key for piece in pieces]))
                 first.group.cost.observe(size.cells, seconds)
                 first.group.speed.observe(size.cells, seconds)
             elif request.packed is not None:
                 batches.measured(request.target)[1].observe(request.packed.cells, seconds)
                 if request.target.resident not in self._calls.unbatchable:
-                    batches.count(request.packed)
+                    self._count_batch(request, request.packed)
             self._calls.reply(worker, flight, harvest, now)
         if first.start == first.stop:
             return
@@ -336,6 +342,13 @@ class Scheduler:
         for piece in reversed(pieces):
             if len(piece):
                 self._calls.requeue(piece)
+
+    def _count_batch(self, request: Submit, size: BatchSize) -> None:
+        assert request.batching is not None
+        self._queue.batches.count(size)
+        meter = self._calls.meters[request.target.resident]
+        meter.batch_sizes[size.rows] += 1
+        meter.max_batch = request.batching.max_batch
 
     def _blame(self, piece: Piece, failure: Failure) -> None:
         call = piece.call

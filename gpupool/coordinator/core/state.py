@@ -174,6 +174,7 @@ class Worker:
     sources: dict[Source, str] = field(default_factory=dict)  # the version of each that it has read
     built: set[int] = field(default_factory=set)
     chore: int | None = None  # the resident that it is building or dropping
+    chore_since: float = 0.0
     deadline: float | None = None  # for starting, the chore or stopping
     was_ready: bool = False
     killed: bool = False

@@ -227,6 +227,7 @@ class Supervisor:
         worker.serving = worker.serves_pins and worker.stage is Stage.UP and worker.generation == self.generation
         if resident is not None and not worker.flights:
             worker.chore, worker.deadline = resident.key, now + self._limits.startup_timeout
+            worker.chore_since = now
             chore = (
                 Drop(resident.key)
                 if resident.dropping

@@ -1,0 +1,60 @@
+"""The caller's side of watching a pool: the names that it shows, and whether it is ready."""
+
+import _thread
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from types import BuiltinFunctionType, FunctionType, MethodType
+
+import msgspec
+
+from gpupool.client.connection import Connection
+from gpupool.protocol.messages import AskReady
+from gpupool.reentry import Latch
+
+_PATIENCE = 1.0
+_LONGEST_NAME = 200
+_NAMED = (FunctionType, BuiltinFunctionType, MethodType, type)
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a resident's name must be a string, not {name!r}")
+    if not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
+        raise ValueError(f"a resident's name must be 1 to {_LONGEST_NAME} printable characters, not {name!r}")
+    return name
+
+
+def function_name(function: object) -> str:
+    """What `gpupool status` shows. Any other callable might run code to answer, so it goes by its class."""
+    name = getattr(function if type(function) in _NAMED else type(function), "__qualname__", "")
+    return name[:_LONGEST_NAME] if type(name) is str and name.isprintable() else ""
+
+
+class _Check:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.ended = Latch()
+        self.is_ready = False
+
+    def run(self, connections: Callable[[], list[Connection]]) -> None:
+        try:
+            with suppress(Exception):  # whatever keeps this from the pool would keep a call from it too
+                self.is_ready = all(msgspec.msgpack.decode(each.ask(AskReady)) for each in connections())
+        finally:
+            self.ended.set()
+
+
+class Readiness:
+    """Asks on a thread of its own, so that a pool that is starting or frozen cannot hold a probe up."""
+
+    def __init__(self) -> None:
+        self._check: _Check | None = None
+
+    def check(self, connections: Callable[[], list[Connection]]) -> bool:
+        check = self._check
+        if check is None or check.ended.is_set or check.pid != os.getpid():
+            check = _Check()
+            _thread.start_new_thread(check.run, (connections,))
+            self._check = check
+        return check.ended.wait(_PATIENCE) and check.is_ready

@@ -1,0 +1,208 @@
+"""What `stats()`, Prometheus and `ready()` say of a pool and of each resident."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+import gpupool
+from gpupool.cli.advice import what_limits
+from gpupool.coordinator.core.meters import Meter, Times
+from gpupool.prometheus import PoolCollector
+from tests.support import models
+from tests.support.processes import Gate, pool_pids, wait_until
+
+
+class Model:
+    def nap(self, seconds):
+        time.sleep(seconds)
+
+    def echo(self, value):
+        return value
+
+    def hold(self, gate):
+        gate()
+
+    def die(self):
+        os._exit(1)
+
+    @gpupool.batched(max_batch=8)
+    def invert(self, items):
+        return [1 / item for item in items]
+
+
+@pytest.fixture
+def one():
+    with gpupool.Pool(1, devices="cpu", max_pending=4) as pool:
+        yield pool
+
+
+def test_each_resident_has_its_own_counts_and_times(one):
+    slow, bulky = one.load(Model), one.load(Model)
+    session = one.session(models.add(1), batching=gpupool.Batching(4), name="adder")
+    assert list(one.stats().by_resident) == ["functions", "Model", "Model #2", "adder"]
+    one.label(slow, "slow")
+    one.label(bulky, "bulky")
+    for future in [gpupool.submit(slow.nap, 0.06) for _ in range(3)]:
+        future.result()
+    bulky.echo(np.ones(5_000_000))
+    assert len(list(session.map([{"x": np.ones(1, "f4")}] * 8))) == 8
+    one.map(abs, range(100))
+    found = one.stats().by_resident
+    assert {name: each.calls for name, each in found.items()} == {"functions": 100, "slow": 3, "bulky": 1, "adder": 8}
+    assert (found["slow"].model_time.buckets[0.05], found["slow"].model_time.count) == (0, 3)
+    assert found["slow"].queue_time.seconds > 0.15 and found["slow"].copy_time.seconds < 0.02
+    assert found["bulky"].copy_time.seconds > 5 * found["bulky"].model_time.seconds
+    adder = found["adder"]
+    assert (adder.queue_time.count, adder.mean_rows * adder.model_time.count) == (8, pytest.approx(8))
+    assert max(adder.batch_sizes) == adder.max_batch == 4
+    assert adder.copy_time.seconds > 0 and found["functions"].model_time.count == 100
+    one.unload(bulky)
+    assert "bulky" not in one.stats().by_resident
+
+
+def test_errors_are_counted_by_kind_and_once_each(one, tmp_path):
+    model, session, gate = one.load(Model), one.session(models.add(1), name="adder"), Gate(tmp_path)
+    results = list(gpupool.imap(model.invert, [0, 1, 2, 0, 4, 5, 6, 7] * 2, return_exceptions=True))
+    assert sum(isinstance(result, ZeroDivisionError) for result in results) == 4
+    for call in (lambda: model.nap("long"), lambda: session.run(None, {}), model.die):
+        with pytest.raises((TypeError, ValueError, gpupool.WorkerLost)):
+            call()
+    with pytest.raises(gpupool.TaskTimeout):
+        gpupool.options(model.nap, timeout=0.05)(30)
+    gpupool.submit(model.hold, gate)
+    gate.arrived()
+    waiting = [gpupool.submit(model.echo, n) for n in range(4)]
+    with pytest.raises(gpupool.Overloaded):
+        model.echo(4)
+    assert waiting[0].cancel()
+    stats = one.stats()
+    own = stats.by_resident["Model"]
+    assert own.errors == {"raised": 5, "lost": 1, "timeout": 1, "overloaded": 1, "cancelled": 1}
+    assert (own.calls, own.queued, own.running) == (21, 3, 1)
+    assert (stats.by_resident["adder"].errors, stats.workers[0].running) == ({"raised": 1}, "Model: hold")
+
+
+@given(st.lists(st.integers(1, 10**7), min_size=1, max_size=20))
+def test_a_batch_is_counted_as_its_calls_would_be(waits):
+    together, singly, waits = Times(), Times(), [wait * 1.00001e-5 for wait in waits]
+    together.add_since([200 - wait for wait in waits], 200)
+    for wait in waits:
+        singly.add(wait, 1)
+    assert (together.read().counts, together.read().seconds) == (singly.read().counts, pytest.approx(sum(waits)))
+
+
+def counted(queue, copies, model, rows=None):
+    meter = Meter()
+    meter.queue.add(queue, 10), meter.copies.add(copies, 10), meter.model.add(model, 10)
+    if rows:
+        meter.batch_sizes[rows], meter.max_batch = 10, 32
+    return meter.read(0, 0)
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "limit", "setting"),
+    [
+        (counted(0, 1, 9), 0, "the model", "graphs="),
+        (counted(0, 9, 1), 0, "copies", "outputs"),
+        (counted(50, 1, 9), 0, "small batches", "batching="),
+        (counted(50, 1, 9, rows=2), 0, "small batches", "max_wait="),
+        (counted(50, 1, 9, rows=16), 0, "the queue", "processes="),
+        (counted(50, 1, 9, rows=32), 0, "the queue", "max_batch="),
+        (counted(50, 1, 9, rows=2), 90, "the queue", "priority="),
+    ],
+)
+def test_the_advice_names_the_limit_and_a_setting(own, other, limit, setting):
+    line = what_limits("own", {"own": own, "other": counted(0, 0, other)})
+    assert line.startswith(limit) and setting in line
+
+
+def test_several_pools_are_exported_at_once(pool, one):
+    one.label(model := one.load(Model), 'the "model"')
+    model.invert(2), pool.apply(abs, (1,))
+    together, apart = CollectorRegistry(auto_describe=True), CollectorRegistry(auto_describe=True)
+    together.register(PoolCollector({"fast": pool, "slow": one}))
+    text = generate_latest(together).decode()
+    families = [family.name for family in text_string_to_metric_families(text)]
+    assert len(families) == len(set(families)) > 15
+    value, labels = together.get_sample_value, {"pool": "slow", "resident": 'the "model"'}
+    assert value("gpupool_resident_calls_total", labels) == value("gpupool_completed_total", {"pool": "slow"}) == 1
+    assert value("gpupool_resident_errors_total", {**labels, "kind": "raised"}) == 0
+    assert value("gpupool_resident_batch_rows_bucket", {**labels, "le": "1.0"}) == 1
+    for stage in ("queue", "copy", "model"):
+        assert value(f"gpupool_resident_{stage}_seconds_bucket", {**labels, "le": "+Inf"}) == 1
+    apart.register(PoolCollector(pool))
+    apart.register(PoolCollector(one))
+    assert apart.get_sample_value("gpupool_up") == apart.get_sample_value("gpupool_up", {"pool": "pool 2"}) == 1
+
+
+def test_a_collector_starts_no_pool_and_ready_does(scripts):
+    lines = scripts.run("""
+        import os, time, psutil, gpupool
+        from gpupool.prometheus import PoolCollector
+        from prometheus_client import REGISTRY
+        REGISTRY.register(PoolCollector())
+        up = lambda: REGISTRY.get_sample_value("gpupool_up")
+        print(up(), psutil.Process().children())
+        pool = gpupool.shared()
+        pool.label(table := pool.load(dict, a=1), "table")
+        print(up())
+        os.kill(pool.stats().coordinator_pid, 9)
+        while up():
+            time.sleep(0.01)
+        time.sleep(0.2)
+        print(up())
+        while not pool.ready():
+            pass
+        print(up(), pool.stats().residents)
+    """)
+    assert lines == ["None []", "1", "0", "1 ['table']"]
+
+
+def test_gpus_are_matched_by_uuid_and_read_by_another_process(driver, tmp_path, monkeypatch):
+    rows = [f"GPU-00000000-0000-0000-0000-00000000000{n}, {n}00, 8000, {use}" for n, use in ((5, "[N/A]"), (2, 40))]
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    with gpupool.Pool(env=driver.env("2,5")) as pool:
+        monkeypatch.setenv("PATH", str(tmp_path / "nowhere"))
+        assert pool.stats().gpus == []
+        monkeypatch.setenv("PATH", str(tmp_path))
+        found = [(gpu.device, gpu.memory_used, gpu.utilization) for gpu in pool.stats().gpus]
+        assert found == [("cuda:2", 200 << 20, 0.4), ("cuda:5", 500 << 20, None)]
+        registry = CollectorRegistry()
+        registry.register(PoolCollector({"a": pool}))
+        assert (
+            registry.get_sample_value("gpupool_gpu_memory_total_bytes", {"pool": "a", "device": "cuda:5"}) == 8000 << 20
+        )
+
+
+def test_ready_waits_behind_no_call_and_for_no_frozen_pool(tmp_path):
+    gate, restart = Gate(tmp_path), Gate(tmp_path, "restart")
+    restart.open()
+    with gpupool.Pool(1, restart, devices="cpu") as pool:
+        pool.submit(gate)
+        (worker,) = gate.arrived()
+        assert pool.ready()
+        (tmp_path / "restart.open").unlink()
+        os.kill(worker, signal.SIGKILL)
+        restart.arrived(2)
+        assert not pool.ready()
+        restart.open()
+        wait_until(pool.ready)
+        os.kill(coordinator := pool_pids(pool)[0], signal.SIGSTOP)
+        assert not pool.ready()
+        os.kill(coordinator, signal.SIGCONT)
+        wait_until(pool.ready)
+    assert not pool.ready()
+
+
+@pytest.mark.parametrize(("name", "error"), [(3, TypeError), ("", ValueError), ("a\nb", ValueError)])
+def test_a_bad_name_is_refused(pool, name, error):
+    with pytest.raises(error, match="name must be"):
+        pool.session(models.add(1), name=name)
