@@ -13,7 +13,7 @@ from gpupool.client.calls import Call, CallFuture
 from gpupool.client.connection import Connection
 from gpupool.client.deadlock import pool_stats
 from gpupool.client.encoding import Work
-from gpupool.client.handle import Handle, OwnReference, load, make_handle
+from gpupool.client.handle import Handle, OwnReference, Reference, load, make_handle
 from gpupool.client.imports import tell_of_imports
 from gpupool.client.link import OwnedLink
 from gpupool.client.maps import Map
