@@ -153,7 +153,7 @@ class EventLoop:
 
     def _check_sources(self, check: m.CheckSources) -> None:
         core = self._core
-        if self._control.has_name and (changed := _find_difference(core, self._setup.inheritance.argv, check)):
+        if self._control.has_name and (changed := _find_difference(core, self._setup.inheritance, check)):
             name = changed.decode(errors="backslashreplace")
             core.supervisor.log(logging.INFO, f"{name} differs from what this pool loaded, so new loads get a new pool")
             self._control.give_up_name()
@@ -249,11 +249,11 @@ def _name(setup: m.PoolSetup) -> str:
     return (setup.sharing and setup.sharing.name) or program.decode(errors="backslashreplace")[:80]
 
 
-def _find_difference(core: Core, argv: list[bytes], check: m.CheckSources) -> bytes | None:
+def _find_difference(core: Core, inherited: m.Inheritance, check: m.CheckSources) -> bytes | None:
     """The name of a file or module that the workers hold in another version than the caller would load."""
     for kind, name, found in check.sources:
-        if locate(kind, name) != found:
+        if locate(kind, name, inherited.server.path) != found:
             return name
-    if argv[1:] != check.argv[1:] and core.supervisor.versions.has_read_argv:
+    if inherited.argv[1:] != check.argv[1:] and core.supervisor.versions.has_read_argv:
         return b"sys.argv"
     return core.find_outdated(check)

@@ -15,7 +15,7 @@ from typing import Any
 import gpupool
 from gpupool.batching.options import batched_method
 from gpupool.values.digest import Hasher
-from gpupool.values.modules import is_importable
+from gpupool.values.modules import contents_of, is_importable
 from gpupool.values.singletons import source_instead_of_copy
 
 # Any other name of gpupool's counts as lying in "gpupool".
@@ -85,34 +85,37 @@ class StoredHasher(Hasher):
     def goes_by_name(self, value: Any) -> bool:
         return is_importable(value)
 
-    def place_in_file(self, array: Any) -> None:
-        return None
-
     def name(self, value: Any) -> list[Any]:
         name = value.__qualname__
         return [name, _HOMES.get(name, "gpupool") if _is_own(value.__module__) else value.__module__]
 
     def module(self, module: ModuleType) -> list[Any]:
-        return super().module(module)[:1]
+        self.modules.add(module.__name__)
+        return [module.__name__]
+
+    def place_in_file(self, array: Any) -> list[Any]:
+        return []
 
     def code(self, code: CodeType) -> list[Any]:
         return [code.co_code, code.co_consts, code.co_names, code.co_varnames, code.co_freevars]
 
     def global_value(self, name: str, value: object) -> object:
-        """Sentinels and the standard library's objects, such as `random.choice`, count by name."""
-        kind = type(value)
-        if kind is object:
-            homes = (home for home, module in list(sys.modules.items()) if _names(module).get(name) is value)
-            return next(((home, name) for home in homes if not home.startswith("__")), value)
-        if isinstance(value, type | FunctionType | ModuleType):
-            return value
-        home = str(type(value.__self__ if callable(value) and hasattr(kind, "__self__") else value).__module__)  # type: ignore[attr-defined]
-        if home == "builtins" or not (
-            home.partition(".")[0] in sys.stdlib_module_names or home.startswith("numpy.random")
-        ):
-            return source_instead_of_copy(name, value, unless_picklable=True) or value
-        exports = list(_names(sys.modules.get(home)).items())
-        return next(((home, each) for each, found in exports if found is value and not each.startswith("_")), value)
+        return _standard_name(name, value) or source_instead_of_copy(name, value, unless_picklable=True) or value
+
+
+def _standard_name(name: str, value: Any) -> tuple[str, str] | None:
+    """Sentinels and the standard library's objects, such as `random.choice`, count by module and name."""
+    kind = type(value)
+    if kind is object:
+        homes = (home for home, module in list(sys.modules.items()) if contents_of(module).get(name) is value)
+        return next(((home, name) for home in homes if not home.startswith("__")), None)
+    if isinstance(value, type | FunctionType | ModuleType):
+        return None
+    home = str(type(value.__self__ if callable(value) and hasattr(kind, "__self__") else value).__module__)
+    if home == "builtins" or not (home.partition(".")[0] in sys.stdlib_module_names or home.startswith("numpy.random")):
+        return None
+    exports = list(contents_of(sys.modules.get(home)).items())
+    return next(((home, each) for each, found in exports if found is value and not each.startswith("_")), None)
 
 
 def _stored_wrapper(method: Any, attributes: dict[str, Any]) -> Callable[..., Any]:
@@ -160,7 +163,3 @@ def _is_named(kind: type, name: str) -> bool:
 
 def _is_own(module: object) -> bool:
     return str(module).partition(".")[0] == "gpupool"
-
-
-def _names(module: object) -> dict[str, Any]:
-    return getattr(module, "__dict__", {})

@@ -1,7 +1,6 @@
 """Facts about this machine: the cores and memory that may really be used, inside a container too, and whether a
 file, a module or a process is still the same one."""
 
-import importlib.util
 import math
 import mmap
 import os
@@ -11,6 +10,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.machinery import PathFinder
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -123,14 +123,11 @@ def source_version(path: bytes, kind: str) -> str:
     return f"{info.st_ino}:{info.st_size}:{info.st_mtime_ns}:{info.st_ctime_ns}" if is_file else MISSING
 
 
-def locate(kind: str, name: bytes) -> bytes:
-    """Where this process finds a top-level "module" or a "path". Nothing is imported."""
+def locate(kind: str, name: bytes, search_path: list[bytes]) -> bytes:
+    """The file behind a "path", or where a worker with `search_path` would find a top-level "module"."""
     if kind == "path":
         return os.path.realpath(name)
-    try:
-        spec = importlib.util.find_spec(os.fsdecode(name).partition(".")[0])
-    except (ImportError, ValueError):
-        spec = None
+    spec = PathFinder.find_spec(os.fsdecode(name), list(map(os.fsdecode, search_path)))
     if spec is None or not (spec.has_location or spec.submodule_search_locations):
         return b""
     return os.fsencode(os.path.realpath(spec.origin or next(iter(spec.submodule_search_locations or ()))))

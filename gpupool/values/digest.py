@@ -10,15 +10,17 @@ import hashlib
 import sys
 from collections.abc import Iterable
 from copyreg import dispatch_table
+from functools import cached_property
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from gpupool.values.identities import is_written_in_python
 from gpupool.values.internals import global_names
 from gpupool.values.mapped import reduce_to_file
-from gpupool.values.modules import goes_by_name
+from gpupool.values.modules import MAIN_NAMES, contents_of, goes_by_name
 from gpupool.values.pickling import CachedFunction
 from gpupool.values.singletons import source_instead_of_copy
 
@@ -49,7 +51,7 @@ class Hasher:
             return value.items()  # type: ignore[no-any-return]
         if any("__gpupool__" in vars(base) for base in kind.__mro__):
             return [value.__gpupool__.identity]
-        if issubclass(kind, np.ndarray) and (place := self.place_in_file(value)) is not None:
+        if issubclass(kind, np.ndarray) and (place := self.place_in_file(value)):
             return place
         if kind is np.ndarray and not value.dtype.hasobject:
             return [str(value.dtype), value.shape, value.tobytes()]
@@ -66,19 +68,22 @@ class Hasher:
 
     def goes_by_name(self, value: Any) -> bool:
         """Whether workers import this function or class. They then watch its file themselves."""
-        return goes_by_name(value) or value.__module__ == "builtins"
+        return goes_by_name(value) or (isinstance(value, type) and not is_written_in_python(value))
 
-    def place_in_file(self, array: Any) -> Iterable[Any] | None:
-        """Workers write to the file of a writable memmap, so two of equal contents are not the same."""
+    def place_in_file(self, array: Any) -> list[Any]:
+        """For a memmap that workers can write through. Two such files are two things, whatever they hold."""
         reduced = reduce_to_file(array) if array.flags.writeable else NotImplemented
-        return None if reduced is NotImplemented else reduced[1]
+        return [] if reduced is NotImplemented else [reduced[1]]
 
     def name(self, value: Any) -> list[Any]:
-        return [value.__qualname__, *self.module(sys.modules[value.__module__])]
+        return [value.__qualname__, value.__module__, contents_of(sys.modules.get(value.__module__)).get("__file__")]
 
     def module(self, module: ModuleType) -> list[Any]:
-        self.modules.add(module.__name__)
-        return [module.__name__, vars(module).get("__file__")]
+        contents = contents_of(module)
+        if module.__name__ in MAIN_NAMES or goes_by_name(module):
+            self.modules.add(module.__name__)
+            return [module.__name__, contents.get("__file__")]
+        return [module.__name__, {name: each for name, each in contents.items() if not name.startswith("__")}]
 
     def code(self, code: CodeType) -> list[Any]:
         signature = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
@@ -122,6 +127,9 @@ def _state(value: Any) -> list[Any]:
         return [] if value == CellType() else [value.cell_contents]
     if type(value) is CachedFunction:
         return [value.__wrapped__]
+    if type(value) is cached_property:  # before Python 3.12 it has a lock
+        state = {name: each for name, each in vars(value).items() if name != "lock"}
+        return [*value.__reduce_ex__(4)[:2], state, [], []]
     try:
         reduced = dispatch_table[type(value)](value) if type(value) in dispatch_table else value.__reduce_ex__(4)
     except Exception:

@@ -1,5 +1,7 @@
 """The server's pool, seen from plain processes."""
 
+from types import ModuleType
+
 import pytest
 
 from gpupool.values.digest import Hasher
@@ -264,6 +266,46 @@ def test_a_process_that_only_calls_functions_gets_the_code_on_disk(run, servers)
     assert run(source) == ["1", "22"]
 
 
+def test_a_factory_may_use_whatever_can_reach_a_worker(run, servers):
+    servers.scripts.write("elsewhere/plugin.py", "def make(): return [7]")
+    servers.scripts.write("locks.py", "import threading\nlock = threading.Lock()")
+    source = """
+        import functools, importlib.util, sys, gpupool
+        from locks import lock
+        from gpupool.jobs.digests import digest
+        spec = importlib.util.spec_from_file_location("plugin", "elsewhere/plugin.py")
+        spec.loader.exec_module(sys.modules.setdefault("plugin", plugin := importlib.util.module_from_spec(spec)))
+        class Model:
+            @functools.cached_property
+            def is_locked(self): return lock.locked()
+        print(gpupool.preload(Model).is_locked, gpupool.preload(plugin.make).copy(), len(digest(Model)))
+        """
+    assert run(source) == ["False [7] 32"]
+
+
+def test_apps_in_a_named_pool_each_get_their_own_module_of_one_name(run, servers):
+    for name in "ab":
+        servers.scripts.write(f"{name}/helper.py", f"def name(): return {name!r}")
+        servers.scripts.write(
+            f"{name}/app.py",
+            f"""
+            import gpupool, helper
+            handle = gpupool.shared({str(servers.folder)!r}).load(lambda: [helper.name()])
+            print(*handle.copy(), flush=True)
+            open(0).read()
+            """,
+        )
+    source = """
+        import subprocess, sys
+        apps = []
+        for name in "ab":
+            apps.append(subprocess.Popen([sys.executable, f"{name}/app.py"], stdin=-1, stdout=-1, text=True))
+            print(apps[-1].stdout.readline().strip())
+        for app in apps: app.communicate()
+        """
+    assert run(source) == ["a", "b"]
+
+
 def test_a_name_shares_a_pool_across_environments_and_close_detaches_one_caller(run, servers):
     source = f"""
         import subprocess, sys, os, gpupool
@@ -326,7 +368,7 @@ def test_equal_recipes_have_one_digest_in_every_process(scripts):
     assert scripts.run(source, env={"PYTHONHASHSEED": "1"}) == scripts.run(source, env={"PYTHONHASHSEED": "2"})
 
 
-def test_recipes_that_differ_have_different_digests():
+def test_recipes_that_differ_have_different_digests(tmp_path):
     import numpy as np
 
     def closure(value):
@@ -336,4 +378,7 @@ def test_recipes_that_differ_have_different_digests():
     values += [np.ones((1, 2)), closure(1), closure(2), lambda: 1, lambda: 2, int, float, abs, len, range(2), range(3)]
     record = type("Record", (dict,), {"__getattr__": dict.get})
     values += [record(a=1), record(a=2), {1: 1, 2: 2}, {2: 2, 1: 1}, lambda a: a, lambda *a: a]
+    values += [np.memmap(tmp_path / name, mode="w+", shape=4) for name in "ab"]
+    values += [ModuleType("settings"), ModuleType("settings")]
+    values[-1].level = 2
     assert len(set(map(Hasher().hexdigest, values))) == len(values)

@@ -1,6 +1,7 @@
 """A resident of the server's pool. The reference carries its recipe, and so outlives any one pool."""
 
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -9,7 +10,6 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
-import cloudpickle
 import msgspec
 
 from gpupool import context
@@ -61,9 +61,10 @@ class SharedReference(Reference):
 
     @classmethod
     def create(cls, link: SharedLink, recipe: Recipe, name: str) -> "SharedReference":
-        definitions = Definitions()
-        pickled, identity = pickle_recipe(recipe, definitions), Hasher().hexdigest([place_of_load(), recipe])
-        order = _Order("", name, pickled, _sources(recipe), link.variables() if context.worker is None else None)
+        definitions, hasher = Definitions(), Hasher()
+        pickled, identity = pickle_recipe(recipe, definitions), hasher.hexdigest([place_of_load(), recipe])
+        variables = link.variables() if context.worker is None else None
+        order = _Order("", name, pickled, _sources(recipe, hasher.modules), variables)
         # The second such load in one process is a second resident, as a second constructor call would be.
         for ordinal in count():
             token = f"{identity}-{ordinal}"
@@ -184,7 +185,8 @@ def _is_current(link: SharedLink, connection: Connection, since: float, order: _
     check = partial(CheckSources, sources=[], argv=link.setup.inheritance.argv, since=since)
     if order is not None:
         # Links are followed only now, as a deployment may have pointed one elsewhere.
-        sources = [(kind, name, locate(kind, absolute)) for kind, name, absolute in order.sources]
+        path = link.setup.inheritance.server.path
+        sources = [(kind, name, locate(kind, absolute, path)) for kind, name, absolute in order.sources]
         check = partial(check, sources=sources, token=order.token, variables=order.variables)
     return msgspec.msgpack.decode(connection.ask(check), type=bool)
 
@@ -196,12 +198,11 @@ def _leave_if_unused(connection: Connection) -> None:
         connection.close()
 
 
-def _sources(recipe: Recipe) -> list[tuple[str, bytes, bytes]]:
+def _sources(recipe: Recipe, modules: set[str]) -> list[tuple[str, bytes, bytes]]:
     """What the recipe names relative to this process. A named pool may have been started by another app."""
-    factory = recipe.factory
-    module = factory.partition(":")[0] if isinstance(factory, str) else getattr(factory, "__module__", None)
-    by_value = {*MAIN_NAMES, *cloudpickle.list_registry_pickle_by_value()}
-    names = [("module", os.fsencode(module))] if module and module not in by_value else []
+    named = [recipe.factory.partition(":")[0]] if isinstance(recipe.factory, str) else []
+    packages = {module.partition(".")[0] for module in (*modules, *named)}
+    names = [("module", os.fsencode(each)) for each in sorted(packages - {*MAIN_NAMES, *sys.stdlib_module_names})]
     for argument in (*recipe.args, *recipe.kwargs.values()):
         if isinstance(argument, str | os.PathLike) and os.path.exists(argument):
             names.append(("path", os.fsencode(argument)))
