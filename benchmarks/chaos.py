@@ -1,8 +1,8 @@
-"""Several callers share one pool while its workers, and the callers themselves, are killed.
+"""Several callers share one pool under a memory cap, while workers and callers are killed and callers interrupted.
 
 It exits with 1 on a wrong, missing or doubled answer, an item that ran twice, an error that no kill explains,
-a hang, or a growth in descriptors or memory. The seed fixes the calls and the schedule of kills, though not
-what a kill happens to hit.
+a hang, a peak over the cap, or a growth in descriptors or memory. The seed fixes the calls and the schedule of kills
+and interruptions, though not what each happens to hit.
 """
 
 import logging
@@ -16,7 +16,7 @@ import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,8 +24,8 @@ import numpy as np
 import psutil
 
 import gpupool
-from benchmarks import common
-from benchmarks.traffic import BLOCK, Block, Inverter, Loans, Outcome
+from benchmarks import cap, common, usage
+from benchmarks.traffic import BLOCK, Block, Interruption, Inverter, Loans, Outcome, Plan
 from gpupool.protocol.stats import WorkerStats
 from gpupool.values.segment import TRIM_INTERVAL
 
@@ -60,17 +60,6 @@ def private_mb(process: psutil.Process) -> float:
     return float(memory.rss - memory.shared) / 1e6
 
 
-def memfd_mb(pids: list[int]) -> float:
-    blocks = {}
-    for pid in pids:
-        for link in Path(f"/proc/{pid}/fd").iterdir():
-            with suppress(FileNotFoundError):
-                if os.readlink(link).startswith("/memfd:"):
-                    status = link.stat()
-                    blocks[status.st_ino] = status.st_blocks
-    return sum(blocks.values()) * 512 / 1e6
-
-
 class Chaos:
     """Opens the ledger's gate a little at a time, so that every kill meets traffic however slow a restart is."""
 
@@ -79,6 +68,8 @@ class Chaos:
         self._random = random.Random(args.seed)
         self.loans = Loans(directory, args.calls)
         self._inverter = pool.load(Inverter, directory, args.calls)
+        heavy = self._random.sample(range(len(self.loans.blocks)), args.heavy_blocks)
+        self._plan = Plan(args.calls, args.seed, set(heavy), args.interrupted)
         self._killed: set[int] = set()
         self._early_kills_in_a_row = [0] * args.workers
         self.worker_kills = self.early_kills = self.caller_kills = 0
@@ -108,7 +99,7 @@ class Chaos:
         caller = common.start_python("from benchmarks.traffic import run_caller; run_caller()", stdin=subprocess.PIPE)
         assert caller.stdin is not None
         blocks = range(seat, len(self.loans.blocks), args.callers)
-        pickle.dump((self._inverter, self._directory, args.calls, args.seed, blocks), caller.stdin)
+        pickle.dump((self._inverter, self._directory, self._plan, blocks), caller.stdin)
         caller.stdin.flush()
         return caller
 
@@ -171,8 +162,9 @@ class Chaos:
             raise Violation(f"the pool still has work when no caller has: {stats}")
         coordinator, caller = psutil.Process(stats.coordinator_pid), psutil.Process(self._callers[0].pid)
         pids = [coordinator.pid, *(worker.pid for worker in stats.workers), *(each.pid for each in self._callers)]
+        shared_mb = usage.shared_memory(map(psutil.Process, pids)) / 1e6
         self.usage.append(
-            Usage(coordinator.num_fds(), caller.num_fds(), memfd_mb(pids), private_mb(coordinator), private_mb(caller))
+            Usage(coordinator.num_fds(), caller.num_fds(), shared_mb, private_mb(coordinator), private_mb(caller))
         )
 
 
@@ -187,7 +179,7 @@ def check_calls(chaos: Chaos) -> list[str]:
     abandoned = np.repeat(ledger.blocks == Block.ABANDONED, BLOCK)[: len(outcomes)]
     checks = [
         ("Right answers", outcomes == Outcome.RIGHT, None),
-        ("Calls left by a killed caller", unanswered & abandoned, None),
+        ("Calls left after a caller's kill or Ctrl-C", unanswered & abandoned, None),
         ("`WorkerLost`", outcomes == Outcome.WORKER_LOST, chaos.worker_kills),
         ("Other errors", outcomes == Outcome.OTHER_ERROR, 0),
         ("Wrong answers", outcomes == Outcome.WRONG, 0),
@@ -207,7 +199,16 @@ def check_calls(chaos: Chaos) -> list[str]:
     ]
 
 
-def check_usage(usage: list[Usage], workers: int) -> list[str]:
+def check_interruptions(ledger: Loans) -> list[str]:
+    _, ctrl_c, handlers, finalisers, failed = np.bincount(ledger.interruptions, minlength=len(Interruption))
+    common.print_table(
+        ["Ctrl-C", "Calls from signal handlers", "Calls from finalisers", "Such calls that went wrong"],
+        [[f"{count:,}" for count in (ctrl_c, handlers, finalisers, failed)]],
+    )
+    return [f"{failed} calls from signal handlers or finalisers went wrong"] if failed else []
+
+
+def check_usage(at_rest: list[Usage], workers: int) -> list[str]:
     names = [
         "Coordinator's descriptors",
         "Caller's descriptors",
@@ -215,7 +216,7 @@ def check_usage(usage: list[Usage], workers: int) -> list[str]:
         "Coordinator's private memory (MB)",
         "Caller's private memory (MB)",
     ]
-    rows = list(zip(names, zip(*usage, strict=True), allowed_growth(workers), strict=True))
+    rows = list(zip(names, zip(*at_rest, strict=True), allowed_growth(workers), strict=True))
     common.print_table(
         ["At rest", "At each checkpoint", "Allowed growth"],
         ([name, ", ".join(f"{round(value, 1):g}" for value in series), allowed] for name, series, allowed in rows),
@@ -232,6 +233,9 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     parser.add_argument("--calls", type=int, default=1_000_000, help="from all the callers together")
     parser.add_argument("--worker-kills", type=int, default=500, help="a few of them hit a worker as it starts")
     parser.add_argument("--caller-kills", type=int, default=20, help="each killed caller is replaced")
+    parser.add_argument("--interrupted", type=float, default=0.3, help="share of the blocks of 100 calls")
+    parser.add_argument("--heavy-blocks", type=int, default=20, help="in which values grow to 6 MB each")
+    parser.add_argument("--cap", type=int, default=1024, help="MiB for all the processes together")
     parser.add_argument("--callers", type=int, default=4, help="processes that share the pool")
     parser.add_argument("--workers", type=int, default=3, help="in the pool")
     parser.add_argument("--checkpoints", type=int, default=5, help="pauses to measure descriptors and memory")
@@ -241,6 +245,8 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         parser.error("--callers and --checkpoints must be at least 2")
     if args.calls < (least := BLOCK * args.callers * args.checkpoints):
         parser.error(f"--calls must be at least {least}, so that every caller works before each checkpoint")
+    if not 0 <= args.heavy_blocks <= args.calls // BLOCK:
+        parser.error(f"--heavy-blocks must be from 0 to {args.calls // BLOCK}")
     return args
 
 
@@ -248,6 +254,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args, started = parse(argv), time.monotonic()
     with (
         tempfile.TemporaryDirectory() as directory,
+        cap.Cap(Path(directory), args.cap << 20) as watched,
         gpupool.Pool(args.workers, devices="cpu") as pool,
         closing(Chaos(pool, Path(directory), args)) as chaos,
     ):
@@ -255,10 +262,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             chaos.run()
         except Violation as violation:
             sys.exit(f"FAILED with seed {args.seed}: {violation}")
-        violations = check_calls(chaos) + check_usage(chaos.usage, args.workers)
+        violations = check_calls(chaos) + check_interruptions(chaos.loans) + check_usage(chaos.usage, args.workers)
+    peak = f"{usage.format_bytes(watched.peak)} under a cap of {usage.format_bytes(args.cap << 20)}"
+    violations += [f"memory reached {peak}"] * (watched.peak > args.cap << 20)
     print(
         f"Seed {args.seed}, {args.callers} callers, {args.workers} workers, {chaos.worker_kills} worker kills "
-        f"({chaos.early_kills} while starting), {chaos.caller_kills} caller kills, "
+        f"({chaos.early_kills} while starting), {chaos.caller_kills} caller kills, at most {peak}, "
         f"{time.monotonic() - started:.0f} s.\n"
     )
     common.print_hardware()

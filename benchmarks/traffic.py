@@ -1,33 +1,61 @@
 """The load of `benchmarks.chaos`: its callers, its resident, and the ledger in which both keep count."""
 
+import gc
 import logging
 import pickle
 import select
+import signal
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from enum import IntEnum
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import gpupool
+from benchmarks import cap
 
 Words = NDArray[np.uint32]
 
 BLOCK = 100  # calls that one caller makes in one style: by submit, in a map, or one by one
-_SIZES = {16: 0.5, 2_000: 0.479, 64_000: 0.018, 600_000: 0.0027, 4_000_000: 0.0003}  # bytes, and share of calls
+_SIZES = {
+    16: 0.5,
+    2_000: 0.479,
+    64_000: 0.018,
+    600_000: 0.0027,
+    4_000_000: 0.00028,
+    40_000_000: 0.00002,
+}  # bytes, and share of calls
+_HEAVY = 6_000_000  # bytes in most calls of a heavy block
+
+
+class Plan(NamedTuple):
+    calls: int
+    seed: int
+    heavy_blocks: set[int]
+    interrupted_share: float  # of the blocks
+
+
+class Interruption(IntEnum):
+    NONE = 0
+    CTRL_C = 1
+    HANDLER = 2
+    FINALISER = 3
+    FAILED = 4  # a handler's or a finaliser's own call went wrong
 
 
 class Block(IntEnum):
     WAITING = 0
     SENT = 1
     DONE = 2
-    ABANDONED = 3  # its caller was killed
+    ABANDONED = 3  # its caller was killed, or got Ctrl-C
 
 
 class Outcome(IntEnum):
@@ -50,6 +78,7 @@ class Loans:
         self.answers = column("answers", calls)  # by the number that an answer carries, whoever got it
         self.outcomes = column("outcomes", calls)
         self.blocks = column("blocks", -(-calls // BLOCK))
+        self.interruptions = column("interruptions", len(self.blocks))
         self.gate = column("gate", 1, np.int64)  # blocks below it may be sent
 
 
@@ -82,7 +111,11 @@ def unwrap(value: Any) -> Words:
 
 class Inverter:
     def __init__(self, directory: Path, calls: int) -> None:
+        cap.obey(directory)
         self._runs = Loans(directory, calls).runs
+
+    def echo(self, value: Any) -> Any:
+        return value
 
     def invert(self, request: Any) -> Any:
         words = unwrap(request)
@@ -101,12 +134,23 @@ def outcome_of(call: Callable[[], Any]) -> Any:
         return error
 
 
-def send(method: Any, requests: list[Any], style: float) -> Iterable[Any]:
+def send(method: Any, requests: Iterable[Any], style: float) -> Iterable[Any]:
     if style < 0.5:
         return gpupool.imap(method, requests, return_exceptions=True)
     if style < 0.9:
-        return map(outcome_of, [gpupool.submit(method, request).result for request in requests])
+        return _submit_all(method, requests)
     return (outcome_of(partial(method, request)) for request in requests)
+
+
+def _submit_all(method: Any, requests: Iterable[Any]) -> Iterator[Any]:
+    """It never waits before the last is submitted, and keeps no result that it could have passed on."""
+    futures: deque[Future[Any]] = deque()
+    for request in requests:
+        futures.append(gpupool.submit(method, request))
+        while futures and futures[0].done():
+            yield outcome_of(futures.popleft().result)
+    while futures:
+        yield outcome_of(futures.popleft().result)
 
 
 def judge(request: Words, reply: Any, ledger: Loans) -> Outcome:
@@ -121,32 +165,89 @@ def judge(request: Words, reply: Any, ledger: Loans) -> Outcome:
     return Outcome.RIGHT if np.array_equal(words, inverse(request)) else Outcome.WRONG
 
 
-def run_block(method: Any, block: int, seed: int, ledger: Loans) -> None:
-    random = np.random.default_rng([seed, block])
+class Interrupter:
+    """Cuts into a block at a random moment, with Ctrl-C or with a signal handler or finaliser that calls the pool."""
+
+    def __init__(self, inverter: Any, ledger: Loans) -> None:
+        self._inverter, self._ledger = inverter, ledger
+        self._call_pool(None)  # which connects
+        gc.set_threshold(50)  # so that finalisers run often, on any thread
+        self._on_alarm: Callable[[], None] | None = None
+        signal.signal(signal.SIGALRM, lambda *_: self._on_alarm and self._on_alarm())
+
+    def arm(self, kind: Interruption, block: int, chance: float) -> None:
+        if kind is Interruption.FINALISER:
+            _Garbage(int(20 * chance), partial(self._call_pool, kind, block))
+        else:
+            self._on_alarm = partial(self._press if kind is Interruption.CTRL_C else self._call_pool, kind, block)
+            signal.setitimer(signal.ITIMER_REAL, 1e-5 + 0.01 * chance)
+
+    def disarm(self) -> None:
+        self._on_alarm = None
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _press(self, kind: Interruption, block: int) -> None:
+        self._ledger.interruptions[block] = kind
+        raise KeyboardInterrupt
+
+    def _call_pool(self, kind: Interruption | None, block: int = 0) -> None:
+        answer = outcome_of(partial(self._inverter.echo, np.full(5000, block)))
+        is_right = isinstance(answer, gpupool.WorkerLost) or np.array_equal(answer, np.full(5000, block))
+        if not is_right:
+            print(f"a call from {kind!r} gave {answer!r}", file=sys.stderr)
+        if kind is not None:
+            self._ledger.interruptions[block] = kind if is_right else Interruption.FAILED
+
+
+class _Garbage:
+    """Only the collector frees it. It leaves another behind for some generations, and the last one acts."""
+
+    def __init__(self, generations: int, action: Callable[[], None]) -> None:
+        self._cycle, self._generations, self._action = self, generations, action
+
+    def __del__(self) -> None:
+        _Garbage(self._generations - 1, self._action) if self._generations else self._action()
+
+
+def run_block(inverter: Any, block: int, plan: Plan, ledger: Loans, interrupter: Interrupter) -> None:
+    random = np.random.default_rng([plan.seed, block])
     numbers = range(len(ledger.runs))[block * BLOCK : (block + 1) * BLOCK]
-    sizes = random.choice(list(_SIZES), len(numbers), p=list(_SIZES.values())) * random.uniform(
-        0.75, 1.25, len(numbers)
-    )
-    requests = [
-        seal(number, random.integers(2**32, size=int(size) // 4, dtype=np.uint32))
-        for number, size in zip(numbers, sizes, strict=True)
-    ]
+    sizes = random.choice(list(_SIZES), len(numbers), p=list(_SIZES.values()))
+    is_heavy = block in plan.heavy_blocks
+    if is_heavy:
+        sizes[int(random.integers(BLOCK // 2)) :] = _HEAVY  # so that they grow midway
+    lengths = (sizes * random.uniform(0.75, 1.25, len(numbers)) // 4).astype(int)
+    base = random.integers(2**32, size=lengths.max(), dtype=np.uint32)
+
+    def request(number: int) -> Words:
+        return seal(number, base[: lengths[number - numbers.start]] + np.uint32(number))
+
+    requests: Iterable[Any] = (wrap(request(number)) for number in numbers)
+    requests = requests if is_heavy else list(requests)
     ledger.blocks[block] = Block.SENT
-    replies = send(method, [wrap(request) for request in requests], random.random())
-    for request, reply in zip(requests, replies, strict=True):
-        ledger.outcomes[request[1]] = judge(request, reply, ledger)
-    ledger.blocks[block] = Block.DONE
+    try:
+        if random.random() < plan.interrupted_share:
+            interrupter.arm(Interruption(random.integers(1, 4)), block, random.random())
+        for number, reply in zip(numbers, send(inverter.invert, requests, random.random()), strict=True):
+            ledger.outcomes[number] = judge(request(number), reply, ledger)
+        interrupter.disarm()
+    except KeyboardInterrupt:
+        ledger.blocks[block] = Block.ABANDONED
+    else:
+        ledger.blocks[block] = Block.DONE
 
 
 def run_caller() -> None:
     """Makes the calls of its own blocks. It ends when its standard input does, and so with its owner."""
     logging.getLogger("gpupool").setLevel(logging.ERROR)
-    inverter, directory, calls, seed, blocks = pickle.load(sys.stdin.buffer)
-    ledger = Loans(directory, calls)
+    inverter, directory, plan, blocks = pickle.load(sys.stdin.buffer)
+    cap.obey(directory)
+    ledger = Loans(directory, plan.calls)
+    interrupter = Interrupter(inverter, ledger)
     for block in blocks:
         if ledger.blocks[block] == Block.WAITING:
             while block >= ledger.gate[0]:
                 if select.select([sys.stdin], [], [], 0.003)[0]:
                     return
-            run_block(inverter.invert, block, seed, ledger)
+            run_block(inverter, block, plan, ledger, interrupter)
     sys.stdin.buffer.read()

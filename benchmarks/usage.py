@@ -42,8 +42,12 @@ def shared_memory(processes: Iterable[psutil.Process]) -> int:
     """The bytes allocated to the memfd segments that these processes hold."""
     sizes = {}
     for process in processes:
-        for link in Path(f"/proc/{process.pid}/fd").iterdir():
-            with suppress(FileNotFoundError):
+        try:
+            links = list(Path(f"/proc/{process.pid}/fd").iterdir())
+        except OSError:  # it has ended
+            continue
+        for link in links:
+            with suppress(OSError):
                 if os.readlink(link).startswith("/memfd:"):
                     status = link.stat()
                     sizes[status.st_ino] = status.st_blocks * 512
