@@ -23,6 +23,11 @@ from gpupool.errors import GpuPoolError
 
 T = TypeVar("T")
 
+NO_THREAD = (
+    "no room for another thread or process; raise the limit on them with `ulimit -u` or the cgroup's pids.max, "
+    "or that on address space with `ulimit -v`"
+)
+
 
 class Reentered(GpuPoolError):
     """A thread would have to wait for work that it was interrupted in."""
@@ -88,12 +93,14 @@ class Latch(Bell):
 class Turn:
     """Lets one thread at a time change some state. A job must run none of the user's code, and wait for nothing."""
 
-    def __init__(self, subject: str) -> None:
+    def __init__(self, subject: str, mend: Callable[[], object]) -> None:
+        """`mend` is called, in turn, when an exception may have left a job half done."""
         self._subject = subject
+        self._mend = mend
         self._holder: dict[None, int] = {}  # the thread that has the turn; `setdefault` takes it in one step
         self._posted: deque[Callable[[], object]] = deque()
         self._freed = Bell()
-        self.was_cut_short = False  # an exception has left a job half done; whoever mends that resets this
+        self._overdue: int | None = None  # a holder that has outlasted somebody's patience, and so gets no more
 
     @property
     def is_mine(self) -> bool:
@@ -129,7 +136,10 @@ class Turn:
             raise
 
     def _wait(self, me: int, patience: float | None) -> None:
+        if patience is not None and self._overdue == self._holder.get(None, me):
+            raise Taken
         if not self._freed.wait_for(lambda: self._holder.setdefault(None, me) == me, patience):
+            self._overdue = self._holder.get(None)
             raise Taken
 
     def _leave(self, me: int) -> None:
@@ -137,6 +147,7 @@ class Turn:
         while True:
             while posted:
                 posted.popleft()()
+            self._overdue = None
             del holder[None]
             if not posted or holder.setdefault(None, me) != me:
                 break
@@ -146,7 +157,7 @@ class Turn:
     def _recover(self, me: int) -> None:
         """Other threads may have left their jobs to this one, or be waiting for it."""
         if self._holder.get(None) == me:
-            self.was_cut_short = True
+            self._mend()
         if self._holder.setdefault(None, me) == me:
             self._leave(me)
 
@@ -166,7 +177,4 @@ def start_thread(job: Callable[[], object]) -> int:
     except RuntimeError as error:
         if "can't start new thread" not in str(error):
             raise
-        raise RuntimeError(
-            "no room for another thread; raise the limit on threads with `ulimit -u` or the cgroup's pids.max, "
-            "or that on address space with `ulimit -v`"
-        ) from None
+        raise RuntimeError(NO_THREAD) from None

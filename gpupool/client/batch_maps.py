@@ -9,7 +9,6 @@ feeds are merged straight into the segment. So the coordinator and the worker do
 - Packing has a thread of its own, as the input may block and the receiver thread must not.
 """
 
-import threading
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -70,39 +69,43 @@ class BatchMap(Map):
 
     def open(self) -> None:
         super().open()
-        threading.Thread(target=self._pack_to_the_end, name="gpupool-packer", daemon=True).start()
+        self.drive(self._pack_to_the_end)
 
     # Reading items
 
     def _add(self, item: Any) -> bool:
-        flow, supply = self._flow, self._supply
         try:
             entry = self._merges_here(item) or self._encoded(item)
         except Exception as error:
-            with self._lock:
-                if self._has_input:
-                    self._hold(flow.read, [error], 0)
-                    flow.read += 1
-                return self._room() > 0
-        with self._lock:
-            if not self._has_input:
-                self.connection.segment.free(entry.slots)
-                return False
-            flow.read += 1
-            supply.unanswered += 1
-            supply.unanswered_bytes += entry.size
-            if entry.key is None or (entry.form is None and self._batcher.forms is not None):
-                self._submit([entry], entry.value, [], entry.key)
-                return self._room() > 0
-            self._window.append(entry)
-            self._window_rows += entry.key.rows
-            self._window_bytes += entry.size
-            if supply.is_full(len(self._window), self._window_rows, self._window_bytes):
-                self._flush()
-            elif len(self._window) == 1 and not self._is_in_memory:
-                self._due = 0 if flow.read == flow.taken + 1 else time.monotonic() + _HOLD  # a lone item goes at once
-                self._notify()
-            return bool(self._window) or self._room() > 0
+            return self._turn.run(self._add_error, error)
+        return self._turn.run(self._add_entry, entry)
+
+    def _add_error(self, error: Exception) -> bool:
+        if self._has_input:
+            self._hold(self._flow.read, [error], 0)
+            self._flow.read += 1
+        return self._room() > 0
+
+    def _add_entry(self, entry: _Entry) -> bool:
+        flow, supply = self._flow, self._supply
+        if not self._has_input:
+            self.connection.segment.free(entry.slots)
+            return False
+        flow.read += 1
+        supply.unanswered += 1
+        supply.unanswered_bytes += entry.size
+        if entry.key is None or (entry.form is None and self._batcher.forms is not None):
+            self._submit([entry], entry.value, [], entry.key)
+            return self._room() > 0
+        self._window.append(entry)
+        self._window_rows += entry.key.rows
+        self._window_bytes += entry.size
+        if supply.is_full(len(self._window), self._window_rows, self._window_bytes):
+            self._flush()
+        elif len(self._window) == 1 and not self._is_in_memory:
+            self._due = 0 if flow.read == flow.taken + 1 else time.monotonic() + _HOLD  # a lone item goes at once
+            self._notify()
+        return bool(self._window) or self._room() > 0
 
     def _merges_here(self, feed: Any) -> _Entry | None:
         """The entry of a feed of plain arrays that leaves room in a batch for others."""
@@ -125,13 +128,16 @@ class BatchMap(Map):
             self.connection.segment.free(slots + prelude_slots)
             raise
         if preludes:
-            with self._lock:
-                self._preludes += preludes
-                self._prelude_slots += prelude_slots
-                if self.is_over:
-                    self.connection.segment.free(prelude_slots)
+            self._turn.run(self._add_preludes, preludes, prelude_slots)
         size = len(payload) + self.connection.segment.size_of(slots)
         return _Entry(self._flow.read, key, payload, None, slots, size)
+
+    def _add_preludes(self, preludes: list[bytes], slots: list[int]) -> None:
+        self._preludes += preludes
+        if self._is_open:
+            self._prelude_slots += slots
+        else:
+            self.connection.segment.free(slots)
 
     def _room(self) -> int:
         return self._has_input and (bool(self._window) or self._supply.has_room())
@@ -149,23 +155,25 @@ class BatchMap(Map):
 
     def _pack_to_the_end(self) -> None:
         try:
-            while not self.is_over:
-                self._wait_for(lambda: self._has_packing_to_do() or self._is_short_of_work() or self.is_over, None)
+            while self._is_open:
+                self._wait_for(lambda: self._has_packing_to_do() or self._is_short_of_work() or not self._is_open, None)
                 self._wait_for(self._has_packing_to_do, self._due - time.monotonic())
-                with self._lock:
-                    if self._is_short_of_work() and time.monotonic() >= self._due:
-                        self._flush()
+                self._turn.run(self._flush_if_due)
                 while self._halves:
                     self._send(self._halves.popleft(), is_suspect=True)
                 while self._singly:
                     self._send([self._singly.popleft()], is_suspect=False)
                 while self._windows:
                     self._pack(self._windows.popleft())
-                while self._may_send_a_batch():
+                while self._turn.run(self._may_send_a_batch):
                     self._send(self._batches.popleft(), is_suspect=False)
                 self.connection.flush()
         except BaseException as error:
             self.abort(error)
+
+    def _flush_if_due(self) -> None:
+        if self._is_short_of_work() and time.monotonic() >= self._due:
+            self._flush()
 
     def _has_packing_to_do(self) -> bool:
         return bool(self._halves or self._singly or self._windows or self._may_send_a_batch())
@@ -194,17 +202,17 @@ class BatchMap(Map):
             payload = b"" if self._is_cancelled else self._encode_batch(batch, slots)
         except Exception as error:
             self.connection.segment.free(slots)
-            with self._lock:
-                self._settle(batch, error, 0)
-            return
-        with self._lock:
-            if self._is_cancelled:
-                self.connection.segment.free(slots)
-                self._settle(batch, Failure("cancelled", "the map was cancelled"), 0)
-            else:
-                self._submit(
-                    batch, payload, slots, None if is_suspect else batch[0].key, hold=len(batch) == 1 and not is_suspect
-                )
+            self._turn.run(self._settle, batch, error, 0)
+        else:
+            self._turn.run(self._send_encoded, batch, payload, slots, is_suspect)
+
+    def _send_encoded(self, batch: list[_Entry], payload: bytes, slots: list[int], is_suspect: bool) -> None:
+        if self._is_cancelled:
+            self.connection.segment.free(slots)
+            self._settle(batch, Failure("cancelled", "the map was cancelled"), 0)
+        else:
+            key = None if is_suspect else batch[0].key
+            self._submit(batch, payload, slots, key, hold=len(batch) == 1 and not is_suspect)
 
     def _encode_batch(self, batch: list[_Entry], slots: list[int]) -> bytes:
         segment, forms, values = self.connection.segment, self._batcher.forms, [entry.value for entry in batch]
@@ -240,17 +248,17 @@ class BatchMap(Map):
 
     # Outcomes
 
-    def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
-        with self._lock:
-            batch = self._sent.pop(call)
-            self._batches_sent -= len(batch) > 1
-            self._flow.calls.pop(call, None)
-            if seconds and len(batch) > 1:
-                self._batcher.cost.observe(packing.size_of([e.key for e in batch if e.key]).cells, seconds)
-            if size:
-                self._supply.observe(size / len(batch))
-                self._pacing.budget.observe_results(size)
-            self._settle(batch, outcomes[0], size)
+    def _deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
+        if (batch := self._sent.pop(call, None)) is None:
+            return
+        self._batches_sent -= len(batch) > 1
+        self._flow.calls.pop(call, None)
+        if seconds and len(batch) > 1:
+            self._batcher.cost.observe(packing.size_of([e.key for e in batch if e.key]).cells, seconds)
+        if size:
+            self._supply.observe(size / len(batch))
+            self._pacing.budget.observe_results(size)
+        self._settle(batch, outcomes[0], size)
 
     def _settle(self, batch: list[_Entry], outcome: Any, size: int) -> None:
         """For a batch of several, an outcome that is no error is a list with each item's."""
@@ -275,29 +283,25 @@ class BatchMap(Map):
         self._supply.unanswered -= len(entries)
         self._supply.unanswered_bytes -= sum([entry.size for entry in entries])
 
-    def take(self, in_order: bool) -> Arrival | None:
-        with self._lock:
-            flow, arrivals, first = self._flow, self._arrivals, self._flow.taken
-            outcomes: list[Outcome] = []
-            while flow.taken in arrivals and len(outcomes) < self._max_batch:
-                more, size = arrivals.pop(flow.taken)
-                outcomes += more
-                flow.taken += 1
-                flow.held_bytes -= size
-            if outcomes and (self._room() or flow.aside or self._may_send_a_batch()):
-                self._notify()
-            return (first, outcomes) if outcomes else None
+    def _take(self, in_order: bool) -> Arrival | None:
+        flow, arrivals, first = self._flow, self._arrivals, self._flow.taken
+        outcomes: list[Outcome] = []
+        while flow.taken in arrivals and len(outcomes) < self._max_batch:
+            more, size = arrivals.pop(flow.taken)
+            outcomes += more
+            flow.taken += 1
+            flow.held_bytes -= size
+        if outcomes and (self._room() or flow.aside or self._may_send_a_batch()):
+            self._notify()
+        return (first, outcomes) if outcomes else None
 
     # Ending early
 
-    def cancel(self) -> None:
-        with self._lock:
-            self._is_cancelled = True
-        super().cancel()
-        with self._lock:
-            self._flush()  # so that the packer answers what is left
+    def _cancel(self) -> None:
+        self._is_cancelled = True
+        super()._cancel()
+        self._flush()  # so that the packer answers what is left
 
-    def abort(self, failure: Outcome) -> None:
-        with self._lock:
-            self._is_cancelled, self._supply.unanswered = True, 0
-        super().abort(failure)
+    def _abort(self, failure: Outcome) -> None:
+        self._is_cancelled, self._supply.unanswered = True, 0
+        super()._abort(failure)

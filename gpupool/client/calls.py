@@ -1,23 +1,15 @@
-"""A single call, from its arguments to its result, and its other forms: a stream's step and a Future."""
+"""A single call, from its arguments to its result, and a stream, whose steps are calls."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar
-
-import msgspec
+from typing import Any
 
 from gpupool.client.deadlock import wait_on
 from gpupool.client.encoding import Encoder, Work, arrange_run
 from gpupool.client.replies import Outcome, is_error, resolve
-from gpupool.client.waiting import Latch
-from gpupool.errors import PoolBroken
-from gpupool.protocol.messages import AskStarted, CallKind, Cancel, ClosePin, Failure
+from gpupool.protocol.messages import CallKind, Cancel, ClosePin, Failure
+from gpupool.reentry import Latch
 from gpupool.values.payloads import Opened
-
-T = TypeVar("T")
 
 
 class Call:
@@ -26,11 +18,11 @@ class Call:
         self.connection.raise_if_ended()
         self.id = self.connection.new_id()
         self.outcome: Outcome = None
-        self.is_done = False
+        self.is_done = self.has_failed = self.is_cancelled = False
         self._work: Work | None = work
         self._on_done: Callable[[], None] | None = None
         self._classes: list[type] = []  # held, as the result may be an instance of one
-        self._resolved: tuple[bool, Any] | None = None
+        self._resolved: list[tuple[bool, Any]] = []  # of several threads, the first one's objects are the result
         self._done = Latch()
 
     def start(
@@ -75,16 +67,21 @@ class Call:
         return self
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
-        outcome = outcomes[0]
-        if type(outcome) is Opened and self._work is not None:
-            # Made now, so that it is closed even if nobody ever asks for this result.
-            self._resolved = True, Stream(self._work, self.id)
-        self.outcome, self.is_done = outcome, True
-        on_done, self._on_done = self._on_done, None
-        if on_done is not None:
+        outcome, work = outcomes[0], self._work
+        if not self.is_done:
+            if type(outcome) is Opened and work is not None:
+                # Made now, so that it is closed even if nobody ever asks for this result.
+                self._resolved.append((True, stream := Stream(work, self.id)))
+                if self._resolved[0][1] is not stream:
+                    stream.disown()
+            elif is_error(outcome):
+                self.has_failed, self.is_cancelled = True, type(outcome) is Failure and outcome.kind == "cancelled"
+            self.outcome = outcome
+            self.is_done = True
+        if (on_done := self._on_done) is not None:
             on_done()
         self._done.set()
-        self._work = None
+        self._work = self._on_done = None
 
     def wait(self, timeout: float | None = None) -> bool:
         return self.is_done or wait_on(self.connection, self._done.wait, timeout)
@@ -92,11 +89,10 @@ class Call:
     def resolve(self) -> tuple[bool, Any]:
         """Only once it is done."""
         outcome = self.outcome
-        if self._resolved is None:
-            resolved = resolve(outcome)
-            if self._resolved is None:  # of two threads, the first one's objects are the result
-                self._resolved, self.outcome = resolved, None
-        return self._resolved
+        if not self._resolved:
+            self._resolved.append(resolve(outcome))
+            self.outcome = None
+        return self._resolved[0]
 
     def result(self) -> Any:
         try:
@@ -116,9 +112,11 @@ class Call:
 class Stream:
     """Each step is a call to the worker that holds the generator. Between steps that worker is free."""
 
+    _work: Work | None = None
+
     def __init__(self, work: Work, pin: int) -> None:
         self.connection = work.connection
-        self._work: Work | None = replace(work, pin=pin, retries=0, queue_timeout=None, batcher=None)
+        self._work = replace(work, pin=pin, retries=0, queue_timeout=None, batcher=None)
 
     def __iter__(self) -> "Stream":
         return self
@@ -149,62 +147,6 @@ class Stream:
 
     __del__ = close
 
-
-class _Error(Exception):
-    """Tells `concurrent.futures.wait` that there is an exception, which is not unpickled until asked for."""
-
-
-class CallFuture(Future[T]):
-    """Only the coordinator knows whether a call has started, so `cancel` and `running` ask it."""
-
-    def __init__(self, work: Work, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        super().__init__()
-        self._call = Call(work)
-        self._call.start(args, kwargs, self._settle)
-
-    def result(self, timeout: float | None = None) -> T:
-        if self.exception(timeout) is not None:
-            try:
-                raise self._call.resolve()[1]
-            finally:
-                del self
-        value: T = self._call.resolve()[1]
-        return value
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not self._call.wait(timeout):
-            raise TimeoutError
-        super().exception()  # the receiver is just settling it, if it has not; may raise CancelledError
-        succeeded, value = self._call.resolve()
-        return None if succeeded else value
-
-    def cancel(self) -> bool:
-        if not self.done():
-            with suppress(PoolBroken):
-                self._call.connection.ask(partial(Cancel, self._call.id))
-        return self.cancelled()
-
-    def running(self) -> bool:
-        if not self.done():
-            with suppress(PoolBroken):
-                answer = self._call.connection.ask(partial(AskStarted, call=self._call.id))
-                return msgspec.msgpack.decode(answer, type=bool)
-        return False
-
-    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        callbacks = self._call.connection.callbacks
-        with self._condition:
-            if not self.done():
-                super().add_done_callback(lambda future: callbacks.post(partial(fn, future)))
-                return
-        super().add_done_callback(fn)
-
-    def _settle(self) -> None:
-        outcome = self._call.outcome
-        if isinstance(outcome, Failure) and outcome.kind == "cancelled":
-            super().cancel()
-            self.set_running_or_notify_cancel()
-        elif is_error(outcome):
-            self.set_exception(_Error())
-        else:
-            self.set_result(None)  # type: ignore[arg-type]
+    def disown(self) -> None:
+        """Leaves the generator open, for another stream of it."""
+        self._work = None

@@ -1,10 +1,13 @@
 """One process's connection to one pool, shared by all of its threads.
 
-Any thread sends, and takes no lock to do so. One receiver thread reads replies, copies them out of shared memory
+Any thread sends, and takes no lock to do so. A receiver thread reads replies, copies them out of shared memory
 and hands them to the sink that waits for them. When the lifeline closes, everything that is pending fails at once.
+
+If a finaliser holds the receiver up, another thread takes over, beginning with the message that the first is in.
+So a message stays listed until it has been delivered, and delivering it again does no harm.
 """
 
-import _thread
+import errno
 import select
 import socket
 import time
@@ -20,10 +23,12 @@ import msgspec
 from gpupool.client.backlog import Backlog
 from gpupool.client.outbox import Outbox
 from gpupool.client.replies import Outcome, Replies
-from gpupool.client.waiting import Background, Latch, logger
+from gpupool.client.waiting import Background, Relay, logger
 from gpupool.errors import PoolBroken
 from gpupool.protocol import control, zeromq
 from gpupool.protocol import messages as m
+from gpupool.protocol.limits import NO_DESCRIPTOR
+from gpupool.reentry import Latch
 from gpupool.values.exceptions import exception_for
 from gpupool.values.segment import TRIM_INTERVAL, SegmentWriter
 
@@ -32,6 +37,9 @@ _decode = msgspec.msgpack.Decoder(list[m.ToCaller]).decode
 _RELEASE_DELAY = 0.02  # a loan's release waits this long for another message to travel with
 _RELEASE_AT_ONCE = 2 << 20  # a slot that is reused soon is still in the cache
 _MOST_HELD = 32  # calls, or else one batch: the pool had better begin on those while the caller makes more
+_THREADS = 4  # the receiver, its watcher, the feeder and the callbacks' thread
+_CONNECT_PATIENCE = 10.0
+_SLOWEST_COPY = 50e6  # bytes a second; a receiver that takes longer over a reply counts as held up
 
 _FORKED = m.Failure("broken", "this call was made before a fork, and only the parent gets its result")
 _NEVER_SENT = m.Failure("cancelled", "the call was interrupted before it was sent")
@@ -40,7 +48,7 @@ _GONE = m.Failure("broken", "the pool has ended: its owner terminated it or died
 
 
 class Sink(Protocol):
-    """Takes a call's outcomes on the receiver thread, and so must never block."""
+    """Takes a call's outcomes on the receiver thread, and so must never block. It may be given the same ones again."""
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None: ...
 
@@ -48,6 +56,7 @@ class Sink(Protocol):
 class MapOwner(Protocol):
     def abort(self, failure: m.Failure) -> None: ...
     def finish(self) -> None: ...
+    def needs_this_thread(self) -> bool: ...
     def note_aside(self, items: int) -> None: ...
 
 
@@ -55,9 +64,10 @@ class MapOwner(Protocol):
 class _Pending:
     sink: Sink
     first: int
-    unfinished: int
+    count: int
     slots: list[int]
     is_single: bool
+    is_posted: bool = False
 
 
 class _Question:
@@ -82,34 +92,39 @@ class Connection:
         self.reloads = 0
         self.new_id = count(1).__next__
         self.ended = Latch()
-        self.callbacks = Background("gpupool-callbacks")
-        self.feeder = Background("gpupool-feeder")
+        self.callbacks = Background()
+        self.feeder = Background()
 
         self._lifeline = lifeline
         self._reason = _GONE
-        # Whoever adds to these three looks at `failure` afterwards, and `_end` sets that before it empties them.
+        # Whoever adds to these three looks at `failure` afterwards, and `end` sets that before it empties them.
         self._pending: dict[int, _Pending] = {}
         self._questions: dict[int, _Question] = {}
         self.maps: dict[int, MapOwner] = {}
         self.backlog = Backlog()
+        self._parts: dict[int, dict[int, int]] = {}  # of calls that are answered in parts: how many from each position
         self._most_singles = joined.limits.max_pending + joined.processes
         self.after_replies: set[Callable[[], None]] = set()  # called once, when a whole message has been delivered
         self._unreleased_bytes = 0
         self._release_by: float | None = None
         self._replies = Replies(joined)
 
-        # Two sockets, as one cannot be shared between a thread that waits and threads that send.
-        context = zeromq.new_context()
-        self._inbox = zeromq.connect_dealer(context, address, joined.peer)
-        sender = zeromq.connect_dealer(context, address, joined.peer, send_only=True)
-        self._outbox = Outbox(sender, partial(self.hang_up, _GONE.message))
         self._greeted = Latch()
-        zeromq.send(self._inbox, m.pack({0: m.Hello()}))
-        # Not a `Thread`: under gevent a fork copies it, and `threading` would fail as the copy ends.
-        _thread.start_new_thread(self._receive, ())
+        self._relay = Relay(self._receive, lambda: self._replies.size / _SLOWEST_COPY)
+        self._dealers = zeromq.Dealers(address, joined.peer, _THREADS)
+        self._outbox = Outbox(self._dealers.send, partial(self.hang_up, _GONE.message))
 
-    def wait_until_usable(self) -> None:
+    def open(self) -> None:
         """The coordinator cannot address a caller until it has heard from its inbox."""
+        self._dealers.greet(m.pack({0: m.Hello()}))
+        self.feeder.start()
+        self.callbacks.start()
+        self._relay.start()
+        deadline = time.monotonic() + _CONNECT_PATIENCE
+        while self.failure is None and not self._dealers.send(m.pack({})):
+            if time.monotonic() > deadline:  # ZeroMQ gives up in silence if another thread took the last one
+                raise OSError(errno.EMFILE, NO_DESCRIPTOR)
+            time.sleep(0.0002)
         self._greeted.wait()
 
     # Sending
@@ -125,12 +140,13 @@ class Connection:
             self.send(m.Refused(request.target.resident))
             raise exception_for(self.failure or m.overloaded(self.pool.limits.max_pending))
         try:
-            self._pending[call] = _Pending(sink, request.first, len(request.items), slots, is_single)
+            pending = self._pending[call] = _Pending(sink, request.first, len(request.items), slots, is_single)
             if is_single:
                 self.backlog.add(request, self.segment.size_of(slots) if slots else 0)
             if self.failure is None:
                 most_held = max(_MOST_HELD, request.batching.max_batch) if request.batching else _MOST_HELD
                 self._outbox.post(request, most_held if hold and (len(self._pending) > 1 or not is_single) else 0)
+                pending.is_posted = True
                 return
         except BaseException:
             self.send(m.Cancel(call))  # after Ctrl-C, only the coordinator knows whether it was sent
@@ -151,10 +167,6 @@ class Connection:
         self.maps[map_id] = owner
         self.raise_if_ended()
         self.send(m.OpenMap(map_id))
-
-    def close_map(self, map_id: int) -> None:
-        self.maps.pop(map_id, None)
-        self.send(m.CloseMap(map_id))
 
     def ask(self, make_request: Callable[[int], m.Record]) -> bytes:
         request, question = self.new_id(), _Question()
@@ -190,12 +202,28 @@ class Connection:
         self.is_open = False
         self.send(m.Close())
 
-    def join(self) -> None:
-        if not self.inherited:
-            for owner in list(self.maps.values()):
-                owner.finish()
-            self.ended.wait()
+    def join(self) -> bool:
+        """Returns whether it has ended. It cannot while this thread has left a map halfway to call this."""
+        if self.inherited:
+            return False
+        self.close()  # again, in case Ctrl-C cut that short
+        for owner in self.maps.copy().values():
+            self.feeder.post(owner.finish)  # where Ctrl-C cannot cut it short
+        pause = 0.0
+        while not self.ended.wait(pause):
+            owners = self.maps.copy().values()
+            if (owners and self.feeder.is_current()) or any(owner.needs_this_thread() for owner in owners):
+                self._wait_for_sent_calls()
+                return False
+            pause = 0.1
+        if not self.feeder.is_current():
             self.callbacks.join()
+        return True
+
+    def _wait_for_sent_calls(self) -> None:
+        for call in [call for call, pending in self._pending.copy().items() if pending.is_posted]:
+            while call in self._pending and not self.ended.wait(0.001):
+                self.flush()
 
     def hang_up(self, reason: str) -> None:
         """From the owner, this ends the pool. It takes no lock, so a finaliser may call it."""
@@ -208,110 +236,156 @@ class Connection:
     def disown(self) -> None:
         """In a forked child, where inherited sockets deliver nothing and any lock may be held for ever."""
         self.failure, self.inherited, self.is_open = _FORKED, True, False
+        self._relay.stop()
         self._unmap_all()
 
     def _unmap_all(self) -> None:
         self.segment.close()
         self._replies.readers.unmap_all()
 
-    def _end(self, failure: m.Failure) -> None:
-        self.failure, self.is_open = failure, False
-        self._inbox.close()
-        self._outbox.close()
+    def end(self, failure: m.Failure) -> None:
+        """Fails all that is pending. Any thread may call it, and again if another has stopped halfway."""
+        self.failure = failure = self.failure or failure
+        self.is_open = False
+        self._dealers.close()
+        self.hang_up(failure.message)
         self._lifeline.close()
         self._unmap_all()
         self.backlog.sizes.clear()
-        for owner in list(self.maps.values()):
+        for owner in self.maps.copy().values():
             owner.abort(failure)
-        for call in list(self._pending):
-            if (pending := self._pending.pop(call, None)) and pending.is_single:
+        for call, pending in self._pending.copy().items():
+            if pending.is_single:
                 pending.sink.deliver(call, pending.first, [failure], 0.0, 0)
+            self._pending.pop(call, None)
         self._call_after_replies()
         for request, question in self._questions.copy().items():
-            question.answer = m.Answer(request, failure=failure)
+            if not question.answered.is_set:
+                question.answer = m.Answer(request, failure=failure)
             question.answered.set()
         self.feeder.post(self.callbacks.close)
         self.feeder.close()
         self._greeted.set()
         self.ended.set()
+        self._relay.stop()
 
     # Receiving
 
-    def _receive(self) -> None:
+    def _receive(self, is_relieved: Callable[[], bool]) -> None:
         try:
-            self._receive_until_hangup()
+            if self.failure is None and not self._receive_until_hangup(is_relieved):
+                return
         except ConnectionError:
             pass
         except BaseException as error:
             self._reason = m.Failure("broken", f"the connection to the pool failed: {error!r}")
         if not self.inherited:
-            self._end(self._reason)
+            self.end(self._reason)
 
-    def _receive_until_hangup(self) -> None:
+    def _receive_until_hangup(self, is_relieved: Callable[[], bool]) -> bool:
+        """False if another thread has taken over."""
         poller = select.poll()  # looked up only now, so that gevent's replacement is used
-        lifeline = self._lifeline.fileno()
-        poller.register(zeromq.descriptor(self._inbox), select.POLLIN)
+        lifeline, dealers, relay = self._lifeline.fileno(), self._dealers, self._relay
+        poller.register(dealers.descriptor, select.POLLIN)
         poller.register(lifeline, select.POLLIN)
         hung_up = False
-        while True:
-            while zeromq.is_readable(self._inbox):
-                for message in _decode(self._inbox.recv()):
-                    if type(message) is m.Goodbye:
-                        self._reason = _CLOSED
-                        return
-                    self._handle(message)
-                self._call_after_replies()
+        while self.failure is None:  # under gevent this is a greenlet, which a fork copies
+            while (frame := dealers.oldest()) is not None:
+                if not self._read(frame):
+                    self._reason = _CLOSED
+                    return True
+                dealers.discard(frame)
             if hung_up:
-                return
+                break
             self.segment.trim()
-            pause = _RELEASE_DELAY if self._release_by else TRIM_INTERVAL if self.segment.has_pages else None
-            events = poller.poll(pause and pause * 1000)
-            if self.inherited:  # under gevent this is a greenlet, which a fork copies
-                return
             self._release_if_due()
+            if is_relieved():
+                return False
+            # Never for good, as a thread that was relieved may yet take the signal for an arrival.
+            pause = _RELEASE_DELAY if self._release_by else TRIM_INTERVAL
+            relay.due = time.monotonic() + pause
+            events = poller.poll(pause * 1000)
+            relay.due = time.monotonic()
             hung_up = any(fd == lifeline for fd, _ in events)
+        return True
 
-    def _handle(self, message: m.ToCaller) -> None:
+    def _read(self, frame: zeromq.Frame) -> bool:
+        """False for the pool's last message."""
+        unread = vars(frame).setdefault("unread", dict(enumerate(_decode(frame.read()))))
+        for place, message in unread.copy().items():
+            self._relay.due = time.monotonic()
+            if type(message) is m.Reply or type(message) is m.BatchReply:
+                self._read_reply(message, unread, place)
+            elif type(message) is m.Goodbye:
+                return False
+            else:
+                self._settle(message)
+                if unread.pop(place, None) is not None:
+                    self._handle(message)
+        self._call_after_replies()
+        return True
+
+    def _read_reply(self, reply: m.Reply | m.BatchReply, unread: dict[int, m.ToCaller], place: int) -> None:
+        """Once another thread has finished with the reply, its slot may hold anything."""
+        try:
+            copy_out = self._replies.copy_out if type(reply) is m.Reply else self._replies.copy_out_share
+            outcomes, size = copy_out(reply)  # type: ignore[arg-type]
+        except Exception:
+            if place in unread:
+                raise
+        if place not in unread:
+            return
+        if isinstance(reply, m.Reply):
+            self._deliver(reply.call, reply.first, outcomes, reply.seconds, size)
+        else:
+            for call, outcome in zip(reply.calls, outcomes, strict=True):
+                if pending := self._pending.get(call):
+                    self._deliver(call, pending.first, [outcome], 0.0, size // len(outcomes) + 1)
+        if unread.pop(place, None) is not None and reply.loan is not None:
+            self._release(reply.loan, size)
+
+    def _settle(self, message: m.ToCaller) -> None:
+        """Does what somebody may be waiting for, which is harmless to repeat."""
         match message:
-            case m.Reply():
-                outcomes, size = self._replies.copy_out(message)
-                if message.loan is not None:
-                    self._release(message.loan, size)
-                self._deliver(message.call, message.first, outcomes, message.seconds, size)
-            case m.BatchReply():
-                outcomes, size = self._replies.copy_out_share(message)
-                if message.loan is not None:
-                    self._release(message.loan, size)
-                for call, outcome in zip(message.calls, outcomes, strict=True):
-                    self._deliver(call, self._pending[call].first, [outcome], 0.0, size // len(outcomes) + 1)
             case m.Failed():
                 self._deliver(message.call, message.first, [message.failure] * message.count, 0.0, 0)
             case m.SetAside() if owner := self.maps.get(message.map_id):
                 owner.note_aside(message.items)
             case m.NoSuchCall() if pending := self._pending.get(message.call):
-                self._deliver(message.call, pending.first, [_NEVER_SENT] * pending.unfinished, 0.0, 0)
-            case m.Answer() if message.request:
-                question = self._questions.pop(message.request)
+                self._deliver(message.call, pending.first, [_NEVER_SENT] * pending.count, 0.0, 0)
+            case m.Answer() if question := self._questions.get(message.request):
                 question.answer = message
                 question.answered.set()
-            case m.Event():
-                self.callbacks.post(partial(logger.log, message.level, "%s", message.message))
+                self._questions.pop(message.request, None)
             case m.Reloaded():
                 self.reloads += 1
-            case m.Unmap():
-                self._replies.readers.unmap(message.segment)
             case m.Hello():
                 self._greeted.set()
 
+    def _handle(self, message: m.ToCaller) -> None:
+        """Does what must be done only once."""
+        match message:
+            case m.Event():
+                self.callbacks.post(partial(logger.log, message.level, "%s", message.message))
+            case m.Unmap():
+                self._replies.readers.unmap(message.segment)
+
     def _deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
-        pending = self._pending[call]
-        pending.unfinished -= len(outcomes)
-        if not pending.unfinished:
-            del self._pending[call]
+        if (pending := self._pending.get(call)) is None:
+            return
+        if is_part := (answered := len(outcomes)) < pending.count:
+            parts = self._parts.setdefault(call, {})
+            parts[first] = answered
+            answered = sum(parts.copy().values())
+        if is_last := answered >= pending.count:
             self.backlog.sizes.pop(call, None)
             if pending.slots:
                 self.segment.free(pending.slots)
         pending.sink.deliver(call, first, outcomes, seconds, size)
+        if is_last:
+            self._pending.pop(call, None)
+            if is_part:
+                self._parts.pop(call, None)
 
     def _release(self, loan: int, size: int) -> None:
         self._outbox.post(m.Release([loan]), most_held=m.MAX_CHUNK)
@@ -320,10 +394,12 @@ class Connection:
         self._release_if_due()
 
     def _release_if_due(self) -> None:
-        if self._release_by and (self._unreleased_bytes >= _RELEASE_AT_ONCE or time.monotonic() >= self._release_by):
+        due = self._release_by
+        if due and (self._unreleased_bytes >= _RELEASE_AT_ONCE or time.monotonic() >= due):
             self._unreleased_bytes, self._release_by = 0, None
             self._outbox.flush()
 
     def _call_after_replies(self) -> None:
         while self.after_replies:
-            self.after_replies.pop()()
+            with suppress(KeyError):  # another thread has taken the last
+                self.after_replies.pop()()

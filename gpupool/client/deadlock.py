@@ -4,7 +4,6 @@ A worker that has waited a while tells its own coordinator what it waits on. It 
 pool to pool. If they lead back to its own pool, and every worker on the way is waiting too, nothing can end.
 """
 
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -20,7 +19,6 @@ from gpupool.protocol.stats import PoolStats, WorkerStats
 _PATIENCE = 0.25
 _MOST_PATIENCE = 2.0
 
-_lock = threading.Lock()
 _waits: list[str] = []  # the pools that this worker's threads have been waiting on for a while
 
 
@@ -37,8 +35,9 @@ def wait_on(connection: Connection, block: Callable[[float | None], bool], timeo
         return block(timeout)
     if block(_PATIENCE):
         return True
-    _note(worker, lambda: _waits.append(connection.address))
+    _waits.append(connection.address)
     try:
+        _tell_own_pool(worker)
         before, patience = None, _PATIENCE
         while not block(patience):
             stuck = _stuck_workers(connection.address, worker.address)
@@ -50,13 +49,17 @@ def wait_on(connection: Connection, block: Callable[[float | None], bool], timeo
             before, patience = stuck, _PATIENCE if stuck else min(2 * patience, _MOST_PATIENCE)
         return True
     finally:
-        _note(worker, lambda: _waits.remove(connection.address))
+        _waits.remove(connection.address)
+        _tell_own_pool(worker)
 
 
-def _note(worker: context.WorkerContext, change: Callable[[], None]) -> None:
-    with _lock, suppress(PoolBroken):
-        change()
-        connection_to(worker.address).send(Waiting(worker.peer, _waits[0] if _waits else None))
+def _tell_own_pool(worker: context.WorkerContext) -> None:
+    """It looks again after sending, as another thread's newer note may have gone first."""
+    told = None
+    with suppress(PoolBroken):
+        while told != (first := _waits[:1]):
+            connection_to(worker.address).send(Waiting(worker.peer, first[0] if first else None))
+            told = first
 
 
 def _stuck_workers(start: str, own: str) -> dict[str, list[WorkerStats]] | None:

@@ -107,6 +107,6 @@ def _results(iterator: IMapIterator[T], deadline: float | None) -> Iterator[T]:
                 yield iterator.next()
             except StopIteration:
                 return
-    except Exception:  # not GeneratorExit, which the collector may throw on a thread that holds a lock
+    except Exception:  # not GeneratorExit: a map that is dropped unread still runs
         iterator.close()
         raise

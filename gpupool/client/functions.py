@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 from gpupool.checks import seconds, whole
 from gpupool.client.batch_maps import BatchMap
-from gpupool.client.calls import CallFuture
+from gpupool.client.futures import CallFuture
 from gpupool.client.handle import REMOTE, Handle, PinnedReference, make_handle, remote_method
 from gpupool.client.maps import Map
 from gpupool.client.results import IMapIterator
@@ -73,8 +73,8 @@ def pinned(handle: T) -> Iterator[T]:
         yield handle
         return
     reference = PinnedReference(handle.__gpupool__)
-    reference.connection.send(OpenPin(reference.pin))
     try:
+        reference.connection.send(OpenPin(reference.pin))
         yield make_handle(type(handle), reference)
     finally:
         reference.connection.send(ClosePin(reference.pin))

@@ -3,16 +3,20 @@
 A connection is made on first use, and again after a fork. Only a pool's owner can end it.
 """
 
+import _thread
 import atexit
 import gc
 import os
+import signal
 import socket
-import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from subprocess import Popen
 from typing import TypeVar
 
 import msgspec
@@ -22,7 +26,9 @@ from gpupool.client.server import restarting_parent
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.protocol import control
 from gpupool.protocol.launch import launch
-from gpupool.protocol.messages import AwaitReady, Join, PoolSetup
+from gpupool.protocol.limits import naming_limits
+from gpupool.protocol.messages import AwaitReady, Failure, Join, PoolSetup
+from gpupool.reentry import Latch
 from gpupool.values import classes
 from gpupool.values.recipes import Recipe, pickle_recipe, recipe_file
 from gpupool.values.script import Definitions
@@ -30,7 +36,7 @@ from gpupool.values.script import Definitions
 T = TypeVar("T")
 
 _connections: dict[str, Connection] = {}
-_turns: dict[object, threading.Event] = {}
+_turns: dict[object, tuple[int, Latch]] = {}  # the thread that has each, and its end
 # A forked child must never finalise its parent's ZeroMQ sockets.
 _inherited: list[Connection] = []
 
@@ -84,12 +90,12 @@ def join(lifeline: socket.socket, is_observer: bool = False) -> Connection:
     try:
         require_main_hub()
         connection = Connection(lifeline, Join(classes.origin, restarting_parent(), is_observer))
-        connection.wait_until_usable()
+        connection.open()
     except BaseException:
-        lifeline.close() if connection is None else connection.hang_up("connecting was interrupted")
+        lifeline.close() if connection is None else connection.end(Failure("broken", "connecting was interrupted"))
         raise
     if not is_observer:
-        for address, other in list(_connections.items()):
+        for address, other in _connections.copy().items():
             if not other.is_open:
                 _connections.pop(address, None)
         if (first := _connections.setdefault(connection.address, connection)) is not connection:
@@ -108,17 +114,25 @@ def require_main_hub() -> None:
         )
 
 
+@naming_limits()
 def in_turn(key: object, action: Callable[[], T]) -> T:
-    """Runs one action at a time for each key. A lock would not do: gevent patches after it is made."""
-    mine = threading.Event()
+    """Spares threads from doing the same action at once. One that interrupts its own action does it again."""
+    mine = _thread.get_ident(), Latch()
     try:
-        while (turn := _turns.setdefault(key, mine)) is not mine:
-            turn.wait()
-        return action()
-    finally:
-        if _turns.get(key) is mine:
-            del _turns[key]
-        mine.set()
+        while (turn := _turns.setdefault(key, mine))[0] != mine[0]:
+            turn[1].wait()
+        result = action()
+        _end_turn(key, mine)
+        return result
+    except BaseException:
+        _end_turn(key, mine)
+        raise
+
+
+def _end_turn(key: object, turn: tuple[int, Latch]) -> None:
+    if _turns.get(key) is turn:
+        del _turns[key]
+    turn[1].set()
 
 
 def _after_fork() -> None:
@@ -141,10 +155,12 @@ atexit.register(_at_exit)
 class OwnedLink(Link):
     """The pool ends when this is collected: when no pool object, handle or unfinished call is left."""
 
+    _owner_pid: int | None = None
+
+    @naming_limits()
     def __init__(self, setup: PoolSetup, initializer: Recipe | None) -> None:
         super().__init__(control.new_address())
         self.finishes_at_exit = False
-        self._owner_pid: int | None = None
         if any(link._connection and link._connection.is_open for link in list(_owned)):
             gc.collect()  # a pool that only a cycle refers to would keep its GPU memory from this one
         self._definitions = Definitions()  # keeps the initializer's classes alive
@@ -185,9 +201,8 @@ class OwnedLink(Link):
             self._own.close()
 
     def join(self) -> None:
-        if self.is_owner:
-            self._own.join()
-            self._process.wait()
+        if self.is_owner and self._own.join():
+            _collect(self._process)
 
     def terminate(self) -> None:
         if self.is_owner:
@@ -196,16 +211,29 @@ class OwnedLink(Link):
             self._own.ended.wait(_TERMINATE_WAIT)
 
     def _reap(self) -> None:
-        try:
-            self._process.wait(_TERMINATE_WAIT)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        deadline = time.monotonic() + _TERMINATE_WAIT
+        while not _collect(self._process, os.WNOHANG):
+            if time.monotonic() > deadline:
+                with suppress(ProcessLookupError):
+                    os.kill(self._process.pid, signal.SIGKILL)
+            time.sleep(0.001)
 
     def __del__(self) -> None:
         if self.is_owner and self._own.failure is None:
-            self._own.callbacks.post(self._process.wait)
+            self._own.callbacks.post(partial(_collect, self._process))
             self._own.hang_up("the pool was garbage-collected")
+
+
+def _collect(process: Popen[bytes], options: int = 0) -> bool:
+    """Whether it has exited. `Popen.wait` and `poll` hold a lock, which a signal handler could find held."""
+    if process.returncode is None:
+        try:
+            pid, status = os.waitpid(process.pid, options)
+            if pid:
+                process.returncode = os.waitstatus_to_exitcode(status)
+        except ChildProcessError:  # another thread has collected it, or gunicorn's master
+            process.returncode = process.returncode or 0
+    return process.returncode is not None
 
 
 @atexit.register

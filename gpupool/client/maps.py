@@ -3,10 +3,14 @@
 - One thread at a time feeds it, and encodes each item as soon as it is read.
 - Read-ahead is bounded: by the chunks in flight, and by the outcomes that nobody has taken yet.
 - A chunk goes out part-filled while a worker lacks work, so an input that trickles in is never held back.
+- Its state changes in turn. Only its feeder and its readers wait for that: all others post their changes.
 """
 
-import threading
+import _thread
+import sys
 import time
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Sized
 from contextlib import suppress
 from functools import partial
@@ -18,9 +22,9 @@ from gpupool.client.deadlock import wait_on
 from gpupool.client.encoding import Encoder, Work
 from gpupool.client.pacing import Chunk, Flow, Pacing
 from gpupool.client.replies import Outcome
-from gpupool.client.waiting import Latch
-from gpupool.errors import PoolBroken
-from gpupool.protocol.messages import CallKind, Cancel, Failure
+from gpupool.errors import GpuPoolError, PoolBroken
+from gpupool.protocol.messages import CallKind, Cancel, CloseMap, Failure
+from gpupool.reentry import Latch, Reentered, Turn, start_thread
 from gpupool.values.payloads import encode_small
 
 _MOST_UNCHECKED = 128  # which can add a megabyte to a message
@@ -60,7 +64,11 @@ class Map:
         self._keeps_outcomes = True
         self.on_change: Callable[[], object] | None = None  # called on the receiver thread
 
-        self._lock = threading.Lock()  # guards all that follows
+        self._fresh: list[bytes] = []  # items that the feeder has added without the turn, on their way to `unsent`
+        self._drivers: set[int] = set()  # the threads without which it cannot go on
+        self._closed = Latch()  # the pool expects no more of it
+
+        self._turn = Turn("this map", partial(Map._give_up, weakref.proxy(self)))  # guards all that follows
         self._changed: Latch | None = None  # while somebody waits
         self._flow = flow = Flow(is_lazy)
         self._pacing = Pacing(
@@ -72,6 +80,8 @@ class Map:
         self._arrivals: dict[int, tuple[list[Outcome], int]] = {}  # in order of arrival, with their bytes
         self._has_input = True
         self._is_open = True
+        self._is_given_up = False
+        self._parts: dict[int, set[int]] = {}  # where the outcomes began, of the chunks that have had only some
         self.end_error: Outcome = None  # what ended it early, to be raised after the last outcome
 
         self._map_id = connection.new_id()
@@ -79,14 +89,25 @@ class Map:
     def open(self) -> None:
         """From here on `join` waits for it. So whoever calls this must `stop` it on any exception, Ctrl-C too."""
         self._preludes += self._encoder.preludes(self._prelude_slots)
+        self._drivers.add(_thread.get_ident())
         self.connection.open_map(self._map_id, self)
+
+    def drive(self, job: Callable[[], object]) -> None:
+        """Starts a thread that the map depends on. It stays until the map closes, so that no other gets its id."""
+        self._drivers.add(start_thread(lambda: (job(), self._closed.wait())))
+
+    def hand_over(self) -> None:
+        """Says that the thread which opened it has left the feeding to another."""
+        self._drivers.discard(_thread.get_ident())
+
+    def needs_this_thread(self) -> bool:
+        return self._turn.is_mine or (_thread.get_ident() in self._drivers and not self._closed.is_set)
 
     # Feeding
 
     def feed(self) -> None:
         """Reads and sends items while there is room."""
-        with self._lock:
-            has_room = self._room() > 0
+        has_room = self._turn.run(self._room) > 0
         while has_room:
             try:
                 item = next(self._items)
@@ -114,38 +135,39 @@ class Map:
         slots: list[int] = []
         prelude_slots: list[int] = []
         segment = self.connection.segment
-        payload: bytes | Exception
         try:
             payload, preludes = self._encoder.item(item, slots)[0], self._encoder.preludes(prelude_slots)
         except BaseException as error:
             segment.free(slots + prelude_slots)
             if not isinstance(error, Exception):
                 raise
-            payload = error
-        with self._lock:
-            flow, chunk = self._flow, self._flow.unsent
-            if isinstance(payload, Exception):
-                if self._has_input:
-                    self._flush()
-                    self._hold(flow.read, [payload], 0)
-                    flow.read += 1
-            elif not self._has_input:
-                segment.free(slots + prelude_slots)
-            else:
-                flow.read += 1
-                chunk.items.append(payload)
-                chunk.message_bytes += len(payload)
-                if slots:
-                    chunk.slots += slots
-                    chunk.stored_bytes += segment.size_of(slots)
-                if preludes:
-                    self._preludes += preludes
-                    self._prelude_slots += prelude_slots
-                    chunk.message_bytes += len(preludes[0])
-                if self._unchecked > 0 and not slots and not preludes:
-                    self._unchecked -= 1
-                    return True
-            return self._send_if_ready()
+            return self._turn.run(self._add_error, error)
+        if slots or preludes or self._unchecked <= 0:
+            return self._turn.run(self._add_payload, payload, slots, preludes, prelude_slots)
+        self._fresh.append(payload)
+        return len(self._fresh) <= self._unchecked or self._turn.run(self._send_if_ready)
+
+    def _add_error(self, error: Exception) -> bool:
+        if self._has_input:
+            self._flush()
+            self._hold(self._flow.read, [error], 0)
+            self._flow.read += 1
+        return self._send_if_ready()
+
+    def _add_payload(self, payload: bytes, slots: list[int], preludes: list[bytes], prelude_slots: list[int]) -> bool:
+        if not self._has_input:
+            self.connection.segment.free(slots + prelude_slots)
+            return False
+        chunk = self._flow.unsent
+        self._fresh.append(payload)
+        if slots:
+            chunk.stored_bytes += self.connection.segment.size_of(slots)
+            chunk.slots += slots
+        if preludes:
+            self._preludes += preludes
+            self._prelude_slots += prelude_slots
+            chunk.message_bytes += len(preludes[0])
+        return self._send_if_ready()
 
     def _add_small_items(self, count: int) -> bool:
         """Adds up to `count` items in one go, for as long as they are small and plain."""
@@ -155,16 +177,23 @@ class Map:
                 self._has_small_items, self._items = False, chain([item], self._items)
                 break
             encoded.append(payload)
-        with self._lock:
+        self._fresh += encoded
+        self._unchecked = 0
+        return self._has_input
+
+    def _take_in_fresh(self) -> None:
+        """`_unchecked` is cleared first, so that an item which comes too late for this makes the feeder take a turn."""
+        self._unchecked = 0
+        if fresh := self._fresh[:]:
+            del self._fresh[: len(fresh)]
             if self._has_input:
-                self._flow.read += len(encoded)
-                self._flow.unsent.items += encoded
-                self._flow.unsent.message_bytes += sum(map(len, encoded))
-            self._unchecked = 0
-            return self._has_input
+                self._flow.read += len(fresh)
+                self._flow.unsent.items += fresh
+                self._flow.unsent.message_bytes += sum(map(len, fresh))
 
     def _send_if_ready(self) -> bool:
         """Returns whether there is room for another item."""
+        self._take_in_fresh()
         lacking = self._pacing.lacking()
         if not lacking:
             self._flush()
@@ -182,7 +211,8 @@ class Map:
         return room
 
     def _flush(self) -> None:
-        flow, chunk, self._unchecked = self._flow, self._flow.unsent, 0
+        self._take_in_fresh()
+        flow, chunk = self._flow, self._flow.unsent
         if not chunk.items:
             return
         call = self.connection.new_id()
@@ -195,14 +225,17 @@ class Map:
             self.connection.submit(request, self, chunk.slots)
 
     def _end_input(self, error: BaseException | None) -> None:
-        with self._lock:
+        def end() -> None:
             if self._has_input:
                 # As in multiprocessing, an input that fails takes its chunk with it, if the user set a size.
                 if error is None or self._chunksize is None:
                     self._flush()
                 self._stop_reading(error)
 
+        self._turn.run(end)
+
     def _stop_reading(self, error: Outcome) -> None:
+        self._take_in_fresh()
         chunk, self._flow.unsent = self._flow.unsent, Chunk()
         self.connection.segment.free(chunk.slots)
         self._flow.read -= len(chunk.items)
@@ -215,31 +248,51 @@ class Map:
 
     def _close_if_done(self) -> None:
         if self._is_open and not self._has_input and not self._is_waiting_for_outcomes():
-            self._is_open, self._keeper = False, None
-            self.connection.close_map(self._map_id)
+            self._is_open = False
+            self._close()
+            self.connection.maps.pop(self._map_id, None)
             self.connection.segment.free(self._prelude_slots)
+
+    def _close(self) -> None:
+        if not self._closed.is_set:
+            self.connection.send(CloseMap(self._map_id))
+        self._closed.set()
+        self._keeper = None
 
     # On the receiver thread
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
-        with self._lock:
-            self._flow.calls[call] -= len(outcomes)
-            if not self._flow.calls[call]:
-                del self._flow.calls[call]
-            if seconds > 0:
-                self._pacing.observe(len(outcomes), seconds, size)
-            self._unchecked = 0
-            self._hold(first, outcomes, size)
-            if self._chunksize is None and len(self._flow.calls) < self._workers:
-                self._flush()
-            self._close_if_done()
+        self._turn.post(partial(self._deliver, call, first, outcomes, seconds, size))
+
+    def _deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
+        calls = self._flow.calls
+        if call not in calls or first in self._parts.get(call, ()):
+            return
+        calls[call] -= len(outcomes)
+        if calls[call]:
+            self._parts.setdefault(call, set()).add(first)
+        else:
+            del calls[call]
+            self._parts.pop(call, None)
+        if seconds > 0:
+            self._pacing.observe(len(outcomes), seconds, size)
+        self._take_in_fresh()
+        self._hold(first, outcomes, size)
+        if self._chunksize is None and len(calls) < self._workers:
+            self._flush()
+        self._close_if_done()
+        self._report_change()
+
+    def _report_change(self) -> None:
         if on_change := self.on_change:
             on_change()
 
     def note_aside(self, items: int) -> None:
-        with self._lock:
+        def note() -> None:
             self._flow.aside += items
             self._notify()
+
+        self._turn.post(note)
 
     def _resume(self, is_awaited: bool = False) -> None:
         if self._flow.aside and (request := self._pacing.budget.resumption(self._map_id, is_awaited)):
@@ -247,11 +300,13 @@ class Map:
             self._flow.aside -= request.items
 
     def abort(self, failure: Outcome) -> None:
-        with self._lock:
+        self._turn.post(partial(self._abort, failure))
+
+    def _abort(self, failure: Outcome) -> None:
+        if self._is_open:
             self._flow.calls.clear()
-            self._stop_reading(failure)
-        if on_change := self.on_change:
-            on_change()
+            self._stop_reading(failure if self._keeps_outcomes else None)
+        self._report_change()
 
     def _hold(self, first: int, outcomes: list[Outcome], size: int) -> None:
         if self._keeps_outcomes:
@@ -264,37 +319,62 @@ class Map:
     @property
     def is_over(self) -> bool:
         """No more outcomes will arrive."""
-        return not self._is_open
+        return not self._is_open or self._is_given_up
 
     def take(self, in_order: bool) -> Arrival | None:
-        with self._lock:
-            first = self._next_arrival(in_order)
-            if first is None:
-                return None
-            outcomes, size = self._arrivals.pop(first)
-            self._flow.taken += len(outcomes)
-            self._flow.held_bytes -= size
-            self._notify()
-            return first, outcomes
+        return self._turn.run(self._take, in_order)
+
+    def take_into(self, outcomes: deque[Outcome], in_order: bool) -> bool:
+        """As one change, so that Ctrl-C cannot lose them on the way. Returns whether there were any."""
+
+        def move() -> bool:
+            if arrival := self._take(in_order):
+                outcomes.extend(arrival[1])
+            return arrival is not None
+
+        return self._turn.run(move)
+
+    def _take(self, in_order: bool) -> Arrival | None:
+        first = self._next_arrival(in_order)
+        if first is None:
+            return None
+        outcomes, size = self._arrivals.pop(first)
+        self._flow.taken += len(outcomes)
+        self._flow.held_bytes -= size
+        self._notify()
+        return first, outcomes
 
     def wait(self, in_order: bool, timeout: float | None, or_for_room: bool = False) -> bool:
+        """With `or_for_room`, it is the feeder that waits."""
+        is_stuck = False
+
         def is_ready() -> bool:
+            nonlocal is_stuck
             if self._next_arrival(in_order) is not None:
                 return True
             self._resume(is_awaited=True)
-            return self.is_over or (or_for_room and self._room() > 0)
+            if self.is_over or or_for_room:
+                return self.is_over or self._room() > 0
+            is_stuck = not self._flow.calls and _thread.get_ident() in self._drivers and not self._closed.is_set
+            return is_stuck
 
-        return wait_on(self.connection, partial(self._wait_for, is_ready), timeout)
+        has_changed = wait_on(self.connection, partial(self._wait_for, is_ready), timeout)
+        if is_stuck:
+            raise Reentered("this map")
+        return has_changed
 
     def _wait_for(self, condition: Callable[[], bool], timeout: float | None) -> bool:
         deadline = None if timeout is None else time.monotonic() + timeout
-        while True:
-            with self._lock:
-                if condition():
-                    return True
-                changed = self._changed = self._changed or Latch()
+        while changed := self._turn.run(self._next_change_unless, condition):
             if not changed.wait(None if deadline is None else deadline - time.monotonic()):
                 return False
+        return True
+
+    def _next_change_unless(self, condition: Callable[[], bool]) -> Latch | None:
+        if condition():
+            return None
+        self._changed = self._changed or Latch()
+        return self._changed
 
     def _notify(self) -> None:
         self._resume()
@@ -311,43 +391,52 @@ class Map:
 
     def cancel(self) -> None:
         """Skips all that has not started. Its reader gets the rest, and then `CancelledError`."""
-        with self._lock:
-            for call in self._flow.calls:
-                self.connection.send(Cancel(call))
-            if self._has_input:
-                self._stop_reading(Failure("cancelled", "the map was cancelled"))
+        self._turn.post(self._cancel)
+
+    def _cancel(self) -> None:
+        for call in self._flow.calls:
+            self.connection.send(Cancel(call))
+        if self._has_input:
+            self._stop_reading(Failure("cancelled", "the map was cancelled"))
 
     def stop(self) -> None:
         """Cancels it for a reader that wants no more."""
         if not self.connection.inherited:
-            with self._lock:
-                self._drop_outcomes()
-            self.cancel()
-            self.end_error = None
-            # Not left to the last reply: Ctrl-C may have come between noting a chunk and sending it.
-            self.connection.close_map(self._map_id)
+            self._turn.post(self._stop)
+
+    def _stop(self) -> None:
+        self._drop_outcomes()
+        self._cancel()
+        self.end_error = None
+        self._close()
+
+    def _give_up(self) -> None:
+        """An exception, as from Ctrl-C, has left a change half done, so the counts can no longer be trusted."""
+        self._stop()
+        self.end_error = GpuPoolError(f"this map cannot go on, as {sys.exception()!r} came in the midst of its work")
+        self._is_given_up = True
+        self._notify()
+        self._report_change()
 
     def abandon(self) -> None:
         """Its reader has gone. One that never read wanted the side effects, as multiprocessing gives them."""
-        if self._flow.taken:
-            self.stop()
-        else:
-            with self._lock:
-                self._drop_outcomes()
+        self._turn.post(self._stop if self._flow.taken else self._drop_outcomes)
 
     def finish(self) -> None:
         """For `Pool.join`, which waits for the whole map although nobody is reading."""
-        with self._lock:
-            if self._flow.is_lazy and self._has_input and self._flow.taken and self.total is None:
-                self._flush()
-                self._stop_reading(
-                    ValueError(
-                        "the pool was joined when this imap had been read in part, so the rest of its input, "
-                        "which may be endless, was not read. Finish reading an imap before join()."
-                    )
+        self._turn.post(self._finish)
+
+    def _finish(self) -> None:
+        if self._flow.is_lazy and self._has_input and self._flow.taken and self.total is None:
+            self._flush()
+            self._stop_reading(
+                ValueError(
+                    "the pool was joined when this imap had been read in part, so the rest of its input, "
+                    "which may be endless, was not read. Finish reading an imap before join()."
                 )
-            self._flow.is_lazy = False
-            self._notify()
+            )
+        self._flow.is_lazy = False
+        self._notify()
 
     def _drop_outcomes(self) -> None:
         self._keeps_outcomes = self._flow.is_lazy = False

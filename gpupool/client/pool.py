@@ -9,10 +9,11 @@ from gpupool import context
 from gpupool.batching.options import Batching
 from gpupool.checks import public, whole
 from gpupool.client import server, settings
-from gpupool.client.calls import Call, CallFuture
+from gpupool.client.calls import Call
 from gpupool.client.connection import Connection
 from gpupool.client.deadlock import pool_stats
 from gpupool.client.encoding import Work
+from gpupool.client.futures import CallFuture
 from gpupool.client.handle import Handle, OwnReference, Reference, load, make_handle
 from gpupool.client.imports import tell_of_imports
 from gpupool.client.link import OwnedLink
@@ -249,9 +250,8 @@ class Pool:
 
     def close(self) -> None:
         """Takes no more calls. The workers exit when those already made have ended."""
-        if self._is_running:
-            self._is_running = False
-            self._link.close()
+        self._is_running = False
+        self._link.close()
 
     def terminate(self) -> None:
         """Ends the workers now. Unfinished calls raise `PoolBroken`."""

@@ -49,21 +49,21 @@ class Replies:
 
     def __init__(self, pool: Joined) -> None:
         self.readers = SegmentReaders(pool.address, pool.peer)
-        self._size = 0  # the bytes of the reply that is being read
+        self.size = 0  # the bytes of the reply that is being read
 
     def copy_out(self, reply: Reply) -> tuple[list[Outcome], int]:
         """The outcomes, and their bytes. That of a batch is a list, with the outcome of each of its calls."""
         outcomes: list[Any] = payloads.read_outcomes(reply.outcomes)
-        self._size = len(reply.outcomes)
+        self.size = len(reply.outcomes)
         if reply.loan is not None or not _READY.issuperset(map(type, outcomes)):
             outcomes = [self._copy(outcome, reply.segment) for outcome in outcomes]
-        return outcomes, self._size
+        return outcomes, self.size
 
     def copy_out_share(self, reply: BatchReply) -> tuple[list[Outcome], int]:
         """The outcomes of this caller's calls in a batch, and their bytes."""
-        self._size = 0
+        self.size = 0
         outcomes: Any = self._copy(payloads.read_outcomes(reply.outcomes)[0], reply.segment, reply.places)
-        return [outcomes] * len(reply.places) if is_error(outcomes) else outcomes, self._size
+        return [outcomes] * len(reply.places) if is_error(outcomes) else outcomes, self.size
 
     def _copy(self, outcome: Any, segment: int, places: list[int] | None = None) -> Any:
         kind = type(outcome)
@@ -72,13 +72,11 @@ class Replies:
                 packed = self._copy(payloads.read_payload(outcome.error), segment)
                 return packed if is_error(packed) else WorkerRaised(packed)
             if kind is payloads.Several:
-                self._size += (
-                    len(outcome.packed.data) if type(outcome.packed) is payloads.Array else outcome.packed.size
-                )
+                self.size += len(outcome.packed.data) if type(outcome.packed) is payloads.Array else outcome.packed.size
                 each = payloads.read_several(outcome, partial(self.readers.get, segment))
                 return [self._copy(one, segment) for one in (each if places is None else [each[n] for n in places])]
             if slots := payloads.slots_of(outcome):
-                self._size += (size := sum([slot.size for slot in slots]))
+                self.size += (size := sum([slot.size for slot in slots]))
                 if kind is payloads.Merged:
                     require_memory(size)
                 outcome = payloads.fetch(outcome, self.readers.get(segment), in_place=kind is payloads.Merged)

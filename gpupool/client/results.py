@@ -1,10 +1,10 @@
 """The result objects of multiprocessing.Pool's methods, and the readers of a map."""
 
 import multiprocessing
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from gpupool.client.calls import Call
@@ -13,7 +13,8 @@ from gpupool.client.deadlock import wait_on
 from gpupool.client.encoding import Work
 from gpupool.client.maps import Map
 from gpupool.client.replies import Outcome, resolve
-from gpupool.client.waiting import Latch, run_callback
+from gpupool.client.waiting import run_callback
+from gpupool.reentry import Latch, Reentered
 from gpupool.values.payloads import ATOMS, Array, decode
 
 T = TypeVar("T")
@@ -139,11 +140,11 @@ class AsyncResult(Generic[T]):
 
     def _end(self) -> None:
         self._ended.set()
-        if self._callbacks and not self._connection.callbacks.post(self._call_back):
+        if self._ready is not self._ended and not self._connection.callbacks.post(self._call_back):
             self._call_back()
 
     def _call_back(self) -> None:
-        if self._callbacks:
+        with suppress(IndexError):  # there are none, or they have been called
             on_success, on_error = self._callbacks.pop()
             succeeded, value = self._resolve()
             if callback := on_success if succeeded else on_error:
@@ -174,29 +175,46 @@ class MapResult(AsyncResult[list[T]]):
     def __init__(self, connection: Connection, callback: Callback, error_callback: Callback) -> None:
         super().__init__(connection, callback, error_callback)
         self._ending: tuple[bool, Any] = (False, None)
+        self._under_way: tuple[Map, Gatherer] | None = None
+        self._is_advancing = False
 
     def start(self, source: Map) -> None:
-        gatherer = Gatherer(source, return_exceptions=False, progress=False)
-
-        def advance() -> None:
-            if not self._ended.is_set:
-                try:
-                    ending = gatherer.advance()
-                except BaseException as error:
-                    gatherer.stop()
-                    ending = False, error
-                if ending is not None:
-                    source.on_change = None
-                    self.end(*ending)
-
+        self._under_way = source, Gatherer(source, return_exceptions=False, progress=False)
+        feeder = self._connection.feeder
         try:
             source.open()
-            source.on_change = lambda: self._connection.feeder.post(advance)
-            if not self._connection.feeder.post(advance):
-                advance()
+            source.on_change = lambda: feeder.post(self._advance)
+            if not feeder.post(self._advance):
+                self._advance()
+            source.hand_over()
         except BaseException:
             source.stop()
             raise
+
+    def wait(self, timeout: float | None = None) -> None:
+        if (under_way := self._under_way) is not None:
+            source, is_feeder = under_way[0], self._connection.feeder.is_current()
+            if source.needs_this_thread() or (is_feeder and self._is_advancing):
+                raise Reentered("this map")
+            while is_feeder and self._under_way:  # a finaliser is waiting here, so the map's turn would never come
+                if not source.wait(in_order=False, timeout=timeout, or_for_room=True):
+                    return
+                self._advance()
+        super().wait(timeout)
+
+    def _advance(self) -> None:
+        self._is_advancing = True
+        if (under_way := self._under_way) is not None:
+            source, gatherer = under_way
+            try:
+                ending = gatherer.advance()
+            except BaseException as error:
+                gatherer.stop()
+                ending = False, error
+            if ending is not None:
+                self.end(*ending)
+                source.on_change = self._under_way = None
+        self._is_advancing = False
 
     def end(self, succeeded: bool, value: Any) -> None:
         self._ending = succeeded, value
@@ -214,11 +232,11 @@ class IMapIterator(Generic[T]):
         self._in_order = in_order
         self._return_exceptions = return_exceptions
         self._outcomes: deque[Outcome] = deque()
-        self._lock = threading.Lock()
         self._bar = _progress_bar(source, progress)
         try:
             source.open()
-            threading.Thread(target=source.feed_to_the_end, name="gpupool-imap", daemon=True).start()
+            source.drive(source.feed_to_the_end)
+            source.hand_over()
         except BaseException:
             self.close()
             raise
@@ -252,7 +270,7 @@ class IMapIterator(Generic[T]):
 
     def __del__(self) -> None:
         if not self._source.is_over and not self._source.connection.inherited:
-            self._source.connection.feeder.post(self._source.abandon)
+            self._source.abandon()
 
     def _next_outcome(self, timeout: float | None) -> Outcome:
         source = self._source
@@ -260,16 +278,15 @@ class IMapIterator(Generic[T]):
         while True:
             if source.connection.inherited:
                 source.connection.raise_if_ended()
-            with self._lock:
-                if self._outcomes:
-                    return self._outcomes.popleft()
+            try:
+                return self._outcomes.popleft()
+            except IndexError:
                 is_over = source.is_over
-                if arrival := source.take(self._in_order):
-                    self._outcomes += arrival[1]
-                    continue
-                if is_over:
-                    error, source.end_error = source.end_error, None
-                    break
+            if source.take_into(self._outcomes, self._in_order) or self._outcomes:
+                continue
+            if is_over:
+                error, source.end_error = source.end_error, None
+                break
             if not source.wait(self._in_order, None if deadline is None else deadline - time.monotonic()):
                 raise multiprocessing.TimeoutError
         if self._bar is not None:

@@ -9,6 +9,7 @@ import msgspec
 
 from gpupool import context
 from gpupool.protocol.host import ProcessInfo, process_info
+from gpupool.protocol.limits import naming_limits
 from gpupool.protocol.messages import Server, Variables, pack
 
 # What servers set for their own plumbing, in some of their processes and not in others.
@@ -69,6 +70,7 @@ def restarting_parent() -> tuple[int, int] | None:
     return (ancestors[0].pid, ancestors[0].started) if ancestors and is_worker else None
 
 
+@naming_limits()
 def _lineage() -> list[ProcessInfo]:
     """This process, and its ancestors for as long as they run the same executable."""
     me = process_info(os.getpid())

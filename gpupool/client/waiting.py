@@ -1,77 +1,109 @@
-"""Ways for a caller's threads to wait for each other that Ctrl-C and users' callbacks cannot jam.
+"""A connection's own threads. The user's finalisers can run on them too: see `gpupool.reentry`."""
 
-`threading.Event` and `Condition` take their lock in Python code. An interrupt there leaves it held, and the
-receiver thread would then block on it for ever.
-"""
-
+import _thread
 import logging
 import queue
-import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from gpupool.reentry import Latch, start_thread
 
 logger = logging.getLogger("gpupool")
 
+Job = Callable[[], object]
 
-class Latch:
-    __slots__ = ("_gate", "is_set")
-
-    def __init__(self) -> None:
-        self.is_set = False
-        self._gate = threading.Lock()
-        self._gate.acquire()
-
-    def set(self) -> None:
-        if not self.is_set:
-            self.is_set = True
-            self._gate.release()
-
-    def wait(self, timeout: float | None = None) -> bool:
-        if self.is_set:
-            return True
-        if timeout is None:
-            with self._gate:
-                return True
-        if self._gate.acquire(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX)):
-            self._gate.release()
-        return self.is_set
+_TICK = 0.025
 
 
 class Background:
-    def __init__(self, name: str) -> None:
-        # Looked up only now, so that gevent's replacement is used.
-        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._lock = threading.RLock()
-        self._is_open = True
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
-        self._thread.start()
+    """A thread that does jobs one after another."""
 
-    def post(self, job: Callable[[], object]) -> bool:
-        """False if the thread has closed, so that the job will never run. A finaliser may call this."""
-        with self._lock:
-            if self._is_open:
-                self._jobs.put(job)
-            return self._is_open
+    def __init__(self) -> None:
+        # Each job lies in a list of its own, so that taking it out claims it in one step.
+        # The class is looked up only now, so that gevent's replacement is used.
+        self._jobs: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
+        self._is_open = True
+        self._thread: int | None = None
+        self._ended = Latch()
+
+    def start(self) -> None:
+        self._thread = start_thread(self._work)
+
+    def post(self, job: Job) -> bool:
+        """False if the thread has closed, so that the job will never run."""
+        self._jobs.put(unclaimed := [job])
+        return self._is_open or _claim(unclaimed) is None
 
     def close(self) -> None:
-        with self._lock:
-            self._is_open = False
-            self._jobs.put(None)
+        self._is_open = False
+        self._jobs.put(None)
 
     def join(self) -> None:
         if not self.is_current():
-            self._thread.join()
+            self._ended.wait()
 
     def is_current(self) -> bool:
-        return threading.current_thread() is self._thread
+        return _thread.get_ident() == self._thread and not self._ended.is_set
 
     def _work(self) -> None:
-        while job := self._jobs.get():
-            run_callback(job)
-            del job
+        while (unclaimed := self._jobs.get()) is not None:
+            if job := _claim(unclaimed):
+                run_callback(job)
+                del job
+        self._ended.set()
 
 
-def run_callback(job: Callable[[], object]) -> None:
+def _claim(unclaimed: list[Job]) -> Job | None:
+    try:
+        return unclaimed.pop()
+    except IndexError:
+        return None
+
+
+def run_callback(job: Job) -> None:
     try:
         job()
-    except (Exception, SystemExit):
+    except BaseException:
         logger.exception("a callback raised")
+
+
+class Relay:
+    """Keeps a loop going when a finaliser holds its thread up, by starting it again on a fresh thread.
+
+    The loop keeps `due` up to date, and returns once its `is_relieved()` is true. Until then two threads may run it
+    at once, so it must be right for any number, and the timing here decides only how soon it goes on.
+    """
+
+    def __init__(self, loop: Callable[[Callable[[], bool]], None], allowance: Callable[[], float]) -> None:
+        """`allowance` says how many seconds the loop's present step may take."""
+        self.due = 0.0  # when its present step began, or when its sleep will end
+        self._loop = loop
+        self._allowance = allowance
+        self._runner = 0
+        self._stopped = Latch()
+
+    def start(self) -> None:
+        self._start_runner()
+        start_thread(self._watch)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _start_runner(self) -> None:
+        self.due, runner = time.monotonic(), self._runner + 1
+        start_thread(partial(self._loop, lambda: self._runner > runner))
+        self._runner = runner
+
+    def _watch(self) -> None:
+        seen, pause = None, _TICK
+        while not self._stopped.wait(pause):
+            due, pause = self.due, _TICK
+            if due == seen:
+                late = time.monotonic() - due
+                pause = max(-late, _TICK)
+                if late > _TICK + self._allowance():
+                    with suppress(RuntimeError):  # out of threads, for now
+                        self._start_runner()
+            seen = due

@@ -240,7 +240,10 @@ class EventLoop:
 
 
 def _is_alive(process: tuple[int, int]) -> bool:
-    info = process_info(process[0])
+    try:
+        info = process_info(process[0])
+    except OSError:  # out of descriptors, which says nothing of that process
+        return True
     return info is not None and info.started == process[1]
 
 

@@ -4,6 +4,7 @@ Both sockets have abstract names, so there is no file to leak or to be cleaned a
 permissions: each side checks the other's user id instead.
 """
 
+import errno
 import os
 import re
 import socket
@@ -14,6 +15,7 @@ from collections.abc import Sequence
 
 from msgspec import msgpack
 
+from gpupool.protocol.limits import NO_DESCRIPTOR, naming_limits
 from gpupool.protocol.messages import ControlAnswer, ControlRequest, Fetch, Granted, Record, pack
 
 MAX_PACKET = 64 << 10
@@ -56,6 +58,7 @@ def listen(address: str) -> socket.socket:
     return listener
 
 
+@naming_limits()
 def connect(address: str) -> socket.socket:
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     _open_sockets.add(link)
@@ -93,7 +96,7 @@ def receive(link: socket.socket) -> tuple[bytes, int | None]:
     # socket.recv_fds ignores its flags, and the descriptor must not reach a program that we exec.
     data, rights, flags, _ = link.recvmsg(MAX_PACKET, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
     if not rights and flags & socket.MSG_CTRUNC:
-        raise OSError("no room for another open file; raise the limit with `ulimit -n`")
+        raise OSError(errno.EMFILE, NO_DESCRIPTOR)
     if not data and not rights:
         raise ConnectionResetError("the other side has gone")
     return data, struct.unpack("i", rights[0][2])[0] if rights else None

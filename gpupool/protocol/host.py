@@ -145,7 +145,7 @@ def process_info(pid: int) -> ProcessInfo | None:
     """None once it has exited."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
     if fields[0] == b"Z":
         return None

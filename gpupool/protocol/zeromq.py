@@ -4,14 +4,18 @@ High-water marks are off, because a ROUTER would drop messages in silence beyond
 queues is `max_pending` and each map's read-ahead.
 """
 
+import ctypes
 import os
-from typing import TypeAlias
+import sys
+from itertools import compress
+from typing import Any, TypeAlias
 
 import zmq
 from zmq.backend import Socket as _Backend
 from zmq.backend import zmq_poll
 
 from gpupool.protocol.control import zmq_endpoint
+from gpupool.protocol.limits import require_descriptors, require_threads
 from gpupool.protocol.messages import MAX_MESSAGE
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
@@ -21,13 +25,92 @@ Context: TypeAlias = "zmq.Context[Socket]"
 _POLLIN, _SNDMORE, _DONTWAIT = int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.DONTWAIT)
 _PEER_BYTES = 8
 
+# What a context with two connected sockets takes. Where it cannot get them, ZeroMQ aborts the process.
+_DESCRIPTORS, _THREADS = 9, 2
 
-def new_context() -> Context:
-    return zmq.Context()
+# The library that pyzmq has loaded, for calls that keep the GIL. A socket must have one user at a time, and a
+# lock could be found held. None of these calls waits.
+_library = ctypes.PyDLL(sys.modules[_Backend.__module__].__file__)
+_library.zmq_msg_data.restype = ctypes.c_void_p
+_send, _receive = _library.zmq_send, _library.zmq_msg_recv
+_DID_NOT_FAIL = (-1).__ne__
+
+
+class Frame(ctypes.Structure):
+    """One message that has arrived."""
+
+    _fields_ = (("_zmq_msg_t", ctypes.c_uint64 * 8),)
+
+    def read(self) -> bytes:
+        me = ctypes.byref(self)
+        return ctypes.string_at(_library.zmq_msg_data(me), _library.zmq_msg_size(me))
+
+    def __del__(self, close: Any = _library.zmq_msg_close, byref: Any = ctypes.byref) -> None:  # bound, for the exit
+        close(byref(self))
+
+
+class Dealers:
+    """A caller's two sockets. Sending and receiving are single steps, which any thread may take at any time.
+
+    One socket would not do: a send may swallow the signal that its descriptor gives for an arrival.
+    """
+
+    def __init__(self, address: str, peer: int, more_threads: int) -> None:
+        """It also makes sure that the caller can then start `more_threads`."""
+        require_threads(_THREADS + more_threads)
+        require_descriptors(_DESCRIPTORS)
+        context: Context = zmq.Context()
+        self._unclosed = {None: context}
+        self._sockets = [connect_dealer(context, address, peer, send_only) for send_only in (False, True)]
+        self._inbox, self._sender = (ctypes.c_void_p(each.underlying) for each in self._sockets)
+        self.descriptor = descriptor(self._sockets[0])
+        self._arrived: list[Frame] = []
+
+    def greet(self, data: bytes) -> bool:
+        """Sends from the socket that receives."""
+        return _send_from(self._inbox, data)
+
+    def send(self, data: bytes) -> bool:
+        """False while the socket has no connection, and once it is closed."""
+        return _send_from(self._sender, data)
+
+    def oldest(self) -> Frame | None:
+        """The oldest message that has not been discarded. After None, `descriptor` signals the next."""
+        if not self._arrived:
+            self._receive()
+        frames = self._arrived[:1]
+        return frames[0] if frames else None
+
+    def discard(self, frame: Frame) -> None:
+        try:  # noqa: SIM105 (`suppress` would cost more than the rest)
+            self._arrived.remove(frame)
+        except ValueError:  # another thread has
+            pass
+
+    def _receive(self) -> None:
+        frame = Frame()
+        _library.zmq_msg_init(place := ctypes.byref(frame))
+        # All in C, so that no thread can stop with a message that others cannot see.
+        self._arrived.extend(
+            compress((frame,), map(_DID_NOT_FAIL, map(_receive, (place,), (self._inbox,), (_DONTWAIT,))))
+        )
+
+    def close(self) -> None:
+        self._inbox.value = self._sender.value = None  # ZeroMQ refuses a null socket
+        if context := self._unclosed.pop(None, None):
+            context.destroy()
+
+
+def _send_from(socket: ctypes.c_void_p, data: bytes) -> bool:
+    """A signal can make it fail, and that signal's handler can overwrite `errno`. So any failure is tried again."""
+    size = len(data)
+    return _send(socket, data, size, _DONTWAIT) == size or any(
+        _send(socket, data, size, _DONTWAIT) == size for _ in range(3)
+    )
 
 
 def bind_router(address: str) -> Socket:
-    router = _open(new_context(), zmq.ROUTER)
+    router = _open(zmq.Context(), zmq.ROUTER)
     router.set(zmq.IPC_FILTER_UID, os.geteuid())
     router.set(zmq.MAXMSGSIZE, MAX_MESSAGE)
     router.set(zmq.BACKLOG, 1024)
@@ -40,6 +123,7 @@ def connect_dealer(context: Context, address: str, peer: int, send_only: bool = 
     dealer.set(zmq.ROUTING_ID, _route(peer) + b">" * send_only)
     # Once the coordinator has gone, anybody could take its name.
     dealer.set(zmq.RECONNECT_IVL, -1)
+    dealer.set(zmq.IMMEDIATE, send_only)  # or else messages would queue for a connection that may never be made
     dealer.connect(zmq_endpoint(address))
     return dealer
 
@@ -51,15 +135,6 @@ def descriptor(socket: Socket) -> int:
 
 def is_readable(socket: Socket) -> bool:
     return bool(zmq_poll([(socket, _POLLIN)], 0))  # `socket.get` spends longer on enums than on the question
-
-
-def send(dealer: Socket, data: bytes) -> bool:
-    """False once its connection has gone, where a blocking send would wait for ever."""
-    try:
-        _Backend.send(dealer, data, _DONTWAIT)
-    except zmq.Again:
-        return False
-    return True
 
 
 def send_routed(router: Socket, peer: int, data: bytes) -> None:

@@ -9,15 +9,17 @@ script's own metaclasses and `__init_subclass__` hooks do not run again, as what
 
 import abc
 import os
-import threading
 import typing
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
+from functools import partial
 from itertools import count
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
+
+from gpupool.reentry import Reentered, Taken, Turn
 
 ClassId = tuple[int, int]  # the process that defined it, and a serial number
 _Member = tuple[str, Any, tuple[Any, ...]]  # an enum member's name, its value, and the arguments of its data type
@@ -35,7 +37,12 @@ origin = int.from_bytes(os.urandom(7))
 # Copies whose attributes are set by `write` alone, because a worker keeps track of their versions.
 versioned: weakref.WeakSet[type] = weakref.WeakSet()
 
-_lock = threading.RLock()
+_PATIENCE = 1.0
+
+# Copies are made one at a time, as making one takes the hooks off its bases for a moment.
+_new_turn = partial(Turn, "the copying of a class", mend=lambda: None)
+_turn = _new_turn()
+_registering: dict[ClassId, type] = {}
 _serials = count()
 _ids: weakref.WeakKeyDictionary[type, ClassId] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[ClassId, type] = weakref.WeakValueDictionary()
@@ -54,9 +61,7 @@ def by_id(class_id: ClassId, name: str) -> type:
 
 
 def reduce_by_value(cls: type) -> tuple[Any, ...]:
-    with _lock:
-        if cls not in _ids:
-            _register(cls, (origin, next(_serials)))
+    _classes[_ids.setdefault(cls, (origin, next(_serials)))] = cls
     own = vars(cls)
     header = {name: own[name] for name in _HEADER if name in own} | {"__qualname__": cls.__qualname__}
     if isinstance(own.get("__dict__"), property):
@@ -91,9 +96,14 @@ def write(cls: type, wanted: dict[str, Any], unwanted: Iterable[str] = ()) -> No
             metaclass.__setattr__(cls, name, value)
 
 
-def _register(cls: type, class_id: ClassId) -> None:
+def _register_copy(cls: type, class_id: ClassId) -> type:
+    """Of copies that are made at once, all get the same one."""
     _ids[cls] = class_id
-    _classes[class_id] = cls
+    _copies.add(cls)
+    first = _registering.setdefault(class_id, cls)
+    cls = _classes.setdefault(class_id, first)
+    _registering.pop(class_id, None)
+    return cls
 
 
 def _data_arguments(member: Any) -> tuple[Any, ...]:
@@ -112,22 +122,25 @@ def _skeleton(
     header: dict[str, Any],
     members: list[_Member],
 ) -> type:
-    with _lock:
-        cls = _classes.get(class_id)
-        if cls is None:
-            maker = _library_metaclass(metaclass)
-            namespace = maker.__prepare__(name, bases)
-            scaffolding = _member_scaffolding(members) if members else {}
-            for key, value in (header | scaffolding).items():
-                namespace[key] = value
-            with _without_subclass_hooks(bases):
-                cls = maker.__new__(metaclass, name, bases, namespace)
-                maker.__init__(cls, name, bases, namespace)
-            if members:
-                write(cls, {}, {"__init__", "__new_member__"} & vars(cls).keys())
-            _register(cls, class_id)
-            _copies.add(cls)
-        return cls
+    def make() -> type:
+        if (cls := _classes.get(class_id)) is not None:
+            return cls
+        maker = _library_metaclass(metaclass)
+        namespace = maker.__prepare__(name, bases)
+        scaffolding = _member_scaffolding(members) if members else {}
+        for key, value in (header | scaffolding).items():
+            namespace[key] = value
+        with _without_subclass_hooks(bases):
+            cls = maker.__new__(metaclass, name, bases, namespace)
+            maker.__init__(cls, name, bases, namespace)
+        if members:
+            write(cls, {}, {"__init__", "__new_member__"} & vars(cls).keys())
+        return _register_copy(cls, class_id)
+
+    try:
+        return _turn.run(make, patience=_PATIENCE)
+    except (Reentered, Taken):  # a finaliser or a signal handler is holding the turn up
+        return make()
 
 
 def _member_scaffolding(members: list[_Member]) -> dict[str, Any]:
@@ -174,8 +187,8 @@ def _fill(cls: Any, state: tuple[dict[str, Any], dict[str, dict[str, Any]], list
 
 
 def _after_fork() -> None:
-    global origin, _lock
-    origin, _lock = int.from_bytes(os.urandom(7)), threading.RLock()
+    global origin, _turn
+    origin, _turn = int.from_bytes(os.urandom(7)), _new_turn()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from gpupool.protocol.host import require_memory
+from gpupool.protocol.limits import naming_limits
 from gpupool.values import payloads
 from gpupool.values.pickling import Pickled, Pickler
 from gpupool.values.script import Definitions, code_keys
@@ -37,7 +38,8 @@ def pickle_recipe(recipe: Recipe, definitions: Definitions) -> Pickled:
 
 @contextmanager
 def recipe_file(pickled: Pickled) -> Iterator[int]:
-    fd = os.memfd_create("gpupool-recipe")
+    with naming_limits():
+        fd = os.memfd_create("gpupool-recipe")
     with closing(SegmentWriter(fd)) as segment:
         size = payloads.stored_size(pickled)
         payloads.store(pickled, segment.allocate(size)[1])

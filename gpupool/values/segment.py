@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.protocol import control
+from gpupool.protocol.limits import naming_limits
 from gpupool.reentry import Reentered, Taken, Turn
 from gpupool.values.backing import BLOCK, Backing
 
@@ -98,8 +99,8 @@ class SegmentWriter:
         self._file = open(fd, "r+b", buffering=0)  # noqa: SIM115 (closed by `close`)
         self._depot = depot
         self._spares: dict[int, int] = {}  # their sizes, by slot
-        self._turn = Turn("an allocation")  # guards all that follows
         self._allocator = Allocator()
+        self._turn = Turn("an allocation", self._allocator.mend)  # guards the allocator and all that follows
         self._mapping: mmap.mmap | None = None
         self._bytes: Bytes = np.empty(0, np.uint8)
         self._backing = Backing(fd)
@@ -111,7 +112,7 @@ class SegmentWriter:
         except (Reentered, Taken):
             if self._depot is None:
                 raise
-        with closing(SegmentWriter(fd := os.memfd_create("gpupool-spare"))) as spare:
+        with naming_limits(), closing(SegmentWriter(fd := os.memfd_create("gpupool-spare"))) as spare:
             memory, slot = spare.allocate(size)[1], -self._depot.deposit(fd)
         self._spares[slot] = size
         return slot, memory
@@ -142,33 +143,25 @@ class SegmentWriter:
         self._bytes = np.empty(0, np.uint8)
 
     def _allocate(self, size: int) -> tuple[int, Bytes]:
-        allocator = self._mended_allocator()
-        slot = allocator.allocate(size)
+        slot = self._allocator.allocate(size)
         try:
             self._reserve(slot, slot + size)
         except BaseException:
-            allocator.free(slot)
+            self._allocator.free(slot)
             raise
         return slot, self._bytes[slot : slot + size]
 
     def _free(self, slots: list[int]) -> None:
-        allocator = self._mended_allocator()
         while slots:
             if (slot := slots.pop()) >= 0:
-                allocator.free(slot)
+                self._allocator.free(slot)
             elif self._depot is not None:
                 del self._spares[slot]
                 self._depot.withdraw(-slot)
 
     def _trim(self) -> None:
         if (mapping := self._mapping) is not None:
-            self._backing.sweep(mapping, self._mended_allocator().free_ranges(len(mapping)))
-
-    def _mended_allocator(self) -> Allocator:
-        if self._turn.was_cut_short:
-            self._allocator.mend()
-            self._turn.was_cut_short = False
-        return self._allocator
+            self._backing.sweep(mapping, self._allocator.free_ranges(len(mapping)))
 
     def _reserve(self, start: int, end: int) -> None:
         fd = self._file.fileno()
@@ -176,7 +169,8 @@ class SegmentWriter:
             if end > len(self._bytes):
                 capacity = max(2 * len(self._bytes), aligned(end, BLOCK), _SMALLEST_MAPPING)
                 os.ftruncate(fd, capacity)
-                self._mapping = mmap.mmap(fd, capacity)
+                with naming_limits():
+                    self._mapping = mmap.mmap(fd, capacity)
                 self._bytes = np.frombuffer(self._mapping, np.uint8)
             self._backing.use(start, end)
         except OSError as error:
@@ -195,7 +189,8 @@ class SegmentReader:
         if slot < 0 and self._get_spare is not None:
             return self._get_spare(-slot).view(0, size)
         if slot + size > len(mapped := self._bytes):
-            self._bytes = mapped = np.frombuffer(mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+            with naming_limits():
+                self._bytes = mapped = np.frombuffer(mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
         return mapped[slot : slot + size]
 
     def close(self) -> None:

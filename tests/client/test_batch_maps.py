@@ -15,7 +15,7 @@ from gpupool.client.connection import Connection
 from gpupool.protocol import messages as m
 from gpupool.protocol import zeromq
 from tests.support import models
-from tests.support.processes import wait_until
+from tests.support.processes import map_threads, wait_until
 
 LOOK_UP = models.model_bytes(
     "g (int64[N,L] ids) => (float[N,L] found) <float[4] table = {0, 1, 10, 100}> { found = Gather(table, ids) }"
@@ -113,8 +113,9 @@ def test_a_closed_map_of_an_endless_input_leaves_no_slot_and_no_thread():
     with gpupool.Pool(1, devices="cpu") as pool:
         results = gpupool.imap(pool.load(Summer), (np.ones(3000) for _ in iter(int, 1)))
         assert [next(results)[0] for _ in range(100)] == [3000] * 100
+        assert map_threads() >= 2
         results.close()
-        wait_until(lambda: not {"gpupool-packer", "gpupool-imap"} & {each.name for each in threading.enumerate()})
+        wait_until(lambda: not map_threads())
         segment = pool._link.connection().segment
         wait_until(lambda: not segment.has_pages)
 
@@ -128,7 +129,7 @@ def test_calls_that_are_ready_together_share_messages_and_wake_ups(session):
             results = await asyncio.gather(*(gpupool.acall(session.run, None, feed) for feed in feeds))
         return [found.tolist() for (found,) in results], wake.call_count
 
-    with spy(zeromq, "send") as send:
+    with spy(zeromq, "_send_from") as send:
         results, wake_ups = asyncio.run(call_all())
     assert (results, send.call_count < 40, wake_ups < 160) == (expected(feeds), True, True)
 
@@ -137,7 +138,7 @@ def test_a_lone_call_from_a_task_goes_before_the_loop_turns(pool, session):
     async def call_and_block():
         before = pool.stats().completed
         call = gpupool.acall(session.run, None, ragged(1)[0])
-        with spy(zeromq, "send") as send:
+        with spy(zeromq, "_send_from") as send:
             call.send(None)
         assert any(b"Submit" in each.args[1] for each in send.call_args_list)
         wait_until(lambda: pool.stats().completed > before)
@@ -147,7 +148,7 @@ def test_a_lone_call_from_a_task_goes_before_the_loop_turns(pool, session):
 
 
 def test_a_message_that_is_sent_again_is_acted_on_once(pool):
-    send, before = zeromq.send, pool.stats().completed
+    send, before = zeromq._send_from, pool.stats().completed
 
     def send_and_interrupt(socket, data):
         sent = send(socket, data)
@@ -157,7 +158,7 @@ def test_a_message_that_is_sent_again_is_acted_on_once(pool):
         return sent
 
     interrupted = []
-    with mock.patch.object(zeromq, "send", send_and_interrupt), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(zeromq, "_send_from", send_and_interrupt), pytest.raises(KeyboardInterrupt):
         pool.apply(int)
     assert pool.apply(abs, [-1]) == 1  # a repeated call would have cut this caller off
     wait_until(lambda: not (pool.stats().queued or pool.stats().running))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gpupool
-from tests.support.processes import Gate, note, notes, wait_until
+from tests.support.processes import Gate, map_threads, note, notes, wait_until
 
 
 @pytest.mark.parametrize("chunksize", [None, 1, 7, 5000])
@@ -90,7 +90,7 @@ def test_read_ahead_is_bounded_behind_a_slow_first_item(pool, tmp_path):
     del results
     assert pool.map(abs, [-1]) == [1]
     assert next(source) < 100
-    wait_until(lambda: not any(thread.name == "gpupool-imap" for thread in threading.enumerate()))
+    wait_until(lambda: not map_threads())
 
 
 def test_an_input_may_wait_for_earlier_results(pool):

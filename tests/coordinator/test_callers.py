@@ -4,6 +4,7 @@ import os
 import pickle
 import select
 import sys
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -77,7 +78,8 @@ def test_a_bad_message_harms_no_other_caller(pool, tmp_path, data):
         os.close(segment)
         with zeromq.connect_dealer(context, address, joined.peer) as dealer:
             dealer.send(data)
-            zeromq.send(dealer, m.pack({2: m.AskStats(7)}))  # which does not wait, if it has been cut off already
+            with suppress(zmq.Again):  # it has been cut off already
+                dealer.send(m.pack({2: m.AskStats(7)}), zmq.DONTWAIT)
             if len(data) <= m.MAX_MESSAGE:  # or else ZeroMQ itself drops the connection, and tells nobody
                 wait_until(lambda: dealer.poll(0) or select.select([lifeline], [], [], 0)[0])
         with control.connect(address) as link:

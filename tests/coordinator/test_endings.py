@@ -7,7 +7,6 @@ import threading
 import time
 
 import pytest
-import zmq
 
 import gpupool
 from tests.support.faults import fail
@@ -78,10 +77,10 @@ def test_a_broken_pool_frees_its_shared_memory_though_the_owner_keeps_it(tmp_pat
 def test_a_call_made_before_the_coordinators_death_is_noticed_does_not_block(monkeypatch):
     with gpupool.Pool(1, devices="cpu") as pool:
         connection, sent = pool._link.connection(), threading.Event()
-        end = connection._end
-        monkeypatch.setattr(connection, "_end", lambda failure: sent.wait(30) and end(failure))
+        end = connection.end
+        monkeypatch.setattr(connection, "end", lambda failure: sent.wait(30) and end(failure))
         os.kill(pool_pids(pool)[0], signal.SIGKILL)
-        wait_until(lambda: not connection._outbox._socket.get(zmq.EVENTS))
+        wait_until(lambda: not connection._dealers.send(b"\x80"))
         future = pool.submit(abs, 1)
         sent.set()
         assert isinstance(future.exception(20), gpupool.PoolBroken)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import traceback
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -60,6 +61,12 @@ def shared_bytes(pool):
 def pool_pids(pool):
     stats = pool.stats()
     return [stats.coordinator_pid, *(worker.pid for worker in stats.workers)]
+
+
+def map_threads():
+    """How many threads of this process feed or pack a map."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return sum(any(frame.f_code.co_qualname.startswith("Map.drive.") for frame, _ in stack) for stack in stacks)
 
 
 def libraries(pid):
