@@ -10,6 +10,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from itertools import pairwise
 from pathlib import Path
@@ -53,19 +54,23 @@ def free_memory() -> int:
     return max(free, 0)
 
 
+@dataclass(slots=True)
 class _Reading:
     """The free memory as last read. Threads may miscount `taken`, which only puts off the next reading a little."""
 
-    free = 0
-    taken = 0  # by this process since then
-    stale_at = 0.0
+    free: int = 0
+    taken: int = 0  # by this process since then
+    stale_at: float = 0.0
+
+
+_reading = _Reading()
 
 
 def _recent_free_memory(size: int = 0) -> int:
     """`free_memory`, read again only if it is old, or if much of it will have gone once `size` more is taken."""
-    if _Reading.taken + size > _Reading.free // 16 or time.monotonic() > _Reading.stale_at:
-        _Reading.free, _Reading.taken, _Reading.stale_at = free_memory(), 0, time.monotonic() + _FRESH_FOR
-    return _Reading.free - _Reading.taken
+    if _reading.taken + size > _reading.free // 16 or time.monotonic() > _reading.stale_at:
+        _reading.free, _reading.taken, _reading.stale_at = free_memory(), 0, time.monotonic() + _FRESH_FOR
+    return _reading.free - _reading.taken
 
 
 def memory_share(held: int) -> int:
@@ -81,7 +86,7 @@ def require_memory(size: int) -> None:
             f"{free / 1e6:,.0f} MB is free. Keep fewer results, send it in smaller parts, or send a path and read "
             "the file where it is needed."
         )
-    _Reading.taken += size
+    _reading.taken += size
 
 
 def private_memory() -> int:

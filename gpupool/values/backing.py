@@ -33,6 +33,8 @@ class Backing:
     def use(self, start: int, end: int) -> None:
         """Gives these bytes their pages, or raises `MemoryError` or `OSError`."""
         blocks, first, stop = self._blocks, start // BLOCK, -(-end // BLOCK)
+        if blocks.count(_USED, first, stop) == stop - first:
+            return
         if stop > len(blocks):
             blocks += _BARE * (stop - len(blocks))
         if bare := blocks.count(_BARE, first, stop):

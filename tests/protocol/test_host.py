@@ -50,7 +50,7 @@ def test_free_memory_counts_a_containers_limit_and_its_reclaimable_cache(tmp_pat
 def test_small_requests_add_up_to_a_memory_error(monkeypatch):
     taken = 0
     monkeypatch.setattr(host, "free_memory", lambda: (100 << 20) - taken)
-    monkeypatch.setattr(host._Reading, "stale_at", 0)
+    monkeypatch.setattr(host._reading, "stale_at", 0)
     with pytest.raises(MemoryError, match="is free"):
         for _ in range(2000):
             host.require_memory(100_000)

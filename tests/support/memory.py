@@ -18,7 +18,7 @@ def limit_free_memory(monkeypatch, folder, free):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     monkeypatch.setattr(host, "ROOT", folder)
-    monkeypatch.setattr(host._Reading, "stale_at", 0)
+    monkeypatch.setattr(host._reading, "stale_at", 0)
 
 
 def completed_at_rest(pool):
