@@ -32,7 +32,7 @@ class PoolBroken(GpuPoolError):
 
 @public
 class Overloaded(GpuPoolError):
-    """The call never ran: `max_pending` calls were already waiting, or it waited past its `queue_timeout`."""
+    """The call never ran: too many calls or bytes were already waiting, or it waited past its `queue_timeout`."""
 
 
 @public

@@ -36,9 +36,10 @@ async def acall(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         # One at a time, or a load would take up all of the loop's threads.
         async with _connecting.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
             await asyncio.to_thread(remote.work)
-    call = Call(remote.work())
-    if call.connection.backlog.headroom < 0:
-        await call.connection.backlog.await_room()
+    work = remote.work()
+    if work.connection.backlog.headroom < 0:
+        await work.connection.backlog.await_room(work.longest_wait)
+    call = Call(work)
     return await _finish(call.connection, partial(call.start, args, kwargs))
 
 

@@ -7,6 +7,7 @@ No thread takes a lock here. The bytes are added up afresh at each look, so an i
 """
 
 import asyncio
+import math
 import signal
 import sys
 import time
@@ -22,6 +23,7 @@ from gpupool.protocol.messages import Submit
 PATIENCE = 60.0  # seconds with no call ending, after which the earlier calls may well be waiting for this thread
 _RECORDS = 3 << 10  # bytes that the caller and the coordinator keep for any call
 _PAUSE, _PAUSE_PER_CALL = 0.002, 1e-7  # so that adding up takes a small part of the time
+_TOO_LATE = "this one has waited past its queue_timeout"
 
 
 class Backlog:
@@ -39,27 +41,33 @@ class Backlog:
         self.sizes[request.call] = size
         self.headroom -= size
 
-    def wait_for_room(self) -> None:
+    def wait_for_room(self, timeout: float | None) -> None:
+        """`timeout` is the call's `queue_timeout`."""
         if self._has_room(shares=1):
             return
         if _may_wait():
-            for pause in self._pauses():
+            for pause in self._pauses(deadline=time.monotonic() + (timeout or math.inf)):
                 time.sleep(pause)
         elif not self._has_room(shares=2):
             raise self._refusal("an event loop, a callback, a finaliser or a signal handler cannot wait for them")
 
-    async def await_room(self) -> None:
+    async def await_room(self, timeout: float | None) -> None:
         """Tasks take turns, so that thousands of them cost no more looks than one."""
-        async with self._turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-            if self.headroom < 0:
-                for pause in self._pauses():
+        turn = self._turns.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+        try:
+            async with asyncio.timeout(timeout), turn:
+                for pause in self._pauses(deadline=math.inf) if self.headroom < 0 else ():
                     await asyncio.sleep(pause)
+        except TimeoutError:
+            raise self._refusal(_TOO_LATE) from None
 
-    def _pauses(self) -> Iterator[float]:
+    def _pauses(self, deadline: float) -> Iterator[float]:
         """The seconds to sleep between looks, until there is room."""
         while not self._has_room(shares=1):
             if time.monotonic() - (self._full_since or time.monotonic()) > PATIENCE:
                 raise self._refusal(f"none has ended in {PATIENCE:g} s")
+            if time.monotonic() > deadline:
+                raise self._refusal(_TOO_LATE)
             yield _PAUSE + _PAUSE_PER_CALL * len(self.sizes)
 
     def _has_room(self, shares: int) -> bool:

@@ -32,8 +32,8 @@ class Call:
         on_done: Callable[[], None] | None = None,
         hold: bool = False,
     ) -> "Call":
-        if self.connection.backlog.headroom < 0:
-            self.connection.backlog.wait_for_room()
+        if self.connection.backlog.headroom < 0 and self._work is not None:
+            self.connection.backlog.wait_for_room(self._work.longest_wait)
         if (kwargs or len(args) != 2) and self._work is not None and self._work.takes_feed:
             args, kwargs = arrange_run(args, kwargs)
         if kwargs:

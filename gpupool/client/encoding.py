@@ -87,6 +87,11 @@ class Work:
     batcher: Batcher | None = None
     takes_feed: bool = False  # it is a session's `run`
 
+    @property
+    def longest_wait(self) -> float | None:
+        """The `queue_timeout` of a single call."""
+        return self.connection.pool.limits.queue_timeout if self.queue_timeout is ... else self.queue_timeout
+
 
 class Encoder:
     """Encodes one call, or all the chunks of one map."""

@@ -117,7 +117,7 @@ class Pacing:
         """How many more items the unsent chunk should wait for."""
         flow, chunk = self._flow, self._flow.unsent
         count = len(chunk.items)
-        if count:
+        if count == 1 or chunk.stored_bytes >= _CHUNK_BYTES:
             self.budget.observe_arguments((chunk.message_bytes + chunk.stored_bytes) / count)
         most_stored = _CHUNK_BYTES if self._chunksize is None else _FIXED_CHUNK_BYTES
         if chunk.message_bytes >= _MESSAGE_BYTES or chunk.stored_bytes >= most_stored:
@@ -137,7 +137,8 @@ class Pacing:
             return MAX_CHUNK
         if flow.aside:
             return 0
-        spare = self.budget.spare(sum(flow.calls.values()) + len(flow.unsent.items), is_awaited=not ahead)
+        # A chunk that has been begun may be filled, as its own bytes are bounded.
+        spare = MAX_CHUNK if flow.unsent.items else self.budget.spare(sum(flow.calls.values()), is_awaited=not ahead)
         if not flow.is_lazy:
             return spare
         if self._chunksize is not None:

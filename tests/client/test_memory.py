@@ -137,6 +137,19 @@ def test_a_call_is_refused_when_nothing_drains(pool, scarce, gate, monkeypatch, 
     assert pool.apply(len, [bytes(size)]) == size
 
 
+def test_the_wait_for_room_ends_at_the_queue_timeout(pool, scarce, tmp_path, monkeypatch):
+    measure, gate = gpupool.options(pool.load(partial, len), queue_timeout=0.05), Gate(tmp_path)
+    futures = [pool.submit(gate) for _ in range(2)]
+    with monkeypatch.context() as patch:
+        patch.setattr(backlog, "PATIENCE", 0)
+        futures += submit_until_refused(pool, bytes(MB))
+    for call in (partial(gpupool.submit, measure, b""), lambda: asyncio.run(gpupool.acall(measure, b""))):
+        with pytest.raises(gpupool.Overloaded, match="free memory, and this one has waited past its queue_timeout"):
+            call()
+    gate.open()
+    assert futures[-1].result() == MB
+
+
 def in_a_loop(action):
     async def main():
         action()
