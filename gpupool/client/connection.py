@@ -20,6 +20,7 @@ from typing import Protocol
 
 import msgspec
 
+from gpupool.client import logs
 from gpupool.client.backlog import Backlog
 from gpupool.client.outbox import Outbox
 from gpupool.client.replies import Outcome, Replies
@@ -126,6 +127,10 @@ class Connection:
                 raise OSError(errno.EMFILE, NO_DESCRIPTOR)
             time.sleep(0.0002)
         self._greeted.wait()
+        self.tell_of_levels()
+
+    def tell_of_levels(self) -> None:
+        logs.tell_of_levels((self.address, self.pool.peer), self.send)
 
     # Sending
 
@@ -169,6 +174,7 @@ class Connection:
         self.send(m.OpenMap(map_id))
 
     def ask(self, make_request: Callable[[int], m.Record]) -> bytes:
+        self.tell_of_levels()
         request, question = self.new_id(), _Question()
         self._questions[request] = question
         self.raise_if_ended()
@@ -357,6 +363,8 @@ class Connection:
                 question.answer = message
                 question.answered.set()
                 self._questions.pop(message.request, None)
+            case m.Log():
+                logs.receive(message, self.callbacks.post)
             case m.Reloaded():
                 self.reloads += 1
             case m.Hello():

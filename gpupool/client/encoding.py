@@ -98,6 +98,7 @@ class Encoder:
 
     def __init__(self, work: Work, call_kind: CallKind, is_map: bool = False) -> None:
         connection = work.connection
+        connection.tell_of_levels()
         self._segment = connection.segment
         self._definitions: Definitions | None = None  # plain values need none
         self._unsent: list[bytes] = []

@@ -351,6 +351,14 @@ class Refused(Record):
     resident: int | None
 
 
+class Listener(Record):
+    """What a caller wants of the workers' log records, and where a debugger can reach its user."""
+
+    levels: dict[str, int]  # of the loggers that have one; the root's is under ""
+    disabled_up_to: int
+    terminal: bytes | None
+
+
 class Waiting(Record):
     """One of this pool's workers has waited long on the pool at `address`, or no longer does."""
 
@@ -386,6 +394,7 @@ FromCaller = (
     | AskReady
     | Label
     | Refused
+    | Listener
     | Waiting
     | Close
 )
@@ -446,6 +455,16 @@ class Event(Record):
     message: str
 
 
+class Log(Record):
+    """A worker's log record, on its way to one caller."""
+
+    caller: int
+    fields: dict[str, str | int | float | bool | None]
+    last_logger: str | None  # the one that does not propagate it, if any
+    written: list[str]  # the places that the worker's own handlers have written it to
+    had_handlers: bool
+
+
 class Reloaded(Record):
     """New workers have taken over, so what residents said of themselves may be out of date."""
 
@@ -459,7 +478,9 @@ class Goodbye(Record):
 
 
 # Each ZeroMQ message to a caller is a list of these.
-ToCaller = Hello | Reply | BatchReply | Failed | SetAside | NoSuchCall | Answer | Event | Reloaded | Unmap | Goodbye
+ToCaller = (
+    Hello | Reply | BatchReply | Failed | SetAside | NoSuchCall | Answer | Event | Log | Reloaded | Unmap | Goodbye
+)
 
 
 # --- Between the coordinator and a worker
@@ -511,6 +532,10 @@ class Build(Record):
 
 class Drop(Record):
     resident: int
+
+
+class Listeners(Record):
+    by_caller: dict[int, Listener]  # the oldest first
 
 
 class Stop(Record):
@@ -586,8 +611,8 @@ class Verdict(Record):
     refuted: dict[str, str] = {}  # the claims that have turned out false, and how
 
 
-ToWorker = Run | DropMap | DropStream | Build | Drop | Release | Unmap | Verdict | Stop
-FromWorker = Hello | Event | Sources | Verdict | Finished | Built | Dropped
+ToWorker = Run | DropMap | DropStream | Build | Drop | Release | Unmap | Verdict | Listeners | Stop
+FromWorker = Hello | Event | Log | Sources | Verdict | Finished | Built | Dropped
 
 pack = msgpack.encode
 

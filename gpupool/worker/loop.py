@@ -11,9 +11,12 @@ from gpupool.protocol.channel import Channel
 from gpupool.protocol.journal import open_journal
 from gpupool.values.exceptions import failure_from
 from gpupool.values.segment import SegmentWriter
+from gpupool.worker.debugging import Debugging
 from gpupool.worker.health import Health, broke_device
 from gpupool.worker.inbox import Inbox
+from gpupool.worker.logs import Forwarder
 from gpupool.worker.namespace import Namespace
+from gpupool.worker.outlet import Outlet
 from gpupool.worker.pipeline import Pipeline
 from gpupool.worker.residents import LocalResidents
 from gpupool.worker.runner import Runner
@@ -33,11 +36,16 @@ class WorkerLoop:
         self._transfer = Transfer(worker, self._segment)
         self._runner = Runner(self._transfer, namespace, self._residents, Health(setup.limits))
         self._channel = Channel(socket.socket(fileno=setup.channel_fd))
+        self._outlet = Outlet(self._channel)
+        self._logs = Forwarder(self._outlet.post)
+        self._debugging = Debugging(self._logs.audience)
         inbox = Inbox(self._channel, self._segment)
         self._pipeline = Pipeline(inbox, self._pages, self._runner, self._transfer, self._send, self._obey)
         os.register_at_fork(after_in_child=self._disown)
 
     def serve(self) -> None:
+        self._logs.install()
+        self._debugging.install()
         self._send(m.Hello())
         while type(message := self._pipeline.next_message()) is not m.Stop:
             self._obey(message)
@@ -47,7 +55,10 @@ class WorkerLoop:
     def _obey(self, message: m.ToWorker) -> None:
         match message:
             case m.Run():
-                if report := self._runner.run(message, self._pages[message.page]):
+                self._logs.parts = message.parts
+                report = self._runner.run(message, self._pages[message.page])
+                self._logs.parts = ()
+                if report:
                     _flush_output()
                     self._send(report)
             case m.DropMap():
@@ -62,21 +73,27 @@ class WorkerLoop:
                 self._runner.tasks.constants.clear()
                 self._residents.drop(message.resident)
                 self._send(m.Dropped(message.resident))
+            case m.Listeners():
+                self._logs.listen(message.by_caller)
             case m.Verdict():
                 self._residents.heed(message)
 
     def _send(self, message: m.Record) -> None:
+        if self._debugging.session:
+            self._debugging.end()
+        if self._logs.dropped:
+            self._logs.tell_of_dropped()
         if self._transfer.raised and type(message) is m.Finished:
             message.raised = self._transfer.raised.pop(message.ticket, 0)
         if sources := self._sources.take_report():
-            self._channel.send(sources)
+            self._outlet.send(sources)
         for warning in list(self._warnings):  # a task's thread may add one
             if not self._warnings[warning]:
                 self._warnings[warning] = True
-                self._channel.send(m.Event(logging.WARNING, warning))
+                self._outlet.send(m.Event(logging.WARNING, warning))
         while self._verdicts:
-            self._channel.send(self._verdicts.popleft())
-        self._channel.send(message)
+            self._outlet.send(self._verdicts.popleft())
+        self._outlet.send(message)
 
     def _build(self, order: m.Build) -> m.Built:
         try:
@@ -88,6 +105,7 @@ class WorkerLoop:
 
     def _disown(self) -> None:
         """A task's forked child that returns here must not answer in the worker's place."""
+        self._logs.listen({})
         self._segment.close()
         self._channel.socket.close()
         for page in self._pages:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import count
 
 from gpupool.coordinator.core.calls import Calls
+from gpupool.coordinator.core.listeners import Listeners
 from gpupool.coordinator.core.reports import distinct_names, percentiles, resident_stats, worker_stats
 from gpupool.coordinator.core.residents import Request, Resident, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
@@ -48,6 +49,7 @@ class Core:
         self.linger = linger
         self._has_leavers = False
         self._verdicts = Verdicts(self.workers, self.outbox)
+        self._listeners = Listeners(self.callers, self.workers, self.outbox)
         self._limits = limits
         self._keys = count(1)  # peers, their segments and recipes share one numbering
         self._residents = Residents(self.workers, has_initializer, self.outbox)
@@ -81,6 +83,7 @@ class Core:
         self._closing.discard(caller)
         self.scheduler.caller_gone(caller)
         self.loading.caller_left(caller.peer)
+        self._listeners.note(caller, None)
         if self.linger is not None and not caller.is_observer:
             self.linger.caller_left(caller, now)
             self._has_leavers = True
@@ -144,6 +147,8 @@ class Core:
                 if resident := self._residents.all.get(message.resident):
                     resident.name = message.name
                 self.outbox.append(Request(caller.peer, message.request).answer(failure=None if resident else UNLOADED))
+            case m.Listener():
+                self._listeners.note(caller, message)
             case m.Refused():
                 self.calls.count_failure(message.resident, "overloaded", 1)
             case m.Describe():
@@ -196,6 +201,9 @@ class Core:
                 return
             level = logging.INFO if message.device_error is None else logging.WARNING
             self.supervisor.retire(worker, message.retire, level)
+        elif isinstance(message, m.Log):
+            self._listeners.pass_on(message)
+            return
         elif isinstance(message, m.Event):
             self.supervisor.log(message.level, f"{worker}: {message.message}")
         elif isinstance(message, m.Sources):
@@ -216,6 +224,7 @@ class Core:
             self.supervisor.dropped(worker, message.resident)
         else:
             self.supervisor.hello(worker)
+            self._listeners.tell(worker)
         self._unsettled = True
 
     def worker_hung_up(self, worker: Worker, now: float) -> None:

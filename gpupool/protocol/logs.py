@@ -1,0 +1,23 @@
+"""What a worker and a caller must agree on, for a log record to be written once to each place."""
+
+import logging
+from collections.abc import Iterator
+
+CONSOLE = "<console>"
+
+
+def destination(handler: logging.Handler) -> str | None:
+    """The file that a handler writes to, or the console, or None if that cannot be told."""
+    if isinstance(handler, logging.FileHandler):
+        return handler.baseFilename
+    try:
+        return CONSOLE if isinstance(handler, logging.StreamHandler) and handler.stream.fileno() in (1, 2) else None
+    except (AttributeError, OSError, ValueError):
+        return None
+
+
+def propagation(logger: logging.Logger | None) -> Iterator[logging.Logger]:
+    """The loggers whose handlers get this one's records."""
+    while logger is not None:
+        yield logger
+        logger = logger.parent if logger.propagate else None

@@ -1,0 +1,141 @@
+"""Sends log records to the caller whose call is running, and otherwise to the pool's oldest caller.
+
+It wraps two methods of `logging.Logger`. A handler on the root logger would not do: it would make `basicConfig`
+in an initializer do nothing, and a level low enough for the callers would flood the worker's own handlers.
+"""
+
+import functools
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpupool.protocol.logs import destination, propagation
+from gpupool.protocol.messages import Listener, Log, Part
+
+# The budget, in characters. A record counts as at least `_LEAST_COST`, and so 1,000 a second can pass.
+_PER_SECOND, _BURST, _LEAST_COST = 1_000_000, 5_000_000, 1000
+_KEPT_FOR_WARNINGS = _BURST // 10
+_LONGEST_TEXT = 16_000
+_NOBODY = 2**63
+_FORMATTER = logging.Formatter()
+
+
+class Forwarder:
+    def __init__(self, send: Callable[[Log], None]) -> None:
+        """`send` must work from any thread."""
+        self.parts: Sequence[Part] = ()  # of the dispatch that is running
+        self.dropped: dict[int, int] = {}  # by caller: the records that it has not been told were over the budget
+        self._send = send
+        self._listeners: dict[int, Listener] = {}
+        self._least_level = _NOBODY
+        self._budget, self._counted_at = float(_BURST), time.monotonic()
+
+    def install(self) -> None:
+        is_enabled, call_handlers, configure = (
+            logging.Logger.isEnabledFor,
+            logging.Logger.callHandlers,
+            logging.basicConfig,
+        )
+
+        def is_enabled_anywhere(logger: logging.Logger, level: int) -> bool:
+            return is_enabled(logger, level) or (
+                level >= self._least_level and self._wanted_by(logger, level) is not None
+            )
+
+        def call_handlers_everywhere(logger: logging.Logger, record: logging.LogRecord) -> None:
+            caller = self._wanted_by(logger, record.levelno)
+            if caller is None:
+                call_handlers(logger, record)
+                return
+            loggers = list(propagation(logger))
+            handlers = [each for one in loggers for each in one.handlers] if is_enabled(logger, record.levelno) else []
+            if handlers:
+                call_handlers(logger, record)
+            written = {destination(handler) for handler in handlers if record.levelno >= handler.level} - {None}
+            last = None if loggers[-1] is logging.root else loggers[-1].name
+            self._forward(caller, record, last, [*map(str, written)], any(one.handlers for one in loggers))
+
+        @functools.wraps(configure)
+        def configure_if_asked(**settings: Any) -> None:
+            """`logging.warning` and its like call it bare, which would keep their records off the caller's console."""
+            if settings or not self._listeners:
+                configure(**settings)
+
+        logging.Logger.isEnabledFor = is_enabled_anywhere  # type: ignore[method-assign,assignment]
+        logging.Logger.callHandlers = call_handlers_everywhere  # type: ignore[method-assign,assignment]
+        logging.basicConfig = configure_if_asked
+
+    def listen(self, listeners: dict[int, Listener]) -> None:
+        self._listeners = listeners
+        self._least_level = min(
+            (level for each in listeners.values() for level in each.levels.values()), default=_NOBODY
+        )
+
+    def audience(self) -> list[tuple[int, Listener]]:
+        """Those whom the running code works for. A batch may have several."""
+        listeners = self._listeners
+        callers = [part.segment for part in self.parts] or list(listeners)[:1]
+        return [(caller, listeners[caller]) for caller in callers if caller in listeners]
+
+    def tell_of_dropped(self) -> None:
+        while self.dropped:
+            caller, count = self.dropped.popitem()
+            text = f"a worker dropped {count:,} log records, as it sends at most about 1,000 a second"
+            record = logging.LogRecord("gpupool", logging.WARNING, __file__, 0, text, None, None)
+            self._send(Log(caller, _fields(record), None, [], False))
+
+    def _wanted_by(self, logger: logging.Logger, level: int) -> int | None:
+        """The first caller that would log this."""
+        if logger.disabled or level <= logger.manager.disable:
+            return None
+        for caller, listener in self.audience():
+            if level > listener.disabled_up_to and level >= _threshold(logger.name, listener.levels):
+                return caller
+        return None
+
+    def _forward(
+        self, caller: int, record: logging.LogRecord, last: str | None, written: list[str], had_handlers: bool
+    ) -> None:
+        now = time.monotonic()
+        self._budget, self._counted_at = min(self._budget + (now - self._counted_at) * _PER_SECOND, _BURST), now
+        if self._budget < _KEPT_FOR_WARNINGS * (record.levelno < logging.WARNING):
+            self.dropped[caller] = self.dropped.get(caller, 0) + 1
+            return
+        try:
+            fields = _fields(record)
+        except Exception:  # such as arguments that do not fit the message, which logging reports and never raises
+            logging.Handler().handleError(record)
+            return
+        self._budget -= max(sum(len(value) for value in fields.values() if type(value) is str), _LEAST_COST)
+        self._send(Log(caller, fields, last, written, had_handlers))
+
+
+def _threshold(name: str, levels: dict[str, int]) -> int:
+    """The level of the nearest logger that has one. A level that only the worker has set counts as the caller's too."""
+    while name:
+        if level := levels.get(name) or getattr(logging.root.manager.loggerDict.get(name), "level", 0):
+            return level
+        name = name.rpartition(".")[0]
+    return levels[""]
+
+
+def _fields(record: logging.LogRecord) -> dict[str, Any]:
+    """The record's attributes, with its message and its traceback as text."""
+    fields = vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None}
+    if record.exc_info and not record.exc_text:
+        fields["exc_text"] = _FORMATTER.formatException(record.exc_info)
+    return {_text(name): _plain(value) for name, value in fields.items()}
+
+
+def _plain(value: Any) -> Any:
+    if value is None or type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63):
+        return value
+    return _text(value)
+
+
+def _text(value: object) -> str:
+    text = str(value)
+    if len(text) > _LONGEST_TEXT:  # a traceback's end says the most
+        text = f"{text[: _LONGEST_TEXT // 2]} [...] {text[-_LONGEST_TEXT // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
