@@ -55,6 +55,8 @@ def job(folder: Path, items: int, size: int) -> bool:
     summary = gpupool.run_job(
         partial(row_maker, folder, size), range(items), folder / "out", devices="cpu", processes=2
     )
+    if summary.failed:
+        print(summary.errors.read_text()[:1000], file=sys.stderr)
     return summary.written == items
 
 

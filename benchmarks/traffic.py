@@ -1,5 +1,6 @@
 """The load of `benchmarks.chaos`: its callers, its resident, and the ledger in which both keep count."""
 
+import ctypes
 import gc
 import logging
 import pickle
@@ -11,6 +12,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from enum import IntEnum
 from functools import partial
 from pathlib import Path
@@ -34,6 +36,7 @@ _SIZES = {
     40_000_000: 0.00002,
 }  # bytes, and share of calls
 _HEAVY = 6_000_000  # bytes in most calls of a heavy block
+_M_MMAP_THRESHOLD = -3
 
 
 class Plan(NamedTuple):
@@ -206,7 +209,8 @@ class _Garbage:
         self._cycle, self._generations, self._action = self, generations, action
 
     def __del__(self) -> None:
-        _Garbage(self._generations - 1, self._action) if self._generations else self._action()
+        with suppress(KeyboardInterrupt):  # which Python would print and ignore
+            _Garbage(self._generations - 1, self._action) if self._generations else self._action()
 
 
 def run_block(inverter: Any, block: int, plan: Plan, ledger: Loans, interrupter: Interrupter) -> None:
@@ -242,6 +246,7 @@ def run_caller() -> None:
     logging.getLogger("gpupool").setLevel(logging.ERROR)
     inverter, directory, plan, blocks = pickle.load(sys.stdin.buffer)
     cap.obey(directory)
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)  # or what malloc keeps of large values would pass for a leak
     ledger = Loans(directory, plan.calls)
     interrupter = Interrupter(inverter, ledger)
     for block in blocks:
