@@ -12,6 +12,7 @@ A single step is one call to C that keeps the GIL, such as `dict.setdefault` or 
 """
 
 import _thread
+import errno
 import sys
 import threading
 import time
@@ -177,4 +178,4 @@ def start_thread(job: Callable[[], object]) -> int:
     except RuntimeError as error:
         if "can't start new thread" not in str(error):
             raise
-        raise RuntimeError(NO_THREAD) from None
+        raise OSError(errno.EAGAIN, NO_THREAD) from None

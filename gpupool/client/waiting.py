@@ -104,6 +104,6 @@ class Relay:
                 late = time.monotonic() - due
                 pause = max(-late, _TICK)
                 if late > _TICK + self._allowance():
-                    with suppress(RuntimeError):  # out of threads, for now
+                    with suppress(OSError):  # out of threads, for now
                         self._start_runner()
             seen = due

@@ -58,8 +58,9 @@ def main() -> None:
     with suppress(ConnectionError):
         first_join = msgpack.decode(control.receive(starter)[0], type=Join)
         try:
+            zeromq.require_room(more_threads=1)
             placement = place_workers(setup, is_abandoned=lambda: bool(hangup.poll(0)))
-        except DeviceError as error:
+        except (DeviceError, OSError) as error:
             control.send(starter, Failure("startup", str(error)))
         else:
             EventLoop(setup, placement, starter, first_join).serve()

@@ -4,7 +4,6 @@ import os
 import signal
 import socket
 import subprocess
-import threading
 from contextlib import ExitStack, suppress
 
 from gpupool.coordinator.core.state import Worker
@@ -13,6 +12,7 @@ from gpupool.protocol.channel import Channel
 from gpupool.protocol.journal import create_journal, open_journal
 from gpupool.protocol.launch import launch
 from gpupool.protocol.messages import PoolSetup, WorkerSetup
+from gpupool.reentry import Latch, start_thread
 
 _TAIL = 4000
 _HINTS: dict[int, str] = {
@@ -70,10 +70,15 @@ class WorkerProcess:
                 bufsize=0,
                 process_group=0,
             )
+            self._relayed = Latch()
+            try:
+                start_thread(self._relay_stderr)
+            except OSError:
+                with self._process:
+                    self.kill()
+                raise
             self._descriptors = kept.pop_all()
         worker.pid = self._process.pid
-        self._relay = threading.Thread(target=self._relay_stderr, daemon=True)
-        self._relay.start()
 
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -87,7 +92,7 @@ class WorkerProcess:
         """Ends what the worker left running, and says how it died."""
         self.kill()
         self.worker.died_capturing = self._capture_note.record_death(self._process.pid)
-        self._relay.join(0.1)
+        self._relayed.wait(0.1)
         status = self._process.returncode
         if status >= 0:
             cause = f"exited with status {status}."
@@ -112,3 +117,4 @@ class WorkerProcess:
                 with suppress(OSError):
                     while data:
                         data = data[os.write(2, data) :]
+        self._relayed.set()

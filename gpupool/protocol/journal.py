@@ -10,12 +10,22 @@ blames only the running one.
 - A session's item may be deferred: it has run, and its outcome is recorded while the next item runs.
 - While `halt` is set the worker begins no item, so it can be killed for the item that it is in, or be told
   where to stop.
+
+The coordinator reads a page while the worker writes it, so the order in which stores are seen matters.
+
+- The worker stores an outcome or a time before the progress that tells of it, and the coordinator loads them in
+  the opposite order. x86 keeps both orders by itself. ARM needs a fence between the two, on each side.
+- The worker stores its progress and then loads `halt`; the coordinator stores `halt` and then loads the progress.
+  Every processor may let such a load overtake the store, so both sides always fence. Then one sees the other.
+- `halt` and the place to stop share a word, so the worker cannot see one without the other.
+- All else passes through a system call, such as the ticket or a message, which orders it.
 """
 
 import math
 import mmap
 import os
 import time
+from _thread import allocate_lock
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -25,9 +35,23 @@ PAGES = MOST_RUNS_AT_ONCE + 1  # those that run, and one that is staged
 _PAGE_SIZE = 10 << 20  # MAX_CHUNK outcomes of the largest inline size; only what is written takes memory
 _HEADER = 64
 _BLANK = bytes(_HEADER)
-_PROGRESS, _SINCE, _LENDS, _HALT, _CLAIMED, _CUTOFF = range(6)
+_PROGRESS, _SINCE, _LENDS, _ORDERS, _CLAIMED = range(5)
+_HALT = 1  # the lowest bit of the coordinator's orders; above it is the number of items to stop at, or 0
 # The progress word, from its lowest bit: the phase, the items done, the items deferred, and the bytes used.
 _ONE_DONE, _ONE_DEFERRED, _USED_SHIFT = 1 << 2, 1 << 16, 32
+_REORDERS_FREELY = os.uname().machine != "x86_64"
+
+
+def _fence() -> None:
+    """Keeps all earlier loads and stores ahead of all later ones.
+
+    Python has no fence, but releasing a lock and taking it again is one. On x86 each is a locked instruction. On
+    ARMv8 they are a store-release and a load-acquire, which nothing crosses in that order.
+    """
+    lock = allocate_lock()
+    lock.acquire(False)
+    lock.release()
+    lock.acquire(False)
 
 
 class Phase(IntEnum):
@@ -70,6 +94,8 @@ class Page:
         self._times = memory[:_HEADER].cast("d")
         self._body = memory[_HEADER:]
         self._ticket_fd = ticket_fd
+        self._held = allocate_lock()  # for the fence that each item needs
+        self._held.acquire()
 
     def close(self) -> None:
         for view in (self._words, self._times, self._header, self._body):
@@ -95,24 +121,27 @@ class Page:
         return self._times[_CLAIMED]
 
     def halt(self, halted: bool) -> None:
-        self._words[_HALT] = halted
-        # Python has no memory barrier. A system call gives both sides' stores time to be seen.
-        os.getppid()
+        self._words[_ORDERS] = self._words[_ORDERS] & ~_HALT | halted
+        _fence()
 
     def cut_short(self) -> int:
         """Lets the worker finish the item that it is in, and no other. Returns how many it will have done."""
         self.halt(True)
-        self._words[_CUTOFF] = cutoff = self.progress().item + 1
-        self.halt(False)
+        cutoff = self.progress().item + 1
+        self._words[_ORDERS] = cutoff << 1
         return cutoff
 
     def progress(self) -> Position:
         word = self._words[_PROGRESS]
+        if _REORDERS_FREELY:
+            _fence()
         return Position((word & 0xFFFF) >> 2, word >> 16 & 0xFFFF, word & 3, self._times[_SINCE])
 
     def harvest(self, earlier: Harvest | None = None) -> Harvest:
         """The outcomes since an earlier harvest."""
         word = self._words[_PROGRESS]
+        if _REORDERS_FREELY:
+            _fence()
         done, used = (word & 0xFFFF) >> 2, word >> _USED_SHIFT
         new, start = (done, 0) if earlier is None else (done - earlier.done, earlier.used)
         outcomes = packed_array(new, self._body[start:used])
@@ -132,10 +161,12 @@ class Page:
         """False if the rest of the dispatch has been given to others."""
         words = self._words
         self._times[_SINCE] = time.monotonic()
+        if _REORDERS_FREELY:
+            _fence()
         words[_PROGRESS] = words[_PROGRESS] & ~3 | phase
-        while words[_HALT]:
-            time.sleep(0.001)
-        if words[_CUTOFF] and words[_CUTOFF] <= self.progress().item:
+        self._held.release()  # as `_fence`, at half its cost
+        self._held.acquire(False)
+        if words[_ORDERS] and 0 < self._await_orders() <= self.progress().item:
             words[_PROGRESS] &= ~3
             return False
         return True
@@ -143,8 +174,14 @@ class Page:
     def restart_clock(self) -> None:
         """Gives the running item its whole `timeout` again."""
         self._times[_SINCE] = time.monotonic()
-        while self._words[_HALT]:
+        _fence()
+        self._await_orders()
+
+    def _await_orders(self) -> int:
+        """The number of items to stop at, or 0, once the worker is not halted."""
+        while (orders := self._words[_ORDERS]) & _HALT:
             time.sleep(0.001)
+        return orders >> 1
 
     def pause(self) -> None:
         """The running item waits for other dispatches, with no blame and no timeout, until `begin` resumes it."""
@@ -154,6 +191,8 @@ class Page:
     def defer(self) -> None:
         """Notes that the running item has run, and that `record` will follow."""
         self._times[_SINCE] = time.monotonic()
+        if _REORDERS_FREELY:
+            _fence()
         self._words[_PROGRESS] = (self._words[_PROGRESS] & ~3) + _ONE_DEFERRED
 
     def lent(self) -> int:
@@ -169,6 +208,8 @@ class Page:
         self._body[start:end] = outcome
         if lends:
             words[_LENDS] += lends
+        if _REORDERS_FREELY:
+            _fence()
         words[_PROGRESS] = word + _ONE_DONE + (len(outcome) << _USED_SHIFT)
         return end
 

@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 from msgspec import msgpack
 
+from gpupool.protocol.limits import naming_limits
 from gpupool.protocol.messages import Record, pack
 
 Setup = TypeVar("Setup", bound=Record)
 
 
+@naming_limits()
 def launch(
     module: str, setup: Record, path: Sequence[str | bytes] | None = None, **popen_options: Any
 ) -> subprocess.Popen[bytes]:

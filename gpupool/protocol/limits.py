@@ -24,7 +24,8 @@ def naming_limits() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        error.strerror = _ADVICE.get(error.errno, error.strerror)
+        if advice := _ADVICE.get(error.errno):
+            error.strerror, error.args = advice, (error.errno, advice)
         raise
 
 
@@ -45,5 +46,5 @@ def require_threads(count: int) -> None:
             thread = ctypes.c_void_p()
             releases.callback(libc.sem_post, gate)
             if libc.pthread_create(ctypes.byref(thread), None, libc.sem_wait, gate):
-                raise RuntimeError(NO_THREAD)
+                raise OSError(errno.EAGAIN, NO_THREAD)
             joins.callback(libc.pthread_join, thread, None)

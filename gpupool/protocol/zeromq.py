@@ -25,7 +25,7 @@ Context: TypeAlias = "zmq.Context[Socket]"
 _POLLIN, _SNDMORE, _DONTWAIT = int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.DONTWAIT)
 _PEER_BYTES = 8
 
-# What a context with two connected sockets takes. Where it cannot get them, ZeroMQ aborts the process.
+# What a context with two connected sockets takes.
 _DESCRIPTORS, _THREADS = 9, 2
 
 # The library that pyzmq has loaded, for calls that keep the GIL. A socket must have one user at a time, and a
@@ -34,6 +34,12 @@ _library = ctypes.PyDLL(sys.modules[_Backend.__module__].__file__)
 _library.zmq_msg_data.restype = ctypes.c_void_p
 _send, _receive = _library.zmq_send, _library.zmq_msg_recv
 _DID_NOT_FAIL = (-1).__ne__
+
+
+def require_room(more_threads: int) -> None:
+    """Raises where ZeroMQ, with `more_threads` beside it, would abort the process."""
+    require_threads(_THREADS + more_threads)
+    require_descriptors(_DESCRIPTORS)
 
 
 class Frame(ctypes.Structure):
@@ -57,8 +63,7 @@ class Dealers:
 
     def __init__(self, address: str, peer: int, more_threads: int) -> None:
         """It also makes sure that the caller can then start `more_threads`."""
-        require_threads(_THREADS + more_threads)
-        require_descriptors(_DESCRIPTORS)
+        require_room(more_threads)
         context: Context = zmq.Context()
         self._unclosed = {None: context}
         self._sockets = [connect_dealer(context, address, peer, send_only) for send_only in (False, True)]

@@ -7,6 +7,7 @@ A finaliser or a signal handler may stop a thread in the midst of allocating. A 
 thread gets a spare: a memfd of its own, whose slot is minus the key that the coordinator holds it under.
 """
 
+import errno
 import mmap
 import os
 import time
@@ -174,7 +175,9 @@ class SegmentWriter:
                 self._bytes = np.frombuffer(self._mapping, np.uint8)
             self._backing.use(start, end)
         except OSError as error:
-            raise MemoryError(f"could not get {end / 1e6:,.0f} MB of shared memory: {error}") from error
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
+            raise MemoryError(f"could not get {max(end / 1e6, 1):,.0f} MB of shared memory: {error}") from error
 
 
 class SegmentReader:

@@ -12,6 +12,7 @@
 - A call that is split for its size pauses between its runs of the model, for dispatches of a higher rank.
 """
 
+import logging
 import os
 import select
 import threading
@@ -26,6 +27,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from gpupool.protocol import messages as m
 from gpupool.protocol.journal import Page, Phase
+from gpupool.reentry import start_thread
 from gpupool.values.exceptions import pack_exception
 from gpupool.worker.health import broke_device
 from gpupool.worker.inbox import Inbox
@@ -212,7 +214,10 @@ class Pipeline:
         elif self._running and (is_needed_now or not self._waiting):
             if self._assistants < max(min(len(self._running), self._running[0].run.runs_at_once - 1), 1):
                 self._assistants += 1
-                threading.Thread(target=self._assist, name="gpupool-assistant", daemon=True).start()
+                try:
+                    start_thread(self._assist)
+                except OSError as error:  # the main thread does whatever no assistant has
+                    self._send(m.Event(logging.WARNING, f"a worker's runs will overlap less: {error.strerror}"))
             self._set_alarm(_NOW if is_needed_now else _ON_MESSAGE)
 
     def _set_alarm(self, events: int) -> None:

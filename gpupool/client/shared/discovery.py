@@ -4,6 +4,7 @@ The pool listens at a name made from the user and a key. Binding that name is th
 and the others connect to it and wait. The kernel frees the name when the pool dies or gives it up.
 """
 
+import _thread
 import errno
 import hashlib
 import os
@@ -22,8 +23,11 @@ from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.protocol import control
 from gpupool.protocol.launch import launch
 from gpupool.protocol.messages import AwaitReady, PoolSetup, Server, Sharing, Variables, pack
+from gpupool.reentry import Reentered
 
 _ATTEMPTS = 50
+
+_joining: set[tuple[str, int]] = set()  # names, and the threads that are joining or starting their pools
 
 
 def pool_key(name: str | None, setup: PoolSetup, server: Server) -> str:
@@ -95,6 +99,15 @@ class SharedLink(Link):
         raise GpuPoolError(f"could neither join nor start the server's pool: {reason}") from reason
 
     def _join_or_start(self, name: str) -> Connection:
+        if (joiner := (name, _thread.get_ident())) in _joining:  # it may have bound the name, and not yet be serving it
+            raise Reentered("the start of the server's pool")
+        try:
+            _joining.add(joiner)
+            return self._join_or_launch(name)
+        finally:
+            _joining.discard(joiner)
+
+    def _join_or_launch(self, name: str) -> Connection:
         try:
             listener = control.listen(name)
         except OSError as error:

@@ -81,7 +81,7 @@ class SharedPool(Pool):
 
     def _detach(self) -> None:
         if self._is_running:
-            self._is_running, self._last = False, self._link.current
+            self._last, self._is_running = self._link.current, False
             _pools.pop(self._own_key, None)
 
     def _reference(self, handle: object) -> SharedReference:

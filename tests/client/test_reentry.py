@@ -1,0 +1,159 @@
+"""Finalisers, signal handlers and Ctrl-C cause no hang, wherever they cut in."""
+
+import concurrent.futures
+import gc
+import json
+import sys
+import threading
+from concurrent.futures import InvalidStateError
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import gpupool
+from gpupool.client.replies import Replies
+from gpupool.reentry import Reentered
+from gpupool.values.segment import Allocator
+from tests.support.intrusions import LARGE, Garbage
+from tests.support.processes import Gate, descriptors, wait_until
+
+
+def before(owner, name, intrude):
+    """Runs `intrude` ahead of the next call of a method, on whichever thread makes that."""
+    method, unused = getattr(owner, name), [intrude]
+
+    def replacement(*args, **kwargs):
+        if unused:
+            unused.pop()()
+        return method(*args, **kwargs)
+
+    return mock.patch.object(owner, name, replacement)
+
+
+def test_intrusions_at_random_bytecodes_leave_every_call_right(scripts):
+    process = scripts.popen([sys.executable, "-m", "tests.support.intrusions", "1", "1500"])
+    out, err = process.communicate(timeout=200)
+    assert (process.returncode, err) == (0, "")
+    assert {
+        "finaliser on the main thread",
+        "finaliser on another thread",
+        "handler on the main thread",
+        "interrupt on the main thread",
+    } < json.loads(out).keys()
+
+
+def test_a_finaliser_on_the_receiver_may_wait_for_the_very_reply_that_it_has_interrupted(pool, tmp_path):
+    gate, found = Gate(tmp_path), []
+    future = pool.submit(gate, LARGE)
+
+    def finalise():
+        concurrent.futures.wait([future])
+        found.append((future.result(), pool.map(np.negative, [LARGE])[0]))
+
+    with before(Replies, "copy_out", lambda: Garbage(finalise) and gc.collect()):
+        gate.open()
+        wait_until(lambda: found)
+    assert np.array_equal(found[0], [LARGE, -LARGE])
+
+
+def test_the_finalisers_of_many_finished_calls_may_each_call_the_pool(pool, tmp_path):
+    gate, found = Gate(tmp_path), []
+
+    class Note:
+        def __del__(self):
+            found.append(pool.apply(abs, [-1]))
+
+    for _ in range(5):
+        pool.submit(gate).note = Note()  # which only the receiver is left holding
+    gate.open()
+    wait_until(lambda: found == [1] * 5)
+
+
+def test_large_values_go_round_an_allocation_that_is_held_up(pool):
+    found, coordinator = [], pool.stats().coordinator_pid
+
+    def intrude():
+        found.append(pool.apply(np.negative, [LARGE]))
+        found.extend(pool.imap(np.negative, [LARGE]))  # which another thread encodes
+
+    with before(Allocator, "allocate", intrude):
+        found.append(pool.apply(np.negative, [LARGE]))
+    assert np.array_equal(found, [-LARGE] * 3)
+    wait_until(lambda: not any("spare" in each for pid in (coordinator, "self") for each in descriptors(pid)))
+
+
+def test_an_allocator_is_mended_from_its_slots():
+    allocator = Allocator()
+    _, freed, _ = (allocator.allocate(64) for _ in range(3))
+    with mock.patch("gpupool.values.segment.bisect", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        allocator.free(freed)
+    allocator.mend()
+    assert [allocator.allocate(64), allocator.allocate(64)] == [64, 192]
+
+
+def test_a_join_in_the_midst_of_a_map_waits_for_other_calls_and_spares_that_map(tmp_path):
+    gate = Gate(tmp_path)
+
+    def items():
+        yield -1
+        threading.Timer(0.1, gate.open).start()
+        pool.close()
+        pool.join()
+        yield -2 * other.done()
+
+    with gpupool.Pool(1, devices="cpu") as pool:
+        other = pool.submit(gate)
+        assert pool.map(abs, items()) == [1, 2]
+        pool.join()
+
+
+def test_a_wait_for_a_map_from_the_thread_that_feeds_it_raises(pool):
+    made = threading.Event()
+
+    def items():
+        made.wait()
+        yield next(results)
+
+    results = pool.imap(abs, items())
+    made.set()
+    with pytest.raises(Reentered, match="has interrupted this map"):
+        next(results)
+
+
+def test_a_wait_that_ctrl_c_cut_short_jams_no_future(pool, tmp_path):
+    gate = Gate(tmp_path)
+    future = pool.submit(gate, 1)
+    with (
+        mock.patch.object(concurrent.futures._base._AcquireFutures, "__exit__", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        concurrent.futures.wait([future])
+    gate.open()
+    assert concurrent.futures.wait([future], 20).done == {future} and future.result() == 1
+    with pytest.raises(InvalidStateError):
+        future.set_result(2)
+
+
+@pytest.mark.parametrize("ending", ["pool.close(); pool.join()", "pool.terminate(); pool.join()"])
+def test_a_signal_handler_may_end_a_pool_that_is_being_joined(scripts, ending):
+    source = f"""
+        import os, signal, time, gpupool
+        from unittest import mock
+
+        def stop(*_):
+            {ending}
+            print("stopped")
+
+        def waitpid(*args, wait=os.waitpid, unsent=[signal.SIGTERM]):
+            if unsent:
+                signal.raise_signal(unsent.pop())
+            return wait(*args)
+
+        signal.signal(signal.SIGTERM, stop)
+        pool = gpupool.Pool(1, devices="cpu")
+        pool.close()
+        with mock.patch.object(os, "waitpid", waitpid):
+            pool.join()
+    """
+    assert scripts.run(source) == ["stopped"]
