@@ -558,6 +558,7 @@ class Finished(Record):
 # The owners of sources that belong to no resident's factory.
 MODULES = "modules"
 CALLS = "calls"
+INPUTS = "inputs"  # these count for a new load, and are no reason to replace a worker
 
 SourceKind = Literal["file", "folder", "link"]
 

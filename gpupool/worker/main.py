@@ -47,7 +47,7 @@ def main() -> None:
     process = multiprocessing.current_process()
     process.authkey, process.name = setup.inheritance.authkey, f"GpuPoolWorker-{setup.index + 1}"
     process._identity = (setup.index + 1,)  # private, but programs written for multiprocessing read it
-    sources = SourceTracker()
+    sources = SourceTracker(is_shared=bool(setup.shared_key))
     hooks.install(sources)
     if setup.shared_key:
         sources.watch_argv()

@@ -81,9 +81,8 @@ class LocalResidents:
     def enter(self, key: int) -> Any:
         """The resident, with the globals that it was built with."""
         self._namespace.resume(self._scopes[key])
-        resident = self._worker.residents[key]
-        self._sources.calling(self._owners[key], resident)
-        return resident
+        self._sources.called = self._owners[key]
+        return self._worker.residents[key]
 
     def _set_variables(self, variables: Variables) -> None:
         """Sets each only once, as a factory may have changed it since."""

@@ -5,9 +5,11 @@ These are its sources:
 - its modules, and what they read as they are imported;
 - what a factory reads, looks for or is given, while that resident lives;
 - the model of each ONNX Runtime session, whoever builds it;
-- what a call reads, if the call keeps something (worker/keeping.py).
+- the weights that a call reads, which are known by their ending, and the links that it resolves.
 
-Anything else that a call reads is data, and so is a file that workers write to, unless it is a module or a model.
+Anything else that a call reads is an input, which replaces no worker. A shared pool notes the first inputs all the
+same, so that a new load after a change gets new workers. A file is data, and not noted, if the call was given its
+path, if later calls read its later versions, or if workers write to it and it is no module or model.
 A source goes by the name that was used, so pointing a link elsewhere changes it.
 """
 
@@ -18,7 +20,7 @@ import sys
 import sysconfig
 import time
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -29,22 +31,20 @@ from typing import Any
 
 from gpupool.model.files import external_data_names
 from gpupool.protocol.host import MISSING, source_version
-from gpupool.protocol.messages import CALLS, MODULES, Source, SourceKind, Sources
+from gpupool.protocol.messages import CALLS, INPUTS, MODULES, Source, SourceKind, Sources
 from gpupool.worker.hooks import watching_stat
-from gpupool.worker.keeping import Snapshot
 
 _NOT_SOURCES = (b"/proc/", b"/sys/", b"/dev/")
 # They read files and folders to find modules or to show their lines, or on the tracker's own behalf.
 _SEARCHERS = {"importlib", "importlib_metadata", "pkgutil", "pkg_resources", "tokenize", "gpupool"}
 _PATH_MODULES = ("genericpath", "posixpath", "pathlib", "pathlib._abc", "pathlib._local")
 _BAD_NAME = (OSError, ValueError, TypeError)  # which the program's own call will report
-_MODEL_SUFFIXES = tuple(b".onnx .ort _data .data .safetensors .bin .pt .pth .gguf .engine .model .json .yaml".split())
-_MOST_FILES = 256  # of one folder, or from one place in the code
+_WEIGHTS_SUFFIXES = tuple(b".onnx .ort .safetensors .pt .pth .ckpt .gguf .engine".split())
+_MODEL_SUFFIXES = (*_WEIGHTS_SUFFIXES, *b"_data .data .bin .model .json .yaml".split())
+_MOST_FILES = 256  # of one folder, or of one resident's calls
 _MOST_REMEMBERED = 4096
-_TRIES = 3  # calls that read at one place and keep nothing, after which that place is no longer watched
 
 Versions = dict[Source, str]
-Place = tuple[object, ...]  # the lines on the stack
 
 
 @dataclass
@@ -55,7 +55,8 @@ class _Build:
 
 
 class SourceTracker:
-    def __init__(self) -> None:
+    def __init__(self, is_shared: bool) -> None:
+        self._is_shared = is_shared
         # What each holder has read. A holder is a tuple: its owner, and what of that owner's it is.
         self._held: dict[tuple[str, Hashable], Versions] = {}
         self._reported: Versions = {}
@@ -69,10 +70,7 @@ class SourceTracker:
         self._written: set[bytes] = set()  # by recent calls
         self._just_written: deque[Any] = deque(maxlen=_MOST_REMEMBERED)  # the same, as they were named
         self._build: _Build | None = None
-        self._called: tuple[str, object] = CALLS, None  # the resident of this call, with its name as an owner
-        self._unsettled: dict[Place, tuple[Snapshot, Versions]] = {}  # this call's reads
-        self._tries: Counter[Place] = Counter()
-        self._data_places: set[Place] = set()
+        self.called = CALLS  # the owner's name of the resident that this call is for
         self._sessions = count()
         self._freed: deque[int] = deque()
         self._thread = get_ident()
@@ -123,10 +121,7 @@ class SourceTracker:
                     else:
                         paths = [path]
                     for each in filter(os.path.isfile, paths[:_MOST_FILES]):
-                        self._hold(Source(self._reader([]), each, "file"), "unseen")
-
-    def calling(self, owner: str, resident: object) -> None:
-        self._called = owner, resident
+                        self._hold(Source(self._reader(None), each, "file"), "unseen")
 
     def forget(self, owner: str) -> None:
         self._held = {holder: versions for holder, versions in list(self._held.items()) if holder[0] != owner}
@@ -138,9 +133,7 @@ class SourceTracker:
         """What has changed since the last report. On the thread that runs calls, it also ends the call."""
         if get_ident() != self._thread:
             return None
-        while self._unsettled:
-            self._settle(*self._unsettled.popitem())
-        self._called = CALLS, None
+        self.called = CALLS
         while self._freed:
             self._fixed -= {source.path for source in self._held.pop((CALLS, self._freed.popleft()), ())}
             self._has_news = True
@@ -156,17 +149,6 @@ class SourceTracker:
         self._reported, self._paths = held, {source.path for source in held}
         self._names = {os.fsdecode(path.rpartition(b"/")[2]) for path in self._paths}
         return report
-
-    def _settle(self, place: Place, read: tuple[Snapshot, Versions]) -> None:
-        (snapshot, versions), holder = read, (self._called[0], place)
-        if snapshot.has_grown() and len(versions := versions | self._held.get(holder, {})) <= _MOST_FILES:
-            self._held[holder], self._has_news = versions, True
-            return
-        self._has_news |= self._held.pop(holder, None) is not None
-        self._tries[place] += 1
-        if self._tries[place] >= _TRIES:
-            del self._tries[place]
-            _remember(self._data_places, place)
 
     def _review(self, build: _Build) -> None:
         """Allows for what the factory itself has written, such as a download or a cache."""
@@ -194,24 +176,15 @@ class SourceTracker:
             self._hold(source, "reads")
 
     def reading(self, name: Any, kind: SourceKind, frame: FrameType) -> None:
-        # Every `open` pays for these first lines.
-        place: Place = ()
-        outer: FrameType | None = frame
-        while outer is not None and (module := outer.f_globals.get("__name__")) != "gpupool.worker.runner":
-            place, outer = (place, module, outer.f_lineno), outer.f_back
-        if place in self._data_places and self._build is None:
-            return
         if _is_searcher(frame):
             return
         with suppress(*_BAD_NAME):
-            frames, path = list(_frames(frame)), _absolute(name)
-            source = Source(self._reader(frames), path, kind)
-            if self._was_written(path):
+            if (owner := self._reader(frame)) == CALLS:
+                self._read_in_call(name, kind, frame)
+            elif self._was_written(path := _absolute(name)):
                 self._is_data(path)
-            elif source.owner == CALLS:
-                self._read_in_call(source, place, frames)
             else:
-                self._hold(source, "reads")
+                self._hold(Source(owner, path, kind), "reads")
 
     def writing(self, name: Any, is_whole: bool) -> None:
         if self._build is None:
@@ -238,7 +211,7 @@ class SourceTracker:
                 self._has_news = True
 
     def opening_model(self, name: Any, session: object, frame: FrameType) -> None:
-        owner = self._reader(list(_frames(frame)))
+        owner = self._reader(frame)
         part: Hashable = "reads"
         if owner == CALLS:
             part = next(self._sessions)
@@ -257,26 +230,24 @@ class SourceTracker:
         if self._build is not None and not _is_searcher(frame):
             with suppress(*_BAD_NAME):
                 if (path := _absolute(name)).endswith(_MODEL_SUFFIXES) or not os.path.lexists(path):
-                    owner = self._reader(list(_frames(frame)))
+                    owner = self._reader(frame)
                     if len(self._held.get((owner, "unseen"), ())) < _MOST_REMEMBERED:
                         self._hold(Source(owner, path, "file"), "unseen")
 
     # The rules
 
-    def _read_in_call(self, source: Source, place: Place, frames: list[FrameType]) -> None:
-        if self._is_ignored(source.path) or (version := source_version(source.path, source.kind)) == MISSING:
+    def _read_in_call(self, name: Any, kind: SourceKind, frame: FrameType) -> None:
+        is_source = kind == "link" or os.fsencode(name).endswith(_WEIGHTS_SUFFIXES)
+        if not (is_source or self._is_shared):
             return
-        if source.path in self._paths:
-            for (owner, part), versions in list(self._held.items()):
-                if part == "unseen":  # it was not for native code after all
-                    self._has_news |= versions.pop(source._replace(owner=owner), None) is not None
-                elif owner == self._called[0] and versions.get(source, version) != version:
-                    self._is_data(source.path)  # the program follows its changes by itself
-        if (read := self._unsettled.get(place)) is None:
-            read = self._unsettled[place] = Snapshot(frames, self._called[1]), {}
-        read[1].setdefault(source, version)
-        if len(read[1]) > _MOST_FILES:
-            _remember(self._data_places, place)
+        source = Source(CALLS if is_source else INPUTS, path := _absolute(name), kind)
+        held = self._held.setdefault((self.called, source.owner), {})
+        if source in held:
+            if path not in self._data and held[source] != source_version(path, kind):
+                self._is_data(path)  # the program follows its changes by itself
+        elif len(held) < _MOST_FILES and not (self._is_ignored(path) or self._was_written(path)):  # noqa: SIM102
+            if not _is_argument(path, frame) and (version := source_version(path, kind)) != MISSING:
+                held[source], self._has_news = version, True
 
     def _was_written(self, path: bytes) -> bool:
         """Whether a recent call of this worker's has written it."""
@@ -285,12 +256,12 @@ class SourceTracker:
                 _remember(self._written, _absolute(self._just_written.popleft()))
         return path in self._written
 
-    def _reader(self, frames: list[FrameType]) -> str:
+    def _reader(self, running: FrameType | None) -> str:
         """On whose behalf the running code reads."""
-        for frame in frames:
-            spec = frame.f_globals.get("__spec__")
-            if frame.f_code.co_name == "<module>" and spec is not None and spec.name in sys.modules:
+        while running is not None and (namespace := running.f_globals).get("__name__") != "gpupool.worker.residents":
+            if running.f_code.co_name == "<module>" and getattr(namespace.get("__spec__"), "name", "") in sys.modules:
                 return MODULES
+            running = running.f_back
         return CALLS if self._build is None else self._build.owner
 
     def _hold(self, source: Source, part: Hashable) -> None:
@@ -312,13 +283,17 @@ class SourceTracker:
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
     """From `frame` outwards, to where this worker called the user's code."""
-    while frame is not None:
-        name = str(frame.f_globals.get("__name__"))
-        if not name.startswith("gpupool."):
-            yield frame
-        elif name == "gpupool.worker.residents":
-            return
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith("gpupool.worker."):
+        yield frame
         frame = frame.f_back
+
+
+def _is_argument(path: bytes, frame: FrameType) -> bool:
+    """Whether the task or method that is running was given this path."""
+    *_, call = frame, *_frames(frame)
+    code, variables = call.f_code, call.f_locals
+    arguments = map(variables.get, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    return any(issubclass(type(each), str | os.PathLike) and _absolute(each) == path for each in arguments)
 
 
 @functools.lru_cache(64)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from tests.support.processes import wait_until, wait_until_gone
 LIBRARY = """
     import functools, os, pathlib, sqlite3, time
 
-    def read(name="current/weights"):
+    def read(name="current/weights.pt"):
         return int(pathlib.Path(name).read_text())
 
     def run(session):
@@ -34,7 +35,7 @@ LIBRARY = """
         def __init__(self, way):
             self.way, self.weights, self.parts = way, None, {}
             if way == "resolved":
-                self.weights = read(os.path.realpath("current/weights"))
+                self.weights = read(os.path.realpath("current/weights.pt"))
             elif way == "optional":
                 self.weights = read("current/override") if pathlib.Path("current/override").exists() else 1
             elif way == "native":
@@ -67,7 +68,7 @@ LIBRARY = """
             return kept
 
         def by_key(self):
-            for name in ("constant", "current/weights"):
+            for name in ("constant", "current/weights.pt"):
                 if name not in self.parts:
                     self.parts[name] = read(name)
                     return 1 if name == "constant" else self.parts[name]
@@ -94,7 +95,7 @@ LIBRARY = """
             print(item, file=self.log, flush=True)
             self.database.execute("insert into seen values (1)")
             pathlib.Path(f"outputs/{os.getpid()}-{self.calls}").write_text("7")
-            return read("current/weights"), read(f"items/{item}"), run(session())
+            return read("current/weights.pt"), read(f"items/{item}"), run(session())
     """
 
 
@@ -102,7 +103,7 @@ def deploy(folder, version):
     release = folder / f"v{version}"
     (release / "checkpoints").mkdir(parents=True)
     (release / "checkpoints" / str(version)).touch()
-    for name in ("weights", "weights.bin"):
+    for name in ("weights.pt", "weights.bin"):
         (release / name).write_text(str(version))
     (release / "model.onnx").write_bytes(models.add(version))
     if version > 1:
@@ -114,7 +115,7 @@ def deploy(folder, version):
 @pytest.fixture(autouse=True)
 def folder(scripts, monkeypatch):
     scripts.write("library.py", LIBRARY)
-    scripts.write("late.py", "WEIGHTS = int(open('current/weights').read())")
+    scripts.write("late.py", "WEIGHTS = int(open('current/weights.pt').read())")
     scripts.write("constant", "1")
     deploy(scripts.folder, 1)
     monkeypatch.chdir(scripts.folder)
@@ -155,7 +156,7 @@ def test_a_replacement_that_cannot_load_the_new_weights_leaves_the_others_alone(
     with gpupool.Pool(2, devices="cpu") as pool:
         model = pool.load("library:Model", "resolved")
         victim, other = pids(pool)
-        (folder / "v1/weights").write_text("junk")
+        (folder / "v1/weights.pt").write_text("junk")
         os.kill(victim, 9)
         wait_until(lambda: "trying again" in caplog.text)
         assert (model(0), other in pids(pool)) == (1, True)
@@ -208,6 +209,24 @@ def test_data_logs_and_caches_that_change_replace_nobody(folder, caplog):
             assert pool.map(lambda item: int(Path(f"items/{item}").read_text()), range(count)) == [version] * count
         assert pool.stats().restarts == 1
     assert "has changed" not in caplog.text
+
+
+@pytest.mark.parametrize(("name", "argument"), [("input.txt", None), ("input.pt", "input.pt")])
+def test_an_input_that_is_rewritten_costs_no_worker_its_state(name, argument):
+    results = {}
+
+    def read(path, index):
+        time.sleep(0.01)
+        if gpupool.current_worker().index == index:
+            results[len(results)] = Path(path or name).read_text()
+            return results[len(results) - 1]
+
+    with gpupool.Pool(2, devices="cpu") as pool:
+        before = pids(pool)
+        for index, text in enumerate(["1", "22"]):  # each worker sees one version only
+            Path(name).write_text(text)
+            wait_until(lambda index=index, text=text: text in pool.starmap(read, [(argument, index)] * 4))
+        assert (pids(pool), pool.stats().restarts) == (before, 0)
 
 
 @pytest.mark.parametrize("write", ["open('scratch', 'w').write(str(os.getpid()))", "os.system('echo $$ > scratch')"])

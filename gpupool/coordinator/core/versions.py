@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpupool.coordinator.core.state import Worker
 from gpupool.protocol.host import MISSING, source_version
-from gpupool.protocol.messages import CALLS, MODULES, Source, Sources
+from gpupool.protocol.messages import CALLS, INPUTS, MODULES, Source, Sources
 
 # A file that moves the pool this often is being written to, and no set of workers would ever agree on it.
 MOST_MOVES = 5
@@ -76,7 +76,7 @@ class Versions:
     def moves(self, serving: list[Worker], now: float) -> Iterator[Move]:
         for source in list(self._disputed):
             held = {worker.sources[source] for worker in serving if source in worker.sources}
-            is_exempt = source.path in self._data or source.path in self._changing
+            is_exempt = source.owner == INPUTS or source.path in self._data or source.path in self._changing
             if not is_exempt and held - {self._current.get(source)}:
                 is_imported = source in self._imported
                 self._imported.discard(source)
@@ -92,7 +92,7 @@ class Versions:
         """A file that a new worker would read in another version than one of these did."""
         for source, version in {pair for worker in workers for pair in worker.sources.items()}:
             if source.path not in self._data and (found := self._on_disk(source.path, source.kind)) != version:  # noqa: SIM102
-                if found != MISSING or source.owner != CALLS:  # such as an upload
+                if found != MISSING or source.owner not in (CALLS, INPUTS):  # such as an upload
                     return source.path
         return None
 
