@@ -8,11 +8,11 @@
 from typing import Any
 
 import numpy as np
-from minilm import Feed, tokenize
+from minilm import Feed, tokenize_one
 
 
 def prepare(line: str) -> Feed:
-    return tokenize([line])
+    return tokenize_one(line)
 
 
 def finish(line: str, outputs: list[Any]) -> dict[str, Any]:

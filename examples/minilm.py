@@ -31,6 +31,13 @@ def tokenize(sentences: list[str]) -> Feed:
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
 
+def tokenize_one(sentence: str) -> Feed:
+    """A batch of one, which needs no padding."""
+    ids = np.array([tokenizer().encode(sentence).ids], np.int64)
+    zeros = np.zeros(ids.shape, np.int64)
+    return {"input_ids": ids, "attention_mask": zeros + 1, "token_type_ids": zeros}
+
+
 def pool_tokens(feed: Feed, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
     """One unit vector for each sentence: the direction of the mean of its tokens."""
     total = (hidden * feed["attention_mask"][..., None]).sum(axis=1, dtype=np.float32)

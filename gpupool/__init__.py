@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from gpupool.errors import StartupError as StartupError
     from gpupool.errors import TaskTimeout as TaskTimeout
     from gpupool.errors import WorkerLost as WorkerLost
+    from gpupool.jobs.run import read_job as read_job
     from gpupool.jobs.run import run_job as run_job
     from gpupool.model.interface import DeviceTensor as DeviceTensor
     from gpupool.model.options import ExecutionMode as ExecutionMode
@@ -46,7 +47,7 @@ else:
         "client.shared.pool": "InferenceSession preload shared",
         "context": "current_worker",
         "errors": "GpuPoolError JobError Overloaded PoolBroken RemoteError StartupError TaskTimeout WorkerLost",
-        "jobs.run": "run_job",
+        "jobs.run": "read_job run_job",
         "model.interface": "DeviceTensor",
         "model.options": "ExecutionMode ExecutionOrder GraphOptimizationLevel RunOptions SessionOptions",
     }

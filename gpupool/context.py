@@ -30,6 +30,8 @@ class WorkerContext:
     shared_resident: Callable[[str, Any], object] = field(init=False)
     # Told of each resident that code in this worker gets hold of through a handle.
     lend: Callable[[object], None] = field(init=False)
+    # Each file that its answers depend on, with the version that it read, and whether a build or an import read it.
+    files_read: Callable[[], list[tuple[bytes, str, bool]]] = field(init=False)
     tokens: dict[str, int] = field(default_factory=dict)
     residents: dict[int, object] = field(default_factory=dict)
     # The residents that unpickled handles have turned into, since the worker last cleared this.

@@ -11,7 +11,7 @@ from examples import minilm
 
 
 def preprocess(line: str) -> minilm.Feed:
-    return minilm.tokenize([line])
+    return minilm.tokenize_one(line)
 
 
 def postprocess(line: str, outputs: list[Any]) -> dict[str, Any]:

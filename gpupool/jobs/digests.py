@@ -6,14 +6,18 @@ fixed names below, wherever it lies and however it is written now.
 
 import copyreg
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, is_dataclass
+from enum import Enum
+from pathlib import PurePath
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import gpupool
 from gpupool.batching.options import batched_method
+from gpupool.jobs.syntax import source_of
 from gpupool.values.digest import Hasher
 from gpupool.values.modules import contents_of, is_importable
 from gpupool.values.singletons import source_instead_of_copy
@@ -116,6 +120,61 @@ def _standard_name(name: str, value: Any) -> tuple[str, str] | None:
         return None
     exports = list(contents_of(sys.modules.get(home)).items())
     return next(((home, each) for each, found in exports if found is value and not each.startswith("_")), None)
+
+
+def portable_digest(value: object) -> str:
+    return PortableHasher().hexdigest(value)
+
+
+class PortableHasher(StoredHasher):
+    """For format 2. It leaves out what differs between versions of Python, above all bytecode."""
+
+    def kind_name(self, value: object) -> str:
+        return "type" if isinstance(value, type) else super().kind_name(value)
+
+    def parts(self, value: Any) -> Iterable[Any]:
+        kind = type(value)
+        if issubclass(kind, PurePath):
+            return [str(value)]
+        if issubclass(kind, Enum):
+            return [kind, value._name_, value._value_]
+        if kind is FunctionType and _is_own(value.__globals__.get("__name__")) and (method := batched_method(value)):
+            return self.name(value) if self.goes_by_name(value) else [value.__wrapped__, method.length]
+        if isinstance(value, type) and not self.goes_by_name(value):
+            return [value.__qualname__, value.__bases__, _written_members(value)]
+        return super().parts(value)
+
+    def code(self, code: CodeType) -> list[Any]:
+        return source_of(code) or super().code(code)
+
+
+def _written_members(kind: type) -> dict[str, Any]:
+    """What a class's author wrote, without what Python, `dataclass`, `Enum` or `NamedTuple` has added."""
+    members: dict[str, Any] = {}
+    added = {"_abc_impl", *(["_make", "_replace", "_asdict", *vars(kind)["_fields"]] if _is_record(kind) else [])}
+    for name, member in vars(kind).items():
+        if name.startswith("_") and name.endswith("_"):
+            function = member.__func__ if type(member) in (classmethod, staticmethod) else member
+            if name != "__call__" and (type(function) is not FunctionType or _is_generated(function)):
+                continue
+        elif name in added:
+            continue
+        members[name] = member
+    if is_dataclass(kind):
+        defaults = [(field.name, field.default, field.default_factory) for field in fields(kind)]
+        members["fields"] = [[each for each in default if each is not MISSING] for default in defaults]
+    return members
+
+
+def _is_record(kind: type) -> bool:
+    return issubclass(kind, tuple) and "_fields" in vars(kind)
+
+
+def _is_generated(function: FunctionType) -> bool:
+    function = inspect.unwrap(function)
+    home = str(function.__globals__.get("__name__")).partition(".")[0]
+    is_made_from_text = function.__code__.co_qualname.startswith("__create_fn__") or home.startswith("namedtuple_")
+    return is_made_from_text or home in sys.stdlib_module_names or function.__name__ == "__annotate__"
 
 
 def _stored_wrapper(method: Any, attributes: dict[str, Any]) -> Callable[..., Any]:

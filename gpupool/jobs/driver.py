@@ -1,67 +1,86 @@
-"""Cuts items into blocks, keeps the engine supplied, and stores the outcomes in the order of the input."""
+"""Cuts the input into blocks, keeps the engine supplied, and stores the results in the order of the input."""
 
 import json
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import IO
 
 from gpupool.errors import JobError
-from gpupool.jobs.engines import Engine
+from gpupool.jobs import chunks
+from gpupool.jobs.chunks import Block, Chunk, Labels
+from gpupool.jobs.engines import Engine, Findings
 from gpupool.jobs.errors import describe
-from gpupool.jobs.inputs import Item
-from gpupool.jobs.parts import Parts
+from gpupool.jobs.parts import MergedRowsAreWrong, Parts
+from gpupool.jobs.pieces import INDEX, Piece
 from gpupool.jobs.progress import Progress
-from gpupool.jobs.steps import FATAL, BlockResult, explain_loss, weight
+from gpupool.jobs.steps import FATAL, BlockResult, Failure, explain_loss
 
 # Long enough for calls of like length to meet in a batch, and short enough to lose little at a stop.
 _BLOCK_SECONDS = 2.0
-_BLOCK_BYTES = 32 << 20
+_BLOCK_BYTES = 16 << 20  # of its items, and of their rows
+_BYTES_IN_FLIGHT = 1 << 30  # at which the blocks of many workers become smaller than that
 _FIRST_SIZE = 4
 _MOST_ITEMS = 4096
 HOPELESS_AFTER = 50
 
-Block = tuple[list[Item], Future[BlockResult]]
+
+@dataclass
+class _Entry:
+    block: Block
+    future: Future[BlockResult] | None = None  # None until it has started
 
 
 class Driver:
-    def __init__(self, engine: Engine, parts: Parts, errors: IO[str], progress: Progress, patience: int | None) -> None:
-        """It stops once `patience` items have failed with none written."""
+    def __init__(
+        self,
+        engine: Engine,
+        parts: Parts,
+        labels: Labels,
+        errors: IO[str],
+        progress: Progress,
+        patience: int | None,
+        verify: Callable[[Findings], None],
+    ) -> None:
+        """It stops once `patience` items have failed with none written. `verify` raises if rows must not be stored."""
         self._engine = engine
         self._parts = parts
+        self._labels = labels
         self._errors = errors
         self._progress = progress
         self._patience = patience
+        self._verify = verify
         self._first_error: str | None = None
-        self._blocks: deque[Block] = deque()
+        self._entries: deque[_Entry] = deque()
+        self._read_ahead: Block = []
         self._size = _FIRST_SIZE
+        self._slots = engine.slots()
         self._misfits = 0
         self._unread = progress.to_do
 
-    def run(self, items: Iterator[Item]) -> None:
+    def run(self, items: Iterator[Chunk]) -> None:
         try:
             self._run(items)
-        except BaseException as error:
-            # Whatever has finished is kept, though earlier blocks may not have.
-            while self._blocks and not isinstance(error, OSError | JobError):
-                block, future = self._blocks.popleft()
-                if future.done() and future.exception() is None:
-                    self._store(block, future.result())
+        except MergedRowsAreWrong:
             raise
-        finally:
-            self._parts.save()
+        except BaseException as error:
+            with suppress(MergedRowsAreWrong):  # which is on record, and must not take the place of Ctrl-C
+                # Whatever has finished is kept, though earlier blocks may not have.
+                while self._entries and not isinstance(error, OSError | JobError):
+                    future = self._entries.popleft().future
+                    if future is not None and future.done() and future.exception() is None:
+                        self._store(future.result())
+                self._parts.save()
+            raise
+        self._parts.save()
 
-    def _run(self, items: Iterator[Item]) -> None:
-        blocks = self._blocks
-        while True:
-            most = 2 * self._engine.slots() + 1
-            while len(blocks) < most and not (blocks and blocks[0][1].done()) and (block := self._next_block(items)):
-                blocks.append(self._start(block))
-            if not blocks:
-                break
-            if wait([blocks[0][1]], timeout=0.5).done:
-                self._finish(*blocks.popleft())
+    def _run(self, items: Iterator[Chunk]) -> None:
+        while first := self._supply(items):
+            if wait([first], timeout=0.5).done:
+                self._finish(self._entries.popleft().block, first)
             self._parts.save_if_due()
             self._progress.report()
             if self._progress.failed >= (self._patience or 0):
@@ -69,65 +88,94 @@ class Driver:
         if self._progress.failed > 1:
             self._give_up_if_hopeless("all {} items failed")
 
-    def _next_block(self, items: Iterator[Item]) -> list[Item]:
-        block, size, deadline = [], 0, time.monotonic() + _BLOCK_SECONDS
-        most = self._size
-        if self._unread is not None:  # blocks shrink towards the end, so that the workers finish together
-            most = min(most, max(self._unread // (self._engine.slots() + 1), most // 8, self._engine.least_block(), 1))
-        for item in items:
-            block.append(item)
-            size += weight(item.value)
-            if len(block) >= most or size >= _BLOCK_BYTES or time.monotonic() > deadline:
+    def _supply(self, items: Iterator[Chunk]) -> Future[BlockResult] | None:
+        """Starts blocks while there is room, and returns the future of the one whose turn it is."""
+        entries, self._slots = self._entries, self._engine.slots()
+        room = 2 * self._slots + 1 - sum(entry.future is not None for entry in entries)
+        # Later blocks may have used up the room before the first was cut short. Its pieces must still go on.
+        for place, entry in enumerate(entries):
+            if entry.future is None and (room > 0 or place < self._slots):
+                entry.future, room = self._start(entry.block), room - 1
+        while room > 0 and not (entries and entries[0].future and entries[0].future.done()):
+            if not (block := self._next_block(items)):
                 break
-        self._unread = self._unread and self._unread - len(block)
+            entries.append(_Entry(block, self._start(block)))
+            room -= 1
+        return entries[0].future if entries else None
+
+    @property
+    def _block_bytes(self) -> int:
+        return min(_BLOCK_BYTES, _BYTES_IN_FLIGHT // (2 * self._slots + 1))
+
+    def _next_block(self, items: Iterator[Chunk]) -> Block:
+        most, deadline = self._size, time.monotonic() + _BLOCK_SECONDS
+        if self._unread is not None:  # blocks shrink towards the end, so that the workers finish together
+            most = min(most, max(self._unread // (self._slots + 1), most // 8, self._engine.least_block(), 1))
+        block = self._read_ahead
+        count, size = chunks.count(block), sum(chunk.size for chunk in block)
+        while count < most and size < self._block_bytes and (not block or time.monotonic() < deadline):
+            if (chunk := next(items, None)) is None:
+                break
+            block.append(chunk)
+            count, size = count + len(chunk), size + chunk.size
+        block, self._read_ahead = chunks.cut(block, most)
+        self._unread = self._unread and self._unread - min(count, most)
         return block
 
-    def _start(self, block: list[Item]) -> Block:
-        is_smallest = len(block) <= max(self._engine.least_block(), _FIRST_SIZE)
-        return block, self._engine.submit([item.value for item in block], is_smallest)
+    def _start(self, block: Block) -> Future[BlockResult]:
+        is_smallest = chunks.count(block) <= max(self._engine.least_block(), _FIRST_SIZE)
+        return self._engine.submit(block, is_smallest, 2 * self._block_bytes)
 
-    def _finish(self, block: list[Item], future: Future[BlockResult]) -> None:
+    def _finish(self, block: Block, future: Future[BlockResult]) -> None:
         error = future.exception()
         if error is None:
             result = future.result()
-            rest = block[len(result.outcomes) :]
-            self._store(block, result)
-            self._size = self._next_size(len(block), result)
-            pieces = [rest[start : start + self._size] for start in range(0, len(rest), self._size)]
-            self._blocks.extendleft(reversed(list(map(self._start, pieces))))
+            self._store(result)
+            self._size = self._next_size(chunks.count(block), result)
+            self._put_back(chunks.cut(block, result.handled)[1], self._size)
         elif isinstance(cause := getattr(error, "cause", error), FATAL):  # Ray wraps errors
             raise cause
-        elif len(block) == 1:
-            self._fail(block[0], explain_loss(error))
+        elif chunks.count(block) == 1:
+            (key,) = self._labels.keys(block[0], self._labels.values(block[0]))
+            self._fail(Failure(int(block[0].indexes[0]), key, explain_loss(error)))
         else:  # one of its items has crashed the worker, or cannot be sent
-            self._blocks.extendleft(reversed([self._start([item]) for item in block]))
+            self._put_back(block, 1)
+
+    def _put_back(self, rest: Block, size: int) -> None:
+        blocks = []
+        while rest:
+            block, rest = chunks.cut(rest, size)
+            blocks.append(_Entry(block))
+        self._entries.extendleft(reversed(blocks))
 
     def _next_size(self, given: int, result: BlockResult) -> int:
         """A slow model still gets whole batches, if the other steps can make them in time."""
-        seconds, allowance = sum(result.seconds.values()), len(result.outcomes) * _BLOCK_SECONDS
+        seconds, allowance = sum(result.seconds.values()), result.handled * _BLOCK_SECONDS
         least = min(self._engine.least_block(), allowance / max(seconds - result.seconds["the model"], 1e-6))
-        size = max(allowance / max(seconds, 1e-6), least)
-        return max(1, int(min(size, max(self._size, 8 * given), _MOST_ITEMS)))
+        by_time = max(allowance / max(seconds, 1e-6), least)
+        by_bytes = result.handled * self._block_bytes / max(result.size, 1)
+        return max(1, int(min(by_time, by_bytes, max(self._size, 8 * given), _MOST_ITEMS)))
 
-    def _store(self, block: list[Item], result: BlockResult) -> None:
-        self._engine.verify()
-        rows = []
-        for item, outcome in zip(block, result.outcomes, strict=False):
-            if isinstance(outcome, str):
-                self._fail(item, outcome)
-            else:
-                rows.append((item, outcome))
-        misfits = list(self._parts.add(rows)) if rows else []
-        for item, error in misfits:
-            self._fail(item, describe(error))
-        self._misfits = self._misfits + len(misfits) if len(misfits) == len(rows) else 0
-        if misfits and self._misfits >= HOPELESS_AFTER:
-            raise JobError(f"{self._misfits} rows in a row do not fit the earlier ones' types: {misfits[-1][1]}")
-        self._progress.add(len(rows) - len(misfits), result.seconds)
+    def _store(self, result: BlockResult) -> None:
+        self._verify(self._engine.findings(result))
+        failures = list(result.failures)
 
-    def _fail(self, item: Item, error: str) -> None:
-        self._first_error = self._first_error or f"{item.key!r:.80}: {error}"
-        print(json.dumps({"index": item.position, "key": item.key, "error": error}), file=self._errors, flush=True)
+        def reject(piece: Piece, error: Exception) -> None:
+            key = next(iter(piece.table["key"].to_pylist()), None)
+            failures.append(Failure(int(piece.ledger[INDEX, 0]), key, describe(error)))
+
+        written = sum(self._parts.add(piece, reject) for piece in result.pieces)
+        for failure in sorted(failures, key=lambda failure: failure.position):
+            self._fail(failure)
+        self._progress.add(written, result.seconds)
+        self._misfits = 0 if written else self._misfits + len(failures) - len(result.failures)
+        if self._misfits >= HOPELESS_AFTER:
+            raise JobError(f"{self._misfits} rows in a row do not fit the earlier ones' types: {failures[-1].error}")
+
+    def _fail(self, failure: Failure) -> None:
+        self._first_error = self._first_error or f"{failure.key!r:.80}: {failure.error}"
+        record = {"index": failure.position, "key": failure.key, "error": failure.error}
+        print(json.dumps(record, default=str, skipkeys=True), file=self._errors, flush=True)
         self._progress.failed += 1
 
     def _give_up_if_hopeless(self, message: str) -> None:

@@ -3,37 +3,94 @@
 On one machine, one pool holds the model and a CPU pool prepares and finishes its items. With the model on the CPU
 anyway, one pool does all three steps, so that no item travels between them.
 
-Ray hands blocks out, and runs them again elsewhere when a node is lost. The tasks on one node meet in a shared
-pool, so each node holds one copy of the model for each GPU.
+Ray hands blocks out, and runs them again elsewhere when a node is lost. The tasks that it grants a share of the same
+GPU meet in a shared pool, so each GPU holds one copy of the model.
 """
 
+import math
 import os
 import signal
 import sys
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import gpupool
 from gpupool.errors import JobError
+from gpupool.jobs import weights
+from gpupool.jobs.chunks import Block
 from gpupool.jobs.errors import describe, import_extra
-from gpupool.jobs.steps import BlockResult, Plan, Steps
+from gpupool.jobs.fingerprints import texts_in
+from gpupool.jobs.plan import Plan
+from gpupool.jobs.steps import BlockResult, Steps
 
 _FOR_BOTH_POOLS = {"env", "startup_timeout", "max_memory"}
+_ASK_FOR_FILES_EVERY = 5.0  # seconds. A factory may leave its weights for a later call to read.
+_WAIT_FOR_FILES = 2.0
 
-_steps: dict[str, Steps] = {}  # in a Ray worker: that of the job that it last served
+
+class Findings(NamedTuple):
+    has_failed_check: bool  # of batching
+    weights: dict[str, weights.Seen]  # empty if the workers were not asked
+
+
+class Inspector:
+    """Finds out whether a block's rows came from the job's own code and weights, and from batches that hold."""
+
+    def __init__(self, plan: Plan, models: gpupool.Pool, cpus: gpupool.Pool) -> None:
+        self._plan, self._models, self._cpus = plan, models, cpus
+        self._workers: set[int] | None = None
+        self._named = weights.named(texts_in(plan.model)) if plan.is_factory else {}
+        self._seen: dict[str, weights.Seen] = {}
+        self._asked: Any = None
+        self._asked_at = -math.inf
+        self._inspections = 0
+        self.largest_batch = 0
+
+    def inspect(self) -> Findings:
+        self._inspections += 1
+        has_failed_check, workers = False, None
+        with suppress(gpupool.PoolBroken):  # what has finished must still be stored
+            stats = self._models.stats()
+            has_failed_check, self.largest_batch = stats.batches.failed_checks > 0, max(stats.batches.sizes, default=0)
+            others = [] if self._cpus is self._models else self._cpus.stats().workers
+            workers = {stats.restarts, *(worker.pid for worker in stats.workers + others)}
+        is_replaced = workers is None or (self._workers is not None and workers != self._workers)
+        if is_replaced:
+            self._plan.require_unchanged()
+            weights.require_unchanged(self._seen)
+        self._workers = workers
+        if not self._plan.is_factory:
+            return Findings(has_failed_check, {})
+        return Findings(False, self._weights(is_urgent=is_replaced or self._inspections <= 3))
+
+    def _weights(self, is_urgent: bool) -> dict[str, weights.Seen]:
+        """The worker that is asked may be busy for long, so its answer may come at a later inspection."""
+        try:
+            if self._asked is None and (is_urgent or time.monotonic() > self._asked_at + _ASK_FOR_FILES_EVERY):
+                self._asked, self._asked_at = self._models.apply_async(weights.files_read), time.monotonic()
+                self._asked.wait(_WAIT_FOR_FILES if is_urgent else 0)
+            if self._asked is None or not self._asked.ready():
+                return {}
+            asked, self._asked = self._asked, None
+            read = self._named | asked.get()
+        except (gpupool.PoolBroken, gpupool.WorkerLost):
+            return {}
+        self._seen |= (seen := weights.digests(read))
+        return seen
 
 
 @dataclass
 class Engine:
-    submit: Callable[[list[Any], bool], Future[BlockResult]]  # with the arguments of `Steps.run`
+    submit: Callable[[Block, bool, int], Future[BlockResult]]  # with the arguments of `Steps.run`
     slots: Callable[[], int]  # how many blocks can run at once
     least_block: Callable[[], int]  # the items that it takes to fill the model's batches
+    findings: Callable[[BlockResult | None], Findings]  # for a block that has finished, or before the first
     unbatched_because: str | None = None
-    verify: Callable[[], None] = lambda: None  # raises if results may come from other code than the job's
 
 
 @contextmanager
@@ -46,26 +103,24 @@ def local_engine(plan: Plan, cpu_processes: int | None) -> Iterator[Engine]:
         if not is_on_cpu or cpu_processes or options.keys() - _FOR_BOTH_POOLS - {"devices"}:
             common = {name: options[name] for name in _FOR_BOTH_POOLS & options.keys()}
             cpus = stack.enter_context(gpupool.Pool(cpu_processes, devices="cpu", **common))
+        inspector = Inspector(plan, models, cpus)
         model, unbatched_because = plan.load_model(models)
-        steps, slots = cpus.load(Steps, plan, model), len(cpus.stats().workers)
-        restarts, least_block = 0, 1 if plan.is_factory or unbatched_because else plan.max_batch
+        is_merged = _is_merged(plan, unbatched_because)
+        steps, slots = cpus.load(Steps, plan, model, is_merged), len(cpus.stats().workers)
 
-        def verify() -> None:
-            nonlocal restarts, least_block
-            now = None
-            with suppress(gpupool.PoolBroken):  # what has finished must still be stored
-                stats = models.stats()
-                now = stats.restarts + cpus.stats().restarts
-                if plan.is_factory:  # only its batches show its limit
-                    least_block = 2 * max(stats.batches.sizes, default=0)
-            if restarts != now:
-                plan.require_unchanged()
-                restarts = now or 0
+        def least_block() -> int:
+            if plan.is_factory:  # only its batches show its limit
+                return max(2 * inspector.largest_batch, 1)
+            return plan.max_batch if is_merged else 1
 
-        def submit(values: list[Any], is_smallest: bool) -> Future[BlockResult]:
-            return gpupool.submit(steps.run, values, is_smallest)
+        def submit(block: Block, is_smallest: bool, most_bytes: int) -> Future[BlockResult]:
+            return gpupool.submit(steps.run, block, is_smallest, most_bytes)
 
-        yield Engine(submit, lambda: slots, lambda: least_block, unbatched_because, verify)
+        yield Engine(submit, lambda: slots, least_block, lambda _: inspector.inspect(), unbatched_because)
+
+
+def _is_merged(plan: Plan, unbatched_because: str | None) -> bool:
+    return not plan.is_factory and plan.batch != 1 and unbatched_because is None
 
 
 @contextmanager
@@ -81,37 +136,59 @@ def ray_engine(plan: Plan, address: str) -> Iterator[Engine]:
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise JobError(f"could not reach Ray at {address}: {error}") from error
     try:
-        options: dict[str, Any] = {"num_cpus": 1, "max_retries": 2}
-        if ray.cluster_resources().get("GPU") and plan.pool_options.get("devices") != "cpu":
-            # A sliver of a GPU keeps tasks on the nodes that have one. The node's pool uses them all.
-            variables = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-            options |= {"num_gpus": 0.001, "runtime_env": {"env_vars": variables}}
-        task = ray.remote(**options)(_run_block)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        ratios = [node["CPU"] // node["GPU"] for node in nodes if node.get("GPU") and node.get("CPU")]
+        # Ray fills one GPU before it grants the next. With these shares, a node's CPUs reach all of its GPUs.
+        per_gpu = 0 if plan.pool_options.get("devices") == "cpu" or not ratios else max(int(min(ratios)), 1)
+        share = math.floor(1e4 / per_gpu) / 1e4 if per_gpu else 0  # Ray counts to four decimal places
+        # Without `max_calls=0`, each task that has a GPU would get a new process.
+        task = ray.remote(num_cpus=1, num_gpus=share, max_calls=0, max_retries=2)(_run_block)
         job = ray.put((uuid.uuid4().hex, os.getcwd(), plan))
 
-        def submit(values: list[Any], is_smallest: bool) -> Future[BlockResult]:
-            future: Future[BlockResult] = task.remote(job, values, is_smallest).future()
+        def submit(block: Block, is_smallest: bool, most_bytes: int) -> Future[BlockResult]:
+            future: Future[BlockResult] = task.remote(job, block, is_smallest, most_bytes).future()
             return future
 
-        yield Engine(submit, lambda: max(int(ray.cluster_resources().get("CPU", 0)), 1), lambda: plan.batch or 1)
+        def slots() -> int:
+            resources = ray.cluster_resources()
+            return max(int(resources.get("GPU", 0) * per_gpu if per_gpu else resources.get("CPU", 0)), 1)
+
+        def findings(result: BlockResult | None) -> Findings:
+            return Findings(False, {}) if result is None else Findings(*result.findings)
+
+        yield Engine(submit, slots, lambda: plan.batch or 1, findings)
     finally:
         if not was_connected:
             ray.shutdown()
 
 
-def _run_block(job: tuple[str, str, Plan], values: list[Any], is_smallest: bool) -> BlockResult:
+# In a Ray worker: for the job that it last served, and for each GPU that it has been granted.
+_serving: dict[tuple[str, str], tuple[Steps, Inspector]] = {}
+
+
+def _run_block(job: tuple[str, str, Plan], block: Block, is_smallest: bool, most_bytes: int) -> BlockResult:
     import ray
 
     name, directory, plan = job
-    if name not in _steps:
-        _steps.clear()
+    granted = ",".join(map(str, ray.get_gpu_ids()))
+    if (name, granted) not in _serving:
+        for earlier in [each for each in _serving if each[0] != name]:
+            del _serving[earlier]
         try:
             if os.path.isdir(directory):
                 os.chdir(directory)
                 sys.path.insert(0, directory)
             plan.require_unchanged()
-            pool = gpupool.shared(f"job {name} on {ray.get_runtime_context().get_node_id()}", **plan.pool_options)
-            _steps[name] = Steps(plan, plan.load_model(pool)[0])
+            options = dict(plan.pool_options)
+            options["env"] = {**(options.get("env") or {}), "CUDA_VISIBLE_DEVICES": granted}
+            where = f"{ray.get_runtime_context().get_node_id()} {granted}".strip()
+            pool = gpupool.shared(f"job {name} on {where}", **options)
+            inspector = Inspector(plan, pool, pool)
+            model, unbatched_because = plan.load_model(pool)
+            _serving[name, granted] = Steps(plan, model, _is_merged(plan, unbatched_because)), inspector
         except Exception as error:
             raise JobError(f"a node could not start the job: {describe(error)}") from error
-    return _steps[name].run(values, is_smallest)
+    steps, inspector = _serving[name, granted]
+    result = steps.run(block, is_smallest, most_bytes)
+    result.findings = inspector.inspect()
+    return result

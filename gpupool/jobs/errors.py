@@ -21,3 +21,7 @@ def describe(error: BaseException) -> str:
 
 class Paths(tuple[str, ...]):
     """Several inputs, as on the command line. Any other sequence is the items themselves."""
+
+
+class WrongOption(JobError, ValueError):
+    """An option's value, or a combination of options, is wrong whatever the files hold."""

@@ -7,11 +7,13 @@ import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from gpupool.errors import JobError
-from gpupool.jobs.digests import StoredHasher
+from gpupool.jobs.digests import PortableHasher, StoredHasher
+from gpupool.jobs.errors import WrongOption
+from gpupool.jobs.syntax import canonical
 from gpupool.model.files import external_data_names, locate_model
 from gpupool.values.modules import is_importable
 
@@ -32,8 +34,8 @@ def model_fingerprint(model: Any) -> dict[str, Any]:
         raise JobError(f"could not read the model: {error}") from error
 
 
-def function_fingerprint(function: Any) -> dict[str, Any] | None:
-    """Of its module and the user's modules that this imports. Comments and layout do not count."""
+def function_fingerprint(function: Any, version: int) -> dict[str, Any] | None:
+    """Of its module and the user's modules that this imports, as that format has it. Comments do not count."""
     if function is None:
         return None
     if isinstance(getattr(function, "__qualname__", None), str) and is_importable(function):
@@ -41,48 +43,76 @@ def function_fingerprint(function: Any) -> dict[str, Any] | None:
     if isinstance(function, str):
         module, _, name = function.partition(":")
         if not name or not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
-            raise JobError(f"{function!r} is not of the form module:function")
-        return {"name": function, "code": _source_digest(module)}
-    hasher = StoredHasher()
+            raise WrongOption(f"{function!r} is not of the form module:function")
+        return {"name": function, "code": _source_digest(module, version)}
+    hasher = StoredHasher() if version == 1 else PortableHasher()
     code = hasher.hexdigest(function)
     own = sorted(name for name in hasher.modules if (spec := _find(name)) and _is_users(name, spec.origin or ""))
     name = getattr(function, "__qualname__", type(function).__qualname__)
-    return {"name": name, "code": code, "modules": {module: _source_digest(module) for module in own}}
+    return {"name": name, "code": code, "modules": {module: _source_digest(module, version) for module in own}}
 
 
-def on_disk(fingerprints: dict[str, Any], model: Any) -> dict[str, Any]:
+def on_disk(fingerprints: dict[str, Any], model: Any, version: int) -> dict[str, Any]:
     """The part of a job's fingerprints that is in files, as those are now. A new worker would read them."""
     now: dict[str, Any] = {}
     for role, then in fingerprints.items():
         if then is not None and "sha256" in then:
             now[role] = model_fingerprint(model)
         elif then is not None and "modules" in then:
-            now[role] = then | {"modules": {module: _source_digest(module) for module in then["modules"]}}
+            now[role] = then | {"modules": {module: _source_digest(module, version) for module in then["modules"]}}
         else:
-            now[role] = then and function_fingerprint(then["name"])
+            now[role] = then and function_fingerprint(then["name"], version)
     return now
 
 
-def _source_digest(module: str) -> str:
+def texts_in(function: Any) -> set[str]:
+    """The strings in a function's code, and in the values that it refers to."""
+    finder = _TextFinder()
+    if not isinstance(function, str):
+        finder.hexdigest(function)
+    modules = [function.partition(":")[0]] if isinstance(function, str) else finder.modules
+    own = [name for name in modules if (spec := _find(name)) and _is_users(name, spec.origin or "")]
+    nodes = (node for name in own for tree in _syntax_trees(name).values() for node in ast.walk(tree))
+    return finder.texts | {node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str}
+
+
+class _TextFinder(StoredHasher):
+    def __init__(self) -> None:
+        super().__init__()
+        self.texts: set[str] = set()
+
+    def kind_name(self, value: object) -> str:
+        if issubclass(type(value), str | PurePath):
+            self.texts.add(str(value))
+        return super().kind_name(value)
+
+
+def _source_digest(module: str, version: int) -> str:
+    as_text = ast.unparse if version == 1 else canonical
+    sources = sorted((name, as_text(tree)) for name, tree in _syntax_trees(module).items())
+    return hashlib.sha256(repr(sources).encode()).hexdigest()
+
+
+def _syntax_trees(module: str) -> dict[str, ast.AST]:
+    """Of a module, and of the user's modules that it imports."""
     if _find(module) is None:
         raise JobError(f"there is no module {module!r} in {os.getcwd()} or among the installed packages")
-    sources: dict[str, str] = {}
+    trees: dict[str, ast.AST] = {}
     unread = [module]
     while unread:
         name = unread.pop()
-        spec = None if name in sources else _find(name)
+        spec = None if name in trees else _find(name)
         if (
             spec is not None
             and (path := spec.origin or "").endswith(".py")
             and (name == module or _is_users(name, path))
         ):
             try:
-                tree = ast.parse(Path(path).read_bytes(), path)
+                trees[name] = ast.parse(Path(path).read_bytes(), path)
             except SyntaxError as error:
                 raise JobError(f"{path} is not valid Python: {error}") from error
-            sources[name] = ast.unparse(tree)
-            unread += _imports(tree, spec.parent or "")
-    return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()
+            unread += _imports(trees[name], spec.parent or "")
+    return trees
 
 
 def _find(module: str) -> ModuleSpec | None:

@@ -1,105 +1,153 @@
-"""A job's output folder: whose it is, its manifest, its locks, and writing a file whole or not at all."""
+"""A job's output folder: whose it is, its manifest, its locks, and writing a file whole or not at all.
 
+On some network file systems `flock` succeeds and excludes no other machine. So whoever holds a lock signs it, and
+looks at the signature again just before it replaces a file.
+"""
+
+import errno
 import fcntl
 import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from gpupool.errors import JobError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+Manifest = dict[str, Any]
 
 _MANIFEST = "_manifest.json"
 _BEFORE_THE_MANIFEST = ("_lock", "_writing", "lost+found", ".")
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_LOCK_ADVICE = "Mount it with working locks, write to a local disk, or run one shard at a time"
+
+
+class ShardIsBusy(JobError):
+    pass
 
 
 class Folder:
-    def __init__(self, path: Path, shard: int) -> None:
+    def __init__(self, path: Path, shard: int = 0) -> None:
         self.path = path
-        self._shard = shard
+        self.shard = shard
         self.errors = path / f"_errors-{shard}.jsonl"
+        self._signature = secrets.token_hex(8)
+        self._held: list[Path] = []
+
+    def manifest(self) -> Manifest | None:
+        """None if the folder is new. It refuses a folder that is not a job's."""
+        try:
+            manifest: Manifest = json.loads((self.path / _MANIFEST).read_bytes())
+            version, _ = manifest["gpupool_format"], dict(manifest["job"])
+        except FileNotFoundError:
+            names = os.listdir(self.path) if self.path.exists() else []
+            if _MANIFEST in names:  # another shard has just made it
+                return self.manifest()
+            if foreign := [name for name in names if not name.startswith(_BEFORE_THE_MANIFEST)]:
+                raise JobError(
+                    f"{self.path} is not a job's folder, and is not empty (it has {min(foreign)}): choose another"
+                ) from None
+            return None
+        except (ValueError, KeyError, TypeError) as error:
+            raise JobError(f"{self.path / _MANIFEST} is damaged, or is not gpupool's: {error!r}") from None
+        if version not in range(1, FORMAT_VERSION + 1):
+            raise JobError(f"{self.path} has format version {version}, which needs a newer gpupool")
+        return manifest
+
+    def record(self, manifest: Manifest) -> None:
+        self.write(_MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
 
     @contextmanager
-    def claimed(self, job: dict[str, Any], note: dict[str, Any]) -> Iterator[None]:
-        """Holds this shard of the folder for `job`. `note` is recorded for people, and never compared."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        names = os.listdir(self.path)
-        foreign = [name for name in names if not name.startswith(_BEFORE_THE_MANIFEST)]
-        if foreign and not (self.path / _MANIFEST).exists():
-            raise JobError(
-                f"{self.path} is not a job's folder, and is not empty (it has {min(foreign)}): choose another"
-            )
-        if foreign:
-            self._recorded()  # before anything is created in a folder that may be another program's
-        with ExitStack() as stack:
-            with self.locked():
-                shard_lock = stack.enter_context(open(self.path / f"_lock-{self._shard}", "ab"))
-                if not _try_lock(shard_lock):
-                    raise JobError(f"another run is writing shard {self._shard} of {self.path} right now")
-                self._agree(json.loads(json.dumps(job)), note)
-            yield
+    def updating(self) -> Iterator[Manifest]:
+        """The manifest, which is recorded afterwards if it has changed."""
+        with self.locked():
+            manifest = self.manifest() or {}
+            before = json.dumps(manifest)
+            yield manifest
+            if json.dumps(manifest) != before:
+                self.record(manifest)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds this shard. Enter it under `locked`."""
+        with open(self.path / f"_lock-{self.shard}", "ab", buffering=0) as lock:
+            if not self._lock(lock, waits=False):
+                raise ShardIsBusy(f"another run is writing shard {self.shard} of {self.path} right now")
+            for left in self.path.glob(f"_writing-{self.shard}-*"):  # by a run that was killed
+                left.unlink(missing_ok=True)
+            with self._signed(lock):
+                yield
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Shards take turns to change the folder."""
-        with open(self.path / "_lock", "ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        if self.path / "_lock" in self._held:
             yield
+            return
+        with open(self.path / "_lock", "ab", buffering=0) as lock:
+            self._lock(lock, waits=True)
+            with self._signed(lock):
+                yield
+
+    def has_other_runs(self) -> bool:
+        for path in set(self.path.glob("_lock-*")) - {self.path / f"_lock-{self.shard}"}:
+            with open(path, "ab") as lock:
+                if not self._lock(lock, waits=False):
+                    return True
+        return False
 
     def parts(self) -> list[Path]:
         return sorted(self.path.glob("part-*.parquet"))
 
-    def write(self, name: str, fill: Callable[[IO[bytes]], object]) -> None:
+    def write(self, name: str, contents: Any) -> None:
         """Only under `locked`."""
-        temporary = self.path / "_writing"
+        temporary = self.path / f"_writing-{self.shard}-{self._signature}"
         try:
             with open(temporary, "wb") as file:
-                fill(file)
+                file.write(contents)
                 file.flush()
                 os.fsync(file.fileno())
+            self._require_signatures()
             temporary.replace(self.path / name)
-        finally:
+        except BaseException:
             temporary.unlink(missing_ok=True)
+            raise
 
-    def _recorded(self) -> dict[str, Any]:
+    def _lock(self, file: IO[bytes], waits: bool) -> bool:
         try:
-            manifest = json.loads((self.path / _MANIFEST).read_bytes())
-            version, job = manifest["gpupool_format"], manifest["job"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise JobError(f"{self.path / _MANIFEST} is damaged, or is not gpupool's: {error!r}") from None
-        if version != FORMAT_VERSION:
-            raise JobError(f"{self.path} has format version {version}, which needs a newer gpupool")
-        return dict(job)
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            raise JobError(
+                f"the file system of {self.path} has no locks ({error.strerror}), so runs could overwrite each other. "
+                "Mount it with flock support, or write to a local disk."
+            ) from None
+        return True
 
-    def _agree(self, job: dict[str, Any], note: dict[str, Any]) -> None:
-        if (self.path / _MANIFEST).exists():
-            recorded = self._recorded()
-            changed = [name for name in job if job[name] != recorded.get(name)]
-            if not changed:
-                return
-            # With no results there is nothing to mix, so a job that failed at once can simply be mended.
-            if self.parts() or self._has_other_runs():
-                raise JobError(
-                    f"{self.path} holds a job with different {' and '.join(changed)}, and results must not be mixed. "
-                    "Undo the change to resume it, or choose another folder."
-                )
-        manifest = {"gpupool_format": FORMAT_VERSION, "job": job, "given": note}
-        self.write(_MANIFEST, lambda file: file.write(json.dumps(manifest, indent=2).encode() + b"\n"))
+    @contextmanager
+    def _signed(self, lock: IO[bytes]) -> Iterator[None]:
+        path = Path(lock.name)
+        lock.truncate(0)
+        lock.write(self._signature.encode())
+        self._held.append(path)
+        try:
+            yield
+        finally:
+            self._held.remove(path)
+            with suppress(OSError):
+                if path.read_text() == self._signature:
+                    lock.truncate(0)
 
-    def _has_other_runs(self) -> bool:
-        for path in set(self.path.glob("_lock-*")) - {self.path / f"_lock-{self._shard}"}:
-            with open(path, "ab") as lock:
-                if not _try_lock(lock):
-                    return True
-        return False
-
-
-def _try_lock(file: IO[bytes]) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    def _require_signatures(self) -> None:
+        if any(path.read_text() != self._signature for path in self._held):
+            raise JobError(
+                f"another run took a lock in {self.path} that this one held, so its file system's locks do not work "
+                f"across machines. Nothing is damaged. {_LOCK_ADVICE}, and run the same command again."
+            )

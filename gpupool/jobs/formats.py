@@ -1,146 +1,291 @@
-"""Reads the items of one data file, a few at a time. An item that cannot be read is yielded as an exception."""
+"""Reads one data file, a chunk at a time. A chunk's indexes are its items' places in that file."""
 
 import csv
+import io
 import json
+import lzma
 import math
+import os
 import zipfile
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import chain, compress
 from typing import IO, Any
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from gpupool.errors import JobError
+from gpupool.jobs import delimited
+from gpupool.jobs.chunks import Chunk, version_of
+from gpupool.jobs.errors import WrongOption
 
-_WINDOW = 16 << 20
+PATHS = "paths"
 
-
-def read(path: Path) -> Iterator[Any]:
-    try:
-        yield from READERS[path.suffix.lower()](path)
-    except UnicodeDecodeError:
-        raise JobError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    except (OSError, ValueError, EOFError, csv.Error, zipfile.BadZipFile, pyarrow.ArrowException) as error:
-        raise JobError(f"could not read {path}: {error}") from error
-
-
-def _lines(path: Path, newline: str | None = None) -> Iterator[str]:
-    with open(path, encoding="utf-8-sig", newline=newline) as file:
-        for line in file:
-            if "\0" in line:  # UTF-16 with no byte-order mark is valid UTF-8
-                raise JobError(f"{path} is not UTF-8 text, as it holds NUL bytes: save it as UTF-8")
-            yield line
+_SUFFIXES = {".txt": "text", ".ndjson": "jsonl", ".json": "jsonl", ".pq": "parquet"}
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
+_CHUNK_BYTES = 1 << 18
+_CHUNK_ROWS = 4096
+_UNREADABLE = (OSError, ValueError, EOFError, csv.Error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
 
-def _text(path: Path) -> Iterator[str]:
-    return filter(None, map(str.strip, _lines(path)))
+@dataclass(frozen=True)
+class Format:
+    name: str
+    header: int | None = None
+    separator: str | None = None
 
-
-def _json_lines(path: Path) -> Iterator[Any]:
-    for number, line in enumerate(_lines(path), 1):
-        if line.strip():
-            try:
-                yield json.loads(line)
-            except (ValueError, RecursionError) as error:
-                if number == 1 and line.strip() in ("[", "{"):
-                    raise ValueError("it is one JSON document, and not one record on each line") from None
-                yield ValueError(f"line {number} of {path.name} is not one JSON value: {error}")
-
-
-def _csv(path: Path) -> Iterator[Any]:
-    csv.field_size_limit(1 << 30)
-    first = next((line for line in _lines(path) if line.strip(",;\t\r\n ")), "")
-    # Spreadsheets in many countries save with semicolons.
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=first.count)
-    reader = csv.reader(_lines(path, ""), delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows = ([cell.strip() for cell in row] for row in reader if any(map(str.strip, row)))
-    try:
-        if first.startswith("sep="):  # Excel's way of naming the delimiter
-            next(rows)
-        names, header_line = next(rows, []), reader.line_num
-        while names and not names[-1]:
-            names.pop()
-        if repeated := [name for name, times in Counter(names).items() if times > 1]:
-            raise ValueError(f"its first row must name each column once, but has {repeated[0]!r} twice")
-        for row in rows:
-            if reader.dialect.delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in row):
-                raise csv.Error("a stray quotation mark joins several rows")
-            if len(row) < len(names) or any(row[len(names) :]):
-                yield ValueError(
-                    f"line {reader.line_num} of {path.name} has {len(row)} cells, "
-                    f"but line {header_line} names the columns {names}"
-                )
+    @classmethod
+    def parse(cls, text: str) -> "Format":
+        """Of `NAME`, or for a table `NAME:header=LINE:sep=CHARACTER`."""
+        name, *options = text.split(":")
+        name = _SUFFIXES.get(f".{name.lower()}", name.lower())
+        if name not in (*_READERS, PATHS):
+            raise WrongOption(f"format must be one of {', '.join([*_READERS, PATHS])}, not {text!r}")
+        parsed = cls(name)
+        for option, _, value in (each.partition("=") for each in options):
+            value = "\t" if value in ("tab", r"\t") else value
+            if name in ("csv", "tsv") and option == "sep" and len(value) == 1:
+                parsed = replace(parsed, separator=value)
+            elif name in ("csv", "tsv") and option == "header" and (value.lower() == "none" or value.isdecimal()):
+                if value.isdecimal() and not int(value):
+                    raise WrongOption("header counts lines from 1. For a file without one, write header=none")
+                parsed = replace(parsed, header=int(value) if value.isdecimal() else delimited.NO_HEADER)
             else:
-                yield dict(zip(names, row, strict=False))
-    except csv.Error as error:
-        advice = 'A cell that begins with " must be quoted whole, with each " inside it doubled'
-        raise csv.Error(f"{error}, on line {reader.line_num}. {advice}") from None
+                raise WrongOption(f"only csv and tsv have options, as in csv:header=2:sep=; and not {text!r}")
+        return parsed
+
+    def __str__(self) -> str:
+        header = "" if self.header is None else f":header={self.header or 'none'}"
+        return self.name + header + (f":sep={self.separator}" if self.separator else "")
 
 
-def _parquet(path: Path) -> Iterator[dict[str, Any]]:
-    with pyarrow.parquet.ParquetFile(path) as file:
-        for batch in file.iter_batches(256):
-            tensors = [field.name for field in batch.schema if isinstance(field.type, pyarrow.FixedShapeTensorType)]
-            arrays = {name: batch[name].to_numpy_ndarray() for name in tensors}
-            for position, row in enumerate(batch.drop_columns(tensors).to_pylist()):
-                yield row | {name: array[position] for name, array in arrays.items()}
+def format_of(path: str) -> str | None:
+    """The format that a file's name gives."""
+    stem, _, suffix = path.lower().rpartition(".")
+    if f".{suffix}" in _CODECS:
+        suffix = stem.rpartition(".")[2]
+    name = _SUFFIXES.get(f".{suffix}", suffix)
+    return name if stem and name in _READERS else None
 
 
-def _npy(path: Path) -> Iterator[Any]:
-    rows = _rows_in(np.lib.format.open_memmap(path, "r").shape, path.name)
+@dataclass
+class DataFile:
+    path: str
+    format: Format
+    partition: dict[str, Any] = field(default_factory=dict)
+    columns: Sequence[str] = ()  # the only ones that are needed, if any are named
+    required: Sequence[str] = ()  # columns that it must have
+    # Known once it has been read to its end:
+    places: int = 0
+    blank: int = 0
+
+    def __post_init__(self) -> None:
+        self.name = os.path.basename(self.path)
+        self._version = version_of(self.path)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """No chunk comes from another version of the file than the first did."""
+        try:
+            for chunk in _READERS[self.format.name](self):
+                self.require_unchanged()
+                if len(chunk):
+                    yield replace(chunk, partition=self.partition)
+        except _UNREADABLE as error:
+            self.require_unchanged()
+            if isinstance(error, UnicodeDecodeError):
+                raise JobError(f"{self.path} is not UTF-8 text: save it as UTF-8") from None
+            raise JobError(f"could not read {self.path}: {error}") from error
+        self.require_unchanged()
+
+    def require_unchanged(self) -> None:
+        if version_of(self.path) != self._version:
+            raise changed_in_mid_run(self.path)
+
+    def require_columns(self, names: Sequence[str]) -> None:
+        if missing := [name for name in self.required if name not in names and name not in self.partition]:
+            raise JobError(f"{self.path} has no column {missing[0]!r}; its columns are {[*names, *self.partition]}")
+
+    def open(self) -> Any:
+        codec = _CODECS.get(os.path.splitext(self.path)[1].lower())
+        if codec == "xz":  # which Arrow lacks
+            return lzma.open(self.path)
+        return pa.input_stream(self.path, codec) if codec else open(self.path, "rb")
+
+    def line_runs(self, newline: str | None = None) -> Iterator[list[str]]:
+        with io.TextIOWrapper(self.open(), "utf-8-sig", newline=newline) as file:
+            while lines := file.readlines(_CHUNK_BYTES):
+                if "\0" in "".join(lines):  # UTF-16 with no byte-order mark is valid UTF-8
+                    raise JobError(f"{self.path} is not UTF-8 text, as it holds NUL bytes: save it as UTF-8")
+                yield lines
+
+    def lines(self) -> Iterator[str]:
+        return chain.from_iterable(self.line_runs(newline=""))
+
+    @cached_property
+    def layout(self) -> delimited.Layout:
+        return delimited.find_layout(self.lines, self.format.name == "tsv", self.format.separator, self.format.header)
+
+    def require_json_lines(self, lines: list[str], is_whole: bool) -> None:
+        """Given its first lines that are not blank."""
+        first = _json_value(self.name, (1, lines[0]))
+        is_array = is_whole and len(lines) == 1 and isinstance(first, list) and {*map(type, first)} & {dict, str}
+        if is_array or (isinstance(first, Exception) and (lines[0] == "{" or lines[0].startswith("["))):
+            raise ValueError(
+                "it is one JSON document, and not one record on each line. `jq -c '.[]'` converts an array, "
+                "and --format paths makes each file one item"
+            )
+
+
+def changed_in_mid_run(path: str) -> JobError:
+    return JobError(f"{path} changed while the job ran. Once it is complete, run the same command again to resume.")
+
+
+def _text(file: DataFile) -> Iterator[Chunk]:
+    start = blank = 0
+    for lines in file.line_runs():
+        stripped = list(map(str.strip, lines))
+        items, places = list(filter(None, stripped)), np.arange(start, start + len(lines))
+        if len(items) < len(lines):
+            places = places[np.fromiter(map(bool, stripped), bool, len(lines))]
+        start, blank = start + len(lines), blank + len(lines) - len(items)
+        yield Chunk(places, items, sum(map(len, items)))
+    file.places, file.blank = start, blank
+
+
+def _json_lines(file: DataFile) -> Iterator[Chunk]:
+    """A blank line is no record, and so takes no place."""
+    start, runs = 0, filter(len, _text(file))
+    chunk = next(runs, None)
+    while chunk is not None:
+        following = next(runs, None)
+        if not start:
+            file.require_json_lines(chunk.data, following is None)
+        entries = list(zip((chunk.indexes + 1).tolist(), chunk.data, strict=True))
+        yield Chunk(np.arange(start, start + len(chunk)), entries, chunk.size, partial(_json_value, file.name))
+        start, chunk = start + len(chunk), following
+    file.places = start
+
+
+def _json_value(file: str, entry: tuple[int, str]) -> Any:
+    try:
+        return json.loads(entry[1])
+    except (ValueError, RecursionError) as error:
+        return ValueError(f"line {entry[0]} of {file} is not one JSON value: {error}")
+
+
+def _delimited(file: DataFile) -> Iterator[Chunk]:
+    """As in pandas, a blank line takes no place, and a row of empty cells does."""
+    rows = delimited.read_rows(file.lines, file.layout)
+    if (first := next((row for row in rows if "".join(row[1]).strip()), None)) is None:
+        return
+    if file.layout.header == delimited.NO_HEADER:
+        names, rows = [str(number) for number in range(len(first[1]))], chain([first], rows)
+    else:
+        names = delimited.column_names(first[1])
+    file.require_columns(names)
+    start = blank = 0
+    while True:
+        entries, is_item, size = [], [], 0
+        for entry in rows:
+            length = len("".join(entry[1]).strip())
+            blank += not length
+            if entry[1]:
+                entries.append(entry)
+                is_item.append(length > 0)
+                size += length + 16
+                if size >= _CHUNK_BYTES:
+                    break
+        if not entries:
+            break
+        decode = partial(delimited.record, file.name, names)
+        yield Chunk(start + np.flatnonzero(is_item), list(compress(entries, is_item)), size, decode)
+        start += len(entries)
+    file.places, file.blank = start, blank
+
+
+def open_parquet(file: DataFile) -> pq.ParquetFile:
+    # Spark's INT96 dates overflow in nanoseconds. The buffer keeps a large row group from being read whole.
+    parquet = pq.ParquetFile(file.path, coerce_int96_timestamp_unit="us", pre_buffer=False, buffer_size=1 << 20)
+    file.require_columns(parquet.schema_arrow.names)
+    return parquet
+
+
+def _parquet(file: DataFile) -> Iterator[Chunk]:
     start = 0
-    while start < rows:
-        # Mapped anew for each window, so that the pages already read do not add up.
-        array = np.lib.format.open_memmap(path, "r")
-        stop = start + max(_WINDOW // max(array[0].nbytes, 1), 1)
-        yield from np.array(array[start:stop])
-        start = stop
+    with open_parquet(file) as parquet:
+        names = [name for name in parquet.schema_arrow.names if not file.columns or name in file.columns]
+        for group in range(parquet.num_row_groups):
+            stored = parquet.metadata.row_group(group)
+            # Counting values as well, as a dictionary may store a large tensor in a few bytes.
+            values = sum(stored.column(column).num_values for column in range(stored.num_columns))
+            rows = _rows_in_chunk(max(stored.total_byte_size, 4 * values) / max(stored.num_rows, 1))
+            for batch in parquet.iter_batches(rows, [group], names, use_threads=False):
+                table = pa.Table.from_batches([batch]).replace_schema_metadata()
+                for name, value in file.partition.items():
+                    if name not in names:
+                        table = table.append_column(name, pa.repeat(value, len(batch)))
+                yield Chunk(np.arange(start, start + len(batch)), table, table.nbytes)
+                start += len(batch)
+    file.places = start
 
 
-def _npz(path: Path) -> Iterator[dict[str, Any]]:
-    with zipfile.ZipFile(path) as archive, ExitStack() as stack:
-        columns = {
-            name.removesuffix(".npy"): _stream_rows(stack.enter_context(archive.open(name)), name)
-            for name in archive.namelist()
-        }
-        counts = {name: next(rows) for name, rows in columns.items()}
+def _arrays(file: DataFile) -> Iterator[Chunk]:
+    """The rows of a .npy, or of the arrays in a .npz. `numpy.load` would read each whole array into memory."""
+    with ExitStack() as stack:
+        if file.format.name == "npy":
+            arrays = {"": _StoredArray(stack.enter_context(file.open()), file.name)}
+        else:
+            archive = stack.enter_context(zipfile.ZipFile(file.path))
+            members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+            file.require_columns(list(members))
+            wanted = [name for name in members if not file.columns or name in file.columns]
+            arrays = {name: _StoredArray(stack.enter_context(archive.open(members[name])), name) for name in wanted}
+        counts = {name: array.rows for name, array in arrays.items()}
         if len(set(counts.values())) > 1:
             raise ValueError(f"its arrays must have the same number of rows, but have {counts}")
-        for row in zip(*columns.values(), strict=True):
-            yield dict(zip(columns, row, strict=True))
+        total, row_bytes = max(counts.values(), default=0), sum(array.row_bytes for array in arrays.values())
+        for start in range(0, total, step := _rows_in_chunk(row_bytes)):
+            rows = min(step, total - start)
+            windows = [array.read(start, rows) for array in arrays.values()]
+            records = (dict(zip(arrays, row, strict=True)) for row in zip(*windows, strict=True))
+            items = list(windows[0] if file.format.name == "npy" else records)
+            yield Chunk(np.arange(start, start + rows), items, rows * row_bytes)
+    file.places = total
 
 
-def _stream_rows(file: IO[bytes], name: str) -> Iterator[Any]:
-    """First the number of rows, and then each. `numpy.load` would read a whole array into memory."""
-    is_version_1 = np.lib.format.read_magic(file) == (1, 0)
-    header = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
-    shape, is_fortran, dtype = header(file)
-    yield _rows_in(shape, name)
-    if is_fortran or dtype.hasobject:
-        file.seek(0)
-        yield from np.lib.format.read_array(file)
-    else:
-        for _ in range(shape[0]):
-            yield np.ndarray(shape[1:], dtype, bytearray(file.read(math.prod(shape[1:]) * dtype.itemsize)))[()]
+class _StoredArray:
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        is_version_1 = np.lib.format.read_magic(stream) == (1, 0)
+        header = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
+        shape, is_fortran, self._dtype = header(stream)
+        if not shape or self._dtype.hasobject:
+            raise ValueError(f"{name} holds pickled objects" if shape else f"{name} is a single value, and has no rows")
+        self._stream, self.rows, self._row_shape = stream, shape[0], shape[1:]
+        self.row_bytes = math.prod(shape[1:]) * self._dtype.itemsize
+        # In Fortran's order, each row is spread over the whole file.
+        self._whole = np.frombuffer(stream.read(), self._dtype).reshape(shape, order="F") if is_fortran else None
+
+    def read(self, start: int, rows: int) -> Any:
+        if self._whole is not None:
+            return self._whole[start : start + rows].copy()
+        data = bytearray(self._stream.read(rows * self.row_bytes))
+        return np.frombuffer(data, self._dtype).reshape(rows, *self._row_shape)
 
 
-def _rows_in(shape: tuple[int, ...], name: str) -> int:
-    if not shape:
-        raise ValueError(f"{name} is a single value, and has no rows")
-    return shape[0]
+def _rows_in_chunk(row_bytes: float) -> int:
+    return max(1, min(int(16 * _CHUNK_BYTES / max(row_bytes, 1)), _CHUNK_ROWS))
 
 
-READERS: dict[str, Callable[[Path], Iterator[Any]]] = {
-    ".txt": _text,
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".csv": _csv,
-    ".tsv": _csv,
-    ".parquet": _parquet,
-    ".npy": _npy,
-    ".npz": _npz,
+_READERS: dict[str, Callable[[DataFile], Iterator[Chunk]]] = {
+    "text": _text,
+    "jsonl": _json_lines,
+    "csv": _delimited,
+    "tsv": _delimited,
+    "parquet": _parquet,
+    "npy": _arrays,
+    "npz": _arrays,
 }

@@ -1,151 +1,330 @@
-"""Turns what the user gave as inputs into numbered, keyed items, in an order that never changes."""
+"""Turns what the user gave as inputs into chunks of numbered items, in an order that never changes."""
 
-import copy
-import glob
-import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pyarrow
+import pyarrow as pa
 
 from gpupool.errors import JobError
-from gpupool.jobs import formats
-from gpupool.jobs.digests import digest
-from gpupool.jobs.errors import Paths
-from gpupool.jobs.fingerprints import file_digest
+from gpupool.jobs import listing
+from gpupool.jobs.chunks import NO_STAMP, Chunk, Labels, PathLabels, Stamps, first_items, own_copy, stamps_of, weight
+from gpupool.jobs.errors import Paths, WrongOption, describe
+from gpupool.jobs.formats import PATHS, DataFile, Format, format_of, open_parquet
+from gpupool.jobs.tables import CONVERSION_ERRORS
 
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
-_OTHER_DATA = (".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".json", ".xls", ".xlsx", ".ods", ".feather", ".arrow")
 _SAMPLED_ITEMS = 100
-_SAMPLE = 16 << 10
+_CHUNK_ITEMS = 1024
+_CHUNK_BYTES = 1 << 20
+_CHUNK_SECONDS = 0.05  # an iterable may be slow to give its items
 
 
-class Item(NamedTuple):
-    position: int
-    key: str
-    value: Any  # or the exception that reading it gave
-    stamp: int = 0  # shows a later run that it has changed, where no file's digest does
+@dataclass(frozen=True)
+class Reading:
+    """The options that say how to read the input."""
 
-
-@dataclass
-class Inputs:
-    fingerprint: dict[str, Any]
-    total: int | None
-    _entries: Callable[[], Iterable[tuple[str | None, Any]]]
-    stamp: Callable[[Any], int] | None
-    kind: str = "items"
+    format: Format | None = None
+    key: str | None = None
+    keep: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
 
     @property
-    def can_repeat(self) -> bool:
-        return self.total is not None
-
-    def __iter__(self) -> Iterator[Item]:
-        for position, (key, value) in enumerate(self._entries()):
-            key = key or _own_key(value) or str(position)
-            yield Item(position, key if key.isascii() else key.encode(errors="backslashreplace").decode(), value)
+    def named(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.columns, *([self.key] if self.key else []), *self.keep]))
 
 
-def open_inputs(inputs: Any, out: Path, is_sharded: bool = False) -> Inputs:
+class Source:
+    """A job's input."""
+
+    format: Format | None = None
+    labels = Labels()
+    column_names: Sequence[str] = ()  # of its first records
+    kind = "items"
+    can_repeat = True
+    may_be_edited = False  # between runs, in places that are done
+    ignored_files = 0
+
+    def chunks(self) -> Iterator[Chunk]:
+        raise NotImplementedError
+
+    def edition(self) -> Any:
+        """Shards that run at the same time must agree on this."""
+        raise NotImplementedError
+
+    @property
+    def blank(self) -> int:
+        """The lines and rows that are no items, of those that have been read."""
+        return 0
+
+    def require_unchanged(self) -> None:
+        """Raises if it is not what it was when it was opened."""
+
+    def count(self, shard: int, shards: int, limit: int | None) -> int | None:
+        """The shard's items."""
+        chunks = self.chunks() if limit is None else first_items(self.chunks(), limit)
+        return sum(int(np.count_nonzero(chunk.indexes % shards == shard)) for chunk in chunks)
+
+    def stamps(self, noted: Callable[[], dict[int, int]]) -> Stamps:
+        """Each place's stamp. `noted` gives the stamps of finished items, by their notes."""
+        return _by_place(
+            (chunk.indexes, self.labels.stamps(chunk, self.labels.values(chunk))) for chunk in self.chunks()
+        )
+
+    def _label(self, reading: Reading, sample: list[Any]) -> None:
+        names = list(dict.fromkeys(name for value in sample if isinstance(value, Mapping) for name in value))
+        if missing := [name for name in reading.named if name not in names]:
+            found = f"its columns are {names}" if names else "its items have no columns"
+            raise JobError(f"the input has no column {missing[0]!r}; {found}")
+        keys = [reading.key] if reading.key else [name for name in names if str(name).lower() in ("key", "id")]
+        if len(keys) > 1:
+            raise JobError(f"which column is the key, {' or '.join(map(repr, keys))}? Name it with --key.")
+        key = keys[0] if keys else None
+        self.labels = Labels(key, reading.keep, replace(reading, key=key).named if reading.columns else ())
+        self.column_names = self.labels.columns or names
+        if names:
+            self.kind = f"records with the columns {', '.join(map(str, self.column_names))}"
+
+
+class DataFiles(Source):
+    """The rows of some files, as one data set."""
+
+    may_be_edited = True
+
+    def __init__(self, files: list[DataFile], reading: Reading) -> None:
+        self.files, self.format = files, reading.format
+        for file in files:
+            file.required = reading.named
+        self._label(
+            reading, [value for chunk in first_items(self.chunks(), _SAMPLED_ITEMS) for value in chunk.values()]
+        )
+        for file in files:
+            file.columns, file.required = self.labels.columns, replace(reading, key=self.labels.key).named
+
+    def chunks(self) -> Iterator[Chunk]:
+        start = 0
+        for file in self.files:
+            for chunk in file.chunks():
+                yield replace(chunk, indexes=chunk.indexes + start)
+            start += file.places
+
+    def edition(self) -> Any:
+        return int(stamps_of([[(file.name, os.path.getsize(file.path)) for file in self.files]])[0])
+
+    @property
+    def blank(self) -> int:
+        return sum(file.blank for file in self.files)
+
+    def require_unchanged(self) -> None:
+        for file in self.files:
+            file.require_unchanged()
+
+    def count(self, shard: int, shards: int, limit: int | None) -> int | None:
+        if any(file.format.name != "parquet" for file in self.files):
+            return super().count(shard, shards, limit)
+        total = 0
+        for file in self.files:
+            try:
+                with open_parquet(file) as parquet:
+                    total += parquet.metadata.num_rows
+            except (OSError, pa.ArrowException) as error:
+                raise JobError(f"could not read {file.path}: {error}") from error
+        return _share(total, shard, shards, limit)
+
+
+class Files(Source):
+    """Files that are items in themselves."""
+
+    format = Format(PATHS)
+    labels: Labels = PathLabels()
+    kind = "files, as paths"
+    may_be_edited = True
+
+    def __init__(self, found: listing.Listing) -> None:
+        self.found, self.ignored_files = found, found.ignored
+
+    def chunks(self) -> Iterator[Chunk]:
+        files, decode = self.found.files, partial(os.path.join, self.found.root)
+        for start in range(0, len(files), _CHUNK_ITEMS):
+            names = files[start : start + _CHUNK_ITEMS]
+            yield Chunk(np.arange(start, start + len(names)), names, 100 * len(names), decode)
+
+    def edition(self) -> Any:
+        return int(stamps_of([os.fsencode("\0".join(self.found.files))])[0])
+
+    def stamps(self, noted: Callable[[], dict[int, int]]) -> Stamps:
+        """Only files that are new, or have been touched or copied, are read."""
+        known = noted()
+
+        def of(chunk: Chunk) -> tuple[Any, Stamps]:
+            stamps = np.array([known.get(note, NO_STAMP) for note in PathLabels().notes(chunk, []).tolist()], np.int64)
+            unknown = np.flatnonzero(stamps == NO_STAMP)
+            rest = chunk.take(unknown)
+            stamps[unknown] = self.labels.stamps(rest, rest.values())
+            return chunk.indexes, stamps
+
+        with ThreadPoolExecutor(4) as threads:
+            return _by_place(threads.map(of, self.chunks()))
+
+
+class Objects(Source):
+    """The elements of a Python iterable."""
+
+    def __init__(
+        self, items: Iterable[Any], reading: Reading, stamp: Callable[[list[Any]], Stamps] = stamps_of
+    ) -> None:
+        self._stamp = stamp
+        self.total = len(items) if isinstance(items, Sized) and not isinstance(items, Iterator) else None
+        self.can_repeat = self.total is not None
+        self._items, rest = items, iter(items)
+        sample = [
+            _copy_or_error(value) for value in islice(rest, _SAMPLED_ITEMS if type(items) in (list, tuple) else 1)
+        ]
+        if not self.can_repeat:
+            self._items = chain(sample, rest)
+        self._label(reading, sample)
+
+    def chunks(self) -> Iterator[Chunk]:
+        # Any other iterable may fill the same array for each item.
+        items = iter(self._items) if type(self._items) in (list, tuple, range) else map(_copy_or_error, self._items)
+        start = 0
+        while True:
+            values, size, deadline = [], 0, time.monotonic() + _CHUNK_SECONDS
+            for value in islice(items, _CHUNK_ITEMS):
+                values.append(value)
+                size += weight(value)
+                if size >= _CHUNK_BYTES or time.monotonic() > deadline:
+                    break
+            if not values:
+                return
+            chunk = Chunk(np.arange(start, start + len(values)), values, size)
+            values = self.labels.values(chunk)
+            yield replace(chunk, data=values, stamps=self._stamps_of(values))
+            start += len(values)
+
+    def edition(self) -> Any:
+        return [self.total, self.first_stamps] if self.can_repeat else None
+
+    @cached_property
+    def first_stamps(self) -> list[int]:
+        return self._stamps_of([_copy_or_error(value) for value in islice(self._items, 8)]).tolist()  # type: ignore[no-any-return]
+
+    def count(self, shard: int, shards: int, limit: int | None) -> int | None:
+        return None if self.total is None else _share(self.total, shard, shards, limit)
+
+    def _stamps_of(self, values: list[Any]) -> Stamps:
+        """A value that has none could not be sent to a worker either, and is replaced by the error."""
+        try:
+            return self._stamp(values)
+        except Exception:
+            for place, value in enumerate(values):
+                try:
+                    self._stamp([value])
+                except Exception as error:
+                    values[place] = ValueError(describe(error))
+            return self._stamp(values)
+
+
+class Frame(Objects):
+    """The rows of a pandas data frame. Its cells may be any objects, so only kept columns become Arrow's."""
+
+    def __init__(self, frame: Any, reading: Reading) -> None:
+        super().__init__(as_items(frame), reading)
+        try:
+            self._kept = pa.table({name: pa.array(frame[name]) for name in reading.keep})
+        except CONVERSION_ERRORS as error:
+            raise JobError(f"one of the columns {list(reading.keep)} cannot be stored: {error}") from None
+
+    def chunks(self) -> Iterator[Chunk]:
+        return (replace(chunk, typed=self._kept.take(chunk.indexes)) for chunk in super().chunks())
+
+
+class Table(Source):
+    """An Arrow table, whose columns keep their types."""
+
+    def __init__(self, table: pa.Table, reading: Reading) -> None:
+        self._table = table.replace_schema_metadata()
+        self._label(reading, [dict.fromkeys(table.column_names)])
+        self._table = self._table.select(self.labels.columns or table.column_names)
+
+    def chunks(self) -> Iterator[Chunk]:
+        table = self._table
+        step = max(1, min(_CHUNK_ITEMS, _CHUNK_BYTES * len(table) // max(table.nbytes, 1)))
+        for start in range(0, len(table), step):
+            rows = table.slice(start, step)
+            rows = rows.take(np.arange(len(rows)))  # a slice would be pickled with the whole table
+            yield Chunk(np.arange(start, start + len(rows)), rows, rows.nbytes)
+
+    def edition(self) -> Any:
+        return [len(self._table), [stamps_of(chunk.values()).tolist() for chunk in first_items(self.chunks(), 8)]]
+
+    def count(self, shard: int, shards: int, limit: int | None) -> int | None:
+        return _share(len(self._table), shard, shards, limit)
+
+
+def as_paths(inputs: Any) -> Paths | None:
     if isinstance(inputs, str | os.PathLike):
         inputs = Paths([os.fspath(inputs)])
-    if isinstance(inputs, Paths):
-        return _from_paths(Paths(map(os.path.expanduser, inputs)), out)
-    if isinstance(inputs, set | frozenset | bytes) or not isinstance(inputs, Iterable):
+    return Paths(map(os.path.expanduser, inputs)) if isinstance(inputs, Paths) else None
+
+
+def as_items(inputs: Any) -> Any:
+    """An iterable of items, or an Arrow table."""
+    if isinstance(inputs, set | frozenset | bytes) or not isinstance(inputs, Iterable | pa.Table):
         raise TypeError(f"inputs must be a path, or an iterable with a fixed order, not a {type(inputs).__name__}")
     if isinstance(inputs, Mapping):  # columns, as in a .npz
-        inputs = [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True)]
-    elif hasattr(inputs, "itertuples"):  # iterating over a table would give its columns
-        inputs = inputs.to_dict("records")  # type: ignore[attr-defined]
-    elif hasattr(inputs, "columns"):
-        inputs = pyarrow.table(inputs).to_pylist()
-    total = len(inputs) if isinstance(inputs, Sized) and not isinstance(inputs, Iterator) else None
-    fingerprint: dict[str, Any] = {"items": total}
-    if is_sharded and total is not None:  # shards that start together have no finished items to compare
-        fingerprint["start"] = digest([_value_stamp(value) for value in islice(inputs, _SAMPLED_ITEMS)])
-    return Inputs(fingerprint, total, lambda: ((None, _own_copy(value)) for value in inputs), _value_stamp)
+        return [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True)]
+    if hasattr(inputs, "itertuples"):  # iterating over a table would give its columns
+        return inputs.to_dict("records")  # type: ignore[union-attr]
+    return pa.table(inputs) if hasattr(inputs, "columns") else inputs
 
 
-def _own_copy(value: Any) -> Any:
-    """A generator may fill the same array for each item."""
+def open_inputs(inputs: Any, out: Path, reading: Reading) -> Source:
+    if (names := as_paths(inputs)) is None:
+        if reading.format is not None:
+            raise WrongOption("format is for files, and these inputs are Python objects")
+        if hasattr(inputs, "itertuples") and reading.keep:
+            return Frame(inputs, reading)
+        items = as_items(inputs)
+        return Table(items, reading) if isinstance(items, pa.Table) else Objects(items, reading)
+    found = listing.list_files(names, out)
+    reading = replace(reading, format=reading.format or listing.choose_format(found))
+    if reading.format == Format(PATHS):
+        if reading.named:
+            raise JobError(f"the input has no column {reading.named[0]!r}; its items are the paths of files")
+        return Files(found)
+    paths = [found.path(file) for file in listing.data_files(found, reading.format)]
+    files = [
+        DataFile(path, reading.format or Format(format_of(path) or ""), partition)
+        for path, partition in zip(paths, listing.partitions(paths, found.root), strict=True)
+    ]
+    source = DataFiles(files, reading)
+    source.ignored_files = found.ignored + len(found.files) - len(paths)
+    if next(source.chunks(), None) is None:
+        raise JobError(f"there are no items in {', '.join(names)}")
+    return source
+
+
+def _share(total: int, shard: int, shards: int, limit: int | None) -> int:
+    return len(range(shard, total if limit is None else min(total, limit), shards))
+
+
+def _by_place(pairs: Iterable[tuple[Any, Stamps]]) -> Stamps:
+    found = list(pairs)
+    stamps = np.full(found[-1][0][-1] + 1 if found else 0, NO_STAMP, np.int64)
+    for indexes, some in found:
+        stamps[indexes] = some
+    return stamps
+
+
+def _copy_or_error(value: Any) -> Any:
     try:
-        return copy.deepcopy(value) if isinstance(value, np.ndarray | dict | list | tuple | bytearray) else value
+        return own_copy(value)
     except Exception as error:
         return error
-
-
-def _from_paths(names: Paths, out: Path) -> Inputs:
-    data = [Path(name) for name in names if Path(name).suffix.lower() in formats.READERS and os.path.isfile(name)]
-    if len(data) == len(names):
-        total = sum(1 for path in data for _ in formats.read(path))
-        fingerprint = {"files": [file_digest(path) for path in data]}
-        first = next(chain.from_iterable(map(formats.read, data)), None)
-        kind = f"records with the columns {', '.join(first)}" if isinstance(first, dict) else "items"
-        inputs = Inputs(
-            fingerprint, total, lambda: ((None, v) for path in data for v in formats.read(path)), None, kind
-        )
-    elif data:
-        other = next(name for name in names if Path(name) not in data)
-        _files(other, out)
-        raise JobError(f"{data[0]} would be read as data, but {other} as files: give inputs of one kind")
-    elif len(names) == 1 and names[0].lower().endswith(_OTHER_DATA) and os.path.isfile(names[0]):
-        raise JobError(
-            f"{names[0]} is in no format that a job reads: unpack or save it as one of {', '.join(formats.READERS)}"
-        )
-    else:
-        files = list(dict.fromkeys(chain.from_iterable(_files(name, out) for name in names)))
-        root = os.path.abspath(names[0]) if len(names) == 1 and os.path.isdir(names[0]) else None
-        root = root or os.path.commonpath([os.path.dirname(file) for file in files])
-        keys = [os.path.relpath(file, root) for file in files]
-        listing = hashlib.sha256(os.fsencode("\0".join(keys))).hexdigest()
-        inputs = Inputs(
-            {"listing": listing}, len(files), lambda: zip(keys, files, strict=True), _file_stamp, "files, as paths"
-        )
-    if not inputs.total:
-        raise JobError(f"there are no items in {', '.join(names)}")
-    return inputs
-
-
-def _files(name: str, out: Path) -> list[str]:
-    if os.path.isfile(name):
-        return [os.path.abspath(name)]
-    found = _walk(name) if os.path.isdir(name) else glob.glob(name, recursive=True)
-    own = os.path.join(os.path.abspath(out), "")
-    # A broken link stays in, so that it is recorded as a bad item and not passed over.
-    files = [path for path in map(os.path.abspath, found) if not os.path.isdir(path) and not path.startswith(own)]
-    if not files:
-        raise JobError(f"there are no files in {name}" if os.path.isdir(name) else f"there is no file or folder {name}")
-    return sorted(files, key=os.fsencode)
-
-
-def _walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    if (real := os.path.realpath(folder)) not in above:  # a link may lead back up
-        for entry in list(os.scandir(folder)):
-            if not entry.name.startswith(".") and entry.name.lower() not in _LITTER:
-                yield from _walk(entry.path, above | {real}) if entry.is_dir() else [entry.path]
-
-
-def _own_key(value: Any) -> str | None:
-    if isinstance(value, Mapping):
-        return next(
-            (str(value[name]) for name in ("key", "id", "Key", "Id", "KEY", "ID") if value.get(name) is not None), None
-        )
-    return os.fsdecode(value) if isinstance(value, str | os.PathLike) else None
-
-
-def _value_stamp(value: Any) -> int:
-    return int(digest(os.fspath(value) if isinstance(value, os.PathLike) else value)[:15], 16)
-
-
-def _file_stamp(path: str) -> int:
-    """Of its size and both ends. Unlike a time, that survives copying, and unlike a digest it is quick."""
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return 0
-    with open(path, "rb") as file:
-        start, size = file.read(_SAMPLE), file.seek(0, os.SEEK_END)
-        file.seek(max(size - _SAMPLE, 0))
-        return _value_stamp((size, start, file.read()))

@@ -4,9 +4,9 @@ import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
-
-from tqdm import tqdm
+from typing import Any
 
 _LOG_INTERVAL = 10.0
 
@@ -21,6 +21,14 @@ class JobSummary:
     errors: Path
     seconds: float
     shares: dict[str, float]  # of the CPU workers' time: pre-processing, waiting for the model, post-processing
+    rows: int = 0  # of the written items
+    replaced: int = 0  # items that were done, and have changed since
+    remade: int = 0  # items whose rows were removed because a check of batching failed
+    blank: int = 0  # lines, and rows of empty cells, that are no items
+    ignored_files: int = 0  # hidden, of another kind, or given twice
+    # Among all the items that the folder is known to hold:
+    repeated_keys: int = 0  # items whose key an earlier one has
+    missing_keys: int = 0
 
     @property
     def bottleneck(self) -> str | None:
@@ -28,10 +36,21 @@ class JobSummary:
 
     def __str__(self) -> str:
         if self.skipped and not self.written and not self.failed:
-            return f"All {self.skipped:,} items were done already."
-        lines = [f"Wrote {self.written:,} items in {self.seconds:.1f} s ({self.written / self.seconds:,.1f} a second)."]
-        if self.skipped:
-            lines.append(f"{self.skipped:,} were done already.")
+            lines = [f"All {self.skipped:,} items were done already."]
+        else:
+            rows = f" as {self.rows:,} rows" if self.rows != self.written else ""
+            rate = self.written / self.seconds
+            lines = [f"Wrote {self.written:,} items{rows} in {self.seconds:.1f} s ({rate:,.1f} a second)."]
+            lines += [f"{self.skipped:,} were done already."] if self.skipped else []
+        counts = {
+            "Items that had changed, and ran again": self.replaced,
+            "Items made again after a failed check of batching": self.remade,
+            "Blank lines or rows skipped": self.blank,
+            "Files left out (hidden, of another kind, or given twice)": self.ignored_files,
+            "Items whose key repeats an earlier one": self.repeated_keys,
+            "Items with no key": self.missing_keys,
+        }
+        lines += [f"{what}: {count:,}." for what, count in counts.items() if count]
         if self.bottleneck:
             shares = ", ".join(f"{name} {share:.0%}" for name, share in self.shares.items())
             lines.append(f"The bottleneck was {self.bottleneck} ({shares}).")
@@ -41,7 +60,7 @@ class JobSummary:
 
 
 class Progress:
-    def __init__(self, total: int | None, skipped: int, is_shown: bool) -> None:
+    def __init__(self, total: int | None, skipped: int) -> None:
         self.written = 0
         self.failed = 0
         self.to_do = None if total is None else total - skipped
@@ -49,10 +68,16 @@ class Progress:
         self._skipped = skipped
         self._seconds: Counter[str] = Counter()
         self._started = self._logged_at = time.monotonic()
+        self._logs = False
+        self._bar: Any = None
+
+    def start(self, is_shown: bool) -> None:
+        self._started = self._logged_at = time.monotonic()
         self._logs = is_shown and not sys.stderr.isatty()
-        self._bar = (
-            tqdm(total=total, initial=skipped, unit=" items", smoothing=0.05) if is_shown and not self._logs else None
-        )
+        if is_shown and not self._logs:
+            from tqdm import tqdm
+
+            self._bar = tqdm(total=self._total, initial=self._skipped, unit=" items", smoothing=0.05)
 
     def add(self, written: int, seconds: dict[str, float]) -> None:
         self.written += written
@@ -67,7 +92,7 @@ class Progress:
             self._logged_at, rate, position = now, handled / (now - self._started), self._skipped + handled
             whole = f" of {self._total:,}" if self._total else ""
             line = f"{position:,}{whole} items, {self.failed:,} failed, {rate:,.1f} a second"
-            left = f", {tqdm.format_interval((self._total - position) / rate)} left" if self._total and rate else ""
+            left = f", {timedelta(seconds=(self._total - position) // rate)} left" if self._total and rate else ""
             print(line + left, file=sys.stderr, flush=True)
 
     def close(self) -> None:

@@ -1,60 +1,167 @@
-"""Finds the items that a shard has yet to do."""
+"""Compares a folder's finished items with the input as it is now, and finds those that a shard has yet to do.
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
-from typing import Any
+An item is known by its stamp, a digest of its contents. So a file's rows are found again after others were put
+before them. Equal items have equal rows, so it does not matter which of them gets which.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpupool.errors import JobError
-from gpupool.jobs.errors import describe
-from gpupool.jobs.inputs import Inputs, Item
-from gpupool.jobs.parts import Done
+from gpupool.jobs.chunks import NO_STAMP, Chunk, Indexes, Stamps, first_items
+from gpupool.jobs.folder import Folder
+from gpupool.jobs.inputs import Source
+from gpupool.jobs.parts import DROPPED, Parts
+from gpupool.jobs.pieces import INDEX, NOTE, STAMP, Ledger
 
 
-def remaining(inputs: Inputs, done: Done, shard: int, shards: int) -> Iterator[Item]:
-    """It yields nothing until the finished items have proved unchanged, so that versions are never mixed."""
-    if inputs.stamp is None:
-        return (item for item in inputs if item.position % shards == shard and not done.has(item.position))
-    if inputs.can_repeat:
-        last = _last_done(done, 0, 1)
-        for _ in _verified(islice(inputs, last + 1), inputs.stamp, done, last, lambda position: False):
-            pass
-        mine = (item for item in inputs if item.position % shards == shard and not done.has(item.position))
-        return (_stamped(item, inputs.stamp) for item in mine)
-    return _verified(inputs, inputs.stamp, done, _last_done(done, shard, shards), lambda n: n % shards == shard)
+class Resumption:
+    def __init__(self, source: Source, folder: Folder, parts: Parts, shards: int) -> None:
+        self._source, self._folder, self._parts, self._shards = source, folder, parts, shards
+        self._ledger = _joined({})
+        self._is_done: NDArray[np.bool_] = np.zeros(0, bool)
+        self._stamps: Callable[[], Stamps] = cache(lambda: source.stamps(self._stamps_by_note))
+        self.replaced = 0  # items that were done, and have changed
+
+    def prepare(self) -> None:
+        """Does the slow part before the folder is locked."""
+        if self._source.can_repeat and self._folder.parts():
+            self._stamps()
+
+    def settle(self) -> None:
+        """Under the folder's lock, brings the parts in line with the input. It changes nothing if it refuses."""
+        ledgers = self._parts.ledgers()
+        self._ledger = ledger = _joined(ledgers)
+        if ledgers and self._source.can_repeat:
+            places = self._places(ledger, self._stamps())
+            if (places != ledger[INDEX]).any():
+                if self._folder.has_other_runs():
+                    raise _changed("another shard is still running on them as they were")
+                self._move(ledgers, places)
+                self._ledger = _joined(self._parts.ledgers())
+        self._is_done = np.zeros(self._ledger[INDEX].max(initial=-1) + 2, bool)  # the last stands for all later ones
+        self._is_done[self._ledger[INDEX]] = True
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self._ledger.shape[1])
+
+    @property
+    def notes(self) -> Stamps:
+        return self._ledger[NOTE]  # type: ignore[no-any-return]
+
+    def done(self, limit: int | None) -> int:
+        """This shard's finished items."""
+        if limit is None or not self._source.can_repeat or not self.has_results:
+            return int(self._is_done[:limit][self._folder.shard :: self._shards].sum())
+        chunks = first_items(self._source.chunks(), limit)
+        return sum(int((self._is_mine(chunk) & self._has(chunk)).sum()) for chunk in chunks)
+
+    def remaining(self, limit: int | None) -> Iterator[Chunk]:
+        chunks = self._source.chunks() if self._source.can_repeat else self._verified()
+        for chunk in chunks if limit is None else first_items(chunks, limit):
+            if len(places := np.flatnonzero(self._is_mine(chunk) & ~self._has(chunk))):
+                yield chunk.take(places)
+
+    def _is_mine(self, chunk: Chunk) -> NDArray[np.bool_]:
+        return chunk.indexes % self._shards == self._folder.shard  # type: ignore[no-any-return]
+
+    def _has(self, chunk: Chunk) -> NDArray[np.bool_]:
+        return self._is_done.take(chunk.indexes, mode="clip")
+
+    def _verified(self) -> Iterator[Chunk]:
+        """For an input that can be read only once. Its items are held back until the finished ones have passed."""
+        stamps = np.zeros(len(self._is_done), np.int64)
+        stamps[self._ledger[INDEX]] = self._ledger[STAMP]
+        mine = self._ledger[INDEX][self._ledger[INDEX] % self._shards == self._folder.shard]
+        last, reached = mine.max(initial=-1), -1
+        waiting: list[Chunk] = []
+        for chunk in self._source.chunks():
+            is_done, reached = self._has(chunk), chunk.indexes[-1]
+            if len(changed := chunk.indexes[is_done & (stamps.take(chunk.indexes, mode="clip") != chunk.stamps)]):
+                raise _changed(f"item {changed[0]} is not what it was")
+            is_needed = self._is_mine(chunk) & ~is_done
+            values = [value if needed else None for value, needed in zip(chunk.data, is_needed, strict=True)]
+            waiting.append(Chunk(chunk.indexes, values, chunk.size, stamps=chunk.stamps))
+            if reached >= last:
+                yield from waiting
+                waiting.clear()
+        if reached < last:
+            raise _changed(f"they end before item {last}, which is done")
+
+    def _stamps_by_note(self) -> dict[int, int]:
+        ledger = _joined(self._parts.ledgers())
+        return dict(zip(ledger[NOTE].tolist(), ledger[STAMP].tolist(), strict=True))
+
+    def _places(self, ledger: Ledger, stamps: Stamps) -> Indexes:
+        """Where each finished item is now. It is `DROPPED` if it has changed, or if it is in the folder twice."""
+        old, done = ledger[INDEX], ledger[STAMP]
+        if not done.any():  # format 1 compares data files whole
+            return old  # type: ignore[no-any-return]
+        stamps = np.append(stamps, NO_STAMP)
+        is_in_place = stamps.take(old, mode="clip") == done
+        places = np.where(is_in_place & (_ranks(np.where(is_in_place, old, DROPPED)) == 0), old, DROPPED)
+        lost = np.flatnonzero(places == DROPPED)
+        if not len(lost):
+            return places
+        is_free = stamps != NO_STAMP
+        is_free[places[places != DROPPED]] = False
+        if self._source.may_be_edited:
+            places[lost] = _pair(done[lost], stamps, np.flatnonzero(is_free))
+            is_free[places[places != DROPPED]] = False
+        is_orphan = (places == DROPPED) & ~is_in_place
+        self.replaced = int(is_orphan.sum())
+        if self.replaced:
+            gone = old[is_orphan & ~is_free.take(_beside_neighbours(old, places), mode="clip")]
+            if len(gone):
+                raise _changed(f"item {gone.min()}, which is done, is gone or cannot be read")
+            if not self._source.may_be_edited:
+                raise _changed(f"item {old[is_orphan].min()} is not what it was")
+            if 2 * self.replaced >= len(old):
+                raise _changed(f"{self.replaced:,} of the {len(old):,} finished items are not what they were")
+        return places
+
+    def _move(self, ledgers: dict[Path, Ledger], places: Indexes) -> None:
+        """Changed items go first. After a kill, all that the next run has to find again are then unchanged."""
+        ends = np.cumsum([ledger.shape[1] for ledger in ledgers.values()])
+        by_part = list(zip(ledgers.items(), np.split(places, ends[:-1]), strict=True))
+        is_keyed_by_index = self._source.labels.key is None
+        for (path, ledger), new in by_part:
+            if (new == DROPPED).any():
+                self._parts.renumber(path, np.where(new == DROPPED, DROPPED, ledger[INDEX]), is_keyed_by_index)
+        for (path, ledger), new in by_part:
+            if (new != ledger[INDEX])[new != DROPPED].any():
+                self._parts.renumber(path, new[new != DROPPED], is_keyed_by_index)
 
 
-def _verified(
-    items: Iterable[Item], stamp: Callable[[Any], int], done: Done, last: int, is_mine: Callable[[int], bool]
-) -> Iterator[Item]:
-    """Checks every shard's finished items, and holds this shard's others back until `last` has passed."""
-    waiting: list[Item] = []
-    position = -1
-    for item in items:
-        position = item.position
-        if done.has(position):
-            if _stamped(item, stamp).stamp != done.stamps[position]:
-                raise _changed(f"item {position} ({item.key!r:.80}) is not what it was")
-        elif is_mine(position):
-            waiting.append(_stamped(item, stamp))
-        if position >= last:
-            yield from waiting
-            waiting.clear()
-    if position < last:
-        raise _changed(f"they end before item {last}, which is done")
+def _joined(ledgers: dict[Path, Ledger]) -> Ledger:
+    return np.concatenate([np.zeros((3, 0), np.int64), *ledgers.values()], axis=1)
 
 
-def _last_done(done: Done, shard: int, shards: int) -> int:
-    finished = np.flatnonzero(done.items[shard::shards])
-    return shard + shards * int(finished[-1]) if len(finished) else -1
+def _ranks(values: Stamps) -> Indexes:
+    """For each value, how many equal ones come before it."""
+    order = np.argsort(values, kind="stable")
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return ranks
 
 
-def _stamped(item: Item, stamp: Callable[[Any], int]) -> Item:
-    try:
-        return item._replace(stamp=stamp(item.value))
-    except Exception as error:  # it could not be sent to a worker either
-        return item._replace(value=ValueError(describe(error)))
+def _pair(wanted: Stamps, stamps: Stamps, free: Indexes) -> Indexes:
+    """For each wanted stamp, a free place of its own that has it, or else `DROPPED`."""
+    free = np.append(free[np.argsort(stamps[free], kind="stable")], len(stamps) - 1)  # which holds no item
+    found = free.take(np.searchsorted(stamps[free[:-1]], wanted) + _ranks(wanted), mode="clip")
+    return np.where(stamps[found] == wanted, found, DROPPED)
+
+
+def _beside_neighbours(old: Indexes, places: Indexes) -> Indexes:
+    """Where each item would be if it had moved as far as the nearest earlier one that was found."""
+    found = np.flatnonzero(places != DROPPED)
+    found = found[np.argsort(old[found])]
+    return old + np.append(0, (places - old)[found])[np.searchsorted(old[found], old)]  # type: ignore[no-any-return]
 
 
 def _changed(how: str) -> JobError:

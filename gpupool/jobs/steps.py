@@ -1,188 +1,273 @@
-"""What a CPU worker does with a block of items: prepares them, has the model's pool run them, and makes rows."""
+"""What a CPU worker does with a block of items: prepares them, has the model's pool run them, and makes a table."""
 
 import faulthandler
-import json
 import math
 import re
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby, takewhile
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 import gpupool
 from gpupool.errors import JobError
+from gpupool.jobs import pieces, tables
+from gpupool.jobs.chunks import Block, Chunk, own_copy, weight
 from gpupool.jobs.errors import describe
-from gpupool.jobs.fingerprints import on_disk
-from gpupool.model.interface import cast_if_it_fits, element_dtype
-
-Function = Callable[..., Any] | str | None
-Row = dict[str, Any]
+from gpupool.jobs.feeds import Feeder
+from gpupool.jobs.formats import changed_in_mid_run
+from gpupool.jobs.pieces import Ledger, Piece
+from gpupool.jobs.plan import Function, Plan
+from gpupool.jobs.tables import Row, Shape
+from gpupool.model.interface import NodeArg
 
 STEPS = ("pre-processing", "the model", "post-processing")
 
 _PREPARING_SECONDS = 2.5  # the most for a block
 _MOST_SECONDS = 4.0  # for all of its steps
-_PREPARED_BYTES = 64 << 20
+_PREPARED_BYTES = 16 << 20  # at which they go to the model, once they fill a batch
+_MOST_PREPARED_BYTES = 64 << 20
 # These are the pool's fault, and not the item's.
 FATAL = (gpupool.StartupError, gpupool.PoolBroken, JobError)
 
+Outcome = list[Row] | str  # an item's rows, or what went wrong
 
-@dataclass(frozen=True)
-class Plan:
-    model: Any
-    is_factory: bool
-    preprocess: Function
-    postprocess: Function
-    outputs: list[str] | None
-    batch: int | None
-    pad: dict[str, Any] | None
-    providers: list[Any] | None
-    pool_options: dict[str, Any]
-    fingerprints: dict[str, Any]
 
-    @property
-    def max_batch(self) -> int:
-        return self.batch or 32
-
-    def require_unchanged(self) -> None:
-        for role, now in on_disk(self.fingerprints, self.model).items():
-            if now != self.fingerprints[role]:
-                raise JobError(f"a worker has started with another {role} than the job did. Undo the change to resume.")
-
-    def load_model(self, pool: gpupool.Pool) -> tuple[Any, str | None]:
-        """The model's handle, and why it is not batched, if it is not."""
-        if self.is_factory:
-            return pool.load(self.model), None
-        if self.batch == 1:
-            return pool.session(self.model, providers=self.providers), None
-        batching = gpupool.Batching(self.max_batch, pad=self.pad)
-        session = pool.session(self.model, providers=self.providers, batching=batching)
-        reason = session.why_unbatched()
-        return session, reason and reason.partition(". ")[0]
+class Failure(NamedTuple):
+    position: int
+    key: Any
+    error: str
 
 
 @dataclass
 class BlockResult:
-    outcomes: list[Row | str]  # a row, or what went wrong; fewer than the items if time ran out
+    handled: int = 0  # fewer than the block's items if time or room ran out
+    size: int = 0  # roughly the bytes of their rows
+    pieces: list[Piece] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STEPS, 0.0))
+    findings: Any = None  # on Ray, those of the node's `Inspector`
+
+
+class _Items(NamedTuple):
+    """A chunk, taken apart before any function has had a chance to change its items."""
+
+    chunk: Chunk
+    values: list[Any]
+    keys: list[Any]
+    kept: list[Row]
+    ledger: Ledger
 
 
 class Steps:
-    def __init__(self, plan: Plan, model: Any) -> None:
+    def __init__(self, plan: Plan, model: Any, is_merged: bool) -> None:
+        self._plan = plan
         self._model = model
-        self._is_factory = plan.is_factory
-        self._timeout = plan.pool_options.get("timeout")
-        self._preprocess = _resolve("preprocess", plan.preprocess)
-        self._postprocess = _resolve("postprocess", plan.postprocess)
+        self._is_merged = is_merged
+        self._preprocess = _resolve("preprocess", plan.preprocess, plan.pool_options.get("timeout"))
+        self._postprocess = _resolve("postprocess", plan.postprocess, plan.pool_options.get("timeout"))
+        self._own_columns = {"index", "key", *plan.labels.keep}
+        self._as_argument: Callable[[Any], Any] = _itself if self._preprocess is None else own_copy
+        self._shapes = tables.Shapes(plan.shapes)
         if not plan.is_factory:
-            self._inputs = {each.name: each for each in model.get_inputs()}
-            outputs = {each.name: each for each in model.get_outputs()}
-            self._outputs = plan.outputs or list(outputs)
-            if unknown := [name for name in self._outputs if name not in outputs]:
-                raise JobError(f"the model has no output named {unknown[0]!r}; its outputs are {list(outputs)}")
-            rows = {each.shape[0] for each in self._inputs.values() if each.shape}
-            self._has_row_axis = [not outputs[n].shape or outputs[n].shape[0] in rows for n in self._outputs]
+            self._as_argument = Feeder(model.get_inputs(), () if plan.preprocess else plan.features).feed
+            self._plan_outputs(model.get_inputs(), {each.name: each for each in model.get_outputs()})
 
-    def run(self, values: list[Any], is_smallest: bool) -> BlockResult:
-        """Items may turn out slower than those before. Then it does only the first, so little is ever at risk.
+    def _plan_outputs(self, inputs: list[NodeArg], outputs: dict[str, NodeArg]) -> None:
+        plan = self._plan
+        self._outputs = plan.outputs or list(outputs)
+        if unknown := [name for name in self._outputs if name not in outputs]:
+            raise JobError(f"the model has no output named {unknown[0]!r}; its outputs are {list(outputs)}")
+        rows = {each.shape[0] for each in inputs if each.shape}
+        self._columns = [f"output_{name}" if name in self._own_columns else name for name in self._outputs]
+        self._has_row_axis, shapes = [], []
+        for output in map(outputs.__getitem__, self._outputs):
+            shape: Shape = tuple(size if isinstance(size, int) else None for size in output.shape)
+            has_row_axis = not shape or output.shape[0] in rows
+            self._has_row_axis.append(has_row_axis)
+            shapes.append(shape[1:] if has_row_axis and shape[:1] in ((None,), (1,)) else shape)
+        if plan.version > 1 and plan.postprocess is None:
+            self._shapes = tables.Shapes(dict(zip(self._columns, shapes, strict=True)) | plan.shapes)
+        elif plan.version > 1:
+            endings = [tuple(takewhile(bool, shape[::-1]))[::-1] for shape in shapes]
+            self._shapes = tables.Shapes(plan.shapes, endings)
+
+    def run(self, block: Block, is_smallest: bool, most_bytes: int) -> BlockResult:
+        """Items may turn out slower or larger than those before. Then it does only the first of them.
 
         The smallest blocks wait for the model however long it takes, or a slow batch would be run for nothing.
         """
-        result, began = BlockResult([]), time.monotonic()
-        deadline = math.inf if is_smallest else began + _MOST_SECONDS
-        while len(result.outcomes) < len(values) and time.monotonic() < began + _PREPARING_SECONDS:
-            self._run_prepared(values, self._prepare(values, result, began + _PREPARING_SECONDS), result, deadline)
+        result, began = BlockResult(), time.monotonic()
+        opened = list(map(self._open, block))
+        values = [value for items in opened for value in items.values]
+        outcomes: list[Outcome] = []
+        started = time.monotonic()
+        result.seconds["pre-processing"] = started - began
+        deadline = math.inf if is_smallest else started + _MOST_SECONDS
+        while len(outcomes) < len(values) and result.size < most_bytes:
+            prepared = self._prepare(values, outcomes, result, started + _PREPARING_SECONDS)
+            self._run_prepared(values, prepared, outcomes, result, deadline, most_bytes)
+            if time.monotonic() > started + _PREPARING_SECONDS:
+                break
+        started, result.handled, start = time.monotonic(), len(outcomes), 0
+        made: list[Piece] = []
+        for items in opened:
+            made += self._pieces(items, outcomes[start : (start := start + len(items.values))], result.failures)
+        del outcomes
+        for _, alike in groupby(made, lambda piece: piece.table.schema):
+            result.pieces.append(pieces.joined(list(alike)).ready_to_save(self._plan.version))
+        result.seconds["post-processing"] += time.monotonic() - started
         return result
 
-    def _prepare(self, values: list[Any], result: BlockResult, deadline: float) -> dict[int, Any]:
+    def _open(self, chunk: Chunk) -> _Items:
+        labels = self._plan.labels
+        values = labels.values(chunk)
+        keys, stamps = labels.keys(chunk, values), labels.stamps(chunk, values)
+        kept = []
+        if labels.keep and chunk.columns is None:
+            records = (value if isinstance(value, Mapping) else {} for value in values)
+            kept = [{name: tables.stored(record.get(name)) for name in labels.keep} for record in records]
+        return _Items(chunk, values, keys, kept, np.stack([chunk.indexes, stamps, labels.notes(chunk, keys, stamps)]))
+
+    def _prepare(
+        self, values: list[Any], outcomes: list[Outcome], result: BlockResult, deadline: float
+    ) -> dict[int, Any]:
         prepared: dict[int, Any] = {}
+        preprocess, as_argument, batch = self._preprocess, self._as_argument, self._plan.max_batch
         size, started = 0, time.monotonic()
-        for position in range(len(result.outcomes), len(values)):
+        for position in range(len(outcomes), len(values)):
             try:
                 if isinstance(value := values[position], Exception):
                     raise value
-                value = value if self._preprocess is None else self._call(self._preprocess, value)
-                prepared[position] = value if self._is_factory else self._feed(value)
-                size += weight(prepared[position])
-                result.outcomes.append("")
+                prepared[position] = value = as_argument(value if preprocess is None else preprocess(value))
+                size += weight(value)
+                outcomes.append("")
             except (Exception, SystemExit) as error:
-                result.outcomes.append(describe(error))
-            if size >= _PREPARED_BYTES or time.monotonic() > deadline:
+                outcomes.append(describe(error))
+            if size >= (_MOST_PREPARED_BYTES if len(prepared) % batch else _PREPARED_BYTES):
+                break
+            if time.monotonic() > deadline:
                 break
         result.seconds["pre-processing"] += time.monotonic() - started
         return prepared
 
-    def _run_prepared(self, values: list[Any], prepared: dict[int, Any], result: BlockResult, deadline: float) -> None:
-        started, feeds = time.monotonic(), list(prepared.values())
-        if self._is_factory:
+    def _run_prepared(
+        self,
+        values: list[Any],
+        prepared: dict[int, Any],
+        outcomes: list[Outcome],
+        result: BlockResult,
+        deadline: float,
+        most_bytes: int,
+    ) -> None:
+        began, feeds, finishing = time.monotonic(), list(prepared.values()), 0.0
+        if self._plan.is_factory:
             answers = gpupool.imap(self._model, feeds, return_exceptions=True)
         else:
             answers = self._model.map(feeds, self._outputs, return_exceptions=True)
+        allowance = _MOST_SECONDS - result.seconds["post-processing"]
         for position, answer in zip(prepared, answers, strict=True):
-            if isinstance(answer, FATAL):
+            if type(answer) is not list and isinstance(answer, FATAL):
                 raise answer
             answered = time.monotonic()
-            result.seconds["the model"] += answered - started
-            result.outcomes[position] = self._finish(values[position], answer)
-            started = time.monotonic()
-            result.seconds["post-processing"] += started - answered
-            if started > deadline or result.seconds["post-processing"] > _MOST_SECONDS:
-                del result.outcomes[position + 1 :]
+            outcomes[position] = outcome = self._finish(values[position], answer)
+            for row in outcome if type(outcome) is list else ():
+                result.size += weight(row)
+            finishing += (now := time.monotonic()) - answered
+            if now > deadline or finishing > allowance or result.size >= most_bytes:
+                del outcomes[position + 1 :]
                 break
+        result.seconds["post-processing"] += finishing
+        result.seconds["the model"] += time.monotonic() - began - finishing
 
-    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
-        if self._timeout is None:
-            return function(*args)
-        # The pool's own timeout would be the whole block's, and would count its wait for the model.
-        faulthandler.dump_traceback_later(self._timeout, exit=True)
-        try:
-            return function(*args)
-        finally:
-            faulthandler.cancel_dump_traceback_later()
-
-    def _feed(self, value: Any) -> dict[str, Any]:
-        inputs = self._inputs
-        if not isinstance(value, Mapping):
-            if len(inputs) != 1:
-                raise TypeError(
-                    f"the model takes {list(inputs)}, so a {type(value).__name__} needs a preprocess function"
-                )
-            value = {next(iter(inputs)): value}
-        if missing := [name for name in inputs if name not in value]:
-            raise KeyError(f"the model takes {missing[0]!r}, but the item has only {list(value)}")
-        return {name: _as_input(name, value[name], each.type, len(each.shape)) for name, each in inputs.items()}
-
-    def _finish(self, value: Any, answer: Any) -> Row | str:
+    def _finish(self, value: Any, answer: Any) -> Outcome:
         try:
             if isinstance(answer, Exception):
                 raise answer
             if self._postprocess is not None:
-                row = self._call(self._postprocess, value, answer)
-            elif self._is_factory:
-                row = answer if isinstance(answer, Mapping) else {"output": answer}
+                made = self._postprocess(value, answer)
+                if self._plan.version > 1 and (made is None or isinstance(made, list)):
+                    return [self._row(row) for row in made or ()]
+            elif self._plan.is_factory:
+                made = answer if isinstance(answer, Mapping) else {"output": answer}
             else:
-                pairs = zip(answer, self._has_row_axis, strict=True)
-                names = [f"output_{name}" if name in ("index", "key") else name for name in self._outputs]
-                row = dict(zip(names, (_one_row(*pair) for pair in pairs), strict=True))
-            if not isinstance(row, Mapping) or not all(isinstance(name, str) for name in row):
-                raise TypeError(f"postprocess must return a dict of column names and values, not {row!r:.80}")
-            if row.keys() & {"index", "key"}:
-                raise ValueError("the columns 'index' and 'key' are the job's own: give yours other names")
-            # Copies, as a function may fill the same array for each item.
-            return {name: np.array(each) if isinstance(each, np.ndarray) else each for name, each in row.items()}
+                made = {}
+                for column, has_row_axis, output in zip(self._columns, self._has_row_axis, answer, strict=True):
+                    if type(output) is not np.ndarray:
+                        output = tables.stored(output)
+                    is_one_row = has_row_axis and getattr(output, "ndim", 1) > 0 and len(output) == 1
+                    made[column] = output[0] if is_one_row else output
+                if not self._plan.shapes:
+                    return [made]  # a session's outputs are nobody else's, and so need no copy
+            return [self._row(made)]
         except (Exception, SystemExit) as error:
             return describe(error)
 
+    def _row(self, made: Any) -> Row:
+        """A copy, as a function may fill the same array or list for each item."""
+        if type(made) is not dict and not isinstance(made, Mapping):
+            several = ", a list of such dicts, or None" if self._plan.version > 1 else ""
+            raise TypeError(f"postprocess must return a dict of column names and values{several}, not {made!r:.80}")
+        row = {}
+        for name, value in made.items():
+            if not isinstance(name, str):
+                raise TypeError(f"the names of a row's columns must be strings, not {name!r:.80}")
+            if name in self._own_columns:
+                raise ValueError(f"the column {name!r} is the job's own: give yours another name")
+            row[name] = tables.stored(value)
+        for name, shape in self._plan.shapes.items():
+            if name not in row:
+                raise ValueError(f"a shape is declared for the column {name!r}, but the row has only {list(row)}")
+            if row[name] is not None:
+                row[name] = tensor = np.asarray(row[name])
+                if not tables.fits(tensor.shape, shape):
+                    raise ValueError(f"the column {name!r} is declared with the shape {shape}, but has {tensor.shape}")
+        return row
 
-def _resolve(role: str, function: Function) -> Callable[..., Any] | None:
-    try:
-        return resolve_name(function) if isinstance(function, str) else function
-    except AttributeError as error:
-        raise JobError(f"could not find the {role} function {function}: {error}") from error
+    def _pieces(self, items: _Items, outcomes: list[Any], failures: list[Failure]) -> Iterator[Piece]:
+        """One, unless some items' rows do not fit in a table with the others."""
+        chunk, labels = items.chunk, self._plan.labels
+        if outcomes and (path := labels.changed(chunk.take(slice(len(outcomes))), items.ledger[pieces.NOTE])):
+            raise changed_in_mid_run(path)
+
+        def fail(place: int, error: str | Exception) -> None:
+            text = error if isinstance(error, str) else describe(error)
+            failures.append(Failure(int(chunk.indexes[place]), items.keys[place], text))
+
+        def piece(places: list[int]) -> Piece:
+            by_row = np.repeat(places, [len(outcomes[place]) for place in places])
+            columns = {"index": pa.array(chunk.indexes[by_row]), **self._from_input(items, places, by_row)}
+            columns |= tables.to_columns([row for place in places for row in outcomes[place]], self._shapes)
+            table = pa.table(columns)
+            return Piece(
+                items.ledger[:, places], tables.conform(table, tables.as_read_back(table.schema)), self._is_merged
+            )
+
+        done = []
+        for place, outcome in enumerate(outcomes):
+            if type(outcome) is str:
+                fail(place, outcome)
+            else:
+                done.append(place)
+        return pieces.those_that_fit(done, piece, fail) if done else iter(())
+
+    def _from_input(self, items: _Items, places: list[int], by_row: Any) -> dict[str, Any]:
+        """The key and the kept columns, with a value for each of these items' rows."""
+        labels, typed = self._plan.labels, items.chunk.columns
+        if typed is not None and labels.key in typed.column_names and not pa.types.is_nested(typed[labels.key].type):
+            keys = typed[labels.key].take(by_row)
+            keys = keys.cast(keys.type.value_type) if pa.types.is_dictionary(keys.type) else keys
+        else:
+            keys = tables.key_column([items.keys[place] for place in places]).take(np.searchsorted(places, by_row))
+        if typed is not None:
+            return {"key": keys} | {name: typed[name].take(by_row) for name in labels.keep}
+        kept = [items.kept[place] for place in by_row] if labels.keep else []
+        return {"key": keys} | tables.to_columns(kept, tables.Shapes())
 
 
 def explain_loss(error: BaseException) -> str:
@@ -192,42 +277,22 @@ def explain_loss(error: BaseException) -> str:
     return describe(error)
 
 
-def weight(value: Any) -> int:
-    """Roughly its bytes."""
-    if isinstance(value, dict):
-        return sum(map(weight, value.values()))
-    if isinstance(value, str | bytes | list):
-        return len(value) * (32 if isinstance(value, list) else 1)
-    return getattr(value, "nbytes", 0)
+def _resolve(role: str, function: Function, timeout: float | None) -> Callable[..., Any] | None:
+    try:
+        found = resolve_name(function) if isinstance(function, str) else function
+    except AttributeError as error:
+        raise JobError(f"could not find the {role} function {function}: {error}") from error
+    return found if found is None or timeout is None else partial(_call_within, timeout, found)
 
 
-def _one_row(output: Any, has_row_axis: bool) -> Any:
-    return output[0] if has_row_axis and getattr(output, "ndim", 1) > 0 and len(output) == 1 else output
+def _call_within(timeout: float, function: Callable[..., Any], *args: Any) -> Any:
+    """The pool's own timeout would be the whole block's, and would count its wait for the model."""
+    faulthandler.dump_traceback_later(timeout, exit=True)
+    try:
+        return function(*args)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
-def _parse(text: str) -> Any:
-    for kind in (int, float):
-        with suppress(ValueError):
-            return kind(text)
-    return json.loads(text)
-
-
-def _as_input(name: str, value: Any, onnx_type: str, rank: int) -> Any:
-    """A copy with the model's dtype, and with a batch axis if it lacks one."""
-    dtype = element_dtype(onnx_type) if onnx_type.startswith("tensor(") else None
-    if dtype is None:
-        return value
-    if isinstance(value, str) and not dtype.hasobject:  # a cell of a CSV file, or a line of text
-        try:
-            value = _parse(value)
-        except ValueError:
-            raise ValueError(
-                f"input {name!r} takes {dtype}, not the text {value!r:.60}. Write numbers with a decimal point and "
-                "no separators, or add a preprocess function."
-            ) from None
-    array = np.array(value)
-    if not dtype.hasobject and array.dtype != dtype:
-        if (cast := cast_if_it_fits(array, dtype)) is None:
-            raise ValueError(f"input {name!r} takes {dtype}, which {value!r:.60} is not")
-        array = cast
-    return array[None] if array.ndim == rank - 1 else array.reshape((1,) * rank) if array.size == 1 and rank else array
+def _itself(value: Any) -> Any:
+    return value

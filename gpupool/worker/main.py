@@ -49,6 +49,7 @@ def main() -> None:
     process._identity = (setup.index + 1,)  # private, but programs written for multiprocessing read it
     sources = SourceTracker(is_shared=bool(setup.shared_key))
     hooks.install(sources)
+    context.worker.files_read = sources.files_read
     if setup.shared_key:
         sources.watch_argv()
     WorkerLoop(setup, context.worker, sources).serve()

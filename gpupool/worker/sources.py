@@ -129,6 +129,14 @@ class SourceTracker:
 
     # Reports
 
+    def files_read(self) -> list[tuple[bytes, str, bool]]:
+        return [
+            (source.path, version, owner != CALLS and part in ("reads", "arguments"))
+            for (owner, part), versions in list(self._held.items())
+            for source, version in list(versions.items())
+            if source.kind == "file" and source.path not in self._data and source.path not in self._databases
+        ]
+
     def take_report(self) -> Sources | None:
         """What has changed since the last report. On the thread that runs calls, it also ends the call."""
         if get_ident() != self._thread:

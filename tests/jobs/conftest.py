@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import models
 
+SMALL = {"devices": "cpu", "processes": 1, "cpu_processes": 1}
+ONE_POOL = {"devices": "cpu"}
 DOUBLE = models.model_bytes("g (float[N,L] x) => (float[N,L] y) { y = Add(x, x) }")
 
 STEPS = """
@@ -36,6 +38,7 @@ class Job:
         (self.folder / "model.onnx").write_bytes(DOUBLE)
         scripts.write("steps.py", STEPS)
         self.set_count(60)
+        self.model, self.devices = "model.onnx", "cpu"
         self.has_one_pool = False  # two, as with a GPU
 
     def set_count(self, count):
@@ -43,10 +46,10 @@ class Job:
         self.scripts.write("lines.txt", "".join(f"{number}\n" for number in range(count)))
 
     def start(self, *options, prefix=(), env=None, is_local=True, **popen):
-        command = [*prefix, sys.executable, "-P", "-m", "gpupool", "run", "model.onnx", "lines.txt", "--out", "out"]
+        command = [*prefix, sys.executable, "-P", "-m", "gpupool", "run", self.model, "lines.txt", "--out", "out"]
         command += ["--preprocess", "steps:prepare", "--postprocess", "steps:finish"]
         command += [] if self.has_one_pool else ["--processes", "1", *(["--cpu-processes", "2"] if is_local else [])]
-        return self.scripts.popen([*command, "--devices", "cpu", *options], env=env, **popen)
+        return self.scripts.popen([*command, "--devices", self.devices, *options], env=env, **popen)
 
     def run(self, *options, **popen):
         process = self.start(*options, **popen)

@@ -1,11 +1,7 @@
 """The digests that a job's folder stores."""
 
 import dataclasses
-import shutil
-import sys
-from pathlib import Path
 
-import pandas as pd
 import pytest
 
 import gpupool
@@ -39,14 +35,6 @@ REWRITTEN = """
     gpupool.current_worker.__module__ = "gpupool"
     print(fingerprint() == before)
     """
-
-
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="a script's functions count by their bytecode")
-def test_a_scripts_job_of_format_version_1_resumes(scripts):
-    """It was written with BROKEN=1 by version 0.1.0. Never write it again: it stands for what users have stored."""
-    shutil.copytree(Path(__file__).with_name("format_1") / "script", scripts.folder, dirs_exist_ok=True)
-    assert scripts.run((scripts.folder / "job.py").read_text()) == ["2 1 0"]
-    assert pd.read_parquet(scripts.folder / "out").sort_values("index")["output"].tolist() == [2, 4, 6]
 
 
 def test_a_digest_does_not_depend_on_how_gpupool_is_written(scripts):

@@ -1,56 +1,114 @@
+"""Reading a job's input. Nothing here starts a pool."""
+
+import bz2
+import datetime as dt
+import gzip
+import lzma
 import os
-import sys
-import threading
+from pathlib import Path
 
 import numpy as np
-import onnx
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
 
 import gpupool
+from gpupool.jobs.chunks import stamps_of
 from gpupool.jobs.errors import Paths
-from gpupool.jobs.folder import Folder
-from gpupool.jobs.inputs import Item, open_inputs
-from gpupool.jobs.parts import Parts
-from tests.support import models
-from tests.support.processes import ROOT
+from gpupool.jobs.formats import Format
+from gpupool.jobs.inputs import Reading, open_inputs
 
-SMALL = {"devices": "cpu", "processes": 1, "cpu_processes": 1}
-SCALE = models.model_bytes("g (float[N,2] x, int64[N,1] k) => (float[N,2] y) { f = Cast<to=1>(k) y = Mul(x, f) }")
 RECORDS = [{"id": "é 1", "text": "a, b"}, {"id": "2", "text": "c"}]
 
 
-def items(path, out="out"):
-    return [(item.key, item.value) for item in open_inputs(path, out)]
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save(name, contents):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    return name
+
+
+def source_of(inputs, format=None, **reading):
+    source = open_inputs(inputs, Path("out"), Reading(format and Format.parse(format), **reading))
+    assert source.count(0, 1, None) == sum(map(len, source.chunks()))
+    return source
+
+
+def items(inputs, **reading):
+    """The index, key and value of each."""
+    source, found = source_of(inputs, **reading), []
+    for chunk in source.chunks():
+        values = source.labels.values(chunk)
+        found += zip(chunk.indexes.tolist(), source.labels.keys(chunk, values), values, strict=True)
+    return found
+
+
+def values(inputs, **reading):
+    return [value for _, _, value in items(inputs, **reading)]
 
 
 @pytest.mark.parametrize(
     ("name", "contents"),
     [
         ("clean.csv", 'id,text\né 1,"a, b"\n2,c\n'),
-        ("From Excel é.CSV", "\ufeffid;text;\r\né 1;a, b;\r\n;;\r\n\r\n2;c;\r\n"),
+        ("From Excel é.CSV", "\ufeffid;text;\r\né 1;a, b;\r\n\r\n2;c;\r\n;;\r\n"),
         ("spaced.csv", '\nid, text\ré 1 , "a, b"\r2, c'),
         ("named.csv", "sep=;\nid;text\né 1;a, b\n2;c\n"),
+        ("pipes.csv", "id|text\né 1|a, b\n2|c\n"),
+        ("title.csv", 'My export\nid,text\né 1,"a, b"\n2,c\n'),
+        ("titles.csv", "My export, of May;\nby me;\n;\nid;text\né 1;a, b\n2;c\n"),
         ("tabs.tsv", "id\ttext\né 1\ta, b\n2\tc\n"),
+        ("quoted.tsv", 'Title\n\n"id"\t"text"\n"é 1"\t"a, b"\n2\tc\n'),
+        ("commas.tsv", 'id,text\né 1,"a, b"\n2,c\n'),
         ("lines.JSONL", '\ufeff{"id": "é 1", "text": "a, b"}\r\n\r\n {"id": "2", "text": "c"}'),
     ],
 )
-def test_records_as_people_save_them(tmp_path, name, contents):
-    (tmp_path / name).write_bytes(contents.encode())
-    assert items(tmp_path / name) == [(record["id"], record) for record in RECORDS]
+def test_records_as_people_save_them(name, contents):
+    assert items(save(name, contents)) == [(index, record["id"], record) for index, record in enumerate(RECORDS)]
 
 
-@pytest.mark.parametrize("record", [{"id": "a", "last, first, title": "b, c, d"}, {"text": "hello, big; world"}])
-def test_a_tsv_is_split_only_at_tabs(tmp_path, record):
-    (tmp_path / "a.tsv").write_text("\t".join(record) + "\n" + "\t".join(record.values()))
-    assert [value for _, value in items(tmp_path / "a.tsv")] == [record]
+@pytest.mark.parametrize(
+    ("name", "contents", "expected"),
+    [
+        ("a.tsv", "n\tlast, first\na\tb, c", [{"n": "a", "last, first": "b, c"}]),
+        ("a.tsv", "text\nhello, big; world", [{"text": "hello, big; world"}]),
+        ("a.tsv", 'n\tt\n1\t"Hi" she said\n2\t"b"', [{"n": "1", "t": '"Hi" she said'}, {"n": "2", "t": '"b"'}]),
+        ("a.tsv", 'n\tt\n1\t"open\n2\t5"\n', [{"n": "1", "t": '"open'}, {"n": "2", "t": '5"'}]),
+        ("a.tsv", 'n\tt\n1\t"two\n""lines"""\n', [{"n": "1", "t": 'two\n"lines"'}]),
+        ("a.csv", 'n;"Name, first, last"\n1;Ann', [{"n": "1", "Name, first, last": "Ann"}]),
+        ("a.csv", "a;b\n1,5;2,5\n3,5;4,5\n", [{"a": "1,5", "b": "2,5"}, {"a": "3,5", "b": "4,5"}]),
+        ("a.csv", ",text\n0,a\n", [{"": "0", "text": "a"}]),
+        ("a.jsonl", "[1, 2]", [[1, 2]]),
+    ],
+)
+def test_cells_are_split_where_their_author_meant(name, contents, expected):
+    assert values(save(name, contents)) == expected
 
 
-def test_lines_as_people_save_them(tmp_path):
-    (tmp_path / "a [1].TXT").write_bytes("\ufeffone \r\n\r\n  \r\ntwo\u2028é".encode())
-    assert items(tmp_path / "a [1].TXT") == [("one", "one"), ("two\u2028é", "two\u2028é")]
+def test_a_format_names_what_the_file_does_not():
+    assert values(save("train.en", "one\ntwo"), format="text") == ["one", "two"]
+    assert values(save("a.csv", "1.5,2\n3,4"), format="csv:header=none") == [
+        {"0": "1.5", "1": "2"},
+        {"0": "3", "1": "4"},
+    ]
+    assert values("a.csv", format="csv:header=1") == [{"1.5": "3", "2": "4"}]
+    assert values(save("b.dat", "x,y,z\na b\n1 2"), format="CSV:header=2:sep= ") == [{"a": "1", "b": "2"}]
+    assert values("a.csv", format="paths") == [os.path.abspath("a.csv")]
+
+
+def test_an_index_is_the_place_in_the_source_and_what_is_skipped_is_counted():
+    save("a [1].TXT", "\ufeffone \r\n\r\n  \r\ntwo\u2028é\n\n")
+    both = Paths(["a [1].TXT", save("b.txt", "six"), "b.txt"])
+    assert items(both) == [(0, "one", "one"), (3, "two\u2028é", "two\u2028é"), (5, "six", "six")]
+    assert (source_of(both).blank, source_of(both).ignored_files) == (3, 1)
+    save("a.csv", 'text\none\n""\n  \n""\nfour\n')
+    assert [index for index, _, _ in items("a.csv")] == pd.read_csv("a.csv").dropna().index.tolist() == [0, 3]
+    assert source_of("a.csv").blank == 3
 
 
 @pytest.mark.parametrize(
@@ -60,137 +118,111 @@ def test_lines_as_people_save_them(tmp_path):
         ("a.txt", "abc".encode("utf-16"), "not UTF-8"),
         ("a.txt", "abc".encode("utf-16-le"), "NUL bytes"),
         ("a.txt", b"\n\n", "no items"),
+        ("a.txt.gz", gzip.compress(os.urandom(99).hex().encode())[:-20], "could not read"),
         ("a.csv", b"a,a\n1,2", "'a' twice"),
-        ("a.csv", b'a,b\n1,"2\n3,4', "on line 3"),
-        ("a.tsv", b'a\tb\n1\t"open\n2\tx\n3\t5"\n', "stray quotation mark"),
+        ("a.csv", b'a,b\n1,"2\n3,4', "begins on line 2"),
+        ("a.csv", b"1.5,2.5\n4,5", "csv:header=none"),
+        ("a.csv", b"Who,,What\nid,name,text\n1,a,b", "leaves some out"),
+        ("a.csv", b"Report\n\ntext\na", "may be a title"),
+        ("a.csv", b"id,Key\n1,C major", "which column is the key, 'id' or 'Key'"),
+        ("a.tsv", b'a\tb\n1\t"open\nx\ty\tz"\n', "stray quotation mark"),
         ("a.jsonl", b"[\n{}\n]", "one JSON document"),
-        ("a.jsonl.gz", b"", "no format that a job reads"),
+        ("a.jsonl", b'[{"a": 1}, {"a": 2}]\n', "one JSON document"),
+        ("a.json", b'{\n"a": 1\n}', "--format paths"),
+        ("train.en", b"one\n", "Name it with --format"),
+        ("a.xlsx", b"PK\0", "no format that a job reads"),
         ("a.npy", b"junk", "could not read"),
         ("a.npz", b"junk", "could not read"),
         ("a.parquet", b"junk", "could not read"),
         ("absent.txt", None, "no file or folder"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_file_that_cannot_be_read_is_named(tmp_path, name, contents, message):
-    if contents is not None:
-        (tmp_path / name).write_bytes(contents)
+def test_a_file_that_cannot_be_read_is_named(name, contents, message):
     with pytest.raises(gpupool.JobError, match=message):
-        items(tmp_path / name)
+        items(name if contents is None else save(name, contents))
 
 
-def test_one_bad_record_is_one_bad_item(tmp_path):
-    (tmp_path / "a.csv").write_text("a,b\n1\n1,2\n")
-    (tmp_path / "b.jsonl").write_text("{oops\n")
-    short, good, broken = (value for _, value in items(Paths([f"{tmp_path}/a.csv", f"{tmp_path}/b.jsonl"])))
-    assert ("line 2 of a.csv" in str(short), good, "line 1 of b.jsonl" in str(broken)) == (
-        True,
-        {"a": "1", "b": "2"},
-        True,
+def test_one_bad_record_is_one_bad_item():
+    short, good, broken = values(Paths([save("a.csv", "a,b\n1\n1,2\n3,4"), save("b.jsonl", "{oops\n")]))[:2] + values(
+        "b.jsonl"
     )
+    assert ("line 2 of a.csv" in str(short), "line 1 of b.jsonl" in str(broken)) == (True, True)
+    assert good == {"a": "1", "b": "2"}
 
 
-def test_a_folder_or_glob_has_a_stable_order_and_no_litter(tmp_path):
-    for name in ("b.JPG", "é a/c.jpg", "a.jpg", ".DS_Store", "Thumbs.db", "out/part-1.parquet"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
+def test_a_folder_or_glob_of_shards_is_one_data_set_however_they_are_compressed():
+    codecs = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
+    codecs[".zst"] = lambda data: pa.compress(data, "zstd", asbytes=True)
+    for number, (suffix, compress) in enumerate(codecs.items()):
+        first, second = (compress(b'{"id": %d}\n' % (2 * number + each)) for each in range(2))
+        save(f"shards/{number}.jsonl{suffix}", first + second)
+    save("shards/README.md", "About"), save("shards/.0.jsonl.crc", "x")
+    expected = [(number, number, {"id": number}) for number in range(10)]
+    assert items("shards") == items("shards/*.jsonl*") == expected
+    assert source_of("shards").ignored_files == 2
+    save("shards/labels.csv", "a\n1")
+    with pytest.raises(gpupool.JobError, match=r"such as 0.jsonl and labels.csv.*--format jsonl"):
+        items("shards")
+    assert items("shards", format="jsonl") == expected
+
+
+def test_sparks_parquet_has_its_partitions_and_dates_and_only_named_columns_are_read():
+    end = dt.datetime(9999, 12, 31)
+    for folder in ("year=2023/city=S%C3%A3o", "year=2024/city=__HIVE_DEFAULT_PARTITION__", "_temporary"):
+        table = pa.table({"id": [7], "until": pa.array([end], pa.timestamp("us")), "large": ["x"]})
+        options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+        pq.write_table(table, save(f"set/{folder}/part-0.snappy.parquet", ""), **options)
+    save("set/_SUCCESS", "")
+    row = {"id": 7, "until": end, "large": "x"}
+    assert values("set") == [row | {"year": 2023, "city": "São"}, row | {"year": 2024, "city": None}]
+    chunk = next(source_of("set", columns=("until",), keep=("year",)).chunks())
+    assert set(chunk.data.column_names) - {"city"} == {"id", "until", "year"}
+    with pytest.raises(gpupool.JobError, match="no column 'txt'; its columns are"):
+        items("set", columns=("txt",))
+    save("text/lang=en/part-0.csv", "a\nb"), save("text/lang=fr/part-0.csv", "a\nc")
+    assert values("text") == [{"a": "b", "lang": "en"}, {"a": "c", "lang": "fr"}]
+
+
+def test_no_key_is_invented_and_every_shard_must_have_it():
+    save("set/a.csv", "id,key\na,C\n,D\n2,E")
+    assert [key for _, key, _ in items("set", key="id")] == ["a", None, "2"]
+    save("set/b.csv", "ID,key\nb,F")
+    with pytest.raises(gpupool.JobError, match=r"b\.csv has no column 'id'"):
+        items("set", key="id")
+
+
+def test_a_folder_or_glob_of_other_files_has_a_stable_order_and_no_litter(tmp_path):
+    for name in ("b.JPG", "é a/c.jpg", "a.jpg", "notes.txt", ".DS_Store", "Thumbs.db", "out/part-1.parquet"):
+        save(name, b"\0")
     (tmp_path / "é a/loop").symlink_to(tmp_path)
-    assert items(tmp_path, tmp_path / "out") == [(key, str(tmp_path / key)) for key in ("a.jpg", "b.JPG", "é a/c.jpg")]
-    assert [key for key, _ in items(f"{tmp_path}/*.[jJ]*")] == ["a.jpg", "b.JPG"]
+    keys = ["a.jpg", "b.JPG", "notes.txt", "é a/c.jpg"]
+    assert items(tmp_path) == [(index, key, str(tmp_path / key)) for index, key in enumerate(keys)]
+    assert [key for _, key, _ in items("*.[jJ]*")] == ["a.jpg", "b.JPG"]
+    assert values("a.jpg") == [str(tmp_path / "a.jpg")]
 
 
-@pytest.mark.parametrize("kind", ["npz", "csv", "jsonl", "parquet", "frame"])
-def test_columns_feed_the_inputs_by_name(tmp_path, kind):
-    frame, path = pd.DataFrame({"x": [[1, 2], [3, 4.5]], "k": [2, 10], "unused": [0, 0]}), tmp_path / f"a.{kind}"
-    {
-        "npz": lambda: np.savez_compressed(path, x=np.asfortranarray(frame["x"].tolist()), k=frame["k"].to_numpy()),
-        "csv": lambda: frame.to_csv(path),
-        "jsonl": lambda: frame.to_json(path, orient="records", lines=True),
-        "parquet": lambda: frame.to_parquet(path),
-        "frame": int,
-    }[kind]()
-    gpupool.run_job(SCALE, frame if kind == "frame" else path, tmp_path / "out", **SMALL)
-    assert pq.read_table(tmp_path / "out").to_pylist() == [
-        {"index": 0, "key": "0", "y": [2, 4]},
-        {"index": 1, "key": "1", "y": [30, 45]},
-    ]
+@pytest.mark.parametrize("order", "CF")
+def test_large_rows_are_read_a_few_at_a_time(order):
+    rows = np.arange(3 << 19, dtype=">f4").reshape(3, 2, -1).copy(order)
+    np.save("a.npy", rows), np.savez("a.npz", x=rows, id=np.arange(3))
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(rows.astype("f4", order="C"))
+    pq.write_table(pa.table({"x": tensors}), "a.parquet", use_dictionary=False)
+    for name in ("a.npy", "a.npz", "a.parquet"):
+        assert max(map(len, source_of(name).chunks())) <= 2
+        np.testing.assert_array_equal([value if name == "a.npy" else value["x"] for value in values(name)], rows)
 
 
-def test_whole_numbers_are_read_however_they_are_written(tmp_path):
-    model = models.model_bytes("g (int64[N,1] x) => (int64[N,1] y) { y = Neg(x) }")
-    summary = gpupool.run_job(model, ["3.0", "1e3", " [4]", str(2**60 + 1), "0.5", "1,5"], tmp_path, devices="cpu")
-    assert (summary.failed, pq.read_table(tmp_path)["y"].to_pylist()) == (2, [[-3], [-1000], [-4], [-(2**60) - 1]])
+def test_a_file_that_changes_while_it_is_read_gives_no_more_items():
+    chunks = source_of(save("a.txt", "old line\n" * 100_000)).chunks()
+    next(chunks)
+    save("a.txt", "new line\n" * 100_000)
+    with pytest.raises(gpupool.JobError, match=r"a\.txt changed while the job ran"):
+        next(chunks)
 
 
-def test_the_rows_of_a_npy_keep_their_shape_through_a_model_that_cannot_be_batched(tmp_path):
-    rows = np.arange(24, dtype=">f8").reshape(4, 2, 3)
-    np.save(tmp_path / "a.npy", rows)
-    gpupool.run_job(models.identity("float[1,2,3]"), tmp_path / "a.npy", tmp_path / "out", **SMALL)
-    assert pq.read_table(tmp_path / "out")["y"].to_pylist() == rows.tolist()
-
-
-def test_a_generator_may_refill_one_array_or_yield_something_that_cannot_be_sent(tmp_path):
-    def rows(buffer):
-        for value in range(9):
-            buffer[:] = value
-            yield threading.Lock() if value == 4 else buffer
-
-    summary = gpupool.run_job(models.identity("float[N,1]"), rows(np.zeros(1)), tmp_path, **SMALL)
-    assert (summary.failed, pq.read_table(tmp_path)["y"].to_pylist()) == (1, [[n] for n in range(9) if n != 4])
-
-
-def test_all_parts_get_one_schema_and_a_row_that_cannot_fit_fails_alone(tmp_path):
-    rows = [
-        {"a": None},
-        {"a": 1},
-        {"a": 2.5, "b": np.ones((1, 2), "f2")},
-        {"a": "text"},
-        {"a": object()},
-        {"c": {}},
-        {},
-    ]
-    misfits = []
-    for position, row in enumerate(rows):  # each by a run of its own
-        parts = Parts(Folder(tmp_path, 0), has_stamps=False)
-        parts.read_done()
-        misfits += [item.position for item, _ in parts.add([(Item(position, "k", None), row)])]
-        parts.save()
-    table = pq.read_table(tmp_path)
-    assert (misfits, table["a"].to_pylist()) == ([3, 4, 5], [None, 1, 2.5, None])
-    assert table["b"].to_pylist() == [None, None, [[1, 1]], None]
-
-
-@pytest.mark.parametrize(("missing", "options"), [("pyarrow", ""), ("ray", ", '--ray', 'auto'")])
-def test_a_missing_extra_gives_the_install_command(job, missing, options):
-    source = f"""
-        import sys
-        sys.modules[{missing!r}] = None
-        from gpupool import *
-        from gpupool.cli.main import main
-        main(['run', 'model.onnx', 'lines.txt', '--out', 'out'{options}])
-        """
-    assert job.scripts.start(source).communicate()[1].endswith(f"pip install {missing}\n")
-
-
-def test_the_slurm_script_embeds_its_shard_of_a_text_file(scripts):
-    scripts.write(
-        "lines.txt", "A cat sleeps.\nnot mine\nThe kitten is napping on a mat.\nnot mine\nInterest rates rose.\n"
-    )
-    env = {"SLURM_ARRAY_TASK_ID": "0", "SLURM_ARRAY_TASK_COUNT": "2", "PYTHONPATH": f"{ROOT}:{ROOT}/examples"}
-    env["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    process = scripts.popen(["bash", ROOT / "examples/embed_lines.slurm", "lines.txt", "out"], env=env)
-    assert "Wrote 3 items" in "".join(process.communicate())
-    cat, kitten, rates = pd.read_parquet(scripts.folder / "out")["embedding"]
-    assert cat @ kitten > cat @ rates + 0.3
-
-
-def test_the_image_example_labels_a_folder_and_records_a_corrupt_image(tmp_path):
-    """This ResNet-50 has constant weights, so the label itself means nothing."""
-    (tmp_path / "photos").mkdir()
-    Image.new("L", (300, 200)).save(tmp_path / "photos/grey é.PNG")
-    (tmp_path / "photos/corrupt.jpg").write_bytes(b"junk")
-    model = os.path.join(os.path.dirname(onnx.__file__), "backend/test/data/light/light_resnet50.onnx")
-    steps = {"preprocess": "label_images:prepare", "postprocess": "label_images:finish"}
-    summary = gpupool.run_job(model, tmp_path / "photos", tmp_path / "out", **steps, **SMALL)
-    (row,) = pq.read_table(tmp_path / "out").to_pylist()
-    assert (row["key"], type(row["label"]), 0 < row["confidence"] <= 1) == ("grey é.PNG", str, True)
-    assert "UnidentifiedImageError" in summary.errors.read_text()
+def test_stamps_tell_items_apart_and_never_change():
+    samples = ["1", 1, 1.0, b"1", [1], {"a": 1, "b": None}, np.ones(1), np.ones(1, "f"), 2**70, Path("1"), {1: 2}]
+    stamps = stamps_of(samples).tolist()
+    assert len(set(stamps)) == len(samples) and stamps_of([{"b": None, "a": 1}])[0] == stamps[5]
+    assert sum(stamps) == 34614343256721010745

@@ -1,24 +1,38 @@
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
+from tests.support.processes import notes
+
 ISOLATED = ["unshare", "--user", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+FACTORY = """
+    def make():
+        import gpupool
+        device = gpupool.current_worker().device
+        note("loads", device)
+        return lambda feed: [[[2 * value for value in feed["x"]]], device]
+    """
 
 
 @pytest.mark.timeout(240)
-def test_a_job_on_two_nodes_survives_the_loss_of_one(job, servers):
+def test_a_job_on_two_nodes_loads_its_model_once_for_each_granted_gpu_and_survives_the_loss_of_a_node(
+    job, servers, driver
+):
+    """With the stand-in driver. Of four GPUs, one node offers 1 and 2 to Ray, and the other 3."""
     if subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("Ray needs a network namespace with only loopback, which needs unshare and iproute2")
     job.set_count(1200)
-    source = (job.folder / "steps.py").read_text()
-    job.scripts.write(
-        "steps.py", source.replace('note("prepared", line)', 'note("prepared", line), note("nodes", os.getppid())')
-    )
+    source = (job.folder / "steps.py").read_text().replace("os.getppid()", "outputs[1]")
+    job.scripts.write("steps.py", source + textwrap.dedent(FACTORY))
+    job.model, job.devices = "steps:make", "auto"
     env = {"PAUSE": "0.01", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "disabled", "TEST_SERVER": str(job.folder)}
-    process = job.start(prefix=[*ISOLATED, sys.executable, "-m", "tests.jobs.two_nodes"], env=env, is_local=False)
-    out, err = process.communicate()
+    prefix = [*ISOLATED, sys.executable, "-m", "tests.jobs.two_nodes"]
+    out, err = job.start(prefix=prefix, env=env | driver.env(None, gpus=4), is_local=False).communicate()
     assert "status 0" in out, err
     job.assert_complete()
-    assert job.table()["worker"].nunique() == 2
+    assert sorted(notes(job.folder / "loads")) == ["cuda:1", "cuda:2", "cuda:3"]
+    assert set(job.table()["worker"]) >= {"cuda:1", "cuda:2"}
     servers.wait_until_nothing_is_left(timeout=40)

@@ -1,26 +1,26 @@
 import os
 import pty
 import random
-import shutil
 import signal
 import subprocess
 import time
 from pathlib import Path
 
 import duckdb
-import pandas as pd
 import psutil
 import pytest
 
 import gpupool
-from tests.jobs.conftest import DOUBLE
+from tests.jobs.conftest import DOUBLE, ONE_POOL, SMALL
 from tests.support import models
 from tests.support.processes import note, notes, wait_until
 
 
-def test_a_job_runs_in_order_and_a_second_run_has_nothing_to_do(job):
+def test_a_job_goes_on_from_a_limit_in_order_and_then_has_nothing_to_do(job):
+    job.has_one_pool = True
+    assert "Wrote 7 items" in job.run("--pad", "x=0", "--limit", "7")[1]
     status, text = job.run("--pad", "x=0")
-    assert (status, "Wrote 60 items" in text, "The bottleneck was" in text) == (0, True, True), text
+    assert (status, "Wrote 53 items" in text, "The bottleneck was" in text) == (0, True, True), text
     job.assert_complete()
     assert job.table()["index"].tolist() == list(range(60))
     assert duckdb.sql(f"select count(*), max(len(doubled)) from '{job.out}/*.parquet'").fetchall() == [(60, 3)]
@@ -121,16 +121,16 @@ def test_any_change_is_refused_by_name_and_nothing_is_touched(job):
     job.run()
     before = {path.name: path.read_bytes() for path in job.out.iterdir()}
     for name, contents, options, expected in [
-        ("model.onnx", models.add(1), [], "different model"),
-        ("lines.txt", b"1\n", [], "different inputs"),
-        ("helper.py", b"SCALE = 2", [], "different preprocess and postprocess"),
-        ("helper.py", b"SCALE = (1)  # the same", ["--shard", "0/2", "--pad", "x=1"], "different pad and shards"),
-        ("helper.py", b"SCALE = 1", ["--env", "K=2"], "different env"),
+        ("model.onnx", models.add(1), [], "different model,"),
+        ("lines.txt", b"1\n", [], "the inputs have changed"),
+        ("helper.py", b"SCALE = 2", [], "different preprocess and postprocess,"),
+        ("helper.py", b"SCALE = (1)  # the same", ["--shard", "0/2", "--pad", "x=1"], "different pad and shards,"),
+        ("helper.py", b"SCALE = 1", ["--env", "K=2"], "different env,"),
     ]:
         original = (job.folder / name).read_bytes()
         (job.folder / name).write_bytes(contents)
         status, text = job.run(*options)
-        assert (status, expected + "," in text) == (1, True), text
+        assert (status, expected in text) == (1, True), text
         (job.folder / name).write_bytes(original)
     assert {path.name: path.read_bytes() for path in job.out.iterdir()} == before
 
@@ -158,11 +158,16 @@ def test_shards_share_a_folder_and_one_shard_runs_only_once_at_a_time(job):
 
 def test_shards_that_were_given_different_items_are_refused(tmp_path):
     def run(inputs, shard):
-        gpupool.run_job(lambda: abs, inputs, tmp_path, shard=shard, devices="cpu", processes=1, cpu_processes=1)
+        gpupool.run_job(lambda: abs, inputs, tmp_path, shard=shard, **SMALL)
 
     run(iter([1, 2, 3, 4]), "0/2")
-    with pytest.raises(gpupool.JobError, match="item 0"):
-        run(iter([2, 1, 4, 3]), "1/2")
+    for changed, shard, reason in [
+        (iter([2, 1, 4, 3]), "1/2", "item 0 is not what it was"),
+        ([1, 2, 5, 4], "1/2", "item 2 is not what it was"),
+        (iter([1, 2]), "0/2", "they end before item 2"),
+    ]:
+        with pytest.raises(gpupool.JobError, match=f"inputs have changed: {reason}"):
+            run(changed, shard)
 
 
 def test_a_helper_of_a_scripts_function_counts_and_the_state_of_random_does_not(scripts):
@@ -170,7 +175,7 @@ def test_a_helper_of_a_scripts_function_counts_and_the_state_of_random_does_not(
         from random import choice
         import helper
         from gpupool.jobs.fingerprints import function_fingerprint
-        print(function_fingerprint(lambda x: choice([helper.scale(x)])))
+        print(function_fingerprint(lambda x: choice([helper.scale(x)]), 2))
         """
     seen = []
     for factor in (1, 1, 22):
@@ -229,7 +234,7 @@ def test_a_slow_model_gets_whole_batches_and_runs_each_item_once(tmp_path):
             time.sleep(4.1 if 0 in items else 0)
             return items
 
-    gpupool.run_job(Slow, range(60), tmp_path / "out", devices="cpu", processes=1, cpu_processes=1)
+    gpupool.run_job(Slow, range(60), tmp_path / "out", **SMALL)
     sizes = list(map(int, notes(tmp_path / "batches")))
     assert (sum(sizes), max(sizes)) == (60, 8) and len(sizes) < 20
 
@@ -241,44 +246,103 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(job, capsys, monkeypatch):
     assert b"60/60" in os.read(terminal, 65536)
     os.close(terminal), os.close(follower)
     monkeypatch.setattr("gpupool.jobs.progress._LOG_INTERVAL", 0)
-    gpupool.run_job(
-        DOUBLE, [[1]] * 3, job.folder / "logged", progress=True, devices="cpu", processes=1, cpu_processes=1
-    )
+    gpupool.run_job(DOUBLE, [[1]] * 3, job.folder / "logged", progress=True, **SMALL)
     assert capsys.readouterr().err.splitlines()[-1].startswith("3 of 3 items, 0 failed")
 
 
-def test_changed_items_of_an_iterable_or_a_folder_are_refused_but_a_mended_one_is_not(tmp_path):
-    def run(inputs, out):
-        return gpupool.run_job(lambda: read, inputs, tmp_path / out, devices="cpu", processes=1, cpu_processes=1)
+def test_a_mended_row_and_added_rows_run_and_no_others(tmp_path):
+    def run(rows):
+        (tmp_path / "a.csv").write_text("id,x\n" + rows)
+        summary = gpupool.run_job(models.identity("float[N,1]"), tmp_path / "a.csv", tmp_path / "out", **ONE_POOL)
+        return summary.written, summary.replaced, summary.failed
 
-    def read(item):
-        return int(Path(item).read_text() if isinstance(item, str) else item)
-
-    assert run(iter([None, 1, 2]), "a").failed == 1
-    for changed, reason in (([0, 1, 3], "item 2"), ([0, 1], "they end before")):
-        with pytest.raises(gpupool.JobError, match=f"inputs have changed: {reason}"):
-            run(iter(changed), "a")
-    assert len(pd.read_parquet(tmp_path / "a")) == 2
-
-    files = tmp_path / "files"
-    files.mkdir()
-    for name, text in (("a", "corrupt"), ("b", "2")):
-        (files / name).write_text(text)
-    assert run(files, "b").failed == 1
-    (files / "a").write_text("1")
-    assert (run(files, "b").written, sorted(pd.read_parquet(tmp_path / "b")["output"])) == (1, [1, 2])
-    (files / "b").write_text("3")
-    with pytest.raises(gpupool.JobError, match=r"item 1 \('b'\) is not what it was"):
-        run(files, "b")
+    assert run("a,1\nb,2,5\nc,3\nd,4\n") == (3, 0, 1)
+    assert run("new,0\na,1\nb,2.5\nc,30\nd,4\ne,5\n") == (4, 1, 0)
+    assert gpupool.read_job(tmp_path / "out").to_pydict() == {
+        "index": list(range(6)),
+        "key": ["new", *"abcde"],
+        "y": [[0], [1], [2.5], [30], [4], [5]],
+    }
 
 
-@pytest.mark.parametrize(("name", "inputs"), [("lines", "lines.txt"), ("files", "files")])
-def test_a_folder_of_format_version_1_opens_and_resumes(tmp_path, monkeypatch, name, inputs):
-    """It was written with BROKEN=1. Never write it again: it stands for what users have stored."""
-    shutil.copytree(Path(__file__).with_name("format_1"), tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    assert pd.read_parquet(f"{name}_out")["output"].map(list).tolist() == [[1, 2], [3, 6]]
-    summary = gpupool.run_job("stored_model:make", inputs, f"{name}_out", devices="cpu", processes=1, cpu_processes=1)
-    table = pd.read_parquet(f"{name}_out").sort_values("index")
-    assert (summary.skipped, table["output"].map(list).tolist()) == (2, [[1, 2], [2, 4], [3, 6]])
+def test_a_file_is_compared_whole_and_one_that_changes_as_it_runs_stops_the_job(tmp_path):
+    def middle(path):
+        if Path(path).name == "restless":
+            note(path)
+        return Path(path).read_bytes()[50_000]
+
+    def run(**middles):
+        for name, value in middles.items():
+            (files / name).write_bytes(bytes(50_000) + bytes([value]) + bytes(50_000))
+        return gpupool.run_job(lambda: middle, files, tmp_path / "out", **SMALL)
+
+    (files := tmp_path / "files").mkdir()
+    run(a=1, c=3, d=4)
+    summary = run(a=1, b=2, c=33)
+    assert (summary.written, summary.replaced) == (2, 1)
+    table = gpupool.read_job(tmp_path / "out")
+    assert table.to_pydict() == {"index": [0, 1, 2, 3], "key": list("abcd"), "output": [1, 2, 33, 4]}
+    with pytest.raises(gpupool.JobError, match="restless changed while the job ran"):
+        run(restless=5)
+
+
+def test_a_job_is_refused_if_any_weights_that_its_factory_read_have_changed(scripts, monkeypatch):
+    source = """
+        import functools, pathlib, gpupool
+        NATIVE = "native.safetensors"  # which Python never opens
+
+        @functools.cache
+        def late():
+            return pathlib.Path("late.b" + "in").read_bytes()
+
+        def make():
+            scale = int(max(pathlib.Path("checkpoints").iterdir()).read_text())
+            session = gpupool.InferenceSession("model.on" + "nx")
+            return lambda item: [scale, len(late()), len(session.get_inputs())]
+        """
+    files = {"checkpoints/1.txt": b"2", "late.bin": b"ab", "native.safetensors": b"c", "model.onnx": DOUBLE}
+    for name, contents in files.items():
+        scripts.write(name, "").write_bytes(contents)
+    scripts.write("weighty.py", source)
+    monkeypatch.chdir(scripts.folder)
+    monkeypatch.syspath_prepend(scripts.folder)
+    gpupool.run_job("weighty:make", range(20), "out", limit=10, **SMALL)
+    for name, contents in files.items():
+        Path(name).write_bytes(b"3")
+        with pytest.raises(gpupool.JobError, match=f"weights have changed.*{name} is not what it was"):
+            gpupool.run_job("weighty:make", range(20), "out", **SMALL)
+        Path(name).write_bytes(contents)
+    Path("checkpoints/2.txt").write_text("3")
+    with pytest.raises(gpupool.JobError, match=r"reads checkpoints/2\.txt in place of checkpoints/1\.txt"):
+        gpupool.run_job("weighty:make", range(20), "out", **SMALL)
+    Path("checkpoints/2.txt").write_text("2")
+    gpupool.run_job("weighty:make", range(20), "out", **SMALL)
+    assert gpupool.read_job("out")["output"].to_pylist() == [[2, 2, 1]] * 20
+
+
+def test_after_a_failed_check_every_merged_row_is_made_again_across_shards_and_a_kill(tmp_path, monkeypatch):
+    """In a batch, this model adds 1 to a row opposite a seven. No check sees that until sevens are common."""
+    model = models.model_bytes("""g (float[N,1] x) => (float[N,1] y)
+        <int64[1] back = {-1}, int64[1] far = {-9999}, int64[1] rows = {0}, float seven = {7}> {
+        flipped = Slice(x, back, far, rows, back) is_seven = Equal(flipped, seven) extra = Cast<to=1>(is_seven)
+        y = Add(x, extra) }""")
+    numbers = [1] * 61 + [7] + [1] * 20 + [7, 7, 1, 1, 1, 1, 7, 7] * 200
+    right = [[number + (number == 7)] for number in numbers]
+
+    def run(shard, **options):
+        return gpupool.run_job(model, numbers, tmp_path, batch=2, shard=(shard, 2), **options, **ONE_POOL)
+
+    def killed_after_one(path, missing_ok=False):
+        unlink(path, missing_ok)
+        if path.name.startswith("part-"):
+            raise KeyboardInterrupt
+
+    run(1, limit=80)
+    assert gpupool.read_job(tmp_path)["y"].to_pylist() != right[1:80:2]
+    unlink = Path.unlink
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "unlink", killed_after_one)
+        run(0)
+    assert len(gpupool.read_job(tmp_path)) == 0
+    run(0)
+    assert gpupool.read_job(tmp_path)["y"].to_pylist() == right

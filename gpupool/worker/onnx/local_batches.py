@@ -4,12 +4,15 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from gpupool.batching import packing
-from gpupool.batching.layout import Forms
-from gpupool.protocol.messages import BatchKey
+from gpupool.batching.layout import Form, Forms
+from gpupool.batching.merging import merge, totals_of
+from gpupool.values.payloads import Merged
 from gpupool.worker.health import broke_device
 from gpupool.worker.onnx.feeds import prepare_feed
-from gpupool.worker.onnx.merging import Feed, by_call
+from gpupool.worker.onnx.merging import by_call
 from gpupool.worker.onnx.runs import Runs
 
 Result = list[Any] | Exception
@@ -34,49 +37,62 @@ class LocalBatches:
 
     def _map_window(self, names: Sequence[str], given: Sequence[Mapping[str, Any]]) -> Iterator[Result]:
         results: dict[int, Result] = {}
-        feeds: dict[int, Feed] = {}
-        keys: dict[int, BatchKey] = {}
-        for position, each in enumerate(given):
-            try:
-                feeds[position] = prepare_feed(each, self._input_types)
-            except Exception as error:
-                results[position] = error
-                continue
-            if (form := self._forms.of(names, feeds[position])) and form.key.rows <= self._max_batch:
-                keys[position] = form.key
+        feeds: dict[int, Mapping[str, Any]] = {}
+        forms: dict[int, Form] = {}
+        for position, feed in enumerate(given):
+            form = self._forms.of(names, feed) if type(feed) is dict else None
+            if form is None or not form.is_numeric:  # plain arrays are checked once they have been merged
+                try:
+                    feed = prepare_feed(feed, self._input_types)
+                except Exception as error:
+                    results[position] = error
+                    continue
+                form = self._forms.of(names, feed)
+            feeds[position] = feed
+            if form is not None and form.key.rows <= self._max_batch:
+                forms[position] = form
+        keys = {position: form.key for position, form in forms.items()}
         batches = packing.pack_all(keys, self._max_batch, self._cost.padding_budget)
         batch_of = {position: batch for batch in batches for position in batch}
-        held = 0
+        held, shares = 0, [0] * len(given)
         for position in range(len(given)):
             if position not in results:
                 # Results may turn out larger than those before. Then nothing more is run ahead of its turn.
                 last = position if held > packing.HELD_BYTES else len(given)
                 batch = [other for other in batch_of.get(position, [position]) if position <= other <= last]
                 started = time.monotonic()
-                results.update(zip(batch, self._run(names, [feeds[other] for other in batch]), strict=True))
+                ran = self._run(names, [(feeds[other], forms.get(other)) for other in batch])
                 if position in keys:
                     self._cost.observe(packing.size_of([keys[n] for n in batch]).cells, time.monotonic() - started)
-                self._result_size.observe(_size(results[batch[-1]]))
-                held += sum(_size(results[other]) for other in batch)
-            held -= _size(results[position])
+                share = _size(next((each for each in reversed(ran) if isinstance(each, list)), []))  # the longest
+                self._result_size.observe(share)
+                held += share * len(batch)
+                for other, result in zip(batch, ran, strict=True):
+                    results[other], shares[other] = result, share
+            held -= shares[position]
             yield results.pop(position)
 
-    def _run(self, names: Sequence[str], feeds: list[Feed]) -> list[Result]:
-        runs = self._runs
+    def _run(self, names: Sequence[str], calls: list[tuple[Mapping[str, Any], Form | None]]) -> list[Result]:
+        runs, layout = self._runs, self._forms.layout
         try:
-            if len(feeds) == 1:
-                return [runs.run(runs.prepare(names, feeds[0]), int)]
-            ran = runs.run(runs.prepare_batch([(names, feed) for feed in feeds]), int)
+            if len(calls) == 1:
+                return [runs.run(runs.prepare(names, calls[0][0]), int)]
+            sizes = [form.sizes for _, form in calls if form]
+            feed = merge(layout, [feed for feed, _ in calls], sizes, totals_of(sizes), np.empty)
+            arrays: list[Any] = list(feed.values())
+            ran = runs.run(
+                runs.prepare_batch(Merged(arrays, layout.axes_of(feed), sizes, list(feed), list(names))), int
+            )
             return [[output.copy() for output in outputs] for outputs in by_call(ran)]  # a view would keep the batch
         except Exception as error:
             if broke_device(error):
                 raise
             return (
                 [error]
-                if len(feeds) == 1
-                else [each for half in packing.halves(feeds) for each in self._run(names, half)]
+                if len(calls) == 1
+                else [each for half in packing.halves(calls) for each in self._run(names, half)]
             )
 
 
-def _size(result: Result) -> int:
-    return 0 if isinstance(result, Exception) else sum(getattr(output, "nbytes", 0) for output in result)
+def _size(outputs: list[Any]) -> int:
+    return sum(getattr(output, "nbytes", 0) for output in outputs)

@@ -1,0 +1,245 @@
+"""Items as they travel from the driver to a CPU worker: in chunks, which only the worker takes apart.
+
+So the driver does next to nothing for each item. Decoding, keys and stamps are the worker's.
+"""
+
+import copy
+import hashlib
+import os
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gpupool.jobs.digests import portable_digest
+
+Indexes = NDArray[np.int64]
+Stamps = NDArray[np.int64]
+
+NO_STAMP = 0  # of a place that holds no item, or an item that cannot be read
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some items of one file or iterable, in their order."""
+
+    indexes: Indexes
+    data: Any  # a list with an entry for each item, or an Arrow table with a row for each
+    size: int  # roughly its bytes
+    decode: Callable[[Any], Any] | None = None  # turns an entry into its item
+    partition: dict[str, Any] = field(default_factory=dict)  # columns that the names of the file's folders give
+    stamps: Stamps | None = None  # of Python objects, which may not arrive as they left
+    typed: pa.Table | None = None  # the kept columns of a data frame, whose rows have lost their types
+
+    def __len__(self) -> int:
+        return len(self.indexes)
+
+    def take(self, places: slice | Indexes) -> "Chunk":
+        chosen = np.arange(len(self))[places]
+        if len(chosen) == len(self):
+            return self
+        if isinstance(self.data, pa.Table):
+            data = self.data.take(chosen)  # a slice would be pickled with the whole table
+        else:
+            data = self.data[places] if isinstance(places, slice) else [self.data[each] for each in chosen.tolist()]
+        stamps = None if self.stamps is None else self.stamps[places]
+        typed = None if self.typed is None else self.typed.take(chosen)
+        size = self.size * len(chosen) // len(self)
+        return replace(self, indexes=self.indexes[places], data=data, size=size, stamps=stamps, typed=typed)
+
+    @property
+    def columns(self) -> pa.Table | None:
+        """The items' columns with their Arrow types, if the input has any."""
+        return self.data if isinstance(self.data, pa.Table) else self.typed
+
+    def values(self) -> list[Any]:
+        """The items. One that cannot be read is an exception."""
+        if isinstance(self.data, pa.Table):
+            return _rows(self.data)
+        values = self.data if self.decode is None else list(map(self.decode, self.data))
+        if self.partition:
+            return [value | self.partition if isinstance(value, dict) else value for value in values]
+        return values
+
+
+Block = list[Chunk]  # what a CPU worker is given at once
+
+
+def count(block: Block) -> int:
+    return sum(map(len, block))
+
+
+def cut(block: Block, items: int) -> tuple[Block, Block]:
+    """The first `items` of a block, and the rest."""
+    for place, chunk in enumerate(block):
+        if items < len(chunk):
+            head = [chunk.take(slice(items))] if items else []
+            return block[:place] + head, [chunk.take(slice(items, None)), *block[place + 1 :]]
+        items -= len(chunk)
+    return block, []
+
+
+def first_items(chunks: Iterator[Chunk], limit: int) -> Iterator[Chunk]:
+    while limit > 0 and (chunk := next(chunks, None)) is not None:
+        yield chunk.take(slice(limit))
+        limit -= len(chunk)
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Says what a chunk's items are, what they are called, and how a later run knows them again."""
+
+    key: str | None = None  # the column. Without one, a text is its own key, and any other item's is its index.
+    keep: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()  # all that an item has, if any are named
+
+    def values(self, chunk: Chunk) -> list[Any]:
+        if not self.columns:
+            return chunk.values()
+        return [
+            {name: value[name] for name in self.columns if name in value} if isinstance(value, Mapping) else value
+            for value in chunk.values()
+        ]
+
+    def keys(self, chunk: Chunk, values: list[Any]) -> list[Any]:
+        if self.key is not None:
+            keys = [value.get(self.key) if isinstance(value, Mapping) else None for value in values]
+            return [None if isinstance(key, str | float) and (key == "" or key != key) else key for key in keys]
+        return [
+            value if type(value) is str else os.fsdecode(value) if isinstance(value, str | os.PathLike) else index
+            for index, value in zip(chunk.indexes.tolist(), values, strict=True)
+        ]
+
+    def stamps(self, chunk: Chunk, values: list[Any]) -> Stamps:
+        return stamps_of(values) if chunk.stamps is None else chunk.stamps
+
+    def notes(self, chunk: Chunk, keys: list[Any], stamps: Stamps) -> Stamps:
+        """Numbers that are equal where the keys are, and `NO_STAMP` for a missing key."""
+        if self.key is None:
+            return np.where([type(key) is str for key in keys], stamps, chunk.indexes + 1)
+        return np.where([key is None for key in keys], NO_STAMP, stamps_of(keys))
+
+    def changed(self, chunk: Chunk, notes: Stamps) -> str | None:
+        """An item that has changed since `notes` were taken."""
+        return None
+
+
+@dataclass(frozen=True)
+class PathLabels(Labels):
+    """For files that are passed as paths. A chunk's entries are their names within the input's folder."""
+
+    def keys(self, chunk: Chunk, values: list[Any]) -> list[Any]:
+        return list(chunk.data)
+
+    def stamps(self, chunk: Chunk, values: list[Any]) -> Stamps:
+        return stamps_of([_contents(name, path) for name, path in zip(chunk.data, values, strict=True)])
+
+    def notes(self, chunk: Chunk, keys: list[Any], stamps: Stamps | None = None) -> Stamps:
+        """Each file's version, so that a later run need not read a file that has not been touched."""
+        return stamps_of([(name, version_of(path)) for name, path in zip(chunk.data, chunk.values(), strict=True)])
+
+    def changed(self, chunk: Chunk, notes: Stamps) -> str | None:
+        places = np.flatnonzero(self.notes(chunk, []) != notes[: len(chunk)])
+        return chunk.values()[places[0]] if len(places) else None
+
+
+def version_of(path: str) -> tuple[int, ...] | None:
+    """It differs after any write to the file."""
+    try:
+        info = os.stat(path)
+    except OSError:
+        return None
+    return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+
+def own_copy(value: Any) -> Any:
+    """A deep copy, for a value whose maker may fill the same object for the next item."""
+    kind = type(value)
+    if kind in (str, int, float, bytes):
+        return value
+    if kind is dict:
+        return {key: own_copy(each) for key, each in value.items()}
+    if kind is list or kind is tuple:
+        return kind(map(own_copy, value))
+    if hasattr(kind, "grad_fn"):  # PyTorch cannot copy a tensor that is the result of tracked operations
+        return value.detach().clone()
+    return copy.deepcopy(value)
+
+
+def weight(value: Any) -> int:
+    """Roughly the bytes that a value holds."""
+    kind = type(value)
+    if kind is dict or isinstance(value, dict):
+        total = 0
+        for each in value.values():
+            total += each.nbytes if type(each) is np.ndarray and not each.dtype.hasobject else weight(each)
+        return total
+    if kind is str or kind is bytes or kind is bytearray:
+        return len(value)
+    if kind is np.ndarray:
+        return int(value.nbytes) + (sum(map(weight, value.flat)) if value.dtype.hasobject else 0)
+    if isinstance(value, list | tuple):
+        return 32 * len(value) if not value or type(value[0]) in (int, float) else sum(map(weight, value))
+    size = getattr(value, "nbytes", None) if hasattr(kind, "nbytes") else None
+    return size if isinstance(size, int) else 32
+
+
+def stamps_of(values: list[Any]) -> Stamps:
+    """A 64-bit digest of each value. Stored jobs hold these, so they must never change."""
+    return np.frombuffer(b"".join(map(_stamp, values)), "<i8")
+
+
+def _stamp(value: Any) -> bytes:
+    if isinstance(value, Exception):
+        return struct.pack("<q", NO_STAMP)
+    try:
+        packed = _pack(value)
+    except (TypeError, ValueError, OverflowError, RecursionError):  # MessagePack has no form for it
+        packed = portable_digest(value).encode()
+    return hashlib.blake2b(packed, digest_size=8).digest()
+
+
+def _packable(value: Any) -> Any:
+    if (type(value) is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
+        return msgspec.msgpack.Ext(1, repr((value.dtype.str, value.shape)).encode() + value.tobytes())
+    if isinstance(value, datetime):  # pandas has a subclass
+        return value.isoformat()
+    return msgspec.msgpack.Ext(2, portable_digest(value).encode())
+
+
+_pack = msgspec.msgpack.Encoder(enc_hook=_packable, order="deterministic").encode
+
+
+def _contents(name: str, path: str) -> tuple[str, bytes] | OSError:
+    try:
+        if not os.path.isfile(path):  # reading a pipe would use it up
+            return name, b""
+        digest = hashlib.sha256()
+        with open(path, "rb", buffering=0) as file:
+            while data := file.read(1 << 18):
+                digest.update(data)
+        return name, digest.digest()
+    except OSError as error:
+        return error
+
+
+def _rows(table: pa.Table) -> list[Any]:
+    try:
+        columns = [
+            list(column.combine_chunks().to_numpy_ndarray().copy())
+            if isinstance(column.type, pa.FixedShapeTensorType)
+            else column.to_pylist()
+            for column in table.columns
+        ]
+    except (pa.ArrowException, ValueError, OverflowError) as error:  # such as a date after the year 9999
+        if len(table) == 1:
+            return [ValueError(f"this row has a value that Python cannot hold: {error}")]
+        return [row for place in range(len(table)) for row in _rows(table.slice(place, 1))]
+    names = table.column_names
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]

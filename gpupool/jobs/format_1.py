@@ -1,0 +1,126 @@
+"""Reads the input of a folder of format 1 as the version that made it did, so that its rows keep their meaning.
+
+There, a folder's files are paths, blank lines take no index, keys are text, and data files are compared whole.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gpupool.jobs import delimited, listing
+from gpupool.jobs.chunks import NO_STAMP, Chunk, Labels, PathLabels, Stamps
+from gpupool.jobs.digests import digest
+from gpupool.jobs.fingerprints import file_digest
+from gpupool.jobs.formats import DataFile, Format, format_of
+from gpupool.jobs.inputs import DataFiles, Files, Objects, Reading, Source, as_items, as_paths
+
+_SAMPLED_ITEMS = 100
+_SAMPLED_BYTES = 16 << 10
+
+
+def open_inputs(inputs: Any, out: Path, is_sharded: bool) -> tuple[Source, dict[str, Any]]:
+    """The input, and what the manifest has for it."""
+    if (names := as_paths(inputs)) is None:
+        items = as_items(inputs)
+        items = items.to_pylist() if isinstance(items, pa.Table) else items
+        objects = _Objects(items, Reading(), _value_stamps)
+        fingerprint: dict[str, Any] = {"items": objects.total}
+        if is_sharded and objects.can_repeat:
+            fingerprint["start"] = digest(_value_stamps(list(islice(items, _SAMPLED_ITEMS))).tolist())
+        return objects, fingerprint
+    suffixes = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".npy", ".npz")
+    if all(name.lower().endswith(suffixes) and os.path.isfile(name) for name in names):
+        files: list[DataFile] = [_DataFile(name, Format(format_of(name) or "")) for name in names]
+        return _DataFiles(files, Reading()), {"files": list(map(file_digest, names))}
+    found = listing.list_files(names, out)
+    return _Files(found), {"listing": hashlib.sha256(os.fsencode("\0".join(found.files))).hexdigest()}
+
+
+@dataclass(frozen=True)
+class _Labels(Labels):
+    def keys(self, chunk: Chunk, values: list[Any]) -> list[Any]:
+        return [_own_key(value) or str(index) for index, value in zip(chunk.indexes.tolist(), values, strict=True)]
+
+    def stamps(self, chunk: Chunk, values: list[Any]) -> Stamps:
+        return np.full(len(chunk), NO_STAMP) if chunk.stamps is None else chunk.stamps
+
+    def notes(self, chunk: Chunk, keys: list[Any], stamps: Stamps) -> Stamps:
+        return chunk.indexes + 1
+
+
+@dataclass(frozen=True)
+class _PathLabels(PathLabels):
+    def stamps(self, chunk: Chunk, values: list[Any]) -> Stamps:
+        return np.array(list(map(_file_stamp, values)), np.int64)
+
+
+class _DataFile(DataFile):
+    @cached_property
+    def layout(self) -> delimited.Layout:
+        first = next((line for line in self.lines() if line.strip(",;\t\r\n ")), "")
+        separator = "\t" if self.format.name == "tsv" else max(",;\t", key=first.count)
+        filled = (
+            line
+            for line, row in delimited.read_rows(self.lines, delimited.Layout(separator, 1))
+            if "".join(row).strip()
+        )
+        return delimited.Layout(separator, next(filled) + 1 if first.startswith("sep=") else 1)
+
+    def require_json_lines(self, lines: list[str], is_whole: bool) -> None:
+        """Each line was an item."""
+
+
+class _DataFiles(DataFiles):
+    may_be_edited = False
+
+    def chunks(self) -> Iterator[Chunk]:
+        start = 0
+        for chunk in super().chunks():
+            yield replace(chunk, indexes=np.arange(start, start + len(chunk)))
+            start += len(chunk)
+
+    def stamps(self, noted: Callable[[], dict[int, int]]) -> Stamps:
+        return np.zeros(0, np.int64)
+
+    def _label(self, reading: Reading, sample: list[Any]) -> None:
+        self.labels = _Labels()
+
+
+class _Files(Files):
+    labels = _PathLabels()
+    may_be_edited = False
+
+
+class _Objects(Objects):
+    def _label(self, reading: Reading, sample: list[Any]) -> None:
+        self.labels = _Labels()
+
+
+def _own_key(value: Any) -> str | None:
+    if isinstance(value, Mapping):
+        names = ("key", "id", "Key", "Id", "KEY", "ID")
+        return next((str(value[name]) for name in names if value.get(name) is not None), None)
+    return os.fsdecode(value) if isinstance(value, str | os.PathLike) else None
+
+
+def _value_stamps(values: list[Any]) -> Stamps:
+    plain = (os.fspath(value) if isinstance(value, os.PathLike) else value for value in values)
+    return np.array([int(digest(value)[:15], 16) for value in plain], np.int64)
+
+
+def _file_stamp(path: str) -> int:
+    """Of its size and both ends."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return NO_STAMP
+    with open(path, "rb") as file:
+        start, size = file.read(_SAMPLED_BYTES), file.seek(0, os.SEEK_END)
+        file.seek(max(size - _SAMPLED_BYTES, 0))
+        return int(_value_stamps([(size, start, file.read())])[0])

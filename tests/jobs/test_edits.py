@@ -1,0 +1,81 @@
+"""Finished items are found again in an input that has been edited. No pool runs: a row is its line in capitals."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gpupool
+from gpupool.jobs.folder import Folder
+from gpupool.jobs.inputs import Reading, open_inputs
+from gpupool.jobs.parts import Parts
+from gpupool.jobs.pieces import Piece
+from gpupool.jobs.resuming import Resumption
+
+
+def run(home, lines, limit=None):
+    """Returns the lines that ran. Each gives a row for each of its letters, and each part has three items."""
+    (home / "a.txt").write_text("\n".join(lines))
+    folder, ran = Folder(home / "out"), []
+    folder.path.mkdir(exist_ok=True)
+    folder.record({"gpupool_format": 2, "job": {}})
+    source = open_inputs(home / "a.txt", folder.path, Reading())
+    resumption = Resumption(source, folder, Parts(folder, 2), 1)
+    resumption.settle()
+    for whole in resumption.remaining(limit):
+        for chunk in (whole.take(slice(start, start + 3)) for start in range(0, len(whole), 3)):
+            stamps, parts = source.labels.stamps(chunk, chunk.data), Parts(folder, 2)
+            table = pa.Table.from_pylist(rows_of(zip(chunk.indexes.tolist(), chunk.data, strict=True)))
+            parts.add(Piece(np.stack([chunk.indexes, stamps, stamps]), table, False), pytest.fail)
+            parts.save()
+            ran += chunk.data
+    return ran
+
+
+def rows_of(items):
+    return [{"index": index, "key": line, "letter": letter} for index, line in items for letter in line.upper()]
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_after_any_edit_and_a_kill_at_any_write_the_folder_mirrors_the_input(data):
+    line = st.sampled_from(["a", "b", "cd", "ef", ""])
+    before = ["first", "second", "third", *data.draw(st.lists(line, max_size=9)), "last"]
+    after, added = before.copy(), data.draw(st.lists(line, max_size=4))
+    if is_edited := data.draw(st.booleans()):
+        after[1] = "edited"
+    for each in added:
+        after.insert(data.draw(st.integers(0, len(after))), each or "new")
+    with tempfile.TemporaryDirectory() as name, mock.patch("os.fsync") as fsync:
+        run(home := Path(name), before)
+        fsync.side_effect = [None] * data.draw(st.integers(1, 5)) + [KeyboardInterrupt]
+        with contextlib.suppress(KeyboardInterrupt):
+            run(home, after, limit=0)
+        fsync.side_effect = None
+        assert len(run(home, after)) == len(added) + is_edited
+        assert gpupool.read_job(home / "out").to_pylist() == rows_of(enumerate(after))
+        assert run(home, after) == []
+
+
+@pytest.mark.parametrize(
+    ("lines", "reason"),
+    [("abd", "item 2, which is done, is gone"), ("abc", "item 3, which is done, is gone"), ("abxy", "2 of the 4")],
+)
+def test_results_are_never_dropped_for_items_that_have_gone_or_for_another_data_set(tmp_path, lines, reason):
+    run(tmp_path, "abcd")
+    with pytest.raises(gpupool.JobError, match=reason):
+        run(tmp_path, lines)
+    assert gpupool.read_job(tmp_path / "out").to_pylist() == rows_of(enumerate("abcd"))
+
+
+def test_an_item_that_two_runs_both_wrote_is_kept_once(tmp_path):
+    run(tmp_path, "abc")
+    (part,) = tmp_path.glob("out/part-*")
+    part.with_name("part-twin.parquet").write_bytes(part.read_bytes())
+    assert (run(tmp_path, "abc"), len(gpupool.read_job(tmp_path / "out"))) == ([], 3)
