@@ -3,6 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from gpupool import ort_watch as _ort_watch
+
+_ort_watch.start()
+
 if TYPE_CHECKING:
     from gpupool.batching.options import Batching as Batching
     from gpupool.batching.options import batched as batched
@@ -15,6 +19,7 @@ if TYPE_CHECKING:
     from gpupool.client.functions import submit as submit
     from gpupool.client.pool import Pool as Pool
     from gpupool.client.session import Session
+    from gpupool.client.shared.patch import patch as patch
     from gpupool.client.shared.pool import preload as preload
     from gpupool.client.shared.pool import shared as shared
     from gpupool.context import current_worker as current_worker
@@ -44,6 +49,7 @@ else:
         "client.executor": "Executor",
         "client.functions": "imap options pinned submit",
         "client.pool": "Pool",
+        "client.shared.patch": "patch",
         "client.shared.pool": "InferenceSession preload shared",
         "context": "current_worker",
         "errors": "GpuPoolError JobError Overloaded PoolBroken RemoteError StartupError TaskTimeout WorkerLost",

@@ -1,10 +1,14 @@
-"""Optional hooks: `gunicorn -c python:gpupool.gunicorn`, or import them into your own configuration file."""
+"""Optional hooks: `gunicorn -c python:gpupool.gunicorn`, or import them into your own configuration file.
+
+With GPUPOOL_PATCH=1, importing this module also calls `gpupool.patch()`, before gunicorn imports the app.
+"""
 
 import concurrent.futures
 import ctypes
 import os
 from typing import Any
 
+from gpupool.client.shared.patch import patch
 from gpupool.client.shared.pool import detach_all
 from gpupool.client.shared.resident import references
 
@@ -13,6 +17,11 @@ __all__ = ["post_worker_init", "when_ready"]
 _NOT_INITIALIZED = 3
 
 _has_released = False
+
+if (_wanted := os.environ.get("GPUPOOL_PATCH", "")) not in ("", "0", "1"):
+    raise ValueError(f"GPUPOOL_PATCH must be 1 or 0, not {_wanted!r}")
+if _wanted == "1":
+    patch()
 
 
 def when_ready(server: Any) -> None:

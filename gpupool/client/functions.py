@@ -75,6 +75,8 @@ def pinned(handle: T) -> Iterator[T]:
     reference = PinnedReference(handle.__gpupool__)
     try:
         reference.connection.send(OpenPin(reference.pin))
-        yield make_handle(type(handle), reference)
+        twin = make_handle(type(handle), reference)
+        getattr(twin, "__dict__", {}).update(getattr(handle, "__dict__", {}))  # a session's own attributes
+        yield twin
     finally:
         reference.connection.send(ClosePin(reference.pin))

@@ -189,7 +189,7 @@ class Handle:
         return f"<gpupool handle of {self.__gpupool__.description.type_name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (type(self), *self.__gpupool__.reduce())
+        return arrive, (type(self), *self.__gpupool__.reduce())
 
     def __deepcopy__(self, memo: object = None) -> "Handle":
         return self
@@ -257,7 +257,7 @@ def _local_to_change(handle: Handle, name: str) -> object:
     return local
 
 
-def _arrive(kind: type[Handle], rebuild: Callable[..., Reference], arguments: tuple[Any, ...]) -> object:
+def arrive(kind: type[Handle], rebuild: Callable[..., Reference], arguments: tuple[Any, ...]) -> object:
     reference = rebuild(*arguments)
     local = reference.in_own_worker()
     return make_handle(kind, reference) if local is REMOTE else local

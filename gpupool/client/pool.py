@@ -20,7 +20,7 @@ from gpupool.client.link import OwnedLink
 from gpupool.client.maps import Map
 from gpupool.client.monitoring import Readiness, checked_name, function_name
 from gpupool.client.results import ApplyResult, AsyncResult, Callback, Gatherer, IMapIterator, MapResult
-from gpupool.client.session import Feed, Session, session_recipe
+from gpupool.client.session import Feed, Session, load_session, session_recipe
 from gpupool.description import Description
 from gpupool.errors import GpuPoolError
 from gpupool.model.files import ModelSource
@@ -216,15 +216,15 @@ class Pool:
         warmup: Feed | Iterable[Feed] | None = None,
         graphs: Graphs = None,
         name: str | None = None,
+        **keywords: Any,
     ) -> Session:
         """Builds an ONNX Runtime session in every worker. A path may be `hf://owner/repo/file`.
 
-        Each worker runs the feed or feeds in `warmup` before it takes calls. `name` is as in `label`.
+        Each worker runs the feed or feeds in `warmup` before it takes calls. `name` is as in `label`, and the
+        `keywords` are ONNX Runtime's own, such as `disabled_optimizers`.
         """
-        recipe = session_recipe(path_or_bytes, sess_options, providers, provider_options, batching, warmup, graphs)
-        model = recipe.args[0]
-        default = f"a session of {model if isinstance(model, str) else 'bytes'}"
-        return self._load(Session, recipe, default if name is None else checked_name(name))
+        arguments = path_or_bytes, sess_options, providers, provider_options, batching, warmup, graphs
+        return load_session(self, session_recipe(*arguments, **keywords), None if name is None else checked_name(name))
 
     def unload(self, handle: object) -> None:
         """Frees a resident in every worker, once the calls that were made through its handle have ended."""

@@ -1,5 +1,6 @@
 """A model as its callers see it, with no need for ONNX Runtime: its signature, its types and its tensors."""
 
+import logging
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.checks import public
+from gpupool.values.tensors import bfloat16, from_ort_value, is_bfloat16
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 _DLPACK_CPU = (1, 0)
@@ -17,8 +19,10 @@ _DLPACK_DEVICES = {"cpu": _DLPACK_CPU, "cuda": (2, 0)}  # a worker sees one GPU
 
 @cache
 def element_dtype(onnx_type: str) -> np.dtype[Any] | None:
-    """The dtype of `tensor(float)` or `seq(tensor(float))`, where NumPy has one."""
+    """The dtype of `tensor(float)` or `seq(tensor(float))`, where NumPy or ml_dtypes has one."""
     name = onnx_type.rpartition("(")[2].rstrip(")")
+    if name == "bfloat16" and "map(" not in onnx_type:
+        return bfloat16()
     name = _NUMPY_NAMES.get(name, name)
     has_one = "tensor(" in onnx_type and "map(" not in onnx_type and name in np.sctypeDict
     return np.dtype(name) if has_one else None
@@ -30,7 +34,7 @@ def cast_if_it_fits(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any] |
         return None
     with np.errstate(invalid="ignore"):
         cast = array.astype(dtype)
-    return cast if dtype.kind == "f" or np.array_equal(cast, array) else None
+    return cast if dtype.kind == "f" or is_bfloat16(cast) or np.array_equal(cast, array) else None
 
 
 @public
@@ -52,7 +56,7 @@ class DeviceTensor:
 
     @property
     def dtype(self) -> np.dtype[Any] | None:
-        """None for a type that NumPy lacks, such as bfloat16."""
+        """None for a type that NumPy lacks, such as int4."""
         return element_dtype(self._value.data_type())
 
     @property
@@ -62,7 +66,7 @@ class DeviceTensor:
 
     def numpy(self) -> NDArray[Any]:
         """Downloads a copy."""
-        array: NDArray[Any] = self._value.numpy()
+        array = from_ort_value(self._value)
         return array.copy() if self.device == "cpu" else array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -124,6 +128,22 @@ class Signature:
     provider_options: dict[str, dict[str, str]]
 
 
+@dataclass(frozen=True)
+class AssignedNode:
+    name: str
+    domain: str
+    op_type: str
+
+
+@dataclass(frozen=True)
+class AssignedSubgraph:
+    ep_name: str
+    nodes: list[AssignedNode]
+
+    def get_nodes(self) -> list[AssignedNode]:
+        return self.nodes
+
+
 class SessionBase:
     """What a session's handle and the session in a worker have in common."""
 
@@ -149,6 +169,13 @@ class SessionBase:
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return deepcopy(self._current_signature().provider_options)
+
+    def disable_fallback(self) -> None:
+        """A failed run never moves a session to the CPU, so there is nothing to disable."""
+
+    def enable_fallback(self) -> None:
+        """Only logs a warning, as a failed run never moves a session to the CPU."""
+        logging.getLogger("gpupool").warning("enable_fallback does nothing: a session never falls back to the CPU")
 
 
 def _copied(args: list[NodeArg]) -> list[NodeArg]:

@@ -1,6 +1,6 @@
 """Picklable twins of ONNX Runtime's option objects, which record what was set for a worker to replay.
 
-ONNX Runtime's own cannot be pickled, and their config entries and libraries cannot be read back.
+ONNX Runtime's own cannot be pickled. They turn into these where `ort_watch` knows all that they hold.
 """
 
 import os
@@ -10,6 +10,7 @@ from enum import IntEnum
 from typing import Any, Literal
 
 from gpupool.checks import public
+from gpupool.ort_watch import Settings
 
 Graphs = bool | Literal["auto"] | None  # None is the provider's default
 
@@ -148,3 +149,12 @@ class RunOptions(Options):
 
     def get_run_config_entry(self, key: str) -> str:
         return self._entry("add_run_config_entry", key)
+
+
+def twin_of(settings: Settings) -> Options:
+    twin = {"SessionOptions": SessionOptions, "RunOptions": RunOptions}[settings.class_name]()
+    for name, value in settings.attributes.items():
+        setattr(twin, name, value)
+    for method, args in settings.calls:
+        getattr(twin, method)(*args)
+    return twin

@@ -3,6 +3,7 @@
 import sys
 import traceback
 from concurrent.futures import CancelledError
+from functools import cache
 from typing import Any, NamedTuple
 
 from msgspec import msgpack
@@ -22,6 +23,7 @@ _FAILURES: dict[str, type[Exception]] = {
     "cancelled": CancelledError,
     "invalid": ValueError,
 }
+_ORT_CLASS = "_onnxruntime_class"  # an attribute of an error
 _MAX_TEXT = 16 << 10  # in a Failure, which rides in a message
 
 
@@ -32,6 +34,13 @@ class _Packed(NamedTuple):
     pickle: tuple[bytes, list[bytearray]] | None
     # A module that the caller must already have: importing it might load a GPU library there.
     risky_module: str | None
+    ort_class: str | None  # the name of the class by which ONNX Runtime's users would catch it
+
+
+def standing_for(ort_class: str, error: Exception) -> Exception:
+    """Marks an error that gpupool raises where ONNX Runtime would have raised one of that class."""
+    vars(error)[_ORT_CLASS] = ort_class
+    return error
 
 
 def pack_exception(error: BaseException, recipient: int | None) -> bytes:
@@ -52,7 +61,9 @@ def unpack_exception(data: bytes) -> BaseException:
     from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]  # slow to import
 
     packed = msgpack.decode(data, type=_Packed)
-    error: BaseException = errors.RemoteError(packed.type_name, packed.message, packed.traceback)
+    error: BaseException = _also(
+        packed.ort_class, errors.RemoteError, packed.type_name, packed.message, packed.traceback
+    )
     if packed.pickle and (packed.risky_module is None or packed.risky_module in sys.modules):
         try:
             error = unpickle(Pickled(*packed.pickle))
@@ -66,9 +77,26 @@ def exception_for(failure: Failure) -> BaseException:
     cause = None if failure.cause is None else unpack_exception(failure.cause)
     if failure.kind == "raised" and cause is not None:
         return cause
-    error = _FAILURES[failure.kind](failure.message)
+    ort_class = vars(cause).get(_ORT_CLASS) if failure.kind == "startup" and cause is not None else None
+    error = _also(ort_class, _FAILURES[failure.kind], failure.message)
     error.__cause__ = cause
     return error
+
+
+def _also(ort_class: str | None, kind: type[Exception], *args: Any) -> Exception:
+    """An error of `kind`, which is also of ONNX Runtime's class if this process has imported that."""
+    if ort_class is None:
+        return kind(*args)
+    theirs = getattr(sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state"), ort_class, None)
+    return standing_for(ort_class, (kind if theirs is None else _joint_class(kind, theirs))(*args))
+
+
+@cache
+def _joint_class(ours: type[Exception], theirs: type[Exception]) -> type[Exception]:
+    def reduce(error: Exception) -> tuple[Any, ...]:
+        return _also, (theirs.__name__, ours, *error.args), vars(error)
+
+    return type(ours.__name__, (ours, theirs), {"__module__": ours.__module__, "__reduce__": reduce})
 
 
 def describe(error: BaseException) -> str:
@@ -92,12 +120,14 @@ def _pack(error: BaseException, recipient: int | None) -> _Packed:
         _printable("".join(traceback.format_exception(error))),
         pickled and (pickled.stream, [bytearray(buffer.raw()) for buffer in pickled.buffers]),
         kind.__module__ if risky and package != "gpupool" and package not in MAIN_NAMES else None,
+        next((base.__name__ for base in kind.__mro__ if is_from_onnxruntime(base)), vars(error).get(_ORT_CLASS)),
     )
 
 
 def _faithful_pickle(error: BaseException, recipient: int | None) -> Pickled | None:
     # SystemExit would end the caller, and unpickling ONNX Runtime's errors would import it there.
-    if not isinstance(error, Exception) or any(map(is_from_onnxruntime, type(error).__mro__)):
+    is_theirs = any(map(is_from_onnxruntime, type(error).__mro__)) and _ORT_CLASS not in vars(error)
+    if not isinstance(error, Exception) or is_theirs:
         return None
     loadable = None
     for candidate in (error, _WithoutConstructor(error)):

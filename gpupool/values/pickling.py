@@ -20,11 +20,13 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupool import context, ort_watch
 from gpupool.protocol.host import require_memory
 from gpupool.values import classes
 from gpupool.values.identities import is_written_in_python
 from gpupool.values.internals import reduce_function_by_value, reduce_module_by_value
 from gpupool.values.modules import MAIN_NAMES, goes_by_name
+from gpupool.values.tensors import from_ort_value, reduce_tensor, torch_tensor_class
 
 _INHERITED_ONLY = {
     f"multiprocessing.{name}" for name in ("connection", "heap", "queues", "sharedctypes", "synchronize")
@@ -34,7 +36,7 @@ _INHERITED_ONLY = {
 _HELPERS = {
     "marshal",
     "cloudpickle.cloudpickle",
-    *(f"gpupool.values.{name}" for name in ("classes", "pickling", "script")),
+    *(f"gpupool.values.{name}" for name in ("classes", "pickling", "script", "tensors")),
 }
 
 CachedFunction = type(functools.cache(id))
@@ -87,18 +89,25 @@ def _dispatch_again(registry: dict[type, Callable[..., Any]]) -> Any:
 def _reduce_onnxruntime_object(value: Any) -> Any:
     name = type(value).__name__
     if name == "OrtValue":
-        return np.asarray, (value.numpy(),)
-    if name == "InferenceSession":
+        return np.asarray, (from_ort_value(value),)
+    if name == "InferenceSession" and not hasattr(type(value), "__gpupool__"):
         raise TypeError(
             "an onnxruntime.InferenceSession cannot be sent to another process. Build it in the workers "
-            "with `model = pool.session(path)`, and use that handle wherever you used the session."
+            "with `model = pool.session(path)`, and use that handle wherever you used the session. If a library "
+            "builds it, call gpupool.patch() first."
         )
-    if name in ("SessionOptions", "RunOptions"):
+    if name in ort_watch.OPTION_CLASSES and context.worker is not None:
         raise TypeError(
-            f"onnxruntime.{name} cannot be sent to another process. Use gpupool.{name}, which has the "
-            "same attributes and methods."
+            f"onnxruntime.{name} cannot leave a worker, as its recipient would have to import ONNX Runtime. Use "
+            f"gpupool.{name}, which has the same attributes and methods."
         )
+    if settings := ort_watch.settings_of(value):
+        return _rebuild_options, (settings,)
     return NotImplemented
+
+
+def _rebuild_options(settings: ort_watch.Settings) -> Any:
+    return find("gpupool.worker.onnx.libraries", "rebuild_options")(settings)
 
 
 class Pickled(NamedTuple):
@@ -146,6 +155,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self.reduce_memmap(value)
         if kind is CachedFunction and value.__module__ in MAIN_NAMES:
             return reduce_cached(value)
+        if issubclass(kind, torch_tensor_class()):
+            return reduce_tensor(value)
         return reduce_special(value)
 
     def reduce_array(self, array: Any) -> Any:

@@ -25,12 +25,16 @@ _CAPABILITY_ATTRIBUTES = (75, 76)  # the major and the minor number
 _DEFAULT_OPTIONS = {CUDA: {"cudnn_conv_algo_search": "HEURISTIC"}}
 
 
-def provider_options(provider: str, given: dict[str, Any]) -> dict[str, Any]:
+def require_own_device(provider: str, given: dict[str, Any]) -> None:
     if provider in PROVIDERS and str(given.get("device_id", 0)) != "0":
         raise ValueError(
             f"device_id={given['device_id']} does not exist here, as a worker sees only its own GPU. "
             "Leave it out, and choose GPUs with Pool(devices=[...])."
         )
+
+
+def provider_options(provider: str, given: dict[str, Any]) -> dict[str, Any]:
+    require_own_device(provider, given)
     if str(given.get("trt_cuda_graph_enable")).lower() in ("1", "true"):
         raise ValueError(
             "trt_cuda_graph_enable is not supported: its replays cannot be checked against a plain run, and could "

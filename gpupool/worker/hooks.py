@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
+from pkgutil import resolve_name
 from types import FrameType, ModuleType
 from typing import Any, Protocol
 
@@ -152,6 +153,7 @@ def _watch_onnxruntime(onnxruntime: Any, listener: Listener) -> None:
         plain(session, path_or_bytes, *args, **kwargs)
 
     onnxruntime.InferenceSession.__init__ = construct
+    resolve_name("gpupool.worker.onnx.libraries:guard_sessions")(onnxruntime)
 
 
 def _watch_sqlite(dbapi2: Any, listener: Listener) -> None:

@@ -1,6 +1,7 @@
 """The server's pool: one for all the processes of a web server or a task queue."""
 
 import os
+from abc import ABCMeta
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
@@ -175,13 +176,15 @@ def _defaults(environment: dict[bytes, bytes]) -> dict[str, Any]:
     }
 
 
-class _SessionType(type):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return shared().session(*args, **kwargs)
+class _SessionType(ABCMeta):
+    """Its special cases are for InferenceSession itself. A subclass is an ordinary class."""
+
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        return shared().session(*args, **kwargs) if cls is InferenceSession else super().__call__(*args, **kwargs)
 
     def __instancecheck__(cls, instance: object) -> bool:
         """Any pool's session passes for one, and so does the local session that it turns into in a worker."""
-        return isinstance(instance, SessionBase)
+        return isinstance(instance, SessionBase) if cls is InferenceSession else super().__instancecheck__(instance)
 
 
 @public
@@ -192,3 +195,6 @@ class InferenceSession(Session, metaclass=_SessionType):
     """
 
     __slots__ = ()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._adopt(shared().session(*args, **kwargs))

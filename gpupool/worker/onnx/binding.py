@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.model.interface import DeviceTensor
+from gpupool.values.tensors import ONNX_BFLOAT16, from_ort_value, is_bfloat16, to_ort_value
 from gpupool.worker import cuda
 
 _DLPACK_CPU = 1
@@ -36,6 +37,10 @@ def upload(ort: Any, value: Any, device: str) -> DeviceTensor:
     elif hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != _DLPACK_CPU:
         return DeviceTensor(ort.OrtValue.from_dlpack(value.__dlpack__()), is_shared=True)
     array = np.asarray(value)
+    if is_bfloat16(array):
+        owned = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, ONNX_BFLOAT16, device)
+        owned.update_inplace(to_ort_value(ort, array))
+        return DeviceTensor(owned)
     if not is_numeric(array):
         raise TypeError(f"only numbers and booleans can go on a device, not {array.dtype}")
     array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
@@ -59,13 +64,34 @@ def as_inputs(feed: Mapping[str, Any], device: str) -> dict[str, Any]:
     }
 
 
+def run_with_bfloat16(
+    ort: Any, session: Any, names: Sequence[str], inputs: Mapping[str, Any], gives_it: bool, run_options: Any
+) -> list[Any]:
+    """ONNX Runtime takes and gives bfloat16 only as OrtValues, and gives those only if it is given nothing else."""
+    feed = {
+        name: to_ort_value(ort, value) if is_bfloat16(value) or (gives_it and is_numeric(value)) else value
+        for name, value in inputs.items()
+    }
+    if not gives_it:
+        return list(session.run(names, feed, run_options))
+    feed = {name: value for name, value in feed.items() if value is not None}
+    for name, value in feed.items():
+        if not hasattr(value, "data_ptr"):
+            raise TypeError(f"ONNX Runtime gives bfloat16 only where each input is a numeric tensor, unlike {name!r}")
+    feed = {name: value if isinstance(value, ort.OrtValue) else ort.OrtValue(value) for name, value in feed.items()}
+    outputs = session.run_with_ort_values(names, feed, run_options)
+    return [np.array(from_ort_value(output)) if output.has_value() else None for output in outputs]
+
+
 def run_bound(
     ort: Any, session: Any, output_names: Sequence[str], feed: Mapping[str, Any], device: str, run_options: Any
 ) -> list[DeviceTensor]:
     # A new binding each time: an old one would overwrite its last outputs, and refuse a new shape.
-    binding = session.io_binding()
+    binding, kept = session.io_binding(), dict[str, Any]()
     for name, value in as_inputs(feed, device).items():
-        if isinstance(value, np.ndarray):
+        if is_bfloat16(value):
+            binding.bind_ortvalue_input(name, kept.setdefault(name, to_ort_value(ort, value)))
+        elif isinstance(value, np.ndarray):
             binding.bind_cpu_input(name, np.asarray(value, order="C"))
         else:
             binding.bind_ortvalue_input(name, value)

@@ -16,6 +16,8 @@ from gpupool.errors import StartupError
 from gpupool.model.interface import DeviceTensor, ModelMetadata, NodeArg, Signature, SparseTensor
 from gpupool.model.options import Graphs, Options, RunOptions, SessionOptions
 from gpupool.protocol.messages import MOST_RUNS_AT_ONCE
+from gpupool.values.exceptions import standing_for
+from gpupool.values.tensors import to_ort_value
 from gpupool.worker.health import broke_device
 from gpupool.worker.onnx import binding, providers
 from gpupool.worker.onnx.feeds import dtype_mismatches
@@ -26,6 +28,8 @@ from gpupool.worker.onnx.staging import StagedOutputs, worker_staging
 # breaks a capture that another thread is making.
 _DEVICE_TURN = threading.RLock()
 
+IS_ENGINES = "_gpupool_engine"  # an attribute, which tells an engine's session from a library's own
+
 _SKIP_THE_WAIT = "disable_synchronize_execution_providers"
 # Run options, each with the one value that does no harm.
 _BAD_FOR_GRAPHS = {"gpu_graph_id": NO_GRAPH, "memory.enable_memory_arena_shrinkage": ""}
@@ -35,10 +39,12 @@ class Engine:
     """One ONNX Runtime session. It takes prepared feeds, and one run at a time unless its device is the CPU."""
 
     def __init__(
-        self, model: str | bytes, recorded: SessionOptions, asked: providers.Providers, graphs: Graphs
+        self, model: str | bytes, recorded: SessionOptions, asked: providers.Providers, graphs: Graphs, **keywords: Any
     ) -> None:
+        """The `keywords` are for ONNX Runtime's constructor."""
         if isinstance(model, str) and not os.path.isfile(model):
-            raise FileNotFoundError(f"there is no model file at {model}")
+            raise standing_for("NoSuchFile", FileNotFoundError(f"there is no model file at {model}"))
+        self._keywords = keywords
         self._kept: list[Any] = []  # initializers, which ONNX Runtime does not copy
         self._open(model, recorded, asked, graphs)
         self.signature = _signature(self.session)
@@ -46,6 +52,9 @@ class Engine:
             arg.name: arg.type for arg in self.signature.inputs + self.signature.overridable_initializers
         }
         self.output_types = {arg.name: arg.type for arg in self.signature.outputs}
+        self.has_bfloat16 = any(
+            "bfloat16" in each for each in (*self.input_types.values(), *self.output_types.values())
+        )
         self._turn: AbstractContextManager[Any] = nullcontext() if self.device == "cpu" else _DEVICE_TURN
         self.runs_at_once = _runs_at_once(self.session, recorded)
         self._staging = worker_staging() if self.device == "cuda" else None
@@ -71,7 +80,10 @@ class Engine:
             options.enable_mem_pattern &= not captures
             listed = list(providers.with_capture(chosen, captures).items())
             with nullcontext() if first == providers.CPU else _DEVICE_TURN:
-                return ort.InferenceSession(model, options, listed, enable_fallback=False)
+                session = object.__new__(ort.InferenceSession)  # under `patch`, calling the class gives one of ours
+                setattr(session, IS_ENGINES, True)
+                session.__init__(model, options, listed, enable_fallback=False, **self._keywords)
+                return session
 
         try:
             self.session = build(captures=bool(graphs) and not obstacle)
@@ -120,6 +132,10 @@ class Engine:
     ) -> list[Any]:
         def run_plainly() -> list[Any]:
             options = self._run_options(run_options)
+            if self.has_bfloat16:
+                inputs = binding.as_inputs(feed, self.device)
+                gives_it = any("bfloat16" in self.output_types.get(name, "") for name in names)
+                return binding.run_with_bfloat16(self._ort, self.session, names, inputs, gives_it, options)
             if staged and self._staged_outputs is not None:
                 return self._run_staged(self._staged_outputs, names, feed, options)
             return self._run_unbound(names, feed, options)
@@ -129,7 +145,7 @@ class Engine:
                 self._staging.replenish()
             if self._graphs is None:
                 return run_plainly()
-            if run_options is None:
+            if run_options is None and not self.has_bfloat16:
                 return self._graphs.run(names, feed, run_plainly, self._staging if staged else None, capture_now)
             self._graphs.note_run(feed)
             return run_plainly()
@@ -164,6 +180,14 @@ class Engine:
             if self._graphs is not None:
                 self._graphs.note_run(feed)
             return binding.run_bound(self._ort, self.session, names, feed, self.device, self._run_options(run_options))
+
+    @contextmanager
+    def direct_use(self, method: str, run_options: Any = None) -> Iterator[Any]:
+        """For a run by one of the session's own methods, on values that gpupool does not see. It gives the options."""
+        if self._graphs is not None:
+            self._graphs.stop(f"{method} is used, whose values a replay could overwrite")
+        with self._turn, self._explaining({}):
+            yield self._run_options(run_options)
 
     def to_device(self, array: Any) -> DeviceTensor:
         """Uploads a constant once, for any number of runs."""
@@ -227,9 +251,7 @@ def replay(ort: Any, recorded: Options, options: Any, kept: list[Any]) -> Any:
         if isinstance(argument, list):
             return [convert(element) for element in argument]
         if isinstance(argument, np.ndarray):
-            argument = ort.OrtValue.ortvalue_from_numpy(
-                np.asarray(argument, argument.dtype.newbyteorder("="), order="C")
-            )
+            argument = to_ort_value(ort, argument)
         if not isinstance(argument, str | int):
             kept.append(argument)
         return argument

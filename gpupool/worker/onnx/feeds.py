@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from gpupool.model.interface import DeviceTensor, cast_if_it_fits, element_dtype
 from gpupool.values.pickling import is_from_onnxruntime
+from gpupool.values.tensors import bfloat16, torch_tensor_class
 
 
 def prepare_feed(feed: Mapping[str, Any], types: Mapping[str, str]) -> dict[str, Any]:
@@ -57,6 +58,8 @@ def _prepare(name: str, value: Any, onnx_type: str) -> Any:
         raise ValueError(f"input {name!r} has masked elements, which a model cannot see: use .filled()")
     if onnx_type.startswith("tensor(string"):
         return _strings(name, np.asarray(value, dtype=object))
+    if isinstance(value, torch_tensor_class()) and str(value.dtype) == "torch.bfloat16":
+        return value.detach().float().numpy().astype(bfloat16())
     array = np.asarray(value)
     wanted = element_dtype(onnx_type)
     if wanted is not None and isinstance(value, list | tuple | int | float):

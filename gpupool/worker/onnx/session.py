@@ -1,19 +1,21 @@
 """An ONNX Runtime session as a resident. In its own pool, a session's handle turns into one of these."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from gpupool import context
 from gpupool.batching import layout
 from gpupool.batching.options import Batching
 from gpupool.context import local_imap
 from gpupool.description import Batchable, Description
-from gpupool.model.interface import DeviceTensor, SessionBase, Signature
+from gpupool.model.interface import AssignedNode, AssignedSubgraph, DeviceTensor, SessionBase, Signature
 from gpupool.model.options import Graphs, SessionOptions
 from gpupool.protocol.messages import BatchLimits
+from gpupool.values.recipes import Recipe
 from gpupool.worker.health import broke_device
 from gpupool.worker.onnx import providers as provider_rules
 from gpupool.worker.onnx.engine import Engine
@@ -36,17 +38,32 @@ class LocalSession(SessionBase, StagedResident):
         batching: Batching | None = None,
         warmup: Sequence[Feed] = (),
         graphs: Graphs = None,
+        *,
+        batches_if_it_can: bool = False,
+        **keywords: Any,
     ) -> None:
+        """With `batches_if_it_can`, `batching` is meant for any model, and so is no mistake if it does not fit."""
+        self._arguments = path_or_bytes, sess_options, providers, provider_options, batching, warmup, graphs
+        self._keywords = {**keywords, **({"batches_if_it_can": True} if batches_if_it_can else {})}
+        self._model_path = path_or_bytes if isinstance(path_or_bytes, str) else None
+        self._model_bytes = None if isinstance(path_or_bytes, str) else path_or_bytes
+        self._is_resident = False
         self._lock = threading.RLock()  # several GPU operators are not thread-safe, and a task may start threads
         asked = provider_rules.as_dict(providers, provider_options)
-        self._engine = Engine(path_or_bytes, sess_options or SessionOptions(), asked, graphs)
+        self._engine = Engine(path_or_bytes, sess_options or SessionOptions(), asked, graphs, **keywords)
         self.signature = self._engine.signature
         self._batchable: dict[str, Batchable] = {}
         self.merger: Merger | None = None
         self._refusal = "batching was not asked for"
         try:
-            self.merger = None if batching is None else self._plan_batches(batching, path_or_bytes)
-        except layout.Unbatchable as reason:
+            if batching is not None:
+                if self._engine.has_bfloat16:
+                    raise layout.Unbatchable("it takes or gives bfloat16, whose batches cannot be checked")
+                fitted = _for_inputs(batching, self._engine.input_types) if batches_if_it_can else batching
+                self.merger = self._plan_batches(fitted, path_or_bytes)
+        except (layout.Unbatchable, ValueError) as reason:
+            if isinstance(reason, ValueError) and not batches_if_it_can:
+                raise
             self._refusal = str(reason)
             context.warn(f"calls to a session will run singly, as {reason}")
         self._runs = Runs(self._engine, self.merger, self._lock, is_staged=False)
@@ -77,6 +94,7 @@ class LocalSession(SessionBase, StagedResident):
                     raise
 
     def _describe(self, methods: list[str]) -> Description:
+        self._is_resident = True
         return Description("InferenceSession", methods, self.signature, self._batchable)
 
     def _current_signature(self) -> Signature:
@@ -114,25 +132,78 @@ class LocalSession(SessionBase, StagedResident):
         """Uploads a constant once, for any number of runs."""
         return self._engine.to_device(array)
 
-    def io_binding(self) -> NoReturn:
-        raise NotImplementedError(
-            "gpupool binds inputs and outputs itself. Use run_on_device and to_device, in a class that is loaded "
-            "with gpupool.preload or pool.load."
-        )
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Feed,
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Calls back before it returns, as a worker runs one piece of a user's code at a time."""
+        try:
+            outputs, message = self.run(output_names, input_feed, run_options), ""
+        except Exception as error:
+            if broke_device(error):
+                raise
+            outputs, message = [], str(error)
+        callback(outputs, user_data, message)
+
+    def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
+        with self._lock, self._engine.direct_use("run_with_iobinding", run_options) as options:
+            self._engine.session.run_with_iobinding(iobinding, options)
+
+    def run_with_ort_values(
+        self, output_names: Sequence[str] | None, input_dict_ort_values: Feed, run_options: Any = None
+    ) -> list[Any]:
+        with self._lock, self._engine.direct_use("run_with_ort_values", run_options) as options:
+            return list(self._engine.session.run_with_ort_values(output_names, input_dict_ort_values, options))
+
+    def run_with_ortvaluevector(self, run_options: Any, *args: Any, **kwargs: Any) -> None:
+        with self._lock, self._engine.direct_use("run_with_ortvaluevector", run_options) as options:
+            self._engine.session.run_with_ortvaluevector(options, *args, **kwargs)
+
+    def get_session_options(self) -> SessionOptions:
+        """A copy of those that it was given."""
+        given = self._arguments[1] or SessionOptions()
+        options = replace(given)
+        options.calls = list(given.calls)
+        return options
+
+    def get_provider_graph_assignment_info(self) -> list[AssignedSubgraph]:
+        return [
+            AssignedSubgraph(part.ep_name, [AssignedNode(n.name, n.domain, n.op_type) for n in part.get_nodes()])
+            for part in self._engine.session.get_provider_graph_assignment_info()
+        ]
+
+    def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
+        if self._is_resident:
+            raise RuntimeError("a worker cannot change a session that its callers use; call set_providers in a caller")
+        vars(self).update(vars(self._recipe_for(providers, provider_options).build()))
+
+    def _recipe_for(self, providers: Sequence[Any] | None, provider_options: Any) -> Recipe:
+        """How to build the same session on other providers."""
+        model, options, _, _, *rest = self._arguments
+        return Recipe(f"{__name__}:LocalSession", (model, options, providers, provider_options, *rest), self._keywords)
 
     if not TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> NoReturn:
-            raise AttributeError(
-                f"gpupool's InferenceSession has no {name!r}. Give options and providers to its constructor, and "
-                "use run, map or run_on_device."
-            )
+        def __getattr__(self, name: str) -> Any:
+            """ONNX Runtime's other public methods neither run the model nor rebuild the session."""
+            if name.startswith("_") or not hasattr(self._engine.session, name):
+                raise AttributeError(f"'InferenceSession' object has no attribute {name!r}")
+            return getattr(self._engine.session, name)
 
     def end_profiling(self) -> str:
         return self._engine.end_profiling()
 
     def __reduce__(self) -> Any:
         raise TypeError("a session cannot leave its worker. Return its outputs, not the session.")
+
+
+def _for_inputs(batching: Batching, names: Container[str]) -> Batching:
+    pad = {name: fill for name, fill in (batching.pad or {}).items() if name in names}
+    return replace(batching, pad=pad, shared=[name for name in batching.shared if name in names])
 
 
 def _raise_if_error(result: Result) -> list[Any]:

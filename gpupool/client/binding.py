@@ -1,0 +1,166 @@
+"""ONNX Runtime's IOBinding for a session in another process: it is recorded here, and replayed as a plain run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupool import ort_watch
+from gpupool.values.tensors import array_at, from_ort_value, is_bfloat16, to_ort_value
+
+Run = Callable[[list[str], dict[str, Any]], list[Any]]
+
+
+class HostValue:
+    """Is read as an OrtValue is, in a process that has not imported ONNX Runtime or for what no OrtValue can hold."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def numpy(self) -> Any:
+        return self._value
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self._value, dtype) if copy else np.asarray(self._value, dtype)
+
+    def shape(self) -> list[int]:
+        return list(self._value.shape)
+
+    def device_name(self) -> str:
+        return "cpu"
+
+    def has_value(self) -> bool:
+        return self._value is not None
+
+    def is_tensor(self) -> bool:
+        return isinstance(self._value, np.ndarray)
+
+
+def as_ort_value(output: Any) -> Any:
+    is_numeric = is_bfloat16(output) or (isinstance(output, np.ndarray) and output.dtype.kind in "fiub")
+    ort = ort_watch.imported()
+    return to_ort_value(ort, output) if ort and is_numeric else HostValue(output)
+
+
+def as_input(name: str, value: Any) -> Any:
+    """What an OrtValue holds now. An array takes the fast path to a worker."""
+    if isinstance(value, HostValue):
+        return value.numpy()
+    require_host(name, value.device_name())
+    return from_ort_value(value)
+
+
+def numpy_dtype(element_type: Any) -> np.dtype[Any]:
+    """ONNX Runtime takes a NumPy type, or the number of an ONNX one."""
+    if isinstance(element_type, int):
+        from onnx.helper import tensor_dtype_to_np_dtype
+
+        return tensor_dtype_to_np_dtype(element_type)
+    return np.dtype(element_type)  # type: ignore[no-any-return]
+
+
+def require_host(name: str, device_type: str) -> None:
+    if device_type.lower() != "cpu":
+        raise ValueError(
+            f"{name!r} lies in this process's {device_type} memory, which the session's worker cannot reach. Use host "
+            "arrays (in optimum, pass use_io_binding=False), or move the code that binds into the worker: put it in "
+            "a class, and load that with gpupool.preload or pool.load."
+        )
+
+
+class IOBinding:
+    """Inputs are read at each run. An output that is bound to a device with no buffer comes back on the host."""
+
+    def __init__(self, session: object) -> None:
+        self._session = session
+        self._inputs: dict[str, Callable[[], Any]] = {}
+        self._outputs: dict[str, tuple[NDArray[Any], Any] | None] = {}  # a buffer, and the OrtValue that owns it
+        self._results: dict[str, Any] = {}
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        self._inputs[name] = lambda: arr_on_cpu
+
+    def bind_input(
+        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
+    ) -> None:
+        self.bind_cpu_input(name, _buffer(name, device_type, element_type, shape, buffer_ptr))
+
+    def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
+        require_host(name, ortvalue.device_name())
+        self._inputs[name] = lambda: as_input(name, ortvalue)
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        if buffer_ptr is None:
+            self._outputs[name] = None
+        elif element_type is None or shape is None:
+            raise ValueError("an output that is bound to a buffer needs an element_type and a shape")
+        else:
+            self._outputs[name] = _buffer(name, device_type, element_type, shape, buffer_ptr), None
+        self._results.pop(name, None)
+
+    def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
+        if isinstance(ortvalue, HostValue):
+            buffer = ortvalue.numpy()
+        else:
+            form = ortvalue.device_name(), ortvalue.element_type(), ortvalue.shape()
+            buffer = _buffer(name, *form, ortvalue.data_ptr())
+        self._outputs[name] = buffer, ortvalue
+
+    def synchronize_inputs(self) -> None:
+        """Host memory needs no waiting for."""
+
+    synchronize_outputs = synchronize_inputs
+
+    def get_outputs(self) -> list[Any]:
+        owners = (bound and bound[1] for bound in self._outputs.values())
+        return [owner or as_ort_value(output) for owner, output in zip(owners, self._values(), strict=True)]
+
+    def get_outputs_as_ortvaluevector(self) -> NoReturn:
+        raise NotImplementedError("an OrtValueVector cannot leave the session's worker; use get_outputs")
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [output.copy() if isinstance(output, np.ndarray) else output for output in self._values()]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._outputs.clear()
+        self._results.clear()
+
+    def _values(self) -> list[Any]:
+        for name, bound in self._outputs.items():
+            if bound is None and name not in self._results:
+                raise RuntimeError(f"output {name!r} has no value until run_with_iobinding has been called")
+        return [self._results[name] if bound is None else bound[0] for name, bound in self._outputs.items()]
+
+    def _replay(self, run: Run) -> None:
+        if not self._outputs:
+            raise ValueError("no output is bound: call bind_output for at least one")
+        outputs = run(list(self._outputs), {name: read() for name, read in self._inputs.items()})
+        for (name, bound), output in zip(self._outputs.items(), outputs, strict=True):
+            if bound is None:
+                self._results[name] = output
+            elif (bound[0].dtype, bound[0].shape) == (output.dtype, output.shape):
+                bound[0][...] = output
+            else:
+                raise ValueError(
+                    f"output {name!r} is {output.dtype} of shape {output.shape}, but its buffer is {bound[0].dtype} "
+                    f"of shape {bound[0].shape}"
+                )
+
+
+def _buffer(name: str, device_type: str, element_type: Any, shape: Sequence[int], address: int) -> NDArray[Any]:
+    require_host(name, device_type)
+    if not address and all(shape):
+        raise ValueError(f"{name!r} is bound to a null pointer")
+    return array_at(address, numpy_dtype(element_type), tuple(map(int, shape)))

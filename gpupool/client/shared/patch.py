@@ -1,0 +1,150 @@
+"""Makes the sessions that libraries build live in a pool.
+
+ONNX Runtime's class stays in its place, so it does not matter who has imported or subclassed it, or when. While a
+patch is on, asking it for an instance gives one of a subclass whose methods are gpupool's.
+"""
+
+import functools
+import inspect
+import logging
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from gpupool import context, ort_watch
+from gpupool.batching.options import Batching
+from gpupool.client.pool import Pool
+from gpupool.client.session import ORT_KEYWORDS, Session, load_session, session_recipe
+from gpupool.client.shared.pool import SharedPool, shared
+
+_patches: list["Patch"] = []  # the last one counts
+
+
+class Patch:
+    """What `patch` returns. The patch is on already, and leaving a `with` block ends it."""
+
+    def __init__(self, providers: Sequence[Any] | None, batching: Batching | None, pool: Pool | None) -> None:
+        self.providers, self.batching, self.pool = providers, batching, pool
+
+    def __enter__(self) -> Self:
+        if self not in _patches:
+            _patches.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self in _patches:
+            _patches.remove(self)
+
+
+def patch(providers: Sequence[Any] | None = None, batching: Batching | None = None, pool: Pool | None = None) -> Patch:
+    """From now on, the ONNX Runtime sessions that any library builds in this process live in the server's pool.
+
+    As a context manager, it ends with its block. Sessions that were built meanwhile stay in the pool.
+
+    Args:
+        providers: Replace those that a library asks for, as when it has hard-coded the CPU.
+        batching: For every session. Names that a model has no input of are left out, and a model that cannot be
+            batched runs singly.
+        pool: By default, `gpupool.shared()`.
+    """
+    if providers is not None and (isinstance(providers, str) or not isinstance(providers, Sequence)):
+        raise TypeError(f"providers must be a list, such as ['CUDAExecutionProvider'], not {providers!r}")
+    if batching is not None and not isinstance(batching, Batching):
+        raise TypeError(f"batching must be a gpupool.Batching, not {batching!r}")
+    if pool is not None and not isinstance(pool, Pool):
+        raise TypeError(f"pool must be a gpupool.Pool or what gpupool.shared() returns, not {pool!r}")
+    if not ort_watch.imported():
+        # Its telemetry thread would make a forked web worker hang at exit.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    ort_watch.when_imported(_install)
+    return Patch(None if providers is None else list(providers), batching, pool).__enter__()
+
+
+class _Pooled(Session):
+    """Lies between a library's subclass and ONNX Runtime's own class."""
+
+    __slots__ = ("_patch",)
+    _patch: Patch
+    _asked_for: type  # the class that the library called
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        settings = self._patch
+        if unknown := sorted(kwargs.keys() - ORT_KEYWORDS):
+            logging.getLogger("gpupool").warning("InferenceSession ignores %s, as ONNX Runtime does", unknown)
+        if settings.providers is not None:
+            providers, provider_options = settings.providers, None
+        known = {name: kwargs[name] for name in kwargs.keys() & ORT_KEYWORDS}
+        recipe = session_recipe(path_or_bytes, sess_options, providers, provider_options, settings.batching, **known)
+        if settings.batching is not None:
+            recipe.kwargs["batches_if_it_can"] = True
+        pool = settings.pool or shared()
+        # A worker of the pool has the resident that its callers share. Any other builds a session for itself.
+        is_apart = context.worker is not None and not (isinstance(pool, SharedPool) and pool._link.is_own_pool)
+        self._adopt(recipe.build() if is_apart else load_session(pool, recipe, None))
+
+    def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
+        if self._patch.providers is None:
+            Session.set_providers(self, providers, provider_options)
+
+    def _blank(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """The process that unpickles a session must not have to import ONNX Runtime, unless a subclass needs it."""
+        if self._asked_for is ort_watch.imported().InferenceSession:
+            return object.__new__, (Session,)
+        return _new_pooled, (self._asked_for, Patch(self._patch.providers, self._patch.batching, None))
+
+
+@functools.cache
+def _pooled_class(asked_for: type) -> type:
+    root = next(base for base in reversed(asked_for.__mro__) if _is_onnxruntimes_session(base))
+    bases = (_Pooled, root) if asked_for is root else (asked_for, _pooled_class(root))
+    members = {"_asked_for": asked_for, "__module__": asked_for.__module__, "__qualname__": asked_for.__qualname__}
+    return type(asked_for)(asked_for.__name__, bases, members)  # type: ignore[misc,no-any-return]
+
+
+def _is_onnxruntimes_session(kind: type) -> bool:
+    return kind.__name__ == "InferenceSession" and kind.__module__.startswith("onnxruntime.")
+
+
+def _new_pooled(asked_for: type, settings: Patch) -> _Pooled:
+    session: _Pooled = object.__new__(asked_for if issubclass(asked_for, _Pooled) else _pooled_class(asked_for))
+    session._patch = settings
+    return session
+
+
+@functools.cache
+def _install(ort: Any) -> None:
+    """These changes stay for good, and do nothing while no patch is on."""
+    root = next(filter(_is_onnxruntimes_session, reversed(ort.InferenceSession.__mro__)))
+
+    def new_session(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        for settings in _patches[-1:]:
+            return _new_pooled(cls, settings)
+        return _new_pooled(cls, Patch(None, None, None)) if issubclass(cls, _Pooled) else object.__new__(cls)
+
+    def new_binding(cls: type, /, session: Any = None) -> Any:
+        return session.io_binding() if isinstance(session, Session) else object.__new__(cls)
+
+    # A subclass may name its base, as in `InferenceSession.run(self, ...)`, in place of `super()`.
+    for name, method in inspect.getmembers(root, inspect.isfunction):
+        if (name == "__init__" or not name.startswith("_")) and hasattr(_Pooled, name):
+            setattr(root, name, _forwarding(name, method))
+    new_session.__signature__ = inspect.signature(root.__init__)  # type: ignore[attr-defined,misc]
+    root.__new__ = staticmethod(new_session)  # type: ignore[assignment,method-assign]
+    plain_init = ort.IOBinding.__init__
+    ort.IOBinding.__new__ = staticmethod(new_binding)
+    ort.IOBinding.__init__ = lambda self, session: None if isinstance(session, Session) else plain_init(self, session)
+
+
+def _forwarding(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def forward(session: object, /, *args: Any, **kwargs: Any) -> Any:
+        return (getattr(_Pooled, name) if isinstance(session, _Pooled) else method)(session, *args, **kwargs)
+
+    return forward

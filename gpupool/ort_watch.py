@@ -1,0 +1,126 @@
+"""Watches ONNX Runtime in a process whose own code imports it. Nothing here imports it.
+
+Its option objects cannot list their config entries or their libraries. So from `import gpupool` on, each new one has
+its calls noted, and a worker can then make the same object again.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NamedTuple
+
+OPTION_CLASSES = ("SessionOptions", "RunOptions")
+
+# The calls whose arguments can travel. Others take devices, callbacks or adapters, which are of one process.
+_REPEATABLE = {
+    "add_external_initializers",
+    "add_external_initializers_from_files_in_memory",
+    "add_free_dimension_override_by_denotation",
+    "add_free_dimension_override_by_name",
+    "add_initializer",
+    "add_provider",
+    "add_run_config_entry",
+    "add_session_config_entry",
+    "register_custom_ops_library",
+}
+
+_listeners: list[Callable[[Any], None]] = []
+_calls: weakref.WeakKeyDictionary[Any, list[tuple[str, tuple[Any, ...]]]] = weakref.WeakKeyDictionary()
+
+
+class Settings(NamedTuple):
+    """All that one of ONNX Runtime's option objects holds."""
+
+    class_name: str
+    attributes: dict[str, Any]
+    calls: list[tuple[str, tuple[Any, ...]]]
+
+
+def imported() -> Any:
+    """The onnxruntime module, or None unless this process has imported a working one."""
+    module = sys.modules.get("onnxruntime")
+    return module if hasattr(module, "InferenceSession") else None
+
+
+def when_imported(listener: Callable[[Any], None]) -> None:
+    """Calls `listener` with the onnxruntime module: now if it has been imported, and otherwise as soon as it is."""
+    if module := imported():
+        listener(module)
+    else:
+        _listeners.append(listener)
+
+
+def start() -> None:
+    sys.meta_path.insert(0, _Finder)
+    when_imported(_note_calls)
+
+
+def settings_of(options: object) -> Settings | None:
+    """None for anything but one of ONNX Runtime's option objects. It raises TypeError if that cannot be made again."""
+    ort = imported()
+    name = ort and next((name for name in OPTION_CLASSES if isinstance(options, getattr(ort, name))), None)
+    if not name:
+        return None
+    if (calls := _calls.get(options)) is None:
+        raise TypeError(
+            f"this onnxruntime.{name} was made before gpupool was imported, or by a session, and its config entries "
+            f"cannot be read back. Import gpupool first, or use gpupool.{name}, which has the same attributes."
+        )
+    for method, _ in calls:
+        if method not in _REPEATABLE:
+            raise TypeError(
+                f"onnxruntime.{name}.{method} cannot be repeated in a worker. Leave it out, or build the session "
+                "with ONNX Runtime itself in a class that is loaded with gpupool.preload or pool.load."
+            )
+    properties = (key for key, member in vars(getattr(ort, name)).items() if isinstance(member, property))
+    values = {key: getattr(options, key) for key in properties}
+    plain = {key: value if type(value) in (str, bool) else int(value) for key, value in values.items()}  # no enums
+    return Settings(name, plain, list(calls))
+
+
+class _Finder:
+    """Finds onnxruntime as the other finders would, and tells the listeners once it has been loaded."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != "onnxruntime":
+            return None
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :])
+        spec = next(filter(None, specs), None)
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_tell(module: ModuleType) -> None:
+                execute(module)
+                while _listeners and module is imported():
+                    _listeners.pop(0)(module)
+
+            spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
+        return spec
+
+
+def _note_calls(ort: Any) -> None:
+    for kind in (getattr(ort, name) for name in OPTION_CLASSES):
+        for name in list(vars(kind)):
+            is_public = name == "__init__" or not name.startswith(("_", "get_", "has_"))
+            if is_public and callable(method := getattr(kind, name)):
+                setattr(kind, name, _noting(name, method))
+
+
+def _noting(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call_and_note(options: object, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(options, *args, **kwargs)
+        with suppress(KeyError):  # it is older than the watch
+            if name == "__init__":
+                _calls[options] = []
+            else:
+                copies = (each.copy() if type(each) in (list, dict) else each for each in (*args, *kwargs.values()))
+                _calls[options].append((name, tuple(copies)))
+        return result
+
+    return call_and_note

@@ -1,0 +1,56 @@
+"""Looks after the sessions and options of ONNX Runtime's own that a library uses inside a worker."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from gpupool import context
+from gpupool.model.options import twin_of
+from gpupool.ort_watch import Settings
+from gpupool.worker import cuda
+from gpupool.worker.onnx import providers
+from gpupool.worker.onnx.engine import IS_ENGINES, replay
+
+
+def rebuild_options(settings: Settings) -> Any:
+    """The SessionOptions or RunOptions that a caller has sent."""
+    import onnxruntime
+
+    recorded = twin_of(settings)
+    # The watch's notes of these calls keep their arguments alive.
+    options = replay(onnxruntime, recorded, getattr(onnxruntime, settings.class_name)(), kept=[])
+    for method, args in recorded.calls:
+        if method == "add_provider":
+            options.add_provider(*args)
+    return options
+
+
+def guard_sessions(ort: Any) -> None:
+    """On a GPU worker, a session that asks for CUDA finds pip's NVIDIA libraries, and gets the GPU or fails."""
+    if context.worker is not None and context.worker.info.device != "cpu":
+        for name in ("__init__", "set_providers"):
+            setattr(ort.InferenceSession, name, _guarded(ort, getattr(ort.InferenceSession, name)))
+
+
+def _guarded(ort: Any, build: Callable[..., None]) -> Callable[..., None]:
+    signature = inspect.signature(build)
+
+    @functools.wraps(build)
+    def build_on_gpu(session: Any, /, *args: Any, **kwargs: Any) -> None:
+        given = signature.bind(session, *args, **kwargs).arguments
+        names = [each if isinstance(each, str) else each[0] for each in given.get("providers") or ()]
+        wanted = {name: dict[str, Any]() for name in names if name in cuda.PROVIDERS}
+        if not wanted or IS_ENGINES in vars(session):
+            return build(session, *args, **kwargs)
+        cuda.preload_libraries(ort)
+        build(session, *args, **kwargs)  # it may fall back from TensorRT to CUDA, which is still the GPU
+        active = session.get_providers()
+        if not wanted.keys() & set(active):
+            for name, options in providers.as_dict(given["providers"], given.get("provider_options")).items():
+                cuda.require_own_device(name, options)
+        providers.require_active(ort, wanted, active, on_gpu=True)
+        session.disable_fallback()  # or one failed run would move it to the CPU for good
+        return None
+
+    return build_on_gpu
