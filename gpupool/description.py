@@ -1,10 +1,16 @@
 """What a resident tells callers about itself, in plain records that need no ONNX Runtime to read."""
 
-from dataclasses import dataclass, field
+import ast
+import inspect
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, cast
 
 from gpupool.batching.layout import Layout
 from gpupool.model.interface import Signature
 from gpupool.protocol.messages import BatchLimits
+
+_LONGEST_DEFAULT = 200
 
 
 @dataclass(frozen=True)
@@ -23,9 +29,84 @@ class Finding:
     is_fatal: bool = True
 
 
+class _Shown(NamedTuple):
+    """Stands in a signature for an annotation or a default, whose object stays in the worker."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Manual:
+    """A method's docstring and signature, as text."""
+
+    doc: str | None = None
+    # The name, kind, default and annotation of each, with "" for none. None where the signature is unknown.
+    parameters: list[tuple[str, int, str, str]] | None = None
+    returns: str = ""
+
+    @classmethod
+    def of(cls, method: Any) -> "Manual":
+        doc = inspect.getdoc(method)
+        doc = doc and _printable(doc)
+        try:
+            signature = inspect.signature(method)
+            parameters = [
+                (each.name, int(each.kind), _default_text(each.default), _annotation_text(each.annotation))
+                for each in signature.parameters.values()
+            ]
+            return cls(doc, parameters, _annotation_text(signature.return_annotation))
+        except Exception:  # a built-in that has no signature, or a default whose `repr` fails
+            return cls(doc)
+
+    def signature(self) -> inspect.Signature:
+        empty = inspect.Parameter.empty
+        if self.parameters is None:
+            return inspect.signature(lambda *args, **kwargs: None)
+        parameters = [
+            inspect.Parameter(
+                name, cast(Any, kind), default=_default(default), annotation=_Shown(annotation) if annotation else empty
+            )
+            for name, kind, default, annotation in self.parameters
+        ]
+        return inspect.Signature(parameters, return_annotation=_Shown(self.returns) if self.returns else empty)
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _annotation_text(annotation: object) -> str:
+    if annotation is inspect.Parameter.empty:
+        return ""
+    return _printable(annotation if isinstance(annotation, str) else inspect.formatannotation(annotation))
+
+
+def _default_text(default: object) -> str:
+    """Only a plain value is shown: the `repr` of any other may be huge, or have to wait for a GPU."""
+    if default is inspect.Parameter.empty:
+        return ""
+    parts = default if type(default) in (tuple, list) else [default]
+    is_plain = all(each is None or type(each) in (bool, int, float, str, bytes) for each in parts)  # type: ignore[attr-defined]
+    return text if is_plain and len(text := repr(default)) <= _LONGEST_DEFAULT else f"<{type(default).__name__}>"
+
+
+def _default(text: str) -> object:
+    with suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text) if text else inspect.Parameter.empty
+    return _Shown(text)
+
+
 @dataclass(frozen=True)
 class Description:
     type_name: str
     methods: list[str]
     signature: Signature | None = None  # of an ONNX Runtime session
     batchable: dict[str, Batchable] = field(default_factory=dict)  # by method
+    manuals: dict[str, Manual] = field(default_factory=dict)  # by method
+
+    def brief(self) -> "Description":
+        """Without the manuals, which would swell each call that passes a handle on."""
+        return replace(self, manuals={})

@@ -3,6 +3,7 @@
 A handle reserves no names, so all of its own state lies under one dunder.
 """
 
+import inspect
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +17,8 @@ from gpupool.client.calls import Call
 from gpupool.client.connection import Connection
 from gpupool.client.encoding import Batcher, Work
 from gpupool.client.link import Link
-from gpupool.description import Description
+from gpupool.description import Description, Manual
+from gpupool.forks import notice_fork
 from gpupool.protocol.messages import CallKind, Describe, Label, Load, Loaded, Unload
 from gpupool.values.attributes import MethodMarker
 from gpupool.values.pickling import Pickled
@@ -53,6 +55,7 @@ class Reference:
 
     def ready_connection(self) -> Connection | None:
         """The connection, if a call can be made without waiting for anything."""
+        notice_fork()
         connection = self.link._connection
         return connection if connection is not None and not connection.inherited else None
 
@@ -86,7 +89,7 @@ class Reference:
 
     def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """How another process gets the same reference."""
-        return _rebuild, (self.link.address, self.resident, self.description)
+        return _rebuild, (self.link.address, self.resident, self.description.brief())
 
     def in_own_worker(self) -> Any:
         worker = context.worker
@@ -198,7 +201,7 @@ class Handle:
 
 
 class Method:
-    """A resident's method, or with no name the resident itself, ready to be called."""
+    # A resident's method, or with no name the resident itself, ready to be called. Its docstring is that method's.
 
     __slots__ = ("_handle", "_name", "_settings")
 
@@ -226,6 +229,27 @@ class Method:
 
     def with_settings(self, settings: dict[str, Any]) -> "Method":
         return Method(self._handle, self._name, {**(self._settings or {}), **settings})
+
+    # What `help`, IPython and `inspect` ask. None of it needs a call to a worker.
+
+    @property
+    def __name__(self) -> str:
+        return self._name or "__call__"
+
+    @property
+    def __doc__(self) -> str | None:  # type: ignore[override]
+        return self._manual().doc
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return self._manual().signature()
+
+    def __get__(self, instance: object, owner: object = None) -> "Method":
+        """It is bound already. Having this makes `help` take it for a routine."""
+        return self
+
+    def _manual(self) -> Manual:
+        return self._handle.__gpupool__.description.manuals.get(self.__name__, Manual())
 
     def __repr__(self) -> str:
         return f"<method {self._name} of {self._handle!r}>"

@@ -24,6 +24,7 @@ import msgspec
 from gpupool.client.connection import Connection
 from gpupool.client.server import restarting_parent
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
+from gpupool.forks import after_fork, notice_fork
 from gpupool.protocol import control
 from gpupool.protocol.launch import launch
 from gpupool.protocol.limits import naming_limits
@@ -57,6 +58,7 @@ class Link:
         self._connection: Connection | None = None
 
     def connection(self) -> Connection:
+        notice_fork()
         connection = self._connection
         if connection is None or connection.inherited:
             connection = self._connection = connection_to(self.address)
@@ -76,11 +78,13 @@ def connection_to(address: str) -> Connection:
 
 
 def live_connection(address: str) -> Connection | None:
+    notice_fork()
     connection = _connections.get(address)
     return connection if connection is not None and connection.is_open else None
 
 
 def connections() -> list[Connection]:
+    notice_fork()
     return [connection for connection in list(_connections.values()) if connection.is_open]
 
 
@@ -143,12 +147,13 @@ def _after_fork() -> None:
 
 
 def _at_exit() -> None:
+    notice_fork()
     for connection in list(_connections.values()):
         connection.hang_up("this process is exiting")
         connection.ended.wait(1)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)
 atexit.register(_at_exit)
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpupool import context
+from gpupool.forks import after_fork
 from gpupool.protocol.logs import destination, propagation
 from gpupool.protocol.messages import Listener, Log, Record
 
@@ -78,4 +79,4 @@ def _handle_the_rest() -> None:
         _handle_next()
 
 
-os.register_at_fork(after_in_child=_waiting.clear)
+after_fork(_waiting.clear)

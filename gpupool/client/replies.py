@@ -14,7 +14,7 @@ from gpupool.values import payloads
 from gpupool.values.exceptions import exception_for, unpack_exception
 from gpupool.values.segment import SegmentReaders
 
-_READY = {*payloads.SELF_CONTAINED, payloads.Outputs}  # when no slot is on loan
+_READY = {*payloads.SELF_CONTAINED, payloads.Outputs, payloads.Tensor}  # when no slot is on loan
 
 
 class WorkerRaised(NamedTuple):

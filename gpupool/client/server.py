@@ -22,6 +22,8 @@ _PLUMBING = (
     b"LISTEN_",
     b"_MP_FORK_",
     b"CELERY_LOG_",
+    b"UWSGI_RELOADS",
+    b"UWSGI_ORIGINAL_PROC_NAME",
 )
 
 # These choose the GPUs, so they mean nothing to a worker that is running.

@@ -152,7 +152,7 @@ class RunOptions(Options):
 
 
 def twin_of(settings: Settings) -> Options:
-    twin = {"SessionOptions": SessionOptions, "RunOptions": RunOptions}[settings.class_name]()
+    twin = RunOptions() if settings.class_name == "RunOptions" else SessionOptions()
     for name, value in settings.attributes.items():
         setattr(twin, name, value)
     for method, args in settings.calls:

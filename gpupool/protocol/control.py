@@ -15,6 +15,7 @@ from collections.abc import Sequence
 
 from msgspec import msgpack
 
+from gpupool.forks import after_fork, notice_fork
 from gpupool.protocol.limits import NO_DESCRIPTOR, naming_limits
 from gpupool.protocol.messages import ControlAnswer, ControlRequest, Fetch, Granted, Record, pack
 
@@ -47,6 +48,7 @@ def zmq_endpoint(address: str) -> str:
 
 
 def listen(address: str) -> socket.socket:
+    notice_fork()
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     _to_pass_on[listener] = threading.get_ident()
     try:
@@ -60,6 +62,7 @@ def listen(address: str) -> socket.socket:
 
 @naming_limits()
 def connect(address: str) -> socket.socket:
+    notice_fork()
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     _open_sockets.add(link)
     try:
@@ -74,6 +77,7 @@ def connect(address: str) -> socket.socket:
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
+    notice_fork()
     ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     _open_sockets.add(ends[0])
     _to_pass_on[ends[1]] = threading.get_ident()
@@ -123,4 +127,4 @@ def _close_inherited() -> None:
         link.close()
 
 
-os.register_at_fork(after_in_child=_close_inherited)
+after_fork(_close_inherited)

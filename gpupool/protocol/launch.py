@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from msgspec import msgpack
 
+from gpupool.errors import StartupError
 from gpupool.protocol.limits import naming_limits
 from gpupool.protocol.messages import Record, pack
 
@@ -19,6 +20,7 @@ def launch(
     module: str, setup: Record, path: Sequence[str | bytes] | None = None, **popen_options: Any
 ) -> subprocess.Popen[bytes]:
     """Runs `module.main()` in a new interpreter with this one's flags, and by default its `sys.path`."""
+    python = _interpreter()
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     program = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
     path = path or [entry for entry in sys.path if isinstance(entry, str)]
@@ -26,7 +28,26 @@ def launch(
     with open(os.memfd_create("gpupool-setup"), "w+b") as stdin:
         stdin.write(pack(setup))
         stdin.seek(0)
-        return subprocess.Popen([sys.executable, *flags, "-c", program, *path], stdin=stdin, **popen_options)
+        return subprocess.Popen([python, *flags, "-c", program, *path], stdin=stdin, **popen_options)
+
+
+def _interpreter() -> str:
+    """In a server that embeds Python, such as uWSGI, `sys.executable` is that server's own program."""
+    if getattr(sys, "frozen", False) or "__compiled__" in globals():  # the second is Nuitka's mark
+        raise StartupError(
+            "gpupool cannot start workers from a frozen program, such as PyInstaller makes: it has no Python "
+            "interpreter to run, and would start itself again. Ship a Python environment with the program instead."
+        )
+    name = "python{}.{}{}".format(*sys.version_info[:2], sys.abiflags)
+    installed = [os.path.join(prefix, "bin", name) for prefix in (sys.exec_prefix, sys.base_exec_prefix)]
+    is_python = "python" in os.path.basename(os.path.realpath(sys.executable or os.devnull))
+    for candidate in [sys.executable] * is_python + installed:
+        if os.access(candidate, os.X_OK):
+            return candidate
+    raise StartupError(
+        f"there is no Python to start workers with: sys.executable is {sys.executable!r}, and {installed[0]} is "
+        "missing. Set sys.executable to the interpreter of this environment (in uWSGI, with py-sys-executable)."
+    )
 
 
 def read_setup(kind: type[Setup]) -> Setup:

@@ -19,6 +19,7 @@ from itertools import count
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
+from gpupool.forks import after_fork
 from gpupool.reentry import Reentered, Taken, Turn
 
 ClassId = tuple[int, int]  # the process that defined it, and a serial number
@@ -191,4 +192,4 @@ def _after_fork() -> None:
     origin, _turn = int.from_bytes(os.urandom(7)), _new_turn()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)

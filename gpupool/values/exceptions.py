@@ -4,7 +4,7 @@ import sys
 import traceback
 from concurrent.futures import CancelledError
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from msgspec import msgpack
 
@@ -83,10 +83,10 @@ def exception_for(failure: Failure) -> BaseException:
     return error
 
 
-def _also(ort_class: str | None, kind: type[Exception], *args: Any) -> Exception:
+def _also(ort_class: str | None, kind: Any, *args: Any) -> Exception:
     """An error of `kind`, which is also of ONNX Runtime's class if this process has imported that."""
     if ort_class is None:
-        return kind(*args)
+        return cast(Exception, kind(*args))
     theirs = getattr(sys.modules.get("onnxruntime.capi.onnxruntime_pybind11_state"), ort_class, None)
     return standing_for(ort_class, (kind if theirs is None else _joint_class(kind, theirs))(*args))
 

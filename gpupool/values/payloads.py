@@ -21,6 +21,7 @@ from gpupool.protocol.host import require_memory
 from gpupool.protocol.messages import Record, pack, packed_array
 from gpupool.values.pickling import INLINE_LIMIT, Pickled, has_simple_dtype, unpickle
 from gpupool.values.segment import Bytes, SegmentReader, SegmentWriter, aligned
+from gpupool.values.tensors import plain_tensor_as_array, tensor_from_array, torch_tensor_class
 
 ATOMS = {type(None), bool, int, float, str}
 _BUILTIN = {*ATOMS, bytes, dict, list, tuple, set, frozenset}
@@ -88,9 +89,15 @@ class Several(Record, tag=8):
     packed: Array | Stored  # the bytes of a msgpack array
 
 
-Payload = None | bool | int | float | str | Array | Short | Stored | Opened | Outputs | Feed | Merged | Several
+class Tensor(Record, tag=9):
+    """A PyTorch tensor that is no more than a plain array."""
+
+    arrays: list[Array | Stored]  # just that one
+
+
+Payload = None | bool | int | float | str | Array | Short | Stored | Opened | Outputs | Feed | Merged | Several | Tensor
 SELF_CONTAINED = {*ATOMS, Array, Short}  # the payloads that never have a slot
-_WITH_ARRAYS = {Outputs, Feed, Merged}
+_WITH_ARRAYS = {Outputs, Feed, Merged, Tensor}
 Outline = tuple[Any, ...]
 Fetched = Pickled | NDArray[Any]
 
@@ -112,6 +119,8 @@ def encode(value: Any, pickle_any: Callable[[object], Pickled], segment: Segment
         return atom
     elif kind in _BUILTIN:
         stream = pickle_builtin(value)
+    elif kind is torch_tensor_class() and (array := plain_tensor_as_array(value)) is not None:
+        return pack(Tensor([_place(array, INLINE_LIMIT, segment, slots)]))
     pickled = pickle_any(value) if stream is None else Pickled(stream, ())
     if not pickled.buffers and len(pickled.stream) < INLINE_LIMIT:
         return pack(Short(pickled.stream, stream is not None))
@@ -281,6 +290,8 @@ def decode(payload: Payload | Fetched) -> Any:
         return output_names, feed
     if type(payload) is Merged:
         return structs.replace(payload, arrays=list(map(decode, payload.arrays)))
+    if type(payload) is Tensor:
+        return tensor_from_array(decode(payload.arrays[0]))
     if type(payload) is Pickled:
         return unpickle(payload)
     return payload

@@ -21,7 +21,8 @@ _TORCH_INTEGERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}  # by their b
 def bfloat16() -> np.dtype[Any]:
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def is_bfloat16(value: object) -> bool:
@@ -31,7 +32,8 @@ def is_bfloat16(value: object) -> bool:
 def array_at(address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     """A view of host memory that somebody else keeps alive."""
     size = math.prod(shape) * dtype.itemsize
-    return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address)) if size else np.empty(shape, dtype)
+    memory: Any = (ctypes.c_char * size).from_address(address) if size else None
+    return np.ndarray(shape, dtype, memory)
 
 
 def from_ort_value(value: Any) -> NDArray[Any]:

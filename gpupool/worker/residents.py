@@ -6,14 +6,16 @@ import inspect
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
+from types import FunctionType, MethodDescriptorType
 from typing import Any, cast
 
 import cloudpickle
 
 from gpupool.batching.options import batched_method
 from gpupool.context import WorkerContext
-from gpupool.description import Batchable, Description
+from gpupool.description import Batchable, Description, Manual
 from gpupool.protocol import control
 from gpupool.protocol.messages import BatchLimits, Build, Built, Variables, Verdict, pack
 from gpupool.values.pickling import Pickled, unpickle
@@ -21,6 +23,9 @@ from gpupool.values.recipes import read_recipe
 from gpupool.worker.namespace import Namespace, Scope
 from gpupool.worker.sources import SourceTracker
 from gpupool.worker.stages import StagedResident, stages_of
+
+_MOST_MANUAL_BYTES = 32 << 10
+_BINDABLE = (FunctionType, MethodDescriptorType, classmethod, staticmethod)  # binding these runs no code of the user's
 
 
 class LocalResidents:
@@ -126,8 +131,9 @@ def _describe(resident: object) -> Description:
     """Looks at attributes without evaluating them, as a property may do anything."""
     members = {name: member for name, member in inspect.getmembers_static(resident) if _is_method(member)}
     methods = [name for name in members if not name.startswith("__")]
+    manuals = _manuals(resident, members)
     if StagedResident in type(resident).__mro__:
-        return cast(StagedResident, resident)._describe(methods)
+        return replace(cast(StagedResident, resident)._describe(methods), manuals=manuals)
     batchable = {
         "" if name == "__call__" else name: Batchable(
             BatchLimits(int(method.max_batch), float(method.max_wait)),
@@ -136,7 +142,32 @@ def _describe(resident: object) -> Description:
         for name, member in members.items()
         if (method := batched_method(member))
     }
-    return Description(type(resident).__qualname__, methods, None, batchable)
+    return Description(type(resident).__qualname__, methods, None, batchable, manuals)
+
+
+def _manuals(resident: object, members: dict[str, Any]) -> dict[str, Manual]:
+    """Those of the class itself come first, and then those of its bases, for as long as there is room."""
+    manuals: dict[str, Manual] = {}
+    room = _MOST_MANUAL_BYTES
+    own = _own_attributes(resident)
+    for name in dict.fromkeys([*own, *(name for kind in type(resident).__mro__ for name in vars(kind))]):
+        if name in members and (name == "__call__" or not name.startswith("__")):
+            member = members[name]
+            if name == "__call__" and inspect.isroutine(resident):
+                member = resident
+            elif name not in own and isinstance(member, _BINDABLE):
+                member = member.__get__(resident, type(resident))
+            manual = Manual.of(member)
+            if (size := len(pack(manual))) <= room:
+                manuals[name], room = manual, room - size
+    return manuals
+
+
+def _own_attributes(resident: object) -> dict[str, Any]:
+    try:
+        return dict(object.__getattribute__(resident, "__dict__"))
+    except AttributeError:
+        return {}
 
 
 def _is_method(member: Callable[..., Any] | object) -> bool:

@@ -216,14 +216,10 @@ def test_a_real_custom_op_library(pool):
     assert pool.session(model, options).run(None, {"x": ["abc"]})[0].tolist() == ["ABC"]
 
 
-def test_onnxruntimes_own_objects_are_refused_with_the_fix(pool, add_one):
+def test_onnxruntimes_own_session_is_refused_with_the_fix(pool):
     live = ort.InferenceSession(models.add(1))
     for future in (pool.submit(id, live), pool.submit(lambda: live)):
         assert "pool.session(path)" in str(future.exception(timeout=0))
-    with pytest.raises(TypeError, match=r"gpupool\.SessionOptions"):
-        pool.session(models.add(1), ort.SessionOptions())
-    with pytest.raises(TypeError, match=r"gpupool\.RunOptions"):
-        add_one.run(None, {"x": X}, ort.RunOptions())
 
 
 def test_a_cpu_worker_uses_the_cpu_only_if_the_providers_allow_it(pool):

@@ -20,6 +20,7 @@ from gpupool.client.connection import Connection
 from gpupool.client.link import Link, in_turn, join, require_main_hub
 from gpupool.client.server import server_digest, variables_set_since
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
+from gpupool.forks import notice_fork
 from gpupool.protocol import control
 from gpupool.protocol.launch import launch
 from gpupool.protocol.messages import AwaitReady, PoolSetup, Server, Sharing, Variables, pack
@@ -61,6 +62,7 @@ class SharedLink(Link):
 
     @property
     def current(self) -> Connection | None:
+        notice_fork()
         connection = self._connection
         return connection if connection is not None and connection.is_open and self._user == os.geteuid() else None
 

@@ -105,14 +105,14 @@ def _pooled_class(asked_for: type) -> type:
     root = next(base for base in reversed(asked_for.__mro__) if _is_onnxruntimes_session(base))
     bases = (_Pooled, root) if asked_for is root else (asked_for, _pooled_class(root))
     members = {"_asked_for": asked_for, "__module__": asked_for.__module__, "__qualname__": asked_for.__qualname__}
-    return type(asked_for)(asked_for.__name__, bases, members)  # type: ignore[misc,no-any-return]
+    return type(asked_for)(asked_for.__name__, bases, members)
 
 
 def _is_onnxruntimes_session(kind: type) -> bool:
     return kind.__name__ == "InferenceSession" and kind.__module__.startswith("onnxruntime.")
 
 
-def _new_pooled(asked_for: type, settings: Patch) -> _Pooled:
+def _new_pooled(asked_for: Any, settings: Patch) -> _Pooled:
     session: _Pooled = object.__new__(asked_for if issubclass(asked_for, _Pooled) else _pooled_class(asked_for))
     session._patch = settings
     return session
@@ -135,8 +135,8 @@ def _install(ort: Any) -> None:
     for name, method in inspect.getmembers(root, inspect.isfunction):
         if (name == "__init__" or not name.startswith("_")) and hasattr(_Pooled, name):
             setattr(root, name, _forwarding(name, method))
-    new_session.__signature__ = inspect.signature(root.__init__)  # type: ignore[attr-defined,misc]
-    root.__new__ = staticmethod(new_session)  # type: ignore[assignment,method-assign]
+    new_session.__signature__ = inspect.signature(root.__init__)  # type: ignore[attr-defined]
+    root.__new__ = staticmethod(new_session)
     plain_init = ort.IOBinding.__init__
     ort.IOBinding.__new__ = staticmethod(new_binding)
     ort.IOBinding.__init__ = lambda self, session: None if isinstance(session, Session) else plain_init(self, session)

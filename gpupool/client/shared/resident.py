@@ -22,6 +22,7 @@ from gpupool.client.shared.discovery import SharedLink
 from gpupool.client.shared.places import place_of_load
 from gpupool.description import Description
 from gpupool.errors import PoolBroken, StartupError
+from gpupool.forks import notice_fork
 from gpupool.protocol.host import locate
 from gpupool.protocol.messages import CheckSources, Hold, Loaded, PoolSetup, Unload, Variables
 from gpupool.values.digest import Hasher
@@ -93,6 +94,7 @@ class SharedReference(Reference):
         return self.local()
 
     def ready_connection(self) -> Connection | None:
+        notice_fork()
         held_at = self._held_at
         return held_at if held_at is not None and held_at.is_open else None
 
@@ -122,7 +124,7 @@ class SharedReference(Reference):
         # The environment stays behind: a pickle may end up in a task queue or on a disk.
         options = msgspec.structs.replace(self.link.setup, inheritance=None)
         order = self._order._replace(variables=None)
-        return _rebuild, (self.link.key, self.link.name, options, order, self._last_seen, self.description)
+        return _rebuild, (self.link.key, self.link.name, options, order, self._last_seen, self.description.brief())
 
     def __del__(self) -> None:
         if connection := self.ready_connection():

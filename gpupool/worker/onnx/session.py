@@ -101,6 +101,7 @@ class LocalSession(SessionBase, StagedResident):
         return self.signature
 
     def run(self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None) -> list[Any]:
+        """Computes the outputs with these names, or all of them for None, from a dict of inputs."""
         outputs: list[Any] = self._runs.run(self._runs.prepare(output_names, input_feed, run_options), int)
         return outputs
 
