@@ -215,14 +215,16 @@ def test_staging_is_page_locked_in_the_drivers_eyes_and_goes_with_the_last_sessi
             feed = engine.stage({"x": np.full(1 << 20, value, "f4")})
             (y,) = engine.run(["y"], feed, staged=True)
             assert (y == value + 1).all()
-        addresses = feed["x"].ctypes.data, y.ctypes.data
-        in_use = list(map(is_page_locked, addresses))
-        assert all(engine._staged_outputs._forms.values())  # no run into buffers has had to be repeated plainly
+        addresses = [feed["x"].ctypes.data]
+        if engine._staged_outputs is not None:  # from ONNX Runtime 1.32
+            addresses.append(y.ctypes.data)
+            assert all(engine._staged_outputs._forms.values())  # no run into buffers has had to be repeated plainly
+        in_use = set(map(is_page_locked, addresses))
         del engine, feed, y
         gc.collect()
-        return in_use, list(map(is_page_locked, addresses))
+        return in_use, set(map(is_page_locked, addresses))
 
-    assert gpu_pool.apply(work) == ([True, True], [False, False])
+    assert gpu_pool.apply(work) == ({True}, {False})
 
 
 # Replays of Gemm, Split, Concat and MatMul have read scratch memory that another shape's run had freed.

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -146,6 +147,34 @@ def test_a_model_that_declares_a_wrong_shape_is_run_again_plainly(in_worker):
         return [len(run_staged(engine, x=np.arange(n, n + FLOATS, dtype="f4"))[0]) - FLOATS for n in (1, 1, 1, 0, 1, 0)]
 
     assert in_worker(work) == [0, 0, 0, -1, 0, -1]
+
+
+def test_a_buffer_that_a_run_has_passed_over_is_never_given_as_its_output(in_worker):
+    def work():
+        engine = engine_for(models.add(1))
+        answers = [run_staged(engine, x=np.full(FLOATS, n, "f4"))[0][0] for n in range(3)]
+        view_of, copies = engine._ort.OrtValue.ortvalue_from_numpy, []
+
+        def elsewhere(array):
+            copies.append(array.copy())
+            return view_of(copies[-1])
+
+        with mock.patch.object(engine._ort.OrtValue, "ortvalue_from_numpy", elsewhere):
+            return answers + [run_staged(engine, x=np.full(FLOATS, n, "f4"))[0][0] for n in (3, 4)]
+
+    assert in_worker(work) == [1, 2, 3, 4, 5]
+
+
+def test_a_version_that_would_overrun_an_outputs_buffer_is_given_none(in_worker):
+    def work():
+        with mock.patch("onnxruntime.__version__", "1.31.1"):
+            engine = engine_for(models.add(1))
+        for _ in range(4):
+            run_staged(engine, x=np.ones(FLOATS, "f4"))
+        return take_runs()[-1]
+
+    last = in_worker(work)
+    assert (last.locked_inputs, last.locked_outputs) == (["x"], [])
 
 
 def test_staging_is_bounded_and_stale_blocks_make_way(driver):

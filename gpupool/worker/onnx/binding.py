@@ -112,8 +112,11 @@ def run_into(
     feed: Mapping[str, NDArray[Any]],
     outputs: Sequence[NDArray[Any]],
     run_options: Any,
-) -> None:
-    """Fills `outputs`. Unlike an IOBinding, this copies the inputs as part of the run, with the GIL released."""
+) -> bool:
+    """Fills `outputs`, and says whether it has: a result that a provider makes on the host may replace its buffer.
+
+    Unlike an IOBinding, this copies the inputs as part of the run, with the GIL released.
+    """
     inputs = [np.asarray(array, order="C") for array in feed.values()]
     feeds, fetches = ort.capi._pybind_state.OrtValueVector(), ort.capi._pybind_state.OrtValueVector()
     for vector, arrays in ((feeds, inputs), (fetches, outputs)):
@@ -123,3 +126,4 @@ def run_into(
     session.run_with_ortvaluevector(
         run_options or ort.RunOptions(), list(feed), feeds, list(output_names), fetches, on_host
     )
+    return all(fetches[place].data_ptr() == array.ctypes.data for place, array in enumerate(outputs))

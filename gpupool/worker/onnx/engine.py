@@ -58,7 +58,9 @@ class Engine:
         self._turn: AbstractContextManager[Any] = nullcontext() if self.device == "cpu" else _DEVICE_TURN
         self.runs_at_once = _runs_at_once(self.session, recorded)
         self._staging = worker_staging() if self.device == "cuda" else None
-        self._staged_outputs = None if self._staging is None else StagedOutputs(self._staging, self.signature)
+        self._staged_outputs: StagedOutputs | None = None
+        if self._staging is not None and providers.checks_output_buffers(self._ort):
+            self._staged_outputs = StagedOutputs(self._staging, self.signature)
 
     def _open(self, model: str | bytes, recorded: SessionOptions, asked: providers.Providers, graphs: Graphs) -> None:
         on_gpu = context.worker is not None and context.worker.info.device != "cpu"
@@ -159,8 +161,8 @@ class Engine:
             return self._run_unbound(names, feed, options)
         if (outputs := staged.buffers(key)) is not None:
             try:
-                binding.run_into(self._ort, self.session, names, feed, outputs, options)
-                return outputs
+                if binding.run_into(self._ort, self.session, names, feed, outputs, options):
+                    return outputs
             except Exception as error:  # perhaps an output has another shape this time
                 if broke_device(error):
                     raise

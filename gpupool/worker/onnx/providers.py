@@ -124,6 +124,11 @@ def why_no_capture(ort: Any, provider: str, shares_allocators: bool) -> str | No
     return None
 
 
+def checks_output_buffers(ort: Any) -> bool:
+    """Earlier versions copy a GPU's output into a given buffer whatever its size, even past the buffer's end."""
+    return _version(ort) >= (1, 32)
+
+
 def _version(ort: Any) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", ort.__version__)[:3]))
 

@@ -140,8 +140,8 @@ def worker_staging() -> Staging:
 class StagedOutputs:
     """Knows which runs of one model can write their outputs straight into staging.
 
-    A copy from the device checks only the size of its destination, so a wrong shape could pass. A run therefore gets
-    buffers only if the model declares shapes that follow from its inputs', and a plain run has shown just those.
+    A run whose buffers do not fit is wasted. So it gets them only if the model declares shapes that follow from its
+    inputs', and a plain run has shown just those.
     """
 
     def __init__(self, staging: Staging, signature: Signature) -> None:
