@@ -163,8 +163,11 @@ class Turn:
             self._leave(me)
 
 
-def start_thread(job: Callable[[], object]) -> int:
-    """Starts a daemon thread, which debuggers and profilers follow as they would a `Thread`. Returns its id."""
+def start_thread(job: Callable[[], object], start: Callable[..., int] | None = None) -> int:
+    """Starts a daemon thread, which debuggers and profilers follow as they would a `Thread`. Returns its id.
+
+    `start` takes the place of `_thread.start_new_thread`.
+    """
 
     def run() -> None:
         if trace := threading.gettrace():
@@ -174,7 +177,7 @@ def start_thread(job: Callable[[], object]) -> int:
         job()
 
     try:
-        return _thread.start_new_thread(run, ())
+        return (start or _thread.start_new_thread)(run, ())
     except RuntimeError as error:
         if "can't start new thread" not in str(error):
             raise

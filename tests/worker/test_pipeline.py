@@ -145,6 +145,13 @@ def test_of_runs_that_overlap_only_the_one_that_crashes_fails(tmp_path):
         assert answers(futures) == [101, gpupool.WorkerLost]
 
 
+def test_a_session_runs_in_a_worker_that_gevent_has_patched():
+    with gpupool.Pool(1, exec, ["from gevent import monkey; monkey.patch_all()", {}], devices="cpu") as pool:
+        futures = start(pool.session(models.add(1)).run, *range(20))
+        assert [answer(future.result(20)) for future in futures] == list(range(1, 21))
+        assert pool.apply_async(lambda: time.sleep(0.01)).get(20) is None  # which lets any greenlet run
+
+
 def test_buckets_are_few_and_waste_under_a_third():
     assert sorted({row_bucket(rows, 40) for rows in range(1, 41)}) == [1, 2, 4, 8, 12, 16, 24, 32, 40]
     assert sorted(set(map(length_bucket, range(1, 129)))) == [1, 16, 24, 32, 48, 64, 96, 128]
