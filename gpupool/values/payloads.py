@@ -177,7 +177,7 @@ def pickle_builtin(value: object) -> bytes | None:
 
 def outline_of(output_names: Any, feed: Mapping[str, Any]) -> Outline | None:
     """All of a session's call but its values. None unless each input is an array."""
-    outline = [output_names and tuple(output_names)]
+    outline: list[Any] = [tuple(output_names or ())]
     for name, array in feed.items():
         if type(array) is not np.ndarray:
             return None

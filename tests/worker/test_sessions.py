@@ -33,6 +33,12 @@ def test_it_runs_and_describes_itself_as_onnxruntime_does(pool, add_one):
     assert [y[0] for (y,) in add_one.map({"x": X * value} for value in range(50))] == list(range(1, 51))
 
 
+@pytest.mark.parametrize("batching", [None, gpupool.Batching(2)])
+def test_an_empty_list_of_output_names_means_all_of_them(pool, batching):
+    session, feed = pool.session(models.add(1), batching=batching), {"x": X[:1]}
+    assert [y.tolist() for (y,) in [session.run([], feed), *session.map([feed] * 4, [])]] == [[2]] * 5
+
+
 def test_in_its_own_pool_it_is_a_local_session(pool, add_one):
     def use():
         ((y,),) = add_one.map([{add_one.get_inputs()[0].name: X}])
