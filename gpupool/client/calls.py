@@ -55,7 +55,9 @@ class Call:
         try:
             encoder = Encoder(self._work, call_kind)
             payload, key = encoder.item(item, slots)
-            request = encoder.request(self.id, [payload], encoder.preludes(slots), key)
+            own_slots, preludes = len(slots), encoder.preludes(slots)
+            # Calls merge if their preludes are equal, and one that lies in a slot says only where it lies.
+            request = encoder.request(self.id, [payload], preludes, key if len(slots) == own_slots else None)
         except BaseException as error:
             self.connection.segment.free(slots)
             if not isinstance(error, Exception):

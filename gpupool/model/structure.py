@@ -77,8 +77,8 @@ def read_structure(
     graphs = []
     for rows in (_FEW, _MANY):
         for value in parsed.graph.input:
-            for axis, size in enumerate(shapes.get(value.name, ())):
-                dim = value.type.tensor_type.shape.dim[axis]
+            dims = value.type.tensor_type.shape.dim  # an optional input has none
+            for axis, (dim, size) in enumerate(zip(dims, shapes.get(value.name, ()), strict=False)):
                 if axis == 0 and value.name in with_rows:
                     dim.dim_value = rows
                 elif isinstance(size, str):

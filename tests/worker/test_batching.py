@@ -235,6 +235,31 @@ def test_calls_made_with_different_globals_do_not_share_a_batch(scripts):
     assert scripts.run(source) == ["[1, 2, 3]"]
 
 
+def test_processes_whose_large_globals_differ_do_not_share_a_batch(scripts):
+    source = """
+        import os, numpy as np, gpupool
+        class Item:
+            def scale(self): return TABLE[0]
+        class Model:
+            @gpupool.batched(max_batch=2, max_wait=10)
+            def run(self, items): return [item.scale() for item in items]
+        with gpupool.Pool(1, devices="cpu") as pool:
+            model = pool.load(Model)
+            for n in (1, 2):
+                if not os.fork():
+                    TABLE = np.full(5000, n)
+                    os._exit(int(model.run(Item())))
+            print(sorted(os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(2)))
+        """
+    assert scripts.run(source) == ["[1, 2]"]
+
+
+def test_a_shared_input_may_be_optional(pool):
+    model = models.model_bytes("g (float[N] x, optional(float[2]) k) => (float[N] y) { y = Neg(x) }")
+    session = pool.session(model, batching=Batching(shared=["k"]))
+    assert session.run(None, {"x": np.ones(1, "f4")})[0].tolist() == [-1]
+
+
 def test_a_batched_map_bounds_the_results_that_it_holds(pool):
     class Inflater:
         @gpupool.batched(max_batch=4)
