@@ -28,6 +28,7 @@ from gpupool.reentry import Latch, Reentered, Turn, start_thread
 from gpupool.values.payloads import encode_small
 
 _MOST_UNCHECKED = 128  # which can add a megabyte to a message
+_SMALL_SLOTS = 32 << 10  # bytes of an item that may still be one of those
 
 Arrival = tuple[int, list[Outcome]]  # the position of the first, and consecutive outcomes
 
@@ -161,8 +162,10 @@ class Map:
         chunk = self._flow.unsent
         self._fresh.append(payload)
         if slots:
-            chunk.stored_bytes += self.connection.segment.size_of(slots)
+            chunk.stored_bytes += (size := self.connection.segment.size_of(slots))
             chunk.slots += slots
+            if size <= _SMALL_SLOTS and not preludes and len(self._fresh) <= self._unchecked:
+                return True
         if preludes:
             self._preludes += preludes
             self._prelude_slots += prelude_slots

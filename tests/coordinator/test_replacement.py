@@ -118,9 +118,10 @@ def test_the_first_worker_builds_a_resident_before_the_others_begin(tmp_path):
             cache.touch()
 
     with gpupool.Pool(4, devices="cpu") as pool:
-        pool.load(build)
+        handle = pool.load(build)
         cache.unlink()
         pool.reload()
+        del handle
     assert notes(log) == ["wrote", "found", "found", "found"] * 2
 
 
