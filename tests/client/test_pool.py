@@ -186,7 +186,7 @@ def test_interrupts_at_any_moment_leave_the_pool_usable(scripts):
                     pool.map(abs, range(1000)) if attempt % 2 else pool.apply(abs, [1])
             except KeyboardInterrupt:
                 pass
-        print(pool.map(abs, [-1]), len(pool._link.connection()._singles) < 3)
+        print(pool.map(abs, [-1]), len(pool._link.connection().backlog.sizes) < 3)
         pool.close()
         pool.join()
         """
