@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gpupool.batching.options import batched as batched
     from gpupool.client.asynchronous import acall as acall
     from gpupool.client.asynchronous import astream as astream
+    from gpupool.client.broadcasts import broadcast as broadcast
     from gpupool.client.executor import Executor as Executor
     from gpupool.client.functions import imap as imap
     from gpupool.client.functions import options as options
@@ -46,6 +47,7 @@ else:
     _EXPORTS = {
         "batching.options": "Batching batched",
         "client.asynchronous": "acall astream",
+        "client.broadcasts": "broadcast",
         "client.executor": "Executor",
         "client.functions": "imap options pinned submit",
         "client.pool": "Pool",

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import time
 from collections.abc import Iterable
+from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -49,8 +50,9 @@ def status(pool: str | None, watch: bool, as_json: bool) -> None:
 @click.command()
 @click.argument("pool", required=False)
 @click.option("--all", "everything", is_flag=True, help="Reload every shared pool.")
-def reload(pool: str | None, everything: bool) -> None:
-    """Replace a pool's workers without dropping a call.
+@click.option("--resident", metavar="NAME", help="Build only this resident again.")
+def reload(pool: str | None, everything: bool, resident: str | None) -> None:
+    """Replace a pool's workers, or one of its residents, without dropping a call.
 
     POOL is a name or a coordinator's pid, as `gpupool status` shows them. It may be left out when there is one
     shared pool.
@@ -63,15 +65,19 @@ def reload(pool: str | None, everything: bool) -> None:
         }
         if not chosen:
             raise click.ClickException(f"no {'shared pool' if pool is None else f'pool {pool!r}'} is running")
+        if resident is not None:
+            chosen = {connection: stats for connection, stats in chosen.items() if resident in stats.by_resident}
+            if not chosen:
+                raise click.ClickException(f"there is no resident {resident!r}: `gpupool status` shows their names")
         if len(chosen) > 1 and pool is None and not everything:
             pids = ", ".join(str(stats.coordinator_pid) for stats in chosen.values())
             raise click.ClickException(f"several shared pools are running ({pids}): name one, or pass --all")
         for connection, stats in chosen.items():
             try:
-                connection.ask(Reload)
+                connection.ask(partial(Reload, resident=resident))
             except (GpuPoolError, ValueError) as error:
                 raise click.ClickException(f"pool {stats.coordinator_pid} was not reloaded: {error}") from None
-            click.echo(f"Reloaded pool {stats.coordinator_pid} ({stats.name})")
+            click.echo(f"Reloaded {f'{resident} in ' if resident else ''}pool {stats.coordinator_pid} ({stats.name})")
 
 
 def _all_stats(connections: list[Connection]) -> dict[Connection, PoolStats]:

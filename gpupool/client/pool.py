@@ -236,10 +236,18 @@ class Pool:
 
     # The pool itself
 
-    def reload(self) -> None:
-        """Replaces the workers without dropping a call. If the new ones fail, it raises and keeps the old."""
+    def reload(self, handle: object = None) -> None:
+        """Replaces the workers, or with a `handle` builds only that resident again, without dropping a call.
+
+        If the new version fails, it raises `StartupError` and keeps the old.
+        """
         self._require_running()
-        self._link.connection().ask(Reload)
+        if handle is not None:
+            connection, resident = self._reference(handle).connect()
+            connection.ask(partial(Reload, resident=resident))
+            return
+        for connection in [*self._outdated_connections(), self._link.connection()]:
+            connection.ask(Reload)
 
     def stats(self) -> PoolStats:
         return pool_stats(self._link.connection())
@@ -284,6 +292,10 @@ class Pool:
         if not isinstance(handle, Handle) or handle.__gpupool__.link.address != self._link.address:
             raise ValueError(f"{handle!r} is not a handle of this pool")
         return handle.__gpupool__
+
+    def _outdated_connections(self) -> set[Connection]:
+        """To earlier pools that still serve some of this one's residents."""
+        return set()
 
     def _serving_connections(self) -> list[Connection]:
         """The connections that this pool's calls go over. Getting them may take long."""

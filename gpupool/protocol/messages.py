@@ -103,6 +103,7 @@ class PoolSetup(Record):
     limits: Limits
     inheritance: Inheritance
     sharing: Sharing | None = None
+    initializer_digest: str = ""  # so that shared pools with different initializers stay apart
 
 
 class WorkerSetup(Record):
@@ -327,6 +328,21 @@ class Describe(Record):
 
 class Reload(Record):
     request: int
+    resident: int | str | None = None  # its key or its name; None is for the whole pool
+
+
+class Broadcast(Record):
+    """Answered with a list: each worker's packed `Returned`, or a `Failure` if its result cannot be sent."""
+
+    request: int
+    resident: int
+    method: str
+    recipe: int  # the key of a deposit, which holds the method's name and its arguments
+
+
+class Returned(Record):
+    stream: bytes  # a pickle
+    buffers: list[bytearray]
 
 
 class AskStats(Record):
@@ -390,6 +406,7 @@ FromCaller = (
     | Unload
     | Describe
     | Reload
+    | Broadcast
     | AskStats
     | AskReady
     | Label
@@ -530,6 +547,34 @@ class Build(Record):
     variables: Variables = {}  # all that the pool has taken on from its callers
 
 
+class Apply(Record):
+    """Calls a method, for a `Broadcast`."""
+
+    resident: int
+    recipe: int
+    origin: int
+
+
+class Rebuild(Record):
+    """Builds a candidate beside the resident, and repeats these broadcasts on it."""
+
+    resident: int
+    broadcasts: list[Apply]
+
+
+class Switch(Record):
+    """Puts the candidate in the resident's place, or else frees it."""
+
+    resident: int
+    to_candidate: bool
+    pins: list[tuple[int, int]]  # by caller and key: those that keep the old object, until a `DropPin`
+
+
+class DropPin(Record):
+    segment: int
+    pin: int
+
+
 class Drop(Record):
     resident: int
 
@@ -597,6 +642,16 @@ class Built(Record):
     overlaps: dict[str, Overlap] = {}  # by method
 
 
+class Updated(Record):
+    """Answers an `Apply`, a `Rebuild` or a `Switch`."""
+
+    value: bytes = b""  # a broadcast's result, or a candidate's description
+    failure: Failure | None = None
+    needs: set[int] = set()  # these three are as in `Built`
+    broke_device: bool = False
+    overlaps: dict[str, Overlap] = {}
+
+
 class Dropped(Record):
     resident: int
 
@@ -612,8 +667,23 @@ class Verdict(Record):
     refuted: dict[str, str] = {}  # the claims that have turned out false, and how
 
 
-ToWorker = Run | DropMap | DropStream | Build | Drop | Release | Unmap | Verdict | Listeners | Stop
-FromWorker = Hello | Event | Log | Sources | Verdict | Finished | Built | Dropped
+ToWorker = (
+    Run
+    | DropMap
+    | DropStream
+    | DropPin
+    | Build
+    | Apply
+    | Rebuild
+    | Switch
+    | Drop
+    | Release
+    | Unmap
+    | Verdict
+    | Listeners
+    | Stop
+)
+FromWorker = Hello | Event | Log | Sources | Verdict | Finished | Built | Updated | Dropped
 
 pack = msgpack.encode
 

@@ -69,6 +69,10 @@ class WorkerLoop:
                 self._transfer.readers.unmap(message.segment)
             case m.Build():
                 self._send(self._build(message))
+            case m.Apply() | m.Rebuild() | m.Switch():
+                self._send(self._update(message))
+            case m.DropPin():
+                self._residents.drop_pin(message.segment, message.pin)
             case m.Drop():
                 self._runner.tasks.constants.clear()
                 self._residents.drop(message.resident)
@@ -100,6 +104,18 @@ class WorkerLoop:
             return self._residents.build(order)
         except BaseException as error:
             return m.Built(order.resident, failure=failure_from("startup", error), broke_device=broke_device(error))
+        finally:
+            _flush_output()
+
+    def _update(self, order: m.Apply | m.Rebuild | m.Switch) -> m.Updated:
+        try:
+            if isinstance(order, m.Switch):
+                self._runner.tasks.constants.clear()
+                return self._residents.switch(order)
+            return self._residents.apply(order) if isinstance(order, m.Apply) else self._residents.rebuild(order)
+        except BaseException as error:
+            failure = failure_from("raised" if isinstance(order, m.Apply) else "startup", error)
+            return m.Updated(failure=failure, broke_device=broke_device(error))
         finally:
             _flush_output()
 

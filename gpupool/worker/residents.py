@@ -1,4 +1,4 @@
-"""Builds, finds and frees this worker's residents."""
+"""Builds, finds, updates and frees this worker's residents."""
 
 import ctypes
 import gc
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from types import FunctionType, MethodDescriptorType
+from types import CoroutineType, FunctionType, MethodDescriptorType
 from typing import Any, cast
 
 import cloudpickle
@@ -17,12 +17,28 @@ from gpupool.batching.options import batched_method
 from gpupool.context import WorkerContext
 from gpupool.description import Batchable, Description, Manual
 from gpupool.protocol import control
-from gpupool.protocol.messages import BatchLimits, Build, Built, Variables, Verdict, pack
+from gpupool.protocol.messages import (
+    Apply,
+    BatchLimits,
+    Build,
+    Built,
+    Overlap,
+    Rebuild,
+    Returned,
+    Switch,
+    Updated,
+    Variables,
+    Verdict,
+    pack,
+)
+from gpupool.values.exceptions import failure_from
 from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.recipes import read_recipe
 from gpupool.worker.namespace import Namespace, Scope
 from gpupool.worker.sources import SourceTracker
 from gpupool.worker.stages import StagedResident, stages_of
+from gpupool.worker.streams import complete
+from gpupool.worker.transfer import pickle_result
 
 _MOST_MANUAL_BYTES = 32 << 10
 _BINDABLE = (FunctionType, MethodDescriptorType, classmethod, staticmethod)  # binding these runs no code of the user's
@@ -38,15 +54,15 @@ class LocalResidents:
         self._variables: Variables = {}
         # By token. A module that uses its handle as it is imported builds one before the coordinator asks.
         self._shared: dict[str, tuple[object, Scope]] = {}
+        self._candidates: dict[int, tuple[object, Scope]] = {}  # rebuilt, and not yet switched to
+        self._pinned: dict[tuple[int, int], tuple[object, Scope]] = {}  # the old versions that pins keep
         worker.shared_resident = lambda token, recipe: self._make(token, token, recipe)[0]
 
     def build(self, order: Build) -> Built:
         key, token = order.resident, order.token
         self._set_variables(order.variables)
         owner = token or str(key)
-        resident, scope = self._make(
-            owner, token, read_recipe(control.fetch(self._worker.address, self._worker.peer, key))
-        )
+        resident, scope = self._make(owner, token, self._fetch(key))
         self._namespace.settle(scope, resident)
         description = _describe(resident)
         _return_free_memory()
@@ -55,12 +71,50 @@ class LocalResidents:
             self._worker.tokens[token] = key
         for verdict in _verdicts_of(resident):
             verdict.resident = key
-        return Built(
-            key,
-            pack(description),
-            needs=scope.residents,
-            overlaps={name: stages.overlap for name, stages in stages_of(resident).items()},
-        )
+        return Built(key, pack(description), needs=scope.residents, overlaps=_overlaps_of(resident))
+
+    def apply(self, order: Apply) -> Updated:
+        result, needs = self._call(self.enter(order.resident), order)
+        try:
+            stream, buffers = pickle_result(order.origin, result)
+            return Updated(pack(Returned(stream, [bytearray(each.raw()) for each in buffers])), needs=needs)
+        except Exception as error:  # the call has had its effect, and so it counts
+            return Updated(pack(failure_from("raised", error)), needs=needs)
+
+    def rebuild(self, order: Rebuild) -> Updated:
+        key, owner = order.resident, self._candidates_owner(order.resident)
+        try:
+            candidate, scope = self._make(owner, None, self._fetch(key))
+            self._namespace.settle(scope, candidate)
+            for broadcast in order.broadcasts:
+                self._namespace.resume(scope)
+                self._sources.called = owner
+                self._call(candidate, broadcast)
+            description = pack(_describe(candidate))
+        except BaseException:
+            self._sources.forget(owner)
+            raise
+        self._candidates[key] = candidate, scope
+        return Updated(description, needs=scope.residents, overlaps=_overlaps_of(candidate))
+
+    def switch(self, order: Switch) -> Updated:
+        key, worker = order.resident, self._worker
+        if order.to_candidate:
+            for pin in order.pins:
+                self._pinned.setdefault(pin, (worker.residents[key], self._scopes[key]))
+            worker.residents[key], self._scopes[key] = self._candidates[key]
+            self._shared |= {token: self._candidates[key] for token, its_key in worker.tokens.items() if its_key == key}
+            for verdict in _verdicts_of(worker.residents[key]):
+                verdict.resident = key
+            self._namespace.forget(key)
+            self._sources.hand_over(self._candidates_owner(key), self._owners[key])
+        self._drop_candidate(key)
+        _free_what_is_unused()
+        return Updated()
+
+    def drop_pin(self, caller: int, pin: int) -> None:
+        del self._pinned[caller, pin]
+        _free_what_is_unused()
 
     def heed(self, found: Verdict) -> None:
         """Takes on what another worker's checks have refuted."""
@@ -68,26 +122,52 @@ class LocalResidents:
             verdict.refuted = found.refuted | verdict.refuted
 
     def drop(self, key: int) -> None:
+        self._drop_candidate(key)
         del self._worker.residents[key], self._scopes[key]
         for token in [token for token, its_key in self._worker.tokens.items() if its_key == key]:
             del self._worker.tokens[token], self._shared[token]
         self._namespace.forget(key)
         self._sources.forget(self._owners.pop(key))
-        gc.collect()  # a model in a reference cycle would keep its GPU memory
-        _return_free_memory()
+        _free_what_is_unused()
 
     def drop_all(self) -> None:
         self._worker.residents.clear()
         self._shared.clear()
+        self._candidates.clear()
+        self._pinned.clear()
 
     def get(self, key: int | None) -> object:
         return None if key is None else self._worker.residents[key]
 
-    def enter(self, key: int) -> Any:
-        """The resident, with the globals that it was built with."""
-        self._namespace.resume(self._scopes[key])
+    def enter(self, key: int, caller: int = 0, pin: int | None = None) -> Any:
+        """The resident, with the globals that it was built with. A pin may have kept an older version."""
+        resident, scope = self._worker.residents[key], self._scopes[key]
+        if pin is not None:
+            resident, scope = self._pinned.get((caller, pin), (resident, scope))
+        self._namespace.resume(scope)
         self._sources.called = self._owners[key]
-        return self._worker.residents[key]
+        return resident
+
+    def _fetch(self, key: int) -> Pickled:
+        return read_recipe(control.fetch(self._worker.address, self._worker.peer, key))
+
+    def _call(self, resident: object, order: Apply) -> tuple[Any, set[int]]:
+        """A broadcast's result, and the residents among its arguments."""
+        prelude, scope = unpickle(self._fetch(order.recipe)), Scope()
+        self._namespace.extend(scope, prelude)
+        scope.has_function = False  # the method keeps its resident's globals, as in any call
+        self._namespace.enter(scope)
+        self._worker.resolved.clear()
+        method, args, kwargs = unpickle(prelude.function)
+        needs = self._worker.resolved.union(*(each.residents for each in scope.definitions))
+        return call_method(resident, method, *args, **kwargs), needs
+
+    def _candidates_owner(self, key: int) -> str:
+        return f"{self._owners[key]} again"
+
+    def _drop_candidate(self, key: int) -> None:
+        if self._candidates.pop(key, None):
+            self._sources.forget(self._candidates_owner(key))
 
     def _set_variables(self, variables: Variables) -> None:
         """Sets each only once, as a factory may have changed it since."""
@@ -115,6 +195,20 @@ class LocalResidents:
             if token not in self._shared:  # importing the factory's module may have built it
                 self._shared[token] = recipe.build(), scope
         return self._shared[token]
+
+
+def call_method(resident: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    result = (getattr(resident, method) if method else resident)(*args, **kwargs)
+    return complete(result) if type(result) is CoroutineType else result
+
+
+def _overlaps_of(resident: object) -> dict[str, Overlap]:
+    return {name: stages.overlap for name, stages in stages_of(resident).items()}
+
+
+def _free_what_is_unused() -> None:
+    gc.collect()  # a model in a reference cycle would keep its GPU memory
+    _return_free_memory()
 
 
 def _verdicts_of(resident: object) -> list[Verdict]:

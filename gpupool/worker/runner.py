@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from types import CoroutineType
 from typing import Any
 
 from msgspec import DecodeError
@@ -17,9 +16,9 @@ from gpupool.values.exceptions import failure_from, pack_exception
 from gpupool.values.payloads import ATOMS
 from gpupool.worker.health import Health, broke_device
 from gpupool.worker.namespace import Namespace
-from gpupool.worker.residents import LocalResidents
+from gpupool.worker.residents import LocalResidents, call_method
 from gpupool.worker.stages import Stages, stages_of
-from gpupool.worker.streams import GENERATORS, Streams, complete, drain
+from gpupool.worker.streams import GENERATORS, Streams, drain
 from gpupool.worker.tasks import Task, Tasks
 from gpupool.worker.transfer import Transfer, read_items
 
@@ -70,7 +69,11 @@ class Runner:
         report = Finished(run.ticket)
         try:
             page.begin(_PREPARING)
-            resident = None if run.target.resident is None else self._residents.enter(run.target.resident)
+            resident = (
+                None
+                if run.target.resident is None
+                else self._residents.enter(run.target.resident, run.parts[0].segment, run.pin)
+            )
             for task, part in zip(tasks, run.parts, strict=True):
                 if task.error is None and (task.unread or task.scope.definitions or task.scope.bindings):
                     self._prepare(part, task)
@@ -174,7 +177,7 @@ class Runner:
             return partial(self.streams.advance, segment, run.pin), False
         if target.call_kind is CallKind.ATTRIBUTE:
             return partial(read_attribute, resident), False
-        return partial(_call_method, resident, target.method), target.method in stages_of(resident)
+        return partial(call_method, resident, target.method), target.method in stages_of(resident)
 
 
 def _packed(error: BaseException, origin: int) -> bytes:
@@ -187,12 +190,7 @@ def _spread(function: Callable[..., Any], call_kind: CallKind, item: Any) -> Any
     return function(*item) if call_kind is CallKind.STAR else function(*item[0], **item[1])
 
 
-def _call_method(resident: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
-    result = (getattr(resident, method) if method else resident)(*args, **kwargs)
-    return complete(result) if type(result) is CoroutineType else result
-
-
 def _call_batch(resident: Any, name: str, items: list[Any]) -> list[Any]:
     method = batched_method(getattr(resident, name or "__call__"))
     # After a reload it may be a plain method, while callers still send it batches.
-    return method.run(resident, items) if method else [_call_method(resident, name, item) for item in items]
+    return method.run(resident, items) if method else [call_method(resident, name, item) for item in items]

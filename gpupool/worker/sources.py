@@ -127,6 +127,15 @@ class SourceTracker:
         self._held = {holder: versions for holder, versions in list(self._held.items()) if holder[0] != owner}
         self._has_news = True
 
+    def hand_over(self, owner: str, heir: str) -> None:
+        """What `owner` has read takes the place of what `heir` has."""
+        self.forget(heir)
+        for holder in [holder for holder in list(self._held) if holder[0] == owner]:
+            self._held[heir, holder[1]] = {
+                source._replace(owner=heir) if source.owner == owner else source: version
+                for source, version in self._held.pop(holder).items()
+            }
+
     # Reports
 
     def files_read(self) -> list[tuple[bytes, str, bool]]:

@@ -78,7 +78,7 @@ class Transfer:
             return small, 0
         slots: list[int] = []
         try:
-            outcome = payloads.encode(result, partial(_pickle_result, recipient), self._segment, slots)
+            outcome = payloads.encode(result, partial(pickle_result, recipient), self._segment, slots)
         except BaseException:
             self._segment.free(slots)
             raise
@@ -101,7 +101,7 @@ def read_items(part: Part) -> list[Any]:
     return payloads.read_outcomes(packed_array(len(part.items), b"".join(part.items)))
 
 
-def _pickle_result(recipient: int | None, result: object) -> Pickled:
+def pickle_result(recipient: int | None, result: object) -> Pickled:
     try:
         return Pickler(recipient).pickle(result)
     except MemoryError:

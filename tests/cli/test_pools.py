@@ -61,6 +61,16 @@ def test_reload(served):
     assert "no pool 'absent' is running" in command("reload", "absent").stderr
 
 
+def test_reload_of_one_resident(served):
+    pool, session, path = served
+    pids = pool_pids(pool)
+    pool.label(session, "adder")
+    path.write_bytes(models.add(2))
+    assert command("reload", pids[0], "--resident", "adder").stdout.startswith("Reloaded adder in pool")
+    assert (session.run(None, {"x": [0]})[0], pool_pids(pool)) == (2, pids)
+    assert "no resident 'absent'" in command("reload", pids[0], "--resident", "absent").stderr
+
+
 def test_the_prometheus_collector(served):
     pool, registry = served[0], CollectorRegistry()
     registry.register(PoolCollector(pool))

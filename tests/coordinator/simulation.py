@@ -42,6 +42,8 @@ class PretendWorker:
         self.slots = set()
         self.released = set()
         self.residents = set()
+        self.candidates = set()
+        self.broadcasts = {}  # by resident: the recipe of the last one
 
     def report(self, message):
         self.world.core.from_worker(self.record, message, self.world.now)
@@ -126,11 +128,27 @@ class PretendWorker:
             assert message.resident not in self.world.discarded
             self.residents.add(message.resident)
             self.report(m.Built(message.resident, b"built", overlaps=self.world.overlaps.get(message.resident, {})))
+        elif isinstance(message, m.Apply | m.Rebuild | m.Switch):
+            self._update(message, fails=twist == "fail")
         elif isinstance(message, m.Drop):
             self.residents.remove(message.resident)
             self.report(m.Dropped(message.resident))
         elif isinstance(message, m.Stop):
             self.die()
+
+    def _update(self, order, fails):
+        assert order.resident in self.residents
+        if isinstance(order, m.Switch):
+            self.candidates.remove(order.resident)
+        elif fails:
+            self.report(m.Updated(failure=m.Failure("raised", "no")))
+            return
+        elif isinstance(order, m.Rebuild):
+            assert order.resident not in self.candidates
+            self.candidates.add(order.resident)
+        else:
+            self.broadcasts[order.resident] = order.recipe
+        self.report(m.Updated(b"built", overlaps=self.world.overlaps.get(order.resident, {})))
 
     def _takes(self, run):
         return self.retiring != "fail" and (not self.retiring or run.pin is not None)

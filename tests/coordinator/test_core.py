@@ -31,7 +31,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def start(self, seats, idle_timeout):
         self.world = World(seats, idle_timeout=idle_timeout, max_pending=3)
         self.callers = [self.world.join(), self.world.join()]
-        self.loads = {}
+        self.loads, self.broadcasts = {}, {}
         for overlap in (m.Overlap(1, True), m.Overlap(3, False)):
             key, request = self.world.load(self.world.core.owner, overlap)
             self.loads[request] = key
@@ -141,6 +141,28 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             self.world.core.leave(caller, self.world.now)
             self.departed.add(caller.peer)
             self.callers[self.callers.index(caller)] = self.world.join()
+
+    @rule(n=picks, is_broadcast=st.booleans())
+    def update(self, n, is_broadcast):
+        caller, resident = pick(self.callers, n), pick(self.loaded(), n // 2) or 999
+        if is_broadcast:
+            recipe = self.world.core.loading.deposit(caller.peer)
+            self.broadcasts[self.world.ask(caller, m.Broadcast, resident, "set", recipe)] = resident, recipe
+        else:
+            self.world.ask(caller, m.Reload, resident)
+
+    @invariant()
+    def no_worker_serves_with_an_outdated_or_a_failed_broadcast(self):
+        self.world.step()
+        replies, last = self.world.replies, {}
+        for request, (resident, recipe) in self.broadcasts.items():
+            if request not in replies:
+                last.setdefault(resident, {None}).add(recipe)
+            elif not replies[request].failure:
+                last[resident] = {recipe}
+        for worker in self.world.workers.values():
+            for resident in worker.residents if worker.record.serving else ():
+                assert worker.broadcasts.get(resident) in last.get(resident, {None})
 
     @invariant()
     def no_worker_idles_beside_waiting_work(self):

@@ -11,7 +11,7 @@ import os
 import socket
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import msgspec
 
@@ -25,6 +25,8 @@ from gpupool.protocol import control
 from gpupool.protocol.launch import launch
 from gpupool.protocol.messages import AwaitReady, PoolSetup, Server, Sharing, Variables, pack
 from gpupool.reentry import Reentered
+from gpupool.values.pickling import Pickled
+from gpupool.values.recipes import recipe_file
 
 _ATTEMPTS = 50
 
@@ -42,10 +44,11 @@ def pool_key(name: str | None, setup: PoolSetup, server: Server) -> str:
 class SharedLink(Link):
     """Its connection is always to a live pool: when one has gone, the next use finds or starts another."""
 
-    def __init__(self, name: str | None, setup: PoolSetup) -> None:
+    def __init__(self, name: str | None, setup: PoolSetup, initializer: Pickled | None) -> None:
         super().__init__("")
         self.name = name
         self.setup = setup
+        self.initializer = initializer
         self.key = pool_key(name, setup, setup.inheritance.server)
         self._user = os.geteuid()
         self._variables: Variables = {}
@@ -119,8 +122,8 @@ class SharedLink(Link):
         lifeline, far_end = control.pair()
         with ExitStack() as on_error:
             on_error.enter_context(lifeline)
-            with listener, far_end:
-                launched = self._launch(listener, far_end)
+            with listener, far_end, nullcontext() if self.initializer is None else recipe_file(self.initializer) as fd:
+                launched = self._launch(listener, far_end, fd)
             launched.wait()  # it forks at once, and this is only the first of the two processes
             on_error.pop_all()
         try:
@@ -128,11 +131,17 @@ class SharedLink(Link):
         except ConnectionError:
             raise StartupError("the coordinator ended as it started: see stderr") from None
 
-    def _launch(self, listener: socket.socket, lifeline: socket.socket) -> "subprocess.Popen[bytes]":
+    def _launch(
+        self, listener: socket.socket, lifeline: socket.socket, initializer_fd: int | None
+    ) -> "subprocess.Popen[bytes]":
         server = self.setup.inheritance.server
         sharing = Sharing(self.key, self.name, listener.fileno())
         setup = msgspec.structs.replace(
-            self.setup, address=control.new_address(), lifeline_fd=lifeline.fileno(), sharing=sharing
+            self.setup,
+            address=control.new_address(),
+            lifeline_fd=lifeline.fileno(),
+            sharing=sharing,
+            initializer_fd=initializer_fd,
         )
         try:
             return launch(
@@ -141,7 +150,7 @@ class SharedLink(Link):
                 server.path,
                 cwd=server.directory,
                 env=server.environment,
-                pass_fds=[lifeline.fileno(), listener.fileno()],
+                pass_fds=[lifeline.fileno(), listener.fileno(), *([] if initializer_fd is None else [initializer_fd])],
                 start_new_session=True,
             )
         except OSError as error:

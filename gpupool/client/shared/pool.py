@@ -2,7 +2,7 @@
 
 import os
 from abc import ABCMeta
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
@@ -22,7 +22,9 @@ from gpupool.client.shared.resident import SharedReference, current_connection, 
 from gpupool.errors import PoolBroken
 from gpupool.model.interface import SessionBase
 from gpupool.protocol.stats import PoolStats, combine
-from gpupool.values.recipes import Recipe
+from gpupool.values.digest import Hasher
+from gpupool.values.recipes import Recipe, pickle_recipe
+from gpupool.values.script import Definitions
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -125,7 +127,13 @@ class SharedPool(Pool):
         return make_handle(kind, reference)
 
 
-def shared(name: str | None = None, **options: Unpack[SharedOptions]) -> SharedPool:
+def shared(
+    name: str | None = None,
+    *,
+    initializer: Callable[..., object] | None = None,
+    initargs: Iterable[Any] = (),
+    **options: Unpack[SharedOptions],
+) -> SharedPool:
     """The one pool of this server, which is started if this process is the first to ask.
 
     A server's processes share a pool when their user, directory, options and environment at the first call agree.
@@ -134,11 +142,17 @@ def shared(name: str | None = None, **options: Unpack[SharedOptions]) -> SharedP
     """
     if name is not None and not isinstance(name, str):
         raise TypeError(f"a pool's name must be a string, not {name!r}; give other options by keyword")
+    if initializer is not None and not callable(initializer):
+        raise TypeError("initializer must be a callable")
     this = server.this_server()
     given: Any = {**_defaults(this.environment), **options}
     setup = settings.make_setup(given.pop("processes", None), given.pop("maxtasksperchild", None), given, this)
+    recipe = None if initializer is None else Recipe(initializer, tuple(initargs), {})
+    setup.initializer_digest = "" if recipe is None else Hasher().hexdigest(recipe)
     own_key = pool_key(name, setup, server.without_settings(this))
-    pool = _pools.get(own_key) or _pools.setdefault(own_key, SharedPool(SharedLink(name, setup), own_key))
+    if (pool := _pools.get(own_key)) is None:
+        link = SharedLink(name, setup, None if recipe is None else pickle_recipe(recipe, Definitions()))
+        pool = _pools.setdefault(own_key, SharedPool(link, own_key))
     server.last_used = pool._link.setup.inheritance.server
     if context.worker is None:
         pool._link.connection()

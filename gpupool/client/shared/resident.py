@@ -124,7 +124,15 @@ class SharedReference(Reference):
         # The environment stays behind: a pickle may end up in a task queue or on a disk.
         options = msgspec.structs.replace(self.link.setup, inheritance=None)
         order = self._order._replace(variables=None)
-        return _rebuild, (self.link.key, self.link.name, options, order, self._last_seen, self.description.brief())
+        return _rebuild, (
+            self.link.key,
+            self.link.name,
+            options,
+            self.link.initializer,
+            order,
+            self._last_seen,
+            self.description.brief(),
+        )
 
     def __del__(self) -> None:
         if connection := self.ready_connection():
@@ -215,13 +223,16 @@ def _rebuild(
     key: str,
     name: str | None,
     options: PoolSetup,
+    initializer: Pickled | None,
     order: _Order,
     last_seen: tuple[int, str] | None,
     description: Description,
 ) -> SharedReference:
     reference = references.get((key, order.token))
     if reference is None:
-        link = SharedLink(name, msgspec.structs.replace(options, inheritance=inheritance(server.this_server())))
+        link = SharedLink(
+            name, msgspec.structs.replace(options, inheritance=inheritance(server.this_server())), initializer
+        )
         if context.worker is not None:  # which has its caller's server, or one that differs only in detail
             link.key = key
         reference = SharedReference(link, order)

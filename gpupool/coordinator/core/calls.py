@@ -14,6 +14,7 @@ from gpupool.protocol.messages import (
     HALVED_AFTER,
     BatchReply,
     CallKind,
+    DropPin,
     DropStream,
     Failed,
     Failure,
@@ -119,7 +120,7 @@ class Calls:
             refusal = overloaded(self._limits.max_pending)
         pin = None if request.pin is None else caller.pins.get(request.pin)
         if pin is not None:
-            pin.holds += 1
+            pin.holds, pin.resident = pin.holds + 1, request.target.resident
             refusal = pin.lost or refusal
         elif request.pin is not None:
             refusal = _STREAM_LOST if request.target.call_kind is CallKind.NEXT else _UNPINNED
@@ -228,6 +229,8 @@ class Calls:
             pin.worker.pins.remove(pin)
             if pin.is_stream:
                 self._outbox.append(Send(pin.worker.peer, DropStream(pin.caller.peer, pin.key)))
+            elif pin.has_old_version:
+                self._outbox.append(Send(pin.worker.peer, DropPin(pin.caller.peer, pin.key)))
 
     def _queue_of(self, call: OpenCall) -> FairQueue | Pins:
         return self.queue if call.pin is None else self.pins

@@ -8,7 +8,7 @@ from itertools import count
 from gpupool.coordinator.core.calls import Calls
 from gpupool.coordinator.core.listeners import Listeners
 from gpupool.coordinator.core.reports import distinct_names, percentiles, resident_stats, worker_stats
-from gpupool.coordinator.core.residents import Request, Resident, Residents
+from gpupool.coordinator.core.residents import UNLOADED, Request, Resident, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
 from gpupool.coordinator.core.sharing import Linger
 from gpupool.coordinator.core.state import (
@@ -32,8 +32,6 @@ _TERMINATE_GRACE = 1.0
 _REVIVE_AFTER = 5.0
 _CLOSED = m.Failure("invalid", "Pool not running")
 
-UNLOADED = Failure("invalid", "this resident has been unloaded")
-
 
 class Core:
     def __init__(
@@ -56,7 +54,15 @@ class Core:
         self.calls = Calls(len(devices), limits, self.outbox)
         self.scheduler = Scheduler(self.workers, self.calls, self.outbox)
         self.supervisor = Supervisor(
-            self.workers, devices, self.calls, self.scheduler, self._residents, limits, self._keys, self.outbox
+            self.workers,
+            devices,
+            self.calls,
+            self.scheduler,
+            self._residents,
+            limits,
+            self._keys,
+            self.outbox,
+            self._forget_findings,
         )
         self.loading = Loading(self._residents, self.supervisor, self._keys, self.outbox)
         self._closing: set[Caller] = set()
@@ -153,6 +159,10 @@ class Core:
                 self.calls.count_failure(message.resident, "overloaded", 1)
             case m.Describe():
                 self.loading.describe(Request(caller.peer, message.request), message.resident)
+            case m.Broadcast():
+                self.loading.take_deposit(caller.peer, message.recipe)
+                self.supervisor.updates.broadcast(Request(caller.peer, message.request), message, caller.origin)
+                self._unsettled = True
             case m.Load() | m.Hold() | m.AwaitReady() | m.Unload() | m.Reload():
                 self._change(Request(caller.peer, message.request), message)
                 self._unsettled = True
@@ -187,9 +197,24 @@ class Core:
         elif self.is_ending:
             self.outbox.append(asker.answer(failure=_CLOSED))
         elif isinstance(change, m.Reload):
-            self.supervisor.awaiting_reload.append(asker)
+            self._reload(asker, change.resident)
         else:
             self.loading.unload(asker, change.resident)
+
+    def _reload(self, asker: Request, resident: int | str | None) -> None:
+        if resident is None:
+            self.supervisor.awaiting_reload.append(asker)
+        elif isinstance(resident, int):
+            self.supervisor.updates.rebuild(asker, resident)
+        elif key := {name: key for key, name in distinct_names(self._residents.all.values()).items()}.get(resident):
+            self.supervisor.updates.rebuild(asker, key)
+        else:
+            self.outbox.append(asker.answer(failure=Failure("invalid", f"it has no resident {resident!r}")))
+
+    def _forget_findings(self, resident: int) -> None:
+        self._verdicts.forget(resident)
+        self.calls.queue.batches.forget(resident)
+        self.calls.unbatchable.discard(resident)
 
     # Workers
 
@@ -217,10 +242,13 @@ class Core:
             self.supervisor.built(worker, message, now)
             if message.broke_device and worker.stage is not Stage.STOPPING:
                 self.supervisor.kill(worker, now, "a factory broke its GPU context")
+        elif isinstance(message, m.Updated):
+            self.supervisor.updated(worker, message, now)
+            if message.broke_device and worker.stage is not Stage.STOPPING:
+                self.supervisor.kill(worker, now, "an update broke its GPU context")
         elif isinstance(message, m.Dropped):
-            self._verdicts.forget(message.resident)
+            self._forget_findings(message.resident)
             self._forget_meters()
-            self.calls.queue.batches.forget(message.resident)
             self.supervisor.dropped(worker, message.resident)
         else:
             self.supervisor.hello(worker)
@@ -363,6 +391,11 @@ class Loading:
         self._deposits[key] = peer
         return key
 
+    def take_deposit(self, peer: int, key: int) -> None:
+        if self._deposits.get(key) != peer:
+            raise ProtocolError("a request names a recipe that was not deposited")
+        del self._deposits[key]
+
     def caller_left(self, peer: int) -> None:
         for key in [key for key, its_peer in self._deposits.items() if its_peer == peer]:
             del self._deposits[key]
@@ -373,9 +406,7 @@ class Loading:
         """`refusal` is why no worker could build it, if it is not built yet."""
         resident = self._residents.find(request.token)
         if isinstance(request, Load):
-            if self._deposits.get(request.resident) != asker.peer:
-                raise ProtocolError("a load names a recipe that was not deposited")
-            del self._deposits[request.resident]
+            self.take_deposit(asker.peer, request.resident)
             if resident is None:
                 resident = Resident(request.resident, request.name, request.token)
                 self._residents.all[resident.key] = resident

@@ -59,7 +59,7 @@ def percentiles(samples: Collection[float]) -> dict[str, float]:
 def _activity(worker: Worker, names: Mapping[int | None, str], now: float) -> tuple[str | None, float]:
     """What the worker is doing, and since when."""
     if worker.chore is not None:
-        return names.get(worker.chore), worker.chore_since
+        return f"{names.get(worker.chore)}{'' if worker.update is None else ' (an update)'}", worker.chore_since
     if not worker.flights:
         return None, now
     positions = [(flight, worker.pages[flight.page].progress()) for flight in worker.flights]

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from gpupool.coordinator.core.state import Command, Discard, Send, Stage, Worker
 from gpupool.protocol.messages import INITIALIZER, Answer, Failure, Loaded, pack
 
+UNLOADED = Failure("invalid", "this resident has been unloaded")
+
 
 @dataclass(frozen=True, slots=True)
 class Request:

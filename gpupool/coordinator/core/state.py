@@ -71,6 +71,8 @@ class Pin:
     key: int
     is_stream: bool = False
     worker: "Worker | None" = None
+    resident: int | None = None  # that its calls go to
+    has_old_version: bool = False  # its worker keeps that resident for it, as it was before a reload
     lost: Failure | None = None
     holds: int = 1  # one until its caller closes it, and one for each unfinished call
 
@@ -173,7 +175,9 @@ class Worker:
     serves_pins: bool = False  # a draining worker still does
     sources: dict[Source, str] = field(default_factory=dict)  # the version of each that it has read
     built: set[int] = field(default_factory=set)
-    chore: int | None = None  # the resident that it is building or dropping
+    broadcasts: set[int] = field(default_factory=set)  # the recipes of those that it has taken on
+    chore: int | None = None  # the resident that it is building, updating or dropping
+    update: Record | None = None  # what it was told, if that chore is an update
     chore_since: float = 0.0
     deadline: float | None = None  # for starting, the chore or stopping
     was_ready: bool = False

@@ -10,16 +10,19 @@ happened; `reconcile` then compares that with what should be, and gives the comm
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 from gpupool.coordinator.core.calls import Calls
 from gpupool.coordinator.core.residents import Request, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
 from gpupool.coordinator.core.sharing import Environment
 from gpupool.coordinator.core.state import Announce, Command, Kill, Send, Spawn, Stage, Worker
+from gpupool.coordinator.core.updates import Updates
 from gpupool.coordinator.core.versions import MOST_MOVES, MOVES_WITHIN, Versions
-from gpupool.protocol.messages import Build, Built, Drop, Event, Failure, Limits, Reloaded, Stop
+from gpupool.protocol.messages import Build, Built, Drop, Event, Failure, Limits, Reloaded, Stop, Updated
 
 START_ATTEMPTS = 5
 _FIRST_BACKOFF = 0.1
@@ -47,7 +50,10 @@ class Supervisor:
         limits: Limits,
         keys: Iterator[int],
         outbox: list[Command],
+        forget_findings: Callable[[int], None],
     ) -> None:
+        """`forget_findings` drops what has been learnt of a resident's batches."""
+        self._forget_findings = forget_findings
         self._workers = workers
         self._calls = calls
         self._scheduler = scheduler
@@ -58,6 +64,7 @@ class Supervisor:
         self.seats = [Seat(device) for device in devices]
         self.versions = Versions(workers.values())
         self.environment = Environment()
+        self.updates = Updates(workers, residents, outbox, partial(self.retire, level=logging.WARNING), self._rebuilt)
         self.generation = 0
         self.restarts = 0
         self.started = False  # every seat has had a ready worker
@@ -91,6 +98,14 @@ class Supervisor:
             resident.descriptions[worker.generation] = report.description
         self._end_chore(worker)
 
+    def updated(self, worker: Worker, report: Updated, now: float) -> None:
+        if worker.stage is Stage.STOPPING:
+            return
+        if not self.updates.ended(worker, report, self.generation) and report.failure is not None:
+            what = f"repeated a broadcast, which raised {report.failure.message}"
+            self._start_failed(worker, what, report.failure.cause, now)
+        self._end_chore(worker)
+
     def dropped(self, worker: Worker, resident: int) -> None:
         worker.built.discard(resident)
         worker.overlaps.pop(resident, None)
@@ -103,6 +118,7 @@ class Supervisor:
             self.log(level, f"{worker} is being replaced: {reason}")
 
     def gone(self, worker: Worker, cause: str, now: float) -> None:
+        self._lose_update(worker, "lost", cause)
         had_work = bool(worker.flights)
         blamed = self._scheduler.worker_gone(worker, cause, now)
         del self._workers[worker.peer]
@@ -151,7 +167,7 @@ class Supervisor:
 
     @property
     def is_reloading(self) -> bool:
-        return bool(self._reloading or self.awaiting_reload)
+        return bool(self._reloading or self.awaiting_reload or self.updates.are_pending)
 
     def reconcile(self, now: float) -> float | None:
         """Returns when it must be called again, if no event comes first."""
@@ -166,9 +182,11 @@ class Supervisor:
             # Idle workers come first, so that one of them is the first to build a new resident.
             for worker in sorted(self._workers.values(), key=lambda worker: len(worker.flights)):
                 self._direct(worker, now)
-            if self._replace_outdated(now):
+            if not self.updates.is_switching and self._replace_outdated(now):
                 continue
             live_seats = {index for index, seat in enumerate(self.seats) if seat.lost is None}
+            if self.updates.settle(live_seats, self.broken):
+                continue
             in_use = (call.request.target.resident for call in self._calls.open)
             if not self._residents.settle(live_seats, self.generation, in_use):
                 break
@@ -198,6 +216,16 @@ class Supervisor:
         self._outbox.append(Announce(Reloaded()))
         return any(move.outdated for move in moves)
 
+    def _rebuilt(self, key: int) -> None:
+        self.versions.follow([worker for worker in self._workers.values() if worker.stage is Stage.UP])
+        self._forget_findings(key)
+        self._outbox.append(Announce(Reloaded()))
+
+    def _lose_update(self, worker: Worker, kind: Literal["lost", "timeout"], cause: str) -> None:
+        if worker.update is not None:
+            failure = Failure(kind, f"the update was given up: {worker} {cause}")
+            self.updates.ended(worker, Updated(failure=failure), self.generation)
+
     def _expire(self, worker: Worker, now: float) -> None:
         if worker.killed:
             self.gone(worker, "was killed", now)
@@ -207,6 +235,7 @@ class Supervisor:
         if not was_stopping:
             self.restarts += worker.was_ready
             limit = self._limits.startup_timeout
+            self._lose_update(worker, "timeout", f"took longer than startup_timeout ({limit:g} s)")
             if worker.chore is None or not self._residents.all[worker.chore].dropping:
                 self._start_failed(worker, f"took longer than startup_timeout ({limit:g} s)", None, now)
 
@@ -218,12 +247,13 @@ class Supervisor:
         if worker.stage not in (Stage.UP, Stage.DRAINING):
             return
         resident = self._residents.next_chore(worker)
-        ready = self._residents.has_all_loaded(worker)
+        update = None if resident is not None else self.updates.next_chore(worker)
+        ready = self._is_complete(worker)
         if ready and not worker.was_ready:
             worker.was_ready = True
             if self.started and worker.generation == self.generation:
                 self.log(logging.INFO, f"{worker} is ready")
-        worker.serves_pins = resident is None and (ready or worker.stage is Stage.DRAINING)
+        worker.serves_pins = resident is None and update is None and (ready or worker.stage is Stage.DRAINING)
         worker.serving = worker.serves_pins and worker.stage is Stage.UP and worker.generation == self.generation
         if resident is not None and not worker.flights:
             worker.chore, worker.deadline = resident.key, now + self._limits.startup_timeout
@@ -234,6 +264,16 @@ class Supervisor:
                 else Build(resident.key, resident.token, self.environment.variables)
             )
             self._outbox.append(Send(worker.peer, chore))
+        elif update is not None and not worker.flights:
+            worker.chore, worker.deadline = update.resident, now + self._limits.startup_timeout
+            worker.chore_since = now
+            self.updates.begin(worker, update)
+            self._outbox.append(Send(worker.peer, update))
+        elif update is not None:
+            self._scheduler.take_back_all(worker)
+
+    def _is_complete(self, worker: Worker) -> bool:
+        return self._residents.has_all_loaded(worker) and self.updates.is_up_to_date(worker)
 
     def _end_chore(self, worker: Worker) -> None:
         worker.chore = None
@@ -274,7 +314,7 @@ class Supervisor:
     def _advance_reload(self, now: float) -> None:
         new = [worker for worker in self._workers.values() if worker.generation == self._newest_generation]
         new = [worker for worker in new if worker.stage is not Stage.STOPPING]
-        if self._reloading and all(w.stage is Stage.UP and self._residents.has_all_loaded(w) for w in new):
+        if self._reloading and all(w.stage is Stage.UP and self._is_complete(w) for w in new):
             for worker in self._workers.values():
                 if worker.generation == self.generation:
                     self._drain(worker)

@@ -73,6 +73,12 @@ class Versions:
             self._current |= worker.sources
             self._disputed |= {source for source in worker.sources if self._is_disputed(source)}
 
+    def follow(self, workers: Collection[Worker]) -> None:
+        """After one resident's reload, what these workers agree on is current. Modules were not read again."""
+        for source in [source for source in self._disputed if source.owner != MODULES]:
+            if len(held := {worker.sources[source] for worker in workers if source in worker.sources}) == 1:
+                self._current[source] = held.pop()
+
     def moves(self, serving: list[Worker], now: float) -> Iterator[Move]:
         for source in list(self._disputed):
             held = {worker.sources[source] for worker in serving if source in worker.sources}
