@@ -15,10 +15,11 @@ import os
 import subprocess
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -40,6 +41,7 @@ from examples.sentences import read_sentences
 BY_HAND = "multiprocessing.Pool, hand-tuned, fork"
 _LONGEST_RUN = 1800  # seconds
 _TRIES = 3  # of each setting, on the sample
+_STEPS = ("collate", "preprocess")
 _SUM_OF_TOKENS = """
     free (int64[n, length] input_ids, int64[n, length] attention_mask, int64[n, length] token_type_ids)
         => (float[n, 384] embedding) <int64[1] along = {1}> {
@@ -116,7 +118,8 @@ def write_images(folder: Path, count: int) -> Path:
     return folder
 
 
-def compare_feeding(folder: Path, kind: str, count: int, torch: str | None, workers: int, rounds: int) -> None:
+def compare_feeding(folder: Path, kind: str, count: int, args: Namespace) -> None:
+    torch, workers, rounds, steps, pools = args.torch, args.loader_workers, args.rounds, args.steps, args.pools
     graph, write, batch = {"lines": (_SUM_OF_TOKENS, write_lines, 256), "JPEG files": (_MEAN_COLOUR, write_images, 32)}[
         kind
     ]
@@ -127,8 +130,9 @@ def compare_feeding(folder: Path, kind: str, count: int, torch: str | None, work
     scripts = (
         {f"DataLoader loop, {workers} workers": Script(torch, "loader_job", [model, batch, workers])} if torch else {}
     )
-    scripts["gpupool, one pool"] = Script(sys.executable, "feeding_job", [model, batch, 1])
-    scripts["gpupool, the model in a pool of its own"] = Script(sys.executable, "feeding_job", [model, batch, 2])
+    for step, count_of_pools in product(steps, pools):
+        name = f"gpupool, `{step}`, {'one pool' if count_of_pools == 1 else 'two pools, as with a GPU'}"
+        scripts[name] = Script(sys.executable, "feeding_job", [model, batch, step, count_of_pools])
 
     def checked(script: Script) -> Run:
         """Only the first run's vectors are kept, as they are large."""
@@ -230,6 +234,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--images", type=int, default=20_000, help="JPEG files for it; 0 leaves them out")
     parser.add_argument("--torch", metavar="PYTHON", help="an interpreter that has torch, to include the DataLoader")
     parser.add_argument("--loader-workers", type=int, default=CORES, help="the DataLoader's processes")
+    parser.add_argument("--steps", nargs="+", choices=_STEPS, default=_STEPS, help="gpupool's ways to make feeds")
+    parser.add_argument("--pools", type=int, nargs="+", choices=(1, 2), default=[1, 2], help="and to place the model")
     parser.add_argument("--sentences", type=int, default=20_000, help="for MiniLM; 0 leaves it out")
     parser.add_argument("--sample", type=int, default=2000, help="sentences on which each setting is tried")
     parser.add_argument("--rounds", type=int, default=9, help="runs of each script's best setting")
@@ -244,7 +250,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             minilm.tokenizer()  # the scripts run offline, so download it now
         for kind, count in (("lines", args.lines), ("JPEG files", args.images)):
             if count:
-                compare_feeding(folder, kind, count, args.torch, args.loader_workers, args.rounds)
+                compare_feeding(folder, kind, count, args)
         if args.sentences:
             embedding.model_path()
             compare(folder, contenders(folder, args.batches, args.fastembed), args.sentences, args.sample, args.rounds)

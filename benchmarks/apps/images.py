@@ -11,3 +11,7 @@ def decode(path: str) -> NDArray[np.float32]:
     with Image.open(path) as image:
         pixels = np.asarray(image.convert("RGB").resize((SIDE, SIDE), Image.Resampling.BILINEAR))
     return pixels.transpose(2, 0, 1).astype(np.float32, order="C") / np.float32(255)
+
+
+def decode_all(paths: list[str]) -> NDArray[np.float32]:
+    return np.stack([decode(path) for path in paths])

@@ -26,7 +26,7 @@ from gpupool.jobs.chunks import Block
 from gpupool.jobs.errors import describe, import_extra
 from gpupool.jobs.fingerprints import texts_in
 from gpupool.jobs.plan import Plan
-from gpupool.jobs.steps import BlockResult, Steps
+from gpupool.jobs.steps import BlockResult, Steps, make_steps
 
 _FOR_BOTH_POOLS = {"env", "startup_timeout", "max_memory"}
 _ASK_FOR_FILES_EVERY = 5.0  # seconds. A factory may leave its weights for a later call to read.
@@ -106,12 +106,12 @@ def local_engine(plan: Plan, cpu_processes: int | None) -> Iterator[Engine]:
         inspector = Inspector(plan, models, cpus)
         model, unbatched_because = plan.load_model(models)
         is_merged = _is_merged(plan, unbatched_because)
-        steps, slots = cpus.load(Steps, plan, model, is_merged), len(cpus.stats().workers)
+        steps, slots = cpus.load(make_steps, plan, model, is_merged), len(cpus.stats().workers)
 
         def least_block() -> int:
             if plan.is_factory:  # only its batches show its limit
                 return max(2 * inspector.largest_batch, 1)
-            return plan.max_batch if is_merged else 1
+            return plan.max_batch if is_merged or plan.collate else 1
 
         def submit(block: Block, is_smallest: bool, most_bytes: int) -> Future[BlockResult]:
             return gpupool.submit(steps.run, block, is_smallest, most_bytes)
@@ -120,7 +120,7 @@ def local_engine(plan: Plan, cpu_processes: int | None) -> Iterator[Engine]:
 
 
 def _is_merged(plan: Plan, unbatched_because: str | None) -> bool:
-    return not plan.is_factory and plan.batch != 1 and unbatched_because is None
+    return plan.may_merge and unbatched_because is None
 
 
 @contextmanager
@@ -185,7 +185,7 @@ def _run_block(job: tuple[str, str, Plan], block: Block, is_smallest: bool, most
             pool = gpupool.shared(f"job {name} on {where}", **options)
             inspector = Inspector(plan, pool, pool)
             model, unbatched_because = plan.load_model(pool)
-            _serving[name, granted] = Steps(plan, model, _is_merged(plan, unbatched_because)), inspector
+            _serving[name, granted] = make_steps(plan, model, _is_merged(plan, unbatched_because)), inspector
         except Exception as error:
             raise JobError(f"a node could not start the job: {describe(error)}") from error
     steps, inspector = _serving[name, granted]

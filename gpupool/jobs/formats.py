@@ -115,15 +115,16 @@ class DataFile:
             return lzma.open(self.path)
         return pa.input_stream(self.path, codec) if codec else open(self.path, "rb")
 
-    def line_runs(self, newline: str | None = None) -> Iterator[list[str]]:
+    def texts(self, newline: str | None = None) -> Iterator[str]:
+        """Its text, in runs of whole lines."""
         with io.TextIOWrapper(self.open(), "utf-8-sig", newline=newline) as file:
-            while lines := file.readlines(_CHUNK_BYTES):
-                if "\0" in "".join(lines):  # UTF-16 with no byte-order mark is valid UTF-8
+            while text := file.read(_CHUNK_BYTES) + file.readline():
+                if "\0" in text:  # UTF-16 with no byte-order mark is valid UTF-8
                     raise JobError(f"{self.path} is not UTF-8 text, as it holds NUL bytes: save it as UTF-8")
-                yield lines
+                yield text
 
     def lines(self) -> Iterator[str]:
-        return chain.from_iterable(self.line_runs(newline=""))
+        return chain.from_iterable(io.StringIO(text, newline="") for text in self.texts(newline=""))
 
     @cached_property
     def layout(self) -> delimited.Layout:
@@ -146,13 +147,13 @@ def changed_in_mid_run(path: str) -> JobError:
 
 def _text(file: DataFile) -> Iterator[Chunk]:
     start = blank = 0
-    for lines in file.line_runs():
-        stripped = list(map(str.strip, lines))
-        items, places = list(filter(None, stripped)), np.arange(start, start + len(lines))
-        if len(items) < len(lines):
-            places = places[np.fromiter(map(bool, stripped), bool, len(lines))]
+    for text in file.texts():
+        items = lines = list(map(str.strip, text.removesuffix("\n").split("\n")))
+        places = np.arange(start, start + len(lines))
+        if not all(lines):
+            items, places = list(filter(None, lines)), places[np.fromiter(map(bool, lines), bool, len(lines))]
         start, blank = start + len(lines), blank + len(lines) - len(items)
-        yield Chunk(places, items, sum(map(len, items)))
+        yield Chunk(places, items, len(text))
     file.places, file.blank = start, blank
 
 

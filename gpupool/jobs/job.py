@@ -58,6 +58,7 @@ class Job:
         fingerprints = {
             "model": function_fingerprint(plan.model, version) if plan.is_factory else model_fingerprint(plan.model),
             "preprocess": function_fingerprint(plan.preprocess, version),
+            "collate": function_fingerprint(plan.collate, version),
             "postprocess": function_fingerprint(plan.postprocess, version),
         }
         self._source, of_inputs = self._open(inputs, reading, stored)

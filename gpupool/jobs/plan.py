@@ -19,6 +19,7 @@ class Plan:
     model: Any
     is_factory: bool
     preprocess: Function
+    collate: Function
     postprocess: Function
     outputs: list[str] | None
     batch: int | None
@@ -37,6 +38,11 @@ class Plan:
     def max_batch(self) -> int:
         return self.batch or 32
 
+    @property
+    def may_merge(self) -> bool:
+        """Whether the pool is to make batches of the items' feeds."""
+        return not self.is_factory and self.collate is None and self.batch != 1
+
     def require_unchanged(self) -> None:
         for role, now in on_disk(self.fingerprints, self.model, self.version).items():
             if now != self.fingerprints[role]:
@@ -46,7 +52,7 @@ class Plan:
         """The model's handle, and why it is not batched, if it is not."""
         if self.is_factory:
             return pool.load(self.model), None
-        if self.batch == 1:
+        if not self.may_merge:
             return pool.session(self.model, self.sess_options, self.providers), None
         batching = gpupool.Batching(self.max_batch, pad=self.pad)
         session = pool.session(self.model, self.sess_options, self.providers, batching=batching)

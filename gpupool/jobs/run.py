@@ -23,6 +23,7 @@ def run_job(
     out: str | os.PathLike[str],
     *,
     preprocess: Callable[..., Any] | str | None = None,
+    collate: Callable[..., Any] | str | None = None,
     postprocess: Callable[..., Any] | str | None = None,
     format: str | None = None,
     key: str | None = None,
@@ -47,6 +48,7 @@ def run_job(
         model: An ONNX model, or a factory (a callable or "module:name") whose result is called with each item.
         inputs: A data file, a folder, a glob, or any iterable with a fixed order.
         preprocess: `preprocess(item)` returns a feed. Without it, arrays and columns feed the inputs by name.
+        collate: In place of `preprocess`, `collate(items)` returns one feed with a row for each item.
         postprocess: `postprocess(item, outputs)` returns a row as a dict, a list of rows, or None. Without it, the
             outputs are the row.
         format: That of the input's files, where their names do not give it. With "paths", each file is one item.
@@ -79,6 +81,8 @@ def run_job(
         raise WrongOption(
             "outputs, batch, pad, providers and session options are for an ONNX model; a factory's method uses @batched"
         )
+    if collate and (preprocess or pad or is_factory):
+        raise WrongOption("collate makes an ONNX model's whole batch, and so takes the place of preprocess and pad")
     for name, value in (("batch", batch), ("limit", limit)):
         if value is not None and value < 1:
             raise WrongOption(f"{name} must be at least 1, not {value}")
@@ -93,6 +97,7 @@ def run_job(
         model,
         is_factory,
         preprocess,
+        collate,
         postprocess,
         list(_names("outputs", outputs)) or None,
         batch,

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 import gpupool
+from gpupool.batching.packing import halves
 from gpupool.errors import JobError
 from gpupool.jobs import pieces, tables
 from gpupool.jobs.chunks import Block, Chunk, own_copy, weight
@@ -36,6 +37,7 @@ _MOST_PREPARED_BYTES = 64 << 20
 FATAL = (gpupool.StartupError, gpupool.PoolBroken, JobError)
 
 Outcome = list[Row] | str  # an item's rows, or what went wrong
+Prepared = dict[Any, Any]  # the model's arguments, by the position of their item, or the positions of their items
 
 
 class Failure(NamedTuple):
@@ -75,7 +77,9 @@ class Steps:
         self._as_argument: Callable[[Any], Any] = _itself if self._preprocess is None else own_copy
         self._shapes = tables.Shapes(plan.shapes)
         if not plan.is_factory:
-            self._as_argument = Feeder(model.get_inputs(), () if plan.preprocess else plan.features).feed
+            self._as_argument = Feeder(
+                model.get_inputs(), () if plan.preprocess or plan.collate else plan.features
+            ).feed
             self._plan_outputs(model.get_inputs(), {each.name: each for each in model.get_outputs()})
 
     def _plan_outputs(self, inputs: list[NodeArg], outputs: dict[str, NodeArg]) -> None:
@@ -88,7 +92,7 @@ class Steps:
         self._has_row_axis, shapes = [], []
         for output in map(outputs.__getitem__, self._outputs):
             shape: Shape = tuple(size if isinstance(size, int) else None for size in output.shape)
-            has_row_axis = not shape or output.shape[0] in rows
+            has_row_axis = not shape or output.shape[0] in rows or plan.collate is not None
             self._has_row_axis.append(has_row_axis)
             shapes.append(shape[1:] if has_row_axis and shape[:1] in ((None,), (1,)) else shape)
         if plan.version > 1 and plan.postprocess is None:
@@ -134,10 +138,8 @@ class Steps:
             kept = [{name: tables.stored(record.get(name)) for name in labels.keep} for record in records]
         return _Items(chunk, values, keys, kept, np.stack([chunk.indexes, stamps, labels.notes(chunk, keys, stamps)]))
 
-    def _prepare(
-        self, values: list[Any], outcomes: list[Outcome], result: BlockResult, deadline: float
-    ) -> dict[int, Any]:
-        prepared: dict[int, Any] = {}
+    def _prepare(self, values: list[Any], outcomes: list[Outcome], result: BlockResult, deadline: float) -> Prepared:
+        prepared: Prepared = {}
         preprocess, as_argument, batch = self._preprocess, self._as_argument, self._plan.max_batch
         size, started = 0, time.monotonic()
         for position in range(len(outcomes), len(values)):
@@ -159,19 +161,15 @@ class Steps:
     def _run_prepared(
         self,
         values: list[Any],
-        prepared: dict[int, Any],
+        prepared: Prepared,
         outcomes: list[Outcome],
         result: BlockResult,
         deadline: float,
         most_bytes: int,
     ) -> None:
-        began, feeds, finishing = time.monotonic(), list(prepared.values()), 0.0
-        if self._plan.is_factory:
-            answers = gpupool.imap(self._model, feeds, return_exceptions=True)
-        else:
-            answers = self._model.map(feeds, self._outputs, return_exceptions=True)
+        began, finishing = time.monotonic(), 0.0
         allowance = _MOST_SECONDS - result.seconds["post-processing"]
-        for position, answer in zip(prepared, answers, strict=True):
+        for position, answer in self._answers(values, prepared, outcomes):
             if type(answer) is not list and isinstance(answer, FATAL):
                 raise answer
             answered = time.monotonic()
@@ -184,6 +182,14 @@ class Steps:
                 break
         result.seconds["post-processing"] += finishing
         result.seconds["the model"] += time.monotonic() - began - finishing
+
+    def _answers(self, values: list[Any], prepared: Prepared, outcomes: list[Outcome]) -> Iterator[tuple[int, Any]]:
+        """In order, each item's position and what the model gave for it."""
+        if self._plan.is_factory:
+            answers = gpupool.imap(self._model, list(prepared.values()), return_exceptions=True)
+        else:
+            answers = self._model.map(list(prepared.values()), self._outputs, return_exceptions=True)
+        return zip(prepared, answers, strict=True)
 
     def _finish(self, value: Any, answer: Any) -> Outcome:
         try:
@@ -268,6 +274,60 @@ class Steps:
             return {"key": keys} | {name: typed[name].take(by_row) for name in labels.keep}
         kept = [items.kept[place] for place in by_row] if labels.keep else []
         return {"key": keys} | tables.to_columns(kept, tables.Shapes())
+
+
+class CollatingSteps(Steps):
+    """For a job whose `collate` function makes each batch's feed itself, which saves most of the work for each item."""
+
+    def __init__(self, plan: Plan, model: Any, is_merged: bool) -> None:
+        super().__init__(plan, model, is_merged)
+        self._collate: Any = _resolve("collate", plan.collate, plan.pool_options.get("timeout"))
+
+    def _prepare(self, values: list[Any], outcomes: list[Outcome], result: BlockResult, deadline: float) -> Prepared:
+        prepared: Prepared = {}
+        size, started = 0, time.monotonic()
+        while len(outcomes) < len(values) and size < _PREPARED_BYTES and (not prepared or time.monotonic() < deadline):
+            batch = range(len(outcomes), min(len(outcomes) + self._plan.max_batch, len(values)))
+            outcomes += [describe(values[n]) if isinstance(values[n], Exception) else "" for n in batch]
+            feeds = self._feeds(values, [position for position in batch if not outcomes[position]], outcomes)
+            prepared |= feeds
+            size += weight(feeds)
+        result.seconds["pre-processing"] += time.monotonic() - started
+        return prepared
+
+    def _feeds(self, values: list[Any], batch: list[int], outcomes: list[Outcome]) -> Prepared:
+        """One for the batch, or else one for each run of its items that `collate` accepts."""
+        try:
+            return {tuple(batch): self._as_argument(self._collate([values[n] for n in batch]))} if batch else {}
+        except (Exception, SystemExit) as error:
+            if len(batch) > 1:
+                return self._halved(values, batch, outcomes)
+            outcomes[batch[0]] = describe(error)
+            return {}
+
+    def _halved(self, values: list[Any], batch: list[int], outcomes: list[Outcome]) -> Prepared:
+        first, second = halves(batch)
+        return self._feeds(values, first, outcomes) | self._feeds(values, second, outcomes)
+
+    def _answers(self, values: list[Any], prepared: Prepared, outcomes: list[Outcome]) -> Iterator[tuple[int, Any]]:
+        batch: Any
+        for batch, outputs in super()._answers(values, prepared, outcomes):
+            if not isinstance(outputs, Exception):
+                for name, output in zip(self._outputs, outputs, strict=True):
+                    if (found := len(output) if getattr(output, "ndim", 1) else 0) != len(batch):
+                        raise JobError(
+                            f"with collate, each output needs a row for each item, but {name!r} has {found} for "
+                            f"{len(batch)}. Return one row for each item, or leave that output out with --outputs."
+                        )
+                yield from [(n, [output[row : row + 1] for output in outputs]) for row, n in enumerate(batch)]
+            elif len(batch) == 1 or isinstance(outputs, FATAL):
+                yield batch[0], outputs
+            else:
+                yield from self._answers(values, self._halved(values, list(batch), outcomes), outcomes)
+
+
+def make_steps(plan: Plan, model: Any, is_merged: bool) -> Steps:
+    return (Steps if plan.collate is None else CollatingSteps)(plan, model, is_merged)
 
 
 def explain_loss(error: BaseException) -> str:

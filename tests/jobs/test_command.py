@@ -41,6 +41,7 @@ def invoke(monkeypatch):
         ("m.onnx --session-option execution_mode=quick", "ort_parallel"),
         ("m.onnx --ray auto --cpu-processes 2", "for one machine"),
         ("m.onnx --ray auto --devices 0", "Ray says which GPUs"),
+        ("m.onnx --collate a:b --pad x=0", "takes the place of"),
         ("os:getcwd --batch 4", "for an ONNX model"),
         ("os:getcwd --preprocess prepare", "module:function"),
     ],

@@ -213,6 +213,17 @@ def test_large_rows_are_read_a_few_at_a_time(order):
         np.testing.assert_array_equal([value if name == "a.npy" else value["x"] for value in values(name)], rows)
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_chunk_may_end_anywhere_in_a_line(monkeypatch, end):
+    for size in range(1, 12):
+        monkeypatch.setattr("gpupool.jobs.formats._CHUNK_BYTES", size)
+        assert [each[:2] for each in items(save("a.txt", f"ab{end}{end}é{end}c"))] == [(0, "ab"), (2, "é"), (3, "c")]
+        assert values(save("a.csv", f'a,b{end}1,"x{end}y"{end}2,z')) == [
+            {"a": "1", "b": f"x{end}y"},
+            {"a": "2", "b": "z"},
+        ]
+
+
 def test_a_file_that_changes_while_it_is_read_gives_no_more_items():
     chunks = source_of(save("a.txt", "old line\n" * 100_000)).chunks()
     next(chunks)

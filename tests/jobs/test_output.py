@@ -27,6 +27,7 @@ from gpupool.jobs.pieces import Piece
 from gpupool.model.interface import NodeArg
 from tests.jobs.conftest import ONE_POOL, SMALL
 from tests.support import models
+from tests.support.processes import note, notes
 
 SCALE = models.model_bytes("g (float[N,2] x, int64[N,1] k) => (float[N,2] y) { f = Cast<to=1>(k) y = Mul(x, f) }")
 
@@ -115,6 +116,20 @@ def test_an_item_may_give_several_rows_or_none_and_is_done_once(tmp_path):
     table = gpupool.read_job(tmp_path)
     assert (table["key"].to_pylist(), table["word"].to_pylist()) == ([1, 1, 1, 4], list("bacd"))
     assert (table["span"].type, table["lang"].to_pylist()) == (pa.list_(pa.int64(), 2), [None, None, None, "it"])
+
+
+def test_collate_makes_whole_batches_and_a_bad_item_still_fails_alone(tmp_path):
+    model = models.model_bytes("g (int64[N] x) => (float[N] y) <float[3] t = {0, 10, 20}> { y = Gather(t, x) }")
+    texts = [{40: "no number", 50: "99"}.get(n, str(n % 3)) for n in range(200)]
+
+    def collate(texts):
+        note(tmp_path / "sizes", len(texts))
+        return list(map(int, texts))
+
+    summary = gpupool.run_job(model, texts, tmp_path / "out", batch=16, collate=collate, **ONE_POOL)
+    table = gpupool.read_job(tmp_path / "out")
+    assert table["y"].to_pylist() == [10 * (n % 3) for n in range(200) if n not in (40, 50)]
+    assert (summary.failed, max(map(int, notes(tmp_path / "sizes")))) == (2, 16)
 
 
 def test_every_step_may_refill_one_object_however_it_is_nested(tmp_path):
