@@ -24,6 +24,8 @@ from gpupool.errors import GpuPoolError
 
 T = TypeVar("T")
 
+_start_unpatched = _thread.start_new_thread  # a worker imports this file before any of the user's
+
 NO_THREAD = (
     "no room for another thread or process; raise the limit on them with `ulimit -u` or the cgroup's pids.max, "
     "or that on address space with `ulimit -v`"
@@ -163,10 +165,10 @@ class Turn:
             self._leave(me)
 
 
-def start_thread(job: Callable[[], object], start: Callable[..., int] | None = None) -> int:
+def start_thread(job: Callable[[], object], may_be_greenlet: bool = True) -> int:
     """Starts a daemon thread, which debuggers and profilers follow as they would a `Thread`. Returns its id.
 
-    `start` takes the place of `_thread.start_new_thread`.
+    A worker's threads must be real ones: its waits stay blocking when a module of the user's applies gevent's patches.
     """
 
     def run() -> None:
@@ -177,7 +179,7 @@ def start_thread(job: Callable[[], object], start: Callable[..., int] | None = N
         job()
 
     try:
-        return (start or _thread.start_new_thread)(run, ())
+        return (_thread.start_new_thread if may_be_greenlet else _start_unpatched)(run, ())
     except RuntimeError as error:
         if "can't start new thread" not in str(error):
             raise

@@ -12,7 +12,6 @@
 - A call that is split for its size pauses between its runs of the model, for dispatches of a higher rank.
 """
 
-import _thread
 import logging
 import os
 import select
@@ -40,8 +39,6 @@ from gpupool.worker.transfer import Transfer
 _WORTH_ASSISTING = 250e-6
 _MOST_PAUSE = 4  # times as long as the paused call's last run of the model, so that it keeps a share
 _RUNNING = int(Phase.RUNNING)
-# Taken before a module of the user's can patch it with gevent. As a greenlet, an assistant would block the worker.
-_START_REAL_THREAD = _thread.start_new_thread
 # The channel always has room, so asking for that wakes an assistant at once.
 _NOW, _ON_MESSAGE = select.EPOLLOUT | select.EPOLLONESHOT, select.EPOLLIN | select.EPOLLONESHOT
 
@@ -218,7 +215,7 @@ class Pipeline:
             if self._assistants < max(min(len(self._running), self._running[0].run.runs_at_once - 1), 1):
                 self._assistants += 1
                 try:
-                    start_thread(self._assist, _START_REAL_THREAD)
+                    start_thread(self._assist, may_be_greenlet=False)
                 except OSError as error:  # the main thread does whatever no assistant has
                     self._send(m.Event(logging.WARNING, f"a worker's runs will overlap less: {error.strerror}"))
             self._set_alarm(_NOW if is_needed_now else _ON_MESSAGE)

@@ -8,7 +8,6 @@ and so only one piece of user code runs at a time.
 import atexit
 import contextvars
 import sys
-import threading
 import traceback
 from collections.abc import Awaitable, Callable
 from functools import cache, partial
@@ -18,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from gpupool.reentry import start_thread
 from gpupool.worker.namespace import Scope
 
 GENERATORS = (GeneratorType, AsyncGeneratorType)
@@ -55,9 +55,7 @@ class _Stream:
         self._context = _own_context()
         self._requests: SimpleQueue[tuple[_Action, Any] | None] = SimpleQueue()
         self._outcomes: SimpleQueue[tuple[bool, Any]] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, args=[_inherited_modes()], name="gpupool-stream")
-        self._thread.daemon = True
-        self._thread.start()
+        start_thread(partial(self._serve, _inherited_modes()), may_be_greenlet=False)
 
     def do(self, action: _Action) -> Any:
         """Runs `action` on the stream's thread, and waits for it."""
@@ -72,7 +70,7 @@ class _Stream:
 
     def end(self) -> None:
         self._requests.put(None)
-        self._thread.join()
+        self._outcomes.get()
 
     def _serve(self, modes: list[Callable[[], object]]) -> None:
         for set_mode in modes:
@@ -83,6 +81,8 @@ class _Stream:
                 self._outcomes.put((True, action(self._generator, self._context)))
             except BaseException as error:
                 self._outcomes.put((False, error))
+        del self._generator, self.scope  # now, as a finaliser of the user's must not run beside the next call
+        self._outcomes.put((True, None))
 
 
 def _own_context() -> contextvars.Context:

@@ -2,6 +2,7 @@
 
 import contextvars
 import decimal
+import os
 import threading
 import time
 
@@ -19,6 +20,10 @@ PLAIN = (None, None, 28, "warn")
 
 def modes():
     return getattr(local, "mode", None), variable.get(), decimal.getcontext().prec, np.geterr()["over"]
+
+
+def count_threads():
+    return len(os.listdir("/proc/self/task"))
 
 
 def set_modes(digits):
@@ -71,7 +76,7 @@ def pool(_nothing_outlives_the_module):
 def test_modes_hold_for_the_whole_stream_and_reach_no_other_call(pool, method):
     model = pool.load(Model)
     assert model.modes() == PLAIN
-    threads = pool.apply(threading.active_count)
+    threads = pool.apply(count_threads)
     streams = {digits: getattr(model, method)(digits) for digits in (5, 7)}
     for _ in range(3):
         for digits, stream in streams.items():
@@ -79,9 +84,15 @@ def test_modes_hold_for_the_whole_stream_and_reach_no_other_call(pool, method):
             assert model.modes() == pool.apply(modes) == PLAIN
     for stream in streams.values():
         stream.close()
-    wait_until(lambda: pool.apply(threading.active_count) == threads)
+    wait_until(lambda: pool.apply(count_threads) == threads)
     assert model.closed_in == [(5, 5, 5, "raise"), (7, 7, 7, "raise")]
     assert model.modes() == PLAIN
+
+
+def test_a_stream_runs_in_a_worker_that_gevent_has_patched():
+    patch = "from gevent import monkey; monkey.patch_all()"
+    with gpupool.Pool(1, exec, [patch, {}], devices="cpu", timeout=20) as pool:
+        assert list(pool.load(Model).alone_each_step()) == [True] * 20
 
 
 def test_steps_and_calls_still_run_one_at_a_time(pool):
