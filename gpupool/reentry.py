@@ -18,6 +18,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, TypeVar
 
 from gpupool.errors import GpuPoolError
@@ -163,6 +164,18 @@ class Turn:
             self._mend()
         if self._holder.setdefault(None, me) == me:
             self._leave(me)
+
+
+def unless_exiting(clean_up: Callable[[T], None]) -> Callable[[T], None]:
+    """For a method that a finaliser may call as Python empties its modules. The pools have been left by then."""
+    is_finalizing = sys.is_finalizing
+
+    @wraps(clean_up)
+    def guarded(self: T) -> None:
+        if not is_finalizing():
+            clean_up(self)
+
+    return guarded
 
 
 def start_thread(job: Callable[[], object], may_be_greenlet: bool = True) -> int:

@@ -8,7 +8,7 @@ from gpupool.client.deadlock import wait_on
 from gpupool.client.encoding import Encoder, Work, arrange_run
 from gpupool.client.replies import Outcome, is_error, resolve
 from gpupool.protocol.messages import CallKind, Cancel, ClosePin, Failure
-from gpupool.reentry import Latch
+from gpupool.reentry import Latch, unless_exiting
 from gpupool.values.payloads import Opened
 
 
@@ -141,6 +141,7 @@ class Stream:
         assert self._work is not None
         return Call(self._work).send(CallKind.NEXT, None, on_done, hold)
 
+    @unless_exiting
     def close(self) -> None:
         """Closes the generator in the worker."""
         work, self._work = self._work, None

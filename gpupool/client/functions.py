@@ -12,7 +12,7 @@ from gpupool.client.handle import REMOTE, Handle, PinnedReference, make_handle, 
 from gpupool.client.maps import Map
 from gpupool.client.results import IMapIterator
 from gpupool.context import local_imap
-from gpupool.protocol.messages import MOST_PRIORITY, CallKind, ClosePin, OpenPin
+from gpupool.protocol.messages import MOST_PRIORITY, CallKind, OpenPin
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -79,4 +79,4 @@ def pinned(handle: T) -> Iterator[T]:
         getattr(twin, "__dict__", {}).update(getattr(handle, "__dict__", {}))  # a session's own attributes
         yield twin
     finally:
-        reference.connection.send(ClosePin(reference.pin))
+        reference.close()

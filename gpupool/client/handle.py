@@ -19,7 +19,8 @@ from gpupool.client.encoding import Batcher, Work
 from gpupool.client.link import Link
 from gpupool.description import Description, Manual
 from gpupool.forks import notice_fork
-from gpupool.protocol.messages import CallKind, Describe, Label, Load, Loaded, Unload
+from gpupool.protocol.messages import CallKind, ClosePin, Describe, Label, Load, Loaded, Unload
+from gpupool.reentry import unless_exiting
 from gpupool.values.attributes import MethodMarker
 from gpupool.values.pickling import Pickled
 from gpupool.values.recipes import recipe_file
@@ -103,16 +104,20 @@ class Reference:
 class OwnReference(Reference):
     """The reference that a load gave. While there can be no other, the resident is freed with it."""
 
+    _is_built = False  # Ctrl-C can leave it otherwise
+
     def __init__(self, link: Link, resident: int, description: Description) -> None:
         super().__init__(link, resident, description)
         _only_references.add(self.identity)
+        self._is_built = True
 
     def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         _only_references.discard(self.identity)
         return super().reduce()
 
+    @unless_exiting
     def __del__(self) -> None:
-        if self.identity in _only_references and (connection := self.ready_connection()):
+        if self._is_built and self.identity in _only_references and (connection := self.ready_connection()):
             _only_references.discard(self.identity)
             connection.send(Unload(0, self.resident))
 
@@ -125,6 +130,10 @@ class PinnedReference(Reference):
         super().__init__(original.link, resident, original.describe())
         self._original = original  # held, as a resident may live only while its reference does
         self.pin = self.connection.new_id()
+
+    @unless_exiting
+    def close(self) -> None:
+        self.connection.send(ClosePin(self.pin))
 
     def local(self) -> Any:
         return REMOTE

@@ -29,7 +29,7 @@ from gpupool.protocol import control
 from gpupool.protocol.launch import launch
 from gpupool.protocol.limits import naming_limits
 from gpupool.protocol.messages import AwaitReady, Failure, Join, PoolSetup
-from gpupool.reentry import Latch
+from gpupool.reentry import Latch, unless_exiting
 from gpupool.values import classes
 from gpupool.values.recipes import Recipe, pickle_recipe, recipe_file
 from gpupool.values.script import Definitions
@@ -201,14 +201,17 @@ class OwnedLink(Link):
     def is_owner(self) -> bool:
         return os.getpid() == self._owner_pid
 
+    @unless_exiting
     def close(self) -> None:
         if self.is_owner:
             self._own.close()
 
+    @unless_exiting
     def join(self) -> None:
         if self.is_owner and self._own.join():
             _collect(self._process)
 
+    @unless_exiting
     def terminate(self) -> None:
         if self.is_owner:
             self._own.hang_up("the pool was terminated before this call ended")
@@ -223,6 +226,7 @@ class OwnedLink(Link):
                     os.kill(self._process.pid, signal.SIGKILL)
             time.sleep(0.001)
 
+    @unless_exiting
     def __del__(self) -> None:
         if self.is_owner and self._own.failure is None:
             self._own.callbacks.post(partial(_collect, self._process))

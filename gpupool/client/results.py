@@ -14,7 +14,7 @@ from gpupool.client.encoding import Work
 from gpupool.client.maps import Map
 from gpupool.client.replies import Outcome, resolve
 from gpupool.client.waiting import run_callback
-from gpupool.reentry import Latch, Reentered
+from gpupool.reentry import Latch, Reentered, unless_exiting
 from gpupool.values.payloads import ATOMS, Array, decode
 
 T = TypeVar("T")
@@ -261,6 +261,7 @@ class IMapIterator(Generic[T]):
         """Whether `next` can now return or raise without waiting."""
         return bool(self._outcomes) or self._source.wait(self._in_order, timeout)
 
+    @unless_exiting
     def close(self) -> None:
         """Skips the items that have not started."""
         self._source.stop()
@@ -268,9 +269,11 @@ class IMapIterator(Generic[T]):
         if self._bar is not None:
             self._bar.close()
 
+    @unless_exiting
     def __del__(self) -> None:
-        if not self._source.is_over and not self._source.connection.inherited:
-            self._source.abandon()
+        source = vars(self).get("_source")  # Ctrl-C can leave it without one
+        if source is not None and not source.is_over and not source.connection.inherited:
+            source.abandon()
 
     def _next_outcome(self, timeout: float | None) -> Outcome:
         source = self._source

@@ -32,7 +32,7 @@ def before(owner, name, intrude):
 
 
 def test_intrusions_at_random_bytecodes_leave_every_call_right(scripts):
-    process = scripts.popen([sys.executable, "-m", "tests.support.intrusions", "1", "1500"])
+    process = scripts.popen([sys.executable, "-m", "tests.support.intrusions", "1", "600", "4"])
     out, err = process.communicate(timeout=200)
     assert (process.returncode, err) == (0, "")
     assert {
@@ -157,3 +157,31 @@ def test_a_signal_handler_may_end_a_pool_that_is_being_joined(scripts, ending):
             pool.join()
     """
     assert scripts.run(source) == ["stopped"]
+
+
+def test_a_program_whose_objects_outlive_its_modules_exits_in_silence(scripts):
+    """Libraries such as PyTorch keep modules alive to the end, so Python empties them while objects remain."""
+    source = """
+        import itertools, os, sys, threading, gpupool
+
+        class Model:
+            def count(self):
+                yield from itertools.count()
+
+        class Owner:
+            def __init__(self):
+                self.endings = pool.close, pool.join, pool.terminate, results.close
+
+            def __del__(self):
+                for end in self.endings:
+                    end()
+
+        pool = gpupool.Pool(1, devices="cpu")
+        model, shared = pool.load(Model), gpupool.shared(processes=1, devices="cpu").load(dict)
+        pool.apply_async(int, callback=lambda _: threading.current_thread()).get()
+        pin, results = gpupool.pinned(model), pool.imap(abs, (threading.current_thread() and n for n in range(999)))
+        next(results)
+        os.kept = Owner(), pool, model, shared, model.count(), pin, pin.__enter__(), results, dict(sys.modules)
+        print("done")
+    """
+    assert scripts.run(source) == ["done"]

@@ -18,6 +18,7 @@ import random
 import signal
 import sys
 import threading
+import warnings
 from collections import Counter
 from contextlib import suppress
 
@@ -251,7 +252,8 @@ def trace_step(frame, event, _):
     return trace_step
 
 
-def run(seed, count, rare_share=0.002):
+def run(seed, count, strikes=30, rare_share=0.002):
+    """`strikes` is the most finalisers or handlers in a round, and `rare_share` the chance of a slow scenario."""
     draw, tally, faults, lengths = random.Random(seed), Counter(), [], {}
     usual, rare = ([name for name in dir(Scenarios) if name.startswith(start)] for start in ("try_", "rarely_"))
 
@@ -276,6 +278,7 @@ def run(seed, count, rare_share=0.002):
     gc.disable()  # so that a collection which is wanted is never skipped for one that is under way
     waiting._TICK = 0.002  # which also has receivers relieved that were only slow
     logging.getLogger("asyncio").disabled = True  # it reports each task that an interrupt ends
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     sys.unraisablehook = note_unraisable
     signal.signal(signal.SIGUSR1, intrude)
     threading.settrace(trace_call)
@@ -285,7 +288,10 @@ def run(seed, count, rare_share=0.002):
             faulthandler.dump_traceback_later(40, exit=True)
             name = draw.choice(rare if draw.random() < rare_share else usual)
             kind = draw.choice(["finaliser", "handler", "interrupt", "interrupt"])
-            key, places = (name, kind == "finaliser"), [draw.random() for _ in range(1 if kind == "interrupt" else 30)]
+            key, places = (
+                (name, kind == "finaliser"),
+                [draw.random() for _ in range(1 if kind == "interrupt" else strikes)],
+            )
             choices = iter([draw.choice([draw.choice(usual), "shared", *["plain"] * 8]) for _ in places])
             intruder = Intruder(kind, {int(place * lengths.get(key, 1000)) for place in places}, intrude)
             Intruder.current, scenarios.shared = intruder, None

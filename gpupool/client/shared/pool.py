@@ -22,6 +22,7 @@ from gpupool.client.shared.resident import SharedReference, current_connection, 
 from gpupool.errors import PoolBroken
 from gpupool.model.interface import SessionBase
 from gpupool.protocol.stats import PoolStats, combine
+from gpupool.reentry import unless_exiting
 from gpupool.values.digest import Hasher
 from gpupool.values.recipes import Recipe, pickle_recipe
 from gpupool.values.script import Definitions
@@ -66,16 +67,19 @@ class SharedPool(Pool):
                 found.append(pool_stats(connection))
         return combine(found)
 
+    @unless_exiting
     def close(self) -> None:
         self._detach()
         if self._last is not None:
             self._last.close()
 
+    @unless_exiting
     def terminate(self) -> None:
         self._detach()
         if self._last is not None:
             self._last.hang_up("this process detached from the pool before the call ended")
 
+    @unless_exiting
     def join(self) -> None:
         if self._is_running:
             raise ValueError("Pool is still running")

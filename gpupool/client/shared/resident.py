@@ -25,6 +25,7 @@ from gpupool.errors import PoolBroken, StartupError
 from gpupool.forks import notice_fork
 from gpupool.protocol.host import locate
 from gpupool.protocol.messages import CheckSources, Hold, Loaded, PoolSetup, Unload, Variables
+from gpupool.reentry import unless_exiting
 from gpupool.values.digest import Hasher
 from gpupool.values.modules import MAIN_NAMES
 from gpupool.values.pickling import Pickled
@@ -49,6 +50,7 @@ class _Order(NamedTuple):
 
 class SharedReference(Reference):
     link: SharedLink
+    _held_at: Connection | None = None  # set here, for the finaliser of one that Ctrl-C left half built
     recipe: Recipe | None = None  # as it was given, in the process that made the load
 
     def __init__(self, link: SharedLink, order: _Order) -> None:
@@ -56,7 +58,6 @@ class SharedReference(Reference):
         self._order = order
         self._token = order.token
         self._claims = count()  # one load in each process may take it for its own
-        self._held_at: Connection | None = None
         self._last_seen: tuple[int, str] | None = None  # a user, and a pool of theirs that has had it
         self._is_unloaded = False
 
@@ -134,6 +135,7 @@ class SharedReference(Reference):
             self.description.brief(),
         )
 
+    @unless_exiting
     def __del__(self) -> None:
         if connection := self.ready_connection():
             self._held_at = None
