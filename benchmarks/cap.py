@@ -13,7 +13,7 @@ import psutil
 from benchmarks import usage
 from gpupool.protocol import host
 
-_INTERVAL = 0.03
+_INTERVAL = 0.1  # a look takes about 10 ms
 
 
 def obey(folder: Path) -> None:
