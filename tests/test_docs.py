@@ -98,8 +98,9 @@ def test_the_api_page_has_every_public_name():
 
 
 def test_the_architecture_page_names_real_files():
-    names = re.findall(r"`(\w+/\w+\.py)`", (DOCS / "architecture.md").read_text())
-    assert names and not [name for name in names if not (ROOT / "gpupool" / name).exists()]
+    names = re.findall(r"`([\w/]+\.py)`", (DOCS / "architecture.md").read_text())
+    files = [path.as_posix() for path in (ROOT / "gpupool").rglob("*.py")]
+    assert names and not [name for name in names if not any(file.endswith(f"/{name}") for file in files)]
 
 
 def test_the_troubleshooting_page_quotes_real_messages():

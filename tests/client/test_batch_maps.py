@@ -120,6 +120,14 @@ def test_a_closed_map_of_an_endless_input_leaves_no_slot_and_no_thread():
         wait_until(lambda: not segment.has_pages)
 
 
+def test_a_map_whose_pool_ends_says_so_whatever_it_had_yet_to_send():
+    with gpupool.Pool(1, devices="cpu") as pool:
+        results = gpupool.imap(pool.load(Summer), (np.ones(3) for _ in iter(int, 1)))
+        assert [next(results)[0] for _ in range(100)] == [3] * 100
+    with pytest.raises(gpupool.PoolBroken):
+        list(results)
+
+
 def test_calls_that_are_ready_together_share_messages_and_wake_ups(session):
     feeds = ragged(320)
 

@@ -67,7 +67,8 @@ class LocalSession(SessionBase, StagedResident):
             self._refusal = str(reason)
             context.warn(f"calls to a session will run singly, as {reason}")
         self._runs = Runs(self._engine, self.merger, self._lock, is_staged=False)
-        self._stages = {"run": Runs(self._engine, self.merger, nullcontext(), is_staged=True)}
+        lock = self._lock if self._engine.runs_at_once == 1 else nullcontext()
+        self._stages = {"run": Runs(self._engine, self.merger, lock, is_staged=True)}
         if batching is not None and self.merger is not None:
             max_batch = int(batching.max_batch)
             self._local_batches = LocalBatches(self._runs, self.merger.forms, max_batch, self._engine.input_types)
