@@ -1,11 +1,11 @@
 """What goes into and comes out of all-MiniLM-L6-v2, a small model that embeds sentences."""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizing import load_tokenizer
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 MODEL = f"hf://{REPOSITORY}/onnx/model.onnx"
@@ -14,10 +14,8 @@ Feed = dict[str, NDArray[np.int64]]
 
 
 @cache
-def tokenizer() -> CompiledTokenizer:
-    loaded = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    loaded.padding = None  # the file pads every sentence to 128 tokens
-    return loaded.compile()
+def tokenizer() -> Any:
+    return load_tokenizer(REPOSITORY)
 
 
 def tokenize(sentences: list[str]) -> Feed:

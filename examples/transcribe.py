@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 from audio import SENTENCES, Recording, log_mel, synthesise
-from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizing import load_tokenizer
 
 import gpupool
 
@@ -24,7 +23,7 @@ class Whisper:
     def __init__(self) -> None:
         self.encoder = gpupool.InferenceSession(f"hf://{REPOSITORY}/onnx/encoder_model.onnx")
         self.decoder = gpupool.InferenceSession(f"hf://{REPOSITORY}/onnx/decoder_model_merged.onnx")
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+        self.tokenizer = load_tokenizer(REPOSITORY)
         vocabulary = self.tokenizer.get_vocab()
         self.prompt, self.end = [vocabulary[token] for token in PROMPT], vocabulary["<|endoftext|>"]
         self.cache_names = [each.name for each in self.decoder.get_inputs() if each.name.startswith("past_")]
@@ -47,7 +46,7 @@ class Whisper:
             if token == self.end:
                 break
             tokens.append(token)
-        return self.tokenizer.decode(tokens).strip()
+        return str(self.tokenizer.decode(tokens)).strip()
 
 
 def transcribe_all(recordings: list[Recording], whisper: Whisper, cpus: gpupool.Pool) -> list[str]:

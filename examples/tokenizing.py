@@ -1,0 +1,16 @@
+"""Loads a model's tokenizer, with any version of the tokenizers package."""
+
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+
+def load_tokenizer(repository: str) -> Any:
+    """It does not pad, although some files ask to."""
+    loaded: Any = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
+    if not hasattr(loaded, "compile"):  # before version 1, which transformers does not allow yet
+        loaded.no_padding()
+        return loaded
+    loaded.padding = None
+    return loaded.compile()

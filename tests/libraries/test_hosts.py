@@ -1,0 +1,107 @@
+"""Programs other than plain Python that a pool is started from."""
+
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+import gpupool
+from tests.support import models
+from tests.support.processes import notes, wait_until
+from tests.support.servers import Server
+
+APP = """
+    import json, os, sys
+    from onnxruntime import InferenceSession
+    from tests.support.processes import note
+
+    session = InferenceSession("model.onnx")
+    note("imports", os.getpid())
+
+    def application(environ, start_response):
+        start_response("200 OK", [])
+        (y,) = session.run(None, {"x": [1.0] * 100_000})
+        is_pooled = hasattr(session, "why_unbatched")
+        return [json.dumps([y.mean().item(), is_pooled, os.getpid(), sys.executable]).encode()]
+    """
+
+
+@pytest.fixture
+def app(scripts):
+    scripts.write("app.py", APP)
+    (scripts.folder / "model.onnx").write_bytes(models.add(1))
+
+
+def test_gunicorn_patches_with_no_changed_line_and_no_preload(app, servers):
+    options = "-c", "python:gpupool.gunicorn", "--workers", 3
+    server = servers.gunicorn(*options, app="app:application", env={"GPUPOOL_PATCH": "1", "GPUPOOL_DEVICES": "cpu"})
+    wait_until(lambda: len(notes(servers.folder / "imports")) == 3, 60, servers.output)
+    assert server.get()[:2] == [2, True]
+    assert len(servers.with_command("gpupool.worker.main")) == 1
+    assert server.stop() == 0
+    servers.wait_until_nothing_is_left()
+
+
+def test_a_mistyped_switch_is_refused(scripts):
+    process = scripts.start("import gpupool.gunicorn", env={"GPUPOOL_PATCH": "yes"})
+    assert "GPUPOOL_PATCH must be 1 or 0" in process.communicate(timeout=60)[1]
+
+
+def test_uwsgi_with_its_defaults_forks_web_workers_and_replaces_them(app, scripts, servers):
+    scripts.write("patched.py", "import gpupool\ngpupool.patch()\nfrom app import application")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = f"--http-socket 127.0.0.1:{port} --module patched --master --processes 2 --need-app --die-on-term"
+    command = [Path(sys.executable).with_name("uwsgi"), *options.split(), "--virtualenv", sys.prefix]
+    with open(servers.log, "w") as log:
+        env = {"TEST_SERVER": str(scripts.folder), "GPUPOOL_DEVICES": "cpu"}
+        server = Server(scripts.popen(command, env, stdout=log, stderr=log), port)
+    wait_until(server.answers, 60, servers.output)
+    (worker,) = servers.with_command("gpupool.worker.main")
+    seen = set()
+    while len(seen) < 3:  # of which one has replaced another
+        mean, is_pooled, web, executable = server.get()
+        assert (mean, is_pooled, Path(executable).name) == (2, True, "uwsgi") and web not in seen
+        seen.add(web)
+        os.kill(web, signal.SIGKILL)
+        wait_until(lambda web=web: not os.path.exists(f"/proc/{web}"))
+    assert servers.with_command("gpupool.worker.main") == [worker]
+    answering = set()  # a web worker that is only just starting would miss uWSGI's own signal to stop
+    wait_until(lambda: answering.add(server.get()[2]) or len(answering) == 2, 30, servers.output)
+    assert server.stop() == 0
+    servers.wait_until_nothing_is_left()
+
+
+def test_a_fork_that_ran_no_hooks_is_noticed_by_every_thread(scripts):
+    source = """
+        import ctypes, os, sys
+        from concurrent.futures import ThreadPoolExecutor
+        import gpupool
+
+        with gpupool.Pool(1, devices="cpu") as pool:
+            text = pool.load(str, "text")
+            for use in (lambda _: text.upper(), lambda _: pool.apply(str.upper, ["text"]), None):
+                if not (pid := ctypes.PyDLL(None).fork()):
+                    if use:
+                        print(*set(ThreadPoolExecutor(4).map(use, range(20))), flush=True)
+                    sys.exit()  # through `__exit__` and atexit, which must leave the parent's pool alone
+                print(os.waitpid(pid, 0)[1], text.title(), flush=True)
+        """
+    assert scripts.run(source) == ["TEXT", "0 Text", "TEXT", "0 Text", "0 Text"]
+
+
+@pytest.mark.parametrize("start", [gpupool.Pool, gpupool.shared])
+def test_a_frozen_program_is_told_at_once(monkeypatch, start):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    with pytest.raises(gpupool.StartupError, match="frozen program"):
+        start(devices="cpu")
+
+
+def test_a_host_with_no_interpreter_is_told_what_to_set(monkeypatch, tmp_path):
+    for name, value in {"executable": "/bin/true", "exec_prefix": tmp_path, "base_exec_prefix": tmp_path}.items():
+        monkeypatch.setattr(sys, name, str(value))
+    with pytest.raises(gpupool.StartupError, match=r"no Python to start workers with.*py-sys-executable"):
+        gpupool.Pool(1, devices="cpu")
