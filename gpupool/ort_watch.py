@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
 
-OPTION_CLASSES = ("SessionOptions", "RunOptions")
+_OPTION_CLASSES = ("SessionOptions", "RunOptions")
 
 # The calls whose arguments can travel. Others take devices, callbacks or adapters, which are of one process.
 _REPEATABLE = {
@@ -62,7 +62,7 @@ def start() -> None:
 def settings_of(options: object) -> Settings | None:
     """None for anything but one of ONNX Runtime's option objects. It raises TypeError if that cannot be made again."""
     ort = imported()
-    name = ort and next((name for name in OPTION_CLASSES if isinstance(options, getattr(ort, name))), None)
+    name = ort and next((name for name in _OPTION_CLASSES if isinstance(options, getattr(ort, name))), None)
     if not name:
         return None
     if (calls := _calls.get(options)) is None:
@@ -104,7 +104,7 @@ class _Finder:
 
 
 def _note_calls(ort: Any) -> None:
-    for kind in (getattr(ort, name) for name in OPTION_CLASSES):
+    for kind in (getattr(ort, name) for name in _OPTION_CLASSES):
         for name in list(vars(kind)):
             is_public = name == "__init__" or not name.startswith(("_", "get_", "has_"))
             if is_public and callable(method := getattr(kind, name)):

@@ -21,7 +21,7 @@ from gpupool.values.identities import is_written_in_python
 from gpupool.values.internals import global_names
 from gpupool.values.mapped import reduce_to_file
 from gpupool.values.modules import MAIN_NAMES, contents_of, goes_by_name
-from gpupool.values.pickling import CachedFunction
+from gpupool.values.pickling import CachedFunction, is_from_onnxruntime, reduce_special
 from gpupool.values.singletons import source_instead_of_copy
 
 # Caches, and what merely says where a class was defined.
@@ -50,7 +50,7 @@ class Hasher:
         if kind in (dict, MappingProxyType):
             return value.items()  # type: ignore[no-any-return]
         if any("__gpupool__" in vars(base) for base in kind.__mro__):
-            return [value.__gpupool__.identity]
+            return [value.__gpupool__.identity, *getattr(value, "__dict__", {}).items()]  # a session may have its own
         if issubclass(kind, np.ndarray) and (place := self.place_in_file(value)):
             return place
         if kind is np.ndarray and not value.dtype.hasobject:
@@ -125,6 +125,8 @@ def _state(value: Any) -> list[Any]:
         return [value.fget, value.fset, value.fdel]
     if isinstance(value, CellType):
         return [] if value == CellType() else [value.cell_contents]
+    if is_from_onnxruntime(type(value)) and (special := reduce_special(value)) is not NotImplemented:
+        return list(special)
     if type(value) is CachedFunction:
         return [value.__wrapped__]
     if type(value) is cached_property:  # before Python 3.12 it has a lock

@@ -96,17 +96,15 @@ def _reduce_onnxruntime_object(value: Any) -> Any:
             "with `model = pool.session(path)`, and use that handle wherever you used the session. If a library "
             "builds it, call gpupool.patch() first."
         )
-    if name in ort_watch.OPTION_CLASSES and context.worker is not None:
-        raise TypeError(
-            f"onnxruntime.{name} cannot leave a worker, as its recipient would have to import ONNX Runtime. Use "
-            f"gpupool.{name}, which has the same attributes and methods."
-        )
     if settings := ort_watch.settings_of(value):
         return _rebuild_options, (settings,)
     return NotImplemented
 
 
 def _rebuild_options(settings: ort_watch.Settings) -> Any:
+    """Outside a worker they become gpupool's twin, as ONNX Runtime must not be imported there."""
+    if context.worker is None:
+        return find("gpupool.model.options", "twin_of")(settings)
     return find("gpupool.worker.onnx.libraries", "rebuild_options")(settings)
 
 

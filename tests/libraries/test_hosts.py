@@ -105,3 +105,17 @@ def test_a_host_with_no_interpreter_is_told_what_to_set(monkeypatch, tmp_path):
         monkeypatch.setattr(sys, name, str(value))
     with pytest.raises(gpupool.StartupError, match=r"no Python to start workers with.*py-sys-executable"):
         gpupool.Pool(1, devices="cpu")
+
+
+def test_a_django_apps_resident_can_use_its_models(scripts):
+    scripts.write("settings.py", "INSTALLED_APPS = ['notes']")
+    scripts.write("notes/__init__.py", "")
+    scripts.write("notes/models.py", "from django.db.models import *\nclass Note(Model): text = TextField()")
+    scripts.write("notes/ml.py", "from notes.models import Note\ndef shout(note): return Note(text=note.text.upper())")
+    source = """
+        import django, gpupool
+        django.setup()
+        from notes.ml import Note, shout
+        print(gpupool.shared(initializer=django.setup, devices="cpu").apply(shout, [Note(text="hello")]).text)
+        """
+    assert scripts.run(source, env={"DJANGO_SETTINGS_MODULE": "settings"}) == ["HELLO"]

@@ -13,6 +13,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import gpupool
 from gpupool.client.binding import IOBinding
+from gpupool.values.digest import Hasher
 from tests.support import models
 
 CPU = "CPUExecutionProvider"
@@ -151,6 +152,10 @@ def test_onnxruntimes_own_options_arrive_whole(pool):
 
     assert pool.apply(use, [options]) == ([("yes", 1)] * 2, [11, 12])
 
+    assert pool.apply(lambda given: given, [options]).get_session_config_entry("made.up") == "yes"
+    assert Hasher().hexdigest(ort.SessionOptions()) == Hasher().hexdigest(ort.SessionOptions())
+    assert Hasher().hexdigest(ort.SessionOptions()) != Hasher().hexdigest(options)
+
     run_options = ort.RunOptions()
     assert session.run(None, {"x": X}, run_options)[0].tolist() == [11, 12]
     run_options.terminate = True
@@ -168,7 +173,6 @@ def test_options_that_cannot_be_known_or_repeated_are_refused(pool):
         pool.session(TWO_OUTPUTS, options)
     with pytest.raises(TypeError, match=r"cannot be read back.*gpupool\.SessionOptions"):
         pool.session(TWO_OUTPUTS, ort.InferenceSession(TWO_OUTPUTS, providers=[CPU]).get_session_options())
-    assert "cannot leave a worker" in str(pool.submit(lambda: ort.RunOptions()).exception())
 
 
 def test_errors_are_caught_by_onnxruntimes_classes_and_by_gpupools(pool, session, tmp_path):
