@@ -141,3 +141,14 @@ def test_short_batches_are_as_short_as_is_not_wasteful(fixed, each, least, most)
         speed.observe(rows * 100, fixed + each * rows)
         rows = speed.most_rows(100, 64)
     assert least <= rows <= most
+
+
+def test_a_machine_that_turns_slow_does_not_pass_for_waste():
+    speed = Speed()
+    for rows in (32, 16, 8):
+        speed.observe(rows * 100, 0.02 * rows)
+    speed.observe(10, 0.007)  # a live call
+    for _ in range(40):
+        rows = speed.most_rows(100, 32)
+        speed.observe(rows * 100, 0.05 * rows)
+    assert rows == 1
