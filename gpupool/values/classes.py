@@ -8,6 +8,7 @@ script's own metaclasses and `__init_subclass__` hooks do not run again, as what
 """
 
 import abc
+import ctypes
 import os
 import typing
 import weakref
@@ -27,6 +28,8 @@ _Member = tuple[str, Any, tuple[Any, ...]]  # an enum member's name, its value, 
 
 # What must be known when a class is created.
 _HEADER = ("__module__", "__slots__", "__orig_bases__")
+_C_LAYOUT = ("_pack_", "_align_", "_anonymous_", "_fields_")
+_C_RECORDS = type(ctypes.Structure), type(ctypes.Union)
 # What Python works out for itself.
 _DERIVED = {"__dict__", "__slotnames__", "_abc_impl", "__annotate_func__"}
 _SLOTS = (MemberDescriptorType, GetSetDescriptorType)
@@ -64,7 +67,8 @@ def by_id(class_id: ClassId, name: str) -> type:
 def reduce_by_value(cls: type) -> tuple[Any, ...]:
     _classes[_ids.setdefault(cls, (origin, next(_serials)))] = cls
     own = vars(cls)
-    header = {name: own[name] for name in _HEADER if name in own} | {"__qualname__": cls.__qualname__}
+    needed = _HEADER + _C_LAYOUT if type(cls) in _C_RECORDS else _HEADER
+    header = {name: own[name] for name in needed if name in own} | {"__qualname__": cls.__qualname__}
     if isinstance(own.get("__dict__"), property):
         header["__dict__"] = own["__dict__"]
     bases = () if typing.is_typeddict(cls) else cls.__bases__  # its metaclass adds `dict`, and refuses to be given it
@@ -73,13 +77,17 @@ def reduce_by_value(cls: type) -> tuple[Any, ...]:
     # `_inverted_` is a cache.
     states = {name: {k: v for k, v in vars(member).items() if k != "_inverted_"} for name, member in members.items()}
     virtual = [each() for each in abc._get_dump(cls)[0]] if "_abc_impl" in own else []  # type: ignore[attr-defined]
-    arguments = _ids[cls], type(cls), cls.__name__, bases, header, recipes
+    metaclass = None if type(cls) in _C_RECORDS else type(cls)  # those cannot be imported
+    arguments = _ids[cls], metaclass, cls.__name__, bases, header, recipes
     return _skeleton, arguments, (attributes(cls), states, virtual), None, None, _fill
 
 
 def attributes(cls: type) -> dict[str, Any]:
     """The class's own attributes, without those that come with its skeleton."""
     left_out = _DERIVED.union(_ENUM_TABLES, cls.__members__) if issubclass(cls, Enum) else _DERIVED
+    if type(cls) in _C_RECORDS:
+        fields = (name for name, value in vars(cls).items() if type(value).__name__ == "CField")
+        left_out = left_out.union(_C_LAYOUT, fields)
     return {
         name: value
         for name, value in vars(cls).items()
@@ -117,12 +125,14 @@ def _data_arguments(member: Any) -> tuple[Any, ...]:
 
 def _skeleton(
     class_id: ClassId,
-    metaclass: type,
+    metaclass: type | None,
     name: str,
     bases: tuple[type, ...],
     header: dict[str, Any],
     members: list[_Member],
 ) -> type:
+    metaclass = metaclass or type(bases[0])
+
     def make() -> type:
         if (cls := _classes.get(class_id)) is not None:
             return cls

@@ -4,6 +4,7 @@ Nothing here waits for a module that is being imported. A thread that did would 
 makes a call at its module's top level.
 """
 
+import ctypes
 import dataclasses
 import functools
 import importlib
@@ -12,7 +13,7 @@ import marshal
 import pickle
 import sys
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from operator import attrgetter, mul
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -142,6 +143,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is CodeType:
             # cloudpickle's way loses the file name, which tracebacks need. Version 2 is deterministic.
             return marshal.loads, (marshal.dumps(value, 2),)
+        if kind is type(ctypes.Array) and value.__bases__ == (ctypes.Array,) and not goes_by_name(value):
+            return mul, (value._type_, value._length_)
         if issubclass(kind, type):
             if not is_written_in_python(value):
                 reduced = super().reducer_override(value)

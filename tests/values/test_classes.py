@@ -3,7 +3,7 @@
 from tests.support.processes import in_pool
 
 DEFINITIONS = """
-import abc, dataclasses, datetime, enum, typing
+import abc, ctypes, dataclasses, datetime, enum, typing
 from dataclasses import dataclass, field
 
 class Box:
@@ -54,6 +54,11 @@ class Row(typing.TypedDict, total=False):
     text: str
 class Sized(typing.Protocol):
     def size(self): ...
+class Point(ctypes.Structure):
+    _pack_, _fields_ = 1, [("tag", ctypes.c_char), ("place", ctypes.c_int * 2)]
+    def __repr__(self): return f"Point({bytes(self)})"
+class Either(ctypes.Union):
+    _fields_ = [("point", Point), ("first", ctypes.c_char)]
 
 def attempt(action):
     try: return action()
@@ -71,8 +76,9 @@ CHECKS = [
     lambda: (Reader.names, Counted.size, type(Counted).__name__),
     lambda: (attempt(Shelf), isinstance([], Shelf), Shelf[int], Shelf.__parameters__),
     lambda: (Row(text="a"), Row.__optional_keys__, attempt(Sized)),
+    lambda: (ctypes.sizeof(Point), Either(Point(b"a", (ctypes.c_int * 2)(1, 2))).first),
 ]
-VALUES = [Box(1), Crate(2), Detection(0.5, [1]), Planet.HOME, Access.READ | Access(8), Mode.FAST]
+VALUES = [Box(1), Crate(2), Detection(0.5, [1]), Planet.HOME, Access.READ | Access(8), Mode.FAST, Point(b"b")]
 """
 
 
@@ -84,4 +90,4 @@ def test_classes_behave_as_in_the_caller(scripts):
         for value, back in zip(VALUES, pool.map(lambda each: each, VALUES)):
             print((type(back), repr(back)) == (type(value), repr(value)) or back)
         """
-    assert in_pool(scripts, DEFINITIONS, body) == ["True"] * 17
+    assert in_pool(scripts, DEFINITIONS, body) == ["True"] * 19
