@@ -1,8 +1,9 @@
 """Generators that residents have returned. Each advances one step at a time, when its reader asks.
 
-A generator that waits inside `with torch.autocast(...)` has left a mode set, and such modes belong to a thread or
-to a context. So each stream has a thread and a context of its own. The worker's main thread waits during a step,
-and so only one piece of user code runs at a time.
+A generator that waits inside `with torch.autocast(...)` has left a mode set. Most libraries keep such modes in
+context variables, so each stream has a context of its own. A few keep them in the thread. In a worker that has
+imported one of those, each stream has a thread too, for which the main thread waits during a step. Other streams stay
+on the main thread, where the worker's SQLite connections, signals and CUDA graphs belong.
 """
 
 import atexit
@@ -22,6 +23,8 @@ from gpupool.worker.namespace import Scope
 
 GENERATORS = (GeneratorType, AsyncGeneratorType)
 
+_KEEP_MODES_IN_THREADS = {"torch", "jax", "tensorflow"}
+
 _Action = Callable[[Any, contextvars.Context], Any]
 
 
@@ -31,7 +34,8 @@ class Streams:
 
     def open(self, caller: int, pin: int, generator: Any, scope: Scope) -> None:
         scope.is_lasting = True
-        self._open[caller, pin] = _Stream(generator, scope)
+        kind = _ThreadedStream if sys.modules.keys() & _KEEP_MODES_IN_THREADS else _Stream
+        self._open[caller, pin] = kind(generator, scope)
 
     def scope(self, caller: int, pin: int | None) -> Scope:
         return self._open[caller, pin].scope
@@ -53,6 +57,17 @@ class _Stream:
         self.scope = scope
         self._generator = generator
         self._context = _own_context()
+
+    def do(self, action: _Action) -> Any:
+        return action(self._generator, self._context)
+
+    def end(self) -> None:
+        pass
+
+
+class _ThreadedStream(_Stream):
+    def __init__(self, generator: Any, scope: Scope) -> None:
+        super().__init__(generator, scope)
         self._requests: SimpleQueue[tuple[_Action, Any] | None] = SimpleQueue()
         self._outcomes: SimpleQueue[tuple[bool, Any]] = SimpleQueue()
         start_thread(partial(self._serve, _inherited_modes()), may_be_greenlet=False)
@@ -78,7 +93,7 @@ class _Stream:
         for action, profile in iter(self._requests.get, None):
             try:
                 sys.setprofile(profile)
-                self._outcomes.put((True, action(self._generator, self._context)))
+                self._outcomes.put((True, super().do(action)))
             except BaseException as error:
                 self._outcomes.put((False, error))
         del self._generator, self.scope  # now, as a finaliser of the user's must not run beside the next call

@@ -3,8 +3,12 @@
 import contextvars
 import decimal
 import os
+import signal
+import sqlite3
+import sys
 import threading
 import time
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -30,6 +34,10 @@ def set_modes(digits):
     local.mode = decimal.getcontext().prec = digits
     variable.set(digits)
     np.seterr(over="raise")
+
+
+def seem_to_import_jax():
+    sys.modules["jax"] = ModuleType("jax")
 
 
 class Model:
@@ -68,7 +76,8 @@ class Model:
 
 @pytest.fixture(scope="module")
 def pool(_nothing_outlives_the_module):
-    with gpupool.Pool(1, devices="cpu") as pool:
+    """Its worker seems to have imported a library that keeps modes in threads, for which `local` stands."""
+    with gpupool.Pool(1, seem_to_import_jax, devices="cpu") as pool:
         yield pool
 
 
@@ -92,7 +101,24 @@ def test_modes_hold_for_the_whole_stream_and_reach_no_other_call(pool, method):
 def test_a_stream_runs_in_a_worker_that_gevent_has_patched():
     patch = "from gevent import monkey; monkey.patch_all()"
     with gpupool.Pool(1, exec, [patch, {}], devices="cpu", timeout=20) as pool:
+        pool.apply(seem_to_import_jax)
         assert list(pool.load(Model).alone_each_step()) == [True] * 20
+
+
+def test_without_such_a_library_a_stream_can_use_what_belongs_to_the_main_thread():
+    class Table:
+        def __init__(self):
+            self.database = sqlite3.connect(":memory:")
+
+        def rows(self):
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+            set_modes(5)
+            for (number,) in self.database.execute("values (1), (2)"):
+                yield number, modes()[1:3]
+
+    with gpupool.Pool(1, devices="cpu") as pool:
+        steps = [(each, pool.apply(modes)[1:3]) for each in pool.load(Table).rows()]
+        assert steps == [((number, (5, 5)), PLAIN[1:3]) for number in (1, 2)]
 
 
 def test_steps_and_calls_still_run_one_at_a_time(pool):
@@ -113,6 +139,7 @@ def test_a_stream_starts_with_the_modes_that_the_initializer_set():
             yield modes()[1:]
 
     with gpupool.Pool(1, set_modes, [9], devices="cpu") as pool:
+        pool.apply(seem_to_import_jax)
         assert list(pool.load(Reader).stream()) == [(9, 9, "raise")]
 
 
