@@ -18,11 +18,11 @@ from gpupool.context import WorkerContext
 from gpupool.errors import GpuPoolError
 from gpupool.values import classes, modules
 from gpupool.values.identities import Lineage, entries_of, main_namespace
-from gpupool.values.pickling import unpickle
+from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.script import CodeKey, Definition, Group, Prelude, defined
 from gpupool.values.singletons import Source
 from gpupool.worker.changes import WHOLE, Conflict, Snapshot
-from gpupool.worker.visits import Host, Visits
+from gpupool.worker.visits import Host, visits
 
 _ABSENT = object()
 
@@ -47,7 +47,8 @@ class Scope:
     def __init__(self) -> None:
         self.definitions: list[Defined] = []
         self.bindings: dict[str, Defined | None] = {}  # None for a name that the caller has deleted
-        self.residents: set[int] = set()  # those that a recipe refers to
+        self.residents: set[int] = set()  # those that its function or recipe refers to
+        self.lent: set[int] = set()  # the ids of the residents that its code has got hold of while it ran
         self.codes: frozenset[CodeKey] = frozenset()  # the script's code that a recipe has brought
         self.host: Host | None = None  # set for a resident's scope
         self.has_function = False  # or else it is that of a method's arguments
@@ -66,12 +67,12 @@ class Namespace:
         self._resumed: weakref.ref[Scope] | None = None  # the last resident to be called
         self._running: weakref.ref[Scope] | None = None
         self._hosts: weakref.WeakValueDictionary[int, Scope] = weakref.WeakValueDictionary()  # by the resident's id
-        self._lent: list[weakref.ref[Scope]] = []  # of residents that code in this worker has got hold of
-        self._visits: Visits[Scope] | None = None
+        self._held: set[int] = set()  # residents that other residents refer to, or the initializer
+        self._is_watching = False
         worker.lend = self._lend
 
     def extend(self, scope: Scope, prelude: Prelude) -> None:
-        self._entered = None
+        self._entered = self._running = None
         if prelude.whereabouts is not None:
             modules.learn(prelude.whereabouts)
         for module in prelude.imports:
@@ -81,11 +82,19 @@ class Namespace:
         scope.definitions += [defined.get(each.digest) or self._define(each) for each in prelude.definitions]
         for name, digest in prelude.bindings.items():
             scope.bindings[name] = None if digest is None else defined[digest]
+        scope.residents.update(*(each.residents for each in scope.definitions))
         scope.codes, scope.has_function = prelude.codes or frozenset(), prelude.function is not None
+
+    def unpickle_function(self, scope: Scope, function: Pickled) -> Any:
+        self._worker.resolved.clear()
+        value = unpickle(function)
+        scope.residents |= self._worker.resolved
+        return value
 
     def settle(self, scope: Scope, resident: object) -> None:
         """Makes `scope` that of a resident, which has been built in it."""
         scope.is_lasting = True
+        self._held |= scope.residents
         if scope.definitions:
             scope.host = Host(resident, scope.codes)
             self._hosts[id(resident)] = scope
@@ -101,14 +110,14 @@ class Namespace:
         self._entered = None
         self._apply(scope)
         self._running = weakref.ref(scope)
-        if self._lent or self._visits or not scope.has_function:
+        if self._is_watching or scope.residents or scope.lent or self._held or not scope.has_function:
             self._watch(scope)
 
     def forget(self, resident: int) -> None:
         """Lets go of the globals that would keep an unloaded resident alive."""
         self._entered = None
         self._stop_watching()
-        self._lent = [each for each in self._lent if each() is not None]
+        self._held.discard(resident)
         for digest, definition in list(defined.items()):
             if resident in definition.residents:
                 del defined[digest]
@@ -226,25 +235,29 @@ class Namespace:
     # Residents that are called from inside this worker
 
     def _lend(self, resident: object) -> None:
-        scope = self._hosts.get(id(resident))
-        if scope is not None and weakref.ref(scope) not in self._lent:
-            self._lent.append(weakref.ref(scope))
-            self._entered = None
-            if self._running is not None and (running := self._running()) is not None:
-                self._watch(running)
+        running = None if self._running is None else self._running()
+        if running is not None and id(resident) in self._hosts and id(resident) not in running.lent:
+            running.lent.add(id(resident))
+            self._watch(running)
 
     def _watch(self, running: Scope) -> None:
-        """Follows the running code, if it could reach a resident that has other globals than those now bound."""
+        """Follows the running code, if it and the residents that it refers to cannot all have their globals at once."""
         self._stop_watching()
-        reachable = self._lent if running.has_function or self._resumed is None else [*self._lent, self._resumed]
-        scopes = [scope for each in reachable if (scope := each()) is not None and scope.host is not None]
+        ids = running.lent.union(id(self._worker.residents.get(key)) for key in running.residents | self._held)
+        reachable = list(map(self._hosts.get, ids))
+        if not running.has_function and self._resumed is not None:
+            reachable.append(self._resumed())
+        scopes = [scope for scope in reachable if scope is not None and scope.host is not None and scope is not running]
         if any(map(self._is_at_odds, scopes)):
-            self._visits = Visits(running, [(scope.host, scope) for scope in scopes if scope.host], self._apply)
-            sys.setprofile(self._visits)
+            for scope in (*scopes, running):
+                self._apply(scope)
+            if any(map(self._is_at_odds, scopes)):
+                self._is_watching = True
+                sys.setprofile(visits(running, [(scope.host, scope) for scope in scopes if scope.host], self._apply))
 
     def _stop_watching(self) -> None:
-        if self._visits is not None:
-            self._visits = None
+        if self._is_watching:
+            self._is_watching = False
             sys.setprofile(None)
 
     def _is_at_odds(self, scope: Scope) -> bool:

@@ -185,9 +185,7 @@ class LocalResidents:
             prelude, scope = unpickle(pickled), Scope()
             self._namespace.extend(scope, prelude)
             self._namespace.enter(scope)
-            self._worker.resolved.clear()
-            recipe = unpickle(prelude.function)
-            scope.residents = self._worker.resolved.union(*(each.residents for each in scope.definitions))
+            recipe = self._namespace.unpickle_function(scope, prelude.function)
             recipe.resolve_factory()
             self._sources.note_arguments([*recipe.args, *recipe.kwargs.values()])
             if token is None:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from gpupool.protocol.messages import Part
-from gpupool.values.pickling import unpickle
 from gpupool.worker.namespace import Namespace, Scope
 from gpupool.worker.transfer import Transfer
 
@@ -50,13 +49,14 @@ class Tasks:
             scope, function = self.constants.get(data) or self._unpickle(segment, data)
             task.scope.definitions += scope.definitions
             task.scope.bindings |= scope.bindings
+            task.scope.residents |= scope.residents
             if function is not None:
                 task.function, task.scope.has_function = function, True
 
     def _unpickle(self, segment: int, data: bytes) -> tuple[Scope, Any]:
         prelude, scope = self._transfer.decode(segment, data), Scope()
         self._namespace.extend(scope, prelude)
-        function = None if prelude.function is None else unpickle(prelude.function)
+        function = None if prelude.function is None else self._namespace.unpickle_function(scope, prelude.function)
         if prelude.is_constant:
             if len(self.constants) >= _MOST_CONSTANTS:
                 self.constants.clear()

@@ -192,6 +192,26 @@ def test_a_resident_sees_the_globals_of_its_load_however_it_is_called(scripts):
     ]
 
 
+def test_only_a_task_that_disagrees_with_a_resident_it_uses_is_slowed_down(scripts):
+    definitions = """
+        import cProfile, sys
+        from concurrent.futures import ThreadPoolExecutor
+        LIMIT = 1
+        class Model:
+            def read(self): return LIMIT
+        def unrelated(): return LIMIT, sys.getprofile()
+        def indirect():
+            in_thread = ThreadPoolExecutor().submit(model.read).result()
+            return sys.getprofile(), cProfile.Profile().runcall(model.read), in_thread
+        """
+    body = """
+        model = pool.load(Model)
+        LIMIT = 2
+        print(pool.apply(lambda: (LIMIT, model.read())), pool.apply(unrelated), pool.apply(indirect))
+        """
+    assert in_pool(scripts, definitions, body) == ["(2, 1) (2, None) (None, 1, 1)"]
+
+
 def test_a_resident_goes_on_when_a_task_has_changed_a_later_version(scripts):
     definitions = """
         log = []
