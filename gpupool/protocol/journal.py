@@ -16,11 +16,13 @@ The coordinator reads a page while the worker writes it, so the order in which s
 - The worker stores an outcome or a time before the progress that tells of it, and the coordinator loads them in
   the opposite order. x86 keeps both orders by itself. ARM needs a fence between the two, on each side.
 - The worker stores its progress and then loads `halt`; the coordinator stores `halt` and then loads the progress.
-  Every processor may let such a load overtake the store, so both sides always fence. Then one sees the other.
+  Every processor may let such a load overtake the store, so both sides need a fence. Then one sees the other.
+  On x86 the coordinator has the kernel fence the worker, where it can, which spares each item a tenth of its cost.
 - `halt` and the place to stop share a word, so the worker cannot see one without the other.
 - All else passes through a system call, such as the ticket or a message, which orders it.
 """
 
+import ctypes
 import math
 import mmap
 import os
@@ -40,6 +42,12 @@ _HALT = 1  # the lowest bit of the coordinator's orders; above it is the number 
 # The progress word, from its lowest bit: the phase, the items done, the items deferred, and the bytes used.
 _ONE_DONE, _ONE_DEFERRED, _USED_SHIFT = 1 << 2, 1 << 16, 32
 _REORDERS_FREELY = os.uname().machine != "x86_64"
+_MEMBARRIER_ON_X86, _FENCE_THOSE_ENROLLED, _ENROL = 324, 2, 4
+
+
+def _membarrier(command: int) -> bool:
+    """False where it is not used, or a sandbox refuses it."""
+    return not _REORDERS_FREELY and not ctypes.CDLL(None).syscall(_MEMBARRIER_ON_X86, command, 0, 0)
 
 
 def _fence() -> None:
@@ -88,14 +96,16 @@ class Harvest(NamedTuple):
 
 
 class Page:
-    def __init__(self, memory: memoryview, ticket_fd: int) -> None:
+    def __init__(self, memory: memoryview, ticket_fd: int, is_enrolled: bool) -> None:
         self._header = memory[:_HEADER]
         self._words = memory[:_HEADER].cast("Q")
         self._times = memory[:_HEADER].cast("d")
         self._body = memory[_HEADER:]
         self._ticket_fd = ticket_fd
-        self._held = allocate_lock()  # for the fence that each item needs
-        self._held.acquire()
+        self._fences_itself = not is_enrolled
+        held = allocate_lock()  # for the fence that each item needs
+        held.acquire()
+        self._release, self._acquire = held.release, held.acquire
 
     def close(self) -> None:
         for view in (self._words, self._times, self._header, self._body):
@@ -123,6 +133,8 @@ class Page:
     def halt(self, halted: bool) -> None:
         self._words[_ORDERS] = self._words[_ORDERS] & ~_HALT | halted
         _fence()
+        if halted:
+            _membarrier(_FENCE_THOSE_ENROLLED)
 
     def cut_short(self) -> int:
         """Lets the worker finish the item that it is in, and no other. Returns how many it will have done."""
@@ -164,8 +176,9 @@ class Page:
         if _REORDERS_FREELY:
             _fence()
         words[_PROGRESS] = words[_PROGRESS] & ~3 | phase
-        self._held.release()  # as `_fence`, at half its cost
-        self._held.acquire(False)
+        if self._fences_itself:
+            self._release()  # as `_fence`, but cheaper
+            self._acquire()
         if words[_ORDERS] and 0 < self._await_orders() <= self.progress().item:
             words[_PROGRESS] &= ~3
             return False
@@ -186,6 +199,8 @@ class Page:
     def pause(self) -> None:
         """The running item waits for other dispatches, with no blame and no timeout, until `begin` resumes it."""
         self._times[_SINCE] = math.inf
+        if _REORDERS_FREELY:
+            _fence()
         self._words[_PROGRESS] &= ~3
 
     def defer(self) -> None:
@@ -221,6 +236,7 @@ def create_journal() -> list[int]:
     return [memory, *(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK) for _ in range(PAGES))]
 
 
-def open_journal(fds: list[int]) -> list[Page]:
+def open_journal(fds: list[int], as_worker: bool = False) -> list[Page]:
+    is_enrolled = as_worker and _membarrier(_ENROL)
     memory = memoryview(mmap.mmap(fds[0], 0))
-    return [Page(memory[n * _PAGE_SIZE : (n + 1) * _PAGE_SIZE], fd) for n, fd in enumerate(fds[1:])]
+    return [Page(memory[n * _PAGE_SIZE : (n + 1) * _PAGE_SIZE], fd, is_enrolled) for n, fd in enumerate(fds[1:])]

@@ -28,7 +28,7 @@ class WorkerLoop:
     def __init__(self, setup: m.WorkerSetup, worker: WorkerContext, sources: SourceTracker) -> None:
         self._sources = sources
         namespace = Namespace(worker)
-        self._pages = open_journal(setup.journal_fds)
+        self._pages = open_journal(setup.journal_fds, as_worker=True)
         self._segment = SegmentWriter(setup.segment_fd)
         self._residents = LocalResidents(worker, namespace, sources)
         self._warnings = worker.warnings
