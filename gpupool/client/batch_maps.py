@@ -304,5 +304,5 @@ class BatchMap(Map):
 
     def _abort(self, failure: Outcome) -> None:
         self._is_cancelled, self._supply.unanswered = True, 0
-        self._keeps_outcomes = False  # the reader gets `failure`, and not the packer's word for what it skips
         super()._abort(failure)
+        self._keeps_outcomes = False  # the reader gets `failure`, and not the packer's word for what it skips
