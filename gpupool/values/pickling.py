@@ -229,7 +229,9 @@ def _reduce_array(array: NDArray[Any]) -> tuple[Any, ...]:
         return _rebuild_array, (bytearray(array.tobytes(order)), dtype, array.shape, order)
     if not array.flags.forc:
         require_memory(2 * array.nbytes)
-    return _rebuild_array, (pickle.PickleBuffer(array.ravel(order).view(np.uint8).data), dtype, array.shape, order)
+    # Not a memoryview: some Pythons crash as they collect a cycle in which one is exported, as after Ctrl-C.
+    memory: Any = array.ravel(order).view(np.uint8)
+    return _rebuild_array, (pickle.PickleBuffer(memory), dtype, array.shape, order)
 
 
 def _rebuild_array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) -> NDArray[Any]:

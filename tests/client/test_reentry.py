@@ -185,3 +185,18 @@ def test_a_program_whose_objects_outlive_its_modules_exits_in_silence(scripts):
         print("done")
     """
     assert scripts.run(source) == ["done"]
+
+
+def test_a_pickled_array_may_be_collected_in_a_cycle_as_after_ctrl_c(scripts):
+    source = """
+        import gc, numpy as np
+        from gpupool.values.pickling import Pickler
+
+        for _ in range(3):
+            cycle = [Pickler().reduce_array(np.ones(9999))]
+            cycle.append(cycle)
+            del cycle
+            gc.collect()
+        print("done")
+    """
+    assert scripts.run(source) == ["done"]
