@@ -31,6 +31,7 @@ from gpupool.protocol import messages as m
 from gpupool.protocol.limits import NO_DESCRIPTOR
 from gpupool.reentry import Latch
 from gpupool.values.exceptions import exception_for
+from gpupool.values.identities import forget_unused
 from gpupool.values.segment import TRIM_INTERVAL, SegmentWriter
 
 _decode = msgspec.msgpack.Decoder(list[m.ToCaller]).decode
@@ -287,6 +288,7 @@ class Connection:
             self._reason = m.Failure("broken", f"the connection to the pool failed: {error!r}")
         if not self.inherited:
             self.end(self._reason)
+            forget_unused()
 
     def _receive_until_hangup(self, is_relieved: Callable[[], bool]) -> bool:
         """False if another thread has taken over."""
@@ -312,6 +314,8 @@ class Connection:
             relay.due = time.monotonic() + pause
             events = poller.poll(pause * 1000)
             relay.due = time.monotonic()
+            if not events:
+                forget_unused()
             hung_up = any(fd == lifeline for fd, _ in events)
         return True
 

@@ -1,11 +1,10 @@
 """Tells the script's objects apart over time, which `id` cannot: a new object often gets the id of a dead one.
 
 An object keeps its serial number while it is a global of the script, or travels as a part of one. Where Python
-allows no weak reference to it, it is held, and let go at the next call or full garbage collection after that.
+allows no weak reference to it, it is held, and let go at the next call, or when a connection is idle or ends.
 """
 
 import atexit
-import gc
 import sys
 import weakref
 from collections import Counter, OrderedDict, defaultdict
@@ -135,17 +134,14 @@ def _keep_only(global_ids: Container[int]) -> None:
             _identities.pop(key, None)
 
 
-def _on_collection(phase: str, info: dict[str, int]) -> None:
-    if _identities and phase == "start" and info["generation"] == 2:
+def forget_unused() -> None:
+    """Lets go of former globals. A callback of the garbage collector would do, but could swallow a Ctrl-C."""
+    if _identities:
         names_by_id()
 
 
 @atexit.register
 def _let_go() -> None:
     """Whatever is held here would otherwise outlive the script's other globals, and the modules that it needs."""
-    gc.callbacks.remove(_on_collection)
     note_namespace(main_namespace())
     _identities.clear()
-
-
-gc.callbacks.append(_on_collection)
