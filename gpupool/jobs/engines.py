@@ -51,7 +51,8 @@ class Inspector:
         self._inspections = 0
         self.largest_batch = 0
 
-    def inspect(self) -> Findings:
+    def inspect(self, is_idle: bool = False) -> Findings:
+        """`is_idle` is for before the first block and after the last, when any worker answers at once."""
         self._inspections += 1
         has_failed_check, workers = False, None
         with suppress(gpupool.PoolBroken):  # what has finished must still be stored
@@ -66,14 +67,16 @@ class Inspector:
         self._workers = workers
         if not self._plan.is_factory:
             return Findings(has_failed_check, {})
-        return Findings(False, self._weights(is_urgent=is_replaced or self._inspections <= 3))
+        if is_idle:
+            self._asked = None
+        return Findings(False, self._weights(is_idle or is_replaced or self._inspections <= 3, is_idle))
 
-    def _weights(self, is_urgent: bool) -> dict[str, weights.Seen]:
+    def _weights(self, is_urgent: bool, is_idle: bool) -> dict[str, weights.Seen]:
         """The worker that is asked may be busy for long, so its answer may come at a later inspection."""
         try:
             if self._asked is None and (is_urgent or time.monotonic() > self._asked_at + _ASK_FOR_FILES_EVERY):
                 self._asked, self._asked_at = self._models.apply_async(weights.files_read), time.monotonic()
-                self._asked.wait(_WAIT_FOR_FILES if is_urgent else 0)
+                self._asked.wait(None if is_idle else _WAIT_FOR_FILES * is_urgent)
             if self._asked is None or not self._asked.ready():
                 return {}
             asked, self._asked = self._asked, None
@@ -89,7 +92,7 @@ class Engine:
     submit: Callable[[Block, bool, int], Future[BlockResult]]  # with the arguments of `Steps.run`
     slots: Callable[[], int]  # how many blocks can run at once
     least_block: Callable[[], int]  # the items that it takes to fill the model's batches
-    findings: Callable[[BlockResult | None], Findings]  # for a block that has finished, or before the first
+    findings: Callable[[BlockResult | None], Findings]  # for a block that has finished, or for none in flight
     unbatched_because: str | None = None
 
 
@@ -116,7 +119,9 @@ def local_engine(plan: Plan, cpu_processes: int | None) -> Iterator[Engine]:
         def submit(block: Block, is_smallest: bool, most_bytes: int) -> Future[BlockResult]:
             return gpupool.submit(steps.run, block, is_smallest, most_bytes)
 
-        yield Engine(submit, lambda: slots, least_block, lambda _: inspector.inspect(), unbatched_because)
+        yield Engine(
+            submit, lambda: slots, least_block, lambda result: inspector.inspect(result is None), unbatched_because
+        )
 
 
 def _is_merged(plan: Plan, unbatched_because: str | None) -> bool:

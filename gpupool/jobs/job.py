@@ -237,6 +237,7 @@ class Job:
             meter.start(options.shows_progress)
             with open(folder.errors, "w") as errors, closing(meter):
                 Driver(engine, parts, plan.labels, errors, meter, patience, verify).run(items)
+            verify(engine.findings(None))
 
 
 def _has_results(folder: Folder, manifest: Manifest) -> bool:

@@ -293,14 +293,14 @@ def test_a_job_is_refused_if_any_weights_that_its_factory_read_have_changed(scri
 
         @functools.cache
         def late():
-            return pathlib.Path("late.b" + "in").read_bytes()
+            return pathlib.Path("late." + "pt").read_bytes()
 
         def make():
             scale = int(max(pathlib.Path("checkpoints").iterdir()).read_text())
             session = gpupool.InferenceSession("model.on" + "nx")
             return lambda item: [scale, len(late()), len(session.get_inputs())]
         """
-    files = {"checkpoints/1.txt": b"2", "late.bin": b"ab", "native.safetensors": b"c", "model.onnx": DOUBLE}
+    files = {"checkpoints/1.txt": b"2", "late.pt": b"ab", "native.safetensors": b"c", "model.onnx": DOUBLE}
     for name, contents in files.items():
         scripts.write(name, "").write_bytes(contents)
     scripts.write("weighty.py", source)
