@@ -364,6 +364,17 @@ def test_prepared_work_can_be_cancelled_and_starts_no_timeout():
         assert (worker.killed, world.answers) == (False, {prepared.items[0]: "cancelled"})
 
 
+def test_a_call_that_was_too_late_to_cancel_keeps_its_retry():
+    with closing(World(1)) as world:
+        caller, (worker,) = world.join(), world.workers.values()
+        request = world.submit(caller, retries=1)
+        worker.advance(), worker.advance()
+        world.ask(caller, lambda number: m.Cancel(request.call, number))
+        worker.die()
+        world.settle()
+        assert world.answers == {request.items[0]: request.items[0]}
+
+
 def test_a_run_times_out_though_the_last_result_is_not_finished():
     world, caller, resident = pipelined()
     with closing(world):

@@ -129,7 +129,7 @@ class Core:
                 self.scheduler.close_pin(caller, message.pin)
             case m.Cancel():
                 if message.call in caller.calls:
-                    self.scheduler.cancel(caller.calls[message.call])
+                    self.scheduler.cancel(caller.calls[message.call], may_refuse=message.request is not None)
                 else:
                     self.outbox.append(Send(caller.peer, m.NoSuchCall(message.call)))
                 if message.request is not None:

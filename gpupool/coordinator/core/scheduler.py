@@ -58,11 +58,14 @@ class Scheduler:
         for peer in caller.maps.pop(key).told.keys() & self._workers.keys():
             self._outbox.append(Send(peer, DropMap(caller.peer, key)))
 
-    def cancel(self, call: OpenCall) -> None:
-        call.cancelled = True
+    def cancel(self, call: OpenCall, may_refuse: bool = False) -> None:
+        """With `may_refuse`, a call that has begun carries on as if it had not been asked, retries and all."""
+        was_cancelled, call.cancelled = call.cancelled, True
         for worker, flight in self._flights_of(call):
             self._take_back(worker, flight)
         self._calls.fail_queued(call, CANCELLED)
+        if may_refuse and call.unfinished:
+            call.cancelled = was_cancelled
 
     def has_started(self, call: OpenCall) -> bool:
         return any(worker.pages[flight.page].claimed_at() for worker, flight in self._flights_of(call))
