@@ -89,7 +89,8 @@ class _Finder:
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != "onnxruntime":
             return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :])
+        later = sys.meta_path[sys.meta_path.index(cls) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
         spec = next(filter(None, specs), None)
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module

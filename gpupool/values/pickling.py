@@ -27,7 +27,13 @@ from gpupool.values import classes
 from gpupool.values.identities import is_written_in_python
 from gpupool.values.internals import reduce_function_by_value, reduce_module_by_value
 from gpupool.values.modules import MAIN_NAMES, goes_by_name
-from gpupool.values.tensors import from_ort_value, reduce_tensor, torch_tensor_class
+from gpupool.values.tensors import (
+    from_ort_value,
+    plain_tensor_as_array,
+    reduce_tensor,
+    tensor_from_array,
+    torch_tensor_class,
+)
 
 _INHERITED_ONLY = {
     f"multiprocessing.{name}" for name in ("connection", "heap", "queues", "sharedctypes", "synchronize")
@@ -157,7 +163,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is CachedFunction and value.__module__ in MAIN_NAMES:
             return reduce_cached(value)
         if issubclass(kind, torch_tensor_class()):
-            return reduce_tensor(value)
+            return _reduce_tensor(value)
         return reduce_special(value)
 
     def reduce_array(self, array: Any) -> Any:
@@ -232,6 +238,15 @@ def _reduce_array(array: NDArray[Any]) -> tuple[Any, ...]:
     # Not a memoryview: some Pythons crash as they collect a cycle in which one is exported, as after Ctrl-C.
     memory: Any = array.ravel(order).view(np.uint8)
     return _rebuild_array, (pickle.PickleBuffer(memory), dtype, array.shape, order)
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    array = plain_tensor_as_array(tensor) if type(tensor) is torch_tensor_class() else None
+    return reduce_tensor(tensor) if array is None else (_rebuild_plain_tensor, _reduce_array(array)[1])
+
+
+def _rebuild_plain_tensor(*array: Any) -> Any:
+    return tensor_from_array(_rebuild_array(*array))
 
 
 def _rebuild_array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) -> NDArray[Any]:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool import context
+from gpupool.values.modules import contents_of
 
 ONNX_BFLOAT16 = 16  # its number among ONNX's element types
 
@@ -56,7 +57,8 @@ def to_ort_value(ort: Any, array: NDArray[Any]) -> Any:
 
 def torch_tensor_class() -> Any:
     """`torch.Tensor`, or an empty tuple, which nothing is an instance of, unless this process has imported it."""
-    return getattr(sys.modules.get("torch"), "Tensor", ())
+    kind = contents_of(sys.modules.get("torch")).get("Tensor")
+    return kind if isinstance(kind, type) else ()
 
 
 def plain_tensor_as_array(tensor: Any) -> NDArray[Any] | None:
