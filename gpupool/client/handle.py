@@ -66,7 +66,7 @@ class Reference:
     def work(self, method: str) -> Work:
         connection, resident = self.connect()
         work = Work(connection, self, None, resident, method)
-        description = self.describe()
+        description = self._describe_over(connection)
         work.takes_feed = description.signature is not None and method == "run"
         if (batchable := description.batchable.get(method)) is not None:
             if method not in self._batchers or self._batchers[method].described is not batchable:
@@ -76,7 +76,9 @@ class Reference:
 
     def describe(self) -> Description:
         """As of the last reload."""
-        connection = self.ready_connection()
+        return self._describe_over(self.ready_connection())
+
+    def _describe_over(self, connection: Connection | None) -> Description:
         if connection is not None and connection.is_open and (reloads := connection.reloads) != self._described_at:
             self.set_description(connection.ask(partial(Describe, resident=self.resident)), reloads)
         return self.description
