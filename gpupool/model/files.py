@@ -3,16 +3,23 @@
 import mmap
 import os
 import posixpath
+import re
 import secrets
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from gpupool.errors import StartupError
 
 ModelSource = str | os.PathLike[str] | bytes
 
-_ADDRESS_FORM = "hf://owner/repo/file or hf://owner/repo@revision/file"
+# The Hub's client has a parser from 1.13 on, but transformers 4 cannot be installed beside that.
+_ADDRESS = re.compile(
+    r"hf://(?!buckets/)(?:(?P<kind>model|dataset|space)s/)?+(?P<repo>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?/(?P<file>.+)"
+)
 
 
 def locate_model(model: ModelSource) -> str | bytes:
@@ -26,24 +33,22 @@ def locate_model(model: ModelSource) -> str | bytes:
 
 def download(address: str) -> str:
     """The model's path in the Hub's cache, with its external data beside it. Workers use no network."""
-    from huggingface_hub import hf_hub_download, parse_hf_uri
+    from huggingface_hub import hf_hub_download
 
+    parts = _ADDRESS.fullmatch(address)
+    if parts is None:
+        raise ValueError(f"{address!r} is not of the form hf://owner/repo/file or hf://owner/repo@revision/file")
+    fetch, file = partial(hf_hub_download, parts["repo"], repo_type=parts["kind"]), parts["file"]
     try:
-        uri = parse_hf_uri(address)
-    except ValueError as error:
-        raise ValueError(f"{address!r} is not of the form {_ADDRESS_FORM}: {error}") from error
-    if uri.is_bucket or not uri.path_in_repo:
-        raise ValueError(f"{address!r} is not of the form {_ADDRESS_FORM}: it names no file in a repository")
-    try:
-        model = Path(hf_hub_download(uri.id, uri.path_in_repo, repo_type=uri.type, revision=uri.revision))
+        model = Path(fetch(file, revision=parts["revision"] and unquote(parts["revision"])))
         # The cache names each snapshot for its commit. A branch could move between one file and the next.
-        commit = model.parents[len(Path(uri.path_in_repo).parts) - 1].name
+        commit = model.parents[len(Path(file).parts) - 1].name
         names = external_data_names(model)
         for name in names:
             if posixpath.normpath(name).startswith(("/", "../")):
                 raise ValueError(f"its external data, {name!r}, lies outside its folder, which ONNX forbids")
-            beside = posixpath.normpath(posixpath.join(posixpath.dirname(uri.path_in_repo), name))
-            hf_hub_download(uri.id, beside, repo_type=uri.type, revision=commit)
+            beside = posixpath.normpath(posixpath.join(posixpath.dirname(file), name))
+            fetch(beside, revision=commit)
     except Exception as error:
         raise StartupError(f"could not download {address}: {error}") from error
     return str(_gathered(model, names))
