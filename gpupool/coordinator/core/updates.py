@@ -85,7 +85,7 @@ class Updates:
             if not isinstance(job, _Broadcast) or job.order is not chore:
                 return report.failure is None or chore not in self._last.values()
             job.failure = job.failure or report.failure
-            if worker.generation == generation:
+            if worker.generation >= generation:  # one that a reload has started will not be asked again
                 job.results[worker.index] = report.value
         elif isinstance(chore, m.Rebuild) and isinstance(job, _Rebuild):
             job.failure = job.failure or report.failure
