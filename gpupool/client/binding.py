@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool import ort_watch
-from gpupool.values.tensors import array_at, from_ort_value, is_bfloat16, to_ort_value
+from gpupool.values.tensors import array_at, copy_to_ort_value, from_ort_value, is_bfloat16
 
 Run = Callable[[list[str], dict[str, Any]], list[Any]]
 
@@ -40,7 +40,7 @@ class HostValue:
 def as_ort_value(output: Any) -> Any:
     is_numeric = is_bfloat16(output) or (isinstance(output, np.ndarray) and output.dtype.kind in "fiub")
     ort = ort_watch.imported()
-    return to_ort_value(ort, output) if ort and is_numeric else HostValue(output)
+    return copy_to_ort_value(ort, output) if ort and is_numeric else HostValue(output)
 
 
 def as_input(name: str, value: Any) -> Any:

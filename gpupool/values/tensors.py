@@ -55,6 +55,14 @@ def to_ort_value(ort: Any, array: NDArray[Any]) -> Any:
     return ort.OrtValue.ortvalue_from_numpy(np.asarray(array, array.dtype.newbyteorder("="), order="C"))
 
 
+def copy_to_ort_value(ort: Any, array: NDArray[Any], device: str = "cpu") -> Any:
+    """An OrtValue that owns its memory. What `numpy()` or DLPack takes from a view does not keep the array alive."""
+    view = to_ort_value(ort, array)
+    owned = ort.OrtValue.ortvalue_from_shape_and_type(view.shape(), view.element_type(), device)
+    owned.update_inplace(view)
+    return owned
+
+
 def torch_tensor_class() -> Any:
     """`torch.Tensor`, or an empty tuple, which nothing is an instance of, unless this process has imported it."""
     kind = contents_of(sys.modules.get("torch")).get("Tensor")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.model.interface import DeviceTensor
-from gpupool.values.tensors import ONNX_BFLOAT16, from_ort_value, is_bfloat16, to_ort_value
+from gpupool.values.tensors import copy_to_ort_value, from_ort_value, is_bfloat16, to_ort_value
 from gpupool.worker import cuda
 
 _DLPACK_CPU = 1
@@ -38,9 +38,7 @@ def upload(ort: Any, value: Any, device: str) -> DeviceTensor:
         return DeviceTensor(ort.OrtValue.from_dlpack(value.__dlpack__()), is_shared=True)
     array = np.asarray(value)
     if is_bfloat16(array):
-        owned = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, ONNX_BFLOAT16, device)
-        owned.update_inplace(to_ort_value(ort, array))
-        return DeviceTensor(owned)
+        return DeviceTensor(copy_to_ort_value(ort, array, device))
     if not is_numeric(array):
         raise TypeError(f"only numbers and booleans can go on a device, not {array.dtype}")
     array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
