@@ -40,7 +40,7 @@ def open_inputs(inputs: Any, out: Path, is_sharded: bool) -> tuple[Source, dict[
     if all(name.lower().endswith(suffixes) and os.path.isfile(name) for name in names):
         files: list[DataFile] = [_DataFile(name, Format(format_of(name) or "")) for name in names]
         return _DataFiles(files, Reading()), {"files": list(map(file_digest, names))}
-    found = listing.list_files(names, out)
+    found = listing.list_files(names, out, version=1)
     return _Files(found), {"listing": hashlib.sha256(os.fsencode("\0".join(found.files))).hexdigest()}
 
 

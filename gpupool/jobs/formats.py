@@ -22,6 +22,7 @@ from gpupool.errors import JobError
 from gpupool.jobs import delimited
 from gpupool.jobs.chunks import Chunk, version_of
 from gpupool.jobs.errors import WrongOption
+from gpupool.jobs.tables import without_views
 
 PATHS = "paths"
 
@@ -225,7 +226,7 @@ def _parquet(file: DataFile) -> Iterator[Chunk]:
             values = sum(stored.column(column).num_values for column in range(stored.num_columns))
             rows = _rows_in_chunk(max(stored.total_byte_size, 4 * values) / max(stored.num_rows, 1))
             for batch in parquet.iter_batches(rows, [group], names, use_threads=False):
-                table = pa.Table.from_batches([batch]).replace_schema_metadata()
+                table = without_views(pa.Table.from_batches([batch]).replace_schema_metadata())
                 for name, value in file.partition.items():
                     if name not in names:
                         table = table.append_column(name, pa.repeat(value, len(batch)))

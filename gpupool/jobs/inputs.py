@@ -18,7 +18,7 @@ from gpupool.jobs import listing
 from gpupool.jobs.chunks import NO_STAMP, Chunk, Labels, PathLabels, Stamps, first_items, own_copy, stamps_of, weight
 from gpupool.jobs.errors import Paths, WrongOption, describe
 from gpupool.jobs.formats import PATHS, DataFile, Format, format_of, open_parquet
-from gpupool.jobs.tables import CONVERSION_ERRORS
+from gpupool.jobs.tables import CONVERSION_ERRORS, without_views
 
 _SAMPLED_ITEMS = 100
 _CHUNK_ITEMS = 1024
@@ -237,7 +237,7 @@ class Frame(Objects):
     def __init__(self, frame: Any, reading: Reading) -> None:
         super().__init__(as_items(frame), reading)
         try:
-            self._kept = pa.table({name: pa.array(frame[name]) for name in reading.keep})
+            self._kept = without_views(pa.table({name: pa.array(frame[name]) for name in reading.keep}))
         except CONVERSION_ERRORS as error:
             raise JobError(f"one of the columns {list(reading.keep)} cannot be stored: {error}") from None
 
@@ -251,7 +251,7 @@ class Table(Source):
     def __init__(self, table: pa.Table, reading: Reading) -> None:
         self._table = table.replace_schema_metadata()
         self._label(reading, [dict.fromkeys(table.column_names)])
-        self._table = self._table.select(self.labels.columns or table.column_names)
+        self._table = without_views(self._table.select(self.labels.columns or table.column_names))
 
     def chunks(self) -> Iterator[Chunk]:
         table = self._table

@@ -2,20 +2,24 @@
 
 import glob
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from gpupool.errors import JobError
+from gpupool.jobs.folder import FORMAT_VERSION
 from gpupool.jobs.formats import PATHS, Format, format_of
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
-_ABOUT_THE_DATA = ("_", "readme", "license", "dataset_info")  # `_SUCCESS`, and what comes with a download
+# `_SUCCESS`, and what comes with a download. `license_plates.csv` is data.
+_ABOUT_THE_DATA = re.compile(r"_|(readme|licen[cs]e|dataset_infos?)(\.|$)")
 _OTHER_DATA = (".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".xls", ".xlsx", ".ods", ".feather", ".arrow")
 _HOW_TO_NAME = "Name it with --format (text, jsonl, csv, tsv or parquet), or pass files as paths with --format paths."
 
@@ -31,15 +35,16 @@ class Listing:
         return os.path.join(self.root, file)
 
 
-def list_files(names: Sequence[str], out: Path) -> Listing:
+def list_files(names: Sequence[str], out: Path, version: int = FORMAT_VERSION) -> Listing:
+    """The root follows from the names alone, so that a file's relative path stays the same when others are added."""
     found: list[str | None] = []
     for name in names:
         found += _files(name, out)
     paths = [path for path in dict.fromkeys(found) if path is not None]
-    if len(names) == 1 and os.path.isdir(names[0]):
-        root = os.path.abspath(names[0])
-    else:
-        root = os.path.commonpath(list({os.path.dirname(path) for path in paths}))
+    folders = {os.path.dirname(path) for path in paths}
+    if version > 1 or (len(names) == 1 and os.path.isdir(names[0])):
+        folders.update(map(_fixed_folder, names))
+    root = os.path.commonpath(list(folders))
     start = len(os.path.join(root, ""))
     named = {os.path.abspath(name)[start:] for name in names if os.path.isfile(name)}
     return Listing(root, [path[start:] for path in paths], named, len(found) - len(paths))
@@ -93,11 +98,18 @@ def partitions(paths: list[str], root: str) -> list[dict[str, Any]]:
     return table.to_pylist()  # type: ignore[no-any-return]
 
 
+def _fixed_folder(name: str) -> str:
+    """A folder itself, the one that holds a file, or that part of a glob which has no wildcards."""
+    if os.path.exists(name):
+        return os.path.abspath(name if os.path.isdir(name) else os.path.dirname(name))
+    return os.path.abspath(Path(*takewhile(lambda part: not glob.has_magic(part), Path(name).parts)))
+
+
 def _without_descriptions(listing: Listing) -> list[str]:
     def is_data(file: str) -> bool:
         parts = file.lower().split("/")
         is_in_private_folder = any(part.startswith("_") and "=" not in part for part in parts[:-1])
-        return file in listing.named or not (is_in_private_folder or parts[-1].startswith(_ABOUT_THE_DATA))
+        return file in listing.named or not (is_in_private_folder or _ABOUT_THE_DATA.match(parts[-1]))
 
     return list(filter(is_data, listing.files)) or listing.files
 

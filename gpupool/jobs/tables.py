@@ -120,6 +120,28 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table(columns, schema=schema)
 
 
+def without_views(table: pa.Table) -> pa.Table:
+    """Arrow cannot take rows from its views of text or bytes, which is how polars holds them."""
+    return conform(table, pa.schema(map(_without_views, table.schema)))
+
+
+def _without_views(column: pa.Field) -> pa.Field:
+    kind = column.type
+    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
+        kind = pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary()
+    elif pa.types.is_struct(kind):
+        kind = pa.struct(map(_without_views, kind))
+    elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        kind = pa.list_(_without_views(kind.value_field), getattr(kind, "list_size", -1))
+    elif pa.types.is_large_list(kind):
+        kind = pa.large_list(_without_views(kind.value_field))
+    elif pa.types.is_map(kind):
+        kind = pa.map_(_without_views(kind.key_field), _without_views(kind.item_field), kind.keys_sorted)
+    elif pa.types.is_dictionary(kind):
+        kind = pa.dictionary(kind.index_type, _without_views(pa.field("", kind.value_type)).type, kind.ordered)
+    return column.with_type(kind)
+
+
 def _column(values: list[Any], name: str, shapes: Shapes) -> pa.Array:
     kinds = set(map(type, values))
     if kinds == {np.ndarray} and len({value.ndim for value in values}) == len({value.dtype for value in values}) == 1:

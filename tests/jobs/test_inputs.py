@@ -184,6 +184,33 @@ def test_sparks_parquet_has_its_partitions_and_dates_and_only_named_columns_are_
     assert values("text") == [{"a": "b", "lang": "en"}, {"a": "c", "lang": "fr"}]
 
 
+def test_data_whose_name_begins_like_a_licence_is_not_left_out():
+    for name in ("cars.txt", "license_plates.txt", "readmes.txt", "LICENSE.txt", "Licence", "README.md"):
+        save(f"set/{name}", name)
+    assert values("set") == ["cars.txt", "license_plates.txt", "readmes.txt"]
+    save("photos/labels.csv", "a\nb"), save("photos/license_1.jpg", b"\0"), save("photos/license_2.jpg", b"\0")
+    assert source_of("photos").format == Format("paths")
+
+
+def test_a_globs_items_stay_the_same_when_a_second_folder_comes_to_match():
+    save("set/day=1/a.csv", "a\nb"), save("set/day=1/a.jpg", b"\0")
+    rows, files = items("set/*/*.csv"), items("set/**/*.jpg")
+    assert (rows[0][2], files[0][1]) == ({"a": "b", "day": 1}, "day=1/a.jpg")
+    save("set/day=2/a.csv", "a\nc"), save("set/day=2/a.jpg", b"\0")
+    assert (items("set/*/*.csv")[:1], items("set/**/*.jpg")[:1]) == (rows, files)
+
+
+def test_text_that_arrow_holds_as_views_can_be_cut_into_blocks():
+    """A polars data frame arrives so."""
+    text = pa.string_view()
+    nested = pa.struct({"tags": pa.large_list(text), "pair": pa.list_(text, 1), "raw": pa.binary_view()})
+    rows = [{"id": each, "more": {"tags": [each], "pair": [each], "raw": b"x"}} for each in "abc"]
+    table = pa.Table.from_pylist(rows, pa.schema({"id": text, "more": nested}))
+    pq.write_table(table, "a.parquet")
+    for inputs in (table, "a.parquet"):
+        assert next(source_of(inputs).chunks()).take(slice(1, None)).values() == rows[1:]
+
+
 def test_no_key_is_invented_and_every_shard_must_have_it():
     save("set/a.csv", "id,key\na,C\n,D\n2,E")
     assert [key for _, key, _ in items("set", key="id")] == ["a", None, "2"]
