@@ -75,8 +75,9 @@ class IOBinding:
     def __init__(self, session: object) -> None:
         self._session = session
         self._inputs: dict[str, Callable[[], Any]] = {}
-        self._outputs: dict[str, tuple[NDArray[Any], Any] | None] = {}  # a buffer, and the OrtValue that owns it
+        self._outputs: dict[str, NDArray[Any] | None] = {}  # their buffers, if they have any
         self._results: dict[str, Any] = {}
+        self._given: dict[str, Any] = {}  # the outputs' OrtValues. As in ONNX Runtime, later runs fill them again.
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         self._inputs[name] = lambda: arr_on_cpu
@@ -104,8 +105,9 @@ class IOBinding:
         elif element_type is None or shape is None:
             raise ValueError("an output that is bound to a buffer needs an element_type and a shape")
         else:
-            self._outputs[name] = _buffer(name, device_type, element_type, shape, buffer_ptr), None
+            self._outputs[name] = _buffer(name, device_type, element_type, shape, buffer_ptr)
         self._results.pop(name, None)
+        self._given.pop(name, None)
 
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
         if isinstance(ortvalue, HostValue):
@@ -113,7 +115,7 @@ class IOBinding:
         else:
             form = ortvalue.device_name(), ortvalue.element_type(), ortvalue.shape()
             buffer = _buffer(name, *form, ortvalue.data_ptr())
-        self._outputs[name] = buffer, ortvalue
+        self._outputs[name], self._given[name] = buffer, ortvalue
 
     def synchronize_inputs(self) -> None:
         """Host memory needs no waiting for."""
@@ -121,8 +123,10 @@ class IOBinding:
     synchronize_outputs = synchronize_inputs
 
     def get_outputs(self) -> list[Any]:
-        owners = (bound and bound[1] for bound in self._outputs.values())
-        return [owner or as_ort_value(output) for owner, output in zip(owners, self._values(), strict=True)]
+        for name, output in zip(self._outputs, self._values(), strict=True):
+            if name not in self._given:
+                self._given[name] = as_ort_value(output)
+        return [self._given[name] for name in self._outputs]
 
     def get_outputs_as_ortvaluevector(self) -> NoReturn:
         raise NotImplementedError("an OrtValueVector cannot leave the session's worker; use get_outputs")
@@ -136,12 +140,13 @@ class IOBinding:
     def clear_binding_outputs(self) -> None:
         self._outputs.clear()
         self._results.clear()
+        self._given.clear()
 
     def _values(self) -> list[Any]:
         for name, bound in self._outputs.items():
             if bound is None and name not in self._results:
                 raise RuntimeError(f"output {name!r} has no value until run_with_iobinding has been called")
-        return [self._results[name] if bound is None else bound[0] for name, bound in self._outputs.items()]
+        return [self._results[name] if bound is None else bound for name, bound in self._outputs.items()]
 
     def _replay(self, run: Run) -> None:
         if not self._outputs:
@@ -150,13 +155,24 @@ class IOBinding:
         for (name, bound), output in zip(self._outputs.items(), outputs, strict=True):
             if bound is None:
                 self._results[name] = output
-            elif (bound[0].dtype, bound[0].shape) == (output.dtype, output.shape):
-                bound[0][...] = output
+            elif (bound.dtype, bound.shape) == (output.dtype, output.shape):
+                bound[...] = output
             else:
                 raise ValueError(
-                    f"output {name!r} is {output.dtype} of shape {output.shape}, but its buffer is {bound[0].dtype} "
-                    f"of shape {bound[0].shape}"
+                    f"output {name!r} is {output.dtype} of shape {output.shape}, but its buffer is {bound.dtype} "
+                    f"of shape {bound.shape}"
                 )
+            if name in self._given and not _refill(self._given[name], output):
+                del self._given[name]
+
+
+def _refill(value: Any, output: Any) -> bool:
+    """Whether the output had the value's shape, and so is in it now."""
+    if not value.is_tensor() or not isinstance(output, np.ndarray) or tuple(value.shape()) != output.shape:
+        return False
+    is_host_value = isinstance(value, HostValue)
+    (value.numpy() if is_host_value else array_at(value.data_ptr(), output.dtype, output.shape))[...] = output
+    return True
 
 
 def _buffer(name: str, device_type: str, element_type: Any, shape: Sequence[int], address: int) -> NDArray[Any]:

@@ -106,15 +106,29 @@ def test_other_ways_to_run(session, anywhere):
 
 def test_an_array_outlives_the_ort_value_that_it_was_taken_from(session):
     binding, ran, bound = session.io_binding(), [], []
-    binding.bind_output("y")
     for size in (2, 64, 64, 64, 0, 100_000, 100_000):
         x = np.full(size, len(ran), "f4")
         ran.append(session.run_with_ort_values(["y"], {"x": ort.OrtValue.ortvalue_from_numpy(x)})[0].numpy())
         binding.bind_cpu_input("x", x)
+        binding.bind_output("y")
         session.run_with_iobinding(binding)
         bound.append(binding.get_outputs()[0].numpy())
     for arrays in (ran, bound):
         assert [set(array.tolist()) for array in arrays] == [{0}, {-1}, {-2}, {-3}, set(), {-5}, {-6}]
+
+
+def test_an_output_that_was_taken_once_is_filled_again_by_later_runs(session, anywhere):
+    def run():
+        binding = session.io_binding()
+        binding.bind_cpu_input("x", X)
+        binding.bind_output("y")
+        session.run_with_iobinding(binding)
+        (y,) = binding.get_outputs()
+        binding.bind_cpu_input("x", X + 10)
+        session.run_with_iobinding(binding)
+        return y.numpy().tolist()
+
+    assert anywhere(run) == [-11, -12]
 
 
 def test_what_it_was_built_from_can_be_read_and_its_providers_changed(pool, tmp_path):
