@@ -187,7 +187,7 @@ def test_no_copy_hides_inside_the_chains_graphs(webgpu_env, tmp_path):
         options = gpupool.SessionOptions()
         options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        providers = set(gpupool.InferenceSession(model, options, [WEBGPU]).nodes_by_provider())
+        providers = set(gpupool.InferenceSession(model, options, [WEBGPU])._engine.nodes_by_provider())
         return providers, [node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node]
 
     partly_on_cpu = models.model_bytes("g (float[N, 2, 2] x) => (float[N] y) { a = Neg(x) b = Det(a) y = Neg(b) }")
