@@ -12,7 +12,7 @@ import pytest
 
 import gpupool
 from tests.support import models
-from tests.support.processes import in_pool, pool_pids
+from tests.support.processes import in_pool, pool_pids, wait_until
 
 
 class Scorer:
@@ -38,6 +38,12 @@ class Scorer:
     def lock(self):
         self.history.append("locked")
         return threading.Lock()
+
+    def wait_for(self, path):
+        wait_until(path.exists)
+
+    def use(self, other):
+        self.other = other
 
     def die(self):
         os._exit(1)
@@ -102,6 +108,30 @@ def test_a_broadcast_that_fails_in_one_worker_holds_in_none(two):
     assert scorer.state() == (None, [1, "locked"])
     with pytest.raises(TypeError, match="a handle's method"):
         gpupool.broadcast(abs, 1)
+
+
+def test_a_broadcast_ends_when_a_reload_overtakes_it(two, tmp_path):
+    scorer = two.load(Scorer)
+    busy = [gpupool.submit(scorer.wait_for, tmp_path / "go") for _ in range(2)]
+    wait_until(lambda: all(call.running() for call in busy))
+    with ThreadPoolExecutor(1) as threads, two:
+        sent = threads.submit(gpupool.broadcast, scorer.set_threshold, 1)
+        two.reload()
+        (tmp_path / "go").touch()
+        assert [index for index, _ in sent.result(10)] == [0, 1]
+        assert gpupool.broadcast(scorer.state) == [(None, [1])] * 2
+
+
+def test_a_resident_is_needed_only_while_a_broadcast_with_it_is_repeated():
+    with gpupool.Pool(1, devices="cpu") as pool:
+        service, old, new = (pool.load(Scorer) for _ in range(3))
+        gpupool.broadcast(service.use, old)
+        gpupool.broadcast(service.use, new)
+        pool.unload(old)
+        pool.unload(new)
+        assert pool.apply(count_scorers) == 2
+        pool.reload()
+        assert pool.apply(count_scorers) == 2
 
 
 def test_one_session_is_reloaded_under_traffic_and_a_bad_file_keeps_the_old(two, tmp_path, caplog):

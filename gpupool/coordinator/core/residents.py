@@ -31,10 +31,14 @@ class Resident:
     # By generation. An entry also shows that one worker has built it, and so has filled any cache on disk.
     descriptions: dict[int, bytes] = field(default_factory=dict)
     seats: set[int] = field(default_factory=set)  # where it has been built
-    needs: set[int] = field(default_factory=set)
+    needs: set[int] = field(default_factory=set)  # the residents that it was built from
+    broadcast_needs: dict[int, set[int]] = field(default_factory=dict)  # those in each broadcast that is repeated
     unloading: bool = False  # refuses new calls
     dropping: bool = False  # its last call has ended
     unloaders: list[Request] = field(default_factory=list)
+
+    def holds_on_to(self, key: int) -> bool:
+        return key != self.key and any(key in needs for needs in (self.needs, *self.broadcast_needs.values()))
 
 
 class Residents:
@@ -64,7 +68,7 @@ class Residents:
 
     def _is_needed(self, resident: Resident) -> bool:
         """A new worker could not build the others without it."""
-        return any(resident.key in other.needs for other in self.all.values())
+        return any(other.holds_on_to(resident.key) for other in self.all.values())
 
     def release_unheld(self) -> None:
         for resident in self.all.values():

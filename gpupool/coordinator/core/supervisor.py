@@ -91,7 +91,7 @@ class Supervisor:
         else:
             worker.built.add(resident.key)
             worker.overlaps[resident.key] = report.overlaps
-            resident.needs |= report.needs - {resident.key}
+            resident.needs |= report.needs
             resident.seats.add(worker.index)
             kept = {self.generation: resident.descriptions.get(self.generation, b"")}
             resident.descriptions = {g: text for g, text in kept.items() if text}
@@ -101,7 +101,7 @@ class Supervisor:
     def updated(self, worker: Worker, report: Updated, now: float) -> None:
         if worker.stage is Stage.STOPPING:
             return
-        if not self.updates.ended(worker, report, self.generation) and report.failure is not None:
+        if not self.updates.ended(worker, report) and report.failure is not None:
             what = f"repeated a broadcast, which raised {report.failure.message}"
             self._start_failed(worker, what, report.failure.cause, now)
         self._end_chore(worker)
@@ -185,7 +185,7 @@ class Supervisor:
             if not self.updates.is_switching and self._replace_outdated(now):
                 continue
             live_seats = {index for index, seat in enumerate(self.seats) if seat.lost is None}
-            if self.updates.settle(live_seats, self.broken):
+            if self.updates.settle(live_seats, self.generation, self.broken):
                 continue
             in_use = (call.request.target.resident for call in self._calls.open)
             if not self._residents.settle(live_seats, self.generation, in_use):
@@ -224,7 +224,7 @@ class Supervisor:
     def _lose_update(self, worker: Worker, kind: Literal["lost", "timeout"], cause: str) -> None:
         if worker.update is not None:
             failure = Failure(kind, f"the update was given up: {worker} {cause}")
-            self.updates.ended(worker, Updated(failure=failure), self.generation)
+            self.updates.ended(worker, Updated(failure=failure))
 
     def _expire(self, worker: Worker, now: float) -> None:
         if worker.killed:

@@ -24,7 +24,7 @@ class _Broadcast:
     resident: int
     method: str
     order: m.Apply
-    results: dict[int, bytes] = field(default_factory=dict)  # by seat
+    results: dict[tuple[int, int], bytes] = field(default_factory=dict)  # by generation and seat
     failure: m.Failure | None = None
 
 
@@ -73,24 +73,23 @@ class Updates:
     def rebuild(self, asker: Request, key: int) -> None:
         self._waiting.append(_Rebuild(asker, key))
 
-    def ended(self, worker: Worker, report: m.Updated, generation: int) -> bool:
+    def ended(self, worker: Worker, report: m.Updated) -> bool:
         """Takes the outcome of the worker's chore. False if the worker cannot be brought up to date."""
         chore, worker.update = worker.update, None
         job = self._waiting[0] if self._waiting else None
-        if report.needs and (resident := self._residents.all.get(worker.chore or 0)):
-            resident.needs |= report.needs - {resident.key}
         if isinstance(chore, m.Apply):
             if report.failure is None:
                 worker.broadcasts.add(chore.recipe)
             if not isinstance(job, _Broadcast) or job.order is not chore:
                 return report.failure is None or chore not in self._last.values()
             job.failure = job.failure or report.failure
-            if worker.generation >= generation:  # one that a reload has started will not be asked again
-                job.results[worker.index] = report.value
+            job.results[worker.generation, worker.index] = report.value
+            self._residents.all[job.resident].broadcast_needs.setdefault(chore.recipe, set()).update(report.needs)
         elif isinstance(chore, m.Rebuild) and isinstance(job, _Rebuild):
             job.failure = job.failure or report.failure
             if report.failure is None:
                 job.candidates[worker] = report
+                self._residents.all[job.resident].needs |= report.needs
         elif isinstance(chore, m.Switch) and isinstance(job, _Rebuild):
             built = job.candidates.pop(worker)
             if chore.to_candidate and report.failure is None:
@@ -124,7 +123,7 @@ class Updates:
             for pin in worker.pins:
                 pin.has_old_version |= (pin.caller.peer, pin.key) in chore.pins
 
-    def settle(self, seats: Collection[int], refusal: m.Failure | None) -> bool:
+    def settle(self, seats: Collection[int], generation: int, refusal: m.Failure | None) -> bool:
         """Moves the first update on. `refusal` is why no worker could. Returns whether any state changed."""
         for name in [name for name in self._last if name[0] not in self._residents.all]:
             self._forget(self._last.pop(name))
@@ -133,14 +132,16 @@ class Updates:
         job = self._waiting[0]
         if not self.is_switching:
             job.failure = job.failure or refusal or (None if self._residents.is_usable(job.resident) else UNLOADED)
-        return self._settle_broadcast(job, seats) if isinstance(job, _Broadcast) else self._settle_rebuild(job)
+        if isinstance(job, _Rebuild):
+            return self._settle_rebuild(job)
+        return self._settle_broadcast(job, [(generation, seat) for seat in sorted(seats)])
 
     def _lacking(self, worker: Worker) -> Iterator[m.Apply]:
         for order in self._last.values():
             if order.resident in worker.built and order.recipe not in worker.broadcasts:
                 yield order
 
-    def _settle_broadcast(self, job: _Broadcast, seats: Collection[int]) -> bool:
+    def _settle_broadcast(self, job: _Broadcast, places: list[tuple[int, int]]) -> bool:
         workers = self._workers.values()
         if job.failure is not None:
             changed = [worker for worker in workers if job.order.recipe in worker.broadcasts]
@@ -151,11 +152,11 @@ class Updates:
                 return bool(changed)
             self._forget(job.order)
             self._outbox.append(job.asker.answer(failure=job.failure))
-        elif job.results.keys() >= set(seats):
+        elif job.results.keys() >= set(places):
             if earlier := self._last.pop((job.resident, job.method), None):
                 self._forget(earlier)
             self._last[job.resident, job.method] = job.order
-            self._outbox.append(job.asker.answer(m.pack([job.results[seat] for seat in sorted(seats)])))
+            self._outbox.append(job.asker.answer(m.pack([job.results[place] for place in places])))
         else:
             return False
         self._waiting.popleft()
@@ -185,7 +186,7 @@ class Updates:
         return True
 
     def _objection(self, key: int) -> m.Failure | None:
-        users = [other.name for other in self._residents.all.values() if key in other.needs]
+        users = [other.name for other in self._residents.all.values() if other.holds_on_to(key)]
         if not users:
             return None
         name = self._residents.all[key].name
@@ -195,5 +196,7 @@ class Updates:
 
     def _forget(self, order: m.Apply) -> None:
         self._outbox.append(Discard(order.recipe))
+        if resident := self._residents.all.get(order.resident):
+            resident.broadcast_needs.pop(order.recipe, None)
         for worker in self._workers.values():
             worker.broadcasts.discard(order.recipe)
