@@ -18,7 +18,7 @@ from gpupool.client.connection import Connection
 from gpupool.client.encoding import Batcher, Work
 from gpupool.client.link import Link
 from gpupool.description import Description, Manual
-from gpupool.forks import notice_fork
+from gpupool.forks import after_fork, notice_fork
 from gpupool.protocol.messages import CallKind, ClosePin, Describe, Label, Load, Loaded, Unload
 from gpupool.reentry import unless_exiting
 from gpupool.values.attributes import MethodMarker
@@ -31,6 +31,7 @@ H = TypeVar("H", bound="Handle")
 
 _only_references: set[object] = set()  # the identities of residents whose handles have never left this process
 os.register_at_fork(before=_only_references.clear)
+after_fork(_only_references.clear)  # a fork from C runs no hook beforehand
 
 
 class Reference:

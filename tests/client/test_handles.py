@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpupool
-from tests.support.processes import Gate, note, notes, wait_until
+from tests.support.processes import Gate, in_pool, note, notes, wait_until
 
 
 @dataclasses.dataclass
@@ -179,3 +179,21 @@ def test_a_call_back_into_a_pool_with_a_free_worker_succeeds(pool, model):
     with gpupool.Pool(1, devices="cpu") as other:
         relay = other.load(lambda: lambda x: model(x))
         assert pool.apply(lambda: relay(2)) == 6
+
+
+def test_a_child_that_is_forked_from_c_does_not_free_its_parents_resident(scripts):
+    lines = in_pool(
+        scripts,
+        "import ctypes, os",
+        """
+        model = pool.load(dict, answer=42)
+        if not (child := ctypes.PyDLL(None).fork()):
+            model.get("answer")
+            del model
+            pool.stats()
+            os._exit(0)
+        print(os.waitpid(child, 0)[1], model.get("answer"))
+        """,
+        "1",
+    )
+    assert lines == ["0 42"]
