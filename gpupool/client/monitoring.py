@@ -1,16 +1,16 @@
 """The caller's side of watching a pool: the names that it shows, and whether it is ready."""
 
-import _thread
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 
 import msgspec
 
 from gpupool.client.connection import Connection
 from gpupool.protocol.messages import AskReady
-from gpupool.reentry import Latch
+from gpupool.reentry import Latch, start_thread
 
 _PATIENCE = 1.0
 _LONGEST_NAME = 200
@@ -55,6 +55,6 @@ class Readiness:
         check = self._check
         if check is None or check.ended.is_set or check.pid != os.getpid():
             check = _Check()
-            _thread.start_new_thread(check.run, (connections,))
+            start_thread(partial(check.run, connections))
             self._check = check
         return check.ended.wait(_PATIENCE) and check.is_ready
