@@ -1,9 +1,11 @@
 """Changing one resident while the pool serves: `broadcast`, `reload(handle)`, and a shared pool's initializer."""
 
+import ctypes
 import gc
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -44,6 +46,9 @@ class Scorer:
 
     def use(self, other):
         self.other = other
+
+    def freeze_soon(self):
+        threading.Timer(0.1, ctypes.PyDLL(None).sleep, [2]).start()  # which keeps the GIL
 
     def die(self):
         os._exit(1)
@@ -120,6 +125,17 @@ def test_a_broadcast_ends_when_a_reload_overtakes_it(two, tmp_path):
         (tmp_path / "go").touch()
         assert [index for index, _ in sent.result(10)] == [0, 1]
         assert gpupool.broadcast(scorer.state) == [(None, [1])] * 2
+
+
+def test_a_broadcast_goes_on_after_it_takes_back_a_workers_only_call():
+    with ThreadPoolExecutor(1) as threads, gpupool.Pool(1, devices="cpu") as pool:
+        scorer = pool.load(Scorer)
+        scorer.freeze_soon()
+        time.sleep(0.5)
+        call = gpupool.submit(scorer.state)
+        time.sleep(0.2)  # with nothing asked of the pool from here on, as any message wakes its coordinator
+        assert threads.submit(gpupool.broadcast, scorer.set_adapter, "french").result(15) == [None]
+        assert call.exception() is None
 
 
 def test_a_resident_is_needed_only_while_a_broadcast_with_it_is_repeated():

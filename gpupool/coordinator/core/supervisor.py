@@ -255,6 +255,8 @@ class Supervisor:
                 self.log(logging.INFO, f"{worker} is ready")
         worker.serves_pins = resident is None and update is None and (ready or worker.stage is Stage.DRAINING)
         worker.serving = worker.serves_pins and worker.stage is Stage.UP and worker.generation == self.generation
+        if update is not None:  # first, as a worker that is left with nothing sends no word
+            self._scheduler.take_back_all(worker)
         if resident is not None and not worker.flights:
             worker.chore, worker.deadline = resident.key, now + self._limits.startup_timeout
             worker.chore_since = now
@@ -269,8 +271,6 @@ class Supervisor:
             worker.chore_since = now
             self.updates.begin(worker, update)
             self._outbox.append(Send(worker.peer, update))
-        elif update is not None:
-            self._scheduler.take_back_all(worker)
 
     def _is_complete(self, worker: Worker) -> bool:
         return self._residents.has_all_loaded(worker) and self.updates.is_up_to_date(worker)
