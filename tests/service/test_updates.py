@@ -138,6 +138,15 @@ def test_a_broadcast_goes_on_after_it_takes_back_a_workers_only_call():
         assert call.exception() is None
 
 
+def test_a_load_goes_on_after_a_workers_only_call_has_waited_too_long():
+    with ThreadPoolExecutor(1) as threads, gpupool.Pool(1, devices="cpu") as pool:
+        scorer = pool.load(Scorer)
+        scorer.freeze_soon()
+        time.sleep(0.5)
+        gpupool.submit(gpupool.options(scorer.state, queue_timeout=0.7))
+        assert threads.submit(pool.load, Scorer).result(15).state() == (None, [])
+
+
 def test_a_resident_is_needed_only_while_a_broadcast_with_it_is_repeated():
     with gpupool.Pool(1, devices="cpu") as pool:
         service, old, new = (pool.load(Scorer) for _ in range(3))

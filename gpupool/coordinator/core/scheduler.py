@@ -232,13 +232,15 @@ class Scheduler:
                 return
 
     def _expire(self, now: float) -> float:
-        """Fails the calls that have waited past their `queue_timeout`. Returns when the next one will have."""
+        """Fails the calls that have waited past their `queue_timeout`. Returns when to look again."""
+        wake_at = math.inf
         for call in self._calls.deadlines.take_overdue(now):
             for worker, flight in [] if call.queued else self._flights_of(call):
                 self._take_back(worker, flight)
+                wake_at = now  # the worker sends no word, and may now be free for a chore
             if sum(map(len, call.queued + call.aside)) == len(call.request.items):
                 self._calls.fail_queued(call, waited_too_long(call.request.queue_timeout or 0))
-        return self._calls.deadlines.next_due()
+        return min(wake_at, self._calls.deadlines.next_due())
 
     def _has_common(self, now: float) -> bool:
         """Whether the common queue has a piece to send. Batches that would hold live calls up go back to their maps."""
