@@ -30,6 +30,7 @@ _DEVICE_TURN = threading.RLock()
 
 IS_ENGINES = "_gpupool_engine"  # an attribute, which tells an engine's session from a library's own
 
+_SPINNING = "session.intra_op.allow_spinning"
 _SKIP_THE_WAIT = "disable_synchronize_execution_providers"
 # Run options, each with the one value that does no harm.
 _BAD_FOR_GRAPHS = {"gpu_graph_id": NO_GRAPH, "memory.enable_memory_arena_shrinkage": ""}
@@ -79,6 +80,8 @@ class Engine:
             if not options.intra_op_num_threads:
                 # An explicit count also stops it from pinning its threads to cores that others are using.
                 options.intra_op_num_threads = int(os.environ.get("ORT_INTRA_OP_NUM_THREADS", 0))
+            if first == providers.CPU and _entry(options.get_session_config_entry, _SPINNING) is None:
+                options.add_session_config_entry(_SPINNING, "0")  # a spinning thread takes a core from another run
             options.enable_mem_pattern &= not captures
             listed = list(providers.with_capture(chosen, captures).items())
             with nullcontext() if first == providers.CPU else _DEVICE_TURN:
@@ -271,7 +274,7 @@ def _runs_at_once(session: Any, recorded: SessionOptions) -> int:
     has_own_operators = any(method == "register_custom_ops_library" for method, _ in recorded.calls)
     if session.get_providers() != [providers.CPU] or has_own_operators:
         return 1
-    return max(min(int(session.get_session_options().intra_op_num_threads), MOST_RUNS_AT_ONCE), 1)
+    return MOST_RUNS_AT_ONCE if session.get_session_options().intra_op_num_threads > 1 else 1
 
 
 def _signature(session: Any) -> Signature:
