@@ -29,7 +29,7 @@ def broadcast(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> l
     if remote is None:
         if context.worker is None:
             raise TypeError(f"broadcast takes a handle's method, such as model.eval, not {method!r}")
-        return [method(*args, **kwargs)]
+        raise RuntimeError("in the pool's own worker, a broadcast would reach no other worker: make it from a caller")
     work, definitions = remote.work(), Definitions()  # which holds the classes that results may be instances of
     if work.pin is not None or work.resident is None:
         raise ValueError("a pinned handle reaches one worker; broadcast through the original handle")

@@ -96,6 +96,13 @@ def test_a_broadcast_reaches_every_worker_and_replacements_get_each_methods_last
     assert gpupool.broadcast(scorer.state) == [(None, [1, "french", 2]), (None, ["french", 2])]
 
 
+def test_a_broadcast_from_the_pools_own_worker_is_refused_and_changes_nothing(two):
+    scorer = two.load(Scorer)
+    with pytest.raises(RuntimeError, match="make it from a caller"):
+        two.apply(lambda own: gpupool.broadcast(own.set_adapter, "new"), (scorer,))
+    assert gpupool.broadcast(scorer.state) == [(None, [])] * 2
+
+
 def test_a_broadcast_that_fails_in_one_worker_holds_in_none(two):
     scorer = two.load(Scorer)
     gpupool.broadcast(scorer.set_threshold, 1)
