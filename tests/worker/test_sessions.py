@@ -193,6 +193,15 @@ def test_options_are_replayed_in_the_worker(pool):
         session.run(None, {"x": X}, gpupool.RunOptions(terminate=True))
 
 
+@pytest.mark.parametrize(("asked", "expected"), [(None, "0"), ("1", "1")])
+def test_a_cpu_session_spins_only_if_its_options_ask_for_that(pool, asked, expected):
+    key, options = "session.intra_op.allow_spinning", gpupool.SessionOptions()
+    if asked:
+        options.add_session_config_entry(key, asked)
+    session = pool.session(models.add(1), options)
+    assert pool.apply(lambda: session._engine.session.get_session_options().get_session_config_entry(key)) == expected
+
+
 def test_a_session_uses_the_pools_thread_count():
     with gpupool.Pool(1, devices="cpu", threads=3) as pool:
         session = pool.session(models.add(1))
