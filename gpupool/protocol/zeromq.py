@@ -1,7 +1,7 @@
 """The ZeroMQ sockets: one ROUTER in the coordinator, and callers' DEALERs, named by peer number.
 
 High-water marks are off, because a ROUTER would drop messages in silence beyond them. What bounds the
-queues is `max_pending` and each map's read-ahead.
+queues is `max_pending`, each caller's `Backlog` and each map's read-ahead.
 """
 
 import ctypes
