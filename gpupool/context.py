@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpupool.protocol.captures import CaptureNote
+from gpupool.protocol.journal import CaptureNote
 from gpupool.protocol.messages import Server, Verdict
 
 

@@ -28,7 +28,7 @@ from gpupool.client.waiting import Background, Relay, logger
 from gpupool.errors import PoolBroken
 from gpupool.protocol import control, zeromq
 from gpupool.protocol import messages as m
-from gpupool.protocol.limits import NO_DESCRIPTOR
+from gpupool.protocol.host import NO_DESCRIPTOR
 from gpupool.reentry import Latch
 from gpupool.values.exceptions import exception_for
 from gpupool.values.identities import forget_unused

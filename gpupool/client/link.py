@@ -26,8 +26,8 @@ from gpupool.client.server import restarting_parent
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.forks import after_fork, notice_fork
 from gpupool.protocol import control
+from gpupool.protocol.host import naming_limits
 from gpupool.protocol.launch import launch
-from gpupool.protocol.limits import naming_limits
 from gpupool.protocol.messages import AwaitReady, Failure, Join, PoolSetup
 from gpupool.reentry import Latch, unless_exiting
 from gpupool.values import classes

@@ -8,8 +8,7 @@ import sys
 import msgspec
 
 from gpupool import context
-from gpupool.protocol.host import ProcessInfo, process_info
-from gpupool.protocol.limits import naming_limits
+from gpupool.protocol.host import ProcessInfo, naming_limits, process_info
 from gpupool.protocol.messages import Server, Variables, pack
 
 # What servers set for their own plumbing, in some of their processes and not in others.

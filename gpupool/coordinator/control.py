@@ -15,7 +15,7 @@ from gpupool.coordinator.core.core import Core
 from gpupool.coordinator.core.state import Caller
 from gpupool.protocol import control
 from gpupool.protocol import messages as m
-from gpupool.protocol.polling import Poller
+from gpupool.protocol.channel import Poller
 
 _decode = msgspec.msgpack.Decoder(m.ControlRequest).decode
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from gpupool.protocol.captures import CaptureNote
 from gpupool.protocol.host import usable_cores
+from gpupool.protocol.journal import CaptureNote
 from gpupool.protocol.messages import PoolSetup
 
 _VISIBLE = b"CUDA_VISIBLE_DEVICES"

@@ -15,8 +15,7 @@ import msgspec
 from msgspec import msgpack
 
 from gpupool.coordinator.control import ControlServer, Watch
-from gpupool.coordinator.core.core import Core
-from gpupool.coordinator.core.sharing import Linger
+from gpupool.coordinator.core.core import Core, Linger
 from gpupool.coordinator.core.state import (
     Announce,
     Caller,

@@ -1,15 +1,25 @@
-"""Length-prefixed messages on the socket pair between the coordinator and one worker.
+"""How the coordinator and a worker talk: length-prefixed messages on a socket pair, and polling for the next one.
 
 This leg does without ZeroMQ: its I/O threads would add four thread switches to every call, and a message
 that is still in their queue dies with the worker.
 """
 
+import os
 import socket
+import time
+from collections.abc import Callable
 
 from gpupool.protocol.messages import Record, pack
 
 _PREFIX = 4
 _NOSIGNAL, _DONTWAIT = int(socket.MSG_NOSIGNAL), int(socket.MSG_DONTWAIT)
+Events = list[tuple[int, int]]
+
+_WINDOW = 500e-6
+_LIVELY = 1e-3  # longer than the window, as waits are longer until the polling has begun
+_LONGEST_COUNTED = 20e-3
+_MOST_LOST = 0.01  # the share of its time that a process may lose by polling
+_CREDIT = 1.0  # the seconds over which that is reckoned, so that one hiccup stops nothing
 
 
 class Channel:
@@ -48,3 +58,26 @@ class Channel:
             messages.append(received[_PREFIX:end])
             del received[:end]
         return messages
+
+
+class Poller:
+    """Polls for a moment before sleeping, while messages have been following each other closely."""
+
+    def __init__(self, poll: Callable[[float], Events]) -> None:
+        self._poll = poll
+        self._usual_wait = _LIVELY
+        self._rest_until = 0.0
+
+    def wait(self, timeout: float, is_worthwhile: bool = True) -> Events:
+        """`timeout` is in the units of `poll`, and negative for none."""
+        poll, began = self._poll, time.monotonic()
+        events = None
+        if is_worthwhile and timeout and self._usual_wait < _LIVELY and began >= self._rest_until:
+            while not (events := poll(0)) and time.monotonic() < began + _WINDOW:
+                os.sched_yield()
+            # Yielding to busy work gives up a whole time slice, where a sleeper would be woken at once.
+            if (lost := min(time.monotonic() - began - 2 * _WINDOW, _LONGEST_COUNTED)) > 0:
+                self._rest_until = max(self._rest_until, began - _CREDIT) + (lost + _WINDOW) / _MOST_LOST
+        events = events or poll(timeout)
+        self._usual_wait += (min(time.monotonic() - began, _LONGEST_COUNTED) - self._usual_wait) / 8
+        return events

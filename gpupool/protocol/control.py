@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from msgspec import msgpack
 
 from gpupool.forks import after_fork, notice_fork
-from gpupool.protocol.limits import NO_DESCRIPTOR, naming_limits
+from gpupool.protocol.host import NO_DESCRIPTOR, naming_limits
 from gpupool.protocol.messages import ControlAnswer, ControlRequest, Fetch, Granted, Record, pack
 
 MAX_PACKET = 64 << 10

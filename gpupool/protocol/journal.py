@@ -28,6 +28,9 @@ import mmap
 import os
 import time
 from _thread import allocate_lock
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -43,6 +46,7 @@ _HALT = 1  # the lowest bit of the coordinator's orders; above it is the number 
 _ONE_DONE, _ONE_DEFERRED, _USED_SHIFT = 1 << 2, 1 << 16, 32
 _REORDERS_FREELY = os.uname().machine != "x86_64"
 _MEMBARRIER_ON_X86, _FENCE_THOSE_ENROLLED, _ENROL = 324, 2, 4
+_SET, _CLEAR = b"\1", b"\0"
 
 
 def _membarrier(command: int) -> bool:
@@ -240,3 +244,37 @@ def open_journal(fds: list[int], as_worker: bool = False) -> list[Page]:
     is_enrolled = as_worker and _membarrier(_ENROL)
     memory = memoryview(mmap.mmap(fds[0], 0))
     return [Page(memory[n * _PAGE_SIZE : (n + 1) * _PAGE_SIZE], fd, is_enrolled) for n, fd in enumerate(fds[1:])]
+
+
+@dataclass(frozen=True)
+class CaptureNote:
+    """How a pool learns that a worker died capturing a graph, so that no other dies the same way.
+
+    It is a sparse file that all of a pool's workers share. A worker sets the byte at its pid while it captures. If
+    that is still set after its death, the coordinator sets byte 0, which forbids captures as long as the pool lives.
+    """
+
+    fd: int
+
+    @classmethod
+    def create(cls) -> "CaptureNote":
+        return cls(os.memfd_create("gpupool-captures"))
+
+    def are_forbidden(self) -> bool:
+        return os.pread(self.fd, 1, 0) == _SET
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        os.pwrite(self.fd, _SET, os.getpid())
+        try:
+            yield
+        finally:
+            os.pwrite(self.fd, _CLEAR, os.getpid())
+
+    def record_death(self, pid: int) -> bool:
+        """Returns whether that worker was capturing."""
+        was_capturing = os.pread(self.fd, 1, pid) == _SET
+        if was_capturing:
+            os.pwrite(self.fd, _CLEAR, pid)
+            os.pwrite(self.fd, _SET, 0)
+        return was_capturing

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from msgspec import msgpack
 
 from gpupool.errors import StartupError
-from gpupool.protocol.limits import naming_limits
+from gpupool.protocol.host import naming_limits
 from gpupool.protocol.messages import Record, pack
 
 Setup = TypeVar("Setup", bound=Record)

@@ -1,20 +1,52 @@
-"""What `Pool.stats()` returns."""
+"""The records that `Pool.stats()` returns."""
 
+import subprocess
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import accumulate
 from math import inf
 from typing import TypeVar
 
-from gpupool.protocol.gpu_use import GpuStats, read_gpus
-
 K = TypeVar("K", int, str)
 
 # The upper bounds of a histogram's buckets, in seconds.
 BOUNDS = (1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, inf)
 FUNCTIONS = "functions"  # the name under which the calls that go to no resident are counted
+# NVML is asked through `nvidia-smi`, so that no NVIDIA library enters this process.
+_QUERY = ["nvidia-smi", "--query-gpu=uuid,memory.used,memory.total,utilization.gpu", "--format=csv,noheader,nounits"]
+_PATIENCE = 5.0
+
+
+@dataclass(frozen=True)
+class GpuStats:
+    """A whole GPU, with every process that uses it. A figure that it does not report is None."""
+
+    device: str
+    memory_used: float | None  # bytes
+    memory_total: float | None
+    utilization: float | None  # the share of the last moments in which a kernel was running
+
+
+def read_gpus(uuids: Mapping[str, str]) -> list[GpuStats]:
+    """GPUs are matched by UUID, as NVML need not number them as CUDA does."""
+    if not uuids:
+        return []
+    try:
+        output = subprocess.run(_QUERY, capture_output=True, text=True, timeout=_PATIENCE, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    rows = {row[0]: row[1:] for line in output.splitlines() if len(row := line.split(", ")) == 4}
+    return [
+        GpuStats(device, *map(_figure, rows[uuid], (2**20, 2**20, 0.01)))
+        for device, uuid in uuids.items()
+        if uuid in rows
+    ]
+
+
+def _figure(text: str, unit: float) -> float | None:
+    return int(text) * unit if text.isdecimal() else None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from zmq.backend import Socket as _Backend
 from zmq.backend import zmq_poll
 
 from gpupool.protocol.control import zmq_endpoint
-from gpupool.protocol.limits import require_descriptors, require_threads
+from gpupool.protocol.host import require_descriptors, require_threads
 from gpupool.protocol.messages import MAX_MESSAGE
 
 Socket: TypeAlias = "zmq.Socket[bytes]"

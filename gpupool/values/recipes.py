@@ -7,8 +7,7 @@ from contextlib import closing, contextmanager
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from gpupool.protocol.host import require_memory
-from gpupool.protocol.limits import naming_limits
+from gpupool.protocol.host import naming_limits, require_memory
 from gpupool.values import payloads
 from gpupool.values.pickling import Pickled, Pickler
 from gpupool.values.script import Definitions, code_keys

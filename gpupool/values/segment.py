@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.protocol import control
-from gpupool.protocol.limits import naming_limits
+from gpupool.protocol.host import naming_limits
 from gpupool.reentry import Reentered, Taken, Turn
 from gpupool.values.backing import BLOCK, Backing
 

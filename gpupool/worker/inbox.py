@@ -7,8 +7,7 @@ from contextlib import suppress
 import msgspec
 
 from gpupool.protocol import messages as m
-from gpupool.protocol.channel import Channel
-from gpupool.protocol.polling import Poller
+from gpupool.protocol.channel import Channel, Poller
 from gpupool.values.segment import TRIM_INTERVAL, SegmentWriter
 
 _decode = msgspec.msgpack.Decoder(m.ToWorker).decode

@@ -10,7 +10,7 @@ import sys
 from types import ModuleType
 
 from gpupool import context
-from gpupool.protocol.captures import CaptureNote
+from gpupool.protocol.journal import CaptureNote
 from gpupool.protocol.launch import read_setup
 from gpupool.protocol.messages import WorkerSetup
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpupool.coordinator.core.speeds import Speed
+from gpupool.coordinator.core.batches import Speed
 from gpupool.protocol import messages as m
 from tests.coordinator.simulation import World
 

@@ -2,14 +2,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpupool.protocol import polling
+from gpupool.protocol import channel
 
 
 @pytest.fixture
 def count_polls(monkeypatch):
     """Waits for a message that comes after `gap` pretend seconds, and says how often it looked without sleeping."""
     clock = SimpleNamespace(now=100.0, due=0.0, polls=0, turn=1e-5)
-    monkeypatch.setattr(polling, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(channel, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def poll(timeout):
         clock.polls += not timeout
@@ -21,7 +21,7 @@ def count_polls(monkeypatch):
         assert poller.wait(-1, **options) == [(3, 1)]
         return clock.polls
 
-    poller = polling.Poller(poll)
+    poller = channel.Poller(poll)
     return count_polls
 
 

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import gpupool
 from gpupool.cli.advice import what_limits
-from gpupool.coordinator.core.meters import Meter, Times
+from gpupool.coordinator.core.stats import Meter, Times
 from gpupool.prometheus import PoolCollector
 from tests.support import models
 from tests.support.processes import Gate, pool_pids, wait_until

@@ -7,17 +7,58 @@ in a group of calls that it can merge with, sorted by length, from which the nex
 import math
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
 from gpupool.batching.packing import Cost, halves, pack
-from gpupool.coordinator.core.speeds import Speed
-from gpupool.coordinator.core.state import Piece, Worker
-from gpupool.protocol.messages import BatchKey, BatchLimits, BatchSize, Target
+from gpupool.coordinator.core.state import Command, Piece, Send, Worker
+from gpupool.protocol.messages import BatchKey, BatchLimits, BatchSize, Target, Verdict
 from gpupool.protocol.stats import BatchStats
 
 _AMPLE = 4  # with this many batches waiting, there is choice enough
 _LEAD = 1.5e-3  # for a dispatch to arrive, and for a timer that counts milliseconds
+_SHORT_SECONDS = 0.01
+_MOST_WASTE = 4 / 3  # what a cell may cost in a short batch, as a multiple of its cost in a longer one
+_ENOUGH_BATCHES = 3  # of one size, before that size is judged
+_DRIFT = 1.1
+_SURELY_ENOUGH = 4  # times the quickest batch: what every batch costs is then at most a quarter of the time
+
+
+class Speed:
+    """The seconds that one cell has taken, for each doubling of a batch's cells."""
+
+    def __init__(self) -> None:
+        self._per_cell: dict[int, float] = {}
+        self._batches: dict[int, int] = {}
+        self._quickest = math.inf  # batch of any size
+
+    def observe(self, cells: int, seconds: float) -> None:
+        size, per_cell = cells.bit_length(), max(seconds, 1e-9) / cells
+        # Noise only ever adds time, so a quicker batch counts at once and a slower one by degrees.
+        self._per_cell[size] = min(per_cell, _DRIFT * self._per_cell.get(size, per_cell))
+        self._quickest = min(self._quickest, seconds)
+        self._batches[size] = self._batches.get(size, 0) + 1
+
+    def most_rows(self, length: int, max_batch: int) -> int:
+        """How many rows of this length a short batch has."""
+        if not self._per_cell:
+            return max_batch
+        rows = max(int(_SHORT_SECONDS / (min(self._per_cell.values()) * length)), 1)
+        while rows < max_batch and self._may_be_wasteful(rows * length):
+            rows *= 2
+        return min(rows, max_batch)
+
+    def _may_be_wasteful(self, cells: int) -> bool:
+        """A size is tried before it is judged, and it takes a larger one to show that it is good enough."""
+        size = cells.bit_length()
+        if (
+            self._batches.get(size, 0) < _ENOUGH_BATCHES
+            or self._per_cell[size] * cells >= _SURELY_ENOUGH * self._quickest
+        ):
+            return False
+        best_larger = min((each for other, each in self._per_cell.items() if other > size), default=0.0)
+        return self._per_cell[size] > _MOST_WASTE * best_larger
 
 
 @dataclass(eq=False, slots=True)
@@ -142,3 +183,33 @@ def keep_apart(pieces: list[Piece]) -> None:
 
 def _position(piece: Piece) -> int:
     return bisect_left(piece.group.order, (piece.key.length, piece.serial))
+
+
+class Verdicts:
+    def __init__(self, workers: Mapping[int, Worker], outbox: list[Command]) -> None:
+        self._workers = workers
+        self._outbox = outbox
+        self._known: dict[int, dict[int, Verdict]] = {}  # by resident and generation, as a reload may mend a model
+        # The residents that gave answers in a way that was then refuted. None stands for sessions inside others.
+        self.failed: set[int | None] = set()
+
+    def note(self, worker: Worker, verdict: Verdict) -> None:
+        if (resident := verdict.resident) is not None:
+            known = self._known.setdefault(resident, {}).setdefault(worker.generation, Verdict(resident))
+            is_news = bool(verdict.refuted.keys() - known.refuted.keys())
+            known.used, known.refuted = known.used | verdict.used, verdict.refuted | known.refuted
+            verdict = known
+            for other in self._workers.values():
+                if is_news and other.generation == worker.generation:
+                    self.tell(other, resident)
+        if not verdict.used.isdisjoint(verdict.refuted):
+            self.failed.add(resident)
+
+    def tell(self, worker: Worker, resident: int) -> None:
+        """Lets a worker know what has been refuted, if anything has."""
+        known = self._known.get(resident, {}).get(worker.generation)
+        if known is not None and known.refuted:
+            self._outbox.append(Send(worker.peer, Verdict(resident, refuted=known.refuted)))
+
+    def forget(self, resident: int) -> None:
+        self._known.pop(resident, None)

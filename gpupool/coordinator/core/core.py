@@ -2,15 +2,13 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
+from gpupool.coordinator.core.batches import Verdicts
 from gpupool.coordinator.core.calls import Calls
-from gpupool.coordinator.core.listeners import Listeners
-from gpupool.coordinator.core.reports import distinct_names, percentiles, resident_stats, worker_stats
 from gpupool.coordinator.core.residents import UNLOADED, Request, Resident, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
-from gpupool.coordinator.core.sharing import Linger
 from gpupool.coordinator.core.state import (
     Caller,
     Command,
@@ -22,8 +20,8 @@ from gpupool.coordinator.core.state import (
     Stage,
     Worker,
 )
+from gpupool.coordinator.core.stats import distinct_names, percentiles, resident_stats, worker_stats
 from gpupool.coordinator.core.supervisor import Supervisor
-from gpupool.coordinator.core.verdicts import Verdicts
 from gpupool.protocol import messages as m
 from gpupool.protocol.messages import Failure, Hold, Load
 from gpupool.protocol.stats import PoolStats
@@ -31,6 +29,35 @@ from gpupool.protocol.stats import PoolStats
 _TERMINATE_GRACE = 1.0
 _REVIVE_AFTER = 5.0
 _CLOSED = m.Failure("invalid", "Pool not running")
+BRIDGE_SECONDS = 30.0
+_POLL = 0.2
+
+Process = tuple[int, int]
+
+
+class Linger:
+    """Keeps a shared pool alive for a while after a caller has left, to bridge a web worker's restart."""
+
+    def __init__(self, is_alive: Callable[[Process], bool]) -> None:
+        self._is_alive = is_alive
+        self._bridges: dict[Process, float] = {}  # parents that may restart a caller, and until when
+        self._look_at = 0.0
+        self._can_be_found = True  # or else a restarted web worker would not come back here
+
+    def expect_nobody(self) -> None:
+        self._can_be_found = False
+        self._bridges.clear()
+
+    def caller_left(self, caller: Caller, now: float) -> None:
+        if caller.parent is not None and self._can_be_found:
+            self._bridges[caller.parent] = now + BRIDGE_SECONDS
+
+    def bridged_until(self, now: float) -> float | None:
+        """When to ask again, or None if nobody is expected back."""
+        if self._bridges and now >= self._look_at:
+            self._look_at = now + _POLL
+            self._bridges = {p: until for p, until in self._bridges.items() if now < until and self._is_alive(p)}
+        return self._look_at if self._bridges else None
 
 
 class Core:
@@ -47,7 +74,6 @@ class Core:
         self.linger = linger
         self._has_leavers = False
         self._verdicts = Verdicts(self.workers, self.outbox)
-        self._listeners = Listeners(self.callers, self.workers, self.outbox)
         self._limits = limits
         self._keys = count(1)  # peers, their segments and recipes share one numbering
         self._residents = Residents(self.workers, has_initializer, self.outbox)
@@ -89,7 +115,8 @@ class Core:
         self._closing.discard(caller)
         self.scheduler.caller_gone(caller)
         self.loading.caller_left(caller.peer)
-        self._listeners.note(caller, None)
+        if caller.listener is not None:
+            self._tell_of_listeners(self.workers.values())
         if self.linger is not None and not caller.is_observer:
             self.linger.caller_left(caller, now)
             self._has_leavers = True
@@ -153,8 +180,9 @@ class Core:
                 if resident := self._residents.all.get(message.resident):
                     resident.name = message.name
                 self.outbox.append(Request(caller.peer, message.request).answer(failure=None if resident else UNLOADED))
-            case m.Listener():
-                self._listeners.note(caller, message)
+            case m.Listener() if message != caller.listener and not caller.is_observer:
+                caller.listener = message
+                self._tell_of_listeners(self.workers.values())
             case m.Refused():
                 self.calls.count_failure(message.resident, "overloaded", 1)
             case m.Describe():
@@ -211,6 +239,11 @@ class Core:
         else:
             self.outbox.append(asker.answer(failure=Failure("invalid", f"it has no resident {resident!r}")))
 
+    def _tell_of_listeners(self, workers: Iterable[Worker]) -> None:
+        """Lets workers know which log records each caller wants."""
+        listeners = m.Listeners({peer: caller.listener for peer, caller in self.callers.items() if caller.listener})
+        self.outbox += [Send(worker.peer, listeners) for worker in workers if worker.stage is not Stage.STARTING]
+
     def _forget_findings(self, resident: int) -> None:
         self._verdicts.forget(resident)
         self.calls.queue.batches.forget(resident)
@@ -227,7 +260,8 @@ class Core:
             level = logging.INFO if message.device_error is None else logging.WARNING
             self.supervisor.retire(worker, message.retire, level)
         elif isinstance(message, m.Log):
-            self._listeners.pass_on(message)
+            if message.caller in self.callers:
+                self.outbox.append(Send(message.caller, message))
             return
         elif isinstance(message, m.Event):
             self.supervisor.log(message.level, f"{worker}: {message.message}")
@@ -252,7 +286,7 @@ class Core:
             self.supervisor.dropped(worker, message.resident)
         else:
             self.supervisor.hello(worker)
-            self._listeners.tell(worker)
+            self._tell_of_listeners([worker])
         self._unsettled = True
 
     def worker_hung_up(self, worker: Worker, now: float) -> None:
@@ -340,7 +374,7 @@ class Core:
     def _stats(self, now: float) -> PoolStats:
         workers = sorted(self.workers.values(), key=lambda worker: (worker.index, worker.generation))
         calls, names = self.calls, distinct_names(self._residents.all.values())
-        by_resident = resident_stats(calls, workers, names)
+        by_resident = resident_stats(calls.open, calls.meters, workers, names)
         self._forget_meters()
         return PoolStats(
             coordinator_pid=os.getpid(),

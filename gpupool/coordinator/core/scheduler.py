@@ -17,8 +17,7 @@ import math
 
 from gpupool.batching.packing import size_of
 from gpupool.coordinator.core.batches import keep_apart
-from gpupool.coordinator.core.calls import CANCELLED, Calls
-from gpupool.coordinator.core.overflow import Overflow
+from gpupool.coordinator.core.calls import CANCELLED, Calls, Overflow
 from gpupool.coordinator.core.queue import bind, next_reserved
 from gpupool.coordinator.core.state import Caller, Command, Discard, Flight, OpenCall, Piece, Pin, Send, Worker
 from gpupool.protocol.journal import PAGES, Phase, Position

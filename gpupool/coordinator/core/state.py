@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 from gpupool.protocol.journal import Harvest, Position
-from gpupool.protocol.messages import Failure, Overlap, Record, Source, Submit
+from gpupool.protocol.messages import Failure, Listener, Overlap, Record, Source, Submit
 
 _MOST_SKIPPED = 100_000
 
@@ -36,6 +36,7 @@ class Caller:
     pins: dict[int, "Pin"] = field(default_factory=dict)
     calls: dict[int, "OpenCall"] = field(default_factory=dict)
     maps: dict[int, "MapState"] = field(default_factory=dict)
+    listener: Listener | None = None
     gone: bool = False
     last_serial: int = -1  # the highest of its messages so far
     skipped_serials: set[int] = field(default_factory=set)  # lower ones that have yet to come

@@ -18,10 +18,9 @@ from typing import Literal
 from gpupool.coordinator.core.calls import Calls
 from gpupool.coordinator.core.residents import Request, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
-from gpupool.coordinator.core.sharing import Environment
 from gpupool.coordinator.core.state import Announce, Command, Kill, Send, Spawn, Stage, Worker
 from gpupool.coordinator.core.updates import Updates
-from gpupool.coordinator.core.versions import MOST_MOVES, MOVES_WITHIN, Versions
+from gpupool.coordinator.core.versions import MOST_MOVES, MOVES_WITHIN, Environment, Versions
 from gpupool.protocol.messages import Build, Built, Drop, Event, Failure, Limits, Reloaded, Stop, Updated
 
 START_ATTEMPTS = 5

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpupool.coordinator.core.state import Worker
 from gpupool.protocol.host import MISSING, source_version
-from gpupool.protocol.messages import CALLS, INPUTS, MODULES, Source, Sources
+from gpupool.protocol.messages import CALLS, INPUTS, MODULES, Source, Sources, Variables
 
 # A file that moves the pool this often is being written to, and no set of workers would ever agree on it.
 MOST_MOVES = 5
@@ -113,3 +113,25 @@ class Versions:
         if len(moments) >= MOST_MOVES:
             self._changing.add(source.path)
         return len(moments) >= MOST_MOVES
+
+
+class Environment:
+    """A load brings along the variables that its process has set since it chose the pool."""
+
+    def __init__(self) -> None:
+        self.variables: Variables = {}
+        self._brought: dict[str, Variables] = {}  # by token
+
+    def take_on(self, token: str, variables: Variables, is_loaded: bool) -> bytes | None:
+        """Returns a variable for which workers may have read another value. Then it takes none."""
+        brought = self._brought.get(token, {}) if is_loaded else variables
+        for name in sorted(variables.keys() | brought.keys()):
+            if name not in variables or name not in brought:
+                return name
+            if self.variables.get(name, variables[name]) != variables[name]:
+                return name
+        self._brought.pop(token, None)
+        if variables:
+            self._brought[token] = variables
+        self.variables = self.variables | variables
+        return None

@@ -1,16 +1,60 @@
-"""Reads the core's state into the records of `Pool.stats()`."""
+"""Counts each resident's calls, and reads the core's state into the records of `Pool.stats()`."""
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from gpupool.coordinator.core.calls import Calls
 from gpupool.coordinator.core.residents import Resident
-from gpupool.coordinator.core.state import Flight, Stage, Worker
+from gpupool.coordinator.core.state import Flight, OpenCall, Stage, Worker
 from gpupool.protocol.journal import Phase
 from gpupool.protocol.messages import INITIALIZER, CallKind
-from gpupool.protocol.stats import FUNCTIONS, ResidentStats, WorkerStats
+from gpupool.protocol.stats import BOUNDS, FUNCTIONS, Histogram, ResidentStats, WorkerStats
 
 Names = dict[int | None, str]
+
+
+class Times:
+    """A histogram that is being filled."""
+
+    __slots__ = ("_counts", "_seconds")
+
+    def __init__(self) -> None:
+        self._counts = [0] * len(BOUNDS)
+        self._seconds = 0.0
+
+    def add(self, seconds: float, count: int) -> None:
+        """`count` events, which took `seconds` each."""
+        self._counts[bisect_left(BOUNDS, seconds)] += count
+        self._seconds += seconds * count
+
+    def add_since(self, starts: list[float], end: float) -> None:
+        """Events that ended together. It sorts `starts`."""
+        starts.sort()
+        left, bucket = len(starts), bisect_left(BOUNDS, end - starts[-1])
+        self._seconds += end * left - sum(starts)
+        while left:
+            longer = bisect_right(starts, end - BOUNDS[bucket], 0, left)
+            self._counts[bucket] += left - longer
+            left, bucket = longer, bucket + 1
+
+    def read(self) -> Histogram:
+        return Histogram(self._counts.copy(), self._seconds)
+
+
+class Meter:
+    __slots__ = ("batch_sizes", "calls", "copies", "errors", "max_batch", "model", "queue")
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.errors: Counter[str] = Counter()
+        self.batch_sizes: Counter[int] = Counter()
+        self.max_batch: int | None = None
+        self.queue, self.copies, self.model = Times(), Times(), Times()
+
+    def read(self, queued: int, running: int) -> ResidentStats:
+        errors, sizes = dict(sorted(self.errors.items())), dict(sorted(self.batch_sizes.items()))
+        times = self.queue.read(), self.copies.read(), self.model.read()
+        return ResidentStats(self.calls, errors, queued, running, sizes, self.max_batch, *times)
 
 
 def distinct_names(residents: Iterable[Resident]) -> Names:
@@ -24,19 +68,19 @@ def distinct_names(residents: Iterable[Resident]) -> Names:
     return {key: name for name, key in keys.items()}
 
 
-def resident_stats(calls: Calls, workers: Iterable[Worker], names: Names) -> dict[str, ResidentStats]:
+def resident_stats(
+    calls: Iterable[OpenCall], meters: Mapping[int | None, Meter], workers: Iterable[Worker], names: Names
+) -> dict[str, ResidentStats]:
     queued: Counter[int | None] = Counter()
     running: Counter[int | None] = Counter()
-    for call in calls.open:
+    for call in calls:
         queued[call.request.target.resident] += call.unfinished * call.weight
     for worker in workers:
         for flight in worker.flights:
             key, (begun, under_way) = flight.pieces[0].call.request.target.resident, _count_items(worker, flight)
             queued[key] -= begun
             running[key] += under_way
-    return {
-        name: calls.meters[key].read(queued[key], running[key]) for key, name in names.items() if key != INITIALIZER
-    }
+    return {name: meters[key].read(queued[key], running[key]) for key, name in names.items() if key != INITIALIZER}
 
 
 def worker_stats(worker: Worker, names: Mapping[int | None, str], now: float) -> WorkerStats:
