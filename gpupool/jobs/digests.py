@@ -4,23 +4,36 @@ A stored digest must not depend on gpupool's own code. So whatever a script take
 fixed names below, wherever it lies and however it is written now.
 """
 
+import ast
 import copyreg
 import functools
+import hashlib
 import inspect
+import linecache
+import struct
 import sys
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import MISSING, fields, is_dataclass
+from datetime import datetime
 from enum import Enum
+from functools import lru_cache
 from pathlib import PurePath
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
 import gpupool
 from gpupool.batching.options import batched_method
-from gpupool.jobs.syntax import source_of
 from gpupool.values.digest import Hasher
 from gpupool.values.modules import contents_of, is_importable
 from gpupool.values.singletons import source_instead_of_copy
+
+Stamps = NDArray[np.int64]  # a 64-bit digest of each item's contents, by which a later run knows it again
+NO_STAMP = 0  # for a place that holds no item, or an item that cannot be read
 
 # Any other name of gpupool's counts as lying in "gpupool".
 _HOMES = {
@@ -222,3 +235,96 @@ def _is_named(kind: type, name: str) -> bool:
 
 def _is_own(module: object) -> bool:
     return str(module).partition(".")[0] == "gpupool"
+
+
+_NOT_CODE = {"ctx", "kind", "type_comment", "type_ignores"}
+
+
+def canonical(node: Any) -> str:
+    """Empty fields are left out, as each version of Python adds some."""
+    if isinstance(node, list):
+        return f"[{','.join(map(canonical, node))}]"
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    fields = {"values": _fstring_parts(node.values)} if isinstance(node, ast.JoinedStr) else dict(ast.iter_fields(node))
+    filled = sorted(name for name, value in fields.items() if name not in _NOT_CODE and value not in (None, []))
+    return f"{type(node).__name__}({','.join(f'{name}={canonical(fields[name])}' for name in filled)})"
+
+
+def source_of(code: CodeType) -> list[Any] | None:
+    """What stands for a function's code, or None if the text that it was compiled from is not to be had."""
+    linecache.checkcache(code.co_filename)
+    tree, compiled = _compiled("".join(linecache.getlines(code.co_filename)))
+    # Several lambdas may begin on one line.
+    rivals = [each for each in compiled if (each.co_name, each.co_firstlineno) == (code.co_name, code.co_firstlineno)]
+    places = [place for place, each in enumerate(rivals) if _instructions(each) == _instructions(code)]
+    nodes = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
+        and getattr(node, "name", "<lambda>") == code.co_name
+        and min(each.lineno for each in [node, *getattr(node, "decorator_list", ())]) == code.co_firstlineno
+    ]
+    return [canonical(nodes), places[0]] if places and nodes else None
+
+
+@lru_cache(8)
+def _compiled(source: str) -> tuple[ast.AST, list[CodeType]]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # they were shown when it was first compiled
+            tree = ast.parse(source)
+            flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT  # as in a notebook
+            return tree, list(_nested(compile(tree, "", "exec", flags, dont_inherit=True)))
+    except (SyntaxError, ValueError):
+        return ast.parse(""), []
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _instructions(code: CodeType) -> tuple[Any, ...]:
+    constants = [_instructions(each) if isinstance(each, CodeType) else (type(each), each) for each in code.co_consts]
+    return code.co_code, code.co_names, code.co_varnames, constants
+
+
+def _fstring_parts(parts: list[ast.expr]) -> list[Any]:
+    """The parts of an f-string. From Python 3.12 on, its plain text may come in several, and in empty ones."""
+    joined: list[Any] = []
+    for part in parts:
+        if not isinstance(part, ast.Constant):
+            joined.append(part)
+        elif joined and isinstance(joined[-1], str):
+            joined[-1] += str(part.value)
+        elif part.value:
+            joined.append(part.value)
+    return joined
+
+
+def stamps_of(values: list[Any]) -> Stamps:
+    """A 64-bit digest of each value. Stored jobs hold these, so they must never change."""
+    return np.frombuffer(b"".join(map(_stamp, values)), "<i8")
+
+
+def _stamp(value: Any) -> bytes:
+    if isinstance(value, Exception):
+        return struct.pack("<q", NO_STAMP)
+    try:
+        packed = _pack(value)
+    except (TypeError, ValueError, OverflowError, RecursionError):  # MessagePack has no form for it
+        packed = portable_digest(value).encode()
+    return hashlib.blake2b(packed, digest_size=8).digest()
+
+
+def _packable(value: Any) -> Any:
+    if (type(value) is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
+        return msgspec.msgpack.Ext(1, repr((value.dtype.str, value.shape)).encode() + value.tobytes())
+    if isinstance(value, datetime):  # pandas has a subclass
+        return value.isoformat()
+    return msgspec.msgpack.Ext(2, portable_digest(value).encode())
+
+
+_pack = msgspec.msgpack.Encoder(enc_hook=_packable, order="deterministic").encode

@@ -10,12 +10,10 @@ from dataclasses import dataclass
 from typing import IO
 
 from gpupool.errors import JobError
-from gpupool.jobs import chunks
-from gpupool.jobs.chunks import Block, Chunk, Labels
 from gpupool.jobs.engines import Engine, Findings
 from gpupool.jobs.errors import describe
-from gpupool.jobs.parts import MergedRowsAreWrong, Parts
-from gpupool.jobs.pieces import INDEX, Piece
+from gpupool.jobs.items import Block, Bundle, Labels, count_items, cut_block
+from gpupool.jobs.parts import INDEX, MergedRowsAreWrong, Parts, RowSet
 from gpupool.jobs.progress import Progress
 from gpupool.jobs.steps import FATAL, BlockResult, Failure, explain_loss
 
@@ -61,7 +59,7 @@ class Driver:
         self._misfits = 0
         self._unread = progress.to_do
 
-    def run(self, items: Iterator[Chunk]) -> None:
+    def run(self, items: Iterator[Bundle]) -> None:
         try:
             self._run(items)
         except MergedRowsAreWrong:
@@ -77,7 +75,7 @@ class Driver:
             raise
         self._parts.save()
 
-    def _run(self, items: Iterator[Chunk]) -> None:
+    def _run(self, items: Iterator[Bundle]) -> None:
         while first := self._supply(items):
             if wait([first], timeout=0.5).done:
                 self._finish(self._entries.popleft().block, first)
@@ -88,11 +86,11 @@ class Driver:
         if self._progress.failed > 1:
             self._give_up_if_hopeless("all {} items failed")
 
-    def _supply(self, items: Iterator[Chunk]) -> Future[BlockResult] | None:
+    def _supply(self, items: Iterator[Bundle]) -> Future[BlockResult] | None:
         """Starts blocks while there is room, and returns the future of the one whose turn it is."""
         entries, self._slots = self._entries, self._engine.slots()
         room = 2 * self._slots + 1 - sum(entry.future is not None for entry in entries)
-        # Later blocks may have used up the room before the first was cut short. Its pieces must still go on.
+        # Later blocks may have used up the room before the first was cut short. Its remainders must still go on.
         for place, entry in enumerate(entries):
             if entry.future is None and (room > 0 or place < self._slots):
                 entry.future, room = self._start(entry.block), room - 1
@@ -107,23 +105,23 @@ class Driver:
     def _block_bytes(self) -> int:
         return min(_BLOCK_BYTES, _BYTES_IN_FLIGHT // (2 * self._slots + 1))
 
-    def _next_block(self, items: Iterator[Chunk]) -> Block:
+    def _next_block(self, items: Iterator[Bundle]) -> Block:
         most, deadline = self._size, time.monotonic() + _BLOCK_SECONDS
         if self._unread is not None:  # blocks shrink towards the end, so that the workers finish together
             most = min(most, max(self._unread // (self._slots + 1), most // 8, self._engine.least_block(), 1))
         block = self._read_ahead
-        count, size = chunks.count(block), sum(chunk.size for chunk in block)
+        count, size = count_items(block), sum(bundle.size for bundle in block)
         while count < most and size < self._block_bytes and (not block or time.monotonic() < deadline):
-            if (chunk := next(items, None)) is None:
+            if (bundle := next(items, None)) is None:
                 break
-            block.append(chunk)
-            count, size = count + len(chunk), size + chunk.size
-        block, self._read_ahead = chunks.cut(block, most)
+            block.append(bundle)
+            count, size = count + len(bundle), size + bundle.size
+        block, self._read_ahead = cut_block(block, most)
         self._unread = self._unread and self._unread - min(count, most)
         return block
 
     def _start(self, block: Block) -> Future[BlockResult]:
-        is_smallest = chunks.count(block) <= max(self._engine.least_block(), _FIRST_SIZE)
+        is_smallest = count_items(block) <= max(self._engine.least_block(), _FIRST_SIZE)
         return self._engine.submit(block, is_smallest, 2 * self._block_bytes)
 
     def _finish(self, block: Block, future: Future[BlockResult]) -> None:
@@ -131,11 +129,11 @@ class Driver:
         if error is None:
             result = future.result()
             self._store(result)
-            self._size = self._next_size(chunks.count(block), result)
-            self._put_back(chunks.cut(block, result.handled)[1], self._size)
+            self._size = self._next_size(count_items(block), result)
+            self._put_back(cut_block(block, result.handled)[1], self._size)
         elif isinstance(cause := getattr(error, "cause", error), FATAL):  # Ray wraps errors
             raise cause
-        elif chunks.count(block) == 1:
+        elif count_items(block) == 1:
             (key,) = self._labels.keys(block[0], self._labels.values(block[0]))
             self._fail(Failure(int(block[0].indexes[0]), key, explain_loss(error)))
         else:  # one of its items has crashed the worker, or cannot be sent
@@ -144,7 +142,7 @@ class Driver:
     def _put_back(self, rest: Block, size: int) -> None:
         blocks = []
         while rest:
-            block, rest = chunks.cut(rest, size)
+            block, rest = cut_block(rest, size)
             blocks.append(_Entry(block))
         self._entries.extendleft(reversed(blocks))
 
@@ -160,11 +158,11 @@ class Driver:
         self._verify(self._engine.findings(result))
         failures = list(result.failures)
 
-        def reject(piece: Piece, error: Exception) -> None:
-            key = next(iter(piece.table["key"].to_pylist()), None)
-            failures.append(Failure(int(piece.ledger[INDEX, 0]), key, describe(error)))
+        def reject(row_set: RowSet, error: Exception) -> None:
+            key = next(iter(row_set.table["key"].to_pylist()), None)
+            failures.append(Failure(int(row_set.ledger[INDEX, 0]), key, describe(error)))
 
-        written = sum(self._parts.add(piece, reject) for piece in result.pieces)
+        written = sum(self._parts.add(row_set, reject) for row_set in result.row_sets)
         for failure in sorted(failures, key=lambda failure: failure.position):
             self._fail(failure)
         self._progress.add(written, result.seconds)

@@ -21,12 +21,10 @@ from typing import Any, NamedTuple
 
 import gpupool
 from gpupool.errors import JobError
-from gpupool.jobs import weights
-from gpupool.jobs.chunks import Block
+from gpupool.jobs import identity
 from gpupool.jobs.errors import describe, import_extra
-from gpupool.jobs.fingerprints import texts_in
-from gpupool.jobs.plan import Plan
-from gpupool.jobs.steps import BlockResult, Steps, make_steps
+from gpupool.jobs.items import Block
+from gpupool.jobs.steps import BlockResult, Plan, Steps, make_steps
 
 _FOR_BOTH_POOLS = {"env", "startup_timeout", "max_memory"}
 _ASK_FOR_FILES_EVERY = 5.0  # seconds. A factory may leave its weights for a later call to read.
@@ -35,7 +33,7 @@ _WAIT_FOR_FILES = 2.0
 
 class Findings(NamedTuple):
     has_failed_check: bool  # of batching
-    weights: dict[str, weights.Seen]  # empty if the workers were not asked
+    weights: dict[str, identity.FileDigest]  # empty if the workers were not asked
 
 
 class Inspector:
@@ -44,8 +42,8 @@ class Inspector:
     def __init__(self, plan: Plan, models: gpupool.Pool, cpus: gpupool.Pool) -> None:
         self._plan, self._models, self._cpus = plan, models, cpus
         self._workers: set[int] | None = None
-        self._named = weights.named(texts_in(plan.model)) if plan.is_factory else {}
-        self._seen: dict[str, weights.Seen] = {}
+        self._named = identity.weights_named(identity.texts_in(plan.model)) if plan.is_factory else {}
+        self._seen: dict[str, identity.FileDigest] = {}
         self._asked: Any = None
         self._asked_at = -math.inf
         self._inspections = 0
@@ -63,7 +61,7 @@ class Inspector:
         is_replaced = workers is None or (self._workers is not None and workers != self._workers)
         if is_replaced:
             self._plan.require_unchanged()
-            weights.require_unchanged(self._seen)
+            identity.require_same_weights(self._seen)
         self._workers = workers
         if not self._plan.is_factory:
             return Findings(has_failed_check, {})
@@ -71,11 +69,11 @@ class Inspector:
             self._asked = None
         return Findings(False, self._weights(is_idle or is_replaced or self._inspections <= 3, is_idle))
 
-    def _weights(self, is_urgent: bool, is_idle: bool) -> dict[str, weights.Seen]:
+    def _weights(self, is_urgent: bool, is_idle: bool) -> dict[str, identity.FileDigest]:
         """The worker that is asked may be busy for long, so its answer may come at a later inspection."""
         try:
             if self._asked is None and (is_urgent or time.monotonic() > self._asked_at + _ASK_FOR_FILES_EVERY):
-                self._asked, self._asked_at = self._models.apply_async(weights.files_read), time.monotonic()
+                self._asked, self._asked_at = self._models.apply_async(identity.weights_read), time.monotonic()
                 self._asked.wait(None if is_idle else _WAIT_FOR_FILES * is_urgent)
             if self._asked is None or not self._asked.ready():
                 return {}
@@ -83,7 +81,7 @@ class Inspector:
             read = self._named | asked.get()
         except (gpupool.PoolBroken, gpupool.WorkerLost):
             return {}
-        self._seen |= (seen := weights.digests(read))
+        self._seen |= (seen := identity.weight_digests(read))
         return seen
 
 

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpupool.jobs import delimited, listing
-from gpupool.jobs.chunks import NO_STAMP, Chunk, Labels, PathLabels, Stamps
-from gpupool.jobs.digests import digest
-from gpupool.jobs.fingerprints import file_digest
-from gpupool.jobs.formats import DataFile, Format, format_of
+from gpupool.jobs import file_finder
+from gpupool.jobs.digests import NO_STAMP, Stamps, digest
+from gpupool.jobs.file_readers import CsvLayout, DataFile, Format, format_of, read_csv_rows
+from gpupool.jobs.identity import file_digest
 from gpupool.jobs.inputs import DataFiles, Files, Objects, Reading, Source, as_items, as_paths
+from gpupool.jobs.items import Bundle, Labels, PathLabels
 
 _SAMPLED_ITEMS = 100
 _SAMPLED_BYTES = 16 << 10
@@ -40,39 +40,35 @@ def open_inputs(inputs: Any, out: Path, is_sharded: bool) -> tuple[Source, dict[
     if all(name.lower().endswith(suffixes) and os.path.isfile(name) for name in names):
         files: list[DataFile] = [_DataFile(name, Format(format_of(name) or "")) for name in names]
         return _DataFiles(files, Reading()), {"files": list(map(file_digest, names))}
-    found = listing.list_files(names, out, version=1)
+    found = file_finder.list_files(names, out, version=1)
     return _Files(found), {"listing": hashlib.sha256(os.fsencode("\0".join(found.files))).hexdigest()}
 
 
 @dataclass(frozen=True)
 class _Labels(Labels):
-    def keys(self, chunk: Chunk, values: list[Any]) -> list[Any]:
-        return [_own_key(value) or str(index) for index, value in zip(chunk.indexes.tolist(), values, strict=True)]
+    def keys(self, bundle: Bundle, values: list[Any]) -> list[Any]:
+        return [_own_key(value) or str(index) for index, value in zip(bundle.indexes.tolist(), values, strict=True)]
 
-    def stamps(self, chunk: Chunk, values: list[Any]) -> Stamps:
-        return np.full(len(chunk), NO_STAMP) if chunk.stamps is None else chunk.stamps
+    def stamps(self, bundle: Bundle, values: list[Any]) -> Stamps:
+        return np.full(len(bundle), NO_STAMP) if bundle.stamps is None else bundle.stamps
 
-    def notes(self, chunk: Chunk, keys: list[Any], stamps: Stamps) -> Stamps:
-        return chunk.indexes + 1
+    def notes(self, bundle: Bundle, keys: list[Any], stamps: Stamps) -> Stamps:
+        return bundle.indexes + 1
 
 
 @dataclass(frozen=True)
 class _PathLabels(PathLabels):
-    def stamps(self, chunk: Chunk, values: list[Any]) -> Stamps:
+    def stamps(self, bundle: Bundle, values: list[Any]) -> Stamps:
         return np.array(list(map(_file_stamp, values)), np.int64)
 
 
 class _DataFile(DataFile):
     @cached_property
-    def layout(self) -> delimited.Layout:
+    def layout(self) -> CsvLayout:
         first = next((line for line in self.lines() if line.strip(",;\t\r\n ")), "")
         separator = "\t" if self.format.name == "tsv" else max(",;\t", key=first.count)
-        filled = (
-            line
-            for line, row in delimited.read_rows(self.lines, delimited.Layout(separator, 1))
-            if "".join(row).strip()
-        )
-        return delimited.Layout(separator, next(filled) + 1 if first.startswith("sep=") else 1)
+        filled = (line for line, row in read_csv_rows(self.lines, CsvLayout(separator, 1)) if "".join(row).strip())
+        return CsvLayout(separator, next(filled) + 1 if first.startswith("sep=") else 1)
 
     def require_json_lines(self, lines: list[str], is_whole: bool) -> None:
         """Each line was an item."""
@@ -81,11 +77,11 @@ class _DataFile(DataFile):
 class _DataFiles(DataFiles):
     may_be_edited = False
 
-    def chunks(self) -> Iterator[Chunk]:
+    def bundles(self) -> Iterator[Bundle]:
         start = 0
-        for chunk in super().chunks():
-            yield replace(chunk, indexes=np.arange(start, start + len(chunk)))
-            start += len(chunk)
+        for bundle in super().bundles():
+            yield replace(bundle, indexes=np.arange(start, start + len(bundle)))
+            start += len(bundle)
 
     def stamps(self, noted: Callable[[], dict[int, int]]) -> Stamps:
         return np.zeros(0, np.int64)

@@ -1,4 +1,4 @@
-"""Turns what the user gave as inputs into chunks of numbered items, in an order that never changes."""
+"""Turns what the user gave as inputs into bundles of numbered items, in an order that never changes."""
 
 import os
 import time
@@ -14,16 +14,17 @@ import numpy as np
 import pyarrow as pa
 
 from gpupool.errors import JobError
-from gpupool.jobs import listing
-from gpupool.jobs.chunks import NO_STAMP, Chunk, Labels, PathLabels, Stamps, first_items, own_copy, stamps_of, weight
+from gpupool.jobs import file_finder
+from gpupool.jobs.arrow import CONVERSION_ERRORS, without_views
+from gpupool.jobs.digests import NO_STAMP, Stamps, stamps_of
 from gpupool.jobs.errors import Paths, WrongOption, describe
-from gpupool.jobs.formats import PATHS, DataFile, Format, format_of, open_parquet
-from gpupool.jobs.tables import CONVERSION_ERRORS, without_views
+from gpupool.jobs.file_readers import PATHS, DataFile, Format, format_of, open_parquet
+from gpupool.jobs.items import Bundle, Labels, PathLabels, first_items, own_copy, weight
 
 _SAMPLED_ITEMS = 100
-_CHUNK_ITEMS = 1024
-_CHUNK_BYTES = 1 << 20
-_CHUNK_SECONDS = 0.05  # an iterable may be slow to give its items
+_BUNDLE_ITEMS = 1024
+_BUNDLE_BYTES = 1 << 20
+_BUNDLE_SECONDS = 0.05  # an iterable may be slow to give its items
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Source:
     may_be_edited = False  # between runs, in places that are done
     ignored_files = 0
 
-    def chunks(self) -> Iterator[Chunk]:
+    def bundles(self) -> Iterator[Bundle]:
         raise NotImplementedError
 
     def edition(self) -> Any:
@@ -68,13 +69,13 @@ class Source:
 
     def count(self, shard: int, shards: int, limit: int | None) -> int | None:
         """The shard's items."""
-        chunks = self.chunks() if limit is None else first_items(self.chunks(), limit)
-        return sum(int(np.count_nonzero(chunk.indexes % shards == shard)) for chunk in chunks)
+        bundles = self.bundles() if limit is None else first_items(self.bundles(), limit)
+        return sum(int(np.count_nonzero(bundle.indexes % shards == shard)) for bundle in bundles)
 
     def stamps(self, noted: Callable[[], dict[int, int]]) -> Stamps:
         """Each place's stamp. `noted` gives the stamps of finished items, by their notes."""
         return _by_place(
-            (chunk.indexes, self.labels.stamps(chunk, self.labels.values(chunk))) for chunk in self.chunks()
+            (bundle.indexes, self.labels.stamps(bundle, self.labels.values(bundle))) for bundle in self.bundles()
         )
 
     def _label(self, reading: Reading, sample: list[Any]) -> None:
@@ -102,16 +103,16 @@ class DataFiles(Source):
         for file in files:
             file.required = reading.named
         self._label(
-            reading, [value for chunk in first_items(self.chunks(), _SAMPLED_ITEMS) for value in chunk.values()]
+            reading, [value for bundle in first_items(self.bundles(), _SAMPLED_ITEMS) for value in bundle.values()]
         )
         for file in files:
             file.columns, file.required = self.labels.columns, replace(reading, key=self.labels.key).named
 
-    def chunks(self) -> Iterator[Chunk]:
+    def bundles(self) -> Iterator[Bundle]:
         start = 0
         for file in self.files:
-            for chunk in file.chunks():
-                yield replace(chunk, indexes=chunk.indexes + start)
+            for bundle in file.bundles():
+                yield replace(bundle, indexes=bundle.indexes + start)
             start += file.places
 
     def edition(self) -> Any:
@@ -146,14 +147,14 @@ class Files(Source):
     kind = "files, as paths"
     may_be_edited = True
 
-    def __init__(self, found: listing.Listing) -> None:
+    def __init__(self, found: file_finder.Listing) -> None:
         self.found, self.ignored_files = found, found.ignored
 
-    def chunks(self) -> Iterator[Chunk]:
+    def bundles(self) -> Iterator[Bundle]:
         files, decode = self.found.files, partial(os.path.join, self.found.root)
-        for start in range(0, len(files), _CHUNK_ITEMS):
-            names = files[start : start + _CHUNK_ITEMS]
-            yield Chunk(np.arange(start, start + len(names)), names, 100 * len(names), decode)
+        for start in range(0, len(files), _BUNDLE_ITEMS):
+            names = files[start : start + _BUNDLE_ITEMS]
+            yield Bundle(np.arange(start, start + len(names)), names, 100 * len(names), decode)
 
     def edition(self) -> Any:
         return int(stamps_of([os.fsencode("\0".join(self.found.files))])[0])
@@ -162,15 +163,15 @@ class Files(Source):
         """Only files that are new, or have been touched or copied, are read."""
         known = noted()
 
-        def of(chunk: Chunk) -> tuple[Any, Stamps]:
-            stamps = np.array([known.get(note, NO_STAMP) for note in PathLabels().notes(chunk, []).tolist()], np.int64)
+        def of(bundle: Bundle) -> tuple[Any, Stamps]:
+            stamps = np.array([known.get(note, NO_STAMP) for note in PathLabels().notes(bundle, []).tolist()], np.int64)
             unknown = np.flatnonzero(stamps == NO_STAMP)
-            rest = chunk.take(unknown)
+            rest = bundle.take(unknown)
             stamps[unknown] = self.labels.stamps(rest, rest.values())
-            return chunk.indexes, stamps
+            return bundle.indexes, stamps
 
         with ThreadPoolExecutor(4) as threads:
-            return _by_place(threads.map(of, self.chunks()))
+            return _by_place(threads.map(of, self.bundles()))
 
 
 class Objects(Source):
@@ -190,22 +191,22 @@ class Objects(Source):
             self._items = chain(sample, rest)
         self._label(reading, sample)
 
-    def chunks(self) -> Iterator[Chunk]:
+    def bundles(self) -> Iterator[Bundle]:
         # Any other iterable may fill the same array for each item.
         items = iter(self._items) if type(self._items) in (list, tuple, range) else map(_copy_or_error, self._items)
         start = 0
         while True:
-            values, size, deadline = [], 0, time.monotonic() + _CHUNK_SECONDS
-            for value in islice(items, _CHUNK_ITEMS):
+            values, size, deadline = [], 0, time.monotonic() + _BUNDLE_SECONDS
+            for value in islice(items, _BUNDLE_ITEMS):
                 values.append(value)
                 size += weight(value)
-                if size >= _CHUNK_BYTES or time.monotonic() > deadline:
+                if size >= _BUNDLE_BYTES or time.monotonic() > deadline:
                     break
             if not values:
                 return
-            chunk = Chunk(np.arange(start, start + len(values)), values, size)
-            values = self.labels.values(chunk)
-            yield replace(chunk, data=values, stamps=self._stamps_of(values))
+            bundle = Bundle(np.arange(start, start + len(values)), values, size)
+            values = self.labels.values(bundle)
+            yield replace(bundle, data=values, stamps=self._stamps_of(values))
             start += len(values)
 
     def edition(self) -> Any:
@@ -241,8 +242,8 @@ class Frame(Objects):
         except CONVERSION_ERRORS as error:
             raise JobError(f"one of the columns {list(reading.keep)} cannot be stored: {error}") from None
 
-    def chunks(self) -> Iterator[Chunk]:
-        return (replace(chunk, typed=self._kept.take(chunk.indexes)) for chunk in super().chunks())
+    def bundles(self) -> Iterator[Bundle]:
+        return (replace(bundle, typed=self._kept.take(bundle.indexes)) for bundle in super().bundles())
 
 
 class Table(Source):
@@ -253,16 +254,16 @@ class Table(Source):
         self._label(reading, [dict.fromkeys(table.column_names)])
         self._table = without_views(self._table.select(self.labels.columns or table.column_names))
 
-    def chunks(self) -> Iterator[Chunk]:
+    def bundles(self) -> Iterator[Bundle]:
         table = self._table
-        step = max(1, min(_CHUNK_ITEMS, _CHUNK_BYTES * len(table) // max(table.nbytes, 1)))
+        step = max(1, min(_BUNDLE_ITEMS, _BUNDLE_BYTES * len(table) // max(table.nbytes, 1)))
         for start in range(0, len(table), step):
             rows = table.slice(start, step)
             rows = rows.take(np.arange(len(rows)))  # a slice would be pickled with the whole table
-            yield Chunk(np.arange(start, start + len(rows)), rows, rows.nbytes)
+            yield Bundle(np.arange(start, start + len(rows)), rows, rows.nbytes)
 
     def edition(self) -> Any:
-        return [len(self._table), [stamps_of(chunk.values()).tolist() for chunk in first_items(self.chunks(), 8)]]
+        return [len(self._table), [stamps_of(bundle.values()).tolist() for bundle in first_items(self.bundles(), 8)]]
 
     def count(self, shard: int, shards: int, limit: int | None) -> int | None:
         return _share(len(self._table), shard, shards, limit)
@@ -293,20 +294,20 @@ def open_inputs(inputs: Any, out: Path, reading: Reading) -> Source:
             return Frame(inputs, reading)
         items = as_items(inputs)
         return Table(items, reading) if isinstance(items, pa.Table) else Objects(items, reading)
-    found = listing.list_files(names, out)
-    reading = replace(reading, format=reading.format or listing.choose_format(found))
+    found = file_finder.list_files(names, out)
+    reading = replace(reading, format=reading.format or file_finder.choose_format(found))
     if reading.format == Format(PATHS):
         if reading.named:
             raise JobError(f"the input has no column {reading.named[0]!r}; its items are the paths of files")
         return Files(found)
-    paths = [found.path(file) for file in listing.data_files(found, reading.format)]
+    paths = [found.path(file) for file in file_finder.data_files(found, reading.format)]
     files = [
         DataFile(path, reading.format or Format(format_of(path) or ""), partition)
-        for path, partition in zip(paths, listing.partitions(paths, found.root), strict=True)
+        for path, partition in zip(paths, file_finder.partitions(paths, found.root), strict=True)
     ]
     source = DataFiles(files, reading)
     source.ignored_files = found.ignored + len(found.files) - len(paths)
-    if next(source.chunks(), None) is None:
+    if next(source.bundles(), None) is None:
         raise JobError(f"there are no items in {', '.join(names)}")
     return source
 

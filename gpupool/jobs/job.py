@@ -18,20 +18,18 @@ from typing import Any
 import numpy as np
 
 from gpupool.errors import JobError
-from gpupool.jobs import format_1, weights
-from gpupool.jobs.chunks import NO_STAMP, Chunk
-from gpupool.jobs.digests import digest, portable_digest
+from gpupool.jobs import format_1, identity
+from gpupool.jobs.digests import NO_STAMP, digest, portable_digest
 from gpupool.jobs.driver import HOPELESS_AFTER, Driver
 from gpupool.jobs.engines import Findings, local_engine, ray_engine
-from gpupool.jobs.fingerprints import function_fingerprint, model_fingerprint
+from gpupool.jobs.file_readers import PATHS, Format
 from gpupool.jobs.folder import FORMAT_VERSION, Folder, Manifest, ShardIsBusy
-from gpupool.jobs.formats import PATHS, Format
 from gpupool.jobs.inputs import Reading, Source, as_paths, open_inputs
-from gpupool.jobs.parts import MergedRowsAreWrong, Parts
-from gpupool.jobs.pieces import INDEX
-from gpupool.jobs.plan import Plan
+from gpupool.jobs.items import Bundle
+from gpupool.jobs.parts import INDEX, MergedRowsAreWrong, Parts
 from gpupool.jobs.progress import JobSummary, Progress
 from gpupool.jobs.resuming import Resumption
+from gpupool.jobs.steps import Plan
 
 _logger = logging.getLogger("gpupool")
 
@@ -56,10 +54,12 @@ class Job:
         stored = manifest if manifest and _has_results(folder, manifest) else None
         version = stored["gpupool_format"] if stored else FORMAT_VERSION
         fingerprints = {
-            "model": function_fingerprint(plan.model, version) if plan.is_factory else model_fingerprint(plan.model),
-            "preprocess": function_fingerprint(plan.preprocess, version),
-            "collate": function_fingerprint(plan.collate, version),
-            "postprocess": function_fingerprint(plan.postprocess, version),
+            "model": identity.function_fingerprint(plan.model, version)
+            if plan.is_factory
+            else identity.model_fingerprint(plan.model),
+            "preprocess": identity.function_fingerprint(plan.preprocess, version),
+            "collate": identity.function_fingerprint(plan.collate, version),
+            "postprocess": identity.function_fingerprint(plan.postprocess, version),
         }
         self._source, of_inputs = self._open(inputs, reading, stored)
         labels = self._source.labels
@@ -173,7 +173,7 @@ class Job:
         resumption.prepare()
         edition = self._source.edition()
         if folder.parts():
-            weights.require_unchanged((folder.manifest() or {}).get("weights", {}))
+            identity.require_same_weights((folder.manifest() or {}).get("weights", {}))
         with ExitStack() as stack:
             with folder.locked():
                 stack.enter_context(folder.claimed())
@@ -215,7 +215,7 @@ class Job:
         self._remade += sum(ledger.shape[1] for ledger in ledgers)
 
     def _drive(
-        self, plan: Plan, folder: Folder, parts: Parts, meter: Progress, items: Iterator[Chunk], has_results: bool
+        self, plan: Plan, folder: Folder, parts: Parts, meter: Progress, items: Iterator[Bundle], has_results: bool
     ) -> None:
         options = self._options
         earlier_failures = folder.errors.read_bytes().count(b"\n") if folder.errors.exists() else 0
@@ -228,7 +228,7 @@ class Job:
                 raise MergedRowsAreWrong
             if findings.weights:
                 with folder.updating() as manifest:
-                    weights.agree(manifest.setdefault("weights", {}), findings.weights)
+                    identity.record_weights(manifest.setdefault("weights", {}), findings.weights)
 
         with ray_engine(plan, options.ray) if options.ray else local_engine(plan, options.cpu_processes) as engine:
             if options.shows_progress and engine.unbatched_because:

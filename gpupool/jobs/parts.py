@@ -4,24 +4,125 @@ A part is replaced whole by a longer one until it is large enough, which keeps b
 number of files small. All parts have one schema: when a row needs a wider one, earlier parts are rewritten.
 """
 
+import base64
 import os
 import secrets
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
+from gpupool.batching.packing import halves
 from gpupool.errors import JobError
-from gpupool.jobs import pieces, tables
-from gpupool.jobs.chunks import Indexes
+from gpupool.jobs import arrow
 from gpupool.jobs.folder import Folder
-from gpupool.jobs.pieces import INDEX, NOTE, Ledger, Piece
+from gpupool.jobs.items import Indexes
+
+T = TypeVar("T")
+
+Ledger = NDArray[np.int64]  # three rows, and a column for each item
+INDEX, STAMP, NOTE = range(3)
+
+PART_ON_ITS_OWN = 2 << 20  # bytes from which a CPU worker encodes a row_set, to spare the driver
+
+_LEDGER = b"gpupool.items"
+_MERGED = b"gpupool.merged"
+_STAMPS = b"gpupool.stamps"  # format 1
+
+
+@dataclass(frozen=True)
+class RowSet:
+    ledger: Ledger
+    table: pa.Table  # with no rows, if they are in `encoded`
+    is_merged: bool  # the model may have run these items in batches
+    encoded: pa.Buffer | None = None  # as a Parquet file
+    rows: int = 0  # of that
+
+    def __len__(self) -> int:
+        return int(self.ledger.shape[1])
+
+    def decoded(self) -> "RowSet":
+        if self.encoded is None:
+            return self
+        return replace(self, table=read_table(pq.ParquetFile(self.encoded)), encoded=None, rows=0)
+
+    def take(self, places: Sequence[int] | NDArray[np.int64]) -> "RowSet":
+        ledger = self.ledger[:, places]
+        is_taken = np.isin(self.table["index"].to_numpy(), ledger[INDEX])
+        return replace(self, ledger=ledger, table=self.table.filter(is_taken))
+
+    def conformed(self, schema: pa.Schema) -> "RowSet":
+        return replace(self, table=arrow.conform(self.table, schema))
+
+    def to_parquet(self, version: int) -> pa.Buffer:
+        if self.encoded is not None:
+            return self.encoded
+        table = self.table
+        if version == 1:  # data files have no stamps there
+            stamps = self.ledger[STAMP].astype("<i8").tobytes() if self.ledger[STAMP].any() else b""
+            table = table.replace_schema_metadata({_STAMPS: base64.b64encode(stamps)})
+        sink = pa.BufferOutputStream()
+        # Dictionaries and statistics cost much on tensors, and gain nothing. Small pages reuse their buffers.
+        options = {"use_dictionary": False, "write_statistics": ["index"], "data_page_size": 128 << 10}
+        with pq.ParquetWriter(sink, table.schema, **options) as writer:
+            writer.write_table(table)
+            ledger = base64.b64encode(zlib.compress(self.ledger.astype("<i8").tobytes(), 1))
+            writer.add_key_value_metadata({_LEDGER: ledger, _MERGED: b"%d" % self.is_merged})
+        return sink.getvalue()
+
+    def ready_to_save(self, version: int) -> "RowSet":
+        if self.table.nbytes < PART_ON_ITS_OWN:
+            return self
+        no_rows = pa.Table.from_batches([], self.table.schema)
+        return replace(self, table=no_rows, encoded=self.to_parquet(version), rows=len(self.table))
+
+
+def joined(row_sets: list[RowSet]) -> RowSet:
+    """They must have one schema."""
+    ledger = np.concatenate([row_set.ledger for row_set in row_sets], axis=1)
+    return RowSet(
+        ledger, pa.concat_tables(row_set.table for row_set in row_sets), any(row_set.is_merged for row_set in row_sets)
+    )
+
+
+def read_ledger(part: pq.ParquetFile) -> Ledger:
+    metadata = part.metadata.metadata
+    if _LEDGER in metadata:
+        return np.frombuffer(zlib.decompress(base64.b64decode(metadata[_LEDGER])), "<i8").reshape(3, -1)
+    indexes = part.read(["index"])["index"].to_numpy()
+    stamps = np.frombuffer(base64.b64decode(metadata[_STAMPS]), "<i8")
+    return np.stack([indexes, stamps if len(stamps) else np.zeros_like(indexes), indexes + 1])
+
+
+def is_merged(part: pq.ParquetFile) -> bool:
+    return bool(part.metadata.metadata.get(_MERGED) != b"0")
+
+
+def read_table(part: pq.ParquetFile) -> pa.Table:
+    return part.read().replace_schema_metadata()
+
+
+def those_that_fit(
+    places: list[int], attempt: Callable[[list[int]], T], reject: Callable[[int, Exception], object]
+) -> Iterator[T]:
+    """Halves a run of items until each whose rows Arrow refuses is alone."""
+    try:
+        yield attempt(places)
+    except arrow.CONVERSION_ERRORS as error:
+        if len(places) == 1:
+            reject(places[0], error)
+        else:
+            for half in halves(places):
+                yield from those_that_fit(half, attempt, reject)
+
 
 DROPPED = -1
 
@@ -40,9 +141,9 @@ class Parts:
         self._folder = folder
         self._version = version
         self._schema: pa.Schema | None = None
-        self._open: list[Piece] = []  # the part that is growing
+        self._open: list[RowSet] = []  # the part that is growing
         self._name = ""  # of that part
-        self._saved = 0  # how many of those pieces it holds
+        self._saved = 0  # how many of those row_sets it holds
         self._saved_at = time.monotonic()
         self.notes: list[Indexes] = []  # of the items that have been added
         self.rows = 0
@@ -51,7 +152,7 @@ class Parts:
         ledgers = {}
         for path in self._folder.parts():
             with _opened(path) as part:
-                ledgers[path] = pieces.read_ledger(part)
+                ledgers[path] = read_ledger(part)
         return ledgers
 
     def begin(self) -> None:
@@ -63,37 +164,37 @@ class Parts:
 
     def renumber(self, path: Path, indexes: Indexes, is_keyed_by_index: bool) -> None:
         """Gives a part's items these indexes, and removes those with `DROPPED`."""
-        piece, kept = _read(path), np.flatnonzero(indexes != DROPPED)
+        row_set, kept = _read(path), np.flatnonzero(indexes != DROPPED)
         if not len(kept):
             path.unlink()
             return
-        piece = piece.take(kept)
-        old, table = piece.ledger[INDEX], piece.table
+        row_set = row_set.take(kept)
+        old, table = row_set.ledger[INDEX], row_set.table
         order = np.argsort(old)
         by_row = indexes[kept][order[np.searchsorted(old[order], table["index"].to_numpy())]]
         table = table.set_column(0, table.field(0), pa.array(by_row))
-        ledger = np.stack([indexes[kept], *piece.ledger[1:]])
+        ledger = np.stack([indexes[kept], *row_set.ledger[1:]])
         if is_keyed_by_index and pa.types.is_integer(table["key"].type):
             table, ledger[NOTE] = table.set_column(1, table.field(1), pa.array(by_row)), ledger[INDEX] + 1
-        self._write(path.name, replace(piece, ledger=ledger, table=table))
+        self._write(path.name, replace(row_set, ledger=ledger, table=table))
 
     def merged(self) -> list[Path]:
         return [path for path in self._folder.parts() if _is_merged(path)]
 
-    def add(self, piece: Piece, reject: Callable[[Piece, Exception], object]) -> int:
+    def add(self, row_set: RowSet, reject: Callable[[RowSet, Exception], object]) -> int:
         """Returns how many items were added. Each whose rows do not fit in one table with the others is rejected."""
-        if piece.encoded is not None and self._schema in (None, piece.table.schema):
+        if row_set.encoded is not None and self._schema in (None, row_set.table.schema):
             self.save()
-            self._schema, self._open, self._saved = piece.table.schema, [], 0
-            self._save(self._new_name(piece), piece)
-            return self._count(piece)
-        whole = piece.decoded()
+            self._schema, self._open, self._saved = row_set.table.schema, [], 0
+            self._save(self._new_name(row_set), row_set)
+            return self._count(row_set)
+        whole = row_set.decoded()
 
         def attempt(places: list[int]) -> int:
             return self._append(whole if len(places) == len(whole) else whole.take(places))
 
         places = list(range(len(whole)))
-        return sum(pieces.those_that_fit(places, attempt, lambda place, error: reject(whole.take([place]), error)))
+        return sum(those_that_fit(places, attempt, lambda place, error: reject(whole.take([place]), error)))
 
     def save_if_due(self) -> None:
         if time.monotonic() - self._saved_at >= _SAVE_INTERVAL or self._is_full():
@@ -102,51 +203,53 @@ class Parts:
     def save(self) -> None:
         """Safe to repeat after an interruption at any point, as a part keeps its name."""
         if self._saved < len(self._open):
-            self._save(self._name, pieces.joined([piece.conformed(self._schema) for piece in self._open]))
+            self._save(self._name, joined([row_set.conformed(self._schema) for row_set in self._open]))
             self._open, self._saved = ([], 0) if self._is_full() else (self._open, len(self._open))
         self._saved_at = time.monotonic()
 
-    def _append(self, piece: Piece) -> int:
-        schema = tables.widened(self._schema, piece.table.schema)
+    def _append(self, row_set: RowSet) -> int:
+        schema = arrow.widened(self._schema, row_set.table.schema)
         if schema != self._schema:
             for earlier in self._open:
                 earlier.conformed(schema)
-        piece, self._schema = piece.conformed(schema), schema
-        self._name = self._name if self._open else self._new_name(piece)
-        self._open.append(piece)
-        return self._count(piece)
+        row_set, self._schema = row_set.conformed(schema), schema
+        self._name = self._name if self._open else self._new_name(row_set)
+        self._open.append(row_set)
+        return self._count(row_set)
 
-    def _count(self, piece: Piece) -> int:
-        self.notes.append(piece.ledger[NOTE].copy())
-        self.rows += piece.rows + len(piece.table)
-        return len(piece)
+    def _count(self, row_set: RowSet) -> int:
+        self.notes.append(row_set.ledger[NOTE].copy())
+        self.rows += row_set.rows + len(row_set.table)
+        return len(row_set)
 
     def _is_full(self) -> bool:
-        size = sum(piece.table.get_total_buffer_size() for piece in self._open)
+        size = sum(row_set.table.get_total_buffer_size() for row_set in self._open)
         return size >= _PART_BYTES or sum(map(len, self._open)) >= _PART_ITEMS
 
-    def _new_name(self, piece: Piece) -> str:
+    def _new_name(self, row_set: RowSet) -> str:
         """In format 2 items may be renumbered, so an index alone might name an earlier part."""
-        return f"part-{piece.ledger[INDEX, 0]:012}{f'-{secrets.token_hex(4)}' if self._version > 1 else ''}.parquet"
+        return f"part-{row_set.ledger[INDEX, 0]:012}{f'-{secrets.token_hex(4)}' if self._version > 1 else ''}.parquet"
 
-    def _save(self, name: str, piece: Piece) -> None:
+    def _save(self, name: str, row_set: RowSet) -> None:
         with self._folder.locked():
-            if piece.is_merged and "unbatched" in (self._folder.manifest() or {}):
+            if row_set.is_merged and "unbatched" in (self._folder.manifest() or {}):
                 self._open, self._saved = [], 0
                 raise MergedRowsAreWrong
             self._agree_on_schema()
-            self._write(name, piece if piece.table.schema == self._schema else piece.decoded().conformed(self._schema))
+            self._write(
+                name, row_set if row_set.table.schema == self._schema else row_set.decoded().conformed(self._schema)
+            )
 
     def _agree_on_schema(self) -> None:
         recorded = _recorded_schema(self._folder)
         try:
-            self._schema = schema = tables.widened(recorded, self._schema)
+            self._schema = schema = arrow.widened(recorded, self._schema)
             if schema != recorded:
                 for path in self._folder.parts():  # first without writing: a cast may lose digits
                     _read(path).conformed(schema)
                 self._folder.write(_SCHEMA, schema.serialize())
                 self._conform_parts()
-        except tables.CONVERSION_ERRORS as error:
+        except arrow.CONVERSION_ERRORS as error:
             raise JobError(f"these rows do not fit in one table with those in {self._folder.path}: {error}") from None
 
     def _conform_parts(self) -> None:
@@ -154,8 +257,8 @@ class Parts:
             if self._schema is not None and pq.read_schema(path) != self._schema:
                 self._write(path.name, _read(path).conformed(self._schema))
 
-    def _write(self, name: str, piece: Piece) -> None:
-        self._folder.write(name, piece.to_parquet(self._version))
+    def _write(self, name: str, row_set: RowSet) -> None:
+        self._folder.write(name, row_set.to_parquet(self._version))
 
 
 def read_folder(path: str | os.PathLike[str]) -> pa.Table:
@@ -165,13 +268,13 @@ def read_folder(path: str | os.PathLike[str]) -> pa.Table:
         raise JobError(f"{folder.path} holds no job")
     found = []
     for part in folder.parts():
-        piece = _read(part)
-        if not (piece.is_merged and "unbatched" in manifest):  # a run was killed while it removed those
-            found.append(piece)
+        row_set = _read(part)
+        if not (row_set.is_merged and "unbatched" in manifest):  # a run was killed while it removed those
+            found.append(row_set)
     if not found:
         return pa.table({"index": pa.array([], pa.int64()), "key": pa.nulls(0)})
     schema = _recorded_schema(folder) or found[0].table.schema
-    table = pa.concat_tables(piece.conformed(schema).table for piece in found)
+    table = pa.concat_tables(row_set.conformed(schema).table for row_set in found)
     indexes = table["index"].to_numpy()
     return table if (indexes[:-1] <= indexes[1:]).all() else table.take(np.argsort(indexes, kind="stable"))
 
@@ -185,14 +288,14 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
         raise JobError(f"{path} is damaged ({error}): delete it, and its items will be run again") from None
 
 
-def _read(path: Path) -> Piece:
+def _read(path: Path) -> RowSet:
     with _opened(path) as part:
-        return Piece(pieces.read_ledger(part), pieces.read_table(part), pieces.is_merged(part))
+        return RowSet(read_ledger(part), read_table(part), is_merged(part))
 
 
 def _is_merged(path: Path) -> bool:
     with _opened(path) as part:
-        return pieces.is_merged(part)
+        return is_merged(part)
 
 
 def _recorded_schema(folder: Folder) -> pa.Schema | None:

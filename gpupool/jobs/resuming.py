@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.errors import JobError
-from gpupool.jobs.chunks import NO_STAMP, Chunk, Indexes, Stamps, first_items
+from gpupool.jobs.digests import NO_STAMP, Stamps
 from gpupool.jobs.folder import Folder
 from gpupool.jobs.inputs import Source
-from gpupool.jobs.parts import DROPPED, Parts
-from gpupool.jobs.pieces import INDEX, NOTE, STAMP, Ledger
+from gpupool.jobs.items import Bundle, Indexes, first_items
+from gpupool.jobs.parts import DROPPED, INDEX, NOTE, STAMP, Ledger, Parts
 
 
 class Resumption:
@@ -58,35 +58,35 @@ class Resumption:
         """This shard's finished items."""
         if limit is None or not self._source.can_repeat or not self.has_results:
             return int(self._is_done[:limit][self._folder.shard :: self._shards].sum())
-        chunks = first_items(self._source.chunks(), limit)
-        return sum(int((self._is_mine(chunk) & self._has(chunk)).sum()) for chunk in chunks)
+        bundles = first_items(self._source.bundles(), limit)
+        return sum(int((self._is_mine(bundle) & self._has(bundle)).sum()) for bundle in bundles)
 
-    def remaining(self, limit: int | None) -> Iterator[Chunk]:
-        chunks = self._source.chunks() if self._source.can_repeat else self._verified()
-        for chunk in chunks if limit is None else first_items(chunks, limit):
-            if len(places := np.flatnonzero(self._is_mine(chunk) & ~self._has(chunk))):
-                yield chunk.take(places)
+    def remaining(self, limit: int | None) -> Iterator[Bundle]:
+        bundles = self._source.bundles() if self._source.can_repeat else self._verified()
+        for bundle in bundles if limit is None else first_items(bundles, limit):
+            if len(places := np.flatnonzero(self._is_mine(bundle) & ~self._has(bundle))):
+                yield bundle.take(places)
 
-    def _is_mine(self, chunk: Chunk) -> NDArray[np.bool_]:
-        return chunk.indexes % self._shards == self._folder.shard  # type: ignore[no-any-return]
+    def _is_mine(self, bundle: Bundle) -> NDArray[np.bool_]:
+        return bundle.indexes % self._shards == self._folder.shard  # type: ignore[no-any-return]
 
-    def _has(self, chunk: Chunk) -> NDArray[np.bool_]:
-        return self._is_done.take(chunk.indexes, mode="clip")
+    def _has(self, bundle: Bundle) -> NDArray[np.bool_]:
+        return self._is_done.take(bundle.indexes, mode="clip")
 
-    def _verified(self) -> Iterator[Chunk]:
+    def _verified(self) -> Iterator[Bundle]:
         """For an input that can be read only once. Its items are held back until the finished ones have passed."""
         stamps = np.zeros(len(self._is_done), np.int64)
         stamps[self._ledger[INDEX]] = self._ledger[STAMP]
         mine = self._ledger[INDEX][self._ledger[INDEX] % self._shards == self._folder.shard]
         last, reached = mine.max(initial=-1), -1
-        waiting: list[Chunk] = []
-        for chunk in self._source.chunks():
-            is_done, reached = self._has(chunk), chunk.indexes[-1]
-            if len(changed := chunk.indexes[is_done & (stamps.take(chunk.indexes, mode="clip") != chunk.stamps)]):
+        waiting: list[Bundle] = []
+        for bundle in self._source.bundles():
+            is_done, reached = self._has(bundle), bundle.indexes[-1]
+            if len(changed := bundle.indexes[is_done & (stamps.take(bundle.indexes, mode="clip") != bundle.stamps)]):
                 raise _changed(f"item {changed[0]} is not what it was")
-            is_needed = self._is_mine(chunk) & ~is_done
-            values = [value if needed else None for value, needed in zip(chunk.data, is_needed, strict=True)]
-            waiting.append(Chunk(chunk.indexes, values, chunk.size, stamps=chunk.stamps))
+            is_needed = self._is_mine(bundle) & ~is_done
+            values = [value if needed else None for value, needed in zip(bundle.data, is_needed, strict=True)]
+            waiting.append(Bundle(bundle.indexes, values, bundle.size, stamps=bundle.stamps))
             if reached >= last:
                 yield from waiting
                 waiting.clear()

@@ -68,10 +68,10 @@ def run_job(
     An item that fails is recorded and counted in the summary. `JobError` is for a job that cannot go on.
     """
     import_extra("pyarrow", "jobs")  # only now, so that `help(gpupool)` works without it
-    from gpupool.jobs.formats import Format
+    from gpupool.jobs.file_readers import Format
     from gpupool.jobs.inputs import Reading
     from gpupool.jobs.job import Job, Settings
-    from gpupool.jobs.plan import Plan
+    from gpupool.jobs.steps import Plan
 
     index, shards = _parse_shard(shard)
     is_factory = callable(model) or (

@@ -1,10 +1,12 @@
 """What a CPU worker does with a block of items: prepares them, has the model's pool run them, and makes a table."""
 
 import faulthandler
+import json
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, takewhile
@@ -17,15 +19,64 @@ import pyarrow as pa
 import gpupool
 from gpupool.batching.packing import halves
 from gpupool.errors import JobError
-from gpupool.jobs import pieces, tables
-from gpupool.jobs.chunks import Block, Chunk, own_copy, weight
+from gpupool.jobs import arrow
+from gpupool.jobs.arrow import Row, Shape, stored
 from gpupool.jobs.errors import describe
-from gpupool.jobs.feeds import Feeder
-from gpupool.jobs.formats import changed_in_mid_run
-from gpupool.jobs.pieces import Ledger, Piece
-from gpupool.jobs.plan import Function, Plan
-from gpupool.jobs.tables import Row, Shape
-from gpupool.model.interface import NodeArg
+from gpupool.jobs.file_readers import changed_in_mid_run
+from gpupool.jobs.folder import FORMAT_VERSION
+from gpupool.jobs.identity import on_disk
+from gpupool.jobs.items import Block, Bundle, Labels, own_copy, weight
+from gpupool.jobs.parts import NOTE, Ledger, RowSet, joined, those_that_fit
+from gpupool.model.interface import NodeArg, cast_if_it_fits, element_dtype
+
+Function = Callable[..., Any] | str | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Any
+    is_factory: bool
+    preprocess: Function
+    collate: Function
+    postprocess: Function
+    outputs: list[str] | None
+    batch: int | None
+    pad: dict[str, Any] | None
+    providers: list[Any] | None
+    sess_options: gpupool.SessionOptions | None
+    shapes: dict[str, Shape]  # that the user has declared
+    pool_options: dict[str, Any]
+    # From the folder and the input:
+    version: int = FORMAT_VERSION
+    fingerprints: dict[str, Any] = field(default_factory=dict)
+    labels: Labels = field(default_factory=Labels)
+    features: Sequence[str] = ()  # the columns that are neither the key nor kept
+
+    @property
+    def max_batch(self) -> int:
+        return self.batch or 32
+
+    @property
+    def may_merge(self) -> bool:
+        """Whether the pool is to make batches of the items' feeds."""
+        return not self.is_factory and self.collate is None and self.batch != 1
+
+    def require_unchanged(self) -> None:
+        for role, now in on_disk(self.fingerprints, self.model, self.version).items():
+            if now != self.fingerprints[role]:
+                raise JobError(f"a worker has started with another {role} than the job did. Undo the change to resume.")
+
+    def load_model(self, pool: gpupool.Pool) -> tuple[Any, str | None]:
+        """The model's handle, and why it is not batched, if it is not."""
+        if self.is_factory:
+            return pool.load(self.model), None
+        if not self.may_merge:
+            return pool.session(self.model, self.sess_options, self.providers), None
+        batching = gpupool.Batching(self.max_batch, pad=self.pad)
+        session = pool.session(self.model, self.sess_options, self.providers, batching=batching)
+        reason = session.why_unbatched()
+        return session, reason and reason.partition(". ")[0]
+
 
 STEPS = ("pre-processing", "the model", "post-processing")
 
@@ -50,16 +101,16 @@ class Failure(NamedTuple):
 class BlockResult:
     handled: int = 0  # fewer than the block's items if time or room ran out
     size: int = 0  # roughly the bytes of their rows
-    pieces: list[Piece] = field(default_factory=list)
+    row_sets: list[RowSet] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STEPS, 0.0))
     findings: Any = None  # on Ray, those of the node's `Inspector`
 
 
 class _Items(NamedTuple):
-    """A chunk, taken apart before any function has had a chance to change its items."""
+    """A bundle, taken apart before any function has had a chance to change its items."""
 
-    chunk: Chunk
+    bundle: Bundle
     values: list[Any]
     keys: list[Any]
     kept: list[Row]
@@ -75,7 +126,7 @@ class Steps:
         self._postprocess = _resolve("postprocess", plan.postprocess, plan.pool_options.get("timeout"))
         self._own_columns = {"index", "key", *plan.labels.keep}
         self._as_argument: Callable[[Any], Any] = _itself if self._preprocess is None else own_copy
-        self._shapes = tables.Shapes(plan.shapes)
+        self._shapes = arrow.Shapes(plan.shapes)
         if not plan.is_factory:
             self._as_argument = Feeder(
                 model.get_inputs(), () if plan.preprocess or plan.collate else plan.features
@@ -96,10 +147,10 @@ class Steps:
             self._has_row_axis.append(has_row_axis)
             shapes.append(shape[1:] if has_row_axis and shape[:1] in ((None,), (1,)) else shape)
         if plan.version > 1 and plan.postprocess is None:
-            self._shapes = tables.Shapes(dict(zip(self._columns, shapes, strict=True)) | plan.shapes)
+            self._shapes = arrow.Shapes(dict(zip(self._columns, shapes, strict=True)) | plan.shapes)
         elif plan.version > 1:
             endings = [tuple(takewhile(bool, shape[::-1]))[::-1] for shape in shapes]
-            self._shapes = tables.Shapes(plan.shapes, endings)
+            self._shapes = arrow.Shapes(plan.shapes, endings)
 
     def run(self, block: Block, is_smallest: bool, most_bytes: int) -> BlockResult:
         """Items may turn out slower or larger than those before. Then it does only the first of them.
@@ -119,24 +170,26 @@ class Steps:
             if time.monotonic() > started + _PREPARING_SECONDS:
                 break
         started, result.handled, start = time.monotonic(), len(outcomes), 0
-        made: list[Piece] = []
+        made: list[RowSet] = []
         for items in opened:
-            made += self._pieces(items, outcomes[start : (start := start + len(items.values))], result.failures)
+            made += self._row_sets(items, outcomes[start : (start := start + len(items.values))], result.failures)
         del outcomes
-        for _, alike in groupby(made, lambda piece: piece.table.schema):
-            result.pieces.append(pieces.joined(list(alike)).ready_to_save(self._plan.version))
+        for _, alike in groupby(made, lambda row_set: row_set.table.schema):
+            result.row_sets.append(joined(list(alike)).ready_to_save(self._plan.version))
         result.seconds["post-processing"] += time.monotonic() - started
         return result
 
-    def _open(self, chunk: Chunk) -> _Items:
+    def _open(self, bundle: Bundle) -> _Items:
         labels = self._plan.labels
-        values = labels.values(chunk)
-        keys, stamps = labels.keys(chunk, values), labels.stamps(chunk, values)
+        values = labels.values(bundle)
+        keys, stamps = labels.keys(bundle, values), labels.stamps(bundle, values)
         kept = []
-        if labels.keep and chunk.columns is None:
+        if labels.keep and bundle.columns is None:
             records = (value if isinstance(value, Mapping) else {} for value in values)
-            kept = [{name: tables.stored(record.get(name)) for name in labels.keep} for record in records]
-        return _Items(chunk, values, keys, kept, np.stack([chunk.indexes, stamps, labels.notes(chunk, keys, stamps)]))
+            kept = [{name: arrow.stored(record.get(name)) for name in labels.keep} for record in records]
+        return _Items(
+            bundle, values, keys, kept, np.stack([bundle.indexes, stamps, labels.notes(bundle, keys, stamps)])
+        )
 
     def _prepare(self, values: list[Any], outcomes: list[Outcome], result: BlockResult, deadline: float) -> Prepared:
         prepared: Prepared = {}
@@ -205,7 +258,7 @@ class Steps:
                 made = {}
                 for column, has_row_axis, output in zip(self._columns, self._has_row_axis, answer, strict=True):
                     if type(output) is not np.ndarray:
-                        output = tables.stored(output)
+                        output = arrow.stored(output)
                     is_one_row = has_row_axis and getattr(output, "ndim", 1) > 0 and len(output) == 1
                     made[column] = output[0] if is_one_row else output
                 if not self._plan.shapes:
@@ -225,33 +278,33 @@ class Steps:
                 raise TypeError(f"the names of a row's columns must be strings, not {name!r:.80}")
             if name in self._own_columns:
                 raise ValueError(f"the column {name!r} is the job's own: give yours another name")
-            row[name] = tables.stored(value)
+            row[name] = arrow.stored(value)
         for name, shape in self._plan.shapes.items():
             if name not in row:
                 raise ValueError(f"a shape is declared for the column {name!r}, but the row has only {list(row)}")
             if row[name] is not None:
                 row[name] = tensor = np.asarray(row[name])
-                if not tables.fits(tensor.shape, shape):
+                if not arrow.fits(tensor.shape, shape):
                     raise ValueError(f"the column {name!r} is declared with the shape {shape}, but has {tensor.shape}")
         return row
 
-    def _pieces(self, items: _Items, outcomes: list[Any], failures: list[Failure]) -> Iterator[Piece]:
+    def _row_sets(self, items: _Items, outcomes: list[Any], failures: list[Failure]) -> Iterator[RowSet]:
         """One, unless some items' rows do not fit in a table with the others."""
-        chunk, labels = items.chunk, self._plan.labels
-        if outcomes and (path := labels.changed(chunk.take(slice(len(outcomes))), items.ledger[pieces.NOTE])):
+        bundle, labels = items.bundle, self._plan.labels
+        if outcomes and (path := labels.changed(bundle.take(slice(len(outcomes))), items.ledger[NOTE])):
             raise changed_in_mid_run(path)
 
         def fail(place: int, error: str | Exception) -> None:
             text = error if isinstance(error, str) else describe(error)
-            failures.append(Failure(int(chunk.indexes[place]), items.keys[place], text))
+            failures.append(Failure(int(bundle.indexes[place]), items.keys[place], text))
 
-        def piece(places: list[int]) -> Piece:
+        def row_set(places: list[int]) -> RowSet:
             by_row = np.repeat(places, [len(outcomes[place]) for place in places])
-            columns = {"index": pa.array(chunk.indexes[by_row]), **self._from_input(items, places, by_row)}
-            columns |= tables.to_columns([row for place in places for row in outcomes[place]], self._shapes)
+            columns = {"index": pa.array(bundle.indexes[by_row]), **self._from_input(items, places, by_row)}
+            columns |= arrow.to_columns([row for place in places for row in outcomes[place]], self._shapes)
             table = pa.table(columns)
-            return Piece(
-                items.ledger[:, places], tables.conform(table, tables.as_read_back(table.schema)), self._is_merged
+            return RowSet(
+                items.ledger[:, places], arrow.conform(table, arrow.as_read_back(table.schema)), self._is_merged
             )
 
         done = []
@@ -260,20 +313,20 @@ class Steps:
                 fail(place, outcome)
             else:
                 done.append(place)
-        return pieces.those_that_fit(done, piece, fail) if done else iter(())
+        return those_that_fit(done, row_set, fail) if done else iter(())
 
     def _from_input(self, items: _Items, places: list[int], by_row: Any) -> dict[str, Any]:
         """The key and the kept columns, with a value for each of these items' rows."""
-        labels, typed = self._plan.labels, items.chunk.columns
+        labels, typed = self._plan.labels, items.bundle.columns
         if typed is not None and labels.key in typed.column_names and not pa.types.is_nested(typed[labels.key].type):
             keys = typed[labels.key].take(by_row)
             keys = keys.cast(keys.type.value_type) if pa.types.is_dictionary(keys.type) else keys
         else:
-            keys = tables.key_column([items.keys[place] for place in places]).take(np.searchsorted(places, by_row))
+            keys = arrow.key_column([items.keys[place] for place in places]).take(np.searchsorted(places, by_row))
         if typed is not None:
             return {"key": keys} | {name: typed[name].take(by_row) for name in labels.keep}
         kept = [items.kept[place] for place in by_row] if labels.keep else []
-        return {"key": keys} | tables.to_columns(kept, tables.Shapes())
+        return {"key": keys} | arrow.to_columns(kept, arrow.Shapes())
 
 
 class CollatingSteps(Steps):
@@ -356,3 +409,67 @@ def _call_within(timeout: float, function: Callable[..., Any], *args: Any) -> An
 
 def _itself(value: Any) -> Any:
     return value
+
+
+class Feeder:
+    def __init__(self, inputs: list[NodeArg], features: Sequence[str]) -> None:
+        """Together, the columns `features` may feed a model whose only input is a row of as many numbers."""
+        self._inputs = [
+            (each.name, element_dtype(each.type) if each.type.startswith("tensor(") else None, len(each.shape))
+            for each in inputs
+        ]
+        self._names = [each.name for each in inputs]
+        self._width = inputs[0].shape[1] if len(inputs) == 1 and len(inputs[0].shape) == 2 else None
+        self._features = features
+
+    def feed(self, value: Any) -> dict[str, Any]:
+        """A copy with the model's dtypes, and with a batch axis where it lacks one."""
+        if type(value) is not dict and not isinstance(value, Mapping):
+            if len(self._names) != 1:
+                raise TypeError(
+                    f"the model takes {self._names}, so a {type(value).__name__} needs a preprocess function"
+                )
+            value = {self._names[0]: value}
+        feed = {}
+        for name, dtype, rank in self._inputs:
+            given = value[name] if name in value else self._from_features(name, value)
+            is_ready = type(given) is np.ndarray and given.dtype is dtype and given.ndim == rank
+            feed[name] = given.copy() if is_ready else _as_input(name, given, dtype, rank)
+        return feed
+
+    def _from_features(self, name: str, value: Mapping[str, Any]) -> list[Any]:
+        if self._width == len(self._features) and all(column in value for column in self._features):
+            return [_number(name, value[column]) for column in self._features]
+        has_width = isinstance(self._width, int) and self._features
+        advice = f"name the {self._width} that feed it with --columns, " if has_width else ""
+        raise KeyError(
+            f"the model takes {name!r}, but the item has only {list(value)}: "
+            f"{advice}rename a column, or return it from a preprocess function"
+        )
+
+
+def _number(name: str, value: Any) -> Any:
+    """Of a cell of a CSV file, or a line of text. It may also be a list of numbers, in JSON."""
+    if not isinstance(value, str):
+        return value
+    for parse in (int, float, json.loads):
+        with suppress(ValueError):
+            return parse(value)
+    raise ValueError(
+        f"input {name!r} takes numbers, not the text {value!r:.60}. Write them with a decimal point and "
+        "no separators, or add a preprocess function."
+    )
+
+
+def _as_input(name: str, value: Any, dtype: np.dtype[Any] | None, rank: int) -> Any:
+    if dtype is None:
+        return own_copy(value)
+    if not dtype.hasobject:
+        value = _number(name, value)
+    is_foreign = hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray)
+    array = np.array(stored(value) if is_foreign else value, order="C")
+    if not dtype.hasobject and array.dtype != dtype:
+        if (cast := cast_if_it_fits(array, dtype)) is None:
+            raise ValueError(f"input {name!r} takes {dtype}, which {value!r:.60} is not")
+        array = cast
+    return array[None] if array.ndim == rank - 1 else array.reshape((1,) * rank) if array.size == 1 and rank else array

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 import gpupool
 from gpupool.jobs.folder import Folder
 from gpupool.jobs.inputs import Reading, open_inputs
-from gpupool.jobs.parts import Parts
-from gpupool.jobs.pieces import Piece
+from gpupool.jobs.parts import Parts, RowSet
 from gpupool.jobs.resuming import Resumption
 
 
@@ -29,12 +28,12 @@ def run(home, lines, limit=None):
     resumption = Resumption(source, folder, Parts(folder, 2), 1)
     resumption.settle()
     for whole in resumption.remaining(limit):
-        for chunk in (whole.take(slice(start, start + 3)) for start in range(0, len(whole), 3)):
-            stamps, parts = source.labels.stamps(chunk, chunk.data), Parts(folder, 2)
-            table = pa.Table.from_pylist(rows_of(zip(chunk.indexes.tolist(), chunk.data, strict=True)))
-            parts.add(Piece(np.stack([chunk.indexes, stamps, stamps]), table, False), pytest.fail)
+        for bundle in (whole.take(slice(start, start + 3)) for start in range(0, len(whole), 3)):
+            stamps, parts = source.labels.stamps(bundle, bundle.data), Parts(folder, 2)
+            table = pa.Table.from_pylist(rows_of(zip(bundle.indexes.tolist(), bundle.data, strict=True)))
+            parts.add(RowSet(np.stack([bundle.indexes, stamps, stamps]), table, False), pytest.fail)
             parts.save()
-            ran += chunk.data
+            ran += bundle.data
     return ran
 
 

@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import gpupool
-from gpupool.jobs.chunks import stamps_of
+from gpupool.jobs.digests import stamps_of
 from gpupool.jobs.errors import Paths
-from gpupool.jobs.formats import Format
+from gpupool.jobs.file_readers import Format
 from gpupool.jobs.inputs import Reading, open_inputs
 
 RECORDS = [{"id": "é 1", "text": "a, b"}, {"id": "2", "text": "c"}]
@@ -35,16 +35,16 @@ def save(name, contents):
 
 def source_of(inputs, format=None, **reading):
     source = open_inputs(inputs, Path("out"), Reading(format and Format.parse(format), **reading))
-    assert source.count(0, 1, None) == sum(map(len, source.chunks()))
+    assert source.count(0, 1, None) == sum(map(len, source.bundles()))
     return source
 
 
 def items(inputs, **reading):
     """The index, key and value of each."""
     source, found = source_of(inputs, **reading), []
-    for chunk in source.chunks():
-        values = source.labels.values(chunk)
-        found += zip(chunk.indexes.tolist(), source.labels.keys(chunk, values), values, strict=True)
+    for bundle in source.bundles():
+        values = source.labels.values(bundle)
+        found += zip(bundle.indexes.tolist(), source.labels.keys(bundle, values), values, strict=True)
     return found
 
 
@@ -176,8 +176,8 @@ def test_sparks_parquet_has_its_partitions_and_dates_and_only_named_columns_are_
     save("set/_SUCCESS", "")
     row = {"id": 7, "until": end, "large": "x"}
     assert values("set") == [row | {"year": 2023, "city": "São"}, row | {"year": 2024, "city": None}]
-    chunk = next(source_of("set", columns=("until",), keep=("year",)).chunks())
-    assert set(chunk.data.column_names) - {"city"} == {"id", "until", "year"}
+    bundle = next(source_of("set", columns=("until",), keep=("year",)).bundles())
+    assert set(bundle.data.column_names) - {"city"} == {"id", "until", "year"}
     with pytest.raises(gpupool.JobError, match="no column 'txt'; its columns are"):
         items("set", columns=("txt",))
     save("text/lang=en/part-0.csv", "a\nb"), save("text/lang=fr/part-0.csv", "a\nc")
@@ -208,7 +208,7 @@ def test_text_that_arrow_holds_as_views_can_be_cut_into_blocks():
     table = pa.Table.from_pylist(rows, pa.schema({"id": text, "more": nested}))
     pq.write_table(table, "a.parquet")
     for inputs in (table, "a.parquet"):
-        assert next(source_of(inputs).chunks()).take(slice(1, None)).values() == rows[1:]
+        assert next(source_of(inputs).bundles()).take(slice(1, None)).values() == rows[1:]
 
 
 def test_no_key_is_invented_and_every_shard_must_have_it():
@@ -236,14 +236,14 @@ def test_large_rows_are_read_a_few_at_a_time(order):
     tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(rows.astype("f4", order="C"))
     pq.write_table(pa.table({"x": tensors}), "a.parquet", use_dictionary=False)
     for name in ("a.npy", "a.npz", "a.parquet"):
-        assert max(map(len, source_of(name).chunks())) <= 2
+        assert max(map(len, source_of(name).bundles())) <= 2
         np.testing.assert_array_equal([value if name == "a.npy" else value["x"] for value in values(name)], rows)
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_a_chunk_may_end_anywhere_in_a_line(monkeypatch, end):
+def test_a_bundle_may_end_anywhere_in_a_line(monkeypatch, end):
     for size in range(1, 12):
-        monkeypatch.setattr("gpupool.jobs.formats._CHUNK_BYTES", size)
+        monkeypatch.setattr("gpupool.jobs.file_readers._BUNDLE_BYTES", size)
         assert [each[:2] for each in items(save("a.txt", f"ab{end}{end}é{end}c"))] == [(0, "ab"), (2, "é"), (3, "c")]
         assert values(save("a.csv", f'a,b{end}1,"x{end}y"{end}2,z')) == [
             {"a": "1", "b": f"x{end}y"},
@@ -252,11 +252,11 @@ def test_a_chunk_may_end_anywhere_in_a_line(monkeypatch, end):
 
 
 def test_a_file_that_changes_while_it_is_read_gives_no_more_items():
-    chunks = source_of(save("a.txt", "old line\n" * 100_000)).chunks()
-    next(chunks)
+    bundles = source_of(save("a.txt", "old line\n" * 100_000)).bundles()
+    next(bundles)
     save("a.txt", "new line\n" * 100_000)
     with pytest.raises(gpupool.JobError, match=r"a\.txt changed while the job ran"):
-        next(chunks)
+        next(bundles)
 
 
 def test_stamps_tell_items_apart_and_never_change():

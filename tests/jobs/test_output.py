@@ -18,12 +18,11 @@ import pytest
 
 import gpupool
 from benchmarks import usage
-from gpupool.jobs import tables
+from gpupool.jobs import arrow
 from gpupool.jobs.errors import Paths
-from gpupool.jobs.feeds import Feeder
 from gpupool.jobs.folder import Folder
-from gpupool.jobs.parts import Parts
-from gpupool.jobs.pieces import Piece
+from gpupool.jobs.parts import Parts, RowSet
+from gpupool.jobs.steps import Feeder
 from gpupool.model.interface import NodeArg
 from tests.jobs.conftest import ONE_POOL, SMALL
 from tests.support import models
@@ -167,16 +166,16 @@ def test_a_tensor_of_any_library_is_stored_through_dlpack():
         __dlpack__ = None
 
     array = np.ones((2, 2), "f4")
-    row = tables.stored({"whole": Tensor(array), "nested": [{"in": Tensor(array[0])}]})
+    row = arrow.stored({"whole": Tensor(array), "nested": [{"in": Tensor(array[0])}]})
     array[:] = 0
-    assert pa.table(tables.to_columns([row], tables.Shapes())).to_pylist() == [
+    assert pa.table(arrow.to_columns([row], arrow.Shapes())).to_pylist() == [
         {"whole": [[1, 1], [1, 1]], "nested": [{"in": [1, 1]}]}
     ]
 
 
 def piece(index, key=0, **row):
-    columns = {"index": [index], "key": tables.key_column([key]), **tables.to_columns([row], tables.Shapes({}, [(2,)]))}
-    return Piece(np.array([[index], [1], [1]]), pa.table(columns), False)
+    columns = {"index": [index], "key": arrow.key_column([key]), **arrow.to_columns([row], arrow.Shapes({}, [(2,)]))}
+    return RowSet(np.array([[index], [1], [1]]), pa.table(columns), False)
 
 
 def add_in_a_run_of_its_own(folder, piece):

@@ -174,7 +174,7 @@ def test_a_helper_of_a_scripts_function_counts_and_the_state_of_random_does_not(
     source = """
         from random import choice
         import helper
-        from gpupool.jobs.fingerprints import function_fingerprint
+        from gpupool.jobs.identity import function_fingerprint
         print(function_fingerprint(lambda x: choice([helper.scale(x)]), 2))
         """
     seen = []

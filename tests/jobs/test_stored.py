@@ -56,8 +56,8 @@ def test_a_scripts_job_of_format_1_resumes(stored, scripts):
 def test_format_1_keeps_its_own_items_indexes_and_keys(stored, scripts, name, contents, given, keys):
     scripts.write(name, contents)
     source, _ = format_1.open_inputs(given, Path("out"), False)
-    (chunk,) = source.chunks()
-    assert (chunk.indexes.tolist(), source.labels.keys(chunk, chunk.values())) == (list(range(len(keys))), keys)
+    (bundle,) = source.bundles()
+    assert (bundle.indexes.tolist(), source.labels.keys(bundle, bundle.values())) == (list(range(len(keys))), keys)
 
 
 def test_a_folder_of_format_2_that_another_version_of_python_wrote_opens_and_resumes(stored, scripts):

@@ -14,8 +14,8 @@ from typing import Any
 import pyarrow as pa
 
 from gpupool.errors import JobError
+from gpupool.jobs.file_readers import PATHS, Format, format_of
 from gpupool.jobs.folder import FORMAT_VERSION
-from gpupool.jobs.formats import PATHS, Format, format_of
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 # `_SUCCESS`, and what comes with a download. `license_plates.csv` is data.

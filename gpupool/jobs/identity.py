@@ -4,17 +4,19 @@ import ast
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
+from gpupool import context
 from gpupool.errors import JobError
-from gpupool.jobs.digests import PortableHasher, StoredHasher
+from gpupool.jobs.digests import PortableHasher, StoredHasher, canonical
 from gpupool.jobs.errors import WrongOption
-from gpupool.jobs.syntax import canonical
 from gpupool.model.files import external_data_names, locate_model
+from gpupool.protocol.host import MISSING, source_version
 from gpupool.values.modules import is_importable
 
 
@@ -47,7 +49,7 @@ def function_fingerprint(function: Any, version: int) -> dict[str, Any] | None:
         return {"name": function, "code": _source_digest(module, version)}
     hasher = StoredHasher() if version == 1 else PortableHasher()
     code = hasher.hexdigest(function)
-    own = sorted(name for name in hasher.modules if (spec := _find(name)) and _is_users(name, spec.origin or ""))
+    own = sorted(name for name in hasher.modules if (spec := _find(name)) and _is_users_module(name, spec.origin or ""))
     name = getattr(function, "__qualname__", type(function).__qualname__)
     return {"name": name, "code": code, "modules": {module: _source_digest(module, version) for module in own}}
 
@@ -71,7 +73,7 @@ def texts_in(function: Any) -> set[str]:
     if not isinstance(function, str):
         finder.hexdigest(function)
     modules = [function.partition(":")[0]] if isinstance(function, str) else finder.modules
-    own = [name for name in modules if (spec := _find(name)) and _is_users(name, spec.origin or "")]
+    own = [name for name in modules if (spec := _find(name)) and _is_users_module(name, spec.origin or "")]
     nodes = (node for name in own for tree in _syntax_trees(name).values() for node in ast.walk(tree))
     return finder.texts | {node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str}
 
@@ -105,7 +107,7 @@ def _syntax_trees(module: str) -> dict[str, ast.AST]:
         if (
             spec is not None
             and (path := spec.origin or "").endswith(".py")
-            and (name == module or _is_users(name, path))
+            and (name == module or _is_users_module(name, path))
         ):
             try:
                 trees[name] = ast.parse(Path(path).read_bytes(), path)
@@ -128,7 +130,7 @@ def _find(module: str) -> ModuleSpec | None:
     return spec
 
 
-def _is_users(module: str, path: str) -> bool:
+def _is_users_module(module: str, path: str) -> bool:
     return module.partition(".")[0] not in (*sys.stdlib_module_names, "gpupool") and "-packages/" not in path
 
 
@@ -139,3 +141,104 @@ def _imports(tree: ast.AST, package: str) -> Iterator[str]:
         elif isinstance(node, ast.ImportFrom):
             base = ".".join(filter(None, [package.rsplit(".", node.level - 1)[0] if node.level else "", node.module]))
             yield from [base, *(f"{base}.{alias.name}" for alias in node.names)] if base else []
+
+
+_WEIGHTS: tuple[str, ...] = (
+    ".onnx",
+    ".ort",
+    "_data",
+    ".data",
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".gguf",
+    ".engine",
+)
+_WEIGHTS += (".plan", ".h5", ".keras", ".tflite", ".model", ".joblib")
+_CODE = (".py", ".pyc", ".so")
+_INSTALLED = ("/etc/", "/usr/lib", "/usr/share/", f"{sys.base_prefix}/lib", f"{sys.prefix}/lib")
+
+
+class FileRead(NamedTuple):
+    version: str  # when it was read
+    is_at_load: bool  # and so in every run, whichever items that has
+
+
+class FileDigest(NamedTuple):
+    digest: str
+    is_at_load: bool
+
+
+def weights_read() -> dict[str, FileRead]:
+    """In a worker of the model's pool."""
+    assert context.worker is not None
+    found: dict[str, FileRead] = {}
+    for name, version, is_at_load in context.worker.files_read():
+        path = os.fsdecode(name)
+        if os.path.basename(path) == "config.json":
+            folder = os.path.dirname(path)
+            found |= weights_named([os.path.join(folder, each) for each in os.listdir(folder)], is_at_load)
+        if version != MISSING and (path.endswith(_WEIGHTS) or (is_at_load and _is_users_file(path))):
+            found[path] = FileRead(version, is_at_load)
+    return found
+
+
+def weights_named(texts: Iterable[str], is_at_load: bool = False) -> dict[str, FileRead]:
+    """The weights that these texts are the paths of."""
+    paths = [os.path.abspath(os.path.expanduser(text)) for text in texts if text.endswith(_WEIGHTS)]
+    return {path: FileRead(_version(path), is_at_load) for path in paths if os.path.isfile(path)}
+
+
+def weight_digests(files: dict[str, FileRead]) -> dict[str, FileDigest]:
+    """By their names in a manifest: within the current directory, those are relative."""
+    seen, here = {}, os.path.join(os.getcwd(), "")
+    for path, read in files.items():
+        if (version := _version(path)) == MISSING:  # the factory's own scratch file
+            continue
+        if version != read.version:
+            raise _weights_changed(f"{path} has changed since it was read")
+        seen[path.removeprefix(here)] = FileDigest(_cached_digest(path, version), read.is_at_load)
+    return seen
+
+
+def require_same_weights(recorded: dict[str, Any]) -> None:
+    for path, (digest, _) in recorded.items():
+        if (version := _version(path)) != MISSING and _cached_digest(os.path.abspath(path), version) != digest:
+            raise _weights_changed(f"{path} is not what it was")
+
+
+def record_weights(recorded: dict[str, Any], seen: dict[str, FileDigest]) -> None:
+    """Adds to `recorded`. A file may have moved, but no other may take its place, as a newer checkpoint would."""
+    known, current = {digest for digest, _ in recorded.values()}, {each.digest for each in seen.values()}
+    unread = [path for path, (digest, is_at_load) in recorded.items() if is_at_load and digest not in current]
+    for path, each in seen.items():
+        if recorded.get(path, each)[0] != each.digest:
+            raise _weights_changed(f"{path} is not what it was")
+        rivals = [other for other in unread if os.path.splitext(other)[1] == os.path.splitext(path)[1]]
+        if rivals and each.is_at_load and each.digest not in known:
+            raise _weights_changed(f"it now reads {path} in place of {rivals[0]}")
+    recorded |= {path: list(each) for path, each in seen.items() if path not in recorded}
+
+
+def _is_users_file(path: str) -> bool:
+    """Libraries read much that differs between machines: their own files, caches and settings."""
+    is_hidden = "/." in path.removeprefix(os.getcwd())
+    return not (path.endswith(_CODE) or path.startswith(_INSTALLED) or "-packages/" in path or is_hidden)
+
+
+def _version(path: str) -> str:
+    return source_version(os.fsencode(path), "file")
+
+
+@lru_cache(4096)
+def _cached_digest(path: str, version: str) -> str:
+    return file_digest(path)
+
+
+def _weights_changed(how: str) -> JobError:
+    return JobError(
+        f"the factory's weights have changed, and results must not be mixed: {how}. "
+        "Undo the change to resume, or choose another folder."
+    )

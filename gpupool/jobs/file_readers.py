@@ -1,4 +1,4 @@
-"""Reads one data file, a chunk at a time. A chunk's indexes are its items' places in that file."""
+"""Reads one data file, a bundle at a time. A bundle's indexes are its items' places in that file."""
 
 import csv
 import io
@@ -6,12 +6,14 @@ import json
 import lzma
 import math
 import os
+import re
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain, compress
+from itertools import chain, compress, islice
 from typing import IO, Any
 
 import numpy as np
@@ -19,17 +21,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpupool.errors import JobError
-from gpupool.jobs import delimited
-from gpupool.jobs.chunks import Chunk, version_of
+from gpupool.jobs.arrow import without_views
 from gpupool.jobs.errors import WrongOption
-from gpupool.jobs.tables import without_views
+from gpupool.jobs.items import Bundle, version_of
 
 PATHS = "paths"
 
 _SUFFIXES = {".txt": "text", ".ndjson": "jsonl", ".json": "jsonl", ".pq": "parquet"}
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
-_CHUNK_BYTES = 1 << 18
-_CHUNK_ROWS = 4096
+_BUNDLE_BYTES = 1 << 18
+_BUNDLE_ROWS = 4096
 _UNREADABLE = (OSError, ValueError, EOFError, csv.Error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
 
@@ -54,7 +55,7 @@ class Format:
             elif name in ("csv", "tsv") and option == "header" and (value.lower() == "none" or value.isdecimal()):
                 if value.isdecimal() and not int(value):
                     raise WrongOption("header counts lines from 1. For a file without one, write header=none")
-                parsed = replace(parsed, header=int(value) if value.isdecimal() else delimited.NO_HEADER)
+                parsed = replace(parsed, header=int(value) if value.isdecimal() else NO_HEADER)
             else:
                 raise WrongOption(f"only csv and tsv have options, as in csv:header=2:sep=; and not {text!r}")
         return parsed
@@ -62,6 +63,13 @@ class Format:
     def __str__(self) -> str:
         header = "" if self.header is None else f":header={self.header or 'none'}"
         return self.name + header + (f":sep={self.separator}" if self.separator else "")
+
+
+@dataclass(frozen=True)
+class CsvLayout:
+    separator: str
+    header: int  # the line that names the columns, from 1
+    is_quoted: bool = True
 
 
 def format_of(path: str) -> str | None:
@@ -88,13 +96,13 @@ class DataFile:
         self.name = os.path.basename(self.path)
         self._version = version_of(self.path)
 
-    def chunks(self) -> Iterator[Chunk]:
-        """No chunk comes from another version of the file than the first did."""
+    def bundles(self) -> Iterator[Bundle]:
+        """No bundle comes from another version of the file than the first did."""
         try:
-            for chunk in _READERS[self.format.name](self):
+            for bundle in _READERS[self.format.name](self):
                 self.require_unchanged()
-                if len(chunk):
-                    yield replace(chunk, partition=self.partition)
+                if len(bundle):
+                    yield replace(bundle, partition=self.partition)
         except _UNREADABLE as error:
             self.require_unchanged()
             if isinstance(error, UnicodeDecodeError):
@@ -119,7 +127,7 @@ class DataFile:
     def texts(self, newline: str | None = None) -> Iterator[str]:
         """Its text, in runs of whole lines."""
         with io.TextIOWrapper(self.open(), "utf-8-sig", newline=newline) as file:
-            while text := file.read(_CHUNK_BYTES) + file.readline():
+            while text := file.read(_BUNDLE_BYTES) + file.readline():
                 if "\0" in text:  # UTF-16 with no byte-order mark is valid UTF-8
                     raise JobError(f"{self.path} is not UTF-8 text, as it holds NUL bytes: save it as UTF-8")
                 yield text
@@ -128,8 +136,8 @@ class DataFile:
         return chain.from_iterable(io.StringIO(text, newline="") for text in self.texts(newline=""))
 
     @cached_property
-    def layout(self) -> delimited.Layout:
-        return delimited.find_layout(self.lines, self.format.name == "tsv", self.format.separator, self.format.header)
+    def layout(self) -> CsvLayout:
+        return _find_layout(self.lines, self.format.name == "tsv", self.format.separator, self.format.header)
 
     def require_json_lines(self, lines: list[str], is_whole: bool) -> None:
         """Given its first lines that are not blank."""
@@ -146,7 +154,7 @@ def changed_in_mid_run(path: str) -> JobError:
     return JobError(f"{path} changed while the job ran. Once it is complete, run the same command again to resume.")
 
 
-def _text(file: DataFile) -> Iterator[Chunk]:
+def _text(file: DataFile) -> Iterator[Bundle]:
     start = blank = 0
     for text in file.texts():
         items = lines = list(map(str.strip, text.removesuffix("\n").split("\n")))
@@ -154,21 +162,21 @@ def _text(file: DataFile) -> Iterator[Chunk]:
         if not all(lines):
             items, places = list(filter(None, lines)), places[np.fromiter(map(bool, lines), bool, len(lines))]
         start, blank = start + len(lines), blank + len(lines) - len(items)
-        yield Chunk(places, items, len(text))
+        yield Bundle(places, items, len(text))
     file.places, file.blank = start, blank
 
 
-def _json_lines(file: DataFile) -> Iterator[Chunk]:
+def _json_lines(file: DataFile) -> Iterator[Bundle]:
     """A blank line is no record, and so takes no place."""
     start, runs = 0, filter(len, _text(file))
-    chunk = next(runs, None)
-    while chunk is not None:
+    bundle = next(runs, None)
+    while bundle is not None:
         following = next(runs, None)
         if not start:
-            file.require_json_lines(chunk.data, following is None)
-        entries = list(zip((chunk.indexes + 1).tolist(), chunk.data, strict=True))
-        yield Chunk(np.arange(start, start + len(chunk)), entries, chunk.size, partial(_json_value, file.name))
-        start, chunk = start + len(chunk), following
+            file.require_json_lines(bundle.data, following is None)
+        entries = list(zip((bundle.indexes + 1).tolist(), bundle.data, strict=True))
+        yield Bundle(np.arange(start, start + len(bundle)), entries, bundle.size, partial(_json_value, file.name))
+        start, bundle = start + len(bundle), following
     file.places = start
 
 
@@ -179,15 +187,15 @@ def _json_value(file: str, entry: tuple[int, str]) -> Any:
         return ValueError(f"line {entry[0]} of {file} is not one JSON value: {error}")
 
 
-def _delimited(file: DataFile) -> Iterator[Chunk]:
+def _csv(file: DataFile) -> Iterator[Bundle]:
     """As in pandas, a blank line takes no place, and a row of empty cells does."""
-    rows = delimited.read_rows(file.lines, file.layout)
+    rows = read_csv_rows(file.lines, file.layout)
     if (first := next((row for row in rows if "".join(row[1]).strip()), None)) is None:
         return
-    if file.layout.header == delimited.NO_HEADER:
+    if file.layout.header == NO_HEADER:
         names, rows = [str(number) for number in range(len(first[1]))], chain([first], rows)
     else:
-        names = delimited.column_names(first[1])
+        names = _column_names(first[1])
     file.require_columns(names)
     start = blank = 0
     while True:
@@ -199,12 +207,12 @@ def _delimited(file: DataFile) -> Iterator[Chunk]:
                 entries.append(entry)
                 is_item.append(length > 0)
                 size += length + 16
-                if size >= _CHUNK_BYTES:
+                if size >= _BUNDLE_BYTES:
                     break
         if not entries:
             break
-        decode = partial(delimited.record, file.name, names)
-        yield Chunk(start + np.flatnonzero(is_item), list(compress(entries, is_item)), size, decode)
+        decode = partial(_csv_record, file.name, names)
+        yield Bundle(start + np.flatnonzero(is_item), list(compress(entries, is_item)), size, decode)
         start += len(entries)
     file.places, file.blank = start, blank
 
@@ -216,7 +224,7 @@ def open_parquet(file: DataFile) -> pq.ParquetFile:
     return parquet
 
 
-def _parquet(file: DataFile) -> Iterator[Chunk]:
+def _parquet(file: DataFile) -> Iterator[Bundle]:
     start = 0
     with open_parquet(file) as parquet:
         names = [name for name in parquet.schema_arrow.names if not file.columns or name in file.columns]
@@ -224,18 +232,18 @@ def _parquet(file: DataFile) -> Iterator[Chunk]:
             stored = parquet.metadata.row_group(group)
             # Counting values as well, as a dictionary may store a large tensor in a few bytes.
             values = sum(stored.column(column).num_values for column in range(stored.num_columns))
-            rows = _rows_in_chunk(max(stored.total_byte_size, 4 * values) / max(stored.num_rows, 1))
+            rows = _rows_in_bundle(max(stored.total_byte_size, 4 * values) / max(stored.num_rows, 1))
             for batch in parquet.iter_batches(rows, [group], names, use_threads=False):
                 table = without_views(pa.Table.from_batches([batch]).replace_schema_metadata())
                 for name, value in file.partition.items():
                     if name not in names:
                         table = table.append_column(name, pa.repeat(value, len(batch)))
-                yield Chunk(np.arange(start, start + len(batch)), table, table.nbytes)
+                yield Bundle(np.arange(start, start + len(batch)), table, table.nbytes)
                 start += len(batch)
     file.places = start
 
 
-def _arrays(file: DataFile) -> Iterator[Chunk]:
+def _arrays(file: DataFile) -> Iterator[Bundle]:
     """The rows of a .npy, or of the arrays in a .npz. `numpy.load` would read each whole array into memory."""
     with ExitStack() as stack:
         if file.format.name == "npy":
@@ -250,12 +258,12 @@ def _arrays(file: DataFile) -> Iterator[Chunk]:
         if len(set(counts.values())) > 1:
             raise ValueError(f"its arrays must have the same number of rows, but have {counts}")
         total, row_bytes = max(counts.values(), default=0), sum(array.row_bytes for array in arrays.values())
-        for start in range(0, total, step := _rows_in_chunk(row_bytes)):
+        for start in range(0, total, step := _rows_in_bundle(row_bytes)):
             rows = min(step, total - start)
             windows = [array.read(start, rows) for array in arrays.values()]
             records = (dict(zip(arrays, row, strict=True)) for row in zip(*windows, strict=True))
             items = list(windows[0] if file.format.name == "npy" else records)
-            yield Chunk(np.arange(start, start + rows), items, rows * row_bytes)
+            yield Bundle(np.arange(start, start + rows), items, rows * row_bytes)
     file.places = total
 
 
@@ -278,16 +286,149 @@ class _StoredArray:
         return np.frombuffer(data, self._dtype).reshape(rows, *self._row_shape)
 
 
-def _rows_in_chunk(row_bytes: float) -> int:
-    return max(1, min(int(16 * _CHUNK_BYTES / max(row_bytes, 1)), _CHUNK_ROWS))
+def _rows_in_bundle(row_bytes: float) -> int:
+    return max(1, min(int(16 * _BUNDLE_BYTES / max(row_bytes, 1)), _BUNDLE_ROWS))
 
 
-_READERS: dict[str, Callable[[DataFile], Iterator[Chunk]]] = {
+_READERS: dict[str, Callable[[DataFile], Iterator[Bundle]]] = {
     "text": _text,
     "jsonl": _json_lines,
-    "csv": _delimited,
-    "tsv": _delimited,
+    "csv": _csv,
+    "tsv": _csv,
     "parquet": _parquet,
     "npy": _arrays,
     "npz": _arrays,
 }
+
+
+Lines = Callable[[], Iterable[str]]  # reads the file from its start
+
+NO_HEADER = 0
+
+_SEPARATORS = ",;\t|"
+_SAMPLED_ROWS = 100
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+
+
+def _find_layout(lines: Lines, is_tsv: bool, separator: str | None, header: int | None) -> CsvLayout:
+    """Fills in what the user has not given."""
+    sample = list(islice(lines(), (header or 0) + _SAMPLED_ROWS))
+    if sample and (named := re.fullmatch(r"sep=(.)\s*", sample[0], re.DOTALL)):  # Excel's way of naming it
+        separator, sample[0] = separator or named[1], "\n"
+    if is_tsv and separator is None:
+        first = next((line for line in sample if line.strip()), "")
+        is_misnamed = not any("\t" in line for line in sample) and any(each in first for each in _SEPARATORS)
+        separator = None if is_misnamed else "\t"
+    if header:
+        sample[: header - 1] = ["\n"] * len(sample[: header - 1])
+    _, separator, line, names = max(
+        (_judge(sample, each, may_have_title=header is None) for each in separator or _SEPARATORS),
+        key=lambda judged: judged[0],
+    )
+    if header is None and (
+        doubt := _doubt_about_header(names, is_above_gap="".join(sample[line : line + 1]).isspace())
+    ):
+        option = f"--format {'tsv' if is_tsv else 'csv'}:header"
+        raise ValueError(
+            f"line {line} should name the columns, but {doubt}. Use {option}={line} if it does, the number of "
+            f"another line that does, or {option}=none"
+        )
+    layout = CsvLayout(separator, line if header is None else header)
+    return _with_quoting(lines, layout) if separator == "\t" else layout
+
+
+def _judge(sample: list[str], separator: str, may_have_title: bool) -> tuple[tuple[int, ...], str, int, list[str]]:
+    """How well a separator suits the sample, and the header that it gives, with that row's line.
+
+    Above the header there may be titles: rows with only their first cell filled, or narrower ones above a gap.
+    """
+    reader = csv.reader(sample, delimiter=separator, skipinitialspace=True)
+    rows, start = [], 1
+    for row in reader:
+        if cells := _trimmed(row):
+            rows.append((start, cells, len(row)))
+        start = reader.line_num + 1
+    if not rows:
+        return (0,), separator, 1, []
+    usual = Counter(width for _, _, width in rows[len(rows) // 2 :]).most_common(1)[0][0]
+    titles = 0
+    for place in range(len(rows) - 1 if may_have_title else 0):
+        (line, cells, _), (next_line, next_cells, next_width) = rows[place : place + 2]
+        if len(cells) > 1 and len(cells) >= usual:
+            break
+        is_title = (len(cells) == 1 and titles == place) or (next_line > line + 1 and len(cells) < len(next_cells))
+        titles = place + 1 if is_title and (len(next_cells) == 1 or next_width >= usual) else titles
+    for first in (titles, 0):
+        line, names, _ = rows[first]
+        fitting = sum(len(cells) <= len(names) <= width for _, cells, width in rows[first:])
+        if len(names) > 1 and 2 * fitting > len(rows) - first and (not first or len(rows) > first + 1):
+            return (1, -first, fitting, len(names)), separator, line, names
+    return (0, len(names)), separator, line, names
+
+
+def _doubt_about_header(names: list[str], is_above_gap: bool) -> str | None:
+    if (filled := list(filter(None, names))) and all(map(_NUMBER.fullmatch, filled)):
+        return "has only numbers"
+    if filled and "" in names[names.index(filled[0]) :]:  # pandas leaves the first ones, of its index, unnamed
+        return "leaves some out"
+    return "may be a title" if len(names) == 1 and (is_above_gap or names[0].startswith("#")) else None
+
+
+def _with_quoting(lines: Lines, layout: CsvLayout) -> CsvLayout:
+    """Some programs quote the cells of a TSV file, and to others a quotation mark is a letter like any other."""
+    try:
+        for _ in read_csv_rows(lines, layout):
+            pass
+    except csv.Error:
+        plain = replace(layout, is_quoted=False)
+        if len({len(row) for _, row in read_csv_rows(lines, plain) if row}) == 1:
+            return plain
+    return layout
+
+
+def read_csv_rows(lines: Lines, layout: CsvLayout) -> Iterator[tuple[int, list[str]]]:
+    """Each row from the header on, with the number of its last line. A blank line has no cells."""
+    csv.field_size_limit(1 << 30)
+    skipped, is_tsv = max(layout.header - 1, 0), layout.separator == "\t"
+    line = ""
+    reader = csv.reader(
+        ((line := each) for each in islice(lines(), skipped, None)),
+        delimiter=layout.separator,
+        skipinitialspace=True,
+        strict=True,
+        quoting=csv.QUOTE_MINIMAL if layout.is_quoted else csv.QUOTE_NONE,
+    )
+    last = 0
+    try:
+        for row in reader:
+            if is_tsv and reader.line_num > last + 1 and any("\n" in cell and "\t" in cell for cell in row):
+                raise csv.Error("a stray quotation mark joins several rows")
+            last = reader.line_num
+            yield skipped + last, [] if len(row) == 1 and line.isspace() else row
+    except csv.Error as error:
+        advice = 'A cell that begins with " must be quoted whole, with each " inside it doubled'
+        raise csv.Error(f"{error}, in the row that begins on line {skipped + last + 1}. {advice}") from None
+
+
+def _column_names(header: list[str]) -> list[str]:
+    names = _trimmed(header)
+    if repeated := [name for name, times in Counter(names).items() if times > 1]:
+        raise ValueError(f"its header must name each column once, but has {repeated[0]!r} twice")
+    return names
+
+
+def _csv_record(file: str, names: list[str], entry: tuple[int, list[str]]) -> dict[str, str] | ValueError:
+    line, cells = entry[0], [cell.strip() for cell in entry[1]]
+    if len(cells) < len(names) or any(cells[len(names) :]):
+        return ValueError(
+            f"line {line} of {file} has {len(cells)} cells, but the columns are {names}. If they are not, "
+            "name the header's line and the separator, as in --format 'csv:header=3:sep=;'"
+        )
+    return dict(zip(names, cells, strict=False))
+
+
+def _trimmed(row: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in row]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells

@@ -1,4 +1,4 @@
-"""Items as they travel from the driver to a CPU worker: in chunks, which only the worker takes apart.
+"""Items as they travel from the driver to a CPU worker: in bundles, which only the worker takes apart.
 
 So the driver does next to nothing for each item. Decoding, keys and stamps are the worker's.
 """
@@ -6,27 +6,21 @@ So the driver does next to nothing for each item. Decoding, keys and stamps are 
 import copy
 import hashlib
 import os
-import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gpupool.jobs.digests import portable_digest
+from gpupool.jobs.digests import NO_STAMP, Stamps, stamps_of
 
 Indexes = NDArray[np.int64]
-Stamps = NDArray[np.int64]
-
-NO_STAMP = 0  # of a place that holds no item, or an item that cannot be read
 
 
 @dataclass(frozen=True)
-class Chunk:
+class Bundle:
     """Some items of one file or iterable, in their order."""
 
     indexes: Indexes
@@ -40,7 +34,7 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.indexes)
 
-    def take(self, places: slice | Indexes) -> "Chunk":
+    def take(self, places: slice | Indexes) -> "Bundle":
         chosen = np.arange(len(self))[places]
         if len(chosen) == len(self):
             return self
@@ -68,85 +62,85 @@ class Chunk:
         return values
 
 
-Block = list[Chunk]  # what a CPU worker is given at once
+Block = list[Bundle]  # what a CPU worker is given at once
 
 
-def count(block: Block) -> int:
+def count_items(block: Block) -> int:
     return sum(map(len, block))
 
 
-def cut(block: Block, items: int) -> tuple[Block, Block]:
+def cut_block(block: Block, items: int) -> tuple[Block, Block]:
     """The first `items` of a block, and the rest."""
-    for place, chunk in enumerate(block):
-        if items < len(chunk):
-            head = [chunk.take(slice(items))] if items else []
-            return block[:place] + head, [chunk.take(slice(items, None)), *block[place + 1 :]]
-        items -= len(chunk)
+    for place, bundle in enumerate(block):
+        if items < len(bundle):
+            head = [bundle.take(slice(items))] if items else []
+            return block[:place] + head, [bundle.take(slice(items, None)), *block[place + 1 :]]
+        items -= len(bundle)
     return block, []
 
 
-def first_items(chunks: Iterator[Chunk], limit: int) -> Iterator[Chunk]:
-    while limit > 0 and (chunk := next(chunks, None)) is not None:
-        yield chunk.take(slice(limit))
-        limit -= len(chunk)
+def first_items(bundles: Iterator[Bundle], limit: int) -> Iterator[Bundle]:
+    while limit > 0 and (bundle := next(bundles, None)) is not None:
+        yield bundle.take(slice(limit))
+        limit -= len(bundle)
 
 
 @dataclass(frozen=True)
 class Labels:
-    """Says what a chunk's items are, what they are called, and how a later run knows them again."""
+    """Says what a bundle's items are, what they are called, and how a later run knows them again."""
 
     key: str | None = None  # the column. Without one, a text is its own key, and any other item's is its index.
     keep: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()  # all that an item has, if any are named
 
-    def values(self, chunk: Chunk) -> list[Any]:
+    def values(self, bundle: Bundle) -> list[Any]:
         if not self.columns:
-            return chunk.values()
+            return bundle.values()
         return [
             {name: value[name] for name in self.columns if name in value} if isinstance(value, Mapping) else value
-            for value in chunk.values()
+            for value in bundle.values()
         ]
 
-    def keys(self, chunk: Chunk, values: list[Any]) -> list[Any]:
+    def keys(self, bundle: Bundle, values: list[Any]) -> list[Any]:
         if self.key is not None:
             keys = [value.get(self.key) if isinstance(value, Mapping) else None for value in values]
             return [None if isinstance(key, str | float) and (key == "" or key != key) else key for key in keys]
         return [
             value if type(value) is str else os.fsdecode(value) if isinstance(value, str | os.PathLike) else index
-            for index, value in zip(chunk.indexes.tolist(), values, strict=True)
+            for index, value in zip(bundle.indexes.tolist(), values, strict=True)
         ]
 
-    def stamps(self, chunk: Chunk, values: list[Any]) -> Stamps:
-        return stamps_of(values) if chunk.stamps is None else chunk.stamps
+    def stamps(self, bundle: Bundle, values: list[Any]) -> Stamps:
+        return stamps_of(values) if bundle.stamps is None else bundle.stamps
 
-    def notes(self, chunk: Chunk, keys: list[Any], stamps: Stamps) -> Stamps:
+    def notes(self, bundle: Bundle, keys: list[Any], stamps: Stamps) -> Stamps:
         """Numbers that are equal where the keys are, and `NO_STAMP` for a missing key."""
         if self.key is None:
-            return np.where([type(key) is str for key in keys], stamps, chunk.indexes + 1)
+            return np.where([type(key) is str for key in keys], stamps, bundle.indexes + 1)
         return np.where([key is None for key in keys], NO_STAMP, stamps_of(keys))
 
-    def changed(self, chunk: Chunk, notes: Stamps) -> str | None:
+    def changed(self, bundle: Bundle, notes: Stamps) -> str | None:
         """An item that has changed since `notes` were taken."""
         return None
 
 
 @dataclass(frozen=True)
 class PathLabels(Labels):
-    """For files that are passed as paths. A chunk's entries are their names within the input's folder."""
+    """For files that are passed as paths. A bundle's entries are their names within the input's folder."""
 
-    def keys(self, chunk: Chunk, values: list[Any]) -> list[Any]:
-        return list(chunk.data)
+    def keys(self, bundle: Bundle, values: list[Any]) -> list[Any]:
+        return list(bundle.data)
 
-    def stamps(self, chunk: Chunk, values: list[Any]) -> Stamps:
-        return stamps_of([_contents(name, path) for name, path in zip(chunk.data, values, strict=True)])
+    def stamps(self, bundle: Bundle, values: list[Any]) -> Stamps:
+        return stamps_of([_contents(name, path) for name, path in zip(bundle.data, values, strict=True)])
 
-    def notes(self, chunk: Chunk, keys: list[Any], stamps: Stamps | None = None) -> Stamps:
+    def notes(self, bundle: Bundle, keys: list[Any], stamps: Stamps | None = None) -> Stamps:
         """Each file's version, so that a later run need not read a file that has not been touched."""
-        return stamps_of([(name, version_of(path)) for name, path in zip(chunk.data, chunk.values(), strict=True)])
+        return stamps_of([(name, version_of(path)) for name, path in zip(bundle.data, bundle.values(), strict=True)])
 
-    def changed(self, chunk: Chunk, notes: Stamps) -> str | None:
-        places = np.flatnonzero(self.notes(chunk, []) != notes[: len(chunk)])
-        return chunk.values()[places[0]] if len(places) else None
+    def changed(self, bundle: Bundle, notes: Stamps) -> str | None:
+        places = np.flatnonzero(self.notes(bundle, []) != notes[: len(bundle)])
+        return bundle.values()[places[0]] if len(places) else None
 
 
 def version_of(path: str) -> tuple[int, ...] | None:
@@ -188,32 +182,6 @@ def weight(value: Any) -> int:
         return 32 * len(value) if not value or type(value[0]) in (int, float) else sum(map(weight, value))
     size = getattr(value, "nbytes", None) if hasattr(kind, "nbytes") else None
     return size if isinstance(size, int) else 32
-
-
-def stamps_of(values: list[Any]) -> Stamps:
-    """A 64-bit digest of each value. Stored jobs hold these, so they must never change."""
-    return np.frombuffer(b"".join(map(_stamp, values)), "<i8")
-
-
-def _stamp(value: Any) -> bytes:
-    if isinstance(value, Exception):
-        return struct.pack("<q", NO_STAMP)
-    try:
-        packed = _pack(value)
-    except (TypeError, ValueError, OverflowError, RecursionError):  # MessagePack has no form for it
-        packed = portable_digest(value).encode()
-    return hashlib.blake2b(packed, digest_size=8).digest()
-
-
-def _packable(value: Any) -> Any:
-    if (type(value) is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
-        return msgspec.msgpack.Ext(1, repr((value.dtype.str, value.shape)).encode() + value.tobytes())
-    if isinstance(value, datetime):  # pandas has a subclass
-        return value.isoformat()
-    return msgspec.msgpack.Ext(2, portable_digest(value).encode())
-
-
-_pack = msgspec.msgpack.Encoder(enc_hook=_packable, order="deterministic").encode
 
 
 def _contents(name: str, path: str) -> tuple[str, bytes] | OSError:
