@@ -29,8 +29,8 @@ from numpy.typing import NDArray
 import gpupool
 from gpupool.batching.options import batched_method
 from gpupool.values.digest import Hasher
+from gpupool.values.exports import source_instead_of_copy
 from gpupool.values.modules import contents_of, is_importable
-from gpupool.values.singletons import source_instead_of_copy
 
 Stamps = NDArray[np.int64]  # a 64-bit digest of each item's contents, by which a later run knows it again
 NO_STAMP = 0  # for a place that holds no item, or an item that cannot be read

@@ -19,6 +19,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupool.values.pickling import read_only
+
 _ATOMS = (
     type(None), str, bytes, range, numbers.Number, pathlib.PurePath, np.generic, np.dtype,
     datetime.date, datetime.time, datetime.timedelta,
@@ -62,7 +64,7 @@ class ReadOnlyArray:
         self._array = array
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _lock, (self._array,)
+        return read_only, (self._array,)
 
 
 class EnumMember:
@@ -80,11 +82,6 @@ def _member(module: str, name: str, value: object) -> object:
         return attrgetter(name)(sys.modules[module])(value)
     except (KeyError, AttributeError):
         return value
-
-
-def _lock(array: NDArray[Any]) -> NDArray[Any]:
-    array.flags.writeable = False
-    return array
 
 
 def read_attribute(resident: object, name: str) -> Any:

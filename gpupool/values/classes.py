@@ -35,6 +35,7 @@ _DERIVED = {"__dict__", "__slotnames__", "_abc_impl", "__annotate_func__"}
 _SLOTS = (MemberDescriptorType, GetSetDescriptorType)
 _ENUM_TABLES = {"_member_map_", "_member_names_", "_value2member_map_"}
 _ENUM_TABLES |= {"_hashable_values_", "_unhashable_values_", "_unhashable_values_map_"}
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # bits of a class's `__flags__`
 
 origin = int.from_bytes(os.urandom(7))
 
@@ -51,6 +52,10 @@ _serials = count()
 _ids: weakref.WeakKeyDictionary[type, ClassId] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[ClassId, type] = weakref.WeakValueDictionary()
 _copies: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def is_written_in_python(cls: type) -> bool:
+    return cls.__flags__ & (_IMMUTABLE_TYPE | _HEAP_TYPE) == _HEAP_TYPE
 
 
 def known_id(cls: type) -> ClassId | None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from gpupool.protocol.messages import pack
 from gpupool.values import classes, payloads
+from gpupool.values.cloudpickle_internals import global_names
 from gpupool.values.identities import ATOMS
-from gpupool.values.internals import global_names
 from gpupool.values.modules import MAIN_NAMES, goes_by_name
 from gpupool.values.pickling import INLINE_LIMIT, Pickler
 from gpupool.values.script import Definitions

@@ -17,12 +17,11 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from gpupool.values.identities import is_written_in_python
-from gpupool.values.internals import global_names
-from gpupool.values.mapped import reduce_to_file
+from gpupool.values.classes import is_written_in_python
+from gpupool.values.cloudpickle_internals import global_names
+from gpupool.values.exports import source_instead_of_copy
 from gpupool.values.modules import MAIN_NAMES, contents_of, goes_by_name
-from gpupool.values.pickling import CachedFunction, is_from_onnxruntime, reduce_special
-from gpupool.values.singletons import source_instead_of_copy
+from gpupool.values.pickling import CachedFunction, is_from_onnxruntime, reduce_special, reduce_to_file
 
 # Caches, and what merely says where a class was defined.
 _CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__slotnames__", "_abc_impl", "__dataclass_fields__"}

@@ -22,7 +22,6 @@ Lineage = tuple[int, int, bool]  # the same for every state of one object: its p
 
 _MAPPINGS = {dict, defaultdict, OrderedDict, Counter}
 _PICKLE_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # flags of a class
 
 _serials = count(1)
 _identities: dict[int, "Identity"] = {}  # by the id of the object, which cannot die while it is here
@@ -32,10 +31,6 @@ _other_namespace: dict[str, Any] = {}
 
 def main_namespace() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
-
-
-def is_written_in_python(cls: type) -> bool:
-    return cls.__flags__ & (_IMMUTABLE_TYPE | _HEAP_TYPE) == _HEAP_TYPE
 
 
 def entries_of(value: Any) -> dict[Any, Any] | None:
@@ -49,7 +44,7 @@ def entries_of(value: Any) -> dict[Any, Any] | None:
         return vars(value)  # type: ignore[no-any-return]
     for base in kind.__mro__[:-1]:
         own = vars(base)
-        if not is_written_in_python(base) or own.get("__slots__") or not _PICKLE_HOOKS.isdisjoint(own):
+        if not classes.is_written_in_python(base) or own.get("__slots__") or not _PICKLE_HOOKS.isdisjoint(own):
             return None
     return vars(value) if kind.__dictoffset__ else None
 
@@ -66,7 +61,7 @@ class Identity:
         self.was_inside = next(
             ((each.lineage, each.inside[key]) for each in list(_identities.values()) if key in each.inside), None
         )
-        self.export: Any = None  # see gpupool.values.singletons
+        self.export: Any = None  # see gpupool.values.exports
         self.has_been_traced = False
         self._entries: dict[Any, Any] | None = None
         self._renewed: dict[Any, int] = {}

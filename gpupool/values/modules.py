@@ -13,7 +13,7 @@ from operator import is_
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from gpupool.values.internals import is_registered_by_value
+from gpupool.values.cloudpickle_internals import is_registered_by_value
 
 MAIN_NAMES = ("__main__", "__mp_main__")  # the second is a script's name in a child that multiprocessing spawned
 

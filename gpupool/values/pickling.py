@@ -10,6 +10,8 @@ import functools
 import importlib
 import io
 import marshal
+import mmap
+import os
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -24,8 +26,7 @@ from numpy.typing import NDArray
 from gpupool import context, ort_watch
 from gpupool.protocol.host import require_memory
 from gpupool.values import classes
-from gpupool.values.identities import is_written_in_python
-from gpupool.values.internals import reduce_function_by_value, reduce_module_by_value
+from gpupool.values.cloudpickle_internals import reduce_function_by_value, reduce_module_by_value
 from gpupool.values.modules import MAIN_NAMES, goes_by_name
 from gpupool.values.tensors import (
     from_ort_value,
@@ -152,7 +153,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is type(ctypes.Array) and value.__bases__ == (ctypes.Array,) and not goes_by_name(value):
             return mul, (value._type_, value._length_)
         if issubclass(kind, type):
-            if not is_written_in_python(value):
+            if not classes.is_written_in_python(value):
                 reduced = super().reducer_override(value)
                 return self.reduce_imported(value) if reduced is NotImplemented else reduced
             return self.reduce_imported(value) if goes_by_name(value) else self.reduce_copied_class(value)
@@ -253,3 +254,42 @@ def _rebuild_array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) 
     # Pickle wraps our copy in a read-only view when the original was read-only.
     memory: Any = buffer.obj if type(buffer) is memoryview else buffer
     return np.ndarray(shape, dtype, memory, order=order)
+
+
+def reduce_to_file(array: NDArray[Any]) -> Any:
+    """Sends an `np.memmap`, or a view of one, as its place in its file, so that a worker's writes reach that file.
+
+    It returns NotImplemented for an array that does not share its memory with a file.
+    """
+    whole: Any = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if not isinstance(whole, np.memmap) or not isinstance(whole.base, mmap.mmap) or whole.mode == "c" or not array.size:
+        return NotImplemented
+    try:
+        path = os.fspath(whole.filename or "")
+        inode = os.stat(path).st_ino
+    except FileNotFoundError:
+        # A worker cannot open a file with no name. It can still read a copy, and a write to that one fails.
+        return (read_only, (np.array(array),)) if array.flags.writeable else NotImplemented
+    start = array.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
+    extent = path, inode, whole.offset, whole.nbytes, array.flags.writeable
+    return _map_again, (extent, isinstance(array, np.memmap), array.shape, array.dtype, start, array.strides)
+
+
+def read_only(array: NDArray[Any]) -> NDArray[Any]:
+    array.flags.writeable = False
+    return array
+
+
+def _map_again(
+    extent: tuple[str, int, int, int, bool], is_memmap: bool, shape: Any, dtype: Any, start: int, strides: Any
+) -> NDArray[Any]:
+    path, inode, offset, size, is_writable = extent
+    if os.stat(path).st_ino != inode:
+        raise FileNotFoundError(f"{path} has been replaced since a memmap of it was sent to this worker")
+    whole = np.memmap(path, np.uint8, "r+" if is_writable else "r", offset, (size,))
+    view: Any = np.ndarray.__new__(np.memmap if is_memmap else np.ndarray, shape, dtype, whole, start, strides)
+    if is_memmap:
+        view.__array_finalize__(whole)  # gives it the file's name and mode
+    return view  # type: ignore[no-any-return]

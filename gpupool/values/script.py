@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupool.protocol.host import require_memory
-from gpupool.values import classes, identities, mapped
+from gpupool.values import classes, identities
+from gpupool.values.cloudpickle_internals import global_names, reduce_function_without_globals
+from gpupool.values.exports import Export, Source, export_of, imported_from, workers_own
 from gpupool.values.identities import ATOMS, Lineage, main_namespace
-from gpupool.values.internals import global_names, reduce_function_without_globals
 from gpupool.values.modules import MAIN_NAMES, Whereabouts, goes_by_name, survey
 from gpupool.values.payloads import pickle_builtin
-from gpupool.values.pickling import Pickled, Pickler, reduce_by_name
-from gpupool.values.singletons import Export, Source, export_of, imported_from, workers_own
+from gpupool.values.pickling import Pickled, Pickler, reduce_by_name, reduce_to_file
 
 _WITHOUT_IDENTITY = ATOMS | {tuple, frozenset}
 _FOUND_BY_NAME = (type, FunctionType, ModuleType)
@@ -267,7 +267,7 @@ def _is_flat(value: Any) -> bool:
 def _is_copied(value: Any) -> bool:
     """Whether the worker gets a copy of `value` that it could change, and not an object of its own."""
     if isinstance(value, type):
-        return identities.is_written_in_python(value) and not goes_by_name(value)
+        return classes.is_written_in_python(value) and not goes_by_name(value)
     if isinstance(value, (FunctionType, ModuleType)):
         return not goes_by_name(value)
     return not hasattr(type(value), "__gpupool__")
@@ -294,7 +294,7 @@ class _CallerPickler(Pickler):
         return reduce_by_name(value)
 
     def reduce_memmap(self, array: Any) -> Any:
-        return mapped.reduce_to_file(array) if array.flags.writeable else NotImplemented
+        return reduce_to_file(array) if array.flags.writeable else NotImplemented
 
     def reduce_copied_class(self, cls: type) -> Any:
         definitions = self._definitions
@@ -340,10 +340,10 @@ class _DefinitionPickler(_CallerPickler):
             self._apart = were_apart.union(definitions.global_names)
 
     def reduce_memmap(self, array: Any) -> Any:
-        return mapped.reduce_to_file(array)
+        return reduce_to_file(array)
 
     def reduce_array(self, array: Any) -> Any:
-        reduced = NotImplemented if array.base is None else mapped.reduce_to_file(array)
+        reduced = NotImplemented if array.base is None else reduce_to_file(array)
         return super().reduce_array(array) if reduced is NotImplemented else reduced
 
     def persistent_id(self, value: Any) -> Any:

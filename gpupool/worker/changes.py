@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from gpupool.values import classes, mapped
+from gpupool.values import classes
 from gpupool.values.identities import ATOMS, are_atoms, entries_of
-from gpupool.values.pickling import Pickler
+from gpupool.values.pickling import Pickler, reduce_to_file
 
 WHOLE = object()  # in place of a key, for an object that has no entries
 
@@ -141,8 +141,8 @@ class _Marker(Pickler):
         return FunctionType, (function.__code__,), state
 
     def reduce_memmap(self, array: Any) -> Any:
-        return mapped.reduce_to_file(array)
+        return reduce_to_file(array)
 
     def reduce_array(self, array: Any) -> Any:
-        reduced = mapped.reduce_to_file(array)
+        reduced = reduce_to_file(array)
         return super().reduce_array(array) if reduced is NotImplemented else reduced

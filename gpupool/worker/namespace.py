@@ -17,10 +17,10 @@ from gpupool import context
 from gpupool.context import WorkerContext
 from gpupool.errors import GpuPoolError
 from gpupool.values import classes, modules
+from gpupool.values.exports import Source
 from gpupool.values.identities import Lineage, entries_of, main_namespace
 from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.script import CodeKey, Definition, Group, Prelude, defined
-from gpupool.values.singletons import Source
 from gpupool.worker.changes import WHOLE, Conflict, Snapshot
 from gpupool.worker.visits import Host, visits
 

@@ -17,8 +17,7 @@ from gpupool.client.monitoring import Readiness
 from gpupool.client.pool import Pool
 from gpupool.client.session import Session
 from gpupool.client.shared.discovery import SharedLink, pool_key
-from gpupool.client.shared.places import is_importing
-from gpupool.client.shared.resident import SharedReference, current_connection, held_through
+from gpupool.client.shared.resident import SharedReference, current_connection, held_through, is_importing
 from gpupool.errors import PoolBroken
 from gpupool.model.interface import SessionBase
 from gpupool.protocol.stats import PoolStats, combine

@@ -1,13 +1,15 @@
 """A resident of the server's pool. The reference carries its recipe, and so outlives any one pool."""
 
+import linecache
 import os
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import count
+from types import FrameType
 from typing import Any, NamedTuple
 
 import msgspec
@@ -19,7 +21,6 @@ from gpupool.client.handle import REMOTE, Reference, load
 from gpupool.client.link import connection_to, in_turn
 from gpupool.client.settings import inheritance
 from gpupool.client.shared.discovery import SharedLink
-from gpupool.client.shared.places import place_of_load
 from gpupool.description import Description
 from gpupool.errors import PoolBroken, StartupError
 from gpupool.forks import notice_fork
@@ -64,7 +65,7 @@ class SharedReference(Reference):
     @classmethod
     def create(cls, link: SharedLink, recipe: Recipe, name: str) -> "SharedReference":
         definitions, hasher = Definitions(), Hasher()
-        pickled, identity = pickle_recipe(recipe, definitions), hasher.hexdigest([place_of_load(), recipe])
+        pickled, identity = pickle_recipe(recipe, definitions), hasher.hexdigest([_place_of_load(), recipe])
         variables = link.variables() if context.worker is None else None
         order = _Order("", name, pickled, _sources(recipe, hasher.modules), variables)
         # The second such load in one process is a second resident, as a second constructor call would be.
@@ -241,3 +242,38 @@ def _rebuild(
         reference._last_seen, reference.description = last_seen, description
         reference = references.setdefault((key, order.token), reference)
     return reference
+
+
+def _place_of_load() -> list[tuple[str, str, str]]:
+    """The line that calls gpupool, and the line of the module whose import has led there, if any.
+
+    The lines in between would differ with the request or the signal that a server happens to be handling. A line
+    goes by its text, so that an edit above it does not make a worker build a second copy.
+    """
+    frames = list(_users_frames())
+    importing = [frame for frame in frames if _is_top_level(frame)][:1]
+    imported = [frame for frame in importing if frame.f_globals.get("__name__") not in MAIN_NAMES]
+    return list(map(_line, dict.fromkeys(frames[:1] + imported)))
+
+
+def is_importing() -> bool:
+    """Whether a module's top level is nearer on the stack than the worker's call of a factory or task."""
+    return any(map(_is_top_level, _users_frames()))
+
+
+def _users_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not (module := str(frame.f_globals.get("__name__"))).startswith("gpupool.worker."):
+        if not module.startswith("gpupool."):
+            yield frame
+        frame = frame.f_back
+
+
+def _is_top_level(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>"
+
+
+def _line(frame: FrameType) -> tuple[str, str, str]:
+    file = frame.f_code.co_filename
+    linecache.checkcache(file)  # the module may have been edited and reloaded
+    return os.path.abspath(file), frame.f_code.co_qualname, linecache.getline(file, frame.f_lineno).strip()

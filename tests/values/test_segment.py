@@ -1,14 +1,14 @@
 import errno
 import mmap
 import os
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gpupool.values import segment
-from gpupool.values.backing import BLOCK
-from gpupool.values.segment import SegmentWriter
+from gpupool.values.segment import ALIGNMENT, BLOCK, Allocator, SegmentWriter, aligned
 
 MB = 1 << 20
 
@@ -88,3 +88,22 @@ def test_trimming_spares_every_slot_and_keeps_no_other_block(steps):
     assert shared.held_after(trims=2) == len(blocks) * BLOCK
     assert all((memory == value).all() for memory, value in live.values())
     shared.writer.close()
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 3000)), max_size=80))
+def test_slots_never_overlap_and_take_the_lowest_gap(steps):
+    allocator, live = Allocator(), {}
+    for frees, number in steps:
+        if frees and live:
+            slot = sorted(live)[number % len(live)]
+            allocator.free(slot)
+            del live[slot]
+        else:
+            size = aligned(max(number, 1))
+            starts = [0, *sorted(live.values())]
+            lowest = next(s for s in starts if all(end <= s or s + size <= start for start, end in live.items()))
+            assert allocator.allocate(number) == lowest
+            assert lowest % ALIGNMENT == 0
+            live[lowest] = lowest + size
+        assert all(end <= start for (_, end), (start, _) in pairwise(sorted(live.items())))
+        assert allocator.top == max(live.values(), default=0)
