@@ -16,7 +16,7 @@ import gpupool
 from benchmarks import common
 from benchmarks.common import CORES
 
-_TURN_OFF = "import gpupool.protocol.channel as channel; assert channel._LIVELY; channel._LIVELY = 0"
+_TURN_OFF = "import gpupool.protocol.channel as channel; assert channel._SHORT_WAIT; channel._SHORT_WAIT = 0"
 _SHORT_TASK = 10_000  # about 0.3 ms, so that waits are short enough to be polled for
 
 

@@ -11,30 +11,34 @@ from collections.abc import Callable
 
 from gpupool.protocol.messages import Record, pack
 
-_PREFIX = 4
+_PREFIX = 4  # bytes that give a message's length
 _NOSIGNAL, _DONTWAIT = int(socket.MSG_NOSIGNAL), int(socket.MSG_DONTWAIT)
 Events = list[tuple[int, int]]
 
-_WINDOW = 500e-6
-_LIVELY = 1e-3  # longer than the window, as waits are longer until the polling has begun
-_LONGEST_COUNTED = 20e-3
-_MOST_LOST = 0.01  # the share of its time that a process may lose by polling
-_CREDIT = 1.0  # the seconds over which that is reckoned, so that one hiccup stops nothing
+
+_WINDOW = 500e-6  # seconds of polling before a sleep
+_SHORT_WAIT = 1e-3  # longer than the window, as waits are longer until the polling has begun
+_SHORT_WAITS_NEEDED = 4
+_FIRST_REST, _LONGEST_REST = 0.01, 1.0
+_POLLS_TO_FORGIVE = 30  # about as many as gain back what one lost time slice costs
 
 
 class Channel:
+    """One end of the socket pair."""
+
     def __init__(self, link: socket.socket) -> None:
         self.socket = link
         self._received = bytearray()
         self._unsent = bytearray()
 
     def send(self, message: Record) -> bool:
-        """False if a non-blocking socket is full. Call `flush` when it has room."""
+        """Returns False if a non-blocking socket is full. Then call `flush` when it has room."""
         data = pack(message)
         self._unsent += len(data).to_bytes(_PREFIX) + data
         return self.flush()
 
     def flush(self) -> bool:
+        """Returns whether everything has now been sent."""
         try:
             while self._unsent:
                 del self._unsent[: self.socket.send(self._unsent, _NOSIGNAL)]
@@ -61,23 +65,34 @@ class Channel:
 
 
 class Poller:
-    """Polls for a moment before sleeping, while messages have been following each other closely."""
+    """Waits for events, and polls for a moment first if the last few waits were all short.
+
+    On a virtual machine, waking a sleeping core costs more than the rest of a small call. Polling yields to any other
+    work, but may then lose its core for a whole time slice, where a sleeper would be woken at once. So it rests after
+    each such loss: for 10 ms, or, if the last loss was under 30 polls ago, for twice as long as then, up to 1 s.
+    """
 
     def __init__(self, poll: Callable[[float], Events]) -> None:
         self._poll = poll
-        self._usual_wait = _LIVELY
+        self._short_waits = 0  # in a row
+        self._polls_since_loss = _POLLS_TO_FORGIVE
+        self._rest = _FIRST_REST
         self._rest_until = 0.0
 
     def wait(self, timeout: float, is_worthwhile: bool = True) -> Events:
-        """`timeout` is in the units of `poll`, and negative for none."""
-        poll, began = self._poll, time.monotonic()
-        events = None
-        if is_worthwhile and timeout and self._usual_wait < _LIVELY and began >= self._rest_until:
+        """`timeout` is in the units of `poll`, and negative for none. Unless `is_worthwhile`, it only sleeps."""
+        poll = self._poll
+        if not (is_worthwhile and timeout):
+            return poll(timeout)
+        began, events = time.monotonic(), None
+        if self._short_waits >= _SHORT_WAITS_NEEDED and began >= self._rest_until:
             while not (events := poll(0)) and time.monotonic() < began + _WINDOW:
                 os.sched_yield()
-            # Yielding to busy work gives up a whole time slice, where a sleeper would be woken at once.
-            if (lost := min(time.monotonic() - began - 2 * _WINDOW, _LONGEST_COUNTED)) > 0:
-                self._rest_until = max(self._rest_until, began - _CREDIT) + (lost + _WINDOW) / _MOST_LOST
+            self._polls_since_loss += 1
+            if (now := time.monotonic()) > began + 2 * _WINDOW:
+                is_repeated = self._polls_since_loss < _POLLS_TO_FORGIVE
+                self._rest = min(2 * self._rest, _LONGEST_REST) if is_repeated else _FIRST_REST
+                self._rest_until, self._polls_since_loss = now + self._rest, 0
         events = events or poll(timeout)
-        self._usual_wait += (min(time.monotonic() - began, _LONGEST_COUNTED) - self._usual_wait) / 8
+        self._short_waits = self._short_waits + 1 if time.monotonic() < began + _SHORT_WAIT else 0
         return events

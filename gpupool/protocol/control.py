@@ -23,7 +23,8 @@ MAX_PACKET = 64 << 10
 
 _decode_answer = msgpack.Decoder(ControlAnswer).decode
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-# For the process that this thread is about to start. Under gevent that is a fork too, and must keep them.
+# Sockets for a coordinator, each with the thread that is about to start it. Under gevent that start runs the fork
+# hooks too, which must leave them open.
 _to_pass_on: weakref.WeakKeyDictionary[socket.socket, int] = weakref.WeakKeyDictionary()
 
 
@@ -32,13 +33,13 @@ def new_address() -> str:
 
 
 def addresses() -> list[str]:
-    """The addresses of this user's pools."""
+    """Lists the addresses of this user's pools."""
     with open("/proc/net/unix", errors="replace") as sockets:
         return sorted(set(re.findall(rf" @(gpupool-{os.geteuid()}-[0-9a-f]{{16}})$", sockets.read(), re.MULTILINE)))
 
 
 def is_listening(prefix: str) -> bool:
-    """Whether some socket's name begins so."""
+    """Returns whether any abstract socket's name begins with `prefix`."""
     with open("/proc/net/unix", errors="replace") as sockets:
         return f" @{prefix}" in sockets.read()
 
@@ -62,6 +63,7 @@ def listen(address: str) -> socket.socket:
 
 @naming_limits()
 def connect(address: str) -> socket.socket:
+    """Connects to a pool's control socket, and checks that the pool is this user's."""
     notice_fork()
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     _open_sockets.add(link)
@@ -77,6 +79,7 @@ def connect(address: str) -> socket.socket:
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
+    """Returns a connected pair: this process's lifeline, and the end for a coordinator that it is about to start."""
     notice_fork()
     ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     _open_sockets.add(ends[0])
@@ -96,7 +99,7 @@ def send(link: socket.socket, message: Record, fds: Sequence[int] = ()) -> None:
 
 
 def receive(link: socket.socket) -> tuple[bytes, int | None]:
-    """One packet, and the descriptor that came with it."""
+    """Returns one packet, and the descriptor that came with it."""
     # socket.recv_fds ignores its flags, and the descriptor must not reach a program that we exec.
     data, rights, flags, _ = link.recvmsg(MAX_PACKET, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
     if not rights and flags & socket.MSG_CTRUNC:
@@ -107,13 +110,14 @@ def receive(link: socket.socket) -> tuple[bytes, int | None]:
 
 
 def ask(link: socket.socket, request: ControlRequest, fds: Sequence[int] = ()) -> tuple[ControlAnswer, int | None]:
+    """Sends a request, and returns the answer and the descriptor that came with it."""
     send(link, request, fds)
     data, fd = receive(link)
     return _decode_answer(data), fd
 
 
 def fetch(address: str, peer: int, key: int) -> int:
-    """The descriptor of a segment or a recipe that the coordinator holds."""
+    """Returns the descriptor of a segment or a recipe that the coordinator holds."""
     with connect(address) as link:
         answer, fd = ask(link, Fetch(peer, key))
     if not isinstance(answer, Granted) or fd is None:
@@ -122,7 +126,7 @@ def fetch(address: str, peer: int, key: int) -> int:
 
 
 def _close_inherited() -> None:
-    """A forked child would otherwise keep its dead parent's lifelines open."""
+    """Closes the sockets in a forked child, which would otherwise keep its dead parent's lifelines open."""
     for link in [*_open_sockets, *(link for link, thread in _to_pass_on.items() if thread != threading.get_ident())]:
         link.close()
 

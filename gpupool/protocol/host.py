@@ -30,7 +30,7 @@ ALWAYS_FITS = 4 << 20  # so little that a queue may hold it whatever memory is f
 _RESERVE = 16 << 20  # of free memory, for all that is too small to ask about
 _FRESH_FOR = 0.5  # seconds; reading the free memory costs about as much as copying a few megabytes
 
-_FORKED_WITHOUT_EXEC = 0x40
+_FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
 
 MISSING = "missing"  # the version of a file that is not there
 NO_DESCRIPTOR = "no room for another open file; raise the limit with `ulimit -n`"
@@ -44,7 +44,7 @@ _ADVICE: dict[int | None, str] = {
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The affinity mask's size, capped by any cgroup quota rounded up."""
+    """Returns the affinity mask's size, capped by any cgroup's quota rounded up."""
     cores = len(os.sched_getaffinity(0))
     for group in _cgroups("cpu", root):
         quota = _words(group / "cpu.max")
@@ -55,7 +55,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def free_memory() -> int:
-    """Bytes that can be taken without waking the out-of-memory killer."""
+    """Returns the bytes that can be taken without waking the out-of-memory killer."""
     meminfo = _words(ROOT / "proc/meminfo")  # empty when this process has no descriptor left
     free = int(meminfo[meminfo.index("MemAvailable:") + 1]) << 10 if meminfo else sys.maxsize
     for group in _cgroups("memory", ROOT):
@@ -83,19 +83,19 @@ _reading = _Reading()
 
 
 def _recent_free_memory(size: int = 0) -> int:
-    """`free_memory`, read again only if it is old, or if much of it will have gone once `size` more is taken."""
+    """Returns `free_memory`, read again only if the reading is old, or `size` more would use up much of it."""
     if _reading.taken + size > _reading.free // 16 or time.monotonic() > _reading.stale_at:
         _reading.free, _reading.taken, _reading.stale_at = free_memory(), 0, time.monotonic() + _FRESH_FOR
     return _reading.free - _reading.taken
 
 
 def memory_share(held: int) -> int:
-    """The most that a queue which now holds `held` bytes may hold: a quarter of what would be free without it."""
+    """Returns the most that a queue of `held` bytes may hold: a quarter of what would be free without it."""
     return max((_recent_free_memory() + held) // 4, ALWAYS_FITS)
 
 
 def require_memory(size: int) -> None:
-    """Raises now, where writing `size` bytes would get some process killed."""
+    """Raises `MemoryError` if writing `size` bytes would get some process killed."""
     if size + _RESERVE > (free := _recent_free_memory(size)):
         raise MemoryError(
             f"passing this value needs {(size + _RESERVE) / 1e6:,.0f} MB of memory, with a little to spare, and only "
@@ -106,7 +106,7 @@ def require_memory(size: int) -> None:
 
 
 def private_memory() -> int:
-    """The resident bytes of this process that belong to no file or segment."""
+    """Returns the resident bytes of this process that belong to no file or segment."""
     _, resident, shared, *_ = map(int, _words(Path("/proc/self/statm")) or "000")
     if shared:
         return (resident - shared) * mmap.PAGESIZE
@@ -115,7 +115,7 @@ def private_memory() -> int:
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's group and those above it, in cgroup v1 and v2: a limit on any of them binds."""
+    """Yields this process's group and those above it, in cgroup v1 and v2, as a limit on any of them binds."""
     for line in _words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
@@ -143,14 +143,14 @@ def naming_limits() -> Iterator[None]:
 
 @naming_limits()
 def require_descriptors(count: int) -> None:
-    """Raises unless `count` more can be opened now."""
+    """Raises unless `count` more descriptors can be opened now."""
     with ExitStack() as stack:
         for _ in range(count):
             stack.callback(os.close, os.eventfd(0))
 
 
 def require_threads(count: int) -> None:
-    """Raises unless `count` more can run now. They are the system's own, as gevent replaces Python's."""
+    """Raises unless `count` more threads can run now. It tries the system's own, as gevent replaces Python's."""
     libc, gate = ctypes.CDLL(None), (ctypes.c_long * 16)()
     libc.sem_init(gate, 0, 0)
     with ExitStack() as joins, ExitStack() as releases:
@@ -163,7 +163,10 @@ def require_threads(count: int) -> None:
 
 
 def source_version(path: bytes, kind: str) -> str:
-    """The version of a "file", of the names in a "folder", or of where a "link" points. The first two follow links."""
+    """Returns a string that changes with a "file", the names in a "folder", or where a "link" points.
+
+    For a file or a folder, links are followed.
+    """
     try:
         if kind == "link":
             return ascii(os.readlink(path))
@@ -177,7 +180,7 @@ def source_version(path: bytes, kind: str) -> str:
 
 
 def locate(kind: str, name: bytes, search_path: list[bytes]) -> bytes:
-    """The file behind a "path", or where a worker with `search_path` would find a top-level "module"."""
+    """Returns the file behind a "path", or where a worker with `search_path` would find a top-level "module"."""
     if kind == "path":
         return os.path.realpath(name)
     spec = PathFinder.find_spec(os.fsdecode(name), list(map(os.fsdecode, search_path)))
@@ -188,14 +191,14 @@ def locate(kind: str, name: bytes, search_path: list[bytes]) -> bytes:
 
 class ProcessInfo(NamedTuple):
     pid: int
-    started: int  # with the pid, it names one process for good
-    parent: int
-    session: int
-    is_fork: bool
+    started: int  # in clock ticks since boot; with the pid, it names one process for good
+    parent: int  # its pid
+    session: int  # the pid of its session's leader
+    is_fork: bool  # it has not called exec since it was forked
 
 
 def process_info(pid: int) -> ProcessInfo | None:
-    """None once it has exited."""
+    """Returns None if the process has exited or is hidden from this user."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError, PermissionError):
@@ -208,13 +211,14 @@ def process_info(pid: int) -> ProcessInfo | None:
 
 
 def _began_alike(pid: int, other: int) -> bool:
-    """For gVisor, which shows no flags. Each exec gives a process new random addresses, and a fork keeps them."""
+    """Tells a fork under gVisor, which shows no flags. An exec gets new random addresses, and a fork keeps them."""
     with suppress(OSError):
         return Path(f"/proc/{pid}/auxv").read_bytes() == Path(f"/proc/{other}/auxv").read_bytes()
     return False
 
 
 def resident_memory(pid: int) -> int:
+    """Returns a process's resident bytes, or 0 if it has gone."""
     import psutil  # slow to import, and only monitoring needs it
 
     try:

@@ -34,23 +34,27 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from gpupool.protocol.messages import MOST_RUNS_AT_ONCE, packed_array
 
 PAGES = MOST_RUNS_AT_ONCE + 1  # those that run, and one that is staged
 _PAGE_SIZE = 10 << 20  # MAX_CHUNK outcomes of the largest inline size; only what is written takes memory
 _HEADER = 64
 _BLANK = bytes(_HEADER)
+# The header's words. The coordinator writes only the orders; `Position` and `Harvest` explain the others.
 _PROGRESS, _SINCE, _LENDS, _ORDERS, _CLAIMED = range(5)
 _HALT = 1  # the lowest bit of the coordinator's orders; above it is the number of items to stop at, or 0
 # The progress word, from its lowest bit: the phase, the items done, the items deferred, and the bytes used.
 _ONE_DONE, _ONE_DEFERRED, _USED_SHIFT = 1 << 2, 1 << 16, 32
 _REORDERS_FREELY = os.uname().machine != "x86_64"
+# The number of the membarrier system call, and its commands GLOBAL_EXPEDITED and REGISTER_GLOBAL_EXPEDITED.
 _MEMBARRIER_ON_X86, _FENCE_THOSE_ENROLLED, _ENROL = 324, 2, 4
 _SET, _CLEAR = b"\1", b"\0"
 
 
 def _membarrier(command: int) -> bool:
-    """False where it is not used, or a sandbox refuses it."""
+    """Makes the system call. Returns False on other processors than x86, and where a sandbox refuses it."""
     return not _REORDERS_FREELY and not ctypes.CDLL(None).syscall(_MEMBARRIER_ON_X86, command, 0, 0)
 
 
@@ -67,7 +71,9 @@ def _fence() -> None:
 
 
 class Phase(IntEnum):
-    BETWEEN = 0
+    """What a worker is doing with its current item."""
+
+    BETWEEN = 0  # no item has begun, or the last one's run is over
     PREPARING = 1  # unpickling the function, which may import for a long time
     RUNNING = 2
 
@@ -75,13 +81,14 @@ class Phase(IntEnum):
 class Position(NamedTuple):
     """How far a worker has come with a dispatch. A batch counts as one item."""
 
-    done: int
-    deferred: int
-    phase: int  # of the item after those
+    done: int  # items whose outcomes are in the page
+    deferred: int  # items after those that have run, and have no outcome yet
+    phase: int  # of the item after all those
     since: float  # when the last phase began, on the monotonic clock that all processes share
 
     @property
     def item(self) -> int:
+        """The number of the item that `phase` is about."""
         return self.done + self.deferred
 
     @property
@@ -90,17 +97,23 @@ class Position(NamedTuple):
         return self.deferred + (self.phase != Phase.BETWEEN)
 
 
-class Harvest(NamedTuple):
-    done: int
-    used: int
-    new: int
+class Harvest(Struct):
+    """What the coordinator has read from a page."""
+
+    done: int  # outcomes in the page so far
+    used: int  # the bytes that they take there
+    new: int  # how many of them came since the earlier harvest
     outcomes: bytes  # the new ones, as a msgpack array
-    lends: int  # the bytes of all its outcomes that lie in the worker's segment
-    claimed_at: float
+    lends: int  # the bytes that all the page's outcomes have in the worker's segment
+    claimed_at: float  # 0 if the worker has not claimed the dispatch
 
 
 class Page:
-    def __init__(self, memory: memoryview, ticket_fd: int, is_enrolled: bool) -> None:
+    """The journal's record of one dispatch at a time. No method of the coordinator's side blocks."""
+
+    def __init__(self, number: int, memory: memoryview, ticket_fd: int, is_enrolled: bool) -> None:
+        """`is_enrolled` says that the kernel will fence this process whenever the coordinator asks."""
+        self.number = number
         self._header = memory[:_HEADER]
         self._words = memory[:_HEADER].cast("Q")
         self._times = memory[:_HEADER].cast("d")
@@ -124,17 +137,20 @@ class Page:
     # The coordinator's side
 
     def offer(self, ticket: int) -> None:
+        """Clears the page for a new dispatch, which the worker can claim from now on."""
         self._header[:] = _BLANK
         os.eventfd_write(self._ticket_fd, ticket)
 
     def take_back(self) -> bool:
+        """Withdraws the dispatch. Returns False if the worker has claimed it."""
         return self._take_ticket() is not None
 
     def claimed_at(self) -> float:
-        """0 until the worker has claimed the dispatch."""
+        """Returns when the worker claimed the dispatch, or 0 if it has not."""
         return self._times[_CLAIMED]
 
     def halt(self, halted: bool) -> None:
+        """Keeps the worker from beginning an item, or lets it go on."""
         self._words[_ORDERS] = self._words[_ORDERS] & ~_HALT | halted
         _fence()
         if halted:
@@ -154,7 +170,7 @@ class Page:
         return Position((word & 0xFFFF) >> 2, word >> 16 & 0xFFFF, word & 3, self._times[_SINCE])
 
     def harvest(self, earlier: Harvest | None = None) -> Harvest:
-        """The outcomes since an earlier harvest."""
+        """Reads the outcomes, or only those since an earlier harvest."""
         word = self._words[_PROGRESS]
         if _REORDERS_FREELY:
             _fence()
@@ -166,6 +182,7 @@ class Page:
     # The worker's side
 
     def claim(self, ticket: int) -> bool:
+        """Takes the dispatch, to run it. Returns False if the coordinator has taken it back."""
         taken = self._take_ticket()
         if taken == ticket:
             self._times[_CLAIMED] = time.monotonic()
@@ -174,7 +191,7 @@ class Page:
         return taken == ticket
 
     def begin(self, phase: int) -> bool:
-        """False if the rest of the dispatch has been given to others."""
+        """Marks the start of a phase. Returns False if the rest of the dispatch has been given to other workers."""
         words = self._words
         self._times[_SINCE] = time.monotonic()
         if _REORDERS_FREELY:
@@ -195,13 +212,13 @@ class Page:
         self._await_orders()
 
     def _await_orders(self) -> int:
-        """The number of items to stop at, or 0, once the worker is not halted."""
+        """Waits while the worker is halted, and returns the number of items to stop at, or 0."""
         while (orders := self._words[_ORDERS]) & _HALT:
             time.sleep(0.001)
         return orders >> 1
 
     def pause(self) -> None:
-        """The running item waits for other dispatches, with no blame and no timeout, until `begin` resumes it."""
+        """Lets the running item wait for other dispatches, with no blame and no timeout, until `begin` resumes it."""
         self._times[_SINCE] = math.inf
         if _REORDERS_FREELY:
             _fence()
@@ -215,10 +232,14 @@ class Page:
         self._words[_PROGRESS] = (self._words[_PROGRESS] & ~3) + _ONE_DEFERRED
 
     def lent(self) -> int:
+        """Returns the bytes that the page's outcomes have in the worker's segment."""
         return self._words[_LENDS]
 
     def record(self, outcome: bytes, lends: int) -> int:
-        """Ends the oldest deferred item, or else the running one. Returns the bytes that the page now holds."""
+        """Gives the oldest deferred item, or else the running one, its outcome. Returns the bytes now in the page.
+
+        `lends` is how many bytes that outcome has in the worker's segment.
+        """
         words = self._words
         word = words[_PROGRESS]
         word = word - _ONE_DEFERRED if word & 0xFFFF0000 else word & ~3
@@ -234,7 +255,7 @@ class Page:
 
 
 def create_journal() -> list[int]:
-    """The descriptors of a new journal: its memory, then each page's eventfd."""
+    """Returns the descriptors of a new journal: its memory, then each page's eventfd."""
     memory = os.memfd_create("gpupool-journal")
     os.ftruncate(memory, PAGES * _PAGE_SIZE)
     return [memory, *(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK) for _ in range(PAGES))]
@@ -243,7 +264,7 @@ def create_journal() -> list[int]:
 def open_journal(fds: list[int], as_worker: bool = False) -> list[Page]:
     is_enrolled = as_worker and _membarrier(_ENROL)
     memory = memoryview(mmap.mmap(fds[0], 0))
-    return [Page(memory[n * _PAGE_SIZE : (n + 1) * _PAGE_SIZE], fd, is_enrolled) for n, fd in enumerate(fds[1:])]
+    return [Page(n, memory[n * _PAGE_SIZE : (n + 1) * _PAGE_SIZE], fd, is_enrolled) for n, fd in enumerate(fds[1:])]
 
 
 @dataclass(frozen=True)
@@ -272,7 +293,7 @@ class CaptureNote:
             os.pwrite(self.fd, _CLEAR, os.getpid())
 
     def record_death(self, pid: int) -> bool:
-        """Returns whether that worker was capturing."""
+        """Returns whether that worker was capturing, and if so forbids captures."""
         was_capturing = os.pread(self.fd, 1, pid) == _SET
         if was_capturing:
             os.pwrite(self.fd, _CLEAR, pid)

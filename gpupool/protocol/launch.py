@@ -32,7 +32,7 @@ def launch(
 
 
 def _interpreter() -> str:
-    """In a server that embeds Python, such as uWSGI, `sys.executable` is that server's own program."""
+    """Finds Python. In a server that embeds it, such as uWSGI, `sys.executable` is that server's own program."""
     if getattr(sys, "frozen", False) or "__compiled__" in globals():  # the second is Nuitka's mark
         raise StartupError(
             "gpupool cannot start workers from a frozen program, such as PyInstaller makes: it has no Python "
@@ -51,6 +51,7 @@ def _interpreter() -> str:
 
 
 def read_setup(kind: type[Setup]) -> Setup:
+    """Reads, in the new process, the setup that `launch` gave it. Its standard input is then empty."""
     setup = msgpack.decode(sys.stdin.buffer.read(), type=kind)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)

@@ -1,4 +1,4 @@
-"""What a worker and a caller must agree on, for a log record to be written once to each place."""
+"""The rules that a worker and a caller share, so that a log record is written only once to each place."""
 
 import logging
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ CONSOLE = "<console>"
 
 
 def destination(handler: logging.Handler) -> str | None:
-    """The file that a handler writes to, or the console, or None if that cannot be told."""
+    """Returns the file that a handler writes to, or `CONSOLE`, or None if that cannot be told."""
     if isinstance(handler, logging.FileHandler):
         return handler.baseFilename
     try:
@@ -17,7 +17,7 @@ def destination(handler: logging.Handler) -> str | None:
 
 
 def propagation(logger: logging.Logger | None) -> Iterator[logging.Logger]:
-    """The loggers whose handlers get this one's records."""
+    """Yields the loggers whose handlers get this one's records, beginning with itself."""
     while logger is not None:
         yield logger
         logger = logger.parent if logger.propagate else None

@@ -4,6 +4,17 @@
     caller <--Reply--- coordinator <--Finished-- worker   (the outcomes are in the worker's journal)
 
 The coordinator reads these records only. Values inside them are opaque `bytes` to it.
+
+A field with one of these names means the same in every record, unless its own line says otherwise:
+
+    peer       the number of a caller or a worker
+    segment    the key of a segment, which is the peer number of the process that writes to it
+    resident   the key of a resident, which is also that of its recipe
+    call       a caller's number for one `Submit`; `map_id` and `pin` are its numbers for a map and a pin
+    request    a caller's number for a question, which the `Answer` repeats
+    origin     a random number for a calling process, whose own classes need not be sent back to it
+    token      in a shared pool, the identity of a load: loads with equal tokens get one resident
+    address    the name of a pool's control socket
 """
 
 from enum import IntEnum
@@ -11,13 +22,13 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct, msgpack
 
-MAX_MESSAGE = 4 << 20
-MAX_CHUNK = 1024
+MAX_MESSAGE = 4 << 20  # bytes in one ZeroMQ message from a caller
+MAX_CHUNK = 1024  # items in one `Submit`
 LOAN_SLICE = 8 << 20  # bytes of large results, beyond which a chunk ends and its map waits for its caller
-MAX_WAIT = 60.0
+MAX_WAIT = 60.0  # the largest `max_wait`, in seconds
 MOST_RUNS_AT_ONCE = 4  # in one worker; each run holds its own intermediate tensors
 MAP_PRIORITY = -1  # of the items of maps; single calls have 0
-MOST_PRIORITY = 100
+MOST_PRIORITY = 100  # and the least is its negative
 INITIALIZER = 0  # the resident that stands for the pool's initializer
 
 Count = Annotated[int, Meta(ge=0)]
@@ -27,18 +38,22 @@ Variables = dict[bytes, bytes | None]  # changes to an environment, where None r
 
 
 class Record(Struct, array_like=True, tag=True, gc=False):
-    pass
+    """The base of all messages. One travels as an array of its class's name and its fields."""
 
 
 class Failure(Record):
-    """An error that the pool itself gives a caller. "too long" asks a map to send a batch's items singly."""
+    """An error that the pool itself gives a caller.
+
+    The kind decides the exception that the caller raises. "too long" raises none: it asks a map to send a batch's items
+    singly.
+    """
 
     kind: Literal["startup", "lost", "timeout", "broken", "overloaded", "cancelled", "invalid", "raised", "too long"]
     message: str
     cause: bytes | None = None  # a packed exception; for "raised", the error itself
 
 
-# A batch that fails in one of these ways may hold just one bad call.
+# A batch that fails in one of these ways is tried again in halves, as only one of its calls may be bad.
 HALVED_AFTER = ("raised", "lost", "timeout")
 
 
@@ -58,8 +73,10 @@ def waited_too_long(queue_timeout: float) -> Failure:
 
 
 class Limits(Record):
-    max_tasks: int | None
-    max_memory: int | None
+    """The pool's options of the same names. None means no limit, or for `retries` the default."""
+
+    max_tasks: int | None  # `maxtasksperchild`
+    max_memory: int | None  # bytes that a worker may hold; the timeouts are in seconds
     timeout: float | None
     startup_timeout: float
     idle_timeout: float | None
@@ -69,90 +86,102 @@ class Limits(Record):
 
 
 class Server(Record):
-    """What decides which processes share a pool, and what that pool is started with."""
+    """The facts that decide which processes share a pool, and that such a pool is started with."""
 
     process: tuple[int, int]  # the topmost of the server's processes: its pid and when it started
-    executable: bytes
-    directory: bytes
-    path: list[bytes]
+    executable: bytes  # `sys.executable`
+    directory: bytes  # the working directory
+    path: list[bytes]  # `sys.path`
     environment: dict[bytes, bytes]
 
 
 class Inheritance(Record):
     """What a worker takes over from the process that made the pool."""
 
-    argv: list[bytes]
+    argv: list[bytes]  # `sys.argv`
     authkey: bytes  # lets multiprocessing's manager proxies work as arguments
     server: Server  # so that `shared()` in a worker means what it means in the caller
 
 
 class Sharing(Record):
-    key: str
-    name: str | None
+    """What only a shared pool is started with."""
+
+    key: str  # the processes that compute this key share the pool
+    name: str | None  # as given to `shared()`
     rendezvous_fd: int  # the socket at which the server's other processes find the pool
 
 
 class PoolSetup(Record):
+    """What the coordinator is started with."""
+
     address: str
-    lifeline_fd: int
-    initializer_fd: int | None
-    processes: int | None
+    lifeline_fd: int  # the control socket to the process that starts it
+    initializer_fd: int | None  # the file that holds the initializer's recipe
+    processes: int | None  # this and the next three are the pool's options of the same names
     devices: str | list[int]
     threads: int | None
     env: dict[bytes, bytes]
     limits: Limits
     inheritance: Inheritance
-    sharing: Sharing | None = None
+    sharing: Sharing | None = None  # None for a private pool
     initializer_digest: str = ""  # so that shared pools with different initializers stay apart
 
 
 class WorkerSetup(Record):
+    """What a worker is started with."""
+
     address: str
     peer: int
-    index: int
-    device: str
-    channel_fd: int
-    segment_fd: int
-    journal_fds: list[int]
-    tether_fd: int
-    capture_note_fd: int
+    index: int  # of its seat
+    device: str  # "cpu", or "cuda:" and the GPU's entry in CUDA_VISIBLE_DEVICES
+    channel_fd: int  # its end of the socket pair to the coordinator
+    segment_fd: int  # its own segment, for large results
+    journal_fds: list[int]  # from `create_journal`
+    tether_fd: int  # a pipe that closes when the coordinator dies, which kills the worker
+    capture_note_fd: int  # the pool's `CaptureNote`
     limits: Limits
     inheritance: Inheritance
-    shared_key: str | None
-    no_gpu_reason: str | None
+    shared_key: str | None  # `Sharing.key`, in a shared pool
+    no_gpu_reason: str | None  # why the pool runs on the CPU, if it does
 
 
 # --- On the control socket, which passes descriptors
 
 
 class Join(Record):
+    """Asks to become a caller. The socket then stays open as its lifeline, whose closing shows that it has gone."""
+
     origin: int  # identifies the calling process, whose own classes need not be sent back to it
     parent: tuple[int, int] | None = None  # a process that would restart this one, and when it started
-    is_observer: bool = False  # it keeps no pool alive
+    is_observer: bool = False  # it only looks, and keeps no pool alive
 
 
 class Joined(Record):
-    """Comes with the caller's segment, whose key is `peer`."""
+    """Answers a `Join`, and comes with the descriptor of the caller's segment."""
 
     peer: int
     address: str
-    processes: int
+    processes: int  # how many workers the pool has
     limits: Limits
 
 
 class Deposit(Record):
-    """Comes with a recipe, which the coordinator keeps for a `Load`."""
+    """Comes with the descriptor of a recipe, which the coordinator keeps for a `Load` or a `Broadcast`."""
 
     peer: int
 
 
 class Fetch(Record):
-    peer: int
-    key: int
+    """Asks for the descriptor of a segment or a recipe."""
+
+    peer: int  # the asker, who gets an `Unmap` when the file is discarded
+    key: int  # of the segment or the recipe
 
 
 class Granted(Record):
-    key: int
+    """Answers a `Deposit`, or a `Fetch` with the descriptor."""
+
+    key: int  # of the segment or the recipe
 
 
 ControlRequest = Join | Deposit | Fetch
@@ -163,7 +192,7 @@ ControlAnswer = Joined | Granted | Failure
 
 
 class Hello(Record):
-    """A caller's or a worker's first message."""
+    """A caller's or a worker's first message. A caller gets it back, which shows that replies can reach it."""
 
 
 class CallKind(IntEnum):
@@ -181,14 +210,14 @@ class Target(Record):
 
     call_kind: CallKind
     resident: int | None = None
-    method: str = ""  # or the name of the function, to show
+    method: str = ""  # with no resident it is the function's name, which is only shown
 
 
 class BatchKey(NamedTuple):
     """All that the rules of packing know of a call."""
 
     kind: int  # calls of one kind can merge
-    rows: Size
+    rows: Size  # along its inputs' first axis
     length: Size  # of each row; the shorter rows of a batch are padded to the longest
 
 
@@ -202,8 +231,10 @@ class BatchSize(NamedTuple):
 
 
 class BatchLimits(Record):
-    max_batch: Size
-    max_wait: Annotated[float, Meta(ge=0, le=MAX_WAIT)]
+    """The batching options that the coordinator applies."""
+
+    max_batch: Size  # rows in one batch
+    max_wait: Annotated[float, Meta(ge=0, le=MAX_WAIT)]  # seconds that a call may wait for others to join it
 
 
 class Submit(Record):
@@ -211,27 +242,29 @@ class Submit(Record):
 
     call: int
     target: Target
-    items: Annotated[list[bytes], Meta(min_length=1, max_length=MAX_CHUNK)]
+    items: Annotated[list[bytes], Meta(min_length=1, max_length=MAX_CHUNK)]  # each one's arguments, as a packed payload
     preludes: list[bytes]  # the function and definitions; in a map, only those not sent before
-    timeout: Seconds | None
-    retries: Count
+    timeout: Seconds | None  # for each item's run
+    retries: Count  # how often an item may run again after it has killed a worker or broken its device
     map_id: int | None = None  # the map that this chunk belongs to
     first: Count = 0  # the first item's position in that map
     divisible: bool = False  # the user asked for no chunk size, so the chunk may be split
     pin: int | None = None
-    batching: BatchLimits | None = None
+    batching: BatchLimits | None = None  # set with `key` or `packed`
     key: BatchKey | None = None  # with `batching`: its one item may join other calls in a batch
     packed: BatchSize | None = None  # its one item is a whole batch, which the caller has made
-    priority: Annotated[int, Meta(ge=-MOST_PRIORITY, le=MOST_PRIORITY)] = 0
-    queue_timeout: Seconds | None = None
+    priority: Annotated[int, Meta(ge=-MOST_PRIORITY, le=MOST_PRIORITY)] = 0  # a higher one goes first
+    queue_timeout: Seconds | None = None  # the call fails if it has not begun by then
 
 
 class OpenMap(Record):
+    """Precedes a map's first chunk."""
+
     map_id: int
 
 
 class CloseMap(Record):
-    """Sent once every chunk of the map has ended."""
+    """Ends a map, and cancels whatever of it has not begun."""
 
     map_id: int
 
@@ -240,8 +273,8 @@ class Resume(Record):
     """Queues the earliest of a map's items that were set aside."""
 
     map_id: int
-    items: Size
-    at_once: Size  # the most for one dispatch
+    items: Size  # how many to queue
+    at_once: Size  # the most of them in one dispatch
 
 
 class OpenPin(Record):
@@ -251,88 +284,110 @@ class OpenPin(Record):
 
 
 class ClosePin(Record):
+    """Ends a pin or a stream, once its open calls have ended."""
+
     pin: int
 
 
 class Cancel(Record):
-    """Skips whatever has not started. With `request`, it is answered after any resulting `Failed`."""
+    """Fails those of a call's items that have not begun."""
 
     call: int
-    request: int | None = None
+    request: int | None = None  # if set, an `Answer` follows any `Failed`, and a call that has begun keeps its retries
 
 
 class AskStarted(Record):
+    """Asks whether a worker has claimed the call. The answer is a bool."""
+
     request: int
     call: int
 
 
 class Release(Record):
-    """The caller has copied replies out of workers' segments. It is passed on to those workers.
+    """Says that the caller has copied replies out of workers' segments. It is passed on to those workers.
 
     To save waking anybody, it waits for the caller's next message, and rides on in a `Run` if it can.
     """
 
-    loans: list[int]
+    loans: list[int]  # as numbered in the replies
 
 
 class AwaitReady(Record):
+    """Is answered once every seat has had a ready worker, or with the failure that prevented it."""
+
     request: int
 
 
 class Load(Record):
+    """Has every worker build a resident. The answer is a `Loaded`."""
+
     request: int
     resident: int  # the key of the deposited recipe
-    name: str
+    name: str  # for metrics and messages
     token: str | None = None  # in a shared pool, loads with equal tokens get one resident
 
 
 class Hold(Record):
-    """Shares a resident that is there already. It is answered like a `Load`."""
+    """Takes a share in a resident that is loaded already. The answer is a `Loaded`."""
 
     request: int
     token: str
 
 
 class Loaded(Record):
+    """The value of the `Answer` to a `Load` or a `Hold`."""
+
     resident: int
-    description: bytes
-    is_first: bool  # it was built for this request
+    description: bytes  # what the resident says of itself, such as its methods
+    is_first: bool  # the resident was built for this request
 
 
 class CheckSources(Record):
-    """Answered True if the pool has the code and files that the caller would load. If not, it gives up its name."""
+    """Asks whether a shared pool has the code and files that the caller would load. The answer is a bool.
+
+    A pool that has not gives up its name, so that the caller starts a new one.
+    """
 
     request: int
-    sources: list[tuple[str, bytes, bytes]]  # "module" or "path", as named, and where the caller finds it
-    argv: list[bytes]
+    sources: list[tuple[str, bytes, bytes]]  # each is "module" or "path", its name, and where the caller finds it
+    argv: list[bytes]  # the caller's `sys.argv`, which counts only if a worker has read its own
     since: float  # when the load began: a worker that started later is new enough, whatever has changed since
     token: str | None = None
     variables: Variables | None = None  # what the caller has set since it chose its pool, for the pool to take on
 
 
 class Imported(Record):
-    """The caller has imported or reloaded the modules in these files."""
+    """Says that the caller has imported or reloaded the modules in these files."""
 
     paths: list[bytes]
 
 
 class Unload(Record):
+    """Gives up the caller's share in a resident, or a recipe that it has deposited and not loaded."""
+
     request: int
     resident: int
 
 
 class Describe(Record):
+    """Asks for a resident's current description, as in `Loaded`."""
+
     request: int
     resident: int
 
 
 class Reload(Record):
+    """Builds one resident again, or replaces all the workers."""
+
     request: int
     resident: int | str | None = None  # its key or its name; None is for the whole pool
 
 
 class Broadcast(Record):
-    """Answered with a list: each worker's packed `Returned`, or a `Failure` if its result cannot be sent."""
+    """Calls a method of a resident in every worker.
+
+    The answer lists each worker's packed `Returned`, or a `Failure` where its result cannot be sent.
+    """
 
     request: int
     resident: int
@@ -341,15 +396,21 @@ class Broadcast(Record):
 
 
 class Returned(Record):
+    """One worker's result of a broadcast."""
+
     stream: bytes  # a pickle
-    buffers: list[bytearray]
+    buffers: list[bytearray]  # the pickle's out-of-band buffers
 
 
 class AskStats(Record):
+    """Asks for a `PoolStats`."""
+
     request: int
 
 
 class AskReady(Record):
+    """Asks whether calls can be served now. The answer is a bool."""
+
     request: int
 
 
@@ -362,7 +423,7 @@ class Label(Record):
 
 
 class Refused(Record):
-    """The caller has refused a call itself, as it has `max_pending` open. This is only counted."""
+    """Says, for the statistics, that the caller has refused a call itself, as it had `max_pending` open."""
 
     resident: int | None
 
@@ -371,19 +432,19 @@ class Listener(Record):
     """What a caller wants of the workers' log records, and where a debugger can reach its user."""
 
     levels: dict[str, int]  # of the loggers that have one; the root's is under ""
-    disabled_up_to: int
-    terminal: bytes | None
+    disabled_up_to: int  # the level that was given to `logging.disable`
+    terminal: bytes | None  # the path of the caller's terminal, if it has one
 
 
 class Waiting(Record):
-    """One of this pool's workers has waited long on the pool at `address`, or no longer does."""
+    """Says that one of this pool's workers has long been waiting on a pool. It serves to find deadlocks."""
 
-    worker: int
-    address: str | None
+    worker: int  # its peer number
+    address: str | None  # of the pool that it waits on, or None once the wait is over
 
 
 class Close(Record):
-    """Finish what was submitted, then end: the pool if its owner says so, and otherwise this connection."""
+    """Asks for a `Goodbye` once what was submitted has finished. From the owner, it also ends the pool."""
 
 
 # Each ZeroMQ message from a caller is a dict of these, by serial number.
@@ -424,11 +485,11 @@ class Reply(Record):
     """The outcomes of consecutive items of one call."""
 
     call: int
-    first: int
-    outcomes: bytes
-    seconds: float
+    first: int  # the first item's position in its map, or 0
+    outcomes: bytes  # a msgpack array of payloads
+    seconds: float  # since the worker claimed the dispatch
     segment: int  # the worker's, where large outcomes lie
-    loan: int | None  # to be released, if any do
+    loan: int | None  # set if any do; the caller must then `Release` it
 
 
 class BatchReply(Record):
@@ -436,23 +497,25 @@ class BatchReply(Record):
 
     calls: list[int]
     places: list[int]  # of those calls in the batch
-    outcomes: bytes  # there is one, which holds every call's
-    segment: int
-    loan: int | None
+    outcomes: bytes  # as in `Reply`; the array has one outcome, which holds every call's
+    segment: int  # as in `Reply`
+    loan: int | None  # as in `Reply`, and shared with the batch's other callers
 
 
 class Failed(Record):
+    """Ends consecutive items of one call, which have no outcome."""
+
     call: int
-    first: int
-    count: int
+    first: int  # as in `Reply`
+    count: int  # of items
     failure: Failure
 
 
 class SetAside(Record):
-    """So many more of a map's items wait for a `Resume`, as its results are large."""
+    """Says that more of a map's items wait for a `Resume`, as its results are large."""
 
     map_id: int
-    items: int
+    items: int  # how many more
 
 
 class NoSuchCall(Record):
@@ -462,31 +525,37 @@ class NoSuchCall(Record):
 
 
 class Answer(Record):
+    """Answers any message that has a `request`."""
+
     request: int
-    value: bytes = b""
+    value: bytes = b""  # packed; the question's docstring says what it is
     failure: Failure | None = None
 
 
 class Event(Record):
-    level: int
+    """Something for a caller to write to the `gpupool` logger."""
+
+    level: int  # as in `logging`
     message: str
 
 
 class Log(Record):
     """A worker's log record, on its way to one caller."""
 
-    caller: int
-    fields: dict[str, str | int | float | bool | None]
-    last_logger: str | None  # the one that does not propagate it, if any
-    written: list[str]  # the places that the worker's own handlers have written it to
-    had_handlers: bool
+    caller: int  # its peer number
+    fields: dict[str, str | int | float | bool | None]  # the attributes of the `LogRecord`
+    last_logger: str | None  # the name of the logger that stopped its propagation in the worker, if any did
+    written: list[str]  # the destinations that the worker's own handlers have written it to
+    had_handlers: bool  # the worker has handlers of its own on the record's way
 
 
 class Reloaded(Record):
-    """New workers have taken over, so what residents said of themselves may be out of date."""
+    """Says that workers or a resident have been replaced, so descriptions may be out of date."""
 
 
 class Unmap(Record):
+    """Says that nobody will write to this segment again, so its readers can let go of it."""
+
     segment: int
 
 
@@ -506,104 +575,118 @@ ToCaller = (
 class Part(Record):
     """Consecutive items of a dispatch that come from one caller, and from one map if any."""
 
-    segment: int  # the caller's, which is also its peer number
+    segment: int  # the caller's, so also its peer number
     origin: int
     map_id: int | None
-    preludes: list[bytes]
-    items: list[bytes]
+    preludes: list[bytes]  # as in `Submit`, less those of a map that this worker already has
+    items: list[bytes]  # as in `Submit`
 
 
 class Run(Record):
     """A dispatch: items that one worker is to run."""
 
-    ticket: int  # what the worker claims it by, and the number of its loan
-    page: int  # of the journal
+    ticket: int  # the worker claims it by this number, which is also that of its loan
+    page: int  # its place in the journal
     target: Target
     parts: list[Part]
-    is_batch: bool  # or else it has one part, whose items run one by one
+    is_batch: bool  # if not, it has one part, whose items run one by one
     divisible: bool  # as in `Submit`
     released: list[int]  # loans, as in `Release`
-    call: int  # which names the stream that it may open
+    call: int  # that of its first item, which also names the stream that it may open
     pin: int | None
-    poll_after: bool  # its caller is alone, and may call again at once
-    runs_at_once: int  # 0 if it must have the worker to itself; 1 if only its other stages may overlap with a run
-    rank: int  # in the coordinator's queue
-    gives_way: bool  # between its runs of the model, to dispatches of a higher rank
+    poll_after: bool  # its caller is alone and may call again at once, so the worker should poll for that
+    runs_at_once: int  # how many runs may overlap; with 1 only other stages may, and with 0 it has the worker to itself
+    rank: int  # its calls' place in the queue's order; a higher one goes first
+    gives_way: bool  # dispatches of a higher rank may run between its runs of the model
 
 
 class DropMap(Record):
-    segment: int
+    """Lets the worker forget a map's preludes."""
+
+    segment: int  # the caller's
     map_id: int
 
 
 class DropStream(Record):
-    segment: int
+    """Closes a stream's generator."""
+
+    segment: int  # the caller's
     pin: int
 
 
 class Build(Record):
+    """Has the worker build a resident from its recipe, and answer with `Built`."""
+
     resident: int
     token: str | None
-    variables: Variables = {}  # all that the pool has taken on from its callers
+    variables: Variables = {}  # the changes to the environment that the pool has taken on from its callers
 
 
 class Apply(Record):
-    """Calls a method, for a `Broadcast`."""
+    """Has the worker call a method, for a `Broadcast`."""
 
     resident: int
-    recipe: int
+    recipe: int  # as in `Broadcast`
     origin: int
 
 
 class Rebuild(Record):
-    """Builds a candidate beside the resident, and repeats these broadcasts on it."""
+    """Has the worker build a candidate: a new version of the resident, which waits for a `Switch`."""
 
     resident: int
-    broadcasts: list[Apply]
+    broadcasts: list[Apply]  # to repeat on the candidate
 
 
 class Switch(Record):
-    """Puts the candidate in the resident's place, or else frees it."""
+    """Ends a rebuild."""
 
     resident: int
-    to_candidate: bool
-    pins: list[tuple[int, int]]  # by caller and key: those that keep the old object, until a `DropPin`
+    to_candidate: bool  # whether the candidate takes the resident's place, or is freed
+    pins: list[tuple[int, int]]  # the caller and number of each pin that keeps the old object until a `DropPin`
 
 
 class DropPin(Record):
-    segment: int
+    """Frees the old version of a resident that a pin has kept since a `Switch`."""
+
+    segment: int  # the caller's
     pin: int
 
 
 class Drop(Record):
+    """Has the worker free a resident, and answer with `Dropped`."""
+
     resident: int
 
 
 class Listeners(Record):
-    by_caller: dict[int, Listener]  # the oldest first
+    """Tells a worker of every caller's `Listener`."""
+
+    by_caller: dict[int, Listener]  # by peer number, the oldest first
 
 
 class Stop(Record):
-    pass
+    """Tells an idle worker to exit."""
 
 
 class Finished(Record):
-    ticket: int
-    retire: str | None = None  # why the worker takes no more calls
+    """Says that the worker is done with a dispatch. Items that have no outcome in the journal are queued again."""
+
+    ticket: int  # as in `Run`
+    retire: str | None = None  # why the worker takes no more calls, if so
     device_error: Failure | None = None  # what the unfinished item raised as it broke the device
-    opened_stream: bool = False
-    batch_raised: bool = False  # so whoever made the batch must halve it
-    prepare_seconds: float = 0.0
+    opened_stream: bool = False  # the call returned a generator, which stays in this worker
+    batch_raised: bool = False  # the batch has no outcome, and whoever made it must halve it
+    prepare_seconds: float = 0.0  # spent in the prepare stage
     runs: int = 0  # how many items it began; a batch is one
-    run_seconds: float = 0.0  # of them all, in the model or the user's code
-    copy_seconds: float = 0.0  # and in reading their arguments and writing their results
+    run_seconds: float = 0.0  # spent on those items in the model or the user's code
+    copy_seconds: float = 0.0  # spent reading their arguments and writing their results
     raised: int = 0  # how many calls have an exception as their outcome
 
 
-# The owners of sources that belong to no resident's factory.
-MODULES = "modules"
-CALLS = "calls"
-INPUTS = "inputs"  # these count for a new load, and are no reason to replace a worker
+# A source that no resident's factory has read has one of these as its owner.
+MODULES = "modules"  # read by an import
+CALLS = "calls"  # weights and links that a call has read
+INPUTS = "inputs"  # other files that a call has read; they count for a new load, but replace no worker
 
 SourceKind = Literal["file", "folder", "link"]
 
@@ -611,9 +694,9 @@ SourceKind = Literal["file", "folder", "link"]
 class Source(NamedTuple):
     """A file that a worker's answers depend on. Workers must agree on its version for each owner."""
 
-    owner: str  # the resident whose factory read it, or one of the above
+    owner: str  # the resident whose factory read it, or MODULES, CALLS or INPUTS
     path: bytes  # by the name that was used
-    kind: SourceKind
+    kind: SourceKind  # says what counts as its version; see `source_version`
 
 
 class Sources(Record):
@@ -623,23 +706,25 @@ class Sources(Record):
     data: set[bytes]  # files that have turned out to be no source
     changing: set[bytes]  # databases, which are meant to be read as they change
     made: dict[bytes, str]  # files that were written during a build, with their versions
-    has_read_argv: bool = False
+    has_read_argv: bool = False  # code in the worker has looked at `sys.argv`
 
 
 class Overlap(Record):
     """How far the calls of a method that runs in stages may overlap."""
 
-    runs_at_once: int
-    is_on_device: bool  # so the host can prepare the next run without slowing this one
+    runs_at_once: int  # the most runs in one worker at a time
+    is_on_device: bool  # runs are on a GPU or the like, so the host can prepare the next without slowing this one
 
 
 class Built(Record):
+    """Answers a `Build`."""
+
     resident: int
-    description: bytes = b""
-    failure: Failure | None = None
+    description: bytes = b""  # as in `Loaded`
+    failure: Failure | None = None  # what the factory raised
     needs: set[int] = set()  # the residents that it was built from
-    broke_device: bool = False
-    overlaps: dict[str, Overlap] = {}  # by method
+    broke_device: bool = False  # the worker's GPU context is unusable now, so it must be replaced
+    overlaps: dict[str, Overlap] = {}  # for each method that runs in stages
 
 
 class Updated(Record):
@@ -647,12 +732,15 @@ class Updated(Record):
 
     value: bytes = b""  # a broadcast's result, or a candidate's description
     failure: Failure | None = None
-    needs: set[int] = set()  # these three are as in `Built`
+    # These three fields are as in `Built`.
+    needs: set[int] = set()
     broke_device: bool = False
     overlaps: dict[str, Overlap] = {}
 
 
 class Dropped(Record):
+    """Answers a `Drop`."""
+
     resident: int
 
 

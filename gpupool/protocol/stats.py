@@ -25,12 +25,12 @@ class GpuStats:
 
     device: str
     memory_used: float | None  # bytes
-    memory_total: float | None
+    memory_total: float | None  # bytes
     utilization: float | None  # the share of the last moments in which a kernel was running
 
 
 def read_gpus(uuids: Mapping[str, str]) -> list[GpuStats]:
-    """GPUs are matched by UUID, as NVML need not number them as CUDA does."""
+    """Asks about the GPUs with these UUIDs, which are given by device. NVML need not number them as CUDA does."""
     if not uuids:
         return []
     try:
@@ -51,8 +51,10 @@ def _figure(text: str, unit: float) -> float | None:
 
 @dataclass(frozen=True)
 class Histogram:
+    """How long a number of events took, counted in the buckets of `BOUNDS`."""
+
     counts: list[int]  # for each of BOUNDS: how many were above the bound before it, and no more than this one
-    seconds: float  # their sum
+    seconds: float  # the sum of all the times
 
     @property
     def count(self) -> int:
@@ -64,32 +66,35 @@ class Histogram:
 
     @property
     def buckets(self) -> dict[float, int]:
-        """How many took no more than each number of seconds."""
+        """For each bound in seconds, the number of events that took no longer."""
         return dict(zip(BOUNDS, accumulate(self.counts), strict=True))
 
     def plus(self, other: "Histogram", times: int = 1) -> "Histogram":
+        """Returns the sum of the two, or with `times=-1` their difference."""
         counts = [own + times * its for own, its in zip(self.counts, other.counts, strict=True)]
         return Histogram(counts, self.seconds + times * other.seconds)
 
 
 @dataclass(frozen=True)
 class ResidentStats:
+    """The calls to one resident, or to all plain functions. Each item of a map counts as a call."""
+
     calls: int  # that have ended, in any way
     errors: dict[str, int]  # by kind: raised, lost, timeout, overloaded, cancelled, startup or invalid
-    queued: int
-    running: int
+    queued: int  # at this moment
+    running: int  # at this moment
     batch_sizes: dict[int, int]  # how many batches have had each number of rows
-    max_batch: int | None  # None until a batch has run
+    max_batch: int | None  # the most rows that a batch may have; None until one has run
     queue_time: Histogram  # of each call, from reaching the coordinator until a worker took it
     copy_time: Histogram  # of each call or batch: the worker's reading of arguments and writing of results
     model_time: Histogram  # of each call or batch: the model's run, or the user's code
 
     @property
     def mean_rows(self) -> float:
-        return _mean_rows(self.batch_sizes)
+        return mean_rows_of(self.batch_sizes)
 
     def plus(self, other: "ResidentStats", times: int = 1) -> "ResidentStats":
-        """With `times=-1`, what has been counted since `other`."""
+        """Returns the sum of the two, or with `times=-1` what has been counted since `other`."""
         return ResidentStats(
             self.calls + times * other.calls,
             _sum_counts(self.errors, other.errors, times),
@@ -105,24 +110,28 @@ class ResidentStats:
 
 @dataclass(frozen=True)
 class WorkerStats:
-    index: int
+    """One worker process at one moment."""
+
+    index: int  # which its replacement takes over
     pid: int
     device: str
     state: str  # starting, loading, idle, busy or stopping
-    completed: int
-    busy_seconds: float = field(compare=False)
+    completed: int  # items that have returned or raised in it
+    busy_seconds: float = field(compare=False)  # spent with calls in hand
     # The address of the pool that this worker has been waiting on for a while, if any.
     waiting_on: str | None
     running: str | None  # the method or function that it is in, or the resident that it is building
-    running_seconds: float = field(compare=False)
+    running_seconds: float = field(compare=False)  # spent so far in `running`
 
 
 @dataclass(frozen=True)
 class BatchStats:
+    """All the batches that a pool has run."""
+
     count: int
     mean_rows: float
     sizes: dict[int, int]  # how many batches have had each number of rows
-    padding_share: float
+    padding_share: float  # the share of their cells that was padding
     failed_checks: int  # residents that failed a check after they had given merged or padded answers
 
 
@@ -136,16 +145,16 @@ class PoolStats:
     running: int
     completed: int  # returned or raised
     failed: int  # ended by the pool: lost, timed out, refused or cancelled
-    restarts: int
-    lost_devices: list[str]
+    restarts: int  # workers that have been replaced
+    lost_devices: list[str]  # one for each worker that was given up after it kept failing to start
     name: str  # a shared pool's, or else the program that started it
     is_shared: bool
-    callers: int
-    residents: list[str]
+    callers: int  # processes that are connected to it
+    residents: list[str]  # their names
     # Seconds from reaching the coordinator to being answered, over the last 1,000 calls: p50, p95 and p99.
     latency: dict[str, float]
     batches: BatchStats
-    by_resident: dict[str, ResidentStats]
+    by_resident: dict[str, ResidentStats]  # by name; calls to plain functions are under "functions"
     gpu_uuids: dict[str, str]  # by device
 
     @cached_property
@@ -155,7 +164,7 @@ class PoolStats:
 
 
 def combine(pools: Sequence[PoolStats]) -> PoolStats:
-    """A shared pool together with the outdated ones, which follow it, that still serve some of its residents."""
+    """Adds up a shared pool, which comes first, and the outdated ones that still serve some of its residents."""
     return reduce(_with_older, pools)
 
 
@@ -170,7 +179,7 @@ def _with_older(new: PoolStats, old: PoolStats) -> PoolStats:
         residents=[name for name in old.residents if name not in new.residents] + new.residents,
         latency={rank: max(new.latency.get(rank, 0), old.latency.get(rank, 0)) for rank in new.latency | old.latency},
         batches=BatchStats(
-            count, _mean_rows(sizes), sizes, padding, new.batches.failed_checks + old.batches.failed_checks
+            count, mean_rows_of(sizes), sizes, padding, new.batches.failed_checks + old.batches.failed_checks
         ),
         by_resident=old.by_resident | new.by_resident | both,
         queued=new.queued + old.queued,
@@ -181,7 +190,8 @@ def _with_older(new: PoolStats, old: PoolStats) -> PoolStats:
     )
 
 
-def _mean_rows(sizes: dict[int, int]) -> float:
+def mean_rows_of(sizes: dict[int, int]) -> float:
+    """Returns the mean size of a batch, from how many batches have had each size."""
     return sum(rows * times for rows, times in sizes.items()) / max(sum(sizes.values()), 1)
 
 

@@ -37,7 +37,7 @@ _DID_NOT_FAIL = (-1).__ne__
 
 
 def require_room(more_threads: int) -> None:
-    """Raises where ZeroMQ, with `more_threads` beside it, would abort the process."""
+    """Raises unless ZeroMQ's descriptors and threads, and `more_threads`, can be had. ZeroMQ would abort instead."""
     require_threads(_THREADS + more_threads)
     require_descriptors(_DESCRIPTORS)
 
@@ -62,25 +62,25 @@ class Dealers:
     """
 
     def __init__(self, address: str, peer: int, more_threads: int) -> None:
-        """It also makes sure that the caller can then start `more_threads`."""
+        """Connects, after making sure that the caller can also start `more_threads`."""
         require_room(more_threads)
         context: Context = zmq.Context()
-        self._unclosed = {None: context}
+        self._unclosed = {None: context}  # popped in one step, so that only one thread closes it
         self._sockets = [connect_dealer(context, address, peer, send_only) for send_only in (False, True)]
         self._inbox, self._sender = (ctypes.c_void_p(each.underlying) for each in self._sockets)
         self.descriptor = descriptor(self._sockets[0])
         self._arrived: list[Frame] = []
 
     def greet(self, data: bytes) -> bool:
-        """Sends from the socket that receives."""
+        """Sends from the socket that receives, so that the coordinator's answer shows it to be connected."""
         return _send_from(self._inbox, data)
 
     def send(self, data: bytes) -> bool:
-        """False while the socket has no connection, and once it is closed."""
+        """Returns False while the socket has no connection, and once it is closed."""
         return _send_from(self._sender, data)
 
     def oldest(self) -> Frame | None:
-        """The oldest message that has not been discarded. After None, `descriptor` signals the next."""
+        """Returns the oldest message that has not been discarded. After None, `descriptor` signals the next."""
         if not self._arrived:
             self._receive()
         frames = self._arrived[:1]
@@ -95,7 +95,8 @@ class Dealers:
     def _receive(self) -> None:
         frame = Frame()
         _library.zmq_msg_init(place := ctypes.byref(frame))
-        # All in C, so that no thread can stop with a message that others cannot see.
+        # This says "receive into the frame, and append it unless that failed" as one call into C, so that no thread
+        # can be stopped holding a message that others cannot see.
         self._arrived.extend(
             compress((frame,), map(_DID_NOT_FAIL, map(_receive, (place,), (self._inbox,), (_DONTWAIT,))))
         )
@@ -107,7 +108,7 @@ class Dealers:
 
 
 def _send_from(socket: ctypes.c_void_p, data: bytes) -> bool:
-    """A signal can make it fail, and that signal's handler can overwrite `errno`. So any failure is tried again."""
+    """Sends, and tries again after any failure: a signal can cause one, and its handler can overwrite `errno`."""
     size = len(data)
     return _send(socket, data, size, _DONTWAIT) == size or any(
         _send(socket, data, size, _DONTWAIT) == size for _ in range(3)
@@ -134,7 +135,7 @@ def connect_dealer(context: Context, address: str, peer: int, send_only: bool = 
 
 
 def descriptor(socket: Socket) -> int:
-    """It only signals a change: read until `is_readable` is false before waiting on it."""
+    """Returns a descriptor that only signals a change. Read until `is_readable` is false before waiting on it."""
     return socket.fileno()
 
 
@@ -148,6 +149,7 @@ def send_routed(router: Socket, peer: int, data: bytes) -> None:
 
 
 def receive_routed(router: Socket) -> tuple[int, bytes]:
+    """Returns the sender's peer number and its message."""
     route, frame = router.recv(), router.recv(copy=False)
     while frame.more:  # no message of ours has more parts
         frame = router.recv(copy=False)

@@ -33,8 +33,23 @@ def test_it_polls_only_while_messages_come_close_together(count_polls):
     assert count_polls(0.0002) == 0
 
 
-def test_it_rests_once_other_work_has_taken_its_core(count_polls):
+def test_it_rests_for_ever_longer_while_other_work_takes_its_core(count_polls):
     assert [count_polls(0.0002) for _ in range(20)][-1] > 0
-    polls = [count_polls(0.0002, turn=0.003) for _ in range(10_000)]  # two seconds
-    assert 1 < sum(polls) <= 13  # of 3 ms each: 1% of the time, and the credit
-    assert [count_polls(0.0002) for _ in range(16_000)][-1] > 0
+    polls = [count_polls(0.0002, turn=0.003) for _ in range(25_000)]  # five seconds
+    assert sum(polls[:10_000]) == 8  # after rests of 10, 20 ... 640 ms
+    assert sum(polls[10_000:]) == 3  # one a second
+    assert [count_polls(0.0002) for _ in range(5010)][-1] > 0
+
+
+def test_a_poll_that_goes_well_now_and_then_does_not_pass_for_idle_cores(count_polls):
+    polled = 0
+    for _ in range(10_000):
+        polled += count_polls(0.0002, turn=1e-5 if polled % 10 else 0.003) > 0
+    assert polled < 80  # eight losses, with nine good polls between any two
+
+
+@pytest.mark.parametrize("hiccup", [0.002, 0.02, 2.0])
+def test_a_rare_hiccup_of_any_length_stops_it_for_10_ms(count_polls, hiccup):
+    for _ in range(20):
+        assert [count_polls(0.0002) for _ in range(100)][52:].count(0) == 0
+        assert count_polls(0.0002, turn=hiccup) == 1

@@ -15,6 +15,8 @@ The rules that it keeps:
 
 import math
 
+from msgspec.structs import replace
+
 from gpupool.batching.packing import size_of
 from gpupool.coordinator.core.batches import keep_apart
 from gpupool.coordinator.core.calls import CANCELLED, Calls, Overflow
@@ -207,7 +209,7 @@ class Scheduler:
         harvest = page.harvest()
         # A loan covers a whole dispatch, so large outcomes wait for its end. So does the last one.
         if harvest.lends or not 0 < harvest.done < len(piece):
-            flight.harvested = harvest._replace(done=0, used=0)
+            flight.harvested = replace(harvest, done=0, used=0)
         else:
             flight.harvested = harvest
             self._calls.reply(worker, flight, harvest, now)
