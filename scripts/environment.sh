@@ -12,8 +12,8 @@ make_environment() {
         "$folder/bin/python" -m pip install --quiet --editable ".[$extras]" "$@"
         echo "$wanted" > "$folder/installed"
     fi
-    # Every worker imports the package, and would compile it afresh where PYTHONDONTWRITEBYTECODE is set.
-    "$folder/bin/python" -m compileall -q gpupool
+    # With this set, every worker would compile the package afresh, and the tests' modules too.
+    unset PYTHONDONTWRITEBYTECODE
     export VIRTUAL_ENV="$PWD/$folder" PATH="$PWD/$folder/bin:$PATH" ORT_DISABLE_TELEMETRY=1
 }
 

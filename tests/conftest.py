@@ -17,12 +17,10 @@ from tests.support.servers import Servers
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    phases=[hypothesis.Phase.generate],
-    suppress_health_check=list(hypothesis.HealthCheck),
+    "exploring", max_examples=2000, deadline=None, print_blob=True, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.register_profile(
+    "seeded", hypothesis.settings.get_profile("exploring"), max_examples=100, derandomize=True, database=None
 )
 hypothesis.settings.load_profile("seeded")
 

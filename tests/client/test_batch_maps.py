@@ -17,15 +17,13 @@ from gpupool.protocol import zeromq
 from tests.support import models
 from tests.support.processes import map_threads, wait_until
 
-LOOK_UP = models.model_bytes(
-    "g (int64[N,L] ids) => (float[N,L] found) <float[4] table = {0, 1, 10, 100}> { found = Gather(table, ids) }"
-)
+LOOK_UP = "g (int64[N,L] ids) => (float[N,L] found) <float[4] table = {0, 1, 10, 100}> { found = Gather(table, ids) }"
 TABLE = np.array([0, 1, 10, 100], "f4")
 
 
 @pytest.fixture(scope="module")
 def session(pool):
-    return pool.session(LOOK_UP, batching=Batching(16, pad={"ids": 0}))
+    return pool.session(models.model_bytes(LOOK_UP), batching=Batching(16, pad={"ids": 0}))
 
 
 def ragged(count):

@@ -2,7 +2,6 @@ import random
 from contextlib import closing
 
 import pytest
-from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
@@ -10,6 +9,7 @@ from gpupool.batching.packing import Cost
 from gpupool.coordinator.core.supervisor import START_ATTEMPTS
 from gpupool.protocol import messages as m
 from tests.coordinator.simulation import World
+from tests.support.properties import examples
 
 picks = st.integers(0, 1000)
 urgency = st.fixed_dictionaries(
@@ -209,7 +209,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
 
 
 TestAnyOrderOfEvents = AnyOrderOfEvents.TestCase
-TestAnyOrderOfEvents.settings = settings(max_examples=200, stateful_step_count=60)
+TestAnyOrderOfEvents.settings = examples(200, stateful_step_count=60)
 
 
 def test_a_map_with_large_results_runs_only_what_its_caller_resumes():

@@ -3,12 +3,13 @@
 from contextlib import closing
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gpupool.coordinator.core.batches import Speed
 from gpupool.protocol import messages as m
 from tests.coordinator.simulation import World
+from tests.support.properties import examples
 
 
 def run_one_dispatch_each(world, seconds):
@@ -63,7 +64,7 @@ def test_residents_take_turns_however_many_callers_each_has():
         assert world.order.index(request.items[0]) == 3  # one was running, one staged, and one had its turn
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(
     seats=st.integers(1, 3),
     waiting=st.lists(st.tuples(st.integers(-4, 3), st.booleans()), min_size=1, max_size=8),

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import gpupool
@@ -16,6 +16,7 @@ from gpupool.jobs.folder import Folder
 from gpupool.jobs.inputs import Reading, open_inputs
 from gpupool.jobs.parts import Parts, RowSet
 from gpupool.jobs.resuming import Resumption
+from tests.support.properties import examples
 
 
 def run(home, lines, limit=None):
@@ -41,7 +42,7 @@ def rows_of(items):
     return [{"index": index, "key": line, "letter": letter} for index, line in items for letter in line.upper()]
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(st.data())
 def test_after_any_edit_and_a_kill_at_any_write_the_folder_mirrors_the_input(data):
     line = st.sampled_from(["a", "b", "cd", "ef", ""])

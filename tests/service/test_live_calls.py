@@ -11,7 +11,7 @@ from tests.support import models
 from tests.support.processes import Gate, note, notes, wait_until
 
 # Each row takes a while, and none affects another.
-SLOW = models.model_bytes(
+SLOW = (
     "g (float[N,300,300] x) => (float[N,300,300] y) { h0 = Sin(x) "
     + " ".join(f"h{n + 1} = Erf(h{n})" for n in range(60))
     + " y = Identity(h60) }"
@@ -68,7 +68,7 @@ def test_priorities_order_single_calls_and_maps(pool, tmp_path):
 
 
 def test_a_split_call_gives_way_to_sessions_and_to_functions(pool):
-    session = pool.session(SLOW, batching=gpupool.Batching(max_batch=2))
+    session = pool.session(models.model_bytes(SLOW), batching=gpupool.Batching(max_batch=2))
     x = np.random.default_rng(0).random((80, 300, 300), "f4")
     (expected,) = session.run(None, {"x": x[:4]})
     large = gpupool.submit(session.run, None, {"x": x})

@@ -1,10 +1,9 @@
 """Small ONNX models, made on the spot."""
 
-import onnx
-import onnx.parser
-
 
 def model(graph, opsets='"": 18, "ai.onnx.ml": 3'):
+    import onnx.parser  # only now: it can take a second, and workers import the tests' modules
+
     return onnx.parser.parse_model(f"<ir_version: 9, opset_import: [{opsets}]> {graph}")
 
 

@@ -16,10 +16,12 @@ ROOT = Path(__file__).parents[2]
 
 
 def wait_until(condition, timeout=20, explain=lambda: "the condition never held"):
-    deadline = time.monotonic() + timeout
+    """Returns the condition's first true value. A long wait looks less often, and leaves the cores to others."""
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, explain()
-        time.sleep(0.01)
+        waited = time.monotonic() - started
+        assert waited < timeout, explain()
+        time.sleep(min(0.005 + waited / 20, 0.2))
     return result
 
 

@@ -3,13 +3,14 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 from gpupool.values import payloads
 from gpupool.values.pickling import INLINE_LIMIT, Pickler
 from gpupool.values.segment import SegmentReader, SegmentWriter
+from tests.support.properties import examples
 
 
 def round_trip(value):
@@ -65,7 +66,7 @@ names = st.text(st.characters(), max_size=3)
 feeds = st.tuples(st.none() | st.lists(names, max_size=2), st.dictionaries(names, arrays(), max_size=3))
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(arrays() | nests | st.lists(arrays(), max_size=4) | feeds)
 def test_any_value_arrives_as_an_equal_writable_copy(value):
     assert_same(round_trip(value), value)

@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from minilm import MODEL, tokenize
 from sentences import read_sentences
@@ -19,12 +19,11 @@ from gpupool import Batching
 from gpupool.worker.onnx.merging import by_call
 from tests.support import models
 from tests.support.processes import Gate, note, notes, wait_until
+from tests.support.properties import examples
 
-GATHER = models.model_bytes(
-    """g (int64[N,L] ids, float[1] scale) => (float[N,L] each, float[N] total) <float[4] table = {0, 1, 10, 100}> {
-        found = Gather(table, ids) each = Mul(found, scale)
-        axes = Constant<value_ints=[1]>() total = ReduceSum<keepdims=0>(each, axes) }"""
-)
+GATHER = """g (int64[N,L] ids, float[1] scale) => (float[N,L] each, float[N] total) <float[4] table = {0, 1, 10, 100}> {
+    found = Gather(table, ids) each = Mul(found, scale)
+    axes = Constant<value_ints=[1]>() total = ReduceSum<keepdims=0>(each, axes) }"""
 ONE = np.ones(1, "f4")
 
 
@@ -60,9 +59,9 @@ def run_batch(session, *feeds):
     return by_call(session._runs.run(session._runs.prepare_batch([(None, each) for each in feeds]), int))
 
 
-def watched(pool, batching, model=GATHER):
+def watched(pool, batching):
     """A session that is past its checks, and a function that gives the shapes that its model has seen since."""
-    session = pool.session(model, batching=batching)
+    session = pool.session(models.model_bytes(GATHER), batching=batching)
 
     def watch():
         run_batch(session, feed([1]), feed([2]))
@@ -127,7 +126,7 @@ def test_a_list_is_batched_by_length_in_the_sessions_own_worker_too(pool):
 
 
 def test_feeds_of_one_shape_in_a_list_stay_apart_by_shared_input(pool):
-    session = pool.session(GATHER, batching=Batching(shared=["scale"]))
+    session = pool.session(models.model_bytes(GATHER), batching=Batching(shared=["scale"]))
     feeds = [feed([1], scale=scale) for scale in (2, 3) * 3]
     assert pool.apply(lambda: [total.item() for _, total in session.map(feeds)]) == [2, 3] * 3
     assert pool.apply(lambda: session.merger.refusal) is None
@@ -172,7 +171,8 @@ def calls(draw):
 
 
 def test_any_mix_of_calls_gets_its_unbatched_answers(pool, tmp_path):
-    plain, merged = pool.session(GATHER), pool.session(GATHER, batching=Batching(4, pad={"ids": 0}, shared=["scale"]))
+    plain = pool.session(models.model_bytes(GATHER))
+    merged = pool.session(models.model_bytes(GATHER), batching=Batching(4, pad={"ids": 0}, shared=["scale"]))
 
     def summary(result):
         return type(result) if isinstance(result, Exception) else [(a.dtype, a.shape, a.tolist()) for a in result]
@@ -180,7 +180,7 @@ def test_any_mix_of_calls_gets_its_unbatched_answers(pool, tmp_path):
     def map_in_worker(session, names, feeds):
         return [str(summary(result)) for result in session.map(feeds, names, return_exceptions=True)]
 
-    @settings(max_examples=40)
+    @examples(40)
     @given(st.lists(calls(), min_size=2, max_size=14))
     def check(mix):
         expected, got = (together(pool, tmp_path, session.run, mix) for session in (plain, merged))
@@ -284,7 +284,7 @@ def test_a_batched_map_bounds_the_results_that_it_holds(pool):
     ids=range(4),
 )
 def test_a_model_that_cannot_be_batched_runs_singly_and_says_why(pool, caplog, model, options, reason):
-    model = model() if callable(model) else model if isinstance(model, bytes) else models.model_bytes(model)
+    model = model() if callable(model) else models.model_bytes(model)
     assert re.search(reason, pool.session(model, batching=Batching(**options)).why_unbatched())
     wait_until(lambda: re.search(f"will run singly, as .*{reason}", caplog.text))
 
@@ -300,7 +300,7 @@ def test_a_model_that_cannot_be_batched_runs_singly_and_says_why(pool, caplog, m
 )
 def test_an_option_that_does_not_fit_the_model_raises(pool, options, mistake):
     with pytest.raises(gpupool.StartupError, match=mistake):
-        pool.session(GATHER, batching=Batching(**options))
+        pool.session(models.model_bytes(GATHER), batching=Batching(**options))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import gpupool
@@ -18,6 +18,7 @@ from gpupool.worker.onnx.merging import by_call
 from gpupool.worker.onnx.session import LocalSession
 from tests.support import models
 from tests.support.processes import wait_until
+from tests.support.properties import examples
 
 CONSTANTS = """<int64[1] rows = {0}, int64[1] along = {1}, int64 first = {0}, int64 second = {1}, int64[1] back = {-1},
     int64[1] far = {-99999}, float zero = {0}, float one = {1}, float high = {0.9}, float[4] table = {0, 1, 10, 100}>"""
@@ -314,7 +315,7 @@ ENDINGS = [
 ]
 
 
-@settings(max_examples=150)
+@examples(150)
 # Here another row moves a value by 1 at most, so only a row at the edge between the two flags can show it.
 @example([OWN_LENGTH[3], OTHER_ROWS[6], OWN_LENGTH[2], OWN_ROW[2]], ENDINGS[3], False, 43)
 @example([OTHER_ROWS[6], OWN_ROW[0], OWN_LENGTH[0], OWN_ROW[4]], ENDINGS[3], False, 56)
