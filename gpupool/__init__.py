@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from gpupool.batching.options import batched as batched
     from gpupool.client.asynchronous import acall as acall
     from gpupool.client.asynchronous import astream as astream
-    from gpupool.client.broadcasts import broadcast as broadcast
     from gpupool.client.executor import Executor as Executor
+    from gpupool.client.functions import broadcast as broadcast
     from gpupool.client.functions import imap as imap
     from gpupool.client.functions import options as options
     from gpupool.client.functions import pinned as pinned
@@ -47,9 +47,8 @@ else:
     _EXPORTS = {
         "batching.options": "Batching batched",
         "client.asynchronous": "acall astream",
-        "client.broadcasts": "broadcast",
         "client.executor": "Executor",
-        "client.functions": "imap options pinned submit",
+        "client.functions": "broadcast imap options pinned submit",
         "client.pool": "Pool",
         "client.shared.patch": "patch",
         "client.shared.pool": "InferenceSession preload shared",

@@ -16,8 +16,7 @@ from rich.text import Text
 
 from gpupool.cli.advice import what_limits
 from gpupool.client.connection import Connection
-from gpupool.client.deadlock import pool_stats
-from gpupool.client.link import observe_pools
+from gpupool.client.monitoring import observe_pools, pool_stats
 from gpupool.errors import GpuPoolError, PoolBroken
 from gpupool.protocol.host import resident_memory
 from gpupool.protocol.messages import Reload

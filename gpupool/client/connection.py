@@ -22,9 +22,8 @@ import msgspec
 
 from gpupool.client import logs
 from gpupool.client.backlog import Backlog
-from gpupool.client.outbox import Outbox
 from gpupool.client.replies import Outcome, Replies
-from gpupool.client.waiting import Background, Relay, logger
+from gpupool.client.threads import Background, Relay, logger
 from gpupool.errors import PoolBroken
 from gpupool.protocol import control, zeromq
 from gpupool.protocol import messages as m
@@ -78,6 +77,41 @@ class _Question:
         self.answer = m.Answer(0)
 
 
+class _Outbox:
+    """Sends a process's messages to the coordinator, from any thread, and never waits for another thread.
+
+    A sender adds its message, and then sends all that are there. A message is removed only after it has been sent, so
+    one whose thread has stopped goes with the next, in order. It may thus be sent twice: the coordinator knows it by
+    its serial number, and acts on it once.
+    """
+
+    def __init__(self, send: Callable[[bytes], bool], on_lost: Callable[[], None]) -> None:
+        self._send = send
+        self._on_lost = on_lost
+        self._serials = count(1)  # 0 is the greeting's
+        self._unsent: dict[int, msgspec.Raw] = {}
+
+    def post(self, message: m.Record, most_held: int = 0) -> None:
+        """The message may wait for company until the next `flush`, or until `most_held` messages are waiting."""
+        packed = msgspec.Raw(m.pack(message))
+        self._unsent[next(self._serials)] = packed
+        if len(self._unsent) >= most_held:
+            self.flush()
+
+    def flush(self) -> None:
+        if messages := self._unsent.copy():
+            self._send_together(messages)
+            for serial in messages:
+                self._unsent.pop(serial, None)
+
+    def _send_together(self, messages: dict[int, msgspec.Raw]) -> None:
+        if len(data := m.pack(messages)) > m.MAX_MESSAGE and len(messages) > 1:
+            for serial, message in messages.items():
+                self._send_together({serial: message})
+        elif not self._send(data):
+            self._on_lost()
+
+
 class Connection:
     def __init__(self, lifeline: socket.socket, request: m.Join) -> None:
         joined, segment_fd = control.ask(lifeline, request)
@@ -114,7 +148,7 @@ class Connection:
         self._greeted = Latch()
         self._relay = Relay(self._receive, lambda: self._replies.size / _SLOWEST_COPY)
         self._dealers = zeromq.Dealers(address, joined.peer, _THREADS)
-        self._outbox = Outbox(self._dealers.send, partial(self.hang_up, _GONE.message))
+        self._outbox = _Outbox(self._dealers.send, partial(self.hang_up, _GONE.message))
 
     def open(self) -> None:
         """The coordinator cannot address a caller until it has heard from its inbox."""

@@ -7,23 +7,18 @@ pool to pool. If they lead back to its own pool, and every worker on the way is 
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
-
 from gpupool import context
 from gpupool.client.connection import Connection
 from gpupool.client.link import connection_to
+from gpupool.client.monitoring import pool_stats
 from gpupool.errors import GpuPoolError, PoolBroken
-from gpupool.protocol.messages import AskStats, Waiting
-from gpupool.protocol.stats import PoolStats, WorkerStats
+from gpupool.protocol.messages import Waiting
+from gpupool.protocol.stats import WorkerStats
 
 _PATIENCE = 0.25
 _MOST_PATIENCE = 2.0
 
 _waits: list[str] = []  # the pools that this worker's threads have been waiting on for a while
-
-
-def pool_stats(connection: Connection) -> PoolStats:
-    return msgspec.msgpack.decode(connection.ask(AskStats), type=PoolStats)
 
 
 def wait_on(connection: Connection, block: Callable[[float | None], bool], timeout: float | None) -> bool:

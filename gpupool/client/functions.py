@@ -1,18 +1,30 @@
-"""Other ways to call a handle's method. They work on local objects too, so the same code runs in a worker."""
+"""Other ways to call a handle's method.
+
+All but `broadcast` work on local objects too, so the same code runs in a worker.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
+import msgspec
+
+from gpupool import context
 from gpupool.checks import seconds, whole
 from gpupool.client.batch_maps import BatchMap
 from gpupool.client.futures import CallFuture
 from gpupool.client.handle import REMOTE, Handle, PinnedReference, make_handle, remote_method
+from gpupool.client.imports import tell_of_imports
 from gpupool.client.maps import Map
 from gpupool.client.results import IMapIterator
 from gpupool.context import local_imap
-from gpupool.protocol.messages import MOST_PRIORITY, CallKind, OpenPin
+from gpupool.protocol.messages import MOST_PRIORITY, Broadcast, CallKind, Failure, OpenPin, Returned
+from gpupool.values.exceptions import exception_for
+from gpupool.values.pickling import Pickled, unpickle
+from gpupool.values.recipes import Recipe, pickle_recipe, recipe_file
+from gpupool.values.script import Definitions
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -80,3 +92,30 @@ def pinned(handle: T) -> Iterator[T]:
         yield twin
     finally:
         reference.close()
+
+
+def broadcast(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
+    """Calls a handle's method in every worker, ahead of waiting calls, and returns the results in the workers' order.
+
+    A worker that starts later repeats the last broadcast of each method before it serves. If the method raises in
+    any worker, so does this, and the broadcast holds in none.
+    """
+    remote = remote_method(method)
+    if remote is None:
+        if context.worker is None:
+            raise TypeError(f"broadcast takes a handle's method, such as model.eval, not {method!r}")
+        raise RuntimeError("in the pool's own worker, a broadcast would reach no other worker: make it from a caller")
+    work, definitions = remote.work(), Definitions()  # which holds the classes that results may be instances of
+    if work.pin is not None or work.resident is None:
+        raise ValueError("a pinned handle reaches one worker; broadcast through the original handle")
+    tell_of_imports(work.connection)
+    with recipe_file(pickle_recipe(Recipe(work.method, args, kwargs), definitions)) as fd:
+        key = work.connection.deposit(fd)
+    answer = work.connection.ask(partial(Broadcast, resident=work.resident, method=work.method, recipe=key))
+    results = []
+    for packed in msgspec.msgpack.decode(answer, type=list[bytes]):
+        result = msgspec.msgpack.decode(packed, type=Returned | Failure)
+        if isinstance(result, Failure):
+            raise exception_for(result)
+        results.append(unpickle(Pickled(result.stream, result.buffers)))
+    return results

@@ -13,8 +13,8 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 from subprocess import Popen
 from typing import TypeVar
@@ -46,8 +46,6 @@ _TERMINATE_WAIT = 1.5
 
 # Each link's coordinator is held from here too, or the two would be finalised together when a cycle is collected.
 _owned: weakref.WeakKeyDictionary["OwnedLink", object] = weakref.WeakKeyDictionary()
-
-_PATIENCE = 2.0
 
 
 class Link:
@@ -255,23 +253,3 @@ def _end_owned_pools() -> None:
             link.join()
     for link in links:
         link.terminate()
-
-
-@contextmanager
-def observe_pools() -> Iterator[tuple[list[Connection], list[str]]]:
-    """A connection to each pool, and the addresses of those that did not answer."""
-    with ExitStack() as stack:
-        connections, silent = [], []
-        for address in control.addresses():
-            try:
-                lifeline = control.connect(address)
-                lifeline.settimeout(_PATIENCE)
-                connections.append(join(lifeline, is_observer=True))
-            except (TimeoutError, msgspec.DecodeError):
-                silent.append(address)
-            except (ConnectionError, PermissionError):
-                pass  # it is just ending, or another user has only given a socket such a name
-            else:
-                stack.callback(connections[-1].ended.wait)
-                stack.callback(connections[-1].hang_up, "the observer has finished")
-        yield connections, silent

@@ -1,20 +1,48 @@
-"""The caller's side of watching a pool: the names that it shows, and whether it is ready."""
+"""The caller's side of watching a pool: its statistics, the names that it shows, and whether it is ready."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 
 import msgspec
 
 from gpupool.client.connection import Connection
-from gpupool.protocol.messages import AskReady
+from gpupool.client.link import join
+from gpupool.protocol import control
+from gpupool.protocol.messages import AskReady, AskStats
+from gpupool.protocol.stats import PoolStats
 from gpupool.reentry import Latch, start_thread
 
-_PATIENCE = 1.0
+_JOIN_PATIENCE = 2.0
+_READY_PATIENCE = 1.0
 _LONGEST_NAME = 200
 _NAMED = (FunctionType, BuiltinFunctionType, MethodType, type)
+
+
+def pool_stats(connection: Connection) -> PoolStats:
+    return msgspec.msgpack.decode(connection.ask(AskStats), type=PoolStats)
+
+
+@contextmanager
+def observe_pools() -> Iterator[tuple[list[Connection], list[str]]]:
+    """A connection to each pool, and the addresses of those that did not answer."""
+    with ExitStack() as stack:
+        connections, silent = [], []
+        for address in control.addresses():
+            try:
+                lifeline = control.connect(address)
+                lifeline.settimeout(_JOIN_PATIENCE)
+                connections.append(join(lifeline, is_observer=True))
+            except (TimeoutError, msgspec.DecodeError):
+                silent.append(address)
+            except (ConnectionError, PermissionError):
+                pass  # it is just ending, or another user has only given a socket such a name
+            else:
+                stack.callback(connections[-1].ended.wait)
+                stack.callback(connections[-1].hang_up, "the observer has finished")
+        yield connections, silent
 
 
 def checked_name(name: object) -> str:
@@ -57,4 +85,4 @@ class Readiness:
             check = _Check()
             start_thread(partial(check.run, connections))
             self._check = check
-        return check.ended.wait(_PATIENCE) and check.is_ready
+        return check.ended.wait(_READY_PATIENCE) and check.is_ready

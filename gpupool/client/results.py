@@ -13,7 +13,7 @@ from gpupool.client.deadlock import wait_on
 from gpupool.client.encoding import Work
 from gpupool.client.maps import Map
 from gpupool.client.replies import Outcome, resolve
-from gpupool.client.waiting import run_callback
+from gpupool.client.threads import run_callback
 from gpupool.reentry import Latch, Reentered, unless_exiting
 from gpupool.values.payloads import ATOMS, Array, decode
 

@@ -11,8 +11,7 @@ from huggingface_hub import hf_hub_download
 from minilm import REPOSITORY
 from voice import download_voice
 
-from gpupool.client.deadlock import pool_stats
-from gpupool.client.link import observe_pools
+from gpupool.client.monitoring import observe_pools, pool_stats
 
 APP = """
     import gc, json, os, time

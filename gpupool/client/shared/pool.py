@@ -10,10 +10,9 @@ from gpupool import context
 from gpupool.checks import public
 from gpupool.client import server, settings
 from gpupool.client.connection import Connection
-from gpupool.client.deadlock import pool_stats
 from gpupool.client.handle import Handle, make_handle
 from gpupool.client.imports import tell_of_imports
-from gpupool.client.monitoring import Readiness
+from gpupool.client.monitoring import Readiness, pool_stats
 from gpupool.client.pool import Pool
 from gpupool.client.session import Session
 from gpupool.client.shared.discovery import SharedLink, pool_key
