@@ -16,6 +16,7 @@ from gpupool.coordinator.core.state import Caller
 from gpupool.protocol import control
 from gpupool.protocol import messages as m
 from gpupool.protocol.channel import Poller
+from gpupool.protocol.host import create_memfd
 
 _decode = msgspec.msgpack.Decoder(m.ControlRequest).decode
 
@@ -130,7 +131,7 @@ class ControlServer:
         self._hang_up(link)
 
     def _join(self, link: socket.socket, request: m.Join) -> None:
-        segment = os.memfd_create("gpupool-caller")
+        segment = create_memfd("gpupool-caller")
         caller, seats = self._core.join(request), len(self._core.supervisor.seats)
         self.files[caller.peer] = segment
         self.lifelines[caller.peer] = link

@@ -31,7 +31,7 @@ from gpupool.coordinator.devices import DeviceError, Placement, place_workers
 from gpupool.coordinator.process import WorkerProcess
 from gpupool.protocol import control, zeromq
 from gpupool.protocol import messages as m
-from gpupool.protocol.host import locate, process_info
+from gpupool.protocol.host import create_memfd, locate, process_info
 from gpupool.protocol.launch import read_setup
 from gpupool.protocol.messages import Failure, Join, PoolSetup
 
@@ -219,7 +219,7 @@ class EventLoop:
 
     def _spawn(self, worker: Worker) -> None:
         try:
-            segment = self._control.files[worker.peer] = os.memfd_create("gpupool-worker")
+            segment = self._control.files[worker.peer] = create_memfd("gpupool-worker")
             process = self._processes[worker.peer] = WorkerProcess(worker, segment, self._setup, self._placement)
             self._watch.add(process.channel.socket.fileno(), partial(self._serve_worker, process))
         except OSError as error:

@@ -31,6 +31,9 @@ _RESERVE = 16 << 20  # of free memory, for all that is too small to ask about
 _FRESH_FOR = 0.5  # seconds; reading the free memory costs about as much as copying a few megabytes
 
 _FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
+_MFD_CLOEXEC = 1
+
+_libc = ctypes.PyDLL(None, use_errno=True)  # its calls keep the GIL
 
 MISSING = "missing"  # the version of a file that is not there
 NO_DESCRIPTOR = "no room for another open file; raise the limit with `ulimit -n`"
@@ -147,6 +150,14 @@ def require_descriptors(count: int) -> None:
     with ExitStack() as stack:
         for _ in range(count):
             stack.callback(os.close, os.eventfd(0))
+
+
+def create_memfd(name: str) -> int:
+    """A new memfd, which exec closes. libc makes it, as some builds of Python, such as conda's, lack the call."""
+    if (fd := int(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))) < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, _ADVICE.get(number) or os.strerror(number))
+    return fd
 
 
 def require_threads(count: int) -> None:

@@ -36,6 +36,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from gpupool.protocol.host import create_memfd
 from gpupool.protocol.messages import MOST_RUNS_AT_ONCE, packed_array
 
 PAGES = MOST_RUNS_AT_ONCE + 1  # those that run, and one that is staged
@@ -256,7 +257,7 @@ class Page:
 
 def create_journal() -> list[int]:
     """Returns the descriptors of a new journal: its memory, then each page's eventfd."""
-    memory = os.memfd_create("gpupool-journal")
+    memory = create_memfd("gpupool-journal")
     os.ftruncate(memory, PAGES * _PAGE_SIZE)
     return [memory, *(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK) for _ in range(PAGES))]
 
@@ -279,7 +280,7 @@ class CaptureNote:
 
     @classmethod
     def create(cls) -> "CaptureNote":
-        return cls(os.memfd_create("gpupool-captures"))
+        return cls(create_memfd("gpupool-captures"))
 
     def are_forbidden(self) -> bool:
         return os.pread(self.fd, 1, 0) == _SET

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from msgspec import msgpack
 
 from gpupool.errors import StartupError
-from gpupool.protocol.host import naming_limits
+from gpupool.protocol.host import create_memfd, naming_limits
 from gpupool.protocol.messages import Record, pack
 
 Setup = TypeVar("Setup", bound=Record)
@@ -25,7 +25,7 @@ def launch(
     program = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
     path = path or [entry for entry in sys.path if isinstance(entry, str)]
     # A file, not arguments: the setup holds secrets, and any user can read a command line.
-    with open(os.memfd_create("gpupool-setup"), "w+b") as stdin:
+    with open(create_memfd("gpupool-setup"), "w+b") as stdin:
         stdin.write(pack(setup))
         stdin.seek(0)
         return subprocess.Popen([python, *flags, "-c", program, *path], stdin=stdin, **popen_options)

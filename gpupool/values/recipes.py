@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from gpupool.protocol.host import naming_limits, require_memory
+from gpupool.protocol.host import create_memfd, require_memory
 from gpupool.values import payloads
 from gpupool.values.pickling import Pickled, Pickler
 from gpupool.values.script import Definitions, code_keys
@@ -37,8 +37,7 @@ def pickle_recipe(recipe: Recipe, definitions: Definitions) -> Pickled:
 
 @contextmanager
 def recipe_file(pickled: Pickled) -> Iterator[int]:
-    with naming_limits():
-        fd = os.memfd_create("gpupool-recipe")
+    fd = create_memfd("gpupool-recipe")
     with closing(SegmentWriter(fd)) as segment:
         size = payloads.stored_size(pickled)
         payloads.store(pickled, segment.allocate(size)[1])

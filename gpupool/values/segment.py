@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.protocol import control
-from gpupool.protocol.host import naming_limits, require_memory
+from gpupool.protocol.host import create_memfd, naming_limits, require_memory
 from gpupool.reentry import Reentered, Taken, Turn
 
 Bytes = NDArray[np.uint8]
@@ -193,7 +193,7 @@ class SegmentWriter:
         except (Reentered, Taken):
             if self._depot is None:
                 raise
-        with naming_limits(), closing(_Memory(fd := os.memfd_create("gpupool-spare"))) as spare:
+        with closing(_Memory(fd := create_memfd("gpupool-spare"))) as spare:
             memory, slot = spare.writable(0, size), -self._depot.deposit(fd)
         self._spare_sizes[slot] = size
         return slot, memory

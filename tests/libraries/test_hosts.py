@@ -93,6 +93,18 @@ def test_a_fork_that_ran_no_hooks_is_noticed_by_every_thread(scripts):
     assert scripts.run(source) == ["TEXT", "0 Text", "TEXT", "0 Text", "0 Text"]
 
 
+def test_a_python_that_lacks_memfd_create_runs_pools(scripts):
+    scripts.write("site/sitecustomize.py", "import os\nvars(os).pop('memfd_create', None)  # as in conda's builds")
+    source = """
+        import os, gpupool
+        for pool in (gpupool.Pool(1, devices="cpu"), gpupool.shared(devices="cpu")):
+            with pool:
+                print(pool.apply(lambda: hasattr(os, "memfd_create")), len(pool.load(bytes, 1).join([b"x" * 99_999])))
+        """
+    path = os.pathsep.join([str(scripts.folder / "site"), *sys.path])
+    assert scripts.run(source, env={"PYTHONPATH": path}) == ["False 99999"] * 2
+
+
 @pytest.mark.parametrize("start", [gpupool.Pool, gpupool.shared])
 def test_a_frozen_program_is_told_at_once(monkeypatch, start):
     monkeypatch.setattr(sys, "frozen", True, raising=False)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpupool.protocol.host import create_memfd
 from gpupool.values import segment
 from gpupool.values.segment import ALIGNMENT, BLOCK, Allocator, SegmentWriter, aligned
 
@@ -22,7 +23,7 @@ class WithoutHoles(mmap.mmap):
 
 class Segment:
     def __init__(self):
-        self.fd = os.memfd_create("test")
+        self.fd = create_memfd("test")
         self.writer = SegmentWriter(self.fd)
 
     def fill(self, size, value):

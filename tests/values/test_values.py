@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
+from gpupool.protocol.host import create_memfd
 from gpupool.values import payloads
 from gpupool.values.pickling import INLINE_LIMIT, Pickler
 from gpupool.values.segment import SegmentReader, SegmentWriter
@@ -15,7 +16,7 @@ from tests.support.properties import examples
 
 def round_trip(value):
     """Overwrites the slots before the value is used, as the next call would."""
-    fd, slots = os.memfd_create("test"), []
+    fd, slots = create_memfd("test"), []
     with closing(SegmentWriter(fd)) as writer, closing(SegmentReader(os.dup(fd))) as reader:
         data = payloads.encode(value, Pickler().pickle, writer, slots)
         assert len(data) <= payloads.MAX_PAYLOAD
