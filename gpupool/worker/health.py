@@ -4,8 +4,8 @@ import re
 
 from gpupool.errors import GpuPoolError
 from gpupool.protocol.host import private_memory
-from gpupool.protocol.messages import Limits
-from gpupool.values.exceptions import describe
+from gpupool.protocol.messages import Finished, Limits, Run
+from gpupool.values.exceptions import describe, failure_from
 from gpupool.worker import cuda
 
 # How ONNX Runtime, PyTorch and CuPy word the errors after which CUDA refuses all further work.
@@ -22,14 +22,26 @@ _FATAL_TEXT = re.compile(
 
 
 class Health:
+    """Holds the worker to `maxtasksperchild` and `max_memory`, and remembers a broken device."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._tasks = 0
         self.has_limits = limits.max_tasks is not None or limits.max_memory is not None
-        self.retiring: str | None = None
+        self.retiring: str | None = None  # why the worker must be replaced, once it must
+        self._is_broken = False
+
+    def refuses(self, run: Run) -> bool:
+        """Whether a retiring worker leaves a dispatch to others. It still serves its pins, whose state is here."""
+        return self._is_broken or run.pin is None
+
+    def give_up_device(self, report: Finished, error: BaseException) -> None:
+        self._is_broken = True
+        self.retiring = "its GPU context is broken"
+        report.device_error = failure_from("raised", error)
 
     def is_spent(self, task_ended: bool) -> bool:
-        """Asked after every item."""
+        """Counts a task that has ended, and says whether the worker is retiring. Only `has_limits` calls for it."""
         limits = self._limits
         self._tasks += task_ended
         if limits.max_tasks is not None and self._tasks >= limits.max_tasks:

@@ -1,6 +1,5 @@
 """The worker's loop. It obeys the coordinator's messages one at a time, on the main thread."""
 
-import logging
 import os
 import socket
 import sys
@@ -13,10 +12,8 @@ from gpupool.values.exceptions import failure_from
 from gpupool.values.segment import SegmentWriter
 from gpupool.worker.debugging import Debugging
 from gpupool.worker.health import Health, broke_device
-from gpupool.worker.inbox import Inbox
-from gpupool.worker.logs import Forwarder
+from gpupool.worker.mailbox import Inbox, Outbox
 from gpupool.worker.namespace import Namespace
-from gpupool.worker.outlet import Outlet
 from gpupool.worker.pipeline import Pipeline
 from gpupool.worker.residents import LocalResidents
 from gpupool.worker.runner import Runner
@@ -25,28 +22,30 @@ from gpupool.worker.transfer import Transfer
 
 
 class WorkerLoop:
+    """Builds the worker's parts, and passes each message that the pipeline has not dealt with to one of them."""
+
     def __init__(self, setup: m.WorkerSetup, worker: WorkerContext, sources: SourceTracker) -> None:
         self._sources = sources
         namespace = Namespace(worker)
         self._pages = open_journal(setup.journal_fds, as_worker=True)
         self._segment = SegmentWriter(setup.segment_fd)
         self._residents = LocalResidents(worker, namespace, sources)
-        self._warnings = worker.warnings
-        self._verdicts = worker.verdicts
         self._transfer = Transfer(worker, self._segment)
-        self._runner = Runner(self._transfer, namespace, self._residents, Health(setup.limits))
+        health = Health(setup.limits)
+        self._runner = Runner(self._transfer, namespace, self._residents, health)
         self._channel = Channel(socket.socket(fileno=setup.channel_fd))
-        self._outlet = Outlet(self._channel)
-        self._logs = Forwarder(self._outlet.post)
+        inbox, self._outbox = Inbox(self._channel, self._segment), Outbox(self._channel, worker, sources)
+        self._logs = self._outbox.logs
         self._debugging = Debugging(self._logs.audience)
-        inbox = Inbox(self._channel, self._segment)
-        self._pipeline = Pipeline(inbox, self._pages, self._runner, self._transfer, self._send, self._obey)
+        self._pipeline = Pipeline(
+            inbox, self._outbox, self._pages, self._transfer, health, self._residents.stages, self._obey
+        )
         os.register_at_fork(after_in_child=self._disown)
 
     def serve(self) -> None:
         self._logs.install()
         self._debugging.install()
-        self._send(m.Hello())
+        self._outbox.send(m.Hello())
         while type(message := self._pipeline.next_message()) is not m.Stop:
             self._obey(message)
         self._residents.drop_all()
@@ -59,8 +58,7 @@ class WorkerLoop:
                 report = self._runner.run(message, self._pages[message.page])
                 self._logs.parts = ()
                 if report:
-                    _flush_output()
-                    self._send(report)
+                    self._answer(report)
             case m.DropMap():
                 self._runner.tasks.drop_map(message.segment, message.map_id)
             case m.DropStream():
@@ -68,44 +66,33 @@ class WorkerLoop:
             case m.Unmap():
                 self._transfer.readers.unmap(message.segment)
             case m.Build():
-                self._send(self._build(message))
+                self._answer(self._build(message))
             case m.Apply() | m.Rebuild() | m.Switch():
-                self._send(self._update(message))
+                self._answer(self._update(message))
             case m.DropPin():
                 self._residents.drop_pin(message.segment, message.pin)
             case m.Drop():
                 self._runner.tasks.constants.clear()
                 self._residents.drop(message.resident)
-                self._send(m.Dropped(message.resident))
+                self._answer(m.Dropped(message.resident))
             case m.Listeners():
                 self._logs.listen(message.by_caller)
             case m.Verdict():
                 self._residents.heed(message)
 
-    def _send(self, message: m.Record) -> None:
+    def _answer(self, message: m.Record) -> None:
+        """Ends a piece of the user's code: its debugger closes, and what it printed goes ahead of the answer."""
         if self._debugging.session:
             self._debugging.end()
-        if self._logs.dropped:
-            self._logs.tell_of_dropped()
-        if self._transfer.raised and type(message) is m.Finished:
-            message.raised = self._transfer.raised.pop(message.ticket, 0)
-        if sources := self._sources.take_report():
-            self._outlet.send(sources)
-        for warning in list(self._warnings):  # a task's thread may add one
-            if not self._warnings[warning]:
-                self._warnings[warning] = True
-                self._outlet.send(m.Event(logging.WARNING, warning))
-        while self._verdicts:
-            self._outlet.send(self._verdicts.popleft())
-        self._outlet.send(message)
+        _flush_output()
+        self._sources.called = m.CALLS
+        self._outbox.send(message)
 
     def _build(self, order: m.Build) -> m.Built:
         try:
             return self._residents.build(order)
         except BaseException as error:
             return m.Built(order.resident, failure=failure_from("startup", error), broke_device=broke_device(error))
-        finally:
-            _flush_output()
 
     def _update(self, order: m.Apply | m.Rebuild | m.Switch) -> m.Updated:
         try:
@@ -116,11 +103,9 @@ class WorkerLoop:
         except BaseException as error:
             failure = failure_from("raised" if isinstance(order, m.Apply) else "startup", error)
             return m.Updated(failure=failure, broke_device=broke_device(error))
-        finally:
-            _flush_output()
 
     def _disown(self) -> None:
-        """A task's forked child that returns here must not answer in the worker's place."""
+        """Lets go of the pool, so that a task's forked child cannot answer in the worker's place."""
         self._logs.listen({})
         self._segment.close()
         self._channel.socket.close()

@@ -6,11 +6,18 @@ Loading a resident is a call too, so its methods see the globals as of the load.
 
 Calls made with different versions of an object can alternate. One version is the current one, and has the worker's
 changes. They move to another version when a call needs that one.
+
+In its own worker a handle is the resident itself, so nothing stands between a task and a method that it calls.
+Python's profile hook sees such a call, and gives the method its resident's globals. The hook slows Python down, so it
+is set only while the running call and a resident that it refers to need different values of one global.
 """
 
 import importlib
+import inspect
 import sys
 import weakref
+from collections.abc import Callable
+from types import FrameType, FunctionType
 from typing import Any
 
 from gpupool import context
@@ -20,9 +27,8 @@ from gpupool.values import classes, modules
 from gpupool.values.exports import Source
 from gpupool.values.identities import Lineage, entries_of, main_namespace
 from gpupool.values.pickling import Pickled, unpickle
-from gpupool.values.script import CodeKey, Definition, Group, Prelude, defined
+from gpupool.values.script import CodeKey, Definition, Group, Prelude, code_key, defined
 from gpupool.worker.changes import WHOLE, Conflict, Snapshot
-from gpupool.worker.visits import Host, visits
 
 _ABSENT = object()
 
@@ -39,6 +45,26 @@ class Defined:
         self.snapshot: Snapshot | None = None  # None for what cannot change, or is not a copy
         self.versions: weakref.WeakSet[Defined] | None = None  # of the same object, itself included
         self.current: Defined | None = None  # the version that has the worker's changes, unless this one has
+
+
+class Host:
+    """Recognises the methods of one resident, without keeping it alive."""
+
+    def __init__(self, resident: object, codes: frozenset[CodeKey]) -> None:
+        self.codes = codes
+        self._id = id(resident)
+        self._kind = type(resident)
+        self._own_code = resident.__code__ if isinstance(resident, FunctionType) else None
+        self.classes = {each.__qualname__ for each in self._kind.__mro__}
+        self.own_name = self._own_code and self._own_code.co_qualname
+
+    def is_running_in(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        if code.co_qualname.rpartition(".")[0] not in self.classes:
+            return code is self._own_code
+        if isinstance(inspect.getattr_static(self._kind, code.co_name, None), staticmethod | classmethod):
+            return True
+        return code.co_argcount > 0 and id(frame.f_locals.get(code.co_varnames[0])) == self._id
 
 
 class Scope:
@@ -253,7 +279,9 @@ class Namespace:
                 self._apply(scope)
             if any(map(self._is_at_odds, scopes)):
                 self._is_watching = True
-                sys.setprofile(visits(running, [(scope.host, scope) for scope in scopes if scope.host], self._apply))
+                sys.setprofile(
+                    _scope_switcher(running, [(scope.host, scope) for scope in scopes if scope.host], self._apply)
+                )
 
     def _stop_watching(self) -> None:
         if self._is_watching:
@@ -265,6 +293,38 @@ class Namespace:
         return any(definition.current for definition in scope.definitions) or any(
             bound.get(name) is not wanted and not self._is_assigned(name) for name, wanted in scope.bindings.items()
         )
+
+
+def _scope_switcher(
+    running: Scope, hosts: list[tuple[Host, Scope]], apply: Callable[[Scope], None]
+) -> Callable[..., Any]:
+    """A profile hook. It calls `apply` with a resident's scope as a method starts, and with the last as it ends."""
+    script = main_namespace()
+    stack: list[tuple[FrameType | None, Host | None, Scope]] = [(None, None, running)]
+    candidates: dict[str, list[tuple[Host, Scope]]] = {}  # by a function's name, as nearly all have none
+
+    def hook(frame: FrameType, event: str, _: object) -> None:
+        if event == "call":
+            if (found := candidates.get(name := frame.f_code.co_qualname)) is None:
+                owner = name.rpartition(".")[0]
+                found = candidates[name] = [
+                    each for each in hosts if owner in each[0].classes or name == each[0].own_name
+                ]
+            visited = stack[-1][1]
+            for host, scope in found:
+                if host.is_running_in(frame):
+                    if host is not visited:
+                        stack.append((frame, host, scope))
+                        apply(scope)
+                    return
+            if visited and frame.f_globals is script and code_key(frame.f_code) not in visited.codes:
+                stack.append((frame, None, running))  # a callback that came with the call
+                apply(running)
+        elif frame is stack[-1][0] and event == "return":
+            stack.pop()
+            apply(stack[-1][2])
+
+    return hook
 
 
 def _both_changed(name: str, conflict: Conflict) -> GpuPoolError:

@@ -18,22 +18,23 @@ import select
 import threading
 import time
 import traceback
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+from gpupool.description import Description
 from gpupool.protocol import messages as m
 from gpupool.protocol.journal import Page, Phase
 from gpupool.reentry import start_thread
 from gpupool.values.exceptions import pack_exception
-from gpupool.worker.health import broke_device
-from gpupool.worker.inbox import Inbox
-from gpupool.worker.runner import BYTE_SLICE, Runner
-from gpupool.worker.stages import Stages
-from gpupool.worker.transfer import Transfer
+from gpupool.values.payloads import Merged, is_feed
+from gpupool.worker.health import Health, broke_device
+from gpupool.worker.mailbox import Inbox, Outbox
+from gpupool.worker.transfer import BYTE_SLICE, Transfer
 
 # Beside a shorter run, an assistant would take longer to wake than it could save.
 _WORTH_ASSISTING = 250e-6
@@ -41,6 +42,49 @@ _MOST_PAUSE = 4  # times as long as the paused call's last run of the model, so 
 _RUNNING = int(Phase.RUNNING)
 # The channel always has room, so asking for that wakes an assistant at once.
 _NOW, _ON_MESSAGE = select.EPOLLOUT | select.EPOLLONESHOT, select.EPOLLIN | select.EPOLLONESHOT
+
+
+class Stages(ABC):
+    """One method, as prepare, run and finish. It runs no code of the user's, and it is safe to repeat.
+
+    Arguments may be read-only views of a caller's segment. `prepare` and `finish` may be called on another
+    thread while a run is under way, and what is prepared may never be run.
+    """
+
+    overlap: m.Overlap
+    verdict: m.Verdict | None = None  # on its batches, if it checks them
+    last_run_seconds = float("inf")  # kept by the pipeline
+
+    @abstractmethod
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        """Makes one call ready to run."""
+
+    @abstractmethod
+    def prepare_batch(self, calls: list[Any] | Merged) -> Any:
+        """Makes a batch ready to run, from each call's arguments or from those that a caller has merged."""
+
+    @abstractmethod
+    def run(self, prepared: Any, restart_clock: Callable[[], object]) -> Any:
+        """Does the device's work, without the GIL. Each run of the model gets a `timeout` of its own."""
+
+    @abstractmethod
+    def finish(self, ran: Any) -> Any:
+        """The call's result. For a batch it is `Merged`, or a list with each call's result."""
+
+
+class StagedResident(ABC):
+    """A resident that has methods with stages. The worker knows no more of it than this."""
+
+    _stages: dict[str, Stages]
+
+    @abstractmethod
+    def _describe(self, methods: list[str]) -> Description:
+        """What its handles get to know."""
+
+
+def stages_of(resident: object) -> dict[str, Stages]:
+    """By method. It asks the resident's class, as a user's object may answer anything."""
+    return resident._stages if StagedResident in type(resident).__mro__ else {}  # type: ignore[attr-defined]
 
 
 class _Value(NamedTuple):
@@ -69,19 +113,20 @@ class Pipeline:
     def __init__(
         self,
         inbox: Inbox,
+        outbox: Outbox,
         pages: list[Page],
-        runner: Runner,
         transfer: Transfer,
-        send: Callable[[m.Record], None],
+        health: Health,
+        stages: Mapping[int | None, Mapping[str, Stages]],
         obey: Callable[[m.ToWorker], None],
     ) -> None:
-        """`obey` deals with a message that `next_message` would have returned."""
-        self._obey = obey
         self._inbox = inbox
+        self._outbox = outbox
         self._pages = pages
-        self._runner = runner
         self._transfer = transfer
-        self._send = send
+        self._health = health
+        self._stages = stages  # by resident and method
+        self._obey = obey  # for what `next_message` would return, when it comes during a pause
         self._turn = threading.Lock()
         self._turn.acquire()
         self._waiting: deque[_Dispatch | m.ToWorker] = deque()  # in the order received
@@ -193,12 +238,20 @@ class Pipeline:
             elif type(message) is m.Run:
                 if message.released:
                     self._transfer.release(message.released)
-                stages = self._runner.stages_for(message) if message.runs_at_once else None
-                self._waiting.append(message if stages is None else self._dispatch(message, stages))
+                self._waiting.append(self._in_stages(message) or message)
             else:
                 self._waiting.append(message)
 
-    def _dispatch(self, run: m.Run, stages: Stages) -> _Dispatch:
+    def _in_stages(self, run: m.Run) -> _Dispatch | None:
+        """Takes a dispatch on if its method has stages, and reading its arguments runs no code of the user's."""
+        target = run.target
+        if not run.runs_at_once or target.call_kind is not m.CallKind.STAR:
+            return None
+        for part in run.parts:
+            if part.preludes or not all(map(is_feed, part.items)):
+                return None
+        if (stages := self._stages[target.resident].get(target.method)) is None:
+            return None
         steps = 1 if run.is_batch else len(run.parts[0].items)
         return _Dispatch(run, self._pages[run.page], stages, m.Finished(run.ticket), steps)
 
@@ -217,7 +270,7 @@ class Pipeline:
                 try:
                     start_thread(self._assist, may_be_greenlet=False)
                 except OSError as error:  # the main thread does whatever no assistant has
-                    self._send(m.Event(logging.WARNING, f"a worker's runs will overlap less: {error.strerror}"))
+                    self._outbox.send(m.Event(logging.WARNING, f"a worker's runs will overlap less: {error.strerror}"))
             self._set_alarm(_NOW if is_needed_now else _ON_MESSAGE)
 
     def _set_alarm(self, events: int) -> None:
@@ -241,14 +294,12 @@ class Pipeline:
         return dispatch.prepared
 
     def _run(self, dispatch: _Dispatch) -> None:
-        run, page, runner = dispatch.run, dispatch.page, self._runner
+        run, page, health = dispatch.run, dispatch.page, self._health
         outcome, dispatch.prepared = dispatch.prepared or self._prepare(dispatch), None
-        if not dispatch.begun and not runner.claim(run, page):
+        if not dispatch.begun and ((health.retiring and health.refuses(run)) or not page.claim(run.ticket)):
             self._waiting.popleft()
             return
-        is_over = dispatch.begun and (
-            runner.health.retiring or dispatch.used > BYTE_SLICE or page.lent() > m.LOAN_SLICE
-        )
+        is_over = dispatch.begun and (health.retiring or dispatch.used > BYTE_SLICE or page.lent() > m.LOAN_SLICE)
         if is_over or not page.begin(_RUNNING):
             self._waiting.popleft()
             dispatch.steps = dispatch.begun  # the coordinator gives the rest to others
@@ -257,13 +308,14 @@ class Pipeline:
         dispatch.begun += 1
         if dispatch.begun == dispatch.steps:
             self._waiting.popleft()
-        # Counted now, so that a run which overlaps with this one is not one too many.
-        runner.health.is_spent(run.divisible or dispatch.begun == dispatch.steps)
+        if health.has_limits:  # counted now, so that a run which overlaps with this one is not one too many
+            health.is_spent(run.divisible or dispatch.begun == dispatch.steps)
         if outcome.error is None:
             outcome = self._run_without_turn(dispatch, outcome.value)
         if outcome.error is not None and broke_device(outcome.error):
-            runner.give_up_device(dispatch.report, outcome.error)
-        runner.health.is_spent(task_ended=False)
+            health.give_up_device(dispatch.report, outcome.error)
+        if health.has_limits:
+            health.is_spent(task_ended=False)
         page.defer()
         self._ran.append((dispatch, outcome))
 
@@ -312,8 +364,9 @@ class Pipeline:
     def _report_if_finished(self, dispatch: _Dispatch) -> None:
         if dispatch.finished == dispatch.steps:
             report = dispatch.report
-            report.retire, report.runs = self._runner.health.retiring, dispatch.steps
-            self._send(report)
+            report.retire, report.runs = self._health.retiring, dispatch.steps
+            report.raised = self._transfer.raised.pop(report.ticket, 0)
+            self._outbox.send(report)
 
 
 def _die() -> NoReturn:

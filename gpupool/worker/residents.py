@@ -35,8 +35,8 @@ from gpupool.values.exceptions import failure_from
 from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.recipes import read_recipe
 from gpupool.worker.namespace import Namespace, Scope
+from gpupool.worker.pipeline import StagedResident, Stages, stages_of
 from gpupool.worker.sources import SourceTracker
-from gpupool.worker.stages import StagedResident, stages_of
 from gpupool.worker.streams import complete
 from gpupool.worker.transfer import pickle_result
 
@@ -49,6 +49,7 @@ class LocalResidents:
         self._worker = worker
         self._namespace = namespace
         self._sources = sources
+        self.stages: dict[int | None, dict[str, Stages]] = {}  # by resident and method, for the pipeline
         self._scopes: dict[int, Scope] = {}
         self._owners: dict[int, str] = {}  # the name that each one's sources go under
         self._variables: Variables = {}
@@ -66,11 +67,10 @@ class LocalResidents:
         self._namespace.settle(scope, resident)
         description = _describe(resident)
         _return_free_memory()
-        self._worker.residents[key], self._scopes[key], self._owners[key] = resident, scope, owner
+        self._owners[key] = owner
+        self._install(key, resident, scope)
         if token is not None:
             self._worker.tokens[token] = key
-        for verdict in _verdicts_of(resident):
-            verdict.resident = key
         return Built(key, pack(description), needs=scope.residents, overlaps=_overlaps_of(resident))
 
     def apply(self, order: Apply) -> Updated:
@@ -102,10 +102,8 @@ class LocalResidents:
         if order.to_candidate:
             for pin in order.pins:
                 self._pinned.setdefault(pin, (worker.residents[key], self._scopes[key]))
-            worker.residents[key], self._scopes[key] = self._candidates[key]
+            self._install(key, *self._candidates[key])
             self._shared |= {token: self._candidates[key] for token, its_key in worker.tokens.items() if its_key == key}
-            for verdict in _verdicts_of(worker.residents[key]):
-                verdict.resident = key
             self._namespace.forget(key)
             self._sources.hand_over(self._candidates_owner(key), self._owners[key])
         self._drop_candidate(key)
@@ -123,7 +121,7 @@ class LocalResidents:
 
     def drop(self, key: int) -> None:
         self._drop_candidate(key)
-        del self._worker.residents[key], self._scopes[key]
+        del self._worker.residents[key], self._scopes[key], self.stages[key]
         for token in [token for token, its_key in self._worker.tokens.items() if its_key == key]:
             del self._worker.tokens[token], self._shared[token]
         self._namespace.forget(key)
@@ -132,12 +130,10 @@ class LocalResidents:
 
     def drop_all(self) -> None:
         self._worker.residents.clear()
+        self.stages.clear()
         self._shared.clear()
         self._candidates.clear()
         self._pinned.clear()
-
-    def get(self, key: int | None) -> object:
-        return None if key is None else self._worker.residents[key]
 
     def enter(self, key: int, caller: int = 0, pin: int | None = None) -> Any:
         """The resident, with the globals that it was built with. A pin may have kept an older version."""
@@ -147,6 +143,11 @@ class LocalResidents:
         self._namespace.resume(scope)
         self._sources.called = self._owners[key]
         return resident
+
+    def _install(self, key: int, resident: object, scope: Scope) -> None:
+        self._worker.residents[key], self._scopes[key], self.stages[key] = resident, scope, stages_of(resident)
+        for verdict in _verdicts_of(resident):
+            verdict.resident = key
 
     def _fetch(self, key: int) -> Pickled:
         return read_recipe(control.fetch(self._worker.address, self._worker.peer, key))

@@ -12,19 +12,73 @@ from gpupool.protocol.journal import Page, Phase
 from gpupool.protocol.messages import LOAN_SLICE, CallKind, Finished, Part, Run, pack
 from gpupool.values import payloads
 from gpupool.values.attributes import read_attribute
-from gpupool.values.exceptions import failure_from, pack_exception
+from gpupool.values.exceptions import pack_exception
 from gpupool.values.payloads import ATOMS
 from gpupool.worker.health import Health, broke_device
-from gpupool.worker.namespace import Namespace
+from gpupool.worker.namespace import Namespace, Scope
+from gpupool.worker.pipeline import stages_of
 from gpupool.worker.residents import LocalResidents, call_method
-from gpupool.worker.stages import Stages, stages_of
 from gpupool.worker.streams import GENERATORS, Streams, drain
-from gpupool.worker.tasks import Task, Tasks
-from gpupool.worker.transfer import Transfer, read_items
+from gpupool.worker.transfer import BYTE_SLICE, Transfer, read_items
 
-BYTE_SLICE = 1 << 20  # beyond this much of outcomes, the rest of a chunk is handed back
+_MOST_CONSTANTS = 64
 _PREPARING, _RUNNING = int(Phase.PREPARING), int(Phase.RUNNING)
 _OPENED = pack(payloads.Opened())
+
+
+class Task:
+    __slots__ = ("error", "function", "scope", "unread")
+
+    def __init__(self) -> None:
+        self.unread: list[bytes] = []
+        self.scope = Scope()
+        self.function: Any = None
+        self.error: bytes | None = None  # kept, so that a failing import is tried once and not for each chunk
+
+
+class Tasks:
+    def __init__(self, namespace: Namespace, transfer: Transfer) -> None:
+        self._namespace = namespace
+        self._transfer = transfer
+        self._plain = Task()  # for a method call that brings no definitions
+        self._maps: dict[tuple[int, int], Task] = {}
+        self.constants: dict[bytes, tuple[Scope, Any]] = {}  # functions that single calls keep sending
+
+    def receive(self, part: Part) -> Task:
+        """Also for a dispatch that was taken back, as a map's preludes are not sent again."""
+        if part.map_id is None:
+            if not part.preludes:
+                return self._plain
+            task = Task()
+        elif (known := self._maps.get((part.segment, part.map_id))) is not None:
+            task = known
+        else:
+            task = self._maps[part.segment, part.map_id] = Task()
+        task.unread += part.preludes
+        return task
+
+    def drop_map(self, segment: int, map_id: int) -> None:
+        self._maps.pop((segment, map_id), None)  # the pipeline may have run all that this worker had of it
+
+    def read(self, task: Task, segment: int) -> None:
+        while task.unread:
+            data = task.unread.pop(0)
+            scope, function = self.constants.get(data) or self._unpickle(segment, data)
+            task.scope.definitions += scope.definitions
+            task.scope.bindings |= scope.bindings
+            task.scope.residents |= scope.residents
+            if function is not None:
+                task.function, task.scope.has_function = function, True
+
+    def _unpickle(self, segment: int, data: bytes) -> tuple[Scope, Any]:
+        prelude, scope = self._transfer.decode(segment, data), Scope()
+        self._namespace.extend(scope, prelude)
+        function = None if prelude.function is None else self._namespace.unpickle_function(scope, prelude.function)
+        if prelude.is_constant:
+            if len(self.constants) >= _MOST_CONSTANTS:
+                self.constants.clear()
+            self.constants[data] = scope, function
+        return scope, function
 
 
 class _DeviceBroken(BaseException):
@@ -37,34 +91,13 @@ class Runner:
         self._transfer = transfer
         self._namespace = namespace
         self._residents = residents
-        self.health = health
-        self._is_broken = False
+        self._health = health
         self.tasks = Tasks(namespace, transfer)
         self.streams = Streams()
 
-    def stages_for(self, run: Run) -> Stages | None:
-        """The stages of a dispatch that needs no code of the user's, and so can overlap with others."""
-        if run.target.call_kind is not CallKind.STAR:
-            return None
-        for part in run.parts:
-            if part.preludes or not all(map(payloads.is_feed, part.items)):
-                return None
-            self.tasks.receive(part)
-        return stages_of(self._residents.get(run.target.resident)).get(run.target.method)
-
-    def claim(self, run: Run, page: Page) -> bool:
-        """False for a dispatch that the coordinator has taken back, or will."""
-        # A worker that is merely spent still serves its pins, whose state is here.
-        return not (self._is_broken or (self.health.retiring and run.pin is None)) and page.claim(run.ticket)
-
-    def give_up_device(self, report: Finished, error: BaseException) -> None:
-        self._is_broken = True
-        report.retire = self.health.retiring = "its GPU context is broken"
-        report.device_error = failure_from("raised", error)
-
     def run(self, run: Run, page: Page) -> Finished | None:
         tasks = list(map(self.tasks.receive, run.parts))
-        if not self.claim(run, page):
+        if (self._health.retiring and self._health.refuses(run)) or not page.claim(run.ticket):
             return None
         report = Finished(run.ticket)
         try:
@@ -82,13 +115,13 @@ class Runner:
                 report.batch_raised = any(task.error for task in tasks) or not self._run_batch(
                     run, page, resident, report
                 )
-                self.health.is_spent(task_ended=not report.batch_raised)
+                self._health.is_spent(task_ended=not report.batch_raised)
             else:
                 self._run_items(run, page, tasks[0], resident, report)
             report.run_seconds = monotonic() - started - report.copy_seconds
         except _DeviceBroken as broken:
-            self.give_up_device(report, broken.error)
-        report.retire = self.health.retiring
+            self._health.give_up_device(report, broken.error)
+        report.retire, report.raised = self._health.retiring, self._transfer.raised.pop(run.ticket, 0)
         return report
 
     def _prepare(self, part: Part, task: Task) -> None:
@@ -99,7 +132,7 @@ class Runner:
             task.error = _packed(error, part.origin)
 
     def _run_items(self, run: Run, page: Page, task: Task, resident: Any, report: Finished) -> None:
-        (part,), transfer, health, call_kind = run.parts, self._transfer, self.health, run.target.call_kind
+        (part,), transfer, health, call_kind = run.parts, self._transfer, self._health, run.target.call_kind
         function, in_place = self._function(run, task, resident)
         if call_kind is CallKind.STAR or call_kind is CallKind.FULL:
             function = partial(_spread, function, call_kind)

@@ -61,7 +61,7 @@ class SourceTracker:
         self._held: dict[tuple[str, Hashable], Versions] = {}
         self._reported: Versions = {}
         self._news = Sources({}, set(), set(), {})
-        self._has_news = False
+        self.has_news = False
         self._paths: set[bytes] = set()  # of the reported sources
         self._names: set[str] = set()  # their last parts, which rule most paths out cheaply
         self._fixed: set[bytes] = set()  # modules and models
@@ -84,7 +84,7 @@ class SourceTracker:
             def note(*args: Any) -> Any:
                 nonlocal has_read
                 if not has_read and args[1:] != (0,):
-                    has_read = self._news.has_read_argv = self._has_news = True
+                    has_read = self._news.has_read_argv = self.has_news = True
                 return method(*args)
 
             return note
@@ -125,7 +125,7 @@ class SourceTracker:
 
     def forget(self, owner: str) -> None:
         self._held = {holder: versions for holder, versions in list(self._held.items()) if holder[0] != owner}
-        self._has_news = True
+        self.has_news = True
 
     def hand_over(self, owner: str, heir: str) -> None:
         """What `owner` has read takes the place of what `heir` has."""
@@ -147,16 +147,12 @@ class SourceTracker:
         ]
 
     def take_report(self) -> Sources | None:
-        """What has changed since the last report. On the thread that runs calls, it also ends the call."""
+        """Says what has changed since the last report. Only the thread that runs calls gets one."""
         if get_ident() != self._thread:
             return None
-        self.called = CALLS
+        self.has_news = False
         while self._freed:
             self._fixed -= {source.path for source in self._held.pop((CALLS, self._freed.popleft()), ())}
-            self._has_news = True
-        if not self._has_news:
-            return None
-        self._has_news = False
         report, self._news, before = self._news, Sources({}, set(), set(), {}), self._reported
         held: Versions = {}
         for versions in reversed(list(self._held.values())):  # of two versions of a file, the older counts
@@ -225,20 +221,24 @@ class SourceTracker:
             if (path := _absolute(name)) not in self._databases and (self._build is not None or path in self._paths):
                 _remember(self._databases, path)
                 self._news.changing.add(path)
-                self._has_news = True
+                self.has_news = True
 
     def opening_model(self, name: Any, session: object, frame: FrameType) -> None:
         owner = self._reader(frame)
         part: Hashable = "reads"
         if owner == CALLS:
-            part = next(self._sessions)
-            weakref.finalize(session, self._freed.append, part)
+            part = number = next(self._sessions)
+            weakref.finalize(session, self._session_freed, number)
         with suppress(*_BAD_NAME):
             model = os.fsdecode(name)
             for file in _files_of(model, source_version(_absolute(model), "file")):
                 if not self._was_written(path := _absolute(file)):
                     self._fixed.add(path)
                     self._hold(Source(owner, path, "file"), part)
+
+    def _session_freed(self, number: int) -> None:
+        self._freed.append(number)
+        self.has_news = True
 
     def _looking_at(self, name: Any, frame: FrameType) -> None:
         """A factory may look for optional settings, or for weights that it then gives to native code."""
@@ -264,7 +264,7 @@ class SourceTracker:
                 self._is_data(path)  # the program follows its changes by itself
         elif len(held) < _MOST_FILES and not (self._is_ignored(path) or self._was_written(path)):  # noqa: SIM102
             if not _is_argument(path, frame) and (version := source_version(path, kind)) != MISSING:
-                held[source], self._has_news = version, True
+                held[source], self.has_news = version, True
 
     def _was_written(self, path: bytes) -> bool:
         """Whether a recent call of this worker's has written it."""
@@ -284,7 +284,7 @@ class SourceTracker:
     def _hold(self, source: Source, part: Hashable) -> None:
         versions = self._held.setdefault((source.owner, part), {})
         if source not in versions and not self._is_ignored(source.path):
-            versions[source], self._has_news = source_version(source.path, source.kind), True
+            versions[source], self.has_news = source_version(source.path, source.kind), True
             if self._build is not None:
                 self._build.noted.append(source)
 
@@ -292,7 +292,7 @@ class SourceTracker:
         if path not in self._fixed and path not in self._data:
             _remember(self._data, path)
             self._news.data.add(path)
-            self._has_news = True
+            self.has_news = True
 
     def _is_ignored(self, path: bytes) -> bool:
         return path.startswith(_NOT_SOURCES) or (path.startswith(self._standard_library) and b"-packages/" not in path)

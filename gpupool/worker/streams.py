@@ -74,7 +74,7 @@ class _ThreadedStream(_Stream):
 
     def do(self, action: _Action) -> Any:
         """Runs `action` on the stream's thread, and waits for it."""
-        self._requests.put((action, sys.getprofile()))  # see gpupool.worker.visits
+        self._requests.put((action, sys.getprofile()))  # the hook of namespace.py, if it is set
         succeeded, value = self._outcomes.get()
         if succeeded:
             return value

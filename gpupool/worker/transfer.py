@@ -15,6 +15,7 @@ from gpupool.values.payloads import Merged
 from gpupool.values.pickling import Pickled, Pickler
 from gpupool.values.segment import SegmentReaders, SegmentWriter
 
+BYTE_SLICE = 1 << 20  # beyond this much of outcomes, the rest of a chunk is handed back
 _QUICK_TO_MEASURE = {*payloads.ATOMS, np.ndarray}
 
 

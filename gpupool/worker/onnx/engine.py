@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,13 @@ from numpy.typing import NDArray
 from gpupool import context
 from gpupool.description import Finding
 from gpupool.errors import StartupError
-from gpupool.model.interface import DeviceTensor, ModelMetadata, NodeArg, Signature, SparseTensor
+from gpupool.model.interface import DeviceTensor, ModelMetadata, NodeArg, Signature, SparseTensor, element_dtype
 from gpupool.model.options import Graphs, Options, RunOptions, SessionOptions
 from gpupool.protocol.messages import MOST_RUNS_AT_ONCE
 from gpupool.values.exceptions import standing_for
 from gpupool.values.tensors import to_ort_value
 from gpupool.worker.health import broke_device
 from gpupool.worker.onnx import binding, providers
-from gpupool.worker.onnx.feeds import dtype_mismatches
 from gpupool.worker.onnx.graphs import NO_GRAPH, CapturedGraphs, warn_that_capture_is_off
 from gpupool.worker.onnx.staging import StagedOutputs, worker_staging
 
@@ -118,45 +118,56 @@ class Engine:
         return {name: self._staging.stage(value) for name, value in feed.items()}
 
     def run(
-        self, names: Sequence[str], feed: dict[str, Any], run_options: Any = None, *, staged: bool = False
+        self,
+        names: Sequence[str],
+        feed: dict[str, Any],
+        run_options: Any = None,
+        *,
+        staged: bool = False,
+        capture_now: bool = False,
     ) -> list[Any]:
         """Runs the model once.
 
         With `staged=True`, outputs may lie in page-locked staging. They stay valid for as long as any view of them
         lives, but no other run can use that memory meanwhile. So it is for the pipeline, which copies them out and
-        drops them, and not for outputs that reach a user's code.
+        drops them, and not for outputs that reach a user's code. With `capture_now=True`, a session that has graphs
+        captures this feed's shapes without waiting for them to recur.
         """
-        return self._run(names, feed, run_options, staged, capture_now=False)
+        with self._turn:
+            try:
+                if self._staging is not None:
+                    self._staging.replenish()
+                if self._graphs is not None:
+                    if run_options is None and not self.has_bfloat16:
+                        run_plainly = partial(self._run_plainly, names, feed, None, staged)
+                        return self._graphs.run(
+                            names, feed, run_plainly, self._staging if staged else None, capture_now
+                        )
+                    self._graphs.note_run(feed)
+                return self._run_plainly(names, feed, run_options, staged)
+            except Exception as error:
+                self._note_failure(error, feed)
+                raise
 
     def warm_up(self, names: Sequence[str], feed: dict[str, Any]) -> None:
-        """Runs the model once, and if it has graphs, captures this feed's shapes without waiting for them to recur."""
-        self._run(names, feed, None, staged=True, capture_now=True)
+        self.run(names, feed, staged=True, capture_now=True)
 
-    def _run(
-        self, names: Sequence[str], feed: dict[str, Any], run_options: Any, staged: bool, capture_now: bool
-    ) -> list[Any]:
-        def run_plainly() -> list[Any]:
-            options = self._run_options(run_options)
-            if self.has_bfloat16:
-                inputs = binding.as_inputs(feed, self.device)
-                gives_it = any("bfloat16" in self.output_types.get(name, "") for name in names)
-                return binding.run_with_bfloat16(self._ort, self.session, names, inputs, gives_it, options)
-            if staged and self._staged_outputs is not None:
-                return self._run_staged(self._staged_outputs, names, feed, options)
-            return self._run_unbound(names, feed, options)
-
-        with self._turn, self._explaining(feed):
-            if self._staging is not None:
-                self._staging.replenish()
-            if self._graphs is None:
-                return run_plainly()
-            if run_options is None and not self.has_bfloat16:
-                return self._graphs.run(names, feed, run_plainly, self._staging if staged else None, capture_now)
-            self._graphs.note_run(feed)
-            return run_plainly()
+    def _run_plainly(self, names: Sequence[str], feed: dict[str, Any], options: Any, staged: bool) -> list[Any]:
+        """Runs the model with no graph."""
+        if options is not None or self._graphs is not None:
+            options = self._run_options(options)
+        if self.has_bfloat16:
+            inputs = binding.as_inputs(feed, self.device)
+            gives_it = any("bfloat16" in self.output_types.get(name, "") for name in names)
+            return binding.run_with_bfloat16(self._ort, self.session, names, inputs, gives_it, options)
+        if staged and self._staged_outputs is not None:
+            return self._run_staged(self._staged_outputs, names, feed, options)
+        return self._run_unbound(names, feed, options)
 
     def _run_unbound(self, names: Sequence[str], feed: dict[str, Any], options: Any) -> list[Any]:
-        return [_plain(output) for output in self.session.run(names, binding.as_inputs(feed, self.device), options)]
+        if DeviceTensor in map(type, feed.values()):
+            feed = binding.as_inputs(feed, self.device)
+        return list(map(_picklable, self.session.run(names, feed, options)))
 
     def _run_staged(self, staged: StagedOutputs, names: Sequence[str], feed: dict[str, Any], options: Any) -> list[Any]:
         key = binding.shape_key(names, feed)
@@ -181,7 +192,7 @@ class Engine:
         if any(not each.startswith("tensor(") or "string" in each for each in types):  # IOBinding takes none of those
             outputs = self.run(names, feed, run_options)
             return [self.to_device(output) if binding.is_numeric(output) else output for output in outputs]
-        with self._turn, self._explaining(feed):
+        with self._running(feed):
             if self._graphs is not None:
                 self._graphs.note_run(feed)
             return binding.run_bound(self._ort, self.session, names, feed, self.device, self._run_options(run_options))
@@ -191,7 +202,7 @@ class Engine:
         """For a run by one of the session's own methods, on values that gpupool does not see. It gives the options."""
         if self._graphs is not None:
             self._graphs.stop(f"{method} is used, whose values a replay could overwrite")
-        with self._turn, self._explaining({}):
+        with self._running({}):
             yield self._run_options(run_options)
 
     def to_device(self, array: Any) -> DeviceTensor:
@@ -210,17 +221,22 @@ class Engine:
         return str(self.session.end_profiling())
 
     @contextmanager
-    def _explaining(self, feed: Mapping[str, Any]) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if self._graphs is not None:
-                self._graphs.note_failure()
-            for mismatch in dtype_mismatches(feed, self.input_types):
-                error.add_note(mismatch)
-            if re.search("cudnn|no kernel image", str(error), re.IGNORECASE):  # both load only when first needed
-                providers.explain(self._ort, error, {name: {} for name in self.signature.providers}, on_gpu=True)
-            raise
+    def _running(self, feed: Mapping[str, Any]) -> Iterator[None]:
+        with self._turn:
+            try:
+                yield
+            except Exception as error:
+                self._note_failure(error, feed)
+                raise
+
+    def _note_failure(self, error: Exception, feed: Mapping[str, Any]) -> None:
+        """Tells the graphs of a failed run, and adds its likely causes to its error."""
+        if self._graphs is not None:
+            self._graphs.note_failure()
+        for mismatch in _dtype_mismatches(feed, self.input_types):
+            error.add_note(mismatch)
+        if re.search("cudnn|no kernel image", str(error), re.IGNORECASE):  # both load only when first needed
+            providers.explain(self._ort, error, {name: {} for name in self.signature.providers}, on_gpu=True)
 
     def _run_options(self, given: Any) -> Any:
         if isinstance(given, RunOptions):
@@ -240,6 +256,16 @@ class Engine:
             # Otherwise the run would be captured, and later ones would get its outputs.
             given.add_run_config_entry("gpu_graph_id", NO_GRAPH)
         return given
+
+
+def _dtype_mismatches(feed: Mapping[str, Any], types: Mapping[str, str]) -> list[str]:
+    """ONNX Runtime's own message does not say which input it means."""
+    return [
+        f"Input {name!r} is {value.dtype}, but the model takes {wanted}: convert it with .astype('{wanted}')."
+        for name, value in feed.items()
+        if isinstance(value, np.ndarray) and (wanted := element_dtype(types[name])) is not None
+        if value.dtype != wanted and value.dtype.kind not in "OU"
+    ]
 
 
 def _entry(get_config_entry: Callable[[str], str], key: str) -> str | None:
@@ -292,7 +318,7 @@ def _signature(session: Any) -> Signature:
     )
 
 
-def _plain(output: Any) -> Any:
+def _picklable(output: Any) -> Any:
     if type(output).__name__ != "SparseTensor":
         return output
     return SparseTensor(output.values().copy(), output.get_coo_data().indices().copy(), output.dense_shape())

@@ -11,9 +11,8 @@ from gpupool.batching.layout import Form, Forms
 from gpupool.batching.merging import merge, totals_of
 from gpupool.values.payloads import Merged
 from gpupool.worker.health import broke_device
-from gpupool.worker.onnx.feeds import prepare_feed
 from gpupool.worker.onnx.merging import by_call
-from gpupool.worker.onnx.runs import Runs
+from gpupool.worker.onnx.runs import Runs, prepare_feed
 
 Result = list[Any] | Exception
 

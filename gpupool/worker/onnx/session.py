@@ -19,11 +19,10 @@ from gpupool.values.recipes import Recipe
 from gpupool.worker.health import broke_device
 from gpupool.worker.onnx import providers as provider_rules
 from gpupool.worker.onnx.engine import Engine
-from gpupool.worker.onnx.feeds import check_fill_values, prepare_feed
 from gpupool.worker.onnx.local_batches import LocalBatches, Result
 from gpupool.worker.onnx.merging import Merger
-from gpupool.worker.onnx.runs import Runs
-from gpupool.worker.stages import StagedResident
+from gpupool.worker.onnx.runs import Runs, check_fill_values, prepare_feed
+from gpupool.worker.pipeline import StagedResident
 
 Feed = Mapping[str, Any]
 
