@@ -150,11 +150,9 @@ def test_the_wait_for_room_ends_at_the_queue_timeout(pool, scarce, tmp_path, mon
     assert futures[-1].result() == MB
 
 
-def in_a_loop(action):
-    async def main():
-        action()
-
-    asyncio.run(main())
+def hold(data):
+    time.sleep(0.005)
+    return len(data)
 
 
 def in_del(action):
@@ -185,11 +183,47 @@ def in_a_signal_handler(action):
     signal.signal(signal.SIGUSR1, before)
 
 
-@pytest.mark.parametrize("place", [in_a_loop, in_del, in_finalize, in_a_dropped_generator, in_a_signal_handler])
-def test_code_that_must_not_wait_gets_twice_the_share_and_is_then_refused(pool, scarce, gate, place):
-    futures, started = [], time.monotonic()
-    place(lambda: futures.extend(submit_until_refused(pool, bytes(MB))))
-    assert time.monotonic() - started < backlog.PATIENCE / 2
+def in_a_weakref_callback(action):
+    doomed = set()
+    reference = weakref.ref(doomed, lambda _: action())
+    del doomed
+    assert reference() is None
+
+
+@pytest.mark.parametrize(
+    "place", [in_del, in_finalize, in_a_weakref_callback, in_a_dropped_generator, in_a_signal_handler]
+)
+def test_code_that_cuts_in_waits_for_room_too(pool, scarce, gate, place):
+    futures = []
+
+    def open_when_full():
+        try:
+            wait_until(lambda: len(futures) >= SHARE - 1 and pool._link.connection().backlog._full_since)
+            return len(futures)
+        finally:
+            gate.open()
+
+    with ThreadPoolExecutor(1) as thread:
+        held = thread.submit(open_when_full)
+        place(lambda: futures.extend(pool.submit(len, bytes(MB)) for _ in range(100)))
+    assert held.result() < 1.5 * SHARE
+    assert [future.result() for future in futures] == [MB] * 100
+
+
+def test_a_callback_waits_for_room_too(pool, scarce):
+    futures = []
+    calling_back = pool.apply_async(
+        int, callback=lambda _: futures.extend(pool.submit(hold, bytes(MB)) for _ in range(150))
+    )
+    calling_back.get()
+    assert [future.result() for future in futures] == [MB] * 150
+
+
+def test_an_event_loop_gets_twice_the_share_and_is_then_refused(pool, scarce, gate):
+    async def main():
+        return submit_until_refused(pool, bytes(MB))
+
+    futures = asyncio.run(main())
     assert 1.5 * SHARE < len(futures) <= 4 * SHARE
     gate.open()
     assert {future.result() for future in futures} == {MB}
