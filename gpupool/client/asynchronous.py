@@ -63,7 +63,7 @@ async def astream(
 
 
 class _Bridge:
-    """Between one event loop and the pools. Calls that are ready together cross it together, each way."""
+    """Lies between one event loop and the pools. Calls that are ready together cross it together, each way."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
@@ -71,7 +71,7 @@ class _Bridge:
         self._ended: deque[asyncio.Future[None]] = deque()
 
     def flush_soon(self, connection: Connection) -> None:
-        """Sends what is held once the tasks that are ready now have had their turn."""
+        """Flushes the connection's outbox once the tasks that are ready now have had their turn."""
         if not self._unflushed:
             self.loop.call_soon(self._flush)
         self._unflushed.add(connection)
@@ -95,6 +95,7 @@ class _Bridge:
 
 
 async def _finish(connection: Connection, start: Callable[[Callable[[], None], bool], Call]) -> Any:
+    """Starts a call with `start(on_done, hold)`, and awaits its result."""
     loop = asyncio.get_running_loop()
     bridge: _Bridge | None = getattr(_this_thread, "bridge", None)
     if bridge is None or bridge.loop is not loop:

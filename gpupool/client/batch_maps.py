@@ -37,15 +37,17 @@ _HOLD = 0.005  # how long a window may go on filling while a worker lacks work
 class _Entry(NamedTuple):
     """An item that has been read, and has no outcome yet."""
 
-    position: int
-    key: BatchKey | None
+    position: int  # in the input
+    key: BatchKey | None  # None if it must run alone
     value: Any  # a feed that is yet to be merged, or else its payload
     form: Form | None  # of that feed
     slots: list[int]  # of that payload
-    size: int
+    size: int  # in bytes
 
 
 class BatchMap(Map):
+    """A map whose items go from a window, through packing, into batches."""
+
     def __init__(self, work: Work, items: Iterable[Any], output_names: Any = ...) -> None:
         """With `output_names`, the items are a session's feeds."""
         super().__init__(work, CallKind.ONE if output_names is ... else CallKind.STAR, items, None, is_lazy=True)
@@ -108,7 +110,7 @@ class BatchMap(Map):
         return bool(self._window) or self._room() > 0
 
     def _merges_here(self, feed: Any) -> _Entry | None:
-        """The entry of a feed of plain arrays that leaves room in a batch for others."""
+        """Gives the entry of a feed that this process can merge: one of plain arrays, which leaves room in a batch."""
         forms, names = self._batcher.forms, self._output_names
         if forms is None or type(feed) is not dict or not (names is None or type(names) is list):
             return None
@@ -119,6 +121,7 @@ class BatchMap(Map):
         return _Entry(self._flow.read, form.key, own, form, [], form.size)
 
     def _encoded(self, item: Any) -> _Entry:
+        """Gives the entry of any other item, encoded at once."""
         item = item if self._output_names is ... else (self._output_names, item)
         slots: list[int] = []
         prelude_slots: list[int] = []
@@ -179,7 +182,7 @@ class BatchMap(Map):
         return bool(self._halves or self._singly or self._windows or self._may_send_a_batch())
 
     def _may_send_a_batch(self) -> bool:
-        """Only bytes hold a single call back, as it could be waiting for company that is still here."""
+        """Whether the next batch may go. Only memory holds a single item back, as others may wait for it."""
         batches = self._batches
         if not batches or (len(batches[0]) > 1 and self._batches_sent >= _BATCHES_SENT * self._workers):
             return False
@@ -197,6 +200,7 @@ class BatchMap(Map):
             self._batches += ([window[place] for place in places] for places in batches)
 
     def _send(self, batch: list[_Entry], is_suspect: bool) -> None:
+        """Merges and sends a batch. A suspect is half of one that failed, and must not be merged with others again."""
         slots: list[int] = []
         try:
             payload = b"" if self._is_cancelled else self._encode_batch(batch, slots)
@@ -261,7 +265,7 @@ class BatchMap(Map):
         self._settle(batch, outcomes[0], size)
 
     def _settle(self, batch: list[_Entry], outcome: Any, size: int) -> None:
-        """For a batch of several, an outcome that is no error is a list with each item's."""
+        """Hands a batch's outcome to its items, or sends them again in halves or singly."""
         self._notify()
         if isinstance(outcome, Failure) and outcome.kind == "too long":
             self._singly += batch

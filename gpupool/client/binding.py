@@ -13,7 +13,7 @@ Run = Callable[[list[str], dict[str, Any]], list[Any]]
 
 
 class HostValue:
-    """Is read as an OrtValue is, in a process that has not imported ONNX Runtime or for what no OrtValue can hold."""
+    """Stands in for an OrtValue, where ONNX Runtime is not imported or no OrtValue can hold the value."""
 
     def __init__(self, value: Any) -> None:
         self._value = value
@@ -44,7 +44,7 @@ def as_ort_value(output: Any) -> Any:
 
 
 def as_input(name: str, value: Any) -> Any:
-    """What an OrtValue holds now. An array takes the fast path to a worker."""
+    """Gives what an OrtValue holds now as an array, which travels faster."""
     if isinstance(value, HostValue):
         return value.numpy()
     require_host(name, value.device_name())
@@ -52,7 +52,7 @@ def as_input(name: str, value: Any) -> Any:
 
 
 def numpy_dtype(element_type: Any) -> np.dtype[Any]:
-    """ONNX Runtime takes a NumPy type, or the number of an ONNX one."""
+    """Gives the dtype for an element type, which ONNX Runtime takes as a NumPy type or the number of an ONNX one."""
     if isinstance(element_type, int):
         from onnx.helper import tensor_dtype_to_np_dtype
 
@@ -70,7 +70,7 @@ def require_host(name: str, device_type: str) -> None:
 
 
 class IOBinding:
-    """Inputs are read at each run. An output that is bound to a device with no buffer comes back on the host."""
+    """Records what is bound. Inputs are read at each run, and an output with no buffer comes back on the host."""
 
     def __init__(self, session: object) -> None:
         self._session = session
@@ -167,7 +167,7 @@ class IOBinding:
 
 
 def _refill(value: Any, output: Any) -> bool:
-    """Whether the output had the value's shape, and so is in it now."""
+    """Copies an output into an OrtValue of the same shape, and returns whether it could."""
     if not value.is_tensor() or not isinstance(output, np.ndarray) or tuple(value.shape()) != output.shape:
         return False
     is_host_value = isinstance(value, HostValue)

@@ -13,6 +13,8 @@ from gpupool.values.payloads import Opened
 
 
 class Call:
+    """One call. The calling thread starts it and waits, and the receiver thread delivers its outcome."""
+
     def __init__(self, work: Work) -> None:
         self.connection = work.connection
         self.connection.raise_if_ended()
@@ -22,7 +24,7 @@ class Call:
         self._work: Work | None = work
         self._on_done: Callable[[], None] | None = None
         self._classes: list[type] = []  # held, as the result may be an instance of one
-        self._resolved: list[tuple[bool, Any]] = []  # of several threads, the first one's objects are the result
+        self._resolved: list[tuple[bool, Any]] = []  # if threads unpickle it at once, all get the first one's
         self._done = Latch()
 
     def start(
@@ -32,6 +34,7 @@ class Call:
         on_done: Callable[[], None] | None = None,
         hold: bool = False,
     ) -> "Call":
+        """Waits for room in memory, and sends the arguments in their plainest form."""
         if self.connection.backlog.headroom < 0 and self._work is not None:
             self.connection.backlog.wait_for_room(self._work.longest_wait)
         if (kwargs or len(args) != 2) and self._work is not None and self._work.takes_feed:
@@ -47,7 +50,8 @@ class Call:
     ) -> "Call":
         """Copies the arguments before it returns. If they cannot be sent, that is the call's outcome.
 
-        With `hold`, the call may wait for company until the connection is flushed.
+        `on_done` is called when the outcome arrives. With `hold`, the call may stay in the outbox until the next flush,
+        to travel with others.
         """
         self._on_done = on_done
         slots: list[int] = []
@@ -89,7 +93,7 @@ class Call:
         return self.is_done or wait_on(self.connection, self._done.wait, timeout)
 
     def resolve(self) -> tuple[bool, Any]:
-        """Only once it is done."""
+        """Gives (True, the result) or (False, the exception) of a call that is done."""
         outcome = self.outcome
         if not self._resolved:
             self._resolved.append(resolve(outcome))
@@ -97,6 +101,7 @@ class Call:
         return self._resolved[0]
 
     def result(self) -> Any:
+        """Waits, and returns the result or raises the error. An interrupted wait cancels the call."""
         try:
             self.wait()
         except BaseException:
@@ -112,7 +117,7 @@ class Call:
 
 
 class Stream:
-    """Each step is a call to the worker that holds the generator. Between steps that worker is free."""
+    """Iterates over a generator that lives in a worker. Each step is a call, and between steps that worker is free."""
 
     _work: Work | None = None
 
@@ -137,7 +142,7 @@ class Stream:
         raise StopIteration(value)
 
     def step(self, on_done: Callable[[], None] | None = None, hold: bool = False) -> "Call":
-        """Its result is (True, the next value), or (False, what the generator returned)."""
+        """Starts a call whose result is (True, the next value) or (False, what the generator returned)."""
         assert self._work is not None
         return Call(self._work).send(CallKind.NEXT, None, on_done, hold)
 
@@ -151,5 +156,5 @@ class Stream:
     __del__ = close
 
     def disown(self) -> None:
-        """Leaves the generator open, for another stream of it."""
+        """Ends this object without closing the generator, which another `Stream` reads."""
         self._work = None

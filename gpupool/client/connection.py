@@ -35,9 +35,9 @@ from gpupool.values.segment import TRIM_INTERVAL, SegmentWriter
 
 _decode = msgspec.msgpack.Decoder(list[m.ToCaller]).decode
 
-_RELEASE_DELAY = 0.02  # a loan's release waits this long for another message to travel with
-_RELEASE_AT_ONCE = 2 << 20  # a slot that is reused soon is still in the cache
-_MOST_HELD = 32  # calls, or else one batch: the pool had better begin on those while the caller makes more
+_RELEASE_DELAY = 0.02  # seconds that a loan's release waits for another message to travel with
+_RELEASE_AT_ONCE = 2 << 20  # bytes; a slot that is reused soon is still in the CPU's cache
+_MOST_HELD = 32  # calls in the outbox (or one batch, if that is more), so that the pool need not wait for the rest
 _THREADS = 4  # the receiver, its watcher, the feeder and the callbacks' thread
 _CONNECT_PATIENCE = 10.0
 _SLOWEST_COPY = 50e6  # bytes a second; a receiver that takes longer over a reply counts as held up
@@ -55,6 +55,8 @@ class Sink(Protocol):
 
 
 class MapOwner(Protocol):
+    """What a connection needs of a map that is under way. `Map` has the meaning of each method."""
+
     def abort(self, failure: m.Failure) -> None: ...
     def finish(self) -> None: ...
     def needs_this_thread(self) -> bool: ...
@@ -63,15 +65,19 @@ class MapOwner(Protocol):
 
 @dataclass(slots=True)
 class _Pending:
+    """A call or a chunk that has not had all of its outcomes."""
+
     sink: Sink
-    first: int
-    count: int
-    slots: list[int]
-    is_single: bool
-    is_posted: bool = False
+    first: int  # the position of its first item in its map
+    count: int  # of items
+    slots: list[int]  # that hold its arguments
+    is_single: bool  # it belongs to no map
+    is_posted: bool = False  # it has reached the outbox
 
 
 class _Question:
+    """A request other than a call, such as a load, which one `Answer` settles."""
+
     def __init__(self) -> None:
         self.answered = Latch()
         self.answer = m.Answer(0)
@@ -113,6 +119,8 @@ class _Outbox:
 
 
 class Connection:
+    """Joins the pool at the far end of `lifeline`, a control socket that stays open for as long as both sides live."""
+
     def __init__(self, lifeline: socket.socket, request: m.Join) -> None:
         joined, segment_fd = control.ask(lifeline, request)
         if isinstance(joined, m.Failure):
@@ -125,11 +133,11 @@ class Connection:
         self.segment = SegmentWriter(segment_fd, self)
         self.failure: m.Failure | None = None  # why it has ended
         self.inherited = False  # this process is a fork of the one that connected
-        self.reloads = 0
+        self.reloads = 0  # how many the pool has reported
         self.new_id = count(1).__next__
         self.ended = Latch()
-        self.callbacks = Background()
-        self.feeder = Background()
+        self.callbacks = Background()  # runs users' callbacks and log handlers
+        self.feeder = Background()  # advances the maps of `map_async`
 
         self._lifeline = lifeline
         self._reason = _GONE
@@ -151,7 +159,7 @@ class Connection:
         self._outbox = _Outbox(self._dealers.send, partial(self.hang_up, _GONE.message))
 
     def open(self) -> None:
-        """The coordinator cannot address a caller until it has heard from its inbox."""
+        """Starts the threads and greets the coordinator, which can address a caller only once it has heard from it."""
         self._dealers.greet(m.pack({0: m.Hello()}))
         self.feeder.start()
         self.callbacks.start()
@@ -170,9 +178,9 @@ class Connection:
     # Sending
 
     def submit(self, request: m.Submit, sink: Sink, slots: list[int], hold: bool = False) -> None:
-        """From here on, `slots` are freed when the call has ended in the worker.
+        """Sends a call or a chunk, whose outcomes go to `sink`. Its `slots` are freed once it has ended in the worker.
 
-        With `hold`, a call that is not the only one under way may wait for company until `flush`.
+        With `hold`, it may stay in the outbox until `flush`, unless it is the only call under way.
         """
         call, is_single = request.call, request.map_id is None
         if is_single and len(self.backlog.sizes) >= self._most_singles:
@@ -195,7 +203,7 @@ class Connection:
             self.raise_if_ended()
 
     def send(self, message: m.Record) -> None:
-        """For what no longer matters once the pool has ended. A finaliser may call it."""
+        """Sends a message that needs no answer, or drops it if the pool has ended. A finaliser may call it."""
         if self.failure is None:
             self._outbox.post(message)
 
@@ -209,6 +217,7 @@ class Connection:
         self.send(m.OpenMap(map_id))
 
     def ask(self, make_request: Callable[[int], m.Record]) -> bytes:
+        """Sends `make_request(a new id)` and waits. It returns the answer's bytes, or raises its failure."""
         self.tell_of_levels()
         request, question = self.new_id(), _Question()
         self._questions[request] = question
@@ -220,6 +229,7 @@ class Connection:
         return question.answer.value
 
     def deposit(self, fd: int) -> int:
+        """Gives the coordinator a descriptor to hold for the workers, and returns the key that they ask for it by."""
         self.raise_if_ended()
         try:
             with control.connect(self.address) as link:
@@ -230,6 +240,7 @@ class Connection:
         return granted.key
 
     def withdraw(self, key: int) -> None:
+        """Lets the coordinator close a descriptor that was deposited."""
         self.send(m.Unload(0, key))
 
     def raise_if_ended(self) -> None:
@@ -239,12 +250,15 @@ class Connection:
     # Ending
 
     def close(self) -> None:
-        """Ends it once its calls have. From the owner, this ends the pool."""
+        """Ends the connection once its calls have ended. From the owner, this ends the pool."""
         self.is_open = False
         self.send(m.Close())
 
     def join(self) -> bool:
-        """Returns whether it has ended. It cannot while this thread has left a map halfway to call this."""
+        """Closes the connection, waits for its calls, and returns whether it has ended.
+
+        It cannot end if this very thread was interrupted in the midst of a map, as by a signal handler.
+        """
         if self.inherited:
             return False
         self.close()  # again, in case Ctrl-C cut that short
@@ -267,7 +281,7 @@ class Connection:
                 self.flush()
 
     def hang_up(self, reason: str) -> None:
-        """From the owner, this ends the pool. It takes no lock, so a finaliser may call it."""
+        """Ends the connection now. From the owner, this ends the pool. It takes no lock, so a finaliser may call it."""
         self.is_open = False
         if self._reason is _GONE:
             self._reason = m.Failure("broken", reason)
@@ -275,7 +289,7 @@ class Connection:
             self._lifeline.shutdown(socket.SHUT_RDWR)
 
     def disown(self) -> None:
-        """In a forked child, where inherited sockets deliver nothing and any lock may be held for ever."""
+        """Gives the connection up in a forked child, where its sockets deliver nothing and its threads are gone."""
         self.failure, self.inherited, self.is_open = _FORKED, True, False
         self._relay.stop()
         self._unmap_all()
@@ -325,7 +339,7 @@ class Connection:
             forget_unused()
 
     def _receive_until_hangup(self, is_relieved: Callable[[], bool]) -> bool:
-        """False if another thread has taken over."""
+        """Receives until the connection ends (True), or until another thread has taken over (False)."""
         poller = select.poll()  # looked up only now, so that gevent's replacement is used
         lifeline, dealers, relay = self._lifeline.fileno(), self._dealers, self._relay
         poller.register(dealers.descriptor, select.POLLIN)
@@ -354,7 +368,7 @@ class Connection:
         return True
 
     def _read(self, frame: zeromq.Frame) -> bool:
-        """False for the pool's last message."""
+        """Delivers the messages of one frame. It returns False on meeting the pool's last message."""
         unread = vars(frame).setdefault("unread", dict(enumerate(_decode(frame.read()))))
         for place, message in unread.copy().items():
             self._relay.due = time.monotonic()
@@ -370,7 +384,7 @@ class Connection:
         return True
 
     def _read_reply(self, reply: m.Reply | m.BatchReply, unread: dict[int, m.ToCaller], place: int) -> None:
-        """Once another thread has finished with the reply, its slot may hold anything."""
+        """Delivers a reply, unless another thread has done so meanwhile: its slot may then hold anything."""
         try:
             copy_out = self._replies.copy_out if type(reply) is m.Reply else self._replies.copy_out_share
             outcomes, size = copy_out(reply)  # type: ignore[arg-type]
@@ -389,7 +403,7 @@ class Connection:
             self._release(reply.loan, size)
 
     def _settle(self, message: m.ToCaller) -> None:
-        """Does what somebody may be waiting for, which is harmless to repeat."""
+        """Acts on a message that somebody may be waiting for. That is harmless to repeat."""
         match message:
             case m.Failed():
                 self._deliver(message.call, message.first, [message.failure] * message.count, 0.0, 0)
@@ -409,7 +423,7 @@ class Connection:
                 self._greeted.set()
 
     def _handle(self, message: m.ToCaller) -> None:
-        """Does what must be done only once."""
+        """Acts on a message that must take effect only once."""
         match message:
             case m.Event():
                 self.callbacks.post(partial(logger.log, message.level, "%s", message.message))
@@ -434,6 +448,7 @@ class Connection:
                 self._parts.pop(call, None)
 
     def _release(self, loan: int, size: int) -> None:
+        """Tells the worker, a little later or with the next message, that it may reuse a result's slot."""
         self._outbox.post(m.Release([loan]), most_held=m.MAX_CHUNK)
         self._unreleased_bytes += size
         self._release_by = self._release_by or time.monotonic() + _RELEASE_DELAY

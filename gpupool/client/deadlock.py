@@ -22,7 +22,7 @@ _waits: list[str] = []  # the pools that this worker's threads have been waiting
 
 
 def wait_on(connection: Connection, block: Callable[[float | None], bool], timeout: float | None) -> bool:
-    """`block(timeout)`, for something that the pool behind `connection` has to do."""
+    """Calls `block(timeout)`, which waits for the pool behind `connection`. A worker also watches for a deadlock."""
     if connection.inherited:
         connection.raise_if_ended()
     worker = context.worker
@@ -49,7 +49,9 @@ def wait_on(connection: Connection, block: Callable[[float | None], bool], timeo
 
 
 def _tell_own_pool(worker: context.WorkerContext) -> None:
-    """It looks again after sending, as another thread's newer note may have gone first."""
+    """Reports what this worker waits on. It looks again after sending, as another thread's newer note may have gone
+    first.
+    """
     told = None
     with suppress(PoolBroken):
         while told != (first := _waits[:1]):
@@ -58,6 +60,7 @@ def _tell_own_pool(worker: context.WorkerContext) -> None:
 
 
 def _stuck_workers(start: str, own: str) -> dict[str, list[WorkerStats]] | None:
+    """Gives the workers of each pool on the way from `start` back to `own`, or None if any of them can still go on."""
     seen: dict[str, list[WorkerStats]] = {}
     unvisited = {start}
     while unvisited:

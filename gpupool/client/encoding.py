@@ -35,7 +35,7 @@ class Batcher:
         return None if self.described.length is None else unpickle(Pickled(self.described.length, ()))
 
     def key(self, call_kind: CallKind, item: Any, outline: Outline | None) -> BatchKey | None:
-        """None is for a call that runs alone. So a wrong one is never merged, and gets its own error."""
+        """Gives None for a call that must run alone. So a malformed one is never merged, and gets its own error."""
         try:
             if self.forms is None:
                 length = 1 if self._length is None else int(self._length(item))
@@ -52,7 +52,7 @@ class Batcher:
 
 
 def arrange_run(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
-    """The arguments of a session's `run` as `(output_names, feed)` if they can be, however they were written."""
+    """Rewrites the arguments of a session's `run` as plain `(output_names, feed)`, where that means the same."""
     given = dict(zip(("output_names", "input_feed", "run_options"), args, strict=False), **kwargs)
     is_plain = len(given) == len(args) + len(kwargs) and given.pop("run_options", None) is None
     if is_plain and given.keys() == {"output_names", "input_feed"}:
@@ -61,6 +61,7 @@ def arrange_run(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple
 
 
 def _outline(arguments: tuple[Any, ...]) -> Outline | None:
+    """Gives the names, types and shapes of `(output_names, feed)`, if the feed is of plain arrays."""
     if len(arguments) != 2 or not isinstance(arguments[1], dict):
         return None
     names = arguments[0]
@@ -74,22 +75,24 @@ def _as_array(value: Any) -> Any:
 
 @dataclass(slots=True)
 class Work:
+    """What is to be called, in which pool, and with which options: all of a call but its arguments."""
+
     connection: Connection
     keeper: object  # what keeps the pool and the resident alive until the work has ended
     function: Callable[..., Any] | None = None  # or else a resident's method
     resident: int | None = None
     method: str = ""
-    pin: int | None = None
-    timeout: float | EllipsisType | None = ...  # the pool's
-    retries: int | None = None  # the pool's
-    priority: int | None = None  # 0 for a single call, and MAP_PRIORITY for a map
-    queue_timeout: float | EllipsisType | None = ...  # the pool's for a single call, and none for a map
-    batcher: Batcher | None = None
+    pin: int | None = None  # ties it to one worker
+    timeout: float | EllipsisType | None = ...  # by default the pool's
+    retries: int | None = None  # by default the pool's
+    priority: int | None = None  # by default 0 for a single call, and MAP_PRIORITY for a map
+    queue_timeout: float | EllipsisType | None = ...  # by default the pool's for a single call, and none for a map
+    batcher: Batcher | None = None  # if the method is batched
     takes_feed: bool = False  # it is a session's `run`
 
     @property
     def longest_wait(self) -> float | None:
-        """The `queue_timeout` of a single call."""
+        """The `queue_timeout` that applies to a single call."""
         return self.connection.pool.limits.queue_timeout if self.queue_timeout is ... else self.queue_timeout
 
 
@@ -120,7 +123,7 @@ class Encoder:
         self._takes_feed = work.takes_feed and call_kind is CallKind.STAR
 
     def item(self, item: Any, slots: list[int]) -> tuple[bytes, BatchKey | None]:
-        """The item's payload, and its key if it can be batched."""
+        """Gives the item's payload, and its key if it can be batched. The slots that it takes are added to `slots`."""
         payload = outline = None
         if self._takes_feed and (outline := _outline(item)):
             payload = payloads.encode_feed(outline, item[1], self._segment, slots)
@@ -128,7 +131,7 @@ class Encoder:
         return payload, None if self._batcher is None else self._batcher.key(self._target.call_kind, item, outline)
 
     def preludes(self, slots: list[int]) -> list[bytes]:
-        """The function, the first time, and the definitions that items have needed since the last."""
+        """Gives what the items so far need and the worker has not been sent: the function, and definitions."""
         preludes = self._unsent
         if self._definitions and (prelude := self._definitions.take_prelude(self._function)):
             preludes = [*preludes, payloads.encode(prelude, Pickler().pickle, self._segment, slots)]

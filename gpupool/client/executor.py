@@ -45,6 +45,7 @@ class Executor(concurrent.futures.Executor):
         self._maps: weakref.WeakValueDictionary[int, Map] = weakref.WeakValueDictionary()
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Starts `fn(*args, **kwargs)` in a worker, and returns its Future."""
         self._require_running()
         future = self.pool.submit(fn, *args, **kwargs)
         self._futures[id(future)] = future
@@ -58,7 +59,9 @@ class Executor(concurrent.futures.Executor):
         chunksize: int | None = None,
         buffersize: int | None = None,
     ) -> Iterator[T]:
-        """Like the standard one, it reads all of its input at once unless `buffersize` is given."""
+        """Yields `fn`'s results in order. Like the standard one, it reads all its input at once unless `buffersize` is
+        given.
+        """
         self._require_running()
         deadline = None if timeout is None else time.monotonic() + timeout
         items: Iterable[Any] = zip(*iterables, strict=False)
@@ -71,6 +74,7 @@ class Executor(concurrent.futures.Executor):
         return _results(IMapIterator(source, True, return_exceptions=False, progress=False), deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Takes no more calls, and with `wait` returns when those already made have ended."""
         self.pool.close()
         if cancel_futures:
             for source in _alive(self._maps):

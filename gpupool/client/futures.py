@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class CallFuture(Future[T]):
-    """Only the coordinator knows whether a call has started, so `cancel` and `running` ask it."""
+    """A call's Future. Only the coordinator knows whether a call has started, so `cancel` and `running` ask it."""
 
     def __init__(self, work: Work, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._watchers: dict[object, Callable[[], object]] = {}  # whoever removes one calls it

@@ -35,7 +35,7 @@ after_fork(_only_references.clear)  # a fork from C runs no hook beforehand
 
 
 class Reference:
-    """A resident of a pool that has an owner. When that pool ends, so does the resident."""
+    """Leads to a resident of a private pool. When that pool ends, so does the resident."""
 
     def __init__(self, link: Link, resident: int, description: Description) -> None:
         self.link = link
@@ -47,16 +47,20 @@ class Reference:
 
     @property
     def identity(self) -> object:
+        """Equal for all references to the same resident."""
         return self.link.address, self.resident
 
     def local(self) -> Any:
-        """For a handle that could not turn into the local object when it was made."""
+        """Gives the resident itself if it lives in this process, and otherwise `REMOTE`.
+
+        A handle that arrives in its own worker turns into the resident. One that is still a handle there has lost it.
+        """
         if context.worker is not None and context.worker.address == self.link.address:
             raise ValueError("this resident has been unloaded")
         return REMOTE
 
     def ready_connection(self) -> Connection | None:
-        """The connection, if a call can be made without waiting for anything."""
+        """Gives the connection, if a call can be made without waiting for anything."""
         notice_fork()
         connection = self.link._connection
         return connection if connection is not None and not connection.inherited else None
@@ -76,7 +80,7 @@ class Reference:
         return work
 
     def describe(self) -> Description:
-        """As of the last reload."""
+        """Gives the resident's description, as of its last reload."""
         return self._describe_over(self.ready_connection())
 
     def _describe_over(self, connection: Connection | None) -> Description:
@@ -92,10 +96,11 @@ class Reference:
         connection.ask(partial(Label, resident=resident, name=name))
 
     def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """How another process gets the same reference."""
+        """Says how another process builds the same reference, in the manner of `__reduce__`."""
         return _rebuild, (self.link.address, self.resident, self.description.brief())
 
     def in_own_worker(self) -> Any:
+        """Gives the resident itself to a handle that has just arrived in one of its workers, and otherwise `REMOTE`."""
         worker = context.worker
         if worker is None or worker.address != self.link.address or self.resident not in worker.residents:
             return REMOTE
@@ -105,7 +110,7 @@ class Reference:
 
 
 class OwnReference(Reference):
-    """The reference that a load gave. While there can be no other, the resident is freed with it."""
+    """The reference that a load gave. If it was never pickled or forked, it frees the resident when it is collected."""
 
     _is_built = False  # Ctrl-C can leave it otherwise
 
@@ -126,7 +131,7 @@ class OwnReference(Reference):
 
 
 class PinnedReference(Reference):
-    """It never moves to another pool, as the state that it is pinned to would not move with it."""
+    """Leads to one worker's resident. It never moves to another pool, as that worker's state would stay behind."""
 
     def __init__(self, original: Reference) -> None:
         self.connection, resident = original.connect()
@@ -156,6 +161,7 @@ class PinnedReference(Reference):
 
 
 def load(connection: Connection, recipe: Pickled, name: str, token: str | None = None) -> Loaded:
+    """Has every worker build a resident, and waits until they have."""
     with recipe_file(recipe) as fd:
         key = connection.deposit(fd)
     printable = name.encode(errors="backslashreplace").decode()
@@ -172,6 +178,8 @@ def _rebuild(address: str, resident: int, description: Description) -> Reference
 
 
 class Handle:
+    """Stands for an object that lives in a pool's workers. Calling it or its methods calls that object."""
+
     __slots__ = ("__gpupool__", "__weakref__")
     __gpupool__: Reference
 
@@ -240,6 +248,7 @@ class Method:
         return replace(work, **self._settings) if self._settings else work
 
     def with_settings(self, settings: dict[str, Any]) -> "Method":
+        """Gives the same method with further fields of `Work` set, as `gpupool.options` does."""
         return Method(self._handle, self._name, {**(self._settings or {}), **settings})
 
     # What `help`, IPython and `inspect` ask. None of it needs a call to a worker.
@@ -277,7 +286,7 @@ def make_handle(kind: type[H], reference: Reference) -> H:
 
 
 def remote_method(target: object) -> Method | None:
-    """None if calling `target` would run it in this process."""
+    """Gives `target` as a `Method`, or None if calling it would run it in this process."""
     if isinstance(target, Handle):
         target = Method(target, "")
     return target if isinstance(target, Method) and target._handle.__gpupool__.local() is REMOTE else None
@@ -294,6 +303,7 @@ def _local_to_change(handle: Handle, name: str) -> object:
 
 
 def arrive(kind: type[Handle], rebuild: Callable[..., Reference], arguments: tuple[Any, ...]) -> object:
+    """Unpickles a handle. In one of the resident's own workers it gives the resident itself."""
     reference = rebuild(*arguments)
     local = reference.in_own_worker()
     return make_handle(kind, reference) if local is REMOTE else local

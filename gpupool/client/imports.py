@@ -28,7 +28,7 @@ _observer = _Observer()
 
 
 def tell_of_imports(connection: Connection) -> None:
-    """The first time, it only begins to watch."""
+    """Sends the paths of the modules imported since the last call. The first call only begins to watch."""
     names = _untold.get(connection)
     if names is None:
         _untold[connection] = set()
@@ -44,5 +44,5 @@ def tell_of_imports(connection: Connection) -> None:
 
 
 def _spec(module: object) -> Any:
-    """Read so that a lazy module stays unloaded."""
+    """Reads a module's spec in a way that leaves a lazy module unloaded."""
     return inspect.getattr_static(module, "__spec__", None)

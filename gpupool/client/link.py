@@ -37,7 +37,7 @@ from gpupool.values.script import Definitions
 T = TypeVar("T")
 
 _connections: dict[str, Connection] = {}
-_turns: dict[object, tuple[int, Latch]] = {}  # the thread that has each, and its end
+_turns: dict[object, tuple[int, Latch]] = {}  # by key, the thread whose turn it is, and that turn's end
 # A forked child must never finalise its parent's ZeroMQ sockets.
 _inherited: list[Connection] = []
 
@@ -64,6 +64,8 @@ class Link:
 
 
 def connection_to(address: str) -> Connection:
+    """Gives this process's connection to a pool, and makes one if there is none."""
+
     def connect() -> Connection:
         if connection := live_connection(address):
             return connection
@@ -107,7 +109,7 @@ def join(lifeline: socket.socket, is_observer: bool = False) -> Connection:
 
 
 def require_main_hub() -> None:
-    """A greenlet that is started in gevent's thread pool stops running as soon as that thread falls idle."""
+    """Refuses to connect from gevent's thread pool, whose greenlets stop running as soon as their thread falls idle."""
     monkey = sys.modules.get("gevent.monkey")
     if monkey and monkey.is_module_patched("threading") and threading.get_native_id() != os.getpid():
         raise GpuPoolError(
@@ -118,7 +120,7 @@ def require_main_hub() -> None:
 
 @naming_limits()
 def in_turn(key: object, action: Callable[[], T]) -> T:
-    """Spares threads from doing the same action at once. One that interrupts its own action does it again."""
+    """Runs `action` while no other thread runs one with the same `key`. A thread that interrupts its own goes ahead."""
     mine = _thread.get_ident(), Latch()
     try:
         while (turn := _turns.setdefault(key, mine))[0] != mine[0]:
@@ -156,7 +158,7 @@ atexit.register(_at_exit)
 
 
 class OwnedLink(Link):
-    """The pool ends when this is collected: when no pool object, handle or unfinished call is left."""
+    """Starts a pool, and ends it when collected: when no pool object, handle or unfinished call is left."""
 
     _owner_pid: int | None = None
 
@@ -232,7 +234,7 @@ class OwnedLink(Link):
 
 
 def _collect(process: Popen[bytes], options: int = 0) -> bool:
-    """Whether it has exited. `Popen.wait` and `poll` hold a lock, which a signal handler could find held."""
+    """Reaps a process, and returns whether it has exited. `Popen.wait` takes a lock, unsafe for signal handlers."""
     if process.returncode is None:
         try:
             pid, status = os.waitpid(process.pid, options)

@@ -24,7 +24,9 @@ _dropped: deque[None] = deque(maxlen=1)
 
 
 def tell_of_levels(key: tuple[str, int], send: Callable[[Record], None]) -> None:
-    """`key` is the pool's address and this caller's number there. Every call passes through here."""
+    """Sends this process's log levels, if they have changed. `key` is the pool's address and this caller's number
+    there.
+    """
     if key in _told:
         return
     _told[key] = True
@@ -40,7 +42,7 @@ def tell_of_levels(key: tuple[str, int], send: Callable[[Record], None]) -> None
 
 
 def receive(message: Log, post: Callable[[Callable[[], object]], object]) -> None:
-    """On the receiver thread, which runs no handler. `post` gets a job to a thread that may."""
+    """Queues a record. It runs on the receiver thread, so `post` passes the handlers' work to another."""
     if len(_waiting) < _MOST_WAITING:
         _waiting.append(message)
         post(_handle_next)

@@ -3,7 +3,7 @@
 - One thread at a time feeds it, and encodes each item as soon as it is read.
 - Read-ahead is bounded: by the chunks in flight, and by the outcomes that nobody has taken yet.
 - A chunk goes out part-filled while a worker lacks work, so an input that trickles in is never held back.
-- Its state changes in turn. Only its feeder and its readers wait for that: all others post their changes.
+- Its state lies behind a `Turn`. Only its feeder and its readers wait for that turn: all others post their changes.
 """
 
 import _thread
@@ -27,13 +27,15 @@ from gpupool.protocol.messages import CallKind, Cancel, CloseMap, Failure
 from gpupool.reentry import Latch, Reentered, Turn, start_thread
 from gpupool.values.payloads import encode_small
 
-_MOST_UNCHECKED = 128  # which can add a megabyte to a message
-_SMALL_SLOTS = 32 << 10  # bytes of an item that may still be one of those
+_MOST_UNCHECKED = 128  # small items that join a chunk with no look at its size; they can add a megabyte
+_SMALL_SLOTS = 32 << 10  # bytes of shared memory with which an item still counts as small
 
 Arrival = tuple[int, list[Outcome]]  # the position of the first, and consecutive outcomes
 
 
 class Map:
+    """A map whose items run one by one. `Gatherer` or `IMapIterator` drives it, and takes its outcomes."""
+
     def __init__(
         self,
         work: Work,
@@ -55,7 +57,8 @@ class Map:
         self._is_in_memory = type(items) in (list, tuple, range)
         self._has_small_items = self._is_in_memory and wrap is None  # so far
         # Quick items may still travel together at size 1: the coordinator parts them if one turns out slow.
-        self._chunksize = None if whole("chunksize", chunksize) == 1 else chunksize and int(chunksize)
+        chunksize = whole("chunksize", chunksize)
+        self._chunksize = None if chunksize == 1 else chunksize
         self.connection = connection = work.connection
         connection.raise_if_ended()
         self._keeper = work.keeper
@@ -82,13 +85,13 @@ class Map:
         self._has_input = True
         self._is_open = True
         self._is_given_up = False
-        self._parts: dict[int, set[int]] = {}  # where the outcomes began, of the chunks that have had only some
+        self._parts: dict[int, set[int]] = {}  # by chunk that is answered in parts, where each part so far began
         self.end_error: Outcome = None  # what ended it early, to be raised after the last outcome
 
         self._map_id = connection.new_id()
 
     def open(self) -> None:
-        """From here on `join` waits for it. So whoever calls this must `stop` it on any exception, Ctrl-C too."""
+        """Makes the map known to the pool, whose `join` now waits for it. So `stop` it on any exception, Ctrl-C too."""
         self._preludes += self._encoder.preludes(self._prelude_slots)
         self._drivers.add(_thread.get_ident())
         self.connection.open_map(self._map_id, self)
@@ -102,6 +105,7 @@ class Map:
         self._drivers.discard(_thread.get_ident())
 
     def needs_this_thread(self) -> bool:
+        """Whether the map cannot go on without this thread, which therefore must not wait for it."""
         return self._turn.is_mine or (_thread.get_ident() in self._drivers and not self._closed.is_set)
 
     # Feeding
@@ -124,7 +128,9 @@ class Map:
                 has_room = self._add_small_items(self._unchecked)
 
     def feed_to_the_end(self) -> None:
-        """For a thread of its own, as the input may block until the reader has seen earlier results."""
+        """Feeds all of the input. It needs a thread of its own, as the input may block until the reader has seen
+        results.
+        """
         try:
             while self._has_input:
                 self.feed()
@@ -133,6 +139,7 @@ class Map:
             self._end_input(error)
 
     def _add(self, item: Any) -> bool:
+        """Encodes an item and adds it. Like the other `_add` methods, it returns whether there is room for another."""
         slots: list[int] = []
         prelude_slots: list[int] = []
         segment = self.connection.segment
@@ -185,7 +192,7 @@ class Map:
         return self._has_input
 
     def _take_in_fresh(self) -> None:
-        """`_unchecked` is cleared first, so that an item which comes too late for this makes the feeder take a turn."""
+        """Moves the fresh items to the unsent chunk. `_unchecked` is cleared first, so that a later one takes the turn."""
         self._unchecked = 0
         if fresh := self._fresh[:]:
             del self._fresh[: len(fresh)]
@@ -195,7 +202,7 @@ class Map:
                 self._flow.unsent.message_bytes += sum(map(len, fresh))
 
     def _send_if_ready(self) -> bool:
-        """Returns whether there is room for another item."""
+        """Sends the unsent chunk if it is full, and returns whether there is room for another item."""
         self._take_in_fresh()
         lacking = self._pacing.lacking()
         if not lacking:
@@ -214,6 +221,7 @@ class Map:
         return room
 
     def _flush(self) -> None:
+        """Sends the unsent chunk, however small."""
         self._take_in_fresh()
         flow, chunk = self._flow, self._flow.unsent
         if not chunk.items:
@@ -291,6 +299,8 @@ class Map:
             on_change()
 
     def note_aside(self, items: int) -> None:
+        """Notes that the coordinator holds `items` more items back until the reader has room for their results."""
+
         def note() -> None:
             self._flow.aside += items
             self._notify()
@@ -298,11 +308,15 @@ class Map:
         self._turn.post(note)
 
     def _resume(self, is_awaited: bool = False) -> None:
+        """Asks for as many of the items that were set aside as now fit. `is_awaited` says that the reader has no
+        others.
+        """
         if self._flow.aside and (request := self._pacing.budget.resumption(self._map_id, is_awaited)):
             self.connection.send(request)
             self._flow.aside -= request.items
 
     def abort(self, failure: Outcome) -> None:
+        """Ends the map with `failure`, as when its pool has ended."""
         self._turn.post(partial(self._abort, failure))
 
     def _abort(self, failure: Outcome) -> None:
@@ -312,6 +326,7 @@ class Map:
         self._report_change()
 
     def _hold(self, first: int, outcomes: list[Outcome], size: int) -> None:
+        """Keeps outcomes until the reader takes them."""
         if self._keeps_outcomes:
             self._arrivals[first] = outcomes, size
             self._flow.held_bytes += size
@@ -321,14 +336,17 @@ class Map:
 
     @property
     def is_over(self) -> bool:
-        """No more outcomes will arrive."""
+        """Whether no more outcomes will arrive."""
         return not self._is_open or self._is_given_up
 
     def take(self, in_order: bool) -> Arrival | None:
+        """Removes and returns some consecutive outcomes, if any are ready."""
         return self._turn.run(self._take, in_order)
 
     def take_into(self, outcomes: deque[Outcome], in_order: bool) -> bool:
-        """As one change, so that Ctrl-C cannot lose them on the way. Returns whether there were any."""
+        """Moves ready outcomes to `outcomes` in one step, so that Ctrl-C cannot lose them. Returns whether there were
+        any.
+        """
 
         def move() -> bool:
             if arrival := self._take(in_order):
@@ -348,7 +366,7 @@ class Map:
         return first, outcomes
 
     def wait(self, in_order: bool, timeout: float | None, or_for_room: bool = False) -> bool:
-        """With `or_for_room`, it is the feeder that waits."""
+        """Waits for an outcome or the end, and with `or_for_room` for room to feed. It returns False after `timeout`."""
         is_stuck = False
 
         def is_ready() -> bool:
@@ -403,7 +421,7 @@ class Map:
             self._stop_reading(Failure("cancelled", "the map was cancelled"))
 
     def stop(self) -> None:
-        """Cancels it for a reader that wants no more."""
+        """Cancels the map and drops its outcomes, for a reader that wants no more."""
         if not self.connection.inherited:
             self._turn.post(self._stop)
 
@@ -414,7 +432,7 @@ class Map:
         self._close()
 
     def _give_up(self) -> None:
-        """An exception, as from Ctrl-C, has left a change half done, so the counts can no longer be trusted."""
+        """Ends a map in which an exception, as from Ctrl-C, left a change half done: its counts cannot be trusted."""
         self._stop()
         self.end_error = GpuPoolError(f"this map cannot go on, as {sys.exception()!r} came in the midst of its work")
         self._is_given_up = True
@@ -422,11 +440,11 @@ class Map:
         self._report_change()
 
     def abandon(self) -> None:
-        """Its reader has gone. One that never read wanted the side effects, as multiprocessing gives them."""
+        """Notes that the reader has gone. If it never read, it wanted the side effects, so the items still run."""
         self._turn.post(self._stop if self._flow.taken else self._drop_outcomes)
 
     def finish(self) -> None:
-        """For `Pool.join`, which waits for the whole map although nobody is reading."""
+        """Lets the map run to its end although nobody is reading, for `Pool.join`."""
         self._turn.post(self._finish)
 
     def _finish(self) -> None:

@@ -27,7 +27,7 @@ def pool_stats(connection: Connection) -> PoolStats:
 
 @contextmanager
 def observe_pools() -> Iterator[tuple[list[Connection], list[str]]]:
-    """A connection to each pool, and the addresses of those that did not answer."""
+    """Gives a connection to each of this user's pools, and the addresses of those that did not answer."""
     with ExitStack() as stack:
         connections, silent = [], []
         for address in control.addresses():
@@ -54,12 +54,14 @@ def checked_name(name: object) -> str:
 
 
 def function_name(function: object) -> str:
-    """What `gpupool status` shows. Any other callable might run code to answer, so it goes by its class."""
+    """Names a function for `gpupool status`. Any other callable might run code to answer, so it goes by its class."""
     name = getattr(function if type(function) in _NAMED else type(function), "__qualname__", "")
     return name[:_LONGEST_NAME] if type(name) is str and name.isprintable() else ""
 
 
 class _Check:
+    """One round of asking whether the pools are ready. Probes that overlap share it."""
+
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.ended = Latch()
@@ -74,7 +76,7 @@ class _Check:
 
 
 class Readiness:
-    """Asks on a thread of its own, so that a pool that is starting or frozen cannot hold a probe up."""
+    """Answers `Pool.ready`. It asks on a thread of its own, so that a starting or frozen pool cannot hold a probe up."""
 
     def __init__(self) -> None:
         self._check: _Check | None = None

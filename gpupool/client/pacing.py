@@ -11,18 +11,18 @@ _TARGET_SECONDS = 0.01
 _CHUNK_BYTES = 4 << 20
 _FIXED_CHUNK_BYTES = 64 << 20
 _MESSAGE_BYTES = 1 << 20
-_GROWTH = 8
+_GROWTH = 8  # how many times as large as the last a chunk may be
 
 _HELD_PER_WORKER = 4  # items or slices, however large, if memory allows: fewer would leave workers idle
-_FADING = 0.8  # of the sizes seen, with each new one
+_FADING = 0.8  # what is left of the largest size seen, after each new one
 
 _CHUNKS_PER_WORKER = 3  # running, staged, and on its way
 _CHUNKS_PER_SESSION = 5  # and one being finished, and one being prepared
 _ITEMS_PER_WORKER = 16  # read-ahead that lets the others carry on past one slow item
 _WINDOW_BATCHES = 32
 _WINDOWS_AHEAD = 3  # being taken, running, and being read
-_WINDOWS_HELD = 8  # whose results fill HELD_BYTES; larger ones would leave the cache before they were taken
-_MOST_SUPPLY = 8192
+_WINDOWS_HELD = 8  # windows' results fill HELD_BYTES; larger ones would leave the CPU's cache before they were taken
+_MOST_SUPPLY = 8192  # items that a batched map reads ahead
 
 
 @dataclass(slots=True)
@@ -37,11 +37,11 @@ class Chunk:
 
 @dataclass(slots=True)
 class Flow:
-    """Where a map's items are."""
+    """Counts where a map's items are, from read to taken."""
 
     is_lazy: bool  # its reader sets the pace
-    read: int = 0
-    taken: int = 0
+    read: int = 0  # from the input
+    taken: int = 0  # by the reader
     unsent: Chunk = field(default_factory=Chunk)
     calls: dict[int, int] = field(default_factory=dict)  # how many outcomes each chunk still owes
     held_bytes: int = 0  # of outcomes that nobody has taken
@@ -82,7 +82,7 @@ class Budget:
         return max(fitting - under_way, int(not under_way and (is_awaited or not self._flow.is_lazy)))
 
     def resumption(self, map_id: int, is_awaited: bool) -> Resume | None:
-        """What to ask for of the items that are aside. Once it is sent, they must be taken off `aside`."""
+        """Gives the request for those of the items set aside that now fit. Whoever sends it takes them off `aside`."""
         flow = self._flow
         owed = sum(flow.calls.values())
         flow.aside = min(flow.aside, owed)  # the others have failed or been cancelled
@@ -92,7 +92,7 @@ class Budget:
 
 
 class Pacing:
-    """For items that run one by one."""
+    """Paces a map whose items run one by one."""
 
     def __init__(
         self, flow: Flow, workers: int, max_pending: int, total: int | None, chunksize: int | None, is_session: bool
@@ -108,6 +108,7 @@ class Pacing:
         self.budget = Budget(flow, workers)
 
     def observe(self, items: int, seconds: float, result_bytes: int) -> None:
+        """Learns from `items` that have ended how large the next chunks should be."""
         self.budget.observe_results(result_bytes / items)
         by_time = _TARGET_SECONDS * items / seconds
         by_bytes = _CHUNK_BYTES * items / max(result_bytes, 1)
@@ -148,14 +149,14 @@ class Pacing:
         return min(max(max(window, _ITEMS_PER_WORKER * self._workers) - ahead, 0), spare)
 
     def _next_size(self, count: int) -> int:
-        """Chunks shrink towards the end, so that the workers finish together."""
+        """Gives the next chunk's size. Chunks shrink towards the end, so that the workers finish together."""
         if self._total is None or (remaining := self._total - self._flow.read + count) <= 0:
             return self._size
         return min(self._size, -(-remaining // (2 * self._workers)))
 
 
 class BatchPacing:
-    """For a map that packs its items. The larger a window, the closer the lengths in each of its batches."""
+    """Paces a map that packs its own batches. The larger a window, the closer the lengths in each of its batches."""
 
     def __init__(self, flow: Flow, budget: Budget, workers: int, max_batch: int) -> None:
         self.unanswered = 0  # items that have been read
@@ -176,7 +177,7 @@ class BatchPacing:
         self._window = min(max(batches, 1) * self._max_batch, self._supply)
 
     def is_full(self, items: int, rows: int, size: int) -> bool:
-        """A bulky window ends with a whole batch if it can."""
+        """Whether the window should close. One that is large in bytes ends with a whole batch if it can."""
         return items >= self._window or size >= (_FIXED_CHUNK_BYTES if rows % self._max_batch else _CHUNK_BYTES)
 
     def has_room(self) -> bool:

@@ -102,6 +102,7 @@ class Pool:
     # Single calls
 
     def apply(self, func: Callable[..., T], args: Iterable[Any] = (), kwds: Mapping[str, Any] = {}) -> T:
+        """Calls `func(*args, **kwds)` in a worker, and returns its result."""
         result: T = Call(self._work(func)).start(tuple(args), kwds).result()
         return result
 
@@ -113,12 +114,14 @@ class Pool:
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> AsyncResult[T]:
+        """Starts `func(*args, **kwds)` in a worker, and returns an object whose `get` gives the result."""
         return ApplyResult(self._work(func), tuple(args), kwds, callback, error_callback)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Starts `fn(*args, **kwargs)` in a worker, and returns its `concurrent.futures.Future`."""
         return CallFuture(self._work(fn), args, kwargs)
 
-    # Maps. With no `chunksize`, chunks adapt to how long the items take.
+    # Maps
 
     def map(
         self,
@@ -129,6 +132,11 @@ class Pool:
         return_exceptions: bool = False,
         progress: bool = False,
     ) -> list[T]:
+        """Returns `[func(item) for item in iterable]`, computed by the workers.
+
+        With no `chunksize`, chunks adapt to how long the items take. Every item runs, and the first error is then
+        raised; with `return_exceptions`, each error takes its item's place. `progress` shows a bar.
+        """
         source = self._map(func, CallKind.ONE, iterable, chunksize, is_lazy=False)
         return Gatherer(source, return_exceptions, progress).gather()
 
@@ -141,6 +149,7 @@ class Pool:
         return_exceptions: bool = False,
         progress: bool = False,
     ) -> list[T]:
+        """Like `map`, but calls `func(*item)`."""
         source = self._map(func, CallKind.STAR, iterable, chunksize, is_lazy=False)
         return Gatherer(source, return_exceptions, progress).gather()
 
@@ -152,6 +161,7 @@ class Pool:
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> AsyncResult[list[T]]:
+        """Starts a `map`, and returns an object whose `get` gives the list. The items are copied first."""
         return self._map_async(func, CallKind.ONE, iterable, chunksize, callback, error_callback)
 
     def starmap_async(
@@ -162,6 +172,7 @@ class Pool:
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> AsyncResult[list[T]]:
+        """Like `map_async`, but calls `func(*item)`."""
         return self._map_async(func, CallKind.STAR, iterable, chunksize, callback, error_callback)
 
     def imap(
@@ -173,6 +184,7 @@ class Pool:
         return_exceptions: bool = False,
         progress: bool = False,
     ) -> IMapIterator[T]:
+        """Like `map`, but yields the results in order as they come, and reads only a bounded way ahead."""
         source = self._map(func, CallKind.ONE, iterable, chunksize, is_lazy=True)
         return IMapIterator(source, True, return_exceptions, progress)
 
@@ -185,6 +197,7 @@ class Pool:
         return_exceptions: bool = False,
         progress: bool = False,
     ) -> IMapIterator[T]:
+        """Like `imap`, but yields each result as soon as it is ready."""
         source = self._map(func, CallKind.ONE, iterable, chunksize, is_lazy=True)
         return IMapIterator(source, False, return_exceptions, progress)
 
@@ -249,6 +262,7 @@ class Pool:
             connection.ask(Reload)
 
     def stats(self) -> PoolStats:
+        """Returns the present state of the workers and the queue, and each resident's counts and times."""
         return pool_stats(self._link.connection())
 
     def ready(self) -> bool:
@@ -266,6 +280,7 @@ class Pool:
         self._link.terminate()
 
     def join(self) -> None:
+        """Waits for the workers to exit, after `close` or `terminate`."""
         if self._is_running:
             raise ValueError("Pool is still running")
         self._link.join()
@@ -293,15 +308,15 @@ class Pool:
         return handle.__gpupool__
 
     def _outdated_connections(self) -> set[Connection]:
-        """To earlier pools that still serve some of this one's residents."""
+        """Gives the connections to earlier pools that still serve some of this one's residents."""
         return set()
 
     def _serving_connections(self) -> list[Connection]:
-        """The connections that this pool's calls go over. Getting them may take long."""
+        """Gives the connections that this pool's calls go over. Making them may take long."""
         return [self._link.connection()]
 
     def _is_started(self) -> bool:
-        """False if using the pool would first start it."""
+        """Is False for a server's pool that its first use would start."""
         return True
 
     def _work(self, function: Callable[..., Any]) -> Work:
@@ -311,7 +326,7 @@ class Pool:
         return Work(self._current_connection(), self._link, function, method=function_name(function))
 
     def _current_connection(self) -> Connection:
-        """The connection, once the pool knows which code this process has."""
+        """Gives the connection, having told the pool which modules this process has imported since it last did."""
         connection = self._link.connection()
         tell_of_imports(connection)
         return connection

@@ -14,10 +14,12 @@ from gpupool.values import payloads
 from gpupool.values.exceptions import exception_for, unpack_exception
 from gpupool.values.segment import SegmentReaders
 
-_READY = {*payloads.SELF_CONTAINED, payloads.Outputs, payloads.Tensor}  # when no slot is on loan
+_READY = {*payloads.SELF_CONTAINED, payloads.Outputs, payloads.Tensor}  # need no copying, if no slot is on loan
 
 
 class WorkerRaised(NamedTuple):
+    """An exception from a worker, not yet unpickled."""
+
     packed: payloads.Payload | payloads.Fetched
 
 
@@ -32,7 +34,7 @@ def is_error(outcome: Outcome) -> bool:
 
 
 def resolve(outcome: Outcome) -> tuple[bool, Any]:
-    """(True, the result) or (False, the exception)."""
+    """Unpickles an outcome, and gives (True, the result) or (False, the exception)."""
     try:
         if not isinstance(outcome, _ERRORS):
             return True, payloads.decode(outcome)
@@ -52,7 +54,7 @@ class Replies:
         self.size = 0  # the bytes of the reply that is being read
 
     def copy_out(self, reply: Reply) -> tuple[list[Outcome], int]:
-        """The outcomes, and their bytes. That of a batch is a list, with the outcome of each of its calls."""
+        """Gives a reply's outcomes, and their size in bytes. A batch's outcome is a list, with one for each item."""
         outcomes: list[Any] = payloads.read_outcomes(reply.outcomes)
         self.size = len(reply.outcomes)
         if reply.loan is not None or not _READY.issuperset(map(type, outcomes)):
@@ -60,7 +62,7 @@ class Replies:
         return outcomes, self.size
 
     def copy_out_share(self, reply: BatchReply) -> tuple[list[Outcome], int]:
-        """The outcomes of this caller's calls in a batch, and their bytes."""
+        """Gives the outcomes of this caller's calls in a batch that it shared with others, and their size in bytes."""
         self.size = 0
         outcomes: Any = self._copy(payloads.read_outcomes(reply.outcomes)[0], reply.segment, reply.places)
         return [outcomes] * len(reply.places) if is_error(outcomes) else outcomes, self.size

@@ -88,20 +88,24 @@ class Gatherer:
         return True, [result for first in sorted(arrivals) for result in arrivals[first]]
 
     def _add(self, first: int, outcomes: list[Outcome]) -> None:
-        are_plain = _PLAIN.issuperset(map(type, outcomes))
-        results = self._arrivals[first] = list(map(decode, outcomes)) if are_plain else []  # type: ignore[arg-type]
-        for position, outcome in enumerate(() if are_plain else outcomes, first):
-            succeeded, value = resolve(outcome)
-            if succeeded or self._return_exceptions:
-                results.append(value)
-            elif self._first_error is None or position < self._first_error[0]:
-                self._first_error = position, value
+        if _PLAIN.issuperset(map(type, outcomes)):
+            self._arrivals[first] = list(map(decode, outcomes))  # type: ignore[arg-type]
+        else:
+            self._arrivals[first] = [self._value_of(*placed) for placed in enumerate(outcomes, first)]
         if self._bar is not None:
             self._bar.update(len(outcomes))
 
+    def _value_of(self, position: int, outcome: Outcome) -> Any:
+        succeeded, value = resolve(outcome)
+        if succeeded or self._return_exceptions:
+            return value
+        if self._first_error is None or position < self._first_error[0]:
+            self._first_error = position, value
+        return None
+
 
 class AsyncResult(Generic[T]):
-    """As multiprocessing's: it is ready once its callback has run."""
+    """A result that is on its way, like multiprocessing's. It is ready once its callback has run."""
 
     def __init__(self, connection: Connection, callback: Callback, error_callback: Callback) -> None:
         self._connection = connection
@@ -153,6 +157,8 @@ class AsyncResult(Generic[T]):
 
 
 class ApplyResult(AsyncResult[T]):
+    """What `apply_async` returns."""
+
     def __init__(
         self,
         work: Work,
@@ -170,7 +176,7 @@ class ApplyResult(AsyncResult[T]):
 
 
 class MapResult(AsyncResult[list[T]]):
-    """The connection's feeder thread advances it whenever outcomes arrive."""
+    """What `map_async` returns. The connection's feeder thread advances it whenever outcomes arrive."""
 
     def __init__(self, connection: Connection, callback: Callback, error_callback: Callback) -> None:
         super().__init__(connection, callback, error_callback)
@@ -225,7 +231,7 @@ class MapResult(AsyncResult[list[T]]):
 
 
 class IMapIterator(Generic[T]):
-    """As multiprocessing's: an item's exception is raised in its turn, and later items can still be read."""
+    """What `imap` returns. An item's exception is raised in its turn, and later items can still be read."""
 
     def __init__(self, source: Map, in_order: bool, return_exceptions: bool, progress: bool) -> None:
         self._source = source

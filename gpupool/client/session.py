@@ -50,6 +50,8 @@ class _RunMethod:
 
 
 def _in_worker(name: str) -> Callable[..., Any]:
+    """Makes a method of `Session` that passes the call to the real session, and raises outside its workers."""
+
     def method(self: "Session", /, *args: Any, **kwargs: Any) -> Any:
         """As in ONNX Runtime, but only inside the session's own workers."""
         return getattr(self._local(name), name)(*args, **kwargs)
@@ -59,7 +61,7 @@ def _in_worker(name: str) -> Callable[..., Any]:
 
 
 class _LocalReference(Reference):
-    """To a session that lives in this worker, for an object that wraps it."""
+    """Leads to a session that lives in this worker, for an object that wraps it."""
 
     def __init__(self, session: Any) -> None:
         super().__init__(Link(""), id(session), Description("InferenceSession", []))
@@ -252,7 +254,7 @@ class Session(Handle, SessionBase):
         return super().__getattr__(name)
 
     def _blank(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """How another process makes an empty object of the same class."""
+        """Says how another process makes an empty object of the same class."""
         return object.__new__, (type(self),)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -263,7 +265,7 @@ class Session(Handle, SessionBase):
 
 
 def _arrive_wrapped(new: Callable[..., Session], given: tuple[Any, ...], *reference: Any) -> Session:
-    """A subclass's object, or one with attributes, keeps them even in its own worker."""
+    """Unpickles a subclass's object, or one with attributes. It keeps them even in its own worker."""
     session = new(*given)
     session._adopt(arrive(Session, *reference))
     return session
@@ -293,6 +295,7 @@ def session_recipe(
     graphs: Graphs = None,
     **keywords: Any,
 ) -> Recipe:
+    """Checks a session's arguments, and gives the recipe from which each worker builds it."""
     for name in keywords.keys() - ORT_KEYWORDS:
         raise TypeError(f"a session has no option {name!r}")
     keywords.pop("enable_fallback", None)  # either way, a session gets its provider or fails
@@ -304,13 +307,10 @@ def session_recipe(
         raise ValueError(f"graphs must be True, False or 'auto', not {graphs!r}")
     if batching is not None and not isinstance(batching, Batching):
         raise TypeError(f"batching must be a gpupool.Batching, not {batching!r}")
-    feeds = (
-        [warmup]
-        if isinstance(warmup, Mapping)
-        else list(warmup)
-        if isinstance(warmup, Iterable)
-        else [warmup] * bool(warmup)
-    )
+    if isinstance(warmup, Iterable) and not isinstance(warmup, Mapping):
+        feeds = list(warmup)
+    else:
+        feeds = [warmup] if warmup or isinstance(warmup, Mapping) else []
     if not all(isinstance(feed, Mapping) for feed in feeds):
         raise TypeError("warmup must be a feed, such as {'x': array}, or a list of feeds")
     arguments = locate_model(path_or_bytes), _twin(sess_options), providers, provider_options, batching, feeds, graphs
@@ -318,6 +318,7 @@ def session_recipe(
 
 
 def _twin(options: object) -> SessionOptions | None:
+    """Gives the options as gpupool's own `SessionOptions`, which can be pickled as ONNX Runtime's cannot."""
     if settings := ort_watch.settings_of(options):
         options = twin_of(settings._replace(calls=[(method, _plain(args)) for method, args in settings.calls]))
     if options is not None and not isinstance(options, SessionOptions):
@@ -326,7 +327,7 @@ def _twin(options: object) -> SessionOptions | None:
 
 
 def _plain(value: Any) -> Any:
-    """With arrays in place of OrtValues, which have no digest."""
+    """Replaces OrtValues, which have no digest, with arrays."""
     if type(value) in (list, tuple):
         return type(value)(map(_plain, value))
     return from_ort_value(value) if is_from_onnxruntime(type(value)) else value

@@ -17,6 +17,8 @@ _MAX_PROCESSES = 4096
 
 
 class PoolOptions(TypedDict, total=False):
+    """The keyword options of `Pool`, whose docstring explains them."""
+
     devices: str | Sequence[int]
     threads: int | None
     env: Mapping[str, str] | None
@@ -30,7 +32,7 @@ class PoolOptions(TypedDict, total=False):
 
 
 def make_setup(processes: int | None, maxtasksperchild: int | None, options: PoolOptions, server: Server) -> PoolSetup:
-    """The address and the descriptors are left for the launch to fill in."""
+    """Gives the coordinator's setup. Its address and descriptors are left for the launch to fill in."""
     if unknown := options.keys() - PoolOptions.__annotations__.keys():
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(PoolOptions.__annotations__)}")
     limits = Limits(
@@ -57,13 +59,14 @@ def make_setup(processes: int | None, maxtasksperchild: int | None, options: Poo
 
 
 def inheritance(server: Server) -> Inheritance:
+    """Gives what a new pool's workers take over from this process, as forked ones would."""
     survey.note_new_pool()
     argv = [os.fsencode(str(argument)) for argument in sys.argv]
     return Inheritance(argv, bytes(multiprocessing.current_process().authkey), server)
 
 
 def parse_devices(name: str, text: str) -> str | list[int]:
-    """The `devices` option, as it is written in a variable or on a command line."""
+    """Reads the `devices` option from a variable or a command line. `name` says which, for the error."""
     if text in ("auto", "cuda", "cpu"):
         return text
     positions = [position.strip() for position in text.split(",")]

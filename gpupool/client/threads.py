@@ -32,7 +32,7 @@ class Background:
         self._thread = start_thread(self._work)
 
     def post(self, job: Job) -> bool:
-        """False if the thread has closed, so that the job will never run."""
+        """Queues a job. It returns False if the thread has closed, so that the job will never run."""
         self._jobs.put(unclaimed := [job])
         return self._is_open or _claim(unclaimed) is None
 
