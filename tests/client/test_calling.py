@@ -157,7 +157,7 @@ def test_options_set_one_methods_timeout_and_retries(tmp_path):
         service = pool.load(Service)
         assert gpupool.options(service.run, timeout=None)(time.sleep, 0.7) is None
         with pytest.raises(gpupool.TaskTimeout, match=r"0\.1 s"):
-            gpupool.submit(gpupool.options(service.run, timeout=0.1), time.sleep, 0.4).result()
+            gpupool.submit(gpupool.options(service.run, timeout=0.1), time.sleep, 100).result()
         assert (
             gpupool.options(service.run, retries=1, timeout=30)(fail_first, tmp_path / "log", 1, "exit") == "recovered"
         )

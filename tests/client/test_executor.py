@@ -56,8 +56,11 @@ def test_map_times_out_and_shutdown_cancels(tmp_path):
 def test_ctrl_c_does_not_wait_for_running_calls(scripts, ending):
     source = f"""
         import time, gpupool
+        from tests.support.processes import once_blocked, wait_until
         executor = gpupool.Executor(1, devices="cpu")
-        future = executor.submit(lambda: time.sleep(0.3) or print("running") or time.sleep(100))
+        future = executor.submit(time.sleep, 1000)
+        wait_until(future.running)
+        once_blocked(lambda: print("waiting", flush=True))
         {ending}
         """
     process = scripts.start(source)
@@ -68,8 +71,11 @@ def test_ctrl_c_does_not_wait_for_running_calls(scripts, ending):
 
 def test_pending_work_finishes_at_exit(scripts):
     source = """
-        import time, gpupool
-        executor = gpupool.Executor(1, devices="cpu")
-        executor.submit(lambda: time.sleep(0.3) or 5).add_done_callback(lambda future: print(future.result()))
+        import pathlib, gpupool
+        from tests.support.processes import Gate, once_blocked
+        executor, gate = gpupool.Executor(1, devices="cpu"), Gate(pathlib.Path.cwd())
+        executor.submit(gate, 5).add_done_callback(lambda future: print(future.result()))
+        gate.arrived()
+        once_blocked(gate.open)
         """
     assert scripts.run(source) == ["5"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpupool
-from tests.support.processes import Gate, in_pool, note, notes, wait_until
+from tests.support.processes import Gate, in_pool, note, notes, once_blocked, wait_until
 
 
 @dataclasses.dataclass
@@ -113,8 +113,9 @@ def test_unload_waits_for_calls_already_made_and_then_refuses(pool, tmp_path):
     gate = Gate(tmp_path)
     handle = pool.load(lambda: gate)
     futures = [gpupool.submit(handle, value) for value in range(8)]
-    threading.Timer(0.1, gate.open).start()
+    once_blocked(gate.open)
     pool.unload(handle)
+    assert (tmp_path / "gate.open").exists()
     assert [future.result() for future in futures] == list(range(8))
     for call in (handle, lambda: pool.apply(lambda: handle())):
         with pytest.raises(ValueError, match="has been unloaded"):
@@ -171,8 +172,8 @@ def test_two_pools_that_wait_on_each_other_raise(tmp_path):
         futures = [first.submit(lambda: there(gate(-1))), second.submit(lambda: here(gate(-1)))]
         gate.arrived(2)
         gate.open()
-        assert any("deadlock" in str(future.exception()) for future in futures)
-        assert all(future.exception(20) or future.result() == 1 for future in futures)
+        others = [future.result() for future in futures if "deadlock" not in str(future.exception(20))]
+        assert others in ([], [1])  # one may go on, once the other has failed
 
 
 def test_a_call_back_into_a_pool_with_a_free_worker_succeeds(pool, model):

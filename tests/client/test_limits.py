@@ -96,10 +96,8 @@ def test_a_map_that_cannot_have_its_thread_raises_and_leaves_the_pool_joinable()
 
 
 def refuse_threads():
-    from gpupool.worker import pipeline
-
-    pipeline.start_thread = mock.Mock(side_effect=OSError(errno.EAGAIN, NO_THREAD))
-    pipeline._WORTH_ASSISTING = 0
+    refuse = mock.Mock(side_effect=OSError(errno.EAGAIN, NO_THREAD))
+    mock.patch.multiple("gpupool.worker.pipeline", start_thread=refuse, _WORTH_ASSISTING=0).start()
 
 
 def test_a_worker_that_cannot_have_an_assistant_does_all_itself(caplog):

@@ -15,7 +15,7 @@ import pytest
 import gpupool
 from gpupool.client import backlog
 from tests.support.memory import MB, completed_at_rest, limit_free_memory
-from tests.support.processes import Gate, pool_pids, wait_until, wait_until_gone
+from tests.support.processes import Gate, pool_pids, wait_until, wait_until_at_rest, wait_until_gone
 
 SHARE = 32  # megabytes: a quarter of what is free
 
@@ -79,7 +79,7 @@ def test_a_batched_map_is_bounded_when_its_results_grow(pool, scarce):
 def test_the_arguments_of_a_map_are_bounded_too(pool, scarce, gate):
     read = count()
     with closing(pool.imap(len, (np.zeros(16 * MB, np.uint8) for _ in islice(read, 12)))) as results:
-        time.sleep(0.5)
+        wait_until_at_rest()
         assert next(read) <= 3
         gate.open()
         assert list(results) == [16 * MB] * 12
@@ -120,7 +120,7 @@ def test_single_calls_wait_for_room_while_earlier_ones_drain(pool, scarce, gate)
     with ThreadPoolExecutor(1) as thread:
         submitting = thread.submit(lambda: futures.extend(pool.submit(len, bytes(MB)) for _ in range(100)))
         wait_until(lambda: len(futures) >= SHARE - 1)
-        time.sleep(0.3)
+        wait_until_at_rest()
         assert len(futures) < 1.5 * SHARE
         gate.open()
         submitting.result()
@@ -235,7 +235,7 @@ def test_tasks_await_room_and_their_loop_runs_on(pool, scarce, tmp_path):
     async def main():
         held = [pool.submit(gate) for _ in range(2)]
         calls = asyncio.gather(*(gpupool.acall(measure, bytes(MB)) for _ in range(200)))
-        await asyncio.sleep(0.3)
+        await asyncio.to_thread(wait_until_at_rest)
         queued = pool.stats().queued
         gate.open()
         return queued, await calls, [future.result() for future in held]
@@ -247,12 +247,15 @@ def test_tasks_await_room_and_their_loop_runs_on(pool, scarce, tmp_path):
 # Lifetimes
 
 
-def test_a_resident_goes_with_its_last_handle_once_its_calls_have_ended(pool):
+def test_a_resident_goes_with_its_last_handle_once_its_calls_have_ended(pool, tmp_path):
     gc.collect()
     before = len(pool.stats().residents)
-    handle = pool.load(Grower)
-    method, future = handle.one, gpupool.submit(pool.load(partial, time.sleep), 0.2)
+    handle, gate = pool.load(Grower), Gate(tmp_path)
+    method, future = handle.one, gpupool.submit(pool.load(partial, gate))
     del handle
+    gate.arrived()
+    assert len(pool.stats().residents) == before + 2
+    gate.open()
     assert future.result() is None and method(3)[0] == 3
     wait_until(lambda: len(pool.stats().residents) == before + 1)
     del method

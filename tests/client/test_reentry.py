@@ -16,7 +16,7 @@ from gpupool.client.replies import Replies
 from gpupool.reentry import Reentered
 from gpupool.values.segment import Allocator
 from tests.support.intrusions import LARGE, Garbage
-from tests.support.processes import Gate, descriptors, wait_until
+from tests.support.processes import Gate, descriptors, once_blocked, wait_until
 
 
 def before(owner, name, intrude):
@@ -97,7 +97,7 @@ def test_a_join_in_the_midst_of_a_map_waits_for_other_calls_and_spares_that_map(
 
     def items():
         yield -1
-        threading.Timer(0.1, gate.open).start()
+        once_blocked(gate.open)
         pool.close()
         pool.join()
         yield -2 * other.done()

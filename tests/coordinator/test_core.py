@@ -294,6 +294,50 @@ def test_a_caller_that_has_left_is_not_told_that_its_calls_were_cancelled():
         assert (world.answers, caller.peer in world.discarded) == ({}, True)
 
 
+@pytest.mark.parametrize("has_exited", [False, True])
+def test_a_call_that_comes_just_as_idle_workers_are_stopped_brings_them_back(has_exited):
+    with closing(World(1, idle_timeout=3.0)) as world:
+        caller = world.join()
+        world.submit(caller)
+        while not world.answers:
+            next(iter(world.workers.values())).advance()
+            world.step()
+        (worker,) = world.workers.values()
+        world.now = world.wake_at
+        world.step()
+        assert isinstance(worker.inbox[-1], m.Stop)
+        if has_exited:
+            worker.die()
+        (item,) = world.submit(caller).items
+        world.settle()
+        assert world.answers[item] == item
+
+
+def with_one_unclaimed_call(**options):
+    """A worker sends no word of a call that is taken back from it, so nothing would wake the core again."""
+    world, caller, resident = pipelined()
+    world.submit(caller, resident=resident, **options)
+    (worker,) = world.workers.values()
+    return world, caller, resident, worker
+
+
+def test_a_broadcast_goes_on_after_it_takes_back_a_workers_only_call():
+    world, caller, resident, worker = with_one_unclaimed_call()
+    with closing(world):
+        world.ask(caller, m.Broadcast, resident, "set", world.core.loading.deposit(caller.peer))
+        assert isinstance(worker.inbox[-1], m.Apply)
+
+
+def test_a_load_goes_on_after_a_workers_only_call_has_waited_too_long():
+    world, caller, _, worker = with_one_unclaimed_call(queue_timeout=1.0)
+    with closing(world):
+        world.load(caller)
+        assert isinstance(worker.inbox[-1], m.Run)
+        world.now += 1
+        world.step()
+        assert isinstance(worker.inbox[-1], m.Build)
+
+
 def batch_sizes(worker):
     return [sum(len(part.items) for part in run.parts) for run in worker.inbox]
 

@@ -4,13 +4,12 @@ import os
 import signal
 import subprocess
 import threading
-import time
 
 import pytest
 
 import gpupool
 from tests.support.faults import fail
-from tests.support.processes import Gate, note, notes, pool_pids, wait_until, wait_until_gone
+from tests.support.processes import Gate, notes, pool_pids, wait_until, wait_until_gone
 
 OWNER = """
     import os, subprocess, time, numpy as np, gpupool
@@ -138,7 +137,7 @@ def test_a_file_that_a_worker_leaves_open_in_a_global_is_flushed(scripts):
 
 def test_workers_ignore_ctrl_c(tmp_path):
     with gpupool.Pool(1, devices="cpu") as pool:
-        future = pool.submit(lambda: note(tmp_path / "log") or time.sleep(0.3) or "done")
-        wait_until(lambda: notes(tmp_path / "log"))
-        os.kill(pool_pids(pool)[1], signal.SIGINT)
+        future = pool.submit(gate := Gate(tmp_path), "done")
+        os.kill(*gate.arrived(), signal.SIGINT)
+        gate.open()
         assert future.result() == "done"

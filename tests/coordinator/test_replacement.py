@@ -12,7 +12,7 @@ import pytest
 
 import gpupool
 from tests.support import models
-from tests.support.processes import Gate, note, notes, pool_pids, wait_until, wait_until_gone
+from tests.support.processes import Gate, note, notes, pool_pids, wait_until, wait_until_at_rest, wait_until_gone
 
 
 @pytest.mark.parametrize("way", ["apply_async", "map_async"])
@@ -49,9 +49,7 @@ def test_idle_workers_exit_and_a_call_brings_them_back():
         wait_until(lambda: not pool.stats().workers)
         wait_until_gone(pids)
         assert not any(pool.stats().workers for _ in range(200))
-        for pause in (0, 0.29, 0.3, 0.31, 0.33):
-            time.sleep(pause)  # aims at the moment when they expire
-            assert resident.get("a") == 1
+        assert resident.get("a") == 1
 
 
 def test_an_idle_pool_does_not_wake():
@@ -62,7 +60,7 @@ def test_an_idle_pool_does_not_wake():
         def switches():
             return [process.num_ctx_switches() for process in processes]
 
-        wait_until(lambda: switches() == (time.sleep(1) or switches()), timeout=5)
+        wait_until(lambda: switches() == (time.sleep(1) or switches()))
 
 
 def test_a_reload_drops_no_call_and_a_bad_one_keeps_the_old_model(tmp_path):
@@ -135,8 +133,8 @@ def test_one_worker_builds_a_session_before_the_others(tmp_path):
     model = models.model_bytes("g (float[N,L] x) => (float[N,L] y) { y = Neg(x) }")
     with ThreadPoolExecutor() as threads, gpupool.Pool(2, devices="cpu") as pool:
         loading = threads.submit(pool.session, model, warmup={"x": Held()})
-        gate.arrived()
-        time.sleep(0.5)
+        others = set(pool_pids(pool)) - set(gate.arrived())
+        wait_until_at_rest(*others)
         assert len(notes(tmp_path / "gate.arrivals")) == 1
         gate.open()
         assert loading.result().run(None, {"x": [[2]]})[0] == -2

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import gpupool
+from gpupool.jobs import steps
 from tests.jobs.conftest import DOUBLE, ONE_POOL, SMALL
 from tests.support import models
 from tests.support.processes import note, notes, wait_until
@@ -227,11 +228,13 @@ def test_items_that_turn_slow_are_still_saved_every_few_seconds(job):
 
 
 def test_a_slow_model_gets_whole_batches_and_runs_each_item_once(tmp_path):
+    longer_than_a_block = steps._MOST_SECONDS + 0.1
+
     class Slow:
         @gpupool.batched(max_batch=8, max_wait=0.2)
         def __call__(self, items):
             note(tmp_path / "batches", len(items))
-            time.sleep(4.1 if 0 in items else 0)
+            time.sleep(longer_than_a_block if 0 in items else 0)
             return items
 
     gpupool.run_job(Slow, range(60), tmp_path / "out", **SMALL)

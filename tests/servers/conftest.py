@@ -7,11 +7,10 @@ from tests.support import models
 from tests.support.processes import ROOT
 
 APP = """
-    import json, os, time
-    import numpy as np
+    import json, os, pathlib, time
     import gpupool
     import helper
-    from tests.support.processes import note
+    from tests.support.processes import Gate, note
 
     class Model:
         def __init__(self, path):
@@ -19,8 +18,8 @@ APP = """
             self.flavour = os.environ.get("FLAVOUR")
             note("loads", os.getpid())
 
-        def answer(self, seconds):
-            time.sleep(seconds)
+        def answer(self, pause):
+            Gate(pathlib.Path.cwd())() if pause == "held" else time.sleep(float(pause or 0))
             added = self.session.run(None, {"x": [0]})[0].item()
             return dict(added=added, helper=helper.VERSION, flavour=self.flavour, worker=os.getpid(), user=os.geteuid())
 
@@ -32,14 +31,14 @@ APP = """
         return json.dumps({**answer, "web": os.getpid(), "master": os.getppid()}).encode()
 
     def app(environ, start_response):
-        answer = {} if environ["PATH_INFO"] == "/health" else model.answer(float(environ["QUERY_STRING"] or 0))
+        answer = {} if environ["PATH_INFO"] == "/health" else model.answer(environ["QUERY_STRING"])
         start_response("200 OK", [])
         return [reply(answer)]
 
     async def asgi(scope, receive, send):
         if scope["type"] == "http":
-            seconds = float(scope["query_string"] or 0)
-            answer = {} if scope["path"] == "/health" else await gpupool.acall(model.answer, seconds)
+            pause = scope["query_string"].decode()
+            answer = {} if scope["path"] == "/health" else await gpupool.acall(model.answer, pause)
             await send({"type": "http.response.start", "status": 200, "headers": []})
             await send({"type": "http.response.body", "body": reply(answer)})
     """

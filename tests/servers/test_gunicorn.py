@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import models
-from tests.support.processes import ROOT, is_alive, libraries, notes, wait_until
+from tests.support.processes import ROOT, Gate, is_alive, libraries, notes, wait_until, wait_until_at_rest
 
 PRELOAD = pytest.mark.parametrize("preload", [["--preload"], []], ids=["preload", "plain"])
 
@@ -61,23 +61,28 @@ def test_recycling_hup_ttin_and_ttou_neither_fail_a_request_nor_load_again(serve
 
 
 def test_a_graceful_stop_finishes_the_call_in_flight(servers):
-    server = servers.gunicorn("--preload")
-    (worker,) = servers.loads()
-    with ThreadPoolExecutor(1) as threads:
-        slow = threads.submit(server.get, "/?2")
-        wait_until(lambda: "nanosleep" in Path(f"/proc/{worker}/wchan").read_text() or slow.done())
-        assert_stops_cleanly(servers, server)
-        assert slow.result()["added"] == 1
+    server, gate = servers.gunicorn("--preload"), Gate(servers.folder)
+    with ThreadPoolExecutor(2) as threads:
+        held = threads.submit(server.get, "/?held")
+        gate.arrived()
+        stopped = threads.submit(assert_stops_cleanly, servers, server)
+        wait_until(lambda: "Handling signal: term" in servers.output())
+        wait_until_at_rest(*servers.with_command("gunicorn"), *servers.with_command("gpupool.coordinator"))
+        gate.open()
+    assert held.result()["added"] == 1
+    stopped.result()
 
 
 @pytest.mark.parametrize("early", ["", "from gevent import monkey; monkey.patch_all()"], ids=["late", "early"])
 def test_a_call_does_not_block_the_gevent_hub(servers, early):
     servers.scripts.write("patched.py", f"{early}\nfrom app import app")
-    server = servers.gunicorn("-k", "gevent", "--timeout", 2, "--preload", app="patched:app")
+    server, gate = servers.gunicorn("-k", "gevent", "--preload", app="patched:app"), Gate(servers.folder)
     with ThreadPoolExecutor(1) as threads:
-        slow, healthy = threads.submit(server.get, "/?3"), []
-        wait_until(lambda: healthy.append(server.get("/health")["web"]) or slow.done())
-    assert len(healthy) > 20 and set(healthy) == {slow.result()["web"]}
+        held = threads.submit(server.get, "/?held")
+        gate.arrived()
+        healthy = {server.get("/health")["web"] for _ in range(20)}
+        gate.open()
+    assert healthy == {held.result()["web"]}
     assert_stops_cleanly(servers, server)
 
 
@@ -161,12 +166,11 @@ def test_a_model_that_cannot_load_stops_the_server_at_boot(servers, preload):
 
 def test_a_killed_pool_fails_calls_in_flight_and_the_next_call_starts_another(servers, version):
     server = servers.gunicorn("-w", 2, "--preload", version=version)
-    (worker,) = servers.loads()
     with ThreadPoolExecutor(1) as threads:
-        slow = threads.submit(server.get, "/?100")
-        wait_until(lambda: "nanosleep" in Path(f"/proc/{worker}/wchan").read_text())
+        held = threads.submit(server.get, "/?held")
+        Gate(servers.folder).arrived()
         os.kill(*servers.with_command("gpupool.coordinator"), signal.SIGKILL)
-        assert slow.result(10) == {"status": 500}
+        assert held.result(10) == {"status": 500}
     assert {str(answer["worker"]) for answer in from_each_web_worker(server, 2)} == {servers.loads()[1]}
     assert server.stop() == 0
     servers.wait_until_nothing_is_left()

@@ -74,7 +74,7 @@ def test_each_process_gets_its_own_calls_records_and_the_oldest_those_of_builds(
     lines = in_pool(
         scripts,
         """
-        import logging, os, sys, time
+        import logging, logging.handlers, os, queue, sys
         def listen(name, level):
             logging.basicConfig(stream=sys.stdout, level=level, format=name + " %(message)s", force=True)
         def say(text):
@@ -86,11 +86,12 @@ def test_each_process_gets_its_own_calls_records_and_the_oldest_those_of_builds(
             def say(self, text):
                 say(text)
         listen("parent", "WARNING")
+        logging.root.addHandler(logging.handlers.QueueHandler(written := queue.Queue()))
         """,
         """
         model = pool.load(Model)
         model.say("the parent")
-        time.sleep(0.2)
+        [written.get() for _ in range(3)]
         if not os.fork():
             listen("child", "INFO")
             model.say("the child")

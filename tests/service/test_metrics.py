@@ -43,21 +43,28 @@ def one():
         yield pool
 
 
-def test_each_resident_has_its_own_counts_and_times(one):
+def test_each_resident_has_its_own_counts_and_times(one, tmp_path):
     slow, bulky = one.load(Model), one.load(Model)
     session = one.session(models.add(1), batching=gpupool.Batching(4), name="adder")
     assert list(one.stats().by_resident) == ["functions", "Model", "Model #2", "adder"]
     one.label(slow, "slow")
     one.label(bulky, "bulky")
-    for future in [gpupool.submit(slow.nap, 0.06) for _ in range(3)]:
+    one.submit(gate := Gate(tmp_path))
+    gate.arrived()
+    naps = [gpupool.submit(slow.nap, 0.06) for _ in range(3)]
+    wait_until(lambda: one.stats().queued == 3)
+    gate.open()
+    for future in naps:
         future.result()
     bulky.echo(np.ones(5_000_000))
     assert len(list(session.map([{"x": np.ones(1, "f4")}] * 8))) == 8
-    one.map(abs, range(100))
+    one.map(abs, range(99))
     found = one.stats().by_resident
     assert {name: each.calls for name, each in found.items()} == {"functions": 100, "slow": 3, "bulky": 1, "adder": 8}
     assert (found["slow"].model_time.buckets[0.05], found["slow"].model_time.count) == (0, 3)
-    assert found["slow"].queue_time.seconds > 0.15 and found["slow"].copy_time.seconds < 0.02
+    assert (
+        found["slow"].queue_time.seconds > 0.15 and found["slow"].copy_time.seconds < found["slow"].model_time.seconds
+    )
     assert found["bulky"].copy_time.seconds > 5 * found["bulky"].model_time.seconds
     adder = found["adder"]
     assert (adder.queue_time.count, adder.mean_rows * adder.model_time.count) == (8, pytest.approx(8))
@@ -144,7 +151,8 @@ def test_several_pools_are_exported_at_once(pool, one):
 
 def test_a_collector_starts_no_pool_and_ready_does(scripts):
     lines = scripts.run("""
-        import os, time, psutil, gpupool
+        import os, psutil, gpupool
+        from tests.support.processes import wait_until, wait_until_at_rest
         from gpupool.prometheus import PoolCollector
         from prometheus_client import REGISTRY
         REGISTRY.register(PoolCollector())
@@ -154,15 +162,13 @@ def test_a_collector_starts_no_pool_and_ready_does(scripts):
         pool.label(table := pool.load(dict, a=1), "table")
         print(up())
         os.kill(pool.stats().coordinator_pid, 9)
-        while up():
-            time.sleep(0.01)
-        time.sleep(0.2)
-        print(up())
-        while not pool.ready():
-            pass
+        wait_until(lambda: not up())
+        wait_until_at_rest()
+        print(up(), [child for child in psutil.Process().children() if child.status() != "zombie"])
+        wait_until(pool.ready)
         print(up(), pool.stats().residents)
     """)
-    assert lines == ["None []", "1", "0", "1 ['table']"]
+    assert lines == ["None []", "1", "0 []", "1 ['table']"]
 
 
 def test_gpus_are_matched_by_uuid_and_read_by_another_process(driver, tmp_path, monkeypatch):

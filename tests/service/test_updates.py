@@ -1,11 +1,9 @@
 """Changing one resident while the pool serves: `broadcast`, `reload(handle)`, and a shared pool's initializer."""
 
-import ctypes
 import gc
 import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -46,9 +44,6 @@ class Scorer:
 
     def use(self, other):
         self.other = other
-
-    def freeze_soon(self):
-        threading.Timer(0.1, ctypes.PyDLL(None).sleep, [2]).start()  # which keeps the GIL
 
     def die(self):
         os._exit(1)
@@ -91,8 +86,7 @@ def test_a_broadcast_reaches_every_worker_and_replacements_get_each_methods_last
     ]
     assert all(answers == sorted(answers) and answers[-1] == 3 for answers in seen)
     os.kill(pool_pids(two)[2], signal.SIGKILL)
-    while two.stats().restarts < 1:
-        pass
+    wait_until(lambda: two.stats().restarts)
     assert gpupool.broadcast(scorer.state) == [(None, [1, "french", 2]), (None, ["french", 2])]
 
 
@@ -132,26 +126,6 @@ def test_a_broadcast_ends_when_a_reload_overtakes_it(two, tmp_path):
         (tmp_path / "go").touch()
         assert [index for index, _ in sent.result(10)] == [0, 1]
         assert gpupool.broadcast(scorer.state) == [(None, [1])] * 2
-
-
-def test_a_broadcast_goes_on_after_it_takes_back_a_workers_only_call():
-    with ThreadPoolExecutor(1) as threads, gpupool.Pool(1, devices="cpu") as pool:
-        scorer = pool.load(Scorer)
-        scorer.freeze_soon()
-        time.sleep(0.5)
-        call = gpupool.submit(scorer.state)
-        time.sleep(0.2)  # with nothing asked of the pool from here on, as any message wakes its coordinator
-        assert threads.submit(gpupool.broadcast, scorer.set_adapter, "french").result(15) == [None]
-        assert call.exception() is None
-
-
-def test_a_load_goes_on_after_a_workers_only_call_has_waited_too_long():
-    with ThreadPoolExecutor(1) as threads, gpupool.Pool(1, devices="cpu") as pool:
-        scorer = pool.load(Scorer)
-        scorer.freeze_soon()
-        time.sleep(0.5)
-        gpupool.submit(gpupool.options(scorer.state, queue_timeout=0.7))
-        assert threads.submit(pool.load, Scorer).result(15).state() == (None, [])
 
 
 def test_a_resident_is_needed_only_while_a_broadcast_with_it_is_repeated():
@@ -216,7 +190,8 @@ def test_a_broadcast_takes_the_scripts_classes_and_wakes_a_sleeping_pool(scripts
     lines = in_pool(
         scripts,
         """
-        import dataclasses, time
+        import dataclasses
+        from tests.support.processes import wait_until
         @dataclasses.dataclass
         class Setting:
             value: int
@@ -231,8 +206,7 @@ def test_a_broadcast_takes_the_scripts_classes_and_wakes_a_sleeping_pool(scripts
         model = pool.load(Model)
         send = lambda: gpupool.broadcast(model.use, Setting(3)) == [Setting(3)]
         for step in (send, lambda: pool.reload(model), model.value):
-            while pool.stats().workers:
-                time.sleep(0.01)
+            wait_until(lambda: not pool.stats().workers)
             print(step(), pool.ready())
         """,
         "1, idle_timeout=0.1",

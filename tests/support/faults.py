@@ -35,9 +35,9 @@ class FailsToEncode(FailsToDecode):
 
 def fail_before_replying(fault):
     """The item ends well, and the fault strikes before the worker has said so."""
-    from gpupool.worker import loop
+    from unittest import mock
 
-    loop._flush_output = lambda: fail(fault)
+    mock.patch("gpupool.worker.loop._flush_output", lambda: fail(fault)).start()
     return "finished"
 
 

@@ -21,17 +21,19 @@ import threading
 import warnings
 from collections import Counter
 from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 
 import gpupool
-from gpupool.client import waiting
+from gpupool.client.connection import Connection
 from gpupool.reentry import Reentered
 from tests.support import models
 
 MAIN = threading.get_ident()
 LARGE = np.arange(3000.0)  # which takes a slot
 DOUBLE = models.model_bytes("g (float[N,2] x) => (float[N,2] y) { y = Add(x, x) }")
+RECEIVER = Connection._receive_until_hangup.__code__
 TRACED = os.path.dirname(gpupool.__file__), concurrent.futures._base.__file__
 
 
@@ -240,7 +242,7 @@ class Intruder:
 def trace_call(frame, event, _):
     """A thread's outer frames outlast the round, and so are traced in any case."""
     is_wanted = Intruder.current is None or Intruder.current.can_strike_here()
-    if frame.f_code.co_filename.startswith(TRACED) and (is_wanted or frame.f_code.co_name == "_receive_until_hangup"):
+    if frame.f_code.co_filename.startswith(TRACED) and (is_wanted or frame.f_code is RECEIVER):
         frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = trace_step, False, True
         return trace_step
 
@@ -276,7 +278,7 @@ def run(seed, count, strikes=30, rare_share=0.002):
             faults.append(error)
 
     gc.disable()  # so that a collection which is wanted is never skipped for one that is under way
-    waiting._TICK = 0.002  # which also has receivers relieved that were only slow
+    mock.patch("gpupool.client.threads._TICK", 0.002).start()  # which also has receivers relieved that were only slow
     logging.getLogger("asyncio").disabled = True  # it reports each task that an interrupt ends
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     sys.unraisablehook = note_unraisable

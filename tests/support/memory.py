@@ -1,7 +1,7 @@
 """A stand-in for a container's memory limit, and counts of what has run."""
 
 from gpupool.protocol import host
-from tests.support.processes import wait_until
+from tests.support.processes import pool_pids, wait_until_at_rest
 
 MB = 1 << 20
 
@@ -23,12 +23,5 @@ def limit_free_memory(monkeypatch, folder, free):
 
 def completed_at_rest(pool):
     """How many items have ended once no more run, though some may wait."""
-    seen = []
-
-    def is_at_rest():
-        stats = pool.stats()
-        seen.append(None if stats.running else stats.completed)
-        return seen[-1] is not None and seen[-20:] == [seen[-1]] * 20
-
-    wait_until(is_at_rest)
-    return seen[-1]
+    wait_until_at_rest(*pool_pids(pool))
+    return pool.stats().completed

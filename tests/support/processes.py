@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 import traceback
 from collections import Counter
@@ -34,6 +35,35 @@ def is_alive(pid):
 
 def wait_until_gone(pids, timeout=20):
     wait_until(lambda: not any(map(is_alive, pids)), timeout, lambda: f"alive: {list(filter(is_alive, pids))}")
+
+
+def wait_until_at_rest(*pids):
+    """Waits until these processes, and this one's other threads, have done all that they can for now.
+
+    A test of what must not happen waits so, where a pause would be too short on a busy machine: a thread that
+    is only waiting for a core does not count as asleep.
+    """
+
+    def is_asleep(thread):
+        try:
+            return (thread / "stat").read_text().rpartition(")")[2].split()[0] == "S"
+        except OSError:  # it has just ended
+            return False
+
+    def stays_asleep():
+        for _ in range(10):
+            threads = [thread for pid in ("self", *pids) for thread in Path(f"/proc/{pid}/task").iterdir()]
+            if not all(is_asleep(each) for each in threads if int(each.name) != threading.get_native_id()):
+                return False
+            time.sleep(0.005)
+        return True
+
+    wait_until(stays_asleep, explain=lambda: "the processes never came to rest")
+
+
+def once_blocked(action):
+    """Calls `action` on another thread, once this process is at rest, and so its caller is waiting for something."""
+    threading.Thread(target=lambda: (wait_until_at_rest(), action()), daemon=True).start()
 
 
 def _links(pid):

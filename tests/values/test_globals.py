@@ -140,7 +140,8 @@ def test_a_deleted_global_is_gone_and_an_overruled_one_is_logged(scripts):
 
 def test_the_caller_lets_go_of_a_global_that_the_script_has_dropped(scripts):
     definitions = """
-        import gc, time, weakref, numpy as np
+        import gc, weakref, numpy as np
+        from tests.support.processes import wait_until
         array, table = np.zeros(3), {"a": np.zeros(3)}
         references = weakref.ref(array), weakref.ref(table["a"])
         """
@@ -148,12 +149,10 @@ def test_the_caller_lets_go_of_a_global_that_the_script_has_dropped(scripts):
         pool.apply(lambda: (array, table))
         del array, table
         print(references[0]())
-        deadline = time.monotonic() + 20
-        while references[1]() is not None and time.monotonic() < deadline:
-            time.sleep(0.05)
-        print(references[1](), gc.callbacks)
+        wait_until(lambda: references[1]() is None)
+        print(gc.callbacks)
         """
-    assert in_pool(scripts, definitions, body) == ["None", "None []"]
+    assert in_pool(scripts, definitions, body) == ["None", "[]"]
 
 
 def test_a_resident_sees_the_globals_of_its_load_however_it_is_called(scripts):

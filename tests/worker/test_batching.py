@@ -18,6 +18,7 @@ import gpupool
 from gpupool import Batching
 from gpupool.worker.onnx.merging import by_call
 from tests.support import models
+from tests.support.memory import completed_at_rest
 from tests.support.processes import Gate, note, notes, wait_until
 from tests.support.properties import examples
 
@@ -220,19 +221,24 @@ def test_a_model_that_fails_only_as_a_batch_runs_singly(pool, tmp_path, caplog):
 
 def test_calls_made_with_different_globals_do_not_share_a_batch(scripts):
     source = """
-        import time, gpupool
+        import pathlib, gpupool
+        from tests.support.processes import Gate
         class Item:
             def scale(self): return SCALE
         class Model:
             @gpupool.batched
             def run(self, items): return [item.scale() for item in items]
         with gpupool.Pool(1, devices="cpu") as pool:
-            model, futures = pool.load(Model), [pool.submit(time.sleep, 0.5)]
+            model, futures = pool.load(Model), []
+            pool.submit(gate := Gate(pathlib.Path.cwd()))
+            gate.arrived()
             for SCALE in (1, 2, 3):
                 futures.append(gpupool.submit(model.run, Item()))
-            print([future.result() for future in futures[1:]])
+            print(pool.stats().queued)
+            gate.open()
+            print([future.result() for future in futures])
         """
-    assert scripts.run(source) == ["[1, 2, 3]"]
+    assert scripts.run(source) == ["3", "[1, 2, 3]"]
 
 
 def test_processes_whose_large_globals_differ_do_not_share_a_batch(scripts):
@@ -268,8 +274,7 @@ def test_a_batched_map_bounds_the_results_that_it_holds(pool):
 
     before, results = pool.stats().completed, gpupool.imap(pool.load(Inflater), range(1000))
     next(results)
-    wait_until(lambda: pool.stats().completed == (time.sleep(0.3) or pool.stats().completed))
-    assert pool.stats().completed - before < 45
+    assert completed_at_rest(pool) - before < 45
     results.close()
 
 
