@@ -1,4 +1,4 @@
-"""What a pool costs to start and to keep, and how it scales with workers, items and calls."""
+"""What a pool costs to start and to keep, and how it scales with workers and calls."""
 
 import statistics
 import subprocess
@@ -105,34 +105,6 @@ def scale_workers(sizes: Sequence[int], seconds: float) -> None:
     )
 
 
-def stream_items(count: int) -> tuple[float, int]:
-    """Seconds an item, and the peak memory of all the processes."""
-    with gpupool.Pool(devices="cpu") as pool:
-        list(pool.imap(abs, range(1000)))
-        started = time.perf_counter()
-        for item, result in zip(range(count), pool.imap(abs, iter(range(count))), strict=True):
-            if result != item:
-                raise AssertionError(f"item {item} returned {result}")
-        elapsed = time.perf_counter() - started
-        processes = {psutil.Process(), *usage.family(pool.stats().coordinator_pid)}
-        return elapsed / count, sum(usage.peak_rss(processes).values())
-
-
-def scale_items(counts: Sequence[int]) -> None:
-    results = {count: common.in_child(stream_items, count) for count in counts}
-    first_cost, first_peak = results[counts[0]]
-    common.print_table(
-        ["Items through `imap`", "An item", "Of the first", "Peak memory (sum of RSS)", "Of the first"],
-        (
-            [
-                *(f"{count:,}", common.format_seconds(cost), f"{cost / first_cost:.2f}"),
-                *(usage.format_bytes(peak), f"{peak / first_peak:.2f}"),
-            ]
-            for count, (cost, peak) in results.items()
-        ),
-    )
-
-
 class Echo:
     def run(self, item: int) -> int:
         return item
@@ -168,13 +140,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=5, help="starts of each pool")
     parser.add_argument("--idle", type=float, default=8, help="seconds of rest, once shared memory is given back")
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32], help="pool sizes")
-    parser.add_argument("--items", type=int, nargs="+", default=[100_000, 1_000_000], help="lengths of imap")
     parser.add_argument("--seconds", type=float, default=2.5, help="of each load")
     args = parser.parse_args(argv)
     compare_start(args.rounds)
     measure_idle(args.idle)
     scale_workers(args.workers, args.seconds)
-    scale_items(args.items)
     measure_ceiling(args.seconds)
     common.print_hardware()
 
