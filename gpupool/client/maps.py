@@ -128,8 +128,9 @@ class Map:
                 has_room = self._add_small_items(self._unchecked)
 
     def feed_to_the_end(self) -> None:
-        """Feeds all of the input. It needs a thread of its own, as the input may block until the reader has seen
-        results.
+        """Feeds all of the input.
+
+        It needs a thread of its own, as the input may block until the reader has seen results.
         """
         try:
             while self._has_input:
@@ -192,7 +193,7 @@ class Map:
         return self._has_input
 
     def _take_in_fresh(self) -> None:
-        """Moves the fresh items to the unsent chunk. `_unchecked` is cleared first, so that a later one takes the turn."""
+        """Moves the fresh items to the unsent chunk. Clearing `_unchecked` first makes a later one take the turn."""
         self._unchecked = 0
         if fresh := self._fresh[:]:
             del self._fresh[: len(fresh)]
@@ -344,9 +345,7 @@ class Map:
         return self._turn.run(self._take, in_order)
 
     def take_into(self, outcomes: deque[Outcome], in_order: bool) -> bool:
-        """Moves ready outcomes to `outcomes` in one step, so that Ctrl-C cannot lose them. Returns whether there were
-        any.
-        """
+        """Moves ready outcomes to `outcomes` in one step, safe from Ctrl-C. Returns whether there were any."""
 
         def move() -> bool:
             if arrival := self._take(in_order):

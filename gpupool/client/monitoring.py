@@ -76,7 +76,7 @@ class _Check:
 
 
 class Readiness:
-    """Answers `Pool.ready`. It asks on a thread of its own, so that a starting or frozen pool cannot hold a probe up."""
+    """Answers `Pool.ready`. It asks on a thread of its own, so a starting or frozen pool cannot hold a probe up."""
 
     def __init__(self) -> None:
         self._check: _Check | None = None
