@@ -365,7 +365,7 @@ class Map:
         return first, outcomes
 
     def wait(self, in_order: bool, timeout: float | None, or_for_room: bool = False) -> bool:
-        """Waits for an outcome or the end, and with `or_for_room` for room to feed. It returns False after `timeout`."""
+        """Waits for an outcome, the end or, with `or_for_room`, room to feed. It returns False after `timeout`."""
         is_stuck = False
 
         def is_ready() -> bool:
