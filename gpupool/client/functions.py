@@ -3,6 +3,7 @@
 All but `broadcast` work on local objects too, so the same code runs in a worker.
 """
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -98,7 +99,8 @@ def broadcast(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> l
     """Calls a handle's method in every worker, ahead of waiting calls, and returns the results in the workers' order.
 
     A worker that starts later repeats the last broadcast of each method before it serves. If the method raises in
-    any worker, so does this, and the broadcast holds in none.
+    any worker, so does this, and the broadcast holds in none. Otherwise it holds in all. A result that cannot be
+    pickled or unpickled changes nothing of that: the error takes its place in the list, and is logged as a warning.
     """
     remote = remote_method(method)
     if remote is None:
@@ -113,9 +115,15 @@ def broadcast(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> l
         key = work.connection.deposit(fd)
     answer = work.connection.ask(partial(Broadcast, resident=work.resident, method=work.method, recipe=key))
     results = []
-    for packed in msgspec.msgpack.decode(answer, type=list[bytes]):
-        result = msgspec.msgpack.decode(packed, type=Returned | Failure)
-        if isinstance(result, Failure):
-            raise exception_for(result)
-        results.append(unpickle(Pickled(result.stream, result.buffers)))
+    for index, packed in enumerate(msgspec.msgpack.decode(answer, type=list[bytes])):
+        sent = msgspec.msgpack.decode(packed, type=Returned | Failure)
+        try:
+            if isinstance(sent, Failure):
+                raise exception_for(sent)
+            results.append(unpickle(Pickled(sent.stream, sent.buffers)))
+        except Exception as error:  # raising it would tell the caller that the broadcast does not hold
+            logging.getLogger("gpupool").warning(
+                "the broadcast of %r holds, but worker %d's result could not be returned: %r", work.method, index, error
+            )
+            results.append(error)
     return results

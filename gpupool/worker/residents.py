@@ -37,7 +37,7 @@ from gpupool.values.recipes import read_recipe
 from gpupool.worker.namespace import Namespace, Scope
 from gpupool.worker.pipeline import StagedResident, Stages, stages_of
 from gpupool.worker.sources import SourceTracker
-from gpupool.worker.streams import complete
+from gpupool.worker.streams import GENERATORS, complete, drain
 from gpupool.worker.transfer import pickle_result
 
 _MOST_MANUAL_BYTES = 32 << 10
@@ -78,7 +78,7 @@ class LocalResidents:
         try:
             stream, buffers = pickle_result(order.origin, result)
             return Updated(pack(Returned(stream, [bytearray(each.raw()) for each in buffers])), needs=needs)
-        except Exception as error:  # the call has had its effect, and so it counts
+        except BaseException as error:  # the broadcast holds, so this is only its result, and no failure
             return Updated(pack(failure_from("raised", error)), needs=needs)
 
     def rebuild(self, order: Rebuild) -> Updated:
@@ -161,7 +161,8 @@ class LocalResidents:
         self._worker.resolved.clear()
         method, args, kwargs = unpickle(prelude.function)
         needs = self._worker.resolved.union(*(each.residents for each in scope.definitions))
-        return call_method(resident, method, *args, **kwargs), needs
+        result = call_method(resident, method, *args, **kwargs)
+        return drain(result) if isinstance(result, GENERATORS) else result, needs
 
     def _candidates_owner(self, key: int) -> str:
         return f"{self._owners[key]} again"

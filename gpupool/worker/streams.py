@@ -130,7 +130,7 @@ def _close(generator: Any, context: contextvars.Context) -> None:
 
 
 def drain(generator: Any) -> Any:
-    """For a map, whose results cannot stay behind in the worker."""
+    """Runs a generator to its end, for a map or a broadcast, whose results cannot stay behind in the worker."""
     values, context = [], _own_context()
     while (stepped := _step(generator, context))[0]:
         values.append(stepped[1])

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,6 +14,16 @@ import pytest
 import gpupool
 from tests.support import models
 from tests.support.processes import in_pool, pool_pids, wait_until
+
+
+class ExitsWhenPickled:
+    def __reduce__(self):
+        sys.exit("while pickling")
+
+
+class FailsToUnpickle:
+    def __reduce__(self):
+        return int, ("no number",)
 
 
 class Scorer:
@@ -35,9 +46,14 @@ class Scorer:
     def count(self):
         yield from [self.version] * 3
 
-    def lock(self):
-        self.history.append("locked")
-        return threading.Lock()
+    def set_and_return(self, value, make):
+        self.history.append(value)
+        return make() if gpupool.current_worker().index else "fine"
+
+    def set_in_steps(self, *values):
+        for value in values:
+            self.history.append(value)
+            yield value
 
     def wait_for(self, path):
         wait_until(path.exists)
@@ -106,14 +122,33 @@ def test_a_broadcast_that_fails_in_one_worker_holds_in_none(two):
     pids = pool_pids(two)
     with pytest.raises(TypeError, match="value"):
         gpupool.broadcast(scorer.set_threshold)
-    with pytest.raises(Exception, match="cannot pickle"):
-        gpupool.broadcast(scorer.lock)
     assert pool_pids(two) == pids
     with pytest.raises(gpupool.WorkerLost, match="exited with status 1"):
         gpupool.broadcast(scorer.die)
-    assert scorer.state() == (None, [1, "locked"])
+    assert scorer.state() == (None, [1])
     with pytest.raises(TypeError, match="a handle's method"):
         gpupool.broadcast(abs, 1)
+
+
+def test_a_broadcast_whose_result_cannot_travel_holds_and_does_not_raise(two, caplog):
+    scorer, pids = two.load(Scorer), pool_pids(two)
+    causes = {threading.Lock: "cannot pickle", ExitsWhenPickled: "while pickling", FailsToUnpickle: "no number"}
+    for value, (make, cause) in enumerate(causes.items()):
+        fine, error = gpupool.broadcast(scorer.set_and_return, value, make)
+        assert fine == "fine" and isinstance(error, Exception) and cause in str(error)
+        assert "holds, but worker 1's result" in caplog.messages[-1] and cause in caplog.messages[-1]
+    assert gpupool.broadcast(scorer.state) == [(None, [0, 1, 2])] * 2
+    assert pool_pids(two) == pids
+    gpupool.broadcast(scorer.set_and_return, 3, threading.Lock)
+    two.reload()
+    assert gpupool.broadcast(scorer.state) == [(None, [3])] * 2
+
+
+def test_a_broadcast_runs_a_generator_to_its_end_and_so_does_its_repeat(two):
+    scorer = two.load(Scorer)
+    assert list(map(list, gpupool.broadcast(scorer.set_in_steps, 1, 2))) == [[1, 2]] * 2
+    two.reload(scorer)
+    assert gpupool.broadcast(scorer.state) == [(None, [1, 2])] * 2
 
 
 def test_a_broadcast_ends_when_a_reload_overtakes_it(two, tmp_path):
