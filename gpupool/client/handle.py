@@ -4,8 +4,8 @@ A handle reserves no names, so all of its own state lies under one dunder.
 """
 
 import inspect
-import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ from gpupool.client.connection import Connection
 from gpupool.client.encoding import Batcher, Work
 from gpupool.client.link import Link
 from gpupool.description import Description, Manual
-from gpupool.forks import after_fork, notice_fork
+from gpupool.forks import after_fork, notice_children, notice_fork, when_forking
 from gpupool.protocol.messages import CallKind, ClosePin, Describe, Label, Load, Loaded, Unload
 from gpupool.reentry import unless_exiting
 from gpupool.values.attributes import MethodMarker
@@ -30,7 +30,7 @@ REMOTE = object()  # stands in for the local object everywhere but in the reside
 H = TypeVar("H", bound="Handle")
 
 _only_references: set[object] = set()  # the identities of residents whose handles have never left this process
-os.register_at_fork(before=_only_references.clear)
+when_forking(_only_references.clear)
 after_fork(_only_references.clear)  # a fork from C runs no hook beforehand
 
 
@@ -116,7 +116,9 @@ class OwnReference(Reference):
 
     def __init__(self, link: Link, resident: int, description: Description) -> None:
         super().__init__(link, resident, description)
-        _only_references.add(self.identity)
+        with suppress(OSError):  # with no descriptor left to watch for forks by, the resident stays
+            notice_children()
+            _only_references.add(self.identity)
         self._is_built = True
 
     def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -126,8 +128,10 @@ class OwnReference(Reference):
     @unless_exiting
     def __del__(self) -> None:
         if self._is_built and self.identity in _only_references and (connection := self.ready_connection()):
-            _only_references.discard(self.identity)
-            connection.send(Unload(0, self.resident))
+            with suppress(OSError, KeyError):
+                notice_children()  # a fork from C has the handle too
+                _only_references.remove(self.identity)
+                connection.send(Unload(0, self.resident))
 
 
 class PinnedReference(Reference):

@@ -93,6 +93,29 @@ def test_a_fork_that_ran_no_hooks_is_noticed_by_every_thread(scripts):
     assert scripts.run(source) == ["TEXT", "0 Text", "TEXT", "0 Text", "0 Text"]
 
 
+def test_a_resident_outlives_its_parents_handle_while_a_fork_that_ran_no_hooks_has_it(scripts):
+    source = """
+        import ctypes, os, sys
+        import gpupool
+        from tests.support.processes import wait_until
+
+        with gpupool.Pool(1, devices="cpu") as pool:
+            inherited, (wait, go) = pool.load(str, "text"), os.pipe()
+            if not (pid := ctypes.PyDLL(None).fork()):
+                os.read(wait, 1)
+                print(inherited.upper(), flush=True)
+                sys.exit()
+            if "LOADS_MORE" in os.environ:
+                pool.load(str, "the child never had this one")
+            del inherited
+            pool.apply(int)  # which comes after any unloading
+            os.write(go, b".")
+            print(os.waitpid(pid, 0)[1])
+            wait_until(lambda: len(pool.stats().residents) == 1)
+        """
+    assert scripts.run(source) == scripts.run(source, env={"LOADS_MORE": "1"}) == ["TEXT", "0"]
+
+
 def test_a_python_that_lacks_memfd_create_runs_pools(scripts):
     scripts.write("site/sitecustomize.py", "import os\nvars(os).pop('memfd_create', None)  # as in conda's builds")
     source = """
