@@ -1,9 +1,14 @@
-"""Works out which server this process belongs to: its processes share one pool."""
+"""Works out which server this process belongs to, and what has changed in the process since it chose its pool.
+
+A server is a process with its descendants that run the same executable. Its processes share one pool.
+"""
 
 import hashlib
 import multiprocessing
 import os
+import pkgutil
 import sys
+from contextlib import suppress
 
 import msgspec
 
@@ -11,7 +16,7 @@ from gpupool import context
 from gpupool.protocol.host import ProcessInfo, naming_limits, process_info
 from gpupool.protocol.messages import Server, Variables, pack
 
-# What servers set for their own plumbing, in some of their processes and not in others.
+# The starts of the variables that servers set for their own use, in some of their processes and not in others.
 _PLUMBING = (
     b"WERKZEUG_",
     b"RUN_MAIN",
@@ -25,31 +30,52 @@ _PLUMBING = (
     b"UWSGI_ORIGINAL_PROC_NAME",
 )
 
-# These choose the GPUs, so they mean nothing to a worker that is running.
+# These variables choose the GPUs, so it is no use to set them in a worker that is running.
 _PLACEMENT = (b"CUDA_VISIBLE_DEVICES", b"CUDA_DEVICE_ORDER")
 
+# The server as of the last shared pool that was used. A private pool's workers get it, so that they find that pool.
 last_used: Server | None = None
 
 
 def this_server() -> Server:
+    """The server as this process sees it now. A worker belongs to that of its pool."""
     if context.worker is not None:
         return context.worker.server
-    *_, top = _lineage()
+    *_, top = _ancestry()
     path = dict.fromkeys(os.path.abspath(os.fsencode(entry)) for entry in sys.path if isinstance(entry, str))
     return Server((top.pid, top.started), os.fsencode(sys.executable), os.getcwdb(), list(path), _environment())
 
 
 def without_settings(server: Server) -> Server:
-    """What is left still needs another pool if it changes while a process runs."""
+    """The server without the variables that a running pool can take on. Only those that choose the GPUs are left."""
     placement = {name: value for name, value in server.environment.items() if name in _PLACEMENT}
     return msgspec.structs.replace(server, environment=placement)
 
 
 def variables_set_since(server: Server, earlier: Variables) -> Variables:
-    """How this process's environment differs from the one that it chose its pool by, or has differed `earlier`."""
+    """The variables that differ from the server's now, or did `earlier`. One that has been deleted is None."""
     then, now = server.environment, _environment()
     names = (name for name in {*then, *now, *earlier} if not name.startswith(_PLUMBING + _PLACEMENT))
     return {name: now.get(name) for name in names if now.get(name) != then.get(name) or name in earlier}
+
+
+def modules_gained(then: Server, now: Server) -> dict[bytes, bytes] | None:
+    """By name, the folders of the modules that `sys.path` has gained. None if a name now leads to another folder."""
+    old, new = _module_folders(then.path), _module_folders(now.path)
+    if any(new.get(name, folder) != folder for name, folder in old.items()):
+        return None
+    return {name: folder for name, folder in new.items() if name not in old}
+
+
+def _module_folders(path: list[bytes]) -> dict[bytes, bytes]:
+    """By name, the first folder of `path` that has each top-level module."""
+    found: dict[bytes, bytes] = {}
+    for folder in reversed(path):
+        names = [os.fsencode(module.name) for module in pkgutil.iter_modules([os.fsdecode(folder)])]
+        with suppress(OSError), os.scandir(folder) as entries:
+            names += [entry.name for entry in entries if entry.is_dir()]  # any of these may be a namespace package
+        found.update((name, folder) for name in names if os.fsdecode(name).isidentifier() and name[:2] != b"__")
+    return found
 
 
 def _environment() -> dict[bytes, bytes]:
@@ -65,14 +91,14 @@ def server_digest(server: Server) -> bytes:
 
 
 def restarting_parent() -> tuple[int, int] | None:
-    """The master of this web worker. Other processes are not expected back once they have gone."""
-    me, *ancestors = _lineage()
+    """The pid and start time of this web worker's master, which would restart it. None in any other process."""
+    me, *ancestors = _ancestry()
     is_worker = me.is_fork or multiprocessing.parent_process() or "WERKZEUG_RUN_MAIN" in os.environ
     return (ancestors[0].pid, ancestors[0].started) if ancestors and is_worker else None
 
 
 @naming_limits()
-def _lineage() -> list[ProcessInfo]:
+def _ancestry() -> list[ProcessInfo]:
     """This process, and its ancestors for as long as they run the same executable."""
     me = process_info(os.getpid())
     assert me is not None

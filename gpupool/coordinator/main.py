@@ -142,6 +142,9 @@ class EventLoop:
                     continue
                 if type(message) is m.Hello:
                     self._send(caller.peer, message)
+                elif type(message) is m.AddModules:
+                    is_added = self._core.supervisor.environment.add_modules(message.folders)
+                    self._send(caller.peer, m.Answer(message.request, m.pack(is_added)))
                 elif type(message) is m.CheckSources:
                     self._check_sources(message)
                     self._send(caller.peer, m.Answer(message.request, m.pack(self._control.has_name)))

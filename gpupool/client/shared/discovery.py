@@ -11,19 +11,20 @@ import os
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 
 import msgspec
 
 from gpupool import context
 from gpupool.client.connection import Connection
 from gpupool.client.link import Link, in_turn, join, require_main_hub
-from gpupool.client.server import server_digest, variables_set_since
+from gpupool.client.server import modules_gained, server_digest, variables_set_since
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.forks import notice_fork
 from gpupool.protocol import control
 from gpupool.protocol.launch import launch
-from gpupool.protocol.messages import AwaitReady, PoolSetup, Server, Sharing, Variables, pack
+from gpupool.protocol.messages import AddModules, AwaitReady, PoolSetup, Server, Sharing, Variables, pack
 from gpupool.reentry import Reentered
 from gpupool.values.pickling import Pickled
 from gpupool.values.recipes import recipe_file
@@ -34,6 +35,7 @@ _joining: set[tuple[str, int]] = set()  # names, and the threads that are joinin
 
 
 def pool_key(name: str | None, setup: PoolSetup, server: Server) -> str:
+    """Processes whose keys are equal share a pool."""
     if name is None:
         identity = server_digest(server) + pack(msgspec.structs.replace(setup, inheritance=None))
     else:  # containers that share the host's network see the same names
@@ -42,21 +44,33 @@ def pool_key(name: str | None, setup: PoolSetup, server: Server) -> str:
 
 
 class SharedLink(Link):
-    """Its connection is always to a live pool: when one has gone, the next use finds or starts another."""
+    """The way to whichever pool has a key. When that pool has gone, the next use finds or starts another."""
 
     def __init__(self, name: str | None, setup: PoolSetup, initializer: Pickled | None) -> None:
         super().__init__("")
         self.name = name
         self.setup = setup
         self.initializer = initializer
-        self.key = pool_key(name, setup, setup.inheritance.server)
-        self._user = os.geteuid()
+        self.server = setup.inheritance.server  # as it was when this process chose the pool
+        self.key = pool_key(name, setup, self.server)
+        self._user = os.geteuid()  # a process that changes its user needs that user's pool
         self._variables: Variables = {}
 
     def variables(self) -> Variables:
-        """What a load that is made now brings along. The `env` option overrides it."""
-        self._variables = variables_set_since(self.setup.inheritance.server, self._variables)
+        """The variables for a load to bring along: those set since the pool was chosen, unless `env` has them."""
+        self._variables = variables_set_since(self.server, self._variables)
         return {name: value for name, value in self._variables.items() if name not in self.setup.env}
+
+    def take_on_path(self, server: Server) -> bool:
+        """Whether the pool can serve this process with the `sys.path` that it has now.
+
+        Workers learn of new folders from the calls. But they have only one module of each name, so a name must lead
+        to the same folder for all of the pool's callers.
+        """
+        if (gained := modules_gained(self.server, server)) is not None:
+            with suppress(PoolBroken):
+                return msgspec.msgpack.decode(self.connection().ask(partial(AddModules, folders=gained)), type=bool)
+        return False
 
     @property
     def is_own_pool(self) -> bool:
@@ -65,6 +79,7 @@ class SharedLink(Link):
 
     @property
     def current(self) -> Connection | None:
+        """The connection that this process has to the pool, if it is still good."""
         notice_fork()
         connection = self._connection
         return connection if connection is not None and connection.is_open and self._user == os.geteuid() else None
@@ -74,20 +89,24 @@ class SharedLink(Link):
 
     def is_started(self) -> bool:
         """Whether there is a pool to join."""
-        return self.current is not None or control.is_listening(f"gpupool-{os.geteuid()}-shared-{self.key}-")
+        return self.current is not None or control.is_listening(self._name_prefix())
 
     def move_on(self, outdated: Connection) -> None:
+        """Makes the next use find another pool than this one, whose files are out of date."""
         outdated.is_outdated = True
         if self._connection is outdated:
             self._connection = None
+
+    def _name_prefix(self) -> str:
+        """A socket's name ends in a number, which counts the names that other users have taken."""
+        return f"gpupool-{os.geteuid()}-shared-{self.key}-"
 
     def _find(self) -> Connection:
         require_main_hub()
         taken_by_others, reason = 0, None
         for _ in range(_ATTEMPTS):
-            name = f"gpupool-{os.geteuid()}-shared-{self.key}-{taken_by_others}"
             try:
-                connection = self._join_or_start(name)
+                connection = self._join_unless_reentered(f"{self._name_prefix()}{taken_by_others}")
                 try:
                     connection.ask(AwaitReady)
                 except BaseException:
@@ -103,7 +122,7 @@ class SharedLink(Link):
                 return connection
         raise GpuPoolError(f"could neither join nor start the server's pool: {reason}") from reason
 
-    def _join_or_start(self, name: str) -> Connection:
+    def _join_unless_reentered(self, name: str) -> Connection:
         if (joiner := (name, _thread.get_ident())) in _joining:  # it may have bound the name, and not yet be serving it
             raise Reentered("the start of the server's pool")
         try:
@@ -134,7 +153,7 @@ class SharedLink(Link):
     def _launch(
         self, listener: socket.socket, lifeline: socket.socket, initializer_fd: int | None
     ) -> "subprocess.Popen[bytes]":
-        server = self.setup.inheritance.server
+        server = self.server
         sharing = Sharing(self.key, self.name, listener.fileno())
         setup = msgspec.structs.replace(
             self.setup,

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
+import msgspec
+
 from gpupool import context
 from gpupool.checks import public
 from gpupool.client import server, settings
@@ -19,6 +21,7 @@ from gpupool.client.shared.discovery import SharedLink, pool_key
 from gpupool.client.shared.resident import SharedReference, current_connection, held_through, is_importing
 from gpupool.errors import PoolBroken
 from gpupool.model.interface import SessionBase
+from gpupool.protocol.messages import PoolSetup, Server
 from gpupool.protocol.stats import PoolStats, combine
 from gpupool.reentry import unless_exiting
 from gpupool.values.digest import Hasher
@@ -28,11 +31,14 @@ from gpupool.values.script import Definitions
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# By their keys without the environment: a process keeps its pool, whatever variables are set later.
+# The keys here leave the environment out, so a process keeps its pool whatever variables are set later. A pool has a
+# key for each `sys.path` that it has served.
 _pools: dict[str, "SharedPool"] = {}
 
 
 class SharedOptions(settings.PoolOptions, total=False):
+    """The keywords of `shared`, which has no positional options."""
+
     processes: int | None
     maxtasksperchild: int | None
 
@@ -42,10 +48,9 @@ class SharedPool(Pool):
 
     _link: SharedLink  # type: ignore[assignment]
 
-    def __init__(self, link: SharedLink, own_key: str) -> None:
+    def __init__(self, link: SharedLink) -> None:
         self._link = link
-        self._own_key = own_key
-        self._checked: Connection | None = None
+        self._checked: Connection | None = None  # the last one whose pool was found to have the files on disk
         self._readiness = Readiness()
         self._is_running = True
 
@@ -58,7 +63,7 @@ class SharedPool(Pool):
             super().label(handle, name)
 
     def stats(self) -> PoolStats:
-        """Residents that an outdated pool still serves for this process are counted too."""
+        """The whole pool's figures, with those of any outdated pool that still serves this process."""
         found = [pool_stats(self._link.connection())]
         for connection in self._outdated_connections():
             with suppress(PoolBroken):
@@ -67,18 +72,21 @@ class SharedPool(Pool):
 
     @unless_exiting
     def close(self) -> None:
+        """Detaches this process once its calls have ended. The pool goes on for its other callers."""
         self._detach()
         if self._last is not None:
             self._last.close()
 
     @unless_exiting
     def terminate(self) -> None:
+        """Detaches this process now, and fails its unfinished calls. The pool goes on for its other callers."""
         self._detach()
         if self._last is not None:
             self._last.hang_up("this process detached from the pool before the call ended")
 
     @unless_exiting
     def join(self) -> None:
+        """Waits until this process has detached, after `close` or `terminate`."""
         if self._is_running:
             raise ValueError("Pool is still running")
         if self._last is not None:
@@ -87,7 +95,9 @@ class SharedPool(Pool):
     def _detach(self) -> None:
         if self._is_running:
             self._last, self._is_running = self._link.current, False
-            _pools.pop(self._own_key, None)
+            for key, pool in _pools.copy().items():
+                if pool is self:
+                    _pools.pop(key, None)
 
     def _reference(self, handle: object) -> SharedReference:
         reference = getattr(handle, "__gpupool__", None)
@@ -100,14 +110,14 @@ class SharedPool(Pool):
         return {each for each in held if each is not None and each is not self._link.current}
 
     def _serving_connections(self) -> list[Connection]:
-        """A server that is not ready gets no calls, so this too starts a pool that has died, and loads its models."""
+        """Starts a pool that has died, and loads its models: a server that is not ready gets no call that would."""
         return list({*(each.connect()[0] for each in held_through(self._link)), self._link.connection()})
 
     def _is_started(self) -> bool:
         return self._link.is_started()
 
     def _current_connection(self) -> Connection:
-        """A process that only calls functions must not get an earlier process's code either."""
+        """Checks the pool's files at the first use, so that a process which loads nothing gets today's code too."""
         if self._checked is not self._link.connection():
             self._checked = current_connection(self._link)
         connection = self._checked
@@ -151,14 +161,25 @@ def shared(
     setup = settings.make_setup(given.pop("processes", None), given.pop("maxtasksperchild", None), given, this)
     recipe = None if initializer is None else Recipe(initializer, tuple(initargs), {})
     setup.initializer_digest = "" if recipe is None else Hasher().hexdigest(recipe)
-    own_key = pool_key(name, setup, server.without_settings(this))
-    if (pool := _pools.get(own_key)) is None:
-        link = SharedLink(name, setup, None if recipe is None else pickle_recipe(recipe, Definitions()))
-        pool = _pools.setdefault(own_key, SharedPool(link, own_key))
-    server.last_used = pool._link.setup.inheritance.server
+    lasting = server.without_settings(this)
+    if (pool := _pools.get(key := pool_key(name, setup, lasting))) is None:
+        if (pool := _pool_of_another_path(name, setup, lasting)) is None:
+            initializing = None if recipe is None else pickle_recipe(recipe, Definitions())
+            pool = SharedPool(SharedLink(name, setup, initializing))
+        pool = _pools.setdefault(key, pool)
+    server.last_used = pool._link.server
     if context.worker is None:
         pool._link.connection()
     return pool
+
+
+def _pool_of_another_path(name: str | None, setup: PoolSetup, this: Server) -> SharedPool | None:
+    """A pool that this process chose before its `sys.path` changed, and that can still serve it."""
+    for pool in shared_pools():
+        key_then = pool_key(name, setup, msgspec.structs.replace(this, path=pool._link.server.path))
+        if _pools.get(key_then) is pool and pool._link.take_on_path(this):
+            return pool
+    return None
 
 
 @overload
@@ -166,12 +187,16 @@ def preload(factory: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
 @overload
 def preload(factory: str, /, *args: Any, **kwargs: Any) -> Any: ...
 def preload(factory: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Builds `factory(*args, **kwargs)` once for the whole server, and returns its handle."""
+    """Builds `factory(*args, **kwargs)` in the server's pool, once for all its processes, and returns a handle.
+
+    The factory may be a string such as "module:Class", so that only the workers import that module.
+    """
     return shared().load(factory, *args, **kwargs)
 
 
 def shared_pools() -> list[SharedPool]:
-    return list(_pools.values())
+    """The shared pools that this process has used, and has not detached from."""
+    return list(dict.fromkeys(_pools.copy().values()))
 
 
 def detach_all() -> None:
@@ -193,7 +218,7 @@ def _defaults(environment: dict[bytes, bytes]) -> dict[str, Any]:
 
 
 class _SessionType(ABCMeta):
-    """Its special cases are for InferenceSession itself. A subclass is an ordinary class."""
+    """Makes `InferenceSession(...)` return the pool's own kind of session. A subclass is an ordinary class."""
 
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
         return shared().session(*args, **kwargs) if cls is InferenceSession else super().__call__(*args, **kwargs)

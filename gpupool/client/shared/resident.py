@@ -198,7 +198,7 @@ def _is_current(link: SharedLink, connection: Connection, since: float, order: _
     check = partial(CheckSources, sources=[], argv=link.setup.inheritance.argv, since=since)
     if order is not None:
         # Links are followed only now, as a deployment may have pointed one elsewhere.
-        path = link.setup.inheritance.server.path
+        path = link.server.path
         sources = [(kind, name, locate(kind, absolute, path)) for kind, name, absolute in order.sources]
         check = partial(check, sources=sources, token=order.token, variables=order.variables)
     return msgspec.msgpack.decode(connection.ask(check), type=bool)

@@ -121,6 +121,14 @@ class Environment:
     def __init__(self) -> None:
         self.variables: Variables = {}
         self._brought: dict[str, Variables] = {}  # by token
+        self._module_folders: dict[bytes, bytes] = {}
+
+    def add_modules(self, folders: dict[bytes, bytes]) -> bool:
+        """Notes the modules that a caller's `sys.path` has gained, unless one of their names means another folder's."""
+        if any(self._module_folders.get(name, folder) != folder for name, folder in folders.items()):
+            return False
+        self._module_folders |= folders
+        return True
 
     def take_on(self, token: str, variables: Variables, is_loaded: bool) -> bytes | None:
         """Returns a variable for which workers may have read another value. Then it takes none."""
