@@ -1,6 +1,6 @@
 """A worker pool with spawn-safe GPU initialisation."""
 
-from importlib import import_module
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from gpupool import ort_watch as _ort_watch
@@ -64,7 +64,7 @@ else:
     def __getattr__(name):
         if name not in _HOMES:
             raise AttributeError(f"module 'gpupool' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"gpupool.{_HOMES[name]}"), name)
+        value = globals()[name] = getattr(_import_module(f"gpupool.{_HOMES[name]}"), name)
         return value
 
     def __dir__():

@@ -5,7 +5,6 @@ import concurrent.futures
 import gc
 import multiprocessing.pool
 import os
-import pickle
 import sys
 import threading
 import time
@@ -15,17 +14,6 @@ import pytest
 
 import gpupool
 from tests.support.processes import Gate, libraries, notes, pool_pids, shared_bytes, wait_until, wait_until_gone
-
-
-def test_every_public_name_loads():
-    assert all(getattr(gpupool, name) for name in gpupool.__all__)
-    assert not hasattr(gpupool, "absent")
-
-
-def test_public_classes_are_named_as_users_import_them():
-    classes = [each for name in gpupool.__all__ if isinstance(each := getattr(gpupool, name), type)]
-    assert {each.__module__ for each in classes} == {"gpupool"}
-    assert pickle.loads(pickle.dumps(classes)) == classes
 
 
 def test_current_worker(pool):

@@ -45,7 +45,9 @@ def test_it_has_every_public_attribute_of_onnxruntimes_session(pool, session):
     for theirs, ours in ((plain, session), (plain.io_binding(), session.io_binding())):
         for name in public(theirs):
             wanted, taken = (list(inspect.signature(getattr(each, name)).parameters) for each in (theirs, ours))
-            assert taken[: len(wanted)] == wanted or "kwargs" in taken, name
+            if taken[-2:] == ["args", "kwargs"]:  # which take the rest, so only those before them must agree
+                taken[-2:] = wanted[len(taken) - 2 :]
+            assert taken[: len(wanted)] == wanted, name
 
 
 def test_a_binding_reads_its_inputs_at_each_run_and_fills_its_buffers(session, anywhere):

@@ -38,14 +38,15 @@ def pool(_nothing_outlives_the_module):
 
 @pytest.mark.parametrize("name", TENSORS)
 def test_a_tensor_arrives_as_a_copy_with_only_its_own_elements(pool, name):
-    tensor = TENSORS[name]
+    tensor, values = TENSORS[name], TENSORS[name].tolist()
     for copy in (pool.apply(lambda x: x, [tensor]), pool.apply(lambda x: x, [{"key": tensor}])["key"]):
         assert (type(copy), copy.dtype, copy.shape) == (type(tensor), tensor.dtype, tensor.shape)
-        assert (copy.tolist(), copy.requires_grad, copy.is_leaf) == (tensor.tolist(), tensor.requires_grad, True)
+        assert (copy.tolist(), copy.requires_grad, copy.is_leaf) == (values, tensor.requires_grad, True)
         assert copy.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
         if name in ("transposed", "channels_last"):
             assert copy.stride() == tensor.stride()
         copy.detach().zero_()
+        assert tensor.tolist() == values
 
 
 def test_other_kinds_of_tensor_keep_what_they_have(pool):

@@ -14,6 +14,7 @@ import itertools
 import json
 import logging
 import os
+import pickle
 import random
 import signal
 import sys
@@ -55,6 +56,10 @@ def same(found, wanted):
     assert np.array_equal(found, wanted), f"{found!r} is not {wanted!r}"
 
 
+def servers_pool(name=None):
+    return gpupool.shared(name, processes=1, devices="cpu")
+
+
 class Scenarios:
     """Each method that begins with `try_` checks its own results."""
 
@@ -62,8 +67,9 @@ class Scenarios:
         self.pool = pool
         self.model = pool.load(Model)
         self.session = pool.session(DOUBLE, batching=gpupool.Batching(4))
+        self.preloaded = servers_pool().load(Model)
         self.feeds = [{"x": np.full((1, 2), n, "f4")} for n in range(9)]
-        self.shared = None  # for an intruder: something to do with what the scenario is in the midst of
+        self.related = None  # for an intruder: something to do with what the scenario is in the midst of
 
     def try_apply(self):
         same(self.pool.apply(np.negative, [LARGE]), -LARGE)
@@ -71,7 +77,7 @@ class Scenarios:
     def try_apply_async(self):
         told = []
         result = self.pool.apply_async(abs, [-1], callback=told.append)
-        self.shared = lambda: same(result.get(), 1)
+        self.related = lambda: same(result.get(), 1)
         same([result.get(), result.successful(), *told[:1]], [1] * (2 + len(told)))
 
     def try_errors(self):
@@ -84,19 +90,19 @@ class Scenarios:
 
     def try_future(self):
         future = gpupool.submit(self.model.echo, LARGE)
-        self.shared = lambda: concurrent.futures.wait([future]) and same(future.result(), LARGE)
+        self.related = lambda: concurrent.futures.wait([future]) and same(future.result(), LARGE)
         future.add_done_callback(repr)
         future.running(), future.done(), future.cancelled()
         same(future.result(), LARGE)
 
     def try_cancel(self):
         futures = [self.pool.submit(abs, -n) for n in range(4)]
-        self.shared = futures[-1].cancel
+        self.related = futures[-1].cancel
         assert futures[-1].cancel() or futures[-1].result() == 3
 
     def try_wait(self):
         futures = [self.pool.submit(abs, -n) for n in range(3)]
-        self.shared = lambda: same(len(concurrent.futures.wait(futures).done), 3)
+        self.related = lambda: same(len(concurrent.futures.wait(futures).done), 3)
         assert concurrent.futures.wait(futures, return_when="FIRST_COMPLETED").done
         same(sorted(each.result() for each in concurrent.futures.as_completed(futures)), range(3))
 
@@ -108,14 +114,14 @@ class Scenarios:
 
     def try_map_async(self):
         result = self.pool.map_async(abs, [-1, -2, -3])
-        self.shared = lambda: same(result.get(), [1, 2, 3])
+        self.related = lambda: same(result.get(), [1, 2, 3])
         same(result.get(), [1, 2, 3])
 
     def try_imap(self):
         results, taken = self.pool.imap(abs, iter(range(8))), []
-        self.shared = lambda: taken.extend(itertools.islice(results, 1))
+        self.related = lambda: taken.extend(itertools.islice(results, 1))
         found = list(results)
-        self.shared = None
+        self.related = None
         Intruder.current.stop()
         same(sorted(found + taken), range(8))
 
@@ -134,7 +140,7 @@ class Scenarios:
         results = self.pool.imap_unordered(np.negative, itertools.repeat(LARGE))
         try:
             same(next(results), -LARGE)
-            self.shared = results.close
+            self.related = results.close
         finally:
             results.close()
 
@@ -168,6 +174,15 @@ class Scenarios:
         assert handle.get("a") == 1 and self.pool.stats().workers
         self.pool.unload(handle)
 
+    def try_the_servers_pool(self):
+        same(servers_pool().apply(np.negative, [LARGE]), -LARGE)
+        same(pickle.loads(pickle.dumps(self.preloaded)).echo(1), 1)
+
+    def try_loading_in_the_servers_pool(self):
+        handle = servers_pool().load(list)
+        handle.append(1)
+        same(handle.copy(), [1])  # an intruder's equal load is another resident
+
     # These start processes, and so are drawn less often.
 
     def rarely_reload(self):
@@ -176,16 +191,26 @@ class Scenarios:
     def rarely_join(self):
         with gpupool.Pool(1, devices="cpu") as pool:
             result, results = pool.map_async(abs, [-1, -2]), pool.imap(abs, [-3])
-            self.shared = lambda: (pool.close(), pool.join())
+            self.related = lambda: (pool.close(), pool.join())
             with suppress(ValueError, gpupool.PoolBroken):  # the intruder has closed it
                 same(pool.map(abs, range(40)), range(40))
             pool.close()
             pool.join()
             same([*result.get(), *results], [1, 2, 3])
 
+    def rarely_start_a_servers_pool(self):
+        name = os.urandom(8).hex()
+        self.related = lambda: same(servers_pool(name).apply(abs, [-1]), 1)
+        try:
+            same(servers_pool(name).load(dict, a=1).get("a"), 1)
+        finally:
+            self.related = None
+            Intruder.current.stop()
+            servers_pool(name).terminate()
+
     def rarely_terminate(self):
         with gpupool.Executor(1, devices="cpu") as executor, suppress(gpupool.PoolBroken, RuntimeError, ValueError):
-            self.shared = executor.pool.terminate
+            self.related = executor.pool.terminate
             same([executor.submit(abs, -1).result(), *executor.map(abs, [-2])], [1, 2])
 
 
@@ -265,10 +290,10 @@ def run(seed, count, strikes=30, rare_share=0.002):
 
     def intrude(*_):
         try:
-            choice, shared = next(choices), scenarios.shared
-            if choice == "shared" and shared:
+            choice, related = next(choices), scenarios.related
+            if choice == "related" and related:
                 try:
-                    shared()
+                    related()
                 except Reentered:
                     tally["waits refused"] += 1
             elif choice in usual:
@@ -294,9 +319,9 @@ def run(seed, count, strikes=30, rare_share=0.002):
                 (name, kind == "finaliser"),
                 [draw.random() for _ in range(1 if kind == "interrupt" else strikes)],
             )
-            choices = iter([draw.choice([draw.choice(usual), "shared", *["plain"] * 8]) for _ in places])
+            choices = iter([draw.choice([draw.choice(usual), "related", *["plain"] * 8]) for _ in places])
             intruder = Intruder(kind, {int(place * lengths.get(key, 1000)) for place in places}, intrude)
-            Intruder.current, scenarios.shared = intruder, None
+            Intruder.current, scenarios.related = intruder, None
             sys.settrace(trace_call)
             try:
                 getattr(scenarios, name)()
@@ -312,7 +337,7 @@ def run(seed, count, strikes=30, rare_share=0.002):
                 raise BaseExceptionGroup(f"{name}, after {intruder.struck}", faults)
             nested.try_apply()
             gc.collect(0)
-        scenarios.shared = None
+        scenarios.related = None
         gc.collect()
         pool.close()
         pool.join()  # which would hang on anything that was left open

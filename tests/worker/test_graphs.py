@@ -65,9 +65,9 @@ def test_each_call_gets_its_own_answer(pool, options):
     assert [y.item() for y in on_device] == [0, 2, 4, 6, 8]
 
 
-def test_graphs_are_off_by_default_and_when_told_so_and_mean_nothing_on_the_cpu(pool):
+def test_graphs_are_off_by_default_and_when_told_so(pool):
     on = [(WEBGPU, {"enableGraphCapture": "1"})]
-    for options in ({"providers": [WEBGPU]}, {"providers": on, "graphs": False}, {"graphs": True}):
+    for options in ({"providers": [WEBGPU]}, {"providers": on, "graphs": False}):
         session = pool.session(models.add(1), **options)
         assert session.run(None, {"x": [1]})[0] == 2
         assert pool.apply(lambda session: session._engine._graphs is None, [session])
@@ -202,7 +202,8 @@ def test_run_options_that_would_break_a_graph_or_skip_the_wait_are_refused(pool,
     for method in ("run", "run_on_device"):
         with pytest.raises(ValueError, match=f"{key} is refused"):
             pool.apply(with_onnx_runtimes_own, [method])
-    assert is_refused_without_graphs or plain.run(None, {"x": [1]}, options)[0] == 2
+    if not is_refused_without_graphs:
+        assert plain.run(None, {"x": [1]}, options)[0] == 2
 
 
 def fail_to_capture(how, log):
@@ -245,7 +246,8 @@ def test_cuda_captures_only_where_replays_stay_right(driver, caplog, version, ca
         session = pool.session(models.add(1), providers=[(simulated_cuda.CUDA, {"enable_cuda_graph": True})])
         assert [session.run(None, {"x": [n]})[0].item() for n in range(6)] == list(range(1, 7))
         assert ("enable_cuda_graph" in session.get_provider_options()[simulated_cuda.CUDA]) == captures
-        wait_until(lambda: captures or "Install onnxruntime-gpu 1.31.1" in caplog.text)
+        pool.close(), pool.join()  # so that every warning has arrived
+    assert ("Install onnxruntime-gpu 1.31.1" in caplog.text) != captures
 
 
 def test_a_cuda_replay_fills_page_locked_memory_and_device_outputs_end_replays(driver):

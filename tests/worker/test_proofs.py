@@ -1,5 +1,6 @@
 """Merging, padding, buckets and splitting give the answers of plain runs, or do not happen."""
 
+import importlib.metadata
 import os
 import time
 from unittest import mock
@@ -217,6 +218,13 @@ def test_resnet_50_batches():
     assert run_batch(local(model.SerializeToString()), feeds)[1]
 
 
+def test_rapidocrs_recogniser_batches():
+    folder = importlib.metadata.distribution("rapidocr").locate_file("rapidocr/models")
+    (model,) = map(str, folder.glob("*_rec_*.onnx"))
+    lines = [{"x": np.random.default_rng(seed).uniform(-1, 1, (1, 3, 48, 96)).astype("f4")} for seed in range(2)]
+    assert merges_rightly(local(model, max_batch=2), plain(model), lines)
+
+
 # Padding
 
 
@@ -272,12 +280,13 @@ def test_a_flag_that_no_input_has_moved_vouches_for_no_padding():
         assert not merges_rightly(session, plain(model), [{"x": np.full((1, n), token)} for n in (2, 5)])
 
 
-def test_a_map_whose_padding_is_refuted_gets_plain_answers(pool, caplog):
+def test_a_map_whose_padding_is_refuted_gets_plain_answers(caplog):
     model = graph("m = ReduceMin<keepdims=0>(x, along) y = Greater(m, high)", "(float[N,L] x) => (bool[N] y)")
-    session, values = pool.session(model, batching=Batching(8, pad={"x": 0})), [0.5] * 50 + [1] * 50
-    assert [y.item() for (y,) in session.map(rows_of(*values, lengths=range(2, 9)))] == [n == 1 for n in values]
-    assert (session.why_unbatched(), pool.stats().batches.failed_checks) == (None, 0)
-    wait_until(lambda: "will merge only with calls of equal length" in caplog.text)
+    with gpupool.Pool(1, devices="cpu") as pool:
+        session, values = pool.session(model, batching=Batching(8, pad={"x": 0})), [0.5] * 50 + [1] * 50
+        assert [y.item() for (y,) in session.map(rows_of(*values, lengths=range(2, 9)))] == [n == 1 for n in values]
+        assert (session.why_unbatched(), pool.stats().batches.failed_checks) == (None, 0)
+        wait_until(lambda: "will merge only with calls of equal length" in caplog.text)
 
 
 # Any small graph

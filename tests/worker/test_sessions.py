@@ -202,6 +202,12 @@ def test_a_cpu_session_spins_only_if_its_options_ask_for_that(pool, asked, expec
     assert pool.apply(lambda: session._engine.session.get_session_options().get_session_config_entry(key)) == expected
 
 
+def test_graphs_mean_nothing_on_the_cpu(pool):
+    session = pool.session(models.add(1), graphs=True)
+    assert session.run(None, {"x": [1]})[0] == 2
+    assert pool.apply(lambda: session._engine._graphs is None)
+
+
 def test_a_session_uses_the_pools_thread_count():
     with gpupool.Pool(1, devices="cpu", threads=3) as pool:
         session = pool.session(models.add(1))

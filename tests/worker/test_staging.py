@@ -237,6 +237,9 @@ def test_a_map_goes_through_staging_which_unloading_the_session_frees(pool, in_w
     outputs = list(session.map({"x": np.full(FLOATS * (1 + n % 2), n, "f4")} for n in range(40)))
     assert [np.unique(y).tolist() for (y,) in outputs] == [[n + 1] for n in range(40)]
     assert in_worker(locked_bytes) > 0
-    assert graphs or any(run.locked_inputs and run.locked_outputs for run in in_worker(take_runs))
+    if graphs:
+        assert in_worker(lambda: session._engine._graphs.replays) > 0
+    else:
+        assert any(run.locked_inputs and run.locked_outputs for run in in_worker(take_runs))
     pool.unload(session)
     assert in_worker(locked_bytes) == 0
