@@ -13,6 +13,7 @@ def public(cls: Class) -> Class:
 
 
 def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int | None:
+    """Returns the option `name` as an int within those bounds. None stays None."""
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -23,6 +24,7 @@ def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int | Non
 
 
 def seconds(name: str, value: Any) -> float | None:
+    """Returns the option `name` as a positive float. None stays None."""
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real):

@@ -1,4 +1,4 @@
-"""What this process is. A worker fills this in, and the client reads it without importing the worker."""
+"""What code needs to know if it runs in a worker. The worker fills it in, so nothing has to import the worker."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,34 +11,38 @@ from gpupool.protocol.messages import Server, Verdict
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    index: int
+    """Which of its pool's workers a process is."""
+
+    index: int  # from 0; a replacement has that of the worker that it replaces
     device: str  # "cpu", or "cuda:" and the GPU's entry in the owner's CUDA_VISIBLE_DEVICES
 
 
 @dataclass
 class WorkerContext:
+    """The state that a worker shares with the handles, sessions and pickles that are used inside it."""
+
     info: WorkerInfo
-    address: str
-    peer: int
-    server: Server
-    shared_key: str | None
-    no_gpu_reason: str | None
-    capture_note: CaptureNote
-    warnings: dict[str, bool] = field(default_factory=dict)  # and whether each has been sent
-    verdicts: deque[Verdict] = field(default_factory=deque)  # those that have changed since they were sent
-    # The shared resident with a token, built from its pickled recipe if this worker does not have it yet.
+    address: str  # of its pool
+    peer: int  # the coordinator's number for this process
+    server: Server  # what `shared()` means here
+    shared_key: str | None  # its pool's key, if that is a shared pool
+    no_gpu_reason: str | None  # why the pool runs on the CPU, if it looked for a GPU
+    capture_note: CaptureNote  # where it notes the graph that it is capturing, in case that kills it
+    warnings: dict[str, bool] = field(default_factory=dict)  # by message, whether it has been sent
+    verdicts: deque[Verdict] = field(default_factory=deque)  # those that have yet to be sent
+    # Returns the shared resident with a token, built from its pickled recipe if this worker does not have it yet.
     shared_resident: Callable[[str, Any], object] = field(init=False)
-    # Told of each resident that code in this worker gets hold of through a handle.
+    # Is told of each resident that code in this worker gets hold of through a handle.
     lend: Callable[[object], None] = field(init=False)
-    # Each file that its answers depend on, with the version that it read, and whether a build or an import read it.
+    # Lists each file that answers depend on, with the version read, and whether a build or an import read it.
     files_read: Callable[[], list[tuple[bytes, str, bool]]] = field(init=False)
-    tokens: dict[str, int] = field(default_factory=dict)
-    residents: dict[int, object] = field(default_factory=dict)
+    tokens: dict[str, int] = field(default_factory=dict)  # by token, the number of each shared resident
+    residents: dict[int, object] = field(default_factory=dict)  # by number
     # The residents that unpickled handles have turned into, since the worker last cleared this.
     resolved: set[int] = field(default_factory=set)
 
 
-worker: WorkerContext | None = None
+worker: WorkerContext | None = None  # None in any other process
 
 
 def current_worker() -> WorkerInfo | None:
@@ -47,13 +51,13 @@ def current_worker() -> WorkerInfo | None:
 
 
 def warn(message: str) -> None:
-    """From a worker to the `gpupool` logger in the caller, once."""
+    """In a worker, sends a warning to the caller's `gpupool` logger. Each message goes only once."""
     if worker is not None:
         worker.warnings.setdefault(message, False)
 
 
 def report(verdict: Verdict) -> None:
-    """From a worker to the coordinator, ahead of the reply to the call that is running."""
+    """In a worker, sends a verdict to the coordinator, ahead of the reply to the call that is running."""
     if worker is not None:
         worker.verdicts.append(verdict)
 
@@ -61,6 +65,7 @@ def report(verdict: Verdict) -> None:
 def local_imap(
     function: Callable[[Any], Any], items: Iterable[Any], return_exceptions: bool, progress: bool
 ) -> Iterator[Any]:
+    """Does what `imap` does, in this process: for a resident that is mapped inside its own worker."""
     if progress:
         from tqdm.auto import tqdm
 

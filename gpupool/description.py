@@ -9,15 +9,18 @@ from typing import Any, NamedTuple, cast
 from gpupool.batching.layout import Layout
 from gpupool.model.interface import Signature
 from gpupool.protocol.messages import BatchLimits
+from gpupool.values.exceptions import printable
 
-_LONGEST_DEFAULT = 200
+_LONGEST_DEFAULT = 200  # characters of a default value that a signature shows
 
 
 @dataclass(frozen=True)
 class Batchable:
+    """How the calls of one method are batched."""
+
     limits: BatchLimits
-    layout: Layout | None = None  # a session's
-    length: bytes | None = None  # a `@batched` method's function, pickled
+    layout: Layout | None = None  # for a session's `run`, the axes of its inputs
+    length: bytes | None = None  # for a `@batched` method, the pickled function that gives an item's length
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Finding:
 
     text: str
     fix: str | None = None
-    is_fatal: bool = True
+    is_fatal: bool = True  # or else the problem is only a warning
 
 
 class _Shown(NamedTuple):
@@ -50,7 +53,7 @@ class Manual:
     @classmethod
     def of(cls, method: Any) -> "Manual":
         doc = inspect.getdoc(method)
-        doc = doc and _printable(doc)
+        doc = doc and printable(doc)
         try:
             signature = inspect.signature(method)
             parameters = [
@@ -74,18 +77,14 @@ class Manual:
         return inspect.Signature(parameters, return_annotation=_Shown(self.returns) if self.returns else empty)
 
 
-def _printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
-
-
 def _annotation_text(annotation: object) -> str:
     if annotation is inspect.Parameter.empty:
         return ""
-    return _printable(annotation if isinstance(annotation, str) else inspect.formatannotation(annotation))
+    return printable(annotation if isinstance(annotation, str) else inspect.formatannotation(annotation))
 
 
 def _default_text(default: object) -> str:
-    """Only a plain value is shown: the `repr` of any other may be huge, or have to wait for a GPU."""
+    """The `repr` of a plain default, or else its type: another `repr` may be huge, or have to wait for a GPU."""
     if default is inspect.Parameter.empty:
         return ""
     parts = default if type(default) in (tuple, list) else [default]
@@ -101,6 +100,8 @@ def _default(text: str) -> object:
 
 @dataclass(frozen=True)
 class Description:
+    """All that a handle knows of its resident without making a call."""
+
     type_name: str
     methods: list[str]
     signature: Signature | None = None  # of an ONNX Runtime session
@@ -108,5 +109,5 @@ class Description:
     manuals: dict[str, Manual] = field(default_factory=dict)  # by method
 
     def brief(self) -> "Description":
-        """Without the manuals, which would swell each call that passes a handle on."""
+        """The description without its manuals, which would swell each call that passes a handle on."""
         return replace(self, manuals={})

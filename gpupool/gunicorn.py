@@ -14,9 +14,9 @@ from gpupool.client.shared.resident import references
 
 __all__ = ["post_worker_init", "when_ready"]
 
-_NOT_INITIALIZED = 3
+_NOT_INITIALIZED = 3  # CUDA's error code
 
-_has_released = False
+_has_released = False  # the master has let go of its pool, as the web workers run as another user
 
 if (_wanted := os.environ.get("GPUPOOL_PATCH", "")) not in ("", "0", "1"):
     raise ValueError(f"GPUPOOL_PATCH must be 1 or 0, not {_wanted!r}")
@@ -25,7 +25,10 @@ if _wanted == "1":
 
 
 def when_ready(server: Any) -> None:
-    """In the master, after a preloaded app has been imported and before any fork."""
+    """Warns if the app has initialised CUDA in the master, and lets go of a pool that web workers could not use.
+
+    gunicorn calls it in the master, after a preloaded app has been imported and before any fork.
+    """
     global _has_released
     if _cuda_is_initialised():
         server.log.warning(

@@ -29,6 +29,7 @@ _REPEATABLE = {
 }
 
 _listeners: list[Callable[[Any], None]] = []
+# For each option object, the methods that have been called on it, with their arguments.
 _calls: weakref.WeakKeyDictionary[Any, list[tuple[str, tuple[Any, ...]]]] = weakref.WeakKeyDictionary()
 
 
@@ -55,12 +56,13 @@ def when_imported(listener: Callable[[Any], None]) -> None:
 
 
 def start() -> None:
+    """Begins the watch. `import gpupool` calls it."""
     sys.meta_path.insert(0, _Finder)
     when_imported(_note_calls)
 
 
 def settings_of(options: object) -> Settings | None:
-    """None for anything but one of ONNX Runtime's option objects. It raises TypeError if that cannot be made again."""
+    """What an ONNX Runtime option object holds, or None for any other. Raises TypeError if it cannot be made again."""
     ort = imported()
     name = ort and next((name for name in _OPTION_CLASSES if isinstance(options, getattr(ort, name))), None)
     if not name:
@@ -105,6 +107,7 @@ class _Finder:
 
 
 def _note_calls(ort: Any) -> None:
+    """Wraps the constructors of the option classes, and each of their methods that changes something."""
     for kind in (getattr(ort, name) for name in _OPTION_CLASSES):
         for name in list(vars(kind)):
             is_public = name == "__init__" or not name.startswith(("_", "get_", "has_"))

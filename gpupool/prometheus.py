@@ -18,14 +18,9 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("gpupool.prometheus needs prometheus_client: pip install prometheus_client") from error
 
-_DEFAULT = "default"
-_ERROR_KINDS = (
-    "raised",
-    "lost",
-    "timeout",
-    "overloaded",
-    "cancelled",
-)  # exported from 0, so that a rate sees the first
+_DEFAULT = "default"  # the name of the first pool that has none of its own
+# These are exported from 0, so that a rate sees the first error of each kind.
+_ERROR_KINDS = ("raised", "lost", "timeout", "overloaded", "cancelled")
 _ROW_BOUNDS = (*(1 << power for power in range(11)), float("inf"))
 _FAMILIES = {
     "up": ("gauge", "Whether the pool answers"),
@@ -73,7 +68,7 @@ class PoolCollector(Collector):
         self._pools = None if named is None else dict(named)
 
     def describe(self) -> list[Metric]:
-        """A registry refuses two collectors that claim one name, so only that of the default pool claims any."""
+        """Claims the metrics' names only for the default pool, as a registry refuses two claims to one name."""
         return list(_families().values()) if self._pools is None or _DEFAULT in self._pools else []
 
     def collect(self) -> Iterator[Metric]:
@@ -89,6 +84,7 @@ class PoolCollector(Collector):
 
 
 def _name_of(pool: Pool) -> str:
+    """A shared pool's own name, or else the first of "default", "pool 2" and so on that no running pool has."""
     if isinstance(pool, SharedPool) and pool._link.name:
         return pool._link.name
     if pool not in _given_names:

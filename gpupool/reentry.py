@@ -41,7 +41,7 @@ class Reentered(GpuPoolError):
 
 
 class Taken(Exception):
-    """A turn was not to be had in time."""
+    """Another thread kept a `Turn` for longer than this one would wait."""
 
 
 class Bell:
@@ -60,7 +60,7 @@ class Bell:
                 pass
 
     def wait_for(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        """False if the time ran out. Whoever makes `condition` true must ring afterwards."""
+        """Waits until `condition` holds, or returns False at the timeout. Whoever makes it true must then ring."""
         deadline = None if timeout is None else time.monotonic() + min(timeout, threading.TIMEOUT_MAX / 2)
         sleeper = threading.Lock()  # looked up only now, so that gevent's replacement is used
         sleeper.acquire()
@@ -77,7 +77,7 @@ class Bell:
 
 
 class Latch(Bell):
-    """Is set once and for all. Setting it again does no harm."""
+    """An event that is never cleared. Setting it again does no harm."""
 
     __slots__ = ("is_set",)
 
@@ -98,7 +98,7 @@ class Turn:
     """Lets one thread at a time change some state. A job must run none of the user's code, and wait for nothing."""
 
     def __init__(self, subject: str, mend: Callable[[], object]) -> None:
-        """`mend` is called, in turn, when an exception may have left a job half done."""
+        """`subject` names the work in errors. `mend` repairs the state when an exception has left a job half done."""
         self._subject = subject
         self._mend = mend
         self._holder: dict[None, int] = {}  # the thread that has the turn; `setdefault` takes it in one step
@@ -111,7 +111,7 @@ class Turn:
         return self._holder.get(None) == _thread.get_ident()
 
     def post(self, job: Callable[[], object]) -> None:
-        """Never waits: if the turn is taken, its holder does the job before it leaves."""
+        """Has the job done without waiting: now if the turn is free, and otherwise by its holder before it leaves."""
         me, holder = _thread.get_ident(), self._holder
         if holder.get(None) == me:
             self._posted.append(job)
@@ -125,7 +125,7 @@ class Turn:
             raise
 
     def run(self, job: Callable[..., T], *args: Any, patience: float | None = None) -> T:
-        """Waits for the turn. Raises `Reentered` if this thread has it, and `Taken` after `patience`."""
+        """Does the job in turn. Raises `Reentered` if this thread has that, or `Taken` after `patience` seconds."""
         me, holder = _thread.get_ident(), self._holder
         if holder.get(None) == me:
             raise Reentered(self._subject)
@@ -147,6 +147,7 @@ class Turn:
             raise Taken
 
     def _leave(self, me: int) -> None:
+        """Does the posted jobs and frees the turn. It takes the turn again for a job that was posted just then."""
         holder, posted = self._holder, self._posted
         while True:
             while posted:
@@ -159,7 +160,7 @@ class Turn:
             self._freed.ring()
 
     def _recover(self, me: int) -> None:
-        """Other threads may have left their jobs to this one, or be waiting for it."""
+        """Frees the turn after an exception, as other threads may have left their jobs to this one, or be waiting."""
         if self._holder.get(None) == me:
             self._mend()
         if self._holder.setdefault(None, me) == me:
@@ -167,7 +168,7 @@ class Turn:
 
 
 def unless_exiting(clean_up: Callable[[T], None]) -> Callable[[T], None]:
-    """For a method that a finaliser may call as Python empties its modules. The pools have been left by then."""
+    """Makes a method do nothing once Python is emptying its modules at exit. The pools have been left by then."""
     is_finalizing = sys.is_finalizing
 
     @wraps(clean_up)

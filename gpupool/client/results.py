@@ -89,7 +89,7 @@ class Gatherer:
 
     def _add(self, first: int, outcomes: list[Outcome]) -> None:
         if _PLAIN.issuperset(map(type, outcomes)):
-            self._arrivals[first] = list(map(decode, outcomes))  # type: ignore[arg-type]
+            self._arrivals[first] = list(map(decode, outcomes))
         else:
             self._arrivals[first] = [self._value_of(*placed) for placed in enumerate(outcomes, first)]
         if self._bar is not None:

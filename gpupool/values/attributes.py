@@ -6,7 +6,6 @@ read-only.
 
 import dataclasses
 import datetime
-import enum
 import numbers
 import pathlib
 import sys
@@ -21,7 +20,7 @@ from numpy.typing import NDArray
 
 from gpupool.values.pickling import read_only
 
-_ATOMS = (
+_UNCHANGEABLE = (
     type(None), str, bytes, range, numbers.Number, pathlib.PurePath, np.generic, np.dtype,
     datetime.date, datetime.time, datetime.timedelta,
 )  # fmt: skip
@@ -85,6 +84,7 @@ def _member(module: str, name: str, value: object) -> object:
 
 
 def read_attribute(resident: object, name: str) -> Any:
+    """A read-only copy of the attribute, or a `MethodMarker`. It raises AttributeError if that is not plain data."""
     value = getattr(resident, name)
     if callable(value):
         return MethodMarker()
@@ -98,9 +98,9 @@ def read_attribute(resident: object, name: str) -> Any:
 
 
 def _freeze(value: Any) -> Any:
-    if isinstance(value, enum.Enum):
+    if isinstance(value, Enum):
         return EnumMember(value, _freeze(value.value))
-    if isinstance(value, _ATOMS):
+    if isinstance(value, _UNCHANGEABLE):
         return value
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return ReadOnlyArray(value)

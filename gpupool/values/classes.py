@@ -37,21 +37,21 @@ _ENUM_TABLES = {"_member_map_", "_member_names_", "_value2member_map_"}
 _ENUM_TABLES |= {"_hashable_values_", "_unhashable_values_", "_unhashable_values_map_"}
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # bits of a class's `__flags__`
 
-origin = int.from_bytes(os.urandom(7))
+origin = int.from_bytes(os.urandom(7))  # tells this process from all others, in the ids of its classes and objects
 
 # Copies whose attributes are set by `write` alone, because a worker keeps track of their versions.
 versioned: weakref.WeakSet[type] = weakref.WeakSet()
 
-_PATIENCE = 1.0
+_PATIENCE = 1.0  # seconds to wait for another thread's copying, before going ahead without the turn
 
 # Copies are made one at a time, as making one takes the hooks off its bases for a moment.
 _new_turn = partial(Turn, "the copying of a class", mend=lambda: None)
 _turn = _new_turn()
-_registering: dict[ClassId, type] = {}
+_registering: dict[ClassId, type] = {}  # its `setdefault` is a single step, and a weak dictionary's is not
 _serials = count()
 _ids: weakref.WeakKeyDictionary[type, ClassId] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[ClassId, type] = weakref.WeakValueDictionary()
-_copies: weakref.WeakSet[type] = weakref.WeakSet()
+_copies: weakref.WeakSet[type] = weakref.WeakSet()  # the classes that another process defined
 
 
 def is_written_in_python(cls: type) -> bool:
@@ -78,12 +78,13 @@ def reduce_by_value(cls: type) -> tuple[Any, ...]:
         header["__dict__"] = own["__dict__"]
     bases = () if typing.is_typeddict(cls) else cls.__bases__  # its metaclass adds `dict`, and refuses to be given it
     members: Mapping[str, Any] = cls.__members__ if issubclass(cls, Enum) else {}
-    recipes = [(name, member._value_, _data_arguments(member)) for name, member in members.items()]
+    member_parts = [(name, member._value_, _data_arguments(member)) for name, member in members.items()]
     # `_inverted_` is a cache.
     states = {name: {k: v for k, v in vars(member).items() if k != "_inverted_"} for name, member in members.items()}
+    # The classes that have been given to an abstract class's `register`.
     virtual = [each() for each in abc._get_dump(cls)[0]] if "_abc_impl" in own else []  # type: ignore[attr-defined]
     metaclass = None if type(cls) in _C_RECORDS else type(cls)  # those cannot be imported
-    arguments = _ids[cls], metaclass, cls.__name__, bases, header, recipes
+    arguments = _ids[cls], metaclass, cls.__name__, bases, header, member_parts
     return _skeleton, arguments, (attributes(cls), states, virtual), None, None, _fill
 
 
@@ -101,6 +102,7 @@ def attributes(cls: type) -> dict[str, Any]:
 
 
 def write(cls: type, wanted: dict[str, Any], unwanted: Iterable[str] = ()) -> None:
+    """Sets and deletes a copy's attributes, without running the hooks of a metaclass that is itself a copy."""
     metaclass = _library_metaclass(type(cls))
     for name in unwanted:
         metaclass.__delattr__(cls, name)
@@ -111,7 +113,7 @@ def write(cls: type, wanted: dict[str, Any], unwanted: Iterable[str] = ()) -> No
 
 
 def _register_copy(cls: type, class_id: ClassId) -> type:
-    """Of copies that are made at once, all get the same one."""
+    """Returns the class that now has this id. If threads have each made a copy at once, that is the first one."""
     _ids[cls] = class_id
     _copies.add(cls)
     first = _registering.setdefault(class_id, cls)
@@ -121,7 +123,7 @@ def _register_copy(cls: type, class_id: ClassId) -> type:
 
 
 def _data_arguments(member: Any) -> tuple[Any, ...]:
-    """What makes the `int`, `str` or other object that an enum member also is. That need not be its value."""
+    """The arguments that build the `int`, `str` or other object that an enum member is. They need not be its value."""
     kind: Any = member._member_type_
     if kind.__new__ is object.__new__:
         return ()
@@ -136,6 +138,7 @@ def _skeleton(
     header: dict[str, Any],
     members: list[_Member],
 ) -> type:
+    """The class with this id. If this process has none, it makes one that has the layout and no attributes yet."""
     metaclass = metaclass or type(bases[0])
 
     def make() -> type:
@@ -173,6 +176,7 @@ def _member_scaffolding(members: list[_Member]) -> dict[str, Any]:
 
 
 def _library_metaclass(metaclass: type) -> Any:
+    """The nearest of a metaclass and its bases that is not a copy."""
     return next(each for each in metaclass.__mro__ if each not in _copies and issubclass(each, type))
 
 
@@ -192,6 +196,7 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
 
 
 def _fill(cls: Any, state: tuple[dict[str, Any], dict[str, dict[str, Any]], list[type]]) -> None:
+    """Gives a skeleton its attributes. An original that has come back to its own process is left alone."""
     own, members, virtual = state
     if cls in _copies:
         if cls not in versioned:

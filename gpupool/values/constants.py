@@ -16,19 +16,17 @@ from gpupool.values.script import Definitions
 
 _MOST_CACHED = 64
 _MOST_BYTES = 8 * INLINE_LIMIT  # of the constants in a function that might still ride in a message
-_constant_preludes: dict[object, list[bytes]] = {}
+_constant_preludes: dict[object, list[bytes]] = {}  # by process, as a fork has its own, and by `_cache_key`
 
 
 def constant_preludes(function: Callable[..., Any]) -> list[bytes]:
-    """The encoded prelude of `function`. Empty if it is not constant, or too large to ride in a message."""
-    if (key := fingerprint(function)) is None:
+    """A list of the function's encoded prelude. It is empty if the function is not constant, or is too large."""
+    if (key := _cache_key(function)) is None:
         return []
     preludes = _constant_preludes.get((origin := classes.origin, key))
     if preludes is None:
-        definitions = Definitions()
-        prelude = definitions.take_prelude(definitions.pickle(function))
-        assert prelude is not None
-        stream = Pickler().pickle(prelude._replace(is_constant=True)).stream
+        prelude = Definitions().prelude_of(function)._replace(is_constant=True)
+        stream = Pickler().pickle(prelude).stream
         preludes = [pack(payloads.Short(stream))] if len(stream) < INLINE_LIMIT else []
         if len(_constant_preludes) >= _MOST_CACHED:
             _constant_preludes.clear()
@@ -36,8 +34,8 @@ def constant_preludes(function: Callable[..., Any]) -> list[bytes]:
     return preludes
 
 
-def fingerprint(function: object) -> tuple[object, ...] | None:
-    """Equal only while nothing that it refers to has changed. None if it refers to anything mutable or large."""
+def _cache_key(function: object) -> tuple[object, ...] | None:
+    """A key that changes with anything that the function refers to. None if any of that is mutable or large."""
     # The submodules and whereabouts that go with a function depend on what has been imported, and from where.
     parts: list[object] = [len(sys.modules), *sys.path]
     unseen: list[Any] = [function]

@@ -28,13 +28,16 @@ _CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__slotnames__", "_abc_
 
 
 class Hasher:
-    """Values get one digest only if a program could not tell them apart. Stored jobs depend on these rules."""
+    """Gives two values one digest only if a program could not tell them apart.
 
-    unordered: tuple[type, ...] = (set, frozenset)
+    Jobs subclass it, and store the digests. So a change to these rules can keep a stored job from resuming.
+    """
+
+    unordered: tuple[type, ...] = (set, frozenset)  # the containers whose order does not count
 
     def __init__(self) -> None:
         self.modules: set[str] = set()  # those whose code the values refer to by name alone
-        self._ancestors: list[int] = []
+        self._ancestors: list[int] = []  # the ids of the values that are being digested, outermost first
 
     def hexdigest(self, value: object) -> str:
         return self._digest(value).hex()[:32]
@@ -43,6 +46,7 @@ class Hasher:
         return type(value).__qualname__
 
     def parts(self, value: Any) -> Iterable[Any]:
+        """The smaller values whose digests, with the name of its kind, make up that of `value`."""
         kind = type(value)
         if kind in (tuple, list, set, frozenset):
             return value  # type: ignore[no-any-return]
@@ -70,7 +74,7 @@ class Hasher:
         return goes_by_name(value) or (isinstance(value, type) and not is_written_in_python(value))
 
     def place_in_file(self, array: Any) -> list[Any]:
-        """For a memmap that workers can write through. Two such files are two things, whatever they hold."""
+        """The parts of a writable memmap, which counts by its file and not its contents. Other arrays have none."""
         reduced = reduce_to_file(array) if array.flags.writeable else NotImplemented
         return [] if reduced is NotImplemented else [reduced[1]]
 
@@ -118,6 +122,7 @@ class Hasher:
 
 
 def _state(value: Any) -> list[Any]:
+    """The parts of an instance: mostly what it tells pickle of itself."""
     if isinstance(value, classmethod | staticmethod):
         return [value.__func__]
     if isinstance(value, property):

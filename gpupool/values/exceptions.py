@@ -14,6 +14,7 @@ from gpupool.values.modules import MAIN_NAMES
 from gpupool.values.pickling import Pickled, Pickler, is_from_onnxruntime, unpickle
 
 _GPU_LIBRARIES = ("onnxruntime", "torch", "cupy")
+# The error for each kind of `Failure`.
 _FAILURES: dict[str, type[Exception]] = {
     "startup": errors.StartupError,
     "lost": errors.WorkerLost,
@@ -23,15 +24,17 @@ _FAILURES: dict[str, type[Exception]] = {
     "cancelled": CancelledError,
     "invalid": ValueError,
 }
-_ORT_CLASS = "_onnxruntime_class"  # an attribute of an error
+_ORT_CLASS = "_onnxruntime_class"  # the attribute in which `standing_for` marks an error
 _MAX_TEXT = 16 << 10  # in a Failure, which rides in a message
 
 
 class _Packed(NamedTuple):
+    """An exception as it travels: as text, which any process can read, and if possible as a pickle too."""
+
     type_name: str
     message: str
     traceback: str
-    pickle: tuple[bytes, list[bytearray]] | None
+    pickle: tuple[bytes, list[bytearray]] | None  # a stream and its buffers
     # A module that the caller must already have: importing it might load a GPU library there.
     risky_module: str | None
     ort_class: str | None  # the name of the class by which ONNX Runtime's users would catch it
@@ -58,12 +61,12 @@ def failure_from(kind: Any, error: BaseException) -> Failure:
 
 
 def unpack_exception(data: bytes) -> BaseException:
+    """The exception itself, or else a `RemoteError`. Its `__cause__` shows the worker's traceback."""
     from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]  # slow to import
 
     packed = msgpack.decode(data, type=_Packed)
-    error: BaseException = _also(
-        packed.ort_class, errors.RemoteError, packed.type_name, packed.message, packed.traceback
-    )
+    text = packed.type_name, packed.message, packed.traceback
+    error: BaseException = _make_error(packed.ort_class, errors.RemoteError, *text)
     if packed.pickle and (packed.risky_module is None or packed.risky_module in sys.modules):
         try:
             error = unpickle(Pickled(*packed.pickle))
@@ -74,16 +77,17 @@ def unpack_exception(data: bytes) -> BaseException:
 
 
 def exception_for(failure: Failure) -> BaseException:
+    """What the caller raises for a failure that the pool has reported."""
     cause = None if failure.cause is None else unpack_exception(failure.cause)
     if failure.kind == "raised" and cause is not None:
         return cause
     ort_class = vars(cause).get(_ORT_CLASS) if failure.kind == "startup" and cause is not None else None
-    error = _also(ort_class, _FAILURES[failure.kind], failure.message)
+    error = _make_error(ort_class, _FAILURES[failure.kind], failure.message)
     error.__cause__ = cause
     return error
 
 
-def _also(ort_class: str | None, kind: Any, *args: Any) -> Exception:
+def _make_error(ort_class: str | None, kind: Any, *args: Any) -> Exception:
     """An error of `kind`, which is also of ONNX Runtime's class if this process has imported that."""
     if ort_class is None:
         return cast(Exception, kind(*args))
@@ -94,7 +98,7 @@ def _also(ort_class: str | None, kind: Any, *args: Any) -> Exception:
 @cache
 def _joint_class(ours: type[Exception], theirs: type[Exception]) -> type[Exception]:
     def reduce(error: Exception) -> tuple[Any, ...]:
-        return _also, (theirs.__name__, ours, *error.args), vars(error)
+        return _make_error, (theirs.__name__, ours, *error.args), vars(error)
 
     return type(ours.__name__, (ours, theirs), {"__module__": ours.__module__, "__reduce__": reduce})
 
@@ -102,10 +106,11 @@ def _joint_class(ours: type[Exception], theirs: type[Exception]) -> type[Excepti
 def describe(error: BaseException) -> str:
     """The message and notes, even of an exception whose `__str__` fails."""
     summary = traceback.TracebackException(type(error), error, None, compact=True)
-    return _printable("\n".join([str(summary), *map(str, getattr(error, "__notes__", ()))]))
+    return printable("\n".join([str(summary), *map(str, getattr(error, "__notes__", ()))]))
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
+    """The text with any lone surrogate escaped, as a message can hold only valid UTF-8."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -117,7 +122,7 @@ def _pack(error: BaseException, recipient: int | None) -> _Packed:
     return _Packed(
         kind.__name__,
         describe(error),
-        _printable("".join(traceback.format_exception(error))),
+        printable("".join(traceback.format_exception(error))),
         pickled and (pickled.stream, [bytearray(buffer.raw()) for buffer in pickled.buffers]),
         kind.__module__ if risky and package != "gpupool" and package not in MAIN_NAMES else None,
         next((base.__name__ for base in kind.__mro__ if is_from_onnxruntime(base)), vars(error).get(_ORT_CLASS)),
@@ -125,6 +130,7 @@ def _pack(error: BaseException, recipient: int | None) -> _Packed:
 
 
 def _faithful_pickle(error: BaseException, recipient: int | None) -> Pickled | None:
+    """A pickle that loads, and if possible with the same class and message. None if there is no safe one."""
     # SystemExit would end the caller, and unpickling ONNX Runtime's errors would import it there.
     is_theirs = any(map(is_from_onnxruntime, type(error).__mro__)) and _ORT_CLASS not in vars(error)
     if not isinstance(error, Exception) or is_theirs:
@@ -143,7 +149,7 @@ def _faithful_pickle(error: BaseException, recipient: int | None) -> Pickled | N
 
 
 class _WithoutConstructor:
-    """Pickle calls an exception's class with its `args`, which fails or garbles a custom constructor."""
+    """Unpickles as the exception, but skips its constructor, which may not take the exception's own `args`."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error

@@ -20,12 +20,14 @@ _NEVER_EXPORTS = (type, FunctionType, BuiltinFunctionType, ModuleType, tuple, fr
 
 
 class Export(NamedTuple):
+    """The global of a module that a global of the script also is."""
+
     source: Source
     is_library_object: bool  # it stands for a library's state in one process, so a copy of it is never right
 
 
 def export_of(name: str, value: Any) -> Export | None:
-    """Where the script's global `name` is also a module's global. None for the script's own objects."""
+    """The module's global that the script's global `name` is. None for the script's own objects."""
     if source := _standard_source(name, value):
         return Export(source, True)
     if not _may_be_export(value):
@@ -37,7 +39,10 @@ def export_of(name: str, value: Any) -> Export | None:
 
 
 def source_instead_of_copy(name: str, value: Any, unless_picklable: bool = False) -> Source | None:
-    """Where a worker finds this global, if it gets no copy of it."""
+    """Where a worker finds this global for itself, or None if it gets a copy.
+
+    With `unless_picklable`, even a library's object counts as copied if it can be.
+    """
     if (export := export_of(name, value)) is None:
         return None
     if unless_picklable or not export.is_library_object:
@@ -52,8 +57,8 @@ def imported_from(module: str) -> list[Source]:
     contents, script = contents_of(sys.modules.get(module)), identities.main_namespace()
     if _LIBRARY_FOLDER in str(contents.get("__file__")) or module.partition(".")[0] in sys.stdlib_module_names:
         return []
-    shared = [name for name in contents.keys() & script.keys() if name[0] != "_" and contents[name] is script.get(name)]
-    return [(module, name) for name in shared if _may_be_export(contents[name])]
+    names = [name for name in contents.keys() & script.keys() if not name.startswith("_")]
+    return [(module, name) for name in names if contents[name] is script.get(name) and _may_be_export(contents[name])]
 
 
 def workers_own(source: Source, kind: str) -> Any:
@@ -68,7 +73,7 @@ def _may_be_export(value: object) -> bool:
     return not issubclass(type(value), _NEVER_EXPORTS) and not hasattr(type(value), "__gpupool__")
 
 
-def _standard_source(name: str, value: object) -> Source | None:
+def _standard_source(name: str, value: Any) -> Source | None:
     """Where a sentinel, or an object of the standard library or of `numpy.random`, has been imported from.
 
     A copy of `random.random` gives every worker the same numbers, and one of `os.environ` is the caller's.
@@ -76,19 +81,19 @@ def _standard_source(name: str, value: object) -> Source | None:
     if isinstance(value, type | FunctionType | ModuleType) or hasattr(type(value), "__gpupool__"):
         return None
     if type(value) is object:  # a sentinel
-        homes = [
-            home for home, module in list(sys.modules.items()) if getattr(module, "__dict__", {}).get(name) is value
-        ]
+        homes = [home for home, module in sys.modules.copy().items() if contents_of(module).get(name) is value]
         return next(((home, name) for home in homes if not home.startswith("__")), None)
-    home = str(type(value.__self__ if callable(value) and hasattr(type(value), "__self__") else value).__module__)  # type: ignore[attr-defined]
+    is_bound_method = callable(value) and hasattr(type(value), "__self__")
+    home = str(type(value.__self__ if is_bound_method else value).__module__)
     if home != "builtins" and (home.partition(".")[0] in sys.stdlib_module_names or home.startswith("numpy.random")):
-        for exported, candidate in list(getattr(sys.modules.get(home), "__dict__", {}).items()):
+        for exported, candidate in contents_of(sys.modules.get(home)).copy().items():
             if candidate is value and not exported.startswith("_"):
                 return home, exported
     return None
 
 
 def _trace(name: str, value: object) -> Export | None:
+    """Looks through all modules for one that has the object among its globals."""
     maker = str(type(value).__module__)
     package = maker.partition(".")[0]
     if package in MAIN_NAMES:
@@ -98,7 +103,8 @@ def _trace(name: str, value: object) -> Export | None:
         contents = contents_of(module)
         exported = name if contents.get(name) is value else None
         if not exported and home in (package, maker):  # the script may have imported it under another name
-            exported = next((key for key, each in contents.copy().items() if each is value and key[0] != "_"), None)
+            aliases = (key for key, each in contents.copy().items() if each is value and not key.startswith("_"))
+            exported = next(aliases, None)
         if exported and home not in MAIN_NAMES and "__file__" in contents:
             is_library = home.partition(".")[0] == package and _LIBRARY_FOLDER in str(contents["__file__"])
             exports.append(Export((home, exported), is_library))

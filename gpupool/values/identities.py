@@ -18,7 +18,8 @@ from gpupool.values import classes
 
 ATOMS = {type(None), bool, int, float, complex, str, bytes}  # values that never change
 
-Lineage = tuple[int, int, bool]  # the same for every state of one object: its process, a serial number, is it a class
+# Names one object in all its states: the process that has it, a serial number, and whether it is a class.
+Lineage = tuple[int, int, bool]
 
 _MAPPINGS = {dict, defaultdict, OrderedDict, Counter}
 _PICKLE_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
@@ -26,7 +27,7 @@ _PICKLE_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
 _serials = count(1)
 _identities: dict[int, "Identity"] = {}  # by the id of the object, which cannot die while it is here
 known_ids = _identities.keys()
-_other_namespace: dict[str, Any] = {}
+_other_namespace: dict[str, Any] = {}  # see `note_namespace`
 
 
 def main_namespace() -> dict[str, Any]:
@@ -56,21 +57,25 @@ class Identity:
         key = id(value)
         self.lineage: Lineage = classes.origin, next(_serials), False
         self.parts: list[int] = []  # the ids of the objects in it that travel as definitions of their own
-        self.inside: dict[int, Any] = {}  # by id, the key of each of its entries that can change
+        self.inside: dict[int, Any] = {}  # by id, the key of each of its entries that is not an atom
         # If it travelled as an entry of another object before: that one's lineage, and the key.
         self.was_inside = next(
             ((each.lineage, each.inside[key]) for each in list(_identities.values()) if key in each.inside), None
         )
-        self.export: Any = None  # see gpupool.values.exports
-        self.has_been_traced = False
+        self.export: Any = None  # the module that it came from, which `gpupool.values.exports` finds
+        self.has_been_traced = False  # `export` has been looked for
         self._entries: dict[Any, Any] | None = None
-        self._renewed: dict[Any, int] = {}
+        self._renewed: dict[Any, int] = {}  # by key, the serial number of an entry's last replacement
+        # Either the object is held, or its death removes this record. Both keep its id from naming another object.
         self._value: Callable[[], object] = lambda: value
         if type(value).__weakrefoffset__:
             self._value = weakref.ref(value, lambda _, forget=_identities.pop: forget(key, None))  # type: ignore[misc]
 
     def renewals(self, value: Any) -> dict[int, int]:
-        """By position, a serial number for each entry that is not the object which its key held at first."""
+        """Notes the object's entries, and returns by position a serial number for each that has been replaced.
+
+        So a worker can tell `state["cache"] = {}`, run again, from an entry that the caller has left alone.
+        """
         keyed, before = entries_of(value), self._entries
         values = keyed.values() if keyed is not None else value if type(value) in (list, tuple) else ()
         if are_atoms(values):
@@ -102,7 +107,7 @@ def known_identity(value: object) -> Identity | None:
 
 
 def note_namespace(namespace: dict[str, Any]) -> None:
-    """Under a profiler or in a spawned child, the script's globals are not those of `sys.modules["__main__"]`."""
+    """Notes the globals of a script's function. Under a profiler or in a spawned child they are not `__main__`'s."""
     global _other_namespace
     _other_namespace = {} if namespace is main_namespace() else namespace
 
@@ -137,6 +142,6 @@ def forget_unused() -> None:
 
 @atexit.register
 def _let_go() -> None:
-    """Whatever is held here would otherwise outlive the script's other globals, and the modules that it needs."""
+    """Drops the held objects, which would otherwise outlive the script's other globals and their own modules."""
     note_namespace(main_namespace())
     _identities.clear()

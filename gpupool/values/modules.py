@@ -43,6 +43,7 @@ def contents_of(module: object) -> dict[str, Any]:
 
 
 def _home(value: Any) -> ModuleType | None:
+    """The module in which a value is found by its own name. A module is its own home, and the script is nobody's."""
     if isinstance(value, ModuleType):
         return value if sys.modules.get(value.__name__) is value else None
     if value.__module__ in MAIN_NAMES:
@@ -54,18 +55,21 @@ def _home(value: Any) -> ModuleType | None:
 
 
 class Whereabouts(NamedTuple):
+    """What a worker must be told, to import the same modules as its caller."""
+
     first: list[str]  # folders for the front of `sys.path`
     last: list[str]  # and for its end
     places: dict[str, Place]  # by name, the modules that the inherited `sys.path` does not lead to
 
 
 class _Survey:
-    """The caller's side. It looks at each module once, and again only when a pool starts."""
+    """Works out the caller's whereabouts. It looks at each module once, and again only when a pool starts."""
 
     def __init__(self) -> None:
         self._inherited = set(_folders())  # what every pool of this process has on its path
         self._has_pool = False
         self._seen: dict[str, tuple[int, Place | None]] = {}  # by name: the module's id, and its place if unusual
+        # The last answer, after what it holds for: the count of modules with `sys.path`, and the modules in `places`.
         self._latest: tuple[object, list[object], Whereabouts | None] = None, [], None
 
     def note_new_pool(self) -> None:
@@ -76,7 +80,7 @@ class _Survey:
             self._inherited, self._seen, self._latest = inherited, {}, (None, [], None)
 
     def whereabouts(self) -> Whereabouts | None:
-        """None while workers can find every module by themselves."""
+        """The whereabouts as of now, or None while workers can find every module by themselves."""
         state, modules, found = self._latest
         now = len(sys.modules), *sys.path
         if state == now and (found is None or all(map(is_, modules, map(sys.modules.get, found.places)))):
@@ -99,6 +103,7 @@ class _Survey:
         return place
 
     def _unusual_place(self, spec: ModuleSpec) -> Place | None:
+        """Where a module lies, or None if a worker's own search would find it there."""
         package, _, stem = spec.name.rpartition(".")
         if type(spec.loader) in _FILE_LOADERS and spec.origin is not None:
             file = os.path.abspath(spec.origin)
@@ -130,7 +135,7 @@ survey = _Survey()
 
 
 class _Finder:
-    """The worker's side, in `sys.meta_path`."""
+    """In a worker's `sys.meta_path`, finds the modules whose places its callers have told it."""
 
     places: dict[str, Place] = {}  # noqa: RUF012 (the class itself is the finder)
 

@@ -2,6 +2,9 @@
 
 A payload is always small. It is the value itself, a small array, a short pickle, or the place in the
 sender's segment where a larger array or pickle lies. A session's feeds and outputs need no pickle either.
+
+The sender calls `encode`. The receiver calls `read_payload`, then `fetch` if the payload has slots, and then `decode`.
+Only `decode` may run the user's code. An array is *plain* if its dtype's name, its shape and its bytes say all of it.
 """
 
 import io
@@ -23,15 +26,18 @@ from gpupool.values.pickling import INLINE_LIMIT, Pickled, has_simple_dtype, unp
 from gpupool.values.segment import Bytes, SegmentReader, SegmentWriter, aligned
 from gpupool.values.tensors import plain_tensor_as_array, tensor_from_array, torch_tensor_class
 
-ATOMS = {type(None), bool, int, float, str}
+ATOMS = {type(None), bool, int, float, str}  # a small value of these types is its own payload
 _BUILTIN = {*ATOMS, bytes, dict, list, tuple, set, frozenset}
+# NumPy has one object for each of these dtypes, so its id shows at once that a dtype is simple.
 _DTYPE_NAMES = {id(np.dtype(code)): np.dtype(code).str for code in "?bhilqBHILQefdFD"}
 MAX_PAYLOAD = INLINE_LIMIT + 1024
 _MOST_ARRAYS = 16  # in `Outputs`
-_MOST_HEADERS = 4096
+_MOST_HEADERS = 4096  # in the caches of feeds' headers
 
 
 class Array(Record, tag=0):
+    """A plain array that is small enough to ride in a message."""
+
     dtype: str
     shape: tuple[int, ...]
     data: bytearray
@@ -53,11 +59,13 @@ class Stored(Record, tag=1):
 
 
 class Raised(Record, tag=2):
+    """The outcome of an item that raised an exception."""
+
     error: bytes  # the payload of a packed exception
 
 
 class Opened(Record, tag=4):
-    """The result was a generator, which stays in the worker as a stream."""
+    """The outcome of an item that returned a generator, which stays in the worker as a stream."""
 
 
 class Outputs(Record, tag=5):
@@ -70,15 +78,15 @@ class Feed(Record, tag=6):
     """The arguments `(output_names, {name: numeric array})` of a session's `run`."""
 
     header: bytes  # the names, dtypes and shapes, packed; these recur, so each side works them out once
-    arrays: list[bytearray | Stored]
+    arrays: list[bytearray | Stored]  # each input's bytes, or its slot
 
 
 class Merged(Record, tag=7):
     """The plain arrays of a batch's calls, merged: their inputs on the way to a worker, or their outputs."""
 
     arrays: list[Array | Stored]  # or the arrays themselves, before `encode` and after `decode`
-    axes: list[tuple[int, ...]]  # of each array, as `gpupool.batching.layout` defines them
-    sizes: list[tuple[int, ...]]  # of each call
+    axes: list[tuple[int, ...]]  # which sizes each array's axes have, as `gpupool.batching.layout` defines them
+    sizes: list[tuple[int, ...]]  # each call's rows and lengths
     names: list[str] = field(default_factory=list)  # of the inputs
     output_names: list[str] | None = None
 
@@ -92,18 +100,18 @@ class Several(Record, tag=8):
 class Tensor(Record, tag=9):
     """A PyTorch tensor that is no more than a plain array."""
 
-    arrays: list[Array | Stored]  # just that one
+    arrays: list[Array | Stored]  # that one array, in a list so that it is fetched as `Outputs` are
 
 
 Payload = None | bool | int | float | str | Array | Short | Stored | Opened | Outputs | Feed | Merged | Several | Tensor
 SELF_CONTAINED = {*ATOMS, Array, Short}  # the payloads that never have a slot
 _WITH_ARRAYS = {Outputs, Feed, Merged, Tensor}
-Outline = tuple[Any, ...]
-Fetched = Pickled | NDArray[Any]
+Outline = tuple[Any, ...]  # a session's call without its values: the output names, then each input's name, dtype, shape
+Fetched = Pickled | NDArray[Any]  # what was in a slot
 
 read_payload: Callable[[bytes], Payload] = msgpack.Decoder(Payload).decode
 read_outcomes: Callable[[Any], list[Payload | Raised]] = msgpack.Decoder(list[Payload | Raised]).decode
-_FEED_STARTS = pack(Feed(b"", []))[:2], pack(Merged([], [], []))[:2]
+_FEED_STARTS = pack(Feed(b"", []))[:2], pack(Merged([], [], []))[:2]  # a record begins with its length and its tag
 
 
 def encode(value: Any, pickle_any: Callable[[object], Pickled], segment: SegmentWriter, slots: list[int]) -> bytes:
@@ -135,7 +143,6 @@ def encode_small(value: Any) -> bytes | None:
     """The payload of a small plain array, or of a small value made of built-in types alone. None for any other."""
     kind = type(value)
     if kind is np.ndarray:
-        # Only a plain dtype is one of NumPy's own objects, which saves asking each array about it.
         name = _DTYPE_NAMES.get(id(value.dtype))
         is_small = name and value.nbytes < INLINE_LIMIT and (value.ndim < 2 or not value.flags.fnc)
         return pack(Array(name, value.shape, value.tobytes())) if is_small else None  # type: ignore[arg-type]
@@ -156,7 +163,7 @@ def _encode_atom(value: Any) -> bytes | None:
 
 
 class _BuiltinPickler(pickle.Pickler):
-    """Far quicker to make than one that knows about scripts and arrays. It stops at the first other type."""
+    """Pickles built-in types, and stops at any other. It is far quicker to make than a `Pickler`."""
 
     def reducer_override(self, value: object) -> NoReturn:
         raise _NotBuiltin
@@ -167,7 +174,7 @@ class _NotBuiltin(Exception):
 
 
 def pickle_builtin(value: object) -> bytes | None:
-    """None unless the value is made of built-in types alone."""
+    """The pickle of a value that is made of built-in types alone, and None for any other."""
     try:
         _BuiltinPickler(file := io.BytesIO(), 5).dump(value)
     except (_NotBuiltin, RecursionError):
@@ -176,7 +183,7 @@ def pickle_builtin(value: object) -> bytes | None:
 
 
 def outline_of(output_names: Any, feed: Mapping[str, Any]) -> Outline | None:
-    """All of a session's call but its values. None unless each input is an array."""
+    """The outline of a session's call, or None if an input is not an array."""
     outline: list[Any] = [tuple(output_names or ())]
     for name, array in feed.items():
         if type(array) is not np.ndarray:
@@ -186,7 +193,7 @@ def outline_of(output_names: Any, feed: Mapping[str, Any]) -> Outline | None:
 
 
 def encode_feed(outline: Outline, feed: Mapping[str, Any], segment: SegmentWriter, slots: list[int]) -> bytes | None:
-    """None if the feed needs a pickle."""
+    """The payload of a session's call, or None if that needs a pickle."""
     header, inline = _feed_header(outline)
     if not header:
         return None
@@ -196,7 +203,7 @@ def encode_feed(outline: Outline, feed: Mapping[str, Any], segment: SegmentWrite
 
 @lru_cache(_MOST_HEADERS)
 def _feed_header(outline: Outline) -> tuple[bytes, list[bool]]:
-    """The header, and whether each array rides in the payload."""
+    """A feed's header, and whether each array rides in the payload. The header is empty if the feed needs a pickle."""
     output_names, names, dtypes, shapes = outline[0] or None, outline[1::3], outline[2::3], outline[3::3]
     if not all(type(name) is str and name.isprintable() for name in (*names, *(output_names or ()))):
         return b"", []
@@ -212,13 +219,12 @@ def _feed_header(outline: Outline) -> tuple[bytes, list[bool]]:
 @lru_cache(_MOST_HEADERS)
 def _read_feed_header(header: bytes) -> tuple[tuple[str, ...] | None, list[tuple[str, np.dtype[Any], tuple[int, ...]]]]:
     output_names, inputs = msgpack.decode(header)
-    return output_names and tuple(output_names), [
-        (name, np.dtype(dtype), tuple(shape)) for name, dtype, shape in inputs
-    ]
+    inputs = [(name, np.dtype(dtype), tuple(shape)) for name, dtype, shape in inputs]
+    return output_names and tuple(output_names), inputs
 
 
 def encode_merged(merged: Merged, segment: SegmentWriter, slots: list[int]) -> bytes:
-    """Its arrays are plain, and are copied unless they are `Stored` already."""
+    """The payload of a batch. Each of its arrays must be plain, or else be `Stored` already."""
     arrays: list[Any] = merged.arrays
     room = INLINE_LIMIT // len(arrays)
     placed = [array if type(array) is Stored else _place(array, room, segment, slots) for array in arrays]
@@ -236,7 +242,7 @@ def read_several(several: Several, segment: Callable[[], SegmentReader]) -> list
 
 
 def is_feed(payload: bytes) -> bool:
-    """Whether it is a `Feed` or `Merged`, and so can be decoded without running anybody's code."""
+    """Whether a payload is a `Feed` or `Merged`, and so can be decoded without running the user's code."""
     return payload[:2] in _FEED_STARTS
 
 
@@ -251,20 +257,26 @@ def reserve(
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is an array that its dtype's name, its shape and its bytes describe in full."""
-    return type(value) is np.ndarray and has_simple_dtype(value) and not value.flags.fnc
+    """Whether a value is an array that its dtype's name, its shape and its bytes describe in full."""
+    if type(value) is not np.ndarray or value.flags.fnc:  # a Fortran-ordered array must keep its order
+        return False
+    return id(value.dtype) in _DTYPE_NAMES or has_simple_dtype(value)
 
 
 def _place(array: NDArray[Any], room: int, segment: SegmentWriter, slots: list[int]) -> Array | Stored:
-    if array.nbytes < room:
-        return Array(array.dtype.str, array.shape, array.tobytes())  # type: ignore[arg-type]
-    stored, copy = reserve(array.shape, array.dtype, segment, slots)
-    copy[...] = array
-    return stored
+    """Copies a plain array into its payload if it has fewer bytes than `room`, and otherwise into a slot."""
+    size, shape, dtype = array.nbytes, array.shape, array.dtype
+    name = _DTYPE_NAMES.get(id(dtype)) or dtype.str
+    if size < room:
+        return Array(name, shape, array.tobytes())  # type: ignore[arg-type]
+    slot, memory = segment.allocate(size)
+    slots.append(slot)
+    np.ndarray(shape, dtype, memory)[...] = array
+    return Stored(slot, size, (name, shape))
 
 
 def _place_all(arrays: Collection[Any], segment: SegmentWriter, slots: list[int]) -> list[Array | Stored]:
-    """Empty where a pickle is needed, as for an array that appears twice and must stay one."""
+    """Places each of a few plain arrays. It places none where a pickle is needed, as to keep a repeated array one."""
     if len(arrays) > _MOST_ARRAYS or not all(map(is_plain, arrays)) or len(set(map(id, arrays))) < len(arrays):
         return []
     placed, room = [], INLINE_LIMIT
@@ -274,27 +286,26 @@ def _place_all(arrays: Collection[Any], segment: SegmentWriter, slots: list[int]
     return placed
 
 
-def decode(payload: Payload | Fetched) -> Any:
+def decode(payload: Any) -> Any:
     """The value of a payload. One with slots must go through `fetch` first."""
-    if type(payload) is Short:
-        return pickle.loads(payload.stream) if payload.is_builtin else unpickle(Pickled(payload.stream, ()))
-    if type(payload) is Array:
+    kind = type(payload)
+    if kind is Array:
         return np.ndarray(payload.shape, payload.dtype, payload.data)
-    if type(payload) is Outputs:
+    if kind is Outputs:
         return list(map(decode, payload.arrays))
-    if type(payload) is Feed:
+    if kind is Feed:
         output_names, inputs = _read_feed_header(payload.header)
         feed: dict[str, Any] = {}
         for (name, dtype, shape), data in zip(inputs, payload.arrays, strict=True):
             feed[name] = np.ndarray(shape, dtype, data) if type(data) is bytearray else data
         return output_names, feed
-    if type(payload) is Merged:
+    if kind is Short:
+        return pickle.loads(payload.stream) if payload.is_builtin else unpickle(Pickled(payload.stream, ()))
+    if kind is Merged:
         return structs.replace(payload, arrays=list(map(decode, payload.arrays)))
-    if type(payload) is Tensor:
+    if kind is Tensor:
         return tensor_from_array(decode(payload.arrays[0]))
-    if type(payload) is Pickled:
-        return unpickle(payload)
-    return payload
+    return unpickle(payload) if kind is Pickled else payload
 
 
 def slots_of(payload: Any) -> list[Stored]:
@@ -323,11 +334,13 @@ def _fetch_slot(stored: Stored, segment: SegmentReader, in_place: bool) -> Fetch
 
 
 def stored_size(pickled: Pickled) -> int:
+    """The bytes that `store` needs."""
     *_, (_, end) = _spans([len(part) for part in _parts(pickled)])
     return end
 
 
 def store(pickled: Pickled, memory: Bytes) -> None:
+    """Writes a pickle to a slot: the number of its parts, their sizes, and then the stream and each buffer."""
     parts = _parts(pickled)
     sizes = [len(part) for part in parts]
     struct.pack_into(f"{len(sizes) + 1}Q", memory.data, 0, len(sizes), *sizes)
@@ -336,7 +349,7 @@ def store(pickled: Pickled, memory: Bytes) -> None:
 
 
 def load(memory: Bytes, in_place: bool = False) -> Pickled:
-    """Each buffer is copied apart, so that keeping one array keeps no other alive."""
+    """Reads what `store` wrote. Each buffer is copied apart, so that keeping one array keeps no other alive."""
     (count,) = struct.unpack_from("Q", memory.data)
     stream, *buffers = (memory[a:b] for a, b in _spans(struct.unpack_from(f"{count}Q", memory.data, 8)))
     if not in_place:
@@ -350,6 +363,7 @@ def _parts(pickled: Pickled) -> list[Any]:
 
 
 def _spans(sizes: list[int] | tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    """Where each part of a stored pickle starts and ends."""
     end = 8 * (len(sizes) + 1)
     for size in sizes:
         start = aligned(end)

@@ -36,6 +36,7 @@ from gpupool.values.tensors import (
     torch_tensor_class,
 )
 
+# The modules whose objects only multiprocessing's own children can use.
 _INHERITED_ONLY = {
     f"multiprocessing.{name}" for name in ("connection", "heap", "queues", "sharedctypes", "synchronize")
 }
@@ -47,7 +48,7 @@ _HELPERS = {
     *(f"gpupool.values.{name}" for name in ("classes", "pickling", "script", "tensors")),
 }
 
-CachedFunction = type(functools.cache(id))
+CachedFunction = type(functools.cache(id))  # what `functools.cache` and `lru_cache` make
 
 # Larger values go through shared memory. That measured faster from 10 KiB in a call, and 5 KiB in a map.
 INLINE_LIMIT = 8 << 10
@@ -58,6 +59,7 @@ def is_from_onnxruntime(kind: type) -> bool:
 
 
 def reduce_special(value: Any) -> Any:
+    """Reduces or refuses the few objects that pickle would get wrong. It returns NotImplemented for all others."""
     kind = type(value)
     if kind is functools.cached_property:
         return kind, (value.func,), {"attrname": value.attrname}
@@ -70,17 +72,6 @@ def reduce_special(value: Any) -> Any:
             "multiprocessing.Manager(). To tell workers apart, use gpupool.current_worker()."
         )
     return _reduce_onnxruntime_object(value) if is_from_onnxruntime(kind) else NotImplemented
-
-
-def reduce_cached(function: Any) -> tuple[Any, ...]:
-    return _cache_again, (function.__wrapped__, function.cache_parameters())
-
-
-def reduce_dispatcher(function: FunctionType) -> tuple[Any, ...] | None:
-    """For a `functools.singledispatch` function."""
-    if function.__globals__ is vars(functools) and hasattr(function, "registry"):
-        return _dispatch_again, (dict(function.registry),)
-    return None
 
 
 def _cache_again(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
@@ -110,24 +101,30 @@ def _reduce_onnxruntime_object(value: Any) -> Any:
 
 
 def _rebuild_options(settings: ort_watch.Settings) -> Any:
-    """Outside a worker they become gpupool's twin, as ONNX Runtime must not be imported there."""
+    """ONNX Runtime's own option object in a worker, and elsewhere gpupool's, which needs no ONNX Runtime."""
     if context.worker is None:
         return find("gpupool.model.options", "twin_of")(settings)
     return find("gpupool.worker.onnx.libraries", "rebuild_options")(settings)
 
 
 class Pickled(NamedTuple):
+    """A pickle, with the bytes of its large arrays beside it."""
+
     stream: bytes
     buffers: Sequence[Any]
 
     def detached(self) -> "Pickled":
-        """The buffers of a pickle are views of the value's arrays. These are copies."""
+        """The same pickle with buffers of its own. A new pickle's buffers are views of the value's arrays."""
         require_memory(sum(buffer.raw().nbytes for buffer in self.buffers))
         return Pickled(self.stream, [pickle.PickleBuffer(bytearray(buffer.raw())) for buffer in self.buffers])
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles one value for the process `recipient`, whose own classes go back to it by id alone."""
+    """Pickles one value for the process `recipient`, whose own classes go back to it by id alone.
+
+    A function, class or module is *imported* if the other process finds it by its name, and *copied* if not.
+    Subclasses override the `reduce_` methods, which return what `__reduce__` would, or NotImplemented.
+    """
 
     def __init__(self, recipient: int | None = None) -> None:
         self._recipient = recipient
@@ -151,7 +148,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle's way loses the file name, which tracebacks need. Version 2 is deterministic.
             return marshal.loads, (marshal.dumps(value, 2),)
         if kind is type(ctypes.Array) and value.__bases__ == (ctypes.Array,) and not goes_by_name(value):
-            return mul, (value._type_, value._length_)
+            return mul, (value._type_, value._length_)  # as in `ctypes.c_int * 4`
         if issubclass(kind, type):
             if not classes.is_written_in_python(value):
                 reduced = super().reducer_override(value)
@@ -162,7 +159,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is np.memmap:
             return self.reduce_memmap(value)
         if kind is CachedFunction and value.__module__ in MAIN_NAMES:
-            return reduce_cached(value)
+            return _cache_again, (value.__wrapped__, value.cache_parameters())
         if issubclass(kind, torch_tensor_class()):
             return _reduce_tensor(value)
         return reduce_special(value)
@@ -177,7 +174,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduce_by_name(value)
 
     def reduce_copied_function(self, function: FunctionType) -> Any:
-        return reduce_dispatcher(function) or reduce_function_by_value(self, function)
+        if function.__globals__ is vars(functools) and hasattr(function, "registry"):  # made by `singledispatch`
+            return _dispatch_again, (dict(function.registry),)
+        return reduce_function_by_value(self, function)
 
     def reduce_copied_class(self, cls: type) -> Any:
         class_id = classes.known_id(cls)
@@ -187,6 +186,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Unpickler(pickle.Unpickler):
+    """Waits for no import that it can do without, and follows a definition's references to others."""
+
     def find_class(self, module: str, name: str) -> Any:
         return find(module, name)
 
@@ -209,15 +210,16 @@ def find(module: str, name: str) -> Any:
 
 
 def has_simple_dtype(array: NDArray[Any]) -> bool:
-    """Whether `dtype.str` says all there is to say."""
+    """Whether `dtype.str` describes the array's dtype in full."""
     dtype = array.dtype
     return dtype.kind in "fiubcUSMm" and dtype.metadata is None and dtype.isbuiltin != 2
 
 
 def reduce_by_name(value: Any) -> Any:
-    """Pickle's own way imports the module and its package, and so waits if either is being imported.
+    """Reduces an imported function or class to a call of `find`, where pickle's own way will not do.
 
-    It also fails for a module that was loaded under a dotted name with no package.
+    That way imports the module and its package, and so waits if either is being imported. It also fails for a module
+    that was loaded under a dotted name with no package.
     """
     if isinstance(value, ModuleType):
         return NotImplemented
@@ -229,7 +231,7 @@ def reduce_by_name(value: Any) -> Any:
 
 
 def _reduce_array(array: NDArray[Any]) -> tuple[Any, ...]:
-    """Unlike NumPy's own way, this covers strided and datetime arrays, and the copy is always writable."""
+    """Keeps any large array out of the stream, a strided or datetime one too. The copy is always writable."""
     dtype = array.dtype.str if has_simple_dtype(array) else array.dtype
     order: Any = "F" if array.flags.fnc else "C"
     if array.nbytes < INLINE_LIMIT:

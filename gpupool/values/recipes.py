@@ -1,5 +1,7 @@
-"""A recipe says how to build a resident. It has a memfd of its own, which the coordinator keeps for as
-long as a new worker may need it."""
+"""A recipe says how to build a resident, or how to call an initializer or a broadcast.
+
+It travels in a memfd of its own, which the coordinator keeps for as long as a new worker may need it.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -15,7 +17,7 @@ from gpupool.values.segment import SegmentReader, SegmentWriter
 
 
 class Recipe(NamedTuple):
-    factory: Callable[..., Any] | str
+    factory: Callable[..., Any] | str  # a string names it, as in "module:Class"
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -27,9 +29,8 @@ class Recipe(NamedTuple):
 
 
 def pickle_recipe(recipe: Recipe, definitions: Definitions) -> Pickled:
-    """A snapshot: later changes to the arguments do not reach it."""
-    prelude = definitions.take_prelude(definitions.pickle(recipe))
-    assert prelude is not None
+    """Pickles a recipe with the definitions that it needs. Later changes to its arguments do not reach the pickle."""
+    prelude = definitions.prelude_of(recipe)
     stream, buffers = Pickler().pickle(prelude._replace(codes=code_keys(definitions.codes)))
     require_memory(sum(buffer.raw().nbytes for buffer in buffers))
     return Pickled(stream, [bytearray(buffer.raw()) for buffer in buffers])
@@ -37,6 +38,7 @@ def pickle_recipe(recipe: Recipe, definitions: Definitions) -> Pickled:
 
 @contextmanager
 def recipe_file(pickled: Pickled) -> Iterator[int]:
+    """A memfd that holds a pickled recipe, and is open until the block ends."""
     fd = create_memfd("gpupool-recipe")
     with closing(SegmentWriter(fd)) as segment:
         size = payloads.stored_size(pickled)

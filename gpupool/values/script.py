@@ -30,16 +30,16 @@ from gpupool.values.pickling import Pickled, Pickler, reduce_by_name, reduce_to_
 _WITHOUT_IDENTITY = ATOMS | {tuple, frozenset}
 _FOUND_BY_NAME = (type, FunctionType, ModuleType)
 
-CodeKey = tuple[str, int, str]
+CodeKey = tuple[str, int, str]  # names a function's code in any process: its qualified name, first line and file
 
 
 class Definition(NamedTuple):
-    """One state of one object."""
+    """A function, class or global of the script, pickled by itself as it was at one moment."""
 
     digest: bytes
     pickled: Pickled  # for a class that is copied, the pair of the class and its attributes
     references: list[bytes]  # the digests of the definitions that it refers to
-    name: str = ""
+    name: str = ""  # for errors
     lineage: Lineage | None = None  # None for what cannot change, or is not a copy
     renewals: dict[int, int] | None = None  # see `Identity.renewals`
     was_inside: tuple[Lineage, Any] | None = None  # see `Identity.was_inside`
@@ -56,8 +56,8 @@ class Prelude(NamedTuple):
     definitions: list[Definition]  # each after those that it refers to
     bindings: dict[str, bytes | None]  # names in `__main__`, and the digests of their values; None once deleted
     imports: list[str]  # submodules that functions reach as attributes of a package
-    function: Pickled | None
-    whereabouts: Whereabouts | None = None
+    function: Pickled | None  # or the recipe; None in a prelude that only brings what arguments need
+    whereabouts: Whereabouts | None = None  # of the modules that the worker would not find by itself
     # What the script has imported from the modules that the function uses. It may change those objects.
     sources: list[Source] | None = None
     is_constant: bool = False  # the function has no state, so a worker may keep it for later calls
@@ -67,7 +67,7 @@ class Prelude(NamedTuple):
 # In a worker: the definitions that it has unpickled, each with a `value`.
 defined: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 
-_DELETED = object()
+_DELETED = object()  # stands for the value of a global that has been sent before, and is gone now
 _sent_names: set[str] = set()  # the globals that some worker may have from this process
 
 
@@ -77,17 +77,19 @@ class Definitions:
     def __init__(self) -> None:
         # Results name these by id alone, so whoever will unpickle the results holds on to this list.
         self.classes: list[type] = []
-        self.codes: list[CodeType] = []
+        self.codes: list[CodeType] = []  # of the script's functions that have been pickled
         self._digests: dict[int, tuple[bytes, object]] = {}  # by id; the object keeps its id its own
         self._groups: list[list[object]] = []  # the definitions in progress, outermost first
-        self._unbound: dict[str, object] = {}
-        self._bound: set[str] = set()
+        self._unbound: dict[str, object] = {}  # the globals that are wanted, and have yet to be defined
+        self._wanted: set[str] = set()  # the names of those, and of all that are done
         self._modules: set[str] = set()  # those that the worker will import
         self._global_names: dict[int, str] = {}
         self._unsent = Prelude([], {}, [], None)
-        self._has_sent_whereabouts = self._needs_whereabouts = False
+        self._has_sent_whereabouts = False
+        self._needs_whereabouts = False  # a prelude is due for their sake, even if it has nothing else
 
     def pickle(self, value: object) -> Pickled:
+        """Pickles a value, and collects the definitions that it refers to for the next prelude."""
         if type(value) is Copy:
             return self._adopt(value)
         try:
@@ -96,19 +98,23 @@ class Definitions:
                 self._bind(*self._unbound.popitem())
         except BaseException:
             # A later value must not rely on a definition whose globals were left out.
-            for partial in (self._digests, self._unbound, self._bound):
+            for partial in (self._digests, self._unbound, self._wanted):
                 partial.clear()
             raise
         return pickled
 
     def take_prelude(self, function: Pickled | None = None) -> Prelude | None:
-        """What has been collected since the last time."""
+        """The prelude of what has been collected since the last one, or None if there is nothing to send."""
         unsent = self._unsent
-        if function is None and not (
-            unsent.definitions or unsent.bindings or unsent.imports or self._needs_whereabouts
-        ):
-            return None
-        self._unsent = Prelude([], {}, [], None)
+        has_news = unsent.definitions or unsent.bindings or unsent.imports or self._needs_whereabouts
+        return self._take(function) if has_news or function is not None else None
+
+    def prelude_of(self, function: object) -> Prelude:
+        """The prelude of a function or a recipe, with all that it refers to."""
+        return self._take(self.pickle(function))
+
+    def _take(self, function: Pickled | None) -> Prelude:
+        unsent, self._unsent = self._unsent, Prelude([], {}, [], None)
         self._has_sent_whereabouts, self._needs_whereabouts = True, False
         if any(each.source for each in unsent.definitions):
             unsent.imports.extend(self._modules)  # first, so that the worker knows whether it has that module too
@@ -116,8 +122,9 @@ class Definitions:
         return Prelude(unsent.definitions, unsent.bindings, unsent.imports, function, survey.whereabouts(), sources)
 
     def want(self, name: str, value: object) -> None:
-        if name not in self._bound:
-            self._bound.add(name)
+        """Notes that the worker needs a global. It is defined when the pickle in progress is complete."""
+        if name not in self._wanted:
+            self._wanted.add(name)
             self._unbound[name] = value
 
     def want_imports(self, modules: list[ModuleType]) -> None:
@@ -148,6 +155,7 @@ class Definitions:
         return any(member is value for group in self._groups for member in group)
 
     def define(self, value: object, name: str = "") -> bytes:
+        """Makes a definition of `value`, unless it has one, and returns its digest."""
         if id(value) in self._digests:
             return self._digests[id(value)][0]
         if type(value) in ATOMS:
@@ -161,14 +169,17 @@ class Definitions:
         if export is None or not export.is_library_object:
             try:
                 return self._define_copy(value, name, export)
-            except Exception:
+            except Exception:  # where a module has the object, the worker can use its own module's
                 if export is None:
                     raise
         self.want_module(export.source[0])
         return self._add(value, Pickler().pickle(_Reduced(workers_own, (export.source, type(value).__qualname__))))
 
     def join_cycle(self, value: object) -> None:
-        """Globals that refer to each other must be one definition, or each would get a copy of the other."""
+        """Joins the definitions in progress from `value` inwards, which refer to each other, and starts them again.
+
+        Apart, each would get a copy of the other. Functions and classes need no joining, as they go by name or id.
+        """
         depth = next(n for n, group in enumerate(self._groups) if any(member is value for member in group))
         members = [member for group in self._groups[depth:] for member in group]
         if depth < len(self._groups) - 1 and not any(isinstance(each, type | FunctionType) for each in members):
@@ -177,7 +188,7 @@ class Definitions:
 
     def _define_copy(self, value: object, name: str, export: Export | None) -> bytes:
         if _is_flat(value):  # spares asking about each of its entries
-            return self._add(value, Pickler().pickle(value), [], name, [], export)
+            return self._add(value, Pickler().pickle(value), name=name, parts=[], export=export)
         group = Group([value])
         pickled, pickler = self._pickle_group(group)
         if len(group) == 1:
@@ -191,6 +202,7 @@ class Definitions:
         return self._digests[id(value)][0]
 
     def _pickle_group(self, group: list[object]) -> tuple[Pickled, "_DefinitionPickler"]:
+        """Pickles the group's one member, or all of them if it grows meanwhile."""
         self._groups.append(group)
         try:
             while True:
@@ -219,23 +231,33 @@ class Definitions:
         export: Export | None = None,
         salt: object = None,
     ) -> bytes:
-        """`parts` is given for an object that has a lineage, if it is a copy."""
-        history: tuple[Any, ...] = ()
+        """Adds a definition to the next prelude, and returns its digest, which depends on `salt` too.
+
+        `parts` is given for an object that a worker could change. It has the ids of the definitions inside it.
+        """
+        definition = Definition(b"", pickled, references or [])
         if parts is not None and _is_copied(value):
             identity = identities.identity_of(value)
             if isinstance(value, type) and (class_id := classes.known_id(value)):
                 self.classes.append(value)
                 identity.lineage = *class_id, True
             identity.parts = parts
-            history = name, identity.lineage, identity.renewals(value), identity.was_inside, export and export.source
-            salt = history[1:3]  # keeps equal objects apart, and makes `cache = {}`, run again, a new definition
+            definition = definition._replace(
+                name=name,
+                lineage=identity.lineage,
+                renewals=identity.renewals(value),
+                was_inside=identity.was_inside,
+                source=None if export is None else export.source,
+            )
+            # This keeps equal objects apart, and makes `cache = {}`, run again, a new definition.
+            salt = definition.lineage, definition.renewals
         hasher = hashlib.sha256(f"{salt}".encode())
         hasher.update(pickled.stream)
         for buffer in pickled.buffers:
             hasher.update(buffer.raw())
         digest = hasher.digest()[:16]
         self._digests[id(value)] = digest, value
-        self._unsent.definitions.append(Definition(digest, pickled, references or [], *history))
+        self._unsent.definitions.append(definition._replace(digest=digest))
         return digest
 
     def _bind(self, name: str, value: object) -> None:
@@ -247,6 +269,7 @@ class Definitions:
             raise
 
     def _adopt(self, copy: "Copy") -> Pickled:
+        """The pickle of an item that was copied earlier. Its definitions join the next prelude."""
         if isinstance(copy.pickled, Exception):
             raise copy.pickled
         if copy.prelude is not None:
@@ -259,6 +282,7 @@ class Definitions:
 
 
 def _is_flat(value: Any) -> bool:
+    """Whether a value is a built-in container of atoms alone."""
     if type(value) is dict:
         return identities.are_atoms(value.values()) and identities.are_atoms(value)
     return type(value) in (list, tuple, set, frozenset) and identities.are_atoms(value)
@@ -278,11 +302,13 @@ class _GroupGrew(BaseException):
 
 
 class _CallerPickler(Pickler):
+    """Pickles a call's function or arguments. The script's functions and classes become references to definitions."""
+
     def __init__(self, definitions: Definitions) -> None:
         super().__init__()
         self._definitions = definitions
-        self.references: list[bytes] = []
-        self.parts: list[int] = []
+        self.references: list[bytes] = []  # the digests of the definitions that the pickle refers to
+        self.parts: list[int] = []  # the ids of their objects
 
     def _refer_to(self, value: object) -> tuple[Any, ...]:
         self.references.append(self._definitions.define(value))
@@ -326,14 +352,14 @@ class _CallerPickler(Pickler):
 
 
 class _DefinitionPickler(_CallerPickler):
-    """Inside a definition, an object that is also a global stays that very object. Arguments are copies."""
+    """Pickles a definition. An object in it that is also a global becomes a reference, so the two stay one object."""
 
     __slots__ = ("_apart",)  # read for every object
 
     def __init__(self, definitions: Definitions, group: list[object]) -> None:
         super().__init__(definitions)
         self._apart: Container[int] = definitions.global_names  # the ids of objects that may travel on their own
-        # An entry goes on travelling as it did before, although a loop's variable has come to name it or has moved on.
+        # An entry travels as it did last time, inside or apart, even if a loop's variable has since come or gone.
         self._before = [identity for member in group if (identity := identities.known_identity(member))]
         were_apart = {key for identity in self._before for key in identity.parts if key in identities.known_ids}
         if were_apart:
@@ -363,11 +389,11 @@ class _DefinitionPickler(_CallerPickler):
 
 @dataclass(slots=True)
 class Copy:
-    """An item as it was at one moment. `Definitions.pickle` gives that pickle, or raises that error."""
+    """A map's item, pickled ahead of time. `Definitions.pickle` returns that pickle, or raises what pickling did."""
 
     pickled: Pickled | Exception
-    prelude: Prelude | None
-    classes: list[type]
+    prelude: Prelude | None  # the definitions that no earlier item has needed
+    classes: list[type]  # see `Definitions.classes`
 
 
 class Copies:
@@ -424,6 +450,9 @@ def code_keys(codes: list[CodeType]) -> frozenset[CodeKey]:
     for code in codes:
         codes += [each for each in code.co_consts if type(each) is CodeType]
     return frozenset(map(code_key, codes))
+
+
+# Pickles call these in a worker.
 
 
 def _script_function(code: CodeType, closure: Any) -> FunctionType:

@@ -15,7 +15,7 @@ from gpupool.values.modules import contents_of
 
 ONNX_BFLOAT16 = 16  # its number among ONNX's element types
 
-_TORCH_INTEGERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}  # by their bytes
+_TORCH_INTEGERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}  # by their size in bytes
 
 
 @cache
@@ -38,7 +38,7 @@ def array_at(address: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDAr
 
 
 def from_ort_value(value: Any) -> NDArray[Any]:
-    """Like `OrtValue.numpy`, which knows no bfloat16."""
+    """The array that `OrtValue.numpy` gives, and for bfloat16 too, which that method refuses."""
     if not value.is_tensor() or value.element_type() != ONNX_BFLOAT16:
         return value.numpy()  # type: ignore[no-any-return]
     if value.device_name().lower() != "cpu":
@@ -83,7 +83,10 @@ def tensor_from_array(array: NDArray[Any]) -> Any:
 
 
 def reduce_tensor(tensor: Any) -> Any:
-    """PyTorch's own pickle holds a view's whole storage, copies it several times, and reloads it onto its device."""
+    """Reduces a `torch.Tensor` to an array of its own elements, which a worker first brings to the host.
+
+    PyTorch's own pickle holds a view's whole storage, copies it several times, and reloads it onto its device.
+    """
     torch = sys.modules["torch"]
     if isinstance(tensor, torch.nn.Parameter):  # its own pickle holds a plain tensor, which comes here
         return NotImplemented
@@ -103,14 +106,8 @@ def reduce_tensor(tensor: Any) -> Any:
         array = values.numpy()
     except TypeError:  # a dtype that NumPy lacks
         array = values.view(getattr(torch, _TORCH_INTEGERS[tensor.element_size()])).numpy()
-    return (
-        _rebuild_tensor,
-        (array, tensor.dtype, order, tensor.requires_grad),
-        vars(tensor) or None,
-        None,
-        None,
-        _update,
-    )
+    arguments = array, tensor.dtype, order, tensor.requires_grad
+    return _rebuild_tensor, arguments, vars(tensor) or None, None, None, _set_attributes
 
 
 def _rebuild_tensor(array: NDArray[Any], dtype: Any, order: list[int], requires_grad: bool) -> Any:
@@ -120,7 +117,7 @@ def _rebuild_tensor(array: NDArray[Any], dtype: Any, order: list[int], requires_
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def _update(tensor: Any, attributes: dict[str, Any]) -> None:
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
 
 

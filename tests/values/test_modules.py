@@ -65,6 +65,19 @@ def test_folders_that_join_the_path_after_the_pool_has_started(scripts):
     ]
 
 
+def test_sending_a_sentinel_loads_no_module_that_was_imported_lazily(scripts):
+    scripts.write("heavy.py", "print('loaded')")
+    definitions = """
+        import importlib.util, sys
+        spec = importlib.util.find_spec("heavy")
+        spec.loader = importlib.util.LazyLoader(spec.loader)
+        sys.modules["heavy"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["heavy"])
+        MISSING = object()
+        """
+    assert in_pool(scripts, definitions, "print(pool.apply(lambda: MISSING is not None))") == ["True"]
+
+
 def test_a_librarys_singleton_is_the_workers_own(scripts):
     scripts.write(
         "site-packages/journal/__init__.py",

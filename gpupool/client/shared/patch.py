@@ -61,7 +61,7 @@ def patch(providers: Sequence[Any] | None = None, batching: Batching | None = No
 
 
 class _Pooled(Session):
-    """Lies between a library's subclass and ONNX Runtime's own class."""
+    """A session built under a patch. This class comes after a library's subclass, and before ONNX Runtime's."""
 
     __slots__ = ("_patch",)
     _patch: Patch
@@ -94,7 +94,7 @@ class _Pooled(Session):
             Session.set_providers(self, providers, provider_options)
 
     def _blank(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """The process that unpickles a session must not have to import ONNX Runtime, unless a subclass needs it."""
+        """How a pickle makes the empty object. That imports ONNX Runtime only if a library's subclass needs it."""
         if self._asked_for is ort_watch.imported().InferenceSession:
             return object.__new__, (Session,)
         return _new_pooled, (self._asked_for, Patch(self._patch.providers, self._patch.batching, None))
@@ -102,6 +102,7 @@ class _Pooled(Session):
 
 @functools.cache
 def _pooled_class(asked_for: type) -> type:
+    """A subclass of `asked_for`, with the same name, that has `_Pooled` ahead of ONNX Runtime's own class."""
     root = next(base for base in reversed(asked_for.__mro__) if _is_onnxruntimes_session(base))
     bases = (_Pooled, root) if asked_for is root else (asked_for, _pooled_class(root))
     members = {"_asked_for": asked_for, "__module__": asked_for.__module__, "__qualname__": asked_for.__qualname__}
@@ -120,7 +121,7 @@ def _new_pooled(asked_for: Any, settings: Patch) -> _Pooled:
 
 @functools.cache
 def _install(ort: Any) -> None:
-    """These changes stay for good, and do nothing while no patch is on."""
+    """Changes ONNX Runtime's session and binding classes for good. They act as before while no patch is on."""
     root = next(filter(_is_onnxruntimes_session, reversed(ort.InferenceSession.__mro__)))
 
     def new_session(cls: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -143,6 +144,8 @@ def _install(ort: Any) -> None:
 
 
 def _forwarding(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps one of ONNX Runtime's methods, so that on a pooled session it runs gpupool's."""
+
     @functools.wraps(method)
     def forward(session: object, /, *args: Any, **kwargs: Any) -> Any:
         return (getattr(_Pooled, name) if isinstance(session, _Pooled) else method)(session, *args, **kwargs)

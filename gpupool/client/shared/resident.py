@@ -1,4 +1,9 @@
-"""A resident of the server's pool. The reference carries its recipe, and so outlives any one pool."""
+"""The residents of the server's pool. A reference to one carries its recipe, and so outlives any one pool.
+
+Processes share a resident when their loads have the same token: a digest of the recipe and of the load's place in the
+code. Before a load, the caller asks whether the pool has the files that it would read itself. If not, that pool is
+outdated: it goes on serving the residents that it has, and the load goes to a new one.
+"""
 
 import linecache
 import os
@@ -35,7 +40,7 @@ from gpupool.values.script import Definitions
 
 _ATTEMPTS = 5
 
-# One for each pool and token: the coordinator counts callers, not handles.
+# By a pool's key and a token. A process has only one of each, as the coordinator counts callers and not handles.
 references: weakref.WeakValueDictionary[tuple[str, str], "SharedReference"] = weakref.WeakValueDictionary()
 
 
@@ -43,27 +48,30 @@ class _Order(NamedTuple):
     """All that any pool needs to load a resident."""
 
     token: str  # loads with equal tokens share a resident
-    name: str
+    name: str  # for statistics and errors
     recipe: Pickled
-    sources: list[tuple[str, bytes, bytes]]  # "module" or "path", as named, and in full
+    sources: list[tuple[str, bytes, bytes]]  # each is "module" or "path", its name, and that name made absolute
     variables: Variables | None  # None in a worker and after pickling, where the pool's own serve
 
 
 class SharedReference(Reference):
+    """Reaches a shared resident, and loads it again if its pool has ended."""
+
     link: SharedLink
-    _held_at: Connection | None = None  # set here, for the finaliser of one that Ctrl-C left half built
+    _held_at: Connection | None = None  # to the pool that has it; a default, as Ctrl-C may cut `__init__` short
     recipe: Recipe | None = None  # as it was given, in the process that made the load
 
     def __init__(self, link: SharedLink, order: _Order) -> None:
         super().__init__(link, 0, Description(order.name, []))
         self._order = order
         self._token = order.token
-        self._claims = count()  # one load in each process may take it for its own
+        self._claims = count()  # the first load in this process that has its token takes it, and no later one
         self._last_seen: tuple[int, str] | None = None  # a user, and a pool of theirs that has had it
         self._is_unloaded = False
 
     @classmethod
     def create(cls, link: SharedLink, recipe: Recipe, name: str) -> "SharedReference":
+        """The reference for a load that is being made now. It asks nothing of the pool yet."""
         definitions, hasher = Definitions(), Hasher()
         pickled, identity = pickle_recipe(recipe, definitions), hasher.hexdigest([_place_of_load(), recipe])
         variables = link.variables() if context.worker is None else None
@@ -144,6 +152,7 @@ class SharedReference(Reference):
             _leave_if_unused(connection)
 
     def _attach(self) -> Connection:
+        """Makes this process a holder of the resident, in the pool that had it before or else in the current one."""
         if self._is_unloaded:
             raise ValueError("this resident has been unloaded")
         connection, loaded = self._hold_again() or self._load()
@@ -153,7 +162,7 @@ class SharedReference(Reference):
         return connection
 
     def _hold_again(self) -> tuple[Connection, Loaded] | None:
-        """A forked or unpickled handle keeps the version that the original had."""
+        """Goes back to the pool that last had the resident, so that a forked or unpickled handle keeps its version."""
         if self._last_seen is not None and self._last_seen[0] == os.geteuid():
             with suppress(PoolBroken, ValueError, PermissionError):
                 connection = connection_to(self._last_seen[1])
@@ -195,6 +204,7 @@ def current_connection(link: SharedLink) -> Connection:
 
 
 def _is_current(link: SharedLink, connection: Connection, since: float, order: _Order | None) -> bool:
+    """Whether the pool has the files that a load which began at `since` would read. If not, it becomes outdated."""
     check = partial(CheckSources, sources=[], argv=link.setup.inheritance.argv, since=since)
     if order is not None:
         # Links are followed only now, as a deployment may have pointed one elsewhere.
@@ -205,14 +215,14 @@ def _is_current(link: SharedLink, connection: Connection, since: float, order: _
 
 
 def _leave_if_unused(connection: Connection) -> None:
-    """An outdated pool ends when its last caller has left."""
+    """Leaves an outdated pool in which this process holds no resident. That pool ends with its last caller."""
     holders = (reference() for reference in references.valuerefs())
     if connection.is_outdated and not any(holder and holder._held_at is connection for holder in holders):
         connection.close()
 
 
 def _sources(recipe: Recipe, modules: set[str]) -> list[tuple[str, bytes, bytes]]:
-    """What the recipe names relative to this process. A named pool may have been started by another app."""
+    """The modules and paths that a recipe names. In a pool that another app started, they may mean other files."""
     named = [recipe.factory.partition(":")[0]] if isinstance(recipe.factory, str) else []
     packages = {module.partition(".")[0] for module in (*modules, *named)}
     names = [("module", os.fsencode(each)) for each in sorted(packages - {*MAIN_NAMES, *sys.stdlib_module_names})]
@@ -231,11 +241,11 @@ def _rebuild(
     last_seen: tuple[int, str] | None,
     description: Description,
 ) -> SharedReference:
+    """Unpickles a reference, as the one that this process has already if there is one."""
     reference = references.get((key, order.token))
     if reference is None:
-        link = SharedLink(
-            name, msgspec.structs.replace(options, inheritance=inheritance(server.this_server())), initializer
-        )
+        setup = msgspec.structs.replace(options, inheritance=inheritance(server.this_server()))
+        link = SharedLink(name, setup, initializer)
         if context.worker is not None:  # which has its caller's server, or one that differs only in detail
             link.key = key
         reference = SharedReference(link, order)
@@ -262,6 +272,7 @@ def is_importing() -> bool:
 
 
 def _users_frames() -> Iterator[FrameType]:
+    """The stack outwards from here, without gpupool's own frames. In a worker it ends at the factory or task."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and not (module := str(frame.f_globals.get("__name__"))).startswith("gpupool.worker."):
         if not module.startswith("gpupool."):
