@@ -212,13 +212,13 @@ def test_staging_is_page_locked_in_the_drivers_eyes_and_goes_with_the_last_sessi
 
         engine = Engine(models.add(1), gpupool.SessionOptions(), {}, graphs=False)
         for value in range(8):
-            feed = engine.stage({"x": np.full(1 << 20, value, "f4")})
-            (y,) = engine.run(["y"], feed, staged=True)
+            feed = engine.page_locked({"x": np.full(1 << 20, value, "f4")})
+            (y,) = engine.run(["y"], feed, uses_staging=True)
             assert (y == value + 1).all()
         addresses = [feed["x"].ctypes.data]
-        if engine._staged_outputs is not None:  # from ONNX Runtime 1.32
+        if engine._output_buffers is not None:  # from ONNX Runtime 1.32
             addresses.append(y.ctypes.data)
-            assert all(engine._staged_outputs._forms.values())  # no run into buffers has had to be repeated plainly
+            assert all(engine._output_buffers._forms.values())  # no run into buffers has had to be repeated plainly
         in_use = set(map(is_page_locked, addresses))
         del engine, feed, y
         gc.collect()

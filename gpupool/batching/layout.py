@@ -15,13 +15,13 @@ import numpy as np
 
 from gpupool.batching.options import Batching
 from gpupool.model.interface import NodeArg, Signature, element_dtype
-from gpupool.model.structure import Finding, Findings, Shape, read_structure
+from gpupool.model.structure import Fact, Facts, Shape, read_structure
 from gpupool.protocol.messages import BatchKey
 from gpupool.values.payloads import Outline, outline_of
 
 # A call's sizes are its rows, and then its length in each dimension that may be padded.
 Sizes = tuple[int, ...]
-# Each axis of an array has one of its call's sizes, given by place, or is the same in every call of a batch.
+# For each axis of an array, the index in `Sizes` that gives its size, or WHOLE if all calls of a batch agree on it.
 Axes = tuple[int, ...]
 ROWS, WHOLE = 0, -1
 
@@ -30,16 +30,20 @@ _MOST_FORMS = 4096
 
 @dataclass(frozen=True)
 class OutputLayout:
+    """What is known at load of an output whose rows can be told apart."""
+
     axes: Axes  # as far as the model names them; a worker finds the axis of rows by running it
     survives_padding: bool  # nothing that is known at load speaks against padding it
-    is_label: bool  # it moves in steps, so that it can match by luck
+    is_label: bool  # it moves in steps, as a class index does, and so can match by luck
 
 
 @dataclass(frozen=True)
 class Layout:
-    inputs: dict[str, Axes]  # those that have rows
-    shared: list[str]  # those that have none
-    fills: dict[str, Any]
+    """How the inputs of a model's calls are merged, and how its outputs are cut apart."""
+
+    inputs: dict[str, Axes]  # the axes of each input that has rows
+    shared: list[str]  # the inputs that have none
+    fills: dict[str, Any]  # the value that each input is padded with
     outputs: dict[str, OutputLayout | None]  # None where its rows cannot be told apart
 
     def axes_of(self, input_names: Iterable[str]) -> list[Axes]:
@@ -54,10 +58,10 @@ class Layout:
 class Form(NamedTuple):
     """What batching needs to know of one call."""
 
-    key: BatchKey
+    key: BatchKey  # says which calls it can merge with
     sizes: Sizes
     size: int  # in bytes
-    is_numeric: bool
+    is_numeric: bool  # all of its inputs hold numbers or booleans
 
 
 class Forms:
@@ -70,7 +74,7 @@ class Forms:
     def of(
         self, output_names: Sequence[str] | None, feed: Mapping[str, Any], outline: Outline | None = None
     ) -> Form | None:
-        """None is for a call that must run alone, and so get its own error."""
+        """The form of a call, or None if it must run alone, as a faulty one must to get its own error."""
         outline = outline or outline_of(output_names, feed)
         if outline is None:
             return None
@@ -104,10 +108,8 @@ class Forms:
             kind += array.dtype.str, [0 if axis in free else size for axis, size in pairs]
         rows, *lengths = (sizes[axis] for axis in range(len(sizes)))
         key = BatchKey(_digest(repr(kind).encode()), rows, math.prod(lengths))
-        size, is_numeric = (
-            sum(each.nbytes for each in feed.values()),
-            all(each.dtype.kind in "fiub" for each in feed.values()),
-        )
+        size = sum(each.nbytes for each in feed.values())
+        is_numeric = all(each.dtype.kind in "fiub" for each in feed.values())
         return Form(key, (rows, *lengths), size, is_numeric)
 
 
@@ -116,11 +118,11 @@ def _digest(data: bytes) -> int:
 
 
 class Unbatchable(Exception):
-    """Says why a model must run singly. It is no mistake of the user's, so it never reaches one."""
+    """A model's calls must run singly, and the message says why. The user gets that as a warning, not an error."""
 
 
 def plan_layout(model: str | bytes, signature: Signature, batching: Batching, warn: Callable[[str], None]) -> Layout:
-    """Raises `ValueError` for a wrong option, and `Unbatchable` for a model that cannot be batched."""
+    """Plans a model's layout. It raises `ValueError` for a wrong option, and `Unbatchable` for an unfit model."""
     shapes, pad = {each.name: _named_shape(each) for each in signature.inputs}, batching.pad or {}
     _check_options(shapes, batching)
     inputs = {name: shape for name, shape in shapes.items() if name not in batching.shared}
@@ -131,7 +133,7 @@ def plan_layout(model: str | bytes, signature: Signature, batching: Batching, wa
                 f"setting for the whole call, pass Batching(shared=[{each.name!r}])"
             )
     rows = _names(shape[0] for shape in inputs.values())
-    others = _names(size for name, shape in shapes.items() for size in shape[name in inputs :])
+    others = _names(size for name, shape in shapes.items() for size in (shape[1:] if name in inputs else shape))
     if rows & others:
         raise Unbatchable(f"its batch dimension {min(rows & others)!r} is also another axis of an input")
     # A dimension can be padded only where every input that has it has a fill value.
@@ -143,15 +145,15 @@ def plan_layout(model: str | bytes, signature: Signature, batching: Batching, wa
     places: dict[object, int] = dict.fromkeys(rows, ROWS) | {name: n for n, name in enumerate(sorted(padded), ROWS + 1)}
     structure = read_structure(model, shapes, inputs, padded)
     outputs: dict[str, OutputLayout | None] = dict.fromkeys(each.name for each in signature.outputs)
-    singly, unpadded = [], []
+    singly, unpadded = [], []  # the reasons, for each output that cannot be batched or cannot be padded
     for each in signature.outputs:
-        found = structure.get(each.name, {Finding.OPAQUE: "its format"})
+        found = structure.get(each.name, {Fact.OPAQUE: "its format"})
         axes = tuple(places.get(size, WHOLE) for size in each.shape)
         unexplained = _unexplained(each, rows, others)
         if reason := _why_singly(each, found, axes, unexplained):
             singly.append(reason)
             continue
-        is_label = Finding.STEPPED in found or getattr(element_dtype(each.type), "kind", None) != "f"
+        is_label = Fact.STEPPED in found or getattr(element_dtype(each.type), "kind", None) != "f"
         if padded and (reason := _why_unpadded(each, found, is_label, unexplained, places)):
             unpadded.append(reason)
         outputs[each.name] = OutputLayout(axes, not reason, is_label)
@@ -181,7 +183,7 @@ def _check_options(shapes: Mapping[str, Shape], batching: Batching) -> None:
 
 
 def _named_shape(arg: NodeArg) -> Shape:
-    """Exporters write "?" or nothing for sizes that need not be equal, so each of those gets a name of its own."""
+    """An input's shape, with a name for each size that varies. Those left as "?" or blank need not be equal."""
     return [f"{arg.name}[{axis}]" if size in (None, "", "?") else size for axis, size in enumerate(arg.shape)]
 
 
@@ -193,39 +195,40 @@ def _unexplained(output: NodeArg, rows: set[str], others: set[str]) -> int:
     return sum(not (terms := _terms(size)) or not terms <= others for size in sizes)
 
 
-def _why_singly(output: NodeArg, found: Findings, axes: Axes, unexplained: int) -> str | None:
+def _why_singly(output: NodeArg, found: Facts, axes: Axes, unexplained: int) -> str | None:
     name = f"its output {output.name!r}"
-    if Finding.RANDOM in found:
-        return f"{name} is random, from its {found[Finding.RANDOM]}"
-    if Finding.MIXED in found and found[Finding.MIXED].startswith("DynamicQuantize"):
+    if Fact.RANDOM in found:
+        return f"{name} is random, from its {found[Fact.RANDOM]}"
+    if Fact.MIXED in found and found[Fact.MIXED].startswith("DynamicQuantize"):
         return (
             "it is dynamically quantised, so its scales span the batch and each answer would depend on "
             "other callers' inputs. Use the float or a statically quantised model"
         )
-    if Finding.MIXED in found:
-        return f"{name} mixes the rows of a batch, at its {found[Finding.MIXED]}"
+    if Fact.MIXED in found:
+        return f"{name} mixes the rows of a batch, at its {found[Fact.MIXED]}"
     named = axes.count(ROWS)
     if not output.type.startswith("tensor(") or named > 1 or not (named or unexplained):
         return f"{name} ({output.type}, {output.shape}) has no one axis of rows"
     # Runs can find the axis of rows, but they cannot show that no other input would change a size.
-    if (unexplained and Finding.RAGGED in found) or (unexplained > 1 - named and Finding.OPAQUE in found):
+    if (unexplained and Fact.RAGGED in found) or (unexplained > 1 - named and Fact.OPAQUE in found):
         return f"the shape of {name} ({output.shape}) may depend on the inputs' values"
     return None
 
 
 def _why_unpadded(
-    output: NodeArg, found: Findings, is_label: bool, unexplained: int, places: Mapping[object, int]
+    output: NodeArg, found: Facts, is_label: bool, unexplained: int, places: Mapping[object, int]
 ) -> str | None:
     has_named_rows = any(places.get(size) == ROWS for size in output.shape)
     derived = [size for size in output.shape if isinstance(size, str) and size not in places]  # such as "length / 2"
-    if unexplained > (not has_named_rows) or any(_terms(size) & places.keys() for size in derived):
+    if unexplained > (0 if has_named_rows else 1) or any(_terms(size) & places.keys() for size in derived):
         return f"its output {output.name!r} ({output.shape}) does not say where a row's padding begins"
-    if is_label and Finding.STRETCHED in found:
-        return f"its output {output.name!r} depends on the padded length, at its {found[Finding.STRETCHED]}"
+    if is_label and Fact.STRETCHED in found:
+        return f"its output {output.name!r} depends on the padded length, at its {found[Fact.STRETCHED]}"
     return None
 
 
 def _terms(size: str | None) -> set[str]:
+    """The names in a size such as "floor(length / 2)"."""
     return set(re.findall(r"[A-Za-z_]\w*", size or "")) - {"floor", "ceil", "ceiling"}
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gpupool.batching.layout import ROWS, WHOLE, Axes, Layout, Sizes
 from gpupool.values.payloads import Merged
 
-Empty = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+Empty = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]  # like np.empty
 
 _ALL = slice(None)
 
@@ -76,4 +76,5 @@ def cut_copies(merged: Merged, places: Sequence[int] | None = None) -> list[list
 
 
 def _trims(axes: Axes, size: Sizes) -> list[slice]:
+    """The slices that leave out the padding of a call with these sizes."""
     return [_ALL if axis == WHOLE else slice(size[axis]) for axis in axes]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from types import MethodType
@@ -43,12 +44,15 @@ class Batching:
 
 @dataclass(frozen=True)
 class BatchedMethod:
+    """A method that `@batched` has wrapped, with the decorator's arguments."""
+
     function: Callable[..., Any]
     max_batch: int
     max_wait: float
     length: Callable[[Any], int] | None
 
     def run(self, resident: object, items: list[Any]) -> list[Any]:
+        """Calls the method on a batch, and checks that it gives one result for each item."""
         count, results = len(items), self.function(resident, items)
         name = self.function.__qualname__
         if not isinstance(results, Iterable) or isinstance(results, str | bytes | Mapping | Set):
@@ -66,10 +70,16 @@ def batched(
     max_batch: int = 32, max_wait: float = 0.0, length: Callable[[Any], int] | None = None
 ) -> Callable[[Callable[[Self, list[Item]], Sequence[Result]]], Callable[[Self, Item], Result]]: ...
 def batched(max_batch: Any = 32, max_wait: float = 0.0, length: Callable[[Any], int] | None = None) -> Any:
-    """For a resident's method that takes a list and returns a list. Callers pass one item and get one result.
+    """Lets calls to a resident's method merge. The method takes a list and returns a list of the same length.
 
-    It declares the method safe to repeat: a batch that fails is halved until the bad item fails alone.
-    `length(item)` runs in the caller, and lets items of like length travel together.
+    Callers pass one item and get one result. The method must be safe to repeat, as a batch that fails is halved
+    until the bad item fails alone.
+
+    Args:
+        max_batch: The most items that the method gets at once.
+        max_wait: Seconds that a call may wait for company. With 0, a batch is whatever waits when a worker
+            has room.
+        length: A function of one item, which runs in the caller. Items of like length are then batched together.
     """
     if callable(max_batch):
         return batched()(max_batch)
@@ -93,6 +103,7 @@ def batched(max_batch: Any = 32, max_wait: float = 0.0, length: Callable[[Any], 
 
 
 def batched_method(member: object) -> BatchedMethod | None:
+    """What `@batched` has noted on a member of a resident, or None for any other member."""
     method = getattr(member, "batched", None) if type(member) is MethodType or inspect.isroutine(member) else None
     return method if isinstance(method, BatchedMethod) else None
 
@@ -100,5 +111,5 @@ def batched_method(member: object) -> BatchedMethod | None:
 def _check_limits(max_batch: Any, max_wait: Any) -> None:
     if whole("max_batch", max_batch) is None:
         raise TypeError("max_batch must be a whole number, not None")
-    if max_wait != 0 and not (seconds("max_wait", max_wait) or MAX_WAIT + 1) <= MAX_WAIT:
+    if max_wait != 0 and (seconds("max_wait", max_wait) or math.inf) > MAX_WAIT:
         raise ValueError(f"max_wait must be from 0 to {MAX_WAIT:g} seconds, not {max_wait}")

@@ -11,22 +11,26 @@ from gpupool.protocol.messages import MAX_CHUNK, BatchKey, BatchSize
 T = TypeVar("T")
 
 _FIRST_BUDGET = 32.0  # cells of padding, until the costs have been measured
-_MEMORY = 0.98
-_WARM_UP = 4
+_MEMORY = 0.98  # the share of its weight that a measurement keeps as each later one comes
+_WARM_UP = 4  # batches
 
 HELD_BYTES = 256 << 20  # of a map's results that may wait for their turn
 
 
 class Cost:
-    """Fits `seconds = fixed + cells * each` to recent batches. On a GPU `fixed` is large, so padding pays."""
+    """Fits `seconds = fixed + cells * each` to recent batches, where cells are rows times their padded length.
+
+    On a GPU `fixed` is large, so padding pays.
+    """
 
     def __init__(self) -> None:
         self._sums = [0.0] * 5  # weighted, of 1, cells, seconds, cells², and cells * seconds
         self._batches = 0
         self._each = 0.0
-        self.padding_budget = _FIRST_BUDGET
+        self.padding_budget = _FIRST_BUDGET  # the cells of padding that cost as much as one more batch
 
     def predict(self, cells: int) -> float:
+        """The seconds that a batch will take, or 0 until any has been measured."""
         n, x, y, _, _ = self._sums
         return max(y / n + self._each * (cells - x / n), 0) if n else 0
 
@@ -42,6 +46,7 @@ class Cost:
         memory = _MEMORY * min(3 * expected / seconds, 1)
         terms = zip(self._sums, (1, cells, seconds, cells * cells, cells * seconds), strict=True)
         n, x, y, xx, xy = self._sums = [memory * old + weight * new for old, new in terms]
+        # A least-squares line, with cells as x and seconds as y. Its slope means little unless the cells have varied.
         spread = xx / n - (x / n) ** 2
         if self._batches > _WARM_UP + 8 and spread > (0.05 * x / n) ** 2:
             each = (xy / n - x * y / n**2) / spread
@@ -55,7 +60,7 @@ class ResultSize:
 
     def __init__(self) -> None:
         self._bytes = 0.0
-        self.most_held = 0  # results, and 0 until one has been seen
+        self.most_held = 0  # how many results may wait for their turn; 0 until one has been seen
 
     def observe(self, size: float) -> None:
         self._bytes = max(size, 0.99 * self._bytes, 1)
@@ -68,7 +73,8 @@ def pack(keys: Sequence[BatchKey], anchor: int, room: int, padding_budget: float
     The anchor takes its nearest neighbours from `floor` up, while they fit in `room` rows and padding them costs
     less than another batch would.
     """
-    low, high, (_, rows, longest), padding, count = anchor, anchor + 1, keys[anchor], 0, len(keys)
+    low, high, count = anchor, anchor + 1, len(keys)
+    rows, longest, padding = keys[anchor].rows, keys[anchor].length, 0
     while high - low < MAX_CHUNK:
         shorter = longer = None  # the padding that each neighbour would add
         if low > floor and rows + (below := keys[low - 1]).rows <= room:
@@ -106,7 +112,7 @@ def size_of(keys: Sequence[BatchKey]) -> BatchSize:
 
 
 def halves(batch: list[T]) -> tuple[list[T], list[T]]:
-    """Whoever made a batch that failed tries these apart, and so on until the bad call fails alone."""
+    """Halves a batch that failed. Whoever made it tries each half, and so on until the bad call fails alone."""
     return batch[: len(batch) // 2], batch[len(batch) // 2 :]
 
 
@@ -121,7 +127,7 @@ def length_bucket(length: int) -> int:
 
 
 def _round_up(size: int, least_step: int) -> int:
-    """Two sizes for each doubling keep the shapes few, and the waste under a third."""
+    """Rounds up to a power of two or to three quarters of one. That keeps shapes few, and the waste under a third."""
     power = 1 << (size - 1).bit_length()
     step = power // 4
     return 3 * step if size <= 3 * step and step >= least_step else power

@@ -23,6 +23,7 @@ _ADDRESS = re.compile(
 
 
 def locate_model(model: ModelSource) -> str | bytes:
+    """A model's bytes or its absolute path. A model on the Hub is downloaded first."""
     if isinstance(model, bytes | bytearray | memoryview):
         return bytes(model)
     if not isinstance(model, str | os.PathLike):
@@ -32,7 +33,7 @@ def locate_model(model: ModelSource) -> str | bytes:
 
 
 def download(address: str) -> str:
-    """The model's path in the Hub's cache, with its external data beside it. Workers use no network."""
+    """Downloads a model and its external data to the Hub's cache, and returns its path. Workers use no network."""
     from huggingface_hub import hf_hub_download
 
     parts = _ADDRESS.fullmatch(address)

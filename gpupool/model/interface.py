@@ -29,7 +29,7 @@ def element_dtype(onnx_type: str) -> np.dtype[Any] | None:
 
 
 def cast_if_it_fits(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any] | None:
-    """Floats may be rounded. For any other dtype, no value may change."""
+    """Casts an array, or gives None if a value would change. Only a cast to floats may round."""
     if array.dtype.kind not in "fiub":
         return None
     with np.errstate(invalid="ignore"):
@@ -39,9 +39,10 @@ def cast_if_it_fits(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any] |
 
 @public
 class DeviceTensor:
-    """Made by `run_on_device` and `to_device`. Any session of the same worker takes it as an input.
+    """A tensor that stays on a worker's device, as made by a session's `run_on_device` and `to_device`.
 
-    No later run overwrites it. Returning it to a caller downloads it, as a NumPy array.
+    Any session of the same worker takes it as an input, and no later run overwrites it. Returning it to a caller
+    downloads it, as a NumPy array.
     """
 
     __slots__ = ("_is_shared", "_value")
@@ -56,16 +57,16 @@ class DeviceTensor:
 
     @property
     def dtype(self) -> np.dtype[Any] | None:
-        """None for a type that NumPy lacks, such as int4."""
+        """The NumPy dtype, or None for a type that NumPy lacks, such as int4."""
         return element_dtype(self._value.data_type())
 
     @property
     def device(self) -> str:
-        """One of "cpu", "cuda" and "webgpu"."""
+        """Where the tensor lies: "cpu", "cuda" or "webgpu"."""
         return str(self._value.device_name()).lower()
 
     def numpy(self) -> NDArray[Any]:
-        """Downloads a copy."""
+        """Downloads a copy of the tensor."""
         array = from_ort_value(self._value)
         return array.copy() if self.device == "cpu" else array
 
@@ -102,13 +103,17 @@ class DeviceTensor:
 
 @dataclass(frozen=True)
 class NodeArg:
+    """One of a model's inputs or outputs, as ONNX Runtime describes it."""
+
     name: str
-    type: str
-    shape: list[int | str | None]
+    type: str  # such as "tensor(float)"
+    shape: list[int | str | None]  # a size that varies has a name, or is None
 
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """What `get_modelmeta` returns, with the fields of ONNX Runtime's class."""
+
     producer_name: str
     graph_name: str
     graph_description: str
@@ -120,6 +125,8 @@ class ModelMetadata:
 
 @dataclass(frozen=True)
 class Signature:
+    """All that a session's `get_` methods return, so that a handle can answer them without a worker."""
+
     inputs: list[NodeArg]
     outputs: list[NodeArg]
     overridable_initializers: list[NodeArg]
@@ -130,6 +137,8 @@ class Signature:
 
 @dataclass(frozen=True)
 class AssignedNode:
+    """A node of an `AssignedSubgraph`."""
+
     name: str
     domain: str
     op_type: str
@@ -137,6 +146,8 @@ class AssignedNode:
 
 @dataclass(frozen=True)
 class AssignedSubgraph:
+    """The part of a model that one provider runs, as `get_provider_graph_assignment_info` returns it."""
+
     ep_name: str
     nodes: list[AssignedNode]
 
@@ -153,25 +164,29 @@ class SessionBase:
         raise NotImplementedError
 
     def get_inputs(self) -> list[NodeArg]:
+        """The name, type and shape of each of the model's inputs."""
         return _copied(self._current_signature().inputs)
 
     def get_outputs(self) -> list[NodeArg]:
+        """The name, type and shape of each of the model's outputs."""
         return _copied(self._current_signature().outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default value in the model."""
         return _copied(self._current_signature().overridable_initializers)
 
     def get_modelmeta(self) -> ModelMetadata:
         return deepcopy(self._current_signature().metadata)
 
     def get_providers(self) -> list[str]:
+        """The execution providers that the session has, in order of preference."""
         return list(self._current_signature().providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return deepcopy(self._current_signature().provider_options)
 
     def disable_fallback(self) -> None:
-        """A failed run never moves a session to the CPU, so there is nothing to disable."""
+        """Does nothing, as a failed run never moves a session to the CPU."""
 
     def enable_fallback(self) -> None:
         """Only logs a warning, as a failed run never moves a session to the CPU."""

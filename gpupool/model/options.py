@@ -17,6 +17,8 @@ Graphs = bool | Literal["auto"] | None  # None is the provider's default
 
 @public
 class GraphOptimizationLevel(IntEnum):
+    """The values of `SessionOptions.graph_optimization_level`, as in ONNX Runtime."""
+
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -26,12 +28,16 @@ class GraphOptimizationLevel(IntEnum):
 
 @public
 class ExecutionMode(IntEnum):
+    """The values of `SessionOptions.execution_mode`, as in ONNX Runtime."""
+
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
 @public
 class ExecutionOrder(IntEnum):
+    """The values of `SessionOptions.execution_order`, as in ONNX Runtime."""
+
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
@@ -39,9 +45,9 @@ class ExecutionOrder(IntEnum):
 
 @dataclass(slots=True)
 class Options:
-    """A wrong name or type fails where it is set, not later in a worker."""
+    """Records attributes and method calls. A wrong name or type fails where it is set, not later in a worker."""
 
-    calls: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list, init=False)
+    calls: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list, init=False)  # methods, with their arguments
 
     def __setattr__(self, name: str, value: Any) -> None:
         known = self.__dataclass_fields__.get(name)
@@ -57,6 +63,7 @@ class Options:
         object.__setattr__(self, name, value)
 
     def changed(self) -> dict[str, Any]:
+        """The attributes that differ from their defaults."""
         values = ((option, getattr(self, option.name)) for option in fields(self) if option.init)
         return {option.name: value for option, value in values if value != option.default}
 
@@ -73,7 +80,7 @@ class Options:
 @public
 @dataclass(slots=True)
 class SessionOptions(Options):
-    """Use it as you would `onnxruntime.SessionOptions`."""
+    """A session's options. It is used like `onnxruntime.SessionOptions`, but needs no ONNX Runtime and pickles."""
 
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
@@ -110,7 +117,7 @@ class SessionOptions(Options):
         self._record("add_free_dimension_override_by_denotation", denotation, size)
 
     def add_initializer(self, name: str, value: Any) -> None:
-        """`value` is an array or an OrtValue."""
+        """Replaces one of the model's initializers with an array or an OrtValue."""
         self._record("add_initializer", name, value)
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
@@ -136,7 +143,7 @@ class SessionOptions(Options):
 @public
 @dataclass(slots=True)
 class RunOptions(Options):
-    """Use it as you would `onnxruntime.RunOptions`. A call sees it as it was when the call was made."""
+    """One run's options, used like `onnxruntime.RunOptions`. A call sees them as they were when it was made."""
 
     log_severity_level: int = -1
     log_verbosity_level: int = 0
@@ -152,6 +159,7 @@ class RunOptions(Options):
 
 
 def twin_of(settings: Settings) -> Options:
+    """Makes gpupool's options from the settings that `ort_watch` has noted of ONNX Runtime's own."""
     twin = RunOptions() if settings.class_name == "RunOptions" else SessionOptions()
     for name, value in settings.attributes.items():
         setattr(twin, name, value)

@@ -1,6 +1,6 @@
 """Reads from a model's graph what could make a batch's answers differ from those of its rows run alone.
 
-Shapes are inferred for two numbers of rows, and findings flow from each node to all that is computed from it.
+Shapes are inferred for two numbers of rows, and facts flow from each node to all that is computed from it.
 `Shape` and `Size` cut that flow, as they read no values. A size that stays unknown shows nothing, so a clean
 graph is only half a proof: the worker makes the other half by running the model.
 """
@@ -17,7 +17,7 @@ import numpy as np
 Shape = Sequence[int | str | None]
 
 
-class Finding(Enum):
+class Fact(Enum):
     """Something that holds for a tensor."""
 
     VALUES = auto()  # it depends on the values in the rows
@@ -31,7 +31,7 @@ class Finding(Enum):
     LENGTH = auto()  # it is a number that is computed from a padded length
 
 
-Findings = dict[Finding, str]  # each with the node where it arose
+Facts = dict[Fact, str]  # each with the node where it arose
 
 _FEW, _MANY = 3, 1021  # rows; primes, so that no size is proportional to both by chance
 _MOST_KEPT = 64  # elements of a constant; larger ones are weights, which no shape depends on
@@ -51,15 +51,15 @@ _STEPS = {"ArgMax", "ArgMin", "Hardmax", "TopK", "Round", "Floor", "Ceil", "Sign
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sqrt", "Reciprocal", "Neg", "Log"}
 _KEEP_NUMBERS = {"Cast", "CastLike", "Identity", "Squeeze", "Unsqueeze", *_ARITHMETIC, *_COMPARISONS}
 _AVERAGES = {"ReduceMean", "GlobalAveragePool"}
-_NUMBERS = Finding.ROW_COUNT, Finding.LENGTH
-_OF_SHAPES = Finding.RAGGED, Finding.OPAQUE  # all that a tensor's shape passes on
+_NUMBERS = Fact.ROW_COUNT, Fact.LENGTH
+_OF_SHAPES = Fact.RAGGED, Fact.OPAQUE  # all that a tensor's shape passes on
 _FLOATS = {1, 10, 11, 16}  # ONNX's codes for float, float16, double and bfloat16
 
 
 def read_structure(
     model: str | bytes, shapes: Mapping[str, Shape], with_rows: Collection[str], padded: Collection[str]
-) -> dict[str, Findings]:
-    """The findings for each output, or none at all for a model in another format than ONNX.
+) -> dict[str, Facts]:
+    """The facts for each output, or none at all for a model in another format than ONNX.
 
     `shapes` has the shape of each input, with a name for every size that may vary. The inputs `with_rows` have
     them along their first axis, and `padded` names the sizes that padding may enlarge.
@@ -89,7 +89,7 @@ def read_structure(
             graphs.append(parsed.graph)
     symbols = {size for shape in shapes.values() for size in shape if isinstance(size, str)}
     walk = _Walk(symbols, padded)
-    walk.found.update({name: {Finding.VALUES: name} for name in with_rows})
+    walk.found.update({name: {Fact.VALUES: name} for name in with_rows})
     return dict(zip([output.name for output in parsed.graph.output], walk.through(*graphs), strict=True))
 
 
@@ -123,6 +123,7 @@ def _strip(graph: Any, top: Any) -> None:
 
 
 def _bodies(node: Any) -> Iterator[Any]:
+    """The graphs inside a node, such as a loop's body."""
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
@@ -138,30 +139,23 @@ class _Walk:
             return {} if outer is None else ChainMap({}, getattr(outer, name))
 
         self._symbols, self._padded = symbols, padded
-        self.found: MutableMapping[str, Findings] = scope("found")
-        self._few: MutableMapping[str, Shape] = scope("_few")
+        self.found: MutableMapping[str, Facts] = scope("found")  # by tensor, as are the rest
+        self._few: MutableMapping[str, Shape] = scope("_few")  # its shape for few rows
         self._many: MutableMapping[str, Shape] = scope("_many")
         self._types: MutableMapping[str, int] = scope("_types")
         self._constants: MutableMapping[str, Any] = scope("_constants")
-        self._sizes: MutableMapping[str, list[Finding | None]] = scope("_sizes")  # what each size in a shape is
+        self._sizes: MutableMapping[str, list[Fact | None]] = scope("_sizes")  # if it holds a shape: each size's kind
         self._is_in_loop: bool = outer is not None and outer._is_in_loop
 
-    def through(self, few: Any, many: Any) -> list[Findings]:
-        """The findings for each of the graph's outputs."""
+    def through(self, few: Any, many: Any) -> list[Facts]:
+        """The facts for each of the graph's outputs."""
         from onnx import helper, numpy_helper
 
         for graph, shapes in ((few, self._few), (many, self._many)):
             for value in (*graph.input, *graph.value_info, *graph.output):
                 self._types[value.name] = (tensor := value.type.tensor_type).elem_type
                 if tensor.HasField("shape"):
-                    shapes[value.name] = [
-                        dim.dim_value
-                        if dim.HasField("dim_value") and dim.dim_value >= 0
-                        else dim.dim_param
-                        if dim.dim_param in self._symbols
-                        else None
-                        for dim in tensor.shape.dim
-                    ]
+                    shapes[value.name] = list(map(self._size_of, tensor.shape.dim))
         self._constants.update({tensor.name: numpy_helper.to_array(tensor) for tensor in few.initializer})
         for node, twin in zip(few.node, many.node, strict=True):
             if node.op_type == "Constant":
@@ -170,6 +164,12 @@ class _Walk:
             elif not self._reads_sizes(node):
                 self._visit(node, twin)
         return [self.found.get(output.name, {}) for output in few.output]
+
+    def _size_of(self, dim: Any) -> int | str | None:
+        """A dimension's size or the name of an input's dimension, or else None."""
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return int(dim.dim_value)
+        return dim.dim_param if dim.dim_param in self._symbols else None
 
     def _reads_sizes(self, node: Any) -> bool:
         """Follows a node that reads a shape, or picks from one, and says whether it was such a node."""
@@ -195,14 +195,16 @@ class _Walk:
         self.found[node.output[0]] = found
         return True
 
-    def _kinds_of_size(self, name: str) -> list[Finding | None]:
+    def _kinds_of_size(self, name: str) -> list[Fact | None]:
+        """For each axis of a tensor: LENGTH if it is padded, ROW_COUNT if it grows with the rows, or else None."""
         return [
-            Finding.LENGTH if few in self._padded else Finding.ROW_COUNT if few and many and few != many else None
+            Fact.LENGTH if few in self._padded else Fact.ROW_COUNT if few and many and few != many else None
             for few, many in zip(self._few.get(name, ()), self._many.get(name, ()), strict=False)
         ]
 
     def _visit(self, node: Any, twin: Any) -> None:
-        operator, found = node.op_type, Findings()
+        """Works out the facts of a node's outputs. `twin` is the same node in the graph for many rows."""
+        operator, found = node.op_type, Facts()
         inputs = [self.found.get(name, {}) for name in (node.input[:1] if operator == "CastLike" else node.input)]
         for each in inputs:
             found = each | found
@@ -213,44 +215,42 @@ class _Walk:
             for each in inner.through(body, its_twin):
                 found = each | found
         arisen = list(self._arise(node, found, inputs))
-        if Finding.VALUES in found or operator not in _KEEP_NUMBERS:
+        if Fact.VALUES in found or operator not in _KEEP_NUMBERS:
             found = {kind: where for kind, where in found.items() if kind not in _NUMBERS}
         where = f"{operator} node {node.name or node.output[0]!r}"
         for name in filter(None, node.output):
-            is_mixed = Finding.VALUES in found and not self._is_in_loop and self._is_out_of_proportion(name)
-            self.found[name] = dict.fromkeys(arisen + [Finding.MIXED] * is_mixed, where) | found
+            is_mixed = Fact.VALUES in found and not self._is_in_loop and self._is_out_of_proportion(name)
+            self.found[name] = dict.fromkeys([*arisen, Fact.MIXED] if is_mixed else arisen, where) | found
 
-    def _arise(self, node: Any, found: Findings, inputs: list[Findings]) -> Iterator[Finding]:
-        """The findings that start at this node, given those of its inputs."""
+    def _arise(self, node: Any, found: Facts, inputs: list[Facts]) -> Iterator[Fact]:
+        """The facts that start at this node, given those of its inputs."""
         operator = node.op_type
         if operator in _RANDOM:
-            yield Finding.RANDOM
-        if Finding.VALUES not in found:
+            yield Fact.RANDOM
+        if Fact.VALUES not in found:
             return
         source = node.input[0] if node.input else ""
         sizes = self._kinds_of_size(source)
-        if operator in _SCALED_BY_THE_BATCH or Finding.ROW_COUNT in self._mixed_along(node, sizes):
-            yield Finding.MIXED
+        if operator in _SCALED_BY_THE_BATCH or Fact.ROW_COUNT in self._mixed_along(node, sizes):
+            yield Fact.MIXED
         if operator in _ARITHMETIC or operator in _COMPARISONS:
-            if Finding.ROW_COUNT in found:
-                yield Finding.MIXED
-            if Finding.LENGTH in found:
-                yield Finding.STRETCHED
-        if operator in _AVERAGES and sizes.count(Finding.LENGTH) > self._kinds_of_size(node.output[0]).count(
-            Finding.LENGTH
-        ):
-            yield Finding.STRETCHED
-        if operator in _RAGGED or any(
-            Finding.VALUES in each for each in inputs[_SHAPED_BY.get(operator, len(inputs)) :]
-        ):
-            yield Finding.RAGGED
+            if Fact.ROW_COUNT in found:
+                yield Fact.MIXED
+            if Fact.LENGTH in found:
+                yield Fact.STRETCHED
+        padded_axes_left = self._kinds_of_size(node.output[0]).count(Fact.LENGTH)
+        if operator in _AVERAGES and sizes.count(Fact.LENGTH) > padded_axes_left:
+            yield Fact.STRETCHED
+        shaping_inputs = inputs[_SHAPED_BY[operator] :] if operator in _SHAPED_BY else []
+        if operator in _RAGGED or any(Fact.VALUES in each for each in shaping_inputs):
+            yield Fact.RAGGED
         if node.domain not in ("", "ai.onnx") or operator == "Loop":
-            yield Finding.OPAQUE
+            yield Fact.OPAQUE
         is_step = operator in _STEPS or (operator == "Cast" and _attribute(node, "to", 0) not in _FLOATS)
         if is_step and self._types.get(source) in _FLOATS:
-            yield Finding.STEPPED
+            yield Fact.STEPPED
 
-    def _mixed_along(self, node: Any, sizes: list[Finding | None]) -> list[Finding | None]:
+    def _mixed_along(self, node: Any, sizes: list[Fact | None]) -> list[Fact | None]:
         """The kind of the axis along which the node mixes, in a list that is empty if there is none."""
         if node.op_type in _ALONG_AN_AXIS:
             axes = [_attribute(node, "axis", _ALONG_AN_AXIS[node.op_type])]

@@ -19,6 +19,8 @@ _ABSENT = object()
 
 
 class Conflict(NamedTuple):
+    """The entry that both the caller and this worker have changed. Its key may be `WHOLE`."""
+
     key: Any
 
 
@@ -28,12 +30,16 @@ class Snapshot:
     def __init__(
         self, value: Any, entries: Mapping[Any, Any] | None, renewals: dict[int, int], apart: dict[int, object]
     ) -> None:
-        """`apart` has a token for the id of each object in it whose changes are not this object's."""
+        """Notes the state of `value`, whose `entries` are its keys or attributes, or None if it has neither.
+
+        `renewals` tells, by an entry's position, whether the caller has put a new object there. `apart` has a token for
+        the id of each object inside whose changes are not this object's, such as a resident or another global.
+        """
         self.value = value
         self._apart = apart
         self._entries = {WHOLE: value} if entries is None else dict(entries)
         self._renewals = {key: renewals[n] for n, key in enumerate(self._entries) if n in renewals} if renewals else {}
-        self._marks: dict[Any, object] = {}
+        self._marks: dict[Any, object] = {}  # a digest of each entry that could change in place
         if not are_atoms(self._entries.values()):
             mark = self._marker().mark
             self._marks = {key: mark(entry) for key, entry in self._entries.items() if type(entry) not in ATOMS}
@@ -55,7 +61,7 @@ class Snapshot:
 
     def take_over_from(self, old: "Snapshot") -> Conflict | None:
         """Gives this version the changes that were made to `old`. On a conflict, both stay as they are."""
-        kept, assigned = {}, {}
+        kept, assigned = {}, {}  # the entries that the worker has changed in place, and those that it has set
         for key, entry in old.changes().items():
             is_in_place = entry is old._entries.get(key, _ABSENT)
             if self._state(key) == old._state(key):
@@ -82,6 +88,7 @@ class Snapshot:
         )
 
     def _state(self, key: Any) -> tuple[int, object]:
+        """What the caller sent under a key, in a form that can be compared between versions."""
         contents = self._marks[key] if key in self._marks else self._contents(self._entries.get(key, _ABSENT))
         return self._renewals.get(key, 0), contents
 
@@ -111,14 +118,14 @@ class Snapshot:
 
 
 class _Marker(Pickler):
-    """Its pickles are only hashed. They need not be loadable."""
+    """Makes digests of contents. Its pickles are only hashed, so they need not be loadable."""
 
     def __init__(self, apart: dict[int, object]) -> None:
         super().__init__()
         self._apart = apart
 
     def mark(self, value: object) -> object:
-        """Equal for equal contents. For what cannot be pickled it equals nothing."""
+        """A digest that is equal for equal contents. For what cannot be pickled, it equals nothing."""
         self.memo: dict[int, Any] = {}
         self._frames.clear()
         self._buffers.clear()

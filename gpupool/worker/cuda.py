@@ -9,6 +9,8 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
 from typing import Any
 
+from gpupool import context
+
 CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 TENSORRT_RTX = "NvTensorRTRTXExecutionProvider"
@@ -25,6 +27,11 @@ _CAPABILITY_ATTRIBUTES = (75, 76)  # the major and the minor number
 _DEFAULT_OPTIONS = {CUDA: {"cudnn_conv_algo_search": "HEURISTIC"}}
 
 
+def has_gpu() -> bool:
+    """Whether this process is a worker that has been given a GPU."""
+    return context.worker is not None and context.worker.info.device != "cpu"
+
+
 def require_own_device(provider: str, given: dict[str, Any]) -> None:
     if provider in PROVIDERS and str(given.get("device_id", 0)) != "0":
         raise ValueError(
@@ -34,6 +41,7 @@ def require_own_device(provider: str, given: dict[str, Any]) -> None:
 
 
 def provider_options(provider: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The options that a provider gets: those given, over gpupool's defaults. Unsafe ones are refused."""
     require_own_device(provider, given)
     if str(given.get("trt_cuda_graph_enable")).lower() in ("1", "true"):
         raise ValueError(
@@ -44,7 +52,7 @@ def provider_options(provider: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def preload_libraries(ort: Any) -> None:
-    """Loads those that pip installed. It prints what it misses, which `library_errors` reports better."""
+    """Loads the NVIDIA libraries that pip installed. `library_errors` reports missing ones, so nothing is printed."""
     with redirect_stdout(io.StringIO()):
         ort.preload_dlls()
 
@@ -85,7 +93,7 @@ def gpu_name() -> str:
 
 
 def compute_capability() -> int | None:
-    """That of this worker's GPU, as in 86 for 8.6. It is None if the driver does not say."""
+    """The compute capability of this worker's GPU, as in 86 for 8.6. It is None if the driver does not say."""
     driver, digits = ctypes.CDLL("libcuda.so.1"), (ctypes.c_int(), ctypes.c_int())
     for digit, attribute in zip(digits, _CAPABILITY_ATTRIBUTES, strict=True):
         if driver.cuInit(0) or driver.cuDeviceGetAttribute(ctypes.byref(digit), attribute, 0):
@@ -110,7 +118,8 @@ def is_context_broken() -> bool:
         return status in FATAL_ERRORS  # any other says that CUDA was never initialised
     if current.value:
         return bool(driver.cuCtxSynchronize() and driver.cuCtxSynchronize())
-    # A task's threads may have used CUDA. Only the main thread asks for them, as a wait would break its captures.
+    # This thread has no context, but a task's threads may have used the primary one. Only the main thread checks
+    # that, as a wait by any other could break a graph that the main thread is capturing.
     if threading.current_thread() is not threading.main_thread():
         return False
     if driver.cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(is_active)) or not is_active.value:
@@ -132,7 +141,7 @@ def allocate_page_locked(size: int) -> int:
 
 
 def free_page_locked(address: int) -> None:
-    """It ignores errors, which mean that the context has gone, or this worker is about to."""
+    """Frees page-locked memory. Errors are ignored: they mean that the context has gone, or this worker soon will."""
     with suppress(OSError), _primary_context() as driver:
         driver.cuMemFreeHost(ctypes.c_void_p(address))
 
@@ -150,10 +159,10 @@ def _primary_context() -> Iterator[ctypes.CDLL]:
 
 @cache
 def _retain_primary_context() -> ctypes.c_void_p:
-    """It is never released, as page-locked memory would go with it."""
-    context = ctypes.c_void_p()
-    _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), 0))
-    return context
+    """The device's primary context. It is never released, as page-locked memory would go with it."""
+    primary = ctypes.c_void_p()
+    _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(primary), 0))
+    return primary
 
 
 @cache

@@ -25,7 +25,7 @@ class Debugging:
         sys.breakpointhook = self._stop
 
     def end(self) -> None:
-        """Stepping must not lead out of the call, and other workers may be waiting for the terminal."""
+        """Closes the debugger as its call ends, so that stepping stops and other workers can have the terminal."""
         session, self.session = self.session, None
         if session is not None:
             sys.settrace(None)

@@ -36,12 +36,13 @@ class Health:
         return self._is_broken or run.pin is None
 
     def give_up_device(self, report: Finished, error: BaseException) -> None:
+        """Retires the worker at once. The `error` that broke its device travels in the dispatch's report."""
         self._is_broken = True
         self.retiring = "its GPU context is broken"
         report.device_error = failure_from("raised", error)
 
     def is_spent(self, task_ended: bool) -> bool:
-        """Counts a task that has ended, and says whether the worker is retiring. Only `has_limits` calls for it."""
+        """Counts a task if one has ended, checks the limits, and says whether the worker is retiring."""
         limits = self._limits
         self._tasks += task_ended
         if limits.max_tasks is not None and self._tasks >= limits.max_tasks:

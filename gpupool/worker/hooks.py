@@ -1,4 +1,4 @@
-"""Shows a listener the files that Python code in this process is about to import, read or write.
+"""Shows a watcher the files that Python code in this process is about to import, read or write.
 
 It wraps the few functions that do so. An audit hook would see the same, but runs for every `id()` too, which makes
 a task such as `copy.deepcopy` a quarter slower or worse. A link that is being resolved has no audit event at all.
@@ -19,8 +19,11 @@ from typing import Any, Protocol
 from gpupool.protocol.messages import SourceKind
 
 
-class Listener(Protocol):
-    """Names are as the program gave them, and may be wrong in any way. `frame` is that of the code that did."""
+class FileWatcher(Protocol):
+    """Is told of each use of a file, and of the `frame` of the code that uses it.
+
+    A `name` is as the program gave it, and may be wrong in any way. `is_whole` says that a write replaces the file.
+    """
 
     def importing(self, name: Any, is_module: bool, frame: FrameType) -> None: ...
     def reading(self, name: Any, kind: SourceKind, frame: FrameType) -> None: ...
@@ -30,14 +33,14 @@ class Listener(Protocol):
 
 
 class _Builtin(staticmethod):  # type: ignore[type-arg]
-    """Like the built-in function that it stands for, it pickles by name, and is no method inside a class."""
+    """A wrapper that acts like the built-in function it replaces: it pickles by name, and binds to no instance."""
 
     def __reduce__(self) -> str:
         return self.__name__
 
 
-def install(listener: Listener) -> None:
-    reading, writing, here = listener.reading, listener.writing, sys._getframe
+def install(watcher: FileWatcher) -> None:
+    reading, writing, here = watcher.reading, watcher.writing, sys._getframe
     plain_open, os_open, readlink = io.open, os.open, os.readlink
 
     def open_file(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
@@ -86,12 +89,12 @@ def install(listener: Listener) -> None:
         _replace(os, name, listing(getattr(os, name)))
     for name in ("remove", "unlink", "rename", "replace"):
         _replace(os, name, moving(getattr(os, name)))
-    _watch_imports(listener)
+    _watch_imports(watcher)
 
 
 @contextmanager
 def watching_stat(looking_at: Callable[[Any, FrameType], None]) -> Iterator[None]:
-    """Shows what `exists` and `isfile` ask about. `stat` is too quick to be wrapped for good."""
+    """Shows which paths `exists` and `isfile` ask about. It lasts only a while, as it makes `stat` much slower."""
     plain = os.stat
 
     def stat(path: Any, **options: Any) -> Any:
@@ -115,17 +118,17 @@ def _replace(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None
             able.add(builtin)
 
 
-def _watch_imports(listener: Listener) -> None:
-    """These return before a module's code runs, so its tracebacks and warnings do not show them."""
+def _watch_imports(watcher: FileWatcher) -> None:
+    """Wraps the loaders' methods that return before a module's code runs, so that no traceback shows a wrapper."""
     get_code, create_extension = SourceFileLoader.get_code, ExtensionFileLoader.create_module
 
     def read_source(loader: Any, name: str) -> Any:
-        # One that is not listed is being run by its file name, perhaps for each call.
-        listener.importing(loader.path, name in sys.modules, sys._getframe(1))
+        # A file that is not in sys.modules is being run by its path, perhaps for each call, and so is no module.
+        watcher.importing(loader.path, name in sys.modules, sys._getframe(1))
         return get_code(loader, name)
 
     def load_extension(loader: Any, spec: ModuleSpec) -> Any:
-        listener.importing(loader.path, True, sys._getframe(1))
+        watcher.importing(loader.path, True, sys._getframe(1))
         return create_extension(loader, spec)
 
     def create_module(loader: Any, spec: ModuleSpec) -> None:
@@ -134,7 +137,7 @@ def _watch_imports(listener: Listener) -> None:
 
             def execute_and_watch(module: ModuleType) -> None:
                 execute(module)
-                watch(module, listener)
+                watch(module, watcher)
 
             loader.exec_module = execute_and_watch
 
@@ -143,31 +146,31 @@ def _watch_imports(listener: Listener) -> None:
     ExtensionFileLoader.create_module = load_extension  # type: ignore[method-assign,assignment]
 
 
-def _watch_onnxruntime(onnxruntime: Any, listener: Listener) -> None:
+def _watch_onnxruntime(onnxruntime: Any, watcher: FileWatcher) -> None:
     plain = onnxruntime.InferenceSession.__init__
 
     @functools.wraps(plain)
     def construct(session: object, path_or_bytes: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(path_or_bytes, str | os.PathLike):
-            listener.opening_model(path_or_bytes, session, sys._getframe(1))
+            watcher.opening_model(path_or_bytes, session, sys._getframe(1))
         plain(session, path_or_bytes, *args, **kwargs)
 
     onnxruntime.InferenceSession.__init__ = construct
     resolve_name("gpupool.worker.onnx.libraries:guard_sessions")(onnxruntime)
 
 
-def _watch_sqlite(dbapi2: Any, listener: Listener) -> None:
+def _watch_sqlite(dbapi2: Any, watcher: FileWatcher) -> None:
     plain = dbapi2.connect
 
     def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
-        listener.opening_database(database)
+        watcher.opening_database(database)
         return plain(database, *args, **kwargs)
 
     _replace(dbapi2, "connect", connect)
 
 
-# These open their files in native code.
-_LIBRARIES: dict[str, Callable[[Any, Listener], None]] = {
+# These libraries open their files in native code, and so need wrappers of their own.
+_LIBRARIES: dict[str, Callable[[Any, FileWatcher], None]] = {
     "onnxruntime": _watch_onnxruntime,
     "sqlite3.dbapi2": _watch_sqlite,
 }

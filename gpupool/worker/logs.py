@@ -13,22 +13,24 @@ from typing import Any
 from gpupool.protocol.logs import destination, propagation
 from gpupool.protocol.messages import Listener, Log, Part
 
-# The budget, in characters. A record counts as at least `_LEAST_COST`, and so 1,000 a second can pass.
+# The budget for records, in characters. A record counts as at least `_LEAST_COST`, and so 1,000 a second can pass.
 _PER_SECOND, _BURST, _LEAST_COST = 1_000_000, 5_000_000, 1000
 _KEPT_FOR_WARNINGS = _BURST // 10
 _LONGEST_TEXT = 16_000
-_NOBODY = 2**63
+_NOBODY = 2**63  # a level above any record's
 _FORMATTER = logging.Formatter()
 
 
 class Forwarder:
+    """Sends on the records that a caller's logging would show, within a budget. The rest are only counted."""
+
     def __init__(self, send: Callable[[Log], None]) -> None:
         """`send` must work from any thread."""
         self.parts: Sequence[Part] = ()  # of the dispatch that is running
-        self.dropped: dict[int, int] = {}  # by caller: the records that it has not been told were over the budget
+        self.dropped: dict[int, int] = {}  # by caller: how many records were over the budget since it was last told
         self._send = send
         self._listeners: dict[int, Listener] = {}
-        self._least_level = _NOBODY
+        self._least_level = _NOBODY  # that any caller wants
         self._budget, self._counted_at = float(_BURST), time.monotonic()
 
     def install(self) -> None:
@@ -58,7 +60,7 @@ class Forwarder:
 
         @functools.wraps(configure)
         def configure_if_asked(**settings: Any) -> None:
-            """`logging.warning` and its like call it bare, which would keep their records off the caller's console."""
+            """Ignores the bare call that `logging.warning` makes, whose handler would take records from the caller."""
             if settings or not self._listeners:
                 configure(**settings)
 
@@ -73,7 +75,7 @@ class Forwarder:
         )
 
     def audience(self) -> list[tuple[int, Listener]]:
-        """Those whom the running code works for. A batch may have several."""
+        """The callers that the running code works for, with what each wants to hear. A batch may have several."""
         listeners = self._listeners
         callers = [part.segment for part in self.parts] or list(listeners)[:1]
         return [(caller, listeners[caller]) for caller in callers if caller in listeners]
@@ -86,7 +88,7 @@ class Forwarder:
             self._send(Log(caller, _fields(record), None, [], False))
 
     def _wanted_by(self, logger: logging.Logger, level: int) -> int | None:
-        """The first caller that would log this."""
+        """The first caller whose own logging would show a record of this logger and level."""
         if logger.disabled or level <= logger.manager.disable:
             return None
         for caller, listener in self.audience():
@@ -99,7 +101,7 @@ class Forwarder:
     ) -> None:
         now = time.monotonic()
         self._budget, self._counted_at = min(self._budget + (now - self._counted_at) * _PER_SECOND, _BURST), now
-        if self._budget < _KEPT_FOR_WARNINGS * (record.levelno < logging.WARNING):
+        if self._budget < (_KEPT_FOR_WARNINGS if record.levelno < logging.WARNING else 0):
             self.dropped[caller] = self.dropped.get(caller, 0) + 1
             return
         try:

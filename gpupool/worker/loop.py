@@ -96,10 +96,14 @@ class WorkerLoop:
 
     def _update(self, order: m.Apply | m.Rebuild | m.Switch) -> m.Updated:
         try:
-            if isinstance(order, m.Switch):
-                self._runner.tasks.constants.clear()
-                return self._residents.switch(order)
-            return self._residents.apply(order) if isinstance(order, m.Apply) else self._residents.rebuild(order)
+            match order:
+                case m.Apply():
+                    return self._residents.apply(order)
+                case m.Rebuild():
+                    return self._residents.rebuild(order)
+                case m.Switch():
+                    self._runner.tasks.constants.clear()
+                    return self._residents.switch(order)
         except BaseException as error:
             failure = failure_from("raised" if isinstance(order, m.Apply) else "startup", error)
             return m.Updated(failure=failure, broke_device=broke_device(error))

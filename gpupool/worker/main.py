@@ -21,7 +21,7 @@ def main() -> None:
     for fd in (setup.tether_fd, setup.capture_note_fd, setup.channel_fd, setup.segment_fd, *setup.journal_fds):
         os.set_inheritable(fd, False)
     faulthandler.enable()
-    # A handler, as SIG_IGN would pass to the programs that tasks start.
+    # Ctrl-C is the caller's business. SIG_IGN would be inherited by the programs that tasks start, unlike a handler.
     signal.signal(signal.SIGINT, lambda *_: None)
     sys.argv = [os.fsdecode(argument) for argument in setup.inheritance.argv]
     sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")

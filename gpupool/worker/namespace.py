@@ -39,21 +39,24 @@ class Defined:
     def __init__(self, value: Any, definition: Definition, resolved: set[int]) -> None:
         self.value = value
         self.digest, self.name = definition.digest, definition.name
-        # Held, so that they are still the same objects when they are sent again.
+        # The definitions that it refers to. Holding them keeps them the same objects when they are sent again.
         self.needs: list[Defined] = [defined[reference] for reference in definition.references]
-        self.residents: set[int] = resolved.union(*(need.residents for need in self.needs))  # it holds on to these
+        self.residents: set[int] = resolved.union(
+            *(need.residents for need in self.needs)
+        )  # the keys of those it holds
         self.snapshot: Snapshot | None = None  # None for what cannot change, or is not a copy
         self.versions: weakref.WeakSet[Defined] | None = None  # of the same object, itself included
         self.current: Defined | None = None  # the version that has the worker's changes, unless this one has
 
 
-class Host:
+class _Methods:
     """Recognises the methods of one resident, without keeping it alive."""
 
     def __init__(self, resident: object, codes: frozenset[CodeKey]) -> None:
-        self.codes = codes
+        self.codes = codes  # the script's code that its recipe has brought
         self._id = id(resident)
         self._kind = type(resident)
+        # A resident may be a plain function.
         self._own_code = resident.__code__ if isinstance(resident, FunctionType) else None
         self.classes = {each.__qualname__ for each in self._kind.__mro__}
         self.own_name = self._own_code and self._own_code.co_qualname
@@ -73,31 +76,34 @@ class Scope:
     def __init__(self) -> None:
         self.definitions: list[Defined] = []
         self.bindings: dict[str, Defined | None] = {}  # None for a name that the caller has deleted
-        self.residents: set[int] = set()  # those that its function or recipe refers to
-        self.lent: set[int] = set()  # the ids of the residents that its code has got hold of while it ran
+        self.residents: set[int] = set()  # the keys of those that its function or recipe refers to
+        self.obtained: set[int] = set()  # the ids of the residents that its code has got hold of while it ran
         self.codes: frozenset[CodeKey] = frozenset()  # the script's code that a recipe has brought
-        self.host: Host | None = None  # set for a resident's scope
-        self.has_function = False  # or else it is that of a method's arguments
-        # A resident or stream goes on with the worker's version of an object that it can no longer have its own of.
+        self.methods: _Methods | None = None  # set for a resident's scope
+        self.has_function = False  # False for the scope of a method's arguments
+        # True for a resident or a stream. Where a call would fail on a conflict, these take the worker's version.
         self.is_lasting = False
 
 
 class Namespace:
+    """Unpickles the script's definitions, and binds in `__main__` those of the scope that is about to run."""
+
     def __init__(self, worker: WorkerContext) -> None:
         self._worker = worker
         self._globals = main_namespace()
-        self._bound: dict[str, Defined] = {}
+        self._bound: dict[str, Defined] = {}  # what each global was last bound to for a caller
         self._versions: weakref.WeakValueDictionary[Lineage, weakref.WeakSet[Defined]] = weakref.WeakValueDictionary()
         self._originals: dict[Source, Snapshot] = {}  # modules' objects that the script has imported, as first seen
-        self._entered: weakref.ref[Scope] | None = None  # until anything else is defined, bound or forgotten
-        self._resumed: weakref.ref[Scope] | None = None  # the last resident to be called
-        self._running: weakref.ref[Scope] | None = None
-        self._hosts: weakref.WeakValueDictionary[int, Scope] = weakref.WeakValueDictionary()  # by the resident's id
-        self._held: set[int] = set()  # residents that other residents refer to, or the initializer
-        self._is_watching = False
+        self._entered: weakref.ref[Scope] | None = None  # a resident's scope that is still bound as `resume` left it
+        self._resumed: weakref.ref[Scope] | None = None  # that of the last resident to be called
+        self._running: weakref.ref[Scope] | None = None  # that of the running call
+        self._resident_scopes = weakref.WeakValueDictionary[int, Scope]()  # by the resident's id
+        self._referred_to: set[int] = set()  # the keys of residents that another resident or the initializer holds
+        self._is_watching = False  # the profile hook is set
         worker.lend = self._lend
 
     def extend(self, scope: Scope, prelude: Prelude) -> None:
+        """Adds a prelude's definitions to a scope. It binds no name; `enter` does."""
         self._entered = self._running = None
         if prelude.whereabouts is not None:
             modules.learn(prelude.whereabouts)
@@ -112,6 +118,7 @@ class Namespace:
         scope.codes, scope.has_function = prelude.codes or frozenset(), prelude.function is not None
 
     def unpickle_function(self, scope: Scope, function: Pickled) -> Any:
+        """Unpickles a call's function or a recipe, and notes in `scope` the residents that it refers to."""
         self._worker.resolved.clear()
         value = unpickle(function)
         scope.residents |= self._worker.resolved
@@ -120,30 +127,30 @@ class Namespace:
     def settle(self, scope: Scope, resident: object) -> None:
         """Makes `scope` that of a resident, which has been built in it."""
         scope.is_lasting = True
-        self._held |= scope.residents
+        self._referred_to |= scope.residents
         if scope.definitions:
-            scope.host = Host(resident, scope.codes)
-            self._hosts[id(resident)] = scope
+            scope.methods = _Methods(resident, scope.codes)
+            self._resident_scopes[id(resident)] = scope
 
     def resume(self, scope: Scope) -> None:
-        """`enter`, for a resident's scope, which never grows."""
+        """Enters a resident's scope. That never grows, so there is nothing to do while it is still bound."""
         if self._entered is None or self._entered() is not scope or not scope.bindings.keys() <= self._globals.keys():
             self.enter(scope)
             self._entered = self._resumed = weakref.ref(scope)
 
     def enter(self, scope: Scope) -> None:
-        """Raises `GpuPoolError` if the caller and this worker have both changed one of the scope's objects."""
+        """Binds a scope's globals. It raises `GpuPoolError` if the caller and this worker have both changed one."""
         self._entered = None
         self._apply(scope)
         self._running = weakref.ref(scope)
-        if self._is_watching or scope.residents or scope.lent or self._held or not scope.has_function:
+        if self._is_watching or scope.residents or scope.obtained or self._referred_to or not scope.has_function:
             self._watch(scope)
 
     def forget(self, resident: int) -> None:
         """Lets go of the globals that would keep an unloaded resident alive."""
         self._entered = None
         self._stop_watching()
-        self._held.discard(resident)
+        self._referred_to.discard(resident)
         for digest, definition in list(defined.items()):
             if resident in definition.residents:
                 del defined[digest]
@@ -184,7 +191,7 @@ class Namespace:
             self._originals[source] = Snapshot(value, entries_of(value), {}, self._resident_tokens())
 
     def _join_original(self, new: Defined, source: Source) -> None:
-        """What this worker imports is the first version of an object that the script has imported."""
+        """Treats an object that the script has imported as a later version of the one that this worker imports."""
         if source[0] in sys.modules:
             self._note_original(source)
         original = self._originals.get(source)
@@ -205,6 +212,7 @@ class Namespace:
         return {id(resident): key for key, resident in self._worker.residents.items()}
 
     def _apart(self, new: Defined) -> dict[int, object]:
+        """A token for the id of each object inside a definition whose changes are not that definition's."""
         apart = self._resident_tokens()
         for need in new.needs:
             apart[id(need.value)] = need.digest
@@ -213,6 +221,7 @@ class Namespace:
         return apart
 
     def _require_unchanged_inside(self, name: str, holder: Lineage, key: Any) -> None:
+        """Refuses a new global that was sent before as part of another, if this worker has changed that part."""
         for version in self._versions.get(holder, ()):
             if version.current is None and version.snapshot and {key, WHOLE} & version.snapshot.changes().keys():
                 place = f"{version.name}[{key!r}]"
@@ -222,6 +231,7 @@ class Namespace:
                 )
 
     def _make_current(self, new: Defined, is_lasting: bool) -> None:
+        """Moves this worker's changes to `new`, from the version that has them."""
         old = new.current
         assert old and old.snapshot and new.snapshot and new.versions
         if conflict := new.snapshot.take_over_from(old.snapshot):
@@ -255,32 +265,38 @@ class Namespace:
                 self._globals[name] = wanted.value
 
     def _is_assigned(self, name: str) -> bool:
+        """Whether code in this worker has assigned a global, which makes the name its own."""
         current: Any = self._globals.get(name, _ABSENT)
         return current is not _ABSENT and (name not in self._bound or current is not self._bound[name].value)
 
     # Residents that are called from inside this worker
 
     def _lend(self, resident: object) -> None:
+        """Notes that the running code has got hold of a resident, and so may call its methods."""
         running = None if self._running is None else self._running()
-        if running is not None and id(resident) in self._hosts and id(resident) not in running.lent:
-            running.lent.add(id(resident))
+        if running is not None and id(resident) in self._resident_scopes and id(resident) not in running.obtained:
+            running.obtained.add(id(resident))
             self._watch(running)
 
     def _watch(self, running: Scope) -> None:
-        """Follows the running code, if it and the residents that it refers to cannot all have their globals at once."""
+        """Sets the profile hook, if the running code and the residents within its reach need different globals."""
         self._stop_watching()
-        ids = running.lent.union(id(self._worker.residents.get(key)) for key in running.residents | self._held)
-        reachable = list(map(self._hosts.get, ids))
+        ids = running.obtained.union(
+            id(self._worker.residents.get(key)) for key in running.residents | self._referred_to
+        )
+        reachable = list(map(self._resident_scopes.get, ids))
         if not running.has_function and self._resumed is not None:
             reachable.append(self._resumed())
-        scopes = [scope for scope in reachable if scope is not None and scope.host is not None and scope is not running]
+        scopes = [
+            scope for scope in reachable if scope is not None and scope.methods is not None and scope is not running
+        ]
         if any(map(self._is_at_odds, scopes)):
             for scope in (*scopes, running):
                 self._apply(scope)
             if any(map(self._is_at_odds, scopes)):
                 self._is_watching = True
                 sys.setprofile(
-                    _scope_switcher(running, [(scope.host, scope) for scope in scopes if scope.host], self._apply)
+                    _scope_switcher(running, [(scope.methods, scope) for scope in scopes if scope.methods], self._apply)
                 )
 
     def _stop_watching(self) -> None:
@@ -289,6 +305,7 @@ class Namespace:
             sys.setprofile(None)
 
     def _is_at_odds(self, scope: Scope) -> bool:
+        """Whether the globals are now other than a scope needs them."""
         bound = self._bound
         return any(definition.current for definition in scope.definitions) or any(
             bound.get(name) is not wanted and not self._is_assigned(name) for name, wanted in scope.bindings.items()
@@ -296,25 +313,25 @@ class Namespace:
 
 
 def _scope_switcher(
-    running: Scope, hosts: list[tuple[Host, Scope]], apply: Callable[[Scope], None]
+    running: Scope, residents: list[tuple[_Methods, Scope]], apply: Callable[[Scope], None]
 ) -> Callable[..., Any]:
-    """A profile hook. It calls `apply` with a resident's scope as a method starts, and with the last as it ends."""
+    """Makes a profile hook. It applies a resident's scope as a method starts, and the earlier scope as it ends."""
     script = main_namespace()
-    stack: list[tuple[FrameType | None, Host | None, Scope]] = [(None, None, running)]
-    candidates: dict[str, list[tuple[Host, Scope]]] = {}  # by a function's name, as nearly all have none
+    stack: list[tuple[FrameType | None, _Methods | None, Scope]] = [(None, None, running)]
+    candidates: dict[str, list[tuple[_Methods, Scope]]] = {}  # by a function's name, as nearly all have none
 
     def hook(frame: FrameType, event: str, _: object) -> None:
         if event == "call":
             if (found := candidates.get(name := frame.f_code.co_qualname)) is None:
                 owner = name.rpartition(".")[0]
                 found = candidates[name] = [
-                    each for each in hosts if owner in each[0].classes or name == each[0].own_name
+                    each for each in residents if owner in each[0].classes or name == each[0].own_name
                 ]
             visited = stack[-1][1]
-            for host, scope in found:
-                if host.is_running_in(frame):
-                    if host is not visited:
-                        stack.append((frame, host, scope))
+            for methods, scope in found:
+                if methods.is_running_in(frame):
+                    if methods is not visited:
+                        stack.append((frame, methods, scope))
                         apply(scope)
                     return
             if visited and frame.f_globals is script and code_key(frame.f_code) not in visited.codes:

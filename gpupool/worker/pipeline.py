@@ -40,19 +40,20 @@ from gpupool.worker.transfer import BYTE_SLICE, Transfer
 _WORTH_ASSISTING = 250e-6
 _MOST_PAUSE = 4  # times as long as the paused call's last run of the model, so that it keeps a share
 _RUNNING = int(Phase.RUNNING)
-# The channel always has room, so asking for that wakes an assistant at once.
+# When the alarm wakes an assistant. The channel always has room to write, so asking for that wakes one at once.
+_NEVER = select.EPOLLONESHOT
 _NOW, _ON_MESSAGE = select.EPOLLOUT | select.EPOLLONESHOT, select.EPOLLIN | select.EPOLLONESHOT
 
 
 class Stages(ABC):
-    """One method, as prepare, run and finish. It runs no code of the user's, and it is safe to repeat.
+    """One method of a resident, as prepare, run and finish. It runs no code of the user's, and is safe to repeat.
 
-    Arguments may be read-only views of a caller's segment. `prepare` and `finish` may be called on another
-    thread while a run is under way, and what is prepared may never be run.
+    Arguments may be read-only views of a caller's segment. `prepare` and `finish` may be called on another thread while
+    a run is under way, and what is prepared may never be run.
     """
 
     overlap: m.Overlap
-    verdict: m.Verdict | None = None  # on its batches, if it checks them
+    verdict: m.Verdict | None = None  # what its checks of batching have found, if it makes any
     last_run_seconds = float("inf")  # kept by the pipeline
 
     @abstractmethod
@@ -64,27 +65,27 @@ class Stages(ABC):
         """Makes a batch ready to run, from each call's arguments or from those that a caller has merged."""
 
     @abstractmethod
-    def run(self, prepared: Any, restart_clock: Callable[[], object]) -> Any:
-        """Does the device's work, without the GIL. Each run of the model gets a `timeout` of its own."""
+    def run(self, prepared: Any, before_run: Callable[[], object]) -> Any:
+        """Does the device's work, without the GIL. It calls `before_run` ahead of each run of the model."""
 
     @abstractmethod
     def finish(self, ran: Any) -> Any:
-        """The call's result. For a batch it is `Merged`, or a list with each call's result."""
+        """Gives the call's result. For a batch that is a `Merged`, or a list with each call's result."""
 
 
-class StagedResident(ABC):
+class ResidentWithStages(ABC):
     """A resident that has methods with stages. The worker knows no more of it than this."""
 
-    _stages: dict[str, Stages]
+    _stages: dict[str, Stages]  # by method
 
     @abstractmethod
     def _describe(self, methods: list[str]) -> Description:
-        """What its handles get to know."""
+        """Says what the resident's handles get to know of it."""
 
 
 def stages_of(resident: object) -> dict[str, Stages]:
-    """By method. It asks the resident's class, as a user's object may answer anything."""
-    return resident._stages if StagedResident in type(resident).__mro__ else {}  # type: ignore[attr-defined]
+    """A resident's stages, by method. Its class decides, as a user's object may claim to have any attribute."""
+    return resident._stages if ResidentWithStages in type(resident).__mro__ else {}  # type: ignore[attr-defined]
 
 
 class _Value(NamedTuple):
@@ -96,20 +97,24 @@ class _Value(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class _Dispatch:
+    """A dispatch on its way through the stages."""
+
     run: m.Run
     page: Page
     stages: Stages
-    report: m.Finished
+    report: m.Finished  # filled in as it goes, and sent at its end
     steps: int  # how many runs it will have: one for a batch, or else one for each item
-    begun: int = 0
+    begun: int = 0  # of those steps
     finished: int = 0
     used: int = 0  # bytes of its page
     prepared: _Value | None = None  # for the next run
     resumed_at: float = 0.0  # if it gives way: when its last run of the model began
-    paused_seconds: float = 0.0
+    paused_seconds: float = 0.0  # for which it has given way
 
 
 class Pipeline:
+    """Takes in all of the worker's messages, and itself runs the dispatches that have stages."""
+
     def __init__(
         self,
         inbox: Inbox,
@@ -134,7 +139,7 @@ class Pipeline:
         self._ran: deque[tuple[_Dispatch, _Value]] = deque()  # and not yet finished
         self._assistants = 0
         self._alarm = select.epoll()  # which idle assistants wait on
-        self._alarm.register(inbox.fd, select.EPOLLONESHOT)
+        self._alarm.register(inbox.fd, _NEVER)
         self._is_alarm_set = False
         self._is_main_waiting = False
 
@@ -151,7 +156,7 @@ class Pipeline:
                 self._finish()
             else:
                 if self._is_alarm_set:
-                    self._set_alarm(select.EPOLLONESHOT)
+                    self._set_alarm(_NEVER)
                 if self._running:
                     self._wait_beside_assistants()
                 elif head is None:
@@ -170,7 +175,7 @@ class Pipeline:
         self._take_in(self._inbox.receive_now())
 
     def _give_way(self, paused: _Dispatch) -> None:
-        """Comes before each run of the model that a split call makes, and so without the turn."""
+        """Lets dispatches of a higher rank run between a split call's runs of the model. It starts without the turn."""
         started = time.monotonic()
         until = started + _MOST_PAUSE * (started - (paused.resumed_at or started))
         with self._turn:
@@ -256,6 +261,7 @@ class Pipeline:
         return _Dispatch(run, self._pages[run.page], stages, m.Finished(run.ticket), steps)
 
     def _has_room(self, dispatch: _Dispatch) -> bool:
+        """Whether a dispatch may run beside those that are running."""
         running = self._running
         return not running or all(len(running) < each.run.runs_at_once for each in (dispatch, *running))
 
@@ -265,7 +271,8 @@ class Pipeline:
             if self._waiting:
                 self._inbox.wake()
         elif self._running and (is_needed_now or not self._waiting):
-            if self._assistants < max(min(len(self._running), self._running[0].run.runs_at_once - 1), 1):
+            most_overlapping = self._running[0].run.runs_at_once - 1  # beside the main thread's run
+            if not self._assistants or self._assistants < min(len(self._running), most_overlapping):
                 self._assistants += 1
                 try:
                     start_thread(self._assist, may_be_greenlet=False)
@@ -275,10 +282,10 @@ class Pipeline:
 
     def _set_alarm(self, events: int) -> None:
         self._alarm.modify(self._inbox.fd, events)
-        self._is_alarm_set = events != select.EPOLLONESHOT
+        self._is_alarm_set = events != _NEVER
 
     def _prepare(self, dispatch: _Dispatch) -> _Value:
-        """If the dispatch has been taken back this may read rubbish, but then its claim will fail."""
+        """Prepares a dispatch's next run. If it has been taken back this may read rubbish, but its claim will fail."""
         run, stages, started = dispatch.run, dispatch.stages, time.monotonic()
         try:
             if run.is_batch:
@@ -294,13 +301,14 @@ class Pipeline:
         return dispatch.prepared
 
     def _run(self, dispatch: _Dispatch) -> None:
+        """Runs the next step of the first waiting dispatch, and leaves the result to be finished."""
         run, page, health = dispatch.run, dispatch.page, self._health
         outcome, dispatch.prepared = dispatch.prepared or self._prepare(dispatch), None
         if not dispatch.begun and ((health.retiring and health.refuses(run)) or not page.claim(run.ticket)):
             self._waiting.popleft()
             return
-        is_over = dispatch.begun and (health.retiring or dispatch.used > BYTE_SLICE or page.lent() > m.LOAN_SLICE)
-        if is_over or not page.begin(_RUNNING):
+        must_stop = dispatch.begun and (health.retiring or dispatch.used > BYTE_SLICE or page.lent() > m.LOAN_SLICE)
+        if must_stop or not page.begin(_RUNNING):
             self._waiting.popleft()
             dispatch.steps = dispatch.begun  # the coordinator gives the rest to others
             self._report_if_finished(dispatch)
@@ -338,6 +346,7 @@ class Pipeline:
             self._running.remove(dispatch)
 
     def _finish(self) -> None:
+        """Finishes the oldest step that has run, and records its outcome in the journal."""
         dispatch, (ran, error) = self._ran.popleft()
         run, transfer, origin = dispatch.run, self._transfer, dispatch.run.parts[0].origin
         dispatch.finished += 1

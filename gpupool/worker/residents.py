@@ -4,7 +4,6 @@ import ctypes
 import gc
 import inspect
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -35,7 +34,7 @@ from gpupool.values.exceptions import failure_from
 from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.recipes import read_recipe
 from gpupool.worker.namespace import Namespace, Scope
-from gpupool.worker.pipeline import StagedResident, Stages, stages_of
+from gpupool.worker.pipeline import ResidentWithStages, Stages, stages_of
 from gpupool.worker.sources import SourceTracker
 from gpupool.worker.streams import GENERATORS, complete, drain
 from gpupool.worker.transfer import pickle_result
@@ -45,15 +44,18 @@ _BINDABLE = (FunctionType, MethodDescriptorType, classmethod, staticmethod)  # b
 
 
 class LocalResidents:
+    """This worker's residents, by key. Each has a scope: the script's globals as they were when it was loaded."""
+
     def __init__(self, worker: WorkerContext, namespace: Namespace, sources: SourceTracker) -> None:
         self._worker = worker
         self._namespace = namespace
         self._sources = sources
         self.stages: dict[int | None, dict[str, Stages]] = {}  # by resident and method, for the pipeline
         self._scopes: dict[int, Scope] = {}
-        self._owners: dict[int, str] = {}  # the name that each one's sources go under
-        self._variables: Variables = {}
-        # By token. A module that uses its handle as it is imported builds one before the coordinator asks.
+        self._owners: dict[int, str] = {}  # the name under which the files that each has read are noted
+        self._variables: Variables = {}  # the changes to the environment that have been made
+        # A shared pool's residents, by token. A module that uses a handle as it is imported builds that resident
+        # before the coordinator asks for it.
         self._shared: dict[str, tuple[object, Scope]] = {}
         self._candidates: dict[int, tuple[object, Scope]] = {}  # rebuilt, and not yet switched to
         self._pinned: dict[tuple[int, int], tuple[object, Scope]] = {}  # the old versions that pins keep
@@ -74,6 +76,7 @@ class LocalResidents:
         return Built(key, pack(description), needs=scope.residents, overlaps=_overlaps_of(resident))
 
     def apply(self, order: Apply) -> Updated:
+        """Calls a method for a broadcast. It raises only if the method does."""
         result, needs = self._call(self.enter(order.resident), order)
         try:
             stream, buffers = pickle_result(order.origin, result)
@@ -82,6 +85,7 @@ class LocalResidents:
             return Updated(pack(failure_from("raised", error)), needs=needs)
 
     def rebuild(self, order: Rebuild) -> Updated:
+        """Builds a candidate beside a resident, and repeats the resident's broadcasts on it."""
         key, owner = order.resident, self._candidates_owner(order.resident)
         try:
             candidate, scope = self._make(owner, None, self._fetch(key))
@@ -98,6 +102,7 @@ class LocalResidents:
         return Updated(description, needs=scope.residents, overlaps=_overlaps_of(candidate))
 
     def switch(self, order: Switch) -> Updated:
+        """Puts a candidate in its resident's place, or frees it."""
         key, worker = order.resident, self._worker
         if order.to_candidate:
             for pin in order.pins:
@@ -115,7 +120,7 @@ class LocalResidents:
         _free_what_is_unused()
 
     def heed(self, found: Verdict) -> None:
-        """Takes on what another worker's checks have refuted."""
+        """Stops a session from batching in a way that another worker has found to be unsafe."""
         for verdict in _verdicts_of(self._worker.residents.get(found.resident or 0)):
             verdict.refuted = found.refuted | verdict.refuted
 
@@ -136,7 +141,7 @@ class LocalResidents:
         self._pinned.clear()
 
     def enter(self, key: int, caller: int = 0, pin: int | None = None) -> Any:
-        """The resident, with the globals that it was built with. A pin may have kept an older version."""
+        """Binds the globals that a resident was built with, and returns it. A pin may have kept an older version."""
         resident, scope = self._worker.residents[key], self._scopes[key]
         if pin is not None:
             resident, scope = self._pinned.get((caller, pin), (resident, scope))
@@ -153,7 +158,7 @@ class LocalResidents:
         return read_recipe(control.fetch(self._worker.address, self._worker.peer, key))
 
     def _call(self, resident: object, order: Apply) -> tuple[Any, set[int]]:
-        """A broadcast's result, and the residents among its arguments."""
+        """Makes a broadcast's call. It returns the result, and the keys of the residents among the arguments."""
         prelude, scope = unpickle(self._fetch(order.recipe)), Scope()
         self._namespace.extend(scope, prelude)
         scope.has_function = False  # the method keeps its resident's globals, as in any call
@@ -172,7 +177,7 @@ class LocalResidents:
             self._sources.forget(self._candidates_owner(key))
 
     def _set_variables(self, variables: Variables) -> None:
-        """Sets each only once, as a factory may have changed it since."""
+        """Sets each environment variable only once, as a factory may have changed it since."""
         for name in variables.keys() - self._variables.keys():
             if (value := variables[name]) is None:
                 os.environ.pop(os.fsdecode(name), None)
@@ -181,6 +186,7 @@ class LocalResidents:
         self._variables = variables
 
     def _make(self, owner: str, token: str | None, pickled: Pickled) -> tuple[object, Scope]:
+        """Builds a resident from its recipe, unless one with that token has been built already."""
         if token is not None and token in self._shared:
             return self._shared[token]
         with self._sources.building(owner):
@@ -198,6 +204,7 @@ class LocalResidents:
 
 
 def call_method(resident: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a method, or for "" the resident itself. An `async def` method is run to its end."""
     result = (getattr(resident, method) if method else resident)(*args, **kwargs)
     return complete(result) if type(result) is CoroutineType else result
 
@@ -216,18 +223,18 @@ def _verdicts_of(resident: object) -> list[Verdict]:
 
 
 def _return_free_memory() -> None:
-    """Loading a model passes through a parsed copy of it, whose pages glibc would keep."""
+    """Gives freed pages back to the system. glibc would keep those of the parsed copy that loading a model makes."""
     with suppress(AttributeError):  # other C libraries have no such call
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def _describe(resident: object) -> Description:
-    """Looks at attributes without evaluating them, as a property may do anything."""
+    """Describes a resident for its handles. No attribute is evaluated, as a property may do anything."""
     members = {name: member for name, member in inspect.getmembers_static(resident) if _is_method(member)}
     methods = [name for name in members if not name.startswith("__")]
     manuals = _manuals(resident, members)
-    if StagedResident in type(resident).__mro__:
-        return replace(cast(StagedResident, resident)._describe(methods), manuals=manuals)
+    if ResidentWithStages in type(resident).__mro__:
+        return replace(cast(ResidentWithStages, resident)._describe(methods), manuals=manuals)
     batchable = {
         "" if name == "__call__" else name: Batchable(
             BatchLimits(int(method.max_batch), float(method.max_wait)),
@@ -240,7 +247,7 @@ def _describe(resident: object) -> Description:
 
 
 def _manuals(resident: object, members: dict[str, Any]) -> dict[str, Manual]:
-    """Those of the class itself come first, and then those of its bases, for as long as there is room."""
+    """The methods' docstrings and signatures, for as long as there is room. Inherited methods come last."""
     manuals: dict[str, Manual] = {}
     room = _MOST_MANUAL_BYTES
     own = _own_attributes(resident)
@@ -264,5 +271,5 @@ def _own_attributes(resident: object) -> dict[str, Any]:
         return {}
 
 
-def _is_method(member: Callable[..., Any] | object) -> bool:
+def _is_method(member: object) -> bool:
     return not isinstance(member, cached_property) and inspect.isroutine(member)

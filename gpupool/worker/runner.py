@@ -27,25 +27,29 @@ _OPENED = pack(payloads.Opened())
 
 
 class Task:
+    """What this worker has been sent of one call or map: its function, and the script's definitions that it needs."""
+
     __slots__ = ("error", "function", "scope", "unread")
 
     def __init__(self) -> None:
-        self.unread: list[bytes] = []
+        self.unread: list[bytes] = []  # preludes that have yet to be unpickled
         self.scope = Scope()
         self.function: Any = None
         self.error: bytes | None = None  # kept, so that a failing import is tried once and not for each chunk
 
 
 class Tasks:
+    """Unpickles each task once, however many of its chunks come to this worker."""
+
     def __init__(self, namespace: Namespace, transfer: Transfer) -> None:
         self._namespace = namespace
         self._transfer = transfer
         self._plain = Task()  # for a method call that brings no definitions
         self._maps: dict[tuple[int, int], Task] = {}
-        self.constants: dict[bytes, tuple[Scope, Any]] = {}  # functions that single calls keep sending
+        self.constants: dict[bytes, tuple[Scope, Any]] = {}  # by prelude: functions that single calls keep sending
 
     def receive(self, part: Part) -> Task:
-        """Also for a dispatch that was taken back, as a map's preludes are not sent again."""
+        """The task of a part. Even one that was taken back must come here, as a map's preludes are sent only once."""
         if part.map_id is None:
             if not part.preludes:
                 return self._plain
@@ -61,6 +65,7 @@ class Tasks:
         self._maps.pop((segment, map_id), None)  # the pipeline may have run all that this worker had of it
 
     def read(self, task: Task, segment: int) -> None:
+        """Unpickles a task's new preludes, which may import modules and run the user's code."""
         while task.unread:
             data = task.unread.pop(0)
             scope, function = self.constants.get(data) or self._unpickle(segment, data)
@@ -82,6 +87,8 @@ class Tasks:
 
 
 class _DeviceBroken(BaseException):
+    """Ends a dispatch whose `error` has left CUDA unusable."""
+
     def __init__(self, error: BaseException) -> None:
         self.error = error
 
@@ -96,26 +103,23 @@ class Runner:
         self.streams = Streams()
 
     def run(self, run: Run, page: Page) -> Finished | None:
+        """Runs a dispatch and gives its report, or None if it is not this worker's to run any more."""
         tasks = list(map(self.tasks.receive, run.parts))
         if (self._health.retiring and self._health.refuses(run)) or not page.claim(run.ticket):
             return None
         report = Finished(run.ticket)
         try:
             page.begin(_PREPARING)
-            resident = (
-                None
-                if run.target.resident is None
-                else self._residents.enter(run.target.resident, run.parts[0].segment, run.pin)
-            )
+            key = run.target.resident
+            resident = None if key is None else self._residents.enter(key, run.parts[0].segment, run.pin)
             for task, part in zip(tasks, run.parts, strict=True):
                 if task.error is None and (task.unread or task.scope.definitions or task.scope.bindings):
                     self._prepare(part, task)
             started = monotonic()
             if run.is_batch:
-                report.batch_raised = any(task.error for task in tasks) or not self._run_batch(
-                    run, page, resident, report
-                )
-                self._health.is_spent(task_ended=not report.batch_raised)
+                has_run = not any(task.error for task in tasks) and self._run_batch(run, page, resident, report)
+                report.batch_raised = not has_run
+                self._health.is_spent(task_ended=has_run)
             else:
                 self._run_items(run, page, tasks[0], resident, report)
             report.run_seconds = monotonic() - started - report.copy_seconds
@@ -179,7 +183,7 @@ class Runner:
         return value
 
     def _run_batch(self, run: Run, page: Page, resident: Any, report: Finished) -> bool:
-        """False if it raised."""
+        """Runs a batch and records its one outcome. It returns False if the batch raised, and so must be halved."""
         page.begin(_RUNNING)
         stages, report.runs, started = stages_of(resident).get(run.target.method), 1, monotonic()
         try:
@@ -214,6 +218,7 @@ class Runner:
 
 
 def _packed(error: BaseException, origin: int) -> bytes:
+    """Packs an exception as an outcome, unless it has broken the device."""
     if broke_device(error):
         raise _DeviceBroken(error) from None
     return pack_exception(error, origin)

@@ -35,7 +35,7 @@ from gpupool.protocol.messages import CALLS, INPUTS, MODULES, Source, SourceKind
 from gpupool.worker.hooks import watching_stat
 
 _NOT_SOURCES = (b"/proc/", b"/sys/", b"/dev/")
-# They read files and folders to find modules or to show their lines, or on the tracker's own behalf.
+# These packages read files and folders to find modules or to show their lines, or on the tracker's own behalf.
 _SEARCHERS = {"importlib", "importlib_metadata", "pkgutil", "pkg_resources", "tokenize", "gpupool"}
 _PATH_MODULES = ("genericpath", "posixpath", "pathlib", "pathlib._abc", "pathlib._local")
 _BAD_NAME = (OSError, ValueError, TypeError)  # which the program's own call will report
@@ -49,41 +49,47 @@ Versions = dict[Source, str]
 
 @dataclass
 class _Build:
-    owner: str
+    """A factory that is running."""
+
+    owner: str  # the name under which its resident's sources are noted
     began: int = field(default_factory=time.time_ns)
-    noted: list[Source] = field(default_factory=list)
+    noted: list[Source] = field(default_factory=list)  # the sources that it has added so far
 
 
 class SourceTracker:
+    """Sorts the files that the hooks see into sources and data, and reports the changes to the coordinator."""
+
     def __init__(self, is_shared: bool) -> None:
         self._is_shared = is_shared
-        # What each holder has read. A holder is a tuple: its owner, and what of that owner's it is.
+        # The sources, in groups that are each let go of as a whole. A group's key is its owner and one of:
+        # "reads" for files that were opened, "unseen" for files that native code may have opened,
+        # the number of a session that a call has built, or CALLS or INPUTS for what a resident's calls have read.
         self._held: dict[tuple[str, Hashable], Versions] = {}
         self._reported: Versions = {}
-        self._news = Sources({}, set(), set(), {})
+        self._news = Sources({}, set(), set(), {})  # the next report
         self.has_news = False
         self._paths: set[bytes] = set()  # of the reported sources
         self._names: set[str] = set()  # their last parts, which rule most paths out cheaply
-        self._fixed: set[bytes] = set()  # modules and models
-        self._data: set[bytes] = set()
+        self._fixed: set[bytes] = set()  # modules and models, which never count as data
+        self._data: set[bytes] = set()  # files that have turned out to be no source
         self._databases: set[bytes] = set()
         self._written: set[bytes] = set()  # by recent calls
-        self._just_written: deque[Any] = deque(maxlen=_MOST_REMEMBERED)  # the same, as they were named
+        self._just_written: deque[Any] = deque(maxlen=_MOST_REMEMBERED)  # names that have yet to join those
         self._build: _Build | None = None
         self.called = CALLS  # the owner's name of the resident that this call is for
         self._sessions = count()
-        self._freed: deque[int] = deque()
+        self._freed: deque[int] = deque()  # the numbers of sessions that have gone since the last report
         self._thread = get_ident()
         self._standard_library = os.fsencode(sysconfig.get_path("stdlib"))
 
     def watch_argv(self) -> None:
-        """Two programs that differ only in their arguments share a pool, unless its workers have read those."""
+        """Reports a read of `sys.argv`. Until one, programs that differ only in their arguments can share a pool."""
         has_read = False
 
         def noted(method: Any) -> Any:
             def note(*args: Any) -> Any:
                 nonlocal has_read
-                if not has_read and args[1:] != (0,):
+                if not has_read and args[1:] != (0,):  # the program's own name is no argument
                     has_read = self._news.has_read_argv = self.has_news = True
                 return method(*args)
 
@@ -96,6 +102,7 @@ class SourceTracker:
 
     @contextmanager
     def building(self, owner: str) -> Iterator[None]:
+        """Notes what is read inside the block as the sources of the resident that is being built."""
         outer, build = self._build, _Build(owner)
         self._build = build
         try:
@@ -109,7 +116,7 @@ class SourceTracker:
             self._review(build)
 
     def note_arguments(self, arguments: list[object]) -> None:
-        """Native code opens files unseen, so a path among a factory's arguments counts as read."""
+        """Counts the paths among a factory's arguments as read, since native code opens files unseen."""
         for argument in islice(_leaves(arguments), _MOST_REMEMBERED):
             with suppress(*_BAD_NAME):
                 if issubclass(type(argument), str | os.PathLike) and 0 < len(os.fspath(argument)) < 4096:  # type: ignore[call-overload]
@@ -124,23 +131,24 @@ class SourceTracker:
                         self._hold(Source(self._reader(None), each, "file"), "unseen")
 
     def forget(self, owner: str) -> None:
-        self._held = {holder: versions for holder, versions in list(self._held.items()) if holder[0] != owner}
+        self._held = {group: versions for group, versions in list(self._held.items()) if group[0] != owner}
         self.has_news = True
 
     def hand_over(self, owner: str, heir: str) -> None:
         """What `owner` has read takes the place of what `heir` has."""
         self.forget(heir)
-        for holder in [holder for holder in list(self._held) if holder[0] == owner]:
-            self._held[heir, holder[1]] = {
+        for group in [group for group in list(self._held) if group[0] == owner]:
+            self._held[heir, group[1]] = {
                 source._replace(owner=heir) if source.owner == owner else source: version
-                for source, version in self._held.pop(holder).items()
+                for source, version in self._held.pop(group).items()
             }
 
     # Reports
 
     def files_read(self) -> list[tuple[bytes, str, bool]]:
+        """Each source file, with its version and whether a factory or an import has opened it."""
         return [
-            (source.path, version, owner != CALLS and part in ("reads", "arguments"))
+            (source.path, version, owner != CALLS and part == "reads")
             for (owner, part), versions in list(self._held.items())
             for source, version in list(versions.items())
             if source.kind == "file" and source.path not in self._data and source.path not in self._databases
@@ -182,7 +190,7 @@ class SourceTracker:
         with suppress(*_BAD_NAME):
             if self._was_written(path := _absolute(name)):  # code that a task has generated
                 self._fixed.discard(path)
-                self._is_data(path)
+                self._note_data(path)
                 return
             self._fixed.add(path)
             self._held.get((MODULES, "reads"), {}).pop(source := Source(MODULES, path, "file"), None)
@@ -195,13 +203,14 @@ class SourceTracker:
             if (owner := self._reader(frame)) == CALLS:
                 self._read_in_call(name, kind, frame)
             elif self._was_written(path := _absolute(name)):
-                self._is_data(path)
+                self._note_data(path)
             else:
                 self._hold(Source(owner, path, kind), "reads")
 
     def writing(self, name: Any, is_whole: bool) -> None:
         if self._build is None:
             self._just_written.append(name)
+            # Most writes are ruled out by the names of the file and its folder, with no path to work out.
             parts = (name if type(name) is str else str(name)).rsplit("/", 2)[-2:]
             if len(parts) == 2 and parts[0] != "." and self._names.isdisjoint(parts):
                 return
@@ -209,12 +218,12 @@ class SourceTracker:
             path = _absolute(name)
             if self._build is None:
                 for each in self._paths.intersection((path, os.path.dirname(path))):
-                    self._is_data(each)
+                    self._note_data(each)
             elif is_whole:  # it counts again once the factory reads it
-                for holder in product((self._build.owner, MODULES), ("reads", "unseen")):
-                    self._held.get(holder, {}).pop(Source(holder[0], path, "file"), None)
+                for group in product((self._build.owner, MODULES), ("reads", "unseen")):
+                    self._held.get(group, {}).pop(Source(group[0], path, "file"), None)
             else:
-                self._is_data(path)
+                self._note_data(path)
 
     def opening_database(self, name: Any) -> None:
         with suppress(*_BAD_NAME):
@@ -241,7 +250,7 @@ class SourceTracker:
         self.has_news = True
 
     def _looking_at(self, name: Any, frame: FrameType) -> None:
-        """A factory may look for optional settings, or for weights that it then gives to native code."""
+        """Notes a file that a factory looks for: optional settings, or weights that it then gives to native code."""
         while frame.f_globals.get("__name__") in _PATH_MODULES and frame.f_back is not None:
             frame = frame.f_back
         if self._build is not None and not _is_searcher(frame):
@@ -261,20 +270,20 @@ class SourceTracker:
         held = self._held.setdefault((self.called, source.owner), {})
         if source in held:
             if path not in self._data and held[source] != source_version(path, kind):
-                self._is_data(path)  # the program follows its changes by itself
+                self._note_data(path)  # the program follows its changes by itself
         elif len(held) < _MOST_FILES and not (self._is_ignored(path) or self._was_written(path)):  # noqa: SIM102
             if not _is_argument(path, frame) and (version := source_version(path, kind)) != MISSING:
                 held[source], self.has_news = version, True
 
     def _was_written(self, path: bytes) -> bool:
-        """Whether a recent call of this worker's has written it."""
+        """Whether a recent call in this worker has written the file."""
         while self._just_written:
             with suppress(IndexError, *_BAD_NAME):
                 _remember(self._written, _absolute(self._just_written.popleft()))
         return path in self._written
 
     def _reader(self, running: FrameType | None) -> str:
-        """On whose behalf the running code reads."""
+        """The owner of what the running code reads: a module being imported, a resident being built, or a call."""
         while running is not None and (namespace := running.f_globals).get("__name__") != "gpupool.worker.residents":
             if running.f_code.co_name == "<module>" and getattr(namespace.get("__spec__"), "name", "") in sys.modules:
                 return MODULES
@@ -288,7 +297,7 @@ class SourceTracker:
             if self._build is not None:
                 self._build.noted.append(source)
 
-    def _is_data(self, path: bytes) -> None:
+    def _note_data(self, path: bytes) -> None:
         if path not in self._fixed and path not in self._data:
             _remember(self._data, path)
             self._news.data.add(path)
@@ -299,7 +308,7 @@ class SourceTracker:
 
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """From `frame` outwards, to where this worker called the user's code."""
+    """The frames from `frame` outwards, up to where this worker called the user's code."""
     while frame is not None and not str(frame.f_globals.get("__name__")).startswith("gpupool.worker."):
         yield frame
         frame = frame.f_back
@@ -315,7 +324,7 @@ def _is_argument(path: bytes, frame: FrameType) -> bool:
 
 @functools.lru_cache(64)
 def _files_of(model: str, version: str) -> list[str]:
-    """Finding a model's external data takes a pass over it, and a task may open one model again and again."""
+    """A model's file and its external data. It is cached by `version`, as finding those takes a pass over the model."""
     return [model, *(os.path.join(os.path.dirname(model), name) for name in external_data_names(model))]
 
 
@@ -337,6 +346,7 @@ def _absolute(name: Any) -> bytes:
 
 
 def _remember(recent: set[Any], member: object) -> None:
+    """Adds to a set of bounded size, which starts afresh when it is full."""
     if len(recent) >= _MOST_REMEMBERED:
         recent.clear()
     recent.add(member)

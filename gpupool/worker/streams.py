@@ -29,6 +29,8 @@ _Action = Callable[[Any, contextvars.Context], Any]
 
 
 class Streams:
+    """The open streams, by their caller and their pin."""
+
     def __init__(self) -> None:
         self._open: dict[tuple[int, int | None], _Stream] = {}
 
@@ -53,6 +55,8 @@ class Streams:
 
 
 class _Stream:
+    """A generator that takes its steps on the main thread, in a context of its own."""
+
     def __init__(self, generator: Any, scope: Scope) -> None:
         self.scope = scope
         self._generator = generator
@@ -66,6 +70,8 @@ class _Stream:
 
 
 class _ThreadedStream(_Stream):
+    """A generator that takes its steps on a thread of its own, while the main thread waits."""
+
     def __init__(self, generator: Any, scope: Scope) -> None:
         super().__init__(generator, scope)
         self._requests: SimpleQueue[tuple[_Action, Any] | None] = SimpleQueue()
@@ -108,7 +114,7 @@ def _own_context() -> contextvars.Context:
 
 
 def _inherited_modes() -> list[Callable[[], object]]:
-    """What gives a new thread the modes that an initializer or a factory commonly sets for the whole worker."""
+    """Functions that give a new thread the modes which an initializer or a factory commonly sets for the worker."""
     modes: list[Callable[[], object]] = [partial(np.seterr, **np.geterr())]  # NumPy 1 keeps these in the thread
     if (torch := sys.modules.get("torch")) is not None:
         modes.append(partial(torch.set_grad_enabled, torch.is_grad_enabled()))
@@ -116,7 +122,7 @@ def _inherited_modes() -> list[Callable[[], object]]:
 
 
 def _step(generator: Any, context: contextvars.Context) -> tuple[bool, Any]:
-    """(True, the next value), or (False, what it returned)."""
+    """Advances a generator. It gives (True, the next value), or at the end (False, what the generator returned)."""
     try:
         if isinstance(generator, GeneratorType):
             return True, context.run(next, generator)
@@ -126,7 +132,10 @@ def _step(generator: Any, context: contextvars.Context) -> tuple[bool, Any]:
 
 
 def _close(generator: Any, context: contextvars.Context) -> None:
-    context.run(generator.close) if isinstance(generator, GeneratorType) else complete(generator.aclose(), context)
+    if isinstance(generator, GeneratorType):
+        context.run(generator.close)
+    else:
+        complete(generator.aclose(), context)
 
 
 def drain(generator: Any) -> Any:

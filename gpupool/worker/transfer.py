@@ -15,23 +15,28 @@ from gpupool.values.payloads import Merged
 from gpupool.values.pickling import Pickled, Pickler
 from gpupool.values.segment import SegmentReaders, SegmentWriter
 
-BYTE_SLICE = 1 << 20  # beyond this much of outcomes, the rest of a chunk is handed back
+BYTE_SLICE = 1 << 20  # once a chunk's outcomes take this many bytes, the rest of it is handed back
 _QUICK_TO_MEASURE = {*payloads.ATOMS, np.ndarray}
 
 
 class Transfer:
+    """Decodes arguments and encodes outcomes. Each `encode` method gives a payload, and the bytes of its slots.
+
+    Those slots are on loan, under the ticket of their dispatch, until the coordinator releases them.
+    """
+
     def __init__(self, worker: WorkerContext, segment: SegmentWriter) -> None:
         self._segment = segment
         self.readers = SegmentReaders(worker.address, worker.peer)
-        self._loans: dict[int, list[int]] = {}
-        self.raised: dict[int, int] = {}  # by dispatch: the exceptions that have been encoded, until it is reported
+        self._loans: dict[int, list[int]] = {}  # the slots of each
+        self.raised: dict[int, int] = {}  # by ticket: how many outcomes are exceptions, until that is reported
 
     def decode(self, segment: int, data: bytes, in_place: bool = False) -> Any:
-        """With `in_place`, large arrays are read-only views of the caller's segment."""
+        """The value of a packed payload. With `in_place`, large arrays are read-only views of the caller's segment."""
         return self.value_of(segment, payloads.read_payload(data), in_place)
 
     def decode_batch(self, parts: list[Part], in_place: bool) -> list[Any] | Merged:
-        """The arguments of each call, or those of all if their caller has merged them."""
+        """The arguments of each call of a batch, or one `Merged` if their caller has merged them."""
         calls: list[Any] = []
         for part in parts:
             read: list[Any] = read_items(part)
@@ -74,7 +79,7 @@ class Transfer:
                 del self._loans[loan]
 
     def encode(self, result: object, recipient: int | None, loan: int) -> tuple[bytes, int]:
-        """The outcome, and the bytes of any slots that it takes, which then stay until `loan` is released."""
+        """The outcome for a result. `recipient` is the calling process, whose own classes need not be sent back."""
         if type(result) in _QUICK_TO_MEASURE and (small := payloads.encode_small(result)):
             return small, 0
         slots: list[int] = []
@@ -98,11 +103,12 @@ class Transfer:
 
 
 def read_items(part: Part) -> list[Any]:
-    """The payloads of all its items, read in one go. That runs none of the user's code."""
+    """The payloads of all of a part's items. Reading them runs none of the user's code."""
     return payloads.read_outcomes(packed_array(len(part.items), b"".join(part.items)))
 
 
 def pickle_result(recipient: int | None, result: object) -> Pickled:
+    """Pickles a result, or raises the error that multiprocessing would."""
     try:
         return Pickler(recipient).pickle(result)
     except MemoryError:

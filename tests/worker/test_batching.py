@@ -16,7 +16,7 @@ from voice import download_voice
 
 import gpupool
 from gpupool import Batching
-from gpupool.worker.onnx.merging import by_call
+from gpupool.worker.onnx.merger import by_call
 from tests.support import models
 from tests.support.memory import completed_at_rest
 from tests.support.processes import Gate, note, notes, wait_until
@@ -57,7 +57,7 @@ def together(pool, folder, method, calls):
 
 def run_batch(session, *feeds):
     """In the session's worker."""
-    return by_call(session._runs.run(session._runs.prepare_batch([(None, each) for each in feeds]), int))
+    return by_call(session._runs.run(session._runs.prepare_batch([(None, each) for each in feeds])))
 
 
 def watched(pool, batching):

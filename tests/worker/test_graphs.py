@@ -254,9 +254,9 @@ def test_a_cuda_replay_fills_page_locked_memory_and_device_outputs_end_replays(d
     def work():
         add, size = Adder(providers=()), staging.SMALLEST // 4
         for n in range(8):
-            (y,) = add.engine.run(["y"], {"x": np.full(size, n, "f4")}, staged=True)
+            (y,) = add.engine.run(["y"], {"x": np.full(size, n, "f4")}, uses_staging=True)
             assert (y == n + 1).all()
-        seen = add.graphs.replays, staging.is_staged(y), add(size)
+        seen = add.graphs.replays, staging.is_page_locked(y), add(size)
         add.engine.run_on_device(["y"], {"x": y})
         return *seen, add(size, size)
 

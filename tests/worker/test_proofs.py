@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import gpupool
 from gpupool import Batching
 from gpupool.values.payloads import Merged
-from gpupool.worker.onnx.merging import by_call
+from gpupool.worker.onnx.merger import by_call
 from gpupool.worker.onnx.session import LocalSession
 from tests.support import models
 from tests.support.processes import wait_until
@@ -53,7 +53,7 @@ def run_batch(session, feeds, names=None):
     """The outputs of each call, and whether they came from one run."""
     if session.merger is None:
         return [session.run(names, feed) for feed in feeds], False
-    ran = session._runs.run(session._runs.prepare_batch([(names, feed) for feed in feeds]), int)
+    ran = session._runs.run(session._runs.prepare_batch([(names, feed) for feed in feeds]))
     return by_call(ran), isinstance(ran, Merged)
 
 

@@ -46,7 +46,7 @@ def engine_for(model, graphs=None):
 
 
 def run_staged(engine, **feed):
-    return engine.run(list(engine.output_types), engine.stage(feed), staged=True)
+    return engine.run(list(engine.output_types), engine.page_locked(feed), uses_staging=True)
 
 
 def test_a_shape_that_recurs_is_read_from_and_written_to_page_locked_memory(in_worker):
@@ -71,8 +71,8 @@ def test_what_is_staged_already_or_is_not_numbers_stays_where_it_is(in_worker):
         batch = engine.empty((2, FLOATS), F4)
         batch[:] = np.arange(FLOATS)
         feed = {"rows": batch[:1], "text": np.full(FLOATS, "a", object), "list": [1], "reversed": batch[:, ::-1]}
-        staged = engine.stage(feed)
-        assert staging.is_staged(staged["reversed"]) and np.array_equal(staged["reversed"], batch[:, ::-1])
+        staged = engine.page_locked(feed)
+        assert staging.is_page_locked(staged["reversed"]) and np.array_equal(staged["reversed"], batch[:, ::-1])
         assert engine.empty((FLOATS,), np.dtype(object))[0] is None
         return [name for name in feed if staged[name] is feed[name]]
 
@@ -85,7 +85,7 @@ def test_another_thread_prepares_and_reads_while_the_device_runs(in_worker):
 
         def prepare(n):
             if n % 2:
-                return engine.stage({"x": np.full(sizes[n], n, "f4")})
+                return engine.page_locked({"x": np.full(sizes[n], n, "f4")})
             x = engine.empty((sizes[n],), F4)
             x[:] = n
             return {"x": x}
@@ -94,7 +94,7 @@ def test_another_thread_prepares_and_reads_while_the_device_runs(in_worker):
             ahead, checks = helper.submit(prepare, 0), []
             for n in range(len(sizes) - 1):
                 feed, ahead = ahead.result(), helper.submit(prepare, n + 1)
-                view = engine.run(["y"], feed, staged=True)[0][1:]
+                view = engine.run(["y"], feed, uses_staging=True)[0][1:]
                 checks.append(helper.submit(lambda n, view: bool((view == n + 1).all()), n, view))
         return [check.result() for check in checks], take_runs()
 
@@ -110,7 +110,7 @@ def test_outputs_that_a_task_keeps_are_plain_and_a_staged_one_outlives_its_sessi
             view = run_staged(first, x=np.full(FLOATS, n, "f4"))[0][5:]
         del first, second
         gc.collect()
-        return [(each[0], staging.is_staged(each)) for each in [*kept, view]]
+        return [(each[0], staging.is_page_locked(each)) for each in [*kept, view]]
 
     assert in_worker(work) == [(2, False), (3, False), (4, False), (5, False), (6, False), (6, True)]
 
@@ -182,11 +182,13 @@ def test_staging_is_bounded_and_stale_blocks_make_way(driver):
         staging.MOST_BYTES = 4 * staging.SMALLEST
         engine = engine_for(models.add(1))
         kept = [run_staged(engine, x=np.full(FLOATS, n, "f4"))[0] for n in range(10)]
-        assert [each[0] for each in kept] == list(range(1, 11)) and not staging.is_staged(kept[-1])
+        assert [each[0] for each in kept] == list(range(1, 11)) and not staging.is_page_locked(kept[-1])
         del kept
         seen = [locked_bytes()]
         for staging.STALE_AFTER in (100, 0):
-            seen.append([staging.is_staged(run_staged(engine, x=np.ones(2 * FLOATS, "f4"))[0]) for _ in range(4)][-1])
+            seen.append(
+                [staging.is_page_locked(run_staged(engine, x=np.ones(2 * FLOATS, "f4"))[0]) for _ in range(4)][-1]
+            )
         return [*seen, locked_bytes()]
 
     with gpupool.Pool(1, simulated_cuda.install, env=driver.env("0")) as pool:

@@ -30,7 +30,7 @@ def shape_key(names: Sequence[str], feed: Mapping[str, Any]) -> Hashable | None:
 
 
 def upload(ort: Any, value: Any, device: str) -> DeviceTensor:
-    """An array is copied. Another library's tensor that is on the device already is used in place."""
+    """Copies an array to the device. Another library's tensor that is there already is used in place."""
     if isinstance(value, DeviceTensor):
         if value.device == device:
             return value
@@ -51,7 +51,7 @@ def upload(ort: Any, value: Any, device: str) -> DeviceTensor:
 
 
 def as_inputs(feed: Mapping[str, Any], device: str) -> dict[str, Any]:
-    """A session cannot reach the memory of a device that none of its providers uses."""
+    """The feed with each `DeviceTensor` unwrapped. One on a device that the session cannot reach is downloaded."""
     if any(isinstance(value, DeviceTensor) and value._is_shared for value in feed.values()):
         cuda.synchronize()  # another library may still be writing to it, on a stream of its own
     return {
@@ -65,7 +65,10 @@ def as_inputs(feed: Mapping[str, Any], device: str) -> dict[str, Any]:
 def run_with_bfloat16(
     ort: Any, session: Any, names: Sequence[str], inputs: Mapping[str, Any], gives_it: bool, run_options: Any
 ) -> list[Any]:
-    """ONNX Runtime takes and gives bfloat16 only as OrtValues, and gives those only if it is given nothing else."""
+    """Runs a model that takes or gives bfloat16, which ONNX Runtime passes only as OrtValues.
+
+    It gives OrtValues only if every input is one, so with `gives_it` all inputs are converted.
+    """
     feed = {
         name: to_ort_value(ort, value) if is_bfloat16(value) or (gives_it and is_numeric(value)) else value
         for name, value in inputs.items()
@@ -84,6 +87,7 @@ def run_with_bfloat16(
 def run_bound(
     ort: Any, session: Any, output_names: Sequence[str], feed: Mapping[str, Any], device: str, run_options: Any
 ) -> list[DeviceTensor]:
+    """Runs the model, and leaves its outputs on the device."""
     # A new binding each time: an old one would overwrite its last outputs, and refuse a new shape.
     binding, kept = session.io_binding(), dict[str, Any]()
     for name, value in as_inputs(feed, device).items():
@@ -111,7 +115,7 @@ def run_into(
     outputs: Sequence[NDArray[Any]],
     run_options: Any,
 ) -> bool:
-    """Fills `outputs`, and says whether it has: a result that a provider makes on the host may replace its buffer.
+    """Runs the model into `outputs`, and says whether that worked: a provider may use a buffer of its own instead.
 
     Unlike an IOBinding, this copies the inputs as part of the run, with the GIL released.
     """

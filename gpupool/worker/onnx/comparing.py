@@ -12,7 +12,7 @@ _OUT_OF_MEMORY = re.compile("out of memory|failed to allocate|bad_alloc|ALLOC_FA
 
 
 def difference(got: Sequence[Any], expected: Sequence[Any], on_cpu: bool) -> str | None:
-    """None if they agree but for rounding, which changes with the shape of a batch."""
+    """Says how two lists of outputs differ, or gives None if it is only by rounding, which changes with shapes."""
     for position, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
         if ours.shape != theirs.shape:
             return f"output {position} has the shape {ours.shape}, not {theirs.shape}"
@@ -40,5 +40,5 @@ def distance(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Such a failure says nothing of whether the faster way is right."""
+    """Whether a run failed for lack of memory, which says nothing of whether the faster way is right."""
     return _OUT_OF_MEMORY.search(str(error)) is not None

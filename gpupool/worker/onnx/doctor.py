@@ -21,11 +21,11 @@ class Doctor:
         return Finding(f"{self._device} is {cuda.gpu_name()}.")
 
     def runtime(self, provider: str | None) -> list[Finding]:
-        ort = providers.import_onnxruntime(self._device != "cpu")
+        ort = providers.import_onnxruntime()
         if isinstance(ort, Finding):
             return [ort]
-        provider = provider or (providers.CPU if self._device == "cpu" else cuda.CUDA)
-        providers.register_plugins(ort, [provider], self._device != "cpu")
+        provider = provider or (cuda.CUDA if cuda.has_gpu() else providers.CPU)
+        providers.register_plugins(ort, [provider])
         return list(providers.examine(ort, provider, self._no_gpu_reason))
 
     def model(self, path: str, provider: str | None) -> list[Finding]:

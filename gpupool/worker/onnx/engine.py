@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpupool import context
 from gpupool.description import Finding
 from gpupool.errors import StartupError
 from gpupool.model.interface import DeviceTensor, ModelMetadata, NodeArg, Signature, SparseTensor, element_dtype
@@ -22,17 +21,17 @@ from gpupool.values.tensors import to_ort_value
 from gpupool.worker.health import broke_device
 from gpupool.worker.onnx import binding, providers
 from gpupool.worker.onnx.graphs import NO_GRAPH, CapturedGraphs, warn_that_capture_is_off
-from gpupool.worker.onnx.staging import StagedOutputs, worker_staging
+from gpupool.worker.onnx.staging import OutputBuffers, worker_staging
 
 # A worker's sessions take turns on its device. Several GPU operators are not thread-safe, and an allocation
 # breaks a capture that another thread is making.
 _DEVICE_TURN = threading.RLock()
 
-IS_ENGINES = "_gpupool_engine"  # an attribute, which tells an engine's session from a library's own
+OWNED_BY_ENGINE = "_gpupool_engine"  # an attribute, which tells an engine's session from a library's own
 
 _SPINNING = "session.intra_op.allow_spinning"
 _SKIP_THE_WAIT = "disable_synchronize_execution_providers"
-# Run options, each with the one value that does no harm.
+# The run options that would break graphs, each with its one harmless value.
 _BAD_FOR_GRAPHS = {"gpu_graph_id": NO_GRAPH, "memory.enable_memory_arena_shrinkage": ""}
 
 
@@ -42,7 +41,7 @@ class Engine:
     def __init__(
         self, model: str | bytes, recorded: SessionOptions, asked: providers.Providers, graphs: Graphs, **keywords: Any
     ) -> None:
-        """The `keywords` are for ONNX Runtime's constructor."""
+        """Opens the model with the `recorded` options on the providers `asked` for. `keywords` go to ONNX Runtime."""
         if isinstance(model, str) and not os.path.isfile(model):
             raise standing_for("NoSuchFile", FileNotFoundError(f"there is no model file at {model}"))
         self._keywords = keywords
@@ -59,17 +58,16 @@ class Engine:
         self._turn: AbstractContextManager[Any] = nullcontext() if self.device == "cpu" else _DEVICE_TURN
         self.runs_at_once = _runs_at_once(self.session, recorded)
         self._staging = worker_staging() if self.device == "cuda" else None
-        self._staged_outputs: StagedOutputs | None = None
+        self._output_buffers: OutputBuffers | None = None
         if self._staging is not None and providers.checks_output_buffers(self._ort):
-            self._staged_outputs = StagedOutputs(self._staging, self.signature)
+            self._output_buffers = OutputBuffers(self._staging, self.signature)
 
     def _open(self, model: str | bytes, recorded: SessionOptions, asked: providers.Providers, graphs: Graphs) -> None:
-        on_gpu = context.worker is not None and context.worker.info.device != "cpu"
-        ort = providers.import_onnxruntime(on_gpu)
+        ort = providers.import_onnxruntime()
         if isinstance(ort, Finding):
             raise StartupError(f"{ort.text} Fix: {ort.fix}")
         self._ort: Any = ort
-        chosen = providers.choose(ort, asked or recorded.added_providers, on_gpu)
+        chosen = providers.choose(ort, asked or recorded.added_providers)
         first = next(iter(chosen))
         graphs = first != providers.CPU and providers.graphs_asked_for(chosen, graphs)
         shares_allocators = _entry(recorded.get_session_config_entry, "session.use_env_allocators") == "1"
@@ -86,7 +84,7 @@ class Engine:
             listed = list(providers.with_capture(chosen, captures).items())
             with nullcontext() if first == providers.CPU else _DEVICE_TURN:
                 session = object.__new__(ort.InferenceSession)  # under `patch`, calling the class gives one of ours
-                setattr(session, IS_ENGINES, True)
+                setattr(session, OWNED_BY_ENGINE, True)
                 session.__init__(model, options, listed, enable_fallback=False, **self._keywords)
                 return session
 
@@ -94,12 +92,12 @@ class Engine:
             self.session = build(captures=bool(graphs) and not obstacle)
         except Exception as error:
             if not graphs or obstacle or broke_device(error):
-                providers.explain(ort, error, chosen, on_gpu)
+                providers.explain(ort, error, chosen)
                 raise
             obstacle = f"ONNX Runtime refuses it: {error}"  # for control flow, or for nodes on the CPU
             self._open(model, recorded, asked, graphs=False)
         self.session.disable_fallback()
-        providers.require_active(ort, chosen, self.session.get_providers(), on_gpu)
+        providers.require_active(ort, chosen, self.session.get_providers())
         self.device: str = providers.device_of(self.session.get_providers())
         self._graphs: CapturedGraphs | None = None
         if obstacle:
@@ -111,11 +109,11 @@ class Engine:
         """Memory for an input that is about to be filled. Another thread may ask for it during a run."""
         return np.empty(shape, dtype) if self._staging is None else self._staging.empty(shape, dtype)
 
-    def stage(self, feed: dict[str, Any]) -> dict[str, Any]:
-        """The feed, in the memory that the device reads fastest. Another thread may call this during a run."""
+    def page_locked(self, feed: dict[str, Any]) -> dict[str, Any]:
+        """The feed, copied to page-locked memory where that helps. Another thread may call this during a run."""
         if self._staging is None:
             return feed
-        return {name: self._staging.stage(value) for name, value in feed.items()}
+        return {name: self._staging.copy_in(value) for name, value in feed.items()}
 
     def run(
         self,
@@ -123,15 +121,16 @@ class Engine:
         feed: dict[str, Any],
         run_options: Any = None,
         *,
-        staged: bool = False,
+        uses_staging: bool = False,
         capture_now: bool = False,
     ) -> list[Any]:
         """Runs the model once.
 
-        With `staged=True`, outputs may lie in page-locked staging. They stay valid for as long as any view of them
+        With `uses_staging`, outputs may lie in page-locked staging. They stay valid for as long as any view of them
         lives, but no other run can use that memory meanwhile. So it is for the pipeline, which copies them out and
-        drops them, and not for outputs that reach a user's code. With `capture_now=True`, a session that has graphs
-        captures this feed's shapes without waiting for them to recur.
+        drops them, and not for outputs that reach a user's code.
+
+        With `capture_now`, a session that has graphs captures this feed's shapes without waiting for them to recur.
         """
         with self._turn:
             try:
@@ -139,20 +138,20 @@ class Engine:
                     self._staging.replenish()
                 if self._graphs is not None:
                     if run_options is None and not self.has_bfloat16:
-                        run_plainly = partial(self._run_plainly, names, feed, None, staged)
+                        run_plainly = partial(self._run_plainly, names, feed, None, uses_staging)
                         return self._graphs.run(
-                            names, feed, run_plainly, self._staging if staged else None, capture_now
+                            names, feed, run_plainly, self._staging if uses_staging else None, capture_now
                         )
                     self._graphs.note_run(feed)
-                return self._run_plainly(names, feed, run_options, staged)
+                return self._run_plainly(names, feed, run_options, uses_staging)
             except Exception as error:
                 self._note_failure(error, feed)
                 raise
 
     def warm_up(self, names: Sequence[str], feed: dict[str, Any]) -> None:
-        self.run(names, feed, staged=True, capture_now=True)
+        self.run(names, feed, uses_staging=True, capture_now=True)
 
-    def _run_plainly(self, names: Sequence[str], feed: dict[str, Any], options: Any, staged: bool) -> list[Any]:
+    def _run_plainly(self, names: Sequence[str], feed: dict[str, Any], options: Any, uses_staging: bool) -> list[Any]:
         """Runs the model with no graph."""
         if options is not None or self._graphs is not None:
             options = self._run_options(options)
@@ -160,8 +159,8 @@ class Engine:
             inputs = binding.as_inputs(feed, self.device)
             gives_it = any("bfloat16" in self.output_types.get(name, "") for name in names)
             return binding.run_with_bfloat16(self._ort, self.session, names, inputs, gives_it, options)
-        if staged and self._staged_outputs is not None:
-            return self._run_staged(self._staged_outputs, names, feed, options)
+        if uses_staging and self._output_buffers is not None:
+            return self._run_into_staging(self._output_buffers, names, feed, options)
         return self._run_unbound(names, feed, options)
 
     def _run_unbound(self, names: Sequence[str], feed: dict[str, Any], options: Any) -> list[Any]:
@@ -169,11 +168,13 @@ class Engine:
             feed = binding.as_inputs(feed, self.device)
         return list(map(_picklable, self.session.run(names, feed, options)))
 
-    def _run_staged(self, staged: StagedOutputs, names: Sequence[str], feed: dict[str, Any], options: Any) -> list[Any]:
+    def _run_into_staging(
+        self, known: OutputBuffers, names: Sequence[str], feed: dict[str, Any], options: Any
+    ) -> list[Any]:
         key = binding.shape_key(names, feed)
         if key is None:
             return self._run_unbound(names, feed, options)
-        if (outputs := staged.buffers(key)) is not None:
+        if (outputs := known.buffers(key)) is not None:
             try:
                 if binding.run_into(self._ort, self.session, names, feed, outputs, options):
                     return outputs
@@ -181,7 +182,7 @@ class Engine:
                 if broke_device(error):
                     raise
         outputs = self._run_unbound(names, feed, options)
-        staged.learn(key, names, feed, outputs)
+        known.learn(key, names, feed, outputs)
         return outputs
 
     def run_on_device(self, names: Sequence[str], feed: dict[str, Any], run_options: Any = None) -> list[Any]:
@@ -199,7 +200,10 @@ class Engine:
 
     @contextmanager
     def direct_use(self, method: str, run_options: Any = None) -> Iterator[Any]:
-        """For a run by one of the session's own methods, on values that gpupool does not see. It gives the options."""
+        """Guards a run by one of ONNX Runtime's own methods, on values that gpupool does not see.
+
+        It gives the run options to use.
+        """
         if self._graphs is not None:
             self._graphs.stop(f"{method} is used, whose values a replay could overwrite")
         with self._running({}):
@@ -211,14 +215,11 @@ class Engine:
             return binding.upload(self._ort, array, self.device)
 
     def nodes_by_provider(self) -> dict[str, list[str]]:
-        """The operator of each node. It needs the config entry session.record_ep_graph_assignment_info."""
+        """The operators that each provider runs. It needs the entry session.record_ep_graph_assignment_info."""
         nodes: dict[str, list[str]] = {}
         for part in self.session.get_provider_graph_assignment_info():
             nodes.setdefault(part.ep_name, []).extend(node.op_type for node in part.get_nodes())
         return nodes
-
-    def end_profiling(self) -> str:
-        return str(self.session.end_profiling())
 
     @contextmanager
     def _running(self, feed: Mapping[str, Any]) -> Iterator[None]:
@@ -236,9 +237,10 @@ class Engine:
         for mismatch in _dtype_mismatches(feed, self.input_types):
             error.add_note(mismatch)
         if re.search("cudnn|no kernel image", str(error), re.IGNORECASE):  # both load only when first needed
-            providers.explain(self._ort, error, {name: {} for name in self.signature.providers}, on_gpu=True)
+            providers.explain(self._ort, error, {name: {} for name in self.signature.providers})
 
     def _run_options(self, given: Any) -> Any:
+        """ONNX Runtime's own options for a run that is no replay. Those that would give wrong outputs are refused."""
         if isinstance(given, RunOptions):
             given = replay(self._ort, given, self._ort.RunOptions(), self._kept)
         if given is not None and _entry(given.get_run_config_entry, _SKIP_THE_WAIT) not in (None, "0"):
@@ -259,7 +261,7 @@ class Engine:
 
 
 def _dtype_mismatches(feed: Mapping[str, Any], types: Mapping[str, str]) -> list[str]:
-    """ONNX Runtime's own message does not say which input it means."""
+    """A note for each input that has the wrong dtype. ONNX Runtime's own message does not say which it means."""
     return [
         f"Input {name!r} is {value.dtype}, but the model takes {wanted}: convert it with .astype('{wanted}')."
         for name, value in feed.items()
@@ -276,7 +278,7 @@ def _entry(get_config_entry: Callable[[str], str], key: str) -> str | None:
 
 
 def replay(ort: Any, recorded: Options, options: Any, kept: list[Any]) -> Any:
-    """Whatever ONNX Runtime will go on pointing at is added to `kept`."""
+    """Sets on ONNX Runtime's own `options` what was `recorded`. Whatever they go on pointing at is added to `kept`."""
 
     def convert(argument: Any) -> Any:
         if isinstance(argument, list):
@@ -296,7 +298,7 @@ def replay(ort: Any, recorded: Options, options: Any, kept: list[Any]) -> Any:
 
 
 def _runs_at_once(session: Any, recorded: SessionOptions) -> int:
-    """ONNX Runtime's own CPU operators are thread-safe, and a small run cannot keep several cores busy."""
+    """How many runs may overlap. The built-in CPU operators are thread-safe, and a small run leaves cores idle."""
     has_own_operators = any(method == "register_custom_ops_library" for method, _ in recorded.calls)
     if session.get_providers() != [providers.CPU] or has_own_operators:
         return 1
@@ -319,6 +321,7 @@ def _signature(session: Any) -> Signature:
 
 
 def _picklable(output: Any) -> Any:
+    """An output as it can travel. Only ONNX Runtime's sparse tensors need replacing."""
     if type(output).__name__ != "SparseTensor":
         return output
     return SparseTensor(output.values().copy(), output.get_coo_data().indices().copy(), output.dense_shape())

@@ -40,12 +40,14 @@ RunPlainly = Callable[[], list[Any]]
 
 @dataclass
 class _Graph:
-    binding: Any
+    """The captured run of one set of shapes."""
+
+    binding: Any  # an IOBinding of the buffers below
     inputs: dict[str, Any]  # its buffers on the device
     outputs: list[Any]
     forms: list[tuple[tuple[int, ...], np.dtype[Any]]]  # the outputs' shapes and dtypes
-    run_options: Any
-    is_trusted: bool = False
+    run_options: Any  # which name this graph to ONNX Runtime
+    is_trusted: bool = False  # it may answer calls
     is_undisturbed: bool = True  # no other shape has run since its capture
     fruitless: int = 0  # calls in a row that had no new data to check it on
     timings: list[tuple[float, float]] = field(default_factory=list)  # seconds for a plain run and for a replay
@@ -56,6 +58,8 @@ def warn_that_capture_is_off(reason: str) -> None:
 
 
 class CapturedGraphs:
+    """One session's graphs. With `only_if_faster`, a graph is kept only if its replay beats a plain run."""
+
     def __init__(self, ort: Any, session: Any, device: str, only_if_faster: bool) -> None:
         self._ort = ort
         self._session = session
@@ -64,8 +68,8 @@ class CapturedGraphs:
         self._note = context.worker and context.worker.capture_note
         self._thread = threading.current_thread()  # a CUDA graph belongs to the thread that captured it
         self._graphs: dict[Hashable, _Graph | None] = {}  # None for one that was wrong or slow
-        self._bytes = 0
-        self._latest: deque[Hashable] = deque()
+        self._bytes = 0  # of all graphs' inputs and outputs
+        self._latest: deque[Hashable] = deque()  # the keys of the latest runs that had no graph
         self._sightings: Counter[Hashable] = Counter()
         self._largest: dict[tuple[str, int], int] = {}  # by input: its size, and then each axis's
         self._is_on = True
@@ -111,7 +115,7 @@ class CapturedGraphs:
         return expected
 
     def note_run(self, feed: Mapping[str, Any], key: Hashable | None = None) -> None:
-        """Every run of the session comes here first, as it may spoil the graphs of other shapes."""
+        """Withdraws trust from the graphs that this run may spoil. Every run of the session comes here first."""
         if not self._is_on:
             return
         has_grown = False
@@ -128,7 +132,7 @@ class CapturedGraphs:
                 graph.is_trusted = graph.is_undisturbed = False
 
     def note_failure(self) -> None:
-        """A run that failed may not have taken the memory that its size needs, so a later one still can."""
+        """Forgets the largest sizes. A run that failed may not have taken its memory, so a later one still can."""
         self._largest.clear()
 
     def _recurs(self, key: Hashable) -> bool:
@@ -156,9 +160,10 @@ class CapturedGraphs:
 
     @contextmanager
     def _trying(self, run_plainly: RunPlainly) -> Iterator[None]:
-        """If what is tried fails, the session goes on without graphs. If it cannot go on, the worker ends.
+        """Guards a capture or a check. After a failure the session goes on without graphs, or else the worker ends.
 
-        The pool treats that like a crash here: it forbids captures, and runs the call or the load again.
+        The pool treats that ending like any crash in this block: it forbids captures, and runs the call or the load
+        again.
         """
         with self._note.capturing() if self._note else nullcontext():
             try:
@@ -192,6 +197,7 @@ class CapturedGraphs:
         expected: list[Any],
         plain_seconds: float,
     ) -> None:
+        """Compares a replay with a plain run's outputs, and then trusts the graph, drops it, or waits for more."""
         graph.fruitless += 1
         if graph.fruitless > 4 and graph.fruitless % 16:  # calls that repeat their data should not pay for this
             return

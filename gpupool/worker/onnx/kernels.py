@@ -13,6 +13,8 @@ _EXACT = 0x100000  # the "a" of sm_90a
 
 
 class Target(NamedTuple):
+    """A kind of GPU that kernels were built for."""
+
     capability: int  # as in 86 for 8.6
     is_ptx: bool  # source that the driver compiles, for this GPU or any later one
     is_exact: bool  # it uses features that no other GPU has
@@ -24,7 +26,7 @@ class Target(NamedTuple):
 
 
 def targets_of(library: Path) -> list[Target]:
-    """Those of its ordinary kernels, as special ones are built for fewer. It is empty if they cannot be read."""
+    """The targets of a library's ordinary kernels, or none if it cannot be read. Special kernels have fewer."""
     try:
         with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return max(_bundles(data), key=len, default=[])
@@ -33,7 +35,7 @@ def targets_of(library: Path) -> list[Target]:
 
 
 def _bundles(data: mmap.mmap) -> Iterator[list[Target]]:
-    """The compiler leaves a bundle for each source file, with an entry for each target."""
+    """The targets of each bundle of kernels. The compiler leaves one bundle for each source file."""
     at, end = _section(data)
     while at < end:
         magic, header_size, size = struct.unpack_from("<I2xHQ", data, at)

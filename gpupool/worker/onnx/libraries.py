@@ -5,20 +5,19 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from gpupool import context
 from gpupool.model.options import twin_of
 from gpupool.ort_watch import Settings
 from gpupool.worker import cuda
 from gpupool.worker.onnx import providers
-from gpupool.worker.onnx.engine import IS_ENGINES, replay
+from gpupool.worker.onnx.engine import OWNED_BY_ENGINE, replay
 
 
 def rebuild_options(settings: Settings) -> Any:
-    """The SessionOptions or RunOptions that a caller has sent."""
+    """Makes ONNX Runtime's own SessionOptions or RunOptions from the settings that a caller has sent."""
     import onnxruntime
 
     recorded = twin_of(settings)
-    # The watch's notes of these calls keep their arguments alive.
+    # Nothing need be kept here: `ort_watch` notes these calls, and so keeps their arguments alive.
     options = replay(onnxruntime, recorded, getattr(onnxruntime, settings.class_name)(), kept=[])
     for method, args in recorded.calls:
         if method == "add_provider":
@@ -28,7 +27,7 @@ def rebuild_options(settings: Settings) -> Any:
 
 def guard_sessions(ort: Any) -> None:
     """On a GPU worker, a session that asks for CUDA finds pip's NVIDIA libraries, and gets the GPU or fails."""
-    if context.worker is not None and context.worker.info.device != "cpu":
+    if cuda.has_gpu():
         for name in ("__init__", "set_providers"):
             setattr(ort.InferenceSession, name, _guarded(ort, getattr(ort.InferenceSession, name)))
 
@@ -41,7 +40,7 @@ def _guarded(ort: Any, build: Callable[..., None]) -> Callable[..., None]:
         given = signature.bind(session, *args, **kwargs).arguments
         names = [each if isinstance(each, str) else each[0] for each in given.get("providers") or ()]
         wanted = {name: dict[str, Any]() for name in names if name in cuda.PROVIDERS}
-        if not wanted or IS_ENGINES in vars(session):
+        if not wanted or OWNED_BY_ENGINE in vars(session):
             return build(session, *args, **kwargs)
         cuda.preload_libraries(ort)
         build(session, *args, **kwargs)  # it may fall back from TensorRT to CUDA, which is still the GPU
@@ -49,7 +48,7 @@ def _guarded(ort: Any, build: Callable[..., None]) -> Callable[..., None]:
         if not wanted.keys() & set(active):
             for name, options in providers.as_dict(given["providers"], given.get("provider_options")).items():
                 cuda.require_own_device(name, options)
-        providers.require_active(ort, wanted, active, on_gpu=True)
+        providers.require_active(ort, wanted, active)
         session.disable_fallback()  # or one failed run would move it to the CPU for good
         return None
 

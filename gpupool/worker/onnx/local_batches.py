@@ -11,13 +11,15 @@ from gpupool.batching.layout import Form, Forms
 from gpupool.batching.merging import merge, totals_of
 from gpupool.values.payloads import Merged
 from gpupool.worker.health import broke_device
-from gpupool.worker.onnx.merging import by_call
+from gpupool.worker.onnx.merger import by_call
 from gpupool.worker.onnx.runs import Runs, prepare_feed
 
 Result = list[Any] | Exception
 
 
 class LocalBatches:
+    """Packs a list of feeds a window at a time, by the same rules as a caller's map."""
+
     def __init__(self, runs: Runs, forms: Forms, max_batch: int, input_types: Mapping[str, str]) -> None:
         self._runs = runs
         self._forms = forms
@@ -27,7 +29,7 @@ class LocalBatches:
         self._result_size = packing.ResultSize()
 
     def map(self, names: Sequence[str], feeds: Sequence[Mapping[str, Any]]) -> Iterator[Result]:
-        """In order. A batch runs only when the first of its results is asked for."""
+        """Yields each feed's outputs or error, in order. A batch runs only when its first result is asked for."""
         start = 0
         while start < len(feeds):
             size = max(self._result_size.most_held, self._max_batch)
@@ -53,7 +55,7 @@ class LocalBatches:
         keys = {position: form.key for position, form in forms.items()}
         batches = packing.pack_all(keys, self._max_batch, self._cost.padding_budget)
         batch_of = {position: batch for batch in batches for position in batch}
-        held, shares = 0, [0] * len(given)
+        held, shares = 0, [0] * len(given)  # the bytes of the results that wait for their turn: in all, and each
         for position in range(len(given)):
             if position not in results:
                 # Results may turn out larger than those before. Then nothing more is run ahead of its turn.
@@ -63,7 +65,8 @@ class LocalBatches:
                 ran = self._run(names, [(feeds[other], forms.get(other)) for other in batch])
                 if position in keys:
                     self._cost.observe(packing.size_of([keys[n] for n in batch]).cells, time.monotonic() - started)
-                share = _size(next((each for each in reversed(ran) if isinstance(each, list)), []))  # the longest
+                longest = next((outputs for outputs in reversed(ran) if isinstance(outputs, list)), [])
+                share = sum(getattr(output, "nbytes", 0) for output in longest)
                 self._result_size.observe(share)
                 held += share * len(batch)
                 for other, result in zip(batch, ran, strict=True):
@@ -72,26 +75,19 @@ class LocalBatches:
             yield results.pop(position)
 
     def _run(self, names: Sequence[str], calls: list[tuple[Mapping[str, Any], Form | None]]) -> list[Result]:
+        """Runs calls as one batch. If that fails it is halved, until the bad call fails alone."""
         runs, layout = self._runs, self._forms.layout
         try:
             if len(calls) == 1:
-                return [runs.run(runs.prepare(names, calls[0][0]), int)]
+                return [runs.run(runs.prepare(names, calls[0][0]))]
             sizes = [form.sizes for _, form in calls if form]
             feed = merge(layout, [feed for feed, _ in calls], sizes, totals_of(sizes), np.empty)
             arrays: list[Any] = list(feed.values())
-            ran = runs.run(
-                runs.prepare_batch(Merged(arrays, layout.axes_of(feed), sizes, list(feed), list(names))), int
-            )
+            ran = runs.run(runs.prepare_batch(Merged(arrays, layout.axes_of(feed), sizes, list(feed), list(names))))
             return [[output.copy() for output in outputs] for outputs in by_call(ran)]  # a view would keep the batch
         except Exception as error:
             if broke_device(error):
                 raise
-            return (
-                [error]
-                if len(calls) == 1
-                else [each for half in packing.halves(calls) for each in self._run(names, half)]
-            )
-
-
-def _size(outputs: list[Any]) -> int:
-    return sum(getattr(output, "nbytes", 0) for output in outputs)
+            if len(calls) == 1:
+                return [error]
+            return [result for half in packing.halves(calls) for result in self._run(names, half)]

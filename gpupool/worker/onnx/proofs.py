@@ -20,7 +20,7 @@ from gpupool.worker.onnx.comparing import difference, distance, is_out_of_memory
 
 Feed = dict[str, Any]
 Outputs = list[Any]
-RunModel = Callable[..., Outputs]  # of output names, a feed and perhaps run options
+RunModel = Callable[..., Outputs]  # takes output names, a feed and perhaps run options
 
 _LOUD = 1e4  # how many times larger an extreme neighbour's floats are
 # For a row that is to be far from the real ones, and still quiet beside an extreme one. Padding is tried at this
@@ -29,15 +29,15 @@ _RAISED = 1e2
 _REPEATS = 3  # of one batch, to learn how much the model differs from itself
 _HALVINGS = 16  # of the way between two rows with different labels
 _HALVINGS_ABOVE_ROUNDING = 10  # where runs of different shapes are compared on a device, which rounds coarsely
-_MOST_DONORS = 8  # other calls, whose values are tried in the padding
+_MOST_DONORS = 8  # how many other calls lend their values, to be tried in the padding
 
 
 class Refuted(Exception):
-    """Says how a model's answers changed."""
+    """A faster way changes the model's answers. The message says how."""
 
 
 class Undecided(Exception):
-    """Says why these inputs could show nothing. Others may."""
+    """These inputs could show nothing, though others may. The message says why."""
 
 
 class Prover:
@@ -180,7 +180,7 @@ class Prover:
                 raise Refuted(f"{how}: {problem}")
 
         require_same(base, plain, "a padded row did not match the same row run alone")
-        labels, unmoved = self._labels, set(self._labels)
+        labels, unmoved = self._labels, set(self._labels)  # a label that no input has moved proves nothing
         others = list(self._other_values(real, calls[1 : 1 + _MOST_DONORS] if labels else []))
         halvings = _HALVINGS if self._on_cpu else _HALVINGS_ABOVE_ROUNDING
         edge = self._on_the_edge(real, plain, [real | values for values in others], self._attempt, halvings)
@@ -209,7 +209,7 @@ class Prover:
         raise Undecided("a padded row failed")
 
     def _other_values(self, row: Feed, donors: list[Feed]) -> Iterator[Feed]:
-        """Replacements for the row's padded inputs. Those of only zeros and ones may be masks, and are left."""
+        """Other values for a row's padded inputs. An input of only zeros and ones may be a mask, and is left alone."""
         fills = self._layout.fills
         names = [name for name in fills if max(self._layout.inputs[name]) > ROWS and not _is_binary(row[name])]
         if not names:
@@ -223,7 +223,7 @@ class Prover:
         return merge(self._layout, [row], [size], longer, np.empty)
 
     def _littered(self, row: Feed, size: Sizes, longer: Sizes, values: Feed) -> Feed:
-        """A padded row whose padding holds `values` in place of the fill."""
+        """A padded row whose padding holds `values` in place of the fill value."""
         padded = self._padded(row, size, longer)
         for name, array in values.items():
             padded[name] = np.resize(array, padded[name].shape)
@@ -255,7 +255,7 @@ class Prover:
         return [near, far]
 
     def _attempt(self, feed: Feed) -> Outputs | None:
-        """None if the model rejects the feed, which no caller has sent in this form."""
+        """Runs a made-up feed, or gives None if the model rejects it. No caller is to blame for that."""
         try:
             return self._run(feed)
         except Exception as error:
@@ -289,10 +289,11 @@ class Prover:
         return self._with(row, self._layout.inputs, lambda array: self._extreme(array, scale))
 
     def _shaken(self, array: NDArray[Any]) -> NDArray[Any]:
+        """An array with noise added, if it holds floats."""
         return (array + self._random.random(array.shape)).astype(array.dtype) if array.dtype.kind == "f" else array
 
     def _extreme(self, array: NDArray[Any], scale: float, fill: Any = None) -> NDArray[Any]:
-        """Floats at `scale` times the array's size, or else its type's highs or lows. They avoid `fill`."""
+        """An array of extreme values: floats `scale` times as large, or else highs or lows that are not `fill`."""
         kind, is_high = array.dtype.kind, scale > 0
         if kind == "f":
             most = float(np.finfo(array.dtype).max) / (4 * _LOUD)

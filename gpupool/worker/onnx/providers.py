@@ -29,7 +29,7 @@ _CAPTURE_OPTIONS = {cuda.CUDA: "enable_cuda_graph", WEBGPU: "enableGraphCapture"
 Providers = dict[str, dict[str, Any]]  # names and their options, in order of preference
 
 _GPU_WHEEL = "'onnxruntime-gpu[cuda,cudnn]'"
-# The last for CUDA 12. It also has kernels for compute capabilities 6 and 7.0, and PTX for all above 9.
+# The last wheel for CUDA 12. It also has kernels for compute capabilities 6 and 7.0, and PTX for all above 9.
 _CUDA_12_WHEEL = "'onnxruntime-gpu[cuda,cudnn]==1.26.*'"
 _FIRST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
 # The packages of the providers that come only as plugins, and what to do if one finds no device.
@@ -44,6 +44,7 @@ _PLUGINS = {
 
 
 def as_dict(providers: Sequence[Any] | None, options: Sequence[dict[str, Any]] | None) -> Providers:
+    """Puts either of the forms in which ONNX Runtime takes providers and their options into one dict."""
     if isinstance(providers, str):
         raise TypeError(f"providers must be a list, such as [{providers!r}]")
     pairs: list[Any]
@@ -56,43 +57,43 @@ def as_dict(providers: Sequence[Any] | None, options: Sequence[dict[str, Any]] |
     return {name: dict(settings) for name, settings in pairs}
 
 
-def choose(ort: Any, asked: Providers, on_gpu: bool) -> Providers:
-    """A list may name providers that this machine lacks, as long as one of the kind that is needed is left."""
-    asked = asked or {name: {} for name in ((cuda.CUDA, CPU) if on_gpu else (CPU,))}
-    register_plugins(ort, asked, on_gpu)
+def choose(ort: Any, asked: Providers) -> Providers:
+    """The providers to build a session with. Those that this machine lacks are left out, if a fit one remains."""
+    asked = asked or {name: {} for name in ((cuda.CUDA, CPU) if cuda.has_gpu() else (CPU,))}
+    register_plugins(ort, asked)
     available = ort.get_available_providers()
     for name in asked.keys() - {*ort.get_all_providers(), *available, *_PLUGINS}:
         unknown = f"there is no provider called {name!r}; this ONNX Runtime has {', '.join(available)}"
         raise ValueError("; ".join(filter(None, [unknown, _register_plugin(ort, name)])))
-    usable = [name for name in asked if name in available and (on_gpu or name not in cuda.PROVIDERS)]
-    if not usable or (on_gpu and not _accelerators(usable) and list(asked) != [CPU]):
-        raise _not_started(ort, [*_accelerators(asked), cuda.CUDA][0], on_gpu)
+    usable = [name for name in asked if name in available and (cuda.has_gpu() or name not in cuda.PROVIDERS)]
+    if not usable or (cuda.has_gpu() and not _accelerators(usable) and list(asked) != [CPU]):
+        raise _not_started(ort, [*_accelerators(asked), cuda.CUDA][0])
     if set(usable) & set(cuda.PROVIDERS):
         cuda.preload_libraries(ort)
     return {name: cuda.provider_options(name, asked[name]) for name in usable}
 
 
-def require_active(ort: Any, chosen: Providers, active: list[str], on_gpu: bool) -> None:
-    """With a library missing, ONNX Runtime prints two lines and returns a session on the CPU."""
+def require_active(ort: Any, chosen: Providers, active: list[str]) -> None:
+    """Raises if a session has fallen back to the CPU, which ONNX Runtime does when a library is missing."""
     wanted = _accelerators(chosen)
-    if wanted and not _accelerators(active) and (on_gpu or CPU not in chosen):
-        raise _not_started(ort, wanted[0], on_gpu)
+    if wanted and not _accelerators(active) and (cuda.has_gpu() or CPU not in chosen):
+        raise _not_started(ort, wanted[0])
 
 
-def explain(ort: Any, error: Exception, chosen: Providers, on_gpu: bool) -> None:
+def explain(ort: Any, error: Exception, chosen: Providers) -> None:
     """Adds what is wrong with the machine, if anything is, to an error from a session."""
     if wanted := _accelerators(chosen):
-        for problem in _problems(ort, wanted[0], on_gpu):
+        for problem in _problems(ort, wanted[0]):
             error.add_note(problem)
 
 
 def device_of(active: list[str]) -> str:
-    """Where a session with these providers keeps its tensors. For other providers, the host is always right."""
+    """The device on which a session with these providers keeps its tensors. It is the CPU for unknown providers."""
     return _DEVICES.get(active[0], "cpu")
 
 
 def graphs_asked_for(chosen: Providers, graphs: Graphs) -> Graphs:
-    """`graphs`, or else what the providers' own options say. No provider captures by default."""
+    """Whether graphs are wanted: by `graphs`, or else by the providers' own options. They are off by default."""
     if graphs is not None:
         return graphs
     values = (options.get(key) for options in chosen.values() for key in _CAPTURE_OPTIONS.values())
@@ -125,7 +126,7 @@ def why_no_capture(ort: Any, provider: str, shares_allocators: bool) -> str | No
 
 
 def checks_output_buffers(ort: Any) -> bool:
-    """Earlier versions copy a GPU's output into a given buffer whatever its size, even past the buffer's end."""
+    """Whether ONNX Runtime checks the size of an output's buffer. Earlier versions write past the end of it."""
     return _version(ort) >= (1, 32)
 
 
@@ -137,29 +138,29 @@ def _accelerators(providers: Iterable[str]) -> list[str]:
     return [name for name in providers if name not in (CPU, "AzureExecutionProvider")]
 
 
-def _not_started(ort: Any, provider: str, on_gpu: bool) -> StartupError:
-    problems = _problems(ort, provider, on_gpu) or ["ONNX Runtime has printed the reason on stderr."]
+def _not_started(ort: Any, provider: str) -> StartupError:
+    problems = _problems(ort, provider) or ["ONNX Runtime has printed the reason on stderr."]
     return StartupError("\n".join([f"{provider} did not start, and the CPU will not be used in its place.", *problems]))
 
 
-def _problems(ort: Any, provider: str, on_gpu: bool) -> list[str]:
-    reason = None if on_gpu or context.worker is None else context.worker.no_gpu_reason
+def _problems(ort: Any, provider: str) -> list[str]:
+    reason = None if cuda.has_gpu() or context.worker is None else context.worker.no_gpu_reason
     return [f"- {each.text}\n  Fix: {each.fix}" for each in examine(ort, provider, reason) if each.fix]
 
 
-def register_plugins(ort: Any, providers: Iterable[str], on_gpu: bool) -> None:
+def register_plugins(ort: Any, providers: Iterable[str]) -> None:
     """Registers the plugin of each of these providers that is not built in.
 
     The others are not even imported, as NVIDIA's would touch the driver from a CPU worker.
     """
     for provider in providers:
-        if provider not in ort.get_available_providers() and (on_gpu or provider not in cuda.PROVIDERS):
+        if provider not in ort.get_available_providers() and (cuda.has_gpu() or provider not in cuda.PROVIDERS):
             _register_plugin(ort, provider)
 
 
 @cache
 def _register_plugin(ort: Any, provider: str) -> str:
-    """Returns the errors of the packages that did not load. A plugin's module is called onnxruntime_ep_something."""
+    """Registers a provider from the installed onnxruntime_ep_* modules, and returns the errors of those that fail."""
     known = {name: package.replace("-", "_") for name, (package, _, _) in _PLUGINS.items()}
     installed = {module.name for module in pkgutil.iter_modules() if module.name.startswith("onnxruntime_ep_")}
     failures = []
@@ -174,19 +175,20 @@ def _register_plugin(ort: Any, provider: str) -> str:
     return "; ".join(failures)
 
 
-def import_onnxruntime(on_gpu: bool) -> Any | Finding:
-    """The module, or what is wrong with it. Removing one of two wheels leaves the other in pieces."""
+def import_onnxruntime() -> Any | Finding:
+    """Imports ONNX Runtime, or says what is wrong with it. Removing one of two wheels leaves the other in pieces."""
     try:
         import onnxruntime
 
         onnxruntime.get_available_providers()
     except (ImportError, AttributeError) as error:
         state = "is damaged" if _installed_wheels() else "is not installed"
-        return Finding(f"ONNX Runtime {state} ({error}).", _reinstall(on_gpu))
+        return Finding(f"ONNX Runtime {state} ({error}).", _reinstall(cuda.has_gpu()))
     return onnxruntime
 
 
 def examine(ort: Any, provider: str, no_gpu_reason: str | None) -> Iterator[Finding]:
+    """Checks all that a provider needs on this machine. The findings that have a fix are problems."""
     needs_cuda = provider in cuda.PROVIDERS
     wheels = _installed_wheels()
     yield Finding(f"ONNX Runtime is {ort.__version__}, from the {ort.package_name} wheel.")
@@ -220,9 +222,12 @@ def examine(ort: Any, provider: str, no_gpu_reason: str | None) -> Iterator[Find
 def _examine_cuda(ort: Any, provider: str) -> Iterator[Finding]:
     needed, (major, minor) = int(ort.cuda_version.partition(".")[0]), cuda.driver_version()
     update = f"Update the driver to {_FIRST_DRIVERS.get(needed, f'one for CUDA {needed}')} or later"
+    fix = None
+    if major < needed:
+        fix = f"{update}, or: pip install {_CUDA_12_WHEEL}" if major == 12 else f"{update}."
     yield Finding(
         f"The driver supports CUDA {major}.{minor}, and this wheel was built for CUDA {ort.cuda_version}.",
-        None if major >= needed else f"{update}, or: pip install {_CUDA_12_WHEEL}" if major == 12 else f"{update}.",
+        fix,
     )
     yield from _examine_kernels(ort)
     cuda.preload_libraries(ort)
@@ -255,9 +260,8 @@ def _examine_kernels(ort: Any) -> Iterator[Finding]:
 
 
 def _gpu_wheel() -> str:
-    """The requirement that suits this worker's driver, if it has one."""
-    has_gpu = context.worker is not None and context.worker.info.device != "cpu"
-    return _CUDA_12_WHEEL if has_gpu and cuda.driver_version()[0] == 12 else _GPU_WHEEL
+    """The GPU wheel to install, which suits this worker's driver if it has one."""
+    return _CUDA_12_WHEEL if cuda.has_gpu() and cuda.driver_version()[0] == 12 else _GPU_WHEEL
 
 
 def _installed_wheels() -> list[str]:

@@ -15,32 +15,37 @@ from gpupool.values.payloads import Merged, is_plain
 from gpupool.values.pickling import is_from_onnxruntime
 from gpupool.values.tensors import bfloat16, torch_tensor_class
 from gpupool.worker.onnx.engine import Engine
-from gpupool.worker.onnx.merging import Batch, Feed, Merger, Outputs, by_call
+from gpupool.worker.onnx.merger import Batch, Feed, Merger, Outputs, by_call
 from gpupool.worker.pipeline import Stages
 
 
 class _Call(NamedTuple):
-    names: Sequence[str]
+    """One call that is ready to run."""
+
+    names: Sequence[str]  # of the outputs
     feed: Feed
     run_options: Any = None
-    bucket: Batch | None = None  # what runs in its place
+    bucket: Batch | None = None  # the call rounded up to its bucket, which then runs in its place
 
 
 class Runs(Stages):
+    """Prepares, runs and finishes a session's calls. A `merger` batches them, and `lock` is held for each run."""
+
     def __init__(
-        self, engine: Engine, merger: Merger | None, lock: AbstractContextManager[Any], is_staged: bool
+        self, engine: Engine, merger: Merger | None, lock: AbstractContextManager[Any], uses_staging: bool
     ) -> None:
-        """With `is_staged`, inputs and outputs lie in the engine's staging, so nobody may keep them."""
+        """With `uses_staging`, inputs and outputs lie in the worker's staging, so nobody may keep them."""
         self.overlap = Overlap(engine.runs_at_once, engine.device != "cpu")
         self.verdict = None if merger is None else merger.verdict
         self._engine = engine
         self._merger = merger
         self._lock = lock
-        self._is_staged = is_staged
-        self._empty = engine.empty if is_staged else np.empty
-        self._stage: Callable[[Feed], Feed] = engine.stage if is_staged else dict
+        self._uses_staging = uses_staging
+        self._empty = engine.empty if uses_staging else np.empty
+        self._page_locked: Callable[[Feed], Feed] = engine.page_locked if uses_staging else dict
 
     def names(self, output_names: Sequence[str] | None) -> list[str]:
+        """The names of the outputs that a call asks for, where None means all."""
         if isinstance(output_names, str):
             raise TypeError(f"output_names must be a list, such as [{output_names!r}]")
         return list(output_names or self._engine.output_types)
@@ -49,32 +54,26 @@ class Runs(Stages):
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> _Call:
         names, feed = self.names(output_names), prepare_feed(input_feed, self._engine.input_types)
-        if (
-            self._merger is not None
-            and run_options is None
-            and (bucket := self._merger.fill_bucket(names, feed, self._empty))
-        ):
+        if self._merger and run_options is None and (bucket := self._merger.fill_bucket(names, feed, self._empty)):
             return _Call(names, feed, None, bucket)
-        return _Call(names, self._stage(feed), run_options)
+        return _Call(names, self._page_locked(feed), run_options)
 
     def prepare_batch(self, calls: list[Any] | Merged) -> Batch | list[_Call]:
         merger, types = self._merger, self._engine.input_types
         assert merger is not None
         if isinstance(calls, Merged):
-            names, feed = (
-                self.names(calls.output_names),
-                prepare_feed(dict(zip(calls.names, calls.arrays, strict=True)), types),
-            )
-            if batch := merger.adopt(names, feed, calls, self._stage, self._empty):
+            names = self.names(calls.output_names)
+            feed = prepare_feed(dict(zip(calls.names, calls.arrays, strict=True)), types)
+            if batch := merger.adopt(names, feed, calls, self._page_locked, self._empty):
                 return batch
             return [self.prepare(names, dict(zip(calls.names, arrays, strict=True))) for arrays in cut(calls)]
         names, feeds = self.names(calls[0][0]), [prepare_feed(feed, types) for _, feed in calls]
         return merger.merge(names, feeds, self._empty) or [self.prepare(names, feed) for feed in feeds]
 
-    def run(self, prepared: _Call | Batch | list[_Call], restart_clock: Callable[[], object]) -> Any:
+    def run(self, prepared: _Call | Batch | list[_Call], before_run: Callable[[], object] = lambda: None) -> Any:
         if isinstance(prepared, list):
-            return [self.run(call, restart_clock) for call in prepared]
-        merger, run_model = self._merger, partial(self._run_model, restart_clock)
+            return [self.run(call, before_run) for call in prepared]
+        merger, run_model = self._merger, partial(self._run_model, before_run)
         if isinstance(prepared, Batch):
             assert merger is not None
             return merger.run(prepared, run_model)
@@ -83,18 +82,18 @@ class Runs(Stages):
         if prepared.bucket is None:
             return merger.run_call(prepared.names, prepared.feed, run_model)
         (outputs,) = by_call(merger.run(prepared.bucket, run_model))
-        return outputs if self._is_staged else [output.copy() for output in outputs]
+        return outputs if self._uses_staging else [output.copy() for output in outputs]
 
     def finish(self, ran: Any) -> Any:
-        """Outputs stay merged if they can travel so, and then each caller cuts out its own."""
+        """Leaves a batch's outputs merged if they can travel so. Each caller then cuts out its own."""
         return cut(ran) if isinstance(ran, Merged) and not all(map(is_plain, ran.arrays)) else ran
 
     def _run_model(
-        self, restart_clock: Callable[[], object], names: Sequence[str], feed: Feed, run_options: Any = None
+        self, before_run: Callable[[], object], names: Sequence[str], feed: Feed, run_options: Any = None
     ) -> Outputs:
         with self._lock:
-            restart_clock()
-            return self._engine.run(names, feed, run_options, staged=self._is_staged)
+            before_run()
+            return self._engine.run(names, feed, run_options, uses_staging=self._uses_staging)
 
 
 def prepare_feed(feed: Mapping[str, Any], types: Mapping[str, str]) -> dict[str, Any]:
@@ -109,26 +108,26 @@ def prepare_feed(feed: Mapping[str, Any], types: Mapping[str, str]) -> dict[str,
     for name, value in feed.items():
         if name not in types:
             raise ValueError(f"the model has no input named {name!r}; its inputs are {list(types)}")
-        prepared[name] = _prepare(name, value, types[name].removeprefix("optional("))
+        prepared[name] = _prepare_input(name, value, types[name].removeprefix("optional("))
     return prepared
 
 
 def check_fill_values(pad: Mapping[str, Any], types: Mapping[str, str]) -> None:
     for name, fill in pad.items():
         try:
-            if name in types and _prepare(name, [fill], types[name]).shape != (1,):
+            if name in types and _prepare_input(name, [fill], types[name]).shape != (1,):
                 raise ValueError("it is not one value")
         except (ValueError, TypeError) as error:
             raise ValueError(f"pad cannot fill {name!r} with {fill!r}: {error}") from None
 
 
-def _prepare(name: str, value: Any, onnx_type: str) -> Any:
+def _prepare_input(name: str, value: Any, onnx_type: str) -> Any:
     if type(value) is np.ndarray and value.dtype.kind in "fiub" and value.dtype.isnative:
         return value
     if value is None or isinstance(value, DeviceTensor) or is_from_onnxruntime(type(value)):
         return value
     if onnx_type.startswith("seq(") and isinstance(value, list | tuple):
-        return [_prepare(name, element, onnx_type.removeprefix("seq(")) for element in value]
+        return [_prepare_input(name, element, onnx_type.removeprefix("seq(")) for element in value]
     if not onnx_type.startswith("tensor("):
         return dict(value) if isinstance(value, Mapping) else value
     if np.ma.is_masked(value):
@@ -145,7 +144,7 @@ def _prepare(name: str, value: Any, onnx_type: str) -> Any:
 
 
 def _cast(name: str, array: NDArray[Any], wanted: np.dtype[Any]) -> NDArray[Any]:
-    """A list has no dtype of its own, so it takes the model's, provided that its values fit."""
+    """Gives a list or a number the model's dtype, as it has none of its own. Its values must fit."""
     if (cast := cast_if_it_fits(array, wanted)) is None:
         raise ValueError(f"input {name!r} takes {wanted}, and some of the values given are not of that type")
     return cast

@@ -20,14 +20,16 @@ from gpupool.worker.health import broke_device
 from gpupool.worker.onnx import providers as provider_rules
 from gpupool.worker.onnx.engine import Engine
 from gpupool.worker.onnx.local_batches import LocalBatches, Result
-from gpupool.worker.onnx.merging import Merger
+from gpupool.worker.onnx.merger import Merger
 from gpupool.worker.onnx.runs import Runs, check_fill_values, prepare_feed
-from gpupool.worker.pipeline import StagedResident
+from gpupool.worker.pipeline import ResidentWithStages
 
 Feed = Mapping[str, Any]
 
 
-class LocalSession(SessionBase, StagedResident):
+class LocalSession(SessionBase, ResidentWithStages):
+    """What `pool.session` builds in each worker. It has the methods of `onnxruntime.InferenceSession`."""
+
     def __init__(
         self,
         path_or_bytes: str | bytes,
@@ -44,9 +46,10 @@ class LocalSession(SessionBase, StagedResident):
         """With `batches_if_it_can`, `batching` is meant for any model, and so is no mistake if it does not fit."""
         self._arguments = path_or_bytes, sess_options, providers, provider_options, batching, warmup, graphs
         self._keywords = {**keywords, **({"batches_if_it_can": True} if batches_if_it_can else {})}
+        # ONNX Runtime's sessions have these two, and libraries read them.
         self._model_path = path_or_bytes if isinstance(path_or_bytes, str) else None
         self._model_bytes = None if isinstance(path_or_bytes, str) else path_or_bytes
-        self._is_resident = False
+        self._is_resident = False  # so callers use it, and not only the code that built it
         self._lock = threading.RLock()  # several GPU operators are not thread-safe, and a task may start threads
         asked = provider_rules.as_dict(providers, provider_options)
         self._engine = Engine(path_or_bytes, sess_options or SessionOptions(), asked, graphs, **keywords)
@@ -65,9 +68,10 @@ class LocalSession(SessionBase, StagedResident):
                 raise
             self._refusal = str(reason)
             context.warn(f"calls to a session will run singly, as {reason}")
-        self._runs = Runs(self._engine, self.merger, self._lock, is_staged=False)
+        # Code in this worker may keep its outputs, and calls `_runs`. Callers' calls come through `_stages`.
+        self._runs = Runs(self._engine, self.merger, self._lock, uses_staging=False)
         lock = self._lock if self._engine.runs_at_once == 1 else nullcontext()
-        self._stages = {"run": Runs(self._engine, self.merger, lock, is_staged=True)}
+        self._stages = {"run": Runs(self._engine, self.merger, lock, uses_staging=True)}
         if batching is not None and self.merger is not None:
             max_batch = int(batching.max_batch)
             self._local_batches = LocalBatches(self._runs, self.merger.forms, max_batch, self._engine.input_types)
@@ -81,6 +85,7 @@ class LocalSession(SessionBase, StagedResident):
         return Merger(plan, int(batching.max_batch), self._engine.device == "cpu")
 
     def _warm_up(self, given: Feed) -> None:
+        """Runs a feed before any call does, and with batching also the buckets that calls like it will fall in."""
         names, feed = self._runs.names(None), prepare_feed(given, self._engine.input_types)
         if self.merger is None:
             self._engine.warm_up(names, feed)
@@ -102,7 +107,7 @@ class LocalSession(SessionBase, StagedResident):
 
     def run(self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None) -> list[Any]:
         """Computes the outputs with these names, or all of them for None, from a dict of inputs."""
-        outputs: list[Any] = self._runs.run(self._runs.prepare(output_names, input_feed, run_options), int)
+        outputs: list[Any] = self._runs.run(self._runs.prepare(output_names, input_feed, run_options))
         return outputs
 
     def map(
@@ -113,6 +118,7 @@ class LocalSession(SessionBase, StagedResident):
         return_exceptions: bool = False,
         progress: bool = False,
     ) -> Iterator[Any]:
+        """Runs each feed, and yields the outputs in order. A list or a tuple is batched, if the session batches."""
         # Reading ahead in any other iterable might wait for a result, or see a buffer refilled.
         if self.merger is not None and isinstance(feeds, list | tuple) and not isinstance(output_names, str):
             results = self._local_batches.map(self._runs.names(output_names), tuple(feeds))
@@ -165,7 +171,7 @@ class LocalSession(SessionBase, StagedResident):
             self._engine.session.run_with_ortvaluevector(options, *args, **kwargs)
 
     def get_session_options(self) -> SessionOptions:
-        """A copy of those that it was given."""
+        """A copy of the options that the session was given."""
         given = self._arguments[1] or SessionOptions()
         options = replace(given)
         options.calls = list(given.calls)
@@ -190,19 +196,20 @@ class LocalSession(SessionBase, StagedResident):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            """ONNX Runtime's other public methods neither run the model nor rebuild the session."""
+            """Passes on ONNX Runtime's other public methods, which neither run the model nor rebuild the session."""
             if name.startswith("_") or not hasattr(self._engine.session, name):
                 raise AttributeError(f"'InferenceSession' object has no attribute {name!r}")
             return getattr(self._engine.session, name)
 
     def end_profiling(self) -> str:
-        return self._engine.end_profiling()
+        return str(self._engine.session.end_profiling())
 
     def __reduce__(self) -> Any:
         raise TypeError("a session cannot leave its worker. Return its outputs, not the session.")
 
 
 def _for_inputs(batching: Batching, names: Container[str]) -> Batching:
+    """Narrows options that are meant for any model to the inputs that this one has."""
     pad = {name: fill for name, fill in (batching.pad or {}).items() if name in names}
     return replace(batching, pad=pad, shared=[name for name in batching.shared if name in names])
 

@@ -29,7 +29,7 @@ _MOST_SHAPES = 1024
 
 
 class Staging:
-    """Blocks whose sizes are powers of two. They are freed when no session and no array refers to this any more."""
+    """Page-locked blocks whose sizes are powers of two. All are freed once no session or array refers to any."""
 
     def __init__(self) -> None:
         self._limit = MOST_BYTES
@@ -44,9 +44,9 @@ class Staging:
         array = self._lend(shape, np.dtype(dtype))
         return np.empty(shape, dtype) if array is None else array
 
-    def stage(self, value: Any) -> Any:
+    def copy_in(self, value: Any) -> Any:
         """A page-locked copy of `value`, or `value` itself if it needs none or none can be had."""
-        if not has_numbers(value) or (is_staged(value) and value.flags.c_contiguous):
+        if not has_numbers(value) or (is_page_locked(value) and value.flags.c_contiguous):
             return value
         array = self._lend(value.shape, value.dtype)
         if array is None:
@@ -81,6 +81,7 @@ class Staging:
         return np.asarray(_Lease(self, self._idle[size], address, tuple(shape), dtype))
 
     def _make_room(self, size: int) -> bool:
+        """Frees long-idle blocks until one of `size` fits within the limit, and says whether one does."""
         excess, stale = sum(self._sizes.values()) + size - self._limit, time.monotonic() - STALE_AFTER
         for idle in self._idle.values():
             while excess > 0:
@@ -116,7 +117,7 @@ class _Lease:
         self._idle.append((self._address, time.monotonic()))
 
 
-def is_staged(array: NDArray[Any]) -> bool:
+def is_page_locked(array: NDArray[Any]) -> bool:
     base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
@@ -128,16 +129,17 @@ def _free(blocks: Mapping[int, int]) -> None:
         cuda.free_page_locked(address)
 
 
-_in_use: weakref.WeakSet[Staging] = weakref.WeakSet()  # of one, or none
+_in_use: weakref.WeakSet[Staging] = weakref.WeakSet()  # the worker's staging, for as long as anything refers to it
 
 
 def worker_staging() -> Staging:
+    """The staging that this worker's sessions share."""
     staging = next(iter(_in_use), None) or Staging()
     _in_use.add(staging)
     return staging
 
 
-class StagedOutputs:
+class OutputBuffers:
     """Knows which runs of one model can write their outputs straight into staging.
 
     A run whose buffers do not fit is wasted. So it gets them only if the model declares shapes that follow from its
@@ -151,11 +153,12 @@ class StagedOutputs:
         self._forms: dict[Hashable, list[tuple[tuple[int, ...], np.dtype[Any]]] | None] = {}
 
     def buffers(self, key: Hashable) -> list[NDArray[Any]] | None:
+        """Arrays for the outputs of a run with this `shape_key`, or None if it must run without."""
         forms = self._forms.get(key)
         return None if forms is None else [self._staging.empty(*form) for form in forms]
 
     def learn(self, key: Hashable, names: Sequence[str], feed: Mapping[str, Any], outputs: Sequence[Any]) -> None:
-        """Notes what a plain run gave. A second one with the same key means that buffers would not do."""
+        """Notes the outputs of a plain run. A second plain run with one key means that its buffers did not fit."""
         if key in self._forms:
             self._forms[key] = None
             return

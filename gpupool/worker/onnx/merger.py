@@ -45,15 +45,18 @@ class Batch(NamedTuple):
 class _Proved:
     """What is known of the calls that ask for one list of outputs."""
 
-    padding_claim: str  # its name in the verdict
+    padding_claim: str  # the verdict's name for the claim that padding leaves these outputs as they are
     axes: list[Axes] | None = None  # of the outputs, once rows are proved not to affect each other
     padding: float = 0.0  # the most that has proved harmless, as a share of a call's own length
-    checked: set[tuple[bool, bool]] = field(default_factory=set)  # real batches that matched: if merged, if padded
-    attempts: Counter[str] = field(default_factory=Counter)  # by claim, the batches that have come while it is open
+    checked: set[tuple[bool, bool]] = field(default_factory=set)  # the kinds of batch that have passed a spot check
+    attempts: Counter[str] = field(default_factory=Counter)  # by claim: the batches that have come while it is unproved
 
 
 class Merger:
-    """Several threads may use it at once. None waits for another's proof, as its timeout would run meanwhile."""
+    """Merges, pads and splits one session's calls, as far as that has been proved safe.
+
+    Several threads may use it at once. None waits for another's proof, as its timeout would run meanwhile.
+    """
 
     def __init__(self, layout: Layout, max_batch: int, on_cpu: bool) -> None:
         self.forms = Forms(layout)
@@ -67,35 +70,36 @@ class Merger:
 
     @property
     def refusal(self) -> str | None:
-        """Why calls now run singly."""
+        """Why calls now run singly, or None while they may merge."""
         return self.verdict.refuted.get(MERGING)
 
     # Preparing
 
     def merge(self, names: Sequence[str], feeds: list[Feed], empty: Empty) -> Batch | None:
-        """None if these calls cannot run as one."""
+        """Merges calls into memory from `empty`, or gives None if they cannot run as one."""
         forms = [self.forms.of(names, feed) for feed in feeds]
-        if self.refusal is not None or len({form and form.key.kind for form in forms}) > 1 or forms[0] is None:
+        kinds = {None if form is None else form.key.kind for form in forms}
+        if self.refusal is not None or len(kinds) > 1 or None in kinds:
             return None
         sizes = [form.sizes for form in forms if form]
         totals = self._bucket(names, totals_of(sizes))
         return Batch(names, merge(self._layout, feeds, sizes, totals, empty), sizes, totals)
 
     def adopt(
-        self, names: Sequence[str], feed: Feed, merged: Merged, stage: Callable[[Feed], Feed], empty: Empty
+        self, names: Sequence[str], feed: Feed, merged: Merged, page_locked: Callable[[Feed], Feed], empty: Empty
     ) -> Batch | None:
-        """A batch that a caller has merged. None if the model has changed since, and is merged in another way."""
+        """Takes on a batch that a caller has merged, or gives None if the session no longer merges in that way."""
         form, layout = self.forms.of(names, feed), self._layout
         if self.refusal is not None or form is None or merged.axes != layout.axes_of(merged.names):
             return None
         if not layout.can_pad(names) and len({size[1:] for size in merged.sizes}) > 1:
             return None
         totals = self._bucket(names, form.sizes)
-        feed = stage(feed) if totals == form.sizes else merge(layout, [feed], [form.sizes], totals, empty)
+        feed = page_locked(feed) if totals == form.sizes else merge(layout, [feed], [form.sizes], totals, empty)
         return Batch(names, feed, merged.sizes, totals)
 
     def fill_bucket(self, names: Sequence[str], feed: Feed, empty: Empty) -> Batch | None:
-        """One call, rounded up to its bucket. None if it runs as it is."""
+        """Rounds one call up to its bucket, or gives None if it should run as it is."""
         form = None if self._on_cpu or self.refusal else self.forms.of(names, feed)
         if form is None or form.key.rows > self._max_batch or self._bucket(names, form.sizes) == form.sizes:
             return None
@@ -115,7 +119,7 @@ class Merger:
             yield merge(self._layout, self._calls(feed, [size]), [size], totals, np.empty)
 
     def _bucket(self, names: Sequence[str], exact: Sizes) -> Sizes:
-        """A device plans afresh for each new shape, and replays only shapes that recur."""
+        """The sizes to run at. A device gets few, as it plans afresh for each shape and replays those that recur."""
         if self._on_cpu:
             return exact
         lengths = map(length_bucket, exact[1:]) if self._may_pad(names) else exact[1:]
@@ -132,7 +136,7 @@ class Merger:
     # Running
 
     def run(self, batch: Batch, run_model: RunModel) -> Merged | list[Outputs]:
-        """The calls' outputs: still merged, or else one by one."""
+        """Runs a batch in the fastest way that is proved safe. The outputs are still merged, or else listed by call."""
         known = self._known(batch.names)
         padding = math.prod(batch.totals[1:]) / min([math.prod(size[1:]) for size in set(batch.sizes)]) - 1
         if self.refusal is not None or not (known.axes or self._prove_rows(known, batch, run_model)):
@@ -142,9 +146,9 @@ class Merger:
             or not (known.padding or self._prove_padding(known, batch, run_model))
         ):
             return self._each_length_apart(batch, run_model)
-        kind = len(batch.sizes) > 1, padding > 0
+        kind = len(batch.sizes) > 1, padding > 0  # whether it is merged, and whether it is padded
         is_first = kind not in known.checked
-        # Of a padded batch that goes wrong, only the first can be put down to its padding alone.
+        # If the first padded batch goes wrong, padding is to blame. If a later one does, merging may be too.
         claim = known.padding_claim if padding and is_first else MERGING
         try:
             merged = self._run_merged(known, batch, run_model)
@@ -170,7 +174,7 @@ class Merger:
         return merged
 
     def run_call(self, names: Sequence[str], feed: Feed, run_model: RunModel) -> Outputs:
-        """One call. If it has more rows than `max_batch` it is split, and joined again."""
+        """Runs one call. If it has more rows than `max_batch`, it is split and joined again."""
         most, form = self._max_batch, None if self.refusal else self.forms.of(names, feed)
         if form is None or (rows := form.key.rows) <= most:
             return run_model(names, feed)
@@ -224,7 +228,7 @@ class Merger:
         return [outputs[place] for place in range(len(batch.sizes))]
 
     def _exact(self, batch: Batch) -> Batch:
-        """The same calls, outside their bucket."""
+        """The same calls as a batch that is not rounded up to a bucket."""
         feeds, totals = self._calls(batch.feed, batch.sizes), totals_of(batch.sizes)
         return Batch(batch.names, merge(self._layout, feeds, batch.sizes, totals, np.empty), batch.sizes, totals)
 
@@ -267,7 +271,7 @@ class Merger:
         return known.padding
 
     def _try_proof(self, known: _Proved, claim: str, prove: Callable[[], T]) -> T | None:
-        """A proof that its inputs leave undecided is tried again, at the 2nd, 4th, 8th batch and so on."""
+        """Gives a proof's result, or None. An undecided one is tried again at the 2nd, 4th, 8th batch and so on."""
         known.attempts[claim] = attempt = known.attempts[claim] + 1
         try:
             return prove() if attempt.bit_count() == 1 else None
@@ -279,7 +283,7 @@ class Merger:
         return None
 
     def _spot_check(self, batch: Batch, merged: Merged, is_padded: bool, run_model: RunModel) -> None:
-        """Runs one of the most padded calls alone. It is the last of them at first, and then each in turn."""
+        """Runs one of a batch's most padded calls alone, and compares. Successive checks take those calls in turn."""
         lengths = [math.prod(size[1:]) for size in batch.sizes]
         least = min(lengths)
         places = [place for place, length in enumerate(lengths) if length == least]
