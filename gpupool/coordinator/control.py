@@ -1,5 +1,4 @@
-"""The coordinator's side of the control socket, which admits callers, holds their lifelines and hands out
-descriptors, and the set of descriptors that the coordinator waits on."""
+"""The coordinator's side of the control socket: it admits callers, holds their lifelines and hands out descriptors."""
 
 import os
 import select
@@ -15,73 +14,75 @@ from gpupool.coordinator.core.core import Core
 from gpupool.coordinator.core.state import Caller
 from gpupool.protocol import control
 from gpupool.protocol import messages as m
-from gpupool.protocol.channel import Poller
 from gpupool.protocol.host import create_memfd
 
 _decode = msgspec.msgpack.Decoder(m.ControlRequest).decode
 
 
 class Watch:
+    """The descriptors that the event loop waits on, and the handler of each."""
+
     def __init__(self) -> None:
-        self._epoll = select.epoll()
-        self._poller = Poller(self._epoll.poll)
+        self.epoll = select.epoll()
         self.handlers: dict[int, Callable[[], None]] = {}
 
     def add(self, fd: int, handler: Callable[[], None]) -> None:
         self.handlers[fd] = handler
-        self._epoll.register(fd, select.EPOLLIN)
+        self.epoll.register(fd, select.EPOLLIN)
 
     def remove(self, link: socket.socket) -> None:
         if self.handlers.pop(link.fileno(), None):
-            self._epoll.unregister(link)
+            self.epoll.unregister(link)
 
     def wait_for_room(self, link: socket.socket, is_wanted: bool) -> None:
-        self._epoll.modify(link, select.EPOLLIN | select.EPOLLOUT * is_wanted)
-
-    def serve(self, timeout: float, may_poll: bool) -> None:
-        for fd, _ in self._poller.wait(timeout, may_poll):
-            if handler := self.handlers.get(fd):
-                handler()
+        """Says whether the handler should also be called when the socket can be written to."""
+        self.epoll.modify(link, select.EPOLLIN | select.EPOLLOUT * is_wanted)
 
 
 class ControlServer:
+    """Listens at the pool's address, and for a shared pool also at the name by which its server finds it."""
+
     def __init__(self, setup: m.PoolSetup, core: Core, watch: Watch) -> None:
         self._setup = setup
         self._core = core
         self._watch = watch
-        self.lifelines: dict[int, socket.socket] = {}
-        # Segments and recipes, by key, and the peers that have fetched each.
+        self.lifelines: dict[int, socket.socket] = {}  # by caller
+        # The descriptors of segments and recipes, by key.
         self.files: dict[int, int] = {} if setup.initializer_fd is None else {m.INITIALIZER: setup.initializer_fd}
-        self._readers: dict[int, set[int]] = {}
+        self._readers: dict[int, set[int]] = {}  # by the same keys: the peers that have fetched each
         self._listen_at(control.listen(setup.address))
         self._rendezvous = self._listen_at(socket.socket(fileno=setup.sharing.rendezvous_fd)) if setup.sharing else None
 
     def admit_starter(self, link: socket.socket, request: m.Join) -> None:
+        """Admits the process that started the coordinator, whose `Join` has been read already."""
         self._admit(link)
         self._join(link, request)
 
     @property
     def has_name(self) -> bool:
+        """Whether this is a shared pool that new callers still find."""
         return self._rendezvous is not None
 
     def give_up_name(self) -> None:
-        """The next process that asks for the server's pool starts a new one. This one serves on its own callers."""
+        """Lets the next process that asks for the server's pool start a new one. This one keeps its callers."""
         if self._rendezvous is not None and self._core.linger is not None:
             self._core.linger.expect_nobody()
             self._hang_up(self._rendezvous)
             self._rendezvous = None
 
     def discard(self, key: int) -> set[int]:
-        """Returns the peers that have yet to unmap it."""
+        """Closes a segment or a recipe, and returns the peers that have yet to unmap it."""
         os.close(self.files.pop(key))
         for readers in self._readers.values():
             readers.discard(key)
         return self._readers.pop(key, set())
 
     def drop(self, caller: Caller) -> None:
+        """Disconnects a caller. If it is the owner, all the others go too."""
         self._core.leave(caller, time.monotonic())
         self._hang_up(self.lifelines.pop(caller.peer))
-        if caller is self._core.owner and not self._core.has_ended:
+        has_ended = self._core.is_ending and not self._core.workers  # then the others may still read their replies
+        if caller is self._core.owner and not has_ended:
             for other in list(self._core.callers.values()):
                 self.drop(other)
 
@@ -106,7 +107,7 @@ class ControlServer:
         self._watch.add(link.fileno(), partial(self._answer, link))
 
     def _answer(self, link: socket.socket) -> None:
-        """A link carries one request. After a `Join` it stays open, as that caller's lifeline."""
+        """Answers a link's one request. After a `Join` the link stays open, as that caller's lifeline."""
         fd = None
         try:
             data, fd = control.receive(link)
@@ -118,7 +119,7 @@ class ControlServer:
                     self._readers.setdefault(key, set()).add(peer)
                     control.send(link, m.Granted(key), [self.files[key]])
                 case m.Deposit(peer) if fd is not None and peer in self._core.callers:
-                    key = self._core.loading.deposit(peer)
+                    key = self._core.residents.deposit(peer)
                     self.files[key], fd = fd, None
                     control.send(link, m.Granted(key))
         except BlockingIOError:

@@ -29,26 +29,27 @@ _THREAD_VARIABLES = (
 
 
 class DeviceError(Exception):
-    pass
+    """The devices that the pool was asked for cannot be had."""
 
 
 @dataclass(frozen=True)
 class Placement:
+    """Where a pool's workers run, and what they start with."""
+
     devices: list[str]  # one for each worker
-    no_gpu_reason: str | None
+    no_gpu_reason: str | None  # why they run on the CPU, if they do
     _environment: dict[bytes, bytes]
     uuids: dict[str, str]  # of the GPUs among the devices
     capture_note: CaptureNote = field(default_factory=CaptureNote.create)
 
     def environment(self, device: str) -> dict[bytes, bytes]:
-        """The worker's own entry replaces the list: CUDA_VISIBLE_DEVICES does not nest."""
+        """Returns a worker's environment. CUDA_VISIBLE_DEVICES does not nest, so its entry replaces the list."""
         return {**self._environment, _VISIBLE: os.fsencode(device.partition(":")[2])}
 
 
 def place_workers(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Placement:
-    gpus, uuids, reason = (
-        ([], {}, "the pool has devices='cpu'") if setup.devices == "cpu" else _choose_gpus(setup, is_abandoned)
-    )
+    """`is_abandoned` says whether the process that asked for the pool has gone, which ends a wait for the driver."""
+    gpus, uuids, reason = _choose_gpus(setup, is_abandoned)
     cores = usable_cores()
     processes = setup.processes or len(gpus) or (1 if setup.sharing else cores)
     threads = dict.fromkeys(_THREAD_VARIABLES, b"%d" % (setup.threads or max(1, cores // processes)))
@@ -56,7 +57,7 @@ def place_workers(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Placeme
     inherited = {**os.environb, **threads} if setup.threads else {**threads, **os.environb}
     devices = [f"cuda:{gpus[index % len(gpus)]}" if gpus else "cpu" for index in range(processes)]
     environment = {b"ORT_DISABLE_TELEMETRY": b"1", **inherited, **setup.env}
-    # So that they are found by libraries that build their own sessions too. The user's own folders come first.
+    # So that CUDA is found by libraries that build their own sessions too. The user's own folders come first.
     found = (folder for entry in sys.path for pattern in _PIP_LIBRARIES for folder in Path(entry).glob(pattern))
     if gpus and (folders := list(map(os.fsencode, found))):
         environment[b"LD_LIBRARY_PATH"] = b":".join(filter(None, [environment.get(b"LD_LIBRARY_PATH"), *folders]))
@@ -66,7 +67,9 @@ def place_workers(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Placeme
 
 
 def _choose_gpus(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> tuple[list[str], dict[str, str], str]:
-    """Their entries in CUDA_VISIBLE_DEVICES, the UUID of each device, and what to say if there are none."""
+    """Returns the GPUs' entries in CUDA_VISIBLE_DEVICES, each device's UUID, and what to say if there are none."""
+    if setup.devices == "cpu":
+        return [], {}, "the pool has devices='cpu'"
     environment = {**os.environb, **setup.env}
     found = _count_gpus(environment, setup.limits.startup_timeout, is_abandoned)
     listed = os.fsdecode(environment[_VISIBLE]) if _VISIBLE in environment else None
@@ -90,14 +93,16 @@ def _choose_gpus(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> tuple[li
 
 @dataclass(frozen=True)
 class _Found:
+    """What probe.py has learnt from the driver."""
+
     count: int
-    broken: bool
-    reason: str
+    broken: bool  # there is a driver, but it does not work
+    reason: str  # what the driver answered, for an error message
     uuids: list[str] = field(default_factory=list)
 
 
 def _count_gpus(environment: dict[bytes, bytes], timeout: float, is_abandoned: Callable[[], bool]) -> _Found:
-    """An older driver shows a process one MIG slice however many are listed, so such a list is tried entry by entry."""
+    """Asks the driver. A list with MIG slices is tried entry by entry, as an older driver shows only one slice."""
     entries = [entry.strip() for entry in environment.get(_VISIBLE, b"").split(b",")]
     if not any(entry.startswith(b"MIG-") for entry in entries):
         return _probe(environment, timeout, is_abandoned)

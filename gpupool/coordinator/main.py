@@ -11,8 +11,7 @@ import time
 from contextlib import suppress
 from functools import partial
 
-import msgspec
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack
 
 from gpupool.coordinator.control import ControlServer, Watch
 from gpupool.coordinator.core.core import Core, Linger
@@ -31,9 +30,16 @@ from gpupool.coordinator.devices import DeviceError, Placement, place_workers
 from gpupool.coordinator.process import WorkerProcess
 from gpupool.protocol import control, zeromq
 from gpupool.protocol import messages as m
+from gpupool.protocol.channel import Poller
 from gpupool.protocol.host import create_memfd, locate, process_info
 from gpupool.protocol.launch import read_setup
-from gpupool.protocol.messages import Failure, Join, PoolSetup
+
+_BURST = 64  # messages read before the core acts on them
+_LONGEST_SLEEP = 3600.0  # epoll refuses very long timeouts
+_FAREWELL = 1.0  # how many seconds callers other than the owner get to read their last replies
+
+_from_caller = msgpack.Decoder(dict[int, m.FromCaller]).decode
+_from_worker = msgpack.Decoder(m.FromWorker).decode
 
 
 def main() -> None:
@@ -46,7 +52,7 @@ def main() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-    setup = read_setup(PoolSetup)
+    setup = read_setup(m.PoolSetup)
     # A shared pool belongs to no process. Above all it must not be a child that gunicorn's master reaps.
     if setup.sharing is not None and os.fork():
         os._exit(0)
@@ -55,34 +61,30 @@ def main() -> None:
     hangup = select.poll()
     hangup.register(starter, select.POLLHUP)
     with suppress(ConnectionError):
-        first_join = msgpack.decode(control.receive(starter)[0], type=Join)
+        first_join = msgpack.decode(control.receive(starter)[0], type=m.Join)
         try:
             zeromq.require_room(more_threads=1)
             placement = place_workers(setup, is_abandoned=lambda: bool(hangup.poll(0)))
         except (DeviceError, OSError) as error:
-            control.send(starter, Failure("startup", str(error)))
+            control.send(starter, m.Failure("startup", str(error)))
         else:
             EventLoop(setup, placement, starter, first_join).serve()
     os._exit(0)  # nothing is left to flush, and the owner is waiting
 
 
-_BURST = 64  # messages read before the core acts on them
-_FAREWELL = 1.0  # how long callers other than the owner get to read their last replies
-
-_from_caller = msgspec.msgpack.Decoder(dict[int, m.FromCaller]).decode
-_from_worker = msgspec.msgpack.Decoder(m.FromWorker).decode
-
-
 class EventLoop:
+    """The coordinator's one thread for calls. It owns the sockets and the workers' processes."""
+
     def __init__(self, setup: m.PoolSetup, placement: Placement, starter: socket.socket, first_join: m.Join) -> None:
         self._setup = setup
         self._placement = placement
         linger = Linger(_is_alive) if setup.sharing else None
         self._core = Core(placement.devices, setup.limits, setup.initializer_fd is not None, linger)
         self._core.name, self._core.gpu_uuids = _name(setup), placement.uuids
-        self._processes: dict[int, WorkerProcess] = {}
+        self._processes: dict[int, WorkerProcess] = {}  # by peer number
         self._for_callers: dict[int, list[m.Record]] = {}  # sent as one, as a batch answers many calls at once
         self._watch = Watch()
+        self._poller = Poller(self._watch.epoll.poll)
 
         self._router = zeromq.bind_router(setup.address)
         self._watch.add(zeromq.descriptor(self._router), self._read_callers)
@@ -101,8 +103,8 @@ class EventLoop:
             self._carry_out()
             if core.is_ending:
                 self._control.give_up_name()
-            if core.has_ended:
-                break
+                if not core.workers:
+                    break
             self._wait(wake_at)
         # Callers may still have to fetch segments, to read their last replies.
         self._execute(Announce(m.Goodbye()))
@@ -114,18 +116,22 @@ class EventLoop:
             self._carry_out()
 
     def _wait(self, until: float | None) -> None:
+        """Waits for events, at most until that time, and passes them to the core."""
         # ZeroMQ's descriptor signals only a change, and using the socket may swallow that signal.
-        is_readable = self._router_was_used and zeromq.is_readable(self._router)
-        self._router_was_used = False
-        timeout = 0.0 if is_readable else -1 if until is None else min(max(until - time.monotonic(), 0), 3600)
-        if is_readable:
+        was_used, self._router_was_used = self._router_was_used, False
+        if was_used and zeromq.is_readable(self._router):
             self._read_callers(_BURST)
-        self._watch.serve(timeout, may_poll=self._core.calls.has_lone_caller)
+            timeout = 0.0
+        else:
+            timeout = -1 if until is None else min(max(until - time.monotonic(), 0), _LONGEST_SLEEP)
+        for fd, _ in self._poller.wait(timeout, self._core.calls.has_lone_caller):
+            if handler := self._watch.handlers.get(fd):
+                handler()
 
     # Messages
 
     def _read_callers(self, most: int = 1) -> None:
-        """The first message after a sleep is acted on before any other is looked for."""
+        """Reads up to `most` messages. After a sleep that is one, so that a lone call goes on at once."""
         for _ in range(most):
             if not zeromq.is_readable(self._router):
                 return
@@ -138,23 +144,19 @@ class EventLoop:
         try:
             now = time.monotonic()
             for serial, message in _from_caller(data).items():
-                if not caller.hears(serial):
+                if not caller.note_serial(serial):
                     continue
-                if type(message) is m.Hello:
-                    self._send(caller.peer, message)
-                elif type(message) is m.AddModules:
-                    is_added = self._core.supervisor.environment.add_modules(message.folders)
-                    self._send(caller.peer, m.Answer(message.request, m.pack(is_added)))
-                elif type(message) is m.CheckSources:
+                if type(message) is m.CheckSources:
                     self._check_sources(message)
                     self._send(caller.peer, m.Answer(message.request, m.pack(self._control.has_name)))
                 else:
                     self._core.from_caller(caller, message, now)
-        except (msgspec.DecodeError, UnicodeDecodeError, ProtocolError) as error:
+        except (DecodeError, UnicodeDecodeError, ProtocolError) as error:
             self._control.drop(caller)
             self._execute(Announce(m.Event(logging.WARNING, f"dropped a caller for a bad message: {error}")))
 
     def _check_sources(self, check: m.CheckSources) -> None:
+        """Gives up a shared pool's name if it is outdated for this load, or broken."""
         core = self._core
         if self._control.has_name and (changed := _find_difference(core, self._setup.inheritance, check)):
             name = changed.decode(errors="backslashreplace")
@@ -172,11 +174,12 @@ class EventLoop:
             for data in channel.receive():
                 if worker.peer in self._core.workers:
                     self._core.from_worker(worker, _from_worker(data), time.monotonic())
-        except (OSError, msgspec.DecodeError):
+        except (OSError, DecodeError):
             self._watch.remove(channel.socket)
             self._core.worker_hung_up(worker, time.monotonic())
 
     def _send(self, peer: int, message: m.Record) -> None:
+        """Sends to a worker at once. A caller's messages go together, at the end of `_carry_out`."""
         if process := self._processes.get(peer):
             try:
                 if not process.channel.send(message):
@@ -193,7 +196,7 @@ class EventLoop:
         outbox = self._core.outbox
         for command in outbox:  # which may grow meanwhile
             if type(command) is Send:
-                self._send(*command)
+                self._send(command.peer, command.message)
             else:
                 self._execute(command)
         outbox.clear()
@@ -204,7 +207,7 @@ class EventLoop:
 
     def _execute(self, command: Command) -> None:
         match command:
-            case Announce(m.Event()):  # logged once, by the oldest caller
+            case Announce(m.Event()):
                 for caller in [caller for caller in self._core.callers.values() if not caller.is_observer][:1]:
                     self._send(caller.peer, command.message)
             case Announce():
@@ -251,12 +254,13 @@ def _is_alive(process: tuple[int, int]) -> bool:
 
 
 def _name(setup: m.PoolSetup) -> str:
+    """Returns a shared pool's name, or else the command line of the program that started the pool."""
     program = b" ".join([*map(os.path.basename, setup.inheritance.argv[:1]), *setup.inheritance.argv[1:]])
     return (setup.sharing and setup.sharing.name) or program.decode(errors="backslashreplace")[:80]
 
 
 def _find_difference(core: Core, inherited: m.Inheritance, check: m.CheckSources) -> bytes | None:
-    """The name of a file or module that the workers hold in another version than the caller would load."""
+    """Returns the name of something that the workers hold in another version than the caller would load."""
     for kind, name, found in check.sources:
         if locate(kind, name, inherited.server.path) != found:
             return name

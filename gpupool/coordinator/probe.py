@@ -29,7 +29,7 @@ def probe() -> dict[str, object]:
 
 
 def _uuid(cuda: ctypes.CDLL, position: int) -> str:
-    """As NVML writes it."""
+    """Returns a GPU's UUID as NVML writes it, or "" if the driver does not tell."""
     device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
     status = cuda.cuDeviceGet(ctypes.byref(device), position) or cuda.cuDeviceGetUuid(raw, device)
     return "" if status else f"GPU-{uuid.UUID(bytes=raw.raw)}"

@@ -14,7 +14,7 @@ from gpupool.protocol.launch import launch
 from gpupool.protocol.messages import PoolSetup, WorkerSetup
 from gpupool.reentry import Latch, start_thread
 
-_TAIL = 4000
+_TAIL = 4000  # characters of a dead worker's stderr that an error shows
 _HINTS: dict[int, str] = {
     signal.SIGKILL: "If nobody killed it, the kernel's out-of-memory killer probably did: see `dmesg`, and "
     "try fewer processes, smaller batches or max_memory.",
@@ -26,13 +26,14 @@ _HINTS: dict[int, str] = {
 
 
 class WorkerProcess:
-    """The worker leads a process group, so whatever its tasks start ends with it."""
+    """A worker's process. It leads a process group, so whatever its tasks start ends with it."""
 
     def __init__(self, worker: Worker, segment_fd: int, pool: PoolSetup, placement: Placement) -> None:
         self.worker = worker
-        self.is_backlogged = False
-        self._tail = b""
+        self.is_backlogged = False  # its channel is full, and has more to send
+        self._tail = b""  # the end of its stderr
         self._capture_note = placement.capture_note
+        # What is `passed` is the worker's alone, and is closed here once it has started.
         with ExitStack() as kept, ExitStack() as passed:
             journal_fds = create_journal()
             for fd in journal_fds:
@@ -47,19 +48,19 @@ class WorkerProcess:
             self.channel = Channel(kept.enter_context(near_end))
             near_end.setblocking(False)
             setup = WorkerSetup(
-                pool.address,
-                worker.peer,
-                worker.index,
-                worker.device,
-                far_end.fileno(),
-                segment_fd,
-                journal_fds,
-                tether_fd,
-                self._capture_note.fd,
-                pool.limits,
-                pool.inheritance,
-                pool.sharing.key if pool.sharing else None,
-                placement.no_gpu_reason,
+                address=pool.address,
+                peer=worker.peer,
+                index=worker.index,
+                device=worker.device,
+                channel_fd=far_end.fileno(),
+                segment_fd=segment_fd,
+                journal_fds=journal_fds,
+                tether_fd=tether_fd,
+                capture_note_fd=self._capture_note.fd,
+                limits=pool.limits,
+                inheritance=pool.inheritance,
+                shared_key=pool.sharing.key if pool.sharing else None,
+                no_gpu_reason=placement.no_gpu_reason,
             )
             self._process = launch(
                 "gpupool.worker.main",
@@ -109,7 +110,7 @@ class WorkerProcess:
         self.worker.pages.clear()
 
     def _relay_stderr(self) -> None:
-        """On a thread, so that a full terminal or pipe stalls only the worker that writes to it."""
+        """Copies the worker's stderr to ours. It has a thread, so a full pipe stalls only that worker."""
         assert self._process.stderr is not None
         with self._process.stderr as pipe:
             while data := pipe.read(65536):

@@ -265,7 +265,7 @@ class World:
 
     def load(self, caller, overlap=None):
         """Returns the resident's key and the request's number."""
-        key = self.core.loading.deposit(caller.peer)
+        key = self.core.residents.deposit(caller.peer)
         self.overlaps[key] = {"": overlap} if overlap else {}
         return key, self.ask(caller, m.Load, key, "it")
 

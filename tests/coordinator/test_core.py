@@ -146,7 +146,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def update(self, n, is_broadcast):
         caller, resident = pick(self.callers, n), pick(self.loaded(), n // 2) or 999
         if is_broadcast:
-            recipe = self.world.core.loading.deposit(caller.peer)
+            recipe = self.world.core.residents.deposit(caller.peer)
             self.broadcasts[self.world.ask(caller, m.Broadcast, resident, "set", recipe)] = resident, recipe
         else:
             self.world.ask(caller, m.Reload, resident)
@@ -324,7 +324,7 @@ def with_one_unclaimed_call(**options):
 def test_a_broadcast_goes_on_after_it_takes_back_a_workers_only_call():
     world, caller, resident, worker = with_one_unclaimed_call()
     with closing(world):
-        world.ask(caller, m.Broadcast, resident, "set", world.core.loading.deposit(caller.peer))
+        world.ask(caller, m.Broadcast, resident, "set", world.core.residents.deposit(caller.peer))
         assert isinstance(worker.inbox[-1], m.Apply)
 
 

@@ -1,13 +1,17 @@
-"""The calls that have not ended: where their items wait, and how each is answered. It does no I/O.
+"""The calls that have not ended: where their items wait, and how each is answered.
 
-Every item is answered exactly once, by a `Reply` or a `Failed`, and only when no worker can still read it.
+- Every item is answered exactly once, by a reply or a `Failed`, and only when no worker can still read it.
+- A large result stays in its worker's segment, on loan, until its callers have copied it and sent a `Release`.
+- A map's caller cannot know the size of its results when it sends the items. So once a map has had `LOAN_SLICE` bytes
+  since its caller last asked for more, its waiting items are set aside. The caller resumes as many as it has room for.
 """
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from operator import attrgetter
 
-from gpupool.coordinator.core.queue import Deadlines, FairQueue, Pins
+from gpupool.coordinator.core.batches import Findings
+from gpupool.coordinator.core.queue import Deadlines, FairQueue, PinQueue
 from gpupool.coordinator.core.state import (
     Caller,
     Command,
@@ -21,30 +25,14 @@ from gpupool.coordinator.core.state import (
     Worker,
     rank_of,
 )
-from gpupool.coordinator.core.stats import Meter
+from gpupool.coordinator.core.stats import Meters
+from gpupool.protocol import messages as m
 from gpupool.protocol.journal import Harvest
-from gpupool.protocol.messages import (
-    HALVED_AFTER,
-    LOAN_SLICE,
-    BatchReply,
-    CallKind,
-    DropPin,
-    DropStream,
-    Failed,
-    Failure,
-    Limits,
-    Release,
-    Reply,
-    Resume,
-    SetAside,
-    Submit,
-    overloaded,
-)
 
-_LONE_AFTER = 8
-CANCELLED = Failure("cancelled", "the call was cancelled before it started")
-_UNPINNED = Failure("invalid", "this pinned handle's `with` block has ended")
-_STREAM_LOST = Failure("lost", "the worker that held this stream died as it opened it")
+_LONE_AFTER = 8  # calls in a row, each from the same caller and with no other open
+CANCELLED = m.Failure("cancelled", "the call was cancelled before it started")
+_UNPINNED = m.Failure("invalid", "this pinned handle's `with` block has ended")
+_STREAM_LOST = m.Failure("lost", "the worker that held this stream died as it opened it")
 
 
 class Loans:
@@ -52,23 +40,23 @@ class Loans:
 
     def __init__(self, outbox: list[Command]) -> None:
         self._outbox = outbox
-        self._loans: dict[int, dict[int, int]] = {}  # caller -> loan -> the worker that lent
-        self._lent: Counter[int] = Counter()
-        self._readers: Counter[int] = Counter()  # by loan: a batch's is shared by its callers
+        self._lenders: dict[int, dict[int, int]] = {}  # by caller and loan: the worker that lent
+        self._lent: Counter[int] = Counter()  # by worker: its loans that are still out
+        self._readers: Counter[int] = Counter()  # by loan: the callers that have yet to release it
         self._dead_lenders: set[int] = set()
-        self.untold: dict[int, list[int]] = {}  # released loans, by the worker that has yet to hear
+        self.untold: dict[int, list[int]] = {}  # by worker: the released loans that it has yet to hear of
 
     def lend(self, worker: Worker, callers: Collection[Caller], loan: int) -> None:
         self._lent[worker.peer] += 1
         self._readers[loan] = len(callers)
         for caller in callers:
-            self._loans.setdefault(caller.peer, {})[loan] = worker.peer
+            self._lenders.setdefault(caller.peer, {})[loan] = worker.peer
             if caller.gone:
                 self.caller_gone(caller)
 
     def release(self, caller: Caller, loans: Iterable[int]) -> None:
         for loan in loans:
-            lender = self._loans.get(caller.peer, {}).pop(loan, None)
+            lender = self._lenders.get(caller.peer, {}).pop(loan, None)
             if lender is None:
                 continue
             self._readers[loan] -= 1
@@ -83,14 +71,14 @@ class Loans:
     def tell_lenders(self) -> None:
         while self.untold:
             lender, loans = self.untold.popitem()
-            self._outbox.append(Send(lender, Release(loans)))
+            self._outbox.append(Send(lender, m.Release(loans)))
 
     def caller_gone(self, caller: Caller) -> None:
-        self.release(caller, list(self._loans.get(caller.peer, ())))
-        self._loans.pop(caller.peer, None)
+        self.release(caller, list(self._lenders.get(caller.peer, ())))
+        self._lenders.pop(caller.peer, None)
 
     def worker_gone(self, worker: Worker) -> None:
-        """Its segment outlives it until its last reply has been read."""
+        """A worker's segment outlives it until its last reply has been read."""
         self._dead_lenders.add(worker.peer)
         self.untold.pop(worker.peer, None)
         if not self._lent[worker.peer]:
@@ -103,122 +91,160 @@ class Loans:
 
 
 class Calls:
-    def __init__(self, seats: int, limits: Limits, outbox: list[Command]) -> None:
-        self._most_single_calls = limits.max_pending + seats
-        self._limits = limits
+    """Admits calls to the queues, and answers them. The scheduler moves them between the queues and the workers."""
+
+    def __init__(self, seats: int, max_pending: int, findings: Findings, outbox: list[Command]) -> None:
+        self._max_pending = max_pending
+        self._most_single_calls = max_pending + seats
         self._outbox = outbox
-        self._single_calls = 0
+        self._single_calls = 0  # that are open
         self._last_caller = 0
-        self._lone_calls = 0  # in a row: each from the same caller, and with no other open
+        self._lone_calls = 0
+        # Only then is polling worthwhile. With more calls, it would take time from the work on them.
+        self.has_lone_caller = False
         self.open: set[OpenCall] = set()
-        self.queue = FairQueue()
-        self.pins = Pins()
+        self.findings = findings
+        self.queue = FairQueue(findings)
+        self.pinned = PinQueue()
         self.deadlines = Deadlines()
         self.loans = Loans(outbox)
-        self.unbatchable: set[int | None] = set()  # residents that have failed a worker's check
-        self.latencies: deque[float] = deque(maxlen=1000)
-        self.meters: defaultdict[int | None, Meter] = defaultdict(Meter)  # by resident
-        self.completed = 0
-        self.failed = 0
+        self.meters = Meters()
 
-    @property
-    def has_lone_caller(self) -> bool:
-        """Only then is polling worthwhile. With more calls, it would take time from the work on them."""
-        return self._lone_calls >= _LONE_AFTER
+    # Waiting
 
-    def submit(self, caller: Caller, request: Submit, refusal: Failure | None, now: float) -> None:
-        is_lone = caller.peer == self._last_caller and not self.open
-        self._last_caller, self._lone_calls = caller.peer, (self._lone_calls + 1) * is_lone
-        its_map = None if request.map_id is None else caller.maps[request.map_id]
-        if its_map is not None:
-            its_map.preludes += request.preludes
-        elif refusal is None and self._single_calls >= self._most_single_calls:
-            refusal = overloaded(self._limits.max_pending)
-        pin = None if request.pin is None else caller.pins.get(request.pin)
-        if pin is not None:
-            pin.holds, pin.resident = pin.holds + 1, request.target.resident
-            refusal = pin.lost or refusal
-        elif request.pin is not None:
-            refusal = _STREAM_LOST if request.target.call_kind is CallKind.NEXT else _UNPINNED
-        size, key = len(request.items), request.key
-        rank = rank_of(request.priority)
-        if key is not None:
-            assert request.batching is not None
-            if request.target.resident in self.unbatchable:
-                key = None
-            elif key.rows > request.batching.max_batch:
-                key, rank = None, rank_of(request.priority, is_split=True)
-        call = caller.calls[request.call] = OpenCall(caller, request, its_map, pin, now, size, rank, [])
-        self.open.add(call)
-        if its_map is None:
+    def submit(self, caller: Caller, request: m.Submit, refusal: m.Failure | None, now: float) -> None:
+        """Queues a new call, or fails it with `refusal` or with a reason of its own."""
+        self._lone_calls = self._lone_calls + 1 if caller.peer == self._last_caller and not self.open else 0
+        self._last_caller, self.has_lone_caller = caller.peer, self._lone_calls >= _LONE_AFTER
+        resident, size, key = request.target.resident, len(request.items), request.key
+
+        if request.map_id is None:
+            its_map = None
+            if self._single_calls >= self._most_single_calls:
+                refusal = refusal or m.overloaded(self._max_pending)
             self._single_calls += 1
         else:
+            its_map = caller.maps[request.map_id]
+            its_map.preludes += request.preludes
+
+        pin = None
+        if request.pin is not None:
+            if pin := caller.pins.get(request.pin):
+                pin.holds, pin.resident, refusal = pin.holds + 1, resident, pin.lost or refusal
+            else:
+                refusal = _STREAM_LOST if request.target.call_kind is m.CallKind.NEXT else _UNPINNED
+
+        is_split = False
+        if key is not None:
+            assert request.batching is not None
+            if resident in self.findings.unbatchable:
+                key = None
+            elif key.rows > request.batching.max_batch:
+                key, is_split = None, True
+
+        weight = 1 if request.packed is None else request.packed.calls
+        rank = rank_of(request.priority, is_split)
+        call = OpenCall(caller, request, resident, its_map, pin, now, size, weight, is_split, rank)
+        caller.calls[request.call] = call
+        self.open.add(call)
+        if its_map is not None:
             its_map.calls[call] = None
         if request.queue_timeout is not None:
             self.deadlines.add(call, request.queue_timeout)
+
         if refusal is not None:
             self.fail(call, 0, size, refusal)
         elif pin is not None:
-            self.pins.push(Piece(call, 0, size, size))
+            self.pinned.push(Piece(call, 0, size, size))
         else:
             self.queue.push(Piece(call, 0, size, size, key))
+        if its_map is not None:
+            its_map.lent = 0
+            if its_map.has_aside:  # the new items must not overtake those
+                self.set_aside(its_map)
 
     def requeue(self, piece: Piece, next_in_line: bool = True) -> None:
+        """Queues a piece again, unless its call has been cancelled or its pin lost meanwhile."""
         call = piece.call
-        if failure := CANCELLED if call.cancelled else call.pin and call.pin.lost:
-            self.fail(call, piece.start, len(piece), failure)
+        if call.cancelled:
+            self.fail(call, piece.start, len(piece), CANCELLED)
+        elif call.pin is not None and call.pin.lost:
+            self.fail(call, piece.start, len(piece), call.pin.lost)
         else:
             self._queue_of(call).push(piece, next_in_line)
 
-    def set_aside(self, piece: Piece) -> None:
-        self._queue_of(piece.call).remove(piece)
-        piece.call.aside.append(piece)
+    def set_aside(self, its_map: MapState) -> None:
+        """Takes a map's items out of the queue, and tells its caller."""
+        pieces = [piece for call in its_map.calls for piece in call.queued]
+        for piece in pieces:
+            self._queue_of(piece.call).remove(piece)
+            piece.call.aside.append(piece)
+        if pieces:
+            its_map.has_aside, call = True, pieces[0].call
+            assert call.request.map_id is not None
+            self._outbox.append(Send(call.caller.peer, m.SetAside(call.request.map_id, sum(map(len, pieces)))))
+
+    def resume(self, its_map: MapState, request: m.Resume) -> None:
+        its_map.lent, wanted = 0, request.items
+        for piece in [piece for call in its_map.calls for piece in sorted(call.aside, key=attrgetter("start"))]:
+            if not wanted:
+                break
+            piece.call.aside.remove(piece)
+            if len(piece) > wanted:
+                piece.call.aside.append(piece.cut_after(wanted))
+            wanted -= len(piece)
+            piece.limit = min(piece.limit, request.at_once)
+            self.requeue(piece, next_in_line=False)
+        its_map.has_aside = any(call.aside for call in its_map.calls)
+
+    def _queue_of(self, call: OpenCall) -> FairQueue | PinQueue:
+        return self.queue if call.pin is None else self.pinned
+
+    # Answers
 
     def reply(self, worker: Worker, flight: Flight, harvest: Harvest, now: float) -> None:
         """Answers the items that the harvest has outcomes for. The flight's pieces then hold the rest."""
+        pieces, call, meters = flight.pieces, flight.call, self.meters
         loan = flight.ticket if harvest.lends else None
-        meter = self.meters[flight.pieces[0].call.request.target.resident]
-        if len(flight.pieces) == 1:
-            (piece,) = flight.pieces
-            call, items, callers = piece.call, harvest.new * piece.call.weight, [piece.call.caller]
-            first, seconds = call.request.first + piece.start, now - harvest.claimed_at
-            self._tell(call.caller, Reply(call.request.call, first, harvest.outcomes, seconds, worker.peer, loan))
+        meter = meters.by_resident[call.resident]
+        replies: dict[Caller, m.Reply] | dict[Caller, m.BatchReply]
+        if len(pieces) == 1:
+            first, seconds = call.request.first + pieces[0].start, now - harvest.claimed_at
+            replies = {call.caller: m.Reply(call.request.call, first, harvest.outcomes, seconds, worker.peer, loan)}
+            items = harvest.new * call.weight
             meter.queue.add(harvest.claimed_at - call.arrived, items)
         else:
-            replies: dict[Caller, BatchReply] = {}
-            for place, piece in enumerate(flight.pieces):
-                if (reply := replies.get(caller := piece.call.caller)) is None:
-                    reply = replies[caller] = BatchReply([], [], harvest.outcomes, worker.peer, loan)
-                    self._tell(caller, reply)
-                reply.calls.append(piece.call.request.call)
-                reply.places.append(place)
-            items, callers = len(flight.pieces), list(replies)
-            meter.queue.add_since([piece.call.arrived for piece in flight.pieces], harvest.claimed_at)
+            replies = _batch_replies(pieces, harvest.outcomes, worker.peer, loan)
+            items = len(pieces)
+            meter.queue.add_since([piece.call.arrived for piece in pieces], harvest.claimed_at)
+        for caller in replies:
+            if not caller.gone:
+                self._outbox.append(Send(caller.peer, replies[caller]))
         meter.calls += items
         worker.completed += items
-        self.completed += items
-        for piece in flight.pieces:
-            self.latencies.append(now - piece.call.arrived)
+        meters.completed += items
+        for piece in pieces:
+            meters.latencies.append(now - piece.call.arrived)
             self._end_items(piece.call, harvest.new)
             piece.start += harvest.new
             piece.attempts = 0
         if loan is not None:
-            self.loans.lend(worker, callers, loan)
-            if (its_map := flight.pieces[0].call.map) is not None:
-                its_map.lent += harvest.lends
+            self.loans.lend(worker, replies, loan)
+            if call.map is not None:
+                call.map.lent += harvest.lends
 
-    def fail(self, call: OpenCall, start: int, items: int, failure: Failure) -> None:
-        if call.request.packed is None or failure.kind not in (*HALVED_AFTER, "too long"):
-            self.count_failure(call.request.target.resident, failure.kind, items * call.weight)
-        self._tell(call.caller, Failed(call.request.call, call.request.first + start, items, failure))
+    def fail(self, call: OpenCall, start: int, items: int, failure: m.Failure) -> None:
+        """Fails items of a call that are in no queue and no flight."""
+        will_be_sent_again = call.request.packed is not None and failure.kind in (*m.HALVED_AFTER, "too long")
+        if not will_be_sent_again:
+            self.meters.count_failure(call.resident, failure.kind, items * call.weight)
+        if not call.caller.gone:
+            failed = m.Failed(call.request.call, call.request.first + start, items, failure)
+            self._outbox.append(Send(call.caller.peer, failed))
         self._end_items(call, items)
 
-    def count_failure(self, resident: int | None, kind: str, items: int) -> None:
-        self.failed += items
-        self.meters[resident].calls += items
-        self.meters[resident].errors[kind] += items
-
-    def fail_queued(self, call: OpenCall, failure: Failure) -> None:
+    def fail_waiting(self, call: OpenCall, failure: m.Failure) -> None:
+        """Fails the call's items that are queued or set aside."""
         for piece in list(call.queued):
             self._queue_of(call).remove(piece)
             self.fail(call, piece.start, len(piece), failure)
@@ -226,99 +252,56 @@ class Calls:
             piece = call.aside.pop()
             self.fail(call, piece.start, len(piece), failure)
 
-    def fail_unplaced(self, failure: Failure) -> None:
-        """All that is waiting for any worker, when there will be none."""
+    def fail_unplaced(self, failure: m.Failure) -> None:
+        """Fails every waiting item that is not pinned to a worker, when the pool can start no more workers."""
         for call in list(self.open):
             if call.pin is None or call.pin.worker is None:
-                self.fail_queued(call, failure)
+                self.fail_waiting(call, failure)
+
+    def _end_items(self, call: OpenCall, items: int) -> None:
+        call.unfinished -= items
+        if call.unfinished:
+            return
+        caller = call.caller
+        self.open.remove(call)
+        del caller.calls[call.request.call]
+        if call.map is None:
+            self._single_calls -= 1
+        else:
+            del call.map.calls[call]
+        if call.request.queue_timeout is not None:
+            self.deadlines.discard(call)
+        if call.pin is not None:
+            self.let_go(call.pin)
+        if caller.gone and not caller.calls:
+            self._outbox.append(Discard(caller.peer))
+
+    # Pins
 
     def lose_pins(self, worker: Worker, cause: str) -> None:
-        lost = Failure("lost", f"the state that this call was pinned to is gone: {worker} {cause}")
+        """Fails the calls that are pinned to this worker, and all that its pins get from now on."""
+        lost = m.Failure("lost", f"the state that this call was pinned to is gone: {worker} {cause}")
         while worker.pins:
             worker.pins.pop().lost = lost
         while worker.reserved:
-            self.fail_queued(next(iter(worker.reserved)).call, lost)
+            self.fail_waiting(next(iter(worker.reserved)).call, lost)
 
     def let_go(self, pin: Pin) -> None:
+        """Gives up one hold on a pin. After the last, its worker frees what it kept for the pin."""
         pin.holds -= 1
         if not pin.holds and pin.worker is not None and not pin.lost:
             pin.worker.pins.remove(pin)
             if pin.is_stream:
-                self._outbox.append(Send(pin.worker.peer, DropStream(pin.caller.peer, pin.key)))
+                self._outbox.append(Send(pin.worker.peer, m.DropStream(pin.caller.peer, pin.key)))
             elif pin.has_old_version:
-                self._outbox.append(Send(pin.worker.peer, DropPin(pin.caller.peer, pin.key)))
-
-    def _queue_of(self, call: OpenCall) -> FairQueue | Pins:
-        return self.queue if call.pin is None else self.pins
-
-    def _tell(self, caller: Caller, answer: Reply | BatchReply | Failed) -> None:
-        if not caller.gone:
-            self._outbox.append(Send(caller.peer, answer))
-
-    def _end_items(self, call: OpenCall, items: int) -> None:
-        caller = call.caller
-        call.unfinished -= items
-        if not call.unfinished:
-            self.open.remove(call)
-            del caller.calls[call.request.call]
-            if call.map is None:
-                self._single_calls -= 1
-            else:
-                del call.map.calls[call]
-            if call.request.queue_timeout is not None:
-                self.deadlines.discard(call)
-            if call.pin is not None:
-                self.let_go(call.pin)
-            if caller.gone and not caller.calls:
-                self._outbox.append(Discard(caller.peer))
+                self._outbox.append(Send(pin.worker.peer, m.DropPin(pin.caller.peer, pin.key)))
 
 
-class Overflow:
-    """Keeps a map's large results from outrunning its caller, who cannot know their size when it sends the items.
-
-    Once a map has had `LOAN_SLICE` bytes of results since its caller last asked for more, its waiting items are set
-    aside. The caller is told, and resumes as many as it has room for, earliest first.
-    """
-
-    def __init__(self, calls: Calls, outbox: list[Command]) -> None:
-        self._calls = calls
-        self._outbox = outbox
-
-    def after_results(self, its_map: MapState) -> None:
-        if its_map.lent > LOAN_SLICE:
-            self._set_aside(its_map)
-
-    def after_submit(self, its_map: MapState) -> None:
-        its_map.lent = 0
-        if its_map.has_aside:  # the new items must not overtake those
-            self._set_aside(its_map)
-
-    def resume(self, its_map: MapState, request: Resume) -> None:
-        its_map.lent, wanted = 0, request.items
-        for piece in [piece for call in its_map.calls for piece in sorted(call.aside, key=attrgetter("start"))]:
-            if not wanted:
-                return
-            call = piece.call
-            call.aside.remove(piece)
-            if len(piece) > wanted:
-                call.aside.append(Piece(call, piece.start + wanted, piece.stop, piece.limit))
-                piece.stop = piece.start + wanted
-            wanted -= len(piece)
-            piece.limit = min(piece.limit, request.at_once)
-            self._calls.requeue(piece, next_in_line=False)
-        its_map.has_aside = any(call.aside for call in its_map.calls)
-
-    def refuse(self, is_usable: Callable[[int], bool], failure: Failure) -> None:
-        """Fails what is aside for a resident that is being unloaded, which must not wait for a map's reader."""
-        for call in [call for call in self._calls.open if call.aside]:
-            if (resident := call.request.target.resident) is not None and not is_usable(resident):
-                self._calls.fail_queued(call, failure)
-
-    def _set_aside(self, its_map: MapState) -> None:
-        pieces = [piece for call in its_map.calls for piece in call.queued]
-        for piece in pieces:
-            self._calls.set_aside(piece)
-        if pieces:
-            its_map.has_aside, call = True, pieces[0].call
-            assert call.request.map_id is not None
-            self._outbox.append(Send(call.caller.peer, SetAside(call.request.map_id, sum(map(len, pieces)))))
+def _batch_replies(pieces: list[Piece], outcomes: bytes, segment: int, loan: int | None) -> dict[Caller, m.BatchReply]:
+    replies: dict[Caller, m.BatchReply] = {}
+    for place, piece in enumerate(pieces):
+        if (reply := replies.get(caller := piece.call.caller)) is None:
+            reply = replies[caller] = m.BatchReply([], [], outcomes, segment, loan)
+        reply.calls.append(piece.call.request.call)
+        reply.places.append(place)
+    return replies

@@ -1,38 +1,29 @@
-"""The coordinator without its I/O: messages and exits come in, and `outbox` holds what to do about them."""
+"""The core's entrance. It hands each event to the part that it concerns, and decides when the pool sleeps and ends."""
 
 import logging
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import count
 
-from gpupool.coordinator.core.batches import Verdicts
+from gpupool.coordinator.core.batches import Findings
 from gpupool.coordinator.core.calls import Calls
-from gpupool.coordinator.core.residents import UNLOADED, Request, Resident, Residents
+from gpupool.coordinator.core.residents import UNLOADED, Asker, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
-from gpupool.coordinator.core.state import (
-    Caller,
-    Command,
-    Discard,
-    MapState,
-    Pin,
-    ProtocolError,
-    Send,
-    Stage,
-    Worker,
-)
-from gpupool.coordinator.core.stats import distinct_names, percentiles, resident_stats, worker_stats
+from gpupool.coordinator.core.state import Caller, Command, MapState, Pin, ProtocolError, Send, Worker, WorkerState
+from gpupool.coordinator.core.stats import distinct_names, worker_stats
 from gpupool.coordinator.core.supervisor import Supervisor
 from gpupool.protocol import messages as m
-from gpupool.protocol.messages import Failure, Hold, Load
 from gpupool.protocol.stats import PoolStats
 
-_TERMINATE_GRACE = 1.0
-_REVIVE_AFTER = 5.0
-_CLOSED = m.Failure("invalid", "Pool not running")
-BRIDGE_SECONDS = 30.0
-_POLL = 0.2
+_TERMINATE_GRACE = 1.0  # seconds for an idle worker to exit, when the pool is ended at once
+_REVIVE_AFTER = 5.0  # seconds after which a call makes a broken shared pool try again
+_BRIDGE_SECONDS = 30.0  # how long a shared pool waits for a web worker's successor
+_LOOK_EVERY = 0.2  # how often it checks meanwhile that the server is still alive
 
-Process = tuple[int, int]
+_CLOSED = m.Failure("invalid", "Pool not running")
+
+Process = tuple[int, int]  # a pid, and when that process started
 
 
 class Linger:
@@ -42,64 +33,54 @@ class Linger:
         self._is_alive = is_alive
         self._bridges: dict[Process, float] = {}  # parents that may restart a caller, and until when
         self._look_at = 0.0
-        self._can_be_found = True  # or else a restarted web worker would not come back here
+        self._can_be_found = True  # a restarted web worker would come back to this pool
 
     def expect_nobody(self) -> None:
+        """Notes that the pool has given up its name, so no new caller will find it."""
         self._can_be_found = False
         self._bridges.clear()
 
     def caller_left(self, caller: Caller, now: float) -> None:
         if caller.parent is not None and self._can_be_found:
-            self._bridges[caller.parent] = now + BRIDGE_SECONDS
+            self._bridges[caller.parent] = now + _BRIDGE_SECONDS
 
     def bridged_until(self, now: float) -> float | None:
-        """When to ask again, or None if nobody is expected back."""
+        """Returns when to ask again, or None if nobody is expected back."""
         if self._bridges and now >= self._look_at:
-            self._look_at = now + _POLL
+            self._look_at = now + _LOOK_EVERY
             self._bridges = {p: until for p, until in self._bridges.items() if now < until and self._is_alive(p)}
         return self._look_at if self._bridges else None
 
 
 class Core:
+    """Takes callers' and workers' messages and exits. After `step`, its `outbox` holds what to do about them."""
+
     def __init__(
         self, devices: list[str], limits: m.Limits, has_initializer: bool, linger: Linger | None = None
     ) -> None:
         """A shared pool has a `linger`, and any other has an owner: its first caller."""
         self.outbox: list[Command] = []
-        self.workers: dict[int, Worker] = {}
-        self.callers: dict[int, Caller] = {}
+        self.workers: dict[int, Worker] = {}  # by peer number
+        self.callers: dict[int, Caller] = {}  # by peer number, the oldest first
         self.owner: Caller | None = None
-        self.name = ""
-        self.gpu_uuids: dict[str, str] = {}
         self.linger = linger
-        self._has_leavers = False
-        self._verdicts = Verdicts(self.workers, self.outbox)
-        self._limits = limits
+        self.name = ""  # this and the next are only for `PoolStats`
+        self.gpu_uuids: dict[str, str] = {}
+        self.is_ending = False  # the pool has ended once this is set and it has no workers
+        self._idle_timeout = limits.idle_timeout
         self._keys = count(1)  # peers, their segments and recipes share one numbering
-        self._residents = Residents(self.workers, has_initializer, self.outbox)
-        self.calls = Calls(len(devices), limits, self.outbox)
-        self.scheduler = Scheduler(self.workers, self.calls, self.outbox)
+        self._findings = Findings(self.workers, self.outbox)
+        self.residents = Residents(self.workers, has_initializer, self._keys, self.outbox)
+        self.calls = Calls(len(devices), limits.max_pending, self._findings, self.outbox)
+        self.scheduler = Scheduler(self.workers, self.calls, limits.startup_timeout, self.outbox)
         self.supervisor = Supervisor(
-            self.workers,
-            devices,
-            self.calls,
-            self.scheduler,
-            self._residents,
-            limits,
-            self._keys,
-            self.outbox,
-            self._forget_findings,
+            self.workers, devices, self.calls, self.scheduler, self.residents, limits, self._keys, self.outbox
         )
-        self.loading = Loading(self._residents, self.supervisor, self._keys, self.outbox)
-        self._closing: set[Caller] = set()
-        self.is_ending = False
+        self._closing: set[Caller] = set()  # they have sent `Close`, and wait for their `Goodbye`
+        self._has_leavers = False  # callers have left a shared pool, and what they held has yet to be let go
         self._unsettled = True  # the supervisor has something to look at
-        self._reconcile_at: float | None = None
+        self._reconcile_at = math.inf  # when it must look in any case
         self._idle_since: float | None = None
-
-    @property
-    def has_ended(self) -> bool:
-        return self.is_ending and not self.workers
 
     # Callers
 
@@ -114,17 +95,18 @@ class Core:
         del self.callers[caller.peer]
         self._closing.discard(caller)
         self.scheduler.caller_gone(caller)
-        self.loading.caller_left(caller.peer)
+        self.residents.caller_left(caller.peer)
         if caller.listener is not None:
             self._tell_of_listeners(self.workers.values())
         if self.linger is not None and not caller.is_observer:
             self.linger.caller_left(caller, now)
             self._has_leavers = True
         if caller is self.owner:
-            self.terminate(now)
+            self._terminate(now)
         self._unsettled = True
 
-    def terminate(self, now: float) -> None:
+    def _terminate(self, now: float) -> None:
+        """Ends the pool without finishing its calls."""
         self.is_ending, self.supervisor.wanted, self._unsettled = True, False, True
         self.supervisor.awaiting_reload.clear()
         for worker in self.workers.values():
@@ -138,160 +120,165 @@ class Core:
                     raise ProtocolError("a call was repeated, or names a map that is not open")
                 if (message.key or message.packed) and (len(message.items) != 1 or message.batching is None):
                     raise ProtocolError("a batched call must have one item, and its limits")
-                self._revive_if_due(now)
-                self.calls.submit(caller, message, self._refusal(caller, message), now)
-                if message.map_id is not None:
-                    self.scheduler.overflow.after_submit(caller.maps[message.map_id])
+                self.calls.submit(caller, message, self._refusal(caller, message, now), now)
             case m.Release():
                 self.calls.loans.release(caller, message.loans)
             case m.OpenMap():
                 caller.maps.setdefault(message.map_id, MapState())
-            case m.CloseMap() if message.map_id in caller.maps:
-                self.scheduler.close_map(caller, message.map_id)
-            case m.Resume() if message.map_id in caller.maps:
-                self.scheduler.overflow.resume(caller.maps[message.map_id], message)
+            case m.CloseMap():
+                if message.map_id in caller.maps:
+                    self.scheduler.close_map(caller, message.map_id)
+            case m.Resume():
+                if message.map_id in caller.maps:
+                    self.calls.resume(caller.maps[message.map_id], message)
             case m.OpenPin():
                 caller.pins.setdefault(message.pin, Pin(caller, message.pin))
-            case m.ClosePin() if message.pin in caller.pins:
-                self.scheduler.close_pin(caller, message.pin)
+            case m.ClosePin():
+                if message.pin in caller.pins:
+                    self.scheduler.close_pin(caller, message.pin)
             case m.Cancel():
                 if message.call in caller.calls:
                     self.scheduler.cancel(caller.calls[message.call], may_refuse=message.request is not None)
                 else:
                     self.outbox.append(Send(caller.peer, m.NoSuchCall(message.call)))
                 if message.request is not None:
-                    self.outbox.append(Request(caller.peer, message.request).answer())
-            case m.Waiting() if message.worker in self.workers:
-                self.workers[message.worker].waiting_on = message.address
+                    self.outbox.append(Send(caller.peer, m.Answer(message.request)))
+            case m.Hello():
+                self.outbox.append(Send(caller.peer, message))
+            case m.Waiting():
+                if message.worker in self.workers:
+                    self.workers[message.worker].waiting_on = message.address
             case m.Imported():
                 self.supervisor.versions.imported(message.paths)
                 self._unsettled = True
+            case m.Listener():
+                if message != caller.listener and not caller.is_observer:
+                    caller.listener = message
+                    self._tell_of_listeners(self.workers.values())
+            case m.Refused():
+                self.calls.meters.count_failure(message.resident, "overloaded", 1)
             case m.Close():
                 self._closing.add(caller)
+            case _:
+                self._answer(caller, Asker(caller.peer, message.request), message, now)
+
+    def _answer(self, caller: Caller, asker: Asker, request: m.FromCaller, now: float) -> None:
+        """Answers a request at once, or passes it to the part that will."""
+        supervisor = self.supervisor
+        match request:
             case m.AskStarted():
-                call = caller.calls.get(message.call)
-                has_started = call is not None and self.scheduler.has_started(call)
-                self.outbox.append(Request(caller.peer, message.request).answer(m.pack(has_started)))
+                call = caller.calls.get(request.call)
+                self.outbox.append(asker.answer(m.pack(call is not None and self.scheduler.has_started(call))))
             case m.AskStats():
-                self.outbox.append(Request(caller.peer, message.request).answer(m.pack(self._stats(now))))
+                self.outbox.append(asker.answer(m.pack(self._stats(now))))
             case m.AskReady():
-                self.outbox.append(Request(caller.peer, message.request).answer(m.pack(self._is_ready())))
+                self.outbox.append(asker.answer(m.pack(self._is_ready())))
+            case m.AddModules():
+                self.outbox.append(asker.answer(m.pack(supervisor.environment.add_modules(request.folders))))
             case m.Label():
-                if resident := self._residents.all.get(message.resident):
-                    resident.name = message.name
-                self.outbox.append(Request(caller.peer, message.request).answer(failure=None if resident else UNLOADED))
-            case m.Listener() if message != caller.listener and not caller.is_observer:
-                caller.listener = message
-                self._tell_of_listeners(self.workers.values())
-            case m.Refused():
-                self.calls.count_failure(message.resident, "overloaded", 1)
+                if resident := self.residents.all.get(request.resident):
+                    resident.name = request.name
+                self.outbox.append(asker.answer(failure=None if resident else UNLOADED))
             case m.Describe():
-                self.loading.describe(Request(caller.peer, message.request), message.resident)
+                self.residents.describe(asker, request.resident, supervisor.generation)
+            case m.Load() | m.Hold():
+                self.residents.load(asker, request, _CLOSED if self.is_ending else supervisor.broken)
             case m.Broadcast():
-                self.loading.take_deposit(caller.peer, message.recipe)
-                self.supervisor.updates.broadcast(Request(caller.peer, message.request), message, caller.origin)
-                self._unsettled = True
-            case m.Load() | m.Hold() | m.AwaitReady() | m.Unload() | m.Reload():
-                self._change(Request(caller.peer, message.request), message)
-                self._unsettled = True
+                self.residents.take_deposit(caller.peer, request.recipe)
+                supervisor.updates.broadcast(asker, request, caller.origin)
+            case m.AwaitReady():
+                supervisor.awaiting_start.append(asker)
+            case m.Reload() | m.Unload() if self.is_ending:
+                self.outbox.append(asker.answer(failure=_CLOSED))
+            case m.Reload():
+                self._reload(asker, request.resident)
+            case m.Unload():
+                if self.residents.unload(asker, request.resident):
+                    supervisor.revive()  # it may be what kept workers from starting
+        self._unsettled |= not isinstance(request, m.AskStarted | m.AskStats | m.AskReady)
 
     def find_outdated(self, check: m.CheckSources) -> bytes | None:
-        """A file or a variable that the workers have read in another version than a new load would."""
+        """Returns a file or a variable that the workers have read in another version than a new load would.
+
+        If there is none, the pool takes on the load's variables.
+        """
         supervisor = self.supervisor
-        older = (worker for worker in self.workers.values() if worker.stage is Stage.UP and worker.born < check.since)
-        if (changed := supervisor.versions.changed_on_disk(older)) or check.token is None or check.variables is None:
+        older = (w for w in self.workers.values() if w.state is WorkerState.UP and w.born < check.since)
+        if changed := supervisor.versions.changed_on_disk(older):
             return changed
-        return supervisor.environment.take_on(check.token, check.variables, bool(self._residents.find(check.token)))
+        if check.token is None or check.variables is None:
+            return None
+        return supervisor.environment.take_on(check.token, check.variables, bool(self.residents.find(check.token)))
 
-    def _revive_if_due(self, now: float) -> None:
-        """A server has nobody to call `reload`, and what kept its workers from starting may have passed."""
-        if self.supervisor.broken and self.linger is not None and now >= self.supervisor.broken_at + _REVIVE_AFTER:
-            self.supervisor.revive()
-            self._unsettled = True
-
-    def _refusal(self, caller: Caller, request: m.Submit) -> m.Failure | None:
+    def _refusal(self, caller: Caller, request: m.Submit, now: float) -> m.Failure | None:
+        """Returns why the pool cannot take this call, if it cannot."""
+        # An owner that has closed its pool may still send the rest of its maps.
         if self.is_ending or (self.owner in self._closing and (caller is not self.owner or request.map_id is None)):
             return _CLOSED
-        if request.target.resident is not None and not self._residents.is_usable(request.target.resident):
+        supervisor, key = self.supervisor, request.target.resident
+        if supervisor.broken and self.linger is not None and now >= supervisor.broken_at + _REVIVE_AFTER:
+            supervisor.revive()  # a server has nobody to call `reload`, and the cause may have passed
+            self._unsettled = True
+        if key is not None and ((resident := self.residents.all.get(key)) is None or resident.unloading):
             return UNLOADED
-        pin = None if request.pin is None else caller.pins.get(request.pin)
-        return self.supervisor.broken if pin is None or pin.worker is None else None
+        if supervisor.broken and request.pin in caller.pins and caller.pins[request.pin].worker is not None:
+            return None  # a retired worker still serves its pins
+        return supervisor.broken
 
-    def _change(self, asker: Request, change: m.Load | m.Hold | m.AwaitReady | m.Unload | m.Reload) -> None:
-        if isinstance(change, m.Load | m.Hold):
-            self.loading.load(asker, change, _CLOSED if self.is_ending else self.supervisor.broken)
-        elif isinstance(change, m.AwaitReady):
-            self.supervisor.awaiting_start.append(asker)
-        elif self.is_ending:
-            self.outbox.append(asker.answer(failure=_CLOSED))
-        elif isinstance(change, m.Reload):
-            self._reload(asker, change.resident)
-        else:
-            self.loading.unload(asker, change.resident)
-
-    def _reload(self, asker: Request, resident: int | str | None) -> None:
+    def _reload(self, asker: Asker, resident: int | str | None) -> None:
+        keys = {name: key for key, name in distinct_names(self.residents.all.values()).items() if key}
         if resident is None:
             self.supervisor.awaiting_reload.append(asker)
         elif isinstance(resident, int):
             self.supervisor.updates.rebuild(asker, resident)
-        elif key := {name: key for key, name in distinct_names(self._residents.all.values()).items()}.get(resident):
-            self.supervisor.updates.rebuild(asker, key)
+        elif resident in keys:
+            self.supervisor.updates.rebuild(asker, keys[resident])
         else:
-            self.outbox.append(asker.answer(failure=Failure("invalid", f"it has no resident {resident!r}")))
+            self.outbox.append(asker.answer(failure=m.Failure("invalid", f"it has no resident {resident!r}")))
 
     def _tell_of_listeners(self, workers: Iterable[Worker]) -> None:
         """Lets workers know which log records each caller wants."""
         listeners = m.Listeners({peer: caller.listener for peer, caller in self.callers.items() if caller.listener})
-        self.outbox += [Send(worker.peer, listeners) for worker in workers if worker.stage is not Stage.STARTING]
-
-    def _forget_findings(self, resident: int) -> None:
-        self._verdicts.forget(resident)
-        self.calls.queue.batches.forget(resident)
-        self.calls.unbatchable.discard(resident)
+        self.outbox += [Send(worker.peer, listeners) for worker in workers if worker.state is not WorkerState.STARTING]
 
     # Workers
 
     def from_worker(self, worker: Worker, message: m.FromWorker, now: float) -> None:
-        if isinstance(message, m.Finished):
-            self.scheduler.finished(worker, message, now)
-            self.supervisor.seats[worker.index].failures = 0
-            if message.retire is None:
+        supervisor = self.supervisor
+        match message:
+            case m.Finished():
+                self.scheduler.finished(worker, message, now)
+                supervisor.seats[worker.index].failures = 0
+                if message.retire is None:
+                    return
+                supervisor.retire(worker, message.retire, logging.WARNING if message.device_error else logging.INFO)
+            case m.Log():
+                if message.caller in self.callers:
+                    self.outbox.append(Send(message.caller, message))
                 return
-            level = logging.INFO if message.device_error is None else logging.WARNING
-            self.supervisor.retire(worker, message.retire, level)
-        elif isinstance(message, m.Log):
-            if message.caller in self.callers:
-                self.outbox.append(Send(message.caller, message))
-            return
-        elif isinstance(message, m.Event):
-            self.supervisor.log(message.level, f"{worker}: {message.message}")
-        elif isinstance(message, m.Sources):
-            self.supervisor.versions.record(worker, message)
-        elif isinstance(message, m.Verdict):
-            self._verdicts.note(worker, message)
-            if m.MERGING in message.refuted and message.resident and worker.generation == self.supervisor.generation:
-                self.calls.unbatchable.add(message.resident)
-        elif isinstance(message, m.Built):
-            self._verdicts.tell(worker, message.resident)
-            self.supervisor.built(worker, message, now)
-            if message.broke_device and worker.stage is not Stage.STOPPING:
-                self.supervisor.kill(worker, now, "a factory broke its GPU context")
-        elif isinstance(message, m.Updated):
-            self.supervisor.updated(worker, message, now)
-            if message.broke_device and worker.stage is not Stage.STOPPING:
-                self.supervisor.kill(worker, now, "an update broke its GPU context")
-        elif isinstance(message, m.Dropped):
-            self._forget_findings(message.resident)
-            self._forget_meters()
-            self.supervisor.dropped(worker, message.resident)
-        else:
-            self.supervisor.hello(worker)
-            self._tell_of_listeners([worker])
+            case m.Event():
+                supervisor.log(message.level, f"{worker}: {message.message}")
+            case m.Sources():
+                supervisor.versions.record(worker, message)
+            case m.Verdict():
+                self._findings.note_verdict(worker, message, supervisor.generation)
+            case m.Built():
+                self._findings.tell_refuted(worker, message.resident)
+                supervisor.built(worker, message, now)
+            case m.Updated():
+                supervisor.updated(worker, message, now)
+            case m.Dropped():
+                self._findings.forget(message.resident)
+                self.calls.meters.forget_all_but(self.residents.all)
+                supervisor.dropped(worker, message.resident)
+            case m.Hello():
+                supervisor.hello(worker)
+                self._tell_of_listeners([worker])
         self._unsettled = True
 
     def worker_hung_up(self, worker: Worker, now: float) -> None:
-        """It is usually exiting, and its own status says more than our SIGKILL would, so it gets a moment."""
-        if worker.stage is not Stage.STOPPING:
+        """Notes that a worker's channel has closed. It gets a moment to exit, as its status tells the cause."""
+        if worker.state is not WorkerState.STOPPING:
             worker.mute_since, self._unsettled = now, True
 
     def worker_gone(self, worker: Worker, cause: str, now: float) -> None:
@@ -302,176 +289,104 @@ class Core:
     # Decisions
 
     def step(self, now: float) -> float | None:
-        """Acts on all that has come in. Returns when it must be called again, if nothing else comes."""
-        workers = self.workers.values()
+        """Acts on all that has come in. Returns when it must be called again, or None if only after another event."""
+        workers, wake_at = self.workers.values(), math.inf
         for worker in workers:
-            self._unsettled |= not worker.serving
+            if not worker.serving:
+                self._unsettled = True
         # Most steps only move calls along, and every line here adds to each call's latency.
-        wake_at = self._supervise(now) if self._needs_supervision() else []
-        wake_at.append(self.scheduler.assign(now))
+        if self._unsettled or self._reconcile_at < math.inf or self._closing or self._has_leavers or self._idle_timeout:
+            wake_at = self._supervise(now)
+        wake_at = min(wake_at, self.scheduler.assign(now))
         if self.calls.loans.untold:
             self.calls.loans.tell_lenders()
         for worker in workers:
             if worker.flights and not worker.killed:
-                wake_at.append(self.scheduler.watch(worker, self._limits.startup_timeout, now))
+                wake_at = min(wake_at, self.scheduler.watch(worker, now))
                 if worker.overdue is not None:
-                    self.supervisor.kill(worker, now, f"its call {worker.overdue[2]}")
-        return min(filter(None, wake_at), default=None)
+                    self.supervisor.kill(worker, now, f"its call {worker.overdue.what}")
+        return None if wake_at == math.inf else wake_at
 
-    def _needs_supervision(self) -> bool:
-        return bool(
-            self._unsettled or self._reconcile_at or self._closing or self._has_leavers or self._limits.idle_timeout
-        )
-
-    def _supervise(self, now: float) -> list[float | None]:
+    def _supervise(self, now: float) -> float:
+        """Makes the decisions that are not about single calls. Returns when to look again."""
         bridged_until, sleep_at = self._watch_callers(now), self._watch_idleness(now)
-        if self._unsettled or (self._reconcile_at is not None and now >= self._reconcile_at):
-            if self._residents.is_any_unloading:
-                self.scheduler.overflow.refuse(self._residents.is_usable, UNLOADED)
+        if self._unsettled or now >= self._reconcile_at:
+            if self.residents.is_any_unloading:  # an unload must not wait for a map's reader to resume its items
+                for call in [call for call in self.calls.open if call.aside]:
+                    if call.resident is not None and not self.residents.is_usable(call.resident):
+                        self.calls.fail_waiting(call, UNLOADED)
             self._reconcile_at = self.supervisor.reconcile(now)
-            self._unsettled = self._residents.are_changing
+            self._unsettled = self.residents.are_changing
             if self.supervisor.broken:
                 self.calls.fail_unplaced(self.supervisor.broken)
             sleep_at = self._watch_idleness(now)
-        again = now if self._unsettled and not self._residents.are_changing else None
-        return [bridged_until, sleep_at, self._reconcile_at, again]
+        if self._unsettled and not self.residents.are_changing:  # the workers have just become wanted, or unwanted
+            return now
+        return min(bridged_until, sleep_at, self._reconcile_at)
 
-    def _watch_callers(self, now: float) -> float | None:
+    def _watch_callers(self, now: float) -> float:
         """Sees off callers that have closed, and lets go of what nobody holds. Returns when to look again."""
         for caller in [c for c in self._closing if c is not self.owner and not c.calls and not c.maps]:
             self._closing.remove(caller)
             self.outbox.append(Send(caller.peer, m.Goodbye()))
-        if self.linger is None or not self._has_leavers:
-            return None
-        bridged_until = self.linger.bridged_until(now)
-        if bridged_until is None:
+        if self.linger is not None and self._has_leavers:
+            if (look_at := self.linger.bridged_until(now)) is not None:
+                return look_at
             self._has_leavers, self._unsettled = False, True
-            self._residents.release_unheld()
+            self.residents.release_unheld()
             if all(caller.is_observer for caller in self.callers.values()):
-                self.terminate(now)
-        return bridged_until
+                self._terminate(now)
+        return math.inf
 
-    def _watch_idleness(self, now: float) -> float | None:
+    def _watch_idleness(self, now: float) -> float:
         """Puts the workers to sleep, wakes them, or ends a closed pool. Returns when to look again."""
-        supervisor, wake_at = self.supervisor, None
-        if self.calls.open or self._residents.are_changing or supervisor.is_reloading:
-            self._idle_since, wanted = None, True
-        elif self.owner is not None and self.owner in self._closing and not self.owner.maps:
-            self.is_ending, wanted = True, False
-        elif self._limits.idle_timeout is None or not supervisor.started or any(w.pins for w in self.workers.values()):
-            self._idle_since, wanted = None, True
+        supervisor, sleep_at = self.supervisor, math.inf
+        has_work = self.calls.open or self.residents.are_changing or supervisor.is_reloading
+        if not has_work and self.owner is not None and self.owner in self._closing and not self.owner.maps:
+            self.is_ending = True
+        if has_work or not self._idle_timeout or not supervisor.started or any(w.pins for w in self.workers.values()):
+            self._idle_since = None
         else:
             if self._idle_since is None:
                 self._idle_since = now
-            sleep_at = self._idle_since + self._limits.idle_timeout
-            wanted = now < sleep_at
-            wake_at = sleep_at if wanted else None
-        wanted &= not self.is_ending
+            sleep_at = self._idle_since + self._idle_timeout
+        wanted = now < sleep_at and not self.is_ending
         self._unsettled |= wanted != supervisor.wanted
         supervisor.wanted = wanted
-        return wake_at
+        return sleep_at if wanted else math.inf
+
+    # Reports
 
     def _stats(self, now: float) -> PoolStats:
         workers = sorted(self.workers.values(), key=lambda worker: (worker.index, worker.generation))
-        calls, names = self.calls, distinct_names(self._residents.all.values())
-        by_resident = resident_stats(calls.open, calls.meters, workers, names)
-        self._forget_meters()
+        meters, names = self.calls.meters, distinct_names(self.residents.all.values())
+        by_resident = meters.read_residents(self.calls.open, workers, names)
+        meters.forget_all_but(self.residents.all)
         return PoolStats(
             coordinator_pid=os.getpid(),
             workers=[worker_stats(worker, names, now) for worker in workers],
             queued=sum(each.queued for each in by_resident.values()),
             running=sum(each.running for each in by_resident.values()),
-            completed=calls.completed,
-            failed=calls.failed,
+            completed=meters.completed,
+            failed=meters.failed,
             restarts=self.supervisor.restarts,
             lost_devices=[seat.device for seat in self.supervisor.seats if seat.lost],
             name=self.name,
             is_shared=self.linger is not None,
             callers=sum(not caller.is_observer for caller in self.callers.values()),
-            residents=[r.name for r in self._residents.all.values() if r.key != m.INITIALIZER and not r.unloading],
-            latency=percentiles(calls.latencies),
-            batches=calls.queue.batches.stats(len(self._verdicts.failed)),
+            residents=[r.name for r in self.residents.all.values() if r.key != m.INITIALIZER and not r.unloading],
+            latency=meters.read_latency(),
+            batches=meters.read_batches(len(self._findings.failed)),
             by_resident=by_resident,
             gpu_uuids=self.gpu_uuids,
         )
 
-    def _forget_meters(self) -> None:
-        for key in self.calls.meters.keys() - self._residents.all.keys() - {None}:
-            del self.calls.meters[key]
-
     def _is_ready(self) -> bool:
-        """Whether a worker has every resident, or would be woken by a call."""
+        """Returns whether a worker has every resident, or would be woken by a call."""
         if self.is_ending or self.owner in self._closing or self.supervisor.broken:
             return False
         generation = self.supervisor.generation
         return not self.supervisor.wanted or any(
-            worker.stage is Stage.UP and worker.was_ready and worker.generation == generation
+            worker.state is WorkerState.UP and worker.was_ready and worker.generation == generation
             for worker in self.workers.values()
         )
-
-
-class Loading:
-    def __init__(
-        self, residents: Residents, supervisor: Supervisor, keys: Iterator[int], outbox: list[Command]
-    ) -> None:
-        self._residents = residents
-        self._supervisor = supervisor
-        self._keys = keys
-        self._outbox = outbox
-        self._deposits: dict[int, int] = {}  # recipes that are not loaded yet, and whose they are
-
-    def deposit(self, peer: int) -> int:
-        key = next(self._keys)
-        self._deposits[key] = peer
-        return key
-
-    def take_deposit(self, peer: int, key: int) -> None:
-        if self._deposits.get(key) != peer:
-            raise ProtocolError("a request names a recipe that was not deposited")
-        del self._deposits[key]
-
-    def caller_left(self, peer: int) -> None:
-        for key in [key for key, its_peer in self._deposits.items() if its_peer == peer]:
-            del self._deposits[key]
-            self._outbox.append(Discard(key))
-        self._residents.caller_left(peer)
-
-    def load(self, asker: Request, request: Load | Hold, refusal: Failure | None) -> None:
-        """`refusal` is why no worker could build it, if it is not built yet."""
-        resident = self._residents.find(request.token)
-        if isinstance(request, Load):
-            self.take_deposit(asker.peer, request.resident)
-            if resident is None:
-                resident = Resident(request.resident, request.name, request.token)
-                self._residents.all[resident.key] = resident
-            else:
-                self._outbox.append(Discard(request.resident))
-        if resident is None:
-            self._outbox.append(asker.answer(failure=UNLOADED))
-            return
-        resident.loaders.append(asker)
-        resident.holders.add(asker.peer)
-        if not resident.is_loaded and refusal is not None:
-            self._residents.fail_load(resident, refusal)
-
-    def describe(self, asker: Request, key: int) -> None:
-        if self._residents.is_usable(key) and (resident := self._residents.all[key]).seats:
-            self._outbox.append(asker.answer(self._residents.describe(resident, self._supervisor.generation)))
-        else:
-            self._outbox.append(asker.answer(failure=UNLOADED))
-
-    def unload(self, asker: Request, key: int) -> None:
-        resident = self._residents.all.get(key)
-        if resident is not None and resident.is_loaded:
-            resident.holders.discard(asker.peer)
-            if resident.token is None or not resident.holders:
-                resident.unloading = True
-                resident.unloaders.append(asker)
-                self._supervisor.revive()
-                return
-        elif resident is not None:  # its loader was interrupted
-            self._residents.let_go(resident, asker.peer)
-        elif self._deposits.get(key) == asker.peer:  # a spare slot, or a recipe whose load was never sent
-            del self._deposits[key]
-            self._outbox.append(Discard(key))
-        self._outbox.append(asker.answer())

@@ -10,100 +10,94 @@ Calls that must go to one worker, in order, wait apart: those of `gpupool.pinned
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
-from gpupool.coordinator.core.batches import Batches, staging_time
-from gpupool.coordinator.core.state import Caller, MapState, OpenCall, Piece, Pin, Worker, rank_of
+from msgspec import Struct, field
+
+from gpupool.coordinator.core.batches import Batches, Findings, Group
+from gpupool.coordinator.core.state import OpenCall, Piece, Pin, Worker, rank_of
 from gpupool.protocol.messages import MAP_PRIORITY
 
-# A turn is owed after this many dispatches of higher ranks, and this many times as long as its own last one took.
-MOST_PASSES = 4
-LEAST_PATIENCE = 0.1
-# How long batches stay short: after a higher rank has had to overtake, and after it has only gone first.
+# A rank is owed a turn once this many dispatches of higher ranks have passed it, and they have taken this many times
+# as long as its own last dispatch.
+_MOST_PASSES = 4
+_LEAST_PATIENCE = 0.1  # seconds
+# How many seconds batches stay short: after a higher rank has had to overtake, and after it has only gone first.
 _SHORT_AFTER_OVERTAKING, _SHORT_AFTER_ANY = 10.0, 0.5
 
 
-@dataclass(eq=False, slots=True)
-class _Level:
+class _Level(Struct, eq=False):
     """All that waits with one rank."""
 
     rank: int
-    # By resident, by caller and by map, each in the order of their turns. None of these is ever left empty.
+    # `turns[resident][caller][map]` is a line of pieces, and the map None stands for single calls. Each of the four
+    # dicts is in the order of its turns, and no inner one is ever left empty.
     turns: OrderedDict[Any, Any] = field(default_factory=OrderedDict)
-    passes: int = 0
-    passed_seconds: float = 0.0
-    patience: float = LEAST_PATIENCE
-    short_until: float = 0.0
-
-
-@dataclass(eq=False, slots=True)
-class _Line:
-    """Pieces that share their turns, first come first served."""
-
-    key: tuple[int, int | None, Caller, MapState | None]  # the rank, the resident, the caller and the map
-    level: _Level
-    pieces: OrderedDict[Piece, None]
+    passes: int = 0  # dispatches of higher ranks since its last turn, while it had work waiting
+    passed_seconds: float = 0.0  # the time that those took
+    patience: float = _LEAST_PATIENCE  # the `passed_seconds` from which it can be owed a turn
+    short_until: float = 0.0  # when its batches may be long again
 
 
 class FairQueue:
-    def __init__(self) -> None:
+    """The common queue: the pieces that any worker may run."""
+
+    def __init__(self, findings: Findings) -> None:
         self._levels = {rank: _Level(rank) for rank in (rank_of(0), rank_of(MAP_PRIORITY))}  # the highest first
-        self._lines: dict[object, _Line] = {}
         self._next = self._levels[0]  # meaningful only while there are items
+        self._holding: set[Group] = set()  # the groups that may have held pieces
         self.is_owed = False  # the next piece goes ahead of higher ranks
         self.items = 0  # that may go now
-        self.unripe = 0  # that are waiting out a `max_wait`
-        self.batches = Batches()
+        self.held = 0  # items that wait out a `max_wait`: they can join a batch, but cannot start one
+        self.batches = Batches(findings)
 
     @property
     def rank(self) -> int:
-        """That of the next piece."""
+        """The rank of the next piece."""
         return self._next.rank
 
     def push(self, piece: Piece, next_in_line: bool = False) -> None:
         """`next_in_line` is for work that has had its turn and came back."""
         piece.call.queued.append(piece)
         if piece.key is not None and (group := self.batches.add(piece)).limits.max_wait and not next_in_line:
-            group.unripe[piece] = None
-            self.batches.ripening.add(group)
-            self.unripe += 1
+            group.held[piece] = None
+            self._holding.add(group)
+            self.held += 1
         else:
             self._line_up(piece, next_in_line)
 
-    def ripen(self, now: float) -> float | None:
-        """Lets calls go that have waited long enough, or have company enough. Returns when to look again."""
-        wake_at = []
-        for group in list(self.batches.ripening):
-            for piece in list(group.unripe):
+    def release_held(self, now: float) -> float:
+        """Lets calls go that have waited out their `max_wait`, or would fill a batch. Returns when to look again."""
+        wake_at = math.inf
+        for group in list(self._holding):
+            for piece in list(group.held):
                 due = piece.call.arrived + group.limits.max_wait
                 if now < due and group.rows < group.limits.max_batch:
-                    wake_at.append(due)
+                    wake_at = min(wake_at, due)
                     break
-                del group.unripe[piece]
-                self.unripe -= 1
+                del group.held[piece]
+                self.held -= 1
                 self._line_up(piece, next_in_line=False)
             else:
-                self.batches.ripening.remove(group)
-        return min(wake_at, default=None)
+                self._holding.remove(group)
+        return wake_at
 
     def peek(self) -> Piece:
-        line: _Line = next(iter(next(iter(next(iter(self._next.turns.values())).values())).values()))
-        return next(iter(line.pieces))
+        callers = next(iter(self._next.turns.values()))
+        maps = next(iter(callers.values()))
+        line: OrderedDict[Piece, None] = next(iter(maps.values()))
+        return next(iter(line))
 
     def keeps_short(self, now: float) -> bool:
-        """Whether the next batch should be short, as calls of a higher rank are arriving."""
+        """Returns whether the next batch should be short, as calls of a higher rank are arriving."""
         return now < self._next.short_until
 
-    def staging_time(self, piece: Piece, worker: Worker) -> float:
-        """From when the next piece may wait in that worker, behind what it is running."""
-        return math.inf if not piece.stageable else 0 if piece.key is None else staging_time(piece, worker)
-
     def pop(self, idle_workers: int, now: float) -> list[Piece]:
-        """The next piece, cut to its limit or joined by its batch. Its map, caller and resident go to the back."""
+        """Takes the next piece, cut to its limit or joined by its batch. Its map, caller and resident go last."""
         piece, level = self.peek(), self._next
-        if len(self._lines) > 1:
-            _move(piece.line, to_back=True)
+        size = piece.stop - piece.start
+        if self.items > size:
+            _move(level, piece.call, to_back=True)
         for lower in self._levels.values():
             if lower.rank < level.rank:
                 until = now + (_SHORT_AFTER_OVERTAKING if lower.turns else _SHORT_AFTER_ANY)
@@ -114,89 +108,90 @@ class FairQueue:
             pieces = self.batches.take(piece, max(idle_workers, 1), is_short=now < level.short_until)
         if self.is_owed:
             level.passes, level.passed_seconds = 0, 0.0
-            self._choose()
-        self._leave_line(pieces)
-        if len(piece) > piece.limit:
-            cut = piece.start + piece.limit
-            self.push(Piece(piece.call, cut, piece.stop, piece.limit), next_in_line=True)
-            piece.stop = cut
+            self._choose_level()
+        self._leave(level, pieces)
+        if size > piece.limit:
+            self.push(piece.cut_after(piece.limit), next_in_line=True)
         return pieces
 
     def remove(self, piece: Piece) -> None:
         if piece.key is not None:
             self.batches.remove(piece)
-        self._leave_line([piece])
+        self._leave(self._level_of(piece.call.rank), [piece])
 
     def note_served(self, rank: int, seconds: float) -> None:
-        """A dispatch of this rank has ended, and took its worker so long."""
+        """Notes that a dispatch of this rank has ended, and how long it took its worker."""
         for level in self._levels.values():
             if level.rank == rank:
                 level.passes, level.passed_seconds = 0, 0.0
-                level.patience = max(MOST_PASSES * seconds, LEAST_PATIENCE)
-            elif level.rank < rank and level.turns:
+                level.patience = max(_MOST_PASSES * seconds, _LEAST_PATIENCE)
+            elif level.turns and level.rank < rank:
                 level.passes += 1
                 level.passed_seconds += seconds
-        if len(self._lines) > 1:
-            self._choose()
+        if self.items:
+            self._choose_level()
 
-    def _choose(self) -> None:
-        first, most_passes = None, MOST_PASSES - 1
+    def _choose_level(self) -> None:
+        """The highest level with work goes next, unless others are owed a turn: then the most passed of those does."""
+        highest, most_passes = None, _MOST_PASSES - 1
         for level in self._levels.values():
             if not level.turns:
                 continue
-            if first is None:
-                first = self._next = level
+            if highest is None:
+                highest = self._next = level
             elif level.passes > most_passes and level.passed_seconds >= level.patience:
                 self._next, most_passes = level, level.passes
-        self.is_owed = first is not None and first is not self._next
+        self.is_owed = highest is not self._next
+
+    def _level_of(self, rank: int) -> _Level:
+        if rank not in self._levels:
+            self._levels = dict(sorted({**self._levels, rank: _Level(rank)}.items(), reverse=True))
+        return self._levels[rank]
 
     def _line_up(self, piece: Piece, next_in_line: bool) -> None:
         call = piece.call
-        key = call.rank, call.request.target.resident, call.caller, call.map
-        line = piece.line = self._lines.get(key) or self._open_line(key)
-        line.pieces[piece] = None
+        level = self._levels.get(call.rank) or self._level_of(call.rank)
+        line, was_empty = level.turns, not level.turns
+        for step in (call.resident, call.caller, call.map):
+            line = line.setdefault(step, OrderedDict())
+        line[piece] = None
         if next_in_line:
-            line.pieces.move_to_end(piece, last=False)
+            line.move_to_end(piece, last=False)
             if not piece.stageable:
-                _move(line, to_back=False)
+                _move(level, call, to_back=False)
+        if not self.items:
+            self._next = level
+        elif was_empty:
+            self._choose_level()
         self.items += piece.stop - piece.start
 
-    def _open_line(self, key: tuple[int, int | None, Caller, MapState | None]) -> _Line:
-        rank, resident, caller, its_map = key
-        if rank not in self._levels:
-            self._levels = dict(sorted({**self._levels, rank: _Level(rank)}.items(), reverse=True))
-        level = self._levels[rank]
-        line = self._lines[key] = _Line(key, level, OrderedDict())
-        level.turns.setdefault(resident, OrderedDict()).setdefault(caller, OrderedDict())[its_map] = line
-        self._choose()
-        return line
-
-    def _leave_line(self, pieces: list[Piece]) -> None:
+    def _leave(self, level: _Level, pieces: list[Piece]) -> None:
         for piece in pieces:
-            piece.call.queued.remove(piece)
-            line, piece.line = piece.line, None
-            if line is None:
-                del piece.group.unripe[piece]
-                self.unripe -= 1
+            call = piece.call
+            call.queued.remove(piece)
+            if self.held and piece.key is not None and piece in piece.group.held:
+                del piece.group.held[piece]
+                self.held -= 1
                 continue
-            del line.pieces[piece]
             self.items -= piece.stop - piece.start
-            if not line.pieces:
-                self._close_line(line)
+            callers = level.turns[call.resident]
+            maps = callers[call.caller]
+            line = maps[call.map]
+            del line[piece]
+            if not line:
+                del maps[call.map]
+            if not maps:
+                del callers[call.caller]
+            if not callers:
+                del level.turns[call.resident]
+        if self.items and not level.turns:
+            self._choose_level()
 
-    def _close_line(self, line: _Line) -> None:
-        (_, resident, caller, its_map), turns = line.key, line.level.turns
-        del self._lines[line.key], turns[resident][caller][its_map]
-        if not turns[resident][caller]:
-            del turns[resident][caller]
-            if not turns[resident]:
-                del turns[resident]
-                self._choose()
 
-
-def _move(line: _Line, to_back: bool) -> None:
-    turns = line.level.turns
-    for step in line.key[1:]:
+def _move(level: _Level, call: OpenCall, to_back: bool) -> None:
+    """Makes it the last or the first turn of the call's resident, caller and map."""
+    turns = level.turns
+    for step in (call.resident, call.caller, call.map):
         turns.move_to_end(step, last=to_back)
         turns = turns[step]
 
@@ -228,12 +223,12 @@ class Deadlines:
         return min((next(iter(calls)).arrived + timeout for timeout, calls in self.calls.items()), default=math.inf)
 
 
-class Pins:
-    """The queue for pinned pieces. A pin chooses its worker when its first call arrives."""
+class PinQueue:
+    """The queue for pinned pieces. They wait in their worker's `reserved`, or here until their pin has a worker."""
 
     def __init__(self) -> None:
         self._unplaced: dict[Piece, None] = {}
-        self.items = 0
+        self.items = 0  # in both places
 
     def push(self, piece: Piece, next_in_line: bool = False) -> None:
         pin = piece.call.pin
@@ -258,6 +253,7 @@ class Pins:
         self.items -= len(piece)
 
     def place(self, workers: Iterable[Worker]) -> None:
+        """Gives each new pin the serving worker that has the fewest pins, and then the least work."""
         if self._unplaced and (serving := [worker for worker in workers if worker.serving]):
             for piece in list(self._unplaced):
                 self.remove(piece)
@@ -273,9 +269,10 @@ def bind(pin: Pin, worker: Worker) -> None:
 
 
 def next_reserved(worker: Worker) -> Piece | None:
+    """Returns the worker's next pinned piece, if it may be sent one."""
     if not worker.reserved or not worker.serves_pins:
         return None
-    # Behind a chunk nothing pinned is staged: were the chunk cut short, its rest would come out of order.
-    if any(flight.pieces[0].call.pin and len(flight.pieces[0]) > 1 for flight in worker.flights):
+    # Behind a pinned chunk nothing pinned is staged: were the chunk cut short, its rest would come out of order.
+    if any(flight.call.pin and len(flight.pieces[0]) > 1 for flight in worker.flights):
         return None
     return next(iter(worker.reserved))

@@ -1,17 +1,23 @@
-"""The pool's residents, and which worker must build or drop which. It does no I/O."""
+"""The pool's residents, and which worker must build or drop which.
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+A caller deposits a recipe, and then loads it. Once every seat has built it, the resident is *loaded*, and the load is
+answered. From its unload on it is *unloading*, and refuses new calls. When its last call has ended it is *dropping*,
+and when no worker has it any more it is forgotten, and the unload is answered.
+"""
 
-from gpupool.coordinator.core.state import Command, Discard, Send, Stage, Worker
-from gpupool.protocol.messages import INITIALIZER, Answer, Failure, Loaded, pack
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gpupool.coordinator.core.state import Command, Discard, ProtocolError, Send, Worker, WorkerState
+from gpupool.protocol.messages import INITIALIZER, Answer, Failure, Hold, Load, Loaded, pack
 
 UNLOADED = Failure("invalid", "this resident has been unloaded")
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
-    """Somebody who waits for an answer."""
+class Asker(NamedTuple):
+    """A caller that waits for the answer to one request."""
 
     peer: int
     request: int
@@ -20,31 +26,42 @@ class Request:
         return Send(self.peer, Answer(self.request, value, failure))
 
 
-@dataclass(eq=False, slots=True)
-class Resident:
+class Resident(Struct, eq=False):
+    """The core's record of one resident."""
+
     key: int
     name: str
-    token: str | None = None
+    token: str | None = None  # as in `Load`
     is_loaded: bool = False  # from then on, no worker serves without it
-    loaders: list[Request] = field(default_factory=list)
-    holders: set[int] = field(default_factory=set)  # the callers that have loaded it
+    loaders: list[Asker] = []  # who waits for it to be loaded
+    holders: set[int] = set()  # the callers that have loaded it
     # By generation. An entry also shows that one worker has built it, and so has filled any cache on disk.
-    descriptions: dict[int, bytes] = field(default_factory=dict)
-    seats: set[int] = field(default_factory=set)  # where it has been built
-    needs: set[int] = field(default_factory=set)  # the residents that it was built from
-    broadcast_needs: dict[int, set[int]] = field(default_factory=dict)  # those in each broadcast that is repeated
-    unloading: bool = False  # refuses new calls
-    dropping: bool = False  # its last call has ended
-    unloaders: list[Request] = field(default_factory=list)
+    descriptions: dict[int, bytes] = {}
+    seats: set[int] = set()  # where it has been built
+    needs: set[int] = set()  # the residents that it was built from
+    broadcast_needs: dict[int, set[int]] = {}  # by recipe: the residents in each broadcast that is repeated
+    unloading: bool = False
+    dropping: bool = False
+    unloaders: list[Asker] = []  # who waits for it to be gone
 
     def holds_on_to(self, key: int) -> bool:
         return key != self.key and any(key in needs for needs in (self.needs, *self.broadcast_needs.values()))
 
+    def description(self, generation: int) -> bytes:
+        """Returns what it has said of itself in that generation, or else in the latest."""
+        return self.descriptions.get(generation) or self.descriptions[max(self.descriptions)]
+
 
 class Residents:
-    def __init__(self, workers: dict[int, Worker], has_initializer: bool, outbox: list[Command]) -> None:
+    """All the pool's residents, and the recipes that have been deposited for more."""
+
+    def __init__(
+        self, workers: dict[int, Worker], has_initializer: bool, keys: Iterator[int], outbox: list[Command]
+    ) -> None:
         self._workers = workers
+        self._keys = keys
         self._outbox = outbox
+        self._deposits: dict[int, int] = {}  # the recipes that no request has named yet, and whose each is
         self.all: dict[int, Resident] = {}  # in the order loaded, as a later one may use an earlier one
         if has_initializer:
             self.all[INITIALIZER] = Resident(INITIALIZER, "the initializer", is_loaded=True)
@@ -55,22 +72,83 @@ class Residents:
     def find(self, token: str | None) -> Resident | None:
         return next((r for r in self.all.values() if token and r.token == token and not r.unloading), None)
 
-    def caller_left(self, peer: int) -> None:
-        for resident in self.all.values():
-            self.let_go(resident, peer)
+    # Events from callers
 
-    def let_go(self, resident: Resident, peer: int) -> None:
+    def deposit(self, peer: int) -> int:
+        """Returns the key for a recipe that this caller has sent."""
+        key = next(self._keys)
+        self._deposits[key] = peer
+        return key
+
+    def take_deposit(self, peer: int, key: int) -> None:
+        if self._deposits.get(key) != peer:
+            raise ProtocolError("a request names a recipe that was not deposited")
+        del self._deposits[key]
+
+    def load(self, asker: Asker, request: Load | Hold, refusal: Failure | None) -> None:
+        """`refusal` is why no worker could build the resident, if it is not built yet."""
+        resident = self.find(request.token)
+        if isinstance(request, Load):
+            self.take_deposit(asker.peer, request.resident)
+            if resident is None:
+                resident = self.all[request.resident] = Resident(request.resident, request.name, request.token)
+            else:
+                self._outbox.append(Discard(request.resident))
+        if resident is None:
+            self._outbox.append(asker.answer(failure=UNLOADED))
+            return
+        resident.loaders.append(asker)
+        resident.holders.add(asker.peer)
+        if not resident.is_loaded and refusal is not None:
+            self.fail_load(resident, refusal)
+
+    def describe(self, asker: Asker, key: int, generation: int) -> None:
+        if self.is_usable(key) and self.all[key].descriptions:
+            self._outbox.append(asker.answer(self.all[key].description(generation)))
+        else:
+            self._outbox.append(asker.answer(failure=UNLOADED))
+
+    def unload(self, asker: Asker, key: int) -> bool:
+        """Returns whether a loaded resident is to go now, which a shared one does with its last holder."""
+        resident = self.all.get(key)
+        if resident is not None and resident.is_loaded:
+            resident.holders.discard(asker.peer)
+            if resident.token is None or not resident.holders:
+                resident.unloading = True
+                resident.unloaders.append(asker)
+                return True
+        elif resident is not None:  # its loader was interrupted
+            self._let_go(resident, asker.peer)
+        elif self._deposits.get(key) == asker.peer:  # a spare slot, or a recipe whose load was never sent
+            self._discard_deposit(key)
+        self._outbox.append(asker.answer())
+        return False
+
+    def caller_left(self, peer: int) -> None:
+        for key in [key for key, its_peer in self._deposits.items() if its_peer == peer]:
+            self._discard_deposit(key)
+        for resident in self.all.values():
+            self._let_go(resident, peer)
+
+    def _discard_deposit(self, key: int) -> None:
+        del self._deposits[key]
+        self._outbox.append(Discard(key))
+
+    def _let_go(self, resident: Resident, peer: int) -> None:
         resident.holders.discard(peer)
         resident.loaders = [loader for loader in resident.loaders if loader.peer != peer]
         # A shared load goes on: its loader may be a web worker that timed out, whose successor will want it.
         if not resident.is_loaded and not resident.loaders and resident.token is None:
             resident.unloading = resident.dropping = True
 
+    # Decisions
+
     def _is_needed(self, resident: Resident) -> bool:
-        """A new worker could not build the others without it."""
+        """Returns whether a new worker would need this resident to build another."""
         return any(other.holds_on_to(resident.key) for other in self.all.values())
 
     def release_unheld(self) -> None:
+        """Unloads the shared residents whose holders have all left."""
         for resident in self.all.values():
             resident.unloading |= resident.token is not None and not resident.holders
 
@@ -83,43 +161,47 @@ class Residents:
         return all(r.key in worker.built for r in self.all.values() if r.is_loaded and not r.dropping)
 
     def next_chore(self, worker: Worker) -> Resident | None:
-        """A resident to drop or to build."""
+        """Returns a resident that the worker should drop or build now."""
         for resident in self.all.values():
             if resident.dropping and resident.key in worker.built:
                 return resident
         for resident in self.all.values():
-            if worker.stage is Stage.UP and not resident.dropping and resident.key not in worker.built:
+            if worker.state is WorkerState.UP and not resident.dropping and resident.key not in worker.built:
                 return None if self._must_wait(worker, resident) else resident
         return None
 
     def _must_wait(self, worker: Worker, resident: Resident) -> bool:
-        """The first worker builds alone, as it may fill a cache on disk, or crash."""
+        """Returns whether a first worker is building it. That one goes alone: it may fill a cache, or crash."""
         if resident.key == INITIALIZER or worker.generation in resident.descriptions:
             return False
         return any(
             other.chore == resident.key and other.generation == worker.generation
             for other in self._workers.values()
-            if other.stage is not Stage.STOPPING
+            if other.state is not WorkerState.STOPPING
         )
 
     def settle(self, seats: set[int], generation: int, in_use: Iterable[int | None]) -> bool:
-        """Answers the loads and unloads that are complete. Returns whether any state changed."""
+        """Answers the loads and unloads that are complete. Returns whether any state changed.
+
+        `seats` are those that have not been given up, and `in_use` has the resident of each open call.
+        """
         changed = False
         used = set(in_use) if self.is_any_unloading else set()
         for resident in list(self.all.values()):
+            is_built_everywhere = seats and seats <= resident.seats
             if resident.dropping:
                 if not any(resident.key in w.built or w.chore == resident.key for w in self._workers.values()):
                     del self.all[resident.key]
                     changed = True
                     self._outbox += [Discard(resident.key), *(each.answer() for each in resident.unloaders)]
-            elif resident.unloading and self._is_needed(resident):
+            elif resident.unloading and self._is_needed(resident):  # it stays, but its unload need not wait
                 self._outbox += [each.answer() for each in resident.unloaders]
                 resident.unloaders.clear()
             elif resident.unloading:
                 resident.dropping = resident.key not in used
                 changed |= resident.dropping
-            elif resident.loaders if resident.is_loaded else seats and seats <= resident.seats:
-                description = self.describe(resident, generation)
+            elif (resident.loaders and resident.is_loaded) or (is_built_everywhere and not resident.is_loaded):
+                description = resident.description(generation)
                 for position, loader in enumerate(resident.loaders):
                     is_first = not position and not resident.is_loaded
                     self._outbox.append(loader.answer(pack(Loaded(resident.key, description, is_first))))
@@ -127,13 +209,11 @@ class Residents:
                 resident.is_loaded = changed = True
         return changed
 
-    def describe(self, resident: Resident, generation: int) -> bytes:
-        return resident.descriptions.get(generation) or resident.descriptions[max(resident.descriptions)]
-
     @property
     def is_any_unloading(self) -> bool:
         return any(r.unloading and not r.dropping for r in self.all.values())
 
     @property
     def are_changing(self) -> bool:
+        """Whether a load or an unload is under way."""
         return any(r.loaders or not r.is_loaded or (r.unloading and not self._is_needed(r)) for r in self.all.values())

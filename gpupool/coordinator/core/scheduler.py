@@ -1,4 +1,4 @@
-"""Decides which worker runs which items. Events come in as methods, commands go out, time is an argument.
+"""Decides which worker runs which items.
 
 The rules that it keeps:
 
@@ -18,35 +18,46 @@ import math
 from msgspec.structs import replace
 
 from gpupool.batching.packing import size_of
-from gpupool.coordinator.core.batches import keep_apart
-from gpupool.coordinator.core.calls import CANCELLED, Calls, Overflow
+from gpupool.coordinator.core.batches import keep_apart, time_to_form
+from gpupool.coordinator.core.calls import CANCELLED, Calls
 from gpupool.coordinator.core.queue import bind, next_reserved
-from gpupool.coordinator.core.state import Caller, Command, Discard, Flight, OpenCall, Piece, Pin, Send, Worker
-from gpupool.protocol.journal import PAGES, Phase, Position
-from gpupool.protocol.messages import BatchSize, DropMap, Failure, Finished, Part, Run, Submit, waited_too_long
+from gpupool.coordinator.core.state import (
+    Caller,
+    Command,
+    Discard,
+    Flight,
+    OpenCall,
+    Overdue,
+    Piece,
+    Pin,
+    Send,
+    Worker,
+)
+from gpupool.protocol.journal import Phase, Position
+from gpupool.protocol.messages import LOAN_SLICE, DropMap, Failure, Finished, Part, Run, waited_too_long
 
-# A staged dispatch that has waited this long, while a later one has finished, is stuck.
-_STUCK_AFTER = 0.02
-_SLOW_CHUNK = 0.04
-_ALL_PAGES = frozenset(range(PAGES))
+_STUCK_AFTER = 0.02  # a staged dispatch that has waited this many seconds, while a later one has finished, is stuck
+_SLOW_CHUNK = 0.04  # a chunk that has run for this many seconds is broken up
+# Time outside an item is gpupool's own and should be next to nothing; this grace only catches a frozen worker.
+_BETWEEN_GRACE = 2.0
+_MOST_BESIDE_RUNS = 2  # dispatches that a worker holds beside its runs: one being finished, and one staged
 
 _NO_RANK = -math.inf
 
 _TOO_LONG = Failure("too long", "live calls are arriving, so the pool will make short batches of these items")
 _BATCH_RAISED = Failure("raised", "a call of this batch raised")
 
-# Time outside an item is gpupool's own and should be next to nothing; this only catches a frozen worker.
-_BETWEEN_GRACE = 2.0
-
 
 class Scheduler:
-    def __init__(self, workers: dict[int, Worker], calls: Calls, outbox: list[Command]) -> None:
+    """Sends waiting pieces to workers, takes them back, and settles each dispatch as it ends."""
+
+    def __init__(self, workers: dict[int, Worker], calls: Calls, startup_timeout: float, outbox: list[Command]) -> None:
         self._workers = workers
         self._calls = calls
         self._queue = calls.queue
+        self._startup_timeout = startup_timeout
         self._outbox = outbox
-        self._next_ticket = 1
-        self.overflow = Overflow(calls, outbox)
+        self._last_ticket = 0
 
     # Events from callers
 
@@ -64,16 +75,16 @@ class Scheduler:
         was_cancelled, call.cancelled = call.cancelled, True
         for worker, flight in self._flights_of(call):
             self._take_back(worker, flight)
-        self._calls.fail_queued(call, CANCELLED)
+        self._calls.fail_waiting(call, CANCELLED)
         if may_refuse and call.unfinished:
             call.cancelled = was_cancelled
 
     def has_started(self, call: OpenCall) -> bool:
-        return any(worker.pages[flight.page].claimed_at() for worker, flight in self._flights_of(call))
+        return any(flight.page.claimed_at() for _, flight in self._flights_of(call))
 
     def caller_gone(self, caller: Caller) -> None:
         caller.gone = True  # first, as it may still be reading, and must not hear that its calls were cancelled
-        if not caller.calls:  # or else this follows the last of them
+        if not caller.calls:  # or else its segment is discarded after the last of them
             self._outbox.append(Discard(caller.peer))
         for call in list(caller.calls.values()):
             self.cancel(call)
@@ -83,18 +94,29 @@ class Scheduler:
             self.close_pin(caller, key)
         self._calls.loans.caller_gone(caller)
 
+    def _flights_of(self, call: OpenCall) -> list[tuple[Worker, Flight]]:
+        return [
+            (worker, flight)
+            for worker in self._workers.values()
+            for flight in worker.flights
+            if any(piece.call is call for piece in flight.pieces)
+        ]
+
     # Events from workers
 
     def finished(self, worker: Worker, report: Finished, now: float) -> None:
         flights = worker.flights
-        worker.busy_seconds += (seconds := now - flights[0].since)
-        flight = (
-            flights[0] if flights[0].ticket == report.ticket else next(f for f in flights if f.ticket == report.ticket)
-        )
+        seconds = now - flights[0].since
+        flight = flights[0]
+        if flight.ticket != report.ticket:  # runs that overlap may end in any order
+            (flight,) = [each for each in flights if each.ticket == report.ticket]
         flights.remove(flight)
-        self._queue.note_served(flight.rank, report.run_seconds or seconds)
+        call = flight.call
+        worker.busy_seconds += seconds
         worker.prepare_seconds = report.prepare_seconds
-        call = flight.pieces[0].call
+        self._queue.note_served(call.rank, report.run_seconds or seconds)
+        self._calls.meters.count_runs(call.resident, report)
+
         if report.opened_stream:
             caller, key = call.caller, call.request.call
             bind(caller.pins.setdefault(key, Pin(caller, key, is_stream=True)), worker)
@@ -102,204 +124,192 @@ class Scheduler:
                 self.close_pin(caller, key)
         if report.device_error is not None:
             self._calls.lose_pins(worker, "broke its GPU context")
-            for staged in worker.flights[::-1]:
+            for staged in flights[::-1]:
                 self._take_back(worker, staged)
         elif report.retire:
             self.take_back_all(worker)
-        meter = self._calls.meters[call.request.target.resident]
-        if report.runs:
-            meter.model.add(report.run_seconds / report.runs, report.runs)
-            meter.copies.add(report.copy_seconds / report.runs, report.runs)
-        if report.raised:
-            meter.errors["raised"] += report.raised
-        self._land(
-            worker, flight, _BATCH_RAISED if report.batch_raised else report.device_error, now, report.run_seconds
-        )
-        if call.map is not None:
-            self.overflow.after_results(call.map)
-        if worker.flights:
-            worker.flights[0].since = now
+
+        failure = _BATCH_RAISED if report.batch_raised else report.device_error
+        self._settle(worker, flight, failure, now, report.run_seconds)
+        if call.map is not None and call.map.lent > LOAN_SLICE:
+            self._calls.set_aside(call.map)
+        if flights:
+            flights[0].since = now
+
+        # What is staged in another worker, and should have gone before this dispatch, is stuck behind a slow call.
         for other in self._workers.values():
-            stuck = _movable(other)
-            if stuck and now - stuck.since > _STUCK_AFTER:  # noqa: SIM102
-                if other is not worker and (stuck.ticket < flight.ticket or stuck.rank > flight.rank):
-                    self._take_back(other, stuck, stageable=False)
+            if len(other.flights) > 1 and other is not worker and (staged := other.flights[-1]).call.pin is None:
+                was_ahead = staged.ticket < flight.ticket or staged.call.rank > call.rank
+                if was_ahead and now - staged.since > _STUCK_AFTER:
+                    self._take_back(other, staged, stageable=False)
 
     def worker_gone(self, worker: Worker, cause: str, now: float) -> bool:
         """Settles a dead worker's flights. Returns whether an item may be to blame."""
         self._calls.lose_pins(worker, cause)
-        under_way = sum(_under_way(flight, worker.pages[flight.page].progress()) for flight in worker.flights)
+        overdue = worker.overdue
+        under_way = sum(_under_way(flight, flight.page.progress()) for flight in worker.flights)
         while worker.flights:
             flight = worker.flights.pop()
-            position, failure = worker.pages[flight.page].progress(), None
+            position, failure = flight.page.progress(), None
             if _under_way(flight, position) == 1:
-                item = flight.name_of(position.done)
-                if worker.overdue is None and under_way == 1:
+                item = flight.name_of_next(position)
+                if overdue is None and under_way == 1:
                     failure = Failure("lost", f"{item} was lost: {worker} {cause}")
-                elif worker.overdue is not None and worker.overdue[:2] == (flight.ticket, position.item):
-                    failure = Failure("timeout", f"{item} {worker.overdue[2]}, so {worker} was replaced")
+                elif overdue is not None and (overdue.ticket, overdue.item) == (flight.ticket, position.item):
+                    failure = Failure("timeout", f"{item} {overdue.what}, so {worker} was replaced")
             for piece in flight.pieces:
                 piece.is_suspect = True
-            self._land(worker, flight, failure, now)
+            self._settle(worker, flight, failure, now)
         self._calls.loans.worker_gone(worker)
         return under_way > 0
 
-    # Decisions
+    def _settle(
+        self, worker: Worker, flight: Flight, failure: Failure | None, now: float, run_seconds: float = 0.0
+    ) -> None:
+        """Answers the finished items, gives `failure` to the next one, and queues the rest again."""
+        pieces, harvest = flight.pieces, flight.page.harvest(flight.harvested)
+        first = pieces[0]
+        if harvest.new:
+            if flight.call.request.batching is not None:
+                self._note_batch(flight, run_seconds or now - harvest.claimed_at)
+            self._calls.reply(worker, flight, harvest, now)
+        if first.start == first.stop:
+            return
+        if harvest.claimed_at:
+            for piece in pieces:
+                self._calls.deadlines.discard(piece.call)
+        if failure is not None and len(pieces) > 1:
+            keep_apart(pieces)
+        elif failure is not None:
+            self._blame(first, failure)
+        for piece in reversed(pieces):
+            if len(piece):
+                self._calls.requeue(piece)
 
-    def assign(self, now: float) -> float | None:
-        """Returns when it must be called again, if no event comes first."""
-        queue, pins, workers = self._queue, self._calls.pins, self._workers.values()
-        wake_at = (queue.unripe and queue.ripen(now)) or math.inf
+    def _note_batch(self, flight: Flight, seconds: float) -> None:
+        """Counts a batch that has run, and learns from its time."""
+        first, request, findings = flight.pieces[0], flight.call.request, self._calls.findings
+        if first.key is not None:
+            size = size_of([piece.key for piece in flight.pieces])
+            first.group.cost.observe(size.cells, seconds)
+            first.group.speed.observe(size.cells, seconds)
+            self._calls.meters.count_batch(request, size)
+        elif request.packed is not None:
+            findings.timings(request.target).speed.observe(request.packed.cells, seconds)
+            if flight.call.resident not in findings.unbatchable:  # or else the worker has run its calls one by one
+                self._calls.meters.count_batch(request, request.packed)
+
+    def _blame(self, piece: Piece, failure: Failure) -> None:
+        """Fails the piece's first item, unless it may be tried again."""
+        call = piece.call
+        piece.attempts += 1
+        if failure.kind == "timeout" or piece.attempts > call.request.retries or call.cancelled or call.pin:
+            self._calls.fail(call, piece.start, 1, failure)
+            piece.start += 1
+            piece.attempts = 0
+        elif piece.key is not None:
+            keep_apart([piece])  # its retry takes no other call down with it
+
+    # Sending work out
+
+    def assign(self, now: float) -> float:
+        """Sends what is waiting to idle workers, and then stages more in busy ones. Returns when to look again."""
+        queue, pinned, workers = self._queue, self._calls.pinned, self._workers.values()
+        wake_at = queue.release_held(now) if queue.held else math.inf
         if self._calls.deadlines.calls:
             wake_at = min(wake_at, self._expire(now))
-        if pins.items:
-            pins.place(workers)
-        idle = [worker for worker in workers if worker.serves_pins and not worker.flights]
-        for position, worker in enumerate(idle):
-            if len(idle) < len(workers) and worker.serving and not queue.items and not worker.reserved:
+        if pinned.items:
+            pinned.place(workers)
+        idle = [worker for worker in workers if not worker.flights and worker.serves_pins]
+        still_idle = len(idle)
+        may_steal = still_idle < len(workers)
+        for worker in idle:
+            if may_steal and worker.serving and not queue.items and not worker.reserved:
                 self._steal()
-            if queue.items or pins.items:
-                self._dispatch(worker, worker.serving and self._has_common(now), len(idle) - position, now)
-        while queue.items or pins.items:
-            rank = queue.rank if queue.items else _NO_RANK
-            busy = [
-                worker
-                for worker in workers
-                if (flights := worker.flights)
-                and (len(flights) < flights[0].runs_at_once + 2 or flights[-1].rank < rank or worker.reserved)
-            ]
-            sent = self._next_ticket
-            for worker in sorted(busy, key=lambda worker: (len(worker.flights), worker.flights[0].ticket)):
-                self._make_way(worker)
-                due = self._staging_time(worker) if worker.serving and self._has_common(now) else math.inf
-                self._dispatch(worker, now >= due, 0, now)
-                wake_at = min(wake_at, due) if now < due else wake_at
-            if sent == self._next_ticket:
-                break
-        return None if wake_at == math.inf else wake_at
-
-    def watch(self, worker: Worker, startup_timeout: float, now: float) -> float | None:
-        """Looks after a busy worker's chunk and timeouts. Returns when to look again."""
-        wake_at = self._share_out(worker, now) if worker.flights[0].pieces[0].call.request.divisible else None
-        for flight in worker.flights:
-            if (timeout := flight.pieces[0].call.request.timeout) is not None and worker.overdue is None:
-                due = _check_timeout(worker, flight, timeout, startup_timeout, now)
-                wake_at = min(wake_at or due, due)
+            if queue.items or pinned.items:
+                self._dispatch(worker, worker.serving and self._has_common(now), still_idle, now)
+            still_idle -= 1
+        if queue.items or pinned.items:
+            wake_at = min(wake_at, self._stage(now))
         return wake_at
 
-    def _share_out(self, worker: Worker, now: float) -> float | None:
-        """Breaks up a chunk that has turned out slow, so that one slow item holds back no other.
-
-        Returns when to look again.
-        """
-        flight = worker.flights[0]
-        piece, page = flight.pieces[0], worker.pages[flight.page]
-        if len(piece) < 2 or flight.harvested is not None:
-            return None
-        if now < flight.since + _SLOW_CHUNK:
-            return flight.since + _SLOW_CHUNK
-        if not page.claimed_at():
-            return now + _SLOW_CHUNK
-        cut = piece.start + page.cut_short()
-        if cut < piece.stop:
-            self._calls.requeue(
-                Piece(piece.call, cut, piece.stop, limit=cut - piece.start, is_suspect=piece.is_suspect)
-            )
-            piece.stop = cut
-        harvest = page.harvest()
-        # A loan covers a whole dispatch, so large outcomes wait for its end. So does the last one.
-        if harvest.lends or not 0 < harvest.done < len(piece):
-            flight.harvested = replace(harvest, done=0, used=0)
-        else:
-            flight.harvested = harvest
-            self._calls.reply(worker, flight, harvest, now)
-        return now
-
-    def take_back_all(self, worker: Worker) -> None:
-        """Takes back every dispatch that has not begun and that another worker could run."""
-        for flight in worker.flights[::-1]:
-            if flight.pieces[0].call.pin is None:
-                self._take_back(worker, flight)
-
-    def _flights_of(self, call: OpenCall) -> list[tuple[Worker, Flight]]:
-        flights = [(worker, flight) for worker in self._workers.values() for flight in worker.flights]
-        return [pair for pair in flights if any(piece.call is call for piece in pair[1].pieces)]
-
-    def _steal(self) -> None:
-        staged = [(worker, flight) for worker in self._workers.values() if (flight := _movable(worker))]
-        for worker, flight in sorted(staged, key=lambda pair: pair[1].ticket):
-            self._take_back(worker, flight)
-            if self._queue.items:
-                return
-
-    def _expire(self, now: float) -> float:
-        """Fails the calls that have waited past their `queue_timeout`. Returns when to look again."""
-        wake_at = math.inf
-        for call in self._calls.deadlines.take_overdue(now):
-            for worker, flight in [] if call.queued else self._flights_of(call):
-                self._take_back(worker, flight)
-                wake_at = now  # the worker sends no word, and may now be free for a chore
-            if sum(map(len, call.queued + call.aside)) == len(call.request.items):
-                self._calls.fail_queued(call, waited_too_long(call.request.queue_timeout or 0))
-        return min(wake_at, self._calls.deadlines.next_due())
+    def _stage(self, now: float) -> float:
+        """Deals dispatches round the busy workers, the least busy first. Returns when to look again."""
+        queue, wake_at, before = self._queue, math.inf, None
+        while (queue.items or self._calls.pinned.items) and before != self._last_ticket:
+            before, rank = self._last_ticket, queue.rank if queue.items else _NO_RANK
+            takers = [
+                worker
+                for worker in self._workers.values()
+                if (flights := worker.flights)
+                and (
+                    len(flights) < flights[0].runs_at_once + _MOST_BESIDE_RUNS
+                    or flights[-1].call.rank < rank
+                    or worker.reserved
+                )
+            ]
+            for worker in sorted(takers, key=lambda worker: (len(worker.flights), worker.flights[0].ticket)):
+                self._make_way(worker)
+                due = self._time_to_stage(worker) if worker.serving and self._has_common(now) else math.inf
+                self._dispatch(worker, now >= due, 0, now)
+                if now < due:
+                    wake_at = min(wake_at, due)
+        return wake_at
 
     def _has_common(self, now: float) -> bool:
-        """Whether the common queue has a piece to send. Batches that would hold live calls up go back to their maps."""
+        """Returns whether the common queue has a piece to send.
+
+        First, packed batches that would hold up a higher rank go back to their maps.
+        """
         queue = self._queue
         while queue.items and queue.keeps_short(now) and queue.batches.is_too_long(piece := queue.peek()):
-            self._calls.fail_queued(piece.call, _TOO_LONG)
+            self._calls.fail_waiting(piece.call, _TOO_LONG)
         return queue.items > 0
 
-    def _make_way(self, worker: Worker) -> None:
-        """Takes back the worker's staged dispatches that something of a higher rank waits behind."""
-        if len(worker.flights) > 1:
-            rank = max(self._queue.rank if worker.serving and self._queue.items else _NO_RANK, _reserved_rank(worker))
-            for flight in worker.flights[:0:-1]:
-                if flight.rank < rank and not flight.is_owed and flight.pieces[0].call.pin is None:
-                    self._take_back(worker, flight)
-
-    def _staging_time(self, worker: Worker) -> float:
-        """From when a busy worker may be sent the next piece of the queue."""
+    def _time_to_stage(self, worker: Worker) -> float:
+        """Returns from when a busy worker may be sent the common queue's next piece: 0 for now, and inf for never."""
         flights, piece, rank = worker.flights, self._queue.peek(), self._queue.rank
-        if len(flights) >= flights[0].runs_at_once + 2:
+        if len(flights) >= flights[0].runs_at_once + _MOST_BESIDE_RUNS:
             return math.inf
-        if not self._queue.is_owed and rank < max(_reserved_rank(worker), *[flight.rank for flight in flights]):
+        if not self._queue.is_owed and rank < max(_reserved_rank(worker), *[flight.call.rank for flight in flights]):
             return math.inf
-        if flights[0].gives_way and rank > flights[0].rank:
+        if flights[0].gives_way and rank > flights[0].call.rank:
             return 0 if piece.stageable else math.inf
-        room = min(_runs_at_once(worker, [piece]), *[flight.runs_at_once for flight in flights])
-        if len(flights) < room:
+        runs = min(_runs_at_once(worker, [piece]), *[flight.runs_at_once for flight in flights])
+        if len(flights) < runs:  # it can begin at once
             return 0
         # A device's next dispatch must be there as a run begins, when the one before is still being finished.
-        overlap = worker.overlap_for(piece.call.request)
-        most = room + 2 if room and overlap is not None and overlap.is_on_device else max(room, 1) + 1
-        return self._queue.staging_time(piece, worker) if len(flights) < most else math.inf
-
-    def _next_pieces(self, worker: Worker, has_common: bool, idle_workers: int, now: float) -> list[Piece]:
-        """Its pinned calls and the common queue take turns."""
-        if len(worker.flights) < 2 and (reserved := next_reserved(worker)) and (worker.pins_turn or not has_common):
-            worker.pins_turn = False
-            self._calls.pins.remove(reserved)
-            return [reserved]
-        worker.pins_turn = True
-        return self._queue.pop(idle_workers, now) if has_common else []
+        overlap = worker.overlap_for(piece.call)
+        most = runs + _MOST_BESIDE_RUNS if runs and overlap is not None and overlap.is_on_device else max(runs, 1) + 1
+        if len(flights) >= most or not piece.stageable:
+            return math.inf
+        return 0 if piece.key is None else time_to_form(piece, worker)
 
     def _dispatch(self, worker: Worker, has_common: bool, idle_workers: int, now: float) -> None:
-        is_owed = self._queue.is_owed
-        pieces = self._next_pieces(worker, has_common, idle_workers, now)
-        if not pieces:
-            return
-        page = min(_ALL_PAGES - {flight.page for flight in worker.flights}) if worker.flights else 0
+        """Sends the worker one dispatch, if there is any for it. Its pins and the common queue take turns."""
+        flights, is_owed = worker.flights, self._queue.is_owed
+        reserved = next_reserved(worker) if worker.reserved and len(flights) < 2 else None
+        if reserved is not None and (worker.pins_turn or not has_common):
+            worker.pins_turn, pieces = False, [reserved]
+            self._calls.pinned.remove(reserved)
+        else:
+            worker.pins_turn = True
+            if not has_common:
+                return
+            pieces = self._queue.pop(idle_workers, now)
+
+        page = worker.pages[0]
+        if flights:
+            taken = [flight.page for flight in flights]
+            page = next(each for each in worker.pages if each not in taken)
         call, runs_at_once = pieces[0].call, _runs_at_once(worker, pieces)
-        gives_way = runs_at_once > 0 and call.is_split
-        flight = Flight(pieces, self._next_ticket, page, now, runs_at_once, call.rank, is_owed, gives_way)
-        self._next_ticket += 1
-        worker.flights.append(flight)
-        worker.pages[page].offer(flight.ticket)
-        request = call.request
+        request, gives_way = call.request, call.is_split and runs_at_once > 0
+        ticket = self._last_ticket = self._last_ticket + 1
+        flights.append(Flight(pieces, call, ticket, page, now, runs_at_once, gives_way, is_owed))
+        page.offer(ticket)
         run = Run(
-            ticket=flight.ticket,
-            page=page,
+            ticket=ticket,
+            page=page.number,
             target=request.target,
             parts=_parts(pieces, worker),
             is_batch=len(pieces) > 1 or request.packed is not None,
@@ -314,125 +324,149 @@ class Scheduler:
         )
         self._outbox.append(Send(worker.peer, run))
 
+    # Taking work back
+
+    def take_back_all(self, worker: Worker) -> None:
+        """Takes back every dispatch that has not begun and that another worker could run."""
+        for flight in worker.flights[::-1]:
+            if flight.call.pin is None:
+                self._take_back(worker, flight)
+
     def _take_back(self, worker: Worker, flight: Flight, stageable: bool = True) -> None:
-        if worker.pages[flight.page].take_back():
+        """Queues a dispatch's pieces again, unless the worker has claimed it."""
+        if flight.page.take_back():
             worker.flights.remove(flight)
             for piece in reversed(flight.pieces):
                 piece.stageable &= stageable
                 self._calls.requeue(piece)
 
-    def _land(
-        self, worker: Worker, flight: Flight, failure: Failure | None, now: float, run_seconds: float = 0.0
-    ) -> None:
-        """Answers the finished items, gives `failure` to the next one, and queues the rest again."""
-        pieces, harvest = flight.pieces, worker.pages[flight.page].harvest(flight.harvested)
-        first, request = pieces[0], pieces[0].call.request
-        if harvest.new:
-            batches, seconds = self._queue.batches, run_seconds or now - harvest.claimed_at
-            if first.key is not None:
-                self._count_batch(request, size := size_of([piece.key for piece in pieces]))
-                first.group.cost.observe(size.cells, seconds)
-                first.group.speed.observe(size.cells, seconds)
-            elif request.packed is not None:
-                batches.measured(request.target)[1].observe(request.packed.cells, seconds)
-                if request.target.resident not in self._calls.unbatchable:
-                    self._count_batch(request, request.packed)
+    def _steal(self) -> None:
+        """Takes back, for an idle worker, the oldest dispatch that is staged in another and not pinned to it."""
+        staged = [(worker, worker.flights[-1]) for worker in self._workers.values() if len(worker.flights) > 1]
+        for worker, flight in sorted(staged, key=lambda pair: pair[1].ticket):
+            if flight.call.pin is None and not self._queue.items:
+                self._take_back(worker, flight)
+
+    def _make_way(self, worker: Worker) -> None:
+        """Takes back the worker's staged dispatches that something of a higher rank waits behind."""
+        if len(worker.flights) > 1:
+            rank = max(self._queue.rank if worker.serving and self._queue.items else _NO_RANK, _reserved_rank(worker))
+            for flight in worker.flights[:0:-1]:
+                if flight.call.rank < rank and not flight.is_owed and flight.call.pin is None:
+                    self._take_back(worker, flight)
+
+    # Time
+
+    def _expire(self, now: float) -> float:
+        """Fails the calls that have waited past their `queue_timeout`. Returns when to look again."""
+        wake_at = math.inf
+        for call in self._calls.deadlines.take_overdue(now):
+            for worker, flight in [] if call.queued else self._flights_of(call):
+                self._take_back(worker, flight)
+                wake_at = now  # the worker sends no word, and may now be free for a chore
+            if sum(map(len, call.queued + call.aside)) == len(call.request.items):
+                self._calls.fail_waiting(call, waited_too_long(call.request.queue_timeout or 0))
+        return min(wake_at, self._calls.deadlines.next_due())
+
+    def watch(self, worker: Worker, now: float) -> float:
+        """Looks for a slow chunk and for timeouts in a busy worker. Returns when to look again."""
+        wake_at = self._share_out(worker, now) if worker.flights[0].call.request.divisible else math.inf
+        for flight in worker.flights:
+            if (timeout := flight.call.request.timeout) is not None and worker.overdue is None:
+                wake_at = min(wake_at, self._check_timeout(worker, flight, timeout, now))
+        return wake_at
+
+    def _share_out(self, worker: Worker, now: float) -> float:
+        """Breaks up a chunk that has turned out slow, so that one slow item holds back no other.
+
+        Returns when to look again.
+        """
+        flight = worker.flights[0]
+        piece, page = flight.pieces[0], flight.page
+        if len(piece) < 2 or flight.harvested is not None:
+            return math.inf
+        if now < flight.since + _SLOW_CHUNK:
+            return flight.since + _SLOW_CHUNK
+        if not page.claimed_at():
+            return now + _SLOW_CHUNK
+        if (kept := page.cut_short()) < len(piece):
+            rest = piece.cut_after(kept)
+            rest.limit = kept
+            self._calls.requeue(rest)
+        harvest = page.harvest()
+        # A loan covers a whole dispatch, so large outcomes wait for its end. So does the last outcome.
+        if harvest.lends or not 0 < harvest.done < len(piece):
+            flight.harvested = replace(harvest, done=0, used=0)
+        else:
+            flight.harvested = harvest
             self._calls.reply(worker, flight, harvest, now)
-        if first.start == first.stop:
-            return
-        if harvest.claimed_at:
-            for piece in pieces:
-                self._calls.deadlines.discard(piece.call)
-        if failure is not None:
-            keep_apart(pieces) if len(pieces) > 1 else self._blame(first, failure)
-        for piece in reversed(pieces):
-            if len(piece):
-                self._calls.requeue(piece)
+        return now
 
-    def _count_batch(self, request: Submit, size: BatchSize) -> None:
-        assert request.batching is not None
-        self._queue.batches.count(size)
-        meter = self._calls.meters[request.target.resident]
-        meter.batch_sizes[size.rows] += 1
-        meter.max_batch = request.batching.max_batch
+    def _check_timeout(self, worker: Worker, flight: Flight, timeout: float, now: float) -> float:
+        """Returns when to look again. Sets `worker.overdue`, and leaves the worker halted, if it must die.
 
-    def _blame(self, piece: Piece, failure: Failure) -> None:
-        call = piece.call
-        piece.attempts += 1
-        if failure.kind == "timeout" or piece.attempts > call.request.retries or call.cancelled or call.pin:
-            self._calls.fail(call, piece.start, 1, failure)
-            piece.start += 1
-            piece.attempts = 0
-        elif piece.key is not None:
-            keep_apart([piece])  # its retry takes no other call down with it
+        It reads the journal, and so needs no help from a worker that is stuck in C.
+        """
+        position = flight.page.progress()
+        if position.phase == Phase.RUNNING:
+            due, what = position.since + timeout, f"ran past its timeout of {timeout:g} s"
+        elif position.phase == Phase.PREPARING:
+            due = position.since + self._startup_timeout
+            what = f"took longer than startup_timeout ({self._startup_timeout:g} s) to import and unpickle its function"
+        elif flight is worker.flights[0]:
+            due, what = max(position.since, flight.since) + timeout + _BETWEEN_GRACE, "stopped answering"
+        else:
+            return now + timeout
+        if now < due:
+            return min(due, now + timeout)
+
+        # The item may end at this very moment, and the next one must not be killed in its place.
+        pages = [each.page for each in worker.flights]
+        for page in pages:
+            page.halt(True)
+        has_moved_on = position.phase == Phase.BETWEEN and any(page.claimed_at() for page in pages[1:])
+        if flight.page.progress() == position and not has_moved_on:
+            worker.overdue = Overdue(flight.ticket, position.item, what)
+            return now
+        for page in pages:
+            page.halt(False)
+        return now + min(timeout, 0.05)
 
 
 def _parts(pieces: list[Piece], worker: Worker) -> list[Part]:
-    """As few as will do, as the device waits while the worker reads them."""
+    """Makes as few parts of the pieces as will do, as the device waits while the worker reads them."""
     parts: list[Part] = []
+    last = None
     for piece in pieces:
         caller, request, its_map = piece.call.caller, piece.call.request, piece.call.map
         items, preludes = request.items[piece.start : piece.stop], request.preludes
         if its_map is not None:
             preludes = its_map.preludes[its_map.told.get(worker.peer, 0) :]
             its_map.told[worker.peer] = len(its_map.preludes)
-        last = parts[-1] if parts else None
         if last and last.segment == caller.peer and last.map_id == request.map_id and not (preludes or last.preludes):
             last.items += items
         else:
-            parts.append(Part(caller.peer, caller.origin, request.map_id, preludes, items))
+            parts.append(last := Part(caller.peer, caller.origin, request.map_id, preludes, items))
     return parts
 
 
 def _runs_at_once(worker: Worker, pieces: list[Piece]) -> int:
-    """The `runs_at_once` of a dispatch. A map keeps a worker's cores busy as it is, so only single calls overlap."""
+    """Returns a dispatch's `Run.runs_at_once`. A map keeps a worker's cores busy, so only single calls overlap."""
     call = pieces[0].call
-    overlap = worker.overlap_for(call.request)
-    if overlap is None or call.pin is not None or any(piece.is_suspect for piece in pieces):
+    overlap = worker.overlap_for(call)
+    if overlap is None or call.pin is not None:
         return 0
+    for piece in pieces:
+        if piece.is_suspect:
+            return 0
     return overlap.runs_at_once if call.map is None and not call.is_split else 1
 
 
 def _reserved_rank(worker: Worker) -> float:
+    """Returns the rank of the pinned piece that the worker may be sent next."""
     return piece.call.rank if worker.reserved and (piece := next_reserved(worker)) else _NO_RANK
 
 
 def _under_way(flight: Flight, position: Position) -> int:
+    """Returns how many of the flight's items have begun and have no outcome."""
     return min(position.under_way, flight.unrecorded(position))
-
-
-def _movable(worker: Worker) -> Flight | None:
-    """Its staged dispatch, if another worker could run it."""
-    return worker.flights[-1] if len(worker.flights) > 1 and worker.flights[-1].pieces[0].call.pin is None else None
-
-
-def _check_timeout(worker: Worker, flight: Flight, timeout: float, startup_timeout: float, now: float) -> float:
-    """Returns when to look again. Sets `worker.overdue`, and leaves the worker halted, if it must die.
-
-    It reads the journal, and so needs no help from a worker that is stuck in C.
-    """
-    pages = [worker.pages[each.page] for each in worker.flights]
-    page = worker.pages[flight.page]
-    position = page.progress()
-    if position.phase == Phase.RUNNING:
-        due, why = position.since + timeout, f"ran past its timeout of {timeout:g} s"
-    elif position.phase == Phase.PREPARING:
-        due = position.since + startup_timeout
-        why = f"took longer than startup_timeout ({startup_timeout:g} s) to import and unpickle its function"
-    elif page is pages[0]:
-        due, why = max(position.since, flight.since) + timeout + _BETWEEN_GRACE, "stopped answering"
-    else:
-        return now + timeout
-    if now < due:
-        return min(due, now + timeout)
-
-    # The item may end at this very moment, and the next one must not be killed in its place.
-    for each in pages:
-        each.halt(True)
-    has_moved_on = position.phase == Phase.BETWEEN and any(each.claimed_at() for each in pages[1:])
-    if page.progress() == position and not has_moved_on:
-        worker.overdue = (flight.ticket, position.item, why)
-        return now
-    for each in pages:
-        each.halt(False)
-    return now + min(timeout, 0.05)

@@ -1,11 +1,15 @@
-"""The records that the scheduler and the supervisor share, and the commands that they give."""
+"""The records that the parts of the core share, and the commands that the core gives.
+
+They are msgspec structs, which are built in C, as each call makes several. Each gets a new copy of a mutable default.
+"""
 
 from collections import OrderedDict
-from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from gpupool.protocol.journal import Harvest, Position
+from msgspec import Struct, field
+
+from gpupool.protocol.journal import Harvest, Page, Position
 from gpupool.protocol.messages import Failure, Listener, Overlap, Record, Source, Submit
 
 _MOST_SKIPPED = 100_000
@@ -15,34 +19,23 @@ class ProtocolError(Exception):
     """A caller sent something that gpupool's client never would."""
 
 
-class Page(Protocol):
-    """The coordinator's side of a journal page. No method blocks."""
+class Caller(Struct, eq=False):
+    """A process that has joined the pool."""
 
-    def offer(self, ticket: int) -> None: ...
-    def take_back(self) -> bool: ...
-    def claimed_at(self) -> float: ...
-    def halt(self, halted: bool) -> None: ...
-    def progress(self) -> Position: ...
-    def harvest(self, earlier: Harvest | None = None) -> Harvest: ...
-    def cut_short(self) -> int: ...
-
-
-@dataclass(eq=False, slots=True)
-class Caller:
     peer: int
-    origin: int
-    parent: tuple[int, int] | None = None
-    is_observer: bool = False
-    pins: dict[int, "Pin"] = field(default_factory=dict)
-    calls: dict[int, "OpenCall"] = field(default_factory=dict)
-    maps: dict[int, "MapState"] = field(default_factory=dict)
+    origin: int  # this and the next two are as in its `Join`
+    parent: tuple[int, int] | None
+    is_observer: bool
+    pins: dict[int, "Pin"] = {}  # these three hold what it has open, by its own numbers
+    calls: dict[int, "OpenCall"] = {}
+    maps: dict[int, "MapState"] = {}
     listener: Listener | None = None
-    gone: bool = False
-    last_serial: int = -1  # the highest of its messages so far
-    skipped_serials: set[int] = field(default_factory=set)  # lower ones that have yet to come
+    gone: bool = False  # it has left, though some of its calls may still be running
+    last_serial: int = -1  # the highest serial number among its messages so far
+    skipped_serials: set[int] = set()  # lower ones that have yet to come
 
-    def hears(self, serial: int) -> bool:
-        """Whether a message is new. A caller that was interrupted as it sent some sends them again."""
+    def note_serial(self, serial: int) -> bool:
+        """Returns whether the message is new. A caller that was interrupted as it sent some sends them again."""
         if serial != self.last_serial + 1:
             if serial <= self.last_serial:
                 is_new = serial in self.skipped_serials
@@ -55,180 +48,189 @@ class Caller:
         return True
 
 
-@dataclass(eq=False, slots=True)
-class MapState:
-    """One map."""
+class MapState(Struct, eq=False):
+    """What the chunks of one map share."""
 
-    preludes: list[bytes] = field(default_factory=list)
-    told: dict[int, int] = field(default_factory=dict)  # how many preludes each worker has
-    calls: dict["OpenCall", None] = field(default_factory=dict)  # those that are open
+    preludes: list[bytes] = []  # all that its chunks have brought
+    told: dict[int, int] = {}  # by worker: how many of those it has been sent
+    calls: dict["OpenCall", None] = {}  # its open chunks, the oldest first
     lent: int = 0  # bytes of large results since its caller last asked for more
-    has_aside: bool = False
+    has_aside: bool = False  # some of its items wait for a `Resume`
 
 
-@dataclass(eq=False, slots=True)
-class Pin:
+class Pin(Struct, eq=False):
+    """Calls that go to one worker, in order: those of a `gpupool.pinned` block, or the steps of a stream."""
+
     caller: Caller
-    key: int
+    key: int  # its caller's number for it
     is_stream: bool = False
-    worker: "Worker | None" = None
-    resident: int | None = None  # that its calls go to
+    worker: "Worker | None" = None  # chosen when its first call arrives
+    resident: int | None = None  # the one that its calls go to
     has_old_version: bool = False  # its worker keeps that resident for it, as it was before a reload
-    lost: Failure | None = None
-    holds: int = 1  # one until its caller closes it, and one for each unfinished call
+    lost: Failure | None = None  # what its calls get once its worker has gone
+    holds: int = 1  # one until its caller closes it, and one for each open call
 
 
 def rank_of(priority: int, is_split: bool = False) -> int:
-    """What the queue orders by. A call that is split for its size comes just after the others of its priority."""
+    """Returns what the queue orders by. A split call comes just after the others of its priority."""
     return 2 * priority - is_split
 
 
-@dataclass(eq=False, slots=True)
-class OpenCall:
+class OpenCall(Struct, eq=False):
     """A `Submit` that has not been answered in full."""
 
     caller: Caller
     request: Submit
+    resident: int | None  # None for a plain function
     map: MapState | None
     pin: Pin | None
     arrived: float
-    unfinished: int  # every item is either in a piece that waits, in a flight, or answered
+    unfinished: int  # items that have no answer yet; each is queued, aside or in a flight
+    weight: int  # how many of the user's items each of its own stands for, as a packed batch is one item
+    is_split: bool  # it has more rows than a batch may, so the worker runs it in several parts
     rank: int  # see `rank_of`
-    queued: list["Piece"]
     cancelled: bool = False
-    aside: list["Piece"] = field(default_factory=list)  # of a map: pieces that wait for a `Resume`
-
-    @property
-    def is_split(self) -> bool:
-        """It has more rows than a batch may, so the worker runs it in several parts."""
-        return self.rank != rank_of(self.request.priority)
-
-    @property
-    def weight(self) -> int:
-        """How many of the user's items each of its own stands for."""
-        return 1 if self.request.packed is None else self.request.packed.calls
+    queued: list["Piece"] = []
+    aside: list["Piece"] = []  # of a map: pieces that wait for a `Resume`
 
 
-@dataclass(eq=False, slots=True)
-class Piece:
-    """Consecutive items of one call."""
+class Piece(Struct, eq=False):
+    """Consecutive items of one call, `call.request.items[start:stop]`."""
 
     call: OpenCall
     start: int
     stop: int
-    limit: int  # the most that one dispatch takes of it
+    limit: int  # the most items that one dispatch takes of it
     key: Any = None  # a `BatchKey`, if its one item can be batched
-    attempts: int = 0  # how often its first item has been lost
+    attempts: int = 0  # how often its first item has been blamed for a failure
     stageable: bool = True  # False once it has been stuck behind a slow call
     is_suspect: bool = False  # a worker died holding it, so it overlaps with nothing and can be blamed exactly
     group: Any = None  # with a key, the `Group` that it waits in
-    serial: int = 0
-    line: Any = None  # where it is in the common queue
+    serial: int = 0  # with a key, its place in the order of arrival
 
     def __len__(self) -> int:
         return self.stop - self.start
 
+    def cut_after(self, items: int) -> "Piece":
+        """Keeps only so many items, and returns a piece with the rest."""
+        rest = Piece(self.call, self.start + items, self.stop, self.limit, is_suspect=self.is_suspect)
+        self.stop = rest.start
+        return rest
 
-@dataclass(eq=False, slots=True)
-class Flight:
-    """A dispatch: one piece, or a batch of pieces with one item each."""
+
+class Flight(Struct, eq=False):
+    """A dispatch that has not ended: one piece, or a batch of pieces with one item each."""
 
     pieces: list[Piece]
+    call: OpenCall  # the first piece's; the calls of a batch have the same target, timeout and rank
     ticket: int
-    page: int
+    page: Page
     since: float  # when it was sent, or became the worker's first
-    runs_at_once: int  # as in `Run`
-    rank: int  # of its calls
-    is_owed: bool  # it has been passed over enough, and nothing may overtake it
-    gives_way: bool  # as in `Run`
-    harvested: Harvest | None = None  # what was answered before it ended
+    runs_at_once: int  # this and the next are as in `Run`
+    gives_way: bool
+    is_owed: bool  # its rank was owed a turn, so no higher one may overtake it
+    harvested: Harvest | None = None  # once it has been cut short: the outcomes that were answered then
 
     def unrecorded(self, position: Position) -> int:
-        """How many outcomes its page still lacks. A batch has one for all of its pieces."""
-        return len(self.pieces[0]) - position.done + (self.harvested.done if self.harvested else 0)
+        """Returns how many outcomes its page still lacks. A batch has one for all of its pieces."""
+        return len(self.pieces[0]) - self._unanswered(position)
 
-    def name_of(self, position: int) -> str:
-        piece = self.pieces[0]
-        position += piece.call.request.first + piece.start - (self.harvested.done if self.harvested else 0)
-        return "the call" if piece.call.request.map_id is None else f"item {position}"
+    def name_of_next(self, position: Position) -> str:
+        """Names, for an error message, the first item that has no outcome."""
+        request = self.call.request
+        number = request.first + self.pieces[0].start + self._unanswered(position)
+        return "the call" if request.map_id is None else f"item {number}"
+
+    def _unanswered(self, position: Position) -> int:
+        return position.done - (self.harvested.done if self.harvested else 0)
 
 
-class Stage(Enum):
-    STARTING = "starting"
+class WorkerState(Enum):
+    STARTING = "starting"  # it has yet to say `Hello`
     UP = "up"
-    DRAINING = "draining"  # finishes what it has, and gets nothing more
-    STOPPING = "stopping"  # told to stop, or killed
+    DRAINING = "draining"  # it finishes what it has and serves its pins, and gets nothing else
+    STOPPING = "stopping"  # it has been told to stop, or killed
 
 
-@dataclass(eq=False, slots=True)
-class Worker:
+class Overdue(NamedTuple):
+    """The item that a worker is killed for."""
+
+    ticket: int
+    item: int  # as in `Position`
+    what: str  # what it did, such as "ran past its timeout"
+
+
+class Worker(Struct, eq=False):
+    """The core's record of one worker process."""
+
     peer: int
-    index: int
+    index: int  # of its seat
     device: str
     generation: int
     born: float
-    pid: int = 0
-    pages: list[Page] = field(default_factory=list)
 
-    # The supervisor's
-    stage: Stage = Stage.STARTING
-    serving: bool = False  # may be given calls
-    serves_pins: bool = False  # a draining worker still does
-    sources: dict[Source, str] = field(default_factory=dict)  # the version of each that it has read
-    built: set[int] = field(default_factory=set)
-    broadcasts: set[int] = field(default_factory=set)  # the recipes of those that it has taken on
+    # The event loop sets these.
+    pid: int = 0
+    pages: list[Page] = []
+    died_capturing: bool = False  # it died as it captured a graph, which no worker of this pool will try again
+
+    # The supervisor keeps these.
+    state: WorkerState = WorkerState.STARTING
+    serving: bool = False  # it may be given calls from the common queue
+    serves_pins: bool = False  # it may be given its pins' calls, which a draining worker still is
+    sources: dict[Source, str] = {}  # the version of each that it has read
+    built: set[int] = set()  # the residents that it has
+    broadcasts: set[int] = set()  # the recipes of the broadcasts that it has taken on
     chore: int | None = None  # the resident that it is building, updating or dropping
     update: Record | None = None  # what it was told, if that chore is an update
     chore_since: float = 0.0
     deadline: float | None = None  # for starting, the chore or stopping
-    was_ready: bool = False
+    was_ready: bool = False  # at some time it has had every resident and broadcast
     killed: bool = False
-    died_capturing: bool = False  # a graph, which no worker of this pool will try again
     mute_since: float | None = None  # when its channel closed
+    waiting_on: str | None = None  # as its last `Waiting` said
 
-    # The scheduler's
-    flights: list[Flight] = field(default_factory=list)  # in the order sent
-    overlaps: dict[int | None, dict[str, Overlap]] = field(default_factory=dict)  # by resident and method
+    # The scheduler keeps these.
+    flights: list[Flight] = []  # in the order sent
+    overlaps: dict[int | None, dict[str, Overlap]] = {}  # by resident and method
     prepare_seconds: float = 0.0  # of its last dispatch
-    pins: set[Pin] = field(default_factory=set)
-    reserved: OrderedDict[Piece, None] = field(default_factory=OrderedDict)  # queued for it alone
-    pins_turn: bool = True
-    completed: int = 0
+    pins: set[Pin] = set()
+    reserved: OrderedDict[Piece, None] = field(default_factory=OrderedDict)  # its pins' queue
+    pins_turn: bool = True  # its pins go next, before the common queue
+    completed: int = 0  # items
     busy_seconds: float = 0.0
-    overdue: tuple[int, int, str] | None = None  # the ticket and item that it was killed for, and why
+    overdue: Overdue | None = None
 
-    waiting_on: str | None = None
-
-    def overlap_for(self, request: Submit) -> Overlap | None:
-        """None unless the method runs in stages."""
-        methods = self.overlaps.get(request.target.resident)
-        return methods.get(request.target.method) if methods else None
+    def overlap_for(self, call: OpenCall) -> Overlap | None:
+        """Returns None unless the call's method runs in stages."""
+        methods = self.overlaps.get(call.resident)
+        return methods.get(call.request.target.method) if methods else None
 
     def __str__(self) -> str:
         return f"worker {self.index} (pid {self.pid}, {self.device})"
 
 
-class Send(NamedTuple):
+class Send(Struct):
     peer: int
     message: Record
 
 
-class Announce(NamedTuple):
-    """Send to every caller."""
+class Announce(Struct):
+    """Sends a message to every caller. An `Event` goes only to the oldest, so that it is logged once."""
 
     message: Record
 
 
-class Spawn(NamedTuple):
+class Spawn(Struct):
     worker: Worker
 
 
-class Kill(NamedTuple):
+class Kill(Struct):
     worker: Worker
 
 
-class Discard(NamedTuple):
-    """Nobody will read this segment or recipe again."""
+class Discard(Struct):
+    """Closes a segment or a recipe that nobody will read again."""
 
     key: int
 

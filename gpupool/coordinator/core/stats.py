@@ -1,16 +1,16 @@
 """Counts each resident's calls, and reads the core's state into the records of `Pool.stats()`."""
 
 from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
 
 from gpupool.coordinator.core.residents import Resident
-from gpupool.coordinator.core.state import Flight, OpenCall, Stage, Worker
+from gpupool.coordinator.core.state import Flight, OpenCall, Worker, WorkerState
 from gpupool.protocol.journal import Phase
-from gpupool.protocol.messages import INITIALIZER, CallKind
-from gpupool.protocol.stats import BOUNDS, FUNCTIONS, Histogram, ResidentStats, WorkerStats
+from gpupool.protocol.messages import INITIALIZER, BatchSize, CallKind, Finished, Submit
+from gpupool.protocol.stats import BOUNDS, FUNCTIONS, BatchStats, Histogram, ResidentStats, WorkerStats, mean_rows_of
 
-Names = dict[int | None, str]
+Names = dict[int | None, str]  # by resident, where None stands for plain functions
 
 
 class Times:
@@ -23,14 +23,14 @@ class Times:
         self._seconds = 0.0
 
     def add(self, seconds: float, count: int) -> None:
-        """`count` events, which took `seconds` each."""
+        """Counts `count` events that took `seconds` each."""
         self._counts[bisect_left(BOUNDS, seconds)] += count
         self._seconds += seconds * count
 
     def add_since(self, starts: list[float], end: float) -> None:
-        """Events that ended together. It sorts `starts`."""
+        """Counts events that began at `starts` and ended together, a bucket at a time. It sorts `starts`."""
         starts.sort()
-        left, bucket = len(starts), bisect_left(BOUNDS, end - starts[-1])
+        left, bucket = len(starts), bisect_left(BOUNDS, end - starts[-1])  # from the shortest event's bucket up
         self._seconds += end * left - sum(starts)
         while left:
             longer = bisect_right(starts, end - BOUNDS[bucket], 0, left)
@@ -42,6 +42,8 @@ class Times:
 
 
 class Meter:
+    """The counts for one resident, which `ResidentStats` explains."""
+
     __slots__ = ("batch_sizes", "calls", "copies", "errors", "max_batch", "model", "queue")
 
     def __init__(self) -> None:
@@ -57,8 +59,72 @@ class Meter:
         return ResidentStats(self.calls, errors, queued, running, sizes, self.max_batch, *times)
 
 
+class Meters:
+    """All the pool's counts. A dispatch is counted as a whole where it can be, as every call pays for this."""
+
+    def __init__(self) -> None:
+        self.by_resident: defaultdict[int | None, Meter] = defaultdict(Meter)
+        # The totals outlast the meters of unloaded residents.
+        self.completed = self.failed = 0
+        self.latencies: deque[float] = deque(maxlen=1000)
+        self._batch_sizes: Counter[int] = Counter()
+        self._cells = self._padding = 0
+
+    def count_runs(self, resident: int | None, report: Finished) -> None:
+        meter = self.by_resident[resident]
+        if runs := report.runs:
+            meter.model.add(report.run_seconds / runs, runs)
+            meter.copies.add(report.copy_seconds / runs, runs)
+        if report.raised:
+            meter.errors["raised"] += report.raised
+
+    def count_failure(self, resident: int | None, kind: str, items: int) -> None:
+        self.failed += items
+        self.by_resident[resident].calls += items
+        self.by_resident[resident].errors[kind] += items
+
+    def count_batch(self, request: Submit, size: BatchSize) -> None:
+        assert request.batching is not None
+        meter = self.by_resident[request.target.resident]
+        meter.batch_sizes[size.rows] += 1
+        meter.max_batch = request.batching.max_batch
+        self._batch_sizes[size.rows] += 1
+        self._cells += size.cells
+        self._padding += size.padding
+
+    def forget_all_but(self, residents: Iterable[int]) -> None:
+        for key in self.by_resident.keys() - {None, *residents}:
+            del self.by_resident[key]
+
+    def read_latency(self) -> dict[str, float]:
+        ordered = sorted(self.latencies)
+        return {f"p{percent}": ordered[len(ordered) * percent // 100] for percent in (50, 95, 99) if ordered}
+
+    def read_batches(self, failed_checks: int) -> BatchStats:
+        sizes, padding_share = dict(sorted(self._batch_sizes.items())), self._padding / max(self._cells, 1)
+        return BatchStats(sum(sizes.values()), mean_rows_of(sizes), sizes, padding_share, failed_checks)
+
+    def read_residents(
+        self, calls: Iterable[OpenCall], workers: Iterable[Worker], names: Names
+    ) -> dict[str, ResidentStats]:
+        queued: Counter[int | None] = Counter()
+        running: Counter[int | None] = Counter()
+        for call in calls:
+            queued[call.resident] += call.unfinished * call.weight
+        for worker in workers:
+            for flight in worker.flights:
+                begun, under_way = _count_items(worker, flight)
+                queued[flight.call.resident] -= begun
+                running[flight.call.resident] += under_way
+        return {
+            name: self.by_resident[key].read(queued[key], running[key])
+            for key, name in names.items()
+            if key != INITIALIZER
+        }
+
+
 def distinct_names(residents: Iterable[Resident]) -> Names:
-    """By key. Of several residents with one name, the later ones get a number."""
+    """Names every resident. Of several with one name, the later ones get a number."""
     keys: dict[str, int | None] = {FUNCTIONS: None}
     for resident in residents:
         name, number = resident.name, 1
@@ -68,24 +134,9 @@ def distinct_names(residents: Iterable[Resident]) -> Names:
     return {key: name for name, key in keys.items()}
 
 
-def resident_stats(
-    calls: Iterable[OpenCall], meters: Mapping[int | None, Meter], workers: Iterable[Worker], names: Names
-) -> dict[str, ResidentStats]:
-    queued: Counter[int | None] = Counter()
-    running: Counter[int | None] = Counter()
-    for call in calls:
-        queued[call.request.target.resident] += call.unfinished * call.weight
-    for worker in workers:
-        for flight in worker.flights:
-            key, (begun, under_way) = flight.pieces[0].call.request.target.resident, _count_items(worker, flight)
-            queued[key] -= begun
-            running[key] += under_way
-    return {name: meters[key].read(queued[key], running[key]) for key, name in names.items() if key != INITIALIZER}
-
-
-def worker_stats(worker: Worker, names: Mapping[int | None, str], now: float) -> WorkerStats:
-    if worker.stage in (Stage.STARTING, Stage.STOPPING):
-        state = str(worker.stage.value)
+def worker_stats(worker: Worker, names: Names, now: float) -> WorkerStats:
+    if worker.state in (WorkerState.STARTING, WorkerState.STOPPING):
+        state = str(worker.state.value)
     else:
         state = "busy" if worker.flights else "idle" if worker.serves_pins else "loading"
     busy = worker.busy_seconds + (now - worker.flights[0].since if worker.flights else 0)
@@ -95,21 +146,16 @@ def worker_stats(worker: Worker, names: Mapping[int | None, str], now: float) ->
     )
 
 
-def percentiles(samples: Collection[float]) -> dict[str, float]:
-    ordered = sorted(samples)
-    return {f"p{rank}": ordered[len(ordered) * rank // 100] for rank in (50, 95, 99) if ordered}
-
-
-def _activity(worker: Worker, names: Mapping[int | None, str], now: float) -> tuple[str | None, float]:
-    """What the worker is doing, and since when."""
+def _activity(worker: Worker, names: Names, now: float) -> tuple[str | None, float]:
+    """Returns what the worker is doing, and since when."""
     if worker.chore is not None:
         return f"{names.get(worker.chore)}{'' if worker.update is None else ' (an update)'}", worker.chore_since
     if not worker.flights:
         return None, now
-    positions = [(flight, worker.pages[flight.page].progress()) for flight in worker.flights]
+    positions = [(flight, flight.page.progress()) for flight in worker.flights]
     running = [(flight, position.since) for flight, position in positions if position.phase != Phase.BETWEEN]
     flight, since = running[0] if running else (worker.flights[0], worker.flights[0].since)
-    target = flight.pieces[0].call.request.target
+    target = flight.call.request.target
     if target.resident is None:
         return target.method or "a function", min(since, now)
     method = "an attribute" if target.call_kind is CallKind.ATTRIBUTE else target.method or "__call__"
@@ -117,8 +163,9 @@ def _activity(worker: Worker, names: Mapping[int | None, str], now: float) -> tu
 
 
 def _count_items(worker: Worker, flight: Flight) -> tuple[int, int]:
-    """How many of the flight's items have begun, and how many of those are running."""
-    position, weight = worker.pages[flight.page].progress(), len(flight.pieces) * flight.pieces[0].call.weight
+    """Returns how many of the flight's items have begun, and how many of those are running."""
+    position, weight = flight.page.progress(), len(flight.pieces) * flight.call.weight
     unrecorded = flight.unrecorded(position)
-    running = min(max(position.under_way, flight is worker.flights[0]), unrecorded)
+    least = 1 if flight is worker.flights[0] else 0  # a worker that is between two items still counts as running one
+    running = min(max(position.under_way, least), unrecorded)
     return (len(flight.pieces[0]) - unrecorded + running) * weight, running * weight

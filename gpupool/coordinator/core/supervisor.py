@@ -1,4 +1,4 @@
-"""Decides which workers should exist, and what each must build before it serves. It does no I/O.
+"""Decides which workers should exist, and what each must build before it serves.
 
 Each seat (an index and its device) has one worker of the current generation. Events only record what has
 happened; `reconcile` then compares that with what should be, and gives the commands.
@@ -10,35 +10,40 @@ happened; `reconcile` then compares that with what should be, and gives the comm
 """
 
 import logging
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Literal
 
+from msgspec import Struct
+
 from gpupool.coordinator.core.calls import Calls
-from gpupool.coordinator.core.residents import Request, Residents
+from gpupool.coordinator.core.residents import Asker, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
-from gpupool.coordinator.core.state import Announce, Command, Kill, Send, Spawn, Stage, Worker
-from gpupool.coordinator.core.updates import Updates
+from gpupool.coordinator.core.state import Announce, Command, Kill, Send, Spawn, Worker, WorkerState
+from gpupool.coordinator.core.updates import Update, Updates
 from gpupool.coordinator.core.versions import MOST_MOVES, MOVES_WITHIN, Environment, Versions
 from gpupool.protocol.messages import Build, Built, Drop, Event, Failure, Limits, Reloaded, Stop, Updated
 
-START_ATTEMPTS = 5
-_FIRST_BACKOFF = 0.1
-_STOP_GRACE = 10.0  # for atexit handlers
-_MUTE_GRACE = 2.0
+START_ATTEMPTS = 5  # in a row, before a seat is given up
+_FIRST_BACKOFF = 0.1  # seconds; it doubles with each attempt
+_STOP_GRACE = 10.0  # for a worker's atexit handlers
+_MUTE_GRACE = 2.0  # for a worker whose channel has closed to exit by itself
 _KILL_GRACE = 5.0  # a process that is stuck in a driver cannot be reaped, but will never run again
 
 
-@dataclass(slots=True)
-class Seat:
+class Seat(Struct):
+    """A place for one worker, which its replacement takes over."""
+
     device: str
-    failures: int = 0
-    not_before: float = 0.0
-    lost: Failure | None = None
+    failures: int = 0  # of its workers to start, in a row
+    not_before: float = 0.0  # when its next worker may start
+    lost: Failure | None = None  # why it has been given up
 
 
 class Supervisor:
+    """Starts, replaces and stops the workers, and gives them their chores."""
+
     def __init__(
         self,
         workers: dict[int, Worker],
@@ -49,10 +54,7 @@ class Supervisor:
         limits: Limits,
         keys: Iterator[int],
         outbox: list[Command],
-        forget_findings: Callable[[int], None],
     ) -> None:
-        """`forget_findings` drops what has been learnt of a resident's batches."""
-        self._forget_findings = forget_findings
         self._workers = workers
         self._calls = calls
         self._scheduler = scheduler
@@ -64,25 +66,25 @@ class Supervisor:
         self.versions = Versions(workers.values())
         self.environment = Environment()
         self.updates = Updates(workers, residents, outbox, partial(self.retire, level=logging.WARNING), self._rebuilt)
-        self.generation = 0
+        self.generation = 0  # the one that serves
         self.restarts = 0
         self.started = False  # every seat has had a ready worker
         self.wanted = True  # False while the pool sleeps or ends
         self.broken: Failure | None = None  # why there is no seat left
         self.broken_at = 0.0
-        self.awaiting_start: list[Request] = []
-        self.awaiting_reload: list[Request] = []
-        self._reloading: list[Request] = []  # who waits for the generation that is being built
-        self._newest_generation = 0
+        self.awaiting_start: list[Asker] = []  # who waits for `started`
+        self.awaiting_reload: list[Asker] = []  # who has asked for a reload that has not begun
+        self._reloading: list[Asker] = []  # who waits for the generation that is being built
+        self._newest_generation = 0  # that has been started, though it may have failed
 
     # Events
 
     def hello(self, worker: Worker) -> None:
-        if worker.stage is Stage.STARTING:
-            worker.stage, worker.deadline = Stage.UP, None
+        if worker.state is WorkerState.STARTING:
+            worker.state, worker.deadline = WorkerState.UP, None
 
     def built(self, worker: Worker, report: Built, now: float) -> None:
-        if worker.stage is Stage.STOPPING:
+        if worker.state is WorkerState.STOPPING:
             return
         resident = self._residents.all[report.resident]
         if report.failure is not None:
@@ -92,18 +94,26 @@ class Supervisor:
             worker.overlaps[resident.key] = report.overlaps
             resident.needs |= report.needs
             resident.seats.add(worker.index)
-            kept = {self.generation: resident.descriptions.get(self.generation, b"")}
-            resident.descriptions = {g: text for g, text in kept.items() if text}
+            # Only the current generation's description is kept beside this one.
+            resident.descriptions = {g: text for g, text in resident.descriptions.items() if g == self.generation}
             resident.descriptions[worker.generation] = report.description
         self._end_chore(worker)
+        if report.broke_device:
+            self._replace_broken(worker, "a factory", now)
 
     def updated(self, worker: Worker, report: Updated, now: float) -> None:
-        if worker.stage is Stage.STOPPING:
+        if worker.state is WorkerState.STOPPING:
             return
         if not self.updates.ended(worker, report) and report.failure is not None:
             what = f"repeated a broadcast, which raised {report.failure.message}"
             self._start_failed(worker, what, report.failure.cause, now)
         self._end_chore(worker)
+        if report.broke_device:
+            self._replace_broken(worker, "an update", now)
+
+    def _replace_broken(self, worker: Worker, culprit: str, now: float) -> None:
+        if worker.state is not WorkerState.STOPPING:
+            self.kill(worker, now, f"{culprit} broke its GPU context")
 
     def dropped(self, worker: Worker, resident: int) -> None:
         worker.built.discard(resident)
@@ -111,17 +121,19 @@ class Supervisor:
         self._end_chore(worker)
 
     def retire(self, worker: Worker, reason: str, level: int) -> None:
-        if worker.stage is Stage.UP:
+        """Has a worker replaced once it has finished what it has begun."""
+        if worker.state is WorkerState.UP:
             self._drain(worker)
             self.restarts += 1
             self.log(level, f"{worker} is being replaced: {reason}")
 
     def gone(self, worker: Worker, cause: str, now: float) -> None:
+        """Notes that a worker has exited. `cause` goes on from "worker 0 ...", such as "was killed"."""
         self._lose_update(worker, "lost", cause)
         had_work = bool(worker.flights)
         blamed = self._scheduler.worker_gone(worker, cause, now)
         del self._workers[worker.peer]
-        if worker.stage is Stage.STOPPING:
+        if worker.state is WorkerState.STOPPING:
             return
         seat = self.seats[worker.index]
         if worker.died_capturing:
@@ -143,22 +155,23 @@ class Supervisor:
             seat.lost, seat.failures = None, 0
 
     def kill(self, worker: Worker, now: float, why: str | None = None) -> None:
+        """With `why`, the kill counts as a restart and is logged."""
         if why is not None:
             self.restarts += 1
             self.log(logging.WARNING, f"{worker} is being replaced: {why}")
-        worker.stage, worker.killed = Stage.STOPPING, True
+        worker.state, worker.killed = WorkerState.STOPPING, True
         worker.serving = worker.serves_pins = False
         worker.deadline = now + _KILL_GRACE
         self._outbox.append(Kill(worker))
 
     def stop(self, worker: Worker, now: float, grace: float = _STOP_GRACE) -> None:
         """Ends an idle worker in good order, and any other at once."""
-        if worker.stage is Stage.STOPPING:
+        if worker.state is WorkerState.STOPPING:
             worker.deadline = min(worker.deadline or now, now + grace)
-        elif worker.stage is Stage.STARTING or worker.chore is not None or worker.flights:
+        elif worker.state is WorkerState.STARTING or worker.chore is not None or worker.flights:
             self.kill(worker, now)
         else:
-            worker.stage, worker.deadline = Stage.STOPPING, now + grace
+            worker.state, worker.deadline = WorkerState.STOPPING, now + grace
             worker.serving = worker.serves_pins = False
             self._outbox.append(Send(worker.peer, Stop()))
 
@@ -166,10 +179,11 @@ class Supervisor:
 
     @property
     def is_reloading(self) -> bool:
+        """Whether a reload or an update has been asked for and not answered."""
         return bool(self._reloading or self.awaiting_reload or self.updates.are_pending)
 
-    def reconcile(self, now: float) -> float | None:
-        """Returns when it must be called again, if no event comes first."""
+    def reconcile(self, now: float) -> float:
+        """Gives the commands that bring the workers to what they should be. Returns when to look again."""
         for worker in list(self._workers.values()):
             if worker.deadline is not None and now >= worker.deadline:
                 self._expire(worker, now)
@@ -186,17 +200,17 @@ class Supervisor:
             live_seats = {index for index, seat in enumerate(self.seats) if seat.lost is None}
             if self.updates.settle(live_seats, self.generation, self.broken):
                 continue
-            in_use = (call.request.target.resident for call in self._calls.open)
+            in_use = (call.resident for call in self._calls.open)
             if not self._residents.settle(live_seats, self.generation, in_use):
                 break
         self._answer_start()
         wake_at = [worker.deadline for worker in self._workers.values() if worker.deadline is not None]
         wake_at += [w.mute_since + _MUTE_GRACE for w in self._workers.values() if w.mute_since is not None]
-        return min([*wake_at, *self._fill_seats(now)], default=None)
+        return min([*wake_at, *self._fill_seats(now)], default=math.inf)
 
     def _replace_outdated(self, now: float) -> bool:
-        """Returns whether it has retired a worker."""
-        serving = [w for w in self._workers.values() if w.stage is Stage.UP and w.generation == self.generation]
+        """Retires the workers that hold an outdated file, and returns whether there were any."""
+        serving = [w for w in self._workers.values() if w.state is WorkerState.UP and w.generation == self.generation]
         moves = list(self.versions.moves([worker for worker in serving if worker.was_ready], now))
         if not moves:
             return False
@@ -216,34 +230,37 @@ class Supervisor:
         return any(move.outdated for move in moves)
 
     def _rebuilt(self, key: int) -> None:
-        self.versions.follow([worker for worker in self._workers.values() if worker.stage is Stage.UP])
-        self._forget_findings(key)
+        self.versions.follow([worker for worker in self._workers.values() if worker.state is WorkerState.UP])
+        self._calls.findings.forget(key)
         self._outbox.append(Announce(Reloaded()))
 
     def _lose_update(self, worker: Worker, kind: Literal["lost", "timeout"], cause: str) -> None:
+        """Fails the update that a dead worker was making, if any."""
         if worker.update is not None:
             failure = Failure(kind, f"the update was given up: {worker} {cause}")
             self.updates.ended(worker, Updated(failure=failure))
 
     def _expire(self, worker: Worker, now: float) -> None:
+        """Deals with a worker whose deadline has passed."""
         if worker.killed:
             self.gone(worker, "was killed", now)
             return
-        was_stopping = worker.stage is Stage.STOPPING
+        was_stopping = worker.state is WorkerState.STOPPING
         self.kill(worker, now)
         if not was_stopping:
             self.restarts += worker.was_ready
-            limit = self._limits.startup_timeout
-            self._lose_update(worker, "timeout", f"took longer than startup_timeout ({limit:g} s)")
+            what = f"took longer than startup_timeout ({self._limits.startup_timeout:g} s)"
+            self._lose_update(worker, "timeout", what)
             if worker.chore is None or not self._residents.all[worker.chore].dropping:
-                self._start_failed(worker, f"took longer than startup_timeout ({limit:g} s)", None, now)
+                self._start_failed(worker, what, None, now)
 
     def _direct(self, worker: Worker, now: float) -> None:
+        """Decides whether a worker serves, stops or begins a chore."""
         if worker.chore is not None:
             return
-        if not self.wanted or (worker.stage is Stage.DRAINING and not worker.flights and not worker.pins):
+        if not self.wanted or (worker.state is WorkerState.DRAINING and not worker.flights and not worker.pins):
             self.stop(worker, now)
-        if worker.stage not in (Stage.UP, Stage.DRAINING):
+        if worker.state not in (WorkerState.UP, WorkerState.DRAINING):
             return
         resident = self._residents.next_chore(worker)
         update = None if resident is not None else self.updates.next_chore(worker)
@@ -252,42 +269,42 @@ class Supervisor:
             worker.was_ready = True
             if self.started and worker.generation == self.generation:
                 self.log(logging.INFO, f"{worker} is ready")
-        worker.serves_pins = resident is None and update is None and (ready or worker.stage is Stage.DRAINING)
-        worker.serving = worker.serves_pins and worker.stage is Stage.UP and worker.generation == self.generation
+        worker.serves_pins = resident is None and update is None and (ready or worker.state is WorkerState.DRAINING)
+        worker.serving = worker.serves_pins and worker.state is WorkerState.UP and worker.generation == self.generation
         if update is not None:  # first, as a worker that is left with nothing sends no word
             self._scheduler.take_back_all(worker)
-        if resident is not None and not worker.flights:
-            worker.chore, worker.deadline = resident.key, now + self._limits.startup_timeout
-            worker.chore_since = now
-            chore = (
-                Drop(resident.key)
-                if resident.dropping
-                else Build(resident.key, resident.token, self.environment.variables)
-            )
-            self._outbox.append(Send(worker.peer, chore))
-        elif update is not None and not worker.flights:
-            worker.chore, worker.deadline = update.resident, now + self._limits.startup_timeout
-            worker.chore_since = now
+        if worker.flights:
+            return
+        if resident is not None and resident.dropping:
+            self._begin_chore(worker, Drop(resident.key), now)
+        elif resident is not None:
+            self._begin_chore(worker, Build(resident.key, resident.token, self.environment.variables), now)
+        elif update is not None:
             self.updates.begin(worker, update)
-            self._outbox.append(Send(worker.peer, update))
+            self._begin_chore(worker, update, now)
+
+    def _begin_chore(self, worker: Worker, order: Build | Drop | Update, now: float) -> None:
+        worker.chore, worker.chore_since, worker.deadline = order.resident, now, now + self._limits.startup_timeout
+        self._outbox.append(Send(worker.peer, order))
 
     def _is_complete(self, worker: Worker) -> bool:
+        """Returns whether the worker has every loaded resident and every broadcast."""
         return self._residents.has_all_loaded(worker) and self.updates.is_up_to_date(worker)
 
     def _end_chore(self, worker: Worker) -> None:
         worker.chore = None
-        if worker.stage is not Stage.STOPPING:
+        if worker.state is not WorkerState.STOPPING:
             worker.deadline = None
 
     def _drain(self, worker: Worker) -> None:
-        if worker.stage is not Stage.STOPPING:
-            worker.stage, worker.serving = Stage.DRAINING, False
+        if worker.state is not WorkerState.STOPPING:
+            worker.state, worker.serving = WorkerState.DRAINING, False
             self._scheduler.take_back_all(worker)
 
     def _fill_seats(self, now: float) -> Iterator[float]:
         """Spawns what is missing, and yields the times at which it must act again."""
         # Pins may keep a retired worker for long, and other calls must not wait for that.
-        seated = [w for w in self._workers.values() if not (w.stage is Stage.DRAINING and w.pins)]
+        seated = [w for w in self._workers.values() if not (w.state is WorkerState.DRAINING and w.pins)]
         taken = {(worker.index, worker.generation) for worker in seated}
         for index, seat in enumerate(self.seats):
             if self.wanted and seat.lost is None and (index, self.generation) not in taken:
@@ -297,6 +314,7 @@ class Supervisor:
                     yield self._spawn(index, self.generation, now)
 
     def _spawn(self, index: int, generation: int, now: float) -> float:
+        """Starts a worker, and returns its deadline."""
         worker = Worker(next(self._keys), index, self.seats[index].device, generation, now)
         worker.deadline = now + self._limits.startup_timeout
         self._workers[worker.peer] = worker
@@ -311,9 +329,9 @@ class Supervisor:
             self.awaiting_start.clear()
 
     def _advance_reload(self, now: float) -> None:
-        new = [worker for worker in self._workers.values() if worker.generation == self._newest_generation]
-        new = [worker for worker in new if worker.stage is not Stage.STOPPING]
-        if self._reloading and all(w.stage is Stage.UP and self._is_complete(w) for w in new):
+        """Lets a new generation take over once it is ready, and starts the next that was asked for."""
+        new = self._alive_in(self._newest_generation)
+        if self._reloading and all(w.state is WorkerState.UP and self._is_complete(w) for w in new):
             for worker in self._workers.values():
                 if worker.generation == self.generation:
                     self._drain(worker)
@@ -321,7 +339,7 @@ class Supervisor:
             for worker in new:
                 self.seats[worker.index] = Seat(worker.device)
             self.versions.take_over(new)
-            self._calls.unbatchable.clear()
+            self._calls.findings.unbatchable.clear()
             self._outbox += [Announce(Reloaded()), *(each.answer() for each in self._reloading)]
             self._reloading = []
             self.log(logging.INFO, "new workers have taken over")
@@ -332,13 +350,21 @@ class Supervisor:
             for index in range(len(self.seats)):
                 self._spawn(index, self._newest_generation, now)
 
+    def _alive_in(self, generation: int) -> list[Worker]:
+        return [w for w in self._workers.values() if w.generation == generation and w.state is not WorkerState.STOPPING]
+
     def _start_failed(self, worker: Worker, what: str, cause: bytes | None, now: float) -> None:
+        """Charges a failed start or chore to the resident, the reload or the seat.
+
+        `what` says what the worker did, and `cause` is its packed exception.
+        """
         resident = None if worker.chore is None else self._residents.all[worker.chore]
         doing = "as it started" if resident is None else f"as it built {resident.name}"
         failure = Failure("startup", f"{doing}, {worker} {what}", cause)
         if resident is not None and (not resident.is_loaded or resident.dropping):
             self._residents.fail_load(resident, failure)
-            died = worker.peer not in self._workers or worker.stage is Stage.STOPPING
+            # The fault is that resident's, not the seat's. But a reload cannot go on without one of its workers.
+            died = worker.peer not in self._workers or worker.state is WorkerState.STOPPING
             if not died or worker.generation <= self.generation:
                 return
         worker.chore = None
@@ -350,8 +376,7 @@ class Supervisor:
             self._seat_failed(self.seats[worker.index], failure, now)
 
     def _reload_failed(self, worker: Worker, failure: Failure, now: float) -> None:
-        others = [w for w in self._workers.values() if w.generation == worker.generation]
-        others = [other for other in others if other.stage is not Stage.STOPPING]
+        others = self._alive_in(worker.generation)
         if self.seats[worker.index].lost and others:
             return  # a GPU that was lost already does not hold the others back
         for other in others:
@@ -361,6 +386,7 @@ class Supervisor:
         self.log(logging.WARNING, f"the reload failed, and the old workers carry on: {failure.message}")
 
     def _seat_failed(self, seat: Seat, failure: Failure, now: float) -> None:
+        """Backs off, or gives the seat up. During the pool's first start, one failure gives up all."""
         seat.failures += 1
         if self.started and seat.failures < START_ATTEMPTS:
             delay = _FIRST_BACKOFF * 2 ** (seat.failures - 1)

@@ -1,4 +1,4 @@
-"""Changes one resident in the workers that have it: by a broadcast, or by building it again. It does no I/O.
+"""Changes one resident in the workers that have it: by a broadcast, or by building it again.
 
 Updates take turns, and each holds in every worker or in none:
 
@@ -11,34 +11,41 @@ Updates take turns, and each holds in every worker or in none:
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
 
-from gpupool.coordinator.core.residents import UNLOADED, Request, Residents
-from gpupool.coordinator.core.state import Command, Discard, Stage, Worker
+from msgspec import Struct
+
+from gpupool.coordinator.core.residents import UNLOADED, Asker, Residents
+from gpupool.coordinator.core.state import Command, Discard, Worker, WorkerState
 from gpupool.protocol import messages as m
 
+Update = m.Apply | m.Rebuild | m.Switch  # the orders that change a resident
 
-@dataclass(eq=False, slots=True)
-class _Broadcast:
-    asker: Request
+
+class _Broadcast(Struct, eq=False):
+    """A broadcast that has not been answered."""
+
+    asker: Asker
     resident: int
     method: str
-    order: m.Apply
-    results: dict[tuple[int, int], bytes] = field(default_factory=dict)  # by generation and seat
-    failure: m.Failure | None = None
+    order: m.Apply  # what each worker is sent
+    results: dict[tuple[int, int], bytes] = {}  # by generation and seat
+    failure: m.Failure | None = None  # the first that any worker had
 
 
-@dataclass(eq=False, slots=True)
-class _Rebuild:
-    asker: Request
+class _Rebuild(Struct, eq=False):
+    """A reload of one resident that has not been answered."""
+
+    asker: Asker
     resident: int
     unbuilt: list[Worker] | None = None  # those that hold the old version and no candidate; None until its turn
-    candidates: dict[Worker, m.Updated] = field(default_factory=dict)
-    is_switching: bool = False
+    candidates: dict[Worker, m.Updated] = {}  # the reports of the workers that have built one and have yet to switch
+    is_switching: bool = False  # every worker has its candidate, so the rebuild can no longer fail
     failure: m.Failure | None = None
 
 
 class Updates:
+    """The queue of broadcasts and rebuilds."""
+
     def __init__(
         self,
         workers: Mapping[int, Worker],
@@ -53,7 +60,13 @@ class Updates:
         self._retire = retire
         self._on_rebuilt = on_rebuilt
         self._waiting: deque[_Broadcast | _Rebuild] = deque()  # the first is under way
-        self._last: dict[tuple[int, str], m.Apply] = {}  # by resident and method, the oldest first
+        self._last: dict[
+            tuple[int, str], m.Apply
+        ] = {}  # the broadcasts to repeat: by resident and method, oldest first
+
+    @property
+    def _current(self) -> _Broadcast | _Rebuild | None:
+        return self._waiting[0] if self._waiting else None
 
     @property
     def are_pending(self) -> bool:
@@ -61,40 +74,40 @@ class Updates:
 
     @property
     def is_switching(self) -> bool:
-        """Workers differ in their files for now, but only those with the new ones serve."""
-        return bool(self._waiting) and isinstance(job := self._waiting[0], _Rebuild) and job.is_switching
+        """Whether a rebuild is ending. Workers then differ in their files, but only those with the new serve."""
+        return isinstance(change := self._current, _Rebuild) and change.is_switching
 
     # Events
 
-    def broadcast(self, asker: Request, request: m.Broadcast, origin: int) -> None:
+    def broadcast(self, asker: Asker, request: m.Broadcast, origin: int) -> None:
         order = m.Apply(request.resident, request.recipe, origin)
         self._waiting.append(_Broadcast(asker, request.resident, request.method, order))
 
-    def rebuild(self, asker: Request, key: int) -> None:
+    def rebuild(self, asker: Asker, key: int) -> None:
         self._waiting.append(_Rebuild(asker, key))
 
     def ended(self, worker: Worker, report: m.Updated) -> bool:
-        """Takes the outcome of the worker's chore. False if the worker cannot be brought up to date."""
+        """Takes the outcome of the worker's chore. Returns False if the worker cannot be brought up to date."""
         chore, worker.update = worker.update, None
-        job = self._waiting[0] if self._waiting else None
+        change = self._current
         if isinstance(chore, m.Apply):
             if report.failure is None:
                 worker.broadcasts.add(chore.recipe)
-            if not isinstance(job, _Broadcast) or job.order is not chore:
+            if not isinstance(change, _Broadcast) or change.order is not chore:  # it has repeated an earlier one
                 return report.failure is None or chore not in self._last.values()
-            job.failure = job.failure or report.failure
-            job.results[worker.generation, worker.index] = report.value
-            self._residents.all[job.resident].broadcast_needs.setdefault(chore.recipe, set()).update(report.needs)
-        elif isinstance(chore, m.Rebuild) and isinstance(job, _Rebuild):
-            job.failure = job.failure or report.failure
+            change.failure = change.failure or report.failure
+            change.results[worker.generation, worker.index] = report.value
+            self._residents.all[change.resident].broadcast_needs.setdefault(chore.recipe, set()).update(report.needs)
+        elif isinstance(chore, m.Rebuild) and isinstance(change, _Rebuild):
+            change.failure = change.failure or report.failure
             if report.failure is None:
-                job.candidates[worker] = report
-                self._residents.all[job.resident].needs |= report.needs
-        elif isinstance(chore, m.Switch) and isinstance(job, _Rebuild):
-            built = job.candidates.pop(worker)
+                change.candidates[worker] = report
+                self._residents.all[change.resident].needs |= report.needs
+        elif isinstance(chore, m.Switch) and isinstance(change, _Rebuild):
+            built = change.candidates.pop(worker)
             if chore.to_candidate and report.failure is None:
-                worker.overlaps[job.resident] = built.overlaps
-                self._residents.all[job.resident].descriptions[worker.generation] = built.value
+                worker.overlaps[change.resident] = built.overlaps
+                self._residents.all[change.resident].descriptions[worker.generation] = built.value
         return True
 
     # Decisions
@@ -102,22 +115,27 @@ class Updates:
     def is_up_to_date(self, worker: Worker) -> bool:
         return not any(self._lacking(worker))
 
-    def next_chore(self, worker: Worker) -> m.Apply | m.Rebuild | m.Switch | None:
-        if worker.stage is not Stage.UP:
+    def next_chore(self, worker: Worker) -> Update | None:
+        if worker.state is not WorkerState.UP:
             return None
-        job = self._waiting[0] if self._waiting else None
-        if (lacking := next(self._lacking(worker), None)) or job is None or job.resident not in worker.built:
+        change = self._current
+        if lacking := next(self._lacking(worker), None):
             return lacking
-        if isinstance(job, _Broadcast):
-            return None if job.failure or job.order.recipe in worker.broadcasts else job.order
-        if worker in job.candidates and (job.is_switching or job.failure):
-            pins = [pin for pin in worker.pins if pin.resident == job.resident and not pin.is_stream]
-            return m.Switch(job.resident, job.is_switching, [(pin.caller.peer, pin.key) for pin in pins])
-        if job.unbuilt and job.unbuilt[0] is worker and worker not in job.candidates and not job.failure:
-            return m.Rebuild(job.resident, [order for order in self._last.values() if order.resident == job.resident])
+        if change is None or change.resident not in worker.built:
+            return None
+        if isinstance(change, _Broadcast):
+            return None if change.failure or change.order.recipe in worker.broadcasts else change.order
+        if worker in change.candidates and (change.is_switching or change.failure):
+            pins = [pin for pin in worker.pins if pin.resident == change.resident and not pin.is_stream]
+            return m.Switch(change.resident, change.is_switching, [(pin.caller.peer, pin.key) for pin in pins])
+        if change.unbuilt and change.unbuilt[0] is worker and worker not in change.candidates and not change.failure:
+            return m.Rebuild(
+                change.resident, [order for order in self._last.values() if order.resident == change.resident]
+            )
         return None
 
-    def begin(self, worker: Worker, chore: m.Apply | m.Rebuild | m.Switch) -> None:
+    def begin(self, worker: Worker, chore: Update) -> None:
+        """Notes that the worker is being sent this chore."""
         worker.update = chore
         if isinstance(chore, m.Switch) and chore.to_candidate:
             for pin in worker.pins:
@@ -127,65 +145,71 @@ class Updates:
         """Moves the first update on. `refusal` is why no worker could. Returns whether any state changed."""
         for name in [name for name in self._last if name[0] not in self._residents.all]:
             self._forget(self._last.pop(name))
-        if not self._waiting:
+        if (change := self._current) is None:
             return False
-        job = self._waiting[0]
         if not self.is_switching:
-            job.failure = job.failure or refusal or (None if self._residents.is_usable(job.resident) else UNLOADED)
-        if isinstance(job, _Rebuild):
-            return self._settle_rebuild(job)
-        return self._settle_broadcast(job, [(generation, seat) for seat in sorted(seats)])
+            change.failure = (
+                change.failure or refusal or (None if self._residents.is_usable(change.resident) else UNLOADED)
+            )
+        if isinstance(change, _Rebuild):
+            return self._settle_rebuild(change)
+        return self._settle_broadcast(change, [(generation, seat) for seat in sorted(seats)])
 
     def _lacking(self, worker: Worker) -> Iterator[m.Apply]:
+        """Yields the earlier broadcasts that the worker has yet to repeat."""
         for order in self._last.values():
             if order.resident in worker.built and order.recipe not in worker.broadcasts:
                 yield order
 
-    def _settle_broadcast(self, job: _Broadcast, places: list[tuple[int, int]]) -> bool:
+    def _settle_broadcast(self, change: _Broadcast, places: list[tuple[int, int]]) -> bool:
+        """Answers a broadcast that has failed, or has a result for each generation and seat in `places`."""
         workers = self._workers.values()
-        if job.failure is not None:
-            changed = [worker for worker in workers if job.order.recipe in worker.broadcasts]
+        if change.failure is not None:
+            changed = [worker for worker in workers if change.order.recipe in worker.broadcasts]
             for worker in changed:
-                worker.broadcasts.remove(job.order.recipe)
+                worker.broadcasts.remove(change.order.recipe)
                 self._retire(worker, "it has taken on a broadcast that failed elsewhere")
-            if any(worker.update is job.order for worker in workers):
+            if any(worker.update is change.order for worker in workers):
                 return bool(changed)
-            self._forget(job.order)
-            self._outbox.append(job.asker.answer(failure=job.failure))
-        elif job.results.keys() >= set(places):
-            if earlier := self._last.pop((job.resident, job.method), None):
+            self._forget(change.order)
+            self._outbox.append(change.asker.answer(failure=change.failure))
+        elif change.results.keys() >= set(places):
+            if earlier := self._last.pop((change.resident, change.method), None):
                 self._forget(earlier)
-            self._last[job.resident, job.method] = job.order
-            self._outbox.append(job.asker.answer(m.pack([job.results[place] for place in places])))
+            self._last[change.resident, change.method] = change.order
+            self._outbox.append(change.asker.answer(m.pack([change.results[place] for place in places])))
         else:
             return False
         self._waiting.popleft()
         return True
 
-    def _settle_rebuild(self, job: _Rebuild) -> bool:
-        key, workers, before = job.resident, self._workers.values(), job.unbuilt
-        holders = [worker for worker in workers if worker.stage is Stage.UP and key in (worker.chore, *worker.built)]
-        if before is None and job.failure is None:
-            job.failure = self._objection(key)
+    def _settle_rebuild(self, change: _Rebuild) -> bool:
+        key, workers, before = change.resident, self._workers.values(), change.unbuilt
+        holders = [
+            worker for worker in workers if worker.state is WorkerState.UP and key in (worker.chore, *worker.built)
+        ]
+        if before is None and change.failure is None:
+            change.failure = self._objection(key)
         # A worker that builds the resident from now on reads the new files by itself.
-        job.unbuilt = [worker for worker in (holders if before is None else before) if worker in holders]
-        job.unbuilt = [worker for worker in job.unbuilt if worker not in job.candidates]
-        if job.unbuilt != before:
+        change.unbuilt = [worker for worker in (holders if before is None else before) if worker in holders]
+        change.unbuilt = [worker for worker in change.unbuilt if worker not in change.candidates]
+        if change.unbuilt != before:
             return True
-        if not job.is_switching and job.failure is None:
-            job.is_switching = not job.unbuilt and any(worker.was_ready for worker in holders)
-            return job.is_switching
+        if not change.is_switching and change.failure is None:
+            change.is_switching = not change.unbuilt and any(worker.was_ready for worker in holders)
+            return change.is_switching
         if any(isinstance(worker.update, m.Rebuild | m.Switch) for worker in workers):
             return False
-        if any(worker in job.candidates for worker in holders):
+        if any(worker in change.candidates for worker in holders):
             return False
         self._waiting.popleft()
-        if job.is_switching:
+        if change.is_switching:
             self._on_rebuilt(key)
-        self._outbox.append(job.asker.answer(failure=None if job.is_switching else job.failure))
+        self._outbox.append(change.asker.answer(failure=None if change.is_switching else change.failure))
         return True
 
     def _objection(self, key: int) -> m.Failure | None:
+        """Returns why the resident cannot be rebuilt by itself, if it cannot."""
         users = [other.name for other in self._residents.all.values() if other.holds_on_to(key)]
         if not users:
             return None
@@ -195,6 +219,7 @@ class Updates:
         )
 
     def _forget(self, order: m.Apply) -> None:
+        """Lets go of a broadcast that no worker need repeat."""
         self._outbox.append(Discard(order.recipe))
         if resident := self._residents.all.get(order.resident):
             resident.broadcast_needs.pop(order.recipe, None)

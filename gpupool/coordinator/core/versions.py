@@ -1,11 +1,11 @@
-"""Which version of each file the workers hold, and which of them must go so that all hold the same.
+"""Which version of each file and variable the workers hold, and which workers must go so that all hold the same.
 
 worker/sources.py says which files count. A file that merely changes on disk replaces nobody: the pool moves only
 when a worker that is ready has read another version, or a caller has imported one.
 """
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from gpupool.coordinator.core.state import Worker
@@ -15,26 +15,29 @@ from gpupool.protocol.messages import CALLS, INPUTS, MODULES, Source, Sources, V
 # A file that moves the pool this often is being written to, and no set of workers would ever agree on it.
 MOST_MOVES = 5
 MOVES_WITHIN = 60.0
-_MOST_UNHELD = 50_000
+_MOST_UNHELD = 50_000  # new sources, after which those that no worker holds any more are forgotten
 
 
 class Move(NamedTuple):
+    """The pool's change to another version of a file."""
+
     name: str  # of the file that has changed
-    outdated: list[Worker]
+    outdated: list[Worker]  # the workers that must go
     is_last: bool  # the pool will not follow this file again
 
 
 class Versions:
-    def __init__(self, workers: Collection[Worker], on_disk: Callable[[bytes, str], str] = source_version) -> None:
+    """The version of each source that the pool answers from."""
+
+    def __init__(self, workers: Collection[Worker]) -> None:
         self._workers = workers
-        self._on_disk = on_disk
         self._current: dict[Source, str] = {}  # what the pool answers from
         self._disputed: set[Source] = set()  # some worker holds another version than the current one
         self._imported: set[Source] = set()  # the current version is the one that a caller has
         self._data: set[bytes] = set()  # never a source
         self._changing: set[bytes] = set()  # a source for a new load, but no reason to replace a worker
-        self._made: dict[bytes, str] = {}
-        self._moves: dict[bytes, list[float]] = {}
+        self._made: dict[bytes, str] = {}  # the files that builds have written, with the first version of each
+        self._moves: dict[bytes, list[float]] = {}  # by file: when it has lately moved the pool
         self._prune_at = _MOST_UNHELD
         self.has_read_argv = False
 
@@ -59,10 +62,10 @@ class Versions:
             self._prune_at = len(self._current) + _MOST_UNHELD
 
     def imported(self, paths: Iterable[bytes]) -> None:
-        """A caller has just imported or reloaded these modules."""
+        """Notes that a caller has just imported or reloaded these modules, so the versions on disk are current."""
         for path in paths:
             source = Source(MODULES, path, "file")
-            self._current[source] = self._on_disk(path, "file")
+            self._current[source] = source_version(path, "file")
             self._imported.add(source)
             self._disputed.add(source)
 
@@ -80,33 +83,39 @@ class Versions:
                 self._current[source] = held.pop()
 
     def moves(self, serving: list[Worker], now: float) -> Iterator[Move]:
+        """Settles each source on which a serving worker differs from the current version."""
         for source in list(self._disputed):
             held = {worker.sources[source] for worker in serving if source in worker.sources}
             is_exempt = source.owner == INPUTS or source.path in self._data or source.path in self._changing
             if not is_exempt and held - {self._current.get(source)}:
                 is_imported = source in self._imported
                 self._imported.discard(source)
-                wanted = self._on_disk(source.path, source.kind) if is_imported or len(held) > 1 else held.pop()
+                # Where the caller has imported the file, or the workers disagree, the disk decides.
+                wanted = source_version(source.path, source.kind) if is_imported or len(held) > 1 else held.pop()
                 self._current[source] = wanted
                 outdated = [worker for worker in serving if worker.sources.get(source, wanted) != wanted]
                 if outdated or not (is_imported or source.owner == CALLS):
-                    yield Move(os.fsdecode(source.path), outdated, not is_imported and self._count(source, now))
+                    is_last = not is_imported and self._count_move(source, now)
+                    yield Move(os.fsdecode(source.path), outdated, is_last)
             if is_exempt or not self._is_disputed(source):
                 self._disputed.discard(source)
 
     def changed_on_disk(self, workers: Iterable[Worker]) -> bytes | None:
-        """A file that a new worker would read in another version than one of these did."""
+        """Returns a file that a new worker would read in another version than one of these did."""
         for source, version in {pair for worker in workers for pair in worker.sources.items()}:
-            if source.path not in self._data and (found := self._on_disk(source.path, source.kind)) != version:  # noqa: SIM102
-                if found != MISSING or source.owner not in (CALLS, INPUTS):  # such as an upload
-                    return source.path
+            if source.path in self._data:
+                continue
+            found = source_version(source.path, source.kind)
+            was_temporary = found == MISSING and source.owner in (CALLS, INPUTS)  # such as an upload
+            if found != version and not was_temporary:
+                return source.path
         return None
 
     def _is_disputed(self, source: Source) -> bool:
         current = self._current.get(source)
         return any(worker.sources.get(source, current) != current for worker in self._workers)
 
-    def _count(self, source: Source, now: float) -> bool:
+    def _count_move(self, source: Source, now: float) -> bool:
         """Returns whether this move was one too many. Those of one moment count once."""
         recent = {moment for moment in self._moves.get(source.path, ()) if now - moment < MOVES_WITHIN}
         self._moves[source.path] = moments = sorted({*recent, now})
@@ -116,22 +125,22 @@ class Versions:
 
 
 class Environment:
-    """A load brings along the variables that its process has set since it chose the pool."""
+    """What a shared pool takes on from its callers: the variables and modules that they have gained since joining."""
 
     def __init__(self) -> None:
-        self.variables: Variables = {}
-        self._brought: dict[str, Variables] = {}  # by token
-        self._module_folders: dict[bytes, bytes] = {}
+        self.variables: Variables = {}  # all that have been taken on
+        self._brought: dict[str, Variables] = {}  # by token: those that each resident was loaded with
+        self._module_folders: dict[bytes, bytes] = {}  # by the module's name
 
     def add_modules(self, folders: dict[bytes, bytes]) -> bool:
-        """Notes the modules that a caller's `sys.path` has gained, unless one of their names means another folder's."""
+        """Notes the folders of a caller's new modules. Returns False if a name already means another folder's."""
         if any(self._module_folders.get(name, folder) != folder for name, folder in folders.items()):
             return False
         self._module_folders |= folders
         return True
 
     def take_on(self, token: str, variables: Variables, is_loaded: bool) -> bytes | None:
-        """Returns a variable for which workers may have read another value. Then it takes none."""
+        """Takes on a load's variables. If workers may have read another value of one, returns that instead."""
         brought = self._brought.get(token, {}) if is_loaded else variables
         for name in sorted(variables.keys() | brought.keys()):
             if name not in variables or name not in brought:
