@@ -45,7 +45,7 @@ class FairQueue:
     def __init__(self, findings: Findings) -> None:
         self._levels = {rank: _Level(rank) for rank in (rank_of(0), rank_of(MAP_PRIORITY))}  # the highest first
         self._next = self._levels[0]  # meaningful only while there are items
-        self._holding: set[Group] = set()  # the groups that may have held pieces
+        self._holding: dict[Group, None] = {}  # the groups that may have held pieces
         self.is_owed = False  # the next piece goes ahead of higher ranks
         self.items = 0  # that may go now
         self.held = 0  # items that wait out a `max_wait`: they can join a batch, but cannot start one
@@ -61,7 +61,7 @@ class FairQueue:
         piece.call.queued.append(piece)
         if piece.key is not None and (group := self.batches.add(piece)).limits.max_wait and not next_in_line:
             group.held[piece] = None
-            self._holding.add(group)
+            self._holding[group] = None
             self.held += 1
         else:
             self._line_up(piece, next_in_line)
@@ -79,7 +79,7 @@ class FairQueue:
                 self.held -= 1
                 self._line_up(piece, next_in_line=False)
             else:
-                self._holding.remove(group)
+                del self._holding[group]
         return wake_at
 
     def peek(self) -> Piece:
