@@ -29,7 +29,7 @@ class Recording(NamedTuple):
 
 
 def synthesise(sentences: list[str]) -> list[Recording]:
-    """Run it in a worker: Piper loads ONNX Runtime."""
+    """Speaks each sentence. Call this in a worker, as Piper loads ONNX Runtime."""
     from piper import PiperVoice, SynthesisConfig
 
     voice = PiperVoice.load(download_voice())

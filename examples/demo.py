@@ -78,10 +78,17 @@ def kill_a_worker(pool: gpupool.Pool) -> None:
     print(f"  sent SIGKILL to worker {victim.index} (process {victim.pid}), which was {victim.state}")
 
 
+def wait_for_replacement(pool: gpupool.Pool) -> None:
+    while not (stats := pool.stats()).lost_devices:
+        if stats.restarts and all(worker.state == "idle" for worker in stats.workers):
+            return
+        time.sleep(0.05)
+
+
 def require_equal(vectors: Vectors, expected: Vectors) -> None:
     if not (error := np.abs(vectors - expected).max()) <= ROUNDING:
         sys.exit(f"The pool's vectors differ from the plain loop's by {error:.1e}.")
-    print(f"  all {len(vectors):,} vectors equal the plain loop's, to within {error:.0e}")
+    print(f"  all {len(vectors):,} vectors equal the plain loop's (the largest difference is {error:.1g})")
 
 
 def main() -> None:
@@ -109,6 +116,7 @@ def main() -> None:
             results.append(measure(embed, sentences, arguments.seconds))
             print(f"  {results[-1][0]:7,.0f}  {name}")
         (_, expected), _, (rate, vectors) = results
+        print(f"  gpupool made batches of {pool.stats().batches.mean_rows:.0f} sentences on average")
         require_equal(vectors, expected)
 
         # A session's run has no side effects, so the pool repeats a lost one. A function of yours needs `retries=`.
@@ -119,6 +127,7 @@ def main() -> None:
         survivors = embed_in_pool(model, sentences * repeats)
         killer.join()
         require_equal(survivors, np.tile(expected, (repeats, 1)))
+        wait_for_replacement(pool)
         show_workers(pool)
 
         print(f"\n4. The sentences nearest to {arguments.query!r}")

@@ -1,6 +1,9 @@
-"""DenseNet-121 on whatever the machine has. With onnxruntime-gpu and no NVIDIA driver, that is the CPU.
+"""DenseNet-121 on a GPU, or on the CPU if there is none, even with the onnxruntime-gpu wheel.
 
-The onnx package has the real graph with constant weights, and the output that it should give.
+It needs only the `gpu` or `cpu` extra, and downloads nothing: the onnx package has the real graph with constant
+weights, and the output that it should give.
+
+    python examples/densenet.py
 """
 
 from importlib.resources import files

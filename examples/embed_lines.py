@@ -1,5 +1,7 @@
-"""A text file to MiniLM embeddings, one row for each line. From this folder:
+"""A job that embeds each line of a text file with MiniLM. It needs the `jobs` and `examples` extras.
 
+    cd examples
+    printf 'A cat sleeps.\\nInterest rates rose in May.\\n' > lines.txt
     gpupool run hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx lines.txt --out embeddings \\
         --preprocess embed_lines:prepare --postprocess embed_lines:finish \\
         --pad input_ids=0 --pad attention_mask=0 --pad token_type_ids=0

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Eight GPUs, on any nodes, writing to one folder: sbatch embed_lines.slurm lines.txt embeddings
-# A task that is pre-empted or runs out of time resumes where it was.
+# Runs embed_lines.py on eight GPUs, on any nodes, into one folder. It needs the `gpu`, `jobs` and `examples` extras.
+# From this folder: sbatch embed_lines.slurm lines.txt embeddings
+# A task that is pre-empted resumes where it was. So does one that ran out of time, when you submit it again.
 #SBATCH --array=0-7
 #SBATCH --gpus=1
 #SBATCH --cpus-per-task=8

@@ -1,7 +1,9 @@
 """Embeds sentences over HTTP. However many web workers there are, the model is loaded once for each GPU.
 
-gunicorn --chdir examples --workers 4 --bind 127.0.0.1:8000 embedding_service:app
-curl 127.0.0.1:8000/embed --json '{"text": "A cat sleeps."}'
+It needs the `examples` extra, and `pip install flask gunicorn`.
+
+    gunicorn --chdir examples --workers 4 --bind 127.0.0.1:8000 embedding_service:app
+    curl 127.0.0.1:8000/embed --json '{"text": "A cat sleeps."}'
 """
 
 from flask import Flask, abort, request

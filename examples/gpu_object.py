@@ -1,7 +1,9 @@
 """A parent that has initialised CUDA, and workers that each build a GPU object that cannot be pickled.
 
 With multiprocessing, a forked child fails in cuInit, and a spawned one cannot be sent the object.
-It needs an NVIDIA driver.
+It needs an NVIDIA GPU and its driver, and no extra.
+
+    python examples/gpu_object.py
 """
 
 import ctypes

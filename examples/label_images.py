@@ -1,12 +1,12 @@
-"""A folder of images to ResNet labels. It needs Pillow, and a ResNet for ImageNet in ONNX form.
+"""A job that labels a folder of images with ResNet-50. It needs the `jobs` extra, and `pip install pillow`.
 
-To make one, after `pip install torch timm onnxscript`:
+It also needs a ResNet for ImageNet in ONNX form. To make one, after `pip install torch timm onnxscript`:
 
     import timm, torch
     model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
     torch.onnx.export(model, torch.zeros(2, 3, 224, 224), "resnet50.onnx", dynamic_shapes=[{0: "rows"}])
 
-Then, from this folder:
+Then, from this folder, with your images in `photos`:
 
     gpupool run resnet50.onnx photos --out labels \\
         --preprocess label_images:prepare --postprocess label_images:finish

@@ -1,7 +1,9 @@
-"""Three chained models with constant inputs, called from 8 threads. Nothing visits the host between them.
+"""Three chained models, called from 8 threads. Their tensors stay on the device between one model and the next.
 
-python examples/model_chain.py                           # CUDA, or the CPU if there is no GPU
-python examples/model_chain.py WebGpuExecutionProvider   # pip install onnxruntime-ep-webgpu
+It needs only the `gpu` or `cpu` extra, and downloads nothing.
+
+    python examples/model_chain.py                           # CUDA, or the CPU if there is no GPU
+    python examples/model_chain.py WebGpuExecutionProvider   # pip install onnxruntime-ep-webgpu
 """
 
 import argparse

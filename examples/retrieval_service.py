@@ -1,9 +1,12 @@
-"""A search service with an embedder and a reranker, which keeps answering queries while it indexes.
+"""A search service with an embedder, a reranker and an index, which keeps answering queries while it indexes.
 
-uvicorn --app-dir examples --workers 2 retrieval_service:app
-curl 127.0.0.1:8000/reindex --json '["A cat sleeps on the sofa.", "Interest rates rose in May."]'
-curl '127.0.0.1:8000/search?q=kitten'
-curl 127.0.0.1:8000/metrics
+It shows `acall`, batching, a bulk map, `broadcast`, a readiness probe, metrics and load shedding.
+It needs the `examples` and `prometheus` extras, and `pip install fastapi uvicorn`.
+
+    uvicorn --app-dir examples --workers 2 retrieval_service:app
+    curl 127.0.0.1:8000/reindex --json '["A cat sleeps on the sofa.", "Interest rates rose in May."]'
+    curl '127.0.0.1:8000/search?q=kitten'
+    curl 127.0.0.1:8000/metrics
 """
 
 import logging
@@ -26,7 +29,7 @@ log = logging.getLogger("retrieval")
 
 
 class Index:
-    """It lives in the pool, so that all web workers search the same documents."""
+    """The documents and their vectors. The index lives in the pool, so that all web workers search the same documents."""
 
     def __init__(self) -> None:
         self.documents: list[str] = []

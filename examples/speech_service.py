@@ -1,7 +1,10 @@
 """Text to speech that streams WAV audio sentence by sentence, from one copy of the voice for each GPU.
 
-gunicorn --chdir examples --preload --workers 4 -k asgi --bind 127.0.0.1:8000 speech_service:app
-curl -G 127.0.0.1:8000/speak --data-urlencode 'text=Hello. This is a test.' -o speech.wav
+It needs `pip install fastapi gunicorn piper-tts`. On a GPU, see "Libraries that install the CPU wheel" in
+docs/libraries.md.
+
+    gunicorn --chdir examples --preload --workers 4 -k asgi --bind 127.0.0.1:8000 speech_service:app
+    curl -G 127.0.0.1:8000/speak --data-urlencode 'text=Hello. This is a test.' -o speech.wav
 """
 
 import struct

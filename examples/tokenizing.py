@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 
 def load_tokenizer(repository: str) -> Any:
-    """It does not pad, although some files ask to."""
+    """The tokenizer never pads, even if its file asks for padding."""
     loaded: Any = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
     if not hasattr(loaded, "compile"):  # before version 1, which transformers does not allow yet
         loaded.no_padding()

@@ -1,4 +1,10 @@
-"""Ten threads transcribe speech with one copy of Whisper-tiny, while a pool of CPU workers prepares the audio."""
+"""Ten threads transcribe speech with one copy of Whisper-tiny, while a pool of CPU workers prepares the audio.
+
+It needs the `examples` extra, and `pip install piper-tts` to speak the recordings. On a GPU, see "Libraries that
+install the CPU wheel" in docs/libraries.md.
+
+    python examples/transcribe.py
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any

@@ -1,42 +1,43 @@
 """The manual: its examples run, its links lead somewhere, and what it names exists.
 
-A Python block runs as a script, and must print what its `# prints` comments say. One that begins with a file's
-name, such as `# app.py`, has a test of its own. One that follows `<!-- fragment -->` is only compiled.
+A Python block runs as a script in an empty folder, and must print what its `# prints` comments say. One that begins
+with a file's name, such as `# app.py`, has a test of its own. test_packaging.py runs the README's examples.
 """
 
 import ast
 import re
 import shlex
 import sys
+from importlib.util import find_spec
 
-import pandas
 import pytest
 
 import gpupool
-from tests.support import models
+from tests.support.manual import blocks, output_of, promised_output, prose, start_commands
 from tests.support.processes import ROOT
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
-BLOCK = re.compile(r"(<!-- fragment -->\n)?```python\n(# \w+\.py\n)?(.*?)```", re.DOTALL)
-DOUBLE = "double (float[rows, length] x) => (float[rows, length] y) { y = Add(x, x) }"
+MANUAL = sorted(DOCS.glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "examples/README.md", *MANUAL]
+COMMAND = [sys.executable, "-m", "gpupool"]
+# What the `cpu` and `gpu` extras bring. A page must name any other package that its examples import.
+ALWAYS_INSTALLED = {"gpupool", "huggingface_hub", "numpy", "onnx", "onnxruntime", *sys.stdlib_module_names}
 
 
 def examples():
-    for page in PAGES:
-        for number, (fragment, file, source) in enumerate(BLOCK.findall(page.read_text()), 1):
-            if not file and (page.name, number) != ("README.md", 1):  # test_packaging.py runs that one
-                yield pytest.param(source, bool(fragment), id=f"{page.stem}-{number}")
+    for page in MANUAL:
+        for number, source in enumerate(blocks(page, "python"), 1):
+            if not re.match(r"# \w+\.py\n", source):
+                yield pytest.param(source, id="-".join([page.stem, str(number), *further_packages(source)]))
 
 
-def module_and_command(page, name):
-    """The block that begins with `name`, and the words of the first command after it."""
-    found = re.search(rf"# {name}\n(.*?)```.*?```sh\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    return found[1], shlex.split(found[2])
+def further_packages(source):
+    return sorted(set(re.findall(r"^ *(?:import|from) (\w+)", source, re.MULTILINE)) - ALWAYS_INSTALLED)
 
 
-def prose(page):
-    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+def block_with(page, language, text):
+    (source,) = [source for source in blocks(DOCS / page, language) if text in source]
+    return source
 
 
 def anchors(page):
@@ -44,41 +45,37 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-def output_of(process):
-    out, err = process.communicate(timeout=100)
-    assert process.returncode == 0, err
-    return out.splitlines()
+@pytest.mark.parametrize("source", list(examples()))
+def test_an_example_prints_what_it_says(scripts, source):
+    if "torch" in further_packages(source) and not find_spec("torch"):
+        pytest.skip("PyTorch is too large for the `dev` extra, and .ci/run installs it apart")
+    assert output_of(scripts.start(source)) == promised_output(source)
 
 
-@pytest.fixture
-def model(scripts):
-    (scripts.folder / "model.onnx").write_bytes(models.model_bytes(DOUBLE))
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_page_names_the_packages_that_its_examples_import(page):
+    needs = " ".join(re.findall(r"(?:`pip install |which installs `)([^`]+)`", prose(page)))
+    assert not [name for source in blocks(page, "python") for name in further_packages(source) if name not in needs]
 
 
-@pytest.mark.parametrize(("source", "is_fragment"), list(examples()))
-def test_an_example_prints_what_it_says(scripts, model, source, is_fragment):
-    if is_fragment:
-        ast.parse(source)
-    else:
-        assert output_of(scripts.start(source)) == re.findall(r"# prints (.*)", source)
-
-
-def test_the_web_app_answers(scripts, servers, model):
-    source, (_, *options, app) = module_and_command("servers.md", "app.py")
-    scripts.write("app.py", source)
+def test_the_web_app_answers(scripts, servers):
+    scripts.write("app.py", block_with("servers.md", "python", "# app.py"))
+    _, *options, app = shlex.split(block_with("servers.md", "sh", "gunicorn"))
     server = servers.gunicorn(*options, app=app)
-    assert server.get("/predict", [[1, 2]]) == [[2, 4]]
+    assert len(server.get("/embed", [101, 7592, 102])) == 384
     server.stop()
     servers.wait_until_nothing_is_left()
 
 
-def test_the_job_command_writes_its_rows(scripts, model):
-    source, command = module_and_command("jobs.md", "steps.py")
-    scripts.write("steps.py", source)
-    scripts.write("lines.txt", "a cat\nsleeps\n")
-    output_of(scripts.popen([sys.executable, "-m", *command]))
-    table = pandas.read_parquet(scripts.folder / "totals")
-    assert dict(zip(table["key"], table["total"], strict=True)) == {"a cat": 8, "sleeps": 12}
+def test_the_job_command_writes_embeddings_that_the_query_can_search(scripts):
+    import duckdb
+
+    scripts.write("steps.py", block_with("jobs.md", "python", "# steps.py"))
+    output_of(start_commands(scripts, block_with("jobs.md", "sh", "gpupool run"), COMMAND))
+    with duckdb.connect() as database:
+        database.register("vectors", gpupool.read_job(scripts.folder / "vectors"))
+        nearest = database.sql(block_with("jobs.md", "sql", "SELECT")).fetchall()
+    assert nearest == [("A cat sleeps.",), ("Interest rates rose in May.",)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -6,9 +6,11 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import audio
+import demo
 import model_chain
 import numpy as np
 import onnx
+import pytest
 import transcribe
 from sentences import read_sentences
 
@@ -27,10 +29,31 @@ def run_example(scripts, name, *arguments, env):
     return out.splitlines()
 
 
-def test_searching_sentences_finds_one_that_is_there(scripts):
-    query = read_sentences(70)[40]
-    lines = run_example(scripts, "search_sentences.py", query, "--count", "70", env=NO_GPU)
-    assert lines[0].startswith("Embedded 70 sentences") and lines[2] == f"  1.00  {query}"
+def test_the_demo_replaces_a_killed_worker_with_no_loss_and_finds_a_sentence_that_is_there(scripts):
+    query = read_sentences(40)[30]
+    lines = run_example(scripts, "demo.py", query, "--count", "40", "--seconds", "0", env=NO_GPU)
+    workers, rates, kill, search = "\n".join(lines).split("\n\n")
+    assert len(re.findall(r"^ +[1-9][\d,]*  (plain loop|gpupool),", rates, re.MULTILINE)) == 3
+    victim = re.search(r"SIGKILL to worker \d+ \(process (\d+)\)", kill)[1]
+    before, after = (set(re.findall(r"process (\d+) on cpu", text)) for text in (workers, kill))
+    assert before - after == {victim} and len(after) == len(before)
+    assert "all 40 vectors equal" in rates and "all 40 vectors equal" in kill
+    assert search.splitlines()[1] == f"  1.00  {query}"
+
+
+def test_the_demo_fails_if_a_vector_is_wrong():
+    vectors = np.eye(3, dtype=np.float32)
+    for wrong in (vectors[::-1], vectors * np.nan):
+        with pytest.raises(SystemExit, match="differ"):
+            demo.require_equal(wrong, vectors)
+
+
+def test_the_index_lists_each_program_and_each_says_what_it_needs():
+    listed = set(re.findall(r"\]\(([\w.]+)\)", (ROOT / "examples/README.md").read_text()))
+    sources = {path.name: path.read_text() for path in (ROOT / "examples").glob("*.*") if path.suffix != ".md"}
+    helpers = {f"{name}.py" for source in sources.values() for name in re.findall(r"^from (\w+)", source, re.MULTILINE)}
+    assert listed == sources.keys() - helpers
+    assert not [name for name in listed if "needs" not in sources[name][:400]]
 
 
 def test_workers_build_a_gpu_object_after_their_parent_has_initialised_cuda(scripts, driver):

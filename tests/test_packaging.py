@@ -1,19 +1,21 @@
-"""The README's first example, run outside the checkout from each way of installing."""
+"""The README's examples, run outside the checkout from each way of installing."""
 
-import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import zipfile
 
+import numpy as np
 import pytest
 
+import gpupool
+from tests.support.manual import blocks, output_of, promised_output, start_commands
 from tests.support.processes import ROOT
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_copy_runs_the_readmes_first_example(scripts, way):
+def test_an_installed_copy_runs_the_readmes_examples(scripts, way):
     source, site = scripts.folder / "source", scripts.folder / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info"))
     pip = [sys.executable, "-m", "pip", "--quiet"]
@@ -29,12 +31,15 @@ def test_an_installed_copy_runs_the_readmes_first_example(scripts, way):
     subprocess.run([*pip, "install", "--no-deps", "--target", site, target], check=True)
     shutil.rmtree(source)
 
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    script = scripts.write("example.py", f"{example}\nprint(gpupool.__file__)")
     # -S leaves out the editable install, and the dependencies come from PYTHONPATH.
-    process = scripts.popen(
-        [sys.executable, "-S", script], env={"PYTHONPATH": f"{site}:{sysconfig.get_path('purelib')}"}
-    )
-    out, err = process.communicate()
-    assert process.returncode == 0, err
-    assert out.splitlines() == [*re.findall(r"# prints (.*)", example), str(site / "gpupool/__init__.py")]
+    python, env = [sys.executable, "-S"], {"PYTHONPATH": f"{site}:{sysconfig.get_path('purelib')}"}
+    _installation, job = blocks(ROOT / "README.md", "sh")
+    examples = blocks(ROOT / "README.md", "python")
+    running_job = start_commands(scripts, job, [*python, site / "bin/gpupool"], env=env)
+    running = [scripts.popen([*python, "-c", f"{each}\nprint(gpupool.__file__)"], env=env) for each in examples]
+    assert len(examples) == 2
+    for example, process in zip(examples, running, strict=True):
+        assert output_of(process) == [*promised_output(example), str(site / "gpupool/__init__.py")]
+    output_of(running_job)
+    (hidden,) = gpupool.read_job(scripts.folder / "vectors")["last_hidden_state"].to_pylist()
+    assert np.shape(hidden) == (3, 384)
