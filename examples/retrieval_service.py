@@ -29,7 +29,7 @@ log = logging.getLogger("retrieval")
 
 
 class Index:
-    """The documents and their vectors. The index lives in the pool, so that all web workers search the same documents."""
+    """The documents and their vectors. They live in the pool, so that all web workers search the same ones."""
 
     def __init__(self) -> None:
         self.documents: list[str] = []
