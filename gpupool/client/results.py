@@ -15,10 +15,10 @@ from gpupool.client.maps import Map
 from gpupool.client.replies import Outcome, resolve
 from gpupool.client.threads import run_callback
 from gpupool.reentry import Latch, Reentered, unless_exiting
-from gpupool.values.payloads import ATOMS, Array, decode
+from gpupool.values.payloads import SCALARS, Array, decode
 
 T = TypeVar("T")
-_PLAIN = {*ATOMS, Array}  # outcomes that cannot fail to decode
+_PLAIN = {*SCALARS, Array}  # outcomes that cannot fail to decode
 Callback = Callable[[Any], object] | None
 
 

@@ -29,7 +29,7 @@ from numpy.typing import NDArray
 import gpupool
 from gpupool.batching.options import batched_method
 from gpupool.values.digest import Hasher
-from gpupool.values.exports import source_instead_of_copy
+from gpupool.values.exports import home_instead_of_copy
 from gpupool.values.modules import contents_of, is_importable
 
 Stamps = NDArray[np.int64]  # a 64-bit digest of each item's contents, by which a later run knows it again
@@ -117,7 +117,7 @@ class StoredHasher(Hasher):
         return [code.co_code, code.co_consts, code.co_names, code.co_varnames, code.co_freevars]
 
     def global_value(self, name: str, value: object) -> object:
-        return _standard_name(name, value) or source_instead_of_copy(name, value, unless_picklable=True) or value
+        return _standard_name(name, value) or home_instead_of_copy(name, value, unless_picklable=True) or value
 
 
 def _standard_name(name: str, value: Any) -> tuple[str, str] | None:

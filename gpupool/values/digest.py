@@ -19,7 +19,7 @@ import numpy as np
 
 from gpupool.values.classes import is_written_in_python
 from gpupool.values.cloudpickle_internals import global_names
-from gpupool.values.exports import source_instead_of_copy
+from gpupool.values.exports import home_instead_of_copy
 from gpupool.values.modules import MAIN_NAMES, contents_of, goes_by_name
 from gpupool.values.pickling import CachedFunction, is_from_onnxruntime, reduce_special, reduce_to_file
 
@@ -95,7 +95,7 @@ class Hasher:
 
     def global_value(self, name: str, value: object) -> object:
         """What stands for a global that a function refers to."""
-        return source_instead_of_copy(name, value) or value
+        return home_instead_of_copy(name, value) or value
 
     def _digest(self, value: Any) -> bytes:
         kind = type(value)

@@ -13,23 +13,23 @@ from gpupool.values import identities
 from gpupool.values.modules import MAIN_NAMES, contents_of
 from gpupool.values.pickling import Pickler, find
 
-Source = tuple[str, str]  # a module, and a name in it
+ModuleGlobal = tuple[str, str]  # a module, and a name in it
 
 _LIBRARY_FOLDER = f"-packages{os.sep}"
 _NEVER_EXPORTS = (type, FunctionType, BuiltinFunctionType, ModuleType, tuple, frozenset, *identities.ATOMS)
 
 
 class Export(NamedTuple):
-    """The global of a module that a global of the script also is."""
+    """Says that one of the script's globals is also a module's global, which is its home."""
 
-    source: Source
+    home: ModuleGlobal
     is_library_object: bool  # it stands for a library's state in one process, so a copy of it is never right
 
 
 def export_of(name: str, value: Any) -> Export | None:
-    """The module's global that the script's global `name` is. None for the script's own objects."""
-    if source := _standard_source(name, value):
-        return Export(source, True)
+    """Which module the script's global `name` came from, or None for one of the script's own objects."""
+    if home := _standard_home(name, value):
+        return Export(home, True)
     if not _may_be_export(value):
         return None
     identity = identities.identity_of(value)
@@ -38,7 +38,7 @@ def export_of(name: str, value: Any) -> Export | None:
     return identity.export  # type: ignore[no-any-return]
 
 
-def source_instead_of_copy(name: str, value: Any, unless_picklable: bool = False) -> Source | None:
+def home_instead_of_copy(name: str, value: Any, unless_picklable: bool = False) -> ModuleGlobal | None:
     """Where a worker finds this global for itself, or None if it gets a copy.
 
     With `unless_picklable`, even a library's object counts as copied if it can be.
@@ -49,10 +49,10 @@ def source_instead_of_copy(name: str, value: Any, unless_picklable: bool = False
         with suppress(Exception):
             Pickler().pickle(value)
             return None
-    return export.source
+    return export.home
 
 
-def imported_from(module: str) -> list[Source]:
+def imported_from(module: str) -> list[ModuleGlobal]:
     """The objects that the script has imported from `module`, if that is one of the user's own."""
     contents, script = contents_of(sys.modules.get(module)), identities.main_namespace()
     if _LIBRARY_FOLDER in str(contents.get("__file__")) or module.partition(".")[0] in sys.stdlib_module_names:
@@ -61,11 +61,11 @@ def imported_from(module: str) -> list[Source]:
     return [(module, name) for name in names if contents[name] is script.get(name) and _may_be_export(contents[name])]
 
 
-def workers_own(source: Source, kind: str) -> Any:
+def workers_own(home: ModuleGlobal, kind: str) -> Any:
     """In a worker, the module's object. The script may have put one there that the module does not make itself."""
-    value = find(*source)
+    value = find(*home)
     if type(value).__qualname__ != kind:
-        raise TypeError(f"{'.'.join(source)} is a {kind} in the caller, which cannot be sent, and not so in the worker")
+        raise TypeError(f"{'.'.join(home)} is a {kind} in the caller, which cannot be sent, and not so in the worker")
     return value
 
 
@@ -73,7 +73,7 @@ def _may_be_export(value: object) -> bool:
     return not issubclass(type(value), _NEVER_EXPORTS) and not hasattr(type(value), "__gpupool__")
 
 
-def _standard_source(name: str, value: Any) -> Source | None:
+def _standard_home(name: str, value: Any) -> ModuleGlobal | None:
     """Where a sentinel, or an object of the standard library or of `numpy.random`, has been imported from.
 
     A copy of `random.random` gives every worker the same numbers, and one of `os.environ` is the caller's.
@@ -81,14 +81,14 @@ def _standard_source(name: str, value: Any) -> Source | None:
     if isinstance(value, type | FunctionType | ModuleType) or hasattr(type(value), "__gpupool__"):
         return None
     if type(value) is object:  # a sentinel
-        homes = [home for home, module in sys.modules.copy().items() if contents_of(module).get(name) is value]
-        return next(((home, name) for home in homes if not home.startswith("__")), None)
+        holders = (key for key, module in sys.modules.copy().items() if contents_of(module).get(name) is value)
+        return next(((holder, name) for holder in holders if not holder.startswith("__")), None)
     is_bound_method = callable(value) and hasattr(type(value), "__self__")
-    home = str(type(value.__self__ if is_bound_method else value).__module__)
-    if home != "builtins" and (home.partition(".")[0] in sys.stdlib_module_names or home.startswith("numpy.random")):
-        for exported, candidate in contents_of(sys.modules.get(home)).copy().items():
+    maker = str(type(value.__self__ if is_bound_method else value).__module__)
+    if maker != "builtins" and (maker.partition(".")[0] in sys.stdlib_module_names or maker.startswith("numpy.random")):
+        for exported, candidate in contents_of(sys.modules.get(maker)).copy().items():
             if candidate is value and not exported.startswith("_"):
-                return home, exported
+                return maker, exported
     return None
 
 
@@ -99,14 +99,14 @@ def _trace(name: str, value: object) -> Export | None:
     if package in MAIN_NAMES:
         return None
     exports = []
-    for home, module in sys.modules.copy().items():
+    for module_name, module in sys.modules.copy().items():
         contents = contents_of(module)
         exported = name if contents.get(name) is value else None
-        if not exported and home in (package, maker):  # the script may have imported it under another name
+        if not exported and module_name in (package, maker):  # the script may have imported it under another name
             aliases = (key for key, each in contents.copy().items() if each is value and not key.startswith("_"))
             exported = next(aliases, None)
-        if exported and home not in MAIN_NAMES and "__file__" in contents:
-            is_library = home.partition(".")[0] == package and _LIBRARY_FOLDER in str(contents["__file__"])
-            exports.append(Export((home, exported), is_library))
+        if exported and module_name not in MAIN_NAMES and "__file__" in contents:
+            is_library = module_name.partition(".")[0] == package and _LIBRARY_FOLDER in str(contents["__file__"])
+            exports.append(Export((module_name, exported), is_library))
     # `sys.modules` has a module after those that it imports, so the first is the one that made the object.
     return next((each for each in exports if each.is_library_object), exports[0] if exports else None)

@@ -26,8 +26,8 @@ from gpupool.values.pickling import INLINE_LIMIT, Pickled, has_simple_dtype, unp
 from gpupool.values.segment import Bytes, SegmentReader, SegmentWriter, aligned
 from gpupool.values.tensors import plain_tensor_as_array, tensor_from_array, torch_tensor_class
 
-ATOMS = {type(None), bool, int, float, str}  # a small value of these types is its own payload
-_BUILTIN = {*ATOMS, bytes, dict, list, tuple, set, frozenset}
+SCALARS = {type(None), bool, int, float, str}  # a small value of these types is its own payload
+_BUILTIN = {*SCALARS, bytes, dict, list, tuple, set, frozenset}
 # NumPy has one object for each of these dtypes, so its id shows at once that a dtype is simple.
 _DTYPE_NAMES = {id(np.dtype(code)): np.dtype(code).str for code in "?bhilqBHILQefdFD"}
 MAX_PAYLOAD = INLINE_LIMIT + 1024
@@ -104,7 +104,7 @@ class Tensor(Record, tag=9):
 
 
 Payload = None | bool | int | float | str | Array | Short | Stored | Opened | Outputs | Feed | Merged | Several | Tensor
-SELF_CONTAINED = {*ATOMS, Array, Short}  # the payloads that never have a slot
+SELF_CONTAINED = {*SCALARS, Array, Short}  # the payloads that never have a slot
 _WITH_ARRAYS = {Outputs, Feed, Merged, Tensor}
 Outline = tuple[Any, ...]  # a session's call without its values: the output names, then each input's name, dtype, shape
 Fetched = Pickled | NDArray[Any]  # what was in a slot
@@ -123,7 +123,7 @@ def encode(value: Any, pickle_any: Callable[[object], Pickled], segment: Segment
     elif kind is list and (arrays := _place_all(value, segment, slots)):
         if len(data := pack(Outputs(arrays))) <= MAX_PAYLOAD:
             return data
-    elif kind in ATOMS and (atom := _encode_atom(value)):
+    elif kind in SCALARS and (atom := _encode_atom(value)):
         return atom
     elif kind in _BUILTIN:
         stream = pickle_builtin(value)
@@ -146,7 +146,7 @@ def encode_small(value: Any) -> bytes | None:
         name = _DTYPE_NAMES.get(id(value.dtype))
         is_small = name and value.nbytes < INLINE_LIMIT and (value.ndim < 2 or not value.flags.fnc)
         return pack(Array(name, value.shape, value.tobytes())) if is_small else None  # type: ignore[arg-type]
-    if kind in ATOMS:
+    if kind in SCALARS:
         return _encode_atom(value)
     stream = pickle_builtin(value) if kind in _BUILTIN else None
     return pack(Short(stream, True)) if stream is not None and len(stream) < INLINE_LIMIT else None

@@ -21,7 +21,7 @@ import numpy as np
 from gpupool.protocol.host import require_memory
 from gpupool.values import classes, identities
 from gpupool.values.cloudpickle_internals import global_names, reduce_function_without_globals
-from gpupool.values.exports import Export, Source, export_of, imported_from, workers_own
+from gpupool.values.exports import Export, ModuleGlobal, export_of, imported_from, workers_own
 from gpupool.values.identities import ATOMS, Lineage, main_namespace
 from gpupool.values.modules import MAIN_NAMES, Whereabouts, goes_by_name, survey
 from gpupool.values.payloads import pickle_builtin
@@ -43,7 +43,7 @@ class Definition(NamedTuple):
     lineage: Lineage | None = None  # None for what cannot change, or is not a copy
     renewals: dict[int, int] | None = None  # see `Identity.renewals`
     was_inside: tuple[Lineage, Any] | None = None  # see `Identity.was_inside`
-    source: Source | None = None  # where the script imported it from
+    home: ModuleGlobal | None = None  # where the script imported it from
 
 
 class Group(list[Any]):
@@ -59,7 +59,7 @@ class Prelude(NamedTuple):
     function: Pickled | None  # or the recipe; None in a prelude that only brings what arguments need
     whereabouts: Whereabouts | None = None  # of the modules that the worker would not find by itself
     # What the script has imported from the modules that the function uses. It may change those objects.
-    sources: list[Source] | None = None
+    imported_objects: list[ModuleGlobal] | None = None
     is_constant: bool = False  # the function has no state, so a worker may keep it for later calls
     codes: frozenset[CodeKey] | None = None  # in a recipe, the script's code that it brings
 
@@ -116,10 +116,10 @@ class Definitions:
     def _take(self, function: Pickled | None) -> Prelude:
         unsent, self._unsent = self._unsent, Prelude([], {}, [], None)
         self._has_sent_whereabouts, self._needs_whereabouts = True, False
-        if any(each.source for each in unsent.definitions):
+        if any(each.home for each in unsent.definitions):
             unsent.imports.extend(self._modules)  # first, so that the worker knows whether it has that module too
-        sources = None if function is None else [each for module in self._modules for each in imported_from(module)]
-        return Prelude(unsent.definitions, unsent.bindings, unsent.imports, function, survey.whereabouts(), sources)
+        objects = None if function is None else [each for module in self._modules for each in imported_from(module)]
+        return Prelude(unsent.definitions, unsent.bindings, unsent.imports, function, survey.whereabouts(), objects)
 
     def want(self, name: str, value: object) -> None:
         """Notes that the worker needs a global. It is defined when the pickle in progress is complete."""
@@ -172,8 +172,8 @@ class Definitions:
             except Exception:  # where a module has the object, the worker can use its own module's
                 if export is None:
                     raise
-        self.want_module(export.source[0])
-        return self._add(value, Pickler().pickle(_Reduced(workers_own, (export.source, type(value).__qualname__))))
+        self.want_module(export.home[0])
+        return self._add(value, Pickler().pickle(_Reduced(workers_own, (export.home, type(value).__qualname__))))
 
     def join_cycle(self, value: object) -> None:
         """Joins the definitions in progress from `value` inwards, which refer to each other, and starts them again.
@@ -247,7 +247,7 @@ class Definitions:
                 lineage=identity.lineage,
                 renewals=identity.renewals(value),
                 was_inside=identity.was_inside,
-                source=None if export is None else export.source,
+                home=None if export is None else export.home,
             )
             # This keeps equal objects apart, and makes `cache = {}`, run again, a new definition.
             salt = definition.lineage, definition.renewals

@@ -24,7 +24,7 @@ from gpupool import context
 from gpupool.context import WorkerContext
 from gpupool.errors import GpuPoolError
 from gpupool.values import classes, modules
-from gpupool.values.exports import Source
+from gpupool.values.exports import ModuleGlobal
 from gpupool.values.identities import Lineage, entries_of, main_namespace
 from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.script import CodeKey, Definition, Group, Prelude, code_key, defined
@@ -93,7 +93,7 @@ class Namespace:
         self._globals = main_namespace()
         self._bound: dict[str, Defined] = {}  # what each global was last bound to for a caller
         self._versions: weakref.WeakValueDictionary[Lineage, weakref.WeakSet[Defined]] = weakref.WeakValueDictionary()
-        self._originals: dict[Source, Snapshot] = {}  # modules' objects that the script has imported, as first seen
+        self._originals: dict[ModuleGlobal, Snapshot] = {}  # the objects that the script has imported, as first seen
         self._entered: weakref.ref[Scope] | None = None  # a resident's scope that is still bound as `resume` left it
         self._resumed: weakref.ref[Scope] | None = None  # that of the last resident to be called
         self._running: weakref.ref[Scope] | None = None  # that of the running call
@@ -109,8 +109,8 @@ class Namespace:
             modules.learn(prelude.whereabouts)
         for module in prelude.imports:
             importlib.import_module(module)
-        for source in prelude.sources or ():
-            self._note_original(source)
+        for home in prelude.imported_objects or ():
+            self._note_original(home)
         scope.definitions += [defined.get(each.digest) or self._define(each) for each in prelude.definitions]
         for name, digest in prelude.bindings.items():
             scope.bindings[name] = None if digest is None else defined[digest]
@@ -179,22 +179,22 @@ class Namespace:
             if is_class and entries is not None and new.current is None:
                 classes.write(value, entries)
                 classes.versioned.add(value)
-            if definition.source is not None and new.current is None:
-                self._join_original(new, definition.source)
+            if definition.home is not None and new.current is None:
+                self._join_original(new, definition.home)
         defined[definition.digest] = new
         return new
 
-    def _note_original(self, source: Source) -> None:
-        module, name = source
-        if source not in self._originals and name in (contents := vars(importlib.import_module(module))):
+    def _note_original(self, home: ModuleGlobal) -> None:
+        module, name = home
+        if home not in self._originals and name in (contents := vars(importlib.import_module(module))):
             value = contents[name]
-            self._originals[source] = Snapshot(value, entries_of(value), {}, self._resident_tokens())
+            self._originals[home] = Snapshot(value, entries_of(value), {}, self._resident_tokens())
 
-    def _join_original(self, new: Defined, source: Source) -> None:
+    def _join_original(self, new: Defined, home: ModuleGlobal) -> None:
         """Treats an object that the script has imported as a later version of the one that this worker imports."""
-        if source[0] in sys.modules:
-            self._note_original(source)
-        original = self._originals.get(source)
+        if home[0] in sys.modules:
+            self._note_original(home)
+        original = self._originals.get(home)
         assert new.snapshot is not None
         if original is None or type(original.value) is not type(new.value):
             return
@@ -204,8 +204,8 @@ class Namespace:
         if conflict := new.snapshot.take_over_from(original):
             raise _both_changed(new.name, conflict)
         context.warn(
-            f"the script's global {new.name!r} differs from {'.'.join(source)} as a worker imports it. The script's "
-            f"functions get the caller's, and those of {source[0]} the worker's. Set it in the initializer for both."
+            f"the script's global {new.name!r} differs from {'.'.join(home)} as a worker imports it. The script's "
+            f"functions get the caller's, and those of {home[0]} the worker's. Set it in the initializer for both."
         )
 
     def _resident_tokens(self) -> dict[int, object]:

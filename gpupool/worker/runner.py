@@ -13,7 +13,7 @@ from gpupool.protocol.messages import LOAN_SLICE, CallKind, Finished, Part, Run,
 from gpupool.values import payloads
 from gpupool.values.attributes import read_attribute
 from gpupool.values.exceptions import pack_exception
-from gpupool.values.payloads import ATOMS
+from gpupool.values.payloads import SCALARS
 from gpupool.worker.health import Health, broke_device
 from gpupool.worker.namespace import Namespace, Scope
 from gpupool.worker.pipeline import stages_of
@@ -154,8 +154,8 @@ class Runner:
                 if failure is not None:
                     outcome, lends = transfer.encode_error(failure, run.ticket)
                 else:
-                    result = function(item if type(item) in ATOMS else self._read(part, item, in_place, report))
-                    if type(result) in ATOMS:  # timing its copy would take longer than the copy
+                    result = function(item if type(item) in SCALARS else self._read(part, item, in_place, report))
+                    if type(result) in SCALARS:  # timing its copy would take longer than the copy
                         outcome, lends = transfer.encode(result, part.origin, run.ticket)
                     elif not (is_method and isinstance(result, GENERATORS)):
                         started = monotonic()

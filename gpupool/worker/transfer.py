@@ -16,7 +16,7 @@ from gpupool.values.pickling import Pickled, Pickler
 from gpupool.values.segment import SegmentReaders, SegmentWriter
 
 BYTE_SLICE = 1 << 20  # once a chunk's outcomes take this many bytes, the rest of it is handed back
-_QUICK_TO_MEASURE = {*payloads.ATOMS, np.ndarray}
+_QUICK_TO_MEASURE = {*payloads.SCALARS, np.ndarray}
 
 
 class Transfer:
