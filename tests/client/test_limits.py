@@ -13,7 +13,9 @@ from tests.support.processes import wait_until
 
 # Each attempt is a forked process's first call, with a little more room than the last, until three succeed.
 SQUEEZE = """
-    import os, resource, signal, threading, numpy as np, gpupool, psutil
+    import os, resource, signal, threading, warnings, numpy as np, gpupool, psutil
+
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # from Python 3.12, at each fork
 
     def leave_descriptors(free):
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
