@@ -165,7 +165,7 @@ def test_options_set_one_methods_timeout_and_retries(tmp_path):
             gpupool.options(service.run, time_out=1)
 
 
-def test_mypy_checks_a_users_calls_through_a_handle(scripts):
+def test_mypy_checks_a_users_calls_through_a_handle(scripts, cache):
     program = scripts.write(
         "typed.py",
         """
@@ -191,7 +191,15 @@ def test_mypy_checks_a_users_calls_through_a_handle(scripts):
                     word + 1  # wrong
         """,
     )
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", program.name]
+    command = [
+        sys.executable,
+        "-m",
+        "mypy",
+        "--follow-imports=silent",
+        "--cache-dir",
+        cache.mkdir("mypy"),
+        program.name,
+    ]
     report, _ = scripts.popen(command, env={"MYPYPATH": str(ROOT)}).communicate()
     wrong = {number for number, line in enumerate(program.read_text().splitlines(), 1) if "# wrong" in line}
     assert {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line} == wrong, report

@@ -316,9 +316,8 @@ def test_a_pool_works_in_a_daemonic_process(scripts, method):
 
 def test_a_forked_child_can_use_the_pool_but_not_end_it(scripts):
     source = """
-        import os, pathlib, sys, warnings, numpy as np, gpupool
+        import os, pathlib, sys, numpy as np, gpupool
         from tests.support.processes import Gate
-        warnings.simplefilter("ignore", DeprecationWarning)
         with gpupool.Pool(2, devices="cpu") as pool:
             held = pool.apply(np.ones, [100_000])
             pending = pool.submit(gate := Gate(pathlib.Path.cwd()))

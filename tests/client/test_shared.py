@@ -37,9 +37,8 @@ def run(servers):
 
 def test_forked_and_spawned_children_use_the_same_resident(run, servers):
     source = """
-        import multiprocessing, warnings, gpupool
+        import multiprocessing, gpupool
         from counter import Counter
-        warnings.simplefilter("ignore", DeprecationWarning)
         counter = gpupool.preload(Counter, {"a", "b", "c"})
         def use(handle, amount):
             return (handle or counter).add(amount)
@@ -252,8 +251,7 @@ def test_a_later_folder_on_the_path_keeps_the_pool_unless_a_module_name_changes_
     for folder, module in [("a", "plugin"), ("b", "plugin"), ("c", "extra"), ("d", "counter")]:
         servers.scripts.write(f"{folder}/{module}.py", f"def make(): return [{folder!r}]")
     source = """
-        import os, sys, warnings, gpupool
-        warnings.simplefilter("ignore", DeprecationWarning)
+        import os, sys, gpupool
         first, counter = gpupool.shared(), gpupool.preload("counter:Counter")
         def load(folder, module):
             sys.path.insert(0, folder)

@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import select
+import sys
 
 import pytest
 
@@ -142,8 +143,8 @@ def test_breakpoint_opens_pdb_on_the_callers_terminal(scripts):
         """,
         stdin=far,
     )
-    screen = ""
-    for prompts, command in enumerate(["p secret * 7", "next", "next"], 1):
+    screen, steps = "", 3 if sys.version_info >= (3, 13) else 2  # from 3.13, pdb stops on the line of `breakpoint()`
+    for prompts, command in enumerate(["p secret * 7", *["next"] * steps], 1):
         while screen.count("(Pdb)") < prompts:
             assert select.select([near], [], [], 60)[0], screen
             screen += os.read(near, 4096).decode()

@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
+# From 3.12, Python warns a script that forks while it has threads, as one with a pool does.
+FORK_WARNING = "ignore:This process (pid=:DeprecationWarning"
 
 
 def wait_until(condition, timeout=20, explain=lambda: "the condition never held"):
@@ -148,7 +150,7 @@ class Scripts:
         return path
 
     def popen(self, command, env=None, **options):
-        env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+        env = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONWARNINGS": FORK_WARNING, **(env or {})}
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
         env = {name: value for name, value in env.items() if value is not None}
         self._started.append(subprocess.Popen(command, cwd=self.folder, env=env, **options))

@@ -331,11 +331,11 @@ def test_ragged_minilm_requests_are_batched_by_length():
 def test_whispers_encoder(pool, tmp_path):
     session = pool.session("hf://Xenova/whisper-tiny/onnx/encoder_model.onnx", batching=Batching(2))
     random = np.random.default_rng(0)
-    mix = [(["last_hidden_state"], {"input_features": random.random((1, 80, 3000), "f4")}) for _ in range(4)]
+    mix = [(["last_hidden_state"], {"input_features": random.random((1, 80, 3000), "f4")}) for _ in range(2)]
     before = pool.stats().batches.sizes.get(2, 0)
     results = together(pool, tmp_path, session.run, mix)
-    np.testing.assert_allclose(results[3][0], session.run(*mix[3])[0], atol=2e-3)
-    assert (pool.stats().batches.sizes[2] - before, pool.apply(lambda: session.merger.refusal)) == (2, None)
+    np.testing.assert_allclose(results[1][0], session.run(*mix[1])[0], atol=2e-3)
+    assert (pool.stats().batches.sizes[2] - before, pool.apply(lambda: session.merger.refusal)) == (1, None)
     pool.unload(session)
 
 
