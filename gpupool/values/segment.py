@@ -144,9 +144,9 @@ class _Memory:
 
     def _take_pages(self, fd: int, first: int, stop: int) -> None:
         blocks = self.blocks
-        blocks += _BARE * (stop - len(blocks))
-        if bare := blocks.count(_BARE, first, stop):
-            require_memory(bare * BLOCK)
+        if bare := stop - first - blocks.count(_IDLE, first, stop) - blocks.count(_USED, first, stop):
+            require_memory(bare * BLOCK)  # first, as even the record of a value that is refused may be huge
+            blocks += _BARE * (stop - len(blocks))
             for low, high in self._runs(_BARE, first, stop):
                 os.posix_fallocate(fd, low * BLOCK, (high - low) * BLOCK)
         blocks[first:stop] = _USED * (stop - first)

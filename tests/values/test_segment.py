@@ -59,6 +59,12 @@ def test_pages_go_back_below_a_slot_that_is_in_use(shared):
     assert shared.held_after(trims=2) == 0 and not shared.writer.has_pages
 
 
+def test_a_value_that_is_refused_leaves_nothing_to_sweep(shared):
+    with pytest.raises(MemoryError, match="is free"):
+        shared.writer.allocate(10**13)
+    assert not shared.writer.has_pages
+
+
 def test_pages_that_keep_being_used_stay(shared):
     for _ in range(4):
         shared.writer.free([shared.fill(MB, 1)[0]])
