@@ -228,6 +228,7 @@ class World:
         self.replies = {}
         self.loans = {}  # the segments of those that are unread, by caller and loan
         self.aside = Counter()  # the items that callers have been told of and not resumed, by caller and map
+        self.had_aside = set()  # the callers that have ever been told so
         self.discarded = set()
         self.spawned = 0
         self.wake_at = None
@@ -346,6 +347,7 @@ class World:
                     self.loans[peer, reply.loan] = reply.segment
             case Send(peer, m.SetAside() as aside):
                 self.aside[peer, aside.map_id] += aside.items
+                self.had_aside.add(peer)
             case Send(peer, m.Failed() as failed):
                 self._answer(failed.call, failed.first, [failed.failure.kind] * failed.count)
 

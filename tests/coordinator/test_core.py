@@ -181,10 +181,17 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             for caller in self.callers:
                 for pin in list(caller.pins):
                     world.tell(caller, m.ClosePin(pin))
-            for starts in world.pinned.values():
+            for (peer, _), starts in world.pinned.items():
                 assert len({worker for worker, _ in starts}) == 1
                 positions = [tuple(map(int, item.split(b"."))) for _, item in starts]
-                assert positions == sorted(positions)
+                if (
+                    peer in world.had_aside
+                ):  # a single call passes a map that waits for its reader, who may be its caller
+                    of_map = [each for each in positions if world.calls[each[0]][1].map_id is not None]
+                    singles = [each for each in positions if each not in of_map]
+                    assert (of_map, singles) == (sorted(of_map), sorted(singles))
+                else:
+                    assert positions == sorted(positions)
             for loan in list(world.loans):
                 world.release(*loan)
             world.settle()
