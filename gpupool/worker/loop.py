@@ -15,7 +15,7 @@ from gpupool.worker.health import Health, broke_device
 from gpupool.worker.mailbox import Inbox, Outbox
 from gpupool.worker.namespace import Namespace
 from gpupool.worker.pipeline import Pipeline
-from gpupool.worker.residents import LocalResidents
+from gpupool.worker.residents import LocalResidents, free_what_is_unused
 from gpupool.worker.runner import Runner
 from gpupool.worker.sources import SourceTracker
 from gpupool.worker.transfer import Transfer
@@ -92,7 +92,9 @@ class WorkerLoop:
         try:
             return self._residents.build(order)
         except BaseException as error:
-            return m.Built(order.resident, failure=failure_from("startup", error), broke_device=broke_device(error))
+            failed = m.Built(order.resident, failure=failure_from("startup", error), broke_device=broke_device(error))
+        free_what_is_unused()  # only now, as the error's traceback held what was half built
+        return failed
 
     def _update(self, order: m.Apply | m.Rebuild | m.Switch) -> m.Updated:
         try:
@@ -106,7 +108,9 @@ class WorkerLoop:
                     return self._residents.switch(order)
         except BaseException as error:
             failure = failure_from("raised" if isinstance(order, m.Apply) else "startup", error)
-            return m.Updated(failure=failure, broke_device=broke_device(error))
+            failed = m.Updated(failure=failure, broke_device=broke_device(error))
+        free_what_is_unused()  # as in `_build`
+        return failed
 
     def _disown(self) -> None:
         """Lets go of the pool, so that a task's forked child cannot answer in the worker's place."""

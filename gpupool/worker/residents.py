@@ -66,14 +66,19 @@ class LocalResidents:
         self._set_variables(order.variables)
         owner = token or str(key)
         resident, scope = self._make(owner, token, self._fetch(key))
+        try:
+            description = pack(_describe(resident))
+        except BaseException:  # no `Drop` follows a failed build
+            self._shared.pop(owner, None)
+            self._sources.forget(owner)
+            raise
         self._namespace.settle(scope, resident)
-        description = _describe(resident)
         _return_free_memory()
         self._owners[key] = owner
         self._install(key, resident, scope)
         if token is not None:
             self._worker.tokens[token] = key
-        return Built(key, pack(description), needs=scope.residents, overlaps=_overlaps_of(resident))
+        return Built(key, description, needs=scope.residents, overlaps=_overlaps_of(resident))
 
     def apply(self, order: Apply) -> Updated:
         """Calls a method for a broadcast. It raises only if the method does."""
@@ -112,12 +117,12 @@ class LocalResidents:
             self._namespace.forget(key)
             self._sources.hand_over(self._candidates_owner(key), self._owners[key])
         self._drop_candidate(key)
-        _free_what_is_unused()
+        free_what_is_unused()
         return Updated()
 
     def drop_pin(self, caller: int, pin: int) -> None:
         del self._pinned[caller, pin]
-        _free_what_is_unused()
+        free_what_is_unused()
 
     def heed(self, found: Verdict) -> None:
         """Stops a session from batching in a way that another worker has found to be unsafe."""
@@ -131,7 +136,7 @@ class LocalResidents:
             del self._worker.tokens[token], self._shared[token]
         self._namespace.forget(key)
         self._sources.forget(self._owners.pop(key))
-        _free_what_is_unused()
+        free_what_is_unused()
 
     def drop_all(self) -> None:
         self._worker.residents.clear()
@@ -213,8 +218,9 @@ def _overlaps_of(resident: object) -> dict[str, Overlap]:
     return {name: stages.overlap for name, stages in stages_of(resident).items()}
 
 
-def _free_what_is_unused() -> None:
-    gc.collect()  # a model in a reference cycle would keep its GPU memory
+def free_what_is_unused() -> None:
+    """Frees a resident that has gone, even one in a reference cycle, which would keep its GPU memory."""
+    gc.collect()
     _return_free_memory()
 
 

@@ -52,6 +52,35 @@ def test_forked_and_spawned_children_use_the_same_resident(run, servers):
     assert len(servers.loads()) == 1
 
 
+def test_a_load_that_fails_leaves_nothing_of_its_resident_in_the_worker(run, servers):
+    module = """
+        import gc, threading, gpupool
+        from counter import Counter
+        gc.disable()  # as a collection might come by chance
+        LOCK = threading.Lock()
+        class FailsHalfway(Counter):
+            def __init__(self):
+                self.itself = self
+                raise KeyError("halfway")
+        class CannotBeDescribed(Counter):
+            @gpupool.batched(length=lambda item: LOCK.locked())
+            def add(self, amounts):
+                return amounts
+        """
+    servers.scripts.write("failing.py", module)
+    source = """
+        import pathlib, failing, gpupool, pytest
+        from tests.support.processes import notes
+        kept = gpupool.preload(failing.Counter)
+        for factory, cause in [(failing.CannotBeDescribed, "cannot pickle"), (failing.FailsHalfway, "halfway")]:
+            pathlib.Path("freed").write_text("")
+            with pytest.raises(gpupool.StartupError, match=cause):
+                gpupool.preload(factory)
+            print(len(notes(pathlib.Path("freed"))))
+        """
+    assert run(source, GPUPOOL_PROCESSES="1") == ["1", "1"]
+
+
 def test_two_loads_in_one_process_are_two_residents_and_each_is_freed(run):
     source = """
         import pathlib, gpupool
