@@ -6,14 +6,17 @@ from gpupool.protocol.stats import FUNCTIONS, ResidentStats
 
 
 def what_limits(name: str, residents: Mapping[str, ResidentStats]) -> str | None:
-    """None if the resident has had no calls. Calls count as queueing when they wait for longer than they are served."""
+    """The end of the sentence "NAME is limited by ...", or None if that resident has had no calls.
+
+    Calls count as queueing when they wait for longer than they are served.
+    """
     own = residents[name]
     if not own.model_time.count:
         return "the queue: no call has reached a worker. Add workers with processes=." if own.queued else None
     copies, model = own.copy_time.seconds, own.model_time.seconds
     is_queueing = own.queue_time.mean > own.copy_time.mean + own.model_time.mean
-    everyones = sum(each.copy_time.seconds + each.model_time.seconds for each in residents.values())
-    if is_queueing and copies + model < everyones / 3:
+    all_work = sum(each.copy_time.seconds + each.model_time.seconds for each in residents.values())
+    if is_queueing and copies + model < all_work / 3:
         return "the queue, behind other work. Raise it with options(priority=), or give it a pool of its own."
     if copies > model:
         return "copies, which take longer than the model. Name only the outputs you need, or reduce them in the worker."

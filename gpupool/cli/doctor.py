@@ -14,14 +14,20 @@ from gpupool.errors import GpuPoolError, StartupError
 from gpupool.model.files import locate_model
 from gpupool.protocol.host import usable_cores
 
-_PATIENCE = 600
+_PATIENCE = 600  # seconds for any one check
 
 
-@click.command()
+@click.command(short_help="Check the driver, the GPUs, ONNX Runtime and a model.")
 @click.argument("model", required=False)
-@click.option("--provider", help="The execution provider to check. By default CUDA where there is a GPU.")
+@click.option(
+    "--provider",
+    metavar="NAME",
+    help="The execution provider to check, such as TensorrtExecutionProvider.  [default: CUDA, given a GPU]",
+)
 def doctor(model: str | None, provider: str | None) -> None:
-    """Check the driver, the GPUs and ONNX Runtime, and which nodes of MODEL would run on the CPU.
+    """Check the NVIDIA driver, the GPUs and ONNX Runtime, and say how to mend what is wrong.
+
+    With MODEL, which is an ONNX file or hf://owner/repo/file, also load it and show which nodes would run on the CPU.
 
     The exit status is 1 if there is a problem.
     """
@@ -39,9 +45,9 @@ def _findings(model: str | None, provider: str | None) -> Iterator[Finding]:
     try:
         pool = Pool(devices="cuda", timeout=_PATIENCE)
     except StartupError:
-        try:
+        try:  # with no GPU at all, this one runs on the CPU
             pool = Pool(1, timeout=_PATIENCE)
-        except StartupError as error:
+        except StartupError as error:  # there is a driver, but it does not work
             yield Finding(str(error), "After a driver update, reboot. In a container, start it again with --gpus all.")
             pool = Pool(1, devices="cpu", timeout=_PATIENCE)
     with pool, ExitStack() as pins:

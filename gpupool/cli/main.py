@@ -7,7 +7,10 @@ from gpupool.cli.pools import reload, status
 from gpupool.cli.run import run
 
 
-@click.group(commands=[run, doctor, status, reload])
+@click.group(commands=[run, doctor, status, reload], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="gpupool")
 def main() -> None:
-    """A worker pool with spawn-safe GPU initialisation."""
+    """Run jobs on gpupool, a worker pool for GPU models, and look after its pools.
+
+    `gpupool COMMAND --help` explains each command.
+    """

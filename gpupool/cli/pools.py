@@ -22,15 +22,20 @@ from gpupool.protocol.host import resident_memory
 from gpupool.protocol.messages import Reload
 from gpupool.protocol.stats import FUNCTIONS, PoolStats, ResidentStats
 
-Report = dict[str, Any]
+Report = dict[str, Any]  # a pool's statistics, or a part of them, as `--json` prints them
 
 
-@click.command()
+@click.command(short_help="Show the pools that are running, and what limits them.")
 @click.argument("pool", required=False)
 @click.option("--watch", is_flag=True, help="Refresh every two seconds.")
-@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON for each refresh.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables, on one line for each refresh.")
 def status(pool: str | None, watch: bool, as_json: bool) -> None:
-    """List this user's pools, or only POOL, which is a name or a coordinator's pid."""
+    """Show the pools that you have running on this machine: their workers, their calls, and what limits each model.
+
+    POOL picks one, by the name or the number that this command shows. Its residents are the models and other
+    objects that its workers have loaded. Their rows and times are means: rows in a batch, time in the queue, time for
+    copies, and time in the model.
+    """
     console = Console(highlight=False)
     while True:
         reports = _measure(pool, 2.0 if watch else 0.5)
@@ -46,15 +51,19 @@ def status(pool: str | None, watch: bool, as_json: bool) -> None:
             return
 
 
-@click.command()
+@click.command(short_help="Load new code and weights, without dropping a call.")
 @click.argument("pool", required=False)
-@click.option("--all", "everything", is_flag=True, help="Reload every shared pool.")
-@click.option("--resident", metavar="NAME", help="Build only this resident again.")
+@click.option("--all", "everything", is_flag=True, help="Reload the pools of all your servers.")
+@click.option(
+    "--resident",
+    metavar="NAME",
+    help="Keep the workers, and load only this model again. `gpupool status` shows the names.",
+)
 def reload(pool: str | None, everything: bool, resident: str | None) -> None:
-    """Replace a pool's workers, or one of its residents, without dropping a call.
+    """Replace a pool's workers without dropping a call, so that they load the code and weights that are on disk now.
 
-    POOL is a name or a coordinator's pid, as `gpupool status` shows them. It may be left out when there is one
-    shared pool.
+    POOL is the name or the number that `gpupool status` shows. It may be left out when exactly one server's pool,
+    which that command calls a shared pool, is running.
     """
     with observe_pools() as (connections, _):
         chosen = {
@@ -80,6 +89,7 @@ def reload(pool: str | None, everything: bool, resident: str | None) -> None:
 
 
 def _all_stats(connections: list[Connection]) -> dict[Connection, PoolStats]:
+    """The statistics of each pool that is still running, and that this version of gpupool can read."""
     found = {}
     for connection in connections:
         try:
@@ -96,7 +106,7 @@ def _is_called(stats: PoolStats, name: str) -> bool:
 
 
 def _measure(name: str | None, seconds: float) -> list[Report]:
-    """The busy share is of these `seconds`. So are a resident's means and its limit, if it had calls in them."""
+    """Watches the pools for some seconds, and reports on each. `name` picks one."""
     with observe_pools() as (connections, silent):
         before = {each: stats for each, stats in _all_stats(connections).items() if not name or _is_called(stats, name)}
         started = time.monotonic()
@@ -110,10 +120,15 @@ def _measure(name: str | None, seconds: float) -> list[Report]:
 
 
 def _report(before: PoolStats, stats: PoolStats, elapsed: float) -> Report:
+    """A pool's statistics, with what follows from their change since `before`.
+
+    A resident that has had no calls meanwhile gets its means and its limit from the pool's whole life.
+    """
     report: Report = dataclasses.asdict(stats) | {"gpus": [dataclasses.asdict(gpu) for gpu in stats.gpus]}
     busy_before = {worker.pid: worker.busy_seconds for worker in before.workers}
     for worker in report["workers"]:
-        worker["busy_share"] = min(max((worker["busy_seconds"] - busy_before.get(worker["pid"], 0)) / elapsed, 0), 1)
+        busy_seconds = worker["busy_seconds"] - busy_before.get(worker["pid"], 0)
+        worker["busy_share"] = min(max(busy_seconds / elapsed, 0), 1)
         worker["memory"] = resident_memory(worker["pid"])
     recent: dict[str, ResidentStats] = {
         name: each.plus(before.by_resident[name], times=-1) if name in before.by_resident else each

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import click
@@ -18,7 +19,10 @@ SOME_ITEMS_FAILED = 3
 
 
 class _Terminated(KeyboardInterrupt):
-    pass
+    """SIGTERM, which stops a job as Ctrl-C does."""
+
+
+# These callbacks turn an option's text into the value that `run_job` takes, or into None if it was not given.
 
 
 def _pairs(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str] | None:
@@ -67,11 +71,11 @@ def _session_options(context: click.Context, option: click.Parameter, given: tup
             if "." in name:
                 options.add_session_config_entry(name, text)
             elif issubclass(kind, Enum) and not text.isdecimal():
-                setattr(options, name, kind[click.Choice(list(kind.__members__), False).convert(text, option, context)])
+                members = click.Choice(list(kind.__members__), case_sensitive=False)
+                setattr(options, name, kind[members.convert(text, option, context)])
             elif kind in (bool, int, str) or issubclass(kind, Enum):
-                setattr(
-                    options, name, {bool: click.BOOL, str: click.STRING}.get(kind, click.INT)(text, option, context)
-                )
+                parse = {bool: click.BOOL, str: click.STRING}.get(kind, click.INT)
+                setattr(options, name, parse(text, option, context))
             else:
                 raise ValueError(f"SessionOptions has no option {name!r}")
         except ValueError as error:
@@ -86,32 +90,51 @@ def _devices(_: click.Context, option: click.Parameter, given: str) -> str | lis
         raise click.BadParameter(str(error)) from None
 
 
-_SECONDS = click.FloatRange(0, min_open=True)
+_count = partial(click.option, type=click.IntRange(1), metavar="N")
+_seconds = partial(click.option, type=click.FloatRange(0, min_open=True), metavar="SECONDS")
 
 
-@click.command()
+@click.command(short_help="Run a model over a data set, into Parquet files.")
 @click.argument("model")
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-@click.option("--out", required=True, metavar="DIR", help="The folder for the Parquet parts.")
-@click.option("--preprocess", metavar="MODULE:FN", help="Turns an item into a feed.")
-@click.option("--collate", metavar="MODULE:FN", help="In its place, turns a list of items into one feed.")
-@click.option("--postprocess", metavar="MODULE:FN", help="Turns an item and its outputs into its rows.")
-@click.option("--format", help="text, jsonl, csv, tsv, parquet, npy, npz or paths.  [default: from the names]")
-@click.option("--key", metavar="COLUMN", help="The column that names each item.  [default: key or id]")
-@click.option("--keep", metavar="COLUMNS", callback=_names, help="Columns to copy to the output.")
-@click.option("--columns", metavar="COLUMNS", callback=_names, help="Read only these, besides --key and --keep.")
-@click.option("--limit", type=click.IntRange(1), help="Do only the first items. A later run goes on from there.")
-@click.option("--outputs", metavar="NAMES", callback=_names, help="The outputs to compute, with commas between them.")
-@click.option("--shape", "shapes", metavar="COLUMN=SIZES", multiple=True, callback=_shapes, help="As in vector=384.")
-@click.option("--batch", type=click.IntRange(1), help="The most rows in a batch.  [default: 32]")
-@click.option("--pad", metavar="NAME=VALUE", multiple=True, callback=_pad, help="An input's fill value.")
+@click.option("--out", required=True, metavar="DIR", help="The folder for the results: a new one, or this job's own.")
+@click.option("--preprocess", metavar="MODULE:FN", help="FN(item) returns the model's inputs, as a dict by name.")
+@click.option("--collate", metavar="MODULE:FN", help="In place of --preprocess, FN(items) returns a whole batch.")
+@click.option("--postprocess", metavar="MODULE:FN", help="FN(item, outputs) returns a dict, a list of dicts, or None.")
+@click.option(
+    "--format",
+    metavar="NAME",
+    help="text, jsonl, csv, tsv, parquet, npy or npz; or paths, to make each file one item. A CSV file's header line "
+    "and separator can be given, as in 'csv:header=3:sep=;'.  [default: from the files' names]",
+)
+@click.option("--key", metavar="COLUMN", help="The input's column that names each item.  [default: key or id]")
+@click.option("--keep", metavar="A,B", callback=_names, help="Columns of the input to copy to the output.")
+@click.option("--columns", metavar="A,B", callback=_names, help="Read only these columns, besides --key and --keep.")
+@_count("--limit", help="Do only the first N items. A later run goes on from there.")
+@click.option("--outputs", metavar="A,B", callback=_names, help="The model's outputs to compute.  [default: all]")
+@click.option(
+    "--shape",
+    "shapes",
+    metavar="COLUMN=SIZES",
+    multiple=True,
+    callback=_shapes,
+    help="Store an output column as lists of fixed size, as in embedding=384 or boxes=Nx4. Repeatable.",
+)
+@_count("--batch", help="The most rows in a batch.  [default: 32]")
+@click.option(
+    "--pad",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_pad,
+    help="Pad the model's input NAME with VALUE, so that items of different lengths can share a batch. Repeatable.",
+)
 @click.option(
     "--provider",
     "providers",
     metavar="NAME[:OPTION=VALUE,...]",
     multiple=True,
     callback=_providers,
-    help="An execution provider, in order of preference.",
+    help="An execution provider, such as TensorrtExecutionProvider. Repeat it in order of preference.",
 )
 @click.option(
     "--session-option",
@@ -119,32 +142,53 @@ _SECONDS = click.FloatRange(0, min_open=True)
     metavar="NAME=VALUE",
     multiple=True,
     callback=_session_options,
-    help="An attribute of SessionOptions, or a config entry.",
+    help="An attribute of SessionOptions, or a config entry if NAME has a dot. Repeatable.",
 )
-@click.option("--shard", metavar="I/N", help="Do only part I of N, counting from 0.")
-@click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster.")
+@click.option("--shard", metavar="I/N", help="Do only share I of N, counting from 0. All shares use the same --out.")
+@click.option("--ray", metavar="ADDRESS", help="Run on the Ray cluster at this address, which may be auto.")
 @click.option(
-    "--devices", default="auto", callback=_devices, help="auto (the default), cuda, cpu, or GPU positions such as 0,1."
+    "--devices",
+    metavar="WHICH",
+    default="auto",
+    callback=_devices,
+    help="Where the model runs: auto, cuda, cpu, or GPU positions such as 0,1.  [default: auto]",
 )
-@click.option("--processes", type=click.IntRange(1), help="Workers that hold the model.")
-@click.option("--cpu-processes", type=click.IntRange(1), help="Workers for pre- and post-processing.")
-@click.option("--threads", type=click.IntRange(1), help="Compute threads for each of the model's workers.")
-@click.option("--env", metavar="NAME=VALUE", multiple=True, callback=_env, help="A variable for the workers.")
-@click.option("--timeout", type=_SECONDS, help="Seconds that one item or batch may take in any one step.")
-@click.option("--startup-timeout", type=_SECONDS, help="Seconds for a worker to start or load the model.")
-@click.option("--retries", type=click.IntRange(0), help="Further attempts after the model's worker is lost.")
-@click.option("--max-memory", type=click.IntRange(1), help="Bytes beyond which a worker is replaced.")
-@click.option("--maxtasksperchild", type=click.IntRange(1), help="Items or batches after which a worker is replaced.")
+@_count("--processes", help="Workers that hold the model.  [default: one for each GPU, or else for each core]")
+@_count("--cpu-processes", help="Workers for pre- and post-processing.  [default: one for each core]")
+@_count("--threads", help="Compute threads for each of the model's workers.")
+@click.option(
+    "--env",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_env,
+    help="Set this in the workers' environment. Repeatable.",
+)
+@_seconds("--timeout", help="Fail an item or batch that takes longer in any one step.")
+@_seconds("--startup-timeout", help="The longest that a worker may take to start or load the model.")
+@_count("--retries", type=click.IntRange(0), help="Further attempts at an item whose model's worker has died.")
+@_count("--max-memory", metavar="BYTES", help="Replace a worker whose memory has grown past this.")
+@_count("--maxtasksperchild", help="Replace each of the model's workers after N items or batches.")
 def run(model: str, inputs: tuple[str, ...], out: str, **options: Any) -> None:
-    """Run MODEL over a data set, and write each item's rows. The same command again resumes.
+    """Run MODEL on each item of a data set, and write the results as Parquet files. After any stop, the same command
+    resumes.
 
-    MODEL is an ONNX file, hf://owner/repo/file, or module:factory. An INPUT is a .txt, .jsonl, .csv, .parquet,
-    .npy or .npz file, plain or compressed, or a folder or glob of such files or of others, which are passed as paths.
+    MODEL is an ONNX file, hf://owner/repo/file, or module:factory for a Python object that is called with each item.
+
+    An INPUT is a file, a folder or a quoted glob. In .txt, .jsonl, .csv, .tsv, .parquet, .npy and .npz files, each
+    line or row is an item. Any other file, such as an image, is one item, which your functions get as a path.
+
+    \b
+    For example, with the functions prepare and finish in ./steps.py:
+      gpupool run model.onnx lines.txt --out results \\
+        --preprocess steps:prepare --postprocess steps:finish
+
+    Without --preprocess, an item's columns feed the model's inputs of the same names. Without --postprocess, the
+    model's outputs are the row. In Python, gpupool.read_job(DIR) gives the rows as a table.
 
     The exit status is 0 when all is done, 3 if some items failed, 1 if the job could not go on, and 2 if the command
     line is wrong.
     """
-    sys.path.insert(0, os.getcwd())
+    sys.path.insert(0, os.getcwd())  # for the user's MODULE:FN
     signal.signal(signal.SIGTERM, _terminate)
     options = {name: value for name, value in options.items() if value is not None}
     try:

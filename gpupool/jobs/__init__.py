@@ -1,1 +1,21 @@
-"""Batch jobs: a model over a data set, into Parquet, resumed after any stop."""
+"""Batch jobs: a model runs over a data set, its rows go to a folder of Parquet files, and any stop can be resumed.
+
+The way of one item, such as a line of a text file:
+
+1. `run.py` checks the options, and `job.py` makes sure that the output folder holds this job or none.
+2. `inputs.py` opens the input. `file_finder.py` finds its files, and `file_readers.py` reads them in *bundles* of
+   numbered items (`items.py`).
+3. `resuming.py` leaves out the items that the folder has already. It knows each by its *stamp*, a digest of its
+   contents (`digests.py`).
+4. `driver.py` gathers the others into *blocks* of about two seconds' work, and `engines.py` sends each block to a
+   CPU worker, on this machine or through Ray.
+5. There, `steps.py` decodes the item, pre-processes it, has the model run it and post-processes the outputs.
+   `arrow.py` turns the rows into Arrow columns. They return as a *row set*, with a *ledger* of its items.
+6. The driver hands the row set to `parts.py`, which saves it in a *part*: one Parquet file, which `folder.py` writes
+   whole or not at all. From then on the item is done. `progress.py` counts it.
+
+Steps 1 to 4 and 6 run in the caller's process, which does next to nothing for each single item.
+
+`identity.py` says what makes two runs the same job: its model, code and weights. `format_1.py` reads the input as
+gpupool 0.1.0 did, for the folders that it wrote. `run.py`, `progress.py` and `errors.py` work without pyarrow.
+"""

@@ -1,4 +1,7 @@
-"""Turns rows into Arrow tables. A tensor becomes nested lists, which keep its shape in every reader."""
+"""Turns rows into Arrow columns, and brings tables to one schema.
+
+A tensor becomes nested lists, which keep its shape in every reader.
+"""
 
 import copy
 import io
@@ -26,11 +29,12 @@ _DLPACK_CPU = 1
 class Shapes:
     """Says which axes of a column's tensors become lists of fixed size."""
 
-    by_column: Mapping[str, Shape] = field(default_factory=dict)
-    # The last axes that the model fixes for each output. They hold for whatever a function makes of it.
+    by_column: Mapping[str, Shape] = field(default_factory=dict)  # as declared, or as the model fixes them
+    # The last axes that the model fixes for each output. Any other column whose tensors end in them has them fixed.
     endings: Sequence[Shape] = ()
 
     def of(self, column: str, rank: int) -> list[Shape]:
+        """The shapes to try for a column whose tensors have this rank, with the most fixed axes first."""
         if column in self.by_column:
             return [shape for shape in [self.by_column[column]] if len(shape) == rank]
         endings = [ending[-count:] for count in range(rank, 0, -1) for ending in self.endings if len(ending) >= count]
@@ -41,25 +45,26 @@ def fits(actual: Sequence[int], shape: Shape) -> bool:
     return len(actual) == len(shape) and all(size in (None, each) for each, size in zip(actual, shape, strict=True))
 
 
-def stored(value: Any) -> Any:
+def storable_copy(value: Any) -> Any:
     """A copy that shares nothing with `value`, made of what Arrow knows."""
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
     if kind is np.ndarray:
-        return stored(value.tolist()) if value.dtype.hasobject else value.copy()
+        return storable_copy(value.tolist()) if value.dtype.hasobject else value.copy()
     if isinstance(value, Mapping):
-        return {str(key): stored(each) for key, each in value.items()}  # ZipMap has integer keys
+        return {str(key): storable_copy(each) for key, each in value.items()}  # ZipMap has integer keys
     if isinstance(value, list | tuple):
-        return [stored(each) for each in value]
+        return [storable_copy(each) for each in value]
     if isinstance(value, np.ndarray):
-        return value.tolist() if np.ma.is_masked(value) else stored(np.asarray(value))
+        return value.tolist() if np.ma.is_masked(value) else storable_copy(np.asarray(value))
     if hasattr(kind, "__dlpack__") and not isinstance(value, np.generic | pa.Array):
         return _from_dlpack(value)
     return bytes(value) if kind is memoryview else copy.deepcopy(value)
 
 
 def _from_dlpack(tensor: Any) -> Any:
+    """A NumPy copy of any library's tensor, on any device."""
     if hasattr(tensor, "detach"):  # PyTorch exports no tensor that tracks gradients
         tensor = tensor.detach().cpu()
         is_narrow = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy lacks bfloat16
@@ -71,7 +76,7 @@ def _from_dlpack(tensor: Any) -> Any:
 
 
 def to_columns(rows: list[Row], shapes: Shapes) -> dict[str, pa.Array]:
-    """The rows' values must be as `stored` gives them."""
+    """An array for each column of these rows, whose values must be as `storable_copy` gives them."""
     columns = {}
     for name in dict.fromkeys(name for row in rows for name in row):
         try:
@@ -106,13 +111,14 @@ def widened(schema: pa.Schema | None, other: pa.Schema) -> pa.Schema:
 
 @lru_cache(16)
 def as_read_back(schema: pa.Schema) -> pa.Schema:
-    """Parquet cannot hold every Arrow type, and changes a few."""
+    """The schema as Parquet would give it back, which changes a few types. It raises for one that Parquet lacks."""
     file = io.BytesIO()
     pq.ParquetWriter(file, schema).close()
     return pq.read_schema(file).remove_metadata()
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The table cast to a schema, with nulls in the columns that it lacks."""
     if table.schema == schema:
         return table
     names = table.column_names
@@ -121,7 +127,7 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def without_views(table: pa.Table) -> pa.Table:
-    """Arrow cannot take rows from its views of text or bytes, which is how polars holds them."""
+    """The table with plain text and bytes in place of Arrow's views, which polars uses and `take` refuses."""
     return conform(table, pa.schema(map(_without_views, table.schema)))
 
 
@@ -155,6 +161,7 @@ def _column(values: list[Any], name: str, shapes: Shapes) -> pa.Array:
 
 
 def _tensors(arrays: list[Any], wanted: list[Shape]) -> pa.Array:
+    """Arrays of one rank and dtype as nested lists. The first of `wanted` that fits them all fixes its axes."""
     shapes = [array.shape for array in arrays]
     distinct, rank = set(shapes), len(shapes[0])
     fixed = next((shape for shape in wanted if all(fits(each, shape) for each in distinct)), (None,) * rank)
@@ -171,7 +178,7 @@ def _tensors(arrays: list[Any], wanted: list[Shape]) -> pa.Array:
 
 
 def _inferable(value: Any) -> Any:
-    """Arrow cannot infer the type of a tensor inside a list, and Parquet has no empty struct."""
+    """The value in a form whose type Arrow can infer: inner tensors become lists, and an empty dict None."""
     if isinstance(value, dict):
         return {key: _inferable(each) for key, each in value.items()} or None
     if isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 1):

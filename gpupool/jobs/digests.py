@@ -1,7 +1,11 @@
-"""The digests that a job's folder stores: of a script's functions, and of items. They are part of the format.
+"""The digests that a job's folder stores, of items and of a script's functions. None of them may ever change.
 
-A stored digest must not depend on gpupool's own code. So whatever a script takes from gpupool counts by the
-fixed names below, wherever it lies and however it is written now.
+- `stamps_of` gives each item's stamp.
+- `digest` is for any value, and counts a function by its bytecode. Format 1 uses it throughout.
+- `portable_digest` is format 2's. It counts a function by its `canonical` syntax, which every Python gives alike.
+
+A stored digest must not depend on gpupool's own code either. So whatever a script takes from gpupool counts by the
+fixed names below, which are those of version 0.1.0, wherever it lies and however it is written now.
 """
 
 import ast
@@ -35,7 +39,7 @@ from gpupool.values.modules import contents_of, is_importable
 Stamps = NDArray[np.int64]  # a 64-bit digest of each item's contents, by which a later run knows it again
 NO_STAMP = 0  # for a place that holds no item, or an item that cannot be read
 
-# Any other name of gpupool's counts as lying in "gpupool".
+# The module in which each of gpupool's names counts as lying. For any other name it is "gpupool".
 _HOMES = {
     name: f"gpupool.{home}"
     for home, names in {
@@ -58,7 +62,7 @@ _HOMES = {
     for name in names.split()
 }
 
-# Any other field of these counts only where it differs from its default.
+# The fields of gpupool's options that always count. A later one counts only where it differs from its default.
 _FIELDS = {
     "BatchedMethod": "function max_batch max_wait length",
     "Batching": "max_batch max_wait pad shared",
@@ -70,12 +74,42 @@ _FIELDS = {
 }
 
 
+_NOT_CODE = {"ctx", "kind", "type_comment", "type_ignores"}  # fields of a syntax tree that do not count
+
+
+def stamps_of(values: list[Any]) -> Stamps:
+    """A 64-bit digest of each value, or `NO_STAMP` for an exception."""
+    return np.frombuffer(b"".join(map(_stamp, values)), "<i8")
+
+
+def _stamp(value: Any) -> bytes:
+    if isinstance(value, Exception):
+        return struct.pack("<q", NO_STAMP)
+    try:
+        packed = _pack(value)
+    except (TypeError, ValueError, OverflowError, RecursionError):  # MessagePack has no form for it
+        packed = portable_digest(value).encode()
+    return hashlib.blake2b(packed, digest_size=8).digest()
+
+
+def _packable(value: Any) -> Any:
+    """Stands in for a value of a type that MessagePack lacks."""
+    if (type(value) is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
+        return msgspec.msgpack.Ext(1, repr((value.dtype.str, value.shape)).encode() + value.tobytes())
+    if isinstance(value, datetime):  # pandas has a subclass
+        return value.isoformat()
+    return msgspec.msgpack.Ext(2, portable_digest(value).encode())
+
+
+_pack = msgspec.msgpack.Encoder(enc_hook=_packable, order="deterministic").encode
+
+
 def digest(value: object) -> str:
     return StoredHasher().hexdigest(value)
 
 
 class StoredHasher(Hasher):
-    """Unlike its base, it ignores where files lie, as a job may resume on another machine."""
+    """The hasher of format 1. Unlike its base it ignores where files lie, as a job may resume on another machine."""
 
     unordered = (dict, MappingProxyType, set, frozenset)
 
@@ -140,7 +174,7 @@ def portable_digest(value: object) -> str:
 
 
 class PortableHasher(StoredHasher):
-    """For format 2. It leaves out what differs between versions of Python, above all bytecode."""
+    """The hasher of format 2. It leaves out what differs between versions of Python, above all bytecode."""
 
     def kind_name(self, value: object) -> str:
         return "type" if isinstance(value, type) else super().kind_name(value)
@@ -184,6 +218,7 @@ def _is_record(kind: type) -> bool:
 
 
 def _is_generated(function: FunctionType) -> bool:
+    """Whether Python or its standard library wrote this method of a class."""
     function = inspect.unwrap(function)
     home = str(function.__globals__.get("__name__")).partition(".")[0]
     is_made_from_text = function.__code__.co_qualname.startswith("__create_fn__") or home.startswith("namedtuple_")
@@ -226,10 +261,11 @@ def _recipe(recipe: Any) -> list[Any]:
 
 
 def _method_arrives() -> None:
-    """Only its name counts."""
+    """Stands for the function that unpickled a handle's method in version 0.1.0. Only its name counts."""
 
 
 def _is_named(kind: type, name: str) -> bool:
+    """Whether this is gpupool's own class of that name. Jobs may not import the client's classes."""
     return kind.__qualname__ == name and _is_own(kind.__module__)
 
 
@@ -237,11 +273,11 @@ def _is_own(module: object) -> bool:
     return str(module).partition(".")[0] == "gpupool"
 
 
-_NOT_CODE = {"ctx", "kind", "type_comment", "type_ignores"}
-
-
 def canonical(node: Any) -> str:
-    """Empty fields are left out, as each version of Python adds some."""
+    """A syntax tree as text that is the same whatever its comments and layout, and whichever Python has read it.
+
+    Empty fields are left out, as each version of Python adds some.
+    """
     if isinstance(node, list):
         return f"[{','.join(map(canonical, node))}]"
     if not isinstance(node, ast.AST):
@@ -270,6 +306,7 @@ def source_of(code: CodeType) -> list[Any] | None:
 
 @lru_cache(8)
 def _compiled(source: str) -> tuple[ast.AST, list[CodeType]]:
+    """A file's syntax tree, and the code of every function in it. Both are empty if it is not valid Python."""
     try:
         with warnings.catch_warnings(action="ignore"):  # they were shown when it was first compiled
             tree = ast.parse(source)
@@ -302,29 +339,3 @@ def _fstring_parts(parts: list[ast.expr]) -> list[Any]:
         elif part.value:
             joined.append(part.value)
     return joined
-
-
-def stamps_of(values: list[Any]) -> Stamps:
-    """A 64-bit digest of each value. Stored jobs hold these, so they must never change."""
-    return np.frombuffer(b"".join(map(_stamp, values)), "<i8")
-
-
-def _stamp(value: Any) -> bytes:
-    if isinstance(value, Exception):
-        return struct.pack("<q", NO_STAMP)
-    try:
-        packed = _pack(value)
-    except (TypeError, ValueError, OverflowError, RecursionError):  # MessagePack has no form for it
-        packed = portable_digest(value).encode()
-    return hashlib.blake2b(packed, digest_size=8).digest()
-
-
-def _packable(value: Any) -> Any:
-    if (type(value) is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
-        return msgspec.msgpack.Ext(1, repr((value.dtype.str, value.shape)).encode() + value.tobytes())
-    if isinstance(value, datetime):  # pandas has a subclass
-        return value.isoformat()
-    return msgspec.msgpack.Ext(2, portable_digest(value).encode())
-
-
-_pack = msgspec.msgpack.Encoder(enc_hook=_packable, order="deterministic").encode

@@ -10,29 +10,37 @@ from dataclasses import dataclass
 from typing import IO
 
 from gpupool.errors import JobError
-from gpupool.jobs.engines import Engine, Findings
+from gpupool.jobs.engines import Engine, Inspection
 from gpupool.jobs.errors import describe
 from gpupool.jobs.items import Block, Bundle, Labels, count_items, cut_block
 from gpupool.jobs.parts import INDEX, MergedRowsAreWrong, Parts, RowSet
 from gpupool.jobs.progress import Progress
-from gpupool.jobs.steps import FATAL, BlockResult, Failure, explain_loss
+from gpupool.jobs.steps import FATAL, MODEL, BlockResult, Failure, explain_loss
 
-# Long enough for calls of like length to meet in a batch, and short enough to lose little at a stop.
+# A block is long enough for calls of like length to meet in a batch, and short enough to lose little at a stop.
 _BLOCK_SECONDS = 2.0
-_BLOCK_BYTES = 16 << 20  # of its items, and of their rows
-_BYTES_IN_FLIGHT = 1 << 30  # at which the blocks of many workers become smaller than that
-_FIRST_SIZE = 4
+_BLOCK_BYTES = 16 << 20  # the most for a block's items, and for its rows
+_BYTES_IN_FLIGHT = 1 << 30  # the most for all blocks together, which makes those of many workers smaller
+_FIRST_SIZE = 4  # items in a block, until their speed is known
 _MOST_ITEMS = 4096
-HOPELESS_AFTER = 50
+HOPELESS_AFTER = 50  # failed items in a row
 
 
 @dataclass
 class _Entry:
+    """A block that is waiting, running, or finished and not yet stored."""
+
     block: Block
     future: Future[BlockResult] | None = None  # None until it has started
 
 
 class Driver:
+    """Takes one run's items through the engine and into the parts.
+
+    It gives up once `patience` items have failed with none written, unless that is None. `verify` is called before
+    a block's rows are stored, and raises if they must not be.
+    """
+
     def __init__(
         self,
         engine: Engine,
@@ -41,9 +49,8 @@ class Driver:
         errors: IO[str],
         progress: Progress,
         patience: int | None,
-        verify: Callable[[Findings], None],
+        verify: Callable[[Inspection], None],
     ) -> None:
-        """It stops once `patience` items have failed with none written. `verify` raises if rows must not be stored."""
         self._engine = engine
         self._parts = parts
         self._labels = labels
@@ -52,12 +59,12 @@ class Driver:
         self._patience = patience
         self._verify = verify
         self._first_error: str | None = None
-        self._entries: deque[_Entry] = deque()
-        self._read_ahead: Block = []
-        self._size = _FIRST_SIZE
-        self._slots = engine.slots()
-        self._misfits = 0
-        self._unread = progress.to_do
+        self._entries: deque[_Entry] = deque()  # in the order of the input
+        self._read_ahead: Block = []  # items that were read, and did not fit in the last block
+        self._size = _FIRST_SIZE  # items in the next block
+        self._workers = engine.workers()
+        self._misfits = 0  # items in a row whose rows did not fit the folder's schema
+        self._unread = progress.to_do  # items that are in no block yet, if that is known
 
     def run(self, items: Iterator[Bundle]) -> None:
         try:
@@ -88,11 +95,11 @@ class Driver:
 
     def _supply(self, items: Iterator[Bundle]) -> Future[BlockResult] | None:
         """Starts blocks while there is room, and returns the future of the one whose turn it is."""
-        entries, self._slots = self._entries, self._engine.slots()
-        room = 2 * self._slots + 1 - sum(entry.future is not None for entry in entries)
-        # Later blocks may have used up the room before the first was cut short. Its remainders must still go on.
+        entries, self._workers = self._entries, self._engine.workers()
+        room = self._most_in_flight - sum(entry.future is not None for entry in entries)
+        # Later blocks may have used up the room before the first was cut short. What is left of it must still go on.
         for place, entry in enumerate(entries):
-            if entry.future is None and (room > 0 or place < self._slots):
+            if entry.future is None and (room > 0 or place < self._workers):
                 entry.future, room = self._start(entry.block), room - 1
         while room > 0 and not (entries and entries[0].future and entries[0].future.done()):
             if not (block := self._next_block(items)):
@@ -102,13 +109,19 @@ class Driver:
         return entries[0].future if entries else None
 
     @property
+    def _most_in_flight(self) -> int:
+        """The blocks that may be started and not yet stored: enough that each worker has its next one waiting."""
+        return 2 * self._workers + 1
+
+    @property
     def _block_bytes(self) -> int:
-        return min(_BLOCK_BYTES, _BYTES_IN_FLIGHT // (2 * self._slots + 1))
+        return min(_BLOCK_BYTES, _BYTES_IN_FLIGHT // self._most_in_flight)
 
     def _next_block(self, items: Iterator[Bundle]) -> Block:
+        """Reads the next block, which is empty at the input's end."""
         most, deadline = self._size, time.monotonic() + _BLOCK_SECONDS
         if self._unread is not None:  # blocks shrink towards the end, so that the workers finish together
-            most = min(most, max(self._unread // (self._slots + 1), most // 8, self._engine.least_block(), 1))
+            most = min(most, max(self._unread // (self._workers + 1), most // 8, self._engine.least_block(), 1))
         block = self._read_ahead
         count, size = count_items(block), sum(bundle.size for bundle in block)
         while count < most and size < self._block_bytes and (not block or time.monotonic() < deadline):
@@ -122,9 +135,10 @@ class Driver:
 
     def _start(self, block: Block) -> Future[BlockResult]:
         is_smallest = count_items(block) <= max(self._engine.least_block(), _FIRST_SIZE)
-        return self._engine.submit(block, is_smallest, 2 * self._block_bytes)
+        return self._engine.submit(block, is_smallest, most_bytes=2 * self._block_bytes)
 
     def _finish(self, block: Block, future: Future[BlockResult]) -> None:
+        """Stores what a block gave, and puts back the items that it did not get to."""
         error = future.exception()
         if error is None:
             result = future.result()
@@ -140,6 +154,7 @@ class Driver:
             self._put_back(block, 1)
 
     def _put_back(self, rest: Block, size: int) -> None:
+        """Queues these items again, ahead of all others, in blocks of `size`."""
         blocks = []
         while rest:
             block, rest = cut_block(rest, size)
@@ -147,15 +162,20 @@ class Driver:
         self._entries.extendleft(reversed(blocks))
 
     def _next_size(self, given: int, result: BlockResult) -> int:
-        """A slow model still gets whole batches, if the other steps can make them in time."""
-        seconds, allowance = sum(result.seconds.values()), result.handled * _BLOCK_SECONDS
-        least = min(self._engine.least_block(), allowance / max(seconds - result.seconds["the model"], 1e-6))
-        by_time = max(allowance / max(seconds, 1e-6), least)
+        """The items for later blocks, from the time and bytes that a block of `given` items has taken."""
+
+        def in_time(seconds: float) -> float:
+            return result.handled * _BLOCK_SECONDS / max(seconds, 1e-6)
+
+        seconds = sum(result.seconds.values())
+        # A slow model still gets whole batches, if the other steps can make them in time.
+        least = min(self._engine.least_block(), in_time(seconds - result.seconds[MODEL]))
+        by_time = max(in_time(seconds), least)
         by_bytes = result.handled * self._block_bytes / max(result.size, 1)
         return max(1, int(min(by_time, by_bytes, max(self._size, 8 * given), _MOST_ITEMS)))
 
     def _store(self, result: BlockResult) -> None:
-        self._verify(self._engine.findings(result))
+        self._verify(self._engine.inspect(result))
         failures = list(result.failures)
 
         def reject(row_set: RowSet, error: Exception) -> None:
@@ -163,7 +183,7 @@ class Driver:
             failures.append(Failure(int(row_set.ledger[INDEX, 0]), key, describe(error)))
 
         written = sum(self._parts.add(row_set, reject) for row_set in result.row_sets)
-        for failure in sorted(failures, key=lambda failure: failure.position):
+        for failure in sorted(failures, key=lambda failure: failure.index):
             self._fail(failure)
         self._progress.add(written, result.seconds)
         self._misfits = 0 if written else self._misfits + len(failures) - len(result.failures)
@@ -172,7 +192,7 @@ class Driver:
 
     def _fail(self, failure: Failure) -> None:
         self._first_error = self._first_error or f"{failure.key!r:.80}: {failure.error}"
-        record = {"index": failure.position, "key": failure.key, "error": failure.error}
+        record = {"index": failure.index, "key": failure.key, "error": failure.error}
         print(json.dumps(record, default=str, skipkeys=True), file=self._errors, flush=True)
         self._progress.failed += 1
 

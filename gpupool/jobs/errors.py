@@ -1,4 +1,4 @@
-"""What a job's command needs before pyarrow is known to be there: how a job fails, and how its paths are given."""
+"""How a job fails, and how the command gives it several paths. The command needs both before pyarrow is there."""
 
 import importlib
 from types import ModuleType
@@ -8,6 +8,7 @@ from gpupool.errors import JobError
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports a package that only one of gpupool's extras installs, or says how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -15,12 +16,13 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def describe(error: BaseException) -> str:
+    """An error as the list of failed items shows it: its type, message and notes."""
     text = str(error) if isinstance(error, gpupool.RemoteError) else f"{type(error).__name__}: {error}"
     return "\n".join([text, *getattr(error, "__notes__", ())])
 
 
 class Paths(tuple[str, ...]):
-    """Several inputs, as on the command line. Any other sequence is the items themselves."""
+    """Several files, folders or globs, as on the command line. Any other sequence is taken for the items."""
 
 
 class WrongOption(JobError, ValueError):

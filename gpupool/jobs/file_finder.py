@@ -1,4 +1,4 @@
-"""Finds the files that an input's names stand for, and whether they are data to read or items in themselves."""
+"""Finds the files that an input's names stand for, and says whether they are data to read or items in themselves."""
 
 import glob
 import os
@@ -18,7 +18,7 @@ from gpupool.jobs.file_readers import PATHS, Format, format_of
 from gpupool.jobs.folder import FORMAT_VERSION
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
-# `_SUCCESS`, and what comes with a download. `license_plates.csv` is data.
+# Files that describe a data set: `_SUCCESS`, and what comes with a download. But `license_plates.csv` is data.
 _ABOUT_THE_DATA = re.compile(r"_|(readme|licen[cs]e|dataset_infos?)(\.|$)")
 _OTHER_DATA = (".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".xls", ".xlsx", ".ods", ".feather", ".arrow")
 _HOW_TO_NAME = "Name it with --format (text, jsonl, csv, tsv or parquet), or pass files as paths with --format paths."
@@ -26,17 +26,22 @@ _HOW_TO_NAME = "Name it with --format (text, jsonl, csv, tsv or parquet), or pas
 
 @dataclass(frozen=True)
 class Listing:
+    """The files of an input."""
+
     root: str  # the folder that holds them all
     files: list[str]  # relative to that, in the input's order
     named: set[str]  # those that were given one by one
-    ignored: int  # hidden, or given twice
+    ignored: int  # how many were left out, as hidden or given twice
 
     def path(self, file: str) -> str:
         return os.path.join(self.root, file)
 
 
 def list_files(names: Sequence[str], out: Path, version: int = FORMAT_VERSION) -> Listing:
-    """The root follows from the names alone, so that a file's relative path stays the same when others are added."""
+    """The files that these names of files, folders and globs stand for.
+
+    From format 2 on, the root follows from the names alone, so that a file's key stays the same when others are added.
+    """
     found: list[str | None] = []
     for name in names:
         found += _files(name, out)
@@ -51,7 +56,7 @@ def list_files(names: Sequence[str], out: Path, version: int = FORMAT_VERSION) -
 
 
 def choose_format(listing: Listing) -> Format | None:
-    """None if the files were named one by one, and each has a format of its own."""
+    """The format that the files' names give. It is None if they were named one by one, and differ in format."""
     files = _without_descriptions(listing)
     formats = {file: format_of(file) for file in files}
     # In a folder, an array is more often one item than many.
@@ -75,7 +80,7 @@ def choose_format(listing: Listing) -> Format | None:
 
 
 def data_files(listing: Listing, format: Format | None) -> list[str]:
-    """Of a folder or glob, the files whose names give this format. If none does, they all have it."""
+    """The files to read in this format: those whose names give it, or all of them if no name does."""
     files = _without_descriptions(listing)
     matching = {file for file in files if format is None or format_of(file) == format.name}
     return [file for file in files if not matching or file in matching or file in listing.named]
@@ -106,6 +111,8 @@ def _fixed_folder(name: str) -> str:
 
 
 def _without_descriptions(listing: Listing) -> list[str]:
+    """The files other than a README, a licence and the like, unless there are no others."""
+
     def is_data(file: str) -> bool:
         parts = file.lower().split("/")
         is_in_private_folder = any(part.startswith("_") and "=" not in part for part in parts[:-1])
@@ -115,6 +122,7 @@ def _without_descriptions(listing: Listing) -> list[str]:
 
 
 def _looks_like_data(path: str) -> bool:
+    """Whether a file that was given alone is more likely a data set with an odd name than a single item."""
     with open(path, "rb") as file:
         start = file.read(4096)
     is_text = b"\0" not in start and not start.startswith(b"%PDF")
@@ -122,7 +130,7 @@ def _looks_like_data(path: str) -> bool:
 
 
 def _files(name: str, out: Path) -> list[str | None]:
-    """In sorted order, and then a None for each that is left out."""
+    """The files that one name stands for, in sorted order, and then a None for each that is left out."""
     if os.path.isfile(name):
         return [os.path.abspath(name)]
     if os.path.isdir(name):
@@ -138,6 +146,7 @@ def _files(name: str, out: Path) -> list[str | None]:
 
 
 def _walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str | None]:
+    """The files below a folder, with a None for each hidden entry."""
     if (real := os.path.realpath(folder)) not in above:  # a link may lead back up
         for entry in list(os.scandir(folder)):
             if entry.name.startswith(".") or entry.name.lower() in _LITTER:

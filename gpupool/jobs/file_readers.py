@@ -1,4 +1,8 @@
-"""Reads one data file, a bundle at a time. A bundle's indexes are its items' places in that file."""
+"""Reads one data file, a bundle at a time: text, JSON lines, CSV, TSV, Parquet or NumPy arrays.
+
+A bundle's indexes here are its items' places in that one file. `DataFile.bundles` is the way in, `_READERS` has the
+reader for each format, and the last part of this file finds how a CSV or TSV file is laid out.
+"""
 
 import csv
 import io
@@ -14,7 +18,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, compress, islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,24 +29,33 @@ from gpupool.jobs.arrow import without_views
 from gpupool.jobs.errors import WrongOption
 from gpupool.jobs.items import Bundle, version_of
 
-PATHS = "paths"
+PATHS = "paths"  # the format of files that are not read, as each is an item
+NO_HEADER = 0  # in place of the header's line
+
+Lines = Callable[[], Iterable[str]]  # reads a file from its start
 
 _SUFFIXES = {".txt": "text", ".ndjson": "jsonl", ".json": "jsonl", ".pq": "parquet"}
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
 _BUNDLE_BYTES = 1 << 18
 _BUNDLE_ROWS = 4096
+_SEPARATORS = ",;\t|"
+_SAMPLED_ROWS = 100
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _UNREADABLE = (OSError, ValueError, EOFError, csv.Error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
 
 @dataclass(frozen=True)
 class Format:
+    """The value of `--format`."""
+
     name: str
-    header: int | None = None
+    # For CSV and TSV. What is None is found from the file.
+    header: int | None = None  # the line that names the columns, from 1
     separator: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Format":
-        """Of `NAME`, or for a table `NAME:header=LINE:sep=CHARACTER`."""
+        """Reads `NAME`, or for CSV and TSV `NAME:header=LINE:sep=CHARACTER`."""
         name, *options = text.split(":")
         name = _SUFFIXES.get(f".{name.lower()}", name.lower())
         if name not in (*_READERS, PATHS):
@@ -67,9 +80,11 @@ class Format:
 
 @dataclass(frozen=True)
 class CsvLayout:
+    """How one CSV or TSV file is laid out."""
+
     separator: str
     header: int  # the line that names the columns, from 1
-    is_quoted: bool = True
+    is_quoted: bool = True  # if not, a quotation mark is a letter like any other
 
 
 def format_of(path: str) -> str | None:
@@ -83,21 +98,23 @@ def format_of(path: str) -> str | None:
 
 @dataclass
 class DataFile:
+    """One file whose lines or rows are items."""
+
     path: str
     format: Format
-    partition: dict[str, Any] = field(default_factory=dict)
+    partition: dict[str, Any] = field(default_factory=dict)  # columns that the names of its folders give
     columns: Sequence[str] = ()  # the only ones that are needed, if any are named
     required: Sequence[str] = ()  # columns that it must have
     # Known once it has been read to its end:
-    places: int = 0
-    blank: int = 0
+    places: int = 0  # the indexes that it takes up, which may include blank lines
+    blank: int = 0  # its lines or rows that are no items
 
     def __post_init__(self) -> None:
         self.name = os.path.basename(self.path)
         self._version = version_of(self.path)
 
     def bundles(self) -> Iterator[Bundle]:
-        """No bundle comes from another version of the file than the first did."""
+        """The file's items. It raises if the file changes, so that they never come from two versions of it."""
         try:
             for bundle in _READERS[self.format.name](self):
                 self.require_unchanged()
@@ -119,13 +136,14 @@ class DataFile:
             raise JobError(f"{self.path} has no column {missing[0]!r}; its columns are {[*names, *self.partition]}")
 
     def open(self) -> Any:
+        """The file as a stream of bytes, decompressed."""
         codec = _CODECS.get(os.path.splitext(self.path)[1].lower())
         if codec == "xz":  # which Arrow lacks
             return lzma.open(self.path)
         return pa.input_stream(self.path, codec) if codec else open(self.path, "rb")
 
     def texts(self, newline: str | None = None) -> Iterator[str]:
-        """Its text, in runs of whole lines."""
+        """The file's text, many whole lines at a time."""
         with io.TextIOWrapper(self.open(), "utf-8-sig", newline=newline) as file:
             while text := file.read(_BUNDLE_BYTES) + file.readline():
                 if "\0" in text:  # UTF-16 with no byte-order mark is valid UTF-8
@@ -140,7 +158,7 @@ class DataFile:
         return _find_layout(self.lines, self.format.name == "tsv", self.format.separator, self.format.header)
 
     def require_json_lines(self, lines: list[str], is_whole: bool) -> None:
-        """Given its first lines that are not blank."""
+        """Refuses one JSON document, given the first lines that are not blank, and whether there are no more."""
         first = _json_value(self.name, (1, lines[0]))
         is_array = is_whole and len(lines) == 1 and isinstance(first, list) and {*map(type, first)} & {dict, str}
         if is_array or (isinstance(first, Exception) and (lines[0] == "{" or lines[0].startswith("["))):
@@ -155,6 +173,7 @@ def changed_in_mid_run(path: str) -> JobError:
 
 
 def _text(file: DataFile) -> Iterator[Bundle]:
+    """Each line is an item. A blank one is skipped, but keeps its index."""
     start = blank = 0
     for text in file.texts():
         items = lines = list(map(str.strip, text.removesuffix("\n").split("\n")))
@@ -167,7 +186,7 @@ def _text(file: DataFile) -> Iterator[Bundle]:
 
 
 def _json_lines(file: DataFile) -> Iterator[Bundle]:
-    """A blank line is no record, and so takes no place."""
+    """Each line's JSON value is an item. A blank line takes no index."""
     start, runs = 0, filter(len, _text(file))
     bundle = next(runs, None)
     while bundle is not None:
@@ -188,7 +207,7 @@ def _json_value(file: str, entry: tuple[int, str]) -> Any:
 
 
 def _csv(file: DataFile) -> Iterator[Bundle]:
-    """As in pandas, a blank line takes no place, and a row of empty cells does."""
+    """Each row is an item. As in pandas, a blank line takes no index, and a row of empty cells does."""
     rows = read_csv_rows(file.lines, file.layout)
     if (first := next((row for row in rows if "".join(row[1]).strip()), None)) is None:
         return
@@ -200,11 +219,11 @@ def _csv(file: DataFile) -> Iterator[Bundle]:
     start = blank = 0
     while True:
         entries, is_item, size = [], [], 0
-        for entry in rows:
-            length = len("".join(entry[1]).strip())
+        for line, cells in rows:
+            length = len("".join(cells).strip())
             blank += not length
-            if entry[1]:
-                entries.append(entry)
+            if cells:
+                entries.append((line, cells))
                 is_item.append(length > 0)
                 size += length + 16
                 if size >= _BUNDLE_BYTES:
@@ -268,6 +287,8 @@ def _arrays(file: DataFile) -> Iterator[Bundle]:
 
 
 class _StoredArray:
+    """An array in the .npy format, whose rows are read in order."""
+
     def __init__(self, stream: IO[bytes], name: str) -> None:
         is_version_1 = np.lib.format.read_magic(stream) == (1, 0)
         header = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
@@ -301,17 +322,21 @@ _READERS: dict[str, Callable[[DataFile], Iterator[Bundle]]] = {
 }
 
 
-Lines = Callable[[], Iterable[str]]  # reads the file from its start
+# CSV and TSV files. Python's own reader splits the cells, as Arrow's cannot be made strict: it drops the quotation
+# marks of `"Hi" she said`, and after one that is never closed it takes all later rows for one cell.
 
-NO_HEADER = 0
 
-_SEPARATORS = ",;\t|"
-_SAMPLED_ROWS = 100
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+class _Guess(NamedTuple):
+    """The header that a file would have with one separator."""
+
+    score: tuple[int, ...]  # the highest wins: a table at all, then fewer titles, more rows that fit, more columns
+    separator: str
+    line: int
+    names: list[str]
 
 
 def _find_layout(lines: Lines, is_tsv: bool, separator: str | None, header: int | None) -> CsvLayout:
-    """Fills in what the user has not given."""
+    """Finds the separator and the header from the first rows, where the user has not given them."""
     sample = list(islice(lines(), (header or 0) + _SAMPLED_ROWS))
     if sample and (named := re.fullmatch(r"sep=(.)\s*", sample[0], re.DOTALL)):  # Excel's way of naming it
         separator, sample[0] = separator or named[1], "\n"
@@ -321,13 +346,10 @@ def _find_layout(lines: Lines, is_tsv: bool, separator: str | None, header: int 
         separator = None if is_misnamed else "\t"
     if header:
         sample[: header - 1] = ["\n"] * len(sample[: header - 1])
-    _, separator, line, names = max(
-        (_judge(sample, each, may_have_title=header is None) for each in separator or _SEPARATORS),
-        key=lambda judged: judged[0],
-    )
-    if header is None and (
-        doubt := _doubt_about_header(names, is_above_gap="".join(sample[line : line + 1]).isspace())
-    ):
+    guesses = (_guess(sample, each, may_have_title=header is None) for each in separator or _SEPARATORS)
+    _, separator, line, names = max(guesses, key=lambda guess: guess.score)
+    is_above_gap = "".join(sample[line : line + 1]).isspace()
+    if header is None and (doubt := _doubt_about_header(names, is_above_gap)):
         option = f"--format {'tsv' if is_tsv else 'csv'}:header"
         raise ValueError(
             f"line {line} should name the columns, but {doubt}. Use {option}={line} if it does, the number of "
@@ -337,36 +359,37 @@ def _find_layout(lines: Lines, is_tsv: bool, separator: str | None, header: int 
     return _with_quoting(lines, layout) if separator == "\t" else layout
 
 
-def _judge(sample: list[str], separator: str, may_have_title: bool) -> tuple[tuple[int, ...], str, int, list[str]]:
-    """How well a separator suits the sample, and the header that it gives, with that row's line.
+def _guess(sample: list[str], separator: str, may_have_title: bool) -> _Guess:
+    """Finds the header that a separator gives, and how well the sample's rows fit it.
 
     Above the header there may be titles: rows with only their first cell filled, or narrower ones above a gap.
     """
     reader = csv.reader(sample, delimiter=separator, skipinitialspace=True)
-    rows, start = [], 1
+    rows, start = [], 1  # each row's first line, its cells up to the last filled one, and its full width
     for row in reader:
         if cells := _trimmed(row):
             rows.append((start, cells, len(row)))
         start = reader.line_num + 1
     if not rows:
-        return (0,), separator, 1, []
-    usual = Counter(width for _, _, width in rows[len(rows) // 2 :]).most_common(1)[0][0]
+        return _Guess((0,), separator, 1, [])
+    usual_width = Counter(width for _, _, width in rows[len(rows) // 2 :]).most_common(1)[0][0]
     titles = 0
     for place in range(len(rows) - 1 if may_have_title else 0):
         (line, cells, _), (next_line, next_cells, next_width) = rows[place : place + 2]
-        if len(cells) > 1 and len(cells) >= usual:
+        if len(cells) > 1 and len(cells) >= usual_width:
             break
         is_title = (len(cells) == 1 and titles == place) or (next_line > line + 1 and len(cells) < len(next_cells))
-        titles = place + 1 if is_title and (len(next_cells) == 1 or next_width >= usual) else titles
+        titles = place + 1 if is_title and (len(next_cells) == 1 or next_width >= usual_width) else titles
     for first in (titles, 0):
         line, names, _ = rows[first]
         fitting = sum(len(cells) <= len(names) <= width for _, cells, width in rows[first:])
         if len(names) > 1 and 2 * fitting > len(rows) - first and (not first or len(rows) > first + 1):
-            return (1, -first, fitting, len(names)), separator, line, names
-    return (0, len(names)), separator, line, names
+            return _Guess((1, -first, fitting, len(names)), separator, line, names)
+    return _Guess((0, len(names)), separator, line, names)
 
 
 def _doubt_about_header(names: list[str], is_above_gap: bool) -> str | None:
+    """Why a row may not be the header, as the end of a sentence, or None if nothing speaks against it."""
     if (filled := list(filter(None, names))) and all(map(_NUMBER.fullmatch, filled)):
         return "has only numbers"
     if filled and "" in names[names.index(filled[0]) :]:  # pandas leaves the first ones, of its index, unnamed
@@ -375,7 +398,7 @@ def _doubt_about_header(names: list[str], is_above_gap: bool) -> str | None:
 
 
 def _with_quoting(lines: Lines, layout: CsvLayout) -> CsvLayout:
-    """Some programs quote the cells of a TSV file, and to others a quotation mark is a letter like any other."""
+    """Turns quoting off for a TSV file that is valid only without it, as some programs never quote their cells."""
     try:
         for _ in read_csv_rows(lines, layout):
             pass
@@ -418,6 +441,7 @@ def _column_names(header: list[str]) -> list[str]:
 
 
 def _csv_record(file: str, names: list[str], entry: tuple[int, list[str]]) -> dict[str, str] | ValueError:
+    """Decodes a row, given with its line, into a dict by column."""
     line, cells = entry[0], [cell.strip() for cell in entry[1]]
     if len(cells) < len(names) or any(cells[len(names) :]):
         return ValueError(
@@ -428,6 +452,7 @@ def _csv_record(file: str, names: list[str], entry: tuple[int, list[str]]) -> di
 
 
 def _trimmed(row: list[str]) -> list[str]:
+    """A row's stripped cells, without the empty ones at its end."""
     cells = [cell.strip() for cell in row]
     while cells and not cells[-1]:
         cells.pop()

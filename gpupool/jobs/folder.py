@@ -21,25 +21,27 @@ FORMAT_VERSION = 2
 Manifest = dict[str, Any]
 
 _MANIFEST = "_manifest.json"
-_BEFORE_THE_MANIFEST = ("_lock", "_writing", "lost+found", ".")
+_BEFORE_THE_MANIFEST = ("_lock", "_writing", "lost+found", ".")  # how the names in a new folder may begin
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _LOCK_ADVICE = "Mount it with working locks, write to a local disk, or run one shard at a time"
 
 
 class ShardIsBusy(JobError):
-    pass
+    """Another run is writing this shard."""
 
 
 class Folder:
+    """An output folder, as the run of one shard sees it."""
+
     def __init__(self, path: Path, shard: int = 0) -> None:
         self.path = path
         self.shard = shard
         self.errors = path / f"_errors-{shard}.jsonl"
         self._signature = secrets.token_hex(8)
-        self._held: list[Path] = []
+        self._held: list[Path] = []  # the locks that bear this signature
 
     def manifest(self) -> Manifest | None:
-        """None if the folder is new. It refuses a folder that is not a job's."""
+        """The folder's record of its job, or None if it is new. It refuses a folder that is not a job's."""
         try:
             manifest: Manifest = json.loads((self.path / _MANIFEST).read_bytes())
             version, _ = manifest["gpupool_format"], dict(manifest["job"])
@@ -63,7 +65,7 @@ class Folder:
 
     @contextmanager
     def updating(self) -> Iterator[Manifest]:
-        """The manifest, which is recorded afterwards if it has changed."""
+        """Gives the manifest under the folder's lock, and records it afterwards if it has been changed."""
         with self.locked():
             manifest = self.manifest() or {}
             before = json.dumps(manifest)
@@ -73,7 +75,7 @@ class Folder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Holds this shard. Enter it under `locked`."""
+        """Holds this shard's own lock, or raises `ShardIsBusy`. Enter it under `locked`."""
         with open(self.path / f"_lock-{self.shard}", "ab", buffering=0) as lock:
             if not self._lock(lock, waits=False):
                 raise ShardIsBusy(f"another run is writing shard {self.shard} of {self.path} right now")
@@ -84,7 +86,7 @@ class Folder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Shards take turns to change the folder."""
+        """Holds the folder's lock, by which shards take turns to change it. It may be entered again."""
         if self.path / "_lock" in self._held:
             yield
             return
@@ -94,6 +96,7 @@ class Folder:
                 yield
 
     def has_other_runs(self) -> bool:
+        """Whether any other shard is running now."""
         for path in set(self.path.glob("_lock-*")) - {self.path / f"_lock-{self.shard}"}:
             with open(path, "ab") as lock:
                 if not self._lock(lock, waits=False):
@@ -104,7 +107,7 @@ class Folder:
         return sorted(self.path.glob("part-*.parquet"))
 
     def write(self, name: str, contents: Any) -> None:
-        """Only under `locked`."""
+        """Writes or replaces a file, whole or not at all. Call it only under `locked`."""
         temporary = self.path / f"_writing-{self.shard}-{self._signature}"
         try:
             with open(temporary, "wb") as file:

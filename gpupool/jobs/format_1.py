@@ -19,7 +19,7 @@ from gpupool.jobs import file_finder
 from gpupool.jobs.digests import NO_STAMP, Stamps, digest
 from gpupool.jobs.file_readers import CsvLayout, DataFile, Format, format_of, read_csv_rows
 from gpupool.jobs.identity import file_digest
-from gpupool.jobs.inputs import DataFiles, Files, Objects, Reading, Source, as_items, as_paths
+from gpupool.jobs.inputs import DataFiles, Objects, PathFiles, ReadOptions, Source, as_items, as_paths
 from gpupool.jobs.items import Bundle, Labels, PathLabels
 
 _SAMPLED_ITEMS = 100
@@ -27,11 +27,11 @@ _SAMPLED_BYTES = 16 << 10
 
 
 def open_inputs(inputs: Any, out: Path, is_sharded: bool) -> tuple[Source, dict[str, Any]]:
-    """The input, and what the manifest has for it."""
+    """The source for these inputs, and the fingerprint of them that a manifest of format 1 holds."""
     if (names := as_paths(inputs)) is None:
         items = as_items(inputs)
         items = items.to_pylist() if isinstance(items, pa.Table) else items
-        objects = _Objects(items, Reading(), _value_stamps)
+        objects = _Objects(items, ReadOptions(), _value_stamps)
         fingerprint: dict[str, Any] = {"items": objects.total}
         if is_sharded and objects.can_repeat:
             fingerprint["start"] = digest(_value_stamps(list(islice(items, _SAMPLED_ITEMS))).tolist())
@@ -39,13 +39,15 @@ def open_inputs(inputs: Any, out: Path, is_sharded: bool) -> tuple[Source, dict[
     suffixes = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".npy", ".npz")
     if all(name.lower().endswith(suffixes) and os.path.isfile(name) for name in names):
         files: list[DataFile] = [_DataFile(name, Format(format_of(name) or "")) for name in names]
-        return _DataFiles(files, Reading()), {"files": list(map(file_digest, names))}
+        return _DataFiles(files, ReadOptions()), {"files": list(map(file_digest, names))}
     found = file_finder.list_files(names, out, version=1)
-    return _Files(found), {"listing": hashlib.sha256(os.fsencode("\0".join(found.files))).hexdigest()}
+    return _PathFiles(found), {"listing": hashlib.sha256(os.fsencode("\0".join(found.files))).hexdigest()}
 
 
 @dataclass(frozen=True)
 class _Labels(Labels):
+    """Keys are text, and the rows of data files have no stamps."""
+
     def keys(self, bundle: Bundle, values: list[Any]) -> list[Any]:
         return [_own_key(value) or str(index) for index, value in zip(bundle.indexes.tolist(), values, strict=True)]
 
@@ -63,6 +65,8 @@ class _PathLabels(PathLabels):
 
 
 class _DataFile(DataFile):
+    """The first row is always the header, and its most frequent separator is the file's."""
+
     @cached_property
     def layout(self) -> CsvLayout:
         first = next((line for line in self.lines() if line.strip(",;\t\r\n ")), "")
@@ -71,10 +75,12 @@ class _DataFile(DataFile):
         return CsvLayout(separator, next(filled) + 1 if first.startswith("sep=") else 1)
 
     def require_json_lines(self, lines: list[str], is_whole: bool) -> None:
-        """Each line was an item."""
+        """Format 1 refused no file: each line was an item."""
 
 
 class _DataFiles(DataFiles):
+    """Items are numbered without gaps. The manifest has each whole file's digest, so they need no stamps."""
+
     may_be_edited = False
 
     def bundles(self) -> Iterator[Bundle]:
@@ -86,17 +92,17 @@ class _DataFiles(DataFiles):
     def stamps(self, noted: Callable[[], dict[int, int]]) -> Stamps:
         return np.zeros(0, np.int64)
 
-    def _label(self, reading: Reading, sample: list[Any]) -> None:
+    def _label(self, reading: ReadOptions, sample: list[Any]) -> None:
         self.labels = _Labels()
 
 
-class _Files(Files):
+class _PathFiles(PathFiles):
     labels = _PathLabels()
     may_be_edited = False
 
 
 class _Objects(Objects):
-    def _label(self, reading: Reading, sample: list[Any]) -> None:
+    def _label(self, reading: ReadOptions, sample: list[Any]) -> None:
         self.labels = _Labels()
 
 
@@ -113,7 +119,7 @@ def _value_stamps(values: list[Any]) -> Stamps:
 
 
 def _file_stamp(path: str) -> int:
-    """Of its size and both ends."""
+    """A digest of the file's size, and of its first and last bytes."""
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return NO_STAMP
     with open(path, "rb") as file:

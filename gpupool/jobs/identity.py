@@ -1,4 +1,10 @@
-"""What a manifest records of a job's model and functions, so that a change can be named."""
+"""What makes two runs the same job, so that a folder never mixes results, and a change can be named.
+
+- The model and each function have a *fingerprint* in the manifest: digests of the model's files, or of the code.
+- A factory's *weights* are the files that it reads, which are known only once it has run. Its worker knows what
+  Python and ONNX Runtime have opened. Other native code opens files unseen, so weights also count if the job's code
+  names them, or if they lie beside a `config.json` that was read.
+"""
 
 import ast
 import hashlib
@@ -19,6 +25,12 @@ from gpupool.model.files import external_data_names, locate_model
 from gpupool.protocol.host import MISSING, source_version
 from gpupool.values.modules import is_importable
 
+# How the names of files of weights end
+_WEIGHTS: tuple[str, ...] = (".onnx", ".ort", "_data", ".data", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
+_WEIGHTS += (".engine", ".plan", ".h5", ".keras", ".tflite", ".model", ".joblib")
+_CODE = (".py", ".pyc", ".so")
+_INSTALLED = ("/etc/", "/usr/lib", "/usr/share/", f"{sys.base_prefix}/lib", f"{sys.prefix}/lib")
+
 
 def file_digest(path: str | Path) -> str:
     with open(path, "rb") as file:
@@ -37,7 +49,11 @@ def model_fingerprint(model: Any) -> dict[str, Any]:
 
 
 def function_fingerprint(function: Any, version: int) -> dict[str, Any] | None:
-    """Of its module and the user's modules that this imports, as that format has it. Comments do not count."""
+    """The fingerprint of a function, or of "module:name", in this version of the folder's format.
+
+    One that can be imported counts by its module, and the user's modules that this imports. Any other counts by its
+    own code and values, and the user's modules that it refers to. Comments and layout never count.
+    """
     if function is None:
         return None
     if isinstance(getattr(function, "__qualname__", None), str) and is_importable(function):
@@ -49,13 +65,13 @@ def function_fingerprint(function: Any, version: int) -> dict[str, Any] | None:
         return {"name": function, "code": _source_digest(module, version)}
     hasher = StoredHasher() if version == 1 else PortableHasher()
     code = hasher.hexdigest(function)
-    own = sorted(name for name in hasher.modules if (spec := _find(name)) and _is_users_module(name, spec.origin or ""))
+    own = _users_modules(hasher.modules)
     name = getattr(function, "__qualname__", type(function).__qualname__)
     return {"name": name, "code": code, "modules": {module: _source_digest(module, version) for module in own}}
 
 
-def on_disk(fingerprints: dict[str, Any], model: Any, version: int) -> dict[str, Any]:
-    """The part of a job's fingerprints that is in files, as those are now. A new worker would read them."""
+def fingerprints_on_disk(fingerprints: dict[str, Any], model: Any, version: int) -> dict[str, Any]:
+    """A job's fingerprints with their files read again, as a new worker would find them."""
     now: dict[str, Any] = {}
     for role, then in fingerprints.items():
         if then is not None and "sha256" in then:
@@ -73,12 +89,15 @@ def texts_in(function: Any) -> set[str]:
     if not isinstance(function, str):
         finder.hexdigest(function)
     modules = [function.partition(":")[0]] if isinstance(function, str) else finder.modules
-    own = [name for name in modules if (spec := _find(name)) and _is_users_module(name, spec.origin or "")]
-    nodes = (node for name in own for tree in _syntax_trees(name).values() for node in ast.walk(tree))
+    nodes = (
+        node for name in _users_modules(modules) for tree in _syntax_trees(name).values() for node in ast.walk(tree)
+    )
     return finder.texts | {node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str}
 
 
 class _TextFinder(StoredHasher):
+    """Collects the strings and paths that a hasher meets on its walk through a value."""
+
     def __init__(self) -> None:
         super().__init__()
         self.texts: set[str] = set()
@@ -96,7 +115,7 @@ def _source_digest(module: str, version: int) -> str:
 
 
 def _syntax_trees(module: str) -> dict[str, ast.AST]:
-    """Of a module, and of the user's modules that it imports."""
+    """The syntax tree of a module, and of each of the user's modules that it imports, however indirectly."""
     if _find(module) is None:
         raise JobError(f"there is no module {module!r} in {os.getcwd()} or among the installed packages")
     trees: dict[str, ast.AST] = {}
@@ -104,11 +123,8 @@ def _syntax_trees(module: str) -> dict[str, ast.AST]:
     while unread:
         name = unread.pop()
         spec = None if name in trees else _find(name)
-        if (
-            spec is not None
-            and (path := spec.origin or "").endswith(".py")
-            and (name == module or _is_users_module(name, path))
-        ):
+        path = (spec and spec.origin) or ""
+        if spec is not None and path.endswith(".py") and (name == module or _is_users_module(name, path)):
             try:
                 trees[name] = ast.parse(Path(path).read_bytes(), path)
             except SyntaxError as error:
@@ -118,7 +134,7 @@ def _syntax_trees(module: str) -> dict[str, ast.AST]:
 
 
 def _find(module: str) -> ModuleSpec | None:
-    """Unlike `find_spec`, this imports no package on the way."""
+    """Finds a module. Unlike `find_spec`, it imports no package on the way."""
     top, *rest = module.split(".")
     try:
         spec = find_spec(top)
@@ -130,11 +146,16 @@ def _find(module: str) -> ModuleSpec | None:
     return spec
 
 
+def _users_modules(modules: Iterable[str]) -> list[str]:
+    return sorted(name for name in modules if (spec := _find(name)) and _is_users_module(name, spec.origin or ""))
+
+
 def _is_users_module(module: str, path: str) -> bool:
     return module.partition(".")[0] not in (*sys.stdlib_module_names, "gpupool") and "-packages/" not in path
 
 
 def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+    """The absolute name of everything that a module in `package` imports, and that might be a module."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -143,36 +164,25 @@ def _imports(tree: ast.AST, package: str) -> Iterator[str]:
             yield from [base, *(f"{base}.{alias.name}" for alias in node.names)] if base else []
 
 
-_WEIGHTS: tuple[str, ...] = (
-    ".onnx",
-    ".ort",
-    "_data",
-    ".data",
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".gguf",
-    ".engine",
-)
-_WEIGHTS += (".plan", ".h5", ".keras", ".tflite", ".model", ".joblib")
-_CODE = (".py", ".pyc", ".so")
-_INSTALLED = ("/etc/", "/usr/lib", "/usr/share/", f"{sys.base_prefix}/lib", f"{sys.prefix}/lib")
+# A factory's weights
 
 
 class FileRead(NamedTuple):
-    version: str  # when it was read
-    is_at_load: bool  # and so in every run, whichever items that has
+    """A file as a worker read it."""
+
+    version: str
+    is_at_load: bool  # whether it was read as the factory loaded, and so is in every run, whatever the items
 
 
 class FileDigest(NamedTuple):
+    """A file as the manifest records it."""
+
     digest: str
     is_at_load: bool
 
 
 def weights_read() -> dict[str, FileRead]:
-    """In a worker of the model's pool."""
+    """The weights that this worker has read so far. It runs in the model's pool."""
     assert context.worker is not None
     found: dict[str, FileRead] = {}
     for name, version, is_at_load in context.worker.files_read():
@@ -192,7 +202,7 @@ def weights_named(texts: Iterable[str], is_at_load: bool = False) -> dict[str, F
 
 
 def weight_digests(files: dict[str, FileRead]) -> dict[str, FileDigest]:
-    """By their names in a manifest: within the current directory, those are relative."""
+    """The digests of files that were read, by their names in a manifest: relative, if within the current directory."""
     seen, here = {}, os.path.join(os.getcwd(), "")
     for path, read in files.items():
         if (version := _version(path)) == MISSING:  # the factory's own scratch file
@@ -204,13 +214,17 @@ def weight_digests(files: dict[str, FileRead]) -> dict[str, FileDigest]:
 
 
 def require_same_weights(recorded: dict[str, Any]) -> None:
+    """Raises if one of the recorded files is still there, and has other contents."""
     for path, (digest, _) in recorded.items():
         if (version := _version(path)) != MISSING and _cached_digest(os.path.abspath(path), version) != digest:
             raise _weights_changed(f"{path} is not what it was")
 
 
 def record_weights(recorded: dict[str, Any], seen: dict[str, FileDigest]) -> None:
-    """Adds to `recorded`. A file may have moved, but no other may take its place, as a newer checkpoint would."""
+    """Adds the files that a run has read to `recorded`, or raises if they are not the job's.
+
+    A file may have moved, but no other may take its place, as a newer checkpoint would.
+    """
     known, current = {digest for digest, _ in recorded.values()}, {each.digest for each in seen.values()}
     unread = [path for path, (digest, is_at_load) in recorded.items() if is_at_load and digest not in current]
     for path, each in seen.items():
@@ -223,7 +237,7 @@ def record_weights(recorded: dict[str, Any], seen: dict[str, FileDigest]) -> Non
 
 
 def _is_users_file(path: str) -> bool:
-    """Libraries read much that differs between machines: their own files, caches and settings."""
+    """Whether a file is the user's data. Libraries' own files, caches and settings differ between machines."""
     is_hidden = "/." in path.removeprefix(os.getcwd())
     return not (path.endswith(_CODE) or path.startswith(_INSTALLED) or "-packages/" in path or is_hidden)
 

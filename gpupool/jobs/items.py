@@ -1,6 +1,6 @@
-"""Items as they travel from the driver to a CPU worker: in bundles, which only the worker takes apart.
+"""A job's items as they travel from the driver to a CPU worker: in bundles, which only the worker takes apart.
 
-So the driver does next to nothing for each item. Decoding, keys and stamps are the worker's.
+Decoding an item, and finding its key and stamp, are left to the worker so that the driver never limits a job.
 """
 
 import copy
@@ -21,20 +21,21 @@ Indexes = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Bundle:
-    """Some items of one file or iterable, in their order."""
+    """Some items of one file or iterable, in their order, and not yet decoded."""
 
-    indexes: Indexes
+    indexes: Indexes  # each item's place in the whole input
     data: Any  # a list with an entry for each item, or an Arrow table with a row for each
     size: int  # roughly its bytes
     decode: Callable[[Any], Any] | None = None  # turns an entry into its item
     partition: dict[str, Any] = field(default_factory=dict)  # columns that the names of the file's folders give
-    stamps: Stamps | None = None  # of Python objects, which may not arrive as they left
+    stamps: Stamps | None = None  # for Python objects, which pickling might change before a worker stamps them
     typed: pa.Table | None = None  # the kept columns of a data frame, whose rows have lost their types
 
     def __len__(self) -> int:
         return len(self.indexes)
 
     def take(self, places: slice | Indexes) -> "Bundle":
+        """The items at these places within the bundle."""
         chosen = np.arange(len(self))[places]
         if len(chosen) == len(self):
             return self
@@ -53,7 +54,7 @@ class Bundle:
         return self.data if isinstance(self.data, pa.Table) else self.typed
 
     def values(self) -> list[Any]:
-        """The items. One that cannot be read is an exception."""
+        """The decoded items. An exception stands in for one that cannot be read."""
         if isinstance(self.data, pa.Table):
             return _rows(self.data)
         values = self.data if self.decode is None else list(map(self.decode, self.data))
@@ -79,7 +80,11 @@ def cut_block(block: Block, items: int) -> tuple[Block, Block]:
     return block, []
 
 
-def first_items(bundles: Iterator[Bundle], limit: int) -> Iterator[Bundle]:
+def first_items(bundles: Iterator[Bundle], limit: int | None) -> Iterator[Bundle]:
+    """The bundles up to their first `limit` items, or all of them for None. Nothing further is read."""
+    if limit is None:
+        yield from bundles
+        return
     while limit > 0 and (bundle := next(bundles, None)) is not None:
         yield bundle.take(slice(limit))
         limit -= len(bundle)
@@ -87,11 +92,16 @@ def first_items(bundles: Iterator[Bundle], limit: int) -> Iterator[Bundle]:
 
 @dataclass(frozen=True)
 class Labels:
-    """Says what a bundle's items are, what they are called, and how a later run knows them again."""
+    """Gives the items of a bundle their values, and the three labels that the output folder records for each.
 
-    key: str | None = None  # the column. Without one, a text is its own key, and any other item's is its index.
-    keep: tuple[str, ...] = ()
-    columns: tuple[str, ...] = ()  # all that an item has, if any are named
+    - The *key* is the item's name in the output.
+    - The *stamp* is a digest of its contents, by which a later run knows it again.
+    - The *note* is a digest of its key, by which the summary counts repeated and missing keys.
+    """
+
+    key: str | None = None  # the key's column. Without one, a text is its own key, and any other item's is its index.
+    keep: tuple[str, ...] = ()  # the columns that are copied to the output
+    columns: tuple[str, ...] = ()  # if any are named, an item has only these
 
     def values(self, bundle: Bundle) -> list[Any]:
         if not self.columns:
@@ -104,6 +114,7 @@ class Labels:
     def keys(self, bundle: Bundle, values: list[Any]) -> list[Any]:
         if self.key is not None:
             keys = [value.get(self.key) if isinstance(value, Mapping) else None for value in values]
+            # An empty cell, which pandas gives as NaN, is no key.
             return [None if isinstance(key, str | float) and (key == "" or key != key) else key for key in keys]
         return [
             value if type(value) is str else os.fsdecode(value) if isinstance(value, str | os.PathLike) else index
@@ -120,13 +131,16 @@ class Labels:
         return np.where([key is None for key in keys], NO_STAMP, stamps_of(keys))
 
     def changed(self, bundle: Bundle, notes: Stamps) -> str | None:
-        """An item that has changed since `notes` were taken."""
+        """The path of an item that has changed since `notes` were taken. Only a file can."""
         return None
 
 
 @dataclass(frozen=True)
 class PathLabels(Labels):
-    """For files that are passed as paths. A bundle's entries are their names within the input's folder."""
+    """The labels of files that are passed as paths. A bundle's entries are their names within the input's folder.
+
+    A file's note is a digest of its name and version, so that a later run need not read one that is untouched.
+    """
 
     def keys(self, bundle: Bundle, values: list[Any]) -> list[Any]:
         return list(bundle.data)
@@ -135,7 +149,6 @@ class PathLabels(Labels):
         return stamps_of([_contents(name, path) for name, path in zip(bundle.data, values, strict=True)])
 
     def notes(self, bundle: Bundle, keys: list[Any], stamps: Stamps | None = None) -> Stamps:
-        """Each file's version, so that a later run need not read a file that has not been touched."""
         return stamps_of([(name, version_of(path)) for name, path in zip(bundle.data, bundle.values(), strict=True)])
 
     def changed(self, bundle: Bundle, notes: Stamps) -> str | None:
@@ -144,7 +157,7 @@ class PathLabels(Labels):
 
 
 def version_of(path: str) -> tuple[int, ...] | None:
-    """It differs after any write to the file."""
+    """A file's version, which differs after any write to it. It is None if the file is gone."""
     try:
         info = os.stat(path)
     except OSError:
@@ -166,25 +179,26 @@ def own_copy(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def weight(value: Any) -> int:
+def rough_bytes(value: Any) -> int:
     """Roughly the bytes that a value holds."""
     kind = type(value)
     if kind is dict or isinstance(value, dict):
         total = 0
         for each in value.values():
-            total += each.nbytes if type(each) is np.ndarray and not each.dtype.hasobject else weight(each)
+            total += each.nbytes if type(each) is np.ndarray and not each.dtype.hasobject else rough_bytes(each)
         return total
     if kind is str or kind is bytes or kind is bytearray:
         return len(value)
     if kind is np.ndarray:
-        return int(value.nbytes) + (sum(map(weight, value.flat)) if value.dtype.hasobject else 0)
+        return int(value.nbytes) + (sum(map(rough_bytes, value.flat)) if value.dtype.hasobject else 0)
     if isinstance(value, list | tuple):
-        return 32 * len(value) if not value or type(value[0]) in (int, float) else sum(map(weight, value))
+        return 32 * len(value) if not value or type(value[0]) in (int, float) else sum(map(rough_bytes, value))
     size = getattr(value, "nbytes", None) if hasattr(kind, "nbytes") else None
     return size if isinstance(size, int) else 32
 
 
 def _contents(name: str, path: str) -> tuple[str, bytes] | OSError:
+    """What a file's stamp is made of: its name and the digest of its bytes."""
     try:
         if not os.path.isfile(path):  # reading a pipe would use it up
             return name, b""
@@ -198,6 +212,7 @@ def _contents(name: str, path: str) -> tuple[str, bytes] | OSError:
 
 
 def _rows(table: pa.Table) -> list[Any]:
+    """A table's rows as dicts, with an exception in place of each that Python cannot hold."""
     try:
         columns = [
             list(column.combine_chunks().to_numpy_ndarray().copy())

@@ -1,4 +1,7 @@
-"""The Parquet parts of an output folder. They alone say which items are done, so nothing can fall out of step.
+"""The parts of an output folder: Parquet files that each hold one row set, which is some finished items' rows.
+
+The parts alone say which items are done, so nothing can fall out of step with them. Each has a ledger of its items
+in its metadata, apart from the rows, as an item may have any number of those.
 
 A part is replaced whole by a longer one until it is large enough, which keeps both the work at risk and the
 number of files small. All parts have one schema: when a row needs a wider one, earlier parts are rewritten.
@@ -28,23 +31,31 @@ from gpupool.jobs.items import Indexes
 
 T = TypeVar("T")
 
-Ledger = NDArray[np.int64]  # three rows, and a column for each item
+Ledger = NDArray[np.int64]  # a column for each item, in these three rows. `Labels` says what they mean.
 INDEX, STAMP, NOTE = range(3)
+DROPPED = -1  # in place of an index, for an item whose rows are to be removed
 
-PART_ON_ITS_OWN = 2 << 20  # bytes from which a CPU worker encodes a row_set, to spare the driver
+_PART_ON_ITS_OWN = 2 << 20  # bytes from which a CPU worker encodes a row set, to spare the driver
+_PART_BYTES = 8 << 20  # at which a part is large enough
+_PART_ITEMS = 50_000
+_SAVE_INTERVAL = 1.0  # seconds
+_SCHEMA = "_schema"  # the file that holds the parts' schema
 
+# Keys in a part's metadata
 _LEDGER = b"gpupool.items"
 _MERGED = b"gpupool.merged"
-_STAMPS = b"gpupool.stamps"  # format 1
+_STAMPS = b"gpupool.stamps"  # in format 1, in place of the ledger
 
 
 @dataclass(frozen=True)
 class RowSet:
+    """The rows of some finished items, and the ledger of those items. Its length counts the items."""
+
     ledger: Ledger
     table: pa.Table  # with no rows, if they are in `encoded`
     is_merged: bool  # the model may have run these items in batches
-    encoded: pa.Buffer | None = None  # as a Parquet file
-    rows: int = 0  # of that
+    encoded: pa.Buffer | None = None  # the whole row set as a Parquet file
+    encoded_rows: int = 0  # how many rows that file has
 
     def __len__(self) -> int:
         return int(self.ledger.shape[1])
@@ -52,9 +63,10 @@ class RowSet:
     def decoded(self) -> "RowSet":
         if self.encoded is None:
             return self
-        return replace(self, table=read_table(pq.ParquetFile(self.encoded)), encoded=None, rows=0)
+        return replace(self, table=_read_table(pq.ParquetFile(self.encoded)), encoded=None, encoded_rows=0)
 
     def take(self, places: Sequence[int] | NDArray[np.int64]) -> "RowSet":
+        """The items at these places in the ledger, with their rows."""
         ledger = self.ledger[:, places]
         is_taken = np.isin(self.table["index"].to_numpy(), ledger[INDEX])
         return replace(self, ledger=ledger, table=self.table.filter(is_taken))
@@ -66,7 +78,7 @@ class RowSet:
         if self.encoded is not None:
             return self.encoded
         table = self.table
-        if version == 1:  # data files have no stamps there
+        if version == 1:  # where the rows of data files have no stamps
             stamps = self.ledger[STAMP].astype("<i8").tobytes() if self.ledger[STAMP].any() else b""
             table = table.replace_schema_metadata({_STAMPS: base64.b64encode(stamps)})
         sink = pa.BufferOutputStream()
@@ -79,41 +91,25 @@ class RowSet:
         return sink.getvalue()
 
     def ready_to_save(self, version: int) -> "RowSet":
-        if self.table.nbytes < PART_ON_ITS_OWN:
+        """The row set already encoded, if it is large enough to be a part by itself."""
+        if self.table.nbytes < _PART_ON_ITS_OWN:
             return self
         no_rows = pa.Table.from_batches([], self.table.schema)
-        return replace(self, table=no_rows, encoded=self.to_parquet(version), rows=len(self.table))
+        return replace(self, table=no_rows, encoded=self.to_parquet(version), encoded_rows=len(self.table))
 
 
 def joined(row_sets: list[RowSet]) -> RowSet:
-    """They must have one schema."""
+    """One row set made of several, which must have the same schema."""
     ledger = np.concatenate([row_set.ledger for row_set in row_sets], axis=1)
     return RowSet(
         ledger, pa.concat_tables(row_set.table for row_set in row_sets), any(row_set.is_merged for row_set in row_sets)
     )
 
 
-def read_ledger(part: pq.ParquetFile) -> Ledger:
-    metadata = part.metadata.metadata
-    if _LEDGER in metadata:
-        return np.frombuffer(zlib.decompress(base64.b64decode(metadata[_LEDGER])), "<i8").reshape(3, -1)
-    indexes = part.read(["index"])["index"].to_numpy()
-    stamps = np.frombuffer(base64.b64decode(metadata[_STAMPS]), "<i8")
-    return np.stack([indexes, stamps if len(stamps) else np.zeros_like(indexes), indexes + 1])
-
-
-def is_merged(part: pq.ParquetFile) -> bool:
-    return bool(part.metadata.metadata.get(_MERGED) != b"0")
-
-
-def read_table(part: pq.ParquetFile) -> pa.Table:
-    return part.read().replace_schema_metadata()
-
-
 def those_that_fit(
     places: list[int], attempt: Callable[[list[int]], T], reject: Callable[[int, Exception], object]
 ) -> Iterator[T]:
-    """Halves a run of items until each whose rows Arrow refuses is alone."""
+    """Yields `attempt(places)`. If Arrow refuses the rows, it tries each half, and rejects an item that fails alone."""
     try:
         yield attempt(places)
     except arrow.CONVERSION_ERRORS as error:
@@ -124,39 +120,33 @@ def those_that_fit(
                 yield from those_that_fit(half, attempt, reject)
 
 
-DROPPED = -1
-
-_SAVE_INTERVAL = 1.0
-_PART_BYTES = 8 << 20
-_PART_ITEMS = 50_000
-_SCHEMA = "_schema"
-
-
 class MergedRowsAreWrong(Exception):
     """A check of batching has failed, in this run or in another shard's."""
 
 
 class Parts:
+    """Reads a folder's parts, and adds one run's rows to them."""
+
     def __init__(self, folder: Folder, version: int) -> None:
         self._folder = folder
         self._version = version
         self._schema: pa.Schema | None = None
-        self._open: list[RowSet] = []  # the part that is growing
-        self._name = ""  # of that part
-        self._saved = 0  # how many of those row_sets it holds
+        self._open: list[RowSet] = []  # what the growing part is to hold
+        self._name = ""  # that part's name
+        self._saved = 0  # how many of those row sets are in its file
         self._saved_at = time.monotonic()
-        self.notes: list[Indexes] = []  # of the items that have been added
-        self.rows = 0
+        self.notes: list[Indexes] = []  # those of the items that this run has added
+        self.rows = 0  # how many rows this run has added
 
     def ledgers(self) -> dict[Path, Ledger]:
         ledgers = {}
         for path in self._folder.parts():
             with _opened(path) as part:
-                ledgers[path] = read_ledger(part)
+                ledgers[path] = _read_ledger(part)
         return ledgers
 
     def begin(self) -> None:
-        """Under the folder's lock, before anything is added."""
+        """Takes up the folder's schema. Call it under the folder's lock, before anything is added."""
         if not self._folder.parts():
             (self._folder.path / _SCHEMA).unlink(missing_ok=True)
         self._schema = _recorded_schema(self._folder)
@@ -179,7 +169,12 @@ class Parts:
         self._write(path.name, replace(row_set, ledger=ledger, table=table))
 
     def merged(self) -> list[Path]:
-        return [path for path in self._folder.parts() if _is_merged(path)]
+        """The parts whose items may have run in batches."""
+        found = []
+        for path in self._folder.parts():
+            with _opened(path) as part:
+                found += [path] if _is_merged(part) else []
+        return found
 
     def add(self, row_set: RowSet, reject: Callable[[RowSet, Exception], object]) -> int:
         """Returns how many items were added. Each whose rows do not fit in one table with the others is rejected."""
@@ -201,7 +196,7 @@ class Parts:
             self.save()
 
     def save(self) -> None:
-        """Safe to repeat after an interruption at any point, as a part keeps its name."""
+        """Writes the growing part. That is safe to repeat after any interruption, as the part keeps its name."""
         if self._saved < len(self._open):
             self._save(self._name, joined([row_set.conformed(self._schema) for row_set in self._open]))
             self._open, self._saved = ([], 0) if self._is_full() else (self._open, len(self._open))
@@ -210,7 +205,7 @@ class Parts:
     def _append(self, row_set: RowSet) -> int:
         schema = arrow.widened(self._schema, row_set.table.schema)
         if schema != self._schema:
-            for earlier in self._open:
+            for earlier in self._open:  # which raises if their rows do not fit the wider schema
                 earlier.conformed(schema)
         row_set, self._schema = row_set.conformed(schema), schema
         self._name = self._name if self._open else self._new_name(row_set)
@@ -219,7 +214,7 @@ class Parts:
 
     def _count(self, row_set: RowSet) -> int:
         self.notes.append(row_set.ledger[NOTE].copy())
-        self.rows += row_set.rows + len(row_set.table)
+        self.rows += row_set.encoded_rows + len(row_set.table)
         return len(row_set)
 
     def _is_full(self) -> bool:
@@ -227,8 +222,9 @@ class Parts:
         return size >= _PART_BYTES or sum(map(len, self._open)) >= _PART_ITEMS
 
     def _new_name(self, row_set: RowSet) -> str:
-        """In format 2 items may be renumbered, so an index alone might name an earlier part."""
-        return f"part-{row_set.ledger[INDEX, 0]:012}{f'-{secrets.token_hex(4)}' if self._version > 1 else ''}.parquet"
+        # From format 2 on items may be renumbered, so an index alone might name an earlier part.
+        suffix = f"-{secrets.token_hex(4)}" if self._version > 1 else ""
+        return f"part-{row_set.ledger[INDEX, 0]:012}{suffix}.parquet"
 
     def _save(self, name: str, row_set: RowSet) -> None:
         with self._folder.locked():
@@ -241,6 +237,7 @@ class Parts:
             )
 
     def _agree_on_schema(self) -> None:
+        """Widens this run's schema and the folder's, which other shards change too, to one that holds both."""
         recorded = _recorded_schema(self._folder)
         try:
             self._schema = schema = arrow.widened(recorded, self._schema)
@@ -262,7 +259,7 @@ class Parts:
 
 
 def read_folder(path: str | os.PathLike[str]) -> pa.Table:
-    """It takes no lock, as the folder may be read-only. Each part is whole at any moment."""
+    """All of a folder's rows in order. It takes no lock: the folder may be read-only, and each part is always whole."""
     folder = Folder(Path(path).expanduser())
     if (manifest := folder.manifest()) is None:
         raise JobError(f"{folder.path} holds no job")
@@ -290,12 +287,24 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
 
 def _read(path: Path) -> RowSet:
     with _opened(path) as part:
-        return RowSet(read_ledger(part), read_table(part), is_merged(part))
+        return RowSet(_read_ledger(part), _read_table(part), _is_merged(part))
 
 
-def _is_merged(path: Path) -> bool:
-    with _opened(path) as part:
-        return is_merged(part)
+def _read_ledger(part: pq.ParquetFile) -> Ledger:
+    metadata = part.metadata.metadata
+    if _LEDGER in metadata:
+        return np.frombuffer(zlib.decompress(base64.b64decode(metadata[_LEDGER])), "<i8").reshape(3, -1)
+    indexes = part.read(["index"])["index"].to_numpy()  # gpupool 0.1.0 wrote one row for each item
+    stamps = np.frombuffer(base64.b64decode(metadata[_STAMPS]), "<i8")
+    return np.stack([indexes, stamps if len(stamps) else np.zeros_like(indexes), indexes + 1])
+
+
+def _read_table(part: pq.ParquetFile) -> pa.Table:
+    return part.read().replace_schema_metadata()
+
+
+def _is_merged(part: pq.ParquetFile) -> bool:
+    return bool(part.metadata.metadata.get(_MERGED) != b"0")
 
 
 def _recorded_schema(folder: Folder) -> pa.Schema | None:

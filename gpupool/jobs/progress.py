@@ -13,25 +13,26 @@ _LOG_INTERVAL = 10.0
 
 @dataclass(frozen=True)
 class JobSummary:
-    """Of one run, and of its own shard."""
+    """What one run of a job did in its own shard. `print` shows it as the command does."""
 
-    written: int
-    skipped: int  # done by an earlier run
-    failed: int  # listed in `errors`, and tried again by the next run
-    errors: Path
-    seconds: float
+    written: int  # items that this run has done
+    skipped: int  # items that an earlier run had done
+    failed: int  # items that the next run tries again
+    errors: Path  # the file that lists the failed items, if there are any
+    seconds: float  # the whole run's time
     shares: dict[str, float]  # of the CPU workers' time: pre-processing, waiting for the model, post-processing
-    rows: int = 0  # of the written items
+    rows: int = 0  # that the written items gave
     replaced: int = 0  # items that were done, and have changed since
     remade: int = 0  # items whose rows were removed because a check of batching failed
     blank: int = 0  # lines, and rows of empty cells, that are no items
     ignored_files: int = 0  # hidden, of another kind, or given twice
     # Among all the items that the folder is known to hold:
     repeated_keys: int = 0  # items whose key an earlier one has
-    missing_keys: int = 0
+    missing_keys: int = 0  # items whose key is empty
 
     @property
     def bottleneck(self) -> str | None:
+        """The step that took the most time, or None if nothing ran."""
         return max(self.shares, key=self.shares.__getitem__, default=None)
 
     def __str__(self) -> str:
@@ -60,6 +61,8 @@ class JobSummary:
 
 
 class Progress:
+    """Counts a run's items. It shows them as a bar on a terminal, and elsewhere as a line every ten seconds."""
+
     def __init__(self, total: int | None, skipped: int) -> None:
         self.written = 0
         self.failed = 0
@@ -89,7 +92,8 @@ class Progress:
             self._bar.set_postfix_str(f"{self.failed:,} failed" if self.failed else "", refresh=False)
             self._bar.update(self._skipped + handled - self._bar.n)
         elif self._logs and now - self._logged_at >= _LOG_INTERVAL:
-            self._logged_at, rate, position = now, handled / (now - self._started), self._skipped + handled
+            self._logged_at = now
+            rate, position = handled / (now - self._started), self._skipped + handled
             whole = f" of {self._total:,}" if self._total else ""
             line = f"{position:,}{whole} items, {self.failed:,} failed, {rate:,.1f} a second"
             left = f", {timedelta(seconds=(self._total - position) // rate)} left" if self._total and rate else ""

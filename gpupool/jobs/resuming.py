@@ -20,15 +20,17 @@ from gpupool.jobs.parts import DROPPED, INDEX, NOTE, STAMP, Ledger, Parts
 
 
 class Resumption:
+    """One shard's view of what is done. Call `prepare`, then `settle`, and then ask what remains."""
+
     def __init__(self, source: Source, folder: Folder, parts: Parts, shards: int) -> None:
         self._source, self._folder, self._parts, self._shards = source, folder, parts, shards
-        self._ledger = _joined({})
-        self._is_done: NDArray[np.bool_] = np.zeros(0, bool)
+        self._ledger = _joined({})  # all the folder's finished items
+        self._is_done: NDArray[np.bool_] = np.zeros(0, bool)  # by index
         self._stamps: Callable[[], Stamps] = cache(lambda: source.stamps(self._stamps_by_note))
         self.replaced = 0  # items that were done, and have changed
 
     def prepare(self) -> None:
-        """Does the slow part before the folder is locked."""
+        """Stamps the whole input, which is slow, and so is done before the folder is locked."""
         if self._source.can_repeat and self._folder.parts():
             self._stamps()
 
@@ -52,18 +54,20 @@ class Resumption:
 
     @property
     def notes(self) -> Stamps:
+        """The notes of the items that the folder held when this run began."""
         return self._ledger[NOTE]  # type: ignore[no-any-return]
 
     def done(self, limit: int | None) -> int:
-        """This shard's finished items."""
+        """How many of the first `limit` items are this shard's, and are finished."""
         if limit is None or not self._source.can_repeat or not self.has_results:
             return int(self._is_done[:limit][self._folder.shard :: self._shards].sum())
         bundles = first_items(self._source.bundles(), limit)
         return sum(int((self._is_mine(bundle) & self._has(bundle)).sum()) for bundle in bundles)
 
     def remaining(self, limit: int | None) -> Iterator[Bundle]:
+        """Those of the first `limit` items that are this shard's, and are not finished."""
         bundles = self._source.bundles() if self._source.can_repeat else self._verified()
-        for bundle in bundles if limit is None else first_items(bundles, limit):
+        for bundle in first_items(bundles, limit):
             if len(places := np.flatnonzero(self._is_mine(bundle) & ~self._has(bundle))):
                 yield bundle.take(places)
 
@@ -74,7 +78,10 @@ class Resumption:
         return self._is_done.take(bundle.indexes, mode="clip")
 
     def _verified(self) -> Iterator[Bundle]:
-        """For an input that can be read only once. Its items are held back until the finished ones have passed."""
+        """The bundles of an input that can be read only once, whose stamps are compared as it is read.
+
+        They are held back until all the finished items have matched. Meanwhile only the values still needed are kept.
+        """
         stamps = np.zeros(len(self._is_done), np.int64)
         stamps[self._ledger[INDEX]] = self._ledger[STAMP]
         mine = self._ledger[INDEX][self._ledger[INDEX] % self._shards == self._folder.shard]
@@ -102,17 +109,19 @@ class Resumption:
         old, done = ledger[INDEX], ledger[STAMP]
         if not done.any():  # format 1 compares data files whole
             return old  # type: ignore[no-any-return]
-        stamps = np.append(stamps, NO_STAMP)
+        stamps = np.append(stamps, NO_STAMP)  # which stands for every index past the input's end
         is_in_place = stamps.take(old, mode="clip") == done
-        places = np.where(is_in_place & (_ranks(np.where(is_in_place, old, DROPPED)) == 0), old, DROPPED)
+        is_first_copy = _ranks(np.where(is_in_place, old, DROPPED)) == 0
+        places = np.where(is_in_place & is_first_copy, old, DROPPED)
         lost = np.flatnonzero(places == DROPPED)
         if not len(lost):
             return places
-        is_free = stamps != NO_STAMP
+        is_free = stamps != NO_STAMP  # by index, whether it holds an item that no finished one has matched
         is_free[places[places != DROPPED]] = False
         if self._source.may_be_edited:
             places[lost] = _pair(done[lost], stamps, np.flatnonzero(is_free))
             is_free[places[places != DROPPED]] = False
+        # An item that is found nowhere was edited if an unmatched one stands where it should be, and else is gone.
         is_orphan = (places == DROPPED) & ~is_in_place
         self.replaced = int(is_orphan.sum())
         if self.replaced:
@@ -126,7 +135,10 @@ class Resumption:
         return places
 
     def _move(self, ledgers: dict[Path, Ledger], places: Indexes) -> None:
-        """Changed items go first. After a kill, all that the next run has to find again are then unchanged."""
+        """Rewrites the parts so that each finished item has its new index.
+
+        Changed items are removed first. If a kill interrupts this, the next run then has only unchanged ones to find.
+        """
         ends = np.cumsum([ledger.shape[1] for ledger in ledgers.values()])
         by_part = list(zip(ledgers.items(), np.split(places, ends[:-1]), strict=True))
         is_keyed_by_index = self._source.labels.key is None

@@ -47,30 +47,40 @@ def run_job(
     Args:
         model: An ONNX model, or a factory (a callable or "module:name") whose result is called with each item.
         inputs: A data file, a folder, a glob, or any iterable with a fixed order.
+        out: The folder for the Parquet files. It must be new, empty, or this same job's.
         preprocess: `preprocess(item)` returns a feed. Without it, arrays and columns feed the inputs by name.
         collate: In place of `preprocess`, `collate(items)` returns one feed with a row for each item.
         postprocess: `postprocess(item, outputs)` returns a row as a dict, a list of rows, or None. Without it, the
             outputs are the row.
-        format: That of the input's files, where their names do not give it. With "paths", each file is one item.
+        format: "text", "jsonl", "csv", "tsv", "parquet", "npy" or "npz", for files whose names do not give their
+            format. With "paths", each file is one item.
         key: The input's column that becomes the output's `key`. By default one named key or id.
         keep: Columns of the input to copy to the output.
         columns: The only columns to read, besides the key and those that are kept.
         limit: Does only the input's first items. A later run may go on from there.
         outputs: The names of the outputs to compute.
-        shapes: The shape of the tensors in a column of the output, which then holds lists of fixed size.
+        shapes: By column of the output, the shape of its tensors, as in `{"embedding": 384, "boxes": (None, 4)}`.
+            Such a column holds lists of fixed size.
         batch: The most rows in a batch: by default 32, if the model can be batched.
-        pad: The fill value of each input whose length may differ.
+        pad: The fill value of each input whose length may differ, so that items of any length can share a batch.
+        providers: The execution providers, as for `InferenceSession`.
+        sess_options: The session's options, as for `InferenceSession`.
         shard: "I/N" or (I, N) does only the items whose index leaves I when divided by N.
         ray: The address of a Ray cluster to run on.
         cpu_processes: Workers for pre- and post-processing. By default one per usable core.
-        pool_options: For the model's `Pool`.
+        progress: Whether to show the job's progress on stderr.
+        pool_options: Options for the model's `Pool`, such as `devices`, `processes` and `timeout`.
 
-    An item that fails is recorded and counted in the summary. `JobError` is for a job that cannot go on.
+    Returns:
+        A summary of this run. An item that fails raises nothing, so check the summary's `failed`.
+
+    Raises:
+        JobError: The job was refused, or could not go on.
     """
     import_extra("pyarrow", "jobs")  # only now, so that `help(gpupool)` works without it
     from gpupool.jobs.file_readers import Format
-    from gpupool.jobs.inputs import Reading
-    from gpupool.jobs.job import Job, Settings
+    from gpupool.jobs.inputs import ReadOptions
+    from gpupool.jobs.job import Job, RunSettings
     from gpupool.jobs.steps import Plan
 
     index, shards = _parse_shard(shard)
@@ -90,26 +100,29 @@ def run_job(
         raise WrongOption("cpu_processes is for one machine: on Ray, each of the cluster's CPUs prepares items")
     if ray and not isinstance(pool_options.get("devices", "auto"), str):
         raise WrongOption("on Ray, devices must be auto, cuda or cpu: Ray says which GPUs a job gets")
-    reading = Reading(Format.parse(format) if format else None, key, _names("keep", keep), _names("columns", columns))
+    reading = ReadOptions(
+        Format.parse(format) if format else None, key, _names("keep", keep), _names("columns", columns)
+    )
     if own := {"index", "key"}.intersection(reading.keep):
         raise WrongOption(f"keep cannot have {min(own)!r}, which is the job's own column. Make it the key instead.")
     plan = Plan(
-        model,
-        is_factory,
-        preprocess,
-        collate,
-        postprocess,
-        list(_names("outputs", outputs)) or None,
-        batch,
-        {name: np.asarray(fill).tolist() for name, fill in pad.items()} if pad else None,
-        list(providers) if providers else None,
-        sess_options,
-        {name: _shape(name, shape) for name, shape in (shapes or {}).items()},
-        pool_options,
+        model=model,
+        is_factory=is_factory,
+        preprocess=preprocess,
+        collate=collate,
+        postprocess=postprocess,
+        outputs=list(_names("outputs", outputs)) or None,
+        batch=batch,
+        pad={name: np.asarray(fill).tolist() for name, fill in pad.items()} if pad else None,
+        providers=list(providers) if providers else None,
+        sess_options=sess_options,
+        shapes={name: _shape(name, shape) for name, shape in (shapes or {}).items()},
+        pool_options=pool_options,
     )
     folder = Path(out).expanduser().absolute()
+    settings = RunSettings(limit, ray, cpu_processes, progress)
     try:
-        return Job(plan, inputs, folder, reading, shards, Settings(limit, ray, cpu_processes, progress)).run(index)
+        return Job(plan, inputs, folder, reading, shards, settings).run(index)
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         advice = " Make room, and run the same command again to resume." if is_full else ""

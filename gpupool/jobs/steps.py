@@ -1,4 +1,8 @@
-"""What a CPU worker does with a block of items: prepares them, has the model's pool run them, and makes a table."""
+"""What a CPU worker does with a block of items: the three steps of a job, and then row sets of what they gave.
+
+`Plan` says what the steps are. `Steps` runs them, and `CollatingSteps` does so where a `collate` function makes the
+batches. `Feeder` makes an ONNX model's feed of whatever was prepared.
+"""
 
 import faulthandler
 import json
@@ -20,22 +24,33 @@ import gpupool
 from gpupool.batching.packing import halves
 from gpupool.errors import JobError
 from gpupool.jobs import arrow
-from gpupool.jobs.arrow import Row, Shape, stored
+from gpupool.jobs.arrow import Row, Shape
 from gpupool.jobs.errors import describe
 from gpupool.jobs.file_readers import changed_in_mid_run
 from gpupool.jobs.folder import FORMAT_VERSION
-from gpupool.jobs.identity import on_disk
-from gpupool.jobs.items import Block, Bundle, Labels, own_copy, weight
+from gpupool.jobs.items import Block, Bundle, Labels, own_copy, rough_bytes
 from gpupool.jobs.parts import NOTE, Ledger, RowSet, joined, those_that_fit
 from gpupool.model.interface import NodeArg, cast_if_it_fits, element_dtype
 
-Function = Callable[..., Any] | str | None
+PREPROCESSING, MODEL, POSTPROCESSING = STEPS = "pre-processing", "the model", "post-processing"
+FATAL = (gpupool.StartupError, gpupool.PoolBroken, JobError)  # errors that stop the job, as no item is to blame
+
+_PREPARING_SECONDS = 2.5  # after which no more of a block's items are prepared
+_MOST_SECONDS = 4.0  # after which no more of them are finished
+_PREPARED_BYTES = 16 << 20  # at which prepared items go to the model, once they fill their batches
+_MOST_PREPARED_BYTES = 64 << 20  # at which they go in any case
+
+Function = Callable[..., Any] | str | None  # a string is "module:name"
+Outcome = list[Row] | str  # an item's rows, or what went wrong. It is "" while the item waits for the model.
+Prepared = dict[Any, Any]  # the model's arguments, by their item's position, or with `collate` by a tuple of those
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A job as its workers need to know it. The first fields are the options of `run_job`."""
+
     model: Any
-    is_factory: bool
+    is_factory: bool  # whether `model` builds a Python object, and is no ONNX model
     preprocess: Function
     collate: Function
     postprocess: Function
@@ -44,11 +59,11 @@ class Plan:
     pad: dict[str, Any] | None
     providers: list[Any] | None
     sess_options: gpupool.SessionOptions | None
-    shapes: dict[str, Shape]  # that the user has declared
+    shapes: dict[str, Shape]
     pool_options: dict[str, Any]
     # From the folder and the input:
-    version: int = FORMAT_VERSION
-    fingerprints: dict[str, Any] = field(default_factory=dict)
+    version: int = FORMAT_VERSION  # the folder's format
+    fingerprints: dict[str, Any] = field(default_factory=dict)  # for the model and each function
     labels: Labels = field(default_factory=Labels)
     features: Sequence[str] = ()  # the columns that are neither the key nor kept
 
@@ -56,94 +71,81 @@ class Plan:
     def max_batch(self) -> int:
         return self.batch or 32
 
-    @property
-    def may_merge(self) -> bool:
-        """Whether the pool is to make batches of the items' feeds."""
-        return not self.is_factory and self.collate is None and self.batch != 1
 
-    def require_unchanged(self) -> None:
-        for role, now in on_disk(self.fingerprints, self.model, self.version).items():
-            if now != self.fingerprints[role]:
-                raise JobError(f"a worker has started with another {role} than the job did. Undo the change to resume.")
+@dataclass(frozen=True)
+class Failure:
+    """An item that failed, as the shard's list of errors has it."""
 
-    def load_model(self, pool: gpupool.Pool) -> tuple[Any, str | None]:
-        """The model's handle, and why it is not batched, if it is not."""
-        if self.is_factory:
-            return pool.load(self.model), None
-        if not self.may_merge:
-            return pool.session(self.model, self.sess_options, self.providers), None
-        batching = gpupool.Batching(self.max_batch, pad=self.pad)
-        session = pool.session(self.model, self.sess_options, self.providers, batching=batching)
-        reason = session.why_unbatched()
-        return session, reason and reason.partition(". ")[0]
-
-
-STEPS = ("pre-processing", "the model", "post-processing")
-
-_PREPARING_SECONDS = 2.5  # the most for a block
-_MOST_SECONDS = 4.0  # for all of its steps
-_PREPARED_BYTES = 16 << 20  # at which they go to the model, once they fill a batch
-_MOST_PREPARED_BYTES = 64 << 20
-# These are the pool's fault, and not the item's.
-FATAL = (gpupool.StartupError, gpupool.PoolBroken, JobError)
-
-Outcome = list[Row] | str  # an item's rows, or what went wrong
-Prepared = dict[Any, Any]  # the model's arguments, by the position of their item, or the positions of their items
-
-
-class Failure(NamedTuple):
-    position: int
+    index: int
     key: Any
     error: str
 
 
 @dataclass
 class BlockResult:
-    handled: int = 0  # fewer than the block's items if time or room ran out
+    """What a CPU worker returns for a block."""
+
+    handled: int = 0  # how many of the block's first items it did: not all, if time or room ran out
     size: int = 0  # roughly the bytes of their rows
     row_sets: list[RowSet] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STEPS, 0.0))
-    findings: Any = None  # on Ray, those of the node's `Inspector`
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STEPS, 0.0))  # by step
+    inspection: Any = None  # on Ray, the node's `Inspection` after this block
 
 
-class _Items(NamedTuple):
+class _Opened(NamedTuple):
     """A bundle, taken apart before any function has had a chance to change its items."""
 
     bundle: Bundle
     values: list[Any]
     keys: list[Any]
-    kept: list[Row]
+    kept: list[Row]  # each item's kept columns, unless the bundle has them as Arrow columns
     ledger: Ledger
 
 
+@dataclass
+class _Work:
+    """A block on its way through the steps. An item's position is its place in `values`."""
+
+    values: list[Any]
+    prepare_until: float
+    finish_until: float
+    most_bytes: int  # for the rows
+    outcomes: list[Outcome] = field(default_factory=list)  # by position, for the items that have been begun
+    result: BlockResult = field(default_factory=BlockResult)
+
+
 class Steps:
+    """Runs a job's blocks. Each CPU worker has one, with a handle of the model, or the model itself."""
+
     def __init__(self, plan: Plan, model: Any, is_merged: bool) -> None:
+        """`is_merged` says whether the model's pool runs the items in batches."""
         self._plan = plan
         self._model = model
         self._is_merged = is_merged
-        self._preprocess = _resolve("preprocess", plan.preprocess, plan.pool_options.get("timeout"))
-        self._postprocess = _resolve("postprocess", plan.postprocess, plan.pool_options.get("timeout"))
+        self._preprocess = _function(plan, "preprocess")
+        self._postprocess = _function(plan, "postprocess")
         self._own_columns = {"index", "key", *plan.labels.keep}
+        # It turns what was prepared into the model's argument, with a copy of whatever a function made.
         self._as_argument: Callable[[Any], Any] = _itself if self._preprocess is None else own_copy
         self._shapes = arrow.Shapes(plan.shapes)
         if not plan.is_factory:
-            self._as_argument = Feeder(
-                model.get_inputs(), () if plan.preprocess or plan.collate else plan.features
-            ).feed
+            features = () if plan.preprocess or plan.collate else plan.features
+            self._as_argument = Feeder(model.get_inputs(), features).feed
             self._plan_outputs(model.get_inputs(), {each.name: each for each in model.get_outputs()})
 
     def _plan_outputs(self, inputs: list[NodeArg], outputs: dict[str, NodeArg]) -> None:
+        """Finds the column for each of an ONNX model's outputs, and the axes that the model fixes."""
         plan = self._plan
         self._outputs = plan.outputs or list(outputs)
         if unknown := [name for name in self._outputs if name not in outputs]:
             raise JobError(f"the model has no output named {unknown[0]!r}; its outputs are {list(outputs)}")
-        rows = {each.shape[0] for each in inputs if each.shape}
+        row_sizes = {each.shape[0] for each in inputs if each.shape}
         self._columns = [f"output_{name}" if name in self._own_columns else name for name in self._outputs]
         self._has_row_axis, shapes = [], []
         for output in map(outputs.__getitem__, self._outputs):
             shape: Shape = tuple(size if isinstance(size, int) else None for size in output.shape)
-            has_row_axis = not shape or output.shape[0] in rows or plan.collate is not None
+            has_row_axis = not shape or output.shape[0] in row_sizes or plan.collate is not None
             self._has_row_axis.append(has_row_axis)
             shapes.append(shape[1:] if has_row_axis and shape[:1] in ((None,), (1,)) else shape)
         if plan.version > 1 and plan.postprocess is None:
@@ -153,91 +155,86 @@ class Steps:
             self._shapes = arrow.Shapes(plan.shapes, endings)
 
     def run(self, block: Block, is_smallest: bool, most_bytes: int) -> BlockResult:
-        """Items may turn out slower or larger than those before. Then it does only the first of them.
+        """Takes a block through the steps. If its items turn out slow or large, it does only the first of them.
 
         The smallest blocks wait for the model however long it takes, or a slow batch would be run for nothing.
         """
-        result, began = BlockResult(), time.monotonic()
+        began = time.monotonic()
         opened = list(map(self._open, block))
-        values = [value for items in opened for value in items.values]
-        outcomes: list[Outcome] = []
-        started = time.monotonic()
-        result.seconds["pre-processing"] = started - began
-        deadline = math.inf if is_smallest else started + _MOST_SECONDS
-        while len(outcomes) < len(values) and result.size < most_bytes:
-            prepared = self._prepare(values, outcomes, result, started + _PREPARING_SECONDS)
-            self._run_prepared(values, prepared, outcomes, result, deadline, most_bytes)
-            if time.monotonic() > started + _PREPARING_SECONDS:
+        values, started = [value for items in opened for value in items.values], time.monotonic()
+        finish_until = math.inf if is_smallest else started + _MOST_SECONDS
+        work = _Work(values, started + _PREPARING_SECONDS, finish_until, most_bytes)
+        result = work.result
+        while len(work.outcomes) < len(values) and result.size < most_bytes:
+            prepared = self._prepare(work)
+            result.seconds[PREPROCESSING] += time.monotonic() - began
+            self._run_prepared(work, prepared)
+            if (began := time.monotonic()) > work.prepare_until:
                 break
-        started, result.handled, start = time.monotonic(), len(outcomes), 0
+        result.handled, start = len(work.outcomes), 0
         made: list[RowSet] = []
         for items in opened:
-            made += self._row_sets(items, outcomes[start : (start := start + len(items.values))], result.failures)
-        del outcomes
+            made += self._row_sets(items, work.outcomes[start : start + len(items.values)], result.failures)
+            start += len(items.values)
+        work.outcomes.clear()  # the rows are in `made` now, and may be large
         for _, alike in groupby(made, lambda row_set: row_set.table.schema):
             result.row_sets.append(joined(list(alike)).ready_to_save(self._plan.version))
-        result.seconds["post-processing"] += time.monotonic() - started
+        result.seconds[POSTPROCESSING] += time.monotonic() - began
         return result
 
-    def _open(self, bundle: Bundle) -> _Items:
+    def _open(self, bundle: Bundle) -> _Opened:
         labels = self._plan.labels
         values = labels.values(bundle)
         keys, stamps = labels.keys(bundle, values), labels.stamps(bundle, values)
         kept = []
         if labels.keep and bundle.columns is None:
             records = (value if isinstance(value, Mapping) else {} for value in values)
-            kept = [{name: arrow.stored(record.get(name)) for name in labels.keep} for record in records]
-        return _Items(
+            kept = [{name: arrow.storable_copy(record.get(name)) for name in labels.keep} for record in records]
+        return _Opened(
             bundle, values, keys, kept, np.stack([bundle.indexes, stamps, labels.notes(bundle, keys, stamps)])
         )
 
-    def _prepare(self, values: list[Any], outcomes: list[Outcome], result: BlockResult, deadline: float) -> Prepared:
-        prepared: Prepared = {}
+    def _prepare(self, work: _Work) -> Prepared:
+        """Pre-processes the next items, until enough bytes or time have gone into them."""
+        values, outcomes, size = work.values, work.outcomes, 0
         preprocess, as_argument, batch = self._preprocess, self._as_argument, self._plan.max_batch
-        size, started = 0, time.monotonic()
+        prepared: Prepared = {}
         for position in range(len(outcomes), len(values)):
             try:
                 if isinstance(value := values[position], Exception):
                     raise value
                 prepared[position] = value = as_argument(value if preprocess is None else preprocess(value))
-                size += weight(value)
+                size += rough_bytes(value)
                 outcomes.append("")
             except (Exception, SystemExit) as error:
                 outcomes.append(describe(error))
             if size >= (_MOST_PREPARED_BYTES if len(prepared) % batch else _PREPARED_BYTES):
                 break
-            if time.monotonic() > deadline:
+            if time.monotonic() > work.prepare_until:
                 break
-        result.seconds["pre-processing"] += time.monotonic() - started
         return prepared
 
-    def _run_prepared(
-        self,
-        values: list[Any],
-        prepared: Prepared,
-        outcomes: list[Outcome],
-        result: BlockResult,
-        deadline: float,
-        most_bytes: int,
-    ) -> None:
+    def _run_prepared(self, work: _Work, prepared: Prepared) -> None:
+        """Has the model run the prepared items, and post-processes each until time or room runs out."""
+        values, outcomes, result = work.values, work.outcomes, work.result
         began, finishing = time.monotonic(), 0.0
-        allowance = _MOST_SECONDS - result.seconds["post-processing"]
-        for position, answer in self._answers(values, prepared, outcomes):
+        allowance = _MOST_SECONDS - result.seconds[POSTPROCESSING]
+        for position, answer in self._answers(work, prepared):
             if type(answer) is not list and isinstance(answer, FATAL):
                 raise answer
             answered = time.monotonic()
             outcomes[position] = outcome = self._finish(values[position], answer)
             for row in outcome if type(outcome) is list else ():
-                result.size += weight(row)
+                result.size += rough_bytes(row)
             finishing += (now := time.monotonic()) - answered
-            if now > deadline or finishing > allowance or result.size >= most_bytes:
+            if now > work.finish_until or finishing > allowance or result.size >= work.most_bytes:
                 del outcomes[position + 1 :]
                 break
-        result.seconds["post-processing"] += finishing
-        result.seconds["the model"] += time.monotonic() - began - finishing
+        result.seconds[POSTPROCESSING] += finishing
+        result.seconds[MODEL] += time.monotonic() - began - finishing
 
-    def _answers(self, values: list[Any], prepared: Prepared, outcomes: list[Outcome]) -> Iterator[tuple[int, Any]]:
-        """In order, each item's position and what the model gave for it."""
+    def _answers(self, work: _Work, prepared: Prepared) -> Iterator[tuple[int, Any]]:
+        """In order, each item's position and what the model gave for it, which may be an exception."""
         if self._plan.is_factory:
             answers = gpupool.imap(self._model, list(prepared.values()), return_exceptions=True)
         else:
@@ -245,6 +242,7 @@ class Steps:
         return zip(prepared, answers, strict=True)
 
     def _finish(self, value: Any, answer: Any) -> Outcome:
+        """Post-processes one item, given what the model gave for it."""
         try:
             if isinstance(answer, Exception):
                 raise answer
@@ -258,7 +256,7 @@ class Steps:
                 made = {}
                 for column, has_row_axis, output in zip(self._columns, self._has_row_axis, answer, strict=True):
                     if type(output) is not np.ndarray:
-                        output = arrow.stored(output)
+                        output = arrow.storable_copy(output)
                     is_one_row = has_row_axis and getattr(output, "ndim", 1) > 0 and len(output) == 1
                     made[column] = output[0] if is_one_row else output
                 if not self._plan.shapes:
@@ -268,7 +266,7 @@ class Steps:
             return describe(error)
 
     def _row(self, made: Any) -> Row:
-        """A copy, as a function may fill the same array or list for each item."""
+        """Checks a row, and copies it, as a function may fill the same array or list for each item."""
         if type(made) is not dict and not isinstance(made, Mapping):
             several = ", a list of such dicts, or None" if self._plan.version > 1 else ""
             raise TypeError(f"postprocess must return a dict of column names and values{several}, not {made!r:.80}")
@@ -278,7 +276,7 @@ class Steps:
                 raise TypeError(f"the names of a row's columns must be strings, not {name!r:.80}")
             if name in self._own_columns:
                 raise ValueError(f"the column {name!r} is the job's own: give yours another name")
-            row[name] = arrow.stored(value)
+            row[name] = arrow.storable_copy(value)
         for name, shape in self._plan.shapes.items():
             if name not in row:
                 raise ValueError(f"a shape is declared for the column {name!r}, but the row has only {list(row)}")
@@ -288,8 +286,8 @@ class Steps:
                     raise ValueError(f"the column {name!r} is declared with the shape {shape}, but has {tensor.shape}")
         return row
 
-    def _row_sets(self, items: _Items, outcomes: list[Any], failures: list[Failure]) -> Iterator[RowSet]:
-        """One, unless some items' rows do not fit in a table with the others."""
+    def _row_sets(self, items: _Opened, outcomes: list[Any], failures: list[Failure]) -> Iterator[RowSet]:
+        """A bundle's rows: one row set, unless some do not fit in a table with the others. It adds to `failures`."""
         bundle, labels = items.bundle, self._plan.labels
         if outcomes and (path := labels.changed(bundle.take(slice(len(outcomes))), items.ledger[NOTE])):
             raise changed_in_mid_run(path)
@@ -315,8 +313,8 @@ class Steps:
                 done.append(place)
         return those_that_fit(done, row_set, fail) if done else iter(())
 
-    def _from_input(self, items: _Items, places: list[int], by_row: Any) -> dict[str, Any]:
-        """The key and the kept columns, with a value for each of these items' rows."""
+    def _from_input(self, items: _Opened, places: list[int], by_row: Any) -> dict[str, Any]:
+        """The key and the kept columns for the items at `places`. `by_row` has the place of each row's item."""
         labels, typed = self._plan.labels, items.bundle.columns
         if typed is not None and labels.key in typed.column_names and not pa.types.is_nested(typed[labels.key].type):
             keys = typed[labels.key].take(by_row)
@@ -330,41 +328,43 @@ class Steps:
 
 
 class CollatingSteps(Steps):
-    """For a job whose `collate` function makes each batch's feed itself, which saves most of the work for each item."""
+    """The steps of a job whose `collate` function makes each batch's feed, which saves work for each item."""
 
     def __init__(self, plan: Plan, model: Any, is_merged: bool) -> None:
         super().__init__(plan, model, is_merged)
-        self._collate: Any = _resolve("collate", plan.collate, plan.pool_options.get("timeout"))
+        self._collate: Any = _function(plan, "collate")
 
-    def _prepare(self, values: list[Any], outcomes: list[Outcome], result: BlockResult, deadline: float) -> Prepared:
+    def _prepare(self, work: _Work) -> Prepared:
+        values, outcomes, size = work.values, work.outcomes, 0
         prepared: Prepared = {}
-        size, started = 0, time.monotonic()
-        while len(outcomes) < len(values) and size < _PREPARED_BYTES and (not prepared or time.monotonic() < deadline):
+        while len(outcomes) < len(values) and size < _PREPARED_BYTES:
             batch = range(len(outcomes), min(len(outcomes) + self._plan.max_batch, len(values)))
             outcomes += [describe(values[n]) if isinstance(values[n], Exception) else "" for n in batch]
-            feeds = self._feeds(values, [position for position in batch if not outcomes[position]], outcomes)
+            feeds = self._feeds(work, [position for position in batch if not outcomes[position]])
             prepared |= feeds
-            size += weight(feeds)
-        result.seconds["pre-processing"] += time.monotonic() - started
+            size += rough_bytes(feeds)
+            if prepared and time.monotonic() > work.prepare_until:
+                break
         return prepared
 
-    def _feeds(self, values: list[Any], batch: list[int], outcomes: list[Outcome]) -> Prepared:
-        """One for the batch, or else one for each run of its items that `collate` accepts."""
+    def _feeds(self, work: _Work, batch: list[int]) -> Prepared:
+        """One feed for the items at these positions. If `collate` raises, each half of them is tried apart."""
         try:
-            return {tuple(batch): self._as_argument(self._collate([values[n] for n in batch]))} if batch else {}
+            return {tuple(batch): self._as_argument(self._collate([work.values[n] for n in batch]))} if batch else {}
         except (Exception, SystemExit) as error:
             if len(batch) > 1:
-                return self._halved(values, batch, outcomes)
-            outcomes[batch[0]] = describe(error)
+                return self._halved(work, batch)
+            work.outcomes[batch[0]] = describe(error)
             return {}
 
-    def _halved(self, values: list[Any], batch: list[int], outcomes: list[Outcome]) -> Prepared:
+    def _halved(self, work: _Work, batch: list[int]) -> Prepared:
         first, second = halves(batch)
-        return self._feeds(values, first, outcomes) | self._feeds(values, second, outcomes)
+        return self._feeds(work, first) | self._feeds(work, second)
 
-    def _answers(self, values: list[Any], prepared: Prepared, outcomes: list[Outcome]) -> Iterator[tuple[int, Any]]:
+    def _answers(self, work: _Work, prepared: Prepared) -> Iterator[tuple[int, Any]]:
+        """Cuts each batch's outputs into its items' rows. A batch that the model refuses is halved."""
         batch: Any
-        for batch, outputs in super()._answers(values, prepared, outcomes):
+        for batch, outputs in super()._answers(work, prepared):
             if not isinstance(outputs, Exception):
                 for name, output in zip(self._outputs, outputs, strict=True):
                     if (found := len(output) if getattr(output, "ndim", 1) else 0) != len(batch):
@@ -376,7 +376,7 @@ class CollatingSteps(Steps):
             elif len(batch) == 1 or isinstance(outputs, FATAL):
                 yield batch[0], outputs
             else:
-                yield from self._answers(values, self._halved(values, list(batch), outcomes), outcomes)
+                yield from self._answers(work, self._halved(work, list(batch)))
 
 
 def make_steps(plan: Plan, model: Any, is_merged: bool) -> Steps:
@@ -384,13 +384,15 @@ def make_steps(plan: Plan, model: Any, is_merged: bool) -> Steps:
 
 
 def explain_loss(error: BaseException) -> str:
-    """A step that overruns ends its own worker, as nothing else stops a function that is stuck in C."""
+    """Describes the error that cost a block. A worker that `_call_within` ended counts as a timeout."""
     if isinstance(error, gpupool.WorkerLost) and (found := re.search(r"^Timeout \((.+)\)!$", str(error), re.MULTILINE)):
         return f"TaskTimeout: pre- or post-processing ran past its timeout of {found[1]}"
     return describe(error)
 
 
-def _resolve(role: str, function: Function, timeout: float | None) -> Callable[..., Any] | None:
+def _function(plan: Plan, role: str) -> Callable[..., Any] | None:
+    """The job's `preprocess`, `collate` or `postprocess` function, imported, and bound by the job's timeout."""
+    function, timeout = getattr(plan, role), plan.pool_options.get("timeout")
     try:
         found = resolve_name(function) if isinstance(function, str) else function
     except AttributeError as error:
@@ -399,7 +401,10 @@ def _resolve(role: str, function: Function, timeout: float | None) -> Callable[.
 
 
 def _call_within(timeout: float, function: Callable[..., Any], *args: Any) -> Any:
-    """The pool's own timeout would be the whole block's, and would count its wait for the model."""
+    """Calls a function, and ends this worker if it overruns, as nothing else stops one that is stuck in C.
+
+    The pool's own timeout would be the whole block's, and would count its wait for the model.
+    """
     faulthandler.dump_traceback_later(timeout, exit=True)
     try:
         return function(*args)
@@ -412,8 +417,12 @@ def _itself(value: Any) -> Any:
 
 
 class Feeder:
+    """Turns an item, or what a function made of it, into a feed for an ONNX model.
+
+    Together, the columns `features` may feed a model whose only input is a row of as many numbers.
+    """
+
     def __init__(self, inputs: list[NodeArg], features: Sequence[str]) -> None:
-        """Together, the columns `features` may feed a model whose only input is a row of as many numbers."""
         self._inputs = [
             (each.name, element_dtype(each.type) if each.type.startswith("tensor(") else None, len(each.shape))
             for each in inputs
@@ -423,7 +432,7 @@ class Feeder:
         self._features = features
 
     def feed(self, value: Any) -> dict[str, Any]:
-        """A copy with the model's dtypes, and with a batch axis where it lacks one."""
+        """A feed that shares nothing with `value`, in the model's dtypes, and with a batch axis where it lacks one."""
         if type(value) is not dict and not isinstance(value, Mapping):
             if len(self._names) != 1:
                 raise TypeError(
@@ -449,7 +458,7 @@ class Feeder:
 
 
 def _number(name: str, value: Any) -> Any:
-    """Of a cell of a CSV file, or a line of text. It may also be a list of numbers, in JSON."""
+    """The number in a cell of a CSV file or a line of text. It may also be a list of numbers, in JSON."""
     if not isinstance(value, str):
         return value
     for parse in (int, float, json.loads):
@@ -462,14 +471,17 @@ def _number(name: str, value: Any) -> Any:
 
 
 def _as_input(name: str, value: Any, dtype: np.dtype[Any] | None, rank: int) -> Any:
+    """A copy of a value as an input of this dtype and rank. The dtype is None for an input that is no tensor."""
     if dtype is None:
         return own_copy(value)
     if not dtype.hasobject:
         value = _number(name, value)
     is_foreign = hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray)
-    array = np.array(stored(value) if is_foreign else value, order="C")
+    array = np.array(arrow.storable_copy(value) if is_foreign else value, order="C")
     if not dtype.hasobject and array.dtype != dtype:
         if (cast := cast_if_it_fits(array, dtype)) is None:
             raise ValueError(f"input {name!r} takes {dtype}, which {value!r:.60} is not")
         array = cast
-    return array[None] if array.ndim == rank - 1 else array.reshape((1,) * rank) if array.size == 1 and rank else array
+    if array.ndim == rank - 1:
+        return array[None]
+    return array.reshape((1,) * rank) if array.size == 1 and rank else array

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import gpupool
 from gpupool.jobs.folder import Folder
-from gpupool.jobs.inputs import Reading, open_inputs
+from gpupool.jobs.inputs import ReadOptions, open_inputs
 from gpupool.jobs.parts import Parts, RowSet
 from gpupool.jobs.resuming import Resumption
 from tests.support.properties import examples
@@ -25,7 +25,7 @@ def run(home, lines, limit=None):
     folder, ran = Folder(home / "out"), []
     folder.path.mkdir(exist_ok=True)
     folder.record({"gpupool_format": 2, "job": {}})
-    source = open_inputs(home / "a.txt", folder.path, Reading())
+    source = open_inputs(home / "a.txt", folder.path, ReadOptions())
     resumption = Resumption(source, folder, Parts(folder, 2), 1)
     resumption.settle()
     for whole in resumption.remaining(limit):

@@ -17,7 +17,7 @@ import gpupool
 from gpupool.jobs.digests import stamps_of
 from gpupool.jobs.errors import Paths
 from gpupool.jobs.file_readers import Format
-from gpupool.jobs.inputs import Reading, open_inputs
+from gpupool.jobs.inputs import ReadOptions, open_inputs
 
 RECORDS = [{"id": "é 1", "text": "a, b"}, {"id": "2", "text": "c"}]
 
@@ -34,7 +34,7 @@ def save(name, contents):
 
 
 def source_of(inputs, format=None, **reading):
-    source = open_inputs(inputs, Path("out"), Reading(format and Format.parse(format), **reading))
+    source = open_inputs(inputs, Path("out"), ReadOptions(format and Format.parse(format), **reading))
     assert source.count(0, 1, None) == sum(map(len, source.bundles()))
     return source
 

@@ -166,7 +166,7 @@ def test_a_tensor_of_any_library_is_stored_through_dlpack():
         __dlpack__ = None
 
     array = np.ones((2, 2), "f4")
-    row = arrow.stored({"whole": Tensor(array), "nested": [{"in": Tensor(array[0])}]})
+    row = arrow.storable_copy({"whole": Tensor(array), "nested": [{"in": Tensor(array[0])}]})
     array[:] = 0
     assert pa.table(arrow.to_columns([row], arrow.Shapes())).to_pylist() == [
         {"whole": [[1, 1], [1, 1]], "nested": [{"in": [1, 1]}]}
