@@ -32,6 +32,13 @@ def test_static_tools_see_the_same_objects():
             assert getattr(import_module(home), name) is getattr(gpupool, name)
 
 
+@pytest.mark.parametrize("name", gpupool.__all__)
+def test_each_name_loads_and_has_its_own_docstring(name):
+    exported = getattr(gpupool, name)
+    assert exported.__name__ == name
+    assert exported.__doc__ and not exported.__doc__.startswith(f"{name}(")  # which a dataclass makes up
+
+
 def test_nothing_else_is_public():
     starred = {}
     exec("from gpupool import *", starred)

@@ -38,21 +38,21 @@ def test_ctrl_c_gives_one_traceback_and_leaves_nothing(scripts):
     os.killpg(owner.pid, signal.SIGINT)
     _, err = owner.communicate(timeout=2)
     assert err.count("Traceback") == 1 and err.endswith("KeyboardInterrupt\n")
-    wait_until_gone(pids, timeout=2)
+    wait_until_gone(pids)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_owner_takes_everything_with_it_though_its_fork_lives(scripts, number):
     owner, pids = start_owner(scripts, forks=True)
     owner.send_signal(number)
-    wait_until_gone(pids, timeout=2)
+    wait_until_gone(pids)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_coordinator_takes_everything_with_it(scripts, number):
     owner, pids = start_owner(scripts)
     os.kill(pids[0], number)
-    wait_until_gone(pids, timeout=2)
+    wait_until_gone(pids)
     assert "PoolBroken: the pool has ended" in owner.communicate(timeout=10)[1]
 
 
@@ -91,7 +91,7 @@ def test_terminate_ends_a_pool_whose_coordinator_is_frozen():
         os.kill(pids[0], signal.SIGSTOP)
         future = pool.submit(fail, "hang")
     assert isinstance(future.exception(0), gpupool.PoolBroken)
-    wait_until_gone(pids, timeout=2)
+    wait_until_gone(pids)
 
 
 def test_ctrl_c_during_start_up_leaves_nothing(scripts):
@@ -104,7 +104,7 @@ def test_ctrl_c_during_start_up_leaves_nothing(scripts):
     pids = Gate(scripts.folder).arrived()
     owner.send_signal(signal.SIGINT)
     assert owner.communicate(timeout=2)[1].endswith("KeyboardInterrupt\n")
-    wait_until_gone(pids, timeout=2)
+    wait_until_gone(pids)
 
 
 def test_a_script_that_never_closes_its_pool_exits_cleanly(scripts):

@@ -29,12 +29,25 @@ CAUSES = {
 IN_A_CALL = {"exception": Exception, "hang": TaskTimeout}
 
 
+@pytest.fixture(scope="module")
+def pool(_nothing_outlives_the_module):
+    """One worker, which a test may kill."""
+    with gpupool.Pool(1, devices="cpu") as pool:
+        yield pool
+
+
+def time_to_start():
+    started = time.monotonic()
+    with gpupool.Pool(1, devices="cpu"):
+        return time.monotonic() - started
+
+
 @pytest.mark.parametrize("fault", CAUSES)
 @pytest.mark.parametrize("stage", ["start", "load", "decode", "run", "encode", "reply", "exit"])
 def test_each_fault_at_each_stage(stage, fault):
-    quick = fault == "hang"
-    options = {"devices": "cpu", "timeout": 1 if quick else None}
-    options |= {"startup_timeout": 4} if quick and stage in ("start", "load") else {}
+    options = {"devices": "cpu", "timeout": 1 if fault == "hang" else None}
+    if fault == "hang" and stage in ("start", "load"):
+        options["startup_timeout"] = 1 + 3 * time_to_start()  # which sound workers must meet, on any machine
     if stage == "start":
         with pytest.raises(StartupError, match=CAUSES[fault]):
             gpupool.Pool(1, fail, [fault], **options)
@@ -46,6 +59,7 @@ def test_each_fault_at_each_stage(stage, fault):
                 pool.load(fail, fault)
         elif stage == "reply":
             assert pool.apply(fail_before_replying, [fault]) == "finished"
+            wait_until(lambda: pool.stats().restarts == 1)
         elif stage == "exit":
             pool.apply(lambda: atexit.register(fail, fault) and None)
         else:
@@ -57,7 +71,7 @@ def test_each_fault_at_each_stage(stage, fault):
         if stage == "exit":
             pool.close()
             pool.join()
-    wait_until_gone(pids, timeout=2)
+    wait_until_gone(pids)
 
 
 @pytest.mark.parametrize("chunksize", [None, 1, 10, 100])
@@ -71,11 +85,8 @@ def test_one_item_that_always_crashes_costs_only_itself(tmp_path, chunksize):
     assert sorted(map(int, notes(tmp_path / "log"))) == list(range(100))
 
 
-def test_large_results_of_a_dead_worker_still_arrive():
-    with gpupool.Pool(1, devices="cpu") as pool:
-        results = pool.map(
-            lambda n: np.full(100_000, n) if n != 3 else os._exit(1), range(6), 6, return_exceptions=True
-        )
+def test_large_results_of_a_dead_worker_still_arrive(pool):
+    results = pool.map(lambda n: np.full(100_000, n) if n != 3 else os._exit(1), range(6), 6, return_exceptions=True)
     assert [getattr(result, "mean", lambda: None)() for result in results] == [0, 1, 2, None, 4, 5]
 
 
@@ -149,14 +160,13 @@ def test_a_sessions_run_is_retried_once_by_default(retries, survives):
         ("Got invalid dimensions for input: x", False),
     ],
 )
-def test_a_worker_whose_device_is_broken_takes_no_further_call(message, is_fatal):
+def test_a_worker_whose_device_is_broken_takes_no_further_call(pool, message, is_fatal):
     def work(item):
         if item == 1:
             raise RuntimeError(message)
         return os.getpid()
 
-    with gpupool.Pool(1, devices="cpu") as pool:
-        before, error, after, staged = pool.map(work, range(4), 3, return_exceptions=True)
+    before, error, after, staged = pool.map(work, range(4), 3, return_exceptions=True)
     assert (type(error), str(error)) == (RuntimeError, message)
     assert (after != before, staged != before) == (is_fatal, is_fatal)
 
@@ -179,15 +189,14 @@ def test_the_driver_is_asked_when_the_error_does_not_say(driver, tmp_path):
     assert len(set(notes(tmp_path / "log"))) == 2
 
 
-def test_a_factory_that_breaks_the_device_costs_its_worker():
+def test_a_factory_that_breaks_the_device_costs_its_worker(pool):
     def break_device():
         raise RuntimeError("CUDA failure 700")
 
-    with gpupool.Pool(1, devices="cpu") as pool:
-        before = pool.apply(os.getpid)
-        with pytest.raises(StartupError, match="700"):
-            pool.load(break_device)
-        assert pool.apply(os.getpid) != before
+    before = pool.apply(os.getpid)
+    with pytest.raises(StartupError, match="700"):
+        pool.load(break_device)
+    assert pool.apply(os.getpid) != before
 
 
 def test_another_pools_device_error_replaces_nothing_here():
@@ -234,8 +243,7 @@ def test_a_pool_that_has_lost_one_gpu_carries_on_and_says_so(driver, tmp_path, c
         assert (pool.stats().lost_devices, pool.load(dict, a=1).get("a")) == (["cuda:6"], 1)
 
 
-def test_a_worker_that_closes_its_descriptors_is_replaced():
-    with gpupool.Pool(1, devices="cpu") as pool:
-        with pytest.raises(WorkerLost):
-            pool.apply(lambda: os.closerange(3, 1000) or time.sleep(100))
-        assert pool.apply(abs, [-1]) == 1
+def test_a_worker_that_closes_its_descriptors_is_replaced(pool):
+    with pytest.raises(WorkerLost):
+        pool.apply(lambda: os.closerange(3, 1000) or time.sleep(100))
+    assert pool.apply(abs, [-1]) == 1

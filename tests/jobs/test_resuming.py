@@ -50,12 +50,13 @@ def test_after_kills_at_random_moments_every_item_is_there_exactly_once(job):
 
 
 def test_a_full_disk_stops_the_job_and_it_resumes(job):
-    job.set_count(20_000)
+    job.has_one_pool = True
+    job.set_count(5000)
     job.out.mkdir()
     mount = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
     if subprocess.run([*mount, f"mount -t tmpfs tmpfs {job.out}"], capture_output=True).returncode:
         pytest.skip("this machine allows no mount namespace")
-    script = 'mount -t tmpfs -o size=200k tmpfs out; "$@"; status=$?; cp -r out kept; exit $status'
+    script = 'mount -t tmpfs -o size=48k tmpfs out; "$@"; status=$?; cp -r out kept; exit $status'
     status, text = job.run(prefix=[*mount, script, "sh"])
     assert (status, "No space left on device. Make room" in text) == (1, True), text
     job.out.rmdir()
@@ -116,6 +117,7 @@ def test_a_job_whose_first_items_all_fail_stops_early_and_can_be_mended(job):
 
 
 def test_any_change_is_refused_by_name_and_nothing_is_touched(job):
+    job.has_one_pool = True
     job.scripts.write("helper.py", "SCALE = 1")
     job.scripts.write("steps.py", "import helper\n" + (job.folder / "steps.py").read_text())
     (job.folder / "bad-3").touch()
@@ -145,6 +147,7 @@ def test_a_folder_that_is_not_its_own_is_refused(job, name):
 
 
 def test_shards_share_a_folder_and_one_shard_runs_only_once_at_a_time(job):
+    job.has_one_pool = True
     (job.folder / "hang-4").touch()
     stuck = job.start("--shard", "0/2")
     wait_until(lambda: notes(job.folder / "prepared"), 60)
@@ -224,7 +227,8 @@ def test_items_that_turn_slow_are_still_saved_every_few_seconds(job):
         (job.folder / "steps.py").read_text().replace('float(os.environ.get("PAUSE", 0))', "0.05 * (int(line) > 9000)"),
     )
     job.start()
-    wait_until(lambda: job.out.exists() and len(job.table()) > 9050, 50)
+    wait_until(lambda: "9001" in notes(job.folder / "prepared"), 60)
+    wait_until(lambda: len(job.table()) > 9050, 30)
 
 
 def test_a_slow_model_gets_whole_batches_and_runs_each_item_once(tmp_path):
@@ -243,6 +247,7 @@ def test_a_slow_model_gets_whole_batches_and_runs_each_item_once(tmp_path):
 
 
 def test_a_terminal_gets_a_bar_and_a_log_gets_lines(job, capsys, monkeypatch):
+    job.has_one_pool = True
     terminal, follower = pty.openpty()
     subprocess.run(["stty", "cols", "100", "rows", "24"], stdin=follower, check=True)
     job.start(stderr=follower).communicate()
