@@ -16,12 +16,9 @@ from tests.support.servers import Servers
 # A shell starts a background job with SIGINT ignored, and the scripts that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-hypothesis.settings.register_profile(
-    "exploring", max_examples=2000, deadline=None, print_blob=True, suppress_health_check=list(hypothesis.HealthCheck)
-)
-hypothesis.settings.register_profile(
-    "seeded", hypothesis.settings.get_profile("exploring"), max_examples=100, derandomize=True, database=None
-)
+_UNTIMED = hypothesis.settings(deadline=None, suppress_health_check=list(hypothesis.HealthCheck))
+hypothesis.settings.register_profile("seeded", _UNTIMED, derandomize=True, database=None)
+hypothesis.settings.register_profile("exploring", _UNTIMED, derandomize=False, max_examples=2000, print_blob=True)
 hypothesis.settings.load_profile("seeded")
 
 
