@@ -3,7 +3,7 @@
 from contextlib import closing
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gpupool.coordinator.core.batches import Speed
@@ -65,6 +65,8 @@ def test_residents_take_turns_however_many_callers_each_has():
 
 
 @examples(30)
+# Here a caller's call is staged whenever it is its turn, and is then taken back for a higher priority.
+@example(seats=1, waiting=[(0, False)] * 2, flood=[(0, False), (1, False)], seconds=3.0)
 @given(
     seats=st.integers(1, 3),
     waiting=st.lists(st.tuples(st.integers(-4, 3), st.booleans()), min_size=1, max_size=8),
@@ -80,12 +82,14 @@ def test_nothing_starves_under_an_endless_flood(seats, waiting, flood, seconds):
     with closing(World(seats)) as world:
         modest, greedy = world.join(), world.join()
         items = []
-        for turn in range(15 * len(waiting)):
+        for turn in range(30 * len(waiting)):  # it shares its priority's turns, and five others have theirs
             while len(greedy.calls) < 12 * seats:
                 submit(greedy, *flood[len(world.calls) % len(flood)])
             if not turn:
                 items = [submit(modest, *each) for each in waiting]
             run_one_dispatch_each(world, seconds)
+            if world.answers.keys() >= set(items):
+                break
         assert [world.answers.get(item) for item in items] == items
 
 

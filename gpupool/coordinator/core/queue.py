@@ -114,6 +114,10 @@ class FairQueue:
             self.push(piece.cut_after(piece.limit), next_in_line=True)
         return pieces
 
+    def give_turn_back(self, call: OpenCall) -> None:
+        """Makes it the turn of a waiting call whose last dispatch never began. Else it could lose every turn so."""
+        _move(self._levels[call.rank], call, to_back=False)
+
     def remove(self, piece: Piece) -> None:
         if piece.key is not None:
             self.batches.remove(piece)
@@ -157,8 +161,6 @@ class FairQueue:
         line[piece] = None
         if next_in_line:
             line.move_to_end(piece, last=False)
-            if not piece.stageable:
-                _move(level, call, to_back=False)
         if not self.items:
             self._next = level
         elif was_empty:

@@ -339,6 +339,8 @@ class Scheduler:
             for piece in reversed(flight.pieces):
                 piece.stageable &= stageable
                 self._calls.requeue(piece)
+                if piece.call.pin is None and not piece.call.cancelled:
+                    self._queue.give_turn_back(piece.call)
 
     def _steal(self) -> None:
         """Takes back, for an idle worker, the oldest dispatch that is staged in another and not pinned to it."""
