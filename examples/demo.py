@@ -2,7 +2,7 @@
 
 `scripts/demo` installs what this needs (the `examples` extra) and runs it. It uses every GPU, or else the CPU.
 
-    python examples/demo.py "How do I read a file?"
+    python examples/demo.py "How do I read part of a file?"
 """
 
 import argparse
@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from minilm import MODEL, REPOSITORY, pool_tokens, tokenize, tokenize_one
+from minilm import MODEL, REPOSITORY, padded, pool_tokens, tokenize_one, tokenizer
 from numpy.typing import NDArray
 from sentences import read_sentences
 
@@ -38,9 +38,10 @@ def embed_in_pool(model: gpupool.InferenceSession, sentences: list[str]) -> Vect
 
 
 def embed_in_loop(session: Any, batch: int, sentences: list[str]) -> Vectors:
-    """Sorts the sentences by length, so that a batch needs little padding."""
-    order = np.argsort([len(sentence) for sentence in sentences])
-    feeds = (tokenize([sentences[n] for n in order[start : start + batch]]) for start in range(0, len(order), batch))
+    """Sorts the sentences by their number of tokens, so that a batch needs little padding."""
+    rows = [tokenizer().encode(sentence).ids for sentence in sentences]
+    order = np.argsort([len(row) for row in rows])
+    feeds = (padded([rows[n] for n in order[start : start + batch]]) for start in range(0, len(order), batch))
     return np.concatenate([pool_tokens(feed, session.run(None, feed)[0]) for feed in feeds])[np.argsort(order)]
 
 
@@ -59,7 +60,7 @@ def plain_session(providers: list[str], cpu_threads: int) -> Any:
 
 def measure(embed: Callable[[list[str]], Vectors], sentences: list[str], seconds: float) -> tuple[float, Vectors]:
     """Returns the sentences a second, and their vectors. It warms up, and then repeats them for at least `seconds`."""
-    embed(sentences[: 4 * BATCH])
+    embed(sentences[: 2 * BATCH])
     started, done = time.perf_counter(), 0
     while True:
         vectors, done = embed(sentences), done + len(sentences)
@@ -93,8 +94,8 @@ def require_equal(vectors: Vectors, expected: Vectors) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("query", nargs="?", default="How do I wait until a child process has finished?")
-    parser.add_argument("--count", type=int, default=1000, help="how many sentences to embed")
+    parser.add_argument("query", nargs="?", default="How do I get rid of extra decimal places?")
+    parser.add_argument("--count", type=int, default=600, help="how many sentences to embed")
     parser.add_argument("--seconds", type=float, default=2, help="the least time for each measurement")
     arguments = parser.parse_args()
     sentences = read_sentences(arguments.count)
@@ -105,7 +106,8 @@ def main() -> None:
         show_workers(pool)
 
         session = plain_session(model.get_providers(), cpu_threads=len(pool.stats().workers))
-        print(f"\n2. Sentences embedded a second (the plain loops run here, on {session.get_providers()[0]})")
+        print("\n2. Sentences embedded a second")
+        print(f"  (the plain loops use one session in this process, on {session.get_providers()[0]})")
         ways = {
             "plain loop, one sentence a run": partial(embed_in_loop, session, 1),
             f"plain loop, sorted into batches of {BATCH} by hand": partial(embed_in_loop, session, BATCH),

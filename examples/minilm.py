@@ -19,8 +19,11 @@ def tokenizer() -> Any:
 
 
 def tokenize(sentences: list[str]) -> Feed:
-    """One batch, padded to its longest sentence."""
-    rows = [tokenizer().encode(sentence).ids for sentence in sentences]
+    return padded([tokenizer().encode(sentence).ids for sentence in sentences])
+
+
+def padded(rows: list[list[int]]) -> Feed:
+    """Makes one batch of tokenised sentences, padded to the longest."""
     ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
     mask = np.zeros_like(ids)
     for position, row in enumerate(rows):
