@@ -98,6 +98,8 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=600, help="how many sentences to embed")
     parser.add_argument("--seconds", type=float, default=2, help="the least time for each measurement")
     arguments = parser.parse_args()
+    if arguments.count < 1:
+        parser.error("--count must be at least 1")
     sentences = read_sentences(arguments.count)
 
     with gpupool.Pool() as pool:
