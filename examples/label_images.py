@@ -1,9 +1,9 @@
 """A job that labels a folder of images with ResNet-50. It needs the `jobs` extra, and `pip install pillow`.
 
-It also needs a ResNet for ImageNet in ONNX form. To make one, after `pip install torch timm onnxscript`:
+It also needs a ResNet for ImageNet in ONNX form. To make one, after `pip install torch transformers onnxscript`:
 
-    import timm, torch
-    model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+    import torch, transformers
+    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
     torch.onnx.export(model, torch.zeros(2, 3, 224, 224), "resnet50.onnx", dynamic_shapes=[{0: "rows"}])
 
 Then, from this folder, with your images in `photos`:
