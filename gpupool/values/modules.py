@@ -57,8 +57,7 @@ def _home(value: Any) -> ModuleType | None:
 class Whereabouts(NamedTuple):
     """What a worker must be told, to import the same modules as its caller."""
 
-    first: list[str]  # folders for the front of `sys.path`
-    last: list[str]  # and for its end
+    added: dict[str, str | None]  # the new folders of `sys.path` in order, each with the one that it follows, if any
     places: dict[str, Place]  # by name, the modules that the inherited `sys.path` does not lead to
 
 
@@ -86,10 +85,10 @@ class _Survey:
         if state == now and (found is None or all(map(is_, modules, map(sys.modules.get, found.places)))):
             return found
         folders = _folders()
-        split = next((n for n, folder in enumerate(folders) if folder in self._inherited), 0)
-        last = [folder for folder in folders[split:] if folder not in self._inherited]
+        neighbours = zip(folders, [None, *folders], strict=False)
+        added = {folder: before for folder, before in neighbours if folder not in self._inherited}
         places = {name: place for name, module in sys.modules.copy().items() if (place := self._place(name, module))}
-        found = Whereabouts(folders[:split], last, places) if split or last or places else None
+        found = Whereabouts(added, places) if added or places else None
         self._latest = now, list(map(sys.modules.get, places)), found
         return found
 
@@ -128,7 +127,7 @@ def _found_by_others(name: str, path: Any, but: object = None) -> ModuleSpec | N
 
 
 def _folders() -> list[str]:
-    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    return list(dict.fromkeys(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)))
 
 
 survey = _Survey()
@@ -156,8 +155,13 @@ class _Finder:
 
 def learn(whereabouts: Whereabouts) -> None:
     """Makes this process import what its caller would."""
-    sys.path[:0] = [folder for folder in whereabouts.first if folder not in sys.path]
-    sys.path += [folder for folder in whereabouts.last if folder not in sys.path]
+    path = [folder for folder in sys.path if folder not in whereabouts.added]
+    for folder, before in whereabouts.added.items():
+        if before in path:
+            path.insert(path.index(before) + 1, folder)
+        else:
+            path.insert(0 if before is None else len(path), folder)
+    sys.path[:] = path
     for name, place in whereabouts.places.items():
         if _Finder.places.get(name) != place:
             _Finder.places[name] = place

@@ -65,6 +65,25 @@ def test_folders_that_join_the_path_after_the_pool_has_started(scripts):
     ]
 
 
+def test_a_worker_searches_later_folders_in_its_callers_order(scripts):
+    for name in ("a/one.py", "b/one.py", "b/two.py", "c/two.py", "a/three.py", "c/three.py", "b/colorsys.py"):
+        write_net(scripts, name, repr(name[0]))
+    definitions = """
+        import sys
+        def run(name): return __import__(name).Net()()
+        """
+    body = """
+        sys.path.insert(0, "a"), sys.path.append("c")
+        pool.apply(int)
+        sys.path.insert(1, "b")
+        print(*pool.map(run, ["one", "two"]))
+        sys.path.insert(0, sys.path.pop())
+        sys.path.remove("b"), sys.path.insert(3, "b")  # between two that the worker started with
+        print(*pool.map(run, ["three", "colorsys"]))
+        """
+    assert in_pool(scripts, definitions, body) == ["a b", "c b"]
+
+
 def test_sending_a_sentinel_loads_no_module_that_was_imported_lazily(scripts):
     scripts.write("heavy.py", "print('loaded')")
     definitions = """
