@@ -68,14 +68,21 @@ def modules_gained(then: Server, now: Server) -> dict[bytes, bytes] | None:
 
 
 def _module_folders(path: list[bytes]) -> dict[bytes, bytes]:
-    """By name, the first folder of `path` that has each top-level module."""
-    found: dict[bytes, bytes] = {}
-    for folder in reversed(path):
-        names = [os.fsencode(module.name) for module in pkgutil.iter_modules([os.fsdecode(folder)])]
+    """By name, the folder of `path` that each top-level module is imported from.
+
+    As for `import`, a plain subfolder counts only if no folder has a module of its name. It is then a namespace
+    package, which lies in all the folders that have such a subfolder.
+    """
+    modules: dict[bytes, bytes] = {}
+    namespaces: dict[bytes, list[bytes]] = {}
+    for folder in path:
+        for module in pkgutil.iter_modules([os.fsdecode(folder)]):
+            modules.setdefault(os.fsencode(module.name), folder)
         with suppress(OSError), os.scandir(folder) as entries:
-            names += [entry.name for entry in entries if entry.is_dir()]  # any of these may be a namespace package
-        found.update((name, folder) for name in names if os.fsdecode(name).isidentifier() and name[:2] != b"__")
-    return found
+            for entry in filter(os.DirEntry.is_dir, entries):
+                namespaces.setdefault(entry.name, []).append(folder)
+    found = {name: b":".join(folders) for name, folders in namespaces.items()} | modules
+    return {name: folder for name, folder in found.items() if os.fsdecode(name).isidentifier() and name[:2] != b"__"}
 
 
 def _environment() -> dict[bytes, bytes]:

@@ -300,6 +300,22 @@ def test_a_later_folder_on_the_path_keeps_the_pool_unless_a_module_name_changes_
     assert run(source) == ["a True", "c True", "b False", "d False", "False"]
 
 
+@pytest.mark.parametrize("module", ["models", "models.net"])
+def test_a_plain_folder_with_a_modules_name_does_not_hide_a_change_of_its_meaning(run, servers, module):
+    servers.scripts.write("models/weights.txt", "")
+    for folder in "ab":
+        servers.scripts.write(f"{folder}/{module.replace('.', '/')}.py", f"def make(): return [{folder!r}]")
+    source = f"""
+        import sys, gpupool
+        gpupool.shared()
+        for folder in "ab":
+            sys.path.append(folder)
+            print(*gpupool.preload("{module}:make").copy())
+            sys.path.pop()
+        """
+    assert run(source) == ["a", "b"]
+
+
 def test_a_process_that_only_calls_functions_gets_the_code_on_disk(run, servers):
     servers.scripts.write("scoring.py", "def score(): return 1")
     servers.scripts.write(
