@@ -2,8 +2,8 @@
 
 - The model and each function have a *fingerprint* in the manifest: digests of the model's files, or of the code.
 - A factory's *weights* are the files that it reads, which are known only once it has run. Its worker knows what
-  Python and ONNX Runtime have opened. Other native code opens files unseen, so weights also count if the job's code
-  names them, or if they lie beside a `config.json` that was read.
+  Python, ONNX Runtime and safetensors have opened. Other native code opens files unseen, so weights also count if
+  the job's code names them, or if they lie beside a `config.json` that was read.
 """
 
 import ast

@@ -10,7 +10,7 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
 from pkgutil import resolve_name
 from types import FrameType, ModuleType
@@ -159,6 +159,16 @@ def _watch_onnxruntime(onnxruntime: Any, watcher: FileWatcher) -> None:
     resolve_name("gpupool.worker.onnx.libraries:guard_sessions")(onnxruntime)
 
 
+def _watch_safetensors(safetensors: Any, watcher: FileWatcher) -> None:
+    """Gives `safe_open`, which `load_file` uses too, an `__init__`. It has none, as its `__new__` opens the file."""
+
+    def note_file(_: object, filename: Any, *args: Any, **kwargs: Any) -> None:
+        watcher.reading(filename, "file", sys._getframe(1))
+
+    with suppress(AttributeError, TypeError):  # a user's module of this name, or a class that cannot be changed
+        safetensors.safe_open.__init__ = note_file
+
+
 def _watch_sqlite(dbapi2: Any, watcher: FileWatcher) -> None:
     plain = dbapi2.connect
 
@@ -172,5 +182,6 @@ def _watch_sqlite(dbapi2: Any, watcher: FileWatcher) -> None:
 # These libraries open their files in native code, and so need wrappers of their own.
 _LIBRARIES: dict[str, Callable[[Any, FileWatcher], None]] = {
     "onnxruntime": _watch_onnxruntime,
+    "safetensors": _watch_safetensors,
     "sqlite3.dbapi2": _watch_sqlite,
 }

@@ -7,8 +7,10 @@ import time
 from pathlib import Path
 
 import duckdb
+import numpy as np
 import psutil
 import pytest
+from safetensors.numpy import save_file
 
 import gpupool
 from gpupool.jobs import steps
@@ -326,6 +328,33 @@ def test_a_job_is_refused_if_any_weights_that_its_factory_read_have_changed(scri
     Path("checkpoints/2.txt").write_text("2")
     gpupool.run_job("weighty:make", range(20), "out", **SMALL)
     assert gpupool.read_job("out")["output"].to_pylist() == [[2, 2, 1]] * 20
+
+
+def test_a_job_is_refused_if_safetensors_reads_other_weights_by_a_path_that_is_worked_out(scripts, monkeypatch):
+    source = """
+        import pathlib
+        from safetensors.numpy import load_file
+
+        def make():
+            scale = load_file(max(pathlib.Path("checkpoints").iterdir()))["scale"]
+            return lambda item: item * int(scale[0])
+        """
+
+    def save(step, scale):
+        save_file({"scale": np.array([scale])}, scripts.write(f"checkpoints/{step}.safetensors", ""))
+
+    scripts.write("scaling.py", source)
+    monkeypatch.chdir(scripts.folder)
+    monkeypatch.syspath_prepend(scripts.folder)
+    save(1, scale=2)
+    gpupool.run_job("scaling:make", range(4), "out", limit=2, **SMALL)
+    save(1, scale=3)
+    with pytest.raises(gpupool.JobError, match=r"1\.safetensors is not what it was"):
+        gpupool.run_job("scaling:make", range(4), "out", **SMALL)
+    save(1, scale=2), save(2, scale=3)
+    with pytest.raises(gpupool.JobError, match=r"2\.safetensors in place of checkpoints/1\.safetensors"):
+        gpupool.run_job("scaling:make", range(4), "out", **SMALL)
+    assert gpupool.read_job("out")["output"].to_pylist() == [0, 2]
 
 
 def test_after_a_failed_check_every_merged_row_is_made_again_across_shards_and_a_kill(tmp_path, monkeypatch):
