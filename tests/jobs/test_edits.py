@@ -51,7 +51,10 @@ def test_after_any_edit_and_a_kill_at_any_write_the_folder_mirrors_the_input(dat
     if is_edited := data.draw(st.booleans()):
         after[1] = "edited"
     for each in added:
-        after.insert(data.draw(st.integers(0, len(after))), each or "new")
+        place = data.draw(st.integers(0, len(after)))
+        # A finished line's twin in the edited line's place would look like a move and a deletion, which is refused.
+        is_in_its_place = is_edited and place == after.index("first") + 1
+        after.insert(place, "new" if is_in_its_place or not each else each)
     with tempfile.TemporaryDirectory() as name, mock.patch("os.fsync") as fsync:
         run(home := Path(name), before)
         fsync.side_effect = [None] * data.draw(st.integers(1, 5)) + [KeyboardInterrupt]

@@ -26,6 +26,8 @@ _LOUD = 1e4  # how many times larger an extreme neighbour's floats are
 # For a row that is to be far from the real ones, and still quiet beside an extreme one. Padding is tried at this
 # scale too, as a mask that adds -10,000 to scores is not meant for larger values.
 _RAISED = 1e2
+# Padding is tried with small values too, of each sign and of both, as a tanh or a sigmoid flattens all extreme ones.
+_SMALL_RANGES = (0.1, 0.3), (-0.3, -0.1), (-0.2, 0.3)
 _REPEATS = 3  # of one batch, to learn how much the model differs from itself
 _HALVINGS = 16  # of the way between two rows with different labels
 _HALVINGS_ABOVE_ROUNDING = 10  # where runs of different shapes are compared on a device, which rounds coarsely
@@ -216,6 +218,9 @@ class Prover:
             return
         for scale in (_RAISED, -_RAISED):
             yield {name: self._extreme(row[name], scale, fills[name]) for name in names}
+        if floats := [name for name in names if row[name].dtype.kind == "f"]:
+            for low, high in _SMALL_RANGES:
+                yield {name: _ramp(row[name], low, high) if name in floats else row[name] for name in names}
         for donor in donors:
             yield {name: np.resize(donor[name], row[name].shape) for name in names}
 
@@ -319,6 +324,10 @@ def misfit(names: Sequence[str], outputs: Outputs, axes: list[Axes], totals: Siz
 
 def _row_of(outputs: Outputs, axes: list[Axes], place: int) -> Outputs:
     return [np.take(array, [place], its_axes.index(ROWS)) for array, its_axes in zip(outputs, axes, strict=True)]
+
+
+def _ramp(like: NDArray[Any], low: float, high: float) -> NDArray[Any]:
+    return np.linspace(low, high, like.size).reshape(like.shape).astype(like.dtype)
 
 
 def _is_flat(array: NDArray[Any]) -> bool:
