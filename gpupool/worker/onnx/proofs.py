@@ -88,7 +88,8 @@ class Prover:
                 outputs = self._attempt(self._joined(row, second))
                 return outputs and _row_of(outputs, axes, 0)
 
-            for row in [*far, *self._on_the_edge(first, rows[0], [second, *far], run_in_pair, _HALVINGS)]:
+            others = [second, *far, self._scaled(first, _LOUD), self._scaled(first, -_LOUD)]
+            for row in [*far, *self._on_the_edge(first, rows[0], others, run_in_pair, _HALVINGS)]:
                 for place, pair in enumerate(([row, second], [second, row])):
                     if (outputs := self._attempt(self._joined(*pair))) is not None:
                         self._compare_neighbours(pair, place, outputs, axes, [_LOUD, -_LOUD, 0])
