@@ -6,9 +6,7 @@ A server is a process with its descendants that run the same executable. Its pro
 import hashlib
 import multiprocessing
 import os
-import pkgutil
 import sys
-from contextlib import suppress
 
 import msgspec
 
@@ -57,32 +55,6 @@ def variables_set_since(server: Server, earlier: Variables) -> Variables:
     then, now = server.environment, _environment()
     names = (name for name in {*then, *now, *earlier} if not name.startswith(_PLUMBING + _PLACEMENT))
     return {name: now.get(name) for name in names if now.get(name) != then.get(name) or name in earlier}
-
-
-def modules_gained(then: Server, now: Server) -> dict[bytes, bytes] | None:
-    """By name, the folders of the modules that `sys.path` has gained. None if a name now leads to another folder."""
-    old, new = _module_folders(then.path), _module_folders(now.path)
-    if any(new.get(name, folder) != folder for name, folder in old.items()):
-        return None
-    return {name: folder for name, folder in new.items() if name not in old}
-
-
-def _module_folders(path: list[bytes]) -> dict[bytes, bytes]:
-    """By name, the folder of `path` that each top-level module is imported from.
-
-    As for `import`, a plain subfolder counts only if no folder has a module of its name. It is then a namespace
-    package, which lies in all the folders that have such a subfolder.
-    """
-    modules: dict[bytes, bytes] = {}
-    namespaces: dict[bytes, list[bytes]] = {}
-    for folder in path:
-        for module in pkgutil.iter_modules([os.fsdecode(folder)]):
-            modules.setdefault(os.fsencode(module.name), folder)
-        with suppress(OSError), os.scandir(folder) as entries:
-            for entry in filter(os.DirEntry.is_dir, entries):
-                namespaces.setdefault(entry.name, []).append(folder)
-    found = {name: b":".join(folders) for name, folders in namespaces.items()} | modules
-    return {name: folder for name, folder in found.items() if os.fsdecode(name).isidentifier() and name[:2] != b"__"}
 
 
 def _environment() -> dict[bytes, bytes]:

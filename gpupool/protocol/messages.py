@@ -356,13 +356,6 @@ class CheckSources(Record):
     variables: Variables | None = None  # what the caller has set since it chose its pool, for the pool to take on
 
 
-class AddModules(Record):
-    """Asks whether a shared pool can serve a caller whose `sys.path` has gained these modules. The answer is a bool."""
-
-    request: int
-    folders: dict[bytes, bytes]  # by the name of a top-level module, the folder that it lies in
-
-
 class Imported(Record):
     """Says that the caller has imported or reloaded the modules in these files."""
 
@@ -470,7 +463,6 @@ FromCaller = (
     | Load
     | Hold
     | CheckSources
-    | AddModules
     | Imported
     | Unload
     | Describe

@@ -276,32 +276,8 @@ def test_a_variable_that_is_set_later_reaches_the_same_pool_and_another_value_ge
     assert run(source) == ["a True True", "b False True", "None False True"]
 
 
-def test_a_later_folder_on_the_path_keeps_the_pool_unless_a_module_name_changes_its_meaning(run, servers):
-    for folder, module in [("a", "plugin"), ("b", "plugin"), ("c", "extra"), ("d", "counter")]:
-        servers.scripts.write(f"{folder}/{module}.py", f"def make(): return [{folder!r}]")
-    source = """
-        import os, sys, gpupool
-        first, counter = gpupool.shared(), gpupool.preload("counter:Counter")
-        def load(folder, module):
-            sys.path.insert(0, folder)
-            print(*gpupool.preload(f"{module}:make").copy(), gpupool.shared() is first, flush=True)
-        if not os.fork():
-            load("a", "plugin")
-            os._exit(0)
-        os.wait()
-        load("c", "extra")
-        load("b", "plugin")  # the pool has the child's
-        del sys.path[:2]
-        load("d", "counter")
-        first.close()
-        sys.path[0] = "c"
-        print(gpupool.shared() is first)
-        """
-    assert run(source) == ["a True", "c True", "b False", "d False", "False"]
-
-
 @pytest.mark.parametrize("module", ["models", "models.net"])
-def test_a_plain_folder_with_a_modules_name_does_not_hide_a_change_of_its_meaning(run, servers, module):
+def test_a_load_after_a_change_of_the_path_gets_the_module_that_its_name_now_means(run, servers, module):
     servers.scripts.write("models/weights.txt", "")
     for folder in "ab":
         servers.scripts.write(f"{folder}/{module.replace('.', '/')}.py", f"def make(): return [{folder!r}]")

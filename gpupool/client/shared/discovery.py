@@ -11,20 +11,19 @@ import os
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, nullcontext, suppress
-from functools import partial
+from contextlib import ExitStack, nullcontext
 
 import msgspec
 
 from gpupool import context
 from gpupool.client.connection import Connection
 from gpupool.client.link import Link, in_turn, join, require_main_hub
-from gpupool.client.server import modules_gained, server_digest, variables_set_since
+from gpupool.client.server import server_digest, variables_set_since
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.forks import notice_fork
 from gpupool.protocol import control
 from gpupool.protocol.launch import launch
-from gpupool.protocol.messages import AddModules, AwaitReady, PoolSetup, Server, Sharing, Variables, pack
+from gpupool.protocol.messages import AwaitReady, PoolSetup, Server, Sharing, Variables, pack
 from gpupool.reentry import Reentered
 from gpupool.values.pickling import Pickled
 from gpupool.values.recipes import recipe_file
@@ -60,17 +59,6 @@ class SharedLink(Link):
         """The variables for a load to bring along: those set since the pool was chosen, unless `env` has them."""
         self._variables = variables_set_since(self.server, self._variables)
         return {name: value for name, value in self._variables.items() if name not in self.setup.env}
-
-    def take_on_path(self, server: Server) -> bool:
-        """Whether the pool can serve this process with the `sys.path` that it has now.
-
-        Workers learn of new folders from the calls. But they have only one module of each name, so a name must lead
-        to the same folder for all of the pool's callers.
-        """
-        if (gained := modules_gained(self.server, server)) is not None:
-            with suppress(PoolBroken):
-                return msgspec.msgpack.decode(self.connection().ask(partial(AddModules, folders=gained)), type=bool)
-        return False
 
     @property
     def is_own_pool(self) -> bool:

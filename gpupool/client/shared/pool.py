@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
-import msgspec
-
 from gpupool import context
 from gpupool.checks import public
 from gpupool.client import server, settings
@@ -21,7 +19,6 @@ from gpupool.client.shared.discovery import SharedLink, pool_key
 from gpupool.client.shared.resident import SharedReference, current_connection, held_through, is_importing
 from gpupool.errors import PoolBroken
 from gpupool.model.interface import SessionBase
-from gpupool.protocol.messages import PoolSetup, Server
 from gpupool.protocol.stats import PoolStats, combine
 from gpupool.reentry import unless_exiting
 from gpupool.values.digest import Hasher
@@ -31,8 +28,7 @@ from gpupool.values.script import Definitions
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# The keys here leave the environment out, so a process keeps its pool whatever variables are set later. A pool has a
-# key for each `sys.path` that it has served.
+# The keys here leave the environment out, so a process keeps its pool whatever variables are set later.
 _pools: dict[str, "SharedPool"] = {}
 
 
@@ -48,8 +44,9 @@ class SharedPool(Pool):
 
     _link: SharedLink  # type: ignore[assignment]
 
-    def __init__(self, link: SharedLink) -> None:
+    def __init__(self, link: SharedLink, key: str) -> None:
         self._link = link
+        self._key = key  # in `_pools`
         self._checked: Connection | None = None  # the last one whose pool was found to have the files on disk
         self._readiness = Readiness()
         self._is_running = True
@@ -95,9 +92,7 @@ class SharedPool(Pool):
     def _detach(self) -> None:
         if self._is_running:
             self._last, self._is_running = self._link.current, False
-            for key, pool in _pools.copy().items():
-                if pool is self:
-                    _pools.pop(key, None)
+            _pools.pop(self._key, None)
 
     def _reference(self, handle: object) -> SharedReference:
         reference = getattr(handle, "__gpupool__", None)
@@ -161,25 +156,13 @@ def shared(
     setup = settings.make_setup(given.pop("processes", None), given.pop("maxtasksperchild", None), given, this)
     recipe = None if initializer is None else Recipe(initializer, tuple(initargs), {})
     setup.initializer_digest = "" if recipe is None else Hasher().hexdigest(recipe)
-    lasting = server.without_settings(this)
-    if (pool := _pools.get(key := pool_key(name, setup, lasting))) is None:
-        if (pool := _pool_of_another_path(name, setup, lasting)) is None:
-            initializing = None if recipe is None else pickle_recipe(recipe, Definitions())
-            pool = SharedPool(SharedLink(name, setup, initializing))
-        pool = _pools.setdefault(key, pool)
+    if (pool := _pools.get(key := pool_key(name, setup, server.without_settings(this)))) is None:
+        link = SharedLink(name, setup, None if recipe is None else pickle_recipe(recipe, Definitions()))
+        pool = _pools.setdefault(key, SharedPool(link, key))
     server.last_used = pool._link.server
     if context.worker is None:
         pool._link.connection()
     return pool
-
-
-def _pool_of_another_path(name: str | None, setup: PoolSetup, this: Server) -> SharedPool | None:
-    """A pool that this process chose before its `sys.path` changed, and that can still serve it."""
-    for pool in shared_pools():
-        key_then = pool_key(name, setup, msgspec.structs.replace(this, path=pool._link.server.path))
-        if _pools.get(key_then) is pool and pool._link.take_on_path(this):
-            return pool
-    return None
 
 
 @overload
@@ -196,7 +179,7 @@ def preload(factory: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def shared_pools() -> list[SharedPool]:
     """The shared pools that this process has used, and has not detached from."""
-    return list(dict.fromkeys(_pools.copy().values()))
+    return list(_pools.values())
 
 
 def detach_all() -> None:

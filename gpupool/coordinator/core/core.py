@@ -173,8 +173,6 @@ class Core:
                 self.outbox.append(asker.answer(m.pack(self._stats(now))))
             case m.AskReady():
                 self.outbox.append(asker.answer(m.pack(self._is_ready())))
-            case m.AddModules():
-                self.outbox.append(asker.answer(m.pack(supervisor.environment.add_modules(request.folders))))
             case m.Label():
                 if resident := self.residents.all.get(request.resident):
                     resident.name = request.name

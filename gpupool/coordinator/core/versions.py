@@ -130,14 +130,6 @@ class Environment:
     def __init__(self) -> None:
         self.variables: Variables = {}  # all that have been taken on
         self._brought: dict[str, Variables] = {}  # by token: those that each resident was loaded with
-        self._module_folders: dict[bytes, bytes] = {}  # by the module's name
-
-    def add_modules(self, folders: dict[bytes, bytes]) -> bool:
-        """Notes the folders of a caller's new modules. Returns False if a name already means another folder's."""
-        if any(self._module_folders.get(name, folder) != folder for name, folder in folders.items()):
-            return False
-        self._module_folders |= folders
-        return True
 
     def take_on(self, token: str, variables: Variables, is_loaded: bool) -> bytes | None:
         """Takes on a load's variables. If workers may have read another value of one, returns that instead."""
