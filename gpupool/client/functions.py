@@ -99,9 +99,8 @@ def broadcast(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> l
     """Calls a handle's method in every worker, ahead of waiting calls, and returns the results in the workers' order.
 
     A worker that starts later repeats the last broadcast of each method before it serves. If the method raises in
-    any worker, so does this, and the workers in which it succeeded are replaced. What it changed before it raised is
-    not undone. A result that cannot be pickled or unpickled is no failure: the error takes its place in the list,
-    and is logged as a warning.
+    any worker, so does this, and every worker in which it began is replaced: the broadcast then holds in none. A
+    result that cannot be pickled or unpickled is no failure. Its error takes its place in the list, and is logged.
     """
     remote = remote_method(method)
     if remote is None:

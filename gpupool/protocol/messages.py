@@ -732,6 +732,7 @@ class Updated(Record):
 
     value: bytes = b""  # a broadcast's result, or a candidate's description
     failure: Failure | None = None
+    is_half_done: bool = False  # a broadcast's method raised, and may have changed the resident first
     # These three fields are as in `Built`.
     needs: set[int] = set()
     broke_device: bool = False

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from types import CoroutineType, FunctionType, MethodDescriptorType
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import cloudpickle
 
@@ -33,6 +33,7 @@ from gpupool.protocol.messages import (
 from gpupool.values.exceptions import failure_from
 from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.recipes import read_recipe
+from gpupool.worker.health import broke_device
 from gpupool.worker.namespace import Namespace, Scope
 from gpupool.worker.pipeline import ResidentWithStages, Stages, stages_of
 from gpupool.worker.sources import SourceTracker
@@ -41,6 +42,12 @@ from gpupool.worker.transfer import pickle_result
 
 _MOST_MANUAL_BYTES = 32 << 10
 _BINDABLE = (FunctionType, MethodDescriptorType, classmethod, staticmethod)  # binding these runs no code of the user's
+
+
+class _MethodCall(NamedTuple):
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class LocalResidents:
@@ -81,8 +88,16 @@ class LocalResidents:
         return Built(key, description, needs=scope.residents, overlaps=_overlaps_of(resident))
 
     def apply(self, order: Apply) -> Updated:
-        """Calls a method for a broadcast. It raises only if the method does."""
-        result, needs = self._call(self.enter(order.resident), order)
+        """Calls a method for a broadcast. It raises only if the method has not begun, so that nothing has changed."""
+        resident = self.enter(order.resident)
+        call, needs = self._unpickle_call(order)
+        method = getattr(resident, call.method) if call.method else resident
+        try:
+            result = _run_to_the_end(resident, call)
+        except BaseException as error:
+            if _would_refuse(method, call):
+                raise
+            return Updated(failure=failure_from("raised", error), is_half_done=True, broke_device=broke_device(error))
         try:
             stream, buffers = pickle_result(order.origin, result)
             return Updated(pack(Returned(stream, [bytearray(each.raw()) for each in buffers])), needs=needs)
@@ -98,7 +113,7 @@ class LocalResidents:
             for broadcast in order.broadcasts:
                 self._namespace.resume(scope)
                 self._sources.called = owner
-                self._call(candidate, broadcast)
+                _run_to_the_end(candidate, self._unpickle_call(broadcast)[0])
             description = pack(_describe(candidate))
         except BaseException:
             self._sources.forget(owner)
@@ -162,17 +177,15 @@ class LocalResidents:
     def _fetch(self, key: int) -> Pickled:
         return read_recipe(control.fetch(self._worker.address, self._worker.peer, key))
 
-    def _call(self, resident: object, order: Apply) -> tuple[Any, set[int]]:
-        """Makes a broadcast's call. It returns the result, and the keys of the residents among the arguments."""
+    def _unpickle_call(self, order: Apply) -> tuple[_MethodCall, set[int]]:
+        """Returns a broadcast's call, and the keys of the residents among its arguments."""
         prelude, scope = unpickle(self._fetch(order.recipe)), Scope()
         self._namespace.extend(scope, prelude)
         scope.has_function = False  # the method keeps its resident's globals, as in any call
         self._namespace.enter(scope)
         self._worker.resolved.clear()
-        method, args, kwargs = unpickle(prelude.function)
-        needs = self._worker.resolved.union(*(each.residents for each in scope.definitions))
-        result = call_method(resident, method, *args, **kwargs)
-        return drain(result) if isinstance(result, GENERATORS) else result, needs
+        call = _MethodCall(*unpickle(prelude.function))
+        return call, self._worker.resolved.union(*(each.residents for each in scope.definitions))
 
     def _candidates_owner(self, key: int) -> str:
         return f"{self._owners[key]} again"
@@ -212,6 +225,22 @@ def call_method(resident: Any, method: str, /, *args: Any, **kwargs: Any) -> Any
     """Calls a method, or for "" the resident itself. An `async def` method is run to its end."""
     result = (getattr(resident, method) if method else resident)(*args, **kwargs)
     return complete(result) if type(result) is CoroutineType else result
+
+
+def _run_to_the_end(resident: object, call: _MethodCall) -> Any:
+    result = call_method(resident, call.method, *call.args, **call.kwargs)
+    return drain(result) if isinstance(result, GENERATORS) else result
+
+
+def _would_refuse(method: Any, call: _MethodCall) -> bool:
+    """Whether the arguments do not fit the method's parameters."""
+    try:
+        inspect.signature(method, follow_wrapped=False).bind(*call.args, **call.kwargs)
+    except TypeError:
+        return True
+    except ValueError:  # it has no signature to read
+        pass
+    return False
 
 
 def _overlaps_of(resident: object) -> dict[str, Overlap]:

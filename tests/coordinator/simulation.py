@@ -141,7 +141,9 @@ class PretendWorker:
         if isinstance(order, m.Switch):
             self.candidates.remove(order.resident)
         elif fails:
-            self.report(m.Updated(failure=m.Failure("raised", "no")))
+            if is_half_done := isinstance(order, m.Apply) and order.recipe % 2 == 1:
+                self.broadcasts[order.resident] = order.recipe
+            self.report(m.Updated(failure=m.Failure("raised", "no"), is_half_done=is_half_done))
             return
         elif isinstance(order, m.Rebuild):
             assert order.resident not in self.candidates

@@ -32,9 +32,9 @@ class Scorer:
         self.history = []
 
     def set_threshold(self, value, fail_in=None):
-        if gpupool.current_worker().index == fail_in:
-            raise KeyError("no such threshold")
         self.history.append(value)
+        if fail_in in (gpupool.current_worker().index, "all"):
+            raise KeyError("no such threshold")
         return gpupool.current_worker().index, np.full(3, value)
 
     def set_adapter(self, name):
@@ -113,12 +113,14 @@ def test_a_broadcast_from_the_pools_own_worker_is_refused_and_changes_nothing(tw
     assert gpupool.broadcast(scorer.state) == [(None, [])] * 2
 
 
-def test_a_broadcast_that_fails_in_one_worker_holds_in_none(two):
+def test_a_broadcast_that_fails_halfway_holds_in_no_worker(two):
     scorer = two.load(Scorer)
     gpupool.broadcast(scorer.set_threshold, 1)
-    with pytest.raises(KeyError, match="no such threshold"):
-        gpupool.broadcast(scorer.set_threshold, 2, fail_in=1)
-    assert gpupool.broadcast(scorer.state) == [(None, [1])] * 2
+    for fail_in in (1, "all"):
+        with pytest.raises(KeyError, match="no such threshold"):
+            gpupool.broadcast(scorer.set_threshold, 2, fail_in=fail_in)
+        assert scorer.state() == (None, [1])
+        assert gpupool.broadcast(scorer.state) == [(None, [1])] * 2
     pids = pool_pids(two)
     with pytest.raises(TypeError, match="value"):
         gpupool.broadcast(scorer.set_threshold)

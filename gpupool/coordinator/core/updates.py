@@ -3,7 +3,7 @@
 Updates take turns, and each holds in every worker or in none:
 
 - A worker that has yet to take an update on serves nothing, so no call gets the old state after another got the new.
-- If a broadcast fails anywhere, the workers in which it succeeded are replaced.
+- If a broadcast fails anywhere, the workers in which its method began are replaced.
 - A rebuild goes through the workers one at a time, while the others serve. Each builds a candidate beside the old
   object, and only when all have one do they switch.
 - A new worker, and a candidate, repeats the last broadcast of each method before it serves.
@@ -60,9 +60,8 @@ class Updates:
         self._retire = retire
         self._on_rebuilt = on_rebuilt
         self._waiting: deque[_Broadcast | _Rebuild] = deque()  # the first is under way
-        self._last: dict[
-            tuple[int, str], m.Apply
-        ] = {}  # the broadcasts to repeat: by resident and method, oldest first
+        # The broadcasts to repeat, by resident and method, oldest first.
+        self._last: dict[tuple[int, str], m.Apply] = {}
 
     @property
     def _current(self) -> _Broadcast | _Rebuild | None:
@@ -95,6 +94,8 @@ class Updates:
                 worker.broadcasts.add(chore.recipe)
             if not isinstance(change, _Broadcast) or change.order is not chore:  # it has repeated an earlier one
                 return report.failure is None or chore not in self._last.values()
+            if report.is_half_done:
+                worker.broadcasts.add(chore.recipe)  # so that it is replaced with those that took it on
             change.failure = change.failure or report.failure
             change.results[worker.generation, worker.index] = report.value
             self._residents.all[change.resident].broadcast_needs.setdefault(chore.recipe, set()).update(report.needs)
@@ -168,7 +169,7 @@ class Updates:
             changed = [worker for worker in workers if change.order.recipe in worker.broadcasts]
             for worker in changed:
                 worker.broadcasts.remove(change.order.recipe)
-                self._retire(worker, "it has taken on a broadcast that failed elsewhere")
+                self._retire(worker, "a broadcast that failed may have changed it")
             if any(worker.update is change.order for worker in workers):
                 return bool(changed)
             self._forget(change.order)
