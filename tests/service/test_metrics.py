@@ -15,6 +15,7 @@ import gpupool
 from gpupool.cli.advice import what_limits
 from gpupool.coordinator.core.stats import Meter, Times
 from gpupool.prometheus import PoolCollector
+from gpupool.protocol.stats import FUNCTIONS
 from tests.support import models
 from tests.support.processes import Gate, pool_pids, wait_until
 
@@ -128,6 +129,15 @@ def counted(queue, copies, model, rows=None):
 def test_the_advice_names_the_limit_and_a_setting(own, other, limit, setting):
     line = what_limits("own", {"own": own, "other": counted(0, 0, other)})
     assert line.startswith(limit) and setting in line
+
+
+@pytest.mark.parametrize(
+    ("own", "limit"),
+    [(counted(0, 1, 9), "the time"), (counted(0, 9, 1), "copies of"), (counted(50, 1, 9), "the queue")],
+)
+def test_plain_functions_get_no_advice_about_models(own, limit):
+    line = what_limits(FUNCTIONS, {FUNCTIONS: own})
+    assert line.startswith(limit) and "model" not in line and "batch" not in line
 
 
 def test_several_pools_are_exported_at_once(pool, one):
