@@ -50,11 +50,12 @@ def test_a_mistyped_switch_is_refused(scripts):
     assert "GPUPOOL_PATCH must be 1 or 0" in process.communicate(timeout=60)[1]
 
 
-def test_uwsgi_with_its_defaults_forks_web_workers_and_replaces_them(app, scripts, servers):
+def test_uwsgi_forks_web_workers_and_replaces_them(app, scripts, servers):
     scripts.write("patched.py", "import gpupool\ngpupool.patch()\nfrom app import application")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = f"--http-socket 127.0.0.1:{port} --module patched --master --processes 2 --need-app --die-on-term"
+    options += " --py-call-uwsgi-fork-hooks"  # or it may fork while a thread holds the GIL or waits for it
     command = [Path(sys.executable).with_name("uwsgi"), *options.split(), "--virtualenv", sys.prefix]
     with open(servers.log, "w") as log:
         env = {"TEST_SERVER": str(scripts.folder), "GPUPOOL_DEVICES": "cpu"}
