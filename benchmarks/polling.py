@@ -16,7 +16,18 @@ import gpupool
 from benchmarks import common
 from benchmarks.common import CORES
 
-_TURN_OFF = "import gpupool.protocol.channel as channel; assert channel._SHORT_WAIT; channel._SHORT_WAIT = 0"
+# Python only prints an error in `sitecustomize`, and both pools would then poll. So it must end the process.
+_TURN_OFF = f"""
+import os, sys, traceback
+try:
+    sys.path.insert(0, {str(common.ROOT)!r})
+    from gpupool.protocol import channel
+    assert channel._SHORT_WAIT
+    channel._SHORT_WAIT = 0
+except Exception:
+    traceback.print_exc()
+    os._exit(1)
+"""
 _SHORT_TASK = 10_000  # about 0.3 ms, so that waits are short enough to be polled for
 
 
