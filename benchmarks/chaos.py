@@ -164,8 +164,17 @@ class Chaos:
         pids = [coordinator.pid, *(worker.pid for worker in stats.workers), *(each.pid for each in self._callers)]
         shared_mb = usage.shared_memory(map(psutil.Process, pids)) / 1e6
         self.usage.append(
-            Usage(coordinator.num_fds(), caller.num_fds(), shared_mb, private_mb(coordinator), private_mb(caller))
+            Usage(_lasting_fds(coordinator), caller.num_fds(), shared_mb, private_mb(coordinator), private_mb(caller))
         )
+
+
+def _lasting_fds(process: psutil.Process) -> int:
+    """Leaves out the descriptors of a passing observer, as `gpupool status` visits all of the user's pools."""
+    counts = []
+    for _ in range(10):
+        counts.append(process.num_fds())
+        time.sleep(0.1)
+    return min(counts)
 
 
 def _end(caller: subprocess.Popen[bytes]) -> None:
