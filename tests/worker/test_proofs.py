@@ -345,7 +345,7 @@ def test_any_small_graph_is_refused_or_gives_its_unbatched_answers(steps, ending
 
 
 def test_a_flag_of_rows_that_meet_is_refused_or_right_in_a_fixed_sample_of_graphs():
-    """The sample is fixed, as the proofs miss about one such graph in a thousand: no row that they try moves the flag."""
+    """The sample is fixed, as the proofs miss one such graph in a thousand: no row that they try moves the flag."""
     # In these two another row moves a value by 1 at most, so only a row at the edge between the flags can show it.
     check_graph([OWN_LENGTH[3], OTHER_ROWS[6], OWN_LENGTH[2], OWN_ROW[2]], FLAGS[0], False, 43)
     check_graph([OTHER_ROWS[6], OWN_ROW[0], OWN_LENGTH[0], OWN_ROW[4]], FLAGS[0], False, 56)
