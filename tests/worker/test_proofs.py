@@ -438,7 +438,8 @@ def test_a_spot_check_that_fails_is_counted_and_stops_every_worker_from_merging(
         assert refuted.why_unbatched() and pool.stats().batches.failed_checks == 0  # it never gave a merged answer
 
         session = pool.session(graph(SEVENS_MEET), batching=Batching(2))
-        list(session.map(rows_of(1, 2)))
+        # A call that is split makes both workers do their proofs now. One that first saw a seven would refute it.
+        gpupool.broadcast(session.run, None, {"x": np.ones((4, 3), "f4")})
         assert (session.why_unbatched(), pool.stats().batches.failed_checks) == (None, 0)
         list(session.map(rows_of(*[7, 1, 1, 7] * 100)))
         assert pool.stats().batches.failed_checks == 1
