@@ -100,7 +100,7 @@ def _families() -> dict[str, Metric]:
 
 def _samples(pool: Pool) -> Iterator[Sample]:
     try:
-        stats = pool.stats() if pool._is_started() else None
+        stats = pool._stats_unless_ended()
     except GpuPoolError:
         stats = None
     yield "up", "", {}, int(stats is not None)

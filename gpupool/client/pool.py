@@ -315,9 +315,9 @@ class Pool:
         """Gives the connections that this pool's calls go over. Making them may take long."""
         return [self._link.connection()]
 
-    def _is_started(self) -> bool:
-        """Is False for a server's pool that its first use would start."""
-        return True
+    def _stats_unless_ended(self) -> PoolStats:
+        """Like `stats`, but raises `PoolBroken` where that would first start a server's pool."""
+        return self.stats()
 
     def _work(self, function: Callable[..., Any]) -> Work:
         self._require_running()

@@ -38,12 +38,6 @@ def addresses() -> list[str]:
         return sorted(set(re.findall(rf" @(gpupool-{os.geteuid()}-[0-9a-f]{{16}})$", sockets.read(), re.MULTILINE)))
 
 
-def is_listening(prefix: str) -> bool:
-    """Returns whether any abstract socket's name begins with `prefix`."""
-    with open("/proc/net/unix", errors="replace") as sockets:
-        return f" @{prefix}" in sockets.read()
-
-
 def zmq_endpoint(address: str) -> str:
     return f"ipc://@{address}.zmq"
 

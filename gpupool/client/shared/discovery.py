@@ -72,12 +72,9 @@ class SharedLink(Link):
         connection = self._connection
         return connection if connection is not None and connection.is_open and self._user == os.geteuid() else None
 
-    def connection(self) -> Connection:
-        return self.current or in_turn(self, lambda: self.current or self._find())
-
-    def is_started(self) -> bool:
-        """Whether there is a pool to join."""
-        return self.current is not None or control.is_listening(self._name_prefix())
+    def connection(self, may_start: bool = True) -> Connection:
+        """Without `may_start`, it raises `PoolBroken` where there is no pool to join."""
+        return self.current or in_turn(self, lambda: self.current or self._find(may_start))
 
     def move_on(self, outdated: Connection) -> None:
         """Makes the next use find another pool than this one, whose files are out of date."""
@@ -89,12 +86,13 @@ class SharedLink(Link):
         """A socket's name ends in a number, which counts the names that other users have taken."""
         return f"gpupool-{os.geteuid()}-shared-{self.key}-"
 
-    def _find(self) -> Connection:
+    def _find(self, may_start: bool) -> Connection:
         require_main_hub()
         taken_by_others, reason = 0, None
         for _ in range(_ATTEMPTS):
             try:
-                connection = self._join_unless_reentered(f"{self._name_prefix()}{taken_by_others}")
+                name = f"{self._name_prefix()}{taken_by_others}"
+                connection = self._join_unless_reentered(name, may_start)
                 try:
                     connection.ask(AwaitReady)
                 except BaseException:
@@ -103,6 +101,8 @@ class SharedLink(Link):
             except PermissionError as error:
                 taken_by_others, reason = taken_by_others + 1, error
             except (ConnectionError, PoolBroken) as error:  # it was just starting, or just ending
+                if not may_start:
+                    raise PoolBroken("the server's pool is not running") from error
                 reason = error  # type: ignore[assignment]
                 time.sleep(0.02)
             else:
@@ -110,12 +110,12 @@ class SharedLink(Link):
                 return connection
         raise GpuPoolError(f"could neither join nor start the server's pool: {reason}") from reason
 
-    def _join_unless_reentered(self, name: str) -> Connection:
+    def _join_unless_reentered(self, name: str, may_start: bool) -> Connection:
         if (joiner := (name, _thread.get_ident())) in _joining:  # it may have bound the name, and not yet be serving it
             raise Reentered("the start of the server's pool")
         try:
             _joining.add(joiner)
-            return self._join_or_launch(name)
+            return self._join_or_launch(name) if may_start else join(control.connect(name))
         finally:
             _joining.discard(joiner)
 

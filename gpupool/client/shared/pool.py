@@ -61,11 +61,7 @@ class SharedPool(Pool):
 
     def stats(self) -> PoolStats:
         """The whole pool's figures, with those of any outdated pool that still serves this process."""
-        found = [pool_stats(self._link.connection())]
-        for connection in self._outdated_connections():
-            with suppress(PoolBroken):
-                found.append(pool_stats(connection))
-        return combine(found)
+        return self._stats_over(self._link.connection())
 
     @unless_exiting
     def close(self) -> None:
@@ -108,8 +104,15 @@ class SharedPool(Pool):
         """Starts a pool that has died, and loads its models: a server that is not ready gets no call that would."""
         return list({*(each.connect()[0] for each in held_through(self._link)), self._link.connection()})
 
-    def _is_started(self) -> bool:
-        return self._link.is_started()
+    def _stats_unless_ended(self) -> PoolStats:
+        return self._stats_over(self._link.connection(may_start=False))
+
+    def _stats_over(self, connection: Connection) -> PoolStats:
+        found = [pool_stats(connection)]
+        for outdated in self._outdated_connections():
+            with suppress(PoolBroken):
+                found.append(pool_stats(outdated))
+        return combine(found)
 
     def _current_connection(self) -> Connection:
         """Checks the pool's files at the first use, so that a process which loads nothing gets today's code too."""
