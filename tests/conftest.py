@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import signal
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 import gpupool
+from tests.emulator import Emulator, build
 from tests.support.driver import StandInDriver, compile_driver
 from tests.support.processes import ROOT, Scripts, descriptors, is_alive, wait_until
 from tests.support.servers import Servers
@@ -20,6 +22,13 @@ _UNTIMED = hypothesis.settings(deadline=None, suppress_health_check=list(hypothe
 hypothesis.settings.register_profile("seeded", _UNTIMED, derandomize=True, database=None)
 hypothesis.settings.register_profile("exploring", _UNTIMED, derandomize=False, max_examples=2000, print_blob=True)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if build.cuda_provider() is None:
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip("this needs the onnxruntime-gpu wheel, as scripts/test-cuda sets up"))
 
 
 def _check_for_leaks(count_descriptors):
@@ -71,6 +80,25 @@ def _driver_folder(tmp_path_factory):
 @pytest.fixture
 def driver(_driver_folder, tmp_path):
     return StandInDriver(_driver_folder, tmp_path / "cuinit.log")
+
+
+@pytest.fixture(scope="session")
+def _emulator_libraries():
+    if shutil.which(build.COMPILER) is None:
+        pytest.skip(f"the emulated CUDA device needs {build.COMPILER}")
+    return build.libraries()
+
+
+@pytest.fixture
+def emulator(_emulator_libraries, tmp_path):
+    """An emulated CUDA device. With the CPU wheel it has only the driver."""
+    return Emulator(_emulator_libraries, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def module_emulator(_emulator_libraries, tmp_path_factory):
+    """The same, for a pool that a module's tests share."""
+    return Emulator(_emulator_libraries, tmp_path_factory.mktemp("emulator"))
 
 
 @pytest.fixture
