@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
@@ -30,6 +31,10 @@ class Finding:
     text: str
     fix: str | None = None
     is_fatal: bool = True  # or else the problem is only a warning
+    symptom: str | None = None  # of a warning: a pattern for the errors that it can cause
+
+    def explains(self, error: str) -> bool:
+        return self.symptom is not None and re.search(self.symptom, error, re.IGNORECASE) is not None
 
 
 class _Shown(NamedTuple):

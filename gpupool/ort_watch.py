@@ -31,6 +31,7 @@ _REPEATABLE = {
 _listeners: list[Callable[[Any], None]] = []
 # For each option object, the methods that have been called on it, with their arguments.
 _calls: weakref.WeakKeyDictionary[Any, list[tuple[str, tuple[Any, ...]]]] = weakref.WeakKeyDictionary()
+seed: int | None = None  # the last one that this process gave to `onnxruntime.set_seed`
 
 
 class Settings(NamedTuple):
@@ -59,6 +60,7 @@ def start() -> None:
     """Begins the watch. `import gpupool` calls it."""
     sys.meta_path.insert(0, _Finder)
     when_imported(_note_calls)
+    when_imported(_note_seeds)
 
 
 def settings_of(options: object) -> Settings | None:
@@ -113,6 +115,18 @@ def _note_calls(ort: Any) -> None:
             is_public = name == "__init__" or not name.startswith(("_", "get_", "has_"))
             if is_public and callable(method := getattr(kind, name)):
                 setattr(kind, name, _noting(name, method))
+
+
+def _note_seeds(ort: Any) -> None:
+    set_seed = ort.set_seed
+
+    @functools.wraps(set_seed)
+    def set_and_note(value: int, /) -> None:
+        global seed
+        set_seed(value)
+        seed = int(value)
+
+    ort.set_seed = set_and_note
 
 
 def _noting(name: str, method: Callable[..., Any]) -> Callable[..., Any]:

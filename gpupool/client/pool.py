@@ -361,6 +361,10 @@ class Pool:
             result.end(False, error)
         return result
 
+    def _builds_here(self) -> bool:
+        """Whether a load is built in this process, and in no other."""
+        return False
+
     def _load(self, kind: type[H], recipe: Recipe, name: str) -> H:
         self._require_running()
         connection, definitions = self._current_connection(), Definitions()

@@ -1,5 +1,6 @@
 """The handle of an ONNX Runtime session."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, cast
@@ -18,7 +19,7 @@ from gpupool.client.results import IMapIterator
 from gpupool.description import Description
 from gpupool.model.files import ModelSource, locate_model
 from gpupool.model.interface import AssignedSubgraph, DeviceTensor, SessionBase, Signature
-from gpupool.model.options import Graphs, RunOptions, SessionOptions, twin_of
+from gpupool.model.options import Graphs, RunOptions, SessionOptions, providers_as_dict, refuse_addresses, twin_of
 from gpupool.protocol.messages import CallKind
 from gpupool.values.pickling import is_from_onnxruntime
 from gpupool.values.recipes import Recipe
@@ -37,6 +38,8 @@ class _Run(Protocol):
 
 class _Loader(Protocol):
     def _load(self, kind: type[Any], recipe: Recipe, name: str) -> Any: ...
+
+    def _builds_here(self) -> bool: ...
 
 
 class _RunMethod:
@@ -276,7 +279,9 @@ def _set_attributes(session: Session, attributes: dict[str, Any]) -> None:
 
 
 def load_session(pool: _Loader, recipe: Recipe, name: str | None) -> Session:
-    model = recipe.args[0]
+    model, options, providers, provider_options, *_ = recipe.args
+    if not pool._builds_here():
+        refuse_addresses(providers_as_dict(providers, provider_options), options or SessionOptions())
     session: Session = pool._load(
         Session, recipe, name or f"a session of {model if isinstance(model, str) else 'bytes'}"
     )
@@ -313,7 +318,13 @@ def session_recipe(
         feeds = [warmup] if warmup or isinstance(warmup, Mapping) else []
     if not all(isinstance(feed, Mapping) for feed in feeds):
         raise TypeError("warmup must be a feed, such as {'x': array}, or a list of feeds")
-    arguments = locate_model(path_or_bytes), _twin(sess_options), providers, provider_options, batching, feeds, graphs
+    options = _twin(sess_options)
+    # ONNX Runtime takes these two from the process that builds the session.
+    if options is not None and options.relative_outputs:
+        keywords["directory"] = os.getcwd()
+    if ort_watch.seed is not None:
+        keywords["seed"] = ort_watch.seed
+    arguments = locate_model(path_or_bytes), options, providers, provider_options, batching, feeds, graphs
     return Recipe("gpupool.worker.onnx.session:LocalSession", arguments, keywords)
 
 

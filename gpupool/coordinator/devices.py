@@ -19,13 +19,12 @@ _PIP_LIBRARIES = ("nvidia/*/lib", "tensorrt_libs")  # where pip puts those of CU
 _THREAD_VARIABLES = (
     b"ORT_INTRA_OP_NUM_THREADS",
     b"OMP_NUM_THREADS",
-    b"OPENBLAS_NUM_THREADS",
-    b"MKL_NUM_THREADS",
-    b"NUMEXPR_NUM_THREADS",
     b"NUMBA_NUM_THREADS",
     b"OPENCV_FOR_THREADS_NUM",
     b"RAYON_NUM_THREADS",
 )
+# These libraries obey OMP_NUM_THREADS unless their own variable is set.
+_OUTRANKING_OMP = (b"OPENBLAS_NUM_THREADS", b"GOTO_NUM_THREADS", b"MKL_NUM_THREADS", b"NUMEXPR_NUM_THREADS")
 
 
 class DeviceError(Exception):
@@ -54,7 +53,8 @@ def place_workers(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Placeme
     processes = setup.processes or len(gpus) or (1 if setup.sharing else cores)
     threads = dict.fromkeys(_THREAD_VARIABLES, b"%d" % (setup.threads or max(1, cores // processes)))
     # What the user has exported beats our default, but not an explicit `threads`.
-    inherited = {**os.environb, **threads} if setup.threads else {**threads, **os.environb}
+    overruled = (*_THREAD_VARIABLES, *_OUTRANKING_OMP) if setup.threads else ()
+    inherited = threads | {name: value for name, value in os.environb.items() if name not in overruled}
     devices = [f"cuda:{gpus[index % len(gpus)]}" if gpus else "cpu" for index in range(processes)]
     environment = {b"ORT_DISABLE_TELEMETRY": b"1", **inherited, **setup.env}
     # So that CUDA is found by libraries that build their own sessions too. The user's own folders come first.

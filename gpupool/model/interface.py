@@ -1,6 +1,7 @@
 """A model as its callers see it, with no need for ONNX Runtime: its signature, its types and its tensors."""
 
 import logging
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
@@ -29,12 +30,16 @@ def element_dtype(onnx_type: str) -> np.dtype[Any] | None:
 
 
 def cast_if_it_fits(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any] | None:
-    """Casts an array, or gives None if a value would change. Only a cast to floats may round."""
+    """Casts an array, or gives None if a value would change. Only a cast to floats may round, and not to infinity."""
     if array.dtype.kind not in "fiub":
         return None
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(dtype)
-    return cast if dtype.kind == "f" or is_bfloat16(cast) or np.array_equal(cast, array) else None
+    if dtype.kind == "f" or is_bfloat16(cast):
+        fits = np.array_equal(np.isinf(cast), np.isinf(array))
+    else:
+        fits = np.array_equal(cast, array)
+    return cast if fits else None
 
 
 @public
@@ -45,10 +50,11 @@ class DeviceTensor:
     downloads it, as a NumPy array.
     """
 
-    __slots__ = ("_is_shared", "_value")
+    __slots__ = ("_is_shared", "_value", "_wait_for_gpu")
 
-    def __init__(self, value: Any, is_shared: bool = False) -> None:
+    def __init__(self, value: Any, wait_for_gpu: Callable[[], None], is_shared: bool = False) -> None:
         self._value = value  # an OrtValue
+        self._wait_for_gpu = wait_for_gpu
         self._is_shared = is_shared  # with another library, which may still be writing to it on its own stream
 
     @property
@@ -67,8 +73,14 @@ class DeviceTensor:
 
     def numpy(self) -> NDArray[Any]:
         """Downloads a copy of the tensor."""
-        array = from_ort_value(self._value)
+        array = from_ort_value(self._finished_value())
         return array.copy() if self.device == "cpu" else array
+
+    def _finished_value(self) -> Any:
+        """The OrtValue, once no other library is writing to it. Whoever reads its elements gets it here."""
+        if self._is_shared and self.device == "cuda":
+            self._wait_for_gpu()
+        return self._value
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -87,8 +99,9 @@ class DeviceTensor:
             return self.numpy().__dlpack__(**({} if max_version is None else {"max_version": max_version}))
         if copy:
             return self._value.ortvalue_from_numpy(self.numpy(), self.device).__dlpack__()
+        value = self._finished_value()  # so the other library's stream has nothing to wait for
         self._is_shared = True
-        return self._value.__dlpack__()  # a run has finished by the time it returns, so no stream need wait
+        return value.__dlpack__()
 
     def __dlpack_device__(self) -> tuple[int, int]:
         kind, number = self._value.__dlpack_device__()

@@ -13,6 +13,17 @@ from gpupool.checks import public
 from gpupool.ort_watch import Settings
 
 Graphs = bool | Literal["auto"] | None  # None is the provider's default
+Providers = dict[str, dict[str, Any]]  # names and their options, in order of preference
+
+# The options of NVIDIA's providers that hold an address, which means nothing in another process.
+_ADDRESSES = (
+    "user_compute_stream",
+    "user_aux_stream_array",
+    "gpu_external_alloc",
+    "gpu_external_free",
+    "gpu_external_empty_cache",
+    "_bytestream",
+)
 
 
 @public
@@ -136,8 +147,20 @@ class SessionOptions(Options):
         return bool(self.added_providers)
 
     @property
-    def added_providers(self) -> dict[str, dict[str, Any]]:
+    def added_providers(self) -> Providers:
         return {args[0]: args[1] for method, args in self.calls if method == "add_provider"}
+
+    @property
+    def config_entries(self) -> dict[str, str]:
+        return {args[0]: args[1] for method, args in self.calls if method == "add_session_config_entry"}
+
+    @property
+    def relative_outputs(self) -> dict[str, str]:
+        """The attributes that name a file for the session to write, by a path that depends on the directory."""
+        paths = {"optimized_model_filepath": self.optimized_model_filepath}
+        if self.enable_profiling:
+            paths["profile_file_prefix"] = self.profile_file_prefix
+        return {name: path for name, path in paths.items() if path and not os.path.isabs(path)}
 
 
 @public
@@ -166,3 +189,29 @@ def twin_of(settings: Settings) -> Options:
     for method, args in settings.calls:
         getattr(twin, method)(*args)
     return twin
+
+
+def providers_as_dict(providers: Sequence[Any] | None, options: Sequence[Mapping[str, Any]] | None) -> Providers:
+    """Puts either of the forms in which ONNX Runtime takes providers and their options into one dict."""
+    if isinstance(providers, str):
+        raise TypeError(f"providers must be a list, such as [{providers!r}]")
+    pairs: list[Any]
+    if options is None:
+        pairs = [(entry, {}) if isinstance(entry, str) else entry for entry in providers or ()]
+    elif providers is None or len(options) != len(providers) or not all(isinstance(p, str) for p in providers):
+        raise ValueError("provider_options must have one dict for each name in providers")
+    else:
+        pairs = list(zip(providers, options, strict=True))
+    return {name: dict(settings) for name, settings in pairs}
+
+
+def refuse_addresses(providers: Providers, options: SessionOptions) -> None:
+    """Raises if a session that another process will build is given an address in this one. A null address is none."""
+    for settings in (*providers.values(), *options.added_providers.values(), options.config_entries):
+        for key, value in settings.items():
+            is_address = str(key).endswith(_ADDRESSES) and not key.endswith("has_user_compute_stream")
+            if is_address and str(value) not in ("0", ""):
+                raise ValueError(
+                    f"the option {key} holds an address in this process, which would crash a worker. Leave it out, or "
+                    "make the session in a class that is loaded with gpupool.preload or pool.load."
+                )

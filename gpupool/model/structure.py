@@ -36,13 +36,13 @@ Facts = dict[Fact, str]  # each with the node where it arose
 _FEW, _MANY = 3, 1021  # rows; primes, so that no size is proportional to both by chance
 _MOST_KEPT = 64  # elements of a constant; larger ones are weights, which no shape depends on
 
-_RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 _SCALED_BY_THE_BATCH = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 # These mix along an axis and keep their input's shape. Each has its default axis.
 _ALONG_AN_AXIS = dict.fromkeys(
     ["Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "LayerNormalization", "RMSNormalization", "TopK"], -1
 )
-_RAGGED = {"NonZero", "Unique", "Compress", "NonMaxSuppression", "StringSplit", "StringNormalizer", "ImageDecoder"}
+RAGGED = {"NonZero", "Unique", "Compress", "NonMaxSuppression", "StringSplit", "StringNormalizer", "ImageDecoder"}
 # By operator, the first of the inputs whose values decide its output's shape.
 _SHAPED_BY = dict.fromkeys(["Reshape", "Expand", "Tile", "Slice", "Pad", "Resize", "Split", "TopK", "OneHot"], 1)
 _SHAPED_BY |= dict.fromkeys(["ConstantOfShape", "Range", "Loop"], 0)
@@ -225,7 +225,7 @@ class _Walk:
     def _arise(self, node: Any, found: Facts, inputs: list[Facts]) -> Iterator[Fact]:
         """The facts that start at this node, given those of its inputs."""
         operator = node.op_type
-        if operator in _RANDOM:
+        if operator in RANDOM:
             yield Fact.RANDOM
         if Fact.VALUES not in found:
             return
@@ -242,7 +242,7 @@ class _Walk:
         if operator in _AVERAGES and sizes.count(Fact.LENGTH) > padded_axes_left:
             yield Fact.STRETCHED
         shaping_inputs = inputs[_SHAPED_BY[operator] :] if operator in _SHAPED_BY else []
-        if operator in _RAGGED or any(Fact.VALUES in each for each in shaping_inputs):
+        if operator in RAGGED or any(Fact.VALUES in each for each in shaping_inputs):
             yield Fact.RAGGED
         if node.domain not in ("", "ai.onnx") or operator == "Loop":
             yield Fact.OPAQUE

@@ -21,7 +21,8 @@ FATAL_ERRORS = (226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911)
 
 CUDNN = "libcudnn.so.9"
 TENSORRT_LIBRARIES = ("libnvinfer.so.10", "libnvonnxparser.so.10")
-_CAPABILITY_ATTRIBUTES = (75, 76)  # the major and the minor number
+_COMPUTE_MODE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 20, 75, 76  # a device's attributes
+PROHIBITED, EXCLUSIVE_PROCESS = 2, 3  # compute modes
 
 # The default, EXHAUSTIVE, times every convolution algorithm again for each new input shape.
 _DEFAULT_OPTIONS = {CUDA: {"cudnn_conv_algo_search": "HEURISTIC"}}
@@ -94,17 +95,25 @@ def gpu_name() -> str:
 
 def compute_capability() -> int | None:
     """The compute capability of this worker's GPU, as in 86 for 8.6. It is None if the driver does not say."""
-    driver, digits = ctypes.CDLL("libcuda.so.1"), (ctypes.c_int(), ctypes.c_int())
-    for digit, attribute in zip(digits, _CAPABILITY_ATTRIBUTES, strict=True):
-        if driver.cuInit(0) or driver.cuDeviceGetAttribute(ctypes.byref(digit), attribute, 0):
-            return None
-    return 10 * digits[0].value + digits[1].value
+    major, minor = _attribute(_CAPABILITY_MAJOR), _attribute(_CAPABILITY_MINOR)
+    return None if major is None or minor is None else 10 * major + minor
+
+
+def compute_mode() -> int | None:
+    """How many processes may use this worker's GPU, as one of CUDA's compute modes."""
+    return _attribute(_COMPUTE_MODE)
+
+
+def _attribute(number: int) -> int | None:
+    driver, value = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    status = driver.cuInit(0) or driver.cuDeviceGetAttribute(ctypes.byref(value), number, 0)
+    return None if status else value.value
 
 
 def synchronize() -> None:
-    """Waits for the work in this thread's context. It loads nothing and creates no context."""
-    with suppress(OSError):
-        _driver().cuCtxSynchronize()
+    """Waits for all that any thread or library of this process has queued on the GPU."""
+    with _primary_context() as driver:
+        _check(driver.cuCtxSynchronize())
 
 
 def is_context_broken() -> bool:

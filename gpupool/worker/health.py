@@ -19,6 +19,12 @@ _FATAL_TEXT = re.compile(
     r"|CUDA_ERROR_(?:ILLEGAL_ADDRESS|ASSERT|LAUNCH_FAILED|LAUNCH_TIMEOUT|MISALIGNED_ADDRESS"
     r"|ILLEGAL_INSTRUCTION|HARDWARE_STACK_ERROR|INVALID_ADDRESS_SPACE|INVALID_PC|CONTAINED)\b"
 )
+# How CUDA, its libraries, TensorRT, C++ and ONNX Runtime's arena word a lack of memory. The last is gpu_mem_limit's.
+_OUT_OF_MEMORY_TEXT = re.compile(
+    r"out[ _]?of[ _]?memory|cudaErrorMemoryAllocation|alloc(?:ation)?[ _]failed|(?:failed to|cannot) allocate|bad_alloc"
+    r"|is smaller than requested bytes",
+    re.IGNORECASE,
+)
 
 
 class Health:
@@ -66,3 +72,8 @@ def broke_device(error: BaseException) -> bool:
         return True
     # One fault can also show as a cuBLAS or cuDNN error, numbered their own way, so ask the device too.
     return cuda.is_context_broken()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a load or a run failed for lack of memory, which says nothing of the model or of its inputs."""
+    return isinstance(error, MemoryError) or _OUT_OF_MEMORY_TEXT.search(describe(error)) is not None

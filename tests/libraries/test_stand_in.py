@@ -1,6 +1,8 @@
 """A pool's session, used in the ways that libraries use ONNX Runtime's."""
 
+import contextlib
 import inspect
+import os
 import pickle
 import queue
 
@@ -15,6 +17,7 @@ import gpupool
 from gpupool.client.binding import IOBinding
 from gpupool.values.digest import Hasher
 from tests.support import models
+from tests.support.processes import wait_until
 
 CPU = "CPUExecutionProvider"
 X = np.array([1, 2], np.float32)
@@ -271,3 +274,42 @@ def test_a_subclass_keeps_its_constructor_methods_and_attributes_and_needs_no_on
         """
     lines = ["Scaled 20.0 Scaled 20.0 Scaled 20.0", "Scaled 20.0 Scaled 6.0", "True False", "[6.] False"]
     assert scripts.run(source, env={"GPUPOOL_PROCESSES": "1"}) == lines
+
+
+def test_a_provider_that_no_longer_exists_is_passed_over_with_a_warning(pool, caplog):
+    assert pool.session(TWO_OUTPUTS, providers=["RetiredExecutionProvider", CPU]).get_providers() == [CPU]
+    wait_until(lambda: "no provider called 'RetiredExecutionProvider'" in caplog.text)
+
+
+def test_set_seed_reaches_the_sessions_that_are_made_after_it(scripts):
+    source = """
+        import gpupool, onnxruntime
+        from tests.support.models import model_bytes
+        model = model_bytes("g (float[N] x) => (float[N] y) { y = RandomNormalLike(x) }")
+        with gpupool.Pool(1, devices="cpu") as pool:
+            for seed in (7, 8, 7):
+                onnxruntime.set_seed(seed)
+                for session in (onnxruntime.InferenceSession(model), pool.session(model)):
+                    print(session.run(None, {"x": [1.0, 1.0]})[0])
+        """
+    plain, pooled = (lines := scripts.run(source))[::2], lines[1::2]
+    assert pooled == plain and plain[0] == plain[2] != plain[1]
+
+
+def test_a_session_writes_its_files_where_its_caller_was(pool, tmp_path):
+    options = ort.SessionOptions()
+    options.optimized_model_filepath, options.enable_profiling, options.log_severity_level = "quick.onnx", True, 3
+    with contextlib.chdir(tmp_path):
+        session = pool.session(TWO_OUTPUTS, options)
+    assert {"quick.onnx", os.path.basename(session.end_profiling())} <= set(os.listdir(tmp_path))
+    assert session.get_session_options().optimized_model_filepath == "quick.onnx"
+
+
+@pytest.mark.parametrize(("kind", "largest"), [("float16", 6e4), ("bfloat16", 3e38), ("float", 3e38)])
+def test_a_list_is_refused_if_a_value_would_become_infinite(pool, kind, largest):
+    session = pool.session(models.identity(f"{kind}[N]"))
+    (fitting,) = session.run(None, {"x": [largest, -np.inf, np.nan]})
+    np.testing.assert_allclose(fitting.astype(float), [largest, -np.inf, np.nan], rtol=0.01)
+    for value in (2 * largest, -2 * int(largest)):
+        with pytest.raises(ValueError, match="some of the values given are not of that type"):
+            session.run(None, {"x": [1, value]})

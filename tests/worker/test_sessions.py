@@ -249,7 +249,7 @@ def test_a_cpu_worker_uses_the_cpu_only_if_the_providers_allow_it(pool):
     with pytest.raises(gpupool.StartupError, match="This worker has no GPU"):
         pool.session(models.add(1), providers=["CUDAExecutionProvider"])
     with pytest.raises(gpupool.StartupError, match="no provider called 'CudaProvider'"):
-        pool.session(models.add(1), providers=["CudaProvider", "CPUExecutionProvider"])
+        pool.session(models.add(1), providers=["CudaProvider"])
 
 
 @pytest.mark.parametrize(

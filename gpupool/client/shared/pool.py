@@ -123,9 +123,12 @@ class SharedPool(Pool):
         tell_of_imports(connection)
         return connection
 
+    def _builds_here(self) -> bool:
+        return context.worker is not None and not is_importing()
+
     def _load(self, kind: type[Any], recipe: Recipe, name: str) -> Any:
         self._require_running()
-        if context.worker is not None and not is_importing():
+        if self._builds_here():
             return recipe.build()
         reference = SharedReference.create(self._link, recipe, name)
         if context.worker is None:

@@ -10,7 +10,7 @@ from gpupool.model.interface import DeviceTensor
 from gpupool.values.tensors import copy_to_ort_value, from_ort_value, is_bfloat16, to_ort_value
 from gpupool.worker import cuda
 
-_DLPACK_CPU = 1
+_DLPACK_HOSTS = (1, 3)  # plain memory, and page-locked
 
 
 def is_numeric(value: object) -> bool:
@@ -29,33 +29,35 @@ def shape_key(names: Sequence[str], feed: Mapping[str, Any]) -> Hashable | None:
     return tuple(names), frozenset([(name, array.shape, array.dtype) for name, array in feed.items()])
 
 
+def _tensor(value: Any) -> DeviceTensor:
+    return DeviceTensor(value, cuda.synchronize)
+
+
 def upload(ort: Any, value: Any, device: str) -> DeviceTensor:
     """Copies an array to the device. Another library's tensor that is there already is used in place."""
     if isinstance(value, DeviceTensor):
         if value.device == device:
             return value
-    elif hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != _DLPACK_CPU:
-        return DeviceTensor(ort.OrtValue.from_dlpack(value.__dlpack__()), is_shared=True)
+    elif hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in _DLPACK_HOSTS:
+        return DeviceTensor(ort.OrtValue.from_dlpack(value.__dlpack__()), cuda.synchronize, is_shared=True)
     array = np.asarray(value)
     if is_bfloat16(array):
-        return DeviceTensor(copy_to_ort_value(ort, array, device))
+        return _tensor(copy_to_ort_value(ort, array, device))
     if not is_numeric(array):
         raise TypeError(f"only numbers and booleans can go on a device, not {array.dtype}")
     array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
     if device != "cpu":
-        return DeviceTensor(ort.OrtValue.ortvalue_from_numpy(array, device))
+        return _tensor(ort.OrtValue.ortvalue_from_numpy(array, device))
     # On the CPU that would be a mere view of the array, which a DLPack capsule does not keep alive.
     owned = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype)
     owned.update_inplace(array)
-    return DeviceTensor(owned)
+    return _tensor(owned)
 
 
 def as_inputs(feed: Mapping[str, Any], device: str) -> dict[str, Any]:
     """The feed with each `DeviceTensor` unwrapped. One on a device that the session cannot reach is downloaded."""
-    if any(isinstance(value, DeviceTensor) and value._is_shared for value in feed.values()):
-        cuda.synchronize()  # another library may still be writing to it, on a stream of its own
     return {
-        name: (value._value if value.device in (device, "cpu") else value.numpy())
+        name: (value._finished_value() if value.device in (device, "cpu") else value.numpy())
         if isinstance(value, DeviceTensor)
         else value
         for name, value in feed.items()
@@ -91,12 +93,9 @@ def run_bound(
     # A new binding each time: an old one would overwrite its last outputs, and refuse a new shape.
     binding, kept = session.io_binding(), dict[str, Any]()
     for name, value in as_inputs(feed, device).items():
-        if is_bfloat16(value):
-            binding.bind_ortvalue_input(name, kept.setdefault(name, to_ort_value(ort, value)))
-        elif isinstance(value, np.ndarray):
-            binding.bind_cpu_input(name, np.asarray(value, order="C"))
-        else:
-            binding.bind_ortvalue_input(name, value)
+        # An array is bound as an OrtValue, since `bind_cpu_input` knows no overridable initializer.
+        kept[name] = to_ort_value(ort, value) if isinstance(value, np.ndarray) else value
+        binding.bind_ortvalue_input(name, kept[name])
     for name in output_names:
         binding.bind_output(name, device)
     session.run_with_iobinding(binding, run_options)
@@ -104,7 +103,7 @@ def run_bound(
     # Outputs keep the binding alive. Its inputs would then outlive the sessions that own their memory.
     binding.clear_binding_inputs()
     # An input that is also an output comes back as a mere view of the caller's array.
-    return [upload(ort, feed[name], device) if name in feed else DeviceTensor(outputs[name]) for name in output_names]
+    return [upload(ort, feed[name], device) if name in feed else _tensor(outputs[name]) for name in output_names]
 
 
 def run_into(

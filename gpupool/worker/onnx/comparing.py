@@ -1,14 +1,11 @@
 """Tells whether a faster way of running a model gave the same answers as the plain way."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-_OUT_OF_MEMORY = re.compile("out of memory|failed to allocate|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 
 
 def difference(got: Sequence[Any], expected: Sequence[Any], on_cpu: bool) -> str | None:
@@ -37,8 +34,3 @@ def distance(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
     differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
     gaps = np.abs(ours[differs].astype(float) - theirs[differs])
     return math.inf if np.isnan(gaps).any() else float(gaps.max(initial=0))
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Whether a run failed for lack of memory, which says nothing of whether the faster way is right."""
-    return _OUT_OF_MEMORY.search(str(error)) is not None

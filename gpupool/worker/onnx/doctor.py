@@ -6,8 +6,15 @@ from gpupool import context
 from gpupool.description import Finding
 from gpupool.model.options import SessionOptions
 from gpupool.worker import cuda
-from gpupool.worker.onnx import providers
-from gpupool.worker.onnx.engine import Engine
+from gpupool.worker.onnx import diagnosis, plugins, providers
+from gpupool.worker.onnx.engine import RECORD_NODES, Engine
+
+# Without cuDNN, a model with one of these loads, and then fails at its first run. Recurrent operators fail to load.
+_NEED_CUDNN = {
+    *("Conv", "ConvTranspose", "FusedConv", "BatchNormalization", "InstanceNormalization"),
+    *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"),
+    *("ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceLogSumExp"),
+}
 
 
 class Doctor:
@@ -21,17 +28,24 @@ class Doctor:
         return Finding(f"{self._device} is {cuda.gpu_name()}.")
 
     def runtime(self, provider: str | None) -> list[Finding]:
-        ort = providers.import_onnxruntime()
+        ort = diagnosis.import_onnxruntime()
         if isinstance(ort, Finding):
             return [ort]
-        provider = provider or (cuda.CUDA if cuda.has_gpu() else providers.CPU)
-        providers.register_plugins(ort, [provider])
-        return list(providers.examine(ort, provider, self._no_gpu_reason))
+        provider = provider or _default_provider()
+        plugins.register_all(ort, [provider])
+        return list(diagnosis.examine(ort, provider))
 
     def model(self, path: str, provider: str | None) -> list[Finding]:
         options = SessionOptions()
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        engine = Engine(path, options, {provider: {}} if provider else {}, graphs=False)
+        options.add_session_config_entry(RECORD_NODES, "1")
+        ort = diagnosis.import_onnxruntime()
+        try:
+            engine = Engine(path, options, {provider: {}} if provider else {}, graphs=False)
+        except Exception as error:
+            causes = [] if isinstance(ort, Finding) else diagnosis.causes(ort, provider or _default_provider(), error)
+            if not causes:
+                raise
+            return [Finding(f"The model did not load: {str(error).splitlines()[0]}", causes[0].fix)]
         first, nodes = engine.signature.providers[0], engine.nodes_by_provider()
         counts = ", ".join(f"{len(kinds)} on {name}" for name, kinds in nodes.items())
         findings = [Finding(f"The model loads. Its nodes: {counts}.")]
@@ -45,4 +59,12 @@ class Doctor:
                     is_fatal=False,
                 )
             )
+        needing_cudnn = sorted(_NEED_CUDNN.intersection(nodes.get(cuda.CUDA, ())))
+        if needing_cudnn and cuda.library_errors([cuda.CUDNN]):
+            text = f"The model cannot run, as cuDNN is missing and these operators need it: {', '.join(needing_cudnn)}."
+            findings.append(Finding(text, f"pip install {diagnosis.gpu_wheel()}"))
         return findings
+
+
+def _default_provider() -> str:
+    return cuda.CUDA if cuda.has_gpu() else providers.CPU

@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupool import ort_watch
 from gpupool.description import Finding
 from gpupool.errors import StartupError
 from gpupool.model.interface import DeviceTensor, ModelMetadata, NodeArg, Signature, SparseTensor, element_dtype
-from gpupool.model.options import Graphs, Options, RunOptions, SessionOptions
+from gpupool.model.options import Graphs, Options, Providers, RunOptions, SessionOptions
 from gpupool.protocol.messages import MOST_RUNS_AT_ONCE
 from gpupool.values.exceptions import standing_for
 from gpupool.values.tensors import to_ort_value
-from gpupool.worker.health import broke_device
-from gpupool.worker.onnx import binding, providers
+from gpupool.worker.health import broke_device, is_out_of_memory
+from gpupool.worker.onnx import binding, diagnosis, providers
 from gpupool.worker.onnx.graphs import NO_GRAPH, CapturedGraphs, warn_that_capture_is_off
 from gpupool.worker.onnx.staging import OutputBuffers, worker_staging
 
@@ -28,6 +29,7 @@ from gpupool.worker.onnx.staging import OutputBuffers, worker_staging
 _DEVICE_TURN = threading.RLock()
 
 OWNED_BY_ENGINE = "_gpupool_engine"  # an attribute, which tells an engine's session from a library's own
+RECORD_NODES = "session.record_ep_graph_assignment_info"  # with this config entry, a session can list its nodes
 
 _SPINNING = "session.intra_op.allow_spinning"
 _SKIP_THE_WAIT = "disable_synchronize_execution_providers"
@@ -39,14 +41,34 @@ class Engine:
     """One ONNX Runtime session. It takes prepared feeds, and one run at a time unless its device is the CPU."""
 
     def __init__(
-        self, model: str | bytes, recorded: SessionOptions, asked: providers.Providers, graphs: Graphs, **keywords: Any
+        self,
+        model: str | bytes,
+        recorded: SessionOptions,
+        asked: Providers,
+        graphs: Graphs,
+        directory: str = "",
+        seed: int | None = None,
+        **keywords: Any,
     ) -> None:
-        """Opens the model with the `recorded` options on the providers `asked` for. `keywords` go to ONNX Runtime."""
+        """Opens the model with the `recorded` options on the providers `asked` for. `keywords` go to ONNX Runtime.
+
+        The `directory` and the `seed` are those of the process that asked for the session.
+        """
         if isinstance(model, str) and not os.path.isfile(model):
             raise standing_for("NoSuchFile", FileNotFoundError(f"there is no model file at {model}"))
+        ort = diagnosis.import_onnxruntime()
+        if isinstance(ort, Finding):
+            raise StartupError(f"{ort.text} Fix: {ort.fix}")
+        if seed not in (None, ort_watch.seed):  # setting it again would repeat the numbers that a GPU has drawn
+            ort.set_seed(seed)
+        self._ort: Any = ort
+        self._directory = directory
         self._keywords = keywords
         self._kept: list[Any] = []  # initializers, which ONNX Runtime does not copy
-        self._open(model, recorded, asked, graphs)
+        self._graphs: CapturedGraphs | None = None
+        open_on = partial(self._open, model, recorded, graphs)
+        self.session = providers.start(ort, asked or recorded.added_providers, open_on)
+        self.device = providers.device_of(self.session.get_providers())
         self.signature = _signature(self.session)
         self.input_types = {
             arg.name: arg.type for arg in self.signature.inputs + self.signature.overridable_initializers
@@ -62,48 +84,50 @@ class Engine:
         if self._staging is not None and providers.checks_output_buffers(self._ort):
             self._output_buffers = OutputBuffers(self._staging, self.signature)
 
-    def _open(self, model: str | bytes, recorded: SessionOptions, asked: providers.Providers, graphs: Graphs) -> None:
-        ort = providers.import_onnxruntime()
-        if isinstance(ort, Finding):
-            raise StartupError(f"{ort.text} Fix: {ort.fix}")
-        self._ort: Any = ort
-        chosen = providers.choose(ort, asked or recorded.added_providers)
+    def _open(self, model: str | bytes, recorded: SessionOptions, graphs: Graphs, chosen: Providers) -> Any:
+        """Builds a session on these providers, with graphs if they are asked for and can be had."""
         first = next(iter(chosen))
         graphs = first != providers.CPU and providers.graphs_asked_for(chosen, graphs)
-        shares_allocators = _entry(recorded.get_session_config_entry, "session.use_env_allocators") == "1"
-        obstacle = providers.why_no_capture(ort, first, shares_allocators) if graphs else None
-
-        def build(captures: bool) -> Any:
-            options = replay(ort, recorded, ort.SessionOptions(), self._kept)
-            if not options.intra_op_num_threads:
-                # An explicit count also stops it from pinning its threads to cores that others are using.
-                options.intra_op_num_threads = int(os.environ.get("ORT_INTRA_OP_NUM_THREADS", 0))
-            if first == providers.CPU and _entry(options.get_session_config_entry, _SPINNING) is None:
-                options.add_session_config_entry(_SPINNING, "0")  # a spinning thread takes a core from another run
-            options.enable_mem_pattern &= not captures
-            listed = list(providers.with_capture(chosen, captures).items())
-            with nullcontext() if first == providers.CPU else _DEVICE_TURN:
-                session = object.__new__(ort.InferenceSession)  # under `patch`, calling the class gives one of ours
-                setattr(session, OWNED_BY_ENGINE, True)
-                session.__init__(model, options, listed, enable_fallback=False, **self._keywords)
+        if not graphs:
+            return self._build(model, recorded, chosen, captures=False)
+        shares_allocators = recorded.config_entries.get("session.use_env_allocators") == "1"
+        obstacle = providers.why_no_capture(self._ort, first, shares_allocators)
+        if obstacle is None:
+            try:
+                session = self._build(model, recorded, chosen, captures=True)
+            except Exception as error:
+                if broke_device(error) or is_out_of_memory(error):
+                    raise
+                obstacle = f"ONNX Runtime refuses it: {error}"  # for control flow, or for nodes on the CPU
+            else:
+                if session.get_providers()[0] == first:
+                    self._graphs = CapturedGraphs(self._ort, session, only_if_faster=graphs == "auto")
                 return session
+        session = self._build(model, recorded, chosen, captures=False)
+        warn_that_capture_is_off(obstacle)
+        return session
 
-        try:
-            self.session = build(captures=bool(graphs) and not obstacle)
-        except Exception as error:
-            if not graphs or obstacle or broke_device(error):
-                providers.explain(ort, error, chosen)
-                raise
-            obstacle = f"ONNX Runtime refuses it: {error}"  # for control flow, or for nodes on the CPU
-            self._open(model, recorded, asked, graphs=False)
-        self.session.disable_fallback()
-        providers.require_active(ort, chosen, self.session.get_providers())
-        self.device: str = providers.device_of(self.session.get_providers())
-        self._graphs: CapturedGraphs | None = None
-        if obstacle:
-            warn_that_capture_is_off(obstacle)
-        elif graphs and self.session.get_providers()[0] == first:
-            self._graphs = CapturedGraphs(ort, self.session, self.device, only_if_faster=graphs == "auto")
+    def _build(self, model: str | bytes, recorded: SessionOptions, chosen: Providers, captures: bool) -> Any:
+        ort, is_on_cpu = self._ort, next(iter(chosen)) == providers.CPU
+        options = replay(ort, recorded, ort.SessionOptions(), self._kept)
+        if not options.intra_op_num_threads:
+            # An explicit count also stops it from pinning its threads to cores that others are using.
+            options.intra_op_num_threads = int(os.environ.get("ORT_INTRA_OP_NUM_THREADS", 0))
+        if is_on_cpu and _SPINNING not in recorded.config_entries:
+            options.add_session_config_entry(_SPINNING, "0")  # a spinning thread takes a core from another run
+        if captures:
+            options.enable_mem_pattern = False
+            if recorded.config_entries.get(RECORD_NODES) != "1":
+                options.add_session_config_entry(RECORD_NODES, "1")
+        for name, path in recorded.relative_outputs.items():
+            setattr(options, name, os.path.join(self._directory, path))
+        listed = list(providers.with_capture(chosen, captures).items())
+        with nullcontext() if is_on_cpu else _DEVICE_TURN:
+            session = object.__new__(ort.InferenceSession)  # under `patch`, calling the class gives one of ours
+            setattr(session, OWNED_BY_ENGINE, True)
+            session.__init__(model, options, listed, enable_fallback=False, **self._keywords)
+        session.disable_fallback()
+        return session
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """Memory for an input that is about to be filled. Another thread may ask for it during a run."""
@@ -158,10 +182,16 @@ class Engine:
         if self.has_bfloat16:
             inputs = binding.as_inputs(feed, self.device)
             gives_it = any("bfloat16" in self.output_types.get(name, "") for name in names)
-            return binding.run_with_bfloat16(self._ort, self.session, names, inputs, gives_it, options)
-        if uses_staging and self._output_buffers is not None:
-            return self._run_into_staging(self._output_buffers, names, feed, options)
-        return self._run_unbound(names, feed, options)
+            outputs = binding.run_with_bfloat16(self._ort, self.session, names, inputs, gives_it, options)
+        elif uses_staging and self._output_buffers is not None:
+            outputs = self._run_into_staging(self._output_buffers, names, feed, options)
+        else:
+            outputs = self._run_unbound(names, feed, options)
+        # ONNX Runtime downloads an input that is also an output without waiting for its upload.
+        for place, name in enumerate(names):
+            if isinstance(feed.get(name), np.ndarray):
+                outputs[place] = feed[name].copy()
+        return outputs
 
     def _run_unbound(self, names: Sequence[str], feed: dict[str, Any], options: Any) -> list[Any]:
         if DeviceTensor in map(type, feed.values()):
@@ -215,7 +245,7 @@ class Engine:
             return binding.upload(self._ort, array, self.device)
 
     def nodes_by_provider(self) -> dict[str, list[str]]:
-        """The operators that each provider runs. It needs the entry session.record_ep_graph_assignment_info."""
+        """The operators that each provider runs. It needs the entry `RECORD_NODES`."""
         nodes: dict[str, list[str]] = {}
         for part in self.session.get_provider_graph_assignment_info():
             nodes.setdefault(part.ep_name, []).extend(node.op_type for node in part.get_nodes())
@@ -236,8 +266,9 @@ class Engine:
             self._graphs.note_failure()
         for mismatch in _dtype_mismatches(feed, self.input_types):
             error.add_note(mismatch)
-        if re.search("cudnn|no kernel image", str(error), re.IGNORECASE):  # both load only when first needed
-            providers.explain(self._ort, error, {name: {} for name in self.signature.providers})
+        # cuDNN and kernels load only when they are first needed.
+        if self.device == "cuda" and re.search("cudnn|no kernel image", str(error), re.IGNORECASE):
+            diagnosis.explain(self._ort, self.signature.providers[0], error)
 
     def _run_options(self, given: Any) -> Any:
         """ONNX Runtime's own options for a run that is no replay. Those that would give wrong outputs are refused."""

@@ -4,6 +4,9 @@ A graph replays on the buffers that it was captured with, and ignores any others
 gets buffers of its own, and inputs are copied into them. A graph may also point at scratch memory that a run of
 another shape frees. So a graph answers calls only once its replay has matched a plain run on new data, and must do so
 again after the first run of another shape, and after any run that is larger than all before it, in all or on one axis.
+
+A replay repeats only the device's work. Whatever the host read or computed during the capture is frozen into the graph,
+and a check can miss that by luck. So a run is captured only if all that the host sees follows from the inputs' shapes.
 """
 
 import math
@@ -21,9 +24,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool import context
-from gpupool.worker.health import broke_device
+from gpupool.model.structure import RAGGED, RANDOM
+from gpupool.worker.health import broke_device, is_out_of_memory
 from gpupool.worker.onnx.binding import has_numbers, shape_key
 from gpupool.worker.onnx.comparing import difference
+from gpupool.worker.onnx.providers import device_of
 from gpupool.worker.onnx.staging import Staging
 
 # CUDA cannot free a graph, so these bound all that a session has ever captured. Further shapes run plainly.
@@ -34,6 +39,18 @@ SIGHTINGS, LATEST_RUNS = 3, 128
 TIMINGS = 3  # of each way, before "auto" chooses one
 NO_GRAPH = "-1"
 _RUNS_TO_CAPTURE = 3  # providers first make plain runs, to settle their allocations
+
+_STANDARD_DOMAINS = ("", "ai.onnx", "com.ms.internal.nhwc")  # the last has standard operators in another layout
+# The host reads these operators' values to size their outputs, or draws their random numbers' seeds.
+_STANDARD_ON_HOST = {*RAGGED, *RANDOM, "Dropout"}
+# Any other operator may do anything, except for these, into which ONNX Runtime's tools fuse standard ones.
+_FUSED_DOMAIN = "com.microsoft"
+_FUSED_ON_DEVICE = {
+    *("Attention", "MultiHeadAttention", "RotaryEmbedding", "BiasSoftmax"),
+    *("EmbedLayerNormalization", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+    *("GroupNorm", "SkipGroupNorm", "FusedConv", "NhwcConv", "FusedMatMul", "MatMulNBits"),
+    *("Gelu", "FastGelu", "QuickGelu", "BiasGelu", "BiasSplitGelu", "BiasAdd"),
+}
 
 RunPlainly = Callable[[], list[Any]]
 
@@ -60,10 +77,12 @@ def warn_that_capture_is_off(reason: str) -> None:
 class CapturedGraphs:
     """One session's graphs. With `only_if_faster`, a graph is kept only if its replay beats a plain run."""
 
-    def __init__(self, ort: Any, session: Any, device: str, only_if_faster: bool) -> None:
+    def __init__(self, ort: Any, session: Any, only_if_faster: bool) -> None:
         self._ort = ort
         self._session = session
-        self._device = device
+        self._device = device_of(session.get_providers())
+        # The session does not tell where it reads these, so a run that overrides one is never captured.
+        self._initializers = {arg.name for arg in session.get_overridable_initializers()}
         self._only_if_faster = only_if_faster
         self._note = context.worker and context.worker.capture_note
         self._thread = threading.current_thread()  # a CUDA graph belongs to the thread that captured it
@@ -74,11 +93,8 @@ class CapturedGraphs:
         self._largest: dict[tuple[str, int], int] = {}  # by input: its size, and then each axis's
         self._is_on = True
         self.replays = 0  # that have answered a call
-        # A value that lives on the host, such as a shape, would be frozen into the graph.
-        if any(memory.name == "Cpu" for memory in session.get_input_memory_infos()):
-            self.stop("the model reads one of its inputs on the CPU")
-        elif any(memory.name == "Cpu" for memory in session.get_output_memory_infos()):
-            self.stop("the model makes one of its outputs on the CPU")
+        if reason := _why_it_would_freeze(session):
+            self.stop(reason)
 
     def stop(self, reason: str) -> None:
         if self._is_on:
@@ -95,6 +111,9 @@ class CapturedGraphs:
     ) -> list[Any]:
         """Answers by a replay if there is a trusted graph, and otherwise by `run_plainly`."""
         is_ours = self._is_on and threading.current_thread() is self._thread
+        if is_ours and not self._initializers.isdisjoint(feed):
+            is_ours = False
+            context.warn("graph capture is off for runs that override an initializer, which the host may read")
         key = shape_key(names, feed) if is_ours else None
         self.note_run(feed, key)
         graph = self._graphs.get(key)
@@ -170,7 +189,7 @@ class CapturedGraphs:
                 yield
             except Exception as error:
                 self.stop(f"it failed: {error}")
-                if broke_device(error) or not _succeeds(run_plainly):
+                if broke_device(error) or not _still_works(run_plainly):
                     traceback.print_exc()
                     os._exit(1)
 
@@ -227,9 +246,25 @@ class CapturedGraphs:
         return outputs
 
 
-def _succeeds(run: RunPlainly) -> bool:
+def _why_it_would_freeze(session: Any) -> str | None:
+    """Names a value that the host reads or makes in each run, which a graph would keep from its capture."""
+    if any(memory.name == "Cpu" for memory in session.get_input_memory_infos()):
+        return "the model reads one of its inputs on the CPU"
+    if any(memory.name == "Cpu" for memory in session.get_output_memory_infos()):
+        return "the model makes one of its outputs on the CPU"
+    for part in session.get_provider_graph_assignment_info():
+        for node in part.get_nodes():
+            if node.domain in _STANDARD_DOMAINS:
+                if node.op_type in _STANDARD_ON_HOST:
+                    return f"the model's {node.op_type} operator does part of each run's work on the CPU"
+            elif node.domain != _FUSED_DOMAIN or node.op_type not in _FUSED_ON_DEVICE:
+                return f"the model's {node.op_type} operator is not known to do all its work on the device"
+    return None
+
+
+def _still_works(run: RunPlainly) -> bool:
     try:
         run()
-    except Exception:
-        return False
+    except Exception as error:
+        return is_out_of_memory(error)  # as the failed graph's buffers are not yet freed
     return True

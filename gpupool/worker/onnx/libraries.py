@@ -5,10 +5,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from gpupool.model.options import twin_of
+from gpupool.model.options import providers_as_dict, twin_of
 from gpupool.ort_watch import Settings
 from gpupool.worker import cuda
-from gpupool.worker.onnx import providers
+from gpupool.worker.onnx import diagnosis, providers
 from gpupool.worker.onnx.engine import OWNED_BY_ENGINE, replay
 
 
@@ -42,13 +42,18 @@ def _guarded(ort: Any, build: Callable[..., None]) -> Callable[..., None]:
         wanted = {name: dict[str, Any]() for name in names if name in cuda.PROVIDERS}
         if not wanted or OWNED_BY_ENGINE in vars(session):
             return build(session, *args, **kwargs)
+        for name, options in providers_as_dict(given["providers"], given.get("provider_options")).items():
+            cuda.require_own_device(name, options)
         cuda.preload_libraries(ort)
-        build(session, *args, **kwargs)  # it may fall back from TensorRT to CUDA, which is still the GPU
-        active = session.get_providers()
-        if not wanted.keys() & set(active):
-            for name, options in providers.as_dict(given["providers"], given.get("provider_options")).items():
-                cuda.require_own_device(name, options)
-        providers.require_active(ort, wanted, active)
+        if build.__name__ == "__init__" and len(wanted) == 1:
+            # It could fall back only to the CPU, and would hide its error. From TensorRT it may go on to CUDA.
+            kwargs["enable_fallback"] = False
+        try:
+            build(session, *args, **kwargs)
+        except Exception as error:
+            diagnosis.explain(ort, list(wanted)[-1], error)
+            raise
+        providers.require_active(ort, wanted, session.get_providers())
         session.disable_fallback()  # or one failed run would move it to the CPU for good
         return None
 

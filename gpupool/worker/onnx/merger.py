@@ -7,7 +7,7 @@ now and then is also run alone, and if it differs then calls run singly.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple, TypeVar
@@ -20,8 +20,8 @@ from gpupool.batching.merging import Empty, cut, merge, totals_of
 from gpupool.batching.packing import length_bucket, row_bucket
 from gpupool.protocol.messages import MERGING, Verdict
 from gpupool.values.payloads import Merged
-from gpupool.worker.health import broke_device
-from gpupool.worker.onnx.comparing import difference, is_out_of_memory
+from gpupool.worker.health import broke_device, is_out_of_memory
+from gpupool.worker.onnx.comparing import difference
 from gpupool.worker.onnx.proofs import Feed as Feed
 from gpupool.worker.onnx.proofs import Outputs as Outputs
 from gpupool.worker.onnx.proofs import Prover, Refuted, RunModel, Undecided, misfit
@@ -114,7 +114,7 @@ class Merger:
         lengths = [{size} for size in self._bucket(names, form.sizes)[1:]]
         if len(lengths) == 1 and self._may_pad(names):  # with several, their combinations would be too many
             lengths[0].update(length_bucket(length) for length in range(2, form.sizes[1]))
-        for totals in sorted(product(rows, *lengths), reverse=True):  # the largest first, so that arenas grow once
+        for totals in extremes_first(product(rows, *lengths), math.prod):
             size = (1, *map(min, form.sizes[1:], totals[1:]))
             yield merge(self._layout, self._calls(feed, [size]), [size], totals, np.empty)
 
@@ -297,6 +297,15 @@ class Merger:
         context.report(self.verdict)
         fate = "run singly" if claim == MERGING else "merge only with calls of equal length"
         context.warn(f"calls to a session will {fate} from now on, as {reason}")
+
+
+def extremes_first(items: Iterable[T], size: Callable[[T], int]) -> list[T]:
+    """The order for a warm-up: the largest, the smallest, and then the rest.
+
+    An arena then grows only once. TensorRT builds an engine at each new minimum or maximum, and so builds only two.
+    """
+    ordered = sorted(items, key=size)
+    return ordered[-1:] + ordered[:-1]
 
 
 def by_call(outputs: Merged | list[Outputs]) -> list[Outputs]:

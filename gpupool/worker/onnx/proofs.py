@@ -15,8 +15,8 @@ from gpupool.batching.merging import cut, merge
 from gpupool.batching.packing import length_bucket
 from gpupool.model.options import RunOptions
 from gpupool.values.payloads import Merged
-from gpupool.worker.health import broke_device
-from gpupool.worker.onnx.comparing import difference, distance, is_out_of_memory
+from gpupool.worker.health import broke_device, is_out_of_memory
+from gpupool.worker.onnx.comparing import difference, distance
 
 Feed = dict[str, Any]
 Outputs = list[Any]
@@ -267,6 +267,8 @@ class Prover:
         except Exception as error:
             if broke_device(error):
                 raise
+            if is_out_of_memory(error):  # a check that could not run must not count as passed
+                raise Undecided("there was no memory for its trial runs") from None
             return None
 
     def _require_shapes(self, outputs: Outputs, base: Outputs) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from gpupool import context
@@ -13,14 +14,13 @@ from gpupool.batching.options import Batching
 from gpupool.context import local_imap
 from gpupool.description import Batchable, Description
 from gpupool.model.interface import AssignedNode, AssignedSubgraph, DeviceTensor, SessionBase, Signature
-from gpupool.model.options import Graphs, SessionOptions
+from gpupool.model.options import Graphs, SessionOptions, providers_as_dict
 from gpupool.protocol.messages import BatchLimits
 from gpupool.values.recipes import Recipe
 from gpupool.worker.health import broke_device
-from gpupool.worker.onnx import providers as provider_rules
 from gpupool.worker.onnx.engine import Engine
 from gpupool.worker.onnx.local_batches import LocalBatches, Result
-from gpupool.worker.onnx.merger import Merger
+from gpupool.worker.onnx.merger import Merger, extremes_first
 from gpupool.worker.onnx.runs import Runs, check_fill_values, prepare_feed
 from gpupool.worker.pipeline import ResidentWithStages
 
@@ -51,7 +51,7 @@ class LocalSession(SessionBase, ResidentWithStages):
         self._model_bytes = None if isinstance(path_or_bytes, str) else path_or_bytes
         self._is_resident = False  # so callers use it, and not only the code that built it
         self._lock = threading.RLock()  # several GPU operators are not thread-safe, and a task may start threads
-        asked = provider_rules.as_dict(providers, provider_options)
+        asked = providers_as_dict(providers, provider_options)
         self._engine = Engine(path_or_bytes, sess_options or SessionOptions(), asked, graphs, **keywords)
         self.signature = self._engine.signature
         self._batchable: dict[str, Batchable] = {}
@@ -75,7 +75,8 @@ class LocalSession(SessionBase, ResidentWithStages):
         if batching is not None and self.merger is not None:
             max_batch = int(batching.max_batch)
             self._local_batches = LocalBatches(self._runs, self.merger.forms, max_batch, self._engine.input_types)
-        for feed in warmup:
+        feeds = [prepare_feed(feed, self._engine.input_types) for feed in warmup]
+        for feed in extremes_first(feeds, _cells):
             self._warm_up(feed)
 
     def _plan_batches(self, batching: Batching, model: str | bytes) -> Merger:
@@ -84,17 +85,21 @@ class LocalSession(SessionBase, ResidentWithStages):
         self._batchable["run"] = Batchable(BatchLimits(int(batching.max_batch), float(batching.max_wait)), plan)
         return Merger(plan, int(batching.max_batch), self._engine.device == "cpu")
 
-    def _warm_up(self, given: Feed) -> None:
+    def _warm_up(self, feed: dict[str, Any]) -> None:
         """Runs a feed before any call does, and with batching also the buckets that calls like it will fall in."""
-        names, feed = self._runs.names(None), prepare_feed(given, self._engine.input_types)
+        names = self._runs.names(None)
         if self.merger is None:
             self._engine.warm_up(names, feed)
             return
-        self.run(names, feed)
-        for bucket in self.merger.buckets_up_to(names, feed):
+        self._try_buckets(names, islice(self.merger.buckets_up_to(names, feed), 2))  # the largest and the smallest
+        self.run(names, feed)  # this may show that the model takes other buckets, or no padding
+        self._try_buckets(names, self.merger.buckets_up_to(names, feed))
+
+    def _try_buckets(self, names: Sequence[str], buckets: Iterable[dict[str, Any]]) -> None:
+        for bucket in buckets:
             try:
                 self._engine.warm_up(names, bucket)
-            except Exception as error:  # the feed was valid, but the model need not take every size
+            except Exception as error:  # the model need not take every size
                 if broke_device(error):
                     raise
 
@@ -206,6 +211,10 @@ class LocalSession(SessionBase, ResidentWithStages):
 
     def __reduce__(self) -> Any:
         raise TypeError("a session cannot leave its worker. Return its outputs, not the session.")
+
+
+def _cells(feed: Feed) -> int:
+    return sum(getattr(value, "size", 0) for value in feed.values())
 
 
 def _for_inputs(batching: Batching, names: Container[str]) -> Batching:
