@@ -6,6 +6,9 @@ from dataclasses import asdict, dataclass
 
 _VARIABLE = "BENCHMARK_SETTING"
 
+# The simulated model of benchmarks.gathering: the most rows of a batch, and the time that any batch takes.
+FLAT_BATCH, FLAT_SECONDS = 32, 0.010
+
 
 @dataclass(frozen=True)
 class Setting:

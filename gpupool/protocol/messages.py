@@ -676,7 +676,6 @@ class Finished(Record):
     device_error: Failure | None = None  # what the unfinished item raised as it broke the device
     opened_stream: bool = False  # the call returned a generator, which stays in this worker
     batch_raised: bool = False  # the batch has no outcome, and whoever made it must halve it
-    prepare_seconds: float = 0.0  # spent in the prepare stage
     runs: int = 0  # how many items it began; a batch is one
     run_seconds: float = 0.0  # spent on those items in the model or the user's code
     copy_seconds: float = 0.0  # spent reading their arguments and writing their results

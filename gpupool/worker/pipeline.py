@@ -296,8 +296,7 @@ class Pipeline:
             dispatch.prepared = _Value(value)
         except Exception as error:
             dispatch.prepared = _Value(None, error)
-        dispatch.report.prepare_seconds = seconds = time.monotonic() - started
-        dispatch.report.copy_seconds += seconds
+        dispatch.report.copy_seconds += time.monotonic() - started
         return dispatch.prepared
 
     def _run(self, dispatch: _Dispatch) -> None:

@@ -370,23 +370,6 @@ def test_like_lengths_travel_together_and_an_odd_length_does_not_starve():
         assert (positions, len(world.order)) == ([0, 5, 3, 7, 1, 4, 6, 8, 2], 9)
 
 
-def test_a_ragged_batch_is_staged_only_as_the_running_one_nears_its_end():
-    with closing(World(1)) as world:
-        caller, (worker,) = world.join(), world.workers.values()
-        for _ in range(8):  # so that it learns that a batch takes a second
-            world.submit_batched(caller, [5] * 4)
-            worker.advance()
-            world.now += 1
-            world.settle()
-        world.submit_batched(caller, [5] * 4)
-        world.submit_batched(caller, [5, 6, 7, 8])
-        assert (batch_sizes(worker), world.wake_at - world.now) == ([4], pytest.approx(0.9, abs=0.01))
-        latecomers = world.submit_batched(caller, [5] * 3)
-        world.now = world.wake_at
-        world.step()
-        assert worker.inbox[1].parts[0].items[1:] == latecomers
-
-
 def pipelined(seats=1, runs_at_once=1, is_on_device=True):
     world = World(seats)
     caller = world.join()
@@ -460,14 +443,6 @@ def test_only_single_calls_overlap_their_runs(map_id, sent):
         for _ in range(9):
             world.submit(caller, map_id=map_id, resident=resident)
         assert [len(worker.inbox) for worker in world.workers.values()] == [sent]
-
-
-@pytest.mark.parametrize(("is_on_device", "sizes"), [(True, [4, 2]), (False, [4])])
-def test_a_part_filled_batch_is_staged_only_for_a_device(is_on_device, sizes):
-    world, caller, resident = pipelined(is_on_device=is_on_device)
-    with closing(world):
-        world.submit_batched(caller, [5] * 6, resident=resident)
-        assert list(map(batch_sizes, world.workers.values())) == [sizes]
 
 
 @pytest.mark.parametrize(("fixed", "each", "budget"), [(0.001, 1e-4, 10), (0.005, 1e-6, 5000)])

@@ -14,12 +14,9 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpupool.batching.packing import Cost, halves, pack
+from gpupool.coordinator.core.gathering import Gathering
 from gpupool.coordinator.core.state import Command, Piece, Send, Worker
 from gpupool.protocol.messages import MERGING, BatchKey, BatchLimits, Target, Verdict
-
-_AMPLE = 4  # with this many batches waiting, a later batch would be no better
-_LEAD = 1.5e-3  # seconds for a dispatch to arrive, and for a timer that counts milliseconds
-_EARLY = 0.9  # the share of its predicted time after which a batch is expected to end
 
 _SHORT_SECONDS = 0.01  # the time that a short batch aims at
 _MOST_WASTE = 4 / 3  # what a cell may cost in a short batch, as a multiple of its cost in a longer one
@@ -69,6 +66,7 @@ class Timings(NamedTuple):
 
     cost: Cost
     speed: Speed
+    gathering: Gathering
 
 
 class Findings:
@@ -85,7 +83,9 @@ class Findings:
 
     def timings(self, target: Target) -> Timings:
         methods = self._timings.setdefault(target.resident, {})
-        return methods.get(target.method) or methods.setdefault(target.method, Timings(Cost(), Speed()))
+        if target.method not in methods:
+            methods[target.method] = Timings(Cost(), Speed(), Gathering())
+        return methods[target.method]
 
     def note_verdict(self, worker: Worker, verdict: Verdict, current_generation: int) -> None:
         if (resident := verdict.resident) is not None:
@@ -120,11 +120,16 @@ class Group(Struct, eq=False):
     limits: BatchLimits
     cost: Cost
     speed: Speed
+    gathering: Gathering
     pieces: list[Piece] = []  # the shortest first, and equals in the order of their arrival
     keys: list[BatchKey] = []  # of those pieces
     order: list[tuple[int, int]] = []  # of those pieces: the length and serial number, to search by
     rows: int = 0  # of them all
     held: dict[Piece, None] = {}  # those that wait out `max_wait`, the oldest first
+
+    @property
+    def is_full(self) -> bool:
+        return self.rows >= self.limits.max_batch
 
 
 class Batches:
@@ -146,6 +151,8 @@ class Batches:
             if (group := self._groups.get(name)) is None:
                 assert request.batching is not None
                 group = self._groups[name] = Group(name, request.batching, *self._findings.timings(request.target))
+        if not piece.serial and call.map is None:  # it is new, and has a caller that waits for it
+            group.gathering.call_arrived(call.arrived)
         piece.group, piece.serial = group, piece.serial or next(self._serials)
         position = bisect_left(group.order, place := (key.length, piece.serial))
         group.order.insert(position, place)
@@ -184,33 +191,10 @@ class Batches:
         return taken
 
 
-def time_to_form(anchor: Piece, worker: Worker) -> float:
-    """Returns when to form the anchor's batch for a busy worker. The later, the more calls there are to choose from."""
-    group: Group = anchor.group
-    batches = group.rows / group.limits.max_batch
-    are_equally_long = group.keys[0].length == group.keys[-1].length
-    if batches < 1:
-        # Only a device that would otherwise stand idle while the batch is prepared is worth a smaller batch.
-        overlap = worker.overlap_for(anchor.call)
-        if overlap is None or not overlap.is_on_device:
-            return math.inf
-    elif batches >= _AMPLE or are_equally_long:
-        return 0
-    free_at = 0.0
-    for flight in worker.flights:
-        longest = flight.pieces[-1]
-        if longest.key is None:  # it is no batch, so its end cannot be predicted
-            return 0
-        began = flight.page.claimed_at() or max(flight.since, free_at)
-        cells = sum([piece.key.rows for piece in flight.pieces]) * longest.key.length
-        free_at = began + _EARLY * longest.group.cost.predict(cells)
-    return free_at - _LEAD - 2 * worker.prepare_seconds
-
-
 def keep_apart(pieces: list[Piece]) -> None:
     """Gives each half of a failed batch a group of its own, so that it is tried apart from all other calls."""
     for half in halves(pieces):
-        group = Group(None, pieces[0].group.limits, Cost(), Speed())
+        group = Group(None, pieces[0].group.limits, Cost(), Speed(), Gathering())
         group.cost.padding_budget = math.inf  # they have been found fit to travel together
         for piece in half:
             piece.group = group

@@ -72,7 +72,7 @@ class FairQueue:
         for group in list(self._holding):
             for piece in list(group.held):
                 due = piece.call.arrived + group.limits.max_wait
-                if now < due and group.rows < group.limits.max_batch:
+                if now < due and not group.is_full:
                     wake_at = min(wake_at, due)
                     break
                 del group.held[piece]

@@ -5,6 +5,7 @@ The rules that it keeps:
 - An item that has begun is never dispatched again, unless its call has retries left or it was in a batch.
 - A worker has one dispatch running, or a few where their runs may overlap, and one staged. A device
   may have a third, which is being finished or waits to be prepared.
+- A busy worker is sent only a full batch. An idle one takes any, unless callers are on their way back to join it.
 - Staged work has not begun, even if the worker has prepared it. It can be cancelled, carries no blame, starts no
   timeout, and moves when another worker could start it sooner.
 - Staged work makes way for a higher rank, and nothing is staged behind a higher rank, unless it is owed a turn.
@@ -18,7 +19,7 @@ import math
 from msgspec.structs import replace
 
 from gpupool.batching.packing import size_of
-from gpupool.coordinator.core.batches import keep_apart, time_to_form
+from gpupool.coordinator.core.batches import keep_apart
 from gpupool.coordinator.core.calls import CANCELLED, Calls
 from gpupool.coordinator.core.queue import bind, next_reserved
 from gpupool.coordinator.core.state import (
@@ -113,7 +114,6 @@ class Scheduler:
         flights.remove(flight)
         call = flight.call
         worker.busy_seconds += seconds
-        worker.prepare_seconds = report.prepare_seconds
         self._queue.note_served(call.rank, report.run_seconds or seconds)
         self._calls.meters.count_runs(call.resident, report)
 
@@ -171,7 +171,7 @@ class Scheduler:
         first = pieces[0]
         if harvest.new:
             if flight.call.request.batching is not None:
-                self._note_batch(flight, run_seconds or now - harvest.claimed_at)
+                self._note_batch(flight, run_seconds or now - harvest.claimed_at, now)
             self._calls.reply(worker, flight, harvest, now)
         if first.start == first.stop:
             return
@@ -186,13 +186,15 @@ class Scheduler:
             if len(piece):
                 self._calls.requeue(piece)
 
-    def _note_batch(self, flight: Flight, seconds: float) -> None:
+    def _note_batch(self, flight: Flight, seconds: float, now: float) -> None:
         """Counts a batch that has run, and learns from its time."""
         first, request, findings = flight.pieces[0], flight.call.request, self._calls.findings
         if first.key is not None:
-            size = size_of([piece.key for piece in flight.pieces])
-            first.group.cost.observe(size.cells, seconds)
-            first.group.speed.observe(size.cells, seconds)
+            group, size = first.group, size_of([piece.key for piece in flight.pieces])
+            group.cost.observe(size.cells, seconds)
+            group.speed.observe(size.cells, seconds)
+            if single_calls := sum([piece.call.map is None for piece in flight.pieces]):
+                group.gathering.batch_ended(group.name, single_calls, group.cost.predict(cells=0), now)
             self._calls.meters.count_batch(request, size)
         elif request.packed is not None:
             findings.timings(request.target).speed.observe(request.packed.cells, seconds)
@@ -230,12 +232,14 @@ class Scheduler:
                 self._dispatch(worker, worker.serving and self._has_common(now), still_idle, now)
             still_idle -= 1
         if queue.items or pinned.items:
-            wake_at = min(wake_at, self._stage(now))
+            self._stage(now)
+        if queue.items and now < (due := self._gathering_until()):
+            wake_at = min(wake_at, due)
         return wake_at
 
-    def _stage(self, now: float) -> float:
-        """Deals dispatches round the busy workers, the least busy first. Returns when to look again."""
-        queue, wake_at, before = self._queue, math.inf, None
+    def _stage(self, now: float) -> None:
+        """Deals dispatches round the busy workers, the least busy first."""
+        queue, before = self._queue, None
         while (queue.items or self._calls.pinned.items) and before != self._last_ticket:
             before, rank = self._last_ticket, queue.rank if queue.items else _NO_RANK
             takers = [
@@ -250,11 +254,7 @@ class Scheduler:
             ]
             for worker in sorted(takers, key=lambda worker: (len(worker.flights), worker.flights[0].ticket)):
                 self._make_way(worker)
-                due = self._time_to_stage(worker) if worker.serving and self._has_common(now) else math.inf
-                self._dispatch(worker, now >= due, 0, now)
-                if now < due:
-                    wake_at = min(wake_at, due)
-        return wake_at
+                self._dispatch(worker, worker.serving and self._has_common(now) and self._may_stage(worker), 0, now)
 
     def _has_common(self, now: float) -> bool:
         """Returns whether the common queue has a piece to send.
@@ -264,26 +264,33 @@ class Scheduler:
         queue = self._queue
         while queue.items and queue.keeps_short(now) and queue.batches.is_too_long(piece := queue.peek()):
             self._calls.fail_waiting(piece.call, _TOO_LONG)
-        return queue.items > 0
+        return queue.items > 0 and now >= self._gathering_until()
 
-    def _time_to_stage(self, worker: Worker) -> float:
-        """Returns from when a busy worker may be sent the common queue's next piece: 0 for now, and inf for never."""
+    def _gathering_until(self) -> float:
+        """Returns until when the common queue's next piece waits for more calls to join its batch, or 0."""
+        group = self._queue.peek().group
+        if group is None or group.is_full:
+            return 0
+        until = group.gathering.wait_until(group.name)
+        # No call may pass its `queue_timeout` beside a worker that was kept idle.
+        return until if until and until < self._calls.deadlines.next_due() else 0
+
+    def _may_stage(self, worker: Worker) -> bool:
+        """Returns whether a busy worker may be sent the common queue's next piece."""
         flights, piece, rank = worker.flights, self._queue.peek(), self._queue.rank
         if len(flights) >= flights[0].runs_at_once + _MOST_BESIDE_RUNS:
-            return math.inf
+            return False
         if not self._queue.is_owed and rank < max(_reserved_rank(worker), *[flight.call.rank for flight in flights]):
-            return math.inf
+            return False
         if flights[0].gives_way and rank > flights[0].call.rank:
-            return 0 if piece.stageable else math.inf
+            return piece.stageable
         runs = min(_runs_at_once(worker, [piece]), *[flight.runs_at_once for flight in flights])
         if len(flights) < runs:  # it can begin at once
-            return 0
+            return True
         # A device's next dispatch must be there as a run begins, when the one before is still being finished.
         overlap = worker.overlap_for(piece.call)
         most = runs + _MOST_BESIDE_RUNS if runs and overlap is not None and overlap.is_on_device else max(runs, 1) + 1
-        if len(flights) >= most or not piece.stageable:
-            return math.inf
-        return 0 if piece.key is None else time_to_form(piece, worker)
+        return len(flights) < most and piece.stageable and (piece.key is None or piece.group.is_full)
 
     def _dispatch(self, worker: Worker, has_common: bool, idle_workers: int, now: float) -> None:
         """Sends the worker one dispatch, if there is any for it. Its pins and the common queue take turns."""

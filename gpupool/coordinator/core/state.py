@@ -193,7 +193,6 @@ class Worker(Struct, eq=False):
     # The scheduler keeps these.
     flights: list[Flight] = []  # in the order sent
     overlaps: dict[int | None, dict[str, Overlap]] = {}  # by resident and method
-    prepare_seconds: float = 0.0  # of its last dispatch
     pins: set[Pin] = set()
     reserved: OrderedDict[Piece, None] = field(default_factory=OrderedDict)  # its pins' queue
     pins_turn: bool = True  # its pins go next, before the common queue

@@ -1,0 +1,54 @@
+"""Lets a batch wait for the callers that the last one has just answered.
+
+On a GPU a small batch takes as long as a full one. Callers that loop would settle into two groups that take turns,
+as each batch would leave just before the last one's callers were back. So after a batch there is a short window, in
+which the next one waits until as many calls have arrived as were answered. A lone caller never waits, as its own call
+is the one that is awaited.
+
+- The window is a share of what any batch costs, whatever its size. That is all that a fuller batch can save. So it is
+  next to nothing where each row has its price, as on a CPU.
+- Nothing waits unless callers have been coming back within the window. Calls that arrive at random are as frequent
+  just before a batch ends as just after it, so only the excess counts. It is measured whether or not a batch waits.
+"""
+
+from collections import deque
+
+_WINDOW = 0.5  # of a batch's fixed cost
+_LEAST_RETURNING = 0.5  # the share of the answered callers that must be coming back, for a wait to pay
+_MEMORY = 0.95  # the share of its weight that a window's count keeps as each later one comes
+_MOST_ARRIVALS = 4096  # that are remembered
+
+
+class Gathering:
+    """Watches the single calls to one batched method, and says how long its next batch should wait."""
+
+    def __init__(self) -> None:
+        self._group: object = None  # the name of the group whose batch opened the window
+        self._until = 0.0  # when the window closes
+        self._awaited = 0  # callers that were answered in this window, and are not back yet
+        self._arrivals: deque[float] = deque(maxlen=_MOST_ARRIVALS)  # the times of the latest calls
+        self._answered = 4.0  # in recent windows; it starts above 0, so that a few lucky arrivals prove nothing
+        self._returned = 0.0  # how many more calls arrived in those windows than just before them
+
+    def call_arrived(self, now: float) -> None:
+        self._arrivals.append(now)
+        if now < self._until:
+            self._awaited -= 1
+            self._returned += 1
+
+    def batch_ended(self, group: object, answered: int, fixed_seconds: float, now: float) -> None:
+        """Opens a window. If another worker's batch has opened one already, these callers are awaited in that."""
+        if now >= self._until:
+            window, arrivals = _WINDOW * fixed_seconds, self._arrivals
+            while arrivals and arrivals[0] <= now - window:
+                arrivals.popleft()
+            self._group, self._until, self._awaited = group, now + window, 0
+            self._answered *= _MEMORY
+            self._returned = _MEMORY * self._returned - len(arrivals)
+        self._awaited = max(self._awaited, 0) + answered
+        self._answered += answered
+
+    def wait_until(self, group: object) -> float:
+        """Returns until when a batch of this group should wait for more calls, or 0."""
+        is_repaid = self._returned >= _LEAST_RETURNING * self._answered
+        return self._until if self._awaited > 0 and is_repaid and group == self._group else 0
