@@ -1,15 +1,16 @@
 """How busy a SIMULATED GPU stays behind a real session, beside a plain loop in one process. No real GPU is used.
 
-The simulated CUDA provider of the tests takes the same time for every batch, over a stand-in for the driver, which
-needs a C compiler and pytest. The host's work is real, with the copy into page-locked memory. The copy to the device
-is free, which flatters the plain loop most: on a real GPU it would copy from pageable memory, and wait for that.
+ONNX Runtime's real CUDA provider runs on the tests' emulated device, which takes the same time for every batch. It
+needs gcc and the onnxruntime-gpu wheel, as in the .venv-gpu-wheel that scripts/test-cuda sets up. The host's work is
+real. A copy to the device takes no simulated time, but a core makes it while the batch's time runs. From pageable
+memory it is first copied once more, as a real driver does.
 """
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from ctypes import CDLL
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,9 +21,9 @@ import onnx.parser
 
 import gpupool
 from benchmarks import callers, common
-from tests.support import simulated_cuda
-from tests.support.driver import StandInDriver, compile_driver
+from tests.emulator import Emulator, build
 
+CUDA = "CUDAExecutionProvider"
 BATCH, CALLERS = 32, 64
 IMAGE = (3, 224, 224)
 LOOP = "Plain loop"
@@ -30,15 +31,14 @@ BATCHES = f"Batches of {BATCH} images"
 FROM_THREADS, FROM_TASKS = (f"Single images, {CALLERS} {kind}" for kind in ("threads", "asyncio tasks"))
 STACKED = "Single images, stacked by hand"
 
-# The CPU's share must fit within the simulated time, so the model only returns the last 896 values of each image.
+# One kernel, whose real work fits within its simulated time: it returns the last 896 values of each image.
 MODEL = """
     <ir_version: 8, opset_import: ["": 17]>
-    corner (float[batch, 3, 224, 224] image) => (float[batch, 896] values) {
+    corner (float[batch, 3, 224, 224] image) => (float[batch, 1, 4, 224] values) {
         starts = Constant<value = int64[2] {2, 220}>()
         ends = Constant<value = int64[2] {3, 224}>()
         axes = Constant<value = int64[2] {1, 2}>()
-        corner = Slice(image, starts, ends, axes)
-        values = Flatten(corner)
+        values = Slice(image, starts, ends, axes)
     }
 """
 
@@ -67,27 +67,28 @@ def map_batches(run_all: Callable[[Iterator[Any]], Iterator[Any]], images: Image
     return images.rows * len([images.check(number, outputs) for number, outputs in enumerate(run_all(feeds))])
 
 
-def take_turn(loads: dict[str, Load], take_runs: Callable[[], list[Any]], name: str, seconds: float) -> list[float]:
+def take_turn(loads: dict[str, Load], emulator: Emulator, name: str, seconds: float) -> list[float]:
     """The busy share, the images in a run, and the images a second. Rows that only fill a bucket do not count."""
-    take_runs()
+    emulator.forget()
     started = time.perf_counter()
     images = loads[name](seconds)
-    elapsed, runs = time.perf_counter() - started, take_runs()
+    elapsed = time.perf_counter() - started
+    if errors := emulator.errors():
+        raise AssertionError(f"CUDA calls failed with {errors}")
+    runs = np.array([event.details[:2] for event in emulator.events("compute")], float)  # each one's start and end
     edge = len(runs) // 10  # while the load rises and falls
-    return [simulated_cuda.busy_share(runs[edge : len(runs) - edge]), images / len(runs), images / elapsed]
+    starts, ends = runs[edge : len(runs) - edge].T
+    return [(ends - starts).sum() / (ends[-1] - starts[0]), images / len(runs), images / elapsed]
 
 
 @contextmanager
-def in_process(folder: Path, milliseconds: float) -> Iterator[Callable[[str, float], list[float]]]:
+def in_process(emulator: Emulator) -> Iterator[Callable[[str, float], list[float]]]:
     import onnxruntime
 
-    os.environ.update(StandInDriver(folder, folder / "log").env("0"))
-    CDLL(str(folder / "libcuda.so.1"))  # it is too late for this process's LD_LIBRARY_PATH
-    simulated_cuda.install(milliseconds)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     model = onnx.parser.parse_model(MODEL).SerializeToString()
-    run = partial(onnxruntime.InferenceSession(model, options, [simulated_cuda.CUDA]).run, None)
+    run = partial(onnxruntime.InferenceSession(model, options, [CUDA], enable_fallback=False).run, None)
     singles, stacked = Images(1), np.empty((BATCH, *IMAGE), np.float32)
 
     def stack_by_hand(seconds: float) -> int:
@@ -101,12 +102,12 @@ def in_process(folder: Path, milliseconds: float) -> Iterator[Callable[[str, flo
         return answered
 
     loads: dict[str, Load] = {BATCHES: partial(map_batches, partial(map, run), Images(BATCH)), STACKED: stack_by_hand}
-    yield partial(take_turn, loads, simulated_cuda.take_runs)
+    yield partial(take_turn, loads, emulator)
 
 
 @contextmanager
-def in_pool(folder: Path, milliseconds: float) -> Iterator[Callable[[str, float], list[float]]]:
-    driver, singles = StandInDriver(folder, folder / "log"), Images(1)
+def in_pool(emulator: Emulator) -> Iterator[Callable[[str, float], list[float]]]:
+    singles = Images(1)
     model = onnx.parser.parse_model(MODEL).SerializeToString()
 
     def call(number: int) -> int:
@@ -115,26 +116,23 @@ def in_pool(folder: Path, milliseconds: float) -> Iterator[Callable[[str, float]
     async def acall(number: int) -> int:
         return singles.check(number, await gpupool.acall(batching.run, None, singles.feed(number)))
 
-    # One compute thread, as ONNX Runtime's others would spin on the CPU in place of the device.
-    with gpupool.Pool(1, simulated_cuda.install, [milliseconds], env=driver.env("0"), threads=1) as pool:
+    with gpupool.Pool(1, devices="cuda", threads=1) as pool:
         plain, batching = pool.session(model), pool.session(model, batching=gpupool.Batching(BATCH))
         loads: dict[str, Load] = {
             BATCHES: partial(map_batches, plain.map, Images(BATCH)),
             FROM_THREADS: partial(callers.from_threads, call, callers=CALLERS),
             FROM_TASKS: partial(callers.from_tasks, acall, callers=CALLERS),
         }
-        yield partial(take_turn, loads, partial(pool.apply, simulated_cuda.take_runs))
-    if misuses := driver.misuses():
-        raise AssertionError(f"page-locked memory was misused: {misuses}")
+        yield partial(take_turn, loads, emulator)
 
 
 def compare(versions: Sequence[common.Version], milliseconds: float, seconds: float, rounds: int) -> None:
     with TemporaryDirectory() as folder, ExitStack() as stack:
-        settings = compile_driver(Path(folder)), milliseconds
-        loop = stack.enter_context(common.contender(in_process, *settings))
-        pools = {
-            each.name: stack.enter_context(common.contender(in_pool, *settings, version=each)) for each in versions
-        }
+        # The contenders' processes inherit the device. They take turns, so one log serves them all.
+        emulator = Emulator(build.libraries(), Path(folder))
+        os.environ.update(emulator.env(kernel_us=milliseconds * 1000))
+        loop = stack.enter_context(common.contender(in_process, emulator))
+        pools = {each.name: stack.enter_context(common.contender(in_pool, emulator, version=each)) for each in versions}
         turns = {(load, name): turn for load in (BATCHES, FROM_THREADS, FROM_TASKS) for name, turn in pools.items()}
         turns = {(BATCHES, LOOP): loop, **turns, (STACKED, LOOP): loop}
         trials = {key: partial(turn, key[0], seconds) for key, turn in turns.items()}
@@ -154,9 +152,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=5, help="turns of each load")
     common.add_baseline_option(parser)
     args = parser.parse_args(argv)
+    if build.cuda_provider() is None:
+        sys.exit("This needs the onnxruntime-gpu wheel. Use the .venv-gpu-wheel that scripts/test-cuda sets up.")
     with common.versions(args.baseline) as versions:
         compare(versions, args.milliseconds, args.seconds, args.rounds)
-    common.print_hardware("onnxruntime")
+    common.print_hardware("onnxruntime-gpu")
 
 
 if __name__ == "__main__":

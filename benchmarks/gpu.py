@@ -35,7 +35,7 @@ GOALS = ("latency", "batches", "singles", "http")
 GRAPHS: dict[str, bool | str] = {"gpupool, `graphs=False`": False, 'gpupool, `graphs="auto"`': "auto"}
 LOOP, NO_COPIES, MOSEC = "Plain loop", "No copies", "mosec"
 _CHECKS = {
-    "driver": "from benchmarks.gpu import Driver; Driver()",
+    "driver": "from benchmarks.gpu import Driver; Driver().require_real()",
     "cupy": "import cupy",
     "torch": "import torch; assert torch.cuda.is_available(), 'this PyTorch cannot use CUDA'",
     "onnxruntime": "import onnx, onnxruntime as ort; "
@@ -46,17 +46,19 @@ Contender = tuple[str, str]  # a name and a setting
 
 
 class Driver:
-    """The real driver, with the first GPU's primary context current: the one that other libraries use too."""
+    """The driver, with the first GPU's primary context current: the one that other libraries use too."""
 
     def __init__(self) -> None:
         self.library = ctypes.CDLL("libcuda.so.1")
-        if hasattr(self.library, "standinFault"):
-            raise RuntimeError("libcuda.so.1 is the tests' stand-in")
         self.device, self.context = c_int(), c_void_p()
         self.call("cuInit", 0)
         self.call("cuDeviceGet", byref(self.device), 0)
         self.call("cuDevicePrimaryCtxRetain", byref(self.context), self.device)
         self.call("cuCtxSetCurrent", self.context)
+
+    def require_real(self) -> None:
+        if hasattr(self.library, "is_cuda_emulator"):
+            raise RuntimeError("libcuda.so.1 is the tests' emulator")
 
     def call(self, function: str, *arguments: object) -> None:
         """A plain int passes as 32 bits, so sizes and addresses need their ctypes type."""

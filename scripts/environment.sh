@@ -1,5 +1,8 @@
 # Sourced by the other scripts, from the repository's root.
 
+# For pytest. A file's tests share a pool. Files go in order, as xdist would leave those with one long test to the end.
+in_parallel=(--numprocesses=3 --dist=loadfile --no-loadscope-reorder)
+
 # make_environment FOLDER EXTRAS [PACKAGE...]: creates a virtual environment, or brings it up to date, and activates it.
 make_environment() {
     local folder=$1 extras=$2 wanted

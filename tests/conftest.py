@@ -11,7 +11,6 @@ import pytest
 
 import gpupool
 from tests.emulator import Emulator, build
-from tests.support.driver import StandInDriver, compile_driver
 from tests.support.processes import ROOT, Scripts, descriptors, is_alive, wait_until
 from tests.support.servers import Servers
 
@@ -22,6 +21,19 @@ _UNTIMED = hypothesis.settings(deadline=None, suppress_health_check=list(hypothe
 hypothesis.settings.register_profile("seeded", _UNTIMED, derandomize=True, database=None)
 hypothesis.settings.register_profile("exploring", _UNTIMED, derandomize=False, max_examples=2000, print_blob=True)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-if-all-skip", action="store_true", help="fail unless at least one test has passed")
+
+
+def pytest_sessionfinish(session):
+    is_xdist_worker = hasattr(session.config, "workerinput")
+    if session.config.getoption("--fail-if-all-skip") and not is_xdist_worker:
+        reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+        if session.exitstatus == pytest.ExitCode.OK and not reporter.stats.get("passed"):
+            reporter.write_line("\nEvery test was skipped, so nothing was checked.", red=True)
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 def pytest_collection_modifyitems(items):
@@ -73,16 +85,6 @@ def scripts(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def _driver_folder(tmp_path_factory):
-    return compile_driver(tmp_path_factory.mktemp("driver"))
-
-
-@pytest.fixture
-def driver(_driver_folder, tmp_path):
-    return StandInDriver(_driver_folder, tmp_path / "cuinit.log")
-
-
-@pytest.fixture(scope="session")
 def _emulator_libraries():
     if shutil.which(build.COMPILER) is None:
         pytest.skip(f"the emulated CUDA device needs {build.COMPILER}")
@@ -99,6 +101,12 @@ def emulator(_emulator_libraries, tmp_path):
 def module_emulator(_emulator_libraries, tmp_path_factory):
     """The same, for a pool that a module's tests share."""
     return Emulator(_emulator_libraries, tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture
+def driver(_emulator_libraries, tmp_path):
+    """An emulated device with only the driver, and none of CUDA's other libraries, whichever wheel is installed."""
+    return Emulator(_emulator_libraries._replace(toolkit=None), tmp_path)
 
 
 @pytest.fixture

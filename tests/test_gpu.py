@@ -1,6 +1,6 @@
-"""What only a real NVIDIA GPU can show. scripts/gpu-check runs these; they skip elsewhere, and on the stand-in.
+"""The tests that also run on a real NVIDIA GPU, as scripts/gpu-check does. Where there is none, they use the emulator.
 
-Each library is optional, and so is conftest.py, which needs packages that a GPU machine may lack.
+Each library is optional. With a real GPU so is conftest.py, which needs packages that such a machine may lack.
 """
 
 import gc
@@ -20,8 +20,6 @@ import pytest
 import gpupool
 from benchmarks.gpu import Driver, why_unusable
 from tests.support.processes import ROOT, libraries, note, notes
-
-pytestmark = pytest.mark.gpu
 
 CUDA = "CUDAExecutionProvider"
 ILLEGAL_ADDRESS = 700
@@ -43,29 +41,33 @@ KERNEL = b"""
 
 
 def require(library):
-    if reason := why_unusable(library):
-        pytest.skip(f"{'there is no real GPU' if library == 'driver' else f'this needs {library} on CUDA'}: {reason}")
+    if library in ("cupy", "torch") and why_unusable("driver"):
+        pytest.skip(f"this needs a real GPU, as the emulator has no kernels of {library}")
+    if library != "driver" and (reason := why_unusable(library)):
+        pytest.skip(f"this needs {library} on CUDA: {reason}")
 
 
 @pytest.fixture(autouse=True)
-def _real_gpu():
-    require("driver")
+def _gpu(request, monkeypatch):
+    if why_unusable("driver"):
+        for name, value in request.getfixturevalue("emulator").env("0,1").items():
+            monkeypatch.setenv(name, value)
 
 
-@pytest.fixture(params=["driver", "cupy", "torch", "onnxruntime"])
-def library(request, _real_gpu):
+@pytest.fixture(params=["driver", "cupy", "torch", pytest.param("onnxruntime", marks=pytest.mark.gpu)])
+def library(request, _gpu):
     require(request.param)
     return request.param
 
 
 @pytest.fixture
-def models(_real_gpu):
+def models(_gpu):
     require("onnxruntime")
     return importlib.import_module("tests.support.models")
 
 
 @pytest.fixture
-def gpu_pool(_real_gpu):
+def gpu_pool(_gpu):
     with gpupool.Pool(1, devices="cuda", timeout=100) as pool:
         yield pool
 
@@ -165,6 +167,7 @@ def test_nvidia_smi_lists_each_worker_once_and_nothing_else_of_ours():
     assert counts == [0, 0, 1, 1]
 
 
+@pytest.mark.gpu
 def test_a_cpu_pool_leaves_the_driver_alone(models):
     with gpupool.Pool(1, devices="cpu") as pool:
         assert pool.session(models.add(1)).run(None, {"x": [1]})[0] == 2
@@ -186,6 +189,7 @@ def test_an_illegal_memory_access_costs_one_worker_and_the_call_is_retried(libra
         assert (answer, after != before, pool.stats().restarts) == (42, True, 1)
 
 
+@pytest.mark.gpu
 def test_a_session_answers_after_another_task_has_broken_its_context(models, gpu_pool):
     session = gpu_pool.session(models.add(1))
     assert (session.get_providers()[0], session.run(None, {"x": [1]})[0]) == (CUDA, 2)
@@ -193,6 +197,7 @@ def test_a_session_answers_after_another_task_has_broken_its_context(models, gpu
     assert (session.run(None, {"x": [2]})[0], gpu_pool.stats().restarts) == (3, 1)
 
 
+@pytest.mark.gpu
 def test_a_chain_stays_on_the_gpu_for_eight_threads(models, gpu_pool):
     import model_chain
 
@@ -203,6 +208,7 @@ def test_a_chain_stays_on_the_gpu_for_eight_threads(models, gpu_pool):
             np.testing.assert_allclose(y, model_chain.in_numpy(x), atol=5e-3)  # TF32 is on by default
 
 
+@pytest.mark.gpu
 def test_staging_is_page_locked_in_the_drivers_eyes_and_goes_with_the_last_session(models, gpu_pool):
     def is_page_locked(address):
         return CDLL("libcuda.so.1").cuMemHostGetFlags(byref(c_int()), c_void_p(address)) == 0
@@ -238,6 +244,7 @@ SCRATCH_USERS = """
 """
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [False, True, "auto"])
 def test_every_answer_of_a_map_is_right_as_shapes_grow_and_recur(models, gpu_pool, graphs, caplog):
     random = np.random.default_rng(0)
@@ -254,6 +261,7 @@ def test_every_answer_of_a_map_is_right_as_shapes_grow_and_recur(models, gpu_poo
     assert graphs is not True or gpu_pool.apply(lambda: session._engine._graphs.replays) > 100
 
 
+@pytest.mark.gpu
 def test_a_model_with_control_flow_runs_on_cuda_without_graphs(models, gpu_pool):
     branches = "then_branch = t () => (float[N] a) { a = Neg(x) }, else_branch = e () => (float[N] b) { b = Abs(x) }"
     model = models.model_bytes(f"g (float[N] x, bool c) => (float[N] y) {{ y = If(c) <{branches}> }}")
@@ -262,6 +270,7 @@ def test_a_model_with_control_flow_runs_on_cuda_without_graphs(models, gpu_pool)
     assert [session.run(None, {"x": [2], "c": n % 2 == 0})[0].item() for n in range(8)] == [-2, 2] * 4
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("library", ["cupy", "torch"], indirect=True)
 def test_another_library_changes_a_device_tensor_in_place(library, models, gpu_pool):
     session = gpu_pool.session(models.add(1))

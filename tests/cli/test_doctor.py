@@ -33,7 +33,7 @@ def test_a_sound_machine_with_no_gpu(doctor, tmp_path):
 
 def test_gpus_with_the_cpu_wheel(doctor, driver):
     status, text = doctor(env=driver.env("4,6"))
-    assert (status, "cuda:4 is Stand-in 4" in text, "cuda:6 is Stand-in 6" in text) == (1, True, True)
+    assert (status, "cuda:4 is Emulated GPU 4" in text, "cuda:6 is Emulated GPU 6" in text) == (1, True, True)
     assert "has no CUDAExecutionProvider.\n        Fix: pip uninstall -y onnxruntime && pip install" in text
 
 

@@ -1,4 +1,4 @@
-"""GPU assignment, against a stand-in driver. None of this runs on a real GPU."""
+"""GPU assignment, against the emulated driver. None of this runs on a real GPU."""
 
 import os
 import signal
@@ -23,7 +23,7 @@ def seen_by_workers(pool, folder, *names):
         ("4,6", {}, ["4", "6"]),
         ("4,6", {"devices": [1]}, ["6"]),
         ("4,6", {"devices": "cuda", "processes": 3}, ["4", "6", "4"]),
-        ("GPU-8f2c,MIG-GPU-11aa/1/0", {}, ["GPU-8f2c", "MIG-GPU-11aa/1/0"]),
+        ("GPU-e3e3,MIG-GPU-11aa/1/0", {}, ["GPU-e3e3", "MIG-GPU-11aa/1/0"]),
         ("5,-1,6", {}, ["5"]),
         ("", {"processes": 1}, [""]),
         ("-1", {"processes": 1}, [""]),
@@ -118,6 +118,33 @@ def test_thread_counts_follow_the_affinity_mask_and_the_user(scripts, arguments,
             print(len(pool.stats().workers), *pool.map(os.getenv, ["ORT_INTRA_OP_NUM_THREADS", "OMP_NUM_THREADS"]))
         """
     assert scripts.run(source, env={"OMP_NUM_THREADS": None, **env}) == [expected]
+
+
+OUTRANKING_OMP = ["OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "exported", "expected"),
+    [
+        ("1", {"OMP_NUM_THREADS": "1"}, "1 None None None"),
+        ("1, env={'OMP_NUM_THREADS': '1'}", {}, "1 None None None"),
+        ("1, threads=1", dict.fromkeys(OUTRANKING_OMP, "2"), "1 None None None"),
+        ("1", {"OMP_NUM_THREADS": "2"} | dict.fromkeys(OUTRANKING_OMP, "1"), "1 1 1 1"),
+    ],
+)
+def test_no_variable_outranks_omp_num_threads_but_the_users_own(scripts, arguments, exported, expected):
+    source = f"""
+        import ctypes, os, gpupool
+
+        def threads_of_openblas():
+            import numpy
+            (path,) = {{line.split()[-1] for line in open("/proc/self/maps") if "openblas" in line}}
+            return ctypes.CDLL(path).scipy_openblas_get_num_threads64_()
+
+        with gpupool.Pool({arguments}, devices="cpu") as pool:
+            print(pool.apply(threads_of_openblas), *pool.map(os.getenv, {OUTRANKING_OMP}))
+        """
+    assert scripts.run(source, env=dict.fromkeys(["OMP_NUM_THREADS", *OUTRANKING_OMP]) | exported) == [expected]
 
 
 @pytest.mark.parametrize(("setting", "expected"), [(None, "1"), ("0", "0")])

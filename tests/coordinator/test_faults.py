@@ -15,6 +15,7 @@ import pytest
 import gpupool
 from gpupool import StartupError, TaskTimeout, WorkerLost
 from gpupool.coordinator.core import supervisor
+from tests.emulator import break_context
 from tests.support import models
 from tests.support.faults import FailsToDecode, FailsToEncode, fail, fail_before_replying, fail_first, logged
 from tests.support.processes import Gate, note, notes, pool_pids, wait_until, wait_until_gone
@@ -179,7 +180,7 @@ def test_the_driver_is_asked_when_the_error_does_not_say(driver, tmp_path):
         cuda.cuCtxPushCurrent_v2(context)
         note(tmp_path / "log", os.getpid())
         if len(notes(tmp_path / "log")) == 1:
-            cuda.standinFault(700)
+            break_context(700)
         if cuda.cuCtxSynchronize():
             raise RuntimeError("CUBLAS failure 13: CUBLAS_STATUS_EXECUTION_FAILED")
         return "recovered"

@@ -1,10 +1,14 @@
 """An emulated CUDA device, on which ONNX Runtime's real CUDA provider runs with no GPU. See README.md here."""
 
+import ctypes
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.emulator.build import Libraries
+from tests.emulator.build import SOURCES, Libraries
+
+VARIABLES = set(re.findall(r"CUDA_EMU_\w+", (SOURCES / "driver/settings.c").read_text()))
 
 
 class Event(NamedTuple):
@@ -34,11 +38,14 @@ class Emulator:
     def env(self, visible: str | None = "0", **settings: object) -> dict[str, str | None]:
         """The variables for a process that is yet to start. A setting such as `mib=32` becomes CUDA_EMU_MIB."""
         settings = {"gpus": 8, "log": self._log, "fault_file": self._fault_file} | settings
+        variables = {f"CUDA_EMU_{name.upper()}": str(value) for name, value in settings.items()}
+        if unknown := variables.keys() - VARIABLES:
+            raise TypeError(f"the emulator has no setting {', '.join(sorted(unknown))}")
         folders = [*self._libraries, os.getenv("LD_LIBRARY_PATH")]
         return {
             "LD_LIBRARY_PATH": os.pathsep.join(str(folder) for folder in folders if folder),
             "CUDA_VISIBLE_DEVICES": visible,
-            **{f"CUDA_EMU_{name.upper()}": str(value) for name, value in settings.items()},
+            **variables,
         }
 
     def inject_fault(self) -> None:
@@ -72,3 +79,23 @@ class Emulator:
     def _whole_lines(self) -> bytes:
         text = self._log.read_bytes() if self._log.exists() else b""
         return text[: text.rfind(b"\n") + 1]
+
+
+# These are for a process that runs on the emulator.
+
+
+def page_locked_bytes() -> int:
+    """How much page-locked memory this process holds."""
+    function = ctypes.CDLL("libcuda.so.1").emu_page_locked_bytes
+    function.restype = ctypes.c_size_t
+    return function()
+
+
+def break_context(status: int) -> None:
+    """Gives this process a sticky error, as a kernel that has faulted does."""
+    ctypes.CDLL("libcuda.so.1").emu_break_context(status)
+
+
+def fail_next_wait(status: int) -> None:
+    """Gives it an error that is reported once, and leaves the context usable."""
+    ctypes.CDLL("libcuda.so.1").emu_fail_next_wait(status)

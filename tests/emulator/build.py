@@ -15,12 +15,15 @@ SOURCES = Path(__file__).with_name("src")
 CACHE = Path(__file__).parents[2] / ".emulator_cache"
 
 _DRIVER = "libcuda.so.1"
-_FLAGS = ["-shared", "-fPIC", "-O3", "-g", f"-I{SOURCES}"]
+_FLAGS = ["-shared", "-fPIC", "-O3", "-g", "-D_GNU_SOURCE", f"-I{SOURCES}"]
+# An entry point has the parameters that CUDA gives it, whether or not it needs them.
+_WARNINGS = ["-Wall", "-Wextra", "-Werror", "-Wno-unused-parameter"]
+_STUB = '__attribute__((weak)) void {symbol}(void) {{ emu_die("{symbol} is not emulated"); }}\n'
 # What each library is made of, by its name without the version. Any other holds only stubs.
 _PARTS = {
-    "libcuda": ["device.c", "driver.c"],
-    "libcudart": ["runtime.c", "kernels.c"],
-    "libcublas": ["cublas.c"],
+    "libcuda": ["driver/*.c"],
+    "libcudart": ["runtime/*.c", "kernels/*.c"],
+    "libcublas": ["cublas/*.c"],
     "libcublasLt": ["handles.c"],
     "libcudnn": ["handles.c"],
 }
@@ -84,13 +87,12 @@ def _compile(name: str, symbols: list[str], folder: Path) -> None:
     target = folder / ("driver" if name == _DRIVER else "toolkit") / name
     target.parent.mkdir(parents=True, exist_ok=True)
     stubs = folder / f"{name}.stubs.c"
-    lines = [f'__attribute__((weak)) void {symbol}(void) {{ DIE("{symbol} is not emulated"); }}' for symbol in symbols]
-    stubs.write_text("\n".join(['#include "device.h"', *lines, ""]))
+    stubs.write_text('#include "device.h"\n' + "".join(_STUB.format(symbol=symbol) for symbol in symbols))
     sources = [path for pattern in _PARTS.get(name.partition(".")[0], []) for path in sorted(SOURCES.glob(pattern))]
     links = ["-pthread", "-lm", f"-Wl,-soname,{name}"]
     if name != _DRIVER:
         links += ["-Wl,--default-symver", f"-L{folder / 'driver'}", f"-l:{_DRIVER}", "-l:libstdc++.so.6"]
-    _output(COMPILER, *_FLAGS, "-o", target, stubs, *sources, *links)
+    _output(COMPILER, *_FLAGS, *_WARNINGS, "-o", target, stubs, *sources, *links)
 
 
 def _output(*command: str | Path) -> str:

@@ -21,7 +21,7 @@ FACTORY = """
 def test_a_job_on_two_nodes_loads_its_model_once_for_each_granted_gpu_and_survives_the_loss_of_a_node(
     job, servers, driver
 ):
-    """With the stand-in driver. Of four GPUs, one node offers 1 and 2 to Ray, and the other 3."""
+    """With the emulated driver. Of four GPUs, one node offers 1 and 2 to Ray, and the other 3."""
     if subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("Ray needs a network namespace with only loopback, which needs unshare and iproute2")
     job.set_count(1200)

@@ -7,7 +7,7 @@ import pytest
 from onnxruntime import InferenceSession
 
 import gpupool
-from tests.support import models, simulated_cuda
+from tests.support import models
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 X = np.array([1, 2], np.float32)
@@ -69,17 +69,18 @@ def test_wrong_arguments_are_refused_at_once(wrong):
     assert not is_pooled(InferenceSession(models.add(1), providers=[CPU]))
 
 
-def test_providers_override_a_library_that_hard_codes_the_cpu(driver):
-    with gpupool.Pool(1, simulated_cuda.install, env=driver.env("0")) as pool:
+@pytest.mark.gpu
+def test_providers_override_a_library_that_hard_codes_the_cpu(emulator):
+    with gpupool.Pool(env=emulator.env()) as pool:
         with gpupool.patch(pool=pool):
             hard_coded = InferenceSession(models.add(1), providers=[CPU])
             with gpupool.patch([CUDA], pool=pool):
                 moved = InferenceSession(models.add(1), providers=[CPU], provider_options=[{}])
         moved.set_providers([CPU])
         assert (hard_coded.get_providers(), moved.get_providers()) == ([CPU], [CUDA, CPU])
-        assert moved.run(None, {"x": X})[0].tolist() == [2, 3]
-        assert len(pool.apply(simulated_cuda.take_runs)) == 1
-    assert os.getpid() not in driver.initialisers()
+        assert [each.run(None, {"x": X})[0].tolist() for each in (hard_coded, moved)] == [[2, 3]] * 2
+        assert len(emulator.events("compute")) == 1
+    assert os.getpid() not in emulator.initialisers()
 
 
 def test_a_module_that_patches_gives_one_copy_where_a_worker_imports_it_too(scripts):

@@ -272,7 +272,7 @@ CUDA_APP = """
 
 @pytest.mark.parametrize(("model", "error"), [("Model()", 3), ("gpupool.preload(Model)", 0)])
 def test_one_changed_line_cures_cuda_error_3(servers, driver, model, error):
-    """With the stand-in driver, which refuses a forked child as the real one does."""
+    """With the emulated driver alone. tests/problems/ has the same with a model."""
     servers.scripts.write("app.py", CUDA_APP.format(model=model))
     server = servers.gunicorn("-w", 2, "--preload", "-c", "python:gpupool.gunicorn", env=driver.env("0"))
     assert server.get() == {"cuda_error": error}

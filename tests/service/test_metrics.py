@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import uuid
 
 import numpy as np
 import pytest
@@ -182,7 +183,7 @@ def test_a_collector_starts_no_pool_and_ready_does(scripts):
 
 
 def test_gpus_are_matched_by_uuid_and_read_by_another_process(driver, tmp_path, monkeypatch):
-    rows = [f"GPU-00000000-0000-0000-0000-00000000000{n}, {n}00, 8000, {use}" for n, use in ((5, "[N/A]"), (2, 40))]
+    rows = [f"GPU-{uuid.UUID(f'e{n}' * 16)}, {n}00, 8000, {use}" for n, use in ((5, "[N/A]"), (2, 40))]
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
     (tmp_path / "nvidia-smi").chmod(0o755)
     with gpupool.Pool(env=driver.env("2,5")) as pool:

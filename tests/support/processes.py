@@ -1,6 +1,7 @@
 """Waiting on conditions, running scripts as users would, and looking at processes from outside."""
 
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -11,11 +12,19 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import cloudpickle
 import psutil
 
 ROOT = Path(__file__).parents[2]
 # From 3.12, Python warns a script that forks while it has threads, as one with a pool does.
 FORK_WARNING = "ignore:This process (pid=:DeprecationWarning"
+# It skips the clean-up at exit, which ONNX Runtime does not survive once CUDA has failed.
+_CALL = """
+    import os, pathlib, pickle, sys
+    sys.path[:], function = pickle.loads(pathlib.Path("call").read_bytes())
+    pathlib.Path("result").write_bytes(pickle.dumps(pickle.loads(function)()))
+    os._exit(0)
+    """
 
 
 def wait_until(condition, timeout=20, explain=lambda: "the condition never held"):
@@ -166,6 +175,14 @@ class Scripts:
         assert (process.returncode, err) == (0, ""), f"{out}\n{err}"
         return out.splitlines()
 
+    def call(self, function, **options):
+        """What a function returns in a new process, in which gpupool has no part."""
+        (self.folder / "call").write_bytes(pickle.dumps((sys.path, cloudpickle.dumps(function))))
+        process = self.start(_CALL, **options)
+        out, err = process.communicate(timeout=100)
+        assert process.returncode == 0, f"{out}\n{err}"
+        return pickle.loads((self.folder / "result").read_bytes())
+
     def end_all(self):
         for process in self._started:
             with process:
@@ -181,3 +198,10 @@ def in_pool(scripts, definitions, body, arguments="1"):
     body = textwrap.indent(textwrap.dedent(body), "    ")
     header = f"with gpupool.Pool({arguments}, devices='cpu') as pool:"
     return scripts.run(f"import gpupool\n{textwrap.dedent(definitions)}\n{header}\n{body}")
+
+
+def run_example(scripts, name, *arguments, env):
+    process = scripts.popen([sys.executable, ROOT / "examples" / name, *arguments], env=env)
+    out, err = process.communicate(timeout=100)
+    assert process.returncode == 0, f"{out}\n{err}"
+    return out.splitlines()

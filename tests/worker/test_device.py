@@ -1,4 +1,4 @@
-"""Device tensors, on the CPU and on WebGPU over a software Vulkan driver. No real GPU."""
+"""Device tensors, on the CPU and on the CUDA provider over the emulated device. No real GPU."""
 
 import ctypes
 import os
@@ -12,30 +12,30 @@ import pytest
 
 import gpupool
 from gpupool.worker import cuda
+from tests.emulator import break_context, fail_next_wait
 from tests.support import models
 from tests.support.processes import note, notes, pool_pids
+from tests.support.wheels import HAS_CUDA_GRAPHS
 
-WEBGPU = "WebGpuExecutionProvider"
 MULTIPLY = models.model_bytes("g (float[N] x, float[1] k) => (float[N] y, float[N] z) { y = Mul(x, k) z = Neg(y) }")
 
 
-@pytest.fixture(scope="module", params=[("cpu", None), ("webgpu", [WEBGPU])], ids=lambda param: param[0])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    """Its name, and the providers that choose it."""
     return request.param
 
 
 @pytest.fixture(scope="module")
 def pool(_nothing_outlives_the_module, device, request):
-    env = request.getfixturevalue("webgpu_env") if device[0] == "webgpu" else {}
-    with gpupool.Pool(1, devices="cpu", env=env) as pool:
+    env = request.getfixturevalue("module_emulator").env() if device == "cuda" else {}
+    with gpupool.Pool(1, devices=device, env=env) as pool:
         yield pool
 
 
 class Chain:
-    def __init__(self, providers):
-        self.first = gpupool.InferenceSession(models.add(1), providers=providers)
-        self.second = gpupool.InferenceSession(MULTIPLY, providers=providers)
+    def __init__(self):
+        self.first = gpupool.InferenceSession(models.add(1))
+        self.second = gpupool.InferenceSession(MULTIPLY)
         source = np.array([2], ">f4")
         self.constant = self.second.to_device(source)
         source[:] = 0
@@ -51,15 +51,15 @@ class Chain:
 
 
 def test_a_chain_with_changing_shapes_never_overwrites_a_held_tensor(pool, device):
-    chain, inputs = pool.load(Chain, device[1]), [[1, 2], [5, 6], [], [7] * 5000]
+    chain, inputs = pool.load(Chain), [[1, 2], [5, 6], [], [7] * 5000]
     for x in inputs:
         z, y = chain(np.array(x, "f4"))
         assert (type(y), y.tolist(), (-z).tolist()) == (np.ndarray, *[[2 * (n + 1) for n in x]] * 2)
-    assert chain.inspect() == [(device[0], (len(x),), "float32", [n + 1 for n in x]) for x in inputs]
+    assert chain.inspect() == [(device, (len(x),), "float32", [n + 1 for n in x]) for x in inputs]
 
 
-def test_any_session_and_plain_run_take_a_device_tensor(pool, device):
-    there, on_cpu = pool.session(models.add(1), providers=device[1]), pool.session(models.add(10))
+def test_any_session_and_plain_run_take_a_device_tensor(pool):
+    there, on_cpu = pool.session(models.add(1)), pool.session(models.add(10), providers=["CPUExecutionProvider"])
 
     def work():
         (tensor,) = there.run_on_device(None, {"x": [1]})
@@ -69,9 +69,9 @@ def test_any_session_and_plain_run_take_a_device_tensor(pool, device):
     assert [array.item() for array in pool.apply(work)] == [3, 12, 12, 2]
 
 
-def test_strings_and_wrong_inputs_on_the_device_path(pool, device):
+def test_strings_and_wrong_inputs_on_the_device_path(pool):
     graph = "g (string[N] s, float[N] x) => (string[N] t, float[N] y) { t = Identity(s) y = Neg(x) }"
-    mixed, add = (pool.session(model, providers=device[1]) for model in (models.model_bytes(graph), models.add(1)))
+    mixed, add = (pool.session(model) for model in (models.model_bytes(graph), models.add(1)))
     kinds = pool.apply(lambda: [type(each).__name__ for each in mixed.run_on_device(None, {"s": ["a"], "x": [1]})])
     assert kinds == ["ndarray", "DeviceTensor"]
     with pytest.raises(RuntimeError, match="Input 'x' is float64"):
@@ -80,9 +80,9 @@ def test_strings_and_wrong_inputs_on_the_device_path(pool, device):
         add.run_on_device(None, {"x": [1]})
 
 
-def test_a_tensor_outlives_the_sessions_and_arrays_that_it_came_from(pool, device):
+def test_a_tensor_outlives_the_sessions_and_arrays_that_it_came_from(pool):
     def work():
-        first, second = (gpupool.InferenceSession(models.add(n), providers=device[1]) for n in (1, 2))
+        first, second = (gpupool.InferenceSession(models.add(n)) for n in (1, 2))
         (chained,) = second.run_on_device(None, {"x": first.run_on_device(None, {"x": [1]})[0]})
         both = gpupool.InferenceSession(models.model_bytes("g (float[N] x) => (float[N] x, float[N] y) { y = Neg(x) }"))
         source = np.ones(1, "f4")
@@ -93,8 +93,8 @@ def test_a_tensor_outlives_the_sessions_and_arrays_that_it_came_from(pool, devic
     assert [array.item() for array in pool.apply(work)] == [4, 1]
 
 
-def test_dlpack_shares_a_tensor_in_place(pool):
-    add = pool.session(models.add(1))
+def test_dlpack_shares_a_host_tensor_in_place(pool):
+    add = pool.session(models.add(1), providers=["CPUExecutionProvider"])
 
     def work():
         (tensor,) = add.run_on_device(None, {"x": [1, 2]})
@@ -105,13 +105,13 @@ def test_dlpack_shares_a_tensor_in_place(pool):
 
 
 def test_dlpack_copies_when_asked_to_and_what_it_shares_outlives_the_tensor(pool, device):
-    add = pool.session(models.add(1), providers=device[1])
+    add = pool.session(models.add(1))
 
     def work():
         (tensor,) = add.run_on_device(None, {"x": [1, 2]})
         copy = np.from_dlpack(tensor, device="cpu", copy=True)
         copy += 10
-        if device[0] == "cpu":
+        if device == "cpu":
             view = np.from_dlpack(add.to_device(np.full(1 << 24, 7, "f4")))  # so large that freeing unmaps it
             assert view[-1] == 7 and not np.shares_memory(np.from_dlpack(tensor, copy=True), np.from_dlpack(tensor))
         else:
@@ -144,13 +144,6 @@ def test_threads_inside_a_task_take_turns_on_a_session(pool):
             return max(outputs[0] for outputs in threads.map(lambda _: add.run(None, {"x": [1]}), range(8)))
 
     assert pool.apply(work) == 1
-
-
-def test_webgpu_with_no_adapter_is_an_error_unless_the_cpu_is_allowed():
-    with gpupool.Pool(1, devices="cpu", env={"VK_DRIVER_FILES": "/nonexistent"}) as pool:
-        assert pool.session(models.add(1), providers=[WEBGPU, "CPUExecutionProvider"]).run(None, {"x": [1]})[0] == 2
-        with pytest.raises(gpupool.StartupError, match="WebGPU found no adapter"):
-            pool.session(models.add(1), providers=[WEBGPU])
 
 
 def test_cuda_defaults_suit_changing_shapes_and_the_users_options_win():
@@ -210,8 +203,8 @@ def test_a_worker_is_replaced_if_its_context_stays_broken_whatever_the_number(dr
             "init": lambda: library.cuInit(0),
             "retain": lambda: library.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0),
             "push": lambda: library.cuCtxPushCurrent_v2(context),
-            "stumble": lambda: library.standinStumble(999),
-            "fault": lambda: library.standinFault(999),
+            "stumble": lambda: fail_next_wait(999),
+            "fault": lambda: break_context(999),
         }
         for step in history.split():
             steps[step]()
@@ -233,9 +226,25 @@ def test_every_worker_is_warmed_before_it_takes_a_call(tmp_path):
 
     with gpupool.Pool(1, log_runs, devices="cpu") as pool:
         session = pool.session(models.add(1), warmup=[{"x": np.ones(size, "f4")} for size in (8, 16)])
-        assert notes(tmp_path / "log") == ["8", "16"]
+        assert notes(tmp_path / "log") == ["16", "8"]
         os.kill(pool_pids(pool)[1], signal.SIGKILL)
         session.run(None, {"x": [1]})
-        assert notes(tmp_path / "log") == ["8", "16", "8", "16", "1"]
+        assert notes(tmp_path / "log") == ["16", "8", "16", "8", "1"]
         with pytest.raises(gpupool.StartupError, match="no input named 'z'"):
             pool.session(models.add(1), warmup={"z": [1]})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("version", "captures"), [(None, HAS_CUDA_GRAPHS), ("1.31.0", False), ("1.31.1", True)])
+def test_cuda_captures_only_where_replays_stay_right(emulator, caplog, version, captures):
+    def claim_version():
+        import onnxruntime
+
+        onnxruntime.__version__ = version or onnxruntime.__version__
+
+    with gpupool.Pool(1, claim_version, env=emulator.env()) as pool:
+        session = pool.session(models.add(1), providers=[(cuda.CUDA, {"enable_cuda_graph": True})])
+        assert [session.run(None, {"x": [n]})[0].item() for n in range(6)] == list(range(1, 7))
+        pool.close(), pool.join()  # so that every warning has arrived
+    assert bool(emulator.events("begin-capture")) == captures
+    assert ("Install onnxruntime-gpu 1.31.1" in caplog.text) != captures

@@ -1,4 +1,4 @@
-"""Graph capture, on WebGPU over a software Vulkan driver and on the simulated CUDA provider. No real GPU."""
+"""Graph capture, on the CUDA provider over the emulated device. No real GPU."""
 
 import os
 import signal
@@ -11,25 +11,29 @@ import pytest
 import gpupool
 from gpupool.worker.onnx import graphs, staging
 from gpupool.worker.onnx.engine import Engine
-from tests.support import models, simulated_cuda
+from tests.emulator import break_context
+from tests.support import models
 from tests.support.processes import note, notes, wait_until
+from tests.support.wheels import needs_cuda_graphs
 
-WEBGPU = "WebGpuExecutionProvider"
+pytestmark = [pytest.mark.gpu, needs_cuda_graphs]
+
+CUDA = "CUDAExecutionProvider"
 WARMUP = [{"x": [0]}] * graphs.SIGHTINGS
 BRANCHES = "then_branch = t () => (float[N] a) { a = Neg(x) }, else_branch = e () => (float[N] b) { b = Abs(x) }"
 
 
 @pytest.fixture(scope="module")
-def pool(_nothing_outlives_the_module, webgpu_env):
-    with gpupool.Pool(1, devices="cpu", env=webgpu_env) as pool:
+def pool(_nothing_outlives_the_module, module_emulator):
+    with gpupool.Pool(env=module_emulator.env()) as pool:
         yield pool
 
 
 class Adder:
     """Calls a session that adds 1, each time with new data, and checks every answer."""
 
-    def __init__(self, graphs=True, providers=(WEBGPU,), warm=()):
-        self.engine = Engine(models.add(1), gpupool.SessionOptions(), {name: {} for name in providers}, graphs)
+    def __init__(self, graphs=True, warm=()):
+        self.engine = Engine(models.add(1), gpupool.SessionOptions(), {}, graphs)
         self.graphs, self.value = self.engine._graphs, 0
         for size in warm:
             self.engine.warm_up(["y"], {"x": np.zeros(size, "f4")})
@@ -50,10 +54,9 @@ class Adder:
             graph.inputs["x"] = self.engine.to_device(np.zeros(graph.forms[0][0], "f4"))._value
 
 
-@pytest.mark.parametrize(
-    "options", [{"providers": [WEBGPU], "graphs": True}, {"providers": [(WEBGPU, {"enableGraphCapture": "1"})]}]
-)
-def test_each_call_gets_its_own_answer(pool, options):
+@pytest.mark.parametrize("options", [{"graphs": True}, {"providers": [(CUDA, {"enable_cuda_graph": True})]}])
+def test_each_call_gets_its_own_answer(pool, module_emulator, options):
+    module_emulator.forget()
     graph = "g (float[N] x, float[1] k) => (float[N] y, float[N] z) { y = Mul(x, k) z = Neg(y) }"
     session, kept = pool.session(models.model_bytes(graph), **options), []
     for value in range(1, 9):
@@ -61,13 +64,14 @@ def test_each_call_gets_its_own_answer(pool, options):
             kept.append((session.run(["z"], {"x": np.full(size, value, "f4"), "k": [size]})[0], value, size))
     assert all(z.tolist() == [-value * size] * size for z, value, size in kept)
     assert pool.apply(lambda: session._engine._graphs.replays) >= 3 * 3
+    assert (len(module_emulator.events("end-capture")), module_emulator.errors()) == (3, [])
+    assert len(module_emulator.events("launch-graph")) >= 3 * 3
     on_device = pool.apply(lambda: [session.run_on_device(["y"], {"x": [n], "k": [2]})[0] for n in range(5)])
     assert [y.item() for y in on_device] == [0, 2, 4, 6, 8]
 
 
 def test_graphs_are_off_by_default_and_when_told_so(pool):
-    on = [(WEBGPU, {"enableGraphCapture": "1"})]
-    for options in ({"providers": [WEBGPU]}, {"providers": on, "graphs": False}):
+    for options in ({}, {"providers": [(CUDA, {"enable_cuda_graph": True})], "graphs": False}):
         session = pool.session(models.add(1), **options)
         assert session.run(None, {"x": [1]})[0] == 2
         assert pool.apply(lambda session: session._engine._graphs is None, [session])
@@ -158,21 +162,22 @@ def test_another_thread_runs_plainly(pool):
     ("graph", "feed", "answer", "reason"),
     [
         (f"(float[N] x, bool c) => (float[N] y) {{ y = If(c) <{BRANCHES}> }}", {"c": True}, [-2], "control flow"),
-        ("(float[N] x) => (int64[1,M] y) { n = Neg(x) y = NonZero(n) }", {}, [[0]], "have not been partitioned"),
+        ("(float[1,1] x) => (float y) { n = Neg(x) y = Det(n) }", {"x": [[2]]}, -2, "ONNX Runtime refuses it"),
+        ("(float[N] x) => (int64[1,M] y) { n = Neg(x) y = NonZero(n) }", {}, [[0]], "NonZero operator"),
         ("(float[N] x, int64[2] s) => (float[A,B] y) { y = Reshape(x, s) }", {"s": [1, 1]}, [[2]], "inputs on the CPU"),
         ("(float[N] x) => (int64[1] s, float[N] y) { y = Neg(x) s = Shape(x) }", {}, [1], "outputs on the CPU"),
     ],
 )
 def test_a_model_that_cannot_be_captured_runs_plainly_and_says_why(pool, caplog, graph, feed, answer, reason):
-    session = pool.session(models.model_bytes(f"g {graph}"), providers=[WEBGPU], graphs=True)
+    session = pool.session(models.model_bytes(f"g {graph}"), graphs=True)
     assert [session.run(None, {"x": [2], **feed})[0].tolist() for _ in range(5)] == [answer] * 5
-    assert session.get_providers()[0] == WEBGPU
+    assert session.get_providers()[0] == CUDA
     wait_until(lambda: any("graph capture is off" in text and reason in text for text in caplog.messages))
 
 
 def test_a_bad_model_fails_with_its_own_error(pool):
     with pytest.raises(gpupool.StartupError, match="PROTOBUF"):
-        pool.session(b"no model", providers=[WEBGPU], graphs=True)
+        pool.session(b"no model", graphs=True)
 
 
 @pytest.mark.parametrize(
@@ -184,7 +189,7 @@ def test_a_bad_model_fails_with_its_own_error(pool):
     ],
 )
 def test_run_options_that_would_break_a_graph_or_skip_the_wait_are_refused(pool, key, value, is_refused_without_graphs):
-    capturing, plain = pool.session(models.add(1), providers=[WEBGPU], graphs=True), pool.session(models.add(1))
+    capturing, plain = pool.session(models.add(1), graphs=True), pool.session(models.add(1))
     options = gpupool.RunOptions()
     options.add_run_config_entry(key, value)
 
@@ -207,16 +212,20 @@ def test_run_options_that_would_break_a_graph_or_skip_the_wait_are_refused(pool,
 
 
 def fail_to_capture(how, log):
-    simulated_cuda.install()
     import onnxruntime
 
-    def fail(session, *_):
+    run_with_iobinding = onnxruntime.InferenceSession.run_with_iobinding
+
+    def fail(session, *args):
         note(log, os.getpid())
         if how == "crash":
             os.kill(os.getpid(), signal.SIGKILL)
         if how == "spoil":
             session.run = lambda *_: 1 / 0
-        raise RuntimeError("CUDA failure 700" if how == "break" else "CUDA failure 901")
+        if how == "break":
+            break_context(700)
+            return run_with_iobinding(session, *args)
+        raise RuntimeError("CUDA failure 901")
 
     onnxruntime.InferenceSession.run_with_iobinding = fail
 
@@ -225,34 +234,34 @@ def fail_to_capture(how, log):
     ("how", "warmup", "restarts"),
     [("raise", None, 0), ("crash", None, 1), ("crash", WARMUP, 1), ("break", WARMUP, 1), ("spoil", None, 1)],
 )
-def test_the_pool_goes_on_without_graphs_after_a_capture_has_failed(driver, tmp_path, caplog, how, warmup, restarts):
-    with gpupool.Pool(1, fail_to_capture, [how, tmp_path / "log"], env=driver.env("0")) as pool:
+def test_the_pool_goes_on_without_graphs_after_a_capture_has_failed(emulator, tmp_path, caplog, how, warmup, restarts):
+    with gpupool.Pool(1, fail_to_capture, [how, tmp_path / "log"], env=emulator.env()) as pool:
         session = pool.session(models.add(1), graphs=True, warmup=warmup)
         assert [session.run(None, {"x": [n]})[0].item() for n in range(12)] == list(range(1, 13))
         assert (len(notes(tmp_path / "log")), pool.stats().restarts) == (1, restarts)
         wait_until(lambda: ("workers died while it captured" if restarts else "as it failed") in caplog.text)
 
 
-def test_one_workers_death_in_a_capture_spares_the_others(driver, tmp_path):
-    with gpupool.Pool(2, fail_to_capture, ["crash", tmp_path / "log"], env=driver.env("0,1")) as pool:
+def test_one_workers_death_in_a_capture_spares_the_others(emulator, tmp_path):
+    with gpupool.Pool(2, fail_to_capture, ["crash", tmp_path / "log"], env=emulator.env("0,1")) as pool:
         session = pool.session(models.add(1), graphs=True)
         assert [session.run(None, {"x": [n]})[0].item() for n in range(20)] == list(range(1, 21))
         assert len(notes(tmp_path / "log")) == 1
 
 
-@pytest.mark.parametrize(("version", "captures"), [("1.31.0", False), ("1.31.1", True)])
-def test_cuda_captures_only_where_replays_stay_right(driver, caplog, version, captures):
-    with gpupool.Pool(1, simulated_cuda.install, [0, version], env=driver.env("0")) as pool:
-        session = pool.session(models.add(1), providers=[(simulated_cuda.CUDA, {"enable_cuda_graph": True})])
-        assert [session.run(None, {"x": [n]})[0].item() for n in range(6)] == list(range(1, 7))
-        assert ("enable_cuda_graph" in session.get_provider_options()[simulated_cuda.CUDA]) == captures
-        pool.close(), pool.join()  # so that every warning has arrived
-    assert ("Install onnxruntime-gpu 1.31.1" in caplog.text) != captures
+def test_a_capture_whose_buffers_do_not_fit_ends_graphs_and_costs_no_worker(emulator, caplog):
+    with gpupool.Pool(env=emulator.env()) as pool:
+        session, size = pool.session(models.add(1), graphs=True), 1 << 20
+        for n in range(8):
+            assert (session.run(None, {"x": np.full(size, n, "f4")})[0] == n + 1).all()
+            pool.apply(os.putenv, ["CUDA_EMU_MIB", "0"])  # the arena now has all that plain runs need
+        assert (pool.stats().restarts, emulator.errors(), emulator.events("launch-graph")) == (0, [2], [])
+        wait_until(lambda: "graph capture is off, as it failed" in caplog.text)
 
 
-def test_a_cuda_replay_fills_page_locked_memory_and_device_outputs_end_replays(driver):
+def test_a_cuda_replay_fills_page_locked_memory_and_device_outputs_end_replays(emulator):
     def work():
-        add, size = Adder(providers=()), staging.SMALLEST // 4
+        add, size = Adder(), staging.SMALLEST // 4
         for n in range(8):
             (y,) = add.engine.run(["y"], {"x": np.full(size, n, "f4")}, uses_staging=True)
             assert (y == n + 1).all()
@@ -260,6 +269,6 @@ def test_a_cuda_replay_fills_page_locked_memory_and_device_outputs_end_replays(d
         add.engine.run_on_device(["y"], {"x": y})
         return *seen, add(size, size)
 
-    with gpupool.Pool(1, simulated_cuda.install, env=driver.env("0")) as pool:
+    with gpupool.Pool(env=emulator.env()) as pool:
         assert pool.apply(work) == (4, True, "r", "pp")
-    assert driver.misuses() == []
+    assert emulator.errors() == []

@@ -1,33 +1,28 @@
-"""The three stages and buckets, on the CPU, a simulated CUDA provider and WebGPU over software Vulkan. No real GPU."""
+"""The three stages and buckets, on the CPU and on the CUDA provider over the emulated device. No real GPU."""
 
-import os
-import random
-import signal
+import json
 import time
-from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 
 import gpupool
 from gpupool import Batching
 from gpupool.batching.packing import length_bucket, row_bucket
-from tests.support import models, simulated_cuda
+from tests.emulator import break_context
+from tests.support import models
 from tests.support.faults import fail
-from tests.support.processes import Gate, note, notes, pool_pids, wait_until
+from tests.support.processes import Gate, note, notes, wait_until
 
 HELD, ALSO_HELD, CRASH, HANG, BREAK = 100, 200, 300, 400, 500
 
 
-def watch_stages(folder, on_gpu):
+def watch_stages(folder):
     """A pool's initializer. It notes each stage, and a call's first value can make its run wait or fail."""
     from gpupool.worker.onnx.engine import Engine
     from gpupool.worker.onnx.runs import Runs
 
-    if on_gpu:
-        simulated_cuda.install()
     prepare, run = Runs.prepare, Engine.run
 
     def noted_prepare(self, names, feed, *more):
@@ -41,21 +36,20 @@ def watch_stages(folder, on_gpu):
         time.sleep(100 if first == HANG else 0.001)  # long enough to be worth an assistant
         fail("segfault" if first == CRASH else None)
         if first == BREAK:
-            raise RuntimeError("CUDA failure 700")
+            break_context(700)
         return run(self, names, feed, *more, **options)
 
     Runs.prepare, Engine.run = noted_prepare, noted_run
 
 
-@pytest.fixture(params=["cpu", "simulated cuda"])
-def watched(request, tmp_path, driver):
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def watched(request, tmp_path, emulator):
     @contextmanager
     def watched(processes=1, threads=1, **options):
-        on_gpu = request.param != "cpu"
-        options |= {"env": driver.env("0")} if on_gpu else {"devices": "cpu"}
-        with gpupool.Pool(processes, watch_stages, [tmp_path, on_gpu], threads=threads, **options) as pool:
+        options |= {"devices": request.param, "env": emulator.env(), "threads": threads}
+        with gpupool.Pool(processes, watch_stages, [tmp_path], **options) as pool:
             yield pool, pool.session(models.add(1))
-        assert not driver.misuses()
+        assert set(emulator.errors()) <= ({700} if str(BREAK) in notes(tmp_path / "ran") else set())
 
     return watched
 
@@ -69,6 +63,9 @@ def start(method, *values):
 
 
 def answer(outcome):
+    """A run's last value, or its error's class. One from ONNX Runtime has a class of its own below RemoteError."""
+    if isinstance(outcome, gpupool.RemoteError):
+        return gpupool.RemoteError
     return type(outcome) if isinstance(outcome, Exception) else outcome[0][-1]
 
 
@@ -110,10 +107,11 @@ def test_a_prepared_call_moves_to_a_worker_that_falls_idle(watched, tmp_path):
         assert (answers([slow]), notes(tmp_path / "ran").count("1")) == ([101], 1)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("bad", "error"), [(CRASH, gpupool.WorkerLost), (HANG, gpupool.TaskTimeout), (BREAK, RuntimeError)]
+    ("bad", "error"), [(CRASH, gpupool.WorkerLost), (HANG, gpupool.TaskTimeout), (BREAK, gpupool.RemoteError)]
 )
-@pytest.mark.parametrize("watched", ["simulated cuda"], indirect=True)
+@pytest.mark.parametrize("watched", ["cuda"], indirect=True)
 def test_only_the_call_that_was_running_is_blamed(watched, bad, error):
     values = [*range(20), bad, *range(20)]
     expected = [error if value == bad else value + 1 for value in values]
@@ -126,8 +124,8 @@ def test_runs_overlap_only_on_the_cpu_and_never_with_a_task(watched, tmp_path):
     with watched(threads=2) as (pool, session):
         is_on_cpu = session.get_providers() == ["CPUExecutionProvider"]
         futures = start(session.run, HELD, ALSO_HELD)
-        task = pool.submit(notes, tmp_path / "200.open")
         wait_until(lambda: "200" in notes(tmp_path / ("ran" if is_on_cpu else "prepared")))
+        task = pool.submit(notes, tmp_path / "200.open")  # only now, or it might take its turn between the two
         assert futures[1].running() == is_on_cpu
         Gate(tmp_path, "100").open()
         assert answers(futures[:1]) == [101]
@@ -138,7 +136,7 @@ def test_runs_overlap_only_on_the_cpu_and_never_with_a_task(watched, tmp_path):
 
 
 def test_of_runs_that_overlap_only_the_one_that_crashes_fails(tmp_path):
-    with gpupool.Pool(1, watch_stages, [tmp_path, False], devices="cpu", threads=2, retries=0) as pool:
+    with gpupool.Pool(1, watch_stages, [tmp_path], devices="cpu", threads=2, retries=0) as pool:
         futures = start(pool.session(models.add(1)).run, HELD, CRASH)
         Gate(tmp_path, "100").arrived(2)
         Gate(tmp_path, "100").open()
@@ -176,11 +174,30 @@ def run_ragged(session, feeds):
         assert [y.tolist() for (y,) in outputs] == [(2 * each["x"]).tolist() for each in feeds]
 
 
-def test_a_device_sees_few_shapes_and_warmup_has_covered_them(driver):
-    def shapes_seen():
-        return [run.shapes["x"] for run in pool.apply(simulated_cuda.take_runs)]
+def note_shapes(log):
+    """A pool's initializer. It notes the shape of each run's input."""
+    from gpupool.worker.onnx.engine import Engine
 
-    with gpupool.Pool(1, simulated_cuda.install, env=driver.env("0")) as pool:
+    run = Engine.run
+
+    def noted_run(self, names, feed, *more, **options):
+        note(log, list(feed["x"].shape))
+        return run(self, names, feed, *more, **options)
+
+    Engine.run = noted_run
+
+
+@pytest.mark.gpu
+def test_a_device_sees_few_shapes_and_warmup_has_covered_them(emulator, tmp_path):
+    def shapes_seen():
+        shapes = [tuple(json.loads(line)) for line in notes(tmp_path / "shapes")]
+        uploads = [copy.size for copy in emulator.copies() if copy.target == "device"]
+        assert uploads == [4 * rows * length for rows, length in shapes]
+        (tmp_path / "shapes").unlink()
+        emulator.forget()
+        return shapes
+
+    with gpupool.Pool(1, note_shapes, [tmp_path / "shapes"], env=emulator.env()) as pool:
         warmup = {"x": np.ones((1, 40), "f4")}
         session = pool.session(models.model_bytes(DOUBLE), batching=Batching(8, pad={"x": 0}), warmup=warmup)
         buckets = {(rows, length) for rows in (1, 2, 4, 8) for length in (16, 24, 32, 48)}
@@ -192,54 +209,9 @@ def test_a_device_sees_few_shapes_and_warmup_has_covered_them(driver):
         assert sum(shape not in buckets for shape in seen) <= len(seen) / 10  # spot checks run a call as it is
 
 
-def test_a_length_whose_bucket_is_too_long_for_the_model_runs_as_it_is(driver):
-    with gpupool.Pool(1, simulated_cuda.install, env=driver.env("0")) as pool:
+@pytest.mark.gpu
+def test_a_length_whose_bucket_is_too_long_for_the_model_runs_as_it_is(emulator):
+    with gpupool.Pool(env=emulator.env()) as pool:
         session = pool.session(models.model_bytes(UP_TO_20), batching=Batching(8, pad={"x": 0}))
         run_ragged(session, ragged(100, 20))
         assert pool.stats().batches.mean_rows > 2
-
-
-NETWORK = """g (float[N,L] x, float[N,L] gain) => (float[N,L] y, float[N,L] z) {
-    product = Mul(x, gain) y = Tanh(product) z = Sub(y, x) }"""
-
-
-def test_any_mix_of_shapes_bad_calls_cancellations_and_kills_gets_a_plain_runs_answers(webgpu_env):
-    model, choose, draw = models.model_bytes(NETWORK), random.Random(12), np.random.default_rng(12)
-    plain = ort.InferenceSession(model, providers=["CPUExecutionProvider"])
-
-    def make_feed():
-        shape = choose.choice([1, 1, 2, 3]), choose.choice([5, 5, 16, 17, 40])
-        x, gain = (draw.random(shape, "f4") for _ in range(2))
-        return choose.choice([{"x": x, "gain": gain}] * 12 + [{"x": x}, {"x": x, "gain": gain.astype("f8")}])
-
-    def check(feed, outcome):
-        try:
-            expected = plain.run(None, feed)
-        except Exception:
-            assert isinstance(outcome, ValueError | gpupool.RemoteError), outcome
-        else:
-            np.testing.assert_allclose(outcome, expected, atol=1e-5)
-
-    with gpupool.Pool(1, devices="cpu", env=webgpu_env, retries=3) as pool:
-        sessions = [
-            pool.session(model, providers=["WebGpuExecutionProvider"], batching=batching, graphs=True)
-            for batching in (None, Batching(4, pad={"x": 0, "gain": 0}))
-        ]
-        cancelled = replays = 0
-        for turn in range(12):
-            calls = [
-                (each, gpupool.submit(choose.choice(sessions).run, None, each))
-                for each in (make_feed() for _ in range(40))
-            ]
-            feeds = [make_feed() for _ in range(30)]
-            mapped = choose.choice(sessions).map(feeds, return_exceptions=True)
-            cancelled += sum(future.cancel() for _, future in choose.sample(calls, 8))
-            if turn in (6, 8, 10):
-                os.kill(pool_pids(pool)[1], signal.SIGKILL)
-            for each, future in calls:
-                with suppress(CancelledError):
-                    check(each, future.exception() or future.result())
-            for pair in zip(feeds, mapped, strict=True):
-                check(*pair)
-            replays = max(replays, pool.apply(lambda: min(session._engine._graphs.replays for session in sessions)))
-        assert (pool.stats().restarts, cancelled > 0, replays > 0) == (3, True, True)

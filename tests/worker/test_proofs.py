@@ -21,6 +21,7 @@ from gpupool.worker.onnx.session import LocalSession
 from tests.support import models
 from tests.support.processes import wait_until
 from tests.support.properties import examples
+from tests.support.wheels import needs_cuda_graphs
 
 CONSTANTS = """<int64[1] rows = {0}, int64[1] along = {1}, int64 first = {0}, int64 second = {1}, int64[1] back = {-1},
     int64[1] far = {-99999}, float zero = {0}, float one = {1}, float high = {0.9}, float[4] table = {0, 1, 10, 100}>"""
@@ -75,8 +76,8 @@ def rows_of(*values, lengths=(3,), mask=False):
 
 
 @pytest.fixture(scope="module")
-def pool(_nothing_outlives_the_module, webgpu_env):
-    with gpupool.Pool(1, devices="cpu", env=webgpu_env) as pool:
+def pool(_nothing_outlives_the_module, module_emulator):
+    with gpupool.Pool(env=module_emulator.env()) as pool:
         yield pool
 
 
@@ -389,13 +390,14 @@ def shapes_run_for(session, feeds):
         return [session.run(None, feed) for feed in feeds], [call.args[1]["x"].shape for call in run.call_args_list]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("body", "last_shape"),
-    [("y = Neg(x)", (4, 16)), ("m = ReduceMax(x, along) y = Add(x, m)", (4, 5)), (LOUD_ROWS_MEET, (3, 5))],
+    [("y = Neg(x)", (4, 16)), ("y = Softmax<axis=1>(x)", (4, 5)), (LOUD_ROWS_MEET, (3, 5))],
     ids=["rows and length", "rows", "neither"],
 )
 def test_a_lone_call_on_a_device_is_rounded_up_only_as_far_as_is_proved(pool, body, last_shape):
-    session = pool.session(graph(body), providers=["WebGpuExecutionProvider"], batching=Batching(8, pad={"x": 0}))
+    session = pool.session(graph(body), batching=Batching(8, pad={"x": 0}))
     feeds = [{"x": np.array([[n] * 5 for n in rows], "f4")} for rows in ((0.1, 0.2, 0.3), (-9, -1, -2), (-9, -1, -3))]
     answers, shapes = pool.apply(shapes_run_for, (session, feeds))
     np.testing.assert_allclose(answers, [plain(graph(body)).run(None, feed) for feed in feeds], atol=1e-5)
@@ -403,9 +405,11 @@ def test_a_lone_call_on_a_device_is_rounded_up_only_as_far_as_is_proved(pool, bo
     assert set(shapes) <= {(1, 16), (2, 16), (4, 16), (1, 5), (3, 5), (4, 5)}
 
 
+@pytest.mark.gpu
+@needs_cuda_graphs
 def test_the_shapes_of_a_proof_are_not_captured_as_graphs(pool):
     batching = Batching(8, pad={"x": 0})
-    session = pool.session(graph("y = Neg(x)"), providers=["WebGpuExecutionProvider"], batching=batching, graphs=True)
+    session = pool.session(graph("y = Neg(x)"), batching=batching, graphs=True)
 
     def shapes_offered_for_capture():
         graphs = session._engine._graphs
