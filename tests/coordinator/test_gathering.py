@@ -84,10 +84,11 @@ def test_two_workers_answer_each_looping_caller_within_one_batch_and_its_window(
         assert statistics.mean(traffic.latencies[-200:]) < 1.2 * FLAT
 
 
-def test_a_lone_caller_never_waits():
-    with closing(World(1)) as world:
+@pytest.mark.parametrize("seats", [1, 3])
+def test_a_caller_never_waits_if_each_has_a_worker(seats):
+    with closing(World(seats)) as world:
         traffic = Traffic(world)
-        traffic.run([0], 60, soon())
+        traffic.run([0] * seats, 60, soon())
         assert traffic.latencies == pytest.approx([FLAT] * 60)
 
 

@@ -5,7 +5,7 @@ The rules that it keeps:
 - An item that has begun is never dispatched again, unless its call has retries left or it was in a batch.
 - A worker has one dispatch running, or a few where their runs may overlap, and one staged. A device
   may have a third, which is being finished or waits to be prepared.
-- A busy worker is sent only a full batch. An idle one takes any, unless callers are on their way back to join it.
+- A busy worker is sent only a full batch. The last idle one may wait for a batch to fill, as gathering.py says.
 - Staged work has not begun, even if the worker has prepared it. It can be cancelled, carries no blame, starts no
   timeout, and moves when another worker could start it sooner.
 - Staged work makes way for a higher rank, and nothing is staged behind a higher rank, unless it is owed a turn.
@@ -229,7 +229,7 @@ class Scheduler:
             if may_steal and worker.serving and not queue.items and not worker.reserved:
                 self._steal()
             if queue.items or pinned.items:
-                self._dispatch(worker, worker.serving and self._has_common(now), still_idle, now)
+                self._dispatch(worker, worker.serving and self._has_common(still_idle, now), still_idle, now)
             still_idle -= 1
         if queue.items or pinned.items:
             self._stage(now)
@@ -254,9 +254,10 @@ class Scheduler:
             ]
             for worker in sorted(takers, key=lambda worker: (len(worker.flights), worker.flights[0].ticket)):
                 self._make_way(worker)
-                self._dispatch(worker, worker.serving and self._has_common(now) and self._may_stage(worker), 0, now)
+                may_take = worker.serving and self._has_common(0, now) and self._may_stage(worker)
+                self._dispatch(worker, may_take, 0, now)
 
-    def _has_common(self, now: float) -> bool:
+    def _has_common(self, idle_workers: int, now: float) -> bool:
         """Returns whether the common queue has a piece to send.
 
         First, packed batches that would hold up a higher rank go back to their maps.
@@ -264,7 +265,7 @@ class Scheduler:
         queue = self._queue
         while queue.items and queue.keeps_short(now) and queue.batches.is_too_long(piece := queue.peek()):
             self._calls.fail_waiting(piece.call, _TOO_LONG)
-        return queue.items > 0 and now >= self._gathering_until()
+        return queue.items > 0 and (idle_workers > 1 or now >= self._gathering_until())
 
     def _gathering_until(self) -> float:
         """Returns until when the common queue's next piece waits for more calls to join its batch, or 0."""
