@@ -5,15 +5,17 @@ as each batch would leave just before the last one's callers were back. So after
 which the next one waits until as many calls have arrived as were answered. A lone caller never waits, as its own call
 is the one that is awaited.
 
-- The window is a share of what any batch costs, whatever its size. That is all that a fuller batch can save. So it is
-  next to nothing where each row has its price, as on a CPU.
+- The window is a share of what any batch costs, whatever its size. That is all that a fuller batch can save. The share
+  shrinks as rows get dearer, so the window is next to nothing on a CPU.
 - Nothing waits unless callers have been coming back within the window. Calls that arrive at random are as frequent
   just before a batch ends as just after it, so only the excess counts. It is measured whether or not a batch waits.
 """
 
 from collections import deque
 
-_WINDOW = 0.5  # of a batch's fixed cost
+from gpupool.batching.packing import Cost
+
+_WINDOW = 0.5  # of a batch's fixed cost, where rows cost nothing
 _LEAST_RETURNING = 0.5  # the share of the answered callers that must be coming back, for a wait to pay
 _MEMORY = 0.95  # the share of its weight that a window's count keeps as each later one comes
 _MOST_ARRIVALS = 4096  # that are remembered
@@ -36,10 +38,10 @@ class Gathering:
             self._awaited -= 1
             self._returned += 1
 
-    def batch_ended(self, group: object, answered: int, fixed_seconds: float, now: float) -> None:
+    def batch_ended(self, group: object, answered: int, cost: Cost, cells: int, now: float) -> None:
         """Opens a window. If another worker's batch has opened one already, these callers are awaited in that."""
         if now >= self._until:
-            window, arrivals = _WINDOW * fixed_seconds, self._arrivals
+            window, arrivals = _window(cost, cells), self._arrivals
             while arrivals and arrivals[0] <= now - window:
                 arrivals.popleft()
             self._group, self._until, self._awaited = group, now + window, 0
@@ -52,3 +54,9 @@ class Gathering:
         """Returns until when a batch of this group should wait for more calls, or 0."""
         is_repaid = self._returned >= _LEAST_RETURNING * self._answered
         return self._until if self._awaited > 0 and is_repaid and group == self._group else 0
+
+
+def _window(cost: Cost, cells: int) -> float:
+    """Returns the seconds that a wait may last after a batch of this size."""
+    fixed, whole = cost.predict(0), cost.predict(cells)
+    return _WINDOW * fixed * (fixed / whole) if fixed else 0

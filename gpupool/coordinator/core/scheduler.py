@@ -194,7 +194,7 @@ class Scheduler:
             group.cost.observe(size.cells, seconds)
             group.speed.observe(size.cells, seconds)
             if single_calls := sum([piece.call.map is None for piece in flight.pieces]):
-                group.gathering.batch_ended(group.name, single_calls, group.cost.predict(cells=0), now)
+                group.gathering.batch_ended(group.name, single_calls, group.cost, size.cells, now)
             self._calls.meters.count_batch(request, size)
         elif request.packed is not None:
             findings.timings(request.target).speed.observe(request.packed.cells, seconds)
