@@ -56,14 +56,16 @@ def compare_loops(
 
 
 @contextmanager
-def random_caller() -> Iterator[Callable[[float, float, int], float]]:
+def random_caller() -> Iterator[Callable[[float, float], float]]:
+    draw = random.Random(0)  # every version gets the same arrivals
+
     async def timed_call(number: int) -> float:
         started = time.perf_counter()
         check_echo(number, await gpupool.acall(model.echo, b"%d" % number))
         return time.perf_counter() - started
 
-    async def mean_latency(rate: float, seconds: float, seed: int) -> float:
-        draw, calls, due = random.Random(seed), [], time.perf_counter()
+    async def mean_latency(rate: float, seconds: float) -> float:
+        calls, due = [], time.perf_counter()
         for number in range(int(rate * seconds)):
             due += draw.expovariate(rate)
             await asyncio.sleep(due - time.perf_counter())
@@ -80,12 +82,7 @@ def compare_random(versions: Sequence[common.Version], rates: Sequence[int], sec
     with ExitStack() as stack:
         turns = {each.name: stack.enter_context(common.contender(random_caller, version=each)) for each in versions}
         for rate in rates:
-            seeds = {name: iter(range(rounds)) for name in turns}  # every version gets the same arrivals
-
-            def trial(name: str, rate: int = rate, seeds: dict[str, Iterator[int]] = seeds) -> float:
-                return turns[name](rate, seconds, next(seeds[name]))
-
-            trials = common.alternate({name: partial(trial, name) for name in turns}, rounds)
+            trials = common.alternate({name: partial(turn, rate, seconds) for name, turn in turns.items()}, rounds)
             first, *others = map(statistics.median, trials.values())
             compared = [f"{common.format_seconds(other)} ({first / other:.2f})" for other in others]
             rows.append([f"{rate:,}", common.format_seconds(first), *compared])

@@ -23,7 +23,7 @@ class Batching:
 
     Args:
         max_batch: The most rows that the model gets at once. A call with more is split.
-        max_wait: Seconds that a call may wait for company. Callers that loop share a batch without it.
+        max_wait: Seconds that a call may wait for company. It is seldom needed, as batches fill themselves.
         pad: The fill value of each input whose length may differ between calls.
         shared: Inputs with no batch axis. Calls merge only where these are equal.
     """
@@ -76,7 +76,7 @@ def batched(max_batch: Any = 32, max_wait: float = 0.0, length: Callable[[Any], 
 
     Args:
         max_batch: The most items that the method gets at once.
-        max_wait: Seconds that a call may wait for company. Callers that loop share a batch without it.
+        max_wait: Seconds that a call may wait for company. It is seldom needed, as batches fill themselves.
         length: A function of one item, which runs in the caller. Items of like length are then batched together.
     """
     if callable(max_batch):

@@ -206,7 +206,7 @@ def providers_as_dict(providers: Sequence[Any] | None, options: Sequence[Mapping
 
 
 def refuse_addresses(providers: Providers, options: SessionOptions) -> None:
-    """Raises if a session that another process will build is given an address in this one. A null address is none."""
+    """Raises if a session that another process will build is given an address in this one. It allows 0."""
     for settings in (*providers.values(), *options.added_providers.values(), options.config_entries):
         for key, value in settings.items():
             is_address = str(key).endswith(_ADDRESSES) and not key.endswith("has_user_compute_stream")

@@ -5,7 +5,8 @@ The rules that it keeps:
 - An item that has begun is never dispatched again, unless its call has retries left or it was in a batch.
 - A worker has one dispatch running, or a few where their runs may overlap, and one staged. A device
   may have a third, which is being finished or waits to be prepared.
-- A busy worker is sent only a full batch. The last idle one may wait for a batch to fill, as gathering.py says.
+- A batch that must wait behind a run is sent only when it is full. The last idle worker may wait for a batch to fill
+  too, as gathering.py says.
 - Staged work has not begun, even if the worker has prepared it. It can be cancelled, carries no blame, starts no
   timeout, and moves when another worker could start it sooner.
 - Staged work makes way for a higher rank, and nothing is staged behind a higher rank, unless it is owed a turn.
@@ -258,7 +259,7 @@ class Scheduler:
                 self._dispatch(worker, may_take, 0, now)
 
     def _has_common(self, idle_workers: int, now: float) -> bool:
-        """Returns whether the common queue has a piece to send.
+        """Returns whether the common queue has a piece to send. With one worker idle or none, a batch may fill first.
 
         First, packed batches that would hold up a higher rank go back to their maps.
         """

@@ -263,6 +263,7 @@ def _why_it_would_freeze(session: Any) -> str | None:
 
 
 def _still_works(run: RunPlainly) -> bool:
+    """Whether the session has survived a failed capture. Running out of memory is no sign that it has not."""
     try:
         run()
     except Exception as error:

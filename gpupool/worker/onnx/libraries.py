@@ -39,19 +39,19 @@ def _guarded(ort: Any, build: Callable[..., None]) -> Callable[..., None]:
     def build_on_gpu(session: Any, /, *args: Any, **kwargs: Any) -> None:
         given = signature.bind(session, *args, **kwargs).arguments
         names = [each if isinstance(each, str) else each[0] for each in given.get("providers") or ()]
-        wanted = {name: dict[str, Any]() for name in names if name in cuda.PROVIDERS}
+        wanted = [name for name in dict.fromkeys(names) if name in cuda.PROVIDERS]
         if not wanted or OWNED_BY_ENGINE in vars(session):
             return build(session, *args, **kwargs)
         for name, options in providers_as_dict(given["providers"], given.get("provider_options")).items():
             cuda.require_own_device(name, options)
         cuda.preload_libraries(ort)
         if build.__name__ == "__init__" and len(wanted) == 1:
-            # It could fall back only to the CPU, and would hide its error. From TensorRT it may go on to CUDA.
+            # With one GPU provider, ONNX Runtime's fallback is the CPU, and it hides the error that caused it.
             kwargs["enable_fallback"] = False
         try:
             build(session, *args, **kwargs)
         except Exception as error:
-            diagnosis.explain(ort, list(wanted)[-1], error)
+            diagnosis.explain(ort, wanted[-1], error)
             raise
         providers.require_active(ort, wanted, session.get_providers())
         session.disable_fallback()  # or one failed run would move it to the CPU for good

@@ -4,7 +4,7 @@ ONNX Runtime has several ways of ending up on the CPU without an error. None of 
 does not start makes way for the next one in the list, and the log says why.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import takewhile
 from typing import Any
 
@@ -52,7 +52,7 @@ def start(ort: Any, asked: Providers, build: Callable[[Providers], Any]) -> Any:
 
 
 def _choose(ort: Any, asked: Providers) -> Providers:
-    """The providers to build a session with. Those that this machine lacks are left out, if a fit one remains."""
+    """Leaves out the providers that this machine lacks. It raises if none is left, or a GPU worker has only the CPU."""
     plugins.register_all(ort, asked)
     available = ort.get_available_providers()
     usable = [name for name in asked if name in available and (cuda.has_gpu() or name not in cuda.PROVIDERS)]
@@ -63,7 +63,7 @@ def _choose(ort: Any, asked: Providers) -> Providers:
     return {name: cuda.provider_options(name, asked[name]) for name in usable}
 
 
-def require_active(ort: Any, chosen: Providers, active: list[str]) -> None:
+def require_active(ort: Any, chosen: Collection[str], active: list[str]) -> None:
     """Raises if a session has fallen back to the CPU, which ONNX Runtime does when a library is missing."""
     wanted = _accelerators(chosen)
     if wanted and not _accelerators(active) and (cuda.has_gpu() or CPU not in chosen):
