@@ -7,7 +7,6 @@ a wrong answer or error 700.
 import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
 from unittest import mock
 
 import numpy as np
@@ -138,9 +137,13 @@ def test_sessions_share_the_staging_and_take_turns_on_the_device(in_worker, modu
             return held, list(threads.map(lambda engine: run_staged(engine, x=x)[0][0], engines * 5))
 
     assert in_worker(work) == (STAGED_RUN.count(LOCKED) * staging.SMALLEST, [0, 1, 2] * 5)
-    work_done = module_emulator.events("upload", "compute", "download")
-    turns = [list(events) for _, events in groupby(work_done, lambda event: event.thread)]
-    assert len(turns) > 3 and {(turn[0].kind, turn[-1].kind) for turn in turns} == {("upload", "download")}
+    copies = module_emulator.events("upload", "download")[-30:]
+    assert [copy.kind for copy in copies] == ["upload", "download"] * 15
+    assert len({copy.thread for copy in copies}) > 1
+    # No run is queued until the device is done with the one before it.
+    for download, next_upload in zip(copies[1:-1:2], copies[2::2], strict=True):
+        _, end, _ = download.details
+        assert next_upload.time >= float(end)
 
 
 @pytest.mark.parametrize("declared", ["M, K", "?, ?"])
