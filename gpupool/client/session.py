@@ -17,7 +17,7 @@ from gpupool.client.link import Link
 from gpupool.client.maps import Map
 from gpupool.client.results import IMapIterator
 from gpupool.description import Description
-from gpupool.model.files import ModelSource, locate_model
+from gpupool.model.files import EXTERNAL_DATA_MARK, ModelSource, locate_model
 from gpupool.model.interface import AssignedSubgraph, DeviceTensor, SessionBase, Signature
 from gpupool.model.options import Graphs, RunOptions, SessionOptions, providers_as_dict, refuse_addresses, twin_of
 from gpupool.protocol.messages import CallKind
@@ -26,6 +26,7 @@ from gpupool.values.recipes import Recipe
 from gpupool.values.tensors import from_ort_value
 
 ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+_FACTORY = "gpupool.worker.onnx.session:LocalSession"
 
 Feed = Mapping[str, Any]
 
@@ -318,14 +319,28 @@ def session_recipe(
         feeds = [warmup] if warmup or isinstance(warmup, Mapping) else []
     if not all(isinstance(feed, Mapping) for feed in feeds):
         raise TypeError("warmup must be a feed, such as {'x': array}, or a list of feeds")
-    options = _twin(sess_options)
+    model, options = locate_model(path_or_bytes), _twin(sess_options)
     # ONNX Runtime takes these two from the process that builds the session.
-    if options is not None and options.relative_outputs:
+    if _depends_on_directory(model, options):
         keywords["directory"] = os.getcwd()
     if ort_watch.seed is not None:
         keywords["seed"] = ort_watch.seed
-    arguments = locate_model(path_or_bytes), options, providers, provider_options, batching, feeds, graphs
-    return Recipe("gpupool.worker.onnx.session:LocalSession", arguments, keywords)
+    arguments = model, options, providers, provider_options, batching, feeds, graphs
+    return Recipe(_FACTORY, arguments, keywords)
+
+
+def without_seed(recipe: Recipe) -> Recipe:
+    """What makes a load the same as another process's. Web workers with seeds of their own still share a session."""
+    if not isinstance(recipe.factory, str) or recipe.factory != _FACTORY:
+        return recipe
+    return recipe._replace(kwargs={key: value for key, value in recipe.kwargs.items() if key != "seed"})
+
+
+def _depends_on_directory(model: str | bytes, options: SessionOptions | None) -> bool:
+    """Whether ONNX Runtime will open a relative path. Bytes have no folder of their own for their external data."""
+    if isinstance(model, bytes) and EXTERNAL_DATA_MARK in model:
+        return True
+    return options is not None and not all(map(os.path.isabs, options.paths))
 
 
 def _twin(options: object) -> SessionOptions | None:

@@ -20,6 +20,7 @@ _ADDRESS = re.compile(
     r"hf://(?!buckets/)(?:(?P<kind>model|dataset|space)s/)?+(?P<repo>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?/(?P<file>.+)"
 )
+EXTERNAL_DATA_MARK = b"\n\x08location"  # a model has these bytes if some tensor lies in another file
 
 
 def locate_model(model: ModelSource) -> str | bytes:
@@ -90,7 +91,7 @@ def external_data_names(model: str | os.PathLike[str]) -> list[str]:
         return []
     with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         # Parsing copies the weights that are in the file. Most models hold all of theirs, and so lack this key.
-        if data.find(b"location") < 0:
+        if data.find(EXTERNAL_DATA_MARK) < 0:
             return []
         from google.protobuf.message import DecodeError
         from onnx import ModelProto

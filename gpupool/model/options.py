@@ -155,12 +155,11 @@ class SessionOptions(Options):
         return {args[0]: args[1] for method, args in self.calls if method == "add_session_config_entry"}
 
     @property
-    def relative_outputs(self) -> dict[str, str]:
-        """The attributes that name a file for the session to write, by a path that depends on the directory."""
-        paths = {"optimized_model_filepath": self.optimized_model_filepath}
-        if self.enable_profiling:
-            paths["profile_file_prefix"] = self.profile_file_prefix
-        return {name: path for name, path in paths.items() if path and not os.path.isabs(path)}
+    def paths(self) -> list[str]:
+        """The files and folders that the session is told to read or write."""
+        entries = [value for key, value in self.config_entries.items() if key.endswith("_path")]
+        profile = self.profile_file_prefix if self.enable_profiling else ""
+        return [path for path in (self.optimized_model_filepath, profile, *entries) if path]
 
 
 @public

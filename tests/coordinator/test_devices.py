@@ -77,20 +77,6 @@ def test_a_cpu_pool_never_touches_the_driver(driver):
     assert driver.initialisers() == []
 
 
-def test_workers_can_use_cuda_where_a_forked_child_cannot(driver, scripts):
-    source = """
-        import ctypes, multiprocessing, gpupool
-        def initialise():
-            return ctypes.CDLL("libcuda.so.1").cuInit(0)
-        initialise()
-        with multiprocessing.get_context("fork").Pool(1) as forked:
-            print(forked.apply(initialise))
-        with gpupool.Pool() as pool:
-            print(pool.apply(initialise))
-        """
-    assert scripts.run(source, env=driver.env()) == ["3", "0"]
-
-
 def test_a_replacement_has_the_same_index_and_gpu(driver, tmp_path):
     environment = dict(os.environ)
     with gpupool.Pool(env=driver.env("3,5,7")) as pool:

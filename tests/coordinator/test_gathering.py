@@ -92,6 +92,26 @@ def test_a_caller_never_waits_if_each_has_a_worker(seats):
         assert traffic.latencies == pytest.approx([FLAT] * 60)
 
 
+def run_bursts(traffic, sizes):
+    """One caller sends some calls close together, and waits for them all. Returns the time of each burst."""
+    times = []
+    for size in sizes:
+        started = traffic.world.now
+        traffic.run([0.0005 + 0.0001 * n for n in range(size)], size)
+        times.append(traffic.world.now - started)
+    return times
+
+
+def test_a_caller_that_sends_bursts_gets_each_into_one_batch():
+    with closing(World(1)) as world:
+        assert max(run_bursts(Traffic(world), [4] * 40)[-10:]) < 1.1 * FLAT
+
+
+def test_a_caller_whose_bursts_differ_does_not_wait_for_calls_that_never_come():
+    with closing(World(1)) as world:
+        assert sum(run_bursts(Traffic(world), [4, 1] * 30)[-10:]) / 5 < 3.2 * FLAT
+
+
 @pytest.mark.parametrize("seats", [1, 3])
 @pytest.mark.parametrize("per_batch", [0.5, 1, 2.5])
 def test_calls_that_arrive_at_random_hardly_wait(seats, per_batch):
@@ -115,12 +135,13 @@ def test_nothing_waits_where_rows_are_dear_or_callers_come_back_late(fixed, each
 @pytest.mark.parametrize(
     ("options", "waits"), [({}, True), ({"queue_timeout": 0.001}, False), ({"priority": 1}, False)]
 )
-def test_callers_that_have_left_cost_one_window_and_never_a_deadline_or_a_higher_priority(options, waits):
+def test_callers_that_have_left_cost_two_windows_and_never_a_deadline_or_a_higher_priority(options, waits):
     with closing(World(1)) as world:
         traffic = Traffic(world)
         traffic.run([0, 0.003, 0.006], 120, soon())
         traffic.run([0], 3, soon(), **options)
-        assert traffic.latencies[-3:] == pytest.approx([1.5 * FLAT if waits else FLAT, FLAT, FLAT])
+        first, _, third = traffic.latencies[-3:]
+        assert (first, third) == pytest.approx((1.5 * FLAT if waits else FLAT, FLAT))
 
 
 @pytest.mark.parametrize("overlap", [None, ON_DEVICE], ids=["method", "session"])

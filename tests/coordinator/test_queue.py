@@ -93,6 +93,22 @@ def test_nothing_starves_under_an_endless_flood(seats, waiting, flood, seconds):
         assert [world.answers.get(item) for item in items] == items
 
 
+@pytest.mark.parametrize("pins", [2, 3])
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_pins_that_keep_a_worker_busy_starve_no_other_call(pins, is_batched):
+    with closing(World(1)) as world:
+        pinned, other = world.join(), world.join()
+        for pin in range(pins):
+            world.tell(pinned, m.OpenPin(pin))
+        for turn in range(8):
+            while len(pinned.calls) < pins:
+                world.submit(pinned, pin=len(world.calls) % pins)
+            if turn == 2:
+                (item,) = world.submit_batched(other, [5]) if is_batched else world.submit(other).items
+            run_one_dispatch_each(world, 0.01)
+        assert world.answers.get(item) == item
+
+
 def test_bulk_work_keeps_a_fifth_of_a_worker_that_live_calls_could_fill():
     with closing(World(1)) as world:
         caller = world.join()

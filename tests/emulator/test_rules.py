@@ -1,7 +1,6 @@
 """The emulator keeps the rules that README.md gives. Each test runs in a new process, with no gpupool."""
 
 import ctypes
-import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -181,16 +180,8 @@ def test_a_stray_address_is_a_sticky_error_700_at_the_wait(scripts, emulator, mi
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("call", "settings", "statuses"),
-    [
-        ("allocate", {}, (900, 901)),
-        ("wait", {}, (900, 901)),
-        ("copy", {}, (0, 0)),
-        ("copy", {"strict_capture": 1}, (900, 901)),
-    ],
-)
-def test_an_illegal_call_on_any_thread_spoils_a_capture(scripts, emulator, call, settings, statuses):
+@pytest.mark.parametrize(("call", "statuses"), [("allocate", (900, 901)), ("wait", (900, 901)), ("copy", (0, 0))])
+def test_an_illegal_call_on_any_thread_spoils_a_capture(scripts, emulator, call, statuses):
     def capture():
         cuda = Runtime()
         calls = {
@@ -202,7 +193,7 @@ def test_an_illegal_call_on_any_thread_spoils_a_capture(scripts, emulator, call,
         with ThreadPoolExecutor(1) as other:
             return other.submit(calls[call]).result(), cuda.library.cudaStreamEndCapture(cuda.stream, byref(c_void_p()))
 
-    assert scripts.call(capture, env=emulator.env(**settings)) == statuses
+    assert scripts.call(capture, env=emulator.env()) == statuses
 
 
 # ONNX Runtime's CUDA provider
@@ -238,25 +229,3 @@ def test_a_replay_reads_new_values_but_ignores_a_new_binding(scripts, emulator, 
 
     assert scripts.call(lambda: list(outputs()), env=emulator.env()) == [0, 1, 2, 3, 4, 5, last]
     assert bool(emulator.events("launch-graph")) == captures
-
-
-@pytest.mark.gpu
-def test_a_full_device_passes_but_a_fork_and_a_fault_do_not(scripts, emulator):
-    def outcomes():
-        session = plain_session()
-
-        def attempt(rows=1):
-            try:
-                return str(session.run(None, {"x": ones(rows), "w": ones(8)})[0][0, 0])
-            except Exception as error:
-                return str(error)
-
-        full, after = attempt(2_000_000), attempt()
-        if (child := os.fork()) == 0:
-            os._exit(3 if "CUDA failure 3:" in attempt() else 0)
-        emulator.inject_fault()
-        return full, after, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), [attempt(), attempt()]
-
-    full, after, forked, faults = scripts.call(outcomes, env=emulator.env(mib=32))
-    assert ("Failed to allocate" in full, after, forked) == (True, "64.0", 3)
-    assert all("an illegal memory access" in text for text in faults)

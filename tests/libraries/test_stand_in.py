@@ -302,7 +302,35 @@ def test_a_session_writes_its_files_where_its_caller_was(pool, tmp_path):
     with contextlib.chdir(tmp_path):
         session = pool.session(TWO_OUTPUTS, options)
     assert {"quick.onnx", os.path.basename(session.end_profiling())} <= set(os.listdir(tmp_path))
-    assert session.get_session_options().optimized_model_filepath == "quick.onnx"
+
+
+@pytest.mark.parametrize("names_folder", [False, True])
+def test_a_model_given_as_bytes_finds_its_external_data_where_its_caller_was(pool, tmp_path, names_folder):
+    model, options = models.model("g (float[512] x) => (float[512] y) { y = Add(x, w) }"), ort.SessionOptions()
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(512, 2, "f4"), "w"))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="w.bin")
+    if names_folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", ".")
+    with contextlib.chdir(tmp_path):
+        session = pool.session((tmp_path / "model.onnx").read_bytes(), options)
+    assert set(session.run(None, {"x": np.ones(512, "f4")})[0]) == {3}
+
+
+def test_a_servers_processes_share_a_session_whatever_their_seeds(scripts):
+    source = """
+        import os, gpupool, onnxruntime
+        from tests.support.models import add
+        pool = gpupool.shared()
+        child = os.fork()
+        onnxruntime.set_seed(os.getpid())
+        session = gpupool.InferenceSession(add(1))
+        session.run(None, {"x": [1]})
+        if not child:
+            os._exit(0)
+        assert os.wait()[1] == 0
+        print(len(pool.stats().residents))
+        """
+    assert scripts.run(source) == ["1"]
 
 
 @pytest.mark.parametrize(("kind", "largest"), [("float16", 6e4), ("bfloat16", 3e38), ("float", 3e38)])

@@ -114,7 +114,7 @@ def test_any_mix_of_shapes_and_troubles_gets_the_cpus_answers(emulator, seed):
     early, late = [{FULL}, {FAULT}, set(), set()], [{KILL}, {FULL}, {FULL, KILL}, {FAULT}]
     for troubles in (early, late):
         random.Random(seed).shuffle(troubles)
-    # With odd seeds, copies take time and land on time, which shows other mistakes than the latest landing does.
+    # With odd seeds, a copy lands when its simulated time has passed, and not only when somebody waits for it.
     timing = {"on_time": 1, "gb_per_s": 2} if seed % 2 else {}
     with gpupool.Pool(env=emulator.env(mib=MIB, kernel_us=100, **timing), retries=3) as pool:
         mix = Mix(seed, pool, emulator)

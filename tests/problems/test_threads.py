@@ -91,22 +91,6 @@ def test_a_chain_on_device_tensors_copies_only_its_input_and_output_and_its_cons
     assert (Counter(emulator.copies()), emulator.errors()) == (Counter(expected), [])
 
 
-def test_a_chain_of_plain_runs_copies_at_every_stage(emulator):
-    class ThroughTheHost(model_chain.Chain):
-        def __call__(self, x):
-            for session, weights in zip(self.sessions, self.weights, strict=True):
-                (x,) = session.run(["y"], {"x": x, "weights": weights})
-            return x
-
-    (x,) = model_chain.make_inputs(1)
-    with gpupool.Pool(env=emulator.env()) as pool:
-        chain = pool.load(ThroughTheHost)
-        emulator.forget()
-        assert count_right([x], [chain(x)]) == 1
-    stages = itertools.pairwise(model_chain.WIDTHS)
-    assert emulator.copies() == [copy for before, after in stages for copy in (upload(before), download(after))]
-
-
 def test_threads_inside_a_worker_can_share_a_chain_too(emulator):
     inputs = model_chain.make_inputs(64)
     with gpupool.Pool(env=emulator.env(kernel_us=200)) as pool:

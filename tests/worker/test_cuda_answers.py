@@ -8,12 +8,10 @@ import onnxruntime
 import pytest
 
 import gpupool
-from gpupool.worker.onnx.diagnosis import version_of
-from tests.support import models
+from tests.support import models, wheels
 from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.gpu
-needs_graphs = pytest.mark.skipif(version_of(onnxruntime) < (1, 31, 1), reason="this wheel captures no graphs")
 
 NEGATE = "g (float[N] x) => (float[N] y) { y = Neg(x) }"
 
@@ -28,7 +26,7 @@ def replays(pool, session):
     return pool.apply(lambda: session._engine._graphs.replays)
 
 
-@needs_graphs
+@wheels.needs_cuda_graphs
 def test_a_count_that_the_host_reads_is_not_frozen_though_it_never_changed_during_the_checks(pool, caplog):
     graph = """g (float[3] x, float[3,1] w) => (float[3] y, float[1,1,1] total) <float limit = {9}> {
         y = Neg(x)   is_over = Greater(x, limit)   places = NonZero(is_over)
@@ -39,7 +37,7 @@ def test_a_count_that_the_host_reads_is_not_frozen_though_it_never_changed_durin
     wait_until(lambda: "graph capture is off, as the model's NonZero operator" in caplog.text)
 
 
-@needs_graphs
+@wheels.needs_cuda_graphs
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
@@ -55,7 +53,7 @@ def test_no_graph_is_made_of_an_operator_that_may_work_on_the_host(pool, caplog,
     wait_until(lambda: f"graph capture is off, as the model's {reason}" in caplog.text)
 
 
-@needs_graphs
+@wheels.needs_cuda_graphs
 @pytest.mark.parametrize("defaults", ["", "<int64[1] start = {0}, int64[1] end = {2}>"], ids=["input", "initializer"])
 def test_a_setting_that_the_host_reads_is_not_frozen(pool, defaults):
     signature = "(float[N] x, int64[1] start, int64[1] end) => (float[M] y)"
@@ -81,9 +79,21 @@ def test_an_input_that_is_also_an_output_comes_back_as_given(emulator, size, set
                 assert (set(same), set(negated)) == ({n}, {-n})
 
 
+@pytest.mark.parametrize("method", ["run", "run_with_ort_values"])
+def test_an_ort_value_that_is_also_an_output_comes_back_as_given(pool, method):
+    session = pool.session(models.model_bytes("g (float[N] x) => (float[N] x, float[N] y) { y = Neg(x) }"))
+
+    def work(n):
+        feed = {"x": onnxruntime.OrtValue.ortvalue_from_numpy(np.full(30_000, n, "f4"))}
+        same, _ = getattr(session, method)(None, feed)
+        return set(same if method == "run" else same.numpy())
+
+    assert pool.map(work, [1, 2, 3]) == [{1}, {2}, {3}]
+
+
 def zero_on_a_stream_of_its_own(tensor):
     """Does what another library does to a tensor that it shares, and does not wait."""
-    runtime, stream = ctypes.CDLL(f"libcudart.so.{onnxruntime.cuda_version[:2]}"), ctypes.c_void_p()
+    runtime, stream = ctypes.CDLL(wheels.RUNTIME), ctypes.c_void_p()
     address = ctypes.c_void_p(onnxruntime.OrtValue.from_dlpack(tensor).data_ptr())
     assert runtime.cudaStreamCreateWithFlags(ctypes.byref(stream), 1) == 0  # it does not block the default stream
     assert runtime.cudaMemsetAsync(address, 0, ctypes.c_size_t(8), stream) == 0

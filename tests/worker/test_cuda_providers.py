@@ -15,7 +15,7 @@ from gpupool.worker.cuda import CUDA, TENSORRT, TENSORRT_RTX
 from gpupool.worker.health import is_out_of_memory
 from gpupool.worker.onnx import providers
 from gpupool.worker.onnx.diagnosis import version_of
-from tests.support import models
+from tests.support import models, wheels
 from tests.support.processes import wait_until
 
 CPU = providers.CPU
@@ -50,12 +50,13 @@ def test_an_accelerator_that_does_not_start_makes_way_for_the_next_with_its_opti
     session = pool.session(models.add(1), providers=[first, (CUDA, {"gpu_mem_limit": 1 << 30}), CPU])
     assert (session.get_providers(), session.run(None, {"x": [1]})[0]) == ([CUDA, CPU], 2)
     assert session.get_provider_options()[CUDA]["gpu_mem_limit"] == str(1 << 30)
-    wait_until(lambda: f"runs on {CUDA}, as {first} did not start" in caplog.text and cause in caplog.text)
+    wait_until(lambda: f"runs on {CUDA}, without {first}" in caplog.text and cause in caplog.text)
 
 
 @pytest.mark.gpu
 def test_all_available_providers_give_cuda_and_no_list_slides_to_the_cpu(pool):
-    assert pool.session(models.add(1), providers=onnxruntime.get_available_providers()).get_providers()[0] == CUDA
+    for names in (onnxruntime.get_available_providers(), [CUDA, TENSORRT, CPU], [TENSORRT, CPU, CUDA]):
+        assert pool.session(models.add(1), providers=names).get_providers()[0] == CUDA
     for names in ([TENSORRT, CPU], [TENSORRT, (CUDA, {"no_such_option": 1}), CPU]):
         with pytest.raises(gpupool.StartupError, match=r"libnvinfer|no_such_option"):
             pool.session(models.add(1), providers=names)
@@ -76,6 +77,7 @@ def test_a_load_that_finds_no_memory_says_so_and_nothing_else(emulator, mib, opt
         loads = [
             lambda: pool.session(model, providers=names),
             lambda: pool.session(model, providers=[TENSORRT, *names], graphs=True),
+            lambda: pool.session(widening(1024), providers=names, warmup={"x": np.ones((64, 64, 1), "f4")}),
             lambda: pool.load(with_onnx_runtime_itself, model, names),
         ]
         for load in loads:
@@ -147,7 +149,7 @@ def test_a_null_address_passes_and_so_does_one_that_the_worker_gives_itself(pool
     assert session.run(None, {"x": [1]})[0] == 2
 
     def work():
-        runtime, stream = ctypes.CDLL(f"libcudart.so.{onnxruntime.cuda_version[:2]}"), ctypes.c_void_p()
+        runtime, stream = ctypes.CDLL(wheels.RUNTIME), ctypes.c_void_p()
         assert runtime.cudaStreamCreate(ctypes.byref(stream)) == 0
         own = gpupool.InferenceSession(models.add(2), providers=[(CUDA, {"user_compute_stream": str(stream.value)})])
         return own.run(None, {"x": [1]})[0]
@@ -192,14 +194,15 @@ def doctor(env, *arguments):
 @pytest.mark.parametrize(
     ("node", "problem"),
     [
-        ("Conv(x, w)", "PROBLEM The model cannot run, as cuDNN is missing and these operators need it: Conv."),
+        ("Conv(x, w)", "PROBLEM The model cannot run, as it needs cuDNN"),
+        ("ArgMax<axis=1>(w)", "PROBLEM The model cannot run, as it needs cuDNN"),
         ("RNN<hidden_size=2>(x, w, w)", "PROBLEM The model did not load"),
         ("MatMul(x, w)", None),
     ],
 )
 def test_the_doctor_fails_only_a_model_that_needs_the_missing_cudnn(emulator, tmp_path, node, problem):
-    model = models.model(f"g (float[2,1,2] x, float[1,2,2] w) => (float[] y) {{ y = {node} }}")
-    model.graph.output[0].type.tensor_type.ClearField("shape")
+    model = models.model(f"g (float[N,2,2] x, float[1,2,2] w) => (float[] y) {{ y = {node} }}")
+    model.graph.output[0].ClearField("type")
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     status, text = doctor(emulator.env("0"), tmp_path / "model.onnx")
     assert status == (problem is not None), text

@@ -24,6 +24,7 @@ from gpupool.client import server
 from gpupool.client.connection import Connection
 from gpupool.client.handle import REMOTE, Reference, load
 from gpupool.client.link import connection_to, in_turn
+from gpupool.client.session import without_seed
 from gpupool.client.settings import inheritance
 from gpupool.client.shared.discovery import SharedLink
 from gpupool.description import Description
@@ -73,7 +74,8 @@ class SharedReference(Reference):
     def create(cls, link: SharedLink, recipe: Recipe, name: str) -> "SharedReference":
         """The reference for a load that is being made now. It asks nothing of the pool yet."""
         definitions, hasher = Definitions(), Hasher()
-        pickled, identity = pickle_recipe(recipe, definitions), hasher.hexdigest([_place_of_load(), recipe])
+        pickled = pickle_recipe(recipe, definitions)
+        identity = hasher.hexdigest([_place_of_load(), without_seed(recipe)])
         variables = link.variables() if context.worker is None else None
         order = _Order("", name, pickled, _sources(recipe, hasher.modules), variables)
         # The second such load in one process is a second resident, as a second constructor call would be.

@@ -2,8 +2,8 @@
 
 On a GPU a small batch takes as long as a full one. Callers that loop would settle into two groups that take turns,
 as each batch would leave just before the last one's callers were back. So after a batch there is a short window, in
-which the next one waits until as many calls have arrived as were answered. A lone caller never waits, as its own call
-is the one that is awaited.
+which the next one waits until as many calls have arrived as were answered. A caller that is alone, and makes one
+call at a time, never waits: its own call is the one that is awaited.
 
 - The window is a share of what any batch costs, whatever its size. That is all that a fuller batch can save. The share
   shrinks as rows get dearer, so the window is next to nothing on a CPU.
@@ -28,14 +28,20 @@ class Gathering:
         self._group: object = None  # the name of the group whose batch opened the window
         self._until = 0.0  # when the window closes
         self._awaited = 0  # callers that were answered in this window, and are not back yet
+        self._overdue = 0  # those of the window before, as when a caller waits for calls in two batches
+        self._may_count = 0  # further arrivals in this window that can be returning callers
         self._arrivals: deque[float] = deque(maxlen=_MOST_ARRIVALS)  # the times of the latest calls
         self._answered = 4.0  # in recent windows; it starts above 0, so that a few lucky arrivals prove nothing
         self._returned = 0.0  # how many more calls arrived in those windows than just before them
 
     def call_arrived(self, now: float) -> None:
         self._arrivals.append(now)
-        if now < self._until:
+        if self._awaited:
             self._awaited -= 1
+        elif self._overdue:
+            self._overdue -= 1
+        if now < self._until and self._may_count:
+            self._may_count -= 1
             self._returned += 1
 
     def batch_ended(self, group: object, answered: int, cost: Cost, cells: int, now: float) -> None:
@@ -44,16 +50,18 @@ class Gathering:
             window, arrivals = _window(cost, cells), self._arrivals
             while arrivals and arrivals[0] <= now - window:
                 arrivals.popleft()
-            self._group, self._until, self._awaited = group, now + window, 0
+            self._group, self._until = group, now + window
+            self._overdue, self._awaited, self._may_count = self._awaited, 0, len(arrivals)
             self._answered *= _MEMORY
             self._returned = _MEMORY * self._returned - len(arrivals)
-        self._awaited = max(self._awaited, 0) + answered
+        self._awaited += answered
+        self._may_count += answered
         self._answered += answered
 
     def wait_until(self, group: object) -> float:
         """Returns until when a batch of this group should wait for more calls, or 0."""
         is_repaid = self._returned >= _LEAST_RETURNING * self._answered
-        return self._until if self._awaited > 0 and is_repaid and group == self._group else 0
+        return self._until if (self._awaited or self._overdue) and is_repaid and group == self._group else 0
 
 
 def _window(cost: Cost, cells: int) -> float:

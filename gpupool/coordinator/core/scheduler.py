@@ -298,14 +298,15 @@ class Scheduler:
         """Sends the worker one dispatch, if there is any for it. Its pins and the common queue take turns."""
         flights, is_owed = worker.flights, self._queue.is_owed
         reserved = next_reserved(worker) if worker.reserved and len(flights) < 2 else None
-        if reserved is not None and (worker.pins_turn or not has_common):
+        # A piece that cannot be staged keeps its turn until the worker is idle, or pins could keep it busy for ever.
+        common_waits = has_common or (bool(flights) and worker.serving and self._queue.items > 0)
+        if reserved is not None and (worker.pins_turn or not common_waits):
             worker.pins_turn, pieces = False, [reserved]
             self._calls.pinned.remove(reserved)
+        elif has_common:
+            worker.pins_turn, pieces = True, self._queue.pop(idle_workers, now)
         else:
-            worker.pins_turn = True
-            if not has_common:
-                return
-            pieces = self._queue.pop(idle_workers, now)
+            return
 
         page = worker.pages[0]
         if flights:

@@ -54,6 +54,11 @@ def upload(ort: Any, value: Any, device: str) -> DeviceTensor:
     return _tensor(owned)
 
 
+def host_copy(value: Any) -> NDArray[Any]:
+    """A copy of an array, a `DeviceTensor` or an OrtValue."""
+    return np.array(value if isinstance(value, np.ndarray | DeviceTensor) else from_ort_value(value))
+
+
 def as_inputs(feed: Mapping[str, Any], device: str) -> dict[str, Any]:
     """The feed with each `DeviceTensor` unwrapped. One on a device that the session cannot reach is downloaded."""
     return {

@@ -1,20 +1,20 @@
 """The checks of `gpupool doctor`, as a resident, so that they run where a model would."""
 
 from collections import Counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gpupool import context
 from gpupool.description import Finding
+from gpupool.model.interface import NodeArg, element_dtype
 from gpupool.model.options import SessionOptions
 from gpupool.worker import cuda
 from gpupool.worker.onnx import diagnosis, plugins, providers
 from gpupool.worker.onnx.engine import RECORD_NODES, Engine
 
-# Without cuDNN, a model with one of these loads, and then fails at its first run. Recurrent operators fail to load.
-_NEED_CUDNN = {
-    *("Conv", "ConvTranspose", "FusedConv", "BatchNormalization", "InstanceNormalization"),
-    *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"),
-    *("ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceLogSumExp"),
-}
+_MADE_UP_SIZES = (2, 64)  # for a first axis, and for any other, whose size the model leaves open
 
 
 class Doctor:
@@ -59,11 +59,27 @@ class Doctor:
                     is_fatal=False,
                 )
             )
-        needing_cudnn = sorted(_NEED_CUDNN.intersection(nodes.get(cuda.CUDA, ())))
-        if needing_cudnn and cuda.library_errors([cuda.CUDNN]):
-            text = f"The model cannot run, as cuDNN is missing and these operators need it: {', '.join(needing_cudnn)}."
-            findings.append(Finding(text, f"pip install {diagnosis.gpu_wheel()}"))
+        if first == cuda.CUDA and cuda.library_errors([cuda.CUDNN]):
+            findings.append(_try_without_cudnn(engine))
         return findings
+
+
+def _try_without_cudnn(engine: Engine) -> Finding:
+    """Runs the model once, as an operator may need cuDNN for some axes and not for others."""
+    fix = f"pip install {diagnosis.gpu_wheel()}"
+    try:
+        engine.run(list(engine.output_types), {arg.name: _made_up(arg) for arg in engine.signature.inputs})
+    except Exception as error:
+        problem = str(error).splitlines()[0]
+        if "cudnn" in problem.lower():
+            return Finding(f"The model cannot run, as it needs cuDNN: {problem}", fix)
+        return Finding(f"The model may need cuDNN. It refused made-up inputs: {problem}", fix, is_fatal=False)
+    return Finding("The model runs without cuDNN, on made-up inputs.")
+
+
+def _made_up(arg: NodeArg) -> NDArray[Any]:
+    shape = [size if isinstance(size, int) else _MADE_UP_SIZES[axis > 0] for axis, size in enumerate(arg.shape)]
+    return np.ones(shape, element_dtype(arg.type))
 
 
 def _default_provider() -> str:

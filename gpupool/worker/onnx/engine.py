@@ -4,7 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -46,7 +46,7 @@ class Engine:
         recorded: SessionOptions,
         asked: Providers,
         graphs: Graphs,
-        directory: str = "",
+        directory: str | None = None,
         seed: int | None = None,
         **keywords: Any,
     ) -> None:
@@ -62,12 +62,12 @@ class Engine:
         if seed not in (None, ort_watch.seed):  # setting it again would repeat the numbers that a GPU has drawn
             ort.set_seed(seed)
         self._ort: Any = ort
-        self._directory = directory
         self._keywords = keywords
         self._kept: list[Any] = []  # initializers, which ONNX Runtime does not copy
         self._graphs: CapturedGraphs | None = None
         open_on = partial(self._open, model, recorded, graphs)
-        self.session = providers.start(ort, asked or recorded.added_providers, open_on)
+        with nullcontext() if directory is None else chdir(directory):
+            self.session = providers.start(ort, asked or recorded.added_providers, open_on)
         self.device = providers.device_of(self.session.get_providers())
         self.signature = _signature(self.session)
         self.input_types = {
@@ -119,8 +119,6 @@ class Engine:
             options.enable_mem_pattern = False
             if recorded.config_entries.get(RECORD_NODES) != "1":
                 options.add_session_config_entry(RECORD_NODES, "1")
-        for name, path in recorded.relative_outputs.items():
-            setattr(options, name, os.path.join(self._directory, path))
         listed = list(providers.with_capture(chosen, captures).items())
         with nullcontext() if is_on_cpu else _DEVICE_TURN:
             session = object.__new__(ort.InferenceSession)  # under `patch`, calling the class gives one of ours
@@ -189,8 +187,8 @@ class Engine:
             outputs = self._run_unbound(names, feed, options)
         # ONNX Runtime downloads an input that is also an output without waiting for its upload.
         for place, name in enumerate(names):
-            if isinstance(feed.get(name), np.ndarray):
-                outputs[place] = feed[name].copy()
+            if name in feed and isinstance(outputs[place], np.ndarray):
+                outputs[place] = binding.host_copy(feed[name])
         return outputs
 
     def _run_unbound(self, names: Sequence[str], feed: dict[str, Any], options: Any) -> list[Any]:
@@ -267,7 +265,8 @@ class Engine:
         for mismatch in _dtype_mismatches(feed, self.input_types):
             error.add_note(mismatch)
         # cuDNN and kernels load only when they are first needed.
-        if self.device == "cuda" and re.search("cudnn|no kernel image", str(error), re.IGNORECASE):
+        lacks_library = re.search("cudnn|no kernel image", str(error), re.IGNORECASE)
+        if self.device == "cuda" and (lacks_library or is_out_of_memory(error)):
             diagnosis.explain(self._ort, self.signature.providers[0], error)
 
     def _run_options(self, given: Any) -> Any:

@@ -201,7 +201,8 @@ class Merger:
             if batch.totals == totals_of(batch.sizes) or broke_device(error):
                 raise
             merged = self._run_merged(known, self._exact(batch), run_model)
-            self._unfit.add(batch.totals)  # only now, as the fault might have been a call's
+            if not is_out_of_memory(error):
+                self._unfit.add(batch.totals)  # only now, as the fault might have been a call's
             return merged
         assert known.axes is not None
         if problem := misfit(batch.names, outputs, known.axes, batch.totals):

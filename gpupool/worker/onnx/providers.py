@@ -28,27 +28,38 @@ def start(ort: Any, asked: Providers, build: Callable[[Providers], Any]) -> Any:
     asked = asked or {name: {} for name in ((cuda.CUDA, CPU) if cuda.has_gpu() else (CPU,))}
     chosen = _choose(ort, asked)
     errors: dict[str, Exception] = {}  # by provider
-    while True:
+    attempts = _attempts(chosen)
+    for attempt in attempts:
         try:
-            session = build(chosen)
+            session = build(attempt)
             break
         except Exception as error:
-            accelerators = _accelerators(chosen)
+            if not (accelerators := _accelerators(attempt)):
+                raise
             # A provider that cannot start raises one of these two. A model's own faults have other classes.
-            if len(accelerators) < 2 or not isinstance(error, RuntimeError | ValueError) or broke_device(error):
-                if accelerators:
-                    diagnosis.explain(ort, accelerators[0], error)
+            if attempt is attempts[-1] or not isinstance(error, RuntimeError | ValueError) or broke_device(error):
+                diagnosis.explain(ort, accelerators[0], error)
                 raise
             errors[accelerators[0]] = error
-            del chosen[accelerators[0]]
     active = session.get_providers()
     require_active(ort, chosen, active)
-    for name in _accelerators(takewhile(lambda name: name != active[0], asked)):
+    passed_over = [*takewhile(lambda name: name != active[0], asked), *(chosen if errors else ())]
+    for name in _accelerators(dict.fromkeys(passed_over)):
         # On a CPU worker, a list of GPU providers that ends with the CPU is ordinary.
-        if active[0] != CPU or not plugins.is_known(ort, name):
+        is_ordinary = active[0] == CPU and not cuda.has_gpu() and plugins.is_known(ort, name)
+        if name not in active and not is_ordinary:
             why = _why(ort, name, errors.get(name))
-            context.warn(f"a session runs on {active[0]}, as {name} did not start:\n{why}")
+            context.warn(f"a session runs on {active[0]}, without {name}:\n{why}")
     return session
+
+
+def _attempts(chosen: Providers) -> list[Providers]:
+    """The whole list, and then each accelerator alone before the CPU, as an error does not say which one failed."""
+    accelerators = _accelerators(chosen)
+    if len(accelerators) < 2:
+        return [chosen]
+    others = {name: options for name, options in chosen.items() if name not in accelerators}
+    return [chosen, *({name: chosen[name], **others} for name in accelerators)]
 
 
 def _choose(ort: Any, asked: Providers) -> Providers:

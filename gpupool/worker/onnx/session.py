@@ -169,7 +169,10 @@ class LocalSession(SessionBase, ResidentWithStages):
         self, output_names: Sequence[str] | None, input_dict_ort_values: Feed, run_options: Any = None
     ) -> list[Any]:
         with self._lock, self._engine.direct_use("run_with_ort_values", run_options) as options:
-            return list(self._engine.session.run_with_ort_values(output_names, input_dict_ort_values, options))
+            outputs = self._engine.session.run_with_ort_values(output_names, input_dict_ort_values, options)
+        # As in `Engine.run`, an input that is also an output is not taken back from the device.
+        names = self._runs.names(output_names)
+        return [input_dict_ort_values.get(name, output) for name, output in zip(names, outputs, strict=True)]
 
     def run_with_ortvaluevector(self, run_options: Any, *args: Any, **kwargs: Any) -> None:
         with self._lock, self._engine.direct_use("run_with_ortvaluevector", run_options) as options:

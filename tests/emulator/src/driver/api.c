@@ -177,13 +177,6 @@ Status cuMemAlloc_v2(void **address, size_t size) {
     return SUCCESS;
 }
 
-Status cuMemFree_v2(void *address) {
-    LOCK_UNTIL_RETURN;
-    TRY(check_context());
-    TRY(emu_free(address, DEVICE));
-    return SUCCESS;
-}
-
 Status cuMemHostAlloc(void **address, size_t size, unsigned flags) {
     LOCK_UNTIL_RETURN;
     TRY(check_context());

@@ -65,9 +65,6 @@ Status emu_copy(void *to, const void *from, size_t size, Stream *handle, bool is
     copy.has_snapshot = copy.source == PAGEABLE && !stream->capture;
     const char *manner = is_async ? "async" : "sync";
     emu_log("copy %s %s %zu %s", emu_memory_name(copy.source), emu_memory_name(copy.target), size, manner);
-    if (stream->capture && host_end(&copy) == PAGEABLE && emu_setting(STRICT_CAPTURE)) {
-        return emu_refuse_in_capture();
-    }
     Status status = emu_enqueue(stream, work_for(&copy));
     if (status != SUCCESS || stream->capture) {
         return status;
