@@ -115,6 +115,7 @@ def _note_calls(ort: Any) -> None:
             is_public = name == "__init__" or not name.startswith(("_", "get_", "has_"))
             if is_public and callable(method := getattr(kind, name)):
                 setattr(kind, name, _noting(name, method))
+        kind._gpupool_settings = settings_of  # for gpupool.digests, which imports nothing of gpupool's
 
 
 def _note_seeds(ort: Any) -> None:

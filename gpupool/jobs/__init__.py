@@ -6,7 +6,7 @@ The way of one item, such as a line of a text file:
 2. `inputs.py` opens the input. `file_finder.py` finds its files, and `file_readers.py` reads them in *bundles* of
    numbered items (`items.py`).
 3. `resuming.py` leaves out the items that the folder has already. It knows each by its *stamp*, a digest of its
-   contents (`digests.py`).
+   contents (`gpupool.digests`).
 4. `driver.py` gathers the others into *blocks* of about two seconds' work, and `engines.py` sends each block to a
    CPU worker, on this machine or through Ray.
 5. There, `steps.py` decodes the item, pre-processes it, has the model run it and post-processes the outputs.

@@ -27,7 +27,8 @@ import pyarrow.parquet as pq
 from gpupool.errors import JobError
 from gpupool.jobs.arrow import without_views
 from gpupool.jobs.errors import WrongOption
-from gpupool.jobs.items import Bundle, version_of
+from gpupool.jobs.items import Bundle
+from gpupool.protocol.host import file_version
 
 PATHS = "paths"  # the format of files that are not read, as each is an item
 NO_HEADER = 0  # in place of the header's line
@@ -111,7 +112,7 @@ class DataFile:
 
     def __post_init__(self) -> None:
         self.name = os.path.basename(self.path)
-        self._version = version_of(self.path)
+        self._version = file_version(self.path)
 
     def bundles(self) -> Iterator[Bundle]:
         """The file's items. It raises if the file changes, so that they never come from two versions of it."""
@@ -128,7 +129,7 @@ class DataFile:
         self.require_unchanged()
 
     def require_unchanged(self) -> None:
-        if version_of(self.path) != self._version:
+        if file_version(self.path) != self._version:
             raise changed_in_mid_run(self.path)
 
     def require_columns(self, names: Sequence[str]) -> None:

@@ -15,15 +15,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from gpupool.digests import NO_STAMP, Stamps, digest, file_digest, format_1_file_stamp, format_1_stamps
 from gpupool.jobs import file_finder
-from gpupool.jobs.digests import NO_STAMP, Stamps, digest
 from gpupool.jobs.file_readers import CsvLayout, DataFile, Format, format_of, read_csv_rows
-from gpupool.jobs.identity import file_digest
 from gpupool.jobs.inputs import DataFiles, Objects, PathFiles, ReadOptions, Source, as_items, as_paths
 from gpupool.jobs.items import Bundle, Labels, PathLabels
 
 _SAMPLED_ITEMS = 100
-_SAMPLED_BYTES = 16 << 10
 
 
 def open_inputs(inputs: Any, out: Path, is_sharded: bool) -> tuple[Source, dict[str, Any]]:
@@ -31,10 +29,10 @@ def open_inputs(inputs: Any, out: Path, is_sharded: bool) -> tuple[Source, dict[
     if (names := as_paths(inputs)) is None:
         items = as_items(inputs)
         items = items.to_pylist() if isinstance(items, pa.Table) else items
-        objects = _Objects(items, ReadOptions(), _value_stamps)
+        objects = _Objects(items, ReadOptions(), format_1_stamps)
         fingerprint: dict[str, Any] = {"items": objects.total}
         if is_sharded and objects.can_repeat:
-            fingerprint["start"] = digest(_value_stamps(list(islice(items, _SAMPLED_ITEMS))).tolist())
+            fingerprint["start"] = digest(format_1_stamps(list(islice(items, _SAMPLED_ITEMS))).tolist())
         return objects, fingerprint
     suffixes = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".npy", ".npz")
     if all(name.lower().endswith(suffixes) and os.path.isfile(name) for name in names):
@@ -61,7 +59,7 @@ class _Labels(Labels):
 @dataclass(frozen=True)
 class _PathLabels(PathLabels):
     def stamps(self, bundle: Bundle, values: list[Any]) -> Stamps:
-        return np.array(list(map(_file_stamp, values)), np.int64)
+        return np.array(list(map(format_1_file_stamp, values)), np.int64)
 
 
 class _DataFile(DataFile):
@@ -111,18 +109,3 @@ def _own_key(value: Any) -> str | None:
         names = ("key", "id", "Key", "Id", "KEY", "ID")
         return next((str(value[name]) for name in names if value.get(name) is not None), None)
     return os.fsdecode(value) if isinstance(value, str | os.PathLike) else None
-
-
-def _value_stamps(values: list[Any]) -> Stamps:
-    plain = (os.fspath(value) if isinstance(value, os.PathLike) else value for value in values)
-    return np.array([int(digest(value)[:15], 16) for value in plain], np.int64)
-
-
-def _file_stamp(path: str) -> int:
-    """A digest of the file's size, and of its first and last bytes."""
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return NO_STAMP
-    with open(path, "rb") as file:
-        start, size = file.read(_SAMPLED_BYTES), file.seek(0, os.SEEK_END)
-        file.seek(max(size - _SAMPLED_BYTES, 0))
-        return int(_value_stamps([(size, start, file.read())])[0])

@@ -10,31 +10,23 @@ import ast
 import hashlib
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache
-from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from gpupool import context
+from gpupool import context, digests
+from gpupool.digests import Format1Hasher, Format2Hasher, file_digest, is_importable, users_modules
 from gpupool.errors import JobError
-from gpupool.jobs.digests import PortableHasher, StoredHasher, canonical
 from gpupool.jobs.errors import WrongOption
 from gpupool.model.files import external_data_names, locate_model
 from gpupool.protocol.host import MISSING, source_version
-from gpupool.values.modules import is_importable
 
 # How the names of files of weights end
 _WEIGHTS: tuple[str, ...] = (".onnx", ".ort", "_data", ".data", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
 _WEIGHTS += (".engine", ".plan", ".h5", ".keras", ".tflite", ".model", ".joblib")
 _CODE = (".py", ".pyc", ".so")
 _INSTALLED = ("/etc/", "/usr/lib", "/usr/share/", f"{sys.base_prefix}/lib", f"{sys.prefix}/lib")
-
-
-def file_digest(path: str | Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def model_fingerprint(model: Any) -> dict[str, Any]:
@@ -63,9 +55,9 @@ def function_fingerprint(function: Any, version: int) -> dict[str, Any] | None:
         if not name or not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
             raise WrongOption(f"{function!r} is not of the form module:function")
         return {"name": function, "code": _source_digest(module, version)}
-    hasher = StoredHasher() if version == 1 else PortableHasher()
+    hasher = Format1Hasher() if version == 1 else Format2Hasher()
     code = hasher.hexdigest(function)
-    own = _users_modules(hasher.modules)
+    own = users_modules(hasher.modules)
     name = getattr(function, "__qualname__", type(function).__qualname__)
     return {"name": name, "code": code, "modules": {module: _source_digest(module, version) for module in own}}
 
@@ -90,12 +82,12 @@ def texts_in(function: Any) -> set[str]:
         finder.hexdigest(function)
     modules = [function.partition(":")[0]] if isinstance(function, str) else finder.modules
     nodes = (
-        node for name in _users_modules(modules) for tree in _syntax_trees(name).values() for node in ast.walk(tree)
+        node for name in users_modules(modules) for tree in _syntax_trees(name).values() for node in ast.walk(tree)
     )
     return finder.texts | {node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str}
 
 
-class _TextFinder(StoredHasher):
+class _TextFinder(Format1Hasher):
     """Collects the strings and paths that a hasher meets on its walk through a value."""
 
     def __init__(self) -> None:
@@ -109,59 +101,16 @@ class _TextFinder(StoredHasher):
 
 
 def _source_digest(module: str, version: int) -> str:
-    as_text = ast.unparse if version == 1 else canonical
-    sources = sorted((name, as_text(tree)) for name, tree in _syntax_trees(module).items())
-    return hashlib.sha256(repr(sources).encode()).hexdigest()
+    return digests.source_digest(_syntax_trees(module), version)
 
 
 def _syntax_trees(module: str) -> dict[str, ast.AST]:
-    """The syntax tree of a module, and of each of the user's modules that it imports, however indirectly."""
-    if _find(module) is None:
+    if digests.find_module(module) is None:
         raise JobError(f"there is no module {module!r} in {os.getcwd()} or among the installed packages")
-    trees: dict[str, ast.AST] = {}
-    unread = [module]
-    while unread:
-        name = unread.pop()
-        spec = None if name in trees else _find(name)
-        path = (spec and spec.origin) or ""
-        if spec is not None and path.endswith(".py") and (name == module or _is_users_module(name, path)):
-            try:
-                trees[name] = ast.parse(Path(path).read_bytes(), path)
-            except SyntaxError as error:
-                raise JobError(f"{path} is not valid Python: {error}") from error
-            unread += _imports(trees[name], spec.parent or "")
-    return trees
-
-
-def _find(module: str) -> ModuleSpec | None:
-    """Finds a module. Unlike `find_spec`, it imports no package on the way."""
-    top, *rest = module.split(".")
     try:
-        spec = find_spec(top)
-    except (ImportError, ValueError):
-        return None
-    for part in rest:
-        folders = spec and spec.submodule_search_locations
-        spec = PathFinder.find_spec(f"{spec.name}.{part}", list(folders)) if spec and folders else None
-    return spec
-
-
-def _users_modules(modules: Iterable[str]) -> list[str]:
-    return sorted(name for name in modules if (spec := _find(name)) and _is_users_module(name, spec.origin or ""))
-
-
-def _is_users_module(module: str, path: str) -> bool:
-    return module.partition(".")[0] not in (*sys.stdlib_module_names, "gpupool") and "-packages/" not in path
-
-
-def _imports(tree: ast.AST, package: str) -> Iterator[str]:
-    """The absolute name of everything that a module in `package` imports, and that might be a module."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = ".".join(filter(None, [package.rsplit(".", node.level - 1)[0] if node.level else "", node.module]))
-            yield from [base, *(f"{base}.{alias.name}" for alias in node.names)] if base else []
+        return digests.syntax_trees(module)
+    except SyntaxError as error:
+        raise JobError(f"{error.filename} is not valid Python: {error}") from error
 
 
 # A factory's weights

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from gpupool.digests import NO_STAMP, Stamps, stamps_of
 from gpupool.errors import JobError
 from gpupool.jobs import file_finder
 from gpupool.jobs.arrow import CONVERSION_ERRORS, without_views
-from gpupool.jobs.digests import NO_STAMP, Stamps, stamps_of
 from gpupool.jobs.errors import Paths, WrongOption, describe
 from gpupool.jobs.file_readers import PATHS, DataFile, Format, format_of, open_parquet
 from gpupool.jobs.items import Bundle, Labels, PathLabels, first_items, own_copy, rough_bytes

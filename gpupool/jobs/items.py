@@ -4,7 +4,6 @@ Decoding an item, and finding its key and stamp, are left to the worker so that 
 """
 
 import copy
-import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gpupool.jobs.digests import NO_STAMP, Stamps, stamps_of
+from gpupool.digests import NO_STAMP, Stamps, file_stamps, stamps_of
+from gpupool.protocol.host import file_version
 
 Indexes = NDArray[np.int64]
 
@@ -146,23 +146,14 @@ class PathLabels(Labels):
         return list(bundle.data)
 
     def stamps(self, bundle: Bundle, values: list[Any]) -> Stamps:
-        return stamps_of([_contents(name, path) for name, path in zip(bundle.data, values, strict=True)])
+        return file_stamps(bundle.data, values)
 
     def notes(self, bundle: Bundle, keys: list[Any], stamps: Stamps | None = None) -> Stamps:
-        return stamps_of([(name, version_of(path)) for name, path in zip(bundle.data, bundle.values(), strict=True)])
+        return stamps_of([(name, file_version(path)) for name, path in zip(bundle.data, bundle.values(), strict=True)])
 
     def changed(self, bundle: Bundle, notes: Stamps) -> str | None:
         places = np.flatnonzero(self.notes(bundle, []) != notes[: len(bundle)])
         return bundle.values()[places[0]] if len(places) else None
-
-
-def version_of(path: str) -> tuple[int, ...] | None:
-    """A file's version, which differs after any write to it. It is None if the file is gone."""
-    try:
-        info = os.stat(path)
-    except OSError:
-        return None
-    return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
 
 
 def own_copy(value: Any) -> Any:
@@ -195,20 +186,6 @@ def rough_bytes(value: Any) -> int:
         return 32 * len(value) if not value or type(value[0]) in (int, float) else sum(map(rough_bytes, value))
     size = getattr(value, "nbytes", None) if hasattr(kind, "nbytes") else None
     return size if isinstance(size, int) else 32
-
-
-def _contents(name: str, path: str) -> tuple[str, bytes] | OSError:
-    """What a file's stamp is made of: its name and the digest of its bytes."""
-    try:
-        if not os.path.isfile(path):  # reading a pipe would use it up
-            return name, b""
-        digest = hashlib.sha256()
-        with open(path, "rb", buffering=0) as file:
-            while data := file.read(1 << 18):
-                digest.update(data)
-        return name, digest.digest()
-    except OSError as error:
-        return error
 
 
 def _rows(table: pa.Table) -> list[Any]:

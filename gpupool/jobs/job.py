@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
+from gpupool.digests import NO_STAMP, digest, portable_digest
 from gpupool.errors import JobError
 from gpupool.jobs import format_1
-from gpupool.jobs.digests import NO_STAMP, digest, portable_digest
 from gpupool.jobs.driver import HOPELESS_AFTER, Driver
 from gpupool.jobs.engines import Inspection, local_engine, ray_engine
 from gpupool.jobs.file_readers import PATHS, Format

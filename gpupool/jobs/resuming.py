@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupool.digests import NO_STAMP, Stamps
 from gpupool.errors import JobError
-from gpupool.jobs.digests import NO_STAMP, Stamps
 from gpupool.jobs.folder import Folder
 from gpupool.jobs.inputs import Source
 from gpupool.jobs.items import Bundle, Indexes, first_items

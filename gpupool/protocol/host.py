@@ -10,7 +10,6 @@ import errno
 import math
 import mmap
 import os
-import stat
 import sys
 import time
 import zlib
@@ -173,6 +172,15 @@ def require_threads(count: int) -> None:
             joins.callback(libc.pthread_join, thread, None)
 
 
+def file_version(path: str | bytes) -> tuple[int, ...] | None:
+    """A file's version, which differs after any write to it. It is None if the file is gone."""
+    try:
+        info = os.stat(path)
+    except OSError:
+        return None
+    return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+
 def source_version(path: bytes, kind: str) -> str:
     """Returns a string that changes with a "file", the names in a "folder", or where a "link" points.
 
@@ -183,11 +191,10 @@ def source_version(path: bytes, kind: str) -> str:
             return ascii(os.readlink(path))
         if kind == "folder":
             return str(zlib.crc32(b"/".join(sorted(set(os.listdir(path)) - {b"__pycache__"}))))
-        info = os.stat(path)
     except (OSError, ValueError):
         return MISSING
-    is_file = stat.S_ISREG(info.st_mode)
-    return f"{info.st_ino}:{info.st_size}:{info.st_mtime_ns}:{info.st_ctime_ns}" if is_file else MISSING
+    version = file_version(path) if os.path.isfile(path) else None
+    return MISSING if version is None else ":".join(map(str, version))
 
 
 def locate(kind: str, name: bytes, search_path: list[bytes]) -> bytes:

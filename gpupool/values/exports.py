@@ -38,14 +38,11 @@ def export_of(name: str, value: Any) -> Export | None:
     return identity.export  # type: ignore[no-any-return]
 
 
-def home_instead_of_copy(name: str, value: Any, unless_picklable: bool = False) -> ModuleGlobal | None:
-    """Where a worker finds this global for itself, or None if it gets a copy.
-
-    With `unless_picklable`, even a library's object counts as copied if it can be.
-    """
+def home_instead_of_copy(name: str, value: Any) -> ModuleGlobal | None:
+    """Where a worker finds this global for itself, or None if it gets a copy."""
     if (export := export_of(name, value)) is None:
         return None
-    if unless_picklable or not export.is_library_object:
+    if not export.is_library_object:
         with suppress(Exception):
             Pickler().pickle(value)
             return None

@@ -22,11 +22,6 @@ _FILE_LOADERS = (machinery.SourceFileLoader, machinery.SourcelessFileLoader, mac
 Place = tuple[str | None, list[str] | None]  # a module's file, and a package's folders
 
 
-def is_importable(value: Any) -> bool:
-    """Whether a module, class or function is found again by its name, outside the script."""
-    return _home(value) is not None or getattr(value, "__module__", None) == "builtins"
-
-
 def goes_by_name(value: Any) -> bool:
     """Whether a worker imports this module, class or function, and so needs no copy of it."""
     home = _home(value)

@@ -316,7 +316,7 @@ def test_a_factory_may_use_whatever_can_reach_a_worker(run, servers):
     source = """
         import functools, importlib.util, sys, gpupool
         from locks import lock
-        from gpupool.jobs.digests import digest
+        from gpupool.digests import digest
         spec = importlib.util.spec_from_file_location("plugin", "elsewhere/plugin.py")
         spec.loader.exec_module(sys.modules.setdefault("plugin", plugin := importlib.util.module_from_spec(spec)))
         class Model:

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 import gpupool
-from gpupool.jobs.digests import digest
+from gpupool.digests import digest
 
 IDENTITY = (  # a model, as bytes that no later onnx can change
     "08093a400a120a017812017922084964656e746974793a0012086964656e746974795a0f0a0178120a0a08080112040a0208"
@@ -24,7 +24,7 @@ REWRITTEN = """
         return batched()(max_batch) if callable(max_batch) else decorate
 
     def fingerprint():
-        from gpupool.jobs.digests import digest
+        from gpupool.digests import digest
         class Model:
             @gpupool.batched(max_batch=2)
             def run(self, items): return items
@@ -58,7 +58,7 @@ def test_items_that_answer_to_any_attribute_count_by_their_contents(lookup):
 def test_handles_of_the_servers_pool_keep_the_digests_of_version_0_1_0(scripts):
     source = """
         import collections, gpupool
-        from gpupool.jobs.digests import digest
+        from gpupool.digests import digest
         counter = gpupool.preload(collections.Counter, "ab")
         session = gpupool.InferenceSession(bytes.fromhex(%r))
         print(digest([counter, session, session.run, gpupool.options(counter.get, timeout=1)]))

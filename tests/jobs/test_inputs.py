@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import gpupool
-from gpupool.jobs.digests import stamps_of
+from gpupool.digests import stamps_of
 from gpupool.jobs.errors import Paths
 from gpupool.jobs.file_readers import Format
 from gpupool.jobs.inputs import ReadOptions, open_inputs

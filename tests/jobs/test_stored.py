@@ -10,6 +10,7 @@ import pytest
 import gpupool
 from gpupool.jobs import format_1
 from tests.jobs.conftest import SMALL
+from tests.support.manual import output_of
 
 
 @pytest.fixture
@@ -72,3 +73,25 @@ def test_a_folder_of_format_2_that_another_version_of_python_wrote_opens_and_res
         "label": ["'a' 0", "'b' 0", "'c' 0", "'c' 1"],
         "vector": [[2, 1], [2, 2], [2, 3], [2, 3]],
     }
+
+
+SCRIPTS_JOBS = [(1, name) for name in ("classes", "dicts", "batched", "sessions", "libraries")]
+SCRIPTS_JOBS += [(2, name) for _, name in SCRIPTS_JOBS] + [(2, "lock")]
+
+
+@pytest.mark.parametrize(("version", "name"), SCRIPTS_JOBS)
+def test_a_scripts_job_resumes_whatever_its_functions_use(stored, scripts, servers, version, name):
+    if version == 1 and sys.version_info[:2] != (3, 11):
+        pytest.skip("in format 1, a script's functions count by their bytecode")
+    stored("stored_script")
+    shutil.copytree(f"format_{version}/{name}", name)
+    assert output_of(scripts.popen([sys.executable, "job.py", name])) == ["2 1 0"]
+    assert sorted(gpupool.read_job(name)["output"].to_pylist()) == [2, 4, 6]
+    servers.wait_until_nothing_is_left()
+
+
+def test_a_stored_job_is_refused_once_a_value_that_it_uses_has_changed(stored, scripts):
+    stored("stored_script")
+    shutil.copytree("format_2/dicts", "dicts")
+    Path("job.py").write_text(Path("job.py").read_text().replace('"factor": 2', '"factor": 3'))
+    assert "holds a job with different model" in scripts.popen([sys.executable, "job.py", "dicts"]).communicate()[1]
