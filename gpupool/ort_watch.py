@@ -9,9 +9,9 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any, NamedTuple
+
+from gpupool import importing
 
 _OPTION_CLASSES = ("SessionOptions", "RunOptions")
 
@@ -28,7 +28,6 @@ _REPEATABLE = {
     "register_custom_ops_library",
 }
 
-_listeners: list[Callable[[Any], None]] = []
 # For each option object, the methods that have been called on it, with their arguments.
 _calls: weakref.WeakKeyDictionary[Any, list[tuple[str, tuple[Any, ...]]]] = weakref.WeakKeyDictionary()
 seed: int | None = None  # the last one that this process gave to `onnxruntime.set_seed`
@@ -50,15 +49,11 @@ def imported() -> Any:
 
 def when_imported(listener: Callable[[Any], None]) -> None:
     """Calls `listener` with the onnxruntime module: now if it has been imported, and otherwise as soon as it is."""
-    if module := imported():
-        listener(module)
-    else:
-        _listeners.append(listener)
+    importing.when_imported("onnxruntime", lambda module: listener(module) if module is imported() else None)
 
 
 def start() -> None:
     """Begins the watch. `import gpupool` calls it."""
-    sys.meta_path.insert(0, _Finder)
     when_imported(_note_calls)
     when_imported(_note_seeds)
 
@@ -84,28 +79,6 @@ def settings_of(options: object) -> Settings | None:
     values = {key: getattr(options, key) for key in properties}
     plain = {key: value if type(value) in (str, bool) else int(value) for key, value in values.items()}  # no enums
     return Settings(name, plain, list(calls))
-
-
-class _Finder:
-    """Finds onnxruntime as the other finders would, and tells the listeners once it has been loaded."""
-
-    @classmethod
-    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "onnxruntime":
-            return None
-        later = sys.meta_path[sys.meta_path.index(cls) + 1 :]
-        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
-        spec = next(filter(None, specs), None)
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_tell(module: ModuleType) -> None:
-                execute(module)
-                while _listeners and module is imported():
-                    _listeners.pop(0)(module)
-
-            spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
-        return spec
 
 
 def _note_calls(ort: Any) -> None:

@@ -13,11 +13,13 @@ A single step is one call to C that keeps the GIL, such as `dict.setdefault` or 
 
 import _thread
 import errno
+import os
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -165,6 +167,25 @@ class Turn:
             self._mend()
         if self._holder.setdefault(None, me) == me:
             self._leave(me)
+
+
+class Courtesy:
+    """Lets threads run one at a time where that is better, but not necessary. So a job may run the user's code."""
+
+    _PATIENCE = 1.0  # seconds
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        self._turns: dict[int, Turn] = {}  # by process, as a fork may find its parent's taken
+
+    def run(self, job: Callable[..., T], *args: Any) -> T:
+        """Does the job in turn, or without it if a finaliser, a signal handler or a long job is holding that up."""
+        pid = os.getpid()
+        turn = self._turns.get(pid) or self._turns.setdefault(pid, Turn(self._subject, mend=lambda: None))
+        if not turn.is_mine:
+            with suppress(Taken):
+                return turn.run(job, *args, patience=self._PATIENCE)
+        return job(*args)
 
 
 def unless_exiting(clean_up: Callable[[T], None]) -> Callable[[T], None]:

@@ -30,7 +30,7 @@ from gpupool.protocol import messages as m
 from gpupool.protocol.host import NO_DESCRIPTOR
 from gpupool.reentry import Latch
 from gpupool.values.exceptions import exception_for
-from gpupool.values.identities import forget_unused
+from gpupool.values.originals import forget_unused
 from gpupool.values.segment import TRIM_INTERVAL, SegmentWriter
 
 _decode = msgspec.msgpack.Decoder(list[m.ToCaller]).decode

@@ -7,6 +7,7 @@ import sys
 import weakref
 from typing import Any
 
+from gpupool import importing
 from gpupool.client.connection import Connection
 from gpupool.protocol.messages import Imported
 
@@ -15,16 +16,13 @@ _PATHS_PER_MESSAGE = 512
 _untold: weakref.WeakKeyDictionary[Connection, set[str]] = weakref.WeakKeyDictionary()
 
 
-class _Observer:
-    """A finder that finds nothing. The import system asks it first, for `importlib.reload` too."""
-
-    def find_spec(self, name: str, *_: object) -> None:
-        for reference in _untold.keyrefs():
-            if (connection := reference()) is not None:
-                _untold[connection].add(name)
+def _note_import(name: str) -> None:
+    for reference in _untold.keyrefs():
+        if (connection := reference()) is not None:
+            _untold[connection].add(name)
 
 
-_observer = _Observer()
+importing.observers.append(_note_import)
 
 
 def tell_of_imports(connection: Connection) -> None:
@@ -32,8 +30,6 @@ def tell_of_imports(connection: Connection) -> None:
     names = _untold.get(connection)
     if names is None:
         _untold[connection] = set()
-        if _observer not in sys.meta_path:
-            sys.meta_path.insert(0, _observer)
     elif names:
         told = set(names)
         specs = (_spec(sys.modules[name]) for name in told if name in sys.modules)

@@ -12,26 +12,26 @@ import ctypes
 import os
 import typing
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
-from functools import partial
 from itertools import count
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from gpupool.forks import after_fork
-from gpupool.reentry import Reentered, Taken, Turn
+from gpupool.reentry import Courtesy
+from gpupool.values import hints
 
 ClassId = tuple[int, int]  # the process that defined it, and a serial number
 _Member = tuple[str, Any, tuple[Any, ...]]  # an enum member's name, its value, and the arguments of its data type
 
 # What must be known when a class is created.
 _HEADER = ("__module__", "__slots__", "__orig_bases__")
-_C_LAYOUT = ("_pack_", "_align_", "_anonymous_", "_fields_")
+_C_LAYOUT = ("_layout_", "_pack_", "_align_", "_anonymous_", "_fields_")
 _C_RECORDS = type(ctypes.Structure), type(ctypes.Union)
 # What Python works out for itself.
-_DERIVED = {"__dict__", "__slotnames__", "_abc_impl", "__annotate_func__"}
+_DERIVED = {"__dict__", "__slotnames__", "_abc_impl", "__annotate_func__", "__annotations_cache__"}
 _SLOTS = (MemberDescriptorType, GetSetDescriptorType)
 _ENUM_TABLES = {"_member_map_", "_member_names_", "_value2member_map_"}
 _ENUM_TABLES |= {"_hashable_values_", "_unhashable_values_", "_unhashable_values_map_"}
@@ -42,11 +42,8 @@ origin = int.from_bytes(os.urandom(7))  # tells this process from all others, in
 # Copies whose attributes are set by `write` alone, because a worker keeps track of their versions.
 versioned: weakref.WeakSet[type] = weakref.WeakSet()
 
-_PATIENCE = 1.0  # seconds to wait for another thread's copying, before going ahead without the turn
-
 # Copies are made one at a time, as making one takes the hooks off its bases for a moment.
-_new_turn = partial(Turn, "the copying of a class", mend=lambda: None)
-_turn = _new_turn()
+_copying = Courtesy("the copying of a class")
 _registering: dict[ClassId, type] = {}  # its `setdefault` is a single step, and a weak dictionary's is not
 _serials = count()
 _ids: weakref.WeakKeyDictionary[type, ClassId] = weakref.WeakKeyDictionary()
@@ -62,6 +59,13 @@ def known_id(cls: type) -> ClassId | None:
     return _ids.get(cls)
 
 
+def id_of(cls: type) -> ClassId:
+    """The id of a class, which gets one now if it has none."""
+    class_id = _ids.get(cls) or _ids.setdefault(cls, (origin, next(_serials)))
+    _classes[class_id] = cls
+    return class_id
+
+
 def by_id(class_id: ClassId, name: str) -> type:
     cls = _classes.get(class_id)
     if cls is None:
@@ -69,8 +73,8 @@ def by_id(class_id: ClassId, name: str) -> type:
     return cls
 
 
-def reduce_by_value(cls: type) -> tuple[Any, ...]:
-    _classes[_ids.setdefault(cls, (origin, next(_serials)))] = cls
+def reduce_by_value(cls: type, only: Container[str] | None = None) -> tuple[Any, ...]:
+    """Reduces a class with all its attributes, or with `only` those named."""
     own = vars(cls)
     needed = _HEADER + _C_LAYOUT if type(cls) in _C_RECORDS else _HEADER
     header = {name: own[name] for name in needed if name in own} | {"__qualname__": cls.__qualname__}
@@ -84,8 +88,10 @@ def reduce_by_value(cls: type) -> tuple[Any, ...]:
     # The classes that have been given to an abstract class's `register`.
     virtual = [each() for each in abc._get_dump(cls)[0]] if "_abc_impl" in own else []  # type: ignore[attr-defined]
     metaclass = None if type(cls) in _C_RECORDS else type(cls)  # those cannot be imported
-    arguments = _ids[cls], metaclass, cls.__name__, bases, header, member_parts
-    return _skeleton, arguments, (attributes(cls), states, virtual), None, None, _fill
+    arguments = id_of(cls), metaclass, cls.__name__, bases, header, member_parts
+    wanted = {name: value for name, value in attributes(cls).items() if only is None or name in only}
+    state = wanted, states, virtual, hints.lazy_annotations(cls)
+    return _skeleton, arguments, state, None, None, _fill
 
 
 def attributes(cls: type) -> dict[str, Any]:
@@ -156,10 +162,7 @@ def _skeleton(
             write(cls, {}, {"__init__", "__new_member__"} & vars(cls).keys())
         return _register_copy(cls, class_id)
 
-    try:
-        return _turn.run(make, patience=_PATIENCE)
-    except (Reentered, Taken):  # a finaliser or a signal handler is holding the turn up
-        return make()
+    return _copying.run(make)
 
 
 def _member_scaffolding(members: list[_Member]) -> dict[str, Any]:
@@ -195,12 +198,14 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
             write(each, {name: hook})
 
 
-def _fill(cls: Any, state: tuple[dict[str, Any], dict[str, dict[str, Any]], list[type]]) -> None:
+def _fill(cls: Any, state: tuple[Any, ...]) -> None:
     """Gives a skeleton its attributes. An original that has come back to its own process is left alone."""
-    own, members, virtual = state
+    own, members, virtual, annotations = state
     if cls in _copies:
         if cls not in versioned:
             write(cls, own)
+        if annotations:
+            write(cls, {"__annotate__": hints.annotator(annotations)})
         for name, member_state in members.items():
             vars(cls.__members__[name]).update(member_state)
         for subclass in virtual:
@@ -208,8 +213,8 @@ def _fill(cls: Any, state: tuple[dict[str, Any], dict[str, dict[str, Any]], list
 
 
 def _after_fork() -> None:
-    global origin, _turn
-    origin, _turn = int.from_bytes(os.urandom(7)), _new_turn()
+    global origin
+    origin = int.from_bytes(os.urandom(7))
 
 
 after_fork(_after_fork)

@@ -3,11 +3,13 @@
 cloudpickle promises none of this, so setup.cfg caps it at the minor version that the tests have run with.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from cloudpickle import cloudpickle
+
+from gpupool.values.hints import with_readable_annotations
 
 
 def global_names(code: CodeType) -> Iterable[str]:
@@ -27,15 +29,12 @@ def reduce_module_by_value(module: ModuleType) -> tuple[Any, ...]:
 
 def reduce_function_by_value(pickler: Any, function: FunctionType) -> tuple[Any, ...]:
     """The copy gets globals of its own, with copies of those that the function refers to."""
-    return pickler._dynamic_function_reduce(function)  # type: ignore[no-any-return]
+    make, arguments, (attributes, slots), *rest = pickler._dynamic_function_reduce(with_readable_annotations(function))
+    if parameters := getattr(function, "__type_params__", ()):
+        slots["__type_params__"] = parameters
+    return make, arguments, (attributes, slots), *rest
 
 
-def reduce_function_without_globals(
-    pickler: Any, function: FunctionType, make: Callable[[CodeType, Any], FunctionType]
-) -> tuple[tuple[Any, ...], dict[str, Any], list[ModuleType]]:
-    """A reduction that calls `make(code, closure)`, and what it leaves out: the globals and the submodules used."""
-    _, (code, _, _, _, closure), state, *rest = reduce_function_by_value(pickler, function)
-    slots = state[1]
-    used, submodules = slots["__globals__"], slots["_cloudpickle_submodules"]
-    slots.update(__globals__={}, _cloudpickle_submodules=[])
-    return (make, (code, closure), state, *rest), used, submodules
+def submodules_used(code: CodeType, values: Iterable[object]) -> list[str]:
+    """The imported submodules that code reaches as attributes of the packages among these values."""
+    return [module.__name__ for module in cloudpickle._find_imported_submodules(code, values)]

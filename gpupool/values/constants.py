@@ -1,68 +1,103 @@
-"""Spares pickling a function for each call, when nothing that it refers to can change."""
+"""Spares pickling a function for each call, when it is quick to see that nothing that it refers to has changed."""
 
+import pickle
 import sys
 import weakref
+from argparse import Namespace
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 from gpupool.protocol.messages import pack
-from gpupool.values import classes, payloads
-from gpupool.values.cloudpickle_internals import global_names
-from gpupool.values.identities import ATOMS
+from gpupool.values import classes, originals, payloads
 from gpupool.values.modules import MAIN_NAMES, goes_by_name
-from gpupool.values.pickling import INLINE_LIMIT, Pickler
+from gpupool.values.objects import ABSENT, ATOMS
+from gpupool.values.pickling import INLINE_LIMIT
 from gpupool.values.script import Definitions
+from gpupool.values.wants import names_used_by
 
 _MOST_CACHED = 64
 _MOST_BYTES = 8 * INLINE_LIMIT  # of the constants in a function that might still ride in a message
-_constant_preludes: dict[object, list[bytes]] = {}  # by process, as a fork has its own, and by `_cache_key`
+_MOST_ENTRIES = 128  # of all its containers. Past that, a pickle is as quick as a look at each.
+
+
+class _Cached(NamedTuple):
+    preludes: list[bytes]
+    # Another call may have sent a change to one of these, which the script has undone since.
+    sent: list[tuple["weakref.ref[originals.Original]", object]]
+
+
+_cache: dict[object, _Cached] = {}  # by process, as a fork has its own, and by `_cache_key`
 
 
 def constant_preludes(function: Callable[..., Any]) -> list[bytes]:
-    """A list of the function's encoded prelude. It is empty if the function is not constant, or is too large."""
-    if (key := _cache_key(function)) is None:
+    """A list of the function's encoded prelude. It is empty unless all that it refers to is small and plain."""
+    seen: set[int] = set()
+    if (key := _cache_key(function, seen)) is None:
         return []
-    preludes = _constant_preludes.get((origin := classes.origin, key))
-    if preludes is None:
-        prelude = Definitions().prelude_of(function)._replace(is_constant=True)
-        stream = Pickler().pickle(prelude).stream
-        preludes = [pack(payloads.Short(stream))] if len(stream) < INLINE_LIMIT else []
-        if len(_constant_preludes) >= _MOST_CACHED:
-            _constant_preludes.clear()
-        _constant_preludes[origin, key] = preludes
-    return preludes
+    cached = _cache.get((origin := classes.origin, key))
+    if cached is None or any(getattr(original(), "sent", None) is not sent for original, sent in cached.sent):
+        if len(_cache) >= _MOST_CACHED:
+            _cache.clear()
+        cached = _cache[origin, key] = _encode(function, seen)
+    return cached.preludes
 
 
-def _cache_key(function: object) -> tuple[object, ...] | None:
-    """A key that changes with anything that the function refers to. None if any of that is mutable or large."""
+def _encode(function: object, seen: set[int]) -> _Cached:
+    definitions = Definitions()
+    stream = pickle.dumps(definitions.prelude_of(function)._replace(is_constant=True), 5)
+    drafts = definitions.collector.drafts.values() if definitions.collector else ()
+    changeable = [draft.original for draft in drafts if draft.has_state]
+    values = [each.value.value if isinstance(each, originals.Entries) else each.value for each in changeable]
+    # One of the objects may lie in another global, which then comes along, and which the key says nothing of.
+    if len(stream) >= INLINE_LIMIT or not seen.issuperset(map(id, values)):
+        return _Cached([], [])
+    return _Cached([pack(payloads.Short(stream))], [(weakref.ref(each), each.sent) for each in changeable])
+
+
+def _cache_key(function: object, seen: set[int]) -> tuple[object, ...] | None:
+    """A key that changes with anything that the function refers to, or None. `seen` gains the containers' ids."""
     # The submodules and whereabouts that go with a function depend on what has been imported, and from where.
-    parts: list[object] = [len(sys.modules), *sys.path]
+    parts: list[object] = [len(sys.modules), *sys.path, *originals.rebindings().items()]
     unseen: list[Any] = [function]
-    seen, size = set(), 0  # a cache must not keep large values alive
+    size = entries = 0  # a cache must not keep large values alive
     while unseen:
         value = unseen.pop()
         kind = type(value)
-        if (kind in ATOMS or kind is tuple) and (size := size + value.__sizeof__()) > _MOST_BYTES:
-            return None
-        if kind in ATOMS:
-            parts += id(value), value  # by identity, as 0.0 == -0.0 and 1 == True
-        elif kind is tuple:
-            parts.append(len(value))
-            unseen += value
+        parts.append(id(value))  # as 0.0 == -0.0 and 1 == True
+        if kind in ATOMS or value is ABSENT:
+            parts.append(value)
+            size += value.__sizeof__()
+        elif id(value) in seen:
+            continue
+        elif kind in (tuple, list, set, dict, Namespace, SimpleNamespace):
+            contents = vars(value) if kind in (Namespace, SimpleNamespace) else value
+            entries += len(contents)
+            if entries > _MOST_ENTRIES:
+                return None
+            parts += kind, len(contents)
+            unseen += [*contents, *contents.values()] if type(contents) is dict else contents
+            seen.add(id(value))
         elif kind is FunctionType and value.__globals__.get("__name__") in MAIN_NAMES:
             if value.__closure__ or value.__kwdefaults__ or value.__dict__:
                 return None
-            parts += weakref.ref(value), value.__code__
-            if value not in seen:
-                seen.add(value)
-                names = [name for name in global_names(value.__code__) if name in value.__globals__]
-                parts += names
-                unseen += value.__defaults__, *value.__annotations__.values(), *map(value.__globals__.get, names)
+            names, namespace = names_used_by(value), value.__globals__
+            parts += weakref.ref(value), value.__code__, *names
+            unseen += value.__defaults__, *_annotations_of(value), *[namespace.get(name, ABSENT) for name in names]
+            seen.add(id(value))
         elif hasattr(kind, "__gpupool__"):
             parts.append(weakref.ref(value))  # a handle, which must not keep its pool alive from here
+            unseen.append(getattr(value, "__dict__", None))  # a session may have attributes of its own
+            seen.add(id(value))
         elif isinstance(value, ModuleType | FunctionType | BuiltinFunctionType | type) and goes_by_name(value):
             parts.append(value)
         else:
             return None
-    return tuple(parts)
+    return tuple(parts) if size <= _MOST_BYTES else None
+
+
+def _annotations_of(function: FunctionType) -> list[object]:
+    try:
+        return list(function.__annotations__.values())
+    except Exception:  # from Python 3.14 they are lazy, and may name what does not exist
+        return []

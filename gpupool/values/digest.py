@@ -6,16 +6,20 @@ value is that of gpupool.digests. The rules here are stored nowhere, and so may 
 
 import sys
 from collections.abc import Iterable
+from enum import Enum
 from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from gpupool.digests import Format1Hasher
-from gpupool.values.classes import is_written_in_python
+from gpupool.values import classes, hints
 from gpupool.values.exports import home_instead_of_copy
 from gpupool.values.modules import MAIN_NAMES, contents_of, goes_by_name
 from gpupool.values.pickling import reduce_to_file
+
+# What merely says where a class was defined, or repeats its other attributes.
+_NOISE = {"__module__", "__firstlineno__", "__dataclass_fields__"}
 
 
 class Hasher(Format1Hasher):
@@ -45,11 +49,16 @@ class Hasher(Format1Hasher):
             reduced = reduce_to_file(value)
             if reduced is not NotImplemented:  # a writable memmap counts by its file, and not its contents
                 return [reduced[1]]
+        if isinstance(value, type) and not self.goes_by_name(value):
+            attributes = {name: each for name, each in classes.attributes(value).items() if name not in _NOISE}
+            members = value.__members__ if issubclass(value, Enum) else {}
+            values = {name: member._value_ for name, member in members.items()}
+            return [value.__qualname__, value.__bases__, attributes, values, hints.lazy_annotations(value)]
         return self._module(value) if isinstance(value, ModuleType) else self.plain_parts(value)
 
     def goes_by_name(self, value: Any) -> bool:
         """Whether workers import this function or class. They then watch its file themselves."""
-        return goes_by_name(value) or (isinstance(value, type) and not is_written_in_python(value))
+        return goes_by_name(value) or (isinstance(value, type) and not classes.is_written_in_python(value))
 
     def name(self, value: Any) -> list[Any]:
         return [value.__qualname__, value.__module__, contents_of(sys.modules.get(value.__module__)).get("__file__")]

@@ -3,20 +3,19 @@
 A worker has its own object of that name, and a second one beside it would part the script from the module.
 """
 
-import os
 import sys
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from gpupool.values import identities
-from gpupool.values.modules import MAIN_NAMES, contents_of
+from gpupool.values.modules import MAIN_NAMES, contents_of, is_library
+from gpupool.values.objects import ATOMS
+from gpupool.values.originals import main_namespace
 from gpupool.values.pickling import Pickler, find
 
 ModuleGlobal = tuple[str, str]  # a module, and a name in it
 
-_LIBRARY_FOLDER = f"-packages{os.sep}"
-_NEVER_EXPORTS = (type, FunctionType, BuiltinFunctionType, ModuleType, tuple, frozenset, *identities.ATOMS)
+_NEVER_EXPORTS = (type, FunctionType, BuiltinFunctionType, ModuleType, tuple, frozenset, *ATOMS)
 
 
 class Export(NamedTuple):
@@ -30,12 +29,7 @@ def export_of(name: str, value: Any) -> Export | None:
     """Which module the script's global `name` came from, or None for one of the script's own objects."""
     if home := _standard_home(name, value):
         return Export(home, True)
-    if not _may_be_export(value):
-        return None
-    identity = identities.identity_of(value)
-    if not identity.has_been_traced:  # once for each object, as this looks through every module
-        identity.export, identity.has_been_traced = _trace(name, value), True
-    return identity.export  # type: ignore[no-any-return]
+    return _trace(name, value) if _may_be_export(value) else None
 
 
 def home_instead_of_copy(name: str, value: Any) -> ModuleGlobal | None:
@@ -51,9 +45,9 @@ def home_instead_of_copy(name: str, value: Any) -> ModuleGlobal | None:
 
 def imported_from(module: str) -> list[ModuleGlobal]:
     """The objects that the script has imported from `module`, if that is one of the user's own."""
-    contents, script = contents_of(sys.modules.get(module)), identities.main_namespace()
-    if _LIBRARY_FOLDER in str(contents.get("__file__")) or module.partition(".")[0] in sys.stdlib_module_names:
+    if is_library(module):
         return []
+    contents, script = contents_of(sys.modules.get(module)), main_namespace()
     names = [name for name in contents.keys() & script.keys() if not name.startswith("_")]
     return [(module, name) for name in names if contents[name] is script.get(name) and _may_be_export(contents[name])]
 
@@ -103,7 +97,7 @@ def _trace(name: str, value: object) -> Export | None:
             aliases = (key for key, each in contents.copy().items() if each is value and not key.startswith("_"))
             exported = next(aliases, None)
         if exported and module_name not in MAIN_NAMES and "__file__" in contents:
-            is_library = module_name.partition(".")[0] == package and _LIBRARY_FOLDER in str(contents["__file__"])
-            exports.append(Export((module_name, exported), is_library))
+            is_its_maker = module_name.partition(".")[0] == package and package not in sys.stdlib_module_names
+            exports.append(Export((module_name, exported), is_its_maker and is_library(module_name)))
     # `sys.modules` has a module after those that it imports, so the first is the one that made the object.
     return next((each for each in exports if each.is_library_object), exports[0] if exports else None)

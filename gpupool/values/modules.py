@@ -4,7 +4,6 @@ A worker starts with its caller's `sys.path`. Folders that the caller adds later
 file name, go along with its calls as `Whereabouts`.
 """
 
-import importlib.util
 import os
 import sys
 from importlib import machinery
@@ -13,13 +12,13 @@ from operator import is_
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from gpupool import importing
+from gpupool.importing import Place
 from gpupool.values.cloudpickle_internals import is_registered_by_value
 
 MAIN_NAMES = ("__main__", "__mp_main__")  # the second is a script's name in a child that multiprocessing spawned
 
 _FILE_LOADERS = (machinery.SourceFileLoader, machinery.SourcelessFileLoader, machinery.ExtensionFileLoader)
-
-Place = tuple[str | None, list[str] | None]  # a module's file, and a package's folders
 
 
 def goes_by_name(value: Any) -> bool:
@@ -30,6 +29,12 @@ def goes_by_name(value: Any) -> bool:
     contents = contents_of(home)
     # A module that was filled in memory has nothing to be imported from, unless its package makes it.
     return contents.get("__spec__") is not None or "__file__" in contents or "." in contents.get("__name__", "")
+
+
+def is_library(module: str) -> bool:
+    """Whether a module is installed or comes with Python, and so is not one of the user's own."""
+    file = str(contents_of(sys.modules.get(module)).get("__file__"))
+    return f"-packages{os.sep}" in file or module.partition(".")[0] in sys.stdlib_module_names
 
 
 def contents_of(module: object) -> dict[str, Any]:
@@ -112,13 +117,8 @@ class _Survey:
         if entry.partition(".")[0] == stem and folder in map(os.path.abspath, searched):
             return None
         # An editable install has a finder of its own, which workers have too.
-        found = None if package else _found_by_others(spec.name, None, machinery.PathFinder)
+        found = None if package else importing.found_by_others(spec.name, but=machinery.PathFinder)
         return None if found is not None and found.origin == spec.origin else (file, folders)
-
-
-def _found_by_others(name: str, path: Any, but: object = None) -> ModuleSpec | None:
-    finders = [finder for finder in sys.meta_path if finder not in (_Finder, but)]
-    return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
 
 
 def _folders() -> list[str]:
@@ -126,26 +126,6 @@ def _folders() -> list[str]:
 
 
 survey = _Survey()
-
-
-class _Finder:
-    """In a worker's `sys.meta_path`, finds the modules whose places its callers have told it."""
-
-    places: dict[str, Place] = {}  # noqa: RUF012 (the class itself is the finder)
-
-    @classmethod
-    def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in cls.places:
-            # A module can be loaded under a dotted name whose package does not exist.
-            if not any(each.startswith(f"{name}.") for each in cls.places) or _found_by_others(name, path):
-                return None
-            return ModuleSpec(name, None, is_package=True)
-        file, folders = cls.places[name]
-        if file is not None:
-            return importlib.util.spec_from_file_location(name, file, submodule_search_locations=folders)
-        spec = ModuleSpec(name, None)
-        spec.submodule_search_locations = folders
-        return spec
 
 
 def learn(whereabouts: Whereabouts) -> None:
@@ -158,10 +138,8 @@ def learn(whereabouts: Whereabouts) -> None:
             path.insert(0 if before is None else len(path), folder)
     sys.path[:] = path
     for name, place in whereabouts.places.items():
-        if _Finder.places.get(name) != place:
-            _Finder.places[name] = place
+        if importing.places.get(name) != place:
+            importing.places[name] = place
             if name in sys.modules and contents_of(sys.modules[name]).get("__file__") != place[0]:
                 for loaded in [each for each in sys.modules if f"{each}.".startswith(f"{name}.")]:
                     del sys.modules[loaded]  # the caller now has another file under this name
-    if _Finder.places and _Finder not in sys.meta_path:
-        sys.meta_path.insert(sys.meta_path.index(machinery.PathFinder), _Finder)

@@ -7,6 +7,7 @@ makes a call at its module's top level.
 import ctypes
 import dataclasses
 import functools
+import hashlib
 import importlib
 import io
 import marshal
@@ -14,6 +15,7 @@ import mmap
 import os
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from operator import attrgetter, mul
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
@@ -25,7 +27,7 @@ from numpy.typing import NDArray
 
 from gpupool import context, ort_watch
 from gpupool.protocol.host import require_memory
-from gpupool.values import classes
+from gpupool.values import classes, hints
 from gpupool.values.cloudpickle_internals import reduce_function_by_value, reduce_module_by_value
 from gpupool.values.modules import MAIN_NAMES, goes_by_name
 from gpupool.values.tensors import (
@@ -42,16 +44,20 @@ _INHERITED_ONLY = {
 }
 
 # The modules whose functions and classes pickles are made of. They are always loaded, so they need no looking into.
-_HELPERS = {
-    "marshal",
+HELPERS = {
     "cloudpickle.cloudpickle",
-    *(f"gpupool.values.{name}" for name in ("classes", "pickling", "script", "tensors")),
+    *(
+        f"gpupool.values.{name}"
+        for name in ("classes", "definitions", "hints", "pickling", "script", "tensors", "wants")
+    ),
 }
 
 CachedFunction = type(functools.cache(id))  # what `functools.cache` and `lru_cache` make
 
 # Larger values go through shared memory. That measured faster from 10 KiB in a call, and 5 KiB in a map.
 INLINE_LIMIT = 8 << 10
+
+_mapped_inodes: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
 
 def is_from_onnxruntime(kind: type) -> bool:
@@ -65,6 +71,8 @@ def reduce_special(value: Any) -> Any:
         return kind, (value.func,), {"attrname": value.attrname}
     if value is dataclasses.MISSING:  # fields are told from those with no default by its identity
         return find, ("dataclasses", "MISSING")
+    if kind.__module__ in hints.MODULES:
+        return hints.reduce_hint(value)
     if kind.__module__ in _INHERITED_ONLY:
         # A Pipe's end would pickle as a bare number, which in a worker is some other file.
         raise TypeError(
@@ -113,6 +121,12 @@ class Pickled(NamedTuple):
     stream: bytes
     buffers: Sequence[Any]
 
+    def digest(self) -> bytes:
+        hasher = hashlib.sha256(self.stream)
+        for buffer in self.buffers:
+            hasher.update(buffer.raw())
+        return hasher.digest()[:16]
+
     def detached(self) -> "Pickled":
         """The same pickle with buffers of its own. A new pickle's buffers are views of the value's arrays."""
         require_memory(sum(buffer.raw().nbytes for buffer in self.buffers))
@@ -128,25 +142,35 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, recipient: int | None = None) -> None:
         self._recipient = recipient
+        self._ordinary: set[type] = set()  # the script's classes whose instances need no help
         self._frames: list[bytes] = []
         self._buffers: list[pickle.PickleBuffer] = []
         super().__init__(SimpleNamespace(write=self._frames.append), 5, self._buffers.append)
 
     def pickle(self, value: object) -> Pickled:
         self.dump(value)
-        return Pickled(b"".join(self._frames), self._buffers)
+        return Pickled(b"".join(self._frames), self._buffers[:])
+
+    def start_again(self) -> None:
+        """Lets go of all that it has pickled."""
+        self.memo: Any = {}
+        for held in (self._frames, self._buffers, self.globals_ref):
+            held.clear()
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if (kind is FunctionType or kind is type or kind is BuiltinFunctionType) and value.__module__ in _HELPERS:
+        if kind in self._ordinary:
+            return value.__reduce_ex__(5)  # as pickle would, after a slow look into cloudpickle's table
+        if (kind is FunctionType or kind is type or kind is BuiltinFunctionType) and value.__module__ in HELPERS:
             return NotImplemented
         if kind is np.ndarray:
             return self.reduce_array(value)
         if kind is FunctionType:
             return self.reduce_imported(value) if goes_by_name(value) else self.reduce_copied_function(value)
         if kind is CodeType:
-            # cloudpickle's way loses the file name, which tracebacks need. Version 2 is deterministic.
-            return marshal.loads, (marshal.dumps(value, 2),)
+            # cloudpickle's way loses the file name, which tracebacks need. Version 2 of marshal is deterministic,
+            # but cannot hold the slices that Python 3.14 has among the constants.
+            return _rebuild_code, (marshal.dumps(value.replace(co_consts=()), 2), value.co_consts)
         if kind is type(ctypes.Array) and value.__bases__ == (ctypes.Array,) and not goes_by_name(value):
             return mul, (value._type_, value._length_)  # as in `ctypes.c_int * 4`
         if issubclass(kind, type):
@@ -162,7 +186,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cache_again, (value.__wrapped__, value.cache_parameters())
         if issubclass(kind, torch_tensor_class()):
             return _reduce_tensor(value)
-        return reduce_special(value)
+        reduced = reduce_special(value)
+        if reduced is NotImplemented and kind.__module__ in MAIN_NAMES and kind not in self.dispatch_table:
+            self._ordinary.add(kind)
+        return reduced
 
     def reduce_array(self, array: Any) -> Any:
         return NotImplemented if array.dtype.hasobject else _reduce_array(array)
@@ -185,19 +212,28 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return classes.reduce_by_value(cls)
 
 
-class _Unpickler(pickle.Unpickler):
-    """Waits for no import that it can do without, and follows a definition's references to others."""
+class Reduced:
+    """Unpickles as an object whose `__reduce__` had returned these."""
+
+    def __init__(self, *reduced: Any) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+class Unpickler(pickle.Unpickler):
+    """Waits for no import that it can do without."""
+
+    def __init__(self, stream: bytes, buffers: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(stream), buffers=buffers)
 
     def find_class(self, module: str, name: str) -> Any:
         return find(module, name)
 
-    def persistent_load(self, reference: Any) -> Any:
-        function, arguments = reference
-        return function(*arguments)
-
 
 def unpickle(pickled: Pickled) -> Any:
-    return _Unpickler(io.BytesIO(pickled.stream), buffers=pickled.buffers).load()
+    return Unpickler(*pickled).load()
 
 
 def find(module: str, name: str) -> Any:
@@ -228,6 +264,10 @@ def reduce_by_name(value: Any) -> Any:
         if name not in sys.modules or getattr(getattr(sys.modules[name], "__spec__", None), "_initializing", False):
             return find, (module, value.__qualname__)
     return NotImplemented
+
+
+def _rebuild_code(marshalled: bytes, constants: tuple[Any, ...]) -> Any:
+    return marshal.loads(marshalled).replace(co_consts=constants)
 
 
 def _reduce_array(array: NDArray[Any]) -> tuple[Any, ...]:
@@ -268,15 +308,30 @@ def reduce_to_file(array: NDArray[Any]) -> Any:
         whole = whole.base
     if not isinstance(whole, np.memmap) or not isinstance(whole.base, mmap.mmap) or whole.mode == "c" or not array.size:
         return NotImplemented
-    try:
-        path = os.fspath(whole.filename or "")
-        inode = os.stat(path).st_ino
-    except FileNotFoundError:
+    path = os.fspath(whole.filename or "")
+    inode = _inode_if_mapped(path, whole)
+    if inode is None:
         # A worker cannot open a file with no name. It can still read a copy, and a write to that one fails.
         return (read_only, (np.array(array),)) if array.flags.writeable else NotImplemented
     start = array.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
     extent = path, inode, whole.offset, whole.nbytes, array.flags.writeable
     return _map_again, (extent, isinstance(array, np.memmap), array.shape, array.dtype, start, array.strides)
+
+
+def _inode_if_mapped(path: str, whole: Any) -> int | None:
+    """The inode at `path`, or None unless that is still the file which a memmap has mapped."""
+    try:
+        inode = os.stat(path).st_ino
+        if whole.base not in _mapped_inodes:
+            # By its name, as overlayfs shows another inode there. That of a replaced file ends in "(deleted)".
+            address = whole.__array_interface__["data"][0]
+            with io.FileIO("/proc/self/maps") as maps:
+                rows = (line.split(maxsplit=5) for line in maps.readall().splitlines())
+            name = next(row[-1] for row in rows if int(row[0].partition(b"-")[2], 16) > address)
+            _mapped_inodes[whole.base] = os.stat(name).st_ino
+    except FileNotFoundError:
+        return None
+    return inode if inode == _mapped_inodes[whole.base] else None
 
 
 def read_only(array: NDArray[Any]) -> NDArray[Any]:

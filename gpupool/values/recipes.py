@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from gpupool.protocol.host import create_memfd, require_memory
 from gpupool.values import payloads
 from gpupool.values.pickling import Pickled, Pickler
-from gpupool.values.script import Definitions, code_keys
+from gpupool.values.script import Definitions
 from gpupool.values.segment import SegmentReader, SegmentWriter
 
 
@@ -30,8 +30,7 @@ class Recipe(NamedTuple):
 
 def pickle_recipe(recipe: Recipe, definitions: Definitions) -> Pickled:
     """Pickles a recipe with the definitions that it needs. Later changes to its arguments do not reach the pickle."""
-    prelude = definitions.prelude_of(recipe)
-    stream, buffers = Pickler().pickle(prelude._replace(codes=code_keys(definitions.codes)))
+    stream, buffers = Pickler().pickle(definitions.prelude_of(recipe))
     require_memory(sum(buffer.raw().nbytes for buffer in buffers))
     return Pickled(stream, [bytearray(buffer.raw()) for buffer in buffers])
 

@@ -1,155 +1,145 @@
-"""Finds what this worker has changed in one of the script's objects, and carries that over to another version of it.
+"""Refuses a change of the caller's that cannot take effect in this worker.
 
-An object that consists of keys or attributes is compared entry by entry. Any other is compared as a whole.
-Contents are compared by their pickles, so a change is whatever would make a copy come out differently.
+- It would undo what the initializer has done, which nothing would do again.
+- It is to an object that the script has imported from a module whose own code uses that object too.
+
+These are the only places where a worker compares contents.
 """
 
-import hashlib
-from collections.abc import Mapping
-from types import FunctionType, ModuleType
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from gpupool.values import classes
-from gpupool.values.identities import ATOMS, are_atoms, entries_of
-from gpupool.values.pickling import Pickler, reduce_to_file
+from gpupool.context import WorkerContext
+from gpupool.errors import GpuPoolError
+from gpupool.values.cloudpickle_internals import global_names
+from gpupool.values.exports import ModuleGlobal
+from gpupool.values.marks import Marker
+from gpupool.values.objects import ABSENT, entries_of, has_state, is_constant, is_held_only_by
+from gpupool.worker.definitions import Defined, Entries, Keyed, reached_from
 
-WHOLE = object()  # in place of a key, for an object that has no entries
-
-_ABSENT = object()
-
-
-class Conflict(NamedTuple):
-    """The entry that both the caller and this worker have changed. Its key may be `WHOLE`."""
-
-    key: Any
+_WHOLE = object()  # in place of a key, for an object that is not keyed
 
 
-class Snapshot:
-    """One version of an object, as the caller sent it."""
+def _marker_in(worker: WorkerContext) -> Marker:
+    return Marker({id(resident): [key] for key, resident in worker.residents.items() if has_state(resident)}.get)
 
-    def __init__(
-        self, value: Any, entries: Mapping[Any, Any] | None, renewals: dict[int, int], apart: dict[int, object]
-    ) -> None:
-        """Notes the state of `value`, whose `entries` are its keys or attributes, or None if it has neither.
 
-        `renewals` tells, by an entry's position, whether the caller has put a new object there. `apart` has a token for
-        the id of each object inside whose changes are not this object's, such as a resident or another global.
+def _entries_of(definition: Defined) -> dict[Any, Any]:
+    return definition.sent if isinstance(definition, Entries) else {_WHOLE: definition.value}
+
+
+class SetUp:
+    """What the initializer has done to the script's objects. What other code does to them needs no watching."""
+
+    def __init__(self, worker: WorkerContext) -> None:
+        self._worker = worker
+        # By lineage: the version that it has changed in place, and under which keys; and the keys that it has assigned.
+        self._changed: dict[object, tuple[Defined, list[Any]]] = {}
+        self._assigned: dict[object, set[Any]] = {}
+
+    @contextmanager
+    def watching(self, definitions: list[Defined]) -> Iterator[None]:
+        owners = {id(part): each for each in definitions for part in (each.value, *each.parts.values())}
+        residents = set(map(id, self._worker.residents.values()))
+
+        def marks_of(definition: Defined) -> dict[Any, object]:
+            marker = Marker(lambda key: key if key in residents or owners.get(key, definition) != definition else None)
+            entries = _entries_of(definition).items()
+            return {key: marker.mark_in_place(entry) for key, entry in entries if not is_constant(entry)}
+
+        before = {each: marks_of(each) for each in definitions if each.lineage and not isinstance(each, Keyed)}
+        yield
+        for each, marks in before.items():
+            self._changed[each.lineage] = each, [key for key, mark in marks_of(each).items() if mark != marks[key]]
+        self._assigned = {each.lineage: set(each.assigned()) for each in definitions if isinstance(each, Keyed)}
+
+    def allow_replacing(self, new: Defined) -> None:
+        """Raises if a new version would replace an object that the initializer has changed in place.
+
+        The caller may still put another object under the name or key, or delete it.
         """
-        self.value = value
-        self._apart = apart
-        self._entries = {WHOLE: value} if entries is None else dict(entries)
-        self._renewals = {key: renewals[n] for n, key in enumerate(self._entries) if n in renewals} if renewals else {}
-        self._marks: dict[Any, object] = {}  # a digest of each entry that could change in place
-        if not are_atoms(self._entries.values()):
-            mark = self._marker().mark
-            self._marks = {key: mark(entry) for key, entry in self._entries.items() if type(entry) not in ATOMS}
+        old, keys = self._changed.get(new.lineage, (new, []))
+        for key in list(keys) if new.version != old.version else ():
+            own, callers = _entries_of(old)[key], _entries_of(new).get(key, ABSENT)
+            if callers is not own and callers is not ABSENT and old.serials.get(key) == new.serials.get(key):
+                self.require_equal(own, callers, new.name, key)
+                keys.remove(key)
 
-    def changes(self) -> dict[Any, Any]:
-        """The entries that this worker has assigned, deleted, or changed in place."""
-        before, mark = self._entries, self._marker().mark
-        now = before if WHOLE in before else dict(entries_of(self.value) or {})  # a thread may be changing it
-        changes = {key: entry for key, entry in now.items() if before.get(key, _ABSENT) is not entry}
-        changes |= dict.fromkeys(before.keys() - now.keys(), _ABSENT)
-        for key, then in self._marks.items():
-            if key not in changes and mark(before[key]) != then:
-                changes[key] = before[key]
-        return changes
+    def make_current(self, new: Keyed) -> None:
+        """Moves the worker's entries to this version, or raises if it would lose one of the initializer's."""
+        old, keys = new.current, self._assigned.get(new.lineage, set())
+        assert old is not None
+        for key in [key for key in keys if not new.is_same_at(key, old)]:
+            own = entries_of(old.value).get(key, ABSENT)
+            self.require_equal(own, new.entries.sent.get(key, ABSENT), new.name, key)
+            keys.remove(key)
+        new.make_current(always_kept=keys)
 
-    def is_same_version_as(self, other: "Snapshot") -> bool:
-        keys = self._entries.keys()
-        return keys == other._entries.keys() and all(self._state(key) == other._state(key) for key in keys)
-
-    def take_over_from(self, old: "Snapshot") -> Conflict | None:
-        """Gives this version the changes that were made to `old`. On a conflict, both stay as they are."""
-        kept, assigned = {}, {}  # the entries that the worker has changed in place, and those that it has set
-        for key, entry in old.changes().items():
-            is_in_place = entry is old._entries.get(key, _ABSENT)
-            if self._state(key) == old._state(key):
-                if is_in_place:
-                    kept[key] = entry
-                else:
-                    assigned[key] = entry
-            elif is_in_place and key is not WHOLE and self._has_replaced(old, key):
-                continue
-            elif old._contents(entry) != self._state(key)[1]:
-                return Conflict(key)
-        self._entries |= kept
-        self._marks |= {key: old._marks[key] for key in kept}
-        if WHOLE in self._entries:
-            self.value = self._entries[WHOLE]
-        else:
-            self._write({key: entry for key, entry in (self._entries | assigned).items() if entry is not _ABSENT})
-        return None
-
-    def _has_replaced(self, old: "Snapshot", key: Any) -> bool:
-        """Whether the caller has put another object under the key, as it may under a name."""
-        return key in self._entries and (
-            key not in self._marks or self._renewals.get(key, 0) != old._renewals.get(key, 0)
-        )
-
-    def _state(self, key: Any) -> tuple[int, object]:
-        """What the caller sent under a key, in a form that can be compared between versions."""
-        contents = self._marks[key] if key in self._marks else self._contents(self._entries.get(key, _ABSENT))
-        return self._renewals.get(key, 0), contents
-
-    def _contents(self, entry: Any) -> object:
-        if entry is _ABSENT:
-            return entry
-        # As 1 == True and 0.0 == -0.0, while NaN equals nothing.
-        kind = type(entry)
-        return (
-            (kind, repr(entry) if kind in (float, complex) else entry) if kind in ATOMS else self._marker().mark(entry)
-        )
-
-    def _marker(self) -> "_Marker":
-        if WHOLE in self._entries:
-            return _Marker({key: token for key, token in self._apart.items() if key != id(self.value)})
-        return _Marker(self._apart | {id(self.value): "itself"})
-
-    def _write(self, wanted: dict[Any, Any]) -> None:
-        now = entries_of(self.value)
-        assert now is not None
-        if isinstance(self.value, type):
-            classes.write(self.value, wanted, now.keys() - wanted.keys())
-        else:
-            now.clear()
-            for key, entry in wanted.items():  # a Counter's `update` would add
-                now[key] = entry
+    def require_equal(self, own: object, callers: object, name: str, key: object = _WHOLE) -> None:
+        if _marker_in(self._worker).mark(own) != _marker_in(self._worker).mark(callers):
+            where = repr(name) if key is _WHOLE else f"{name!r}, at {key!r}"
+            raise GpuPoolError(
+                f"the caller and the initializer have both changed the script's global {where}, so the initializer's "
+                "work would be lost. Keep that work in a global or a key that the caller leaves alone, or in an "
+                "object from pool.load."
+            )
 
 
-class _Marker(Pickler):
-    """Makes digests of contents. Its pickles are only hashed, so they need not be loadable."""
+class _Imported(NamedTuple):
+    """A module's object, as this worker first saw it."""
 
-    def __init__(self, apart: dict[int, object]) -> None:
-        super().__init__()
-        self._apart = apart
+    mark: object
+    parts: list[object]  # the objects in it, in the order that they were marked in
+    is_used: bool  # by a function of the module, or by anything else that has kept it
 
-    def mark(self, value: object) -> object:
-        """A digest that is equal for equal contents. For what cannot be pickled, it equals nothing."""
-        self.memo: dict[int, Any] = {}
-        self._frames.clear()
-        self._buffers.clear()
-        try:
-            pickled = self.pickle(value)
-        except Exception:
-            return object()
-        hasher = hashlib.sha256(pickled.stream)
-        for buffer in pickled.buffers:
-            hasher.update(buffer.raw())
-        return hasher.digest()
 
-    def persistent_id(self, value: Any) -> Any:
-        if type(value) in ATOMS:
-            return None
-        return self._apart.get(id(value), id(value) if isinstance(value, type | ModuleType) else None)
+class Imports:
+    """The objects that the script has imported from the user's modules. This worker imports its own."""
 
-    def reduce_copied_function(self, function: FunctionType) -> Any:
-        state = function.__defaults__, function.__kwdefaults__, function.__closure__, vars(function)
-        return FunctionType, (function.__code__,), state
+    def __init__(self, worker: WorkerContext) -> None:
+        self._worker = worker
+        self._imported: dict[ModuleGlobal, _Imported] = {}
 
-    def reduce_memmap(self, array: Any) -> Any:
-        return reduce_to_file(array)
+    def note(self, home: ModuleGlobal) -> None:
+        """Marks a module's object, before this worker's code can change it."""
+        module = importlib.import_module(home[0])
+        if home not in self._imported and home[1] in vars(module):
+            is_used = not is_held_only_by(vars(module), home[1]) or home[1] in _globals_used_in(module)
+            self._imported[home] = _Imported(*self._mark(vars(module)[home[1]]), is_used)
 
-    def reduce_array(self, array: Any) -> Any:
-        reduced = reduce_to_file(array)
-        return super().reduce_array(array) if reduced is NotImplemented else reduced
+    def join(self, definition: Defined) -> None:
+        """Uses the module's object in place of a new copy, unless the script has changed it."""
+        home, parts = definition.home, list[object]()
+        if home is None:
+            return
+        if definition.mark is None:
+            definition.mark, parts = self._mark(definition.value)
+        if home[0] in sys.modules:
+            self.note(home)
+        own = self._imported.get(home)
+        if own is not None and own.mark == definition.mark and parts:
+            twins = {id(copy): each for copy, each in zip(parts, own.parts, strict=True)}
+            for each in reached_from([definition]):
+                each.substitute(twins)
+        elif own is not None and own.mark != definition.mark and own.is_used:
+            raise GpuPoolError(
+                f"the script's global {definition.name!r} differs from {'.'.join(home)} as a worker imports it, so "
+                f"the code of {home[0]} would not see the script's change. Make the change in the initializer, and "
+                f"refer to the object as {'.'.join(home)}; or give the script a copy of its own."
+            )
+
+    def _mark(self, value: object) -> tuple[object, list[object]]:
+        marker = _marker_in(self._worker)
+        mark = marker.mark(value)
+        return mark, marker.held
+
+
+def _globals_used_in(module: ModuleType) -> set[str]:
+    """The globals that a module's functions refer to."""
+    get_code = getattr(module.__loader__, "get_code", lambda _: None)
+    code: CodeType | None = get_code(module.__name__)
+    return set(vars(module) if code is None else global_names(code))

@@ -16,6 +16,7 @@ from pkgutil import resolve_name
 from types import FrameType, ModuleType
 from typing import Any, Protocol
 
+from gpupool.importing import when_imported
 from gpupool.protocol.messages import SourceKind
 
 
@@ -89,7 +90,9 @@ def install(watcher: FileWatcher) -> None:
         _replace(os, name, listing(getattr(os, name)))
     for name in ("remove", "unlink", "rename", "replace"):
         _replace(os, name, moving(getattr(os, name)))
-    _watch_imports(watcher)
+    _watch_loaders(watcher)
+    for name, watch in _LIBRARIES.items():
+        when_imported(name, functools.partial(watch, watcher=watcher))
 
 
 @contextmanager
@@ -118,7 +121,7 @@ def _replace(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None
             able.add(builtin)
 
 
-def _watch_imports(watcher: FileWatcher) -> None:
+def _watch_loaders(watcher: FileWatcher) -> None:
     """Wraps the loaders' methods that return before a module's code runs, so that no traceback shows a wrapper."""
     get_code, create_extension = SourceFileLoader.get_code, ExtensionFileLoader.create_module
 
@@ -131,18 +134,7 @@ def _watch_imports(watcher: FileWatcher) -> None:
         watcher.importing(loader.path, True, sys._getframe(1))
         return create_extension(loader, spec)
 
-    def create_module(loader: Any, spec: ModuleSpec) -> None:
-        if watch := _LIBRARIES.get(spec.name):
-            execute = loader.exec_module
-
-            def execute_and_watch(module: ModuleType) -> None:
-                execute(module)
-                watch(module, watcher)
-
-            loader.exec_module = execute_and_watch
-
     SourceFileLoader.get_code = read_source  # type: ignore[method-assign,assignment]
-    SourceFileLoader.create_module = create_module  # type: ignore[method-assign,assignment]
     ExtensionFileLoader.create_module = load_extension  # type: ignore[method-assign,assignment]
 
 
@@ -180,7 +172,7 @@ def _watch_sqlite(dbapi2: Any, watcher: FileWatcher) -> None:
 
 
 # These libraries open their files in native code, and so need wrappers of their own.
-_LIBRARIES: dict[str, Callable[[Any, FileWatcher], None]] = {
+_LIBRARIES: dict[str, Callable[..., None]] = {
     "onnxruntime": _watch_onnxruntime,
     "safetensors": _watch_safetensors,
     "sqlite3.dbapi2": _watch_sqlite,

@@ -1,353 +1,196 @@
-"""The worker's `__main__`, where the caller's definitions meet what tasks do to them.
+"""The worker's `__main__`, where the caller's globals meet what tasks do to them.
 
-The rule: a call sees the script's globals as they were when it was made, with this worker's own changes on top,
-and fails if both sides have changed the same thing. A name that the worker has assigned is its own from then on.
-Loading a resident is a call too, so its methods see the globals as of the load.
+The rule: a call sees the script's globals as they were when it was made, with shared objects still shared. A worker
+keeps its copy of each global, key or attribute until the caller changes it, or one that it shares objects with. Then
+the caller's value replaces it. If that would undo the initializer's work, the call fails and names the global.
+Loading a resident is a call too, so its methods see the globals of its load.
 
-Calls made with different versions of an object can alternate. One version is the current one, and has the worker's
-changes. They move to another version when a call needs that one.
-
-In its own worker a handle is the resident itself, so nothing stands between a task and a method that it calls.
-Python's profile hook sees such a call, and gives the method its resident's globals. The hook slows Python down, so it
-is set only while the running call and a resident that it refers to need different values of one global.
+Calls that were made at different times can alternate, so each binds its own scope before it runs. Other names stay
+bound, as an object that an earlier call has left may use them, until the caller gives them new values.
 """
 
 import importlib
-import inspect
-import sys
 import weakref
-from collections.abc import Callable
-from types import FrameType, FunctionType
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
-from gpupool import context
 from gpupool.context import WorkerContext
-from gpupool.errors import GpuPoolError
-from gpupool.values import classes, modules
-from gpupool.values.exports import ModuleGlobal
-from gpupool.values.identities import Lineage, entries_of, main_namespace
-from gpupool.values.pickling import Pickled, unpickle
-from gpupool.values.script import CodeKey, Definition, Group, Prelude, code_key, defined
-from gpupool.worker.changes import WHOLE, Conflict, Snapshot
-
-_ABSENT = object()
-
-
-class Defined:
-    """A definition as this worker has unpickled it."""
-
-    def __init__(self, value: Any, definition: Definition, resolved: set[int]) -> None:
-        self.value = value
-        self.digest, self.name = definition.digest, definition.name
-        # The definitions that it refers to. Holding them keeps them the same objects when they are sent again.
-        self.needs: list[Defined] = [defined[reference] for reference in definition.references]
-        self.residents: set[int] = resolved.union(
-            *(need.residents for need in self.needs)
-        )  # the keys of those it holds
-        self.snapshot: Snapshot | None = None  # None for what cannot change, or is not a copy
-        self.versions: weakref.WeakSet[Defined] | None = None  # of the same object, itself included
-        self.current: Defined | None = None  # the version that has the worker's changes, unless this one has
-
-
-class _Methods:
-    """Recognises the methods of one resident, without keeping it alive."""
-
-    def __init__(self, resident: object, codes: frozenset[CodeKey]) -> None:
-        self.codes = codes  # the script's code that its recipe has brought
-        self._id = id(resident)
-        self._kind = type(resident)
-        # A resident may be a plain function.
-        self._own_code = resident.__code__ if isinstance(resident, FunctionType) else None
-        self.classes = {each.__qualname__ for each in self._kind.__mro__}
-        self.own_name = self._own_code and self._own_code.co_qualname
-
-    def is_running_in(self, frame: FrameType) -> bool:
-        code = frame.f_code
-        if code.co_qualname.rpartition(".")[0] not in self.classes:
-            return code is self._own_code
-        if isinstance(inspect.getattr_static(self._kind, code.co_name, None), staticmethod | classmethod):
-            return True
-        return code.co_argcount > 0 and id(frame.f_locals.get(code.co_varnames[0])) == self._id
-
-
-class Scope:
-    """The definitions of one call, map or resident. Holding it keeps them."""
-
-    def __init__(self) -> None:
-        self.definitions: list[Defined] = []
-        self.bindings: dict[str, Defined | None] = {}  # None for a name that the caller has deleted
-        self.residents: set[int] = set()  # the keys of those that its function or recipe refers to
-        self.obtained: set[int] = set()  # the ids of the residents that its code has got hold of while it ran
-        self.codes: frozenset[CodeKey] = frozenset()  # the script's code that a recipe has brought
-        self.methods: _Methods | None = None  # set for a resident's scope
-        self.has_function = False  # False for the scope of a method's arguments
-        # True for a resident or a stream. Where a call would fail on a conflict, these take the worker's version.
-        self.is_lasting = False
+from gpupool.values import modules
+from gpupool.values.objects import ABSENT, is_same
+from gpupool.values.originals import main_namespace
+from gpupool.values.pickling import Pickled, Unpickler
+from gpupool.values.script import Prelude, defined
+from gpupool.worker.changes import Imports, SetUp
+from gpupool.worker.definitions import Defined, Keyed, Loading, forget_holders
+from gpupool.worker.scopes import Binding, Methods, Scope, disputed_names
+from gpupool.worker.switching import Switcher
 
 
 class Namespace:
-    """Unpickles the script's definitions, and binds in `__main__` those of the scope that is about to run."""
+    """Makes scopes of preludes, and binds in `__main__` the scope that is about to run."""
 
     def __init__(self, worker: WorkerContext) -> None:
         self._worker = worker
         self._globals = main_namespace()
-        self._bound: dict[str, Defined] = {}  # what each global was last bound to for a caller
-        self._versions: weakref.WeakValueDictionary[Lineage, weakref.WeakSet[Defined]] = weakref.WeakValueDictionary()
-        self._originals: dict[ModuleGlobal, Snapshot] = {}  # the objects that the script has imported, as first seen
-        self._entered: weakref.ref[Scope] | None = None  # a resident's scope that is still bound as `resume` left it
-        self._resumed: weakref.ref[Scope] | None = None  # that of the last resident to be called
-        self._running: weakref.ref[Scope] | None = None  # that of the running call
-        self._resident_scopes = weakref.WeakValueDictionary[int, Scope]()  # by the resident's id
+        self._set_up, self._imports = SetUp(worker), Imports(worker)
+        self._set_up_names: set[str] = set()  # those that the initializer has assigned
+        self._bindings = weakref.WeakValueDictionary[object, Binding]()  # all that anything holds
+        self._bound: dict[str, Binding] = {}  # those in force
+        self._latest: dict[str, Binding] = {}  # each name's newest, held while an older one is in force
+        self._residents = weakref.WeakValueDictionary[int, Scope]()  # by the resident's id, if it uses the script
         self._referred_to: set[int] = set()  # the keys of residents that another resident or the initializer holds
-        self._is_watching = False  # the profile hook is set
+        self._running: weakref.ref[Scope] | None = None  # that of the running call
+        self._resumed: weakref.ref[Scope] | None = None  # that of the last resident to be called
+        self.switcher: Switcher | None = None
         worker.lend = self._lend
 
-    def extend(self, scope: Scope, prelude: Prelude) -> None:
-        """Adds a prelude's definitions to a scope. It binds no name; `enter` does."""
-        self._entered = self._running = None
+    def read(self, prelude: Prelude) -> Scope:
+        """Unpickles a prelude's definitions. It binds no name; `enter` does."""
+        self._running, scope = None, Scope()
         if prelude.whereabouts is not None:
             modules.learn(prelude.whereabouts)
         for module in prelude.imports:
             importlib.import_module(module)
         for home in prelude.imported_objects or ():
-            self._note_original(home)
-        scope.definitions += [defined.get(each.digest) or self._define(each) for each in prelude.definitions]
-        for name, digest in prelude.bindings.items():
-            scope.bindings[name] = None if digest is None else defined[digest]
-        scope.residents.update(*(each.residents for each in scope.definitions))
-        scope.codes, scope.has_function = prelude.codes or frozenset(), prelude.function is not None
+            self._imports.note(home)
+        scope.definitions = Loading(prelude, self._worker, self._admit).definitions
+        for definition in scope.definitions:
+            scope.residents |= definition.residents
+            self._imports.join(definition)  # again, as its module may have been imported since
+        scope.keyed = [each for each in scope.definitions if isinstance(each, Keyed)]
+        for name, (count, address) in prelude.bindings.items():
+            owner, part = (None, None) if address is None else (defined[address[0]], address[1])
+            binding = self._bindings.setdefault((name, count, id(owner), part), Binding(count, owner, part))
+            scope.bindings[name] = binding
+            if binding.age >= self._latest.get(name, binding).age:
+                self._latest[name] = binding
+        scope.rebindings, scope.has_function = prelude.rebindings or {}, prelude.function is not None
+        return scope
+
+    def _admit(self, new: Defined) -> None:
+        self._set_up.allow_replacing(new)
+        self._imports.join(new)
 
     def unpickle_function(self, scope: Scope, function: Pickled) -> Any:
-        """Unpickles a call's function or a recipe, and notes in `scope` the residents that it refers to."""
+        """Unpickles a call's function or a recipe, and notes in `scope` what it refers to."""
         self._worker.resolved.clear()
-        value = unpickle(function)
+        unpickler = Unpickler(*function)
+        value = unpickler.load()
         scope.residents |= self._worker.resolved
+        memo: dict[int, Any] = unpickler.memo.copy()
+        scope.functions = [each for each in memo.values() if type(each) is FunctionType]
         return value
 
-    def settle(self, scope: Scope, resident: object) -> None:
-        """Makes `scope` that of a resident, which has been built in it."""
-        scope.is_lasting = True
-        self._referred_to |= scope.residents
-        if scope.definitions:
-            scope.methods = _Methods(resident, scope.codes)
-            self._resident_scopes[id(resident)] = scope
+    def enter(self, scope: Scope) -> None:
+        """Binds a scope's globals. It raises `GpuPoolError` if that would undo the initializer's work."""
+        self._running = None
+        if scope.rebindings:
+            self._unbind_outdated(scope)
+        self._apply(scope)
+        self._running = weakref.ref(scope)
+        if self.switcher or scope.residents or scope.obtained or self._referred_to or not scope.has_function:
+            self._watch(scope)
 
     def resume(self, scope: Scope) -> None:
         """Enters a resident's scope. That never grows, so there is nothing to do while it is still bound."""
-        if self._entered is None or self._entered() is not scope or not scope.bindings.keys() <= self._globals.keys():
+        self._resumed = weakref.ref(scope)
+        if self._running is not self._resumed or not scope.defined_names <= self._globals.keys():
             self.enter(scope)
-            self._entered = self._resumed = weakref.ref(scope)
 
-    def enter(self, scope: Scope) -> None:
-        """Binds a scope's globals. It raises `GpuPoolError` if the caller and this worker have both changed one."""
-        self._entered = None
-        self._apply(scope)
-        self._running = weakref.ref(scope)
-        if self._is_watching or scope.residents or scope.obtained or self._referred_to or not scope.has_function:
-            self._watch(scope)
+    @contextmanager
+    def setting_up(self, scope: Scope) -> Iterator[None]:
+        """Notes what the initializer does inside the block."""
+        before = self._globals.copy()
+        with self._set_up.watching(scope.definitions):
+            yield
+        for name, value in self._globals.copy().items():
+            if value is not before.get(name, ABSENT) and value is not self._bound.get(name, Binding()).sent:
+                self._set_up_names.add(name)
+
+    def settle(self, scope: Scope, resident: object) -> None:
+        """Makes `scope` that of a resident, which has been built in it."""
+        scope.rebindings, self._running = {}, None
+        self._referred_to |= scope.residents
+        if scope.definitions or scope.bindings:
+            self._residents[id(resident)], scope.methods = scope, Methods(resident)
 
     def forget(self, resident: int) -> None:
         """Lets go of the globals that would keep an unloaded resident alive."""
-        self._entered = None
+        self._running = None
         self._stop_watching()
         self._referred_to.discard(resident)
-        for digest, definition in list(defined.items()):
-            if resident in definition.residents:
-                del defined[digest]
-        for name, definition in list(self._bound.items()):
-            if resident in definition.residents:
-                if not self._is_assigned(name):
-                    self._globals.pop(name, None)
+        holders = forget_holders(resident)
+        self._latest = {name: binding for name, binding in self._latest.items() if binding.definition not in holders}
+        for name, binding in list(self._bound.items()):
+            if binding.definition in holders:
+                if self._globals.get(name) is binding.sent:
+                    del self._globals[name]
                 del self._bound[name]
-
-    # Versions
-
-    def _define(self, definition: Definition) -> Defined:
-        if definition.was_inside is not None and definition.lineage not in self._versions:
-            self._require_unchanged_inside(definition.name, *definition.was_inside)
-        self._worker.resolved.clear()
-        value, lineage = unpickle(definition.pickled), definition.lineage
-        is_class = lineage is not None and lineage[2]
-        value, entries = value if is_class else (value, None if lineage is None else entries_of(value))
-        new = Defined(value, definition, self._worker.resolved)
-        if lineage is not None:
-            apart = self._apart(new)
-            new.snapshot = Snapshot(value, entries, definition.renewals or {}, apart)
-            new.versions = self._versions.setdefault(lineage, weakref.WeakSet())
-            new.current = next((each.current or each for each in new.versions), None)
-            new.versions.add(new)
-            if is_class and entries is not None and new.current is None:
-                classes.write(value, entries)
-                classes.versioned.add(value)
-            if definition.home is not None and new.current is None:
-                self._join_original(new, definition.home)
-        defined[definition.digest] = new
-        return new
-
-    def _note_original(self, home: ModuleGlobal) -> None:
-        module, name = home
-        if home not in self._originals and name in (contents := vars(importlib.import_module(module))):
-            value = contents[name]
-            self._originals[home] = Snapshot(value, entries_of(value), {}, self._resident_tokens())
-
-    def _join_original(self, new: Defined, home: ModuleGlobal) -> None:
-        """Treats an object that the script has imported as a later version of the one that this worker imports."""
-        if home[0] in sys.modules:
-            self._note_original(home)
-        original = self._originals.get(home)
-        assert new.snapshot is not None
-        if original is None or type(original.value) is not type(new.value):
-            return
-        if original.is_same_version_as(new.snapshot):
-            new.value, new.snapshot = original.value, original
-            return
-        if conflict := new.snapshot.take_over_from(original):
-            raise _both_changed(new.name, conflict)
-        context.warn(
-            f"the script's global {new.name!r} differs from {'.'.join(home)} as a worker imports it. The script's "
-            f"functions get the caller's, and those of {home[0]} the worker's. Set it in the initializer for both."
-        )
-
-    def _resident_tokens(self) -> dict[int, object]:
-        return {id(resident): key for key, resident in self._worker.residents.items()}
-
-    def _apart(self, new: Defined) -> dict[int, object]:
-        """A token for the id of each object inside a definition whose changes are not that definition's."""
-        apart = self._resident_tokens()
-        for need in new.needs:
-            apart[id(need.value)] = need.digest
-            if type(need.value) is Group:
-                apart |= self._apart(need) | {id(member): f"member {n}" for n, member in enumerate(need.value)}
-        return apart
-
-    def _require_unchanged_inside(self, name: str, holder: Lineage, key: Any) -> None:
-        """Refuses a new global that was sent before as part of another, if this worker has changed that part."""
-        for version in self._versions.get(holder, ()):
-            if version.current is None and version.snapshot and {key, WHOLE} & version.snapshot.changes().keys():
-                place = f"{version.name}[{key!r}]"
-                raise GpuPoolError(
-                    f"the global {name!r} is the object that was sent before as {place}, and this worker has changed "
-                    f"{version.name!r} since. Refer to it through {version.name!r}, or pass it as an argument."
-                )
-
-    def _make_current(self, new: Defined, is_lasting: bool) -> None:
-        """Moves this worker's changes to `new`, from the version that has them."""
-        old = new.current
-        assert old and old.snapshot and new.snapshot and new.versions
-        if conflict := new.snapshot.take_over_from(old.snapshot):
-            if is_lasting:
-                return
-            raise _both_changed(new.name, conflict)
-        new.value = new.snapshot.value
-        new.residents |= old.residents
-        for version in new.versions:
-            version.current = new
-        new.current = None
 
     # Names
 
     def _apply(self, scope: Scope) -> None:
-        for definition in scope.definitions:
-            if definition.current is not None:
-                self._make_current(definition, scope.is_lasting)
-        for name, wanted in scope.bindings.items():
-            if self._is_assigned(name):
-                if wanted is not self._bound.get(name, wanted) and not scope.is_lasting:
-                    context.warn(
-                        f"the caller has changed the script's global {name!r}, but a worker has assigned that name, "
-                        "and keeps its own value"
-                    )
-            elif wanted is None:
-                self._globals.pop(name, None)
-                self._bound.pop(name, None)
-            else:
-                self._bound[name] = wanted = wanted.current or wanted
-                self._globals[name] = wanted.value
+        for keyed in scope.keyed:
+            if keyed.current is not None:
+                self._set_up.make_current(keyed)
+        for name, binding in scope.bindings.items():
+            if self._bound.get(name) is not binding or name not in self._globals:
+                self._bind(name, binding)
 
-    def _is_assigned(self, name: str) -> bool:
-        """Whether code in this worker has assigned a global, which makes the name its own."""
-        current: Any = self._globals.get(name, _ABSENT)
-        return current is not _ABSENT and (name not in self._bound or current is not self._bound[name].value)
+    def _bind(self, name: str, new: Binding) -> None:
+        """Puts a binding in force. What the worker has assigned to the name stays with the former one."""
+        old, own = self._bound.get(name), self._globals.get(name, ABSENT)
+        is_set_up = name in self._set_up_names
+        if old is new or ((old is None or is_set_up) and is_same(ABSENT if old is None else old.sent, new.sent)):
+            new.own = own
+        elif is_set_up:
+            self._set_up.require_equal(own, new.sent, name)
+            self._set_up_names.remove(name)
+        if old is not None:
+            old.own = own
+        self._bound[name], value, new.own = new, new.sent if new.own is ABSENT else new.own, ABSENT
+        if value is ABSENT:
+            self._globals.pop(name, None)
+        else:
+            self._globals[name] = value
+
+    def _unbind_outdated(self, scope: Scope) -> None:
+        """Removes the names that the caller has bound anew or deleted, but for those that a resident may be using."""
+        for name, count in scope.rebindings.items():
+            if name in self._latest and self._latest[name].count < count:
+                del self._latest[name]
+            is_outdated = name in self._bound and self._bound[name].count < count and name not in self._set_up_names
+            if is_outdated and not any(name in each.bindings for each in (scope, *self._residents.values())):
+                self._bind(name, Binding(count))
 
     # Residents that are called from inside this worker
 
     def _lend(self, resident: object) -> None:
         """Notes that the running code has got hold of a resident, and so may call its methods."""
         running = None if self._running is None else self._running()
-        if running is not None and id(resident) in self._resident_scopes and id(resident) not in running.obtained:
+        if running is not None and id(resident) in self._residents and id(resident) not in running.obtained:
             running.obtained.add(id(resident))
             self._watch(running)
 
     def _watch(self, running: Scope) -> None:
-        """Sets the profile hook, if the running code and the residents within its reach need different globals."""
+        """Binds the globals of the residents within the running code's reach too, or switches to them as needed."""
         self._stop_watching()
-        ids = running.obtained.union(
-            id(self._worker.residents.get(key)) for key in running.residents | self._referred_to
-        )
-        reachable = list(map(self._resident_scopes.get, ids))
+        keys = running.residents | self._referred_to
+        ids = running.obtained.union(id(self._worker.residents.get(key)) for key in keys)
+        reachable = list(map(self._residents.get, ids))
         if not running.has_function and self._resumed is not None:
             reachable.append(self._resumed())
-        scopes = [
-            scope for scope in reachable if scope is not None and scope.methods is not None and scope is not running
-        ]
-        if any(map(self._is_at_odds, scopes)):
-            for scope in (*scopes, running):
+        residents = [each for each in dict.fromkeys(reachable) if each and each.methods and each is not running]
+        if residents:
+            scopes = [*residents, running]
+            for scope in scopes:
                 self._apply(scope)
-            if any(map(self._is_at_odds, scopes)):
-                self._is_watching = True
-                sys.setprofile(
-                    _scope_switcher(running, [(scope.methods, scope) for scope in scopes if scope.methods], self._apply)
-                )
+            if disputed_names(scopes):
+                self.switcher = Switcher(running, residents, self._apply)
 
     def _stop_watching(self) -> None:
-        if self._is_watching:
-            self._is_watching = False
-            sys.setprofile(None)
-
-    def _is_at_odds(self, scope: Scope) -> bool:
-        """Whether the globals are now other than a scope needs them."""
-        bound = self._bound
-        return any(definition.current for definition in scope.definitions) or any(
-            bound.get(name) is not wanted and not self._is_assigned(name) for name, wanted in scope.bindings.items()
-        )
-
-
-def _scope_switcher(
-    running: Scope, residents: list[tuple[_Methods, Scope]], apply: Callable[[Scope], None]
-) -> Callable[..., Any]:
-    """Makes a profile hook. It applies a resident's scope as a method starts, and the earlier scope as it ends."""
-    script = main_namespace()
-    stack: list[tuple[FrameType | None, _Methods | None, Scope]] = [(None, None, running)]
-    candidates: dict[str, list[tuple[_Methods, Scope]]] = {}  # by a function's name, as nearly all have none
-
-    def hook(frame: FrameType, event: str, _: object) -> None:
-        if event == "call":
-            if (found := candidates.get(name := frame.f_code.co_qualname)) is None:
-                owner = name.rpartition(".")[0]
-                found = candidates[name] = [
-                    each for each in residents if owner in each[0].classes or name == each[0].own_name
-                ]
-            visited = stack[-1][1]
-            for methods, scope in found:
-                if methods.is_running_in(frame):
-                    if methods is not visited:
-                        stack.append((frame, methods, scope))
-                        apply(scope)
-                    return
-            if visited and frame.f_globals is script and code_key(frame.f_code) not in visited.codes:
-                stack.append((frame, None, running))  # a callback that came with the call
-                apply(running)
-        elif frame is stack[-1][0] and event == "return":
-            stack.pop()
-            apply(stack[-1][2])
-
-    return hook
-
-
-def _both_changed(name: str, conflict: Conflict) -> GpuPoolError:
-    where = "" if conflict.key is WHOLE else f", at {conflict.key!r}"
-    return GpuPoolError(
-        f"the caller and this worker have both changed the script's global {name!r}{where}, so one of the changes "
-        "would be lost. Keep the worker's state in a global that the caller leaves alone, or in a resident; or bind "
-        f"{name!r} to a new object in the caller, which replaces the worker's."
-    )
+        if self.switcher is not None:
+            self.switcher.stop()
+            self.switcher = None

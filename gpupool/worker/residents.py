@@ -17,6 +17,7 @@ from gpupool.context import WorkerContext
 from gpupool.description import Batchable, Description, Manual
 from gpupool.protocol import control
 from gpupool.protocol.messages import (
+    INITIALIZER,
     Apply,
     BatchLimits,
     Build,
@@ -34,8 +35,9 @@ from gpupool.values.exceptions import failure_from
 from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.recipes import read_recipe
 from gpupool.worker.health import broke_device
-from gpupool.worker.namespace import Namespace, Scope
+from gpupool.worker.namespace import Namespace
 from gpupool.worker.pipeline import ResidentWithStages, Stages, stages_of
+from gpupool.worker.scopes import Scope
 from gpupool.worker.sources import SourceTracker
 from gpupool.worker.streams import GENERATORS, complete, drain
 from gpupool.worker.transfer import pickle_result
@@ -179,8 +181,8 @@ class LocalResidents:
 
     def _unpickle_call(self, order: Apply) -> tuple[_MethodCall, set[int]]:
         """Returns a broadcast's call, and the keys of the residents among its arguments."""
-        prelude, scope = unpickle(self._fetch(order.recipe)), Scope()
-        self._namespace.extend(scope, prelude)
+        prelude = unpickle(self._fetch(order.recipe))
+        scope = self._namespace.read(prelude)
         scope.has_function = False  # the method keeps its resident's globals, as in any call
         self._namespace.enter(scope)
         self._worker.resolved.clear()
@@ -208,12 +210,15 @@ class LocalResidents:
         if token is not None and token in self._shared:
             return self._shared[token]
         with self._sources.building(owner):
-            prelude, scope = unpickle(pickled), Scope()
-            self._namespace.extend(scope, prelude)
+            prelude = unpickle(pickled)
+            scope = self._namespace.read(prelude)
             self._namespace.enter(scope)
             recipe = self._namespace.unpickle_function(scope, prelude.function)
             recipe.resolve_factory()
             self._sources.note_arguments([*recipe.args, *recipe.kwargs.values()])
+            if owner == str(INITIALIZER):
+                with self._namespace.setting_up(scope):
+                    return recipe.build(), scope
             if token is None:
                 return recipe.build(), scope
             if token not in self._shared:  # importing the factory's module may have built it

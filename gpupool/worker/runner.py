@@ -15,9 +15,10 @@ from gpupool.values.attributes import read_attribute
 from gpupool.values.exceptions import pack_exception
 from gpupool.values.payloads import SCALARS
 from gpupool.worker.health import Health, broke_device
-from gpupool.worker.namespace import Namespace, Scope
+from gpupool.worker.namespace import Namespace
 from gpupool.worker.pipeline import stages_of
 from gpupool.worker.residents import LocalResidents, call_method
+from gpupool.worker.scopes import Scope
 from gpupool.worker.streams import GENERATORS, Streams, drain
 from gpupool.worker.transfer import BYTE_SLICE, Transfer, read_items
 
@@ -47,6 +48,7 @@ class Tasks:
         self._plain = Task()  # for a method call that brings no definitions
         self._maps: dict[tuple[int, int], Task] = {}
         self.constants: dict[bytes, tuple[Scope, Any]] = {}  # by prelude: functions that single calls keep sending
+        self._latest: dict[bytes, bytes] = {}  # the last of those preludes for each function's pickle
 
     def receive(self, part: Part) -> Task:
         """The task of a part. Even one that was taken back must come here, as a map's preludes are sent only once."""
@@ -69,20 +71,19 @@ class Tasks:
         while task.unread:
             data = task.unread.pop(0)
             scope, function = self.constants.get(data) or self._unpickle(segment, data)
-            task.scope.definitions += scope.definitions
-            task.scope.bindings |= scope.bindings
-            task.scope.residents |= scope.residents
+            task.scope.absorb(scope)
             if function is not None:
-                task.function, task.scope.has_function = function, True
+                task.function = function
 
     def _unpickle(self, segment: int, data: bytes) -> tuple[Scope, Any]:
-        prelude, scope = self._transfer.decode(segment, data), Scope()
-        self._namespace.extend(scope, prelude)
+        prelude = self._transfer.decode(segment, data)
+        scope = self._namespace.read(prelude)
         function = None if prelude.function is None else self._namespace.unpickle_function(scope, prelude.function)
         if prelude.is_constant:
-            if len(self.constants) >= _MOST_CONSTANTS:
-                self.constants.clear()
-            self.constants[data] = scope, function
+            if max(len(self.constants), len(self._latest)) >= _MOST_CONSTANTS:
+                self.constants, self._latest = {}, {}
+            self.constants.pop(self._latest.get(prelude.function.stream, b""), None)  # its globals have changed since
+            self.constants[data], self._latest[prelude.function.stream] = (scope, function), data
         return scope, function
 
 
@@ -145,7 +146,7 @@ class Runner:
             items = read_items(part)
         except DecodeError as error:
             items, failure = part.items, pack_exception(error, part.origin)
-        is_method, has_limits = run.target.resident is not None, health.has_limits
+        is_method, has_limits, namespace = run.target.resident is not None, health.has_limits, self._namespace
         for position, item in enumerate(items, 1):
             if not page.begin(_RUNNING):
                 break
@@ -155,14 +156,16 @@ class Runner:
                     outcome, lends = transfer.encode_error(failure, run.ticket)
                 else:
                     result = function(item if type(item) in SCALARS else self._read(part, item, in_place, report))
+                    if is_method and part.map_id is not None and isinstance(result, GENERATORS):
+                        result = drain(result)
+                    if namespace.switcher is not None:
+                        namespace.switcher.check()
                     if type(result) in SCALARS:  # timing its copy would take longer than the copy
                         outcome, lends = transfer.encode(result, part.origin, run.ticket)
                     elif not (is_method and isinstance(result, GENERATORS)):
                         started = monotonic()
                         outcome, lends = transfer.encode(result, part.origin, run.ticket)
                         report.copy_seconds += monotonic() - started
-                    elif part.map_id is not None:
-                        outcome, lends = transfer.encode(drain(result), part.origin, run.ticket)
                     else:
                         self.streams.open(part.segment, run.call, result, task.scope)
                         report.opened_stream, outcome, lends = True, _OPENED, 0
@@ -193,6 +196,8 @@ class Runner:
                 results = _call_batch(resident, run.target.method, calls)
             else:
                 results = stages.finish(stages.run(stages.prepare_batch(calls), page.restart_clock))
+            if self._namespace.switcher is not None:
+                self._namespace.switcher.check()
             started = monotonic()
             page.record(*self._transfer.encode_batch(results, run.parts, run.ticket, _packed))
             report.copy_seconds += monotonic() - started

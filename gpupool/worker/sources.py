@@ -96,6 +96,7 @@ class SourceTracker:
             return note
 
         readers = {name: noted(getattr(list, name)) for name in ("__getitem__", "__iter__", "__contains__", "__len__")}
+        readers["__reduce__"] = lambda argv: (list, (argv[:],))  # multiprocessing pickles it, unless it forks
         sys.argv = type("list", (list,), readers)(sys.argv)
 
     # Residents

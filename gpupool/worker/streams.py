@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from gpupool.reentry import start_thread
-from gpupool.worker.namespace import Scope
+from gpupool.worker.scopes import Scope
 
 GENERATORS = (GeneratorType, AsyncGeneratorType)
 
@@ -35,7 +35,6 @@ class Streams:
         self._open: dict[tuple[int, int | None], _Stream] = {}
 
     def open(self, caller: int, pin: int, generator: Any, scope: Scope) -> None:
-        scope.is_lasting = True
         kind = _ThreadedStream if sys.modules.keys() & _KEEP_MODES_IN_THREADS else _Stream
         self._open[caller, pin] = kind(generator, scope)
 
@@ -80,7 +79,7 @@ class _ThreadedStream(_Stream):
 
     def do(self, action: _Action) -> Any:
         """Runs `action` on the stream's thread, and waits for it."""
-        self._requests.put((action, sys.getprofile()))  # the hook of namespace.py, if it is set
+        self._requests.put((action, sys.getprofile()))  # the hook of switching.py, if it is set
         succeeded, value = self._outcomes.get()
         if succeeded:
             return value

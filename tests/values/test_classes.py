@@ -55,6 +55,7 @@ class Row(typing.TypedDict, total=False):
 class Sized(typing.Protocol):
     def size(self): ...
 class Point(ctypes.Structure):
+    _layout_ = "ms"
     _pack_, _fields_ = 1, [("tag", ctypes.c_char), ("place", ctypes.c_int * 2)]
     def __repr__(self): return f"Point({bytes(self)})"
 class Either(ctypes.Union):

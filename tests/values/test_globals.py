@@ -1,12 +1,14 @@
-"""The rule for a script's globals: as they were when the call was made, with the worker's own changes on top."""
+"""The rule for a script's globals: a call sees the caller's, and a worker keeps its copies until those change."""
 
 import ast
+import sys
 
 import numpy as np
 
 from gpupool.values.digest import Hasher
+from tests.support.manual import output_of
 from tests.support.processes import in_pool
-from tests.values import random_programs
+from tests.values import random_graphs, random_programs
 
 REFUSAL = """
         def refusal(function):
@@ -17,13 +19,16 @@ REFUSAL = """
 
 def test_random_programs_keep_the_rule(scripts):
     programs = [random_programs.program(seed) for seed in range(140)]
-    show = "print(list(map(outcome, futures))); futures.clear()"
-    body = "\n".join(line for lines, _ in programs for line in [*lines, show])
-    printed = in_pool(scripts, random_programs.PRELUDE, body)
-    for line, (lines, outcomes) in zip(printed, programs, strict=True):
-        assert ast.literal_eval(line) == outcomes, "\n".join(lines)
-    refused = [type(each) is tuple for _, outcomes in programs for each in outcomes]
-    assert 0.1 < sum(refused) / len(refused) < 0.6
+    printed = in_pool(scripts, *random_programs.script(programs), "1, start")
+    for line, each in zip(printed, programs, strict=True):
+        assert ast.literal_eval(line) == each.outcomes, "\n".join([*each.start, f"# {each.initializer}", *each.lines])
+    refused = [type(outcome) is tuple for each in programs for outcome in each.outcomes]
+    assert 0.05 < sum(refused) / len(refused) < 0.5
+
+
+def test_random_graphs_arrive_whole_and_keep_the_workers_changes(scripts):
+    (kept,) = output_of(scripts.popen([sys.executable, random_graphs.__file__, "0", "60"]))
+    assert int(kept) > 5000
 
 
 def test_a_new_object_is_not_taken_for_a_dead_one_with_its_id(scripts):
@@ -43,7 +48,7 @@ def test_a_new_object_is_not_taken_for_a_dead_one_with_its_id(scripts):
     assert in_pool(scripts, definitions, body) == ["1 1 1", "3 3 3", "5 5 5"]
 
 
-def test_a_change_by_both_sides_is_named_at_any_depth_and_size(scripts):
+def test_a_change_that_would_undo_the_initializers_is_named_at_any_depth_and_size(scripts):
     definitions = f"""
         import numpy as np
         deep = {{"a": [[[[[[0, 0]]]]]], **dict.fromkeys(range(5000))}}
@@ -68,7 +73,7 @@ def test_a_change_by_both_sides_is_named_at_any_depth_and_size(scripts):
         weights = weights.copy()
         print(pool.apply(lambda: weights[:2].tolist()))
         """
-    start = "GpuPoolError: the caller and this worker have both changed the script's global"
+    start = "GpuPoolError: the caller and the initializer have both changed the script's global"
     assert in_pool(scripts, definitions, body, "1, start") == [
         f"{start} 'deep', at 'a'",
         *(f"{start} {name!r}" for name in ("weights", "seen", "tick")),
@@ -97,45 +102,295 @@ def test_a_workers_changes_follow_calls_whose_versions_alternate(scripts):
 
 
 def test_a_loop_variable_that_names_an_entry_changes_nothing(scripts):
-    definitions = f"""
+    definitions = """
         class Lazy: loaded = False
-        models = {{"a": Lazy(), "b": Lazy()}}
+        models = {"a": Lazy(), "b": Lazy()}
         for model in models.values(): pass
         def start():
             for each in models.values(): each.loaded = True
-        {REFUSAL}
         """
     body = """
         for model in [*models.values(), None]:
             print(pool.apply(lambda: [each.loaded for each in models.values()]))
         first = models["a"]
-        print(refusal(lambda: first.loaded).partition(", and")[0])
+        print(pool.apply(lambda: [first.loaded, first is models["a"]]))
         """
-    assert in_pool(scripts, definitions, body, "1, start") == [
-        *["[True, True]"] * 3,
-        "GpuPoolError: the global 'first' is the object that was sent before as models['a']",
+    assert in_pool(scripts, definitions, body, "1, start") == ["[True, True]"] * 4
+
+
+def test_a_name_that_the_initializer_has_assigned_refuses_another_value(scripts):
+    definitions = f"""
+        offset = same = None
+        def start():
+            global offset, same, undefined
+            offset = same = undefined = [100]
+        {REFUSAL}
+        """
+    body = """
+        print(pool.apply(lambda: offset + same + undefined))
+        offset, same, undefined = 5, [100], 5
+        for task in (lambda: offset, lambda: undefined):
+            print(refusal(task).partition(", so")[0])
+        offset = None
+        del undefined
+        print(pool.apply(lambda: offset + same + undefined))
+        """
+    start = "GpuPoolError: the caller and the initializer have both changed the script's global"
+    printed = in_pool(scripts, definitions, body, "1, start")
+    assert printed == ["[100, 100, 100]", f"{start} 'offset'", f"{start} 'undefined'", "[100, 100, 100]"]
+
+
+def test_a_tasks_changes_give_way_to_the_callers(scripts):
+    definitions = """
+        import numpy as np
+        rng, total, log = np.random.default_rng(0), 0, []
+        def draw():
+            global total
+            total += 1
+            log.append(total)
+            return rng.random(), total, len(log)
+        """
+    body = """
+        here = np.random.default_rng(0).random(2).tolist()
+        print([pool.apply(draw) for _ in range(2)] == [(here[0], 1, 1), (here[1], 2, 2)])
+        rng.random(), log.extend("abcd")
+        total = 10
+        print(pool.apply(draw) == (here[1], 11, 5))
+        """
+    assert in_pool(scripts, definitions, body) == ["True", "True"]
+
+
+def test_a_worker_that_has_missed_a_value_still_takes_the_callers_return_to_an_earlier_one(scripts):
+    definitions = """
+        count, state, seen = 0, {"count": 0}, []
+        def step():
+            global count
+            count, state["count"] = count + 1, state["count"] + 1
+            seen.append(None)
+            return count, state["count"], len(seen)
+        """
+    body = """
+        pool.apply(step)
+        with gpupool.Pool(1, devices="cpu") as other:
+            count = state["count"] = 5
+            seen.append(None)
+            other.apply(step)
+        count = state["count"] = 0
+        seen.clear()
+        print(pool.apply(step), pool.apply(step))
+        """
+    assert in_pool(scripts, definitions, body) == ["(1, 1, 1) (2, 2, 2)"]
+
+
+def test_a_worker_frees_a_global_that_the_script_has_deleted_or_rebound(scripts):
+    scripts.write("watch.py", "import weakref\nwatched = weakref.WeakValueDictionary()\ndef alive(): return [*watched]")
+    definitions = """
+        import numpy as np, watch
+        array, table, kept = np.zeros(3), {"a": np.zeros(3)}, np.zeros(3)
+        """
+    body = """
+        pool.apply(lambda: watch.watched.update(array=array, entry=table["a"], kept=kept))
+        del array
+        table = None
+        print(pool.apply(watch.alive), type(pool.submit(lambda: array).exception()).__name__)
+        """
+    assert in_pool(scripts, definitions, body) == ["['kept'] NameError"]
+
+
+def test_a_global_that_is_read_through_a_string_is_never_out_of_date(scripts):
+    definitions = """
+        import pandas
+        limit, allowed, settings = 1, [1], {"a": [1]}
+        def query(): return len(pandas.DataFrame({"x": range(9)}).query("x > @limit and x in @allowed"))
+        def look_up(name): return getattr(__import__("__main__"), name, "missing")
+        """
+    body = """
+        pool.apply(lambda: (limit, allowed, settings))
+        limit = 2
+        print(pool.apply(look_up, ["limit"]))
+        allowed += 2, 3, 4
+        print(pool.apply(query))
+        settings["a"].append(2)
+        print(pool.apply(lambda: eval("settings")), pool.apply(lambda name: globals()[name], ["allowed"]))
+        """
+    assert in_pool(scripts, definitions, body) == ["missing", "2", "{'a': [1, 2]} [1, 2, 3, 4]"]
+
+
+def test_an_object_that_a_task_has_left_still_finds_the_globals_that_it_uses(scripts):
+    definitions = """
+        SCALE, model = 3, None
+        class Model:
+            def run(self): return SCALE
+        def build():
+            global model
+            model = Model()
+        """
+    assert in_pool(scripts, definitions, "pool.apply(build); print(pool.apply(lambda: model.run()))") == ["3"]
+
+
+def test_an_entry_is_kept_beside_changed_ones_whatever_constants_they_have_in_common(scripts):
+    definitions = """
+        import datetime, enum, logging, pathlib, re, threading, numpy as np, pandas as pd
+        Kind = enum.Enum("Kind", "A")
+        def common():
+            return logging.getLogger("a"), Kind.A, pathlib.Path("a"), re.compile("a"), datetime.date.min, np.dtype(int)
+        class Lazy:
+            def __init__(self, *shared):
+                self.shared, self.frame, self.rng = shared, pd.DataFrame([1]), np.random.default_rng(0)
+        def fill(shared=(*common(), "long " * 99, tuple(range(99)), pd.NA, np.add)):
+            a, b, c, d, e = (Lazy(*shared) for _ in range(5))
+            return {"a": a, "b": b, "c": (c,), "path": pathlib.Path("d")}, d, [e]
+        models, one, listed = fill()
+        def load():
+            all = [models["a"], models["b"], models["c"][0], one, listed[0]]
+            return [vars(each).setdefault("lock", new := threading.Lock()) is not new for each in all]
+        """
+    body = """
+        pool.apply(load)
+        models["a"].frame[0], models["e"], missing = 2, 1, pd.NA
+        models["a"].rng.random(), pool.apply(lambda: missing)
+        print(pool.apply(load))
+        """
+    assert in_pool(scripts, definitions, body) == ["[False, True, True, True, True]"]
+
+
+def test_objects_that_serve_as_keys_stay_the_keys(scripts):
+    definitions = """
+        import collections, dataclasses
+        class Item: pass
+        @dataclasses.dataclass(frozen=True)
+        class Pair: left: int
+        items, first = [Item(), Item()], Pair(1)
+        counts, pairs = collections.Counter({items[0]: 1, Item(): 1}), {first, Pair(2)}
+        def make_numbers():
+            made = collections.defaultdict(lambda: len(made))
+            return made
+        numbers = make_numbers()
+        def count():
+            counts.update(list(counts))
+            return counts[items[0]], [*counts.values()], Pair(1) in pairs, numbers[len(numbers)]
+        """
+    body = """
+        print(pool.apply(count))
+        counts[Item()] = 5
+        print(pool.apply(count))
+        """
+    assert in_pool(scripts, definitions, body) == ["(2, [2, 2], True, 0)", "(3, [3, 3, 6], True, 1)"]
+
+
+def test_an_equal_object_in_anothers_place_is_shared_like_any_other(scripts):
+    body = """
+        rows, picked = [[], []], []
+        pool.apply(lambda: rows)
+        rows[0] = []
+        rows.reverse()
+        pool.apply(lambda: rows)
+        picked.append(rows[1])
+        print(pool.apply(lambda: [picked[0] is row for row in rows]))
+        """
+    assert in_pool(scripts, "", body) == ["[False, True]"]
+
+
+def test_a_global_can_be_sent_when_one_that_it_shares_with_no_longer_can(scripts):
+    body = """
+        everything = [[1]]
+        some = [everything[0]]
+        pool.apply(lambda: everything), pool.apply(lambda: some)
+        everything.append(threading.Lock())
+        print(pool.apply(lambda: some))
+        """
+    assert in_pool(scripts, "import threading", body) == ["[[1]]"]
+
+
+LINKED = """
+    class Document:
+        pickles = 0
+        def __init__(self, corpus): self.corpus = corpus
+        def __getstate__(self):
+            Document.pickles += 1
+            return vars(self)
+    def index(size):
+        corpus = []
+        corpus += [Document(corpus) for _ in range(size)]
+        return dict(enumerate(corpus))
+    imported = index(300)
+    def pickles(): return Document.pickles
+    """
+
+
+def test_linked_objects_are_each_pickled_only_a_few_times(scripts, servers):
+    scripts.write("linked.py", LINKED)
+    definitions = """
+        from linked import imported, index, pickles
+        documents = index(300)
+        def start(): return documents
+        """
+    body = """
+        documents["more"] = 1
+        print(pool.apply(lambda: documents[0].corpus[7] is documents[7] and imported[0].corpus[7] is imported[7]))
+        print(gpupool.shared(devices="cpu", processes=1).load(start).get("more"))
+        print(0 < pickles() / 600 < 10, 0 < pool.apply(pickles) / 600 < 10)
+        """
+    assert in_pool(scripts, definitions, body, "1, start") == ["True", "1", "True True"]
+    servers.wait_until_nothing_is_left()
+
+
+def test_a_small_dict_of_settings_is_pickled_only_when_it_has_changed(scripts):
+    definitions = """
+        import argparse, sys
+        settings, arguments = {"scale": 1, "layers": [1]}, argparse.Namespace(rate=1)
+        def read(): return settings["scale"], *settings["layers"], arguments.rate
+        def call():
+            pickles = []
+            sys.setprofile(lambda frame, event, _: frame.f_code.co_name == "reducer_override" and pickles.append(1))
+            result = pool.apply(read)
+            sys.setprofile(None)
+            return result, bool(pickles)
+        """
+    body = """
+        call(), call()
+        print(call())
+        for change in ('settings["scale"] = True', 'settings["layers"].append(2)', "arguments.rate = 3"):
+            exec(change)
+            print(call(), call())
+        """
+    assert in_pool(scripts, definitions, body) == [
+        "((1, 1, 1), False)",
+        *(f"({each}, True) ({each}, False)" for each in [(True, 1, 1), (True, 1, 2, 1), (True, 1, 2, 3)]),
     ]
 
 
-def test_a_deleted_global_is_gone_and_an_overruled_one_is_logged(scripts):
+def test_threads_that_meet_a_global_at_once_send_one_object(scripts):
     definitions = """
-        import logging, sys
-        logging.basicConfig(stream=sys.stdout, format="%(message)s")
-        limit, offset = 1, 0
-        def start():
-            global offset
-            offset = 100
+        import sys
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-5)
+        def add(_):
+            table[0].append(None)
+            return len(table[0])
         """
     body = """
-        pool.apply(lambda: limit + offset)
-        del limit
-        print(type(pool.submit(lambda: limit).exception()).__name__)
-        offset = 5
-        assert pool.apply(lambda: offset) == 100
-        pool.close(), pool.join()
+        for _ in range(10):
+            table = {n: [] for n in range(300)}
+            with ThreadPoolExecutor(4) as threads:
+                print(sorted(threads.map(lambda n: pool.apply(add, [n]), range(8))))
         """
-    deleted, warning = in_pool(scripts, definitions, body, "1, start")
-    assert deleted == "NameError" and "'offset', but a worker has assigned that name" in warning
+    assert set(in_pool(scripts, definitions, body)) == {str(list(range(1, 9)))}
+
+
+def test_a_sessions_own_attributes_are_as_they_were_at_the_call(scripts):
+    definitions = """
+        from tests.support.models import model_bytes
+        def read(): return session.threshold, session.labels
+        """
+    body = """
+        session = pool.session(model_bytes("g (float[1] x) => (float[1] y) { y = Identity(x) }"))
+        session.labels = []
+        for session.threshold in range(3):
+            print(pool.apply(read))
+            session.labels.append(0)
+        """
+    assert in_pool(scripts, definitions, body) == ["(0, [])", "(1, [0])", "(2, [0, 0])"]
 
 
 def test_the_caller_lets_go_of_a_global_that_the_script_has_dropped(scripts):
@@ -213,19 +468,106 @@ def test_only_a_task_that_disagrees_with_a_resident_it_uses_is_slowed_down(scrip
     assert in_pool(scripts, definitions, body) == ["(2, 1) (2, None) (None, 1, 1)"]
 
 
-def test_a_resident_goes_on_when_a_task_has_changed_a_later_version(scripts):
+def test_a_resident_keeps_its_own_version_and_what_its_factory_has_assigned(scripts):
     definitions = """
-        log = []
+        log, tokenizer, config = [], None, {"epoch": 0}
         class Model:
-            def read(self): return log
+            def __init__(self):
+                global tokenizer, later
+                tokenizer = later = config["device"] = "built"
+            def read(self, given): return log, tokenizer, later, config, given["epoch"]
+        def task():
+            log.append("task")
+            return model.read(config), log, tokenizer, later, config
         """
     body = """
         model = pool.load(Model)
         log.append("caller")
-        pool.apply(lambda: log.append("task"))
-        print(model.read(), pool.apply(lambda: model.read()))
+        tokenizer = later = config["device"] = config["epoch"] = 1
+        pool.apply(task)
+        for each in (model.read(config), *pool.apply(task)):
+            print(each)
         """
-    assert in_pool(scripts, definitions, body) == ["['caller', 'task'] ['caller', 'task']"]
+    assert in_pool(scripts, definitions, body) == [
+        *["([], 'built', 'built', {'epoch': 0, 'device': 'built'}, 1)"] * 2,
+        *["['caller', 'task', 'task']", "1", "1", "{'epoch': 1, 'device': 1}"],
+    ]
+
+
+def test_any_kind_of_resident_sees_the_globals_of_its_load(scripts):
+    definitions = """
+        import functools, types
+        def read(*_): return LIMIT
+        class Model:
+            def read(self): return LIMIT
+        """
+    body = """
+        wrappers = lambda: functools.partial(read, 0), lambda: functools.lru_cache(0)(read), lambda: Model().read
+        for factory in (*wrappers, lambda: types.SimpleNamespace(read=read)):
+            LIMIT = 1
+            model = pool.load(factory)
+            LIMIT = 2
+            print(pool.apply(lambda: (getattr(model, "read", model)(), LIMIT)))
+        """
+    assert in_pool(scripts, definitions, body) == ["(1, 2)"] * 4
+
+
+def test_a_call_fails_where_a_resident_cannot_be_given_its_globals(scripts):
+    definitions = f"""
+        import functools, sys
+        from concurrent.futures import ThreadPoolExecutor
+        LIMIT = 1
+        def in_thread(function):
+            with ThreadPoolExecutor(1) as threads: return threads.submit(function).result()
+        def helper(): return LIMIT
+        class Model:
+            size = 1
+            def read(self): return helper()
+            def read_size(self): return self.size
+            def read_nothing(self): return 0
+            def read_in_thread(self): return in_thread(helper)
+        {REFUSAL}
+        """
+    body = """
+        model, wrapped = pool.load(Model), pool.load(lambda: functools.partial(helper))
+        LIMIT = Model.size = 2
+        print(pool.apply(lambda: (in_thread(model.read_nothing), model.read_in_thread(), in_thread(helper))))
+        for task in (
+            lambda: (LIMIT, in_thread(model.read)),
+            lambda: (Model, in_thread(model.read_size)),
+            lambda: (LIMIT, sys.setprofile(None), model.read()),
+            lambda: (helper(), wrapped()),
+        ):
+            message = refusal(task)
+            print(message.split("'")[2], message.partition("cannot, as ")[2].partition(".")[0])
+        print(pool.apply(lambda: (LIMIT, model.read())))
+        """
+    assert in_pool(scripts, definitions, body) == [
+        "(0, 1, 2)",
+        "LIMIT it was called from another thread",
+        "Model it was called from another thread",
+        "LIMIT the call has set a profiler of its own",
+        "LIMIT it cannot be told for whom helper is running",
+        "(2, 1)",
+    ]
+
+
+def test_a_memmap_whose_file_has_been_replaced_keeps_its_contents(scripts):
+    definitions = """
+        import os, numpy as np
+        def mapped(name, mode):
+            np.save(name, np.ones(3))
+            return np.load(name, mmap_mode=mode)
+        early, late, writable = mapped("early.npy", "r"), mapped("late.npy", "r"), mapped("writable.npy", "r+")
+        """
+    body = """
+        pool.apply(lambda: late[0])
+        for name in ("early.npy", "late.npy", "writable.npy"):
+            np.save("new.npy", np.zeros(3)), os.replace("new.npy", name)
+        print(pool.apply(lambda: [int(each[0]) for each in (early, late, writable)]), pool.apply(sum, [writable]))
+        print(pool.submit(lambda: writable.fill(2)).exception())
+        """
+    assert in_pool(scripts, definitions, body) == ["[1, 1, 1] 3.0", "assignment destination is read-only"]
 
 
 def test_a_writable_memmap_writes_to_its_file(scripts):
@@ -286,6 +628,18 @@ def test_an_instance_that_its_class_holds_is_one_object(scripts):
         """
     body = "print(pool.apply(lambda: settings is Settings.default), pool.apply(lambda: Settings.default is settings))"
     assert in_pool(scripts, definitions, body) == ["True True"]
+
+
+def test_an_instance_that_its_class_holds_is_unpickled_with_that_classes_methods(scripts):
+    definitions = """
+        import dataclasses
+        @dataclasses.dataclass(frozen=True, slots=True)
+        class Colour: name: str
+        Colour.RED = red = Colour("red")
+        Colour.ALL = {red, Colour("blue")}
+        """
+    body = 'print(pool.apply(lambda: (red is Colour.RED, Colour("red") in Colour.ALL, Colour("blue") in Colour.ALL)))'
+    assert in_pool(scripts, definitions, body) == ["(True, True, True)"]
 
 
 def test_a_workers_changes_stay_when_the_script_is_not_the_main_module(scripts):

@@ -118,25 +118,43 @@ def test_a_librarys_singleton_is_the_workers_own(scripts):
 
 
 REGISTRY = """
-        MODELS, SETTINGS = {"main": None}, {"rate": 1, "device": None}
-        def start(): MODELS["main"] = SETTINGS["device"] = "loaded"
-        def names(): return list(MODELS)
+        import os
+        MODELS, SETTINGS = {"main": None, "spare": [[]]}, {"rate": 1}
+        WORDS, ORDER = set(map(str, range(100))) - set(map(str, range(90))), [1]
+        DEFAULTS, UNUSED = {"rate": 1}, {"pid": os.getpid()}
+        def start(): MODELS["main"] = "loaded"
+        def read(defaults=DEFAULTS): return list(MODELS), MODELS["spare"], SETTINGS, len(WORDS), ORDER
 """
 
 
-def test_an_object_of_the_users_module_is_the_workers_unless_the_script_has_changed_it(scripts):
+def test_an_object_of_the_users_module_is_the_workers_own(scripts):
     scripts.write("registry.py", REGISTRY)
     definitions = """
-        import logging, sys
-        from registry import MODELS, SETTINGS, names, start
-        logging.basicConfig(stream=sys.stdout, format="%(message)s")
-        SETTINGS["rate"] = 2
+        from registry import MODELS, WORDS, read, start
+        holder = [MODELS]
         """
     body = """
-        seen = pool.apply(lambda: (MODELS["main"], MODELS.update(extra=1), names())), pool.apply(lambda: SETTINGS)
-        pool.close(), pool.join()
-        print(*seen)
+        print(pool.apply(lambda: (holder[0]["main"], MODELS.update(extra=1), WORDS.add("a"))))
+        inner = MODELS["spare"][0]
+        print(pool.apply(lambda: (inner.append(1), read())[1]))
         """
-    warning, seen = in_pool(scripts, definitions, body, "1, start")
-    assert seen == "('loaded', None, ['main', 'extra']) {'rate': 2, 'device': 'loaded'}"
-    assert "the script's global 'SETTINGS' differs from registry.SETTINGS" in warning
+    printed = in_pool(scripts, definitions, body, "1, start")
+    assert printed == ["('loaded', None, None)", "(['main', 'spare', 'extra'], [[1]], {'rate': 1}, 11, [1])"]
+
+
+def test_the_scripts_change_to_such_an_object_fails_if_the_module_would_miss_it(scripts):
+    scripts.write("registry.py", REGISTRY)
+    definitions = "from registry import DEFAULTS, ORDER, SETTINGS, UNUSED, read"
+    body = """
+        SETTINGS["rate"] = DEFAULTS["rate"] = UNUSED["pid"] = 2
+        print(pool.apply(lambda: SETTINGS))  # the worker has not imported the module yet
+        print(pool.apply(lambda: (read and UNUSED, ORDER)))
+        ORDER.append(2)
+        for task in (lambda: SETTINGS, lambda: DEFAULTS, lambda: ORDER):
+            print(str(pool.submit(task).exception()).partition(" as a worker")[0])
+        """
+    assert in_pool(scripts, definitions, body) == [
+        "{'rate': 2}",
+        "({'pid': 2}, [1])",
+        *(f"the script's global {name!r} differs from registry.{name}" for name in ("SETTINGS", "DEFAULTS", "ORDER")),
+    ]

@@ -1,0 +1,72 @@
+"""Marks show whether an object, or which of its entries, has changed. A mark is a digest of a pickle."""
+
+import marshal
+import os
+import pickle
+from collections import defaultdict
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from gpupool.values.objects import ABSENT, has_state, is_constant, is_flat
+from gpupool.values.pickling import Pickled
+from gpupool.values.wants import ScriptPickler, Wants
+
+# From these lengths a constant is pickled only once, as a thousand entries may each hold it.
+_LONG: dict[type, int] = {str: 256, bytes: 256, tuple: 16, frozenset: 16}
+
+
+class Marker(ScriptPickler):
+    """Marks values one after another. An object counts towards the first that holds it, so each is pickled once."""
+
+    def __init__(self, stand_in: Callable[[int], object]) -> None:
+        """`stand_in` takes an id. It gives what that object counts as if it belongs elsewhere, and otherwise None."""
+        super().__init__(Wants())
+        self._stand_in = stand_in
+        self._position = -1
+        self.holders: dict[int, int] = {}  # by id, the position of the first value that holds each object
+        self.held: list[object] = []  # those objects, so that their ids stay their own
+        self.sharers: dict[int, list[int]] = defaultdict(
+            list
+        )  # by position, the values that each shares an object with
+        self._known: dict[object, Any] = {}
+
+    def mark_in_place(self, value: object) -> object:
+        """A mark that is only for comparing an object with its earlier self, and so can be quicker."""
+        if not is_flat(value) or self._stand_in(id(value)) is not None:
+            return self.mark(value)
+        self._position += 1
+        self._first_holder(value)
+        return hash(pickle.dumps(value, 5))
+
+    def mark(self, value: object) -> object:
+        """A mark that is equal for equal contents. For what cannot be pickled, it equals nothing."""
+        self._position += 1
+        self._first_holder(value)
+        self.start_again()
+        try:
+            return None if value is ABSENT else self.pickle(value).digest()
+        except Exception:
+            return os.urandom(16)
+
+    def _first_holder(self, value: object) -> int:
+        self.held.append(value)
+        return self.holders.setdefault(id(value), self._position)
+
+    def persistent_id(self, value: Any) -> Any:
+        kind, key = type(value), id(value)
+        if kind is int or kind is float:
+            return None
+        if kind in _LONG and len(value) >= _LONG[kind] and (key in self._known or is_constant(value)):
+            if key not in self._known:
+                self._known[key] = Pickled(marshal.dumps(value, 2), ()).digest(), value
+            return self._known[key][0]
+        if kind is str:  # a pickle shows which equal strings are one object, and two copies may differ in that
+            return self._known.setdefault(value, value)
+        if (stand_in := self._stand_in(key)) is not None or issubclass(kind, type | ModuleType):
+            return stand_in or key
+        if has_state(value) and (first := self._first_holder(value)) != self._position:
+            self.sharers[first].append(self._position)
+            self.sharers[self._position].append(first)
+            return key
+        return [kind, *sorted(value, key=repr)] if kind is set or kind is frozenset else None

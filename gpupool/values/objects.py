@@ -1,0 +1,118 @@
+"""Sorts objects by what a copy of one must keep: nothing but its value, its identity, or each of its entries."""
+
+import sys
+import types
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable
+from enum import Enum
+from functools import lru_cache
+from logging import Logger
+from pickle import PickleBuffer
+from typing import Any
+
+from gpupool.values import classes
+from gpupool.values.modules import contents_of, goes_by_name, is_library
+from gpupool.values.pickling import HELPERS, CachedFunction, Pickler, reduce_special
+
+ATOMS = {type(None), bool, int, float, complex, str, bytes}  # values that never change
+ABSENT = object()  # in place of a missing global, key or attribute
+
+MAPPINGS = {dict, defaultdict, OrderedDict, Counter}
+_PICKLE_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"}
+# Pickle finds these by name, or makes them only to carry something else.
+_STATELESS = (Enum, Logger, PickleBuffer, types.ModuleType, types.CellType, types.MappingProxyType, types.EllipsisType)
+
+
+def are_atoms(values: Iterable[Any]) -> bool:
+    return ATOMS.issuperset(map(type, values))
+
+
+def is_constant(value: Any) -> bool:
+    kind = type(value)
+    return kind in ATOMS or ((kind is tuple or kind is frozenset) and are_atoms(value))
+
+
+def is_flat(value: Any) -> bool:
+    """Whether a value is an atom, or a built-in container of atoms alone."""
+    kind = type(value)
+    if kind is dict:
+        return are_atoms(value.values()) and are_atoms(value)
+    return are_atoms(value) if kind in (list, tuple, set, frozenset) else kind in ATOMS
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two values are one object, or equal constants."""
+    if one is other:
+        return True
+    if type(one) is not type(other) or not is_constant(one) or not is_constant(other):
+        return False
+    # As (1,) == (True,) and 0.0 == -0.0, while NaN equals nothing.
+    return repr(one) == repr(other) if type(one) in (float, complex, tuple) else bool(one == other)
+
+
+def has_state(value: Any) -> bool:
+    """Whether all who hold this object must get one and the same copy of it."""
+    kind: Any = type(value)
+    if kind is types.FunctionType:
+        return value.__module__ not in HELPERS and not goes_by_name(value)
+    if issubclass(kind, type):
+        return classes.is_written_in_python(value) and not goes_by_name(value)
+    if kind is types.MethodType or kind is types.BuiltinMethodType:
+        return has_state(value.__self__)
+    return _is_kind_with_state(kind)
+
+
+@lru_cache(256)
+def _is_kind_with_state(kind: type) -> bool:
+    if kind in ATOMS or issubclass(kind, _STATELESS) or hasattr(kind, "__gpupool__"):
+        return False
+    if {"__get__", "__call__"} <= vars(kind).keys() and not classes.is_written_in_python(kind):
+        return kind in (CachedFunction, staticmethod)  # any other is a compiled function
+    # Python's own types and compiled ones hash by value only if they cannot change. A user's class may do so anyway.
+    base = next(base for base in kind.__mro__ if "__hash__" in vars(base))
+    hashes_by_value = base is not object and vars(base)["__hash__"] is not None and "__eq__" in vars(base)
+    is_trusted = not classes.is_written_in_python(base) or base.__module__.partition(".")[0] in sys.stdlib_module_names
+    return not (hashes_by_value and is_trusted)
+
+
+@lru_cache(256)
+def library_objects(kind: type) -> dict[int, object]:
+    """By id, the attributes of a library's class and the globals of its module.
+
+    Unrelated instances have some of these in common, as all DataFrames have their class's `_metadata`.
+    """
+    bases = [base for base in kind.__mro__ if base.__module__ != "builtins" and is_library(base.__module__)]
+    modules = {name for base in bases for name in (base.__module__, base.__module__.partition(".")[0])}
+    namespaces = [*map(vars, bases), *(contents_of(sys.modules.get(name)) for name in modules)]
+    return {id(each): each for namespace in namespaces for each in list(namespace.values())}
+
+
+def is_keyed(value: Any) -> bool:
+    """Whether an object consists of nothing but its entries: keys, or the attributes of a class or instance."""
+    kind: type = type(value)
+    if kind in MAPPINGS or kind is types.SimpleNamespace:
+        return True
+    if issubclass(kind, type):
+        return has_state(value)
+    for base in kind.__mro__[:-1]:
+        own = vars(base)
+        if not classes.is_written_in_python(base) or own.get("__slots__") or not _PICKLE_HOOKS.isdisjoint(own):
+            return False
+    return bool(kind.__dictoffset__) and kind not in Pickler.dispatch_table and reduce_special(value) is NotImplemented
+
+
+def entries_of(value: Any) -> dict[Any, Any]:
+    """The entries of a keyed object. For any but a class, writing to them changes the object."""
+    if type(value) in MAPPINGS:
+        return value  # type: ignore[no-any-return]
+    return classes.attributes(value) if isinstance(value, type) else vars(value)
+
+
+def changeable_items(entries: dict[Any, Any]) -> list[Any]:
+    """The keys and values that are not constants."""
+    return [each for each in (*entries, *entries.values()) if type(each) not in ATOMS and not is_constant(each)]
+
+
+def is_held_only_by(holder: dict[Any, Any], key: object, others: int = 0) -> bool:
+    """Whether `holder[key]` has no reference but that one, and that many `others`."""
+    return sys.getrefcount(holder[key]) <= 2 + others  # the argument is one more

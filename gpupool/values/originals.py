@@ -1,0 +1,208 @@
+"""What the caller remembers of the globals that it has sent, so that later calls send the same objects the same way.
+
+An `Original` lives while its object is a global, or while another's pickle refers to it. A global that allows no weak
+reference is held, and let go at the next call, or when a connection is idle or ends. A callback of the garbage
+collector could do that sooner, but could swallow a Ctrl-C. An entry is held until its holder is next sent.
+
+Any thread may be stopped anywhere (see gpupool.reentry). So fields that belong together are one tuple.
+"""
+
+import atexit
+import sys
+import weakref
+from collections.abc import Callable, Collection
+from functools import partial
+from itertools import count
+from operator import is_
+from typing import Any, NamedTuple
+
+from gpupool.forks import after_fork
+from gpupool.values import classes
+from gpupool.values.objects import ABSENT, ATOMS, entries_of, is_same
+
+Version = int  # names one state of one object, in every process. A process's later versions are greater.
+
+_GONE = object()  # in place of a value that has been let go
+_MOST_KEPT = 1024  # bytes of a constant that is remembered after its name has moved on
+
+
+class Sent(NamedTuple):
+    """The latest version of a definition, and all that it stands for."""
+
+    version: Version
+    digest: bytes  # of its pickle
+    needs: list[object]  # the versions of the definitions that it refers to
+    numbering: bytes  # see `Definition.numbering`
+
+
+class Layout(NamedTuple):
+    """Where a definition's parts lie in its pickle."""
+
+    digest: bytes  # of that pickle
+    is_part: bytes  # for each object that the pickler came to, in order
+    ids: list[int]  # of those that are
+    parts: dict[int, int]  # by id, each one's number in the pickle's memo
+
+
+class Original:
+    """An object that travels as a definition of its own, as of the last time that it was sent."""
+
+    export: Any = None  # the module that the script has imported it from: see gpupool.values.exports
+    entries: "Entries | None" = None  # if it is keyed
+    is_class = False
+    sent = Sent(0, b"", [], b"")
+    layout = Layout(b"", b"", [], {})
+    library_ids: Collection[int] = ()  # of the objects in it that are a library's own, and so are no parts
+    holds: Collection["Original"] = ()  # those that it referred to as a whole, and so keeps alive
+
+    def __init__(self, value: object, name: str) -> None:
+        self.name = name  # for errors
+        self.lineage: object = new_version()  # names the object in all its states
+        self._value, self._weak = value, None
+
+    @property
+    def value(self) -> Any:
+        return self._value if self._weak is None else self._weak()
+
+    def keep_while_global(self) -> None:
+        value = self.value
+        _globals[id(value)] = self
+        if self._weak is None and type(value).__weakrefoffset__:
+            self._weak, self._value = weakref.ref(value, partial(_globals.pop, id(value))), None  # type: ignore[assignment]
+
+    def claim(self, ids: Collection[int]) -> None:
+        owners.update(dict.fromkeys(ids, weakref.ref(self)))
+
+    def release(self, ids: Collection[int]) -> None:
+        mine = weakref.ref(self)
+        for key in ids:
+            if owners.get(key) is mine:
+                owners.pop(key, None)
+
+
+class Entries(Original):
+    """The entries of a keyed object, which are a definition of their own. Its `value` is that object's original."""
+
+    _latest: tuple[dict[Any, Any], dict[Any, int]] | None = None  # what `read` has last returned
+    # The marks of its entries, and by id a token for each part. A worker keeps a part while its token lasts.
+    marked: tuple[set[object], dict[int, int]] = (set(), {})
+
+    def __init__(self, keyed: Original) -> None:
+        super().__init__(None, keyed.name)
+        self._weak = weakref.ref(keyed)  # type: ignore[assignment]
+
+    def read(self) -> tuple[dict[Any, Any], dict[Any, int]]:
+        """The entries, and a serial number for each key that has had a new value since they were first read.
+
+        So a return to an earlier value is a change too.
+        """
+        now = entries_of(self.value.value)
+        before, serials = self._latest = self._latest or (dict(now), {})
+        has_same_keys = len(now) == len(before) and all(map(is_, now, before))
+        if not (has_same_keys and all(map(is_, now.values(), before.values()))):
+            now = dict(now)
+            changed = [key for key, entry in now.items() if not is_same(before.get(key, ABSENT), entry)]
+            serials = {key: serial for key, serial in serials.items() if key in now}
+            self._latest = now, serials | dict.fromkeys(changed, new_version())
+        return self._latest
+
+
+# By id, the original in whose pickle each object lies. An id may have passed to another object since, so this only
+# says which original to pickle first.
+owners: dict[int, "weakref.ref[Original]"] = {}
+_globals: dict[int, Original] = {}  # by the id of the object
+# By name, for each global that has been sent: its namespace, its value, and how often it had been bound anew by then.
+_bindings: dict[str, tuple[dict[str, Any], Callable[[], object], int]] = {}
+_other_namespace: dict[str, Any] = {}  # see `note_namespace`
+_versions = count(classes.origin << 40)
+_tidy_size = 0  # of `owners`, when it last had no dead ones
+
+
+def new_version() -> Version:
+    return next(_versions)
+
+
+def owner_of(value: object) -> Original | None:
+    reference = owners.get(id(value))
+    owner = None if reference is None else reference()
+    return None if owner is None or owner.value is None else owner
+
+
+def main_namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def note_namespace(namespace: dict[str, Any]) -> None:
+    """Notes the globals of a script's function. Under a profiler or in a spawned child they are not `__main__`'s."""
+    global _other_namespace
+    _other_namespace = {} if namespace is main_namespace() else namespace
+
+
+def note_binding(namespace: dict[str, Any], name: str, value: object) -> int:
+    """Notes that a global is being sent, and returns how often it has been bound anew since it first was."""
+    _, held, number = _bindings.get(name) or (None, lambda: value, 0)
+    number += not is_same(held(), value)
+    is_weak = type(value).__weakrefoffset__
+    _bindings[name] = namespace, partial(_follow, weakref.ref(value)) if is_weak else lambda: value, number
+    return number
+
+
+def sent_names() -> Collection[str]:
+    return _bindings.keys()
+
+
+def rebindings() -> dict[str, int]:
+    """What `note_binding` would return now for each name, if that is not 0. It lets go of the names' former values."""
+    numbers = {}
+    for name, (namespace, held, number) in _bindings.copy().items():
+        value = held()
+        if not is_same(value, namespace.get(name, ABSENT)):
+            if value is not ABSENT and (type(value) not in ATOMS or sys.getsizeof(value) > _MOST_KEPT):
+                _bindings[name] = namespace, lambda: _GONE, number
+            number += 1
+        if number:
+            numbers[name] = number
+    return numbers
+
+
+def names_by_id() -> dict[int, str]:
+    """The first name of each of the script's globals. Objects that are no longer among them are forgotten."""
+    global _tidy_size
+    names: dict[int, str] = {}
+    for namespace in (main_namespace().copy(), _other_namespace.copy()):
+        names.update(zip(map(id, reversed(namespace.values())), reversed(namespace), strict=True))
+    for key in _globals.copy().keys() - names.keys():
+        _globals.pop(key, None)
+    if len(owners) > 2 * _tidy_size:
+        for key in [key for key, owner in owners.copy().items() if owner() is None]:
+            owners.pop(key, None)
+        _tidy_size = len(owners)
+    return names
+
+
+def forget_unused() -> None:
+    """Lets go of former globals."""
+    if _bindings:
+        rebindings()
+        names_by_id()
+
+
+def _follow(reference: Callable[[], object]) -> object:
+    value = reference()
+    return _GONE if value is None else value
+
+
+@atexit.register
+def _let_go() -> None:
+    """Drops the held objects, which would otherwise outlive the script's other globals and their own modules."""
+    note_namespace(main_namespace())
+    _globals.clear()
+    _bindings.clear()
+
+
+def _after_fork() -> None:
+    global _versions
+    _versions = count(classes.origin << 40)
+
+
+after_fork(_after_fork)

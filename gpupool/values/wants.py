@@ -1,0 +1,127 @@
+"""Finds what a worker must have beside a pickle: the globals that its functions use, and the modules that it imports.
+
+The script's functions carry no globals of their own. In a worker they all share its `__main__`.
+"""
+
+import builtins
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from operator import attrgetter
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from gpupool.values import originals
+from gpupool.values.cloudpickle_internals import global_names, submodules_used
+from gpupool.values.hints import with_readable_annotations
+from gpupool.values.modules import MAIN_NAMES
+from gpupool.values.objects import ABSENT
+from gpupool.values.pickling import Pickler, reduce_by_name, reduce_to_file
+
+_READ_ANY_GLOBAL = {"eval", "exec", "globals"}
+_ATTRIBUTES = ["__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__annotations__"]
+_ATTRIBUTES += [name for name in ("__dict__", "__type_params__") if hasattr(lambda: None, name)]
+_attributes_of = attrgetter(*_ATTRIBUTES)
+_EMPTY_CELL = CellType()
+
+
+class Wants:
+    """What the pickles of one call, one map or one recipe have asked for."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self.unbound: list[tuple[dict[str, Any], str, object]] = []  # the globals that have yet to be defined
+        self.modules: set[str] = set()  # those that the pickles import
+        self.submodules: list[str] = []  # that functions reach as attributes of a package
+        self.has_exports = False  # some global is also a module's
+        # Results name classes by id alone, so whoever will unpickle the results holds on to this list.
+        self.classes: list[Any] = []
+
+    def name(self, namespace: dict[str, Any], name: str) -> None:
+        if name not in self.names:
+            self.names.add(name)
+            self.unbound.append((namespace, name, namespace.get(name, ABSENT)))
+
+    def module(self, name: str) -> None:
+        if not name.startswith(("gpupool.", "builtins")):
+            self.modules.add(name)
+
+
+class ScriptPickler(Pickler):
+    """Pickles the script's objects, and notes what they want."""
+
+    def __init__(self, wants: Wants) -> None:
+        super().__init__()
+        self._wants = wants
+
+    def reduce_imported(self, value: Any) -> Any:
+        self._wants.module(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+        return reduce_by_name(value)
+
+    def reduce_memmap(self, array: Any) -> Any:
+        return reduce_to_file(array)
+
+    def reduce_array(self, array: Any) -> Any:
+        reduced = NotImplemented if array.base is None else reduce_to_file(array)
+        return super().reduce_array(array) if reduced is NotImplemented else reduced
+
+    def reduce_copied_function(self, function: FunctionType) -> Any:
+        namespace = function.__globals__
+        if namespace.get("__name__") not in MAIN_NAMES:
+            return super().reduce_copied_function(function)
+        originals.note_namespace(namespace)
+        code, names = function.__code__, names_used_by(function)
+        for name in names:
+            self._wants.name(namespace, name)
+        cells = {n: cell.cell_contents for n, cell in enumerate(function.__closure__ or ()) if cell != _EMPTY_CELL}
+        # These follow what the caller happens to have imported, so they stay out of the pickle.
+        self._wants.submodules += submodules_used(code, [*map(namespace.get, names), *cells.values()])
+        state = _attributes_of(with_readable_annotations(function)), cells
+        return _script_function, (code,), state, None, None, _fill_function
+
+
+def names_used_by(function: FunctionType) -> list[str]:
+    """The globals that a script's function may use, whether or not they exist, and its own name if it has one.
+
+    One that it reads through a string counts if it has been sent before, as a worker may have an older value.
+    """
+    namespace, sent = function.__globals__, originals.sent_names()
+    named, quoted = _names_in(function.__code__)
+    names = [name for name in named if name in namespace or name in sent or name not in vars(builtins)]
+    names += filter(sent.__contains__, quoted) if _READ_ANY_GLOBAL.isdisjoint(named) else list(sent)
+    return [*names, function.__qualname__] if is_named(function) else names
+
+
+def is_named(function: FunctionType) -> bool:
+    """Whether a function is the script's, and is found there by its own name."""
+    namespace = function.__globals__
+    return namespace.get("__name__") in MAIN_NAMES and namespace.get(function.__qualname__) is function
+
+
+@lru_cache(1024)
+def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
+    """The globals that code names, and the names that its strings have after an @, as in pandas' `query`."""
+    texts = (each for nested in nested_codes([code]) for each in nested.co_consts if type(each) is str)
+    return list(global_names(code)), re.findall(r"@(\w+)", " ".join(texts))
+
+
+def nested_codes(codes: Iterable[CodeType]) -> list[CodeType]:
+    """These code objects, and those of all the functions inside them."""
+    found = list(codes)
+    for code in found:
+        found += [each for each in code.co_consts if type(each) is CodeType]
+    return found
+
+
+def _script_function(code: CodeType) -> FunctionType:
+    namespace = originals.main_namespace()
+    namespace.setdefault("__builtins__", builtins)  # without which native code can import nothing
+    return FunctionType(code, namespace, None, None, tuple(CellType() for _ in code.co_freevars))
+
+
+def _fill_function(function: Any, state: tuple[tuple[Any, ...], dict[int, object]]) -> None:
+    """Gives a function the rest, which may refer back to it."""
+    for name, value in zip(_ATTRIBUTES, state[0], strict=True):
+        setattr(function, name, value)
+    for position, value in state[1].items():
+        function.__closure__[position].cell_contents = value

@@ -1,0 +1,95 @@
+"""A scope is what one call, map or resident needs in the worker's `__main__`."""
+
+import inspect
+from collections.abc import Iterable
+from functools import cached_property, partial
+from types import FrameType, FunctionType, MethodType
+from typing import Any
+
+from gpupool.values.objects import ABSENT
+from gpupool.values.pickling import CachedFunction
+from gpupool.values.wants import nested_codes
+from gpupool.worker.definitions import Defined, Keyed
+
+
+class Binding:
+    """One value that the caller has given a global. All the scopes that want that value have the same binding."""
+
+    def __init__(self, count: int = 0, definition: Defined | None = None, part: int | None = None) -> None:
+        self.count = count  # how often the script had bound the name anew
+        self.definition = definition
+        self.age = count, 0 if definition is None else definition.version  # greater for a caller's later bindings
+        self.sent: Any = ABSENT if definition is None else definition.part(part)
+        self.own: Any = ABSENT  # what this worker had under the name, when it last left this binding
+
+
+class Methods:
+    """Recognises the methods of one resident, without keeping it alive."""
+
+    def __init__(self, resident: Any) -> None:
+        target = resident
+        while type(target) in (partial, CachedFunction):
+            target = target.func if type(target) is partial else target.__wrapped__
+        # A resident may be a function, or wrap one. The frame of a wrapped one does not show who has called it.
+        self.own_code = target.__code__ if type(target) is FunctionType else None
+        self._is_wrapped = target is not resident
+        target = target.__self__ if type(target) is MethodType else target
+        self._id, self._kind = id(target), type(target)
+        self._classes = {each.__qualname__ for each in self._kind.__mro__}
+
+    def may_include(self, qualname: str) -> bool:
+        is_own = self.own_code is not None and qualname == self.own_code.co_qualname
+        return is_own or qualname.rpartition(".")[0] in self._classes
+
+    def is_running_in(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        if code.co_qualname.rpartition(".")[0] not in self._classes:
+            return code is self.own_code and not self._is_wrapped
+        if isinstance(inspect.getattr_static(self._kind, code.co_name, None), staticmethod | classmethod):
+            return True
+        return code.co_argcount > 0 and id(frame.f_locals.get(code.co_varnames[0])) == self._id
+
+
+class Scope:
+    """Holding a scope keeps its definitions."""
+
+    methods: Any = None  # the `Methods` of a resident that uses the script
+
+    def __init__(self) -> None:
+        self.definitions: list[Defined] = []
+        self.keyed: list[Keyed] = []  # those of them that are keyed
+        self.bindings: dict[str, Binding] = {}
+        self.rebindings: dict[str, int] = {}  # see `Prelude.rebindings`
+        self.residents: set[int] = set()  # the keys of those that its function or recipe refers to
+        self.obtained: set[int] = set()  # the ids of the residents that its code has got hold of while it ran
+        self.functions: list[FunctionType] = []  # those in the pickle of its function or recipe
+        self.has_function = False  # False for the scope of a method's arguments
+
+    def absorb(self, other: "Scope") -> None:
+        self.definitions += other.definitions
+        self.keyed += other.keyed
+        self.bindings |= other.bindings
+        self.residents |= other.residents
+        if other.has_function:
+            self.rebindings, self.functions, self.has_function = other.rebindings, other.functions, True
+
+    @cached_property
+    def defined_names(self) -> set[str]:
+        return {name for name, binding in self.bindings.items() if binding.sent is not ABSENT}
+
+    @cached_property
+    def codes(self) -> set[int]:
+        """The ids of the code objects that it has brought."""
+        parts = (part for each in self.definitions for part in (each.value, *each.parts.values()))
+        functions = [*self.functions, *(part for part in parts if type(part) is FunctionType)]
+        return set(map(id, nested_codes(function.__code__ for function in functions)))
+
+
+def disputed_names(scopes: Iterable[Scope]) -> set[str]:
+    """The globals of which these scopes need different values."""
+    first: dict[object, object] = {}
+    names = set()
+    for scope in scopes:
+        names |= {name for name, binding in scope.bindings.items() if first.setdefault(name, binding) is not binding}
+        names |= {each.name for each in scope.keyed if first.setdefault(each.lineage, each) is not each}
+    return names
