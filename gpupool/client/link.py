@@ -27,7 +27,7 @@ from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.forks import after_fork, notice_fork
 from gpupool.protocol import control
 from gpupool.protocol.host import naming_limits
-from gpupool.protocol.launch import launch
+from gpupool.protocol.launch import launch, require_gil
 from gpupool.protocol.messages import AwaitReady, Failure, Join, PoolSetup
 from gpupool.reentry import Latch, unless_exiting
 from gpupool.values import classes
@@ -92,6 +92,7 @@ def join(lifeline: socket.socket, is_observer: bool = False) -> Connection:
     """Joins the pool at the far end of `lifeline`, or returns the connection that this process has to it."""
     connection = None
     try:
+        require_gil()
         require_main_hub()
         connection = Connection(lifeline, Join(classes.origin, restarting_parent(), is_observer))
         connection.open()

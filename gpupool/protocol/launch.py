@@ -20,8 +20,10 @@ def launch(
     module: str, setup: Record, path: Sequence[str | bytes] | None = None, **popen_options: Any
 ) -> subprocess.Popen[bytes]:
     """Runs `module.main()` in a new interpreter with this one's flags, and by default its `sys.path`."""
+    require_gil()
     python = _interpreter()
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    flags += ["-X", "gil=1"] if "t" in sys.abiflags else []  # this process may have the GIL only through an import
     program = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
     path = path or [entry for entry in sys.path if isinstance(entry, str)]
     # A file, not arguments: the setup holds secrets, and any user can read a command line.
@@ -29,6 +31,12 @@ def launch(
         stdin.write(pack(setup))
         stdin.seek(0)
         return subprocess.Popen([python, *flags, "-c", program, *path], stdin=stdin, **popen_options)
+
+
+def require_gil() -> None:
+    """Refuses a free-threaded Python whose GIL is off. Threads share a socket, and only the GIL keeps them apart."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise StartupError("gpupool needs the GIL, which is off in this free-threaded Python. Set PYTHON_GIL=1.")
 
 
 def _interpreter() -> str:

@@ -8,6 +8,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from tqdm.auto import tqdm
 
 import gpupool
 from tests.support.processes import Gate, map_threads, note, notes, wait_until
@@ -146,6 +147,7 @@ def test_one_stuck_item_holds_back_none_of_its_quick_neighbours(pool, tmp_path, 
 
 @pytest.mark.parametrize("method", ["map", "imap"])
 def test_progress_shows_a_bar(pool, capsys, method):
+    tqdm.set_lock(threading.RLock())  # from Python 3.14, tqdm's own lock starts a process that outlasts the test
     list(getattr(pool, method)(abs, range(37), progress=True))
     assert "37/37" in capsys.readouterr().err
 

@@ -287,7 +287,7 @@ def test_a_module_can_call_its_resident_while_it_is_being_imported(scripts):
 
 
 def test_a_manager_proxy_works_as_an_argument(scripts):
-    definitions = "import multiprocessing; queue = multiprocessing.Manager().Queue()"
+    definitions = "import multiprocessing; queue = multiprocessing.get_context('fork').Manager().Queue()"
     assert in_pool(scripts, definitions, "pool.apply(lambda q: q.put(5), [queue]); print(queue.get())") == ["5"]
 
 

@@ -76,6 +76,7 @@ def test_uwsgi_forks_web_workers_and_replaces_them(app, scripts, servers):
     servers.wait_until_nothing_is_left()
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="after such a fork, Python's own locks can crash threads")
 def test_a_fork_that_ran_no_hooks_is_noticed_by_every_thread(scripts):
     source = """
         import ctypes, os, sys

@@ -225,6 +225,7 @@ def test_our_options_have_the_same_settings_and_defaults_as_onnxruntimes(name):
         ours.logid = 1
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="onnxruntime-extensions has no wheel for this Python")
 def test_a_real_custom_op_library(pool):
     find = "import onnxruntime_extensions as e; print(e.get_library_path())"
     library = subprocess.run([sys.executable, "-c", find], capture_output=True, text=True, check=True).stdout.strip()
