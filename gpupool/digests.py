@@ -5,10 +5,12 @@
 - `portable_digest` is format 2's. It counts a function by its `canonical` syntax, which every Python gives alike.
 - `source_digest` is for a module, with the user's modules that it imports.
 
-So it imports nothing from gpupool, and has its own copy of each rule that gpupool.values has too. A new rule needs a
-new field in the manifest. What a script takes from gpupool counts by the fixed names below, which are those of
-version 0.1.0, wherever it lies and however it is written now. The stored folders in tests/jobs hold gpupool's own
-objects to the few attributes that are read here.
+So this file imports nothing from gpupool. gpupool.values borrows a few helpers from here, and must make a copy of any
+that it needs to change. A new rule needs a new field in the manifest, unless it is for values that had no digest.
+
+What a script takes from gpupool counts by the fixed names below, which are those of version 0.1.0, wherever the code
+lies and however it is written now. The stored folders in tests/jobs hold gpupool's own objects to the few attributes
+that are read here.
 
 An object is only ever asked what pickle would ask it. Everything else is read from its type, as a `__getattr__` may
 answer to any name.
@@ -244,12 +246,12 @@ class Format1Hasher:
 
     def global_value(self, name: str, value: object) -> object:
         """What stands for a global that a function refers to."""
-        return _standard_name(name, value) or _home_if_unpicklable(name, value) or value
+        return standard_name(name, value) or _home_if_unpicklable(name, value) or value
 
     def _definition(self, value: Any) -> list[Any]:
         if isinstance(value, type):
             return [value.__bases__, {name: each for name, each in vars(value).items() if name not in _CLASS_NOISE}]
-        steps = (step for code in _nested(value.__code__) for step in dis.get_instructions(code))
+        steps = (step for code in nested_codes(value.__code__) for step in dis.get_instructions(code))
         names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")}
         namespace = value.__globals__
         used = {name: self.global_value(name, namespace[name]) for name in sorted(names & namespace.keys())}
@@ -321,20 +323,24 @@ def _array_of(value: Any) -> Any:
     return np.ndarray(value.shape(), ml_dtypes.bfloat16, memory)
 
 
-def _contents_of(module: object) -> dict[str, Any]:
+def contents_of(module: object) -> dict[str, Any]:
     """A module's globals. `vars` would load a module that has been imported lazily."""
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
 
 
-def _home_if_unpicklable(name: str, value: object) -> tuple[str, str] | None:
-    """An object that the script has imported, and that cannot be pickled, counts by its module and name."""
+def may_be_imported(value: object) -> bool:
+    return not issubclass(type(value), _NEVER_EXPORTS) and not hasattr(type(value), "__gpupool__")
+
+
+def homes_of(name: str, value: object) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+    """The modules that have this global of the script, with its name in each: its own library's, and the others."""
     maker = str(type(value).__module__)
     package = maker.partition(".")[0]
-    if issubclass(type(value), _NEVER_EXPORTS) or hasattr(type(value), "__gpupool__") or package in _MAIN_NAMES:
-        return None
+    if not may_be_imported(value) or package in _MAIN_NAMES:
+        return [], []
     libraries, others = list[tuple[str, str]](), list[tuple[str, str]]()
     for module_name, module in sys.modules.copy().items():
-        contents = _contents_of(module)
+        contents = contents_of(module)
         exported = name if contents.get(name) is value else None
         if not exported and module_name in (package, maker):
             aliases = (key for key, each in contents.copy().items() if each is value and not key.startswith("_"))
@@ -342,6 +348,12 @@ def _home_if_unpicklable(name: str, value: object) -> tuple[str, str] | None:
         if exported and module_name not in _MAIN_NAMES and "__file__" in contents:
             is_library = module_name.partition(".")[0] == package and "-packages/" in str(contents["__file__"])
             (libraries if is_library else others).append((module_name, exported))
+    return libraries, others
+
+
+def _home_if_unpicklable(name: str, value: object) -> tuple[str, str] | None:
+    """An object that the script has imported, and that cannot be pickled, counts by its module and name."""
+    libraries, others = homes_of(name, value)
     try:
         if libraries or others:
             _Trial(io.BytesIO()).dump(value)
@@ -361,18 +373,18 @@ class _Trial(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _standard_name(name: str, value: Any) -> tuple[str, str] | None:
+def standard_name(name: str, value: Any) -> tuple[str, str] | None:
     """Sentinels and the standard library's objects, such as `random.choice`, count by module and name."""
     kind = type(value)
     if kind is object:
-        homes = (home for home, module in list(sys.modules.items()) if _contents_of(module).get(name) is value)
+        homes = (home for home, module in list(sys.modules.items()) if contents_of(module).get(name) is value)
         return next(((home, name) for home in homes if not home.startswith("__")), None)
     if isinstance(value, type | FunctionType | ModuleType):
         return None
     home = str(type(value.__self__ if callable(value) and hasattr(kind, "__self__") else value).__module__)
     if home == "builtins" or not (home.partition(".")[0] in sys.stdlib_module_names or home.startswith("numpy.random")):
         return None
-    exports = list(_contents_of(sys.modules.get(home)).items())
+    exports = list(contents_of(sys.modules.get(home)).items())
     return next(((home, each) for each, found in exports if found is value and not each.startswith("_")), None)
 
 
@@ -586,16 +598,16 @@ def _compiled(source: str) -> tuple[ast.AST, list[CodeType]]:
         with warnings.catch_warnings(action="ignore"):  # they were shown when it was first compiled
             tree = ast.parse(source)
             flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT  # as in a notebook
-            return tree, list(_nested(compile(tree, "", "exec", flags, dont_inherit=True)))
+            return tree, list(nested_codes(compile(tree, "", "exec", flags, dont_inherit=True)))
     except (SyntaxError, ValueError):
         return ast.parse(""), []
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_codes(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_codes(constant)
 
 
 def _instructions(code: CodeType) -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 cloudpickle promises none of this, so setup.cfg caps it at the minor version that the tests have run with.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -35,6 +35,11 @@ def reduce_function_by_value(pickler: Any, function: FunctionType) -> tuple[Any,
     return make, arguments, (attributes, slots), *rest
 
 
-def submodules_used(code: CodeType, values: Iterable[object]) -> list[str]:
-    """The imported submodules that code reaches as attributes of the packages among these values."""
-    return [module.__name__ for module in cloudpickle._find_imported_submodules(code, values)]
+def reduce_function_without_globals(
+    pickler: Any, function: FunctionType, make: Callable[[CodeType, Any], FunctionType]
+) -> tuple[tuple[Any, ...], list[str]]:
+    """Reduces a function to `make(code, closure)`, and names the submodules that it reaches through their packages."""
+    _, (code, _, _, _, closure), (attributes, slots), *rest = reduce_function_by_value(pickler, function)
+    submodules = [module.__name__ for module in slots["_cloudpickle_submodules"]]
+    slots.update(__globals__={}, _cloudpickle_submodules=[])
+    return (make, (code, closure), (attributes, slots), *rest), submodules

@@ -83,7 +83,7 @@ def _cache_key(function: object, seen: set[int]) -> tuple[object, ...] | None:
                 return None
             names, namespace = names_used_by(value), value.__globals__
             parts += weakref.ref(value), value.__code__, *names
-            unseen += value.__defaults__, *_annotations_of(value), *[namespace.get(name, ABSENT) for name in names]
+            unseen += value.__defaults__, *[namespace.get(name, ABSENT) for name in names]
             seen.add(id(value))
         elif hasattr(kind, "__gpupool__"):
             parts.append(weakref.ref(value))  # a handle, which must not keep its pool alive from here
@@ -94,10 +94,3 @@ def _cache_key(function: object, seen: set[int]) -> tuple[object, ...] | None:
         else:
             return None
     return tuple(parts) if size <= _MOST_BYTES else None
-
-
-def _annotations_of(function: FunctionType) -> list[object]:
-    try:
-        return list(function.__annotations__.values())
-    except Exception:  # from Python 3.14 they are lazy, and may name what does not exist
-        return []

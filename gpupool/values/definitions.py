@@ -14,12 +14,11 @@ worker can always unpickle what a definition refers to first.
 import pickle
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection
 from contextlib import suppress
 from itertools import compress
 from operator import itemgetter
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from gpupool.values import classes, objects, originals
 from gpupool.values.exports import ModuleGlobal, export_of, workers_own
@@ -29,7 +28,6 @@ from gpupool.values.originals import Entries, Layout, Original, Sent, Version, o
 from gpupool.values.pickling import Pickled, Reduced
 from gpupool.values.wants import ScriptPickler, Wants
 
-T = TypeVar("T")
 Address = tuple[Version, int | None]  # a definition, and the number of one of its parts, or None for the whole
 _Place = tuple[Original, int | None]
 
@@ -225,7 +223,7 @@ class Collector:
                 if not need.is_class:
                     holders[self.drafts[need]].append(draft)
         changed = [each for each in self._fresh if each.has_state and each.original.sent[1:3] != self._state_of(each)]
-        for draft in _spread(changed, holders):
+        for draft in objects.reached_from(changed, holders.__getitem__):
             draft.version = originals.new_version()
 
     def _state_of(self, draft: _Draft) -> tuple[bytes, list[object]]:
@@ -263,7 +261,8 @@ class Collector:
         for key, position in positions.items():  # a new object in place of an equal one needs a new token
             marks[position] = hash((marks[position], key.to_bytes(8)))
         former_marks, tokens = entries.marked
-        changed = _spread([-1, *(n for n, mark in enumerate(marks) if mark not in former_marks)], marker.sharers)
+        edited = [-1, *(n for n, mark in enumerate(marks) if mark not in former_marks)]
+        changed = objects.reached_from(edited, marker.sharers.__getitem__)
         tokens = {key: originals.new_version() if n in changed else tokens[key] for key, n in positions.items()}
         entries.marked = set(marks), tokens
         return list(tokens.values())
@@ -310,9 +309,7 @@ class _DefinitionPickler(ScriptPickler):
         if originals.main_namespace().get(cls.__qualname__) is cls:
             self._wants.name(originals.main_namespace(), cls.__qualname__)
         # An attribute may hold an instance, which needs these before the other attributes have arrived.
-        data = (each for name, each in vars(cls).items() if name[:1] != "_" or name[-1:] != "_")
-        may_hold_one = any(not is_constant(each) and not hasattr(type(each), "__get__") for each in data)
-        return classes.reduce_by_value(cls, only=_FOR_UNPICKLING if may_hold_one else ())
+        return classes.reduce_by_value(cls, only=_FOR_UNPICKLING)
 
     def claim_parts(self, draft: _Draft) -> dict[int, int]:
         """Makes the objects that have been found parts of this definition, and returns their numbers."""
@@ -347,13 +344,6 @@ class _DefinitionPickler(ScriptPickler):
         if isinstance(self._original, Entries):  # a tuple too must stay the same object for its key to be unchanged
             found |= dict.fromkeys(map(id, objects.changeable_items(draft.subject[0])))
         return {key: numbers[key] for key in found if key in numbers}
-
-
-def _spread(changed: list[T], followers: dict[T, list[T]]) -> Collection[T]:
-    """These, and all that follow them however indirectly."""
-    for each in changed:  # which grows meanwhile
-        changed += followers.pop(each, ())
-    return dict.fromkeys(changed)
 
 
 def _after_failure(original: Original, error: Exception) -> BaseException:

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from gpupool import importing
+from gpupool.digests import contents_of as contents_of
 from gpupool.importing import Place
 from gpupool.values.cloudpickle_internals import is_registered_by_value
 
@@ -35,11 +36,6 @@ def is_library(module: str) -> bool:
     """Whether a module is installed or comes with Python, and so is not one of the user's own."""
     file = str(contents_of(sys.modules.get(module)).get("__file__"))
     return f"-packages{os.sep}" in file or module.partition(".")[0] in sys.stdlib_module_names
-
-
-def contents_of(module: object) -> dict[str, Any]:
-    """A module's globals. `vars` would load a module that has been imported lazily."""
-    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
 
 
 def _home(value: Any) -> ModuleType | None:

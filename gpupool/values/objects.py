@@ -3,16 +3,18 @@
 import sys
 import types
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from functools import lru_cache
 from logging import Logger
 from pickle import PickleBuffer
-from typing import Any
+from typing import Any, TypeVar
 
 from gpupool.values import classes
 from gpupool.values.modules import contents_of, goes_by_name, is_library
 from gpupool.values.pickling import HELPERS, CachedFunction, Pickler, reduce_special
+
+T = TypeVar("T")
 
 ATOMS = {type(None), bool, int, float, complex, str, bytes}  # values that never change
 ABSENT = object()  # in place of a missing global, key or attribute
@@ -111,6 +113,14 @@ def entries_of(value: Any) -> dict[Any, Any]:
 def changeable_items(entries: dict[Any, Any]) -> list[Any]:
     """The keys and values that are not constants."""
     return [each for each in (*entries, *entries.values()) if type(each) not in ATOMS and not is_constant(each)]
+
+
+def reached_from(start: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
+    """These, and all that follow them however indirectly."""
+    reached = newest = set(start)
+    while newest := {follower for each in newest for follower in following(each)} - reached:
+        reached |= newest
+    return reached
 
 
 def is_held_only_by(holder: dict[Any, Any], key: object, others: int = 0) -> bool:

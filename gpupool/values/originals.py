@@ -16,7 +16,6 @@ from itertools import count
 from operator import is_
 from typing import Any, NamedTuple
 
-from gpupool.forks import after_fork
 from gpupool.values import classes
 from gpupool.values.objects import ABSENT, ATOMS, entries_of, is_same
 
@@ -114,12 +113,12 @@ _globals: dict[int, Original] = {}  # by the id of the object
 # By name, for each global that has been sent: its namespace, its value, and how often it had been bound anew by then.
 _bindings: dict[str, tuple[dict[str, Any], Callable[[], object], int]] = {}
 _other_namespace: dict[str, Any] = {}  # see `note_namespace`
-_versions = count(classes.origin << 40)
+_versions = count()
 _tidy_size = 0  # of `owners`, when it last had no dead ones
 
 
 def new_version() -> Version:
-    return next(_versions)
+    return (classes.origin << 40) + next(_versions)
 
 
 def owner_of(value: object) -> Original | None:
@@ -198,11 +197,3 @@ def _let_go() -> None:
     note_namespace(main_namespace())
     _globals.clear()
     _bindings.clear()
-
-
-def _after_fork() -> None:
-    global _versions
-    _versions = count(classes.origin << 40)
-
-
-after_fork(_after_fork)

@@ -5,24 +5,18 @@ The script's functions carry no globals of their own. In a worker they all share
 
 import builtins
 import re
-from collections.abc import Iterable
 from functools import lru_cache
-from operator import attrgetter
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from gpupool.digests import nested_codes
 from gpupool.values import originals
-from gpupool.values.cloudpickle_internals import global_names, submodules_used
-from gpupool.values.hints import with_readable_annotations
+from gpupool.values.cloudpickle_internals import global_names, reduce_function_without_globals
 from gpupool.values.modules import MAIN_NAMES
 from gpupool.values.objects import ABSENT
 from gpupool.values.pickling import Pickler, reduce_by_name, reduce_to_file
 
 _READ_ANY_GLOBAL = {"eval", "exec", "globals"}
-_ATTRIBUTES = ["__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__annotations__"]
-_ATTRIBUTES += [name for name in ("__dict__", "__type_params__") if hasattr(lambda: None, name)]
-_attributes_of = attrgetter(*_ATTRIBUTES)
-_EMPTY_CELL = CellType()
 
 
 class Wants:
@@ -70,14 +64,11 @@ class ScriptPickler(Pickler):
         if namespace.get("__name__") not in MAIN_NAMES:
             return super().reduce_copied_function(function)
         originals.note_namespace(namespace)
-        code, names = function.__code__, names_used_by(function)
-        for name in names:
+        for name in names_used_by(function):
             self._wants.name(namespace, name)
-        cells = {n: cell.cell_contents for n, cell in enumerate(function.__closure__ or ()) if cell != _EMPTY_CELL}
-        # These follow what the caller happens to have imported, so they stay out of the pickle.
-        self._wants.submodules += submodules_used(code, [*map(namespace.get, names), *cells.values()])
-        state = _attributes_of(with_readable_annotations(function)), cells
-        return _script_function, (code,), state, None, None, _fill_function
+        reduced, submodules = reduce_function_without_globals(self, function, _script_function)
+        self._wants.submodules += submodules  # outside the pickle, as they follow what the caller has imported
+        return reduced
 
 
 def names_used_by(function: FunctionType) -> list[str]:
@@ -101,27 +92,11 @@ def is_named(function: FunctionType) -> bool:
 @lru_cache(1024)
 def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
     """The globals that code names, and the names that its strings have after an @, as in pandas' `query`."""
-    texts = (each for nested in nested_codes([code]) for each in nested.co_consts if type(each) is str)
+    texts = (each for nested in nested_codes(code) for each in nested.co_consts if type(each) is str)
     return list(global_names(code)), re.findall(r"@(\w+)", " ".join(texts))
 
 
-def nested_codes(codes: Iterable[CodeType]) -> list[CodeType]:
-    """These code objects, and those of all the functions inside them."""
-    found = list(codes)
-    for code in found:
-        found += [each for each in code.co_consts if type(each) is CodeType]
-    return found
-
-
-def _script_function(code: CodeType) -> FunctionType:
+def _script_function(code: CodeType, closure: Any) -> FunctionType:
     namespace = originals.main_namespace()
     namespace.setdefault("__builtins__", builtins)  # without which native code can import nothing
-    return FunctionType(code, namespace, None, None, tuple(CellType() for _ in code.co_freevars))
-
-
-def _fill_function(function: Any, state: tuple[tuple[Any, ...], dict[int, object]]) -> None:
-    """Gives a function the rest, which may refer back to it."""
-    for name, value in zip(_ATTRIBUTES, state[0], strict=True):
-        setattr(function, name, value)
-    for position, value in state[1].items():
-        function.__closure__[position].cell_contents = value
+    return FunctionType(code, namespace, None, None, closure)

@@ -18,8 +18,8 @@ from gpupool.errors import GpuPoolError
 from gpupool.values.cloudpickle_internals import global_names
 from gpupool.values.exports import ModuleGlobal
 from gpupool.values.marks import Marker
-from gpupool.values.objects import ABSENT, entries_of, has_state, is_constant, is_held_only_by
-from gpupool.worker.definitions import Defined, Entries, Keyed, reached_from
+from gpupool.values.objects import ABSENT, entries_of, has_state, is_constant, is_held_only_by, reached_from
+from gpupool.worker.definitions import Defined, Entries, Keyed
 
 _WHOLE = object()  # in place of a key, for an object that is not keyed
 
@@ -123,7 +123,7 @@ class Imports:
         own = self._imported.get(home)
         if own is not None and own.mark == definition.mark and parts:
             twins = {id(copy): each for copy, each in zip(parts, own.parts, strict=True)}
-            for each in reached_from([definition]):
+            for each in reached_from([definition], lambda each: each.needs):
                 each.substitute(twins)
         elif own is not None and own.mark != definition.mark and own.is_used:
             raise GpuPoolError(

@@ -41,6 +41,7 @@ class Defined:
         self.parts = {number: memo[number] for number in numbers}
         self.serials: dict[Any, int] = {}  # of entries: a key gets another whenever the caller gives it a new value
         self.residents: set[int] = set(worker.resolved)  # the keys of those that it holds
+        self.is_handle = any(worker.residents.get(key) is self.value for key in self.residents)
 
     def part(self, number: int | None) -> Any:
         return self.value if number is None else self.parts[number]
@@ -159,17 +160,6 @@ class Loading:
                     new.fill(self._load(definition.needs[-1]))
                 self._admit(new)
         return self._loaded[version]
-
-
-def reached_from(definitions: Iterable[Defined]) -> list[Defined]:
-    """These definitions, and all that they refer to."""
-    reached = list(dict.fromkeys(definitions))
-    seen = set(reached)
-    for definition in reached:
-        new = set(definition.needs) - seen
-        seen |= new
-        reached += new
-    return reached
 
 
 def forget_holders(resident: int) -> set[Defined]:

@@ -80,7 +80,9 @@ class Namespace:
         value = unpickler.load()
         scope.residents |= self._worker.resolved
         memo: dict[int, Any] = unpickler.memo.copy()
-        scope.functions = [each for each in memo.values() if type(each) is FunctionType]
+        scope.functions = [
+            each for each in memo.values() if type(each) is FunctionType and id(each) not in self._residents
+        ]
         return value
 
     def enter(self, scope: Scope) -> None:

@@ -6,9 +6,9 @@ from functools import cached_property, partial
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
+from gpupool.digests import nested_codes
 from gpupool.values.objects import ABSENT
 from gpupool.values.pickling import CachedFunction
-from gpupool.values.wants import nested_codes
 from gpupool.worker.definitions import Defined, Keyed
 
 
@@ -30,21 +30,17 @@ class Methods:
         target = resident
         while type(target) in (partial, CachedFunction):
             target = target.func if type(target) is partial else target.__wrapped__
-        # A resident may be a function, or wrap one. The frame of a wrapped one does not show who has called it.
+        # A resident may be a function, or wrap one. Its frame does not show who has called it.
         self.own_code = target.__code__ if type(target) is FunctionType else None
-        self._is_wrapped = target is not resident
         target = target.__self__ if type(target) is MethodType else target
         self._id, self._kind = id(target), type(target)
         self._classes = {each.__qualname__ for each in self._kind.__mro__}
 
     def may_include(self, qualname: str) -> bool:
-        is_own = self.own_code is not None and qualname == self.own_code.co_qualname
-        return is_own or qualname.rpartition(".")[0] in self._classes
+        return qualname.rpartition(".")[0] in self._classes
 
     def is_running_in(self, frame: FrameType) -> bool:
         code = frame.f_code
-        if code.co_qualname.rpartition(".")[0] not in self._classes:
-            return code is self.own_code and not self._is_wrapped
         if isinstance(inspect.getattr_static(self._kind, code.co_name, None), staticmethod | classmethod):
             return True
         return code.co_argcount > 0 and id(frame.f_locals.get(code.co_varnames[0])) == self._id
@@ -80,9 +76,9 @@ class Scope:
     @cached_property
     def codes(self) -> set[int]:
         """The ids of the code objects that it has brought."""
-        parts = (part for each in self.definitions for part in (each.value, *each.parts.values()))
+        parts = (part for each in self.definitions if not each.is_handle for part in (each.value, *each.parts.values()))
         functions = [*self.functions, *(part for part in parts if type(part) is FunctionType)]
-        return set(map(id, nested_codes(function.__code__ for function in functions)))
+        return {id(code) for function in functions for code in nested_codes(function.__code__)}
 
 
 def disputed_names(scopes: Iterable[Scope]) -> set[str]:

@@ -78,7 +78,7 @@ class Switcher:
             return callers
         # Any other function of the script belongs to whoever has brought it. The call's own come first.
         if id(code) in running.codes:
-            owners = [running, *(each for each in self._candidates[name] if each.methods.own_code is code)]
+            owners = [running, *(each for each in self._residents if each.methods.own_code is code)]
         else:
             owners = [each for each in self._residents if id(code) in each.codes] or [running]
         if len(owners) > 1 and (names := disputed_names(owners)):

@@ -512,6 +512,46 @@ def test_any_kind_of_resident_sees_the_globals_of_its_load(scripts):
     assert in_pool(scripts, definitions, body) == ["(1, 2)"] * 4
 
 
+def test_a_resident_that_is_a_function_is_told_from_others_with_the_same_code(scripts):
+    definitions = """
+        LIMIT = 1
+        def helper(): return LIMIT
+        def make(): return lambda: LIMIT
+        """
+    body = """
+        named, early = pool.load(lambda: helper), pool.load(make)
+        LIMIT = 2
+        late = pool.load(make)
+        for task in (lambda: (helper(), named()), lambda: (early(), late())):
+            future = pool.submit(task)
+            print(future.result() if future.exception() is None else str(future.exception()).split("'")[2])
+        """
+    assert in_pool(scripts, definitions, body) == ["LIMIT", "LIMIT"]
+
+
+def test_globals_that_come_to_hold_each_others_objects_are_pickled_only_a_few_times(scripts):
+    definitions = """
+        class Node:
+            def __getstate__(self):
+                counts[0] += 1
+                return vars(self)
+        counts = [0]
+        """
+    body = """
+        names = [f"list_{n}" for n in range(10)]
+        for name in names:
+            exec(f"{name} = [Node()]; pool.apply(lambda: len({name}))")
+        for name in names:
+            exec(f"{name}[0].links = [globals()[each][0] for each in names]")
+        counts[0] = 0
+        print(pool.apply(lambda: (list_0[0].links[9] is list_9[0], list_9[0].links[0] is list_0[0])), counts[0])
+        """
+    (printed,) = in_pool(scripts, definitions, body)
+    shared, _, pickles = printed.rpartition(" ")
+    assert shared == "(True, True)"
+    assert int(pickles) < 100
+
+
 def test_a_call_fails_where_a_resident_cannot_be_given_its_globals(scripts):
     definitions = f"""
         import functools, sys
