@@ -1,7 +1,7 @@
 """Copies type hints, which pickle would look for by name in a worker's `__main__`, or would evaluate too soon.
 
 From Python 3.14 annotations are lazy. They are sent evaluated, with a forward reference for a name that does not exist,
-such as one that is imported only under TYPE_CHECKING.
+such as one that is imported only under TYPE_CHECKING. If they raise any other error, they are left out.
 """
 
 import importlib
@@ -31,7 +31,7 @@ def reduce_hint(hint: Any) -> Any:
     if kind.__name__ in _PREFIXES:
         return _reduce_variable(hint)
     meaning: list[Any] = []
-    with suppress(NameError):
+    with suppress(Exception):  # its meaning is lazy, and may raise
         meaning = [hint.__value__, hint.__type_params__]
     parameters = ", ".join(_PREFIXES[type(each).__name__] + each.__name__ for each in hint.__type_params__)
     slot: list[Any] = []  # filled once the alias exists, as its meaning may refer to it
@@ -42,7 +42,7 @@ def _reduce_variable(variable: Any) -> Any:
     kind: Any = type(variable)
     options: dict[str, Any] = {}
     for name in ("bound", "constraints", "covariant", "contravariant", "infer_variance", "default"):
-        with suppress(AttributeError, NameError):  # each kind has only some of these, and they may be lazy
+        with suppress(Exception):  # each kind has only some of these, and they may be lazy
             options[name] = getattr(variable, f"__{name}__")
     if kind is typing.TypeVar and not options.get("infer_variance"):
         return NotImplemented  # cloudpickle gives it one identity in all pickles
@@ -78,7 +78,10 @@ def annotator(annotations: dict[str, Any]) -> Callable[[int], dict[str, Any]]:
 
 
 def _evaluate(owner: object) -> dict[str, Any]:
-    annotations = _annotationlib.get_annotations(owner, format=_annotationlib.Format.FORWARDREF)
+    try:
+        annotations = _annotationlib.get_annotations(owner, format=_annotationlib.Format.FORWARDREF)
+    except Exception:  # as `"Node" | None` raises, which is harmless while nothing evaluates it
+        return {}
     texts = {name: _text_of(each) for name, each in annotations.items() if type(each) is _annotationlib.ForwardRef}
     return dict(annotations) | texts
 
@@ -101,7 +104,7 @@ def _alias(name: str, parameters: str, slot: list[Any]) -> Any:
 
     def meaning() -> Any:
         if not slot:
-            raise NameError(f"the type alias {name} refers to a name that the script has not defined")
+            raise NameError(f"the type alias {name} cannot be evaluated in the script")
         value, originals = slot
         own = dict(zip(originals, namespace[name].__type_params__, strict=True))
         arguments = [own[each] for each in getattr(value, "__parameters__", ()) if each in own]

@@ -110,6 +110,18 @@ def test_lazy_annotations_and_forward_references(scripts):
 
 
 @needs(3, 14)
+def test_hints_that_raise_when_they_are_evaluated(scripts):
+    definitions = """
+        type Link = "Node" | None
+        class Node:
+            parent: "Node" | None
+            def depth[T: "Node" | None](self, start: "Node" | None, link: Link): return 1
+        CHECKS = [lambda: (Node().depth(0, 0), Link, Node.depth.__type_params__)]
+        """
+    assert_same_in_a_worker(scripts, definitions)
+
+
+@needs(3, 14)
 def test_reading_annotations_changes_nothing_that_a_worker_keeps(scripts):
     definitions = """
         import annotationlib
