@@ -251,6 +251,8 @@ class Format1Hasher:
     def _definition(self, value: Any) -> list[Any]:
         if isinstance(value, type):
             return [value.__bases__, {name: each for name, each in vars(value).items() if name not in _CLASS_NOISE}]
+        if value.__globals__ is vars(functools) and "registry" in vars(value):  # made by `singledispatch`
+            return [value.registry]
         steps = (step for code in nested_codes(value.__code__) for step in dis.get_instructions(code))
         names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")}
         namespace = value.__globals__

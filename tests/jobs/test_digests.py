@@ -1,11 +1,12 @@
 """The digests that a job's folder stores."""
 
 import dataclasses
+import functools
 
 import pytest
 
 import gpupool
-from gpupool.digests import digest
+from gpupool.digests import digest, portable_digest
 
 IDENTITY = (  # a model, as bytes that no later onnx can change
     "08093a400a120a017812017922084964656e746974793a0012086964656e746974795a0f0a0178120a0a08080112040a0208"
@@ -47,6 +48,18 @@ def test_a_new_option_counts_only_where_it_is_used():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gpupool, "Batching", later)
         assert digest(later(4)) == before != digest(later(4, new=1))
+
+
+@pytest.mark.parametrize("digest_of", [digest, portable_digest])
+def test_a_function_made_by_singledispatch_counts_by_its_implementations(digest_of):
+    def make(factor):
+        scale = functools.singledispatch(lambda x: x)
+        scale.register(int, lambda x: x * factor)
+        return scale
+
+    used = make(2)
+    assert used(1) == 2  # which fills its cache
+    assert digest_of(used) == digest_of(make(2)) != digest_of(make(3))
 
 
 @pytest.mark.parametrize("lookup", [dict.get, dict.__getitem__])
