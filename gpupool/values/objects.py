@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from gpupool.values import classes
 from gpupool.values.modules import contents_of, goes_by_name, is_library
-from gpupool.values.pickling import HELPERS, CachedFunction, Pickler, reduce_special
+from gpupool.values.pickling import HELPERS, Pickler, reduce_special
 
 T = TypeVar("T")
 
@@ -69,12 +69,17 @@ def _is_kind_with_state(kind: type) -> bool:
     if kind in ATOMS or issubclass(kind, _STATELESS) or hasattr(kind, "__gpupool__"):
         return False
     if {"__get__", "__call__"} <= vars(kind).keys() and not classes.is_written_in_python(kind):
-        return kind in (CachedFunction, staticmethod)  # any other is a compiled function
-    # Python's own types and compiled ones hash by value only if they cannot change. A user's class may do so anyway.
+        return bool(kind.__dictoffset__) and _is_standard(kind)  # a wrapper such as `partial`, not a compiled function
     base = next(base for base in kind.__mro__ if "__hash__" in vars(base))
+    if kind.__dictoffset__ and not _is_standard(kind) and (_is_standard(base) or not is_library(kind.__module__)):
+        return True  # a subclass of `str`, say, whose instances can be given attributes
+    # Python's own types and compiled ones hash by value only if they cannot change. A user's class may do so anyway.
     hashes_by_value = base is not object and vars(base)["__hash__"] is not None and "__eq__" in vars(base)
-    is_trusted = not classes.is_written_in_python(base) or base.__module__.partition(".")[0] in sys.stdlib_module_names
-    return not (hashes_by_value and is_trusted)
+    return not (hashes_by_value and (_is_standard(base) or not classes.is_written_in_python(base)))
+
+
+def _is_standard(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
 
 
 @lru_cache(256)

@@ -278,6 +278,18 @@ def test_objects_that_serve_as_keys_stay_the_keys(scripts):
     assert in_pool(scripts, definitions, body) == ["(2, [2, 2], True, 0)", "(3, [3, 3, 6], True, 1)"]
 
 
+def test_an_object_that_can_be_given_attributes_stays_one_object(scripts):
+    definitions = """
+        import datetime, functools
+        class Token(str): pass
+        class Day(datetime.date): pass
+        double, token, day = functools.partial(pow, 2), Token("a"), Day(2020, 1, 1)
+        everything = [double, token, day]
+        """
+    body = "print(pool.apply(lambda: [one is other for one, other in zip(everything, (double, token, day))]))"
+    assert in_pool(scripts, definitions, body) == ["[True, True, True]"]
+
+
 def test_an_equal_object_in_anothers_place_is_shared_like_any_other(scripts):
     body = """
         rows, picked = [[], []], []
