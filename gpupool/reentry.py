@@ -169,8 +169,8 @@ class Turn:
             self._leave(me)
 
 
-class Courtesy:
-    """Lets threads run one at a time where that is better, but not necessary. So a job may run the user's code."""
+class LenientLock:
+    """A lock that a thread does without rather than wait long. So the job that it guards may run the user's code."""
 
     _PATIENCE = 1.0  # seconds
 

@@ -20,7 +20,7 @@ from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from gpupool.forks import after_fork
-from gpupool.reentry import Courtesy
+from gpupool.reentry import LenientLock
 from gpupool.values import hints
 
 ClassId = tuple[int, int]  # the process that defined it, and a serial number
@@ -43,7 +43,7 @@ origin = int.from_bytes(os.urandom(7))  # tells this process from all others, in
 versioned: weakref.WeakSet[type] = weakref.WeakSet()
 
 # Copies are made one at a time, as making one takes the hooks off its bases for a moment.
-_copying = Courtesy("the copying of a class")
+_copying = LenientLock("the copying of a class")
 _registering: dict[ClassId, type] = {}  # its `setdefault` is a single step, and a weak dictionary's is not
 _serials = count()
 _ids: weakref.WeakKeyDictionary[type, ClassId] = weakref.WeakKeyDictionary()

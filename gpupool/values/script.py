@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupool.protocol.host import require_memory
-from gpupool.reentry import Courtesy
+from gpupool.reentry import LenientLock
 from gpupool.values import classes, originals
 from gpupool.values.definitions import Address, Collector
 from gpupool.values.exports import ModuleGlobal, imported_from
@@ -49,7 +49,7 @@ class Prelude(NamedTuple):
 defined: weakref.WeakValueDictionary[Version, Any] = weakref.WeakValueDictionary()
 
 # Two threads that met a new object at once would each give it a version, and so a worker would start it afresh.
-_defining = Courtesy("the sending of a global")
+_defining = LenientLock("the sending of a global")
 
 
 class Definitions:
