@@ -55,6 +55,10 @@ def is_written_in_python(cls: type) -> bool:
     return cls.__flags__ & (_IMMUTABLE_TYPE | _HEAP_TYPE) == _HEAP_TYPE
 
 
+def is_copy(cls: type) -> bool:
+    return cls in _copies
+
+
 def known_id(cls: type) -> ClassId | None:
     return _ids.get(cls)
 

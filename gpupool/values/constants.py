@@ -24,7 +24,7 @@ _MOST_ENTRIES = 128  # of all its containers. Past that, a pickle is as quick as
 class _Cached(NamedTuple):
     preludes: list[bytes]
     # Another call may have sent a change to one of these, which the script has undone since.
-    sent: list[tuple["weakref.ref[originals.Original]", object]]
+    sent: list[tuple["weakref.ref[originals.Record]", object]]
 
 
 _cache: dict[object, _Cached] = {}  # by process, as a fork has its own, and by `_cache_key`
@@ -36,7 +36,7 @@ def constant_preludes(function: Callable[..., Any]) -> list[bytes]:
     if (key := _cache_key(function, seen)) is None:
         return []
     cached = _cache.get((origin := classes.origin, key))
-    if cached is None or any(getattr(original(), "sent", None) is not sent for original, sent in cached.sent):
+    if cached is None or any(getattr(record(), "sent", None) is not sent for record, sent in cached.sent):
         if len(_cache) >= _MOST_CACHED:
             _cache.clear()
         cached = _cache[origin, key] = _encode(function, seen)
@@ -47,10 +47,9 @@ def _encode(function: object, seen: set[int]) -> _Cached:
     definitions = Definitions()
     stream = pickle.dumps(definitions.prelude_of(function)._replace(is_constant=True), 5)
     drafts = definitions.collector.drafts.values() if definitions.collector else ()
-    changeable = [draft.original for draft in drafts if draft.has_state]
-    values = [each.value.value if isinstance(each, originals.Entries) else each.value for each in changeable]
+    changeable = [draft.record for draft in drafts if draft.has_state]
     # One of the objects may lie in another global, which then comes along, and which the key says nothing of.
-    if len(stream) >= INLINE_LIMIT or not seen.issuperset(map(id, values)):
+    if len(stream) >= INLINE_LIMIT or not seen.issuperset(id(each.value) for each in changeable):
         return _Cached([], [])
     return _Cached([pack(payloads.Short(stream))], [(weakref.ref(each), each.sent) for each in changeable])
 

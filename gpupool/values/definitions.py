@@ -1,11 +1,13 @@
 """Cuts the script's objects into definitions: pickles that a worker keeps for as long as their versions last.
 
 1. Each global is a definition, even one that is found inside another. So is each class.
-2. Any other object is a *part* of the first definition that ever held it. Others refer to it there, and so share it.
-3. A definition gets a new version when its pickle changes, or the version of one that it refers to. A class is the
-   exception: a worker changes it in place, so what refers to it stays as it is.
-4. A class, and a global that is a dict or a plain object, is *keyed*. It is pickled empty, and its entries are a second
-   definition. Their parts have tokens, which outlast versions until that entry changes, or one that it shares with.
+2. Any other object is a *part* of the first definition that ever held it. Other definitions refer to the part there,
+   and so share it. What a DataFrame or the like is made of is no part: see `objects.is_opaque`.
+3. A class, and a global that is a dict or a plain object, is *keyed*. It is pickled empty, and its entries are a second
+   definition. The parts of an entry have tokens, which last until that entry changes, or one that it shares with.
+4. A definition gets a new version when its pickle changes, or an object that it refers to. For a part of an entry that
+   means a new token, and for any other object a new version of its definition. A class never counts as changed here,
+   as a worker has one class for all its versions.
 
 Entries are pickled after the pickle that has led to them. So references form circles only through keyed objects, and a
 worker can always unpickle what a definition refers to first.
@@ -16,33 +18,36 @@ import weakref
 from collections import OrderedDict, defaultdict
 from contextlib import suppress
 from itertools import compress
-from operator import itemgetter
+from operator import getitem, itemgetter
 from types import FunctionType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from gpupool.values import classes, objects, originals
 from gpupool.values.exports import ModuleGlobal, export_of, workers_own
 from gpupool.values.marks import Marker
+from gpupool.values.modules import is_library
 from gpupool.values.objects import ATOMS, has_state, is_constant
-from gpupool.values.originals import Entries, Layout, Original, Sent, Version, owner_of, owners
+from gpupool.values.originals import Layout, Marked, Original, OriginalEntries, Record, Sent, Version, owner_of, owners
 from gpupool.values.pickling import Pickled, Reduced
 from gpupool.values.wants import ScriptPickler, Wants
 
 Address = tuple[Version, int | None]  # a definition, and the number of one of its parts, or None for the whole
-_Place = tuple[Original, int | None]
+_Place = tuple[Record, int | None]
 
 # The commonest types, for which `has_state` need not be asked.
 _NEVER_SHARED, _ALWAYS_SHARED = ATOMS | {tuple, frozenset}, {dict, list, bytearray}
-_FOR_UNPICKLING = {"__dataclass_fields__", "__eq__", "__hash__", "__new__", "__setstate__"}
+_DESCRIPTIONS = {"__annotations__", "__dataclass_fields__", "__dataclass_params__"}  # Python's own notes on a class
 
 
-class Definition(NamedTuple):
+class PickledDefinition(NamedTuple):
     """One version of an object. It travels as a plain tuple, which is much quicker to pickle."""
 
     stream: bytes
     buffers: list[Any]
-    needs: list[Version]  # the pickle refers to these by position. A keyed object's last is its entries.
-    numbering: bytes  # a pickle of its parts' numbers in the memo, and if it is a keyed object's entries their tokens
+    needs: list[Address]  # the pickle refers to these by position. A keyed object's last need is its entries.
+    tokens: bytes  # a pickle of `Sent.tokens`
     lineage: object  # the same for all versions; None if a copy has no state
     kind: str  # "keyed", "entries" or "whole"
     name: str  # for errors
@@ -52,14 +57,15 @@ class Definition(NamedTuple):
 class _Draft:
     """A definition as one call has pickled it."""
 
-    version: Version = 0
     has_state = True  # if not, its version is its digest, and so is the same in every process
 
-    def __init__(self, original: Original, subject: Any, pickled: Pickled) -> None:
-        self.original, self.subject, self.pickled, self.digest = original, subject, pickled, pickled.digest()
+    def __init__(self, record: Record, subject: Any, pickled: Pickled) -> None:
+        self.record, self.subject, self.pickled, self.digest = record, subject, pickled, pickled.digest()
+        self.sent = record.sent
+        self.version = self.sent.version
         self.places: dict[int, _Place] = {}  # by id, of the objects that it refers to
-        self.parts: dict[int, int] = {}  # see `Original.layout`
-        self.held: object = original.value  # so that its id, and those of its parts, stay their own
+        self.parts: dict[int, int] = {}  # see `Layout.parts`
+        self.held: object = record.value  # so that the object's id, and those of its parts, stay their own
 
 
 class _Again(BaseException):
@@ -67,7 +73,7 @@ class _Again(BaseException):
 
 
 class _Circle(BaseException):
-    """Gives up asking a definition for one of its parts, as it needs the pickle that is asking."""
+    """Stops pickling the last owner of a part, as that owner needs the unfinished pickle which has met the part."""
 
 
 class Collector:
@@ -76,15 +82,15 @@ class Collector:
     def __init__(self, wants: Wants) -> None:
         self.wants = wants
         self.global_names = originals.names_by_id()
-        self.drafts: dict[Original, _Draft] = {}
+        self.drafts: dict[Record, _Draft] = {}
         self._fresh: list[_Draft] = []  # those that have no version yet
-        self._open: dict[Original, int] = {}  # those whose pickle is in progress, and how many lie outside each
-        self._asking = 0  # how many of those are waiting to hear whether another has a part
+        self._open: dict[Record, int] = {}  # the unfinished pickles, each with the number of those outside it
+        self._asking = 0  # how many of the unfinished pickles are waiting for the last owner of a part
 
     def define(self, value: object, name: str, definitions: dict[Version, tuple[Any, ...]]) -> Address:
         """Adds to `definitions` those that an object needs, and returns where a worker will find its copy."""
         try:
-            original, part = self._place(value, name)
+            record, part = self._place(value, name)
             for draft in self._fresh:  # which grows meanwhile
                 self._add_entries(draft)
             self._give_versions()
@@ -97,23 +103,22 @@ class Collector:
                 raise
             return self.define(value, name, definitions)
         self._fresh.clear()
-        return self.drafts[original].version, part
+        return self.drafts[record].version, part
 
     # Where an object lies
 
-    def place_apart(self, value: object) -> _Place | None:
+    def place_apart(self, value: object, stands_alone: bool) -> _Place | None:
         """The place of an object that a pickle has come to, or None if it belongs in that pickle."""
         if (owner := owner_of(value)) in self._open:
             if self._open[owner] < self._asking:
                 raise _Circle
             return None
-        is_apart = id(value) in self.global_names or isinstance(value, type)
-        return self._place(value, "") if is_apart else self._known_place(value)
+        return self._place(value, "") if stands_alone else self._known_place(value)
 
     def _place(self, value: object, name: str) -> _Place:
         """The place of an object, which becomes a definition if it lies in none."""
         if is_constant(value):
-            return self._draft(Original(value, name)).original, None
+            return self._draft(Original(value, name)).record, None
         while (place := self._known_place(value)) is None:
             self._draft(self._new_original(value, name))
         return place
@@ -128,8 +133,8 @@ class Collector:
                 return owner, part
         return None
 
-    def _part_of(self, owner: Original, value: object) -> int | None:
-        """The number of an object in its last owner. That may have lost it, or have had another with the same id."""
+    def _part_of(self, owner: Record, value: object) -> int | None:
+        """The number of an object in its last owner. None if that has lost the object, or had another of its id."""
         made, outer, self._asking = len(self._fresh), self._asking, len(self._open)
         try:
             return self._draft(owner).parts[id(value)]
@@ -142,10 +147,10 @@ class Collector:
 
     def _discard_from(self, position: int) -> None:
         while len(self._fresh) > position:
-            self.drafts.pop(self._fresh.pop().original, None)
+            self.drafts.pop(self._fresh.pop().record, None)
 
     def _new_original(self, value: Any, name: str) -> Original:
-        """Settles how an object travels, for as long as it is known. So a loop's variable changes nothing."""
+        """Settles how an object travels from now on, so that giving it another name changes nothing."""
         original = Original(value, self.global_names.get(id(value), name))
         if id(value) in self.global_names:
             original.export = export_of(original.name, value)
@@ -154,62 +159,65 @@ class Collector:
             original.name = original.name or value.__qualname__
             original.lineage, original.is_class = classes.id_of(value), True
         with suppress(TypeError):  # it cannot be sent, as pickling it will say
-            original.entries = Entries(original) if objects.is_keyed(value) else None
+            original.entries = OriginalEntries(original) if objects.is_keyed(value) else None
         original.claim([id(value)])
         return original
 
     # Pickles
 
-    def _draft(self, original: Original) -> _Draft:
-        if original not in self.drafts:
-            self._open[original] = len(self._open)
+    def _draft(self, record: Record) -> _Draft:
+        if record not in self.drafts:
+            self._open[record] = len(self._open)
             try:
-                self._fresh.append(self._pickle(original))
+                self._fresh.append(self._pickle(record))
             except Exception as error:
-                raise _after_failure(original, error)  # noqa: B904 (it is mostly the same error)
+                raise _after_failure(record, error)  # noqa: B904 (it is mostly the same error)
             finally:
-                self._open.pop(original, None)
-            self.drafts[original] = self._fresh[-1]
-        return self.drafts[original]
+                self._open.pop(record, None)
+            self.drafts[record] = self._fresh[-1]
+        return self.drafts[record]
 
     def _add_entries(self, draft: _Draft) -> None:
-        entries = draft.original.entries
+        entries = draft.record.entries
         if entries is not None:
-            draft.places[id(entries)] = self._draft(entries).original, None
+            draft.places[id(entries)] = self._draft(entries).record, None
 
-    def _pickle(self, original: Original) -> _Draft:
-        value, export = original.value, original.export
+    def _pickle(self, record: Record) -> _Draft:
+        value, export = record.value, record.export
         self.wants.has_exports |= export is not None
-        is_workers_own = export is not None and export.is_library_object
+        is_workers_own = export is not None and export.is_workers_own
         subject: Any
-        if isinstance(original, Entries):
-            subject = original.read()
+        contents: Any
+        if isinstance(record, OriginalEntries):
+            contents, serials = record.read()
+            subject = contents, serials
         elif is_workers_own:
             self.wants.module(export.home[0])
-            original.entries, subject = None, Reduced(workers_own, (export.home, type(value).__qualname__))
+            record.entries = None
+            subject = contents = Reduced(workers_own, (export.home, type(value).__qualname__))
         else:
-            subject = _empty(value) if original.entries else value
-        if objects.is_flat(subject[0] if isinstance(original, Entries) else subject):  # spares a look at each item
-            draft = _Draft(original, subject, Pickled(pickle.dumps(subject, 5), ()))
+            subject = contents = _empty(value) if record.entries else value
+        if objects.is_flat(contents):  # spares a look at each item
+            draft = _Draft(record, subject, Pickled(pickle.dumps(subject, 5), ()))
         else:
-            draft = self._pickle_with_references(original, subject)
+            draft = self._pickle_with_references(record, subject)
         draft.has_state = not is_workers_own and bool(draft.parts or draft.places or has_state(value))
         return draft
 
-    def _pickle_with_references(self, original: Original, subject: Any) -> _Draft:
+    def _pickle_with_references(self, record: Record, subject: Any) -> _Draft:
         while True:
             made = len(self._fresh)
-            pickler = _DefinitionPickler(self, original)
-            draft = _Draft(original, subject, pickler.pickle(subject))
+            pickler = _DefinitionPickler(self, record)
+            draft = _Draft(record, subject, pickler.pickle(subject))
             # A definition that was made on the way may have taken an object that this pickle had copied already.
             taken = {key for other in self._fresh[made:] for key in other.parts}
             if not taken or taken.isdisjoint(map(id, pickler.found)):
                 break
         draft.places, draft.held = pickler.places, (draft.held, pickler.found)
-        if original.entries is None:
+        if record.entries is None:
             draft.parts = pickler.claim_parts(draft)
-        elif id(original.value) in map(id, pickler.found) and not original.is_class:  # its default factory holds it
-            original.entries = None
+        elif id(record.value) in map(id, pickler.found) and not record.is_class:  # its default factory holds it
+            record.entries = None
             raise _Again
         return draft
 
@@ -218,70 +226,82 @@ class Collector:
     def _give_versions(self) -> None:
         holders = defaultdict(list)
         for draft in self._fresh:
-            draft.version = draft.original.sent.version if draft.has_state else int.from_bytes(draft.digest)
+            if not draft.has_state:
+                draft.version = int.from_bytes(draft.digest)
             for need, _ in draft.places.values():
                 if not need.is_class:
                     holders[self.drafts[need]].append(draft)
-        changed = [each for each in self._fresh if each.has_state and each.original.sent[1:3] != self._state_of(each)]
-        for draft in objects.reached_from(changed, holders.__getitem__):
-            draft.version = originals.new_version()
+        suspects = objects.reached_from(filter(self._has_changed, self._fresh), holders.__getitem__)
+        # References may form circles through these, so they cannot wait to hear whether what they refer to has changed.
+        for draft in suspects:
+            if draft.record.entries is not None or isinstance(draft.record, OriginalEntries):
+                draft.version = originals.new_version()
+        for draft in filter(suspects.__contains__, self._fresh):  # any other comes after all that it refers to
+            if draft.version == draft.sent.version and self._has_changed(draft):
+                draft.version = originals.new_version()
+            if draft.version != draft.sent.version:
+                tokens = self._tokens(draft)
+                draft.sent = Sent(draft.version, draft.digest, self._stamps(draft), tokens, pickle.dumps(tokens))
 
-    def _state_of(self, draft: _Draft) -> tuple[bytes, list[object]]:
-        """All that its version stands for."""
-        return draft.digest, [self._version_of(need) for need, _ in draft.places.values()]
+    def _has_changed(self, draft: _Draft) -> bool:
+        return draft.digest != draft.sent.digest or self._stamps(draft) != draft.sent.stamps
 
-    def _version_of(self, need: Original) -> object:
-        return need.lineage if need.is_class else self.drafts[need].version
+    def _stamps(self, draft: _Draft) -> list[object]:
+        stamps = []
+        for need, part in draft.places.values():
+            owner = self.drafts[need]
+            stamps.append(need.lineage if need.is_class else owner.sent.tokens.get(part) or (owner.version, part))
+        return stamps
 
-    def _publish(self, draft: _Draft) -> tuple[Any, ...]:
-        original, sent = draft.original, draft.original.sent
-        if draft.version != sent.version:
-            tokens = self._tokens(draft, original) if isinstance(original, Entries) else None
-            numbering = pickle.dumps((list(draft.parts.values()), tokens))
-            original.holds = [need for need, part in draft.places.values() if part is None]
-            original.sent = sent = Sent(draft.version, *self._state_of(draft), numbering)
-        needs = [self.drafts[need].version for need, _ in draft.places.values()]
-        lineage = original.lineage if draft.has_state else None
-        home = original.export.home if original.export and draft.has_state else None
-        kind = "keyed" if original.entries else "entries" if isinstance(original, Entries) else "whole"
-        return *draft.pickled, needs, sent.numbering, lineage, kind, original.name, home
-
-    def _tokens(self, draft: _Draft, entries: Entries) -> list[int]:
-        """The tokens of the entries' parts. A changed entry's are new, as are those of any that it shares with."""
-        if not draft.parts:
-            entries.marked = Entries.marked
-            return []
-        stand_ins = {
-            key: (isinstance(need, Entries) and need.marked[1].get(key)) or (self._version_of(need), part)
-            for key, (need, part) in draft.places.items()
-        }
-        marker = Marker(({key: key for key in entries.library_ids} | stand_ins).get)
-        marks = list(map(marker.mark_in_place, objects.changeable_items(draft.subject[0])))
-        positions = {key: marker.holders.get(key, -1) for key in draft.parts}
+    def _tokens(self, draft: _Draft) -> dict[int, int]:
+        """See `Sent.tokens`. The parts of a changed entry get new tokens, as do those of any that it shares with."""
+        record = draft.record
+        if not isinstance(record, OriginalEntries) or not draft.parts:
+            record.marked = Record.marked
+            return dict.fromkeys(draft.parts.values(), 0)
+        stand_ins = {key: key for key in record.library_ids} | dict(zip(draft.places, self._stamps(draft), strict=True))
+        marker, (entries, _) = Marker(stand_ins.get, draft.parts), draft.subject
+        marks = list(map(marker.mark_in_place, objects.changeable_items(entries)))
+        # A part that the marker has not met was made only to be pickled, and belongs to no entry.
+        positions = {key: marker.holders[key] for key in draft.parts if key in marker.holders}
         for key, position in positions.items():  # a new object in place of an equal one needs a new token
             marks[position] = hash((marks[position], key.to_bytes(8)))
-        former_marks, tokens = entries.marked
-        edited = [-1, *(n for n, mark in enumerate(marks) if mark not in former_marks)]
+        former = record.marked
+        edited = [position for position, mark in enumerate(marks) if mark not in former.marks]
         changed = objects.reached_from(edited, marker.sharers.__getitem__)
-        tokens = {key: originals.new_version() if n in changed else tokens[key] for key, n in positions.items()}
-        entries.marked = set(marks), tokens
-        return list(tokens.values())
+        kept = {key: former.tokens[key] for key, position in positions.items() if position not in changed}
+        tokens = {key: kept.get(key) or originals.new_version() for key in draft.parts}
+        record.marked = Marked(set(marks), tokens)
+        return dict(zip(draft.parts.values(), tokens.values(), strict=True))
+
+    def _publish(self, draft: _Draft) -> tuple[Any, ...]:
+        record = draft.record
+        if record.sent is not draft.sent:
+            record.holds = [need for need, part in draft.places.values() if part is None]
+            record.sent = draft.sent
+        needs = [(self.drafts[need].version, part) for need, part in draft.places.values()]
+        lineage = record.lineage if draft.has_state else None
+        home = record.export.home if record.export and draft.has_state else None
+        kind = "keyed" if record.entries else "entries" if isinstance(record, OriginalEntries) else "whole"
+        return *draft.pickled, needs, draft.sent.pickled_tokens, lineage, kind, record.name, home
 
 
 class _DefinitionPickler(ScriptPickler):
-    """Pickles one definition. An object that lies in another becomes a reference to that."""
+    """Pickles one definition. An object that lies in another definition becomes a reference to it."""
 
     __slots__ = ("_mine", "_references", "_strangers", "found")  # read for every object
 
-    def __init__(self, collector: Collector, original: Original) -> None:
+    def __init__(self, collector: Collector, record: Record) -> None:
         super().__init__(collector.wants)
-        self._collector, self._original, self._mine = collector, original, weakref.ref(original)
+        self._collector, self._record, self._mine = collector, record, weakref.ref(record)
         self.found: list[object] = []  # the objects that it has copied and that others might share, as often as met
-        self.places: dict[int, _Place] = {}  # by id, those that it refers to
-        self._references: dict[int, tuple[int, int | None] | None] = {}  # the same: each one's position, and its part
+        self.places: dict[int, _Place] = {}  # by id, the objects that it refers to
+        self._references: dict[int, int | None] = {}  # by id, the position of each among the places, or else None
         self._strangers: set[int] = set()  # the ids of the found objects that it did not own before
+        # The opaque objects that are being pickled, and any arrays of the user's objects inside them. Innermost last.
+        self._enclosing: list[object] = []
 
-    def persistent_id(self, value: Any) -> tuple[int, int | None] | None:
+    def persistent_id(self, value: Any) -> int | None:
         # Unlike `reducer_override`, this is asked about dicts and lists too.
         if type(value) in _NEVER_SHARED:
             return None
@@ -291,70 +311,114 @@ class _DefinitionPickler(ScriptPickler):
             if key in self._references:
                 return self._references[key]
             if type(value) not in _ALWAYS_SHARED and not has_state(value):
-                return self._references.setdefault(key, None)  # the memo keeps its id its own
-            may_lie_apart = owner is not None or key in self._collector.global_names or isinstance(value, type)
-            if may_lie_apart and key not in self._original.library_ids:
-                place = self._collector.place_apart(value)
+                return self._references.setdefault(key, None)  # the memo keeps the object alive, and so its id
+            if self._enclosing and self._is_hidden(value):
+                return None
+            stands_alone = key in self._collector.global_names or (callable(value) and self._is_of_a_class(value))
+            if (stands_alone or owner is not None) and key not in self._record.library_ids:
+                place = self._collector.place_apart(value, stands_alone)
                 if place is not None:
-                    self._references[key], self.places[key] = (len(self.places), place[1]), place
+                    self._references[key], self.places[key] = len(self.places), place
                     return self._references[key]
             self._strangers.add(key)
         self.found.append(value)
         return None
 
+    def _is_hidden(self, value: object) -> bool:
+        """Whether a value is one of the things that an opaque object is made of."""
+        is_data = not callable(value) and is_library(type(value).__module__)
+        return is_data and objects.is_opaque(type(self._enclosing[-1]))
+
+    def _is_of_a_class(self, value: object) -> bool:
+        """Whether a value is a class, or a method that must not become a part of some instance which holds it."""
+        if type(value) is not FunctionType or isinstance(self._record.value, type):
+            return isinstance(value, type)
+        return not value.__qualname__.rpartition(".")[0].endswith("<locals>") and "." in value.__qualname__
+
+    def reduce_instance(self, value: Any) -> Any:
+        kind, enclosing = type(value), self._enclosing
+        shows_objects = enclosing and issubclass(kind, np.ndarray) and value.dtype.hasobject
+        if (objects.is_opaque(kind) or shows_objects) and not (enclosing and enclosing[-1] is value):
+            enclosing.append(value)  # pickle does not say when an object ends, so it is followed by one that tells
+            return getitem, ((value, _End(enclosing)), 0)
+        return super().reduce_instance(value)
+
     def reduce_copied_class(self, cls: type) -> Any:
-        if cls is not self._original.value:  # it is in progress, and something that it needs refers back to it
+        if cls is not self._record.value:  # it is in progress, and something that it needs refers back to it
             return classes.reduce_by_value(cls)
-        self._wants.classes += cls, self._original
+        self._wants.classes += cls, self._record
         if originals.main_namespace().get(cls.__qualname__) is cls:
             self._wants.name(originals.main_namespace(), cls.__qualname__)
-        # An attribute may hold an instance, which needs these before the other attributes have arrived.
-        return classes.reduce_by_value(cls, only=_FOR_UNPICKLING)
+        return classes.reduce_by_value(cls, only=_needed_by_instances(cls))
 
     def claim_parts(self, draft: _Draft) -> dict[int, int]:
         """Makes the objects that have been found parts of this definition, and returns their numbers."""
-        original, layout, ids = self._original, self._original.layout, list(map(id, self.found))
+        record, layout, ids = self._record, self._record.layout, list(map(id, self.found))
         is_same = layout.digest == draft.digest and list(compress(ids, layout.is_part)) == layout.ids
         if not is_same or not layout.parts.keys().isdisjoint(self._strangers):
-            original.release(layout.parts)
+            record.release(layout.parts)
             parts = self._find_parts(draft, dict(zip(ids, self.found, strict=True)))
             is_part = bytes(map(parts.__contains__, ids))
-            original.layout = layout = Layout(draft.digest, is_part, list(compress(ids, is_part)), parts)
+            record.layout = layout = Layout(draft.digest, is_part, list(compress(ids, is_part)), parts)
         return layout.parts
 
     def _find_parts(self, draft: _Draft, found: dict[int, object]) -> dict[int, int]:
         """Leaves out a library's own objects, and those that were made only to be pickled."""
-        memo = self.memo.copy()
+        memo, is_entries = self.memo.copy(), isinstance(self._record, OriginalEntries)
         numbers = dict(zip(memo, map(itemgetter(0), memo.values()), strict=True))
         for holder in (memo, self.found):
             holder.clear()
         self.start_again()
         kinds: set[Any] = set(map(type, found.values()))
         library_ids = set().union(*(found.keys() & objects.library_objects(kind).keys() for kind in kinds))
-        self._original.library_ids = library_ids
-        viewed = {id(getattr(buffer.raw().obj, "base", None)) for buffer in draft.pickled.buffers}
-        for whole in draft.subject if isinstance(self._original, Entries) else [draft.subject]:
+        self._record.library_ids = library_ids
+        for whole in draft.subject if is_entries else [draft.subject]:
             found.pop(id(whole), None)
         for key in list(found):  # an object comes before those that only it holds
-            is_temporary = objects.is_held_only_by(found, key, others=key in viewed)
-            if is_temporary or key in library_ids or isinstance(found[key], type):
+            if objects.is_held_only_by(found, key) or key in library_ids or isinstance(found[key], type):
                 del found[key]
-        self._original.claim(found)
+        self._record.claim(found)
         self.found += found.values()
-        if isinstance(self._original, Entries):  # a tuple too must stay the same object for its key to be unchanged
-            found |= dict.fromkeys(map(id, objects.changeable_items(draft.subject[0])))
+        if is_entries:  # a tuple too must stay the same object for its key to be unchanged
+            entries, _ = draft.subject
+            found |= dict.fromkeys(map(id, objects.changeable_items(entries)))
         return {key: numbers[key] for key in found if key in numbers}
 
 
-def _after_failure(original: Original, error: Exception) -> BaseException:
+class _End(NamedTuple):
+    """Follows an object in a pickle, and takes it off a stack."""
+
+    stack: list[object]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.stack.pop()
+        return tuple, ()
+
+
+def _after_failure(record: Record, error: Exception) -> BaseException:
     """What to raise for an object that cannot be pickled. Where a module has it, a worker uses its own module's."""
-    original = original.value if isinstance(original, Entries) else original
-    if original.export is not None:
-        original.export = original.export._replace(is_library_object=True)
+    original = record.keyed() if isinstance(record, OriginalEntries) else record
+    if original is not None and original.export is not None:
+        original.export = original.export._replace(is_workers_own=True)
         return _Again()
-    if isinstance(original.value, type | FunctionType):
-        error.add_note(f"gpupool was sending {original.value.__qualname__}, which is defined in the script.")
+    if isinstance(record.value, type | FunctionType):
+        error.add_note(f"gpupool was sending {record.value.__qualname__}, which is defined in the script.")
     return error
+
+
+def _needed_by_instances(cls: type) -> set[str]:
+    """The attributes that come with the empty class: its methods and constants, if another may hold an instance.
+
+    `__new__` often looks for the class's instances, so it comes early only if it has arguments to take.
+    """
+    attributes = classes.attributes(cls)
+    data = {
+        name: each for name, each in attributes.items() if not is_constant(each) and not hasattr(type(each), "__get__")
+    }
+    if all(objects.is_flat(data[name]) for name in data.keys() - _DESCRIPTIONS):
+        return set()
+    takes_arguments = hasattr(cls, "__getnewargs__") or hasattr(cls, "__getnewargs_ex__")
+    return attributes.keys() - (data.keys() - _DESCRIPTIONS) - (set() if takes_arguments else {"__new__"})
 
 
 def _empty(value: Any) -> object:
@@ -367,4 +431,5 @@ def _empty(value: Any) -> object:
 
 
 def _new(kind: Any) -> Any:
-    return kind.__new__(kind)
+    """An empty instance. The script's own `__new__` does not run, as what it did is among the attributes."""
+    return next(base for base in kind.__mro__ if "__new__" in vars(base) and not classes.is_copy(base)).__new__(kind)

@@ -19,7 +19,7 @@ class Export(NamedTuple):
     """Says that one of the script's globals is also a module's global, which is its home."""
 
     home: ModuleGlobal
-    is_library_object: bool  # it stands for a library's state in one process, so a copy of it is never right
+    is_workers_own: bool  # no copy is sent: the object is a library's state in one process, or cannot be pickled
 
 
 def export_of(name: str, value: Any) -> Export | None:
@@ -35,7 +35,7 @@ def home_instead_of_copy(name: str, value: Any) -> ModuleGlobal | None:
     """Where a worker finds this global for itself, or None if it gets a copy."""
     if (export := export_of(name, value)) is None:
         return None
-    if not export.is_library_object:
+    if not export.is_workers_own:
         with suppress(Exception):
             Pickler().pickle(value)
             return None

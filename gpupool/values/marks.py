@@ -4,7 +4,7 @@ import marshal
 import os
 import pickle
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import ModuleType
 from typing import Any
 
@@ -19,16 +19,17 @@ _LONG: dict[type, int] = {str: 256, bytes: 256, tuple: 16, frozenset: 16}
 class Marker(ScriptPickler):
     """Marks values one after another. An object counts towards the first that holds it, so each is pickled once."""
 
-    def __init__(self, stand_in: Callable[[int], object]) -> None:
-        """`stand_in` takes an id. It gives what that object counts as if it belongs elsewhere, and otherwise None."""
+    def __init__(self, stand_in: Callable[[int], object], parts: Container[int] | None = None) -> None:
+        """`stand_in` takes an id. It gives what that object counts as if it belongs elsewhere, and otherwise None.
+
+        If the ids of `parts` are given, the values can share no other objects.
+        """
         super().__init__(Wants())
-        self._stand_in = stand_in
+        self._stand_in, self._parts = stand_in, parts
         self._position = -1
         self.holders: dict[int, int] = {}  # by id, the position of the first value that holds each object
         self.held: list[object] = []  # those objects, so that their ids stay their own
-        self.sharers: dict[int, list[int]] = defaultdict(
-            list
-        )  # by position, the values that each shares an object with
+        self.sharers = defaultdict[int, list[int]](list)  # by position, the values that each shares an object with
         self._known: dict[object, Any] = {}
 
     def mark_in_place(self, value: object) -> object:
@@ -65,7 +66,8 @@ class Marker(ScriptPickler):
             return self._known.setdefault(value, value)
         if (stand_in := self._stand_in(key)) is not None or issubclass(kind, type | ModuleType):
             return stand_in or key
-        if has_state(value) and (first := self._first_holder(value)) != self._position:
+        may_be_shared = (self._parts is None or key in self._parts) and has_state(value)
+        if may_be_shared and (first := self._first_holder(value)) != self._position:
             self.sharers[first].append(self._position)
             self.sharers[self._position].append(first)
             return key

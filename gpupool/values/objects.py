@@ -1,18 +1,31 @@
 """Sorts objects by what a copy of one must keep: nothing but its value, its identity, or each of its entries."""
 
 import sys
-import types
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
+from datetime import tzinfo
 from enum import Enum
 from functools import lru_cache
 from logging import Logger
 from pickle import PickleBuffer
+from types import (
+    BuiltinMethodType,
+    CellType,
+    EllipsisType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, TypeVar
+
+import numpy as np
 
 from gpupool.values import classes
 from gpupool.values.modules import contents_of, goes_by_name, is_library
 from gpupool.values.pickling import HELPERS, Pickler, reduce_special
+from gpupool.values.tensors import torch_tensor_class
 
 T = TypeVar("T")
 
@@ -21,8 +34,8 @@ ABSENT = object()  # in place of a missing global, key or attribute
 
 MAPPINGS = {dict, defaultdict, OrderedDict, Counter}
 _PICKLE_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"}
-# Pickle finds these by name, or makes them only to carry something else.
-_STATELESS = (Enum, Logger, PickleBuffer, types.ModuleType, types.CellType, types.MappingProxyType, types.EllipsisType)
+# Pickle finds these by name, or makes them only to carry something else, or they never change.
+_STATELESS = (Enum, Logger, PickleBuffer, ModuleType, CellType, MappingProxyType, EllipsisType, tzinfo)
 
 
 def are_atoms(values: Iterable[Any]) -> bool:
@@ -55,11 +68,11 @@ def is_same(one: Any, other: Any) -> bool:
 def has_state(value: Any) -> bool:
     """Whether all who hold this object must get one and the same copy of it."""
     kind: Any = type(value)
-    if kind is types.FunctionType:
+    if kind is FunctionType:
         return value.__module__ not in HELPERS and not goes_by_name(value)
     if issubclass(kind, type):
         return classes.is_written_in_python(value) and not goes_by_name(value)
-    if kind is types.MethodType or kind is types.BuiltinMethodType:
+    if kind is MethodType or kind is BuiltinMethodType:
         return has_state(value.__self__)
     return _is_kind_with_state(kind)
 
@@ -94,10 +107,20 @@ def library_objects(kind: type) -> dict[int, object]:
     return {id(each): each for namespace in namespaces for each in list(namespace.values())}
 
 
+def is_opaque(kind: Any) -> bool:
+    """Whether this is a library's container of data, or a description of data: a DataFrame, a dtype, a time zone.
+
+    Independent ones share what they are made of, as a DataFrame and its copy share their index. The library never
+    changes such an object while it is shared, so a worker may have one for each.
+    """
+    holds_data = hasattr(kind, "__array__") and not issubclass(kind, (np.ndarray, np.generic, torch_tensor_class()))
+    return (holds_data or issubclass(kind, np.dtype | tzinfo)) and is_library(kind.__module__)
+
+
 def is_keyed(value: Any) -> bool:
     """Whether an object consists of nothing but its entries: keys, or the attributes of a class or instance."""
     kind: type = type(value)
-    if kind in MAPPINGS or kind is types.SimpleNamespace:
+    if kind in MAPPINGS or kind is SimpleNamespace:
         return True
     if issubclass(kind, type):
         return has_state(value)
@@ -128,6 +151,6 @@ def reached_from(start: Iterable[T], following: Callable[[T], Iterable[T]]) -> s
     return reached
 
 
-def is_held_only_by(holder: dict[Any, Any], key: object, others: int = 0) -> bool:
-    """Whether `holder[key]` has no reference but that one, and that many `others`."""
-    return sys.getrefcount(holder[key]) <= 2 + others  # the argument is one more
+def is_held_only_by(holder: dict[Any, Any], key: object) -> bool:
+    """Whether `holder[key]` has no other reference."""
+    return sys.getrefcount(holder[key]) <= 2  # the argument is one more

@@ -186,13 +186,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cache_again, (value.__wrapped__, value.cache_parameters())
         if issubclass(kind, torch_tensor_class()):
             return _reduce_tensor(value)
-        reduced = reduce_special(value)
+        return self.reduce_instance(value)
+
+    def reduce_instance(self, value: Any) -> Any:
+        kind, reduced = type(value), reduce_special(value)
         if reduced is NotImplemented and kind.__module__ in MAIN_NAMES and kind not in self.dispatch_table:
             self._ordinary.add(kind)
         return reduced
 
     def reduce_array(self, array: Any) -> Any:
-        return NotImplemented if array.dtype.hasobject else _reduce_array(array)
+        return self.reduce_instance(array) if array.dtype.hasobject else _reduce_array(array)
 
     def reduce_memmap(self, array: Any) -> Any:
         return NotImplemented

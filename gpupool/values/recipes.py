@@ -31,6 +31,7 @@ class Recipe(NamedTuple):
 def pickle_recipe(recipe: Recipe, definitions: Definitions) -> Pickled:
     """Pickles a recipe with the definitions that it needs. Later changes to its arguments do not reach the pickle."""
     stream, buffers = Pickler().pickle(definitions.prelude_of(recipe))
+    definitions.collector = None  # which holds the globals, and the pool may outlive them
     require_memory(sum(buffer.raw().nbytes for buffer in buffers))
     return Pickled(stream, [bytearray(buffer.raw()) for buffer in buffers])
 

@@ -32,7 +32,7 @@ from gpupool.values.wants import ScriptPickler, Wants, is_named
 class Prelude(NamedTuple):
     """What a worker needs before it can run items."""
 
-    definitions: dict[Version, tuple[Any, ...]]  # each has the fields of a `Definition`
+    definitions: dict[Version, tuple[Any, ...]]  # each has the fields of a `PickledDefinition`
     # For names in `__main__`: how often the script has bound each anew, and its value, or None if it has none.
     bindings: dict[str, tuple[int, Address | None]]
     imports: list[str]

@@ -14,7 +14,7 @@ from typing import Any
 
 from gpupool.context import WorkerContext
 from gpupool.values import classes
-from gpupool.values.definitions import Definition
+from gpupool.values.definitions import PickledDefinition
 from gpupool.values.objects import ABSENT, entries_of, is_same
 from gpupool.values.originals import Version
 from gpupool.values.pickling import Unpickler
@@ -29,14 +29,17 @@ class Defined:
 
     mark: object = None  # if the script has imported it: see gpupool.worker.changes
 
-    def __init__(self, version: Version, definition: Definition, needs: list["Defined"], worker: WorkerContext) -> None:
+    def __init__(
+        self, version: Version, definition: PickledDefinition, needs: list["Defined"], worker: WorkerContext
+    ) -> None:
         self.version, self.needs = version, needs  # holding those keeps them the same objects when they come again
         self.lineage, self.name, self.home = definition.lineage, definition.name, definition.home
         worker.resolved.clear()
         unpickler = _DefinitionUnpickler(definition.stream, definition.buffers)
-        unpickler.needs = needs
+        unpickler.needs = [need.part(part) for need, (_, part) in zip(needs, definition.needs, strict=False)]
         self.value = unpickler.load()
-        numbers, self.tokens = pickle.loads(definition.numbering)
+        numbers = pickle.loads(definition.tokens)
+        self.tokens = numbers.values()
         memo: dict[int, Any] = unpickler.memo.copy() if numbers else {}
         self.parts = {number: memo[number] for number in numbers}
         self.serials: dict[Any, int] = {}  # of entries: a key gets another whenever the caller gives it a new value
@@ -59,7 +62,7 @@ class Entries(Defined):
         super().__init__(*arguments)
         self.sent: dict[Any, Any] = self.value[0]
         self.serials, self.value = self.value[1], None
-        self.versions = _versions.setdefault(self.lineage, weakref.WeakSet())
+        self.versions = _versions.setdefault((type(self), self.lineage), weakref.WeakSet())
         kept = {token: part for version in self.versions for token, part in version.parts_by_token()}
         if kept:
             self.substitute({id(part): kept[token] for token, part in self.parts_by_token() if token in kept})
@@ -82,7 +85,7 @@ class Keyed(Defined):
     def fill(self, entries: Entries) -> None:
         self.entries, self.needs = entries, [*self.needs, entries]
         self.own: dict[Any, Any] = {}  # what this worker had assigned or deleted, when it last left this version
-        self.versions = _versions.setdefault(self.lineage, weakref.WeakSet())
+        self.versions = _versions.setdefault((type(self), self.lineage), weakref.WeakSet())
         self.current = next((each.current or each for each in self.versions), None)
         if self.current is None or self.current.value is not self.value:
             self._write({})
@@ -129,10 +132,10 @@ class Keyed(Defined):
 
 
 class _DefinitionUnpickler(Unpickler):
-    needs: list[Defined]
+    needs: list[object]
 
-    def persistent_load(self, reference: tuple[int, int | None]) -> Any:
-        return self.needs[reference[0]].part(reference[1])
+    def persistent_load(self, position: int) -> Any:
+        return self.needs[position]
 
 
 _KINDS = {"whole": Defined, "keyed": Keyed, "entries": Entries}
@@ -152,12 +155,13 @@ class Loading:
         if version not in self._loaded:  # an earlier prelude of the same map has brought it
             return defined[version]
         if self._loaded[version] is None:
-            definition = Definition(*self._prelude.definitions[version])
-            needs = list(map(self._load, definition.needs[:-1] if definition.kind == "keyed" else definition.needs))
+            definition = PickledDefinition(*self._prelude.definitions[version])
+            versions = [version for version, _ in definition.needs]
+            needs = list(map(self._load, versions[:-1] if definition.kind == "keyed" else versions))
             if self._loaded[version] is None:  # or else one of those is keyed, and its entries have led here
                 new = self._loaded[version] = _KINDS[definition.kind](version, definition, needs, self._worker)
                 if isinstance(new, Keyed):
-                    new.fill(self._load(definition.needs[-1]))
+                    new.fill(self._load(versions[-1]))
                 self._admit(new)
         return self._loaded[version]
 

@@ -254,6 +254,93 @@ def test_an_entry_is_kept_beside_changed_ones_whatever_constants_they_have_in_co
     assert in_pool(scripts, definitions, body) == ["[False, True, True, True, True]"]
 
 
+def test_objects_that_are_made_only_to_be_pickled_change_no_entry(scripts):
+    definitions = """
+        import pandas as pd
+        class Ring:
+            def __init__(self): self.count = 0
+            def __getstate__(self):
+                ring = [self.count]
+                ring.append(ring)
+                return ring
+            def __setstate__(self, ring): self.count = ring[0]
+        state = {"scale": 1, "frame": pd.DataFrame({"n": [0], "s": ["x"]}), "ring": Ring()}
+        def count():
+            state["frame"]["n"] += 1
+            state["ring"].count += 1
+            return int(state["frame"]["n"][0]), state["ring"].count
+        """
+    body = 'print([pool.apply(count) for state["scale"] in range(3)])'
+    assert in_pool(scripts, definitions, body, "1, count") == ["[(2, 2), (3, 3), (4, 4)]"]
+
+
+def test_what_a_library_shares_between_independent_objects_does_not_tie_them_together(scripts):
+    definitions = """
+        import datetime, dateutil.tz, numpy as np, pandas as pd
+        class Timed(dict): pass
+        class Hooked(dict):
+            def hook(self): pass
+        def pairs():
+            frame, record = pd.DataFrame({"x": [0, 0], "c": pd.Categorical(["a", "b"])}), np.dtype([("x", int)])
+            now = datetime.datetime.now(dateutil.tz.tzoffset("a", 3600))
+            hooked = [Hooked(x=np.zeros(1, int)) for _ in range(2)]
+            for each in hooked: each["hook"] = each.hook
+            yield from (hooked, [Timed(x=np.zeros(1, int), at=now) for _ in range(2)])
+            yield np.zeros(2, record), np.zeros(2, record)
+            yield from ([frame.copy(), frame.copy()], [frame.iloc[:1], frame.iloc[1:]], [frame[:], frame.assign()])
+        def count():
+            for each in (workers, both["workers"]): each["x"] += 1
+            return [int(np.max(each["x"])) for each in (callers, both["callers"], workers, both["workers"])]
+        """
+    body = """
+        for (callers, workers), both in zip(pairs(), (dict(zip(["callers", "workers"], each)) for each in pairs())):
+            pool.apply(lambda: callers), pool.apply(count)
+            callers["x"] += 5
+            both["callers"]["x"] += 5
+            print(pool.apply(count))
+        """
+    assert in_pool(scripts, definitions, body) == ["[5, 5, 2, 2]"] * 6
+
+
+def test_the_users_objects_in_a_data_frame_are_still_shared(scripts):
+    definitions = """
+        import pandas as pd
+        class Item: pass
+        items = [Item(), [1]]
+        frame = pd.DataFrame({"item": items})
+        def same(): return [one is other for one, other in zip(frame["item"], items)]
+        """
+    body = """
+        pool.apply(lambda: len(frame))
+        print(pool.apply(same))
+        items = [Item(), [1]]
+        pool.apply(lambda: len(items))
+        frame = pd.DataFrame({"item": items})
+        print(pool.apply(same))
+        """
+    assert in_pool(scripts, definitions, body) == ["[True, True]"] * 2
+
+
+def test_a_global_that_shares_with_one_key_outlasts_changes_to_the_others(scripts):
+    definitions = """
+        state = {"early": [], "weights": [[0]]}
+        optimizer = [state["weights"][0]]
+        def step():
+            optimizer.append(None)
+            optimizer[0][0] += 1
+            return len(optimizer) - 1, state["weights"][0][0]
+        """
+    body = """
+        pool.apply(lambda: state)
+        print(pool.apply(step))
+        state["early"].append([])
+        print(pool.apply(step))
+        state["weights"][0][0] = 10
+        print(pool.apply(step))
+        """
+    assert in_pool(scripts, definitions, body) == ["(1, 1)", "(2, 2)", "(1, 11)"]
+
+
 def test_objects_that_serve_as_keys_stay_the_keys(scripts):
     definitions = """
         import collections, dataclasses
@@ -420,6 +507,27 @@ def test_the_caller_lets_go_of_a_global_that_the_script_has_dropped(scripts):
         print(gc.callbacks)
         """
     assert in_pool(scripts, definitions, body) == ["None", "[]"]
+
+
+def test_the_caller_lets_go_of_an_entry_and_of_what_the_initializer_has_used(scripts):
+    definitions = """
+        import weakref, numpy as np
+        from tests.support.processes import wait_until
+        class Holder: table = np.zeros(3)
+        named, used = [np.zeros(3)], [np.zeros(3)]
+        state = {"deleted": np.zeros(3), "replaced": [np.zeros(3)], "named": named, "n": 1}
+        arrays = map(weakref.ref, [state["deleted"], state["replaced"][0], Holder.table, named[0], used[0]])
+        arrays = list(arrays)
+        def start(): len(used)
+        """
+    body = """
+        pool.apply(lambda: (state["n"], Holder.table))
+        del state["deleted"], state["named"], Holder.table, named, used
+        state["replaced"] = None
+        wait_until(lambda: all(each() is None for each in arrays))
+        print(pool.apply(lambda: state))
+        """
+    assert in_pool(scripts, definitions, body, "1, start") == ["{'replaced': None, 'n': 1}"]
 
 
 def test_a_resident_sees_the_globals_of_its_load_however_it_is_called(scripts):
@@ -692,6 +800,31 @@ def test_an_instance_that_its_class_holds_is_unpickled_with_that_classes_methods
         """
     body = 'print(pool.apply(lambda: (red is Colour.RED, Colour("red") in Colour.ALL, Colour("blue") in Colour.ALL)))'
     assert in_pool(scripts, definitions, body) == ["(True, True, True)"]
+
+
+def test_a_class_has_its_methods_and_constants_before_its_instances_arrive(scripts):
+    definitions = """
+        class Word:
+            WIDTH = 2
+            def __init__(self, text): self.text = text
+            def key(self): return self.text[: self.WIDTH]
+            def __hash__(self): return hash(self.key())
+            def __eq__(self, other): return self.key() == other.key()
+        Word.ALL, Word.known = {Word("abc")}, (known := {Word("def")})
+        class Single:
+            instance = None
+            def __new__(cls):
+                cls.instance = cls.instance or super().__new__(cls)
+                return cls.instance
+        class Unnamed(Single): instance = None
+        single, Unnamed().size = Single(), 1
+        """
+    body = """
+        print(pool.apply(lambda: (Word("ab") in Word.ALL, Word("de") in known)))
+        for single.size in (1, 2):
+            print(pool.apply(lambda: (single.size, Single() is single, Unnamed().size)))
+        """
+    assert in_pool(scripts, definitions, body) == ["(True, True)", "(1, True, 1)", "(2, True, 1)"]
 
 
 def test_a_workers_changes_stay_when_the_script_is_not_the_main_module(scripts):
