@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpupool.protocol.journal import CaptureNote
-from gpupool.protocol.messages import Server, Verdict
+from gpupool.protocol.messages import Failure, Server, Verdict
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,11 @@ class WorkerContext:
     shared_resident: Callable[[str, Any], object] = field(init=False)
     # Is told of each resident that code in this worker gets hold of through a handle.
     lend: Callable[[object], None] = field(init=False)
-    # Lists each file that answers depend on, with the version read, and whether a build or an import read it.
-    files_read: Callable[[], list[tuple[bytes, str, bool]]] = field(init=False)
+    # Gives a path from which a session's model can be read, even if its files have been deleted.
+    readable_model: Callable[[str], AbstractContextManager[str]] = field(init=False)
     tokens: dict[str, int] = field(default_factory=dict)  # by token, the number of each shared resident
     residents: dict[int, object] = field(default_factory=dict)  # by number
+    failures: dict[int | str | None, Failure] = field(default_factory=dict)  # by number and token: why one is missing
     # The residents that unpickled handles have turned into, since the worker last cleared this.
     resolved: set[int] = field(default_factory=set)
 

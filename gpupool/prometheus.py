@@ -26,7 +26,8 @@ _FAMILIES = {
     "up": ("gauge", "Whether the pool answers"),
     "queued": ("gauge", "Items waiting for a worker"),
     "running": ("gauge", "Items running"),
-    "lost_workers": ("gauge", "Workers given up for good"),
+    "lost_workers": ("gauge", "Workers given up"),
+    "failed_residents": ("gauge", "Residents that new workers cannot build"),
     "completed": ("counter", "Items that returned or raised"),
     "failed": ("counter", "Items lost, timed out, refused or cancelled"),
     "restarts": ("counter", "Workers replaced"),
@@ -114,6 +115,7 @@ def _pool_samples(stats: PoolStats) -> Iterator[Sample]:
     yield "queued", "", {}, stats.queued
     yield "running", "", {}, stats.running
     yield "lost_workers", "", {}, len(stats.lost_devices)
+    yield "failed_residents", "", {}, len(stats.failed_residents)
     yield "completed", "_total", {}, stats.completed
     yield "failed", "_total", {}, stats.failed
     yield "restarts", "_total", {}, stats.restarts

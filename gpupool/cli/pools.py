@@ -167,6 +167,7 @@ def _render(report: Report) -> Group:
         Text(f"{kind} {report['coordinator_pid']}: {report['name']}", style="bold"),
         Text("  ".join(f"{name} {report[name]:,}" for name in counts)),
         *(Text(f"{name}: {text}") for name, text in lines.items() if text),
+        *(Text(f"{name} has failed: {cause}") for name, cause in report["failed_residents"].items()),
         *map(_gpu_line, report["gpus"]),
         _table("worker pid device state busy completed memory", map(_worker_row, report["workers"])),
         *(_activity_line(worker) for worker in report["workers"] if worker["running"]),

@@ -12,7 +12,7 @@ from gpupool.batching.layout import Forms
 from gpupool.batching.packing import Cost
 from gpupool.client.connection import Connection
 from gpupool.description import Batchable
-from gpupool.protocol.messages import MAP_PRIORITY, BatchKey, CallKind, Submit, Target
+from gpupool.protocol.messages import MAP_PRIORITY, BatchKey, CallKind, Submit, Target, Variables
 from gpupool.values import payloads
 from gpupool.values.constants import constant_preludes
 from gpupool.values.payloads import Outline
@@ -89,6 +89,7 @@ class Work:
     queue_timeout: float | EllipsisType | None = ...  # by default the pool's for a single call, and none for a map
     batcher: Batcher | None = None  # if the method is batched
     takes_feed: bool = False  # it is a session's `run`
+    variables: Variables | None = None  # as in `Target`
 
     @property
     def longest_wait(self) -> float | None:
@@ -112,7 +113,7 @@ class Encoder:
             if not self._unsent:
                 self._function = self._pickle(work.function)
         limits = connection.pool.limits
-        self._target = Target(call_kind, work.resident, work.method)
+        self._target = Target(call_kind, work.resident, work.method, work.variables)
         self._timeout = limits.timeout if work.timeout is ... else work.timeout
         self._retries = (limits.retries or 0) if work.retries is None else work.retries
         self._priority = MAP_PRIORITY * is_map if work.priority is None else work.priority

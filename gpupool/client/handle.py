@@ -19,9 +19,10 @@ from gpupool.client.encoding import Batcher, Work
 from gpupool.client.link import Link
 from gpupool.description import Description, Manual
 from gpupool.forks import after_fork, notice_children, notice_fork, when_forking
-from gpupool.protocol.messages import CallKind, ClosePin, Describe, Label, Load, Loaded, Unload
+from gpupool.protocol.messages import CallKind, ClosePin, Describe, Label, Load, Loaded, Unload, Variables
 from gpupool.reentry import unless_exiting
 from gpupool.values.attributes import MethodMarker
+from gpupool.values.exceptions import exception_for
 from gpupool.values.pickling import Pickled
 from gpupool.values.recipes import recipe_file
 
@@ -53,11 +54,16 @@ class Reference:
     def local(self) -> Any:
         """Gives the resident itself if it lives in this process, and otherwise `REMOTE`.
 
-        A handle that arrives in its own worker turns into the resident. One that is still a handle there has lost it.
+        A handle that arrives in its own worker turns into the resident. One that arrived while that had failed finds it
+        here once it is back.
         """
-        if context.worker is not None and context.worker.address == self.link.address:
-            raise ValueError("this resident has been unloaded")
-        return REMOTE
+        if context.worker is None or context.worker.address != self.link.address:
+            return REMOTE
+        if self.resident in context.worker.residents:
+            return self.in_own_worker()
+        if failure := context.worker.failures.get(self.resident):
+            raise exception_for(failure)
+        raise ValueError("this resident has been unloaded")
 
     def ready_connection(self) -> Connection | None:
         """Gives the connection, if a call can be made without waiting for anything."""
@@ -164,13 +170,15 @@ class PinnedReference(Reference):
         raise TypeError("a pinned handle cannot leave its process; send the original, and pin it there")
 
 
-def load(connection: Connection, recipe: Pickled, name: str, token: str | None = None) -> Loaded:
+def load(
+    connection: Connection, recipe: Pickled, name: str, token: str | None = None, variables: Variables | None = None
+) -> Loaded:
     """Has every worker build a resident, and waits until they have."""
     with recipe_file(recipe) as fd:
         key = connection.deposit(fd)
     printable = name.encode(errors="backslashreplace").decode()
     try:
-        answer = connection.ask(partial(Load, resident=key, name=printable, token=token))
+        answer = connection.ask(partial(Load, resident=key, name=printable, token=token, variables=variables))
     except KeyboardInterrupt:
         connection.send(Unload(0, key))  # there will be no handle to unload it by
         raise

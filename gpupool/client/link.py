@@ -28,7 +28,7 @@ from gpupool.forks import after_fork, notice_fork
 from gpupool.protocol import control
 from gpupool.protocol.host import naming_limits
 from gpupool.protocol.launch import launch, require_gil
-from gpupool.protocol.messages import AwaitReady, Failure, Join, PoolSetup
+from gpupool.protocol.messages import AwaitReady, Failure, Join, PoolSetup, Variables
 from gpupool.reentry import Latch, unless_exiting
 from gpupool.values import classes
 from gpupool.values.recipes import Recipe, pickle_recipe, recipe_file
@@ -50,6 +50,8 @@ _owned: weakref.WeakKeyDictionary["OwnedLink", object] = weakref.WeakKeyDictiona
 
 class Link:
     """The way to one pool. Pools, handles and unfinished calls each hold one."""
+
+    variables: Variables | None = None  # what the functions that are called through it see, as in `Target`
 
     def __init__(self, address: str) -> None:
         self.address = address

@@ -1,7 +1,7 @@
 """The caller's side of watching a pool: its statistics, the names that it shows, and whether it is ready."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -26,11 +26,11 @@ def pool_stats(connection: Connection) -> PoolStats:
 
 
 @contextmanager
-def observe_pools() -> Iterator[tuple[list[Connection], list[str]]]:
-    """Gives a connection to each of this user's pools, and the addresses of those that did not answer."""
+def observe_pools(addresses: Iterable[str] | None = None) -> Iterator[tuple[list[Connection], list[str]]]:
+    """Gives a connection to each of these pools, or of all this user's, and the addresses that did not answer."""
     with ExitStack() as stack:
         connections, silent = [], []
-        for address in control.addresses():
+        for address in control.addresses() if addresses is None else addresses:
             try:
                 lifeline = control.connect(address)
                 lifeline.settimeout(_JOIN_PATIENCE)

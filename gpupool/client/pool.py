@@ -5,6 +5,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
+import msgspec
+
 from gpupool import context
 from gpupool.batching.options import Batching
 from gpupool.checks import public, whole
@@ -24,7 +26,7 @@ from gpupool.description import Description
 from gpupool.errors import GpuPoolError
 from gpupool.model.files import ModelSource
 from gpupool.model.options import Graphs, SessionOptions
-from gpupool.protocol.messages import CallKind, Reload, Unload
+from gpupool.protocol.messages import AskFiles, CallKind, Reading, Reload, Source, Unload
 from gpupool.protocol.stats import PoolStats
 from gpupool.values.recipes import Recipe, pickle_recipe
 from gpupool.values.script import Copies, Definitions
@@ -254,12 +256,8 @@ class Pool:
         If the new version fails, it raises `StartupError` and keeps the old.
         """
         self._require_running()
-        if handle is not None:
-            connection, resident = self._reference(handle).connect()
-            connection.ask(partial(Reload, resident=resident))
-            return
-        for connection in [*self._outdated_connections(), self._link.connection()]:
-            connection.ask(Reload)
+        connection, resident = (self._link.connection(), None) if handle is None else self._reference(handle).connect()
+        connection.ask(partial(Reload, resident=resident))
 
     def stats(self) -> PoolStats:
         """Returns the present state of the workers and the queue, and each resident's counts and times."""
@@ -307,9 +305,9 @@ class Pool:
             raise ValueError(f"{handle!r} is not a handle of this pool")
         return handle.__gpupool__
 
-    def _outdated_connections(self) -> set[Connection]:
-        """Gives the connections to earlier pools that still serve some of this one's residents."""
-        return set()
+    def _files_read(self) -> dict[Source, Reading]:
+        """Gives the coordinator's list of the files that the workers have read. It waits behind no call."""
+        return msgspec.msgpack.decode(self._link.connection().ask(AskFiles), type=dict[Source, Reading])
 
     def _serving_connections(self) -> list[Connection]:
         """Gives the connections that this pool's calls go over. Making them may take long."""
@@ -323,7 +321,8 @@ class Pool:
         self._require_running()
         if not callable(function):
             raise TypeError(f"{type(function).__name__!r} object is not callable")
-        return Work(self._current_connection(), self._link, function, method=function_name(function))
+        connection, link = self._current_connection(), self._link
+        return Work(connection, link, function, method=function_name(function), variables=link.variables)
 
     def _current_connection(self) -> Connection:
         """Gives the connection, having told the pool which modules this process has imported since it last did."""

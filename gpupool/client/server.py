@@ -1,35 +1,31 @@
-"""Works out which server this process belongs to, and what has changed in the process since it chose its pool.
+"""Works out which server this process belongs to, and what must be the same in processes that share a pool.
 
-A server is a process with its descendants that run the same executable. Its processes share one pool.
+A server is a process with its descendants that run the same executable.
 """
 
-import hashlib
 import multiprocessing
 import os
+import re
 import sys
-
-import msgspec
 
 from gpupool import context
 from gpupool.protocol.host import ProcessInfo, naming_limits, process_info
-from gpupool.protocol.messages import Server, Variables, pack
+from gpupool.protocol.messages import Server, Variables
 
-# The starts of the variables that servers set for their own use, in some of their processes and not in others.
-_PLUMBING = (
-    b"WERKZEUG_",
-    b"RUN_MAIN",
-    b"GUNICORN_PID",
-    b"GUNICORN_FD",
-    b"SERVER_SOFTWARE",
-    b"LISTEN_",
-    b"_MP_FORK_",
-    b"CELERY_LOG_",
-    b"UWSGI_RELOADS",
-    b"UWSGI_ORIGINAL_PROC_NAME",
+# The variables that servers set for their own use, in some of their processes or for each job.
+_SERVERS_OWN = re.compile(
+    rb"""WERKZEUG_(RUN_MAIN|SERVER_FD) | RUN_MAIN | UWSGI_(RELOADS|ORIGINAL_PROC_NAME)
+    | GUNICORN_(PID|FD|DIRTY_SOCKET) | SERVER_SOFTWARE | LISTEN_(PID|FDS|FDNAMES)
+    | _MP_FORK_.* | CELERY_LOG_.* | celery_dummy_proxy
+    | FORKED_BY_MULTIPROCESSING | MULTIPROCESSING_FORKING_DISABLE | MP_MAIN_FILE
+    | RQ_(JOB|WORKER|EXECUTION)_ID | LITSERVE_WORKER_ID | PYTEST_CURRENT_TEST""",
+    re.VERBOSE,
 )
+# These mark a process that its parent has started by exec, and would start again.
+_OF_A_CHILD = ("WERKZEUG_RUN_MAIN", "FORKED_BY_MULTIPROCESSING", "RQ_JOB_ID")
 
 # These variables choose the GPUs, so it is no use to set them in a worker that is running.
-_PLACEMENT = (b"CUDA_VISIBLE_DEVICES", b"CUDA_DEVICE_ORDER")
+PLACEMENT = (b"CUDA_VISIBLE_DEVICES", b"CUDA_DEVICE_ORDER")
 
 # The server as of the last shared pool that was used. A private pool's workers get it, so that they find that pool.
 last_used: Server | None = None
@@ -44,35 +40,27 @@ def this_server() -> Server:
     return Server((top.pid, top.started), os.fsencode(sys.executable), os.getcwdb(), list(path), _environment())
 
 
-def without_settings(server: Server) -> Server:
-    """The server without the variables that a running pool can take on. Only those that choose the GPUs are left."""
-    placement = {name: value for name, value in server.environment.items() if name in _PLACEMENT}
-    return msgspec.structs.replace(server, environment=placement)
-
-
 def variables_set_since(server: Server, earlier: Variables) -> Variables:
     """The variables that differ from the server's now, or did `earlier`. One that has been deleted is None."""
     then, now = server.environment, _environment()
-    names = (name for name in {*then, *now, *earlier} if not name.startswith(_PLUMBING + _PLACEMENT))
+    names = {*then, *now, *earlier}.difference(PLACEMENT)
     return {name: now.get(name) for name in names if now.get(name) != then.get(name) or name in earlier}
 
 
 def _environment() -> dict[bytes, bytes]:
+    """The variables that a shared pool's workers get, and so that decide who shares it."""
     # Not `os.environb`, which goes stale when a library such as datasets puts a copy in place of `os.environ`.
-    return {os.fsencode(name): os.fsencode(value) for name, value in os.environ.copy().items()}
-
-
-def server_digest(server: Server) -> bytes:
-    environment = sorted(pair for pair in server.environment.items() if not pair[0].startswith(_PLUMBING))
-    return hashlib.sha256(
-        pack([server.process, server.executable, server.directory, server.path, environment])
-    ).digest()
+    variables = {os.fsencode(name): os.fsencode(value) for name, value in os.environ.copy().items()}
+    ignored = [name.strip() for name in variables.get(b"GPUPOOL_IGNORE", b"").split(b",")]
+    if wrong := next((name for name in ignored if re.search(rb"[\s=;:*]", name)), None):
+        raise ValueError(f"GPUPOOL_IGNORE must be whole names with commas between them, not {os.fsdecode(wrong)!r}")
+    return {name: value for name, value in variables.items() if not (name in ignored or _SERVERS_OWN.fullmatch(name))}
 
 
 def restarting_parent() -> tuple[int, int] | None:
     """The pid and start time of this web worker's master, which would restart it. None in any other process."""
     me, *ancestors = _ancestry()
-    is_worker = me.is_fork or multiprocessing.parent_process() or "WERKZEUG_RUN_MAIN" in os.environ
+    is_worker = me.is_fork or multiprocessing.parent_process() or any(name in os.environ for name in _OF_A_CHILD)
     return (ancestors[0].pid, ancestors[0].started) if ancestors and is_worker else None
 
 

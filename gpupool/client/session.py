@@ -17,7 +17,7 @@ from gpupool.client.link import Link
 from gpupool.client.maps import Map
 from gpupool.client.results import IMapIterator
 from gpupool.description import Description
-from gpupool.model.files import EXTERNAL_DATA_MARK, ModelSource, locate_model
+from gpupool.model.files import EXTERNAL_DATA_MARK, ModelSource, locate_model, model_identity
 from gpupool.model.interface import AssignedSubgraph, DeviceTensor, SessionBase, Signature
 from gpupool.model.options import Graphs, RunOptions, SessionOptions, providers_as_dict, refuse_addresses, twin_of
 from gpupool.protocol.messages import CallKind
@@ -329,11 +329,12 @@ def session_recipe(
     return Recipe(_FACTORY, arguments, keywords)
 
 
-def without_seed(recipe: Recipe) -> Recipe:
+def identity_of(recipe: Recipe) -> Recipe:
     """What makes a load the same as another process's. Web workers with seeds of their own still share a session."""
     if not isinstance(recipe.factory, str) or recipe.factory != _FACTORY:
         return recipe
-    return recipe._replace(kwargs={key: value for key, value in recipe.kwargs.items() if key != "seed"})
+    keywords = {key: value for key, value in recipe.kwargs.items() if key != "seed"}
+    return Recipe(_FACTORY, (model_identity(recipe.args[0]), *recipe.args[1:]), keywords)
 
 
 def _depends_on_directory(model: str | bytes, options: SessionOptions | None) -> bool:

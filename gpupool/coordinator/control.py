@@ -47,7 +47,7 @@ class ControlServer:
         self._core = core
         self._watch = watch
         self.lifelines: dict[int, socket.socket] = {}  # by caller
-        # The descriptors of segments and recipes, by key.
+        # The descriptors of segments, recipes and models' files, by key.
         self.files: dict[int, int] = {} if setup.initializer_fd is None else {m.INITIALIZER: setup.initializer_fd}
         self._readers: dict[int, set[int]] = {}  # by the same keys: the peers that have fetched each
         self._listen_at(control.listen(setup.address))
@@ -70,8 +70,14 @@ class ControlServer:
             self._hang_up(self._rendezvous)
             self._rendezvous = None
 
+    def keep(self, key: int, path: bytes) -> None:
+        with suppress(OSError):
+            earlier, self.files[key] = self.files.get(key), os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            if earlier is not None:
+                os.close(earlier)
+
     def discard(self, key: int) -> set[int]:
-        """Closes a segment or a recipe, and returns the peers that have yet to unmap it."""
+        """Closes one of the files, and returns the peers that have yet to unmap it."""
         os.close(self.files.pop(key))
         for readers in self._readers.values():
             readers.discard(key)

@@ -20,6 +20,7 @@ from gpupool.coordinator.core.state import (
     Caller,
     Command,
     Discard,
+    Keep,
     Kill,
     ProtocolError,
     Send,
@@ -31,7 +32,8 @@ from gpupool.coordinator.process import WorkerProcess
 from gpupool.protocol import control, zeromq
 from gpupool.protocol import messages as m
 from gpupool.protocol.channel import Poller
-from gpupool.protocol.host import create_memfd, locate, process_info
+from gpupool.protocol.files import locate
+from gpupool.protocol.host import create_memfd, process_info
 from gpupool.protocol.launch import read_setup
 
 _BURST = 64  # messages read before the core acts on them
@@ -83,6 +85,7 @@ class EventLoop:
         self._core.name, self._core.gpu_uuids = _name(setup), placement.uuids
         self._processes: dict[int, WorkerProcess] = {}  # by peer number
         self._for_callers: dict[int, list[m.Record]] = {}  # sent as one, as a batch answers many calls at once
+        self._why_nameless = "the running pool is broken or ending"
         self._watch = Watch()
         self._poller = Poller(self._watch.epoll.poll)
 
@@ -147,23 +150,25 @@ class EventLoop:
                 if not caller.note_serial(serial):
                     continue
                 if type(message) is m.CheckSources:
-                    self._check_sources(message)
-                    self._send(caller.peer, m.Answer(message.request, m.pack(self._control.has_name)))
+                    self._send(caller.peer, m.Answer(message.request, os.fsencode(self._check_sources(message))))
+                elif type(message) is m.AskTraits:
+                    traits = self._setup.sharing.traits if self._setup.sharing else {}
+                    self._send(caller.peer, m.Answer(message.request, m.pack(traits)))
                 else:
                     self._core.from_caller(caller, message, now)
         except (DecodeError, UnicodeDecodeError, ProtocolError) as error:
             self._control.drop(caller)
             self._execute(Announce(m.Event(logging.WARNING, f"dropped a caller for a bad message: {error}")))
 
-    def _check_sources(self, check: m.CheckSources) -> None:
-        """Gives up a shared pool's name if it is outdated for this load, or broken."""
+    def _check_sources(self, check: m.CheckSources) -> str:
+        """Gives up a shared pool's name if it is outdated for this load, or broken. Returns why it has none, if so."""
         core = self._core
-        if self._control.has_name and (changed := _find_difference(core, self._setup.inheritance, check)):
-            name = changed.decode(errors="backslashreplace")
-            core.supervisor.log(logging.INFO, f"{name} differs from what this pool loaded, so new loads get a new pool")
+        if self._control.has_name and (reason := _why_unfit(core, self._setup.inheritance, check)):
+            self._why_nameless = reason
             self._control.give_up_name()
         elif core.supervisor.broken:
             self._control.give_up_name()
+        return "" if self._control.has_name else self._why_nameless
 
     def _serve_worker(self, process: WorkerProcess) -> None:
         worker, channel = process.worker, process.channel
@@ -217,6 +222,8 @@ class EventLoop:
                 self._spawn(command.worker)
             case Kill() if command.worker.peer in self._processes:
                 self._processes[command.worker.peer].kill()
+            case Keep():
+                self._control.keep(command.key, command.path)
             case Discard() if command.key in self._control.files:
                 for peer in self._control.discard(command.key):
                     self._send(peer, m.Unmap(command.key))
@@ -259,11 +266,14 @@ def _name(setup: m.PoolSetup) -> str:
     return (setup.sharing and setup.sharing.name) or program.decode(errors="backslashreplace")[:80]
 
 
-def _find_difference(core: Core, inherited: m.Inheritance, check: m.CheckSources) -> bytes | None:
-    """Returns the name of something that the workers hold in another version than the caller would load."""
+def _why_unfit(core: Core, inherited: m.Inheritance, check: m.CheckSources) -> str | None:
+    """Names something that the workers hold in another version than the caller would load, and the way out."""
     for kind, name, found in check.sources:
         if locate(kind, name, inherited.server.path) != found:
-            return name
+            return (
+                f"the {kind} {os.fsdecode(name)} means another file in the running pool. To keep to one pool, give "
+                f"every process the same {'sys.path' if kind == 'module' else 'directory, or use absolute paths'}"
+            )
     if inherited.argv[1:] != check.argv[1:] and core.supervisor.versions.has_read_argv:
-        return b"sys.argv"
-    return core.find_outdated(check)
+        return "the running pool's workers have read sys.argv, which differs. Pass such values to the factory instead"
+    return core.why_outdated(check)

@@ -5,6 +5,8 @@ import signal
 import socket
 import subprocess
 from contextlib import ExitStack, suppress
+from functools import partial
+from typing import IO
 
 from gpupool.coordinator.core.state import Worker
 from gpupool.coordinator.devices import Placement
@@ -67,13 +69,17 @@ class WorkerProcess:
                 setup,
                 env=placement.environment(worker.device),
                 pass_fds=[far_end.fileno(), segment_fd, tether_fd, self._capture_note.fd, *journal_fds],
+                # A named pool outlives the program that started it, and so perhaps the reader of that program's output.
+                stdout=subprocess.PIPE if pool.sharing and pool.sharing.name is not None else None,
                 stderr=subprocess.PIPE,
                 bufsize=0,
                 process_group=0,
             )
-            self._relayed = Latch()
+            pipes = {1: self._process.stdout, 2: self._process.stderr}
+            self._relayed = {fd: Latch() for fd, pipe in pipes.items() if pipe is not None}
             try:
-                start_thread(self._relay_stderr)
+                for fd in self._relayed:
+                    start_thread(partial(self._relay, pipes[fd], fd))
             except OSError:
                 with self._process:
                     self.kill()
@@ -93,7 +99,8 @@ class WorkerProcess:
         """Ends what the worker left running, and says how it died."""
         self.kill()
         self.worker.died_capturing = self._capture_note.record_death(self._process.pid)
-        self._relayed.wait(0.1)
+        for relayed in self._relayed.values():
+            relayed.wait(0.1)
         status = self._process.returncode
         if status >= 0:
             cause = f"exited with status {status}."
@@ -109,13 +116,14 @@ class WorkerProcess:
         self._descriptors.close()
         self.worker.pages.clear()
 
-    def _relay_stderr(self) -> None:
-        """Copies the worker's stderr to ours. It has a thread, so a full pipe stalls only that worker."""
-        assert self._process.stderr is not None
-        with self._process.stderr as pipe:
+    def _relay(self, pipe: IO[bytes] | None, fd: int) -> None:
+        """Copies the worker's stdout or stderr to ours. It has a thread, so a full pipe stalls only that worker."""
+        assert pipe is not None
+        with pipe:
             while data := pipe.read(65536):
-                self._tail = (self._tail + data)[-8 * _TAIL :]
+                if fd == 2:
+                    self._tail = (self._tail + data)[-8 * _TAIL :]
                 with suppress(OSError):
                     while data:
-                        data = data[os.write(2, data) :]
-        self._relayed.set()
+                        data = data[os.write(fd, data) :]
+        self._relayed[fd].set()

@@ -28,7 +28,6 @@ from gpupool.jobs.steps import BlockResult, Plan, Steps, make_steps
 
 _FOR_BOTH_POOLS = {"env", "startup_timeout", "max_memory"}  # any other option is for the model's pool alone
 _ASK_FOR_WEIGHTS_EVERY = 5.0  # seconds. A factory may leave its weights for a later call to read.
-_WAIT_FOR_WEIGHTS = 2.0  # seconds
 _EAGER_INSPECTIONS = 3  # at the start, when a factory is most likely to read more weights
 
 
@@ -36,7 +35,7 @@ class Inspection(NamedTuple):
     """What the job must know before it stores a block's rows."""
 
     has_failed_check: bool  # whether a check of batching has failed
-    weights: dict[str, identity.FileDigest]  # the files that a factory has read, or none if no worker was asked
+    weights: dict[str, identity.FileDigest]  # the files that a factory has read, or none if its pool was not asked
 
 
 class Engine(Protocol):
@@ -63,13 +62,12 @@ class Inspector:
         self._workers: tuple[int, set[int]] | None = None  # the restarts and the pids, at the last inspection
         self._named = identity.weights_named(identity.texts_in(plan.model)) if plan.is_factory else {}
         self._seen: dict[str, identity.FileDigest] = {}  # all the weights that have been read
-        self._asked: Any = None  # the pending answer of a worker that was asked for its weights
         self._asked_at = -math.inf
         self._inspections = 0
         self.largest_batch = 0  # that the model's pool has run
 
     def inspect(self, is_idle: bool = False) -> Inspection:
-        """`is_idle` is for before the first block and after the last, when any worker answers at once."""
+        """`is_idle` is for before the first block and after the last."""
         self._inspections += 1
         has_failed_check, workers = False, None
         with suppress(gpupool.PoolBroken):  # what has finished must still be stored
@@ -84,22 +82,15 @@ class Inspector:
         self._workers = workers
         if not self._plan.is_factory:
             return Inspection(has_failed_check, {})
-        if is_idle:
-            self._asked = None
         is_urgent = is_idle or is_replaced or self._inspections <= _EAGER_INSPECTIONS
-        return Inspection(False, self._weights(is_urgent, is_idle))
+        is_due = is_urgent or time.monotonic() > self._asked_at + _ASK_FOR_WEIGHTS_EVERY
+        return Inspection(False, self._weights() if is_due else {})
 
-    def _weights(self, is_urgent: bool, is_idle: bool) -> dict[str, identity.FileDigest]:
-        """Asks a worker for the weights that it has read. A busy one's answer may come at a later inspection."""
+    def _weights(self) -> dict[str, identity.FileDigest]:
+        self._asked_at = time.monotonic()
         try:
-            if self._asked is None and (is_urgent or time.monotonic() > self._asked_at + _ASK_FOR_WEIGHTS_EVERY):
-                self._asked, self._asked_at = self._models.apply_async(identity.weights_read), time.monotonic()
-                self._asked.wait(None if is_idle else _WAIT_FOR_WEIGHTS * is_urgent)
-            if self._asked is None or not self._asked.ready():
-                return {}
-            asked, self._asked = self._asked, None
-            read = self._named | asked.get()
-        except (gpupool.PoolBroken, gpupool.WorkerLost):
+            read = self._named | identity.weights_read(self._models._files_read())
+        except gpupool.PoolBroken:
             return {}
         self._seen |= (seen := identity.weight_digests(read))
         return seen

@@ -1,7 +1,7 @@
 """What makes two runs the same job, so that a folder never mixes results, and a change can be named.
 
 - The model and each function have a *fingerprint* in the manifest: digests of the model's files, or of the code.
-- A factory's *weights* are the files that it reads, which are known only once it has run. Its worker knows what
+- A factory's *weights* are the files that it reads, which are known only once it has run. Its pool knows what
   Python, ONNX Runtime and safetensors have opened. Other native code opens files unseen, so weights also count if
   the job's code names them, or if they lie beside a `config.json` that was read.
 """
@@ -15,16 +15,14 @@ from functools import lru_cache
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from gpupool import context, digests
+from gpupool import digests
 from gpupool.digests import Format1Hasher, Format2Hasher, file_digest, is_importable, users_modules
 from gpupool.errors import JobError
 from gpupool.jobs.errors import WrongOption
 from gpupool.model.files import external_data_names, locate_model
-from gpupool.protocol.host import MISSING, source_version
+from gpupool.protocol.files import MISSING, WEIGHTS_ENDINGS, source_version
+from gpupool.protocol.messages import CALLS, Reading, Source
 
-# How the names of files of weights end
-_WEIGHTS: tuple[str, ...] = (".onnx", ".ort", "_data", ".data", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
-_WEIGHTS += (".engine", ".plan", ".h5", ".keras", ".tflite", ".model", ".joblib")
 _CODE = (".py", ".pyc", ".so")
 _INSTALLED = ("/etc/", "/usr/lib", "/usr/share/", f"{sys.base_prefix}/lib", f"{sys.prefix}/lib")
 
@@ -130,23 +128,24 @@ class FileDigest(NamedTuple):
     is_at_load: bool
 
 
-def weights_read() -> dict[str, FileRead]:
-    """The weights that this worker has read so far. It runs in the model's pool."""
-    assert context.worker is not None
+def weights_read(files: dict[Source, Reading]) -> dict[str, FileRead]:
+    """The weights among the files that the model's pool has read."""
     found: dict[str, FileRead] = {}
-    for name, version, is_at_load in context.worker.files_read():
-        path = os.fsdecode(name)
-        if os.path.basename(path) == "config.json":
+    for source, (version, use) in files.items():
+        if source.kind != "file" or use == "given":
+            continue
+        path, is_at_load = os.fsdecode(source.path), source.owner != CALLS and use != "named"
+        if os.path.basename(path) == "config.json" and os.path.isdir(os.path.dirname(path)):
             folder = os.path.dirname(path)
             found |= weights_named([os.path.join(folder, each) for each in os.listdir(folder)], is_at_load)
-        if version != MISSING and (path.endswith(_WEIGHTS) or (is_at_load and _is_users_file(path))):
+        if version != MISSING and (path.endswith(WEIGHTS_ENDINGS) or (is_at_load and _is_users_file(path))):
             found[path] = FileRead(version, is_at_load)
     return found
 
 
 def weights_named(texts: Iterable[str], is_at_load: bool = False) -> dict[str, FileRead]:
     """The weights that these texts are the paths of."""
-    paths = [os.path.abspath(os.path.expanduser(text)) for text in texts if text.endswith(_WEIGHTS)]
+    paths = [os.path.abspath(os.path.expanduser(text)) for text in texts if text.endswith(WEIGHTS_ENDINGS)]
     return {path: FileRead(_version(path), is_at_load) for path in paths if os.path.isfile(path)}
 
 

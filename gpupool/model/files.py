@@ -6,12 +6,13 @@ import posixpath
 import re
 import secrets
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from gpupool.errors import StartupError
+from gpupool.protocol.files import MISSING, source_version
 
 ModelSource = str | os.PathLike[str] | bytes
 
@@ -20,6 +21,7 @@ _ADDRESS = re.compile(
     r"hf://(?!buckets/)(?:(?P<kind>model|dataset|space)s/)?+(?P<repo>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?/(?P<file>.+)"
 )
+_SNAPSHOT = re.compile(r"/snapshots/[0-9a-f]{40}/")
 EXTERNAL_DATA_MARK = b"\n\x08location"  # a model has these bytes if some tensor lies in another file
 
 
@@ -83,6 +85,26 @@ def _link(target: Path, link: Path) -> None:
     fresh.hardlink_to(target)
     fresh.replace(link)
     fresh.unlink(missing_ok=True)  # left in place if another process has just made the same link
+
+
+def model_files(model: str, found_at: str | None = None) -> list[str]:
+    """The paths of a model and of its external data. A model that has been deleted is read where it is `found_at`."""
+    readable = found_at or model
+    names = _names_in(readable, source_version(os.fsencode(readable), "file"))
+    return [model, *(os.path.join(os.path.dirname(model), name) for name in names)]
+
+
+@lru_cache(64)
+def _names_in(model: str, version: str) -> list[str]:
+    """It is cached by `version`, as finding the names takes a pass over the model."""
+    return [] if version == MISSING else external_data_names(model)
+
+
+def model_identity(model: str | bytes) -> object:
+    """What is equal for two paths of one model. The Hub's cache gives the same files another path at each commit."""
+    if isinstance(model, bytes) or not _SNAPSHOT.search(model):
+        return model
+    return _SNAPSHOT.sub("/", model), [source_version(os.fsencode(path), "file") for path in model_files(model)]
 
 
 def external_data_names(model: str | os.PathLike[str]) -> list[str]:

@@ -28,14 +28,15 @@ _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _to_pass_on: weakref.WeakKeyDictionary[socket.socket, int] = weakref.WeakKeyDictionary()
 
 
-def new_address() -> str:
-    return f"gpupool-{os.geteuid()}-{os.urandom(8).hex()}"
+def new_address(key: str = "") -> str:
+    """A shared pool's address holds its key, by which it can be found even after it has given up its name."""
+    return f"gpupool-{os.geteuid()}-{key}{os.urandom(8).hex()}"
 
 
-def addresses() -> list[str]:
-    """Lists the addresses of this user's pools."""
+def addresses(key: str = "") -> list[str]:
+    """Lists the addresses of this user's pools, or of the shared ones whose keys begin with `key`."""
     with open("/proc/net/unix", errors="replace") as sockets:
-        return sorted(set(re.findall(rf" @(gpupool-{os.geteuid()}-[0-9a-f]{{16}})$", sockets.read(), re.MULTILINE)))
+        return sorted(set(re.findall(rf" @(gpupool-{os.geteuid()}-{key}[0-9a-f]+)$", sockets.read(), re.MULTILINE)))
 
 
 def zmq_endpoint(address: str) -> str:
@@ -111,7 +112,7 @@ def ask(link: socket.socket, request: ControlRequest, fds: Sequence[int] = ()) -
 
 
 def fetch(address: str, peer: int, key: int) -> int:
-    """Returns the descriptor of a segment or a recipe that the coordinator holds."""
+    """Returns the descriptor of a segment, a recipe or a model's file that the coordinator holds."""
     with connect(address) as link:
         answer, fd = ask(link, Fetch(peer, key))
     if not isinstance(answer, Granted) or fd is None:

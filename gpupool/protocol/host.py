@@ -2,7 +2,7 @@
 
 - The cores and memory that may really be used, inside a container too.
 - Errors that say which resource has run out, and which limit raises it.
-- Whether a file, a module or a process is still the same one.
+- Whether a file or a process is still the same one.
 """
 
 import ctypes
@@ -12,11 +12,9 @@ import mmap
 import os
 import sys
 import time
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -29,12 +27,13 @@ ALWAYS_FITS = 4 << 20  # so little that a queue may hold it whatever memory is f
 _RESERVE = 16 << 20  # of free memory, for all that is too small to ask about
 _FRESH_FOR = 0.5  # seconds; reading the free memory costs about as much as copying a few megabytes
 
+_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")  # what a cgroup uses, and gives up when asked
+
 _FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
 _MFD_CLOEXEC = 1
 
 _libc = ctypes.PyDLL(None, use_errno=True)  # its calls keep the GIL
 
-MISSING = "missing"  # the version of a file that is not there
 NO_DESCRIPTOR = "no room for another open file; raise the limit with `ulimit -n`"
 
 _ADVICE: dict[int | None, str] = {
@@ -67,7 +66,7 @@ def free_memory() -> int:
         if used := _words(group / "memory.current") or _words(group / "memory.usage_in_bytes"):
             stat = _words(group / "memory.stat")
             sizes = dict(zip(stat[::2], stat[1::2], strict=True))
-            cache = (sizes.get(f"total_{key}", sizes.get(key, 0)) for key in ("active_file", "inactive_file"))
+            cache = (sizes.get(f"total_{key}", sizes.get(key, 0)) for key in _RECLAIMABLE)
             free = min(free, int(limit[0]) - int(used[0]) + sum(map(int, cache)))
     return max(free, 0)
 
@@ -179,32 +178,6 @@ def file_version(path: str | bytes) -> tuple[int, ...] | None:
     except OSError:
         return None
     return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
-
-
-def source_version(path: bytes, kind: str) -> str:
-    """Returns a string that changes with a "file", the names in a "folder", or where a "link" points.
-
-    For a file or a folder, links are followed.
-    """
-    try:
-        if kind == "link":
-            return ascii(os.readlink(path))
-        if kind == "folder":
-            return str(zlib.crc32(b"/".join(sorted(set(os.listdir(path)) - {b"__pycache__"}))))
-    except (OSError, ValueError):
-        return MISSING
-    version = file_version(path) if os.path.isfile(path) else None
-    return MISSING if version is None else ":".join(map(str, version))
-
-
-def locate(kind: str, name: bytes, search_path: list[bytes]) -> bytes:
-    """Returns the file behind a "path", or where a worker with `search_path` would find a top-level "module"."""
-    if kind == "path":
-        return os.path.realpath(name)
-    spec = PathFinder.find_spec(os.fsdecode(name), list(map(os.fsdecode, search_path)))
-    if spec is None or not (spec.has_location or spec.submodule_search_locations):
-        return b""
-    return os.fsencode(os.path.realpath(spec.origin or next(iter(spec.submodule_search_locations or ()))))
 
 
 class ProcessInfo(NamedTuple):

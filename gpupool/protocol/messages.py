@@ -35,6 +35,7 @@ Count = Annotated[int, Meta(ge=0)]
 Size = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0)]
 Variables = dict[bytes, bytes | None]  # changes to an environment, where None removes a variable
+Traits = dict[str, bytes]  # by name, each thing that must be the same in processes that share a pool, packed
 
 
 class Record(Struct, array_like=True, tag=True, gc=False):
@@ -107,6 +108,7 @@ class Sharing(Record):
     """What only a shared pool is started with."""
 
     key: str  # the processes that compute this key share the pool
+    traits: Traits  # for saying why another process does not
     name: str | None  # as given to `shared()`
     rendezvous_fd: int  # the socket at which the server's other processes find the pool
 
@@ -172,10 +174,10 @@ class Deposit(Record):
 
 
 class Fetch(Record):
-    """Asks for the descriptor of a segment or a recipe."""
+    """Asks for the descriptor of a segment, a recipe or a model's file."""
 
     peer: int  # the asker, who gets an `Unmap` when the file is discarded
-    key: int  # of the segment or the recipe
+    key: int
 
 
 class Granted(Record):
@@ -211,6 +213,7 @@ class Target(Record):
     call_kind: CallKind
     resident: int | None = None
     method: str = ""  # with no resident it is the function's name, which is only shown
+    variables: Variables | None = None  # for a function in a shared pool: those of its caller's last load
 
 
 class BatchKey(NamedTuple):
@@ -325,6 +328,7 @@ class Load(Record):
     resident: int  # the key of the deposited recipe
     name: str  # for metrics and messages
     token: str | None = None  # in a shared pool, loads with equal tokens get one resident
+    variables: Variables | None = None  # as in `CheckSources`; with None the resident gets all that the pool has
 
 
 class Hold(Record):
@@ -343,17 +347,19 @@ class Loaded(Record):
 
 
 class CheckSources(Record):
-    """Asks whether a shared pool has the code and files that the caller would load. The answer is a bool.
+    """Asks whether a shared pool has the code and files that the caller would load.
 
-    A pool that has not gives up its name, so that the caller starts a new one.
+    The answer is empty if so. If not, it says why, and the pool gives up its name so that the caller starts a new one.
     """
 
     request: int
     sources: list[tuple[str, bytes, bytes]]  # each is "module" or "path", its name, and where the caller finds it
     argv: list[bytes]  # the caller's `sys.argv`, which counts only if a worker has read its own
+    logs: set[bytes]  # the files that the caller has open for appending, with links followed
     since: float  # when the load began: a worker that started later is new enough, whatever has changed since
     token: str | None = None
     variables: Variables | None = None  # what the caller has set since it chose its pool, for the pool to take on
+    latest: Variables = {}  # the same as of its last load, as this one may be repeating an earlier load
 
 
 class Imported(Record):
@@ -381,6 +387,7 @@ class Reload(Record):
 
     request: int
     resident: int | str | None = None  # its key or its name; None is for the whole pool
+    token: str | None = None  # names a resident instead, which this pool need not have
 
 
 class Broadcast(Record):
@@ -404,6 +411,18 @@ class Returned(Record):
 
 class AskStats(Record):
     """Asks for a `PoolStats`."""
+
+    request: int
+
+
+class AskFiles(Record):
+    """Asks for the files that the pool has read. The answer is a dict of each `Source` and its `Reading`."""
+
+    request: int
+
+
+class AskTraits(Record):
+    """Asks for a shared pool's `Traits`."""
 
     request: int
 
@@ -469,6 +488,8 @@ FromCaller = (
     | Reload
     | Broadcast
     | AskStats
+    | AskFiles
+    | AskTraits
     | AskReady
     | Label
     | Refused
@@ -619,7 +640,16 @@ class Build(Record):
 
     resident: int
     token: str | None
-    variables: Variables = {}  # the changes to the environment that the pool has taken on from its callers
+    variables: Variables = {}  # the changes to the environment that the resident was loaded with
+    kept: dict[bytes, int] = {}  # by path, the key of each of its sessions' files that the coordinator keeps open
+
+
+class Unavailable(Record):
+    """Says why the worker lacks a resident, for any code there that uses its handle."""
+
+    resident: int
+    token: str | None
+    failure: Failure
 
 
 class Apply(Record):
@@ -682,29 +712,44 @@ class Finished(Record):
     raised: int = 0  # how many calls have an exception as their outcome
 
 
-# A source that no resident's factory has read has one of these as its owner.
+# A source that no resident's factory or broadcast has read has one of these as its owner.
 MODULES = "modules"  # read by an import
-CALLS = "calls"  # weights and links that a call has read
-INPUTS = "inputs"  # other files that a call has read; they count for a new load, but replace no worker
+CALLS = "calls"  # read by a call
 
 SourceKind = Literal["file", "folder", "link"]
+Use = Literal[
+    "module",  # it was imported
+    "model",  # a session was built from it
+    "kept",  # the same, from the coordinator's descriptor, as it has been deleted
+    "read",  # Python code has opened it
+    "named",  # it was named, looked for or left open, so native code may have read it
+    "given",  # a call has opened it, and had its path as an argument
+]
 
 
 class Source(NamedTuple):
-    """A file that a worker's answers depend on. Workers must agree on its version for each owner."""
+    """A file that a worker's answers may depend on. Workers must agree on its version for each owner."""
 
-    owner: str  # the resident whose factory read it, or MODULES, CALLS or INPUTS
+    owner: str  # the resident that was being built or updated, or MODULES or CALLS
     path: bytes  # by the name that was used
     kind: SourceKind  # says what counts as its version; see `source_version`
+    broadcast: str = ""  # the method, if a broadcast has read it
+
+
+class Reading(NamedTuple):
+    """What a worker had of a source, and how."""
+
+    version: str
+    use: Use
 
 
 class Sources(Record):
     """What has changed among a worker's sources. It precedes the answer or the build that they went into."""
 
-    versions: dict[Source, str | None]  # None withdraws one
-    data: set[bytes]  # files that have turned out to be no source
-    changing: set[bytes]  # databases, which are meant to be read as they change
-    made: dict[bytes, str]  # files that were written during a build, with their versions
+    readings: dict[Source, Reading | None] = {}  # None withdraws one
+    data: set[bytes] = set()  # files that have turned out to be no source
+    databases: set[bytes] = set()  # files that the worker keeps open for writing, with links followed
+    made: dict[bytes, str] = {}  # files that were written during a build, with their versions
     has_read_argv: bool = False  # code in the worker has looked at `sys.argv`
 
 
@@ -724,6 +769,7 @@ class Built(Record):
     needs: set[int] = set()  # the residents that it was built from
     broke_device: bool = False  # the worker's GPU context is unusable now, so it must be replaced
     overlaps: dict[str, Overlap] = {}  # for each method that runs in stages
+    models: list[bytes] = []  # the files of the sessions that it has built, for the coordinator to keep open
 
 
 class Updated(Record):
@@ -732,10 +778,11 @@ class Updated(Record):
     value: bytes = b""  # a broadcast's result, or a candidate's description
     failure: Failure | None = None
     is_half_done: bool = False  # a broadcast's method raised, and may have changed the resident first
-    # These three fields are as in `Built`.
+    # These four fields are as in `Built`.
     needs: set[int] = set()
     broke_device: bool = False
     overlaps: dict[str, Overlap] = {}
+    models: list[bytes] = []
 
 
 class Dropped(Record):
@@ -761,6 +808,7 @@ ToWorker = (
     | DropStream
     | DropPin
     | Build
+    | Unavailable
     | Apply
     | Rebuild
     | Switch

@@ -156,6 +156,7 @@ class PoolStats:
     batches: BatchStats
     by_resident: dict[str, ResidentStats]  # by name; calls to plain functions are under "functions"
     gpu_uuids: dict[str, str]  # by device
+    failed_residents: dict[str, str] = field(default_factory=dict)  # by name, why new workers cannot build each
 
     @cached_property
     def gpus(self) -> list[GpuStats]:
@@ -182,6 +183,7 @@ def _with_older(new: PoolStats, old: PoolStats) -> PoolStats:
             count, mean_rows_of(sizes), sizes, padding, new.batches.failed_checks + old.batches.failed_checks
         ),
         by_resident=old.by_resident | new.by_resident | both,
+        failed_residents=old.failed_residents | new.failed_residents,
         queued=new.queued + old.queued,
         running=new.running + old.running,
         completed=new.completed + old.completed,

@@ -1,10 +1,9 @@
 """Shows a watcher the files that Python code in this process is about to import, read or write.
 
 It wraps the few functions that do so. An audit hook would see the same, but runs for every `id()` too, which makes
-a task such as `copy.deepcopy` a quarter slower or worse. A link that is being resolved has no audit event at all.
+a task such as `copy.deepcopy` twice as slow. A link that is being resolved has no audit event at all.
 """
 
-import builtins
 import functools
 import io
 import os
@@ -23,14 +22,13 @@ from gpupool.protocol.messages import SourceKind
 class FileWatcher(Protocol):
     """Is told of each use of a file, and of the `frame` of the code that uses it.
 
-    A `name` is as the program gave it, and may be wrong in any way. `is_whole` says that a write replaces the file.
+    Paths are absolute, with links left as they are. `is_whole` says that a write replaces the file.
     """
 
-    def importing(self, name: Any, is_module: bool, frame: FrameType) -> None: ...
-    def reading(self, name: Any, kind: SourceKind, frame: FrameType) -> None: ...
-    def writing(self, name: Any, is_whole: bool) -> None: ...
-    def opening_database(self, name: Any) -> None: ...
-    def opening_model(self, name: Any, session: object, frame: FrameType) -> None: ...
+    def importing(self, path: str, is_module: bool, frame: FrameType) -> None: ...
+    def reading(self, path: str, kind: SourceKind, frame: FrameType) -> None: ...
+    def writing(self, path: str, is_whole: bool) -> None: ...
+    def opening_model(self, path: str, session: object, frame: FrameType) -> None: ...
 
 
 class _Builtin(staticmethod):  # type: ignore[type-arg]
@@ -40,35 +38,45 @@ class _Builtin(staticmethod):  # type: ignore[type-arg]
         return self.__name__
 
 
+def _absolute(name: Any) -> str:
+    """Returns "" for a descriptor, and for a wrong name, which the program's own call will report."""
+    try:
+        path = name if type(name) is str else os.fsdecode(name)
+        return "" if "\0" in path else os.path.normpath(path if path[0] == "/" else f"{os.getcwd()}/{path}")
+    except (OSError, TypeError, IndexError):
+        return ""
+
+
 def install(watcher: FileWatcher) -> None:
     reading, writing, here = watcher.reading, watcher.writing, sys._getframe
     plain_open, os_open, readlink = io.open, os.open, os.readlink
 
     def open_file(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
-        if type(mode) is str:
+        if type(mode) is str and (found := _absolute(file)):
             if "r" in mode and "+" not in mode:
-                reading(file, "file", here(1))
+                reading(found, "file", here(1))
             else:
-                writing(file, "w" in mode or "x" in mode)
+                writing(found, "w" in mode or "x" in mode)
         return plain_open(file, mode, *args, **kwargs)
 
     def open_descriptor(path: Any, flags: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(flags, int) and kwargs.get("dir_fd") is None:
+        if isinstance(flags, int) and kwargs.get("dir_fd") is None and (found := _absolute(path)):
             if flags & os.O_ACCMODE == os.O_RDONLY:
-                reading(path, "file", here(1))
+                reading(found, "file", here(1))
             else:
-                writing(path, bool(flags & (os.O_TRUNC | os.O_EXCL)))
+                writing(found, bool(flags & (os.O_TRUNC | os.O_EXCL)))
         return os_open(path, flags, *args, **kwargs)
 
     def read_link(path: Any, *, dir_fd: int | None = None) -> Any:
         target = readlink(path, dir_fd=dir_fd)
-        if dir_fd is None:
-            reading(path, "link", here(1))
+        if dir_fd is None and (found := _absolute(path)):
+            reading(found, "link", here(1))
         return target
 
     def listing(plain: Callable[..., Any]) -> Callable[..., Any]:
         def list_folder(path: Any = None) -> Any:
-            reading("." if path is None else path, "folder", here(1))
+            if found := _absolute("." if path is None else path):
+                reading(found, "folder", here(1))
             return plain(path)
 
         return list_folder
@@ -76,14 +84,16 @@ def install(watcher: FileWatcher) -> None:
     def moving(plain: Callable[..., Any]) -> Callable[..., Any]:
         def move(*paths: Any, **kwargs: Any) -> Any:
             if not any(kwargs.values()):
-                for path in paths:
+                for path in filter(None, map(_absolute, paths)):
                     writing(path, True)
             return plain(*paths, **kwargs)
 
         return move
 
     _replace(io, "open", open_file)
-    builtins.open = io.open
+    for module in list(sys.modules.values()):  # `builtins`, and those that have bound it already, such as bz2
+        names = vars(module) if type(module) is ModuleType and module.__name__ != "_io" else {}
+        names.update({name: io.open for name, value in names.items() if value is plain_open})
     _replace(os, "open", open_descriptor)
     _replace(os, "readlink", read_link)
     for name in ("listdir", "scandir"):
@@ -96,13 +106,13 @@ def install(watcher: FileWatcher) -> None:
 
 
 @contextmanager
-def watching_stat(looking_at: Callable[[Any, FrameType], None]) -> Iterator[None]:
+def watching_stat(looking_at: Callable[[str, FrameType], None]) -> Iterator[None]:
     """Shows which paths `exists` and `isfile` ask about. It lasts only a while, as it makes `stat` much slower."""
     plain = os.stat
 
     def stat(path: Any, **options: Any) -> Any:
-        if options.get("dir_fd") is None:
-            looking_at(path, sys._getframe(1))
+        if options.get("dir_fd") is None and (found := _absolute(path)):
+            looking_at(found, sys._getframe(1))
         return plain(path, **options)
 
     _replace(os, "stat", stat)
@@ -110,6 +120,23 @@ def watching_stat(looking_at: Callable[[Any, FrameType], None]) -> Iterator[None
         yield
     finally:
         os.stat = plain
+
+
+def watch_argv(on_read: Callable[[], None]) -> None:
+    """Tells of the first read of `sys.argv`. Until one, programs that differ only in their arguments share a pool."""
+    tell_once = functools.cache(on_read)
+
+    def noted(method: Any) -> Any:
+        def note(*args: Any) -> Any:
+            if args[1:] != (0,):  # the program's own name is no argument
+                tell_once()
+            return method(*args)
+
+        return note
+
+    readers = {name: noted(getattr(list, name)) for name in ("__getitem__", "__iter__", "__contains__", "__len__")}
+    readers["__reduce__"] = lambda argv: (list, (argv[:],))  # multiprocessing pickles it, unless it forks
+    sys.argv = type("list", (list,), readers)(sys.argv)
 
 
 def _replace(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
@@ -127,11 +154,11 @@ def _watch_loaders(watcher: FileWatcher) -> None:
 
     def read_source(loader: Any, name: str) -> Any:
         # A file that is not in sys.modules is being run by its path, perhaps for each call, and so is no module.
-        watcher.importing(loader.path, name in sys.modules, sys._getframe(1))
+        watcher.importing(_absolute(loader.path), name in sys.modules, sys._getframe(1))
         return get_code(loader, name)
 
     def load_extension(loader: Any, spec: ModuleSpec) -> Any:
-        watcher.importing(loader.path, True, sys._getframe(1))
+        watcher.importing(_absolute(loader.path), True, sys._getframe(1))
         return create_extension(loader, spec)
 
     SourceFileLoader.get_code = read_source  # type: ignore[method-assign,assignment]
@@ -143,8 +170,8 @@ def _watch_onnxruntime(onnxruntime: Any, watcher: FileWatcher) -> None:
 
     @functools.wraps(plain)
     def construct(session: object, path_or_bytes: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(path_or_bytes, str | os.PathLike):
-            watcher.opening_model(path_or_bytes, session, sys._getframe(1))
+        if isinstance(path_or_bytes, str | os.PathLike) and (found := _absolute(path_or_bytes)):
+            watcher.opening_model(found, session, sys._getframe(1))
         plain(session, path_or_bytes, *args, **kwargs)
 
     onnxruntime.InferenceSession.__init__ = construct
@@ -155,25 +182,15 @@ def _watch_safetensors(safetensors: Any, watcher: FileWatcher) -> None:
     """Gives `safe_open`, which `load_file` uses too, an `__init__`. It has none, as its `__new__` opens the file."""
 
     def note_file(_: object, filename: Any, *args: Any, **kwargs: Any) -> None:
-        watcher.reading(filename, "file", sys._getframe(1))
+        if found := _absolute(filename):
+            watcher.reading(found, "file", sys._getframe(1))
 
     with suppress(AttributeError, TypeError):  # a user's module of this name, or a class that cannot be changed
         safetensors.safe_open.__init__ = note_file
-
-
-def _watch_sqlite(dbapi2: Any, watcher: FileWatcher) -> None:
-    plain = dbapi2.connect
-
-    def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
-        watcher.opening_database(database)
-        return plain(database, *args, **kwargs)
-
-    _replace(dbapi2, "connect", connect)
 
 
 # These libraries open their files in native code, and so need wrappers of their own.
 _LIBRARIES: dict[str, Callable[..., None]] = {
     "onnxruntime": _watch_onnxruntime,
     "safetensors": _watch_safetensors,
-    "sqlite3.dbapi2": _watch_sqlite,
 }

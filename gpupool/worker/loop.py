@@ -30,6 +30,7 @@ class WorkerLoop:
         self._pages = open_journal(setup.journal_fds, as_worker=True)
         self._segment = SegmentWriter(setup.segment_fd)
         self._residents = LocalResidents(worker, namespace, sources)
+        self._environment = self._residents.environment
         self._transfer = Transfer(worker, self._segment)
         health = Health(setup.limits)
         self._runner = Runner(self._transfer, namespace, self._residents, health)
@@ -54,6 +55,8 @@ class WorkerLoop:
     def _obey(self, message: m.ToWorker) -> None:
         match message:
             case m.Run():
+                if (variables := message.target.variables) is not None and variables != self._environment.changes:
+                    self._environment.change_to(variables)
                 self._logs.parts = message.parts
                 report = self._runner.run(message, self._pages[message.page])
                 self._logs.parts = ()
@@ -67,6 +70,8 @@ class WorkerLoop:
                 self._transfer.readers.unmap(message.segment)
             case m.Build():
                 self._answer(self._build(message))
+            case m.Unavailable():
+                self._residents.note_unavailable(message)
             case m.Apply() | m.Rebuild() | m.Switch():
                 self._answer(self._update(message))
             case m.DropPin():
@@ -85,6 +90,8 @@ class WorkerLoop:
         if self._debugging.session:
             self._debugging.end()
         _flush_output()
+        if self._sources.called in self._sources.never_called and type(message) is m.Finished:
+            self._sources.first_call_ended()
         self._sources.called = m.CALLS
         self._outbox.send(message)
 

@@ -47,11 +47,10 @@ def main() -> None:
     process = multiprocessing.current_process()
     process.authkey, process.name = setup.inheritance.authkey, f"GpuPoolWorker-{setup.index + 1}"
     process._identity = (setup.index + 1,)  # private, but programs written for multiprocessing read it
-    sources = SourceTracker(is_shared=bool(setup.shared_key))
+    sources = SourceTracker()
     hooks.install(sources)
-    context.worker.files_read = sources.files_read
     if setup.shared_key:
-        sources.watch_argv()
+        hooks.watch_argv(sources.note_argv_read)
     WorkerLoop(setup, context.worker, sources).serve()
     atexit._run_exitfuncs()  # now, as the interpreter would first wait for any thread that a task has left
 

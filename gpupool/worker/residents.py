@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import inspect
-import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -26,6 +25,7 @@ from gpupool.protocol.messages import (
     Rebuild,
     Returned,
     Switch,
+    Unavailable,
     Updated,
     Variables,
     Verdict,
@@ -35,12 +35,14 @@ from gpupool.values.exceptions import failure_from
 from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.recipes import read_recipe
 from gpupool.worker.health import broke_device
+from gpupool.worker.kept import KeptModels
 from gpupool.worker.namespace import Namespace
 from gpupool.worker.pipeline import ResidentWithStages, Stages, stages_of
 from gpupool.worker.scopes import Scope
 from gpupool.worker.sources import SourceTracker
 from gpupool.worker.streams import GENERATORS, complete, drain
 from gpupool.worker.transfer import pickle_result
+from gpupool.worker.variables import Environment
 
 _MOST_MANUAL_BYTES = 32 << 10
 _BINDABLE = (FunctionType, MethodDescriptorType, classmethod, staticmethod)  # binding these runs no code of the user's
@@ -62,19 +64,23 @@ class LocalResidents:
         self.stages: dict[int | None, dict[str, Stages]] = {}  # by resident and method, for the pipeline
         self._scopes: dict[int, Scope] = {}
         self._owners: dict[int, str] = {}  # the name under which the files that each has read are noted
-        self._variables: Variables = {}  # the changes to the environment that have been made
+        self._variables: dict[int, Variables] = {}  # that each was loaded with
+        self.environment = Environment()
+        self._kept = KeptModels(worker, sources)
         # A shared pool's residents, by token. A module that uses a handle as it is imported builds that resident
         # before the coordinator asks for it.
         self._shared: dict[str, tuple[object, Scope]] = {}
         self._candidates: dict[int, tuple[object, Scope]] = {}  # rebuilt, and not yet switched to
         self._pinned: dict[tuple[int, int], tuple[object, Scope]] = {}  # the old versions that pins keep
         worker.shared_resident = lambda token, recipe: self._make(token, token, recipe)[0]
+        worker.readable_model = self._kept.readable
 
     def build(self, order: Build) -> Built:
         key, token = order.resident, order.token
-        self._set_variables(order.variables)
+        self.environment.change_to(order.variables)
         owner = token or str(key)
-        resident, scope = self._make(owner, token, self._fetch(key))
+        with self._kept.building(order.kept) as models:
+            resident, scope = self._make(owner, token, self._fetch(key))
         try:
             description = pack(_describe(resident))
         except BaseException:  # no `Drop` follows a failed build
@@ -83,11 +89,16 @@ class LocalResidents:
             raise
         self._namespace.settle(scope, resident)
         _return_free_memory()
-        self._owners[key] = owner
+        self._owners[key], self._variables[key] = owner, order.variables
+        self._worker.failures.pop(key, None)
         self._install(key, resident, scope)
         if token is not None:
             self._worker.tokens[token] = key
-        return Built(key, description, needs=scope.residents, overlaps=_overlaps_of(resident))
+            self._worker.failures.pop(token, None)
+        return Built(key, description, needs=scope.residents, overlaps=_overlaps_of(resident), models=models)
+
+    def note_unavailable(self, news: Unavailable) -> None:
+        self._worker.failures |= dict.fromkeys((news.resident, news.token), news.failure)
 
     def apply(self, order: Apply) -> Updated:
         """Calls a method for a broadcast. It raises only if the method has not begun, so that nothing has changed."""
@@ -95,7 +106,7 @@ class LocalResidents:
         call, needs = self._unpickle_call(order)
         method = getattr(resident, call.method) if call.method else resident
         try:
-            result = _run_to_the_end(resident, call)
+            result = self._broadcast(self._owners[order.resident], resident, call)
         except BaseException as error:
             if _would_refuse(method, call):
                 raise
@@ -109,19 +120,20 @@ class LocalResidents:
     def rebuild(self, order: Rebuild) -> Updated:
         """Builds a candidate beside a resident, and repeats the resident's broadcasts on it."""
         key, owner = order.resident, self._candidates_owner(order.resident)
+        self.environment.change_to(self._variables[key])
         try:
-            candidate, scope = self._make(owner, None, self._fetch(key))
+            with self._kept.building({}) as models:
+                candidate, scope = self._make(owner, None, self._fetch(key))
             self._namespace.settle(scope, candidate)
             for broadcast in order.broadcasts:
                 self._namespace.resume(scope)
-                self._sources.called = owner
-                _run_to_the_end(candidate, self._unpickle_call(broadcast)[0])
+                self._broadcast(owner, candidate, self._unpickle_call(broadcast)[0])
             description = pack(_describe(candidate))
         except BaseException:
             self._sources.forget(owner)
             raise
         self._candidates[key] = candidate, scope
-        return Updated(description, needs=scope.residents, overlaps=_overlaps_of(candidate))
+        return Updated(description, needs=scope.residents, overlaps=_overlaps_of(candidate), models=models)
 
     def switch(self, order: Switch) -> Updated:
         """Puts a candidate in its resident's place, or frees it."""
@@ -148,7 +160,7 @@ class LocalResidents:
 
     def drop(self, key: int) -> None:
         self._drop_candidate(key)
-        del self._worker.residents[key], self._scopes[key], self.stages[key]
+        del self._worker.residents[key], self._scopes[key], self.stages[key], self._variables[key]
         for token in [token for token, its_key in self._worker.tokens.items() if its_key == key]:
             del self._worker.tokens[token], self._shared[token]
         self._namespace.forget(key)
@@ -163,12 +175,14 @@ class LocalResidents:
         self._pinned.clear()
 
     def enter(self, key: int, caller: int = 0, pin: int | None = None) -> Any:
-        """Binds the globals that a resident was built with, and returns it. A pin may have kept an older version."""
+        """Binds the globals and variables of a resident's load, and returns it. A pin may have kept an old version."""
         resident, scope = self._worker.residents[key], self._scopes[key]
         if pin is not None:
             resident, scope = self._pinned.get((caller, pin), (resident, scope))
         self._namespace.resume(scope)
         self._sources.called = self._owners[key]
+        if self._variables[key] != self.environment.changes:
+            self.environment.change_to(self._variables[key])
         return resident
 
     def _install(self, key: int, resident: object, scope: Scope) -> None:
@@ -189,21 +203,20 @@ class LocalResidents:
         call = _MethodCall(*unpickle(prelude.function))
         return call, self._worker.resolved.union(*(each.residents for each in scope.definitions))
 
+    def _broadcast(self, owner: str, resident: object, call: _MethodCall) -> Any:
+        """Runs a broadcast's method to its end."""
+        with self._sources.building(owner, call.method or "__call__"):
+            method = getattr(resident, call.method or "__call__")
+            self._sources.note_named(method, [*call.args, *call.kwargs.values()])
+            result = call_method(resident, call.method, *call.args, **call.kwargs)
+            return drain(result) if isinstance(result, GENERATORS) else result
+
     def _candidates_owner(self, key: int) -> str:
         return f"{self._owners[key]} again"
 
     def _drop_candidate(self, key: int) -> None:
         if self._candidates.pop(key, None):
             self._sources.forget(self._candidates_owner(key))
-
-    def _set_variables(self, variables: Variables) -> None:
-        """Sets each environment variable only once, as a factory may have changed it since."""
-        for name in variables.keys() - self._variables.keys():
-            if (value := variables[name]) is None:
-                os.environ.pop(os.fsdecode(name), None)
-            else:
-                os.environ[os.fsdecode(name)] = os.fsdecode(value)
-        self._variables = variables
 
     def _make(self, owner: str, token: str | None, pickled: Pickled) -> tuple[object, Scope]:
         """Builds a resident from its recipe, unless one with that token has been built already."""
@@ -214,8 +227,7 @@ class LocalResidents:
             scope = self._namespace.read(prelude)
             self._namespace.enter(scope)
             recipe = self._namespace.unpickle_function(scope, prelude.function)
-            recipe.resolve_factory()
-            self._sources.note_arguments([*recipe.args, *recipe.kwargs.values()])
+            self._sources.note_named(recipe.resolve_factory(), [*recipe.args, *recipe.kwargs.values()])
             if owner == str(INITIALIZER):
                 with self._namespace.setting_up(scope):
                     return recipe.build(), scope
@@ -230,11 +242,6 @@ def call_method(resident: Any, method: str, /, *args: Any, **kwargs: Any) -> Any
     """Calls a method, or for "" the resident itself. An `async def` method is run to its end."""
     result = (getattr(resident, method) if method else resident)(*args, **kwargs)
     return complete(result) if type(result) is CoroutineType else result
-
-
-def _run_to_the_end(resident: object, call: _MethodCall) -> Any:
-    result = call_method(resident, call.method, *call.args, **call.kwargs)
-    return drain(result) if isinstance(result, GENERATORS) else result
 
 
 def _would_refuse(method: Any, call: _MethodCall) -> bool:

@@ -27,8 +27,8 @@ def run(servers):
     servers.scripts.write("counter.py", COUNTER)
     (servers.folder / "model.onnx").write_bytes(models.add(1))
 
-    def run(source, **env):
-        lines = servers.scripts.run(source, env={"TEST_SERVER": str(servers.folder), **env})
+    def run(source, *second_pools, **env):
+        lines = servers.scripts.run(source, second_pools, env={"TEST_SERVER": str(servers.folder), **env})
         servers.wait_until_nothing_is_left()
         return lines
 
@@ -176,7 +176,7 @@ def test_a_later_load_gets_changed_files_and_the_old_pool_ends_with_its_last_han
         print(handle.copy())
         wait_until_gone([old])
         """
-    assert run(source) == ["['old']", "['newer']"]
+    assert run(source, r"weights(/1)? has changed.*reload\(\)") == ["['old']", "['newer']"]
 
 
 @pytest.mark.parametrize(("value", "expected"), [("sys.argv[1]", ["a", "b"]), ("os.getpid()", ["same"])])
@@ -194,12 +194,13 @@ def test_programs_with_other_arguments_share_a_pool_only_if_it_has_not_read_them
         print(*(["same"] if seen[0] == seen[1] else seen), sep="\\n")
         for child in children: child.stdin.close(), child.wait(), child.stdout.close()
         """
-    assert run(source) == expected
+    assert run(source, *["sys.argv"] * (len(expected) - 1)) == expected
 
 
-def test_a_handle_follows_a_repointed_link_into_a_new_pool_and_a_broken_pool_revives(run, servers):
+def test_a_handle_follows_a_repointed_link_into_a_new_pool_and_comes_back_in_the_old(run, servers):
     for number in (1, 2):
         (servers.folder / f"v{number}.onnx").write_bytes(models.add(number))
+    servers.scripts.write("junk", "junk")
     source = """
         import logging, os, gpupool
         from tests.support.processes import wait_until
@@ -210,8 +211,10 @@ def test_a_handle_follows_a_repointed_link_into_a_new_pool_and_a_broken_pool_rev
             future = gpupool.submit(session.run, None, {"x": [0]})
             return type(future.exception()).__name__ if future.exception() else future.result()[0].item()
         os.unlink("current")
+        os.symlink("junk", "current")
         os.kill(gpupool.shared().stats().workers[0].pid, 9)
         print(answer())
+        os.unlink("current")
         os.symlink("v2.onnx", "current")
         wait_until(lambda: answer() == 2)
         connection = gpupool.shared()._link.connection()
@@ -273,7 +276,7 @@ def test_a_variable_that_is_set_later_reaches_the_same_pool_and_another_value_ge
             mode, its_worker = load()
             print(mode, its_worker == worker, gpupool.shared() is pool)
         """
-    assert run(source) == ["a True True", "b False True", "None False True"]
+    assert run(source, *["MODE.*GPUPOOL_IGNORE"] * 2) == ["a True True", "b False True", "None False True"]
 
 
 @pytest.mark.parametrize("module", ["models", "models.net"])
@@ -289,7 +292,7 @@ def test_a_load_after_a_change_of_the_path_gets_the_module_that_its_name_now_mea
             print(*gpupool.preload("{module}:make").copy())
             sys.path.pop()
         """
-    assert run(source) == ["a", "b"]
+    assert run(source, "sys.path's .*/a[.]", "sys.path's .*/b[.]") == ["a", "b"]
 
 
 def test_a_process_that_only_calls_functions_gets_the_code_on_disk(run, servers):
@@ -307,7 +310,7 @@ def test_a_process_that_only_calls_functions_gets_the_code_on_disk(run, servers)
         pathlib.Path("scoring.py").write_text("def score(): return 22")
         for child in (old, start()): child.communicate()
         """
-    assert run(source) == ["1", "22"]
+    assert run(source, "scoring.py has changed") == ["1", "22"]
 
 
 def test_a_factory_may_use_whatever_can_reach_a_worker(run, servers):
@@ -347,7 +350,7 @@ def test_apps_in_a_named_pool_each_get_their_own_module_of_one_name(run, servers
             print(apps[-1].stdout.readline().strip())
         for app in apps: app.communicate()
         """
-    assert run(source) == ["a", "b"]
+    assert run(source, "the module helper means another file.*sys.path") == ["a", "b"]
 
 
 def test_a_name_shares_a_pool_across_environments_and_close_detaches_one_caller(run, servers):

@@ -1,5 +1,6 @@
 """Callers and workers made of plain objects, around the real core and real journals, on a pretend clock."""
 
+import math
 import os
 from collections import Counter, deque
 from types import SimpleNamespace
@@ -122,16 +123,17 @@ class PretendWorker:
             for part in message.parts:
                 for item in part.items:
                     self.world.claimed.setdefault(int(item.split(b".")[0]), self.world.now)
-        elif isinstance(message, m.Build) and twist == "fail":
+        elif isinstance(message, m.Build) and (twist == "fail" or message.resident in self.world.unbuildable):
             self.report(m.Built(message.resident, failure=m.Failure("startup", "no")))
         elif isinstance(message, m.Build):
             assert message.resident not in self.world.discarded
             self.residents.add(message.resident)
             self.report(m.Built(message.resident, b"built", overlaps=self.world.overlaps.get(message.resident, {})))
         elif isinstance(message, m.Apply | m.Rebuild | m.Switch):
-            self._update(message, fails=twist == "fail")
+            self._update(message, fails=twist == "fail" or message.resident in self.world.unchangeable)
         elif isinstance(message, m.Drop):
             self.residents.remove(message.resident)
+            self.broadcasts.pop(message.resident, None)
             self.report(m.Dropped(message.resident))
         elif isinstance(message, m.Stop):
             self.die()
@@ -222,6 +224,7 @@ class World:
         self.claimed = {}  # by call: when a worker first took it
         self.arrived = {}
         self.overlaps = {}  # by resident
+        self.unbuildable, self.unchangeable = set(), set()  # residents whose factories or updates always fail
         self.interrupted = Counter()  # items that were under way beside others when their worker died
         self.may_be_blamed = set()
         self.pinned = {}  # the workers and items that each pin has had
@@ -311,13 +314,13 @@ class World:
                 return
         raise AssertionError("the core keeps asking to be woken at once")
 
-    def settle(self):
-        """Lets everything finish. Time passes only as far as the core has asked to be woken."""
+    def settle(self, until=math.inf):
+        """Lets everything finish. Time passes only as far as the core has asked to be woken, and `until` at most."""
         for _ in range(10_000):
             self.step()
             if any(worker.advance() for worker in list(self.workers.values())):
                 continue
-            if self.wake_at is None:
+            if self.wake_at is None or self.wake_at > until:
                 return
             self.now = self.wake_at
         raise AssertionError("the pool never came to rest")

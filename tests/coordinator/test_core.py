@@ -151,6 +151,14 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         else:
             self.world.ask(caller, m.Reload, resident)
 
+    @rule(n=picks, victims=st.integers(0, 3), seconds=st.sampled_from([0.0, 0.5, 8.0]), in_updates=st.booleans())
+    def spoil_or_mend_a_resident(self, n, victims, seconds, in_updates):
+        spoiled = self.world.unchangeable if in_updates else self.world.unbuildable
+        spoiled ^= {pick(self.loaded(), n)}
+        for worker in list(self.world.workers.values())[:victims]:
+            worker.die()
+        self.world.settle(until=self.world.now + seconds)
+
     @invariant()
     def no_worker_serves_with_an_outdated_or_a_failed_broadcast(self):
         self.world.step()
@@ -174,7 +182,10 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         if self.world is None:
             return
         with closing(self.world) as world:
+            world.settle(until=world.now + 100)
+            world.unbuildable = world.unchangeable = set()
             world.settle()
+            assert world.core.supervisor.broken or not world.core.residents.failed()
             while world.aside:
                 self.resume(0, 2)
                 world.settle()

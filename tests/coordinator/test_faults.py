@@ -210,24 +210,24 @@ def test_another_pools_device_error_replaces_nothing_here():
         assert (gpus.stats().restarts, cpus.stats().restarts) == (1, 0)
 
 
-def test_a_model_that_has_been_deleted_gives_every_caller_the_cause(tmp_path, caplog):
-    path = tmp_path / "model.onnx"
-    path.write_bytes(models.add(1))
-    with gpupool.Pool(1, devices="cpu") as pool:
-        session = pool.session(path)
+def test_an_initializer_that_fails_later_gives_every_caller_the_cause(tmp_path, caplog):
+    path = tmp_path / "settings"
+    path.touch()
+    with gpupool.Pool(1, path.read_text, devices="cpu") as pool:
+        resident = pool.load(list, [1])
         path.unlink()
         os.kill(pool_pids(pool)[1], signal.SIGKILL)
-        for future in [gpupool.submit(session.run, None, {"x": [1]}), pool.submit(abs, 1)]:
+        for future in [gpupool.submit(resident.copy), pool.submit(abs, 1)]:
             assert isinstance(future.exception(), StartupError)
             assert isinstance(future.exception().__cause__, FileNotFoundError)
-        with pytest.raises(StartupError, match="no model file"):
+        with pytest.raises(StartupError, match="No such file"):
             pool.map(abs, [1])
         wait_until(lambda: "gave up" in caplog.text)
         assert caplog.text.count("trying again in") == supervisor.START_ATTEMPTS - 1
         assert "trying again in 0.8 s" in caplog.text
-        path.write_bytes(models.add(2))
+        path.touch()
         pool.reload()
-        assert session.run(None, {"x": [1]})[0] == 3
+        assert resident.copy() == [1]
 
 
 def test_a_pool_that_has_lost_one_gpu_carries_on_and_says_so(driver, tmp_path, caplog):

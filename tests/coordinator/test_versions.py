@@ -1,5 +1,6 @@
 """A pool answers from one version of its code and weights, and leaves data alone."""
 
+import bz2
 import importlib
 import os
 import shutil
@@ -17,7 +18,7 @@ from tests.support import models
 from tests.support.processes import wait_until, wait_until_gone
 
 LIBRARY = """
-    import functools, os, pathlib, sqlite3, time
+    import bz2, ctypes, functools, os, pathlib, sqlite3, time
 
     def read(name="current/weights.pt"):
         return int(pathlib.Path(name).read_text())
@@ -29,6 +30,7 @@ LIBRARY = """
         import onnxruntime
         return onnxruntime.InferenceSession("current/model.onnx")
 
+    LITERAL = "current/weights.npy"
     cached, kept = functools.cache(read), None
 
     class Model:
@@ -43,6 +45,19 @@ LIBRARY = """
                 self.weights = int(os.popen("cat current/weights.bin").read())
             elif way == "latest":
                 self.weights = int(max(os.listdir("current/checkpoints")))
+            elif way == "bz2":
+                self.weights = int(bz2.open(os.path.join("current", "weights.bz2")).read())
+            elif way == "literal":
+                self.weights = int(os.popen("cat " + LITERAL).read())
+            elif way == "left open":
+                self.weights = int(os.read(ctypes.CDLL(None).open(b"./" + b"fixed.idx", os.O_RDONLY), 9))
+
+        def use(self, path):
+            self.weights = int(os.popen("cat " + path).read())
+
+        def by_array(self):
+            if self.weights is None: self.weights = read("current/" + "weights.npy")
+            return self.weights
 
         @functools.cached_property
         def session(self):
@@ -103,8 +118,9 @@ def deploy(folder, version):
     release = folder / f"v{version}"
     (release / "checkpoints").mkdir(parents=True)
     (release / "checkpoints" / str(version)).touch()
-    for name in ("weights.pt", "weights.bin"):
+    for name in ("weights.pt", "weights.bin", "weights.npy", "../fixed.idx"):
         (release / name).write_text(str(version))
+    (release / "weights.bz2").write_bytes(bz2.compress(b"%d" % version))
     (release / "model.onnx").write_bytes(models.add(version))
     if version > 1:
         (release / "override").write_text(str(version))
@@ -135,12 +151,16 @@ def replace_one_worker(pool):
     return others
 
 
-@pytest.mark.parametrize(
-    "way", ["resolved", "optional", "native", "latest", "session", "attribute", "cache", "global", "key", "import"]
-)
+AT_LOAD = ["resolved", "optional", "native", "latest", "bz2", "literal", "left open", "broadcast"]
+IN_A_CALL = ["session", "attribute", "cache", "global", "key", "import", "array"]
+
+
+@pytest.mark.parametrize("way", AT_LOAD + IN_A_CALL)
 def test_a_replacement_that_reads_new_weights_takes_the_whole_pool_with_it(folder, way, caplog):
     with gpupool.Pool(2, devices="cpu") as pool:
         model = pool.load("library:Model", way)
+        if way == "broadcast":
+            gpupool.broadcast(model.use, "current/weights.bin")
         wait_until(lambda: set(gpupool.imap(model, range(8))) and min(w.completed for w in pool.stats().workers) > 2)
         deploy(folder, 2)
         assert (set(gpupool.imap(model, range(8))), pool.stats().restarts) == ({1}, 0)
@@ -160,6 +180,54 @@ def test_a_replacement_that_cannot_load_the_new_weights_leaves_the_others_alone(
         os.kill(victim, 9)
         wait_until(lambda: "trying again" in caplog.text)
         assert (model(0), other in pids(pool)) == (1, True)
+
+
+def test_broadcasts_of_a_file_that_is_rewritten_between_them_replace_nobody(folder, caplog):
+    with gpupool.Pool(2, devices="cpu") as pool:
+        model = pool.load("library:Model", "broadcast")
+        for version in range(2 * MOST_MOVES):
+            (folder / "latest.pt").write_text(str(version))
+            gpupool.broadcast(model.use, "latest.pt")
+        assert (model(0), pool.stats().restarts, caplog.messages) == (version, 0, [])
+        (folder / "latest.pt").write_text("77")
+        wait_until_gone(replace_one_worker(pool))
+        assert set(gpupool.imap(model, range(8))) == {77}
+
+
+def test_files_that_may_be_data_replace_each_worker_at_most_once_after_a_crash(folder):
+    def read(name, index):
+        time.sleep(0.01)
+        return Path(f"{name}.npy").read_text() if gpupool.current_worker().index == index else None
+
+    def rewrite_between_reads(name):
+        for index, text in enumerate(["1", "22"]):  # each worker sees one version only
+            Path(f"{name}.npy").write_text(text)
+            wait_until(lambda index=index, text=text: text in pool.starmap(read, [(name, index)] * 4))
+        return pool.stats().restarts
+
+    with gpupool.Pool(2, devices="cpu") as pool:
+        assert rewrite_between_reads("before") == 0
+        os.kill(pool.stats().workers[1].pid, 9)
+        assert [rewrite_between_reads(f"after {number}") for number in range(3)] == [2, 2, 2]
+
+
+def test_the_coordinator_lists_what_any_worker_has_read_and_how(folder):
+    def listed():
+        files = {os.path.relpath(os.fsdecode(source.path)): each.use for source, each in pool._files_read().items()}
+        return {name: use for name, use in files.items() if not name.startswith("..")}
+
+    with gpupool.Pool(2, devices="cpu") as pool:
+        session, model = pool.session("current/model.onnx"), pool.load("library:Model", "attribute")
+        model(0)
+        pool.apply(Path.read_text, [Path("v1/weights.pt")])
+        pool.unload(session)
+        assert listed() == {
+            "library.py": "module",
+            "current/weights.npy": "named",
+            "current/weights.bin": "named",
+            "current/weights.pt": "read",
+            "v1/weights.pt": "given",
+        }
 
 
 def test_a_path_deep_in_an_argument_counts_though_only_native_code_reads_it(folder):
@@ -192,7 +260,7 @@ def test_two_residents_may_hold_two_versions_of_a_file(folder):
         assert (second.run(None, {"x": [0]})[0].item(), others[0] in pids(pool)) == (2, True)
 
 
-def test_data_logs_and_caches_that_change_replace_nobody(folder, caplog):
+def test_data_logs_and_caches_that_change_replace_nobody_while_all_goes_well(folder, caplog):
     for name in ("items", "outputs"):
         (folder / name).mkdir()
     with gpupool.Pool(2, devices="cpu") as pool:
@@ -203,12 +271,13 @@ def test_data_logs_and_caches_that_change_replace_nobody(folder, caplog):
             for item in range(6):
                 (folder / f"items/{item}").write_text(str(version))
             if version == 5:
+                assert pool.stats().restarts == 0
                 replace_one_worker(pool)
             count = 1 if version == 2 else 6
             assert set(gpupool.imap(reader, range(count))) == {(version,) * 3}
             assert pool.map(lambda item: int(Path(f"items/{item}").read_text()), range(count)) == [version] * count
-        assert pool.stats().restarts == 1
-    assert "has changed" not in caplog.text
+        assert pool.stats().restarts <= 2  # the other worker too, if it has not read some item again by then
+    assert caplog.text.count("changed") <= 1
 
 
 @pytest.mark.parametrize(("name", "argument"), [("input.txt", None), ("input.pt", "input.pt")])

@@ -34,14 +34,14 @@ def test_a_quota_caps_64_cores(tmp_path, monkeypatch, groups, files, cores):
     assert usable_cores(machine(tmp_path, {"proc/self/cgroup": groups, **files})) == cores
 
 
-@pytest.mark.parametrize(("limit", "free"), [("5000", 1500), ("max", 1024_000)])
+@pytest.mark.parametrize(("limit", "free"), [("5000", 1570), ("max", 1024_000)])
 def test_free_memory_counts_a_containers_limit_and_its_reclaimable_cache(tmp_path, monkeypatch, limit, free):
     files = {
         "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 1000 kB\n",
         "proc/self/cgroup": V2,
         "sys/fs/cgroup/a/memory.max": limit,
         "sys/fs/cgroup/a/memory.current": "4000",
-        "sys/fs/cgroup/a/memory.stat": "anon 3500\nactive_file 200\ninactive_file 300\n",
+        "sys/fs/cgroup/a/memory.stat": "anon 3400\nactive_file 200\ninactive_file 300\nslab_reclaimable 70\nslab 100\n",
     }
     monkeypatch.setattr(host, "ROOT", machine(tmp_path, files))
     assert free_memory() == free

@@ -1,8 +1,12 @@
+import os
+import shutil
+import socket
 import struct
 from contextlib import suppress
 from http.client import HTTPException
 
 import numpy as np
+import pytest
 
 from tests.servers.test_gunicorn import assert_one_copy, from_each_web_worker
 from tests.support import models
@@ -17,17 +21,19 @@ def test_uvicorns_spawned_workers_share_one_load(servers):
     servers.wait_until_nothing_is_left()
 
 
-def test_celerys_prefork_children_share_one_load(servers):
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_celerys_prefork_children_share_one_load(servers, start_method):
     servers.scripts.write(
         "tasks.py",
-        """
+        f"""
         import os, celery
         from app import model, note
         app = celery.Celery(broker="filesystem://")
         app.conf.broker_transport_options = dict.fromkeys(["data_folder_in", "data_folder_out"], "queue")
+        app.conf.worker_pool_start_method, app.conf.worker_proc_alive_timeout = {start_method!r}, 60
         @app.task
         def answer():
-            note("answers", f"{os.getpid()} {model.answer(0.2)['worker']}")
+            note("answers", f"{{os.getpid()}} {{model.answer(0.2)['worker']}}")
         @celery.signals.worker_ready.connect
         def start(**_):
             for _ in range(4): answer.delay()
@@ -39,7 +45,47 @@ def test_celerys_prefork_children_share_one_load(servers):
     wait_until(lambda: len(notes(servers.folder / "answers")) == 4, 60, servers.output)
     children, workers = zip(*map(str.split, notes(servers.folder / "answers")), strict=True)
     assert (len(set(children)), list(set(workers))) == (4, servers.loads())
+    assert len(notes(servers.folder / "imports")) >= (1 if start_method == "fork" else 5)
+    assert len(servers.with_command("gpupool.coordinator")) == 1
     server.stop()
+    servers.wait_until_nothing_is_left()
+
+
+@pytest.fixture
+def redis_url(servers):
+    program = shutil.which("redis-server", path=f"{ROOT / '.venv-redis/bin'}:{os.environ['PATH']}")
+    if program is None:
+        pytest.skip("there is no redis-server: scripts/install-redis installs one")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    process = servers.scripts.popen([program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""])
+    assert any("Ready to accept connections" in line for line in process.stdout)
+    return f"redis://127.0.0.1:{port}"
+
+
+@pytest.mark.parametrize("kind", ["Worker", "SpawnWorker"])
+def test_rqs_jobs_share_one_load(servers, redis_url, kind):
+    servers.scripts.write(
+        "jobs.py",
+        """
+        import os
+        from app import model, note
+        def answer():
+            note("answers", f"{os.getpid()} {model.answer(0)['worker']}")
+        """,
+    )
+    servers.scripts.run(f"""
+        import redis, rq
+        for _ in range(3):
+            rq.Queue(connection=redis.Redis.from_url({redis_url!r})).enqueue("jobs.answer")
+        """)
+    options = "--url", redis_url, "--worker-class", f"rq.{kind}", "--burst"
+    server = servers.start("-m", "rq.cli", "worker", *options, ready=None)
+    wait_until(lambda: "done, quitting" in servers.output(), 60, servers.output)
+    server.signal("KILL")  # RQ can take a minute to unsubscribe from Redis
+    children, workers = zip(*map(str.split, notes(servers.folder / "answers")), strict=True)
+    assert (len(set(children)), list(set(workers))) == (3, servers.loads())
+    assert "second pool" not in servers.output()
     servers.wait_until_nothing_is_left()
 
 

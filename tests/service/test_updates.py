@@ -267,7 +267,8 @@ def test_a_shared_pool_has_an_initializer_and_keeps_counting_and_reloading_its_m
         first = pool.load(Model, "first")
         """,
     )
-    lines = scripts.run("""
+    lines = scripts.run(
+        """
         import pathlib, gpupool
         first, second = pathlib.Path("first"), pathlib.Path("second")
         first.write_text("1"), second.write_text("1")
@@ -283,5 +284,7 @@ def test_a_shared_pool_has_an_initializer_and_keeps_counting_and_reloading_its_m
         first.write_text("3")
         app.pool.reload()
         print(app.first.text, model.text, app.pool.stats().completed)
-    """)
+    """,
+        ["second has changed"],
+    )
     assert lines == ["True v1", "v2 v2 True", "v3 v2 5"]

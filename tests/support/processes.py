@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -106,6 +108,13 @@ def pool_pids(pool):
     return [stats.coordinator_pid, *(worker.pid for worker in stats.workers)]
 
 
+def kill_workers(pool):
+    pids = pool_pids(pool)[1:]
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not set(pids) & set(pool_pids(pool)))
+
+
 def map_threads():
     """How many threads of this process feed or pack a map."""
     stacks = map(traceback.walk_stack, sys._current_frames().values())
@@ -168,11 +177,13 @@ class Scripts:
     def start(self, source, **options):
         return self.popen([sys.executable, self.write("script.py", source)], **options)
 
-    def run(self, source, **options):
-        """The lines that a script prints. It must succeed, and write nothing to stderr."""
+    def run(self, source, second_pools=(), **options):
+        """The lines that a script prints. It must succeed, and log only the causes of its `second_pools`."""
         process = self.start(source, **options)
         out, err = process.communicate(timeout=100)
-        assert (process.returncode, err) == (0, ""), f"{out}\n{err}"
+        assert (process.returncode, len(err.splitlines())) == (0, len(second_pools)), f"{out}\n{err}"
+        for cause, line in zip(second_pools, err.splitlines(), strict=True):
+            assert re.search(f"a second pool, as .*{cause}", line), err
         return out.splitlines()
 
     def call(self, function, **options):

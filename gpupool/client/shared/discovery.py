@@ -6,24 +6,26 @@ and the others connect to it and wait. The kernel frees the name when the pool d
 
 import _thread
 import errno
-import hashlib
 import os
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 
 import msgspec
 
 from gpupool import context
 from gpupool.client.connection import Connection
 from gpupool.client.link import Link, in_turn, join, require_main_hub
-from gpupool.client.server import server_digest, variables_set_since
+from gpupool.client.monitoring import observe_pools
+from gpupool.client.server import variables_set_since
+from gpupool.client.shared.traits import FAMILY, differences, explain, pool_key, traits_of, with_program
+from gpupool.client.threads import logger
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.forks import notice_fork
 from gpupool.protocol import control
 from gpupool.protocol.launch import launch
-from gpupool.protocol.messages import AwaitReady, PoolSetup, Server, Sharing, Variables, pack
+from gpupool.protocol.messages import AskTraits, AwaitReady, PoolSetup, Sharing, Traits, Variables
 from gpupool.reentry import Reentered
 from gpupool.values.pickling import Pickled
 from gpupool.values.recipes import recipe_file
@@ -31,15 +33,6 @@ from gpupool.values.recipes import recipe_file
 _ATTEMPTS = 50
 
 _joining: set[tuple[str, int]] = set()  # names, and the threads that are joining or starting their pools
-
-
-def pool_key(name: str | None, setup: PoolSetup, server: Server) -> str:
-    """Processes whose keys are equal share a pool."""
-    if name is None:
-        identity = server_digest(server) + pack(msgspec.structs.replace(setup, inheritance=None))
-    else:  # containers that share the host's network see the same names
-        identity = pack([name, os.stat("/proc/self/ns/pid").st_ino])
-    return hashlib.sha256(identity).hexdigest()[:32]
 
 
 class SharedLink(Link):
@@ -51,14 +44,16 @@ class SharedLink(Link):
         self.setup = setup
         self.initializer = initializer
         self.server = setup.inheritance.server  # as it was when this process chose the pool
-        self.key = pool_key(name, setup, self.server)
+        traits = traits_of(setup, self.server.environment)
+        self.key, self._traits = pool_key(name, setup, traits), with_program(traits, setup)
         self._user = os.geteuid()  # a process that changes its user needs that user's pool
-        self._variables: Variables = {}
+        self.variables: Variables = {}  # as of the last load
 
-    def variables(self) -> Variables:
+    def note_variables(self) -> Variables:
         """The variables for a load to bring along: those set since the pool was chosen, unless `env` has them."""
-        self._variables = variables_set_since(self.server, self._variables)
-        return {name: value for name, value in self._variables.items() if name not in self.setup.env}
+        changed = variables_set_since(self.server, self.variables)
+        self.variables = {name: value for name, value in changed.items() if name not in self.setup.env}
+        return self.variables
 
     @property
     def is_own_pool(self) -> bool:
@@ -134,18 +129,34 @@ class SharedLink(Link):
             launched.wait()  # it forks at once, and this is only the first of the two processes
             on_error.pop_all()
         try:
-            return join(lifeline)
+            connection = join(lifeline)
         except ConnectionError:
             raise StartupError("the coordinator ended as it started: see stderr") from None
+        if self.name is None:
+            self._tell_why_apart()
+        return connection
+
+    def _tell_why_apart(self) -> None:
+        """Logs how the pool that this process has started differs from the most alike of its server's others."""
+        found = []
+        with suppress(OSError):
+            others = set(control.addresses(self.key[:FAMILY])) - set(control.addresses(self.key))
+            with observe_pools(sorted(others)) as (connections, _):
+                for connection in connections:
+                    with suppress(PoolBroken):
+                        theirs = msgspec.msgpack.decode(connection.ask(AskTraits), type=Traits)
+                        found.append(differences(self._traits, theirs))
+        if names := min(filter(None, found), key=len, default=None):
+            logger.warning("this process has started a second pool, as %s.", explain(names))
 
     def _launch(
         self, listener: socket.socket, lifeline: socket.socket, initializer_fd: int | None
     ) -> "subprocess.Popen[bytes]":
         server = self.server
-        sharing = Sharing(self.key, self.name, listener.fileno())
+        sharing = Sharing(self.key, self._traits, self.name, listener.fileno())
         setup = msgspec.structs.replace(
             self.setup,
-            address=control.new_address(),
+            address=control.new_address(self.key),
             lifeline_fd=lifeline.fileno(),
             sharing=sharing,
             initializer_fd=initializer_fd,

@@ -4,6 +4,7 @@ import os
 from abc import ABCMeta
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from gpupool import context
@@ -12,13 +13,16 @@ from gpupool.client import server, settings
 from gpupool.client.connection import Connection
 from gpupool.client.handle import Handle, make_handle
 from gpupool.client.imports import tell_of_imports
-from gpupool.client.monitoring import Readiness, pool_stats
+from gpupool.client.monitoring import Readiness, observe_pools, pool_stats
 from gpupool.client.pool import Pool
 from gpupool.client.session import Session
-from gpupool.client.shared.discovery import SharedLink, pool_key
+from gpupool.client.shared.discovery import SharedLink
 from gpupool.client.shared.resident import SharedReference, current_connection, held_through, is_importing
-from gpupool.errors import PoolBroken
+from gpupool.client.shared.traits import pool_key, traits_of
+from gpupool.errors import PoolBroken, StartupError
 from gpupool.model.interface import SessionBase
+from gpupool.protocol import control
+from gpupool.protocol.messages import Reload
 from gpupool.protocol.stats import PoolStats, combine
 from gpupool.reentry import unless_exiting
 from gpupool.values.digest import Hasher
@@ -58,6 +62,21 @@ class SharedPool(Pool):
     def label(self, handle: object, name: str) -> None:
         if context.worker is None or isinstance(handle, Handle):  # in a task, `load` gives the local object
             super().label(handle, name)
+
+    def reload(self, handle: object = None) -> None:
+        """As for `Pool`. It also reaches the outdated pools of this name or server, which other processes may use."""
+        self._require_running()
+        reference = None if handle is None else self._reference(handle)
+        own = self._link.connection() if reference is None else reference.connect()[0]
+        request = partial(Reload, token=None if reference is None else reference.token)
+        own.ask(request)
+        others = [address for address in control.addresses(self._link.key) if address != own.address]
+        with observe_pools(others) as (connections, silent):
+            for connection in connections:
+                with suppress(PoolBroken):  # its last caller has just left
+                    connection.ask(request)
+        if silent:
+            raise StartupError(f"the outdated pool at {silent[0]} was not reloaded, as it does not answer")
 
     def stats(self) -> PoolStats:
         """The whole pool's figures, with those of any outdated pool that still serves this process."""
@@ -162,7 +181,7 @@ def shared(
     setup = settings.make_setup(given.pop("processes", None), given.pop("maxtasksperchild", None), given, this)
     recipe = None if initializer is None else Recipe(initializer, tuple(initargs), {})
     setup.initializer_digest = "" if recipe is None else Hasher().hexdigest(recipe)
-    if (pool := _pools.get(key := pool_key(name, setup, server.without_settings(this)))) is None:
+    if (pool := _pools.get(key := pool_key(name, setup, traits_of(setup, server.PLACEMENT)))) is None:
         link = SharedLink(name, setup, None if recipe is None else pickle_recipe(recipe, Definitions()))
         pool = _pools.setdefault(key, SharedPool(link, key))
     server.last_used = pool._link.server

@@ -24,16 +24,18 @@ from gpupool.client import server
 from gpupool.client.connection import Connection
 from gpupool.client.handle import REMOTE, Reference, load
 from gpupool.client.link import connection_to, in_turn
-from gpupool.client.session import without_seed
+from gpupool.client.session import identity_of
 from gpupool.client.settings import inheritance
 from gpupool.client.shared.discovery import SharedLink
+from gpupool.client.threads import logger
 from gpupool.description import Description
 from gpupool.errors import PoolBroken, StartupError
 from gpupool.forks import notice_fork
-from gpupool.protocol.host import locate
+from gpupool.protocol.files import locate, open_files
 from gpupool.protocol.messages import CheckSources, Hold, Loaded, PoolSetup, Unload, Variables
 from gpupool.reentry import unless_exiting
 from gpupool.values.digest import Hasher
+from gpupool.values.exceptions import exception_for
 from gpupool.values.modules import MAIN_NAMES
 from gpupool.values.pickling import Pickled
 from gpupool.values.recipes import Recipe, pickle_recipe
@@ -65,7 +67,7 @@ class SharedReference(Reference):
     def __init__(self, link: SharedLink, order: _Order) -> None:
         super().__init__(link, 0, Description(order.name, []))
         self._order = order
-        self._token = order.token
+        self.token = order.token
         self._claims = count()  # the first load in this process that has its token takes it, and no later one
         self._last_seen: tuple[int, str] | None = None  # a user, and a pool of theirs that has had it
         self._is_unloaded = False
@@ -75,8 +77,8 @@ class SharedReference(Reference):
         """The reference for a load that is being made now. It asks nothing of the pool yet."""
         definitions, hasher = Definitions(), Hasher()
         pickled = pickle_recipe(recipe, definitions)
-        identity = hasher.hexdigest([_place_of_load(), without_seed(recipe)])
-        variables = link.variables() if context.worker is None else None
+        identity = hasher.hexdigest([_place_of_load(), identity_of(recipe)])
+        variables = link.note_variables() if context.worker is None else None
         order = _Order("", name, pickled, _sources(recipe, hasher.modules), variables)
         # The second such load in one process is a second resident, as a second constructor call would be.
         for ordinal in count():
@@ -89,20 +91,22 @@ class SharedReference(Reference):
 
     @property
     def identity(self) -> object:
-        return self._token
+        return self.token
 
     def local(self) -> Any:
         if context.worker is None or not self.link.is_own_pool:
             return REMOTE
-        resident = context.worker.shared_resident(self._token, self._order.recipe)
+        if self.token not in context.worker.tokens and (failure := context.worker.failures.get(self.token)):
+            raise exception_for(failure)
+        resident = context.worker.shared_resident(self.token, self._order.recipe)
         context.worker.lend(resident)
         return resident
 
     def in_own_worker(self) -> Any:
         worker = context.worker
-        if worker is None or self._token not in worker.tokens or not self.link.is_own_pool:
+        if worker is None or self.token not in worker.tokens or not self.link.is_own_pool:
             return REMOTE
-        worker.resolved.add(worker.tokens[self._token])
+        worker.resolved.add(worker.tokens[self.token])
         return self.local()
 
     def ready_connection(self) -> Connection | None:
@@ -126,7 +130,7 @@ class SharedReference(Reference):
 
     def unload(self) -> None:
         self._is_unloaded = True
-        references.pop((self.link.key, self._token), None)
+        references.pop((self.link.key, self.token), None)
         connection, self._held_at = self.ready_connection(), None
         if connection is not None:
             connection.ask(partial(Unload, resident=self.resident))
@@ -168,7 +172,7 @@ class SharedReference(Reference):
         if self._last_seen is not None and self._last_seen[0] == os.geteuid():
             with suppress(PoolBroken, ValueError, PermissionError):
                 connection = connection_to(self._last_seen[1])
-                return connection, msgspec.msgpack.decode(connection.ask(partial(Hold, token=self._token)), type=Loaded)
+                return connection, msgspec.msgpack.decode(connection.ask(partial(Hold, token=self.token)), type=Loaded)
         return None
 
     def _load(self) -> tuple[Connection, Loaded]:
@@ -177,7 +181,7 @@ class SharedReference(Reference):
             connection = self.link.connection()
             with suppress(PoolBroken):
                 if _is_current(self.link, connection, since, order):
-                    loaded = load(connection, order.recipe, order.name, order.token)
+                    loaded = load(connection, order.recipe, order.name, order.token, order.variables)
                     # If another caller's load was under way, a file may have changed since it was read.
                     if loaded.is_first or _is_current(self.link, connection, since, order):
                         return connection, loaded
@@ -207,13 +211,16 @@ def current_connection(link: SharedLink) -> Connection:
 
 def _is_current(link: SharedLink, connection: Connection, since: float, order: _Order | None) -> bool:
     """Whether the pool has the files that a load which began at `since` would read. If not, it becomes outdated."""
-    check = partial(CheckSources, sources=[], argv=link.setup.inheritance.argv, since=since)
+    logs = {file.path for file in open_files() if file.flags & os.O_APPEND}
+    check = partial(CheckSources, sources=[], argv=link.setup.inheritance.argv, logs=logs, since=since)
     if order is not None:
         # Links are followed only now, as a deployment may have pointed one elsewhere.
         path = link.server.path
         sources = [(kind, name, locate(kind, absolute, path)) for kind, name, absolute in order.sources]
-        check = partial(check, sources=sources, token=order.token, variables=order.variables)
-    return msgspec.msgpack.decode(connection.ask(check), type=bool)
+        check = partial(check, sources=sources, token=order.token, variables=order.variables, latest=link.variables)
+    if reason := connection.ask(check):
+        logger.warning("this process moves to a second pool, as %s.", reason.decode(errors="backslashreplace"))
+    return not reason
 
 
 def _leave_if_unused(connection: Connection) -> None:

@@ -7,7 +7,7 @@
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from operator import attrgetter
 
 from gpupool.coordinator.core.batches import Findings
@@ -93,7 +93,15 @@ class Loans:
 class Calls:
     """Admits calls to the queues, and answers them. The scheduler moves them between the queues and the workers."""
 
-    def __init__(self, seats: int, max_pending: int, findings: Findings, outbox: list[Command]) -> None:
+    def __init__(
+        self,
+        seats: int,
+        max_pending: int,
+        findings: Findings,
+        failures: Mapping[int | None, m.Failure],
+        outbox: list[Command],
+    ) -> None:
+        self._failures = failures  # as in `Residents`
         self._max_pending = max_pending
         self._most_single_calls = max_pending + seats
         self._outbox = outbox
@@ -152,6 +160,8 @@ class Calls:
         if request.queue_timeout is not None:
             self.deadlines.add(call, request.queue_timeout)
 
+        if self._failures:
+            refusal = refusal or self.failure_of(resident, pin)
         if refusal is not None:
             self.fail(call, 0, size, refusal)
         elif pin is not None:
@@ -164,14 +174,21 @@ class Calls:
                 self.set_aside(its_map)
 
     def requeue(self, piece: Piece, next_in_line: bool = True) -> None:
-        """Queues a piece again, unless its call has been cancelled or its pin lost meanwhile."""
+        """Queues a piece again, unless its call has been cancelled, or has lost its pin or resident meanwhile."""
         call = piece.call
         if call.cancelled:
             self.fail(call, piece.start, len(piece), CANCELLED)
         elif call.pin is not None and call.pin.lost:
             self.fail(call, piece.start, len(piece), call.pin.lost)
+        elif failure := self.failure_of(call.resident, call.pin):
+            self.fail(call, piece.start, len(piece), failure)
         else:
             self._queue_of(call).push(piece, next_in_line)
+
+    def failure_of(self, resident: int | None, pin: Pin | None) -> m.Failure | None:
+        """Returns why a resident has failed, if it has. A retired worker may still have it, for its pins."""
+        is_served = pin is not None and pin.worker is not None and resident in pin.worker.built
+        return None if is_served else self._failures.get(resident)
 
     def set_aside(self, its_map: MapState) -> None:
         """Takes a map's items out of the queue, and tells its caller."""
@@ -256,6 +273,12 @@ class Calls:
         """Fails every waiting item that is not pinned to a worker, when the pool can start no more workers."""
         for call in list(self.open):
             if call.pin is None or call.pin.worker is None:
+                self.fail_waiting(call, failure)
+
+    def fail_stranded(self) -> None:
+        """Fails every waiting item whose resident has failed."""
+        for call in list(self.open):
+            if failure := self.failure_of(call.resident, call.pin):
                 self.fail_waiting(call, failure)
 
     def _end_items(self, call: OpenCall, items: int) -> None:

@@ -71,7 +71,7 @@ class Core:
         self._keys = count(1)  # peers, their segments and recipes share one numbering
         self._findings = Findings(self.workers, self.outbox)
         self.residents = Residents(self.workers, has_initializer, self._keys, self.outbox)
-        self.calls = Calls(len(devices), limits.max_pending, self._findings, self.outbox)
+        self.calls = Calls(len(devices), limits.max_pending, self._findings, self.residents.failures, self.outbox)
         self.scheduler = Scheduler(self.workers, self.calls, limits.startup_timeout, self.outbox)
         self.supervisor = Supervisor(
             self.workers, devices, self.calls, self.scheduler, self.residents, limits, self._keys, self.outbox
@@ -171,6 +171,8 @@ class Core:
                 self.outbox.append(asker.answer(m.pack(call is not None and self.scheduler.has_started(call))))
             case m.AskStats():
                 self.outbox.append(asker.answer(m.pack(self._stats(now))))
+            case m.AskFiles():
+                self.outbox.append(asker.answer(m.pack(supervisor.versions.files_read())))
             case m.AskReady():
                 self.outbox.append(asker.answer(m.pack(self._is_ready())))
             case m.Label():
@@ -189,24 +191,31 @@ class Core:
             case m.Reload() | m.Unload() if self.is_ending:
                 self.outbox.append(asker.answer(failure=_CLOSED))
             case m.Reload():
-                self._reload(asker, request.resident)
+                self._reload(asker, request)
             case m.Unload():
                 if self.residents.unload(asker, request.resident):
                     supervisor.revive()  # it may be what kept workers from starting
-        self._unsettled |= not isinstance(request, m.AskStarted | m.AskStats | m.AskReady)
+        self._unsettled |= not isinstance(request, m.AskStarted | m.AskStats | m.AskFiles | m.AskReady)
 
-    def find_outdated(self, check: m.CheckSources) -> bytes | None:
-        """Returns a file or a variable that the workers have read in another version than a new load would.
+    def why_outdated(self, check: m.CheckSources) -> str | None:
+        """Names a file or a variable that the workers have read in another version than a new load would.
 
         If there is none, the pool takes on the load's variables.
         """
-        supervisor = self.supervisor
-        older = (w for w in self.workers.values() if w.state is WorkerState.UP and w.born < check.since)
-        if changed := supervisor.versions.changed_on_disk(older):
-            return changed
+        self._unsettled = True
+        if changed := self.supervisor.versions.changed_on_disk(check):
+            return (
+                f"{os.fsdecode(changed)} has changed since the running pool read it. To keep to one pool, call "
+                "reload() after such a change and before the next load"
+            )
         if check.token is None or check.variables is None:
             return None
-        return supervisor.environment.take_on(check.token, check.variables, bool(self.residents.find(check.token)))
+        if name := self.residents.take_on(check.token, check.variables, check.latest):
+            return (
+                f"the running pool has another value of the variable {os.fsdecode(name)}. Set it alike in every "
+                "process, or list it in GPUPOOL_IGNORE if the workers do not need it"
+            )
+        return None
 
     def _refusal(self, caller: Caller, request: m.Submit, now: float) -> m.Failure | None:
         """Returns why the pool cannot take this call, if it cannot."""
@@ -223,14 +232,17 @@ class Core:
             return None  # a retired worker still serves its pins
         return supervisor.broken
 
-    def _reload(self, asker: Asker, resident: int | str | None) -> None:
+    def _reload(self, asker: Asker, request: m.Reload) -> None:
         keys = {name: key for key, name in distinct_names(self.residents.all.values()).items() if key}
-        if resident is None:
+        resident = request.resident
+        if found := self.residents.find(request.token):
+            self.supervisor.reload_resident(asker, found.key)
+        elif request.token is not None:
+            self.outbox.append(asker.answer())
+        elif resident is None:
             self.supervisor.awaiting_reload.append(asker)
-        elif isinstance(resident, int):
-            self.supervisor.updates.rebuild(asker, resident)
-        elif resident in keys:
-            self.supervisor.updates.rebuild(asker, keys[resident])
+        elif isinstance(resident, int) or resident in keys:
+            self.supervisor.reload_resident(asker, resident if isinstance(resident, int) else keys[resident])
         else:
             self.outbox.append(asker.answer(failure=m.Failure("invalid", f"it has no resident {resident!r}")))
 
@@ -376,12 +388,13 @@ class Core:
             latency=meters.read_latency(),
             batches=meters.read_batches(len(self._findings.failed)),
             by_resident=by_resident,
+            failed_residents={names[r.key]: self.residents.failures[r.key].message for r in self.residents.failed()},
             gpu_uuids=self.gpu_uuids,
         )
 
     def _is_ready(self) -> bool:
         """Returns whether a worker has every resident, or would be woken by a call."""
-        if self.is_ending or self.owner in self._closing or self.supervisor.broken:
+        if self.is_ending or self.owner in self._closing or self.supervisor.broken or self.residents.failed():
             return False
         generation = self.supervisor.generation
         return not self.supervisor.wanted or any(

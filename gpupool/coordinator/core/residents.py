@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpupool.coordinator.core.state import Command, Discard, ProtocolError, Send, Worker, WorkerState
-from gpupool.protocol.messages import INITIALIZER, Answer, Failure, Hold, Load, Loaded, pack
+from gpupool.coordinator.core.state import Command, Discard, Keep, ProtocolError, Send, Worker, WorkerState
+from gpupool.protocol.messages import INITIALIZER, Answer, Failure, Hold, Load, Loaded, Variables, pack
 
 UNLOADED = Failure("invalid", "this resident has been unloaded")
 
@@ -32,7 +32,8 @@ class Resident(Struct, eq=False):
     key: int
     name: str
     token: str | None = None  # as in `Load`
-    is_loaded: bool = False  # from then on, no worker serves without it
+    variables: Variables = {}  # as in `Build`
+    is_loaded: bool = False  # from then on, no worker serves without it, unless it has failed
     loaders: list[Asker] = []  # who waits for it to be loaded
     holders: set[int] = set()  # the callers that have loaded it
     # By generation. An entry also shows that one worker has built it, and so has filled any cache on disk.
@@ -43,6 +44,9 @@ class Resident(Struct, eq=False):
     unloading: bool = False
     dropping: bool = False
     unloaders: list[Asker] = []  # who waits for it to be gone
+    kept: dict[bytes, int] = {}  # as in `Build`
+    pause: float = 0.0  # seconds between attempts to build it, from when it fails until it is back
+    retry_at: float = 0.0
 
     def holds_on_to(self, key: int) -> bool:
         return key != self.key and any(key in needs for needs in (self.needs, *self.broadcast_needs.values()))
@@ -63,11 +67,17 @@ class Residents:
         self._outbox = outbox
         self._deposits: dict[int, int] = {}  # the recipes that no request has named yet, and whose each is
         self.all: dict[int, Resident] = {}  # in the order loaded, as a later one may use an earlier one
+        self.failures: dict[int | None, Failure] = {}  # by key, the cause for each that has failed: see outages.py
+        self._variables: Variables = {}  # all that a shared pool has taken on from its callers' loads
         if has_initializer:
             self.all[INITIALIZER] = Resident(INITIALIZER, "the initializer", is_loaded=True)
 
     def is_usable(self, key: int) -> bool:
         return key in self.all and not self.all[key].unloading
+
+    def refusal(self, key: int) -> Failure | None:
+        """Returns why a resident cannot be called or updated, if it cannot."""
+        return self.failures.get(key) if self.is_usable(key) else UNLOADED
 
     def find(self, token: str | None) -> Resident | None:
         return next((r for r in self.all.values() if token and r.token == token and not r.unloading), None)
@@ -85,6 +95,21 @@ class Residents:
             raise ProtocolError("a request names a recipe that was not deposited")
         del self._deposits[key]
 
+    def take_on(self, token: str, variables: Variables, latest: Variables) -> bytes | None:
+        """Takes on a load's variables. If workers may have read another value of one, returns its name instead.
+
+        A module keeps what it read as it was imported, so a new resident's caller must have all that the pool has.
+        """
+        if resident := self.find(token):
+            theirs = resident.variables
+        else:
+            set_later = latest.keys() - variables.keys()
+            theirs = variables | {name: value for name, value in self._variables.items() if name not in set_later}
+        if differences := theirs.items() ^ variables.items():
+            return min(name for name, _ in differences)
+        self._variables = self._variables | variables
+        return None
+
     def load(self, asker: Asker, request: Load | Hold, refusal: Failure | None) -> None:
         """`refusal` is why no worker could build the resident, if it is not built yet."""
         resident = self.find(request.token)
@@ -92,6 +117,7 @@ class Residents:
             self.take_deposit(asker.peer, request.resident)
             if resident is None:
                 resident = self.all[request.resident] = Resident(request.resident, request.name, request.token)
+                resident.variables = self._variables if request.variables is None else request.variables
             else:
                 self._outbox.append(Discard(request.resident))
         if resident is None:
@@ -157,8 +183,21 @@ class Residents:
         resident.loaders.clear()
         resident.unloading = resident.dropping = True
 
+    def keep_models(self, resident: Resident, paths: list[bytes]) -> None:
+        """Keeps the files of a resident's sessions open, in place of any earlier ones."""
+        earlier = resident.kept
+        resident.kept = {path: earlier.pop(path, 0) or next(self._keys) for path in dict.fromkeys(paths)}
+        self._outbox += [Keep(key, path) for path, key in resident.kept.items()]
+        self._outbox += map(Discard, earlier.values())
+
+    def failed(self) -> list[Resident]:
+        return [r for r in self.all.values() if r.key in self.failures and not r.unloading] if self.failures else []
+
+    def is_required(self, key: int) -> bool:
+        return self.all[key].is_loaded and key not in self.failures
+
     def has_all_loaded(self, worker: Worker) -> bool:
-        return all(r.key in worker.built for r in self.all.values() if r.is_loaded and not r.dropping)
+        return all(key in worker.built for key, r in self.all.items() if self.is_required(key) and not r.dropping)
 
     def next_chore(self, worker: Worker) -> Resident | None:
         """Returns a resident that the worker should drop or build now."""
@@ -166,7 +205,8 @@ class Residents:
             if resident.dropping and resident.key in worker.built:
                 return resident
         for resident in self.all.values():
-            if worker.state is WorkerState.UP and not resident.dropping and resident.key not in worker.built:
+            is_wanted = not resident.dropping and resident.key not in self.failures
+            if worker.state is WorkerState.UP and is_wanted and resident.key not in worker.built:
                 return None if self._must_wait(worker, resident) else resident
         return None
 
@@ -192,6 +232,8 @@ class Residents:
             if resident.dropping:
                 if not any(resident.key in w.built or w.chore == resident.key for w in self._workers.values()):
                     del self.all[resident.key]
+                    self.failures.pop(resident.key, None)
+                    self.keep_models(resident, [])
                     changed = True
                     self._outbox += [Discard(resident.key), *(each.answer() for each in resident.unloaders)]
             elif resident.unloading and self._is_needed(resident):  # it stays, but its unload need not wait

@@ -168,6 +168,7 @@ class Worker(Struct, eq=False):
     device: str
     generation: int
     born: float
+    era: int  # how many workers had been replaced when it was born, other than for an outdated file
 
     # The event loop sets these.
     pid: int = 0
@@ -228,10 +229,17 @@ class Kill(Struct):
     worker: Worker
 
 
+class Keep(Struct):
+    """Opens a model's file for workers to fetch. If it is gone, whatever had this key stays."""
+
+    key: int
+    path: bytes
+
+
 class Discard(Struct):
-    """Closes a segment or a recipe that nobody will read again."""
+    """Closes a segment, a recipe or a model's file that nobody will read again."""
 
     key: int
 
 
-Command = Send | Announce | Spawn | Kill | Discard
+Command = Send | Announce | Spawn | Kill | Keep | Discard

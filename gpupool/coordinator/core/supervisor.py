@@ -7,6 +7,7 @@ happened; `reconcile` then compares that with what should be, and gives the comm
 - A reload starts the next generation beside the current one, which serves until all of the new are ready.
 - Workers that hold an outdated file are replaced as soon as one that holds the new version can serve.
 - A seat whose workers keep failing to start backs off, and is then given up.
+- If they fail at a resident that no other worker has, that resident is given up instead: see outages.py.
 """
 
 import logging
@@ -18,14 +19,16 @@ from typing import Literal
 from msgspec import Struct
 
 from gpupool.coordinator.core.calls import Calls
-from gpupool.coordinator.core.residents import Asker, Residents
+from gpupool.coordinator.core.outages import Outages, pause_after
+from gpupool.coordinator.core.residents import Asker, Resident, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
 from gpupool.coordinator.core.state import Announce, Command, Kill, Send, Spawn, Worker, WorkerState
 from gpupool.coordinator.core.updates import Update, Updates
-from gpupool.coordinator.core.versions import MOST_MOVES, MOVES_WITHIN, Environment, Versions
-from gpupool.protocol.messages import Build, Built, Drop, Event, Failure, Limits, Reloaded, Stop, Updated
+from gpupool.coordinator.core.versions import MOST_MOVES, MOVES_WITHIN, Versions
+from gpupool.protocol.messages import INITIALIZER, Build, Built, Drop, Event, Failure, Limits, Reloaded, Stop, Updated
 
 START_ATTEMPTS = 5  # in a row, before a seat is given up
+BUILD_ATTEMPTS = 3  # before a resident fails. The others wait meanwhile.
 _FIRST_BACKOFF = 0.1  # seconds; it doubles with each attempt
 _STOP_GRACE = 10.0  # for a worker's atexit handlers
 _MUTE_GRACE = 2.0  # for a worker whose channel has closed to exit by itself
@@ -39,6 +42,7 @@ class Seat(Struct):
     failures: int = 0  # of its workers to start, in a row
     not_before: float = 0.0  # when its next worker may start
     lost: Failure | None = None  # why it has been given up
+    is_retried: bool = False  # it was given up for a resident's sake, and still gets a worker now and then
 
 
 class Supervisor:
@@ -64,10 +68,11 @@ class Supervisor:
         self._outbox = outbox
         self.seats = [Seat(device) for device in devices]
         self.versions = Versions(workers.values())
-        self.environment = Environment()
         self.updates = Updates(workers, residents, outbox, partial(self.retire, level=logging.WARNING), self._rebuilt)
+        self.outages = Outages(workers, residents, self.updates, calls, outbox)
         self.generation = 0  # the one that serves
         self.restarts = 0
+        self._restarts_for_files = 0
         self.started = False  # every seat has had a ready worker
         self.wanted = True  # False while the pool sleeps or ends
         self.broken: Failure | None = None  # why there is no seat left
@@ -82,6 +87,7 @@ class Supervisor:
     def hello(self, worker: Worker) -> None:
         if worker.state is WorkerState.STARTING:
             worker.state, worker.deadline = WorkerState.UP, None
+            self.outages.tell([worker])
 
     def built(self, worker: Worker, report: Built, now: float) -> None:
         if worker.state is WorkerState.STOPPING:
@@ -94,6 +100,7 @@ class Supervisor:
             worker.overlaps[resident.key] = report.overlaps
             resident.needs |= report.needs
             resident.seats.add(worker.index)
+            self._residents.keep_models(resident, report.models)
             # Only the current generation's description is kept beside this one.
             resident.descriptions = {g: text for g, text in resident.descriptions.items() if g == self.generation}
             resident.descriptions[worker.generation] = report.description
@@ -104,10 +111,17 @@ class Supervisor:
     def updated(self, worker: Worker, report: Updated, now: float) -> None:
         if worker.state is WorkerState.STOPPING:
             return
-        if not self.updates.ended(worker, report) and report.failure is not None:
+        key, is_up_to_date = worker.chore, self.updates.ended(worker, report)
+        if not is_up_to_date and report.failure is not None:
             what = f"repeated a broadcast, which raised {report.failure.message}"
             self._start_failed(worker, what, report.failure.cause, now)
         self._end_chore(worker)
+        if not is_up_to_date and key is not None and worker.state is WorkerState.UP:  # the resident has failed alone
+            # A new worker may have built others from it. One that has served has not, and keeps what it has.
+            if worker.was_ready:
+                self._begin_chore(worker, Drop(key), now)
+            else:
+                self.stop(worker, now)
         if report.broke_device:
             self._replace_broken(worker, "an update", now)
 
@@ -118,6 +132,7 @@ class Supervisor:
     def dropped(self, worker: Worker, resident: int) -> None:
         worker.built.discard(resident)
         worker.overlaps.pop(resident, None)
+        self.updates.dropped(worker, resident)
         self._end_chore(worker)
 
     def retire(self, worker: Worker, reason: str, level: int) -> None:
@@ -142,7 +157,7 @@ class Supervisor:
             # It never did anything. Starting another without a bound could leave its calls waiting for ever.
             self._start_failed(worker, cause, None, now)
             return
-        elif worker.chore is not None and not self._residents.all[worker.chore].is_loaded:
+        elif worker.chore is not None and not self._residents.is_required(worker.chore):
             self._start_failed(worker, cause, None, now)
         self.restarts += 1
         seat.failures, seat.not_before = 0, worker.born + 2 * _FIRST_BACKOFF
@@ -152,7 +167,13 @@ class Supervisor:
         """Gives lost seats another chance, as what made them fail may have gone."""
         self.broken = None
         for seat in self.seats:
-            seat.lost, seat.failures = None, 0
+            seat.lost, seat.failures, seat.not_before = None, 0, 0.0
+
+    def reload_resident(self, asker: Asker, key: int) -> None:
+        if key in self._residents.failures:
+            self.outages.retry_now(asker, key)
+        else:
+            self.updates.rebuild(asker, key)
 
     def kill(self, worker: Worker, now: float, why: str | None = None) -> None:
         """With `why`, the kill counts as a restart and is logged."""
@@ -180,7 +201,7 @@ class Supervisor:
     @property
     def is_reloading(self) -> bool:
         """Whether a reload or an update has been asked for and not answered."""
-        return bool(self._reloading or self.awaiting_reload or self.updates.are_pending)
+        return bool(self._reloading or self.awaiting_reload or self.outages.askers or self.updates.are_pending)
 
     def reconcile(self, now: float) -> float:
         """Gives the commands that bring the workers to what they should be. Returns when to look again."""
@@ -190,10 +211,13 @@ class Supervisor:
             elif worker.mute_since is not None and now >= worker.mute_since + _MUTE_GRACE:
                 worker.mute_since = None
                 self._outbox.append(Kill(worker))
+        if not self.wanted:  # the next call wakes new workers, and waits while they try
+            self._residents.failures.clear()
         while True:
             self._advance_reload(now)
-            # Idle workers come first, so that one of them is the first to build a new resident.
-            for worker in sorted(self._workers.values(), key=lambda worker: len(worker.flights)):
+            self.outages.settle(self.generation, self.broken is not None, now)
+            # Idle workers come first, so that one of them is the first to build a new resident. They take turns.
+            for worker in sorted(self._workers.values(), key=lambda worker: (len(worker.flights), worker.chore_since)):
                 self._direct(worker, now)
             if not self.updates.is_switching and self._replace_outdated(now):
                 continue
@@ -206,20 +230,24 @@ class Supervisor:
         self._answer_start()
         wake_at = [worker.deadline for worker in self._workers.values() if worker.deadline is not None]
         wake_at += [w.mute_since + _MUTE_GRACE for w in self._workers.values() if w.mute_since is not None]
+        wake_at += [resident.retry_at for resident in self._residents.failed() if resident.retry_at > now]
         return min([*wake_at, *self._fill_seats(now)], default=math.inf)
 
     def _replace_outdated(self, now: float) -> bool:
         """Retires the workers that hold an outdated file, and returns whether there were any."""
         serving = [w for w in self._workers.values() if w.state is WorkerState.UP and w.generation == self.generation]
-        moves = list(self.versions.moves([worker for worker in serving if worker.was_ready], now))
+        moves = list(
+            self.versions.moves([worker for worker in serving if worker.was_ready], self.updates.is_broadcasting, now)
+        )
         if not moves:
             return False
         names = sorted({ascii(move.name)[1:-1] for move in moves})
         what = f"{names[0]} has" if len(names) == 1 else f"{names[0]} and {len(names) - 1} more have"
         self.log(logging.WARNING, f"{what} changed, so the pool is moving to the new version")
+        for worker in dict.fromkeys(worker for move in moves for worker in move.outdated):
+            self.retire(worker, "it holds an outdated file", logging.INFO)
+            self._restarts_for_files += 1
         for move in moves:
-            for worker in move.outdated:
-                self.retire(worker, "it holds an outdated file", logging.INFO)
             if move.is_last:
                 self.log(
                     logging.WARNING,
@@ -230,7 +258,7 @@ class Supervisor:
         return any(move.outdated for move in moves)
 
     def _rebuilt(self, key: int) -> None:
-        self.versions.follow([worker for worker in self._workers.values() if worker.state is WorkerState.UP])
+        self.versions.reloaded([worker for worker in self._workers.values() if worker.state is WorkerState.UP])
         self._calls.findings.forget(key)
         self._outbox.append(Announce(Reloaded()))
 
@@ -262,15 +290,19 @@ class Supervisor:
             self.stop(worker, now)
         if worker.state not in (WorkerState.UP, WorkerState.DRAINING):
             return
-        resident = self._residents.next_chore(worker)
-        update = None if resident is not None else self.updates.next_chore(worker)
         ready = self._is_complete(worker)
         if ready and not worker.was_ready:
             worker.was_ready = True
             if self.started and worker.generation == self.generation:
+                self.seats[worker.index].lost = self.broken = None
                 self.log(logging.INFO, f"{worker} is ready")
+        is_current = worker.state is WorkerState.UP and worker.generation == self.generation
+        resident = self._residents.next_chore(worker)
+        if resident is None and self._residents.failures and is_current and worker.was_ready:
+            resident = self.outages.next_attempt(now)
+        update = None if resident is not None else self.updates.next_chore(worker)
         worker.serves_pins = resident is None and update is None and (ready or worker.state is WorkerState.DRAINING)
-        worker.serving = worker.serves_pins and worker.state is WorkerState.UP and worker.generation == self.generation
+        worker.serving = worker.serves_pins and is_current
         if update is not None:  # first, as a worker that is left with nothing sends no word
             self._scheduler.take_back_all(worker)
         if worker.flights:
@@ -278,7 +310,7 @@ class Supervisor:
         if resident is not None and resident.dropping:
             self._begin_chore(worker, Drop(resident.key), now)
         elif resident is not None:
-            self._begin_chore(worker, Build(resident.key, resident.token, self.environment.variables), now)
+            self._begin_chore(worker, Build(resident.key, resident.token, resident.variables, resident.kept), now)
         elif update is not None:
             self.updates.begin(worker, update)
             self._begin_chore(worker, update, now)
@@ -307,7 +339,7 @@ class Supervisor:
         seated = [w for w in self._workers.values() if not (w.state is WorkerState.DRAINING and w.pins)]
         taken = {(worker.index, worker.generation) for worker in seated}
         for index, seat in enumerate(self.seats):
-            if self.wanted and seat.lost is None and (index, self.generation) not in taken:
+            if self.wanted and (seat.lost is None or seat.is_retried) and (index, self.generation) not in taken:
                 if now < seat.not_before:
                     yield seat.not_before
                 else:
@@ -315,7 +347,8 @@ class Supervisor:
 
     def _spawn(self, index: int, generation: int, now: float) -> float:
         """Starts a worker, and returns its deadline."""
-        worker = Worker(next(self._keys), index, self.seats[index].device, generation, now)
+        era = self.restarts - self._restarts_for_files
+        worker = Worker(next(self._keys), index, self.seats[index].device, generation, now, era)
         worker.deadline = now + self._limits.startup_timeout
         self._workers[worker.peer] = worker
         self._outbox.append(Spawn(worker))
@@ -338,9 +371,11 @@ class Supervisor:
             self.generation, self.broken = self._newest_generation, None
             for worker in new:
                 self.seats[worker.index] = Seat(worker.device)
-            self.versions.take_over(new)
+            self.versions.reloaded(new)
             self._calls.findings.unbatchable.clear()
-            self._outbox += [Announce(Reloaded()), *(each.answer() for each in self._reloading)]
+            self._outbox.append(Announce(Reloaded()))
+            for asker in self._reloading:
+                self.outages.retry_now(asker, None)
             self._reloading = []
             self.log(logging.INFO, "new workers have taken over")
         if self.awaiting_reload and not self._reloading:
@@ -367,13 +402,31 @@ class Supervisor:
             died = worker.peer not in self._workers or worker.state is WorkerState.STOPPING
             if not died or worker.generation <= self.generation:
                 return
+        elif resident is not None and self._fails_alone(resident, worker):
+            if resident.key not in self._residents.failures:
+                self.revive()
+            self.outages.fail(resident, worker, failure, now)
+            return
         worker.chore = None
         if worker.peer in self._workers:
             self.stop(worker, now)
         if worker.generation > self.generation:
             self._reload_failed(worker, failure, now)
         elif worker.generation == self.generation:
-            self._seat_failed(self.seats[worker.index], failure, now)
+            seat = self.seats[worker.index]
+            if seat.lost is None:
+                seat.is_retried = resident is not None and resident.key != INITIALIZER
+                self._seat_failed(seat, failure, now)
+            if seat.lost is not None:
+                seat.not_before = now + pause_after(now - worker.born)
+
+    def _fails_alone(self, resident: Resident, worker: Worker) -> bool:
+        """Returns whether the fault is the resident's. While another worker has it, it may be this one's device's."""
+        if resident.key == INITIALIZER or worker.generation != self.generation:
+            return False
+        was_expected = resident.pause > 0 or not resident.needs.isdisjoint(self._residents.failures)
+        is_last_attempt = was_expected or self.seats[worker.index].failures + 1 >= BUILD_ATTEMPTS
+        return is_last_attempt and not self.outages.is_served(resident.key, self.generation)
 
     def _reload_failed(self, worker: Worker, failure: Failure, now: float) -> None:
         others = self._alive_in(worker.generation)
@@ -397,10 +450,11 @@ class Supervisor:
             each.lost = failure
         left = sum(each.lost is None for each in self.seats)
         if self.started:
+            until = "a later attempt succeeds" if seat.is_retried else "reload() is called"
             self.log(
                 logging.ERROR,
                 f"gave up a worker on {seat.device} after {START_ATTEMPTS} attempts; the pool carries on with "
-                f"{left} of {len(self.seats)} until reload() is called: {failure.message}",
+                f"{left} of {len(self.seats)} until {until}: {failure.message}",
             )
         if not left:
             self.broken, self.broken_at = failure, now

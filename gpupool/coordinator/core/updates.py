@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from msgspec import Struct
 
-from gpupool.coordinator.core.residents import UNLOADED, Asker, Residents
+from gpupool.coordinator.core.residents import Asker, Residents
 from gpupool.coordinator.core.state import Command, Discard, Worker, WorkerState
 from gpupool.protocol import messages as m
 
@@ -76,6 +76,10 @@ class Updates:
         """Whether a rebuild is ending. Workers then differ in their files, but only those with the new serve."""
         return isinstance(change := self._current, _Rebuild) and change.is_switching
 
+    @property
+    def is_broadcasting(self) -> bool:
+        return isinstance(self._current, _Broadcast)
+
     # Events
 
     def broadcast(self, asker: Asker, request: m.Broadcast, origin: int) -> None:
@@ -109,12 +113,17 @@ class Updates:
             if chore.to_candidate and report.failure is None:
                 worker.overlaps[change.resident] = built.overlaps
                 self._residents.all[change.resident].descriptions[worker.generation] = built.value
+                self._residents.keep_models(self._residents.all[change.resident], built.models)
         return True
+
+    def dropped(self, worker: Worker, key: int) -> None:
+        worker.broadcasts -= {order.recipe for order in self._last.values() if order.resident == key}
 
     # Decisions
 
-    def is_up_to_date(self, worker: Worker) -> bool:
-        return not any(self._lacking(worker))
+    def is_up_to_date(self, worker: Worker, key: int | None = None) -> bool:
+        """Returns whether the worker has repeated the broadcasts to one resident, or by default to all."""
+        return not any(key in (None, order.resident) for order in self._lacking(worker))
 
     def next_chore(self, worker: Worker) -> Update | None:
         if worker.state is not WorkerState.UP:
@@ -149,9 +158,7 @@ class Updates:
         if (change := self._current) is None:
             return False
         if not self.is_switching:
-            change.failure = (
-                change.failure or refusal or (None if self._residents.is_usable(change.resident) else UNLOADED)
-            )
+            change.failure = change.failure or refusal or self._residents.refusal(change.resident)
         if isinstance(change, _Rebuild):
             return self._settle_rebuild(change)
         return self._settle_broadcast(change, [(generation, seat) for seat in sorted(seats)])

@@ -1,20 +1,25 @@
-"""Which version of each file and variable the workers hold, and which workers must go so that all hold the same.
+"""The pool's one list of the files that it has read, and the workers that must go so that all hold the same versions.
 
-worker/sources.py says which files count. A file that merely changes on disk replaces nobody: the pool moves only
+worker/sources.py says which files are listed. A file that merely changes on disk replaces nobody: the pool moves only
 when a worker that is ready has read another version, or a caller has imported one.
+
+A file is *in doubt* if it may as well be data. Workers may differ in such a file until one of them is replaced for
+some other cause. So data replaces nobody while all goes well, and each worker at most once after a crash.
 """
 
 import os
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from gpupool.coordinator.core.state import Worker
-from gpupool.protocol.host import MISSING, source_version
-from gpupool.protocol.messages import CALLS, INPUTS, MODULES, Source, Sources, Variables
+from gpupool.coordinator.core.state import Worker, WorkerState
+from gpupool.protocol.files import MISSING, beginning, is_same_inode, is_weights, source_version
+from gpupool.protocol.messages import CALLS, MODULES, CheckSources, Reading, Source, Sources
 
 # A file that moves the pool this often is being written to, and no set of workers would ever agree on it.
 MOST_MOVES = 5
 MOVES_WITHIN = 60.0
+_SQLITE = b"SQLite format 3\0"  # how its files begin
+_COMMIT_LENGTH = 40
 _MOST_UNHELD = 50_000  # new sources, after which those that no worker holds any more are forgotten
 
 
@@ -31,116 +36,147 @@ class Versions:
 
     def __init__(self, workers: Collection[Worker]) -> None:
         self._workers = workers
-        self._current: dict[Source, str] = {}  # what the pool answers from
-        self._disputed: set[Source] = set()  # some worker holds another version than the current one
-        self._imported: set[Source] = set()  # the current version is the one that a caller has
+        self._current: dict[Source, Reading] = {}
+        self._disputed: set[Source] = set()  # some worker may hold another version than the current one
         self._data: set[bytes] = set()  # never a source
-        self._changing: set[bytes] = set()  # a source for a new load, but no reason to replace a worker
+        self._databases: set[bytes] = set()  # as in `Sources`
         self._made: dict[bytes, str] = {}  # the files that builds have written, with the first version of each
-        self._moves: dict[bytes, list[float]] = {}  # by file: when it has lately moved the pool
+        self._moves: dict[bytes, set[float]] = {}  # by file: when it has lately moved the pool
         self._prune_at = _MOST_UNHELD
         self.has_read_argv = False
+
+    def files_read(self) -> dict[Source, Reading]:
+        return {source: reading for source, reading in self._current.items() if source.path not in self._data}
+
+    # Events
 
     def record(self, worker: Worker, report: Sources) -> None:
         self.has_read_argv |= report.has_read_argv
         self._data |= report.data
-        self._changing |= report.changing
+        self._databases |= report.databases
         # A download is made once. What every build makes anew is a scratch file.
         self._data |= {path for path, made in report.made.items() if self._made.setdefault(path, made) != made}
-        for source, version in report.versions.items():
-            if version is None:
+        for source, reading in report.readings.items():
+            if reading is None:
                 worker.sources.pop(source, None)
-                if not any(source in other.sources for other in self._workers):
+                if not _versions_in(self._workers, source):
                     self._current.pop(source, None)
-            else:
-                worker.sources[source] = version
-                if self._current.setdefault(source, version) != version:
-                    self._disputed.add(source)
+                continue
+            worker.sources[source] = reading.version
+            current = self._current.setdefault(source, reading)
+            if reading.use not in ("named", "given"):
+                self._current[source] = Reading(current.version, reading.use)
+            if _versions_in(self._workers, source) != {current.version}:
+                self._disputed.add(source)
         if len(self._current) > self._prune_at:
             held = {source for worker in self._workers for source in worker.sources}
-            self._current = {source: version for source, version in self._current.items() if source in held}
+            self._current = {source: reading for source, reading in self._current.items() if source in held}
             self._prune_at = len(self._current) + _MOST_UNHELD
 
     def imported(self, paths: Iterable[bytes]) -> None:
         """Notes that a caller has just imported or reloaded these modules, so the versions on disk are current."""
         for path in paths:
-            source = Source(MODULES, path, "file")
-            self._current[source] = source_version(path, "file")
-            self._imported.add(source)
-            self._disputed.add(source)
+            self._want(Source(MODULES, path, "file"), Reading(source_version(path, "file"), "module"))
 
-    def take_over(self, workers: Iterable[Worker]) -> None:
-        """After a reload, whatever the new workers hold is current."""
-        self._imported.clear()
-        for worker in workers:
-            self._current |= worker.sources
-            self._disputed |= {source for source in worker.sources if self._is_disputed(source)}
+    def reloaded(self, workers: Collection[Worker]) -> None:
+        """After a reload, what these workers have all read from the disk is current."""
+        for source in self._disputed:
+            if (held := _versions_in(workers, source)) == {source_version(source.path, source.kind)}:
+                self._current[source] = Reading(held.pop(), self._current[source].use)
 
-    def follow(self, workers: Collection[Worker]) -> None:
-        """After one resident's reload, what these workers agree on is current. Modules were not read again."""
-        for source in [source for source in self._disputed if source.owner != MODULES]:
-            if len(held := {worker.sources[source] for worker in workers if source in worker.sources}) == 1:
-                self._current[source] = held.pop()
+    def _want(self, source: Source, reading: Reading) -> None:
+        self._current[source] = reading
+        self._disputed.add(source)
 
-    def moves(self, serving: list[Worker], now: float) -> Iterator[Move]:
-        """Settles each source on which a serving worker differs from the current version."""
-        for source in list(self._disputed):
-            held = {worker.sources[source] for worker in serving if source in worker.sources}
-            is_exempt = source.owner == INPUTS or source.path in self._data or source.path in self._changing
-            if not is_exempt and held - {self._current.get(source)}:
-                is_imported = source in self._imported
-                self._imported.discard(source)
-                # Where the caller has imported the file, or the workers disagree, the disk decides.
-                wanted = source_version(source.path, source.kind) if is_imported or len(held) > 1 else held.pop()
-                self._current[source] = wanted
-                outdated = [worker for worker in serving if worker.sources.get(source, wanted) != wanted]
-                if outdated or not (is_imported or source.owner == CALLS):
-                    is_last = not is_imported and self._count_move(source, now)
-                    yield Move(os.fsdecode(source.path), outdated, is_last)
-            if is_exempt or not self._is_disputed(source):
-                self._disputed.discard(source)
+    # Decisions
 
-    def changed_on_disk(self, workers: Iterable[Worker]) -> bytes | None:
-        """Returns a file that a new worker would read in another version than one of these did."""
-        for source, version in {pair for worker in workers for pair in worker.sources.items()}:
-            if source.path in self._data:
-                continue
+    def moves(self, serving: list[Worker], is_broadcasting: bool, now: float) -> Iterator[Move]:
+        """Settles each source in which a serving worker differs from the current version.
+
+        While a broadcast is under way, workers rightly differ in what broadcasts have read.
+        """
+        coming = [worker for worker in self._workers if worker.state is WorkerState.UP and worker not in serving]
+        for source in [source for source in self._disputed if not (is_broadcasting and source.broadcast)]:
+            holders = [worker for worker in serving if source in worker.sources]
+            if holders and self._is_followed(source.path) and (move := self._settle(source, holders, now)):
+                yield move
+            if not _versions_in(coming, source):
+                self._disputed.remove(source)
+
+    def _settle(self, source: Source, holders: list[Worker], now: float) -> Move | None:
+        was, held = self._current[source], _versions_in(holders, source)
+        if held == {was.version}:
+            return None
+        wanted = source_version(source.path, source.kind)
+        if wanted not in (was.version, *held):  # it has changed yet again, or has been deleted
+            wanted = holders[-1].sources[source]
+        self._current[source] = Reading(wanted, was.use)
+        outdated = [worker for worker in holders if self._differ(source.path, worker.sources[source], wanted)]
+        if _is_in_doubt(source, was):
+            latest = max(worker.era for worker in holders)
+            outdated = [worker for worker in outdated if worker.era < latest]
+        is_new = self._differ(source.path, was.version, wanted)
+        was_rebuilt = is_new and source.owner != CALLS and not source.broadcast  # and so may have other methods now
+        if not outdated and not was_rebuilt:
+            return None
+        if is_new:
+            recent = {moment for moment in self._moves.get(source.path, ()) if now - moment < MOVES_WITHIN}
+            self._moves[source.path] = {*recent, now}
+        return Move(os.fsdecode(source.path), outdated, not self._is_followed(source.path))
+
+    def changed_on_disk(self, check: CheckSources) -> bytes | None:
+        """Returns a file that a new pool would read in another version than the workers did.
+
+        One that is gone counts only for modules and for the resident being loaded, which might do without it. A new
+        pool would lack the broadcasts, so for a broadcast's file this pool replaces its workers instead.
+        """
+        older = (worker for worker in self._workers if worker.state is WorkerState.UP and worker.born < check.since)
+        for source, version in {pair for worker in older for pair in worker.sources.items()}:
             found = source_version(source.path, source.kind)
-            was_temporary = found == MISSING and source.owner in (CALLS, INPUTS)  # such as an upload
-            if found != version and not was_temporary:
+            if source.path in self._data or not self._differ(source.path, version, found):
+                continue
+            if found == MISSING and (source.owner not in (MODULES, check.token) or source.path in self._made):
+                continue
+            if not source.broadcast and os.path.realpath(source.path) not in check.logs:
                 return source.path
+            if source.broadcast and found != MISSING:
+                self._want(source, Reading(found, self._current[source].use))
         return None
 
-    def _is_disputed(self, source: Source) -> bool:
-        current = self._current.get(source)
-        return any(worker.sources.get(source, current) != current for worker in self._workers)
+    def _is_followed(self, path: bytes) -> bool:
+        return path not in self._data and len(self._moves.get(path, ())) < MOST_MOVES
 
-    def _count_move(self, source: Source, now: float) -> bool:
-        """Returns whether this move was one too many. Those of one moment count once."""
-        recent = {moment for moment in self._moves.get(source.path, ()) if now - moment < MOVES_WITHIN}
-        self._moves[source.path] = moments = sorted({*recent, now})
-        if len(moments) >= MOST_MOVES:
-            self._changing.add(source.path)
-        return len(moments) >= MOST_MOVES
+    def _differ(self, path: bytes, version: str, other: str) -> bool:
+        """Whether a worker would answer differently from two versions. It follows a database's changes by itself."""
+        if version == other:
+            return False
+        if is_same_inode(version, other) and self._is_database(path):
+            return False
+        return not self._is_idle_commit(path)
+
+    def _is_database(self, path: bytes) -> bool:
+        return os.path.realpath(path) in self._databases or beginning(path, len(_SQLITE)) == _SQLITE
+
+    def _is_idle_commit(self, path: bytes) -> bool:
+        """Whether this is a branch in the Hub's cache, whose commit has the same files that the pool has read."""
+        if b"/refs/" not in path:
+            return False
+        snapshots = path.partition(b"/refs/")[0] + b"/snapshots/"
+        latest = snapshots + beginning(path, _COMMIT_LENGTH) + b"/"
+        read = [(source, each) for source, each in self._current.items() if source.path.startswith(snapshots)]
+        return bool(read) and all(
+            source_version(latest + source.path.removeprefix(snapshots).partition(b"/")[2], source.kind) == each.version
+            for source, each in read
+        )
 
 
-class Environment:
-    """What a shared pool takes on from its callers: the variables and modules that they have gained since joining."""
+def _versions_in(workers: Iterable[Worker], source: Source) -> set[str]:
+    return {worker.sources[source] for worker in workers if source in worker.sources}
 
-    def __init__(self) -> None:
-        self.variables: Variables = {}  # all that have been taken on
-        self._brought: dict[str, Variables] = {}  # by token: those that each resident was loaded with
 
-    def take_on(self, token: str, variables: Variables, is_loaded: bool) -> bytes | None:
-        """Takes on a load's variables. If workers may have read another value of one, returns that instead."""
-        brought = self._brought.get(token, {}) if is_loaded else variables
-        for name in sorted(variables.keys() | brought.keys()):
-            if name not in variables or name not in brought:
-                return name
-            if self.variables.get(name, variables[name]) != variables[name]:
-                return name
-        self._brought.pop(token, None)
-        if variables:
-            self._brought[token] = variables
-        self.variables = self.variables | variables
-        return None
+def _is_in_doubt(source: Source, reading: Reading) -> bool:
+    """Whether a file may be data: a call was given its path, or only a call or native code reads it, as no weights."""
+    if reading.use == "given":
+        return True
+    is_unproved = reading.use == "named" or (reading.use == "read" and source.owner == CALLS)
+    return is_unproved and source.kind != "link" and not is_weights(source.path)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -52,32 +52,38 @@ class LocalSession(SessionBase, ResidentWithStages):
         self._is_resident = False  # so callers use it, and not only the code that built it
         self._lock = threading.RLock()  # several GPU operators are not thread-safe, and a task may start threads
         asked = providers_as_dict(providers, provider_options)
-        self._engine = Engine(path_or_bytes, sess_options or SessionOptions(), asked, graphs, **keywords)
-        self.signature = self._engine.signature
         self._batchable: dict[str, Batchable] = {}
         self.merger: Merger | None = None
         self._refusal = "batching was not asked for"
-        try:
+        with _readable(path_or_bytes) as model:
+            self._engine = Engine(model, sess_options or SessionOptions(), asked, graphs, **keywords)
+            self.signature = self._engine.signature
             if batching is not None:
-                if self._engine.has_bfloat16:
-                    raise layout.Unbatchable("it takes or gives bfloat16, whose batches cannot be checked")
-                fitted = _for_inputs(batching, self._engine.input_types) if batches_if_it_can else batching
-                self.merger = self._plan_batches(fitted, path_or_bytes)
-        except (layout.Unbatchable, ValueError) as reason:
-            if isinstance(reason, ValueError) and not batches_if_it_can:
-                raise
-            self._refusal = str(reason)
-            context.warn(f"calls to a session will run singly, as {reason}")
+                self._set_up_batching(batching, model, batches_if_it_can)
         # Code in this worker may keep its outputs, and calls `_runs`. Callers' calls come through `_stages`.
         self._runs = Runs(self._engine, self.merger, self._lock, uses_staging=False)
         lock = self._lock if self._engine.runs_at_once == 1 else nullcontext()
         self._stages = {"run": Runs(self._engine, self.merger, lock, uses_staging=True)}
         if batching is not None and self.merger is not None:
             max_batch = int(batching.max_batch)
-            self._local_batches = LocalBatches(self._runs, self.merger.forms, max_batch, self._engine.input_types)
+            self._local_batches: LocalBatches = LocalBatches(
+                self._runs, self.merger.forms, max_batch, self._engine.input_types
+            )
         feeds = [prepare_feed(feed, self._engine.input_types) for feed in warmup]
         for feed in extremes_first(feeds, _cells):
             self._warm_up(feed)
+
+    def _set_up_batching(self, batching: Batching, model: str | bytes, only_if_it_can: bool) -> None:
+        try:
+            if self._engine.has_bfloat16:
+                raise layout.Unbatchable("it takes or gives bfloat16, whose batches cannot be checked")
+            fitted = _for_inputs(batching, self._engine.input_types) if only_if_it_can else batching
+            self.merger = self._plan_batches(fitted, model)
+        except (layout.Unbatchable, ValueError) as reason:
+            if isinstance(reason, ValueError) and not only_if_it_can:
+                raise
+            self._refusal = str(reason)
+            context.warn(f"calls to a session will run singly, as {reason}")
 
     def _plan_batches(self, batching: Batching, model: str | bytes) -> Merger:
         check_fill_values(batching.pad or {}, self._engine.input_types)
@@ -214,6 +220,12 @@ class LocalSession(SessionBase, ResidentWithStages):
 
     def __reduce__(self) -> Any:
         raise TypeError("a session cannot leave its worker. Return its outputs, not the session.")
+
+
+def _readable(model: str | bytes) -> AbstractContextManager[str | bytes]:
+    if context.worker is None or isinstance(model, bytes):
+        return nullcontext(model)
+    return context.worker.readable_model(model)
 
 
 def _cells(feed: Feed) -> int:

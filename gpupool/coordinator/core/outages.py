@@ -1,0 +1,85 @@
+"""Lets a resident that cannot be built again fail alone, and brings it back when it can be.
+
+A loaded resident *fails* when no worker has it and new ones cannot build it. Its calls then get the cause, and the
+workers serve without it. Now and then one of them tries again. Once one has it, the others must build it too.
+"""
+
+import logging
+from collections.abc import Iterable, Mapping
+
+from gpupool.coordinator.core.calls import Calls
+from gpupool.coordinator.core.residents import Asker, Resident, Residents
+from gpupool.coordinator.core.state import Announce, Command, Send, Worker, WorkerState
+from gpupool.coordinator.core.updates import Updates
+from gpupool.protocol.messages import Event, Failure, Reloaded, Unavailable
+
+_LEAST_PAUSE = 5.0  # seconds
+_MOST_DOUBLED = 300.0  # the pause doubles, up to this, while attempts kill their workers
+
+
+def pause_after(seconds: float) -> float:
+    """How long to wait after an attempt that took this long, as its worker has served nothing meanwhile."""
+    return max(_LEAST_PAUSE, 10 * seconds)
+
+
+class Outages:
+    """Changes `Residents.failures`, and times the attempts."""
+
+    def __init__(
+        self, workers: Mapping[int, Worker], residents: Residents, updates: Updates, calls: Calls, outbox: list[Command]
+    ) -> None:
+        self._workers = workers
+        self._residents = residents
+        self._updates = updates
+        self._calls = calls
+        self._outbox = outbox
+        self.askers: list[tuple[Asker, int | None]] = []  # see `retry_now`
+
+    def is_served(self, key: int, generation: int) -> bool:
+        """Returns whether a worker of that generation has this resident, with its broadcasts."""
+        workers = (w for w in self._workers.values() if w.state is WorkerState.UP and w.generation == generation)
+        return any(key in worker.built and self._updates.is_up_to_date(worker, key) for worker in workers)
+
+    def fail(self, resident: Resident, worker: Worker, failure: Failure, now: float) -> None:
+        """Notes that this worker's attempt has failed."""
+        has_died = worker.peer not in self._workers or worker.killed
+        doubled = min(2 * resident.pause, _MOST_DOUBLED) if has_died else 0
+        resident.pause = max(pause_after(now - worker.chore_since), doubled)
+        resident.retry_at = now + resident.pause
+        if resident.key not in self._residents.failures:
+            message = f"the pool serves without {resident.name} until it can be built: {failure.message}"
+            self._outbox.append(Announce(Event(logging.ERROR, message)))
+        self._residents.failures[resident.key] = failure
+        self._calls.fail_stranded()
+        self.tell(self._workers.values())
+
+    def tell(self, workers: Iterable[Worker]) -> None:
+        news = [Unavailable(r.key, r.token, self._residents.failures[r.key]) for r in self._residents.failed()]
+        self._outbox += [Send(w.peer, each) for w in workers if w.state is WorkerState.UP for each in news]
+
+    def retry_now(self, asker: Asker, key: int | None) -> None:
+        """Answers a reload after one more attempt: with its outcome, or for the whole pool (None) in any case."""
+        for resident in self._residents.failed():
+            if key in (None, resident.key):
+                resident.retry_at = 0.0
+        self.askers.append((asker, key))
+
+    def next_attempt(self, now: float) -> Resident | None:
+        """Returns a resident that is due, and that no worker is trying."""
+        up = [worker for worker in self._workers.values() if worker.state is WorkerState.UP]
+        due = (resident for resident in self._residents.failed() if now >= resident.retry_at)
+        return next((r for r in due if not any(r.key in (worker.chore, *worker.built) for worker in up)), None)
+
+    def settle(self, generation: int, is_broken: bool, now: float) -> None:
+        """Ends the outages of the residents that are served again, and answers the reloads that have had a try."""
+        for resident in self._residents.all.values():
+            if resident.pause and self.is_served(resident.key, generation):
+                resident.pause = 0.0
+                self._residents.failures.pop(resident.key, None)
+                news = Event(logging.WARNING, f"{resident.name} has been built again")
+                self._outbox += [Announce(Reloaded()), Announce(news)]
+        due = {resident.key for resident in self._residents.failed() if now >= resident.retry_at and not is_broken}
+        for asker, key in list(self.askers):
+            if not due or (key is not None and key not in due):
+                self.askers.remove((asker, key))
+                self._outbox.append(asker.answer(failure=None if key is None else self._residents.refusal(key)))

@@ -1,0 +1,57 @@
+"""Reads from the stack on whose behalf a file is being opened."""
+
+import os
+import sys
+from collections.abc import Iterator
+from itertools import filterfalse, islice
+from types import FrameType
+
+from gpupool.worker.unseen import paths_among
+
+# These packages read files and folders to find modules or to show their lines, or on gpupool's own behalf.
+_SEARCHERS = {"importlib", "importlib_metadata", "pkgutil", "pkg_resources", "tokenize", "gpupool"}
+_PATH_MODULES = ("genericpath", "posixpath", "pathlib", "pathlib._abc", "pathlib._local")
+_CALLERS = ("gpupool.worker.residents", "gpupool.worker.runner")
+_MOST_ARGUMENTS = 1024  # counting the members of lists and dicts
+
+
+def is_searcher(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _SEARCHERS
+
+
+def past_searchers(frame: FrameType) -> FrameType:
+    return next(filterfalse(is_searcher, _users_frames(frame)), frame)
+
+
+def past_path_modules(frame: FrameType) -> FrameType:
+    while frame.f_globals.get("__name__") in _PATH_MODULES and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def is_importing(frame: FrameType | None) -> bool:
+    """Whether a module's top level is nearer on the stack than the worker's call of a factory or a task."""
+    while frame is not None and (namespace := frame.f_globals).get("__name__") not in _CALLERS:
+        if frame.f_code.co_name == "<module>" and getattr(namespace.get("__spec__"), "name", "") in sys.modules:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_argument(path: str, frame: FrameType) -> bool:
+    """Whether the task or method that is running was given this path, by itself or in a list or a dict."""
+    *_, call = frame, *_users_frames(frame)
+    code, variables = call.f_code, call.f_locals
+    given = list(map(variables.get, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]))
+    for each in given:  # which grows
+        if isinstance(each, list | tuple | dict) and len(given) < _MOST_ARGUMENTS:
+            given += islice(each.values() if isinstance(each, dict) else each, _MOST_ARGUMENTS)
+    name = os.path.basename(path)
+    return any(each.endswith(name) and os.path.abspath(each) == path for each in paths_among(given))
+
+
+def _users_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frames from `frame` outwards, up to where this worker called the user's code."""
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith("gpupool.worker."):
+        yield frame
+        frame = frame.f_back
