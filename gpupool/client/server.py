@@ -9,6 +9,7 @@ import re
 import sys
 
 from gpupool import context
+from gpupool.protocol.files import holds_no_modules
 from gpupool.protocol.host import ProcessInfo, naming_limits, process_info
 from gpupool.protocol.messages import Server, Variables
 
@@ -29,6 +30,7 @@ PLACEMENT = (b"CUDA_VISIBLE_DEVICES", b"CUDA_DEVICE_ORDER")
 
 # The server as of the last shared pool that was used. A private pool's workers get it, so that they find that pool.
 last_used: Server | None = None
+_with_modules: set[bytes] = set()  # the entries of `sys.path` that need not be looked into again
 
 
 def this_server() -> Server:
@@ -37,7 +39,10 @@ def this_server() -> Server:
         return context.worker.server
     *_, top = _ancestry()
     path = dict.fromkeys(os.path.abspath(os.fsencode(entry)) for entry in sys.path if isinstance(entry, str))
-    return Server((top.pid, top.started), os.fsencode(sys.executable), os.getcwdb(), list(path), _environment())
+    _with_modules.add(directory := os.getcwdb())  # it always counts, as the server may soon write there
+    empty = [entry for entry in path if entry not in _with_modules and holds_no_modules(entry)]
+    _with_modules.update(path.keys() - empty)
+    return Server((top.pid, top.started), os.fsencode(sys.executable), directory, list(path), empty, _environment())
 
 
 def variables_set_since(server: Server, earlier: Variables) -> Variables:

@@ -4,8 +4,10 @@ import fcntl
 import os
 import stat
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
+from itertools import islice
 from typing import NamedTuple
 
 MISSING = "missing"  # the version of a file that is not there
@@ -16,6 +18,7 @@ WEIGHTS_ENDINGS += (".gguf", ".engine", ".plan", ".h5", ".keras", ".tflite", ".m
 LITTER_ENDINGS = (".log", ".lock", "-wal", "-shm", "-journal", "__pycache__")
 
 _SAMPLE = 4096  # bytes
+_MOST_ENTRIES = 256  # that are looked at in one folder
 
 
 def source_version(path: bytes, kind: str, found_at: bytes | None = None) -> str:
@@ -67,6 +70,23 @@ def locate(kind: str, name: bytes, search_path: list[bytes]) -> bytes:
     if spec is None or not (spec.has_location or spec.submodule_search_locations):
         return b""
     return os.fsencode(os.path.realpath(spec.origin or next(iter(spec.submodule_search_locations or ()))))
+
+
+def holds_no_modules(entry: bytes) -> bool:
+    """Whether an entry of `sys.path` is a folder with nothing in it but folders of data, as Dask gives each worker."""
+    try:
+        return all(each.is_dir() and not any(map(_may_be_code, _entries(each.path))) for each in _entries(entry))
+    except OSError:  # a zip file, or a name that only some import hook knows
+        return False
+
+
+def _entries(folder: bytes) -> Iterator[os.DirEntry[bytes]]:
+    with os.scandir(folder) as entries:
+        yield from islice(entries, _MOST_ENTRIES)
+
+
+def _may_be_code(entry: os.DirEntry[bytes]) -> bool:
+    return entry.is_dir() or entry.name.endswith((b".py", b".pyc", b".so"))
 
 
 class OpenFile(NamedTuple):

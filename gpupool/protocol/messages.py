@@ -93,6 +93,7 @@ class Server(Record):
     executable: bytes  # `sys.executable`
     directory: bytes  # the working directory
     path: list[bytes]  # `sys.path`
+    empty_folders: list[bytes]  # those of its entries that hold no modules, and so keep no pools apart
     environment: dict[bytes, bytes]
 
 

@@ -32,6 +32,7 @@ _NEVER_DATA = ("module", "model", "kept")
 _MAY_BE_WEIGHTS = (*WEIGHTS_ENDINGS, ".npy", ".npz")
 _MOST_IN_A_FOLDER, _MOST_ALIKE = 256, 1024  # files with one ending that a resident's calls have read
 _MOST_REMEMBERED = 4096
+_COMPARE_EVERY = 0.01  # seconds; a `stat` for every read of the same few files would slow a task by a quarter
 
 # Sources that are let go of together: their resident or MODULES, and which of its sources they are.
 Group = tuple[str, Hashable]
@@ -50,8 +51,10 @@ class SourceTracker:
         self._build: Source | None = None  # while one runs: a source of that build, with no path
         self._build_began = math.inf  # of the first build since the last report, in nanoseconds
         self._may_be_data: set[str] = set()  # the paths of the sources, but for modules and models
+        self._data: set[str] = set()  # the paths that have been reported as data
+        self._compare_at: dict[str, float] = {}  # when to look again whether a file that calls read has changed
         self._written: set[str] = set()  # by recent calls
-        self._read_by_calls: defaultdict[str, Counter[Hashable]] = defaultdict(Counter)  # by resident
+        self._read_by_calls: defaultdict[str, Counter[Hashable]] = defaultdict(Counter)  # by resident: how many files
         self._in_use = unseen.files_in_use()  # when this worker last looked
         self._sessions = count()
         self._freed: deque[Group] = deque()  # of the sessions that have gone since the last report
@@ -128,13 +131,13 @@ class SourceTracker:
     def _let_go(self, groups: Iterable[Group]) -> None:
         for group in groups:
             self._unreported += self._held.pop(group, ())
+        self._compare_at.clear()
         self._may_be_data = {os.fsdecode(s.path) for s, reading in self._all_held() if reading.use not in _NEVER_DATA}
         self.has_news = True
 
     def _all_held(self) -> list[tuple[Source, Reading]]:
-        return [
-            pair for held in list(self._held.values()) for pair in list(held.items())
-        ]  # a task's thread may add one
+        """It reads copies, as a task's thread may add a source meanwhile."""
+        return [pair for held in list(self._held.values()) for pair in list(held.items())]
 
     # Reports
 
@@ -196,7 +199,7 @@ class SourceTracker:
             self._note(path, kind, "read", is_import)
 
     def writing(self, path: str, is_whole: bool) -> None:
-        if self._build is None:
+        if self._build is None or self._build.broadcast:
             if len(self._written) >= _MOST_REMEMBERED:
                 self._written.clear()
             self._written.add(path)
@@ -233,9 +236,13 @@ class SourceTracker:
 
     def _read_in_call(self, path: str, kind: SourceKind, frame: FrameType) -> None:
         if path in self._may_be_data:
+            if time.monotonic() < self._compare_at.get(path, 0):
+                return
             group, source = self._place(path, kind, False)
             if earlier := self._held[group].get(source):
-                if earlier.version != source_version(source.path, kind):
+                if not path.endswith(WEIGHTS_ENDINGS):
+                    self._compare_at[path] = time.monotonic() + _COMPARE_EVERY
+                if path not in self._data and earlier.version != source_version(source.path, kind):
                     self._note_data(path)  # the program follows its changes by itself
                 return
         # Files are counted by their ending and their folder, so that many inputs do not crowd out the weights.
@@ -276,7 +283,7 @@ class SourceTracker:
         usual_group, source = self._place(path, kind, is_import)
         held = self._held[group or usual_group]
         if earlier := held.get(source):
-            if use == "named" or earlier.use not in ("named", "read"):
+            if use in ("named", earlier.use) or earlier.use not in ("named", "read"):  # it tells nothing new
                 return
             version = earlier.version
         held[source] = Reading(version or source_version(source.path, kind), use)
@@ -288,9 +295,10 @@ class SourceTracker:
         self.has_news = True
 
     def _note_data(self, path: str) -> None:
-        self._may_be_data.discard(path)
-        self._news.data.add(os.fsencode(path))
-        self.has_news = True
+        if path not in self._data:
+            self._data.add(path)
+            self._news.data.add(os.fsencode(path))
+            self.has_news = True
 
 
 def _is_ignored(path: str) -> bool:

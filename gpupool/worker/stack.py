@@ -1,10 +1,12 @@
 """Reads from the stack on whose behalf a file is being opened."""
 
+import inspect
 import os
 import sys
 from collections.abc import Iterator
 from itertools import filterfalse, islice
 from types import FrameType
+from typing import Any
 
 from gpupool.worker.unseen import paths_among
 
@@ -41,11 +43,11 @@ def is_importing(frame: FrameType | None) -> bool:
 def is_argument(path: str, frame: FrameType) -> bool:
     """Whether the task or method that is running was given this path, by itself or in a list or a dict."""
     *_, call = frame, *_users_frames(frame)
-    code, variables = call.f_code, call.f_locals
-    given = list(map(variables.get, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]))
+    names, *starred = inspect.getargs(call.f_code)
+    given: list[Any] = list(map(call.f_locals.get, [*names, *filter(None, starred)]))
     for each in given:  # which grows
-        if isinstance(each, list | tuple | dict) and len(given) < _MOST_ARGUMENTS:
-            given += islice(each.values() if isinstance(each, dict) else each, _MOST_ARGUMENTS)
+        if type(each) in (list, tuple, dict) and len(given) < _MOST_ARGUMENTS:
+            given += islice(each.values() if type(each) is dict else each, _MOST_ARGUMENTS)
     name = os.path.basename(path)
     return any(each.endswith(name) and os.path.abspath(each) == path for each in paths_among(given))
 

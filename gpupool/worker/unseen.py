@@ -21,7 +21,8 @@ _LONGEST_PATH = 4096
 def files_in_use() -> set[OpenFile]:
     """The files that this process has open or has mapped, but for shared libraries."""
     with open("/proc/self/maps", "rb") as maps:
-        rows = [line.split(maxsplit=5) for line in maps.read().split(b"\n") if b".so" not in line and b" /" in line]
+        lines = [line for line in maps.read().split(b"\n") if not line.endswith(b".so") and b".so." not in line]
+    rows = [line.split(maxsplit=5) for line in lines if b" /" in line]
     return open_files() | {OpenFile(row[0], row[5], os.O_RDWR if row[1] == b"rw-s" else os.O_RDONLY) for row in rows}
 
 

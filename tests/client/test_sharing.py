@@ -70,6 +70,13 @@ LIBRARY = """
             with sqlite3.connect(self.cache) as database:
                 database.execute("insert into seen values (1)")
 
+    class Saves:
+        def __init__(self):
+            self.state = open("state").read()
+
+        def save(self):
+            pathlib.Path("state").write_text("newer")
+
     class Reads:
         def __init__(self, way):
             self.way, self.weights = way, None
@@ -115,6 +122,17 @@ def test_variables_of_servers_ignored_ones_and_empty_folders_start_no_pool(run):
             visit(lambda: job(number))
         """
     assert run(source, GPUPOOL_IGNORE="OTHER, MY_JOB", LISTEN_PORT="80") == ["[None, None, '80'] 0"] * 2
+
+
+def test_a_directory_that_starts_out_empty_may_fill(run):
+    source = """
+        os.mkdir("state"), os.chdir("state")
+        sys.path.append("")
+        visit(int)
+        save("cache.db", "")
+        visit(int)
+        """
+    assert run(source) == ["0 0", "0 0"]
 
 
 def test_a_wrong_list_of_ignored_variables_is_refused(run):
@@ -172,7 +190,7 @@ def test_temporary_files_logs_databases_inputs_and_a_chown_start_no_pool(run, se
     source = """
         import tempfile
         os.mkdir("unpacked"), os.mkdir("beside")
-        for name in ("weights.txt", "app.log", "index", "input.wav", "upload.pt"):
+        for name in ("weights.txt", "app.log", "index", "state", "input.wav", "upload.pt"):
             save(name, "1")
         audit, database = open("audit.jsonl", "a", buffering=1), sqlite3.connect("cache", isolation_level=None)
         database.execute("create table seen (n)")
@@ -180,8 +198,9 @@ def test_temporary_files_logs_databases_inputs_and_a_chown_start_no_pool(run, se
             held.append(gpupool.InferenceSession("model.onnx"))
             load("library:Logs", "app.log")
             load("library:Stores", "cache", "index").put()
+            gpupool.broadcast(load("library:Saves").save)
             for name in ("input.wav", "upload.pt"):
-                gpupool.shared().apply(lambda names: open(names[0]).read(), [[name]])
+                gpupool.shared().apply(lambda *given: open(given[0][0]).read(), [[name]])
             with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
                 shutil.copy("model.onnx", file.name)
                 held.append(gpupool.InferenceSession(file.name))

@@ -2,9 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
-from importlib.machinery import all_suffixes
-from itertools import islice
+from collections.abc import Iterable
 
 from msgspec.structs import asdict
 
@@ -13,8 +11,6 @@ from gpupool.protocol.messages import PoolSetup, Traits, pack
 FAMILY = 16  # characters at the start of a key, which stand for the server or the name
 
 _PROGRAM, _DIRECTORY = "the program", "the current directory"
-_MODULE_ENDINGS = tuple(map(os.fsencode, all_suffixes()))
-_MOST_LOOKED_AT = 256  # entries of a folder
 _MOST_NAMED = 8
 _WAYS_OUT = {
     "the variable ": "list the variables that the workers do not need in GPUPOOL_IGNORE",
@@ -23,8 +19,6 @@ _WAYS_OUT = {
     _DIRECTORY: "change the directory before the first load, in every process",
 }
 
-_with_modules: set[bytes] = set()  # the entries of `sys.path` that have been found to count
-
 
 def traits_of(setup: PoolSetup, variables: Iterable[bytes]) -> Traits:
     """A pool's traits, with these of its variables."""
@@ -32,8 +26,7 @@ def traits_of(setup: PoolSetup, variables: Iterable[bytes]) -> Traits:
     options = {name: getattr(setup, name) for name in ("processes", "devices", "threads")} | asdict(setup.limits)
     options |= {"env": sorted(setup.env.items()), "initializer": setup.initializer_digest}
     options["maxtasksperchild"] = options.pop("max_tasks")
-    _with_modules.update(filter(_may_hold_modules, set(server.path) - _with_modules))
-    path = [entry for entry in server.path if entry in _with_modules]
+    path = [entry for entry in server.path if entry not in server.empty_folders]
     values = {
         _DIRECTORY: server.directory,
         "sys.executable": server.executable,
@@ -71,23 +64,6 @@ def explain(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     ways = [way for start, way in _WAYS_OUT.items() if any(name.startswith(start) for name in names)]
     return f"it differs from the running one in {', '.join(names[:_MOST_NAMED])}{more}. To share, {'; and '.join(ways)}"
-
-
-def _may_hold_modules(entry: bytes) -> bool:
-    """Dask gives each of its workers an empty folder on `sys.path`, and later spills data to a folder inside that."""
-    try:
-        return any(not each.is_dir() or any(map(_is_code, _first_entries(each.path))) for each in _first_entries(entry))
-    except OSError:  # a zip file, or a name that only some import hook knows
-        return True
-
-
-def _first_entries(folder: bytes) -> Iterator[os.DirEntry[bytes]]:
-    with os.scandir(folder) as entries:
-        yield from islice(entries, _MOST_LOOKED_AT)
-
-
-def _is_code(entry: os.DirEntry[bytes]) -> bool:
-    return entry.is_dir() or entry.name.endswith(_MODULE_ENDINGS)
 
 
 def _text(name: bytes) -> str:

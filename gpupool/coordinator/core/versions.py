@@ -46,7 +46,8 @@ class Versions:
         self.has_read_argv = False
 
     def files_read(self) -> dict[Source, Reading]:
-        return {source: reading for source, reading in self._current.items() if source.path not in self._data}
+        data = self._data | self._databases
+        return {source: reading for source, reading in self._current.items() if source.path not in data}
 
     # Events
 
