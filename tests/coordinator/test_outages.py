@@ -51,6 +51,21 @@ def test_a_resident_fails_alone_with_its_cause_and_a_reload_brings_it_back(path,
         assert (pool.stats().failed_residents, pool.ready()) == ({}, True)
 
 
+def test_a_new_broadcast_mends_a_resident_whose_last_one_cannot_be_repeated(path):
+    with gpupool.Pool(2, devices="cpu") as pool:
+        table = pool.load(Table)
+        gpupool.broadcast(table.read, path)
+        newer = path.rename(path.with_name("newer"))
+        kill_workers(pool)
+        wait_until(lambda: pool.stats().failed_residents)
+        with pytest.raises(FileNotFoundError, match="absent"):
+            gpupool.broadcast(table.read, path.with_name("absent"))
+        with pytest.raises(StartupError, match="No such file"):  # and no answer from before any broadcast
+            table.look_up()
+        assert gpupool.broadcast(table.read, newer) == ["one"] * 2
+        assert (table.look_up(), pool.stats().failed_residents) == ("one", {})
+
+
 def test_a_failure_is_shown_holds_no_reload_up_and_ends_by_itself(path):
     with gpupool.Pool(1, devices="cpu") as pool:
         table, registry = pool.load(Table, path), CollectorRegistry()

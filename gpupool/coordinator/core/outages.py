@@ -8,7 +8,7 @@ import logging
 from collections.abc import Iterable, Mapping
 
 from gpupool.coordinator.core.calls import Calls
-from gpupool.coordinator.core.residents import Asker, Resident, Residents
+from gpupool.coordinator.core.residents import AT_ONCE, Asker, Resident, Residents
 from gpupool.coordinator.core.state import Announce, Command, Send, Worker, WorkerState
 from gpupool.coordinator.core.updates import Updates
 from gpupool.protocol.messages import Event, Failure, Reloaded, Unavailable
@@ -61,7 +61,7 @@ class Outages:
         """Answers a reload after one more attempt: with its outcome, or for the whole pool (None) in any case."""
         for resident in self._residents.failed():
             if key in (None, resident.key):
-                resident.retry_at = 0.0
+                resident.retry_at = AT_ONCE
         self.askers.append((asker, key))
 
     def next_attempt(self, now: float) -> Resident | None:

@@ -14,6 +14,7 @@ from gpupool.coordinator.core.state import Command, Discard, Keep, ProtocolError
 from gpupool.protocol.messages import INITIALIZER, Answer, Failure, Hold, Load, Loaded, Variables, pack
 
 UNLOADED = Failure("invalid", "this resident has been unloaded")
+AT_ONCE = -1.0  # as a `retry_at`
 
 
 class Asker(NamedTuple):

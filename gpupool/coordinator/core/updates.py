@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from msgspec import Struct
 
-from gpupool.coordinator.core.residents import Asker, Residents
+from gpupool.coordinator.core.residents import AT_ONCE, Asker, Residents
 from gpupool.coordinator.core.state import Command, Discard, Worker, WorkerState
 from gpupool.protocol import messages as m
 
@@ -85,6 +85,8 @@ class Updates:
     def broadcast(self, asker: Asker, request: m.Broadcast, origin: int) -> None:
         order = m.Apply(request.resident, request.recipe, origin)
         self._waiting.append(_Broadcast(asker, request.resident, request.method, order))
+        if (request.resident, request.method) in self._last and request.resident in self._residents.failures:
+            self._residents.all[request.resident].retry_at = AT_ONCE  # the last broadcast may be why it has failed
 
     def rebuild(self, asker: Asker, key: int) -> None:
         self._waiting.append(_Rebuild(asker, key))
@@ -158,16 +160,24 @@ class Updates:
         if (change := self._current) is None:
             return False
         if not self.is_switching:
-            change.failure = change.failure or refusal or self._residents.refusal(change.resident)
+            change.failure = change.failure or refusal
+            if not (self._residents.is_usable(change.resident) and self._is_being_mended(change)):
+                change.failure = change.failure or self._residents.refusal(change.resident)
         if isinstance(change, _Rebuild):
             return self._settle_rebuild(change)
         return self._settle_broadcast(change, [(generation, seat) for seat in sorted(seats)])
 
     def _lacking(self, worker: Worker) -> Iterator[m.Apply]:
-        """Yields the earlier broadcasts that the worker has yet to repeat."""
-        for order in self._last.values():
-            if order.resident in worker.built and order.recipe not in worker.broadcasts:
+        """Yields the earlier broadcasts that the worker has yet to repeat, but for one that is just being replaced."""
+        change = self._current
+        replaced = (change.resident, change.method) if isinstance(change, _Broadcast) and not change.failure else None
+        for name, order in self._last.items():
+            if order.resident in worker.built and order.recipe not in worker.broadcasts and name != replaced:
                 yield order
+
+    def _is_being_mended(self, change: _Broadcast | _Rebuild) -> bool:
+        """Returns whether a broadcast should wait for an attempt at its resident, should that have failed."""
+        return isinstance(change, _Broadcast) and self._residents.all[change.resident].retry_at == AT_ONCE
 
     def _settle_broadcast(self, change: _Broadcast, places: list[tuple[int, int]]) -> bool:
         """Answers a broadcast that has failed, or has a result for each generation and seat in `places`."""
