@@ -61,8 +61,8 @@ def _check_for_leaks(count_descriptors):
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind(request):
     """Fails any test that leaves a process, a socket or shared memory."""
-    # The module's pool maps segments as it goes, and is checked when it ends.
-    yield from _check_for_leaks(count_descriptors="pool" not in request.fixturenames)
+    # The module's pool maps segments as it goes, and is checked when it ends. An S3 client keeps its connections.
+    yield from _check_for_leaks(count_descriptors=not {"pool", "store"}.intersection(request.fixturenames))
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import sys
 import pandas as pd
 import pytest
 
-from tests.support import models
+from tests.support import models, s3
 
 SMALL = {"devices": "cpu", "processes": 1, "cpu_processes": 1}
 ONE_POOL = {"devices": "cpu"}
@@ -71,3 +71,20 @@ class Job:
 @pytest.fixture
 def job(scripts):
     return Job(scripts)
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    if s3.program() is None:
+        pytest.skip("there is no S3 server: scripts/install-s3 installs one")
+    with s3.server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def store(s3_port, monkeypatch):
+    """An empty folder on a real S3 server, to which this process and its children are pointed."""
+    with s3.Relay(s3_port) as relay:
+        for name, value in s3.environment(relay.port).items():
+            monkeypatch.setenv(name, value)
+        yield s3.Store(s3_port, relay)
