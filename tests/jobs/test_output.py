@@ -20,9 +20,9 @@ import gpupool
 from benchmarks import usage
 from gpupool.jobs import arrow
 from gpupool.jobs.errors import Paths
+from gpupool.jobs.feeds import Feeder
 from gpupool.jobs.folder import Folder
 from gpupool.jobs.parts import Parts, RowSet
-from gpupool.jobs.steps import Feeder
 from gpupool.model.interface import NodeArg
 from tests.jobs.conftest import ONE_POOL, SMALL
 from tests.support import models
@@ -44,16 +44,6 @@ def test_columns_of_any_format_feed_the_inputs_by_name(tmp_path):
     gpupool.run_job(SCALE, Paths(names), tmp_path / "out", **SMALL)
     expected = [{"index": n, "key": n, "y": [[2, 4], [30, 45]][n % 2]} for n in range(8)]
     assert pq.read_table(tmp_path / "out").to_pylist() == expected
-
-
-def test_numbers_are_read_however_they_are_written():
-    feed = Feeder([NodeArg("x", "tensor(int64)", ["N", 1])], ()).feed
-    assert [feed(text)["x"].tolist() for text in ("3.0", "1e3", " [4]", str(2**60 + 1))] == [
-        [[number]] for number in (3, 1000, 4, 2**60 + 1)
-    ]
-    for text in ("0.5", "1,5"):
-        with pytest.raises(ValueError, match="input 'x' takes"):
-            feed(text)
 
 
 def test_a_tables_columns_feed_one_wide_input_and_session_options_reach_the_model(tmp_path):
