@@ -54,20 +54,22 @@ class Manual:
     # The name, kind, default and annotation of each, with "" for none. None where the signature is unknown.
     parameters: list[tuple[str, int, str, str]] | None = None
     returns: str = ""
+    is_generator: bool = False
 
     @classmethod
     def of(cls, method: Any) -> "Manual":
         doc = inspect.getdoc(method)
         doc = doc and printable(doc)
+        is_generator = inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)
         try:
             signature = inspect.signature(method)
             parameters = [
                 (each.name, int(each.kind), _default_text(each.default), _annotation_text(each.annotation))
                 for each in signature.parameters.values()
             ]
-            return cls(doc, parameters, _annotation_text(signature.return_annotation))
+            return cls(doc, parameters, _annotation_text(signature.return_annotation), is_generator)
         except Exception:  # a built-in that has no signature, or a default whose `repr` fails
-            return cls(doc)
+            return cls(doc, is_generator=is_generator)
 
     def signature(self) -> inspect.Signature:
         empty = inspect.Parameter.empty
@@ -114,5 +116,6 @@ class Description:
     manuals: dict[str, Manual] = field(default_factory=dict)  # by method
 
     def brief(self) -> "Description":
-        """The description without its manuals, which would swell each call that passes a handle on."""
-        return replace(self, manuals={})
+        """The description without its manuals' text, which would swell each call that passes a handle on."""
+        generators = [name for name, manual in self.manuals.items() if manual.is_generator]
+        return replace(self, manuals=dict.fromkeys(generators, Manual(is_generator=True)))

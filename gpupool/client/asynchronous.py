@@ -32,14 +32,13 @@ async def acall(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     if remote is None:
         result = method(*args, **kwargs)
         return await result if inspect.iscoroutine(result) else result
-    if not remote.is_ready:
+    if (work := remote.ready_work()) is None:
         # One at a time, or a load would take up all of the loop's threads.
         async with _connecting.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-            await asyncio.to_thread(remote.work)
-    work = remote.work()
-    if work.connection.backlog.headroom < 0:
-        await work.connection.backlog.await_room(work.longest_wait)
+            work = remote.ready_work() or await asyncio.to_thread(remote.work)
     call = Call(work)
+    if work.connection.backlog.headroom < 0:
+        call.waited = await work.connection.backlog.await_room(work.blank_request().queue_timeout)
     return await _finish(call.connection, partial(call.start, args, kwargs))
 
 

@@ -6,11 +6,12 @@ An event loop must not wait, so its calls may go on to half, and then get `Overl
 No thread takes a lock here. The bytes are added up afresh at each check, so an interrupt cannot make them drift.
 """
 
-import asyncio
 import math
+import sys
 import time
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 from gpupool.errors import Overloaded
 from gpupool.protocol.host import ALWAYS_FITS, memory_share
@@ -30,7 +31,7 @@ class Backlog:
         self.headroom = ALWAYS_FITS  # bytes that may be added unchecked; below zero, a call must ask for room
         self._held = 0  # bytes, when they were last added up
         self._full_since: float | None = None  # since when there has been no room, and no call has ended
-        self._turns: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._locks: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()  # by event loop
 
     def add(self, request: Submit, stored: int) -> None:
         """Counts a call that has `stored` bytes in shared memory."""
@@ -40,25 +41,30 @@ class Backlog:
         self.sizes[request.call] = size
         self.headroom -= size
 
-    def wait_for_room(self, timeout: float | None) -> None:
-        """Returns once another call fits, or raises `Overloaded`. `timeout` is that call's `queue_timeout`."""
+    def wait_for_room(self, queue_timeout: float | None) -> float:
+        """Waits until another call fits, and returns how many seconds that took, or else raises `Overloaded`."""
         if self._has_room(shares=1):
-            return
-        if asyncio._get_running_loop() is None:
-            for pause in self._pauses(deadline=time.monotonic() + (timeout or math.inf)):
+            return 0.0
+        began, asyncio = time.monotonic(), sys.modules.get("asyncio")
+        if asyncio is None or asyncio._get_running_loop() is None:
+            for pause in self._pauses(deadline=began + (queue_timeout or math.inf)):
                 time.sleep(pause)
         elif not self._has_room(shares=2):
             raise self._refusal("an event loop cannot wait for them except in `acall`")
+        return time.monotonic() - began
 
-    async def await_room(self, timeout: float | None) -> None:
-        """Is `wait_for_room` for a task. Tasks take turns, so that thousands of them cost no more checks than one."""
-        turn = self._turns.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+    async def await_room(self, queue_timeout: float | None) -> float:
+        """Is `wait_for_room` for a task. Tasks queue up, so that thousands of them cost no more checks than one."""
+        import asyncio  # slow to import, and most programs never need it
+
+        began, lock = time.monotonic(), self._locks.setdefault(asyncio.get_running_loop(), asyncio.Lock())
         try:
-            async with asyncio.timeout(timeout), turn:
+            async with asyncio.timeout(queue_timeout), lock:
                 for pause in self._pauses(deadline=math.inf) if self.headroom < 0 else ():
                     await asyncio.sleep(pause)
         except TimeoutError:
             raise self._refusal(_TOO_LATE) from None
+        return time.monotonic() - began
 
     def _pauses(self, deadline: float) -> Iterator[float]:
         """Yields the seconds to sleep between checks, until there is room."""

@@ -1,29 +1,35 @@
 """A single call, from its arguments to its result, and a stream, whose steps are calls."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from gpupool.client.deadlock import wait_on
+from msgspec import structs
+
 from gpupool.client.encoding import Encoder, Work, arrange_run
-from gpupool.client.replies import Outcome, is_error, resolve
-from gpupool.protocol.messages import CallKind, Cancel, ClosePin, Failure
+from gpupool.client.replies import ERRORS, Outcome, resolve
+from gpupool.forks import notice_fork
+from gpupool.protocol.messages import CallKind, ClosePin, Failure
 from gpupool.reentry import Latch, unless_exiting
-from gpupool.values.payloads import Opened
+from gpupool.values.payloads import Itself, Opened
+
+_MOMENT = 1e-3  # seconds in which an idle worker can begin a call
 
 
 class Call:
-    """One call. The calling thread starts it and waits, and the receiver thread delivers its outcome."""
+    """One call. The calling thread starts it, and the reading thread delivers its outcome."""
+
+    outcome: Outcome = None
+    is_done = has_failed = is_cancelled = False
+    waited = 0.0  # seconds for which it has waited for room in memory
+    _on_done: Callable[[], None] | None = None
+    _classes: Sequence[type] = ()  # held, as the result may be an instance of one
 
     def __init__(self, work: Work) -> None:
-        self.connection = work.connection
-        self.connection.raise_if_ended()
-        self.id = self.connection.new_id()
-        self.outcome: Outcome = None
-        self.is_done = self.has_failed = self.is_cancelled = False
+        self.connection = connection = work.connection
+        if connection.failure is not None:
+            connection.raise_if_ended()
+        self.id = connection.new_id()
         self._work: Work | None = work
-        self._on_done: Callable[[], None] | None = None
-        self._classes: list[type] = []  # held, as the result may be an instance of one
         self._resolved: list[tuple[bool, Any]] = []  # if threads unpickle it at once, all get the first one's
         self._done = Latch()
 
@@ -35,9 +41,10 @@ class Call:
         hold: bool = False,
     ) -> "Call":
         """Waits for room in memory, and sends the arguments in their plainest form."""
-        if self.connection.backlog.headroom < 0 and self._work is not None:
-            self.connection.backlog.wait_for_room(self._work.longest_wait)
-        if (kwargs or len(args) != 2) and self._work is not None and self._work.takes_feed:
+        assert self._work is not None
+        if self.connection.backlog.headroom < 0:
+            self.waited += self.connection.backlog.wait_for_room(self._work.blank_request().queue_timeout)
+        if self._work.takes_feed and (kwargs or len(args) != 2):
             args, kwargs = arrange_run(args, kwargs)
         if kwargs:
             return self.send(CallKind.FULL, (args, dict(kwargs)), on_done, hold)
@@ -50,8 +57,8 @@ class Call:
     ) -> "Call":
         """Copies the arguments before it returns. If they cannot be sent, that is the call's outcome.
 
-        `on_done` is called when the outcome arrives. With `hold`, the call may stay in the outbox until the next flush,
-        to travel with others.
+        `on_done` is called when the outcome arrives. Without one, this thread must go on to `result`. With `hold`, the
+        call may stay in the outbox until the next flush, to travel with others.
         """
         self._on_done = on_done
         slots: list[int] = []
@@ -68,8 +75,10 @@ class Call:
                 raise
             self.deliver(self.id, 0, [self.connection.failure or error], 0.0, 0)
         else:
+            if self.waited and request.queue_timeout:
+                request.queue_timeout = max(request.queue_timeout - self.waited, _MOMENT)
             self._classes = encoder.classes
-            self.connection.submit(request, self, slots, hold)
+            self.connection.submit(request, self, slots, hold, on_done is None)
         return self
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
@@ -80,7 +89,9 @@ class Call:
                 self._resolved.append((True, stream := Stream(work, self.id)))
                 if self._resolved[0][1] is not stream:
                     stream.disown()
-            elif is_error(outcome):
+            elif type(outcome) is Itself and work is not None:
+                self._resolved.append((True, work.keeper))
+            elif isinstance(outcome, ERRORS):
                 self.has_failed, self.is_cancelled = True, type(outcome) is Failure and outcome.kind == "cancelled"
             self.outcome = outcome
             self.is_done = True
@@ -90,7 +101,10 @@ class Call:
         self._work = self._on_done = None
 
     def wait(self, timeout: float | None = None) -> bool:
-        return self.is_done or wait_on(self.connection, self._done.wait, timeout)
+        """Waits for a call that has an `on_done`."""
+        if not self.is_done and not self.connection.is_usable() and self.connection.inherited:
+            self.connection.raise_if_ended()
+        return self.is_done or self._done.wait(timeout)
 
     def resolve(self) -> tuple[bool, Any]:
         """Gives (True, the result) or (False, the exception) of a call that is done."""
@@ -103,9 +117,10 @@ class Call:
     def result(self) -> Any:
         """Waits, and returns the result or raises the error. An interrupted wait cancels the call."""
         try:
-            self.wait()
+            if not self.is_done:
+                self.connection.receiver.wait(self._done)
         except BaseException:
-            self.connection.send(Cancel(self.id))
+            self.connection.abandon(self.id)
             raise
         succeeded, value = self.resolve()
         if succeeded:
@@ -123,7 +138,8 @@ class Stream:
 
     def __init__(self, work: Work, pin: int) -> None:
         self.connection = work.connection
-        self._work = replace(work, pin=pin, retries=0, queue_timeout=None, batcher=None)
+        self._work = structs.replace(work, pin=pin, retries=0, queue_timeout=None, batcher=None)
+        self._work.request = self._work.blank_request()
 
     def __iter__(self) -> "Stream":
         return self
@@ -144,6 +160,7 @@ class Stream:
     def step(self, on_done: Callable[[], None] | None = None, hold: bool = False) -> "Call":
         """Starts a call whose result is (True, the next value) or (False, what the generator returned)."""
         assert self._work is not None
+        notice_fork()
         return Call(self._work).send(CallKind.NEXT, None, on_done, hold)
 
     @unless_exiting

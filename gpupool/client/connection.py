@@ -1,47 +1,48 @@
 """One process's connection to one pool, shared by all of its threads.
 
-Any thread sends, and takes no lock to do so. A receiver thread reads replies, copies them out of shared memory
-and hands them to the sink that waits for them. When the lifeline closes, everything that is pending fails at once.
+Any thread sends (`outbox.py`). The reading thread (`receiver.py` says which that is) copies replies out of shared
+memory, and hands them to the sink that waits for them. When the lifeline closes, all that is pending fails at once.
 
-If a finaliser holds the receiver up, another thread takes over, beginning with the message that the first is in.
+If the reading thread is held up or interrupted, another takes over, beginning with the message that the first is in.
 So a message stays listed until it has been delivered, and delivering it again does no harm.
 """
 
 import errno
-import select
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Protocol
 
 import msgspec
 
-from gpupool.client import logs
 from gpupool.client.backlog import Backlog
+from gpupool.client.logs import Logs
+from gpupool.client.outbox import Outbox
+from gpupool.client.receiver import Receiver
 from gpupool.client.replies import Outcome, Replies
-from gpupool.client.threads import Background, Relay, logger
+from gpupool.client.threads import CANNOT_START, Background, are_greenlets
 from gpupool.errors import PoolBroken
+from gpupool.forks import notice_fork
 from gpupool.protocol import control, zeromq
 from gpupool.protocol import messages as m
 from gpupool.protocol.host import NO_DESCRIPTOR
 from gpupool.reentry import Latch
 from gpupool.values.exceptions import exception_for
 from gpupool.values.originals import forget_unused
-from gpupool.values.segment import TRIM_INTERVAL, SegmentWriter
+from gpupool.values.segment import SegmentWriter
 
 _decode = msgspec.msgpack.Decoder(list[m.ToCaller]).decode
 
-_RELEASE_DELAY = 0.02  # seconds that a loan's release waits for another message to travel with
 _RELEASE_AT_ONCE = 2 << 20  # bytes; a slot that is reused soon is still in the CPU's cache
 _MOST_HELD = 32  # calls in the outbox (or one batch, if that is more), so that the pool need not wait for the rest
-_THREADS = 4  # the receiver, its watcher, the feeder and the callbacks' thread
+_THREADS = 4  # the receiver, its watcher, and those for callbacks and log records
 _CONNECT_PATIENCE = 10.0
 _SLOWEST_COPY = 50e6  # bytes a second; a receiver that takes longer over a reply counts as held up
 
+_DELIVERED = b"delivered"  # takes the place of a reply's outcomes
 _FORKED = m.Failure("broken", "this call was made before a fork, and only the parent gets its result")
 _NEVER_SENT = m.Failure("cancelled", "the call was interrupted before it was sent")
 _CLOSED = m.Failure("broken", "the pool has been closed")
@@ -49,7 +50,7 @@ _GONE = m.Failure("broken", "the pool has ended: its owner terminated it or died
 
 
 class Sink(Protocol):
-    """Takes a call's outcomes on the receiver thread, and so must never block. It may be given the same ones again."""
+    """Takes a call's outcomes on the reading thread, and so must never block. It may be given the same ones again."""
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None: ...
 
@@ -63,8 +64,7 @@ class MapOwner(Protocol):
     def note_aside(self, items: int) -> None: ...
 
 
-@dataclass(slots=True)
-class _Pending:
+class _Pending(msgspec.Struct):
     """A call or a chunk that has not had all of its outcomes."""
 
     sink: Sink
@@ -81,41 +81,6 @@ class _Question:
     def __init__(self) -> None:
         self.answered = Latch()
         self.answer = m.Answer(0)
-
-
-class _Outbox:
-    """Sends a process's messages to the coordinator, from any thread, and never waits for another thread.
-
-    A sender adds its message, and then sends all that are there. A message is removed only after it has been sent, so
-    one whose thread has stopped goes with the next, in order. It may thus be sent twice: the coordinator knows it by
-    its serial number, and acts on it once.
-    """
-
-    def __init__(self, send: Callable[[bytes], bool], on_lost: Callable[[], None]) -> None:
-        self._send = send
-        self._on_lost = on_lost
-        self._serials = count(1)  # 0 is the greeting's
-        self._unsent: dict[int, msgspec.Raw] = {}
-
-    def post(self, message: m.Record, most_held: int = 0) -> None:
-        """The message may wait for company until the next `flush`, or until `most_held` messages are waiting."""
-        packed = msgspec.Raw(m.pack(message))
-        self._unsent[next(self._serials)] = packed
-        if len(self._unsent) >= most_held:
-            self.flush()
-
-    def flush(self) -> None:
-        if messages := self._unsent.copy():
-            self._send_together(messages)
-            for serial in messages:
-                self._unsent.pop(serial, None)
-
-    def _send_together(self, messages: dict[int, msgspec.Raw]) -> None:
-        if len(data := m.pack(messages)) > m.MAX_MESSAGE and len(messages) > 1:
-            for serial, message in messages.items():
-                self._send_together({serial: message})
-        elif not self._send(data):
-            self._on_lost()
 
 
 class Connection:
@@ -136,7 +101,8 @@ class Connection:
         self.reloads = 0  # how many the pool has reported
         self.new_id = count(1).__next__
         self.ended = Latch()
-        self.callbacks = Background()  # runs users' callbacks and log handlers
+        self.callbacks = Background()  # runs users' callbacks
+        self.logs = Logs(joined, self.send)
         self.feeder = Background()  # advances the maps of `map_async`
 
         self._lifeline = lifeline
@@ -147,63 +113,74 @@ class Connection:
         self.maps: dict[int, MapOwner] = {}
         self.backlog = Backlog()
         self._parts: dict[int, dict[int, int]] = {}  # of calls that are answered in parts: how many from each position
-        self._most_singles = joined.limits.max_pending + joined.processes
         self.after_replies: set[Callable[[], None]] = set()  # called once, when a whole message has been delivered
         self._unreleased_bytes = 0
-        self._release_by: float | None = None
         self._replies = Replies(joined)
 
         self._greeted = Latch()
-        self._relay = Relay(self._receive, lambda: self._replies.size / _SLOWEST_COPY)
         self._dealers = zeromq.Dealers(address, joined.peer, _THREADS)
-        self._outbox = _Outbox(self._dealers.send, partial(self.hang_up, _GONE.message))
+        self._outbox = Outbox(self._dealers.send, partial(self.hang_up, _GONE.message))
+        self._awaited: tuple[Sized, ...] = self._pending, self._questions, self.maps
+        self.receiver = Receiver(self, self._dealers.descriptor, lifeline.fileno(), self._awaited)
 
     def open(self) -> None:
-        """Starts the threads and greets the coordinator, which can address a caller only once it has heard from it."""
+        """Greets the coordinator, which can address a caller only once it has heard from it."""
         self._dealers.greet(m.pack({0: m.Hello()}))
-        self.feeder.start()
-        self.callbacks.start()
-        self._relay.start()
         deadline = time.monotonic() + _CONNECT_PATIENCE
-        while self.failure is None and not self._dealers.send(m.pack({})):
+        while self.is_usable() and not self._dealers.send(m.pack({})):
             if time.monotonic() > deadline:  # ZeroMQ gives up in silence if another thread took the last one
                 raise OSError(errno.EMFILE, NO_DESCRIPTOR)
             time.sleep(0.0002)
-        self._greeted.wait()
-        self.tell_of_levels()
+        if are_greenlets():  # now, as one that is started from gevent's thread pool would stop with that thread
+            for start in (self.receiver.call, self.callbacks.start, self.logs.thread.start, self.feeder.start):
+                start()
+        else:
+            self.read_arrived(0, has_hung_up=False)  # the greeting may have swallowed the signal of its answer
+        self.receiver.wait(self._greeted)
 
-    def tell_of_levels(self) -> None:
-        logs.tell_of_levels((self.address, self.pool.peer), self.send)
+    def is_usable(self) -> bool:
+        """Whether new work may use the connection, as of now."""
+        notice_fork()
+        if self.is_open:
+            self.receiver.catch_up()
+        return self.is_open
 
     # Sending
 
-    def submit(self, request: m.Submit, sink: Sink, slots: list[int], hold: bool = False) -> None:
+    def submit(
+        self, request: m.Submit, sink: Sink, slots: list[int], hold: bool = False, has_waiter: bool = False
+    ) -> None:
         """Sends a call or a chunk, whose outcomes go to `sink`. Its `slots` are freed once it has ended in the worker.
 
-        With `hold`, it may stay in the outbox until `flush`, unless it is the only call under way.
+        With `hold`, it may stay in the outbox until `flush`, unless it is the only call under way. With `has_waiter`,
+        this thread must go on to `wait` for it.
         """
         call, is_single = request.call, request.map_id is None
-        if is_single and len(self.backlog.sizes) >= self._most_singles:
-            self.segment.free(slots)
-            self.send(m.Refused(request.target.resident))
-            raise exception_for(self.failure or m.overloaded(self.pool.limits.max_pending))
         try:
             pending = self._pending[call] = _Pending(sink, request.first, len(request.items), slots, is_single)
             if is_single:
                 self.backlog.add(request, self.segment.size_of(slots) if slots else 0)
             if self.failure is None:
+                self.receiver.expect_waiter(is_call=True) if has_waiter else self.receiver.call()
+                self.logs.tell_of_levels(self.receiver.relay.is_started)
                 most_held = max(_MOST_HELD, request.batching.max_batch) if request.batching else _MOST_HELD
                 self._outbox.post(request, most_held if hold and (len(self._pending) > 1 or not is_single) else 0)
                 pending.is_posted = True
                 return
         except BaseException:
-            self.send(m.Cancel(call))  # after Ctrl-C, only the coordinator knows whether it was sent
+            self.abandon(call)  # after Ctrl-C, only the coordinator knows whether it was sent
             raise
         if self._pending.pop(call, None):
             self.raise_if_ended()
 
+    def abandon(self, call: int) -> None:
+        """Cancels a call that nobody waits for any more, and leaves its outcome to the receiver thread."""
+        self.send(m.Cancel(call))
+        self._call_receiver()
+
     def send(self, message: m.Record) -> None:
         """Sends a message that needs no answer, or drops it if the pool has ended. A finaliser may call it."""
+        notice_fork()
         if self.failure is None:
             self._outbox.post(message)
 
@@ -214,16 +191,22 @@ class Connection:
     def open_map(self, map_id: int, owner: MapOwner) -> None:
         self.maps[map_id] = owner
         self.raise_if_ended()
+        self.receiver.call()
         self.send(m.OpenMap(map_id))
 
     def ask(self, make_request: Callable[[int], m.Record]) -> bytes:
         """Sends `make_request(a new id)` and waits. It returns the answer's bytes, or raises its failure."""
-        self.tell_of_levels()
+        notice_fork()
         request, question = self.new_id(), _Question()
-        self._questions[request] = question
-        self.raise_if_ended()
-        self.send(make_request(request))
-        question.answered.wait()
+        try:
+            self._questions[request] = question
+            self.raise_if_ended()
+            self.receiver.expect_waiter(is_call=False)
+            self.logs.tell_of_levels(self.receiver.relay.is_started)
+            self.send(make_request(request))
+            self.receiver.wait(question.answered)
+        finally:
+            self._questions.pop(request, None)
         if question.answer.failure is not None:
             raise exception_for(question.answer.failure)
         return question.answer.value
@@ -253,6 +236,7 @@ class Connection:
         """Ends the connection once its calls have ended. From the owner, this ends the pool."""
         self.is_open = False
         self.send(m.Close())
+        self._call_receiver()
 
     def join(self) -> bool:
         """Closes the connection, waits for its calls, and returns whether it has ended.
@@ -270,9 +254,13 @@ class Connection:
             if (owners and self.feeder.is_current()) or any(owner.needs_this_thread() for owner in owners):
                 self._wait_for_sent_calls()
                 return False
+            self.receiver.catch_up()  # in case no thread could be started
             pause = 0.1
-        if not self.feeder.is_current():
+        if not self.feeder.is_current() and not self.logs.thread.is_current():
+            self.feeder.join()
             self.callbacks.join()
+            if not self.callbacks.is_current():
+                self.logs.thread.join()
         return True
 
     def _wait_for_sent_calls(self) -> None:
@@ -287,16 +275,46 @@ class Connection:
             self._reason = m.Failure("broken", reason)
         with suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_RDWR)
+        if self.receiver.relay.is_started or any(self._awaited):
+            self._call_receiver()
+        elif self.failure is None:
+            self.receiver.catch_up()
+
+    def _call_receiver(self) -> None:
+        if self.failure is None:
+            with suppress(*CANNOT_START):
+                self.receiver.call()
+
+    def open_calls(self) -> set[int]:
+        return set(self._pending)
+
+    def give_up(self, failure: m.Failure) -> None:
+        """Fails the calls and maps that are under way, and cancels what has not begun."""
+        for owner in self.maps.copy().values():
+            owner.abort(failure)
+        for call, pending in self._pending.copy().items():
+            if pending.is_single:
+                pending.sink.deliver(call, pending.first, [failure], 0.0, 0)
+                self.send(m.Cancel(call))
+            if self.failure is failure:  # or else its slots are still in use
+                self._pending.pop(call, None)
+        self._call_after_replies()
 
     def disown(self) -> None:
         """Gives the connection up in a forked child, where its sockets deliver nothing and its threads are gone."""
         self.failure, self.inherited, self.is_open = _FORKED, True, False
-        self._relay.stop()
+        self.receiver.close()
         self._unmap_all()
 
     def _unmap_all(self) -> None:
         self.segment.close()
         self._replies.readers.unmap_all()
+
+    def end_after(self, error: BaseException | None) -> None:
+        """Ends the connection because reading it has raised `error`, or has come to its end."""
+        if not self.inherited:
+            self.end(m.Failure("broken", f"the connection to the pool failed: {error!r}") if error else self._reason)
+            forget_unused()
 
     def end(self, failure: m.Failure) -> None:
         """Fails all that is pending. Any thread may call it, and again if another has stopped halfway."""
@@ -307,100 +325,75 @@ class Connection:
         self._lifeline.close()
         self._unmap_all()
         self.backlog.sizes.clear()
-        for owner in self.maps.copy().values():
-            owner.abort(failure)
-        for call, pending in self._pending.copy().items():
-            if pending.is_single:
-                pending.sink.deliver(call, pending.first, [failure], 0.0, 0)
-            self._pending.pop(call, None)
-        self._call_after_replies()
+        self.give_up(failure)
         for request, question in self._questions.copy().items():
             if not question.answered.is_set:
                 question.answer = m.Answer(request, failure=failure)
             question.answered.set()
-        self.feeder.post(self.callbacks.close)
-        self.feeder.close()
+        for thread in (self.feeder, self.callbacks, self.logs.thread):
+            thread.close()
         self._greeted.set()
         self.ended.set()
-        self._relay.stop()
+        self.receiver.close()
 
-    # Receiving
+    # Reading
 
-    def _receive(self, is_relieved: Callable[[], bool]) -> None:
-        try:
-            if self.failure is None and not self._receive_until_hangup(is_relieved):
-                return
-        except ConnectionError:
-            pass
-        except BaseException as error:
-            self._reason = m.Failure("broken", f"the connection to the pool failed: {error!r}")
-        if not self.inherited:
-            self.end(self._reason)
+    def read_arrived(self, most_awaited: float, has_hung_up: bool) -> bool:
+        """Delivers the messages that have arrived. It stops and returns False if more than so many are awaited."""
+        dealers, relay = self._dealers, self.receiver.relay
+        while self.failure is None and (frame := dealers.oldest()) is not None:
+            if sum(map(len, self._awaited)) > most_awaited:
+                return False
+            unread = vars(frame).setdefault("unread", dict(enumerate(_decode(frame.read()))))
+            for place, message in unread.copy().items():
+                if not self.receiver.is_resting:
+                    relay.due = time.monotonic()
+                if type(message) is m.Reply or type(message) is m.BatchReply:
+                    self._read_reply(message)
+                    unread.pop(place, None)
+                elif type(message) is m.Goodbye:
+                    self._reason, has_hung_up = _CLOSED, True
+                else:
+                    self._settle(message)
+                    if unread.pop(place, None) is not None:
+                        self._handle(message)
+            if self.after_replies:
+                self._call_after_replies()
+            dealers.discard(frame)
+        if has_hung_up or self.failure is not None:
+            self.end_after(None)
+        return True
+
+    def seconds_to_read(self) -> float:
+        """How long the reply that is being read may take, before its thread counts as held up."""
+        return self._replies.size / _SLOWEST_COPY
+
+    def tidy(self, is_idle: bool) -> None:
+        """Gives back the memory that recent calls have not needed."""
+        self.segment.trim()
+        if is_idle:
+            self.flush()  # releases that no other message has taken along
             forget_unused()
 
-    def _receive_until_hangup(self, is_relieved: Callable[[], bool]) -> bool:
-        """Receives until the connection ends (True), or until another thread has taken over (False)."""
-        poller = select.poll()  # looked up only now, so that gevent's replacement is used
-        lifeline, dealers, relay = self._lifeline.fileno(), self._dealers, self._relay
-        poller.register(dealers.descriptor, select.POLLIN)
-        poller.register(lifeline, select.POLLIN)
-        hung_up = False
-        while self.failure is None:  # under gevent this is a greenlet, which a fork copies
-            while (frame := dealers.oldest()) is not None:
-                if not self._read(frame):
-                    self._reason = _CLOSED
-                    return True
-                dealers.discard(frame)
-            if hung_up:
-                break
-            self.segment.trim()
-            self._release_if_due()
-            if is_relieved():
-                return False
-            # Never for good, as a thread that was relieved may yet take the signal for an arrival.
-            pause = _RELEASE_DELAY if self._release_by else TRIM_INTERVAL
-            relay.due = time.monotonic() + pause
-            events = poller.poll(pause * 1000)
-            relay.due = time.monotonic()
-            if not events:
-                forget_unused()
-            hung_up = any(fd == lifeline for fd, _ in events)
-        return True
-
-    def _read(self, frame: zeromq.Frame) -> bool:
-        """Delivers the messages of one frame. It returns False on meeting the pool's last message."""
-        unread = vars(frame).setdefault("unread", dict(enumerate(_decode(frame.read()))))
-        for place, message in unread.copy().items():
-            self._relay.due = time.monotonic()
-            if type(message) is m.Reply or type(message) is m.BatchReply:
-                self._read_reply(message, unread, place)
-            elif type(message) is m.Goodbye:
-                return False
-            else:
-                self._settle(message)
-                if unread.pop(place, None) is not None:
-                    self._handle(message)
-        self._call_after_replies()
-        return True
-
-    def _read_reply(self, reply: m.Reply | m.BatchReply, unread: dict[int, m.ToCaller], place: int) -> None:
-        """Delivers a reply, unless another thread has done so meanwhile: its slot may then hold anything."""
+    def _read_reply(self, reply: m.Reply | m.BatchReply) -> None:
+        """Delivers a reply, unless another thread has done so: its slot may then hold anything."""
         try:
             copy_out = self._replies.copy_out if type(reply) is m.Reply else self._replies.copy_out_share
             outcomes, size = copy_out(reply)  # type: ignore[arg-type]
         except Exception:
-            if place in unread:
+            if reply.outcomes is not _DELIVERED:
                 raise
-        if place not in unread:
-            return
-        if isinstance(reply, m.Reply):
+        if reply.outcomes is _DELIVERED:
+            size = 0
+        elif isinstance(reply, m.Reply):
             self._deliver(reply.call, reply.first, outcomes, reply.seconds, size)
         else:
             for call, outcome in zip(reply.calls, outcomes, strict=True):
                 if pending := self._pending.get(call):
                     self._deliver(call, pending.first, [outcome], 0.0, size // len(outcomes) + 1)
-        if unread.pop(place, None) is not None and reply.loan is not None:
-            self._release(reply.loan, size)
+        reply.outcomes = _DELIVERED
+        if reply.loan is not None:
+            self._release(reply.loan, size)  # the coordinator ignores a second release
 
     def _settle(self, message: m.ToCaller) -> None:
         """Acts on a message that somebody may be waiting for. That is harmless to repeat."""
@@ -415,8 +408,6 @@ class Connection:
                 question.answer = message
                 question.answered.set()
                 self._questions.pop(message.request, None)
-            case m.Log():
-                logs.receive(message, self.callbacks.post)
             case m.Reloaded():
                 self.reloads += 1
             case m.Hello():
@@ -425,8 +416,8 @@ class Connection:
     def _handle(self, message: m.ToCaller) -> None:
         """Acts on a message that must take effect only once."""
         match message:
-            case m.Event():
-                self.callbacks.post(partial(logger.log, message.level, "%s", message.message))
+            case m.Log() | m.Event():
+                self.logs.receive(message, self.receiver.relay.is_started)
             case m.Unmap():
                 self._replies.readers.unmap(message.segment)
 
@@ -448,16 +439,11 @@ class Connection:
                 self._parts.pop(call, None)
 
     def _release(self, loan: int, size: int) -> None:
-        """Tells the worker, a little later or with the next message, that it may reuse a result's slot."""
+        """Tells the worker that it may reuse a result's slot: with the next message, or within a second."""
         self._outbox.post(m.Release([loan]), most_held=m.MAX_CHUNK)
         self._unreleased_bytes += size
-        self._release_by = self._release_by or time.monotonic() + _RELEASE_DELAY
-        self._release_if_due()
-
-    def _release_if_due(self) -> None:
-        due = self._release_by
-        if due and (self._unreleased_bytes >= _RELEASE_AT_ONCE or time.monotonic() >= due):
-            self._unreleased_bytes, self._release_by = 0, None
+        if self._unreleased_bytes >= _RELEASE_AT_ONCE:
+            self._unreleased_bytes = 0
             self._outbox.flush()
 
     def _call_after_replies(self) -> None:

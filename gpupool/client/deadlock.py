@@ -1,62 +1,72 @@
-"""Makes a worker that waits on itself through other pools raise, where it would otherwise wait for ever.
+"""Fails the calls of a worker that waits on itself through other pools, where it would otherwise wait for ever.
 
-A worker that has waited a while tells its own coordinator what it waits on. It then follows those notes from
-pool to pool. If they lead back to its own pool, and every worker on the way is waiting too, nothing can end.
+A worker *waits on* a pool while it has a call open there and computes nothing. That covers every way of waiting.
+A thread tells the worker's own coordinator of that, and follows such notes from pool to pool. If they lead back to
+its own pool, and every worker on the way is waiting too, nothing can end.
 """
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 
 from gpupool import context
 from gpupool.client.connection import Connection
-from gpupool.client.link import connection_to
+from gpupool.client.link import connection_to, connections
 from gpupool.client.monitoring import pool_stats
-from gpupool.errors import GpuPoolError, PoolBroken
-from gpupool.protocol.messages import Waiting
+from gpupool.errors import PoolBroken
+from gpupool.protocol.messages import Failure, Waiting
 from gpupool.protocol.stats import WorkerStats
+from gpupool.reentry import start_thread
 
-_PATIENCE = 0.25
-_MOST_PATIENCE = 2.0
-
-_waits: list[str] = []  # the pools that this worker's threads have been waiting on for a while
+_ROUND = 0.5  # seconds between looks
+_ROUNDS_STUCK = 3  # in a row, before it counts as a deadlock
+_MOST_COMPUTING = 0.25  # the share of a core below which a worker counts as waiting
+_DEADLOCK = Failure(
+    "deadlock",
+    "deadlock: this call waits for a pool whose workers are all waiting, directly or through other pools, for this "
+    "worker's own pool. Let calls between pools go one way only.",
+)
 
 
 def wait_on(connection: Connection, block: Callable[[float | None], bool], timeout: float | None) -> bool:
-    """Calls `block(timeout)`, which waits for the pool behind `connection`. A worker also watches for a deadlock."""
+    """Calls `block(timeout)`, which waits for the pool behind `connection`."""
     if connection.inherited:
         connection.raise_if_ended()
-    worker = context.worker
-    if worker is None or timeout is not None:
-        return block(timeout)
-    if block(_PATIENCE):
-        return True
-    _waits.append(connection.address)
-    try:
-        _tell_own_pool(worker)
-        before, patience = None, _PATIENCE
-        while not block(patience):
-            stuck = _stuck_workers(connection.address, worker.address)
-            if stuck is not None and stuck == before:
-                raise GpuPoolError(
-                    "deadlock: this call waits for a pool whose workers are all waiting, directly or through "
-                    "other pools, for this worker's own pool. Let calls between pools go one way only."
-                )
-            before, patience = stuck, _PATIENCE if stuck else min(2 * patience, _MOST_PATIENCE)
-        return True
-    finally:
-        _waits.remove(connection.address)
-        _tell_own_pool(worker)
+    return block(timeout)
 
 
-def _tell_own_pool(worker: context.WorkerContext) -> None:
-    """Reports what this worker waits on. It looks again after sending, as another thread's newer note may have gone
-    first.
-    """
+@cache
+def watch_for_deadlocks() -> None:
+    """Starts the watch, in a worker that is about to call a pool."""
+    assert context.worker is not None
+    start_thread(partial(_watch, context.worker), may_be_greenlet=False)
+
+
+def _watch(worker: context.WorkerContext) -> None:
     told = None
-    with suppress(PoolBroken):
-        while told != (first := _waits[:1]):
-            connection_to(worker.address).send(Waiting(worker.peer, first[0] if first else None))
-            told = first
+    rounds: list[dict[str, list[WorkerStats]] | None] = []
+    while True:
+        waited_on = _wait_a_round()
+        with suppress(PoolBroken, OSError):
+            address = waited_on.address if waited_on else None
+            if address != told:
+                connection_to(worker.address).send(Waiting(worker.peer, address))
+                told = address
+            stuck = _stuck_workers(waited_on.address, worker.address) if waited_on else None
+            rounds = [*rounds, stuck][-_ROUNDS_STUCK:]
+            if waited_on and stuck and rounds == [stuck] * _ROUNDS_STUCK:
+                waited_on.give_up(_DEADLOCK)
+                rounds = []
+
+
+def _wait_a_round() -> Connection | None:
+    """Sleeps, and returns a connection that this worker has been waiting on all the while."""
+    before, computed = {each: each.open_calls() for each in connections()}, time.process_time()
+    time.sleep(_ROUND)
+    if time.process_time() - computed > _MOST_COMPUTING * _ROUND:
+        return None
+    return next((each for each, calls in before.items() if calls & each.open_calls()), None)
 
 
 def _stuck_workers(start: str, own: str) -> dict[str, list[WorkerStats]] | None:

@@ -1,16 +1,18 @@
 """Says what is to be called, where and under which limits, and encodes the arguments for it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from types import EllipsisType
 from typing import Any
 
 import numpy as np
+from msgspec import Struct, structs
 
+from gpupool import context
 from gpupool.batching.layout import Forms
 from gpupool.batching.packing import Cost
 from gpupool.client.connection import Connection
+from gpupool.client.deadlock import watch_for_deadlocks
 from gpupool.description import Batchable
 from gpupool.protocol.messages import MAP_PRIORITY, BatchKey, CallKind, Submit, Target, Variables
 from gpupool.values import payloads
@@ -73,53 +75,57 @@ def _as_array(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, list | int | float) else value
 
 
-@dataclass(slots=True)
-class Work:
+class Work(Struct):
     """What is to be called, in which pool, and with which options: all of a call but its arguments."""
 
     connection: Connection
-    keeper: object  # what keeps the pool and the resident alive until the work has ended
+    keeper: object  # what keeps the pool and the resident alive until the work has ended: for a method, its handle
     function: Callable[..., Any] | None = None  # or else a resident's method
     resident: int | None = None
     method: str = ""
     pin: int | None = None  # ties it to one worker
     timeout: float | EllipsisType | None = ...  # by default the pool's
-    retries: int | None = None  # by default the pool's
+    retries: int | None = None  # by default the pool's, or else one for a session's `run`, which is pure
     priority: int | None = None  # by default 0 for a single call, and MAP_PRIORITY for a map
     queue_timeout: float | EllipsisType | None = ...  # by default the pool's for a single call, and none for a map
     batcher: Batcher | None = None  # if the method is batched
     takes_feed: bool = False  # it is a session's `run`
     variables: Variables | None = None  # as in `Target`
+    request: Submit | None = None  # a single call's `blank_request`, if that is kept
 
-    @property
-    def longest_wait(self) -> float | None:
-        """The `queue_timeout` that applies to a single call."""
-        return self.connection.pool.limits.queue_timeout if self.queue_timeout is ... else self.queue_timeout
+    def blank_request(self, is_map: bool = False) -> Submit:
+        """Gives a request with all but what differs from call to call."""
+        if context.worker is not None:
+            watch_for_deadlocks()
+        limits, target = self.connection.pool.limits, Target(CallKind.ONE, self.resident, self.method, self.variables)
+        timeout = limits.timeout if self.timeout is ... else self.timeout
+        usual_retries = int(self.takes_feed) if limits.retries is None else limits.retries
+        usual_wait = None if is_map else limits.queue_timeout
+        request = Submit(0, target, [], [], timeout, usual_retries if self.retries is None else self.retries)
+        request.pin = self.pin
+        request.priority = MAP_PRIORITY * is_map if self.priority is None else self.priority
+        request.queue_timeout = usual_wait if self.queue_timeout is ... else self.queue_timeout
+        request.batching = None if self.batcher is None else self.batcher.described.limits
+        return request
 
 
 class Encoder:
     """Encodes one call, or all the chunks of one map."""
 
+    # Plain values and methods need none of these.
+    _definitions: Definitions | None = None
+    _function: Pickled | None = None
+    _unsent: list[bytes] | None = None
+    classes: Sequence[type] = ()
+
     def __init__(self, work: Work, call_kind: CallKind, is_map: bool = False) -> None:
-        connection = work.connection
-        connection.tell_of_levels()
-        self._segment = connection.segment
-        self._definitions: Definitions | None = None  # plain values need none
-        self._unsent: list[bytes] = []
-        self._function: Pickled | None = None
-        self.classes: list[type] = []
+        self._segment = work.connection.segment
         if work.function is not None:
             self._unsent = constant_preludes(work.function)
             if not self._unsent:
                 self._function = self._pickle(work.function)
-        limits = connection.pool.limits
-        self._target = Target(call_kind, work.resident, work.method, work.variables)
-        self._timeout = limits.timeout if work.timeout is ... else work.timeout
-        self._retries = (limits.retries or 0) if work.retries is None else work.retries
-        self._priority = MAP_PRIORITY * is_map if work.priority is None else work.priority
-        default = None if is_map else limits.queue_timeout
-        self._queue_timeout = default if work.queue_timeout is ... else work.queue_timeout
-        self._pin = work.pin
+        self._blank = work.blank_request(is_map) if is_map or work.request is None else work.request
+        self._target = structs.replace(self._blank.target, call_kind=call_kind)
         self._batcher = work.batcher
         self._takes_feed = work.takes_feed and call_kind is CallKind.STAR
 
@@ -133,18 +139,14 @@ class Encoder:
 
     def preludes(self, slots: list[int]) -> list[bytes]:
         """Gives what the items so far need and the worker has not been sent: the function, and definitions."""
-        preludes = self._unsent
+        preludes = self._unsent or []
         if self._definitions and (prelude := self._definitions.take_prelude(self._function)):
             preludes = [*preludes, payloads.encode(prelude, Pickler().pickle, self._segment, slots)]
-        self._function, self._unsent = None, []
+        self._function, self._unsent = None, None
         return preludes
 
     def request(self, call: int, items: list[bytes], preludes: list[bytes], key: BatchKey | None = None) -> Submit:
-        request = Submit(call, self._target, items, preludes, self._timeout, self._retries, pin=self._pin)
-        request.priority, request.queue_timeout = self._priority, self._queue_timeout
-        if self._batcher is not None:
-            request.batching, request.key = self._batcher.described.limits, key
-        return request
+        return structs.replace(self._blank, call=call, target=self._target, items=items, preludes=preludes, key=key)
 
     def _pickle(self, value: object) -> Pickled:
         if self._definitions is None:

@@ -16,9 +16,10 @@ from gpupool import context
 from gpupool.checks import seconds, whole
 from gpupool.client.batch_maps import BatchMap
 from gpupool.client.futures import CallFuture
-from gpupool.client.handle import REMOTE, Handle, PinnedReference, make_handle, remote_method
+from gpupool.client.handle import Handle, make_handle, remote_method
 from gpupool.client.imports import tell_of_imports
 from gpupool.client.maps import Map
+from gpupool.client.references import REMOTE, PinnedReference
 from gpupool.client.results import IMapIterator
 from gpupool.context import local_imap
 from gpupool.protocol.messages import MOST_PRIORITY, Broadcast, CallKind, Failure, OpenPin, Returned
@@ -41,7 +42,7 @@ class CallOptions(TypedDict, total=False):
 def submit(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
     """Starts the call and returns its Future. Cancelling that skips the call if it has not started."""
     if remote := remote_method(method):
-        return CallFuture(remote.work(), args, kwargs)
+        return CallFuture(remote.ready_work() or remote.work(), args, kwargs)
     future: Future[T] = Future()
     try:
         future.set_result(method(*args, **kwargs))

@@ -64,11 +64,14 @@ class CallFuture(Future[T]):
         return False
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        if self.done():
-            _call_back(fn, self)
-        else:
-            job, callbacks = partial(_call_back, fn, self), self._call.connection.callbacks
-            self._watch(job, lambda: callbacks.post(job) or job())
+        if not self.done():
+            job = partial(self._call.connection.logs.run_callback, fn, self, LOGGER)
+            self._watch(job, partial(self._call.connection.callbacks.post, job))
+            return
+        try:
+            fn(self)
+        except Exception:
+            LOGGER.exception("exception calling callback for %r", self)
 
     def _refuse(self, *_: object) -> NoReturn:
         raise InvalidStateError("only the pool can settle this future")
@@ -135,10 +138,3 @@ class _Waits:
         call = self._future._call
         tell = waiter.add_exception if call.has_failed else waiter.add_result
         (waiter.add_cancelled if call.is_cancelled else tell)(self._future)
-
-
-def _call_back(fn: Callable[[Future[T]], object], future: Future[T]) -> None:
-    try:
-        fn(future)
-    except Exception:
-        LOGGER.exception("exception calling callback for %r", future)

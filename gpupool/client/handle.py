@@ -4,189 +4,21 @@ A handle reserves no names, so all of its own state lies under one dunder.
 """
 
 import inspect
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, TypeVar
 
-import msgspec
+from msgspec import structs
 
 from gpupool import context
 from gpupool.client.calls import Call
-from gpupool.client.connection import Connection
-from gpupool.client.encoding import Batcher, Work
-from gpupool.client.link import Link
-from gpupool.description import Description, Manual
-from gpupool.forks import after_fork, notice_children, notice_fork, when_forking
-from gpupool.protocol.messages import CallKind, ClosePin, Describe, Label, Load, Loaded, Unload, Variables
-from gpupool.reentry import unless_exiting
+from gpupool.client.encoding import Work
+from gpupool.client.references import REMOTE, Reference
+from gpupool.description import Manual
+from gpupool.protocol.messages import CallKind
 from gpupool.values.attributes import MethodMarker
-from gpupool.values.exceptions import exception_for
-from gpupool.values.pickling import Pickled
-from gpupool.values.recipes import recipe_file
-
-REMOTE = object()  # stands in for the local object everywhere but in the resident's own workers
 
 H = TypeVar("H", bound="Handle")
-
-_only_references: set[object] = set()  # the identities of residents whose handles have never left this process
-when_forking(_only_references.clear)
-after_fork(_only_references.clear)  # a fork from C runs no hook beforehand
-
-
-class Reference:
-    """Leads to a resident of a private pool. When that pool ends, so does the resident."""
-
-    def __init__(self, link: Link, resident: int, description: Description) -> None:
-        self.link = link
-        self.resident = resident
-        self.description = description
-        self.classes: list[type] = []  # the recipe's, which results may be instances of
-        self._batchers: dict[str, Batcher] = {}
-        self._described_at = 0  # how many reloads its connection had seen
-
-    @property
-    def identity(self) -> object:
-        """Equal for all references to the same resident."""
-        return self.link.address, self.resident
-
-    def local(self) -> Any:
-        """Gives the resident itself if it lives in this process, and otherwise `REMOTE`.
-
-        A handle that arrives in its own worker turns into the resident. One that arrived while that had failed finds it
-        here once it is back.
-        """
-        if context.worker is None or context.worker.address != self.link.address:
-            return REMOTE
-        if self.resident in context.worker.residents:
-            return self.in_own_worker()
-        if failure := context.worker.failures.get(self.resident):
-            raise exception_for(failure)
-        raise ValueError("this resident has been unloaded")
-
-    def ready_connection(self) -> Connection | None:
-        """Gives the connection, if a call can be made without waiting for anything."""
-        notice_fork()
-        connection = self.link._connection
-        return connection if connection is not None and not connection.inherited else None
-
-    def connect(self) -> tuple[Connection, int]:
-        return self.link.connection(), self.resident
-
-    def work(self, method: str) -> Work:
-        connection, resident = self.connect()
-        work = Work(connection, self, None, resident, method)
-        description = self._describe_over(connection)
-        work.takes_feed = description.signature is not None and method == "run"
-        if (batchable := description.batchable.get(method)) is not None:
-            if method not in self._batchers or self._batchers[method].described is not batchable:
-                self._batchers[method] = Batcher(batchable)
-            work.batcher = self._batchers[method]
-        return work
-
-    def describe(self) -> Description:
-        """Gives the resident's description, as of its last reload."""
-        return self._describe_over(self.ready_connection())
-
-    def _describe_over(self, connection: Connection | None) -> Description:
-        if connection is not None and connection.is_open and (reloads := connection.reloads) != self._described_at:
-            self.set_description(connection.ask(partial(Describe, resident=self.resident)), reloads)
-        return self.description
-
-    def set_description(self, packed: bytes, reloads: int) -> None:
-        self.description, self._described_at = msgspec.msgpack.decode(packed, type=Description), reloads
-
-    def label(self, name: str) -> None:
-        connection, resident = self.connect()
-        connection.ask(partial(Label, resident=resident, name=name))
-
-    def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """Says how another process builds the same reference, in the manner of `__reduce__`."""
-        return _rebuild, (self.link.address, self.resident, self.description.brief())
-
-    def in_own_worker(self) -> Any:
-        """Gives the resident itself to a handle that has just arrived in one of its workers, and otherwise `REMOTE`."""
-        worker = context.worker
-        if worker is None or worker.address != self.link.address or self.resident not in worker.residents:
-            return REMOTE
-        worker.resolved.add(self.resident)
-        worker.lend(worker.residents[self.resident])
-        return worker.residents[self.resident]
-
-
-class OwnReference(Reference):
-    """The reference that a load gave. If it was never pickled or forked, it frees the resident when it is collected."""
-
-    _is_built = False  # Ctrl-C can leave it otherwise
-
-    def __init__(self, link: Link, resident: int, description: Description) -> None:
-        super().__init__(link, resident, description)
-        with suppress(OSError):  # with no descriptor left to watch for forks by, the resident stays
-            notice_children()
-            _only_references.add(self.identity)
-        self._is_built = True
-
-    def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        _only_references.discard(self.identity)
-        return super().reduce()
-
-    @unless_exiting
-    def __del__(self) -> None:
-        if self._is_built and self.identity in _only_references and (connection := self.ready_connection()):
-            with suppress(OSError, KeyError):
-                notice_children()  # a fork from C has the handle too
-                _only_references.remove(self.identity)
-                connection.send(Unload(0, self.resident))
-
-
-class PinnedReference(Reference):
-    """Leads to one worker's resident. It never moves to another pool, as that worker's state would stay behind."""
-
-    def __init__(self, original: Reference) -> None:
-        self.connection, resident = original.connect()
-        super().__init__(original.link, resident, original.describe())
-        self._original = original  # held, as a resident may live only while its reference does
-        self.pin = self.connection.new_id()
-
-    @unless_exiting
-    def close(self) -> None:
-        self.connection.send(ClosePin(self.pin))
-
-    def local(self) -> Any:
-        return REMOTE
-
-    def ready_connection(self) -> Connection:
-        return self.connection
-
-    def connect(self) -> tuple[Connection, int]:
-        return self.connection, self.resident
-
-    def work(self, method: str) -> Work:
-        takes_feed = self.description.signature is not None and method == "run"
-        return Work(self.connection, self, None, self.resident, method, pin=self.pin, takes_feed=takes_feed)
-
-    def reduce(self) -> Any:
-        raise TypeError("a pinned handle cannot leave its process; send the original, and pin it there")
-
-
-def load(
-    connection: Connection, recipe: Pickled, name: str, token: str | None = None, variables: Variables | None = None
-) -> Loaded:
-    """Has every worker build a resident, and waits until they have."""
-    with recipe_file(recipe) as fd:
-        key = connection.deposit(fd)
-    printable = name.encode(errors="backslashreplace").decode()
-    try:
-        answer = connection.ask(partial(Load, resident=key, name=printable, token=token, variables=variables))
-    except KeyboardInterrupt:
-        connection.send(Unload(0, key))  # there will be no handle to unload it by
-        raise
-    return msgspec.msgpack.decode(answer, type=Loaded)
-
-
-def _rebuild(address: str, resident: int, description: Description) -> Reference:
-    return Reference(Link(address), resident, description)
 
 
 class Handle:
@@ -203,10 +35,10 @@ class Handle:
         if name.startswith(("__", "_ipython_", "_repr_")):
             raise AttributeError(name)
         reference = self.__gpupool__
-        if (local := reference.local()) is not REMOTE:
+        if context.worker is not None and (local := reference.local()) is not REMOTE:
             return getattr(local, name)
         if name not in reference.description.methods:
-            value = Call(reference.work("")).send(CallKind.ATTRIBUTE, name).result()
+            value = Call(Method(self, "").work()).send(CallKind.ATTRIBUTE, name).result()
             if not isinstance(value, MethodMarker):
                 return value
         return Method(self, name)
@@ -243,21 +75,23 @@ class Method:
         self._settings = settings
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        local = self._handle.__gpupool__.local()
-        if local is not REMOTE:
+        if context.worker is not None and (local := self._handle.__gpupool__.local()) is not REMOTE:
             return (getattr(local, self._name) if self._name else local)(*args, **kwargs)
-        return Call(self.work()).start(args, kwargs).result()
+        return Call(self.ready_work() or self.work()).start(args, kwargs).result()
 
-    @property
-    def is_ready(self) -> bool:
-        """Whether `work` returns without waiting for a pool or a load."""
-        return self._handle.__gpupool__.ready_connection() is not None
+    def ready_work(self) -> Work | None:
+        """Gives what `work` would, or None if that may have to wait for a pool, a load or a description."""
+        reference = self._handle.__gpupool__
+        work = reference.works.get(self._name)
+        if work is None or not work.connection.is_usable() or work.connection.reloads != reference.described_at:
+            return self.work() if reference.is_ready() else None
+        if self._settings:
+            return structs.replace(work, keeper=self._handle, request=None, **self._settings)
+        return structs.replace(work, keeper=self._handle)
 
     def work(self) -> Work:
         work = self._handle.__gpupool__.work(self._name)
-        if work.connection.pool.limits.retries is None and work.takes_feed:
-            work.retries = 1  # a session's `run` is pure
-        return replace(work, **self._settings) if self._settings else work
+        return structs.replace(work, keeper=self._handle, request=None, **(self._settings or {}))
 
     def with_settings(self, settings: dict[str, Any]) -> "Method":
         """Gives the same method with further fields of `Work` set, as `gpupool.options` does."""
@@ -277,6 +111,15 @@ class Method:
     def __signature__(self) -> inspect.Signature:
         return self._manual().signature()
 
+    @property
+    def __code__(self) -> CodeType:
+        """With the next two, this makes a generator method pass `inspect.isgeneratorfunction`."""
+        if not self._manual().is_generator:
+            raise AttributeError("__code__")
+        return _any_generator.__code__
+
+    __defaults__ = __kwdefaults__ = None
+
     def __get__(self, instance: object, owner: object = None) -> "Method":
         """It is bound already. Having this makes `help` take it for a routine."""
         return self
@@ -289,6 +132,10 @@ class Method:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _method_arrives, (self._handle, self._name, self._settings)
+
+
+def _any_generator(*args: Any, **kwargs: Any) -> Iterator[Any]:
+    yield
 
 
 def make_handle(kind: type[H], reference: Reference) -> H:

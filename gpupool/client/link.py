@@ -23,13 +23,14 @@ import msgspec
 
 from gpupool.client.connection import Connection
 from gpupool.client.server import restarting_parent
+from gpupool.client.threads import CANNOT_START, are_greenlets
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.forks import after_fork, notice_fork
 from gpupool.protocol import control
 from gpupool.protocol.host import naming_limits
 from gpupool.protocol.launch import launch, require_gil
 from gpupool.protocol.messages import AwaitReady, Failure, Join, PoolSetup, Variables
-from gpupool.reentry import Latch, unless_exiting
+from gpupool.reentry import Latch, start_thread, unless_exiting
 from gpupool.values import classes
 from gpupool.values.recipes import Recipe, pickle_recipe, recipe_file
 from gpupool.values.script import Definitions
@@ -82,7 +83,7 @@ def connection_to(address: str) -> Connection:
 def live_connection(address: str) -> Connection | None:
     notice_fork()
     connection = _connections.get(address)
-    return connection if connection is not None and connection.is_open else None
+    return connection if connection is not None and connection.is_usable() else None
 
 
 def connections() -> list[Connection]:
@@ -113,8 +114,7 @@ def join(lifeline: socket.socket, is_observer: bool = False) -> Connection:
 
 def require_main_hub() -> None:
     """Refuses to connect from gevent's thread pool, whose greenlets stop running as soon as their thread falls idle."""
-    monkey = sys.modules.get("gevent.monkey")
-    if monkey and monkey.is_module_patched("threading") and threading.get_native_id() != os.getpid():
+    if are_greenlets() and threading.get_native_id() != os.getpid():
         raise GpuPoolError(
             "under gevent, a process must make its first call to a pool from a greenlet of its main thread. "
             "gpupool does not block the hub, so it needs no thread pool."
@@ -232,8 +232,9 @@ class OwnedLink(Link):
     @unless_exiting
     def __del__(self) -> None:
         if self.is_owner and self._own.failure is None:
-            self._own.callbacks.post(partial(_collect, self._process))
             self._own.hang_up("the pool was garbage-collected")
+            with suppress(*CANNOT_START):
+                start_thread(partial(_collect, self._process))
 
 
 def _collect(process: Popen[bytes], options: int = 0) -> bool:

@@ -1,84 +1,114 @@
-"""Tells a pool which log records this process wants, and gives those that arrive to its handlers."""
+"""Tells a pool which log records this process wants, and gives those that arrive to its handlers.
+
+Handlers run on a thread of their own, so that no handler or filter can delay a result or a callback. A process that
+has made no call has no threads: there they run on the thread that is loading.
+"""
 
 import atexit
 import logging
 import os
+import sys
+import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from gpupool import context
+from gpupool.client.threads import Background
 from gpupool.forks import after_fork
 from gpupool.protocol.logs import destination, propagation
-from gpupool.protocol.messages import Listener, Log, Record
+from gpupool.protocol.messages import Event, Joined, Listener, Log, Record
+
+logger = logging.getLogger("gpupool")
 
 _MOST_WAITING = 10_000  # for handlers that are slower than the workers
+_DROPPED = Event(logging.WARNING, "log records from workers were dropped, as this process's handlers could not keep up")
 
-_logger = logging.getLogger("gpupool")
 # `logging` empties each logger's cache whenever any level changes, and has no public way to learn of that.
 # So a connection's key stays in here for just as long as its pool knows the levels.
 _told: dict[Any, bool] = logging.getLogger("gpupool.levels")._cache  # type: ignore[attr-defined]
-_waiting: deque[Log] = deque()
-_dropped: deque[None] = deque(maxlen=1)
+_waiting: deque[Log | Event | logging.LogRecord] = deque()
+_dropped: deque[Event] = deque(maxlen=1)
 
 
-def tell_of_levels(key: tuple[str, int], send: Callable[[Record], None]) -> None:
-    """Sends this process's log levels, if they have changed. `key` is the pool's address and this caller's number
-    there.
-    """
-    if key in _told:
-        return
-    _told[key] = True
-    if context.worker is not None and context.worker.address == key[0]:  # its own records would go round for ever
-        return
-    loggers = list(logging.root.manager.loggerDict.items())
-    levels = {name: each.level for name, each in loggers if isinstance(each, logging.Logger) and each.level}
-    levels = {name: level for name, level in levels.items() if name.isprintable()} | {"": logging.root.level}
-    terminal = None
-    with suppress(OSError):
-        terminal = os.fsencode(os.ttyname(0))
-    send(Listener(levels, logging.root.manager.disable, terminal))
+class Logs:
+    """The log records of one connection."""
 
+    def __init__(self, pool: Joined, send: Callable[[Record], None]) -> None:
+        self.thread = Background()
+        self._address = pool.address
+        self._key = pool.address, pool.peer
+        self._send = send
 
-def receive(message: Log, post: Callable[[Callable[[], object]], object]) -> None:
-    """Queues a record. It runs on the receiver thread, so `post` passes the handlers' work to another."""
-    if len(_waiting) < _MOST_WAITING:
+    def tell_of_levels(self, has_threads: bool) -> None:
+        """Sends this process's log levels, if they have changed."""
+        if _told.get(self._key) is has_threads:
+            return
+        _told[self._key] = has_threads
+        if context.worker is not None and context.worker.address == self._address:
+            return  # its own records would go round for ever
+        loggers = list(logging.root.manager.loggerDict.items())
+        levels = {name: each.level for name, each in loggers if isinstance(each, logging.Logger) and each.level}
+        levels = {name: level for name, level in levels.items() if name.isprintable()} | {"": logging.root.level}
+        terminal = None
+        with suppress(OSError):
+            terminal = os.fsencode(os.ttyname(0))
+        self._send(Listener(levels, logging.root.manager.disable, terminal, has_threads))
+
+    def receive(self, message: Log | Event | logging.LogRecord, has_threads: bool = True) -> None:
+        if len(_waiting) >= _MOST_WAITING:
+            _dropped.append(_DROPPED)
+            return
         _waiting.append(message)
-        post(_handle_next)
-    else:
-        _dropped.append(None)
+        self.thread.post(_handle_on_own_thread) if has_threads else _handle_waiting(Exception)
+
+    def run_callback(self, callback: Callable[[Any], object], value: object, log: logging.Logger = logger) -> None:
+        """Calls one of the user's callbacks, and logs what it raises."""
+        try:
+            callback(value)
+        except BaseException:
+            fields = {"name": log.name, "levelno": logging.ERROR, "levelname": "ERROR", "exc_info": sys.exc_info()}
+            with suppress(Exception):  # from the user's factory of records
+                self.receive(logging.makeLogRecord({**fields, "msg": "a callback raised"}))
 
 
-def _handle_next() -> None:
-    try:
-        message = _waiting.popleft()
-    except IndexError:
-        return
-    _handle(message)
-    if _dropped and not _waiting:
-        _dropped.clear()
-        _logger.warning("log records from workers were dropped, as this process's handlers could not keep up")
+@atexit.register
+def _handle_on_own_thread() -> None:
+    _handle_waiting(BaseException)
+
+
+def _handle_waiting(contained: type[BaseException]) -> None:
+    """Gives the waiting records to their handlers. One that raises a `contained` exception costs only its record."""
+    while True:
+        try:
+            message = (_waiting or _dropped).popleft()
+        except IndexError:
+            return
+        try:
+            if isinstance(message, Log):
+                _handle(message)
+            elif isinstance(message, Event):
+                logger.log(message.level, "%s", message.message)
+            else:
+                logging.getLogger(message.name).handle(message)
+        except contained:
+            with suppress(Exception):  # as `logging` does when a handler cannot write
+                traceback.print_exc()
 
 
 def _handle(message: Log) -> None:
     record = logging.makeLogRecord(message.fields)
-    logger = logging.getLogger(record.name)
+    origin = logging.getLogger(record.name)
     if not message.had_handlers and message.last_logger is None:
-        logger.handle(record)
-    elif not logger.disabled and logger.filter(record):
-        for each in propagation(logger):
+        origin.handle(record)
+    elif not origin.disabled and origin.filter(record):
+        for each in propagation(origin):
             for handler in each.handlers:
                 if record.levelno >= handler.level and destination(handler) not in message.written:
                     handler.handle(record)
             if each.name == message.last_logger:
                 break
-
-
-@atexit.register
-def _handle_the_rest() -> None:
-    while _waiting:
-        _handle_next()
 
 
 after_fork(_waiting.clear)

@@ -15,11 +15,12 @@ from gpupool.client.calls import Call
 from gpupool.client.connection import Connection
 from gpupool.client.encoding import Work
 from gpupool.client.futures import CallFuture
-from gpupool.client.handle import Handle, OwnReference, Reference, load, make_handle
+from gpupool.client.handle import Handle, make_handle
 from gpupool.client.imports import tell_of_imports
 from gpupool.client.link import OwnedLink
 from gpupool.client.maps import Map
 from gpupool.client.monitoring import Readiness, checked_name, function_name, pool_stats
+from gpupool.client.references import OwnReference, Reference, load
 from gpupool.client.results import ApplyResult, AsyncResult, Callback, Gatherer, IMapIterator, MapResult
 from gpupool.client.session import Feed, Session, load_session, session_recipe
 from gpupool.description import Description

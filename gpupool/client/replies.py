@@ -1,6 +1,6 @@
 """An item's outcome between its arrival and its use.
 
-The receiver thread only copies bytes out of a worker's segment, and then releases the loan of their slot.
+The reading thread only copies bytes out of a worker's segment, and then releases the loan of their slot.
 Unpickling runs the user's code, so it is left to the thread that wants the value.
 """
 
@@ -26,17 +26,17 @@ class WorkerRaised(NamedTuple):
 # An exception stands for itself: it was raised in this process, on the way out or in.
 Outcome = payloads.Payload | payloads.Fetched | WorkerRaised | Failure | BaseException
 
-_ERRORS = (WorkerRaised, Failure, BaseException)
+ERRORS = (WorkerRaised, Failure, BaseException)
 
 
 def is_error(outcome: Outcome) -> bool:
-    return isinstance(outcome, _ERRORS)
+    return isinstance(outcome, ERRORS)
 
 
 def resolve(outcome: Outcome) -> tuple[bool, Any]:
     """Unpickles an outcome, and gives (True, the result) or (False, the exception)."""
     try:
-        if not isinstance(outcome, _ERRORS):
+        if not isinstance(outcome, ERRORS):
             return True, payloads.decode(outcome)
         if isinstance(outcome, WorkerRaised):
             return False, unpack_exception(payloads.decode(outcome.packed))
@@ -47,7 +47,7 @@ def resolve(outcome: Outcome) -> tuple[bool, Any]:
 
 
 class Replies:
-    """Copies outcomes out of workers' segments. Only the receiver thread uses it."""
+    """Copies outcomes out of workers' segments. Only the reading thread uses it."""
 
     def __init__(self, pool: Joined) -> None:
         self.readers = SegmentReaders(pool.address, pool.peer)

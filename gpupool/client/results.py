@@ -13,7 +13,6 @@ from gpupool.client.deadlock import wait_on
 from gpupool.client.encoding import Work
 from gpupool.client.maps import Map
 from gpupool.client.replies import Outcome, resolve
-from gpupool.client.threads import run_callback
 from gpupool.reentry import Latch, Reentered, unless_exiting
 from gpupool.values.payloads import SCALARS, Array, decode
 
@@ -144,15 +143,15 @@ class AsyncResult(Generic[T]):
 
     def _end(self) -> None:
         self._ended.set()
-        if self._ready is not self._ended and not self._connection.callbacks.post(self._call_back):
-            self._call_back()
+        if self._ready is not self._ended:
+            self._connection.callbacks.post(self._call_back)
 
     def _call_back(self) -> None:
         with suppress(IndexError):  # there are none, or they have been called
             on_success, on_error = self._callbacks.pop()
             succeeded, value = self._resolve()
             if callback := on_success if succeeded else on_error:
-                run_callback(lambda: callback(value))
+                self._connection.logs.run_callback(callback, value)
         self._ready.set()
 
 
@@ -190,8 +189,7 @@ class MapResult(AsyncResult[list[T]]):
         try:
             source.open()
             source.on_change = lambda: feeder.post(self._advance)
-            if not feeder.post(self._advance):
-                self._advance()
+            feeder.post(self._advance)
             source.hand_over()
         except BaseException:
             source.stop()

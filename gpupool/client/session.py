@@ -12,9 +12,10 @@ from gpupool.batching.options import Batching
 from gpupool.client import binding
 from gpupool.client.batch_maps import BatchMap
 from gpupool.client.functions import submit
-from gpupool.client.handle import REMOTE, Handle, Method, Reference, arrive
+from gpupool.client.handle import Handle, Method, arrive
 from gpupool.client.link import Link
 from gpupool.client.maps import Map
+from gpupool.client.references import REMOTE, Reference
 from gpupool.client.results import IMapIterator
 from gpupool.description import Description
 from gpupool.model.files import EXTERNAL_DATA_MARK, ModelSource, locate_model, model_identity

@@ -1,72 +1,80 @@
-"""A connection's own threads. The user's finalisers can run on them too: see `gpupool.reentry`."""
+"""A connection's own threads, none of which starts before it has work. The user's finalisers can run on them too."""
 
 import _thread
-import logging
 import queue
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import count
 
 from gpupool.reentry import Latch, start_thread
 
-logger = logging.getLogger("gpupool")
-
 Job = Callable[[], object]
 
+CANNOT_START = (OSError, RuntimeError)  # at the limit on threads, or as Python 3.12 exits
 _TICK = 0.025
 
 
+def are_greenlets() -> bool:
+    """Whether gevent has replaced threads."""
+    monkey = sys.modules.get("gevent.monkey")
+    return bool(monkey and monkey.is_module_patched("threading"))
+
+
 class Background:
-    """A thread that does jobs one after another."""
+    """A thread that does jobs one after another. A job must not raise."""
 
     def __init__(self) -> None:
         # Each job lies in a list of its own, so that taking it out claims it in one step.
         # The class is looked up only now, so that gevent's replacement is used.
         self._jobs: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
         self._is_open = True
-        self._thread: int | None = None
+        self._is_started = False
+        self._thread: dict[None, int] = {}  # of several that start at once, `setdefault` picks one
         self._ended = Latch()
 
     def start(self) -> None:
-        self._thread = start_thread(self._work)
+        start_thread(self._work)
+        self._is_started = True
 
-    def post(self, job: Job) -> bool:
-        """Queues a job. It returns False if the thread has closed, so that the job will never run."""
-        self._jobs.put(unclaimed := [job])
-        return self._is_open or _claim(unclaimed) is None
+    def post(self, job: Job) -> None:
+        """Queues a job, or does it here and now if the thread has closed or cannot start."""
+        if self._is_open and not self._is_started:
+            with suppress(*CANNOT_START):
+                self.start()
+        unclaimed = [job]
+        if self._is_started:
+            self._jobs.put(unclaimed)
+        if not (self._is_started and self._is_open):
+            _do_unless_claimed(unclaimed)
 
     def close(self) -> None:
         self._is_open = False
         self._jobs.put(None)
 
     def join(self) -> None:
-        if not self.is_current():
+        if self._is_started and not self.is_current():
             self._ended.wait()
 
     def is_current(self) -> bool:
-        return _thread.get_ident() == self._thread and not self._ended.is_set
+        return _thread.get_ident() == self._thread.get(None) and not self._ended.is_set
 
     def _work(self) -> None:
-        while (unclaimed := self._jobs.get()) is not None:
-            if job := _claim(unclaimed):
-                run_callback(job)
-                del job
-        self._ended.set()
+        me = _thread.get_ident()
+        if self._thread.setdefault(None, me) == me and not self._ended.is_set:
+            while (unclaimed := self._jobs.get()) is not None:
+                _do_unless_claimed(unclaimed)
+            self._ended.set()
 
 
-def _claim(unclaimed: list[Job]) -> Job | None:
+def _do_unless_claimed(unclaimed: list[Job]) -> None:
     try:
-        return unclaimed.pop()
+        job = unclaimed.pop()
     except IndexError:
-        return None
-
-
-def run_callback(job: Job) -> None:
-    try:
-        job()
-    except BaseException:
-        logger.exception("a callback raised")
+        return
+    job()
 
 
 class Relay:
@@ -79,31 +87,35 @@ class Relay:
     def __init__(self, loop: Callable[[Callable[[], bool]], None], allowance: Callable[[], float]) -> None:
         """`allowance` says how many seconds the loop's present step may take."""
         self.due = 0.0  # when its present step began, or when its sleep will end
+        self.is_started = False
         self._loop = loop
         self._allowance = allowance
+        self._numbers = count(1)
         self._runner = 0
+        self._watcher: dict[None, int] = {}  # of several that start at once, `setdefault` picks one
         self._stopped = Latch()
 
     def start(self) -> None:
         self._start_runner()
         start_thread(self._watch)
+        self.is_started = True
 
     def stop(self) -> None:
         self._stopped.set()
 
     def _start_runner(self) -> None:
-        self.due, runner = time.monotonic(), self._runner + 1
+        self.due, runner = time.monotonic(), next(self._numbers)
         start_thread(partial(self._loop, lambda: self._runner > runner))
-        self._runner = runner
+        self._runner = max(runner, self._runner)
 
     def _watch(self) -> None:
-        seen, pause = None, _TICK
-        while not self._stopped.wait(pause):
+        seen, pause, me = None, _TICK, _thread.get_ident()
+        while self._watcher.setdefault(None, me) == me and not self._stopped.wait(pause):
             due, pause = self.due, _TICK
             if due == seen:
                 late = time.monotonic() - due
                 pause = max(-late, _TICK)
                 if late > _TICK + self._allowance():
-                    with suppress(OSError):  # out of threads, for now
+                    with suppress(*CANNOT_START):
                         self._start_runner()
             seen = due

@@ -213,8 +213,9 @@ class EventLoop:
     def _execute(self, command: Command) -> None:
         match command:
             case Announce(m.Event()):
-                for caller in [caller for caller in self._core.callers.values() if not caller.is_observer][:1]:
-                    self._send(caller.peer, command.message)
+                callers = [peer for peer, caller in self._core.callers.items() if not caller.is_observer]
+                for peer in [*self._core.listeners(), *callers][:1]:
+                    self._send(peer, command.message)
             case Announce():
                 for peer in self._core.callers:
                     self._send(peer, command.message)

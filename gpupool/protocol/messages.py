@@ -49,7 +49,9 @@ class Failure(Record):
     singly.
     """
 
-    kind: Literal["startup", "lost", "timeout", "broken", "overloaded", "cancelled", "invalid", "raised", "too long"]
+    kind: Literal[
+        "startup", "lost", "timeout", "broken", "overloaded", "cancelled", "invalid", "raised", "deadlock", "too long"
+    ]
     message: str
     cause: bytes | None = None  # a packed exception; for "raised", the error itself
 
@@ -442,18 +444,13 @@ class Label(Record):
     name: str
 
 
-class Refused(Record):
-    """Says, for the statistics, that the caller has refused a call itself, as it had `max_pending` open."""
-
-    resident: int | None
-
-
 class Listener(Record):
     """What a caller wants of the workers' log records, and where a debugger can reach its user."""
 
     levels: dict[str, int]  # of the loggers that have one; the root's is under ""
     disabled_up_to: int  # the level that was given to `logging.disable`
     terminal: bytes | None  # the path of the caller's terminal, if it has one
+    has_threads: bool = True  # or else it reads only while it waits for an answer
 
 
 class Waiting(Record):
@@ -493,7 +490,6 @@ FromCaller = (
     | AskTraits
     | AskReady
     | Label
-    | Refused
     | Listener
     | Waiting
     | Close
@@ -692,7 +688,7 @@ class Drop(Record):
 class Listeners(Record):
     """Tells a worker of every caller's `Listener`."""
 
-    by_caller: dict[int, Listener]  # by peer number, the oldest first
+    by_caller: dict[int, Listener]  # by peer number; the first gets the records that belong to no call
 
 
 class Stop(Record):

@@ -82,7 +82,13 @@ class Dealers:
     def oldest(self) -> Frame | None:
         """Returns the oldest message that has not been discarded. After None, `descriptor` signals the next."""
         if not self._arrived:
-            self._receive()
+            frame = Frame()
+            _library.zmq_msg_init(place := ctypes.byref(frame))
+            # This says "receive into the frame, and append it unless that failed" as one call into C, so that no
+            # thread can be stopped holding a message that others cannot see.
+            self._arrived.extend(
+                compress((frame,), map(_DID_NOT_FAIL, map(_receive, (place,), (self._inbox,), (_DONTWAIT,))))
+            )
         frames = self._arrived[:1]
         return frames[0] if frames else None
 
@@ -91,15 +97,6 @@ class Dealers:
             self._arrived.remove(frame)
         except ValueError:  # another thread has
             pass
-
-    def _receive(self) -> None:
-        frame = Frame()
-        _library.zmq_msg_init(place := ctypes.byref(frame))
-        # This says "receive into the frame, and append it unless that failed" as one call into C, so that no thread
-        # can be stopped holding a message that others cannot see.
-        self._arrived.extend(
-            compress((frame,), map(_DID_NOT_FAIL, map(_receive, (place,), (self._inbox,), (_DONTWAIT,))))
-        )
 
     def close(self) -> None:
         self._inbox.value = self._sender.value = None  # ZeroMQ refuses a null socket

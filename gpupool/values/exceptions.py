@@ -23,6 +23,7 @@ _FAILURES: dict[str, type[Exception]] = {
     "overloaded": errors.Overloaded,
     "cancelled": CancelledError,
     "invalid": ValueError,
+    "deadlock": errors.GpuPoolError,
 }
 _ORT_CLASS = "_onnxruntime_class"  # the attribute in which `standing_for` marks an error
 _MAX_TEXT = 16 << 10  # in a Failure, which rides in a message

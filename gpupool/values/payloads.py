@@ -68,6 +68,10 @@ class Opened(Record, tag=4):
     """The outcome of an item that returned a generator, which stays in the worker as a stream."""
 
 
+class Itself(Record, tag=10):
+    """The outcome of a method that returned its own resident. The caller gets the handle."""
+
+
 class Outputs(Record, tag=5):
     """A list of plain arrays."""
 
@@ -103,7 +107,8 @@ class Tensor(Record, tag=9):
     arrays: list[Array | Stored]  # that one array, in a list so that it is fetched as `Outputs` are
 
 
-Payload = None | bool | int | float | str | Array | Short | Stored | Opened | Outputs | Feed | Merged | Several | Tensor
+_Scalar = None | bool | int | float | str
+Payload = _Scalar | Array | Short | Stored | Opened | Itself | Outputs | Feed | Merged | Several | Tensor
 SELF_CONTAINED = {*SCALARS, Array, Short}  # the payloads that never have a slot
 _WITH_ARRAYS = {Outputs, Feed, Merged, Tensor}
 Outline = tuple[Any, ...]  # a session's call without its values: the output names, then each input's name, dtype, shape

@@ -4,13 +4,18 @@ A generator that waits inside `with torch.autocast(...)` has left a mode set. Mo
 context variables, so each stream has a context of its own. A few keep them in the thread. In a worker that has
 imported one of those, each stream has a thread too, for which the main thread waits during a step. Other streams stay
 on the main thread, where the worker's SQLite connections, signals and CUDA graphs belong.
+
+A generator may also wait inside `with self.lock`. If a call then needs that lock, a watching thread closes the stream.
 """
 
 import atexit
 import contextvars
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import cache, partial
 from queue import SimpleQueue
 from types import AsyncGeneratorType, GeneratorType
@@ -18,12 +23,20 @@ from typing import Any
 
 import numpy as np
 
+from gpupool.errors import GpuPoolError
 from gpupool.reentry import start_thread
+from gpupool.worker import locks
 from gpupool.worker.scopes import Scope
 
 GENERATORS = (GeneratorType, AsyncGeneratorType)
 
 _KEEP_MODES_IN_THREADS = {"torch", "jax", "tensorflow"}
+
+_WATCH_ROUND = 0.5  # seconds; a call must wait for a lock in two rounds
+_HELD_A_LOCK = (
+    "deadlock: this stream was closed, as it held a lock while it yielded, and another call in its worker needed that "
+    "lock. Yield outside the lock, return a list, or give each stream an object of its own."
+)
 
 _Action = Callable[[Any, contextvars.Context], Any]
 
@@ -33,24 +46,58 @@ class Streams:
 
     def __init__(self) -> None:
         self._open: dict[tuple[int, int | None], _Stream] = {}
+        self._is_watched = False
+        self._watch_changing = threading.Lock()
 
     def open(self, caller: int, pin: int, generator: Any, scope: Scope) -> None:
         kind = _ThreadedStream if sys.modules.keys() & _KEEP_MODES_IN_THREADS else _Stream
         self._open[caller, pin] = kind(generator, scope)
+        with self._watch_changing, suppress(OSError):  # with no thread to be had, the next stream tries again
+            if not self._is_watched:
+                start_thread(self._watch, may_be_greenlet=False)
+                self._is_watched = True
 
     def scope(self, caller: int, pin: int | None) -> Scope:
         return self._open[caller, pin].scope
 
     def advance(self, caller: int, pin: int | None, _: object) -> Any:
-        return self._open[caller, pin].do(_step)
+        stream = self._open[caller, pin]
+        with stream.in_use:
+            if stream.held_a_lock:
+                raise GpuPoolError(_HELD_A_LOCK)
+            return stream.do(_step)
 
     def drop(self, caller: int, pin: int) -> None:
-        stream = self._open.pop((caller, pin))
-        try:
-            stream.do(_close)
-        except BaseException:  # its reader has gone, so there is nobody to tell
-            traceback.print_exc()
-        stream.end()
+        stream = self._open[caller, pin]
+        with stream.in_use:
+            stream.close(_close)
+            del self._open[caller, pin]
+            stream.end()
+
+    def _watch(self) -> None:
+        waits: set[tuple[object, Any]] = set()
+        while True:
+            time.sleep(_WATCH_ROUND)
+            with self._watch_changing:
+                if not self._open:
+                    self._is_watched = False
+                    return
+            waits = self._free_locks(waits)
+
+    def _free_locks(self, earlier_waits: set[tuple[object, Any]]) -> set[tuple[object, Any]]:
+        """Closes each paused stream whose lock the running code has needed for a whole round. It returns the waits."""
+        streams = list(self._open.values())
+        waits = locks.awaited_by({threading.main_thread().ident, *(each.thread for each in streams)})
+        needed = {lock for _, lock in waits & earlier_waits}
+        is_loop_running = bool(_event_loop.cache_info().currsize) and _event_loop().is_running()
+        for stream in streams if needed or is_loop_running else ():
+            if stream.in_use.acquire(blocking=False):
+                held = locks.held_by(stream.generator)
+                if held & needed or any(map(locks.is_awaited_by_task, held)):
+                    stream.held_a_lock = True
+                    stream.close(_close if held & needed else _close_on_running_loop)
+                stream.in_use.release()
+        return waits
 
 
 class _Stream:
@@ -58,11 +105,20 @@ class _Stream:
 
     def __init__(self, generator: Any, scope: Scope) -> None:
         self.scope = scope
-        self._generator = generator
+        self.generator = generator
+        self.thread: int | None = None  # its own, if it has one
+        self.in_use = threading.Lock()  # keeps the watching thread from it
+        self.held_a_lock = False  # and was closed for that
         self._context = _own_context()
 
     def do(self, action: _Action) -> Any:
-        return action(self._generator, self._context)
+        return action(self.generator, self._context)
+
+    def close(self, action: _Action) -> None:
+        try:
+            self.do(action)
+        except BaseException:  # its reader has gone, or gets another error
+            traceback.print_exc()
 
     def end(self) -> None:
         pass
@@ -75,7 +131,7 @@ class _ThreadedStream(_Stream):
         super().__init__(generator, scope)
         self._requests: SimpleQueue[tuple[_Action, Any] | None] = SimpleQueue()
         self._outcomes: SimpleQueue[tuple[bool, Any]] = SimpleQueue()
-        start_thread(partial(self._serve, _inherited_modes()), may_be_greenlet=False)
+        self.thread = start_thread(partial(self._serve, _inherited_modes()), may_be_greenlet=False)
 
     def do(self, action: _Action) -> Any:
         """Runs `action` on the stream's thread, and waits for it."""
@@ -101,7 +157,8 @@ class _ThreadedStream(_Stream):
                 self._outcomes.put((True, super().do(action)))
             except BaseException as error:
                 self._outcomes.put((False, error))
-        del self._generator, self.scope  # now, as a finaliser of the user's must not run beside the next call
+        self.generator = None
+        del self.scope  # now, as a finaliser of the user's must not run beside the next call
         self._outcomes.put((True, None))
 
 
@@ -135,6 +192,11 @@ def _close(generator: Any, context: contextvars.Context) -> None:
         context.run(generator.close)
     else:
         complete(generator.aclose(), context)
+
+
+def _close_on_running_loop(generator: Any, context: contextvars.Context) -> None:
+    loop = _event_loop()
+    loop.call_soon_threadsafe(partial(loop.create_task, generator.aclose(), context=context))
 
 
 def drain(generator: Any) -> Any:

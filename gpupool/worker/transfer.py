@@ -1,5 +1,6 @@
 """Takes values out of callers' segments, and puts outcomes into this worker's."""
 
+import re
 import reprlib
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +17,11 @@ from gpupool.values.pickling import Pickled, Pickler
 from gpupool.values.segment import SegmentReaders, SegmentWriter
 
 BYTE_SLICE = 1 << 20  # once a chunk's outcomes take this many bytes, the rest of it is handed back
+_GENERATOR_ADVICE = (
+    "Only a generator that a loaded object's method returns by itself becomes a stream. Load a class whose method "
+    "yields the parts, such as `segments, info = self.model.transcribe(audio); yield info; yield from segments`, or "
+    "returns `list(segments), info`."
+)
 _QUICK_TO_MEASURE = {*payloads.SCALARS, np.ndarray}
 
 
@@ -119,4 +125,6 @@ def pickle_result(recipient: int | None, result: object) -> Pickled:
         error = MaybeEncodingError(reason, None)
         error.value = reprlib.repr(result)  # not its own `repr`, which may be huge or fail
         error.args = (error.exc, error.value)
+        if isinstance(reason, TypeError) and re.search(r"pickle '(async_)?generator'", str(reason)):
+            error.add_note(_GENERATOR_ADVICE)
         raise error from reason

@@ -272,7 +272,7 @@ def test_futures_work_with_wait_and_asyncio(pool, tmp_path):
 def test_a_callback_may_raise_or_use_the_pool(pool, caplog):
     seen = []
     assert pool.apply_async(abs, [-1], callback=lambda _: 1 / 0).get() == 1
-    assert "a callback raised" in caplog.text
+    wait_until(lambda: "a callback raised" in caplog.text)
 
     def chain(value):
         seen.append(pool.apply_async(abs, [-2], callback=seen.append).get() + pool.map_async(abs, [value]).get()[0])

@@ -27,14 +27,14 @@ from unittest import mock
 import numpy as np
 
 import gpupool
-from gpupool.client.connection import Connection
+from gpupool.client.receiver import Receiver
 from gpupool.reentry import Reentered
 from tests.support import models
 
 MAIN = threading.get_ident()
 LARGE = np.arange(3000.0)  # which takes a slot
 DOUBLE = models.model_bytes("g (float[N,2] x) => (float[N,2] y) { y = Add(x, x) }")
-RECEIVER = Connection._receive_until_hangup.__code__
+RECEIVER = Receiver._receive_until_relieved.__code__
 TRACED = os.path.dirname(gpupool.__file__), concurrent.futures._base.__file__
 
 

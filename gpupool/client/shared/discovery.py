@@ -17,12 +17,11 @@ import msgspec
 from gpupool import context
 from gpupool.client.connection import Connection
 from gpupool.client.link import Link, in_turn, join, require_main_hub
+from gpupool.client.logs import logger
 from gpupool.client.monitoring import observe_pools
 from gpupool.client.server import variables_set_since
 from gpupool.client.shared.traits import FAMILY, differences, explain, pool_key, traits_of, with_program
-from gpupool.client.threads import logger
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
-from gpupool.forks import notice_fork
 from gpupool.protocol import control
 from gpupool.protocol.launch import launch
 from gpupool.protocol.messages import AskTraits, AwaitReady, PoolSetup, Sharing, Traits, Variables
@@ -63,9 +62,8 @@ class SharedLink(Link):
     @property
     def current(self) -> Connection | None:
         """The connection that this process has to the pool, if it is still good."""
-        notice_fork()
         connection = self._connection
-        return connection if connection is not None and connection.is_open and self._user == os.geteuid() else None
+        return connection if connection is not None and connection.is_usable() and self._user == os.geteuid() else None
 
     def connection(self, may_start: bool = True) -> Connection:
         """Without `may_start`, it raises `PoolBroken` where there is no pool to join."""

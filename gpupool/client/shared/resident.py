@@ -22,15 +22,14 @@ import msgspec
 from gpupool import context
 from gpupool.client import server
 from gpupool.client.connection import Connection
-from gpupool.client.handle import REMOTE, Reference, load
 from gpupool.client.link import connection_to, in_turn
+from gpupool.client.logs import logger
+from gpupool.client.references import REMOTE, Reference, load
 from gpupool.client.session import identity_of
 from gpupool.client.settings import inheritance
 from gpupool.client.shared.discovery import SharedLink
-from gpupool.client.threads import logger
 from gpupool.description import Description
 from gpupool.errors import PoolBroken, StartupError
-from gpupool.forks import notice_fork
 from gpupool.protocol.files import locate, open_files
 from gpupool.protocol.messages import CheckSources, Hold, Loaded, PoolSetup, Unload, Variables
 from gpupool.reentry import unless_exiting
@@ -110,9 +109,8 @@ class SharedReference(Reference):
         return self.local()
 
     def ready_connection(self) -> Connection | None:
-        notice_fork()
         held_at = self._held_at
-        return held_at if held_at is not None and held_at.is_open else None
+        return held_at if held_at is not None and held_at.is_usable() else None
 
     def connect(self) -> tuple[Connection, int]:
         connection = self.ready_connection() or in_turn(self, lambda: self.ready_connection() or self._attach())
@@ -131,7 +129,7 @@ class SharedReference(Reference):
     def unload(self) -> None:
         self._is_unloaded = True
         references.pop((self.link.key, self.token), None)
-        connection, self._held_at = self.ready_connection(), None
+        connection, self._held_at, self.works = self.ready_connection(), None, {}
         if connection is not None:
             connection.ask(partial(Unload, resident=self.resident))
             _leave_if_unused(connection)

@@ -155,8 +155,6 @@ class Core:
                 if message != caller.listener and not caller.is_observer:
                     caller.listener = message
                     self._tell_of_listeners(self.workers.values())
-            case m.Refused():
-                self.calls.meters.count_failure(message.resident, "overloaded", 1)
             case m.Close():
                 self._closing.add(caller)
             case _:
@@ -246,9 +244,14 @@ class Core:
         else:
             self.outbox.append(asker.answer(failure=m.Failure("invalid", f"it has no resident {resident!r}")))
 
+    def listeners(self) -> dict[int, m.Listener]:
+        """The callers that want log records: those that read at any time, oldest first, and then the newest others."""
+        found = [(peer, caller.listener) for peer, caller in self.callers.items() if caller.listener]
+        return dict(sorted(found, key=lambda each: (0, each[0]) if each[1].has_threads else (1, -each[0])))
+
     def _tell_of_listeners(self, workers: Iterable[Worker]) -> None:
         """Lets workers know which log records each caller wants."""
-        listeners = m.Listeners({peer: caller.listener for peer, caller in self.callers.items() if caller.listener})
+        listeners = m.Listeners(self.listeners())
         self.outbox += [Send(worker.peer, listeners) for worker in workers if worker.state is not WorkerState.STARTING]
 
     # Workers

@@ -1,0 +1,41 @@
+"""A connection's outgoing messages. Any thread sends, and takes no lock to do so."""
+
+from collections.abc import Callable
+from itertools import count
+
+import msgspec
+
+from gpupool.protocol import messages as m
+
+
+class Outbox:
+    """Sends a process's messages to the coordinator, and never waits for another thread.
+
+    A sender adds its message, and then sends all that are there. A message is removed only after it has been sent, so
+    one whose thread has stopped goes with the next, in order. It may thus be sent twice: the coordinator knows it by
+    its serial number, and acts on it once.
+    """
+
+    def __init__(self, send: Callable[[bytes], bool], on_lost: Callable[[], None]) -> None:
+        self._send = send
+        self._on_lost = on_lost
+        self._serials = count(1)  # 0 is the greeting's
+        self._unsent: dict[int, msgspec.Raw] = {}
+
+    def post(self, message: m.Record, most_held: int = 0) -> None:
+        """The message may wait for company until the next `flush`, or until `most_held` messages are waiting."""
+        packed = msgspec.Raw(m.pack(message))
+        self._unsent[next(self._serials)] = packed
+        if len(self._unsent) >= most_held:
+            self.flush()
+
+    def flush(self) -> None:
+        if not (messages := self._unsent.copy()):
+            return
+        together = m.pack(messages)
+        fits = len(together) <= m.MAX_MESSAGE
+        for data in [together] if fits else [m.pack(dict([each])) for each in messages.items()]:
+            if not self._send(data):
+                self._on_lost()
+        for serial in messages:
+            self._unsent.pop(serial, None)

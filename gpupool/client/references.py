@@ -1,0 +1,191 @@
+"""A handle's reference knows how to reach its resident, and keeps a ready-made request for each method."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from gpupool import context
+from gpupool.client.connection import Connection
+from gpupool.client.encoding import Batcher, Work
+from gpupool.client.link import Link
+from gpupool.description import Description
+from gpupool.forks import after_fork, notice_children, notice_fork, when_forking
+from gpupool.protocol.messages import ClosePin, Describe, Label, Load, Loaded, Unload, Variables
+from gpupool.reentry import unless_exiting
+from gpupool.values.exceptions import exception_for
+from gpupool.values.pickling import Pickled
+from gpupool.values.recipes import recipe_file
+
+REMOTE = object()  # stands in for the local object everywhere but in the resident's own workers
+
+_only_references: set[object] = set()  # the identities of residents whose handles have never left this process
+when_forking(_only_references.clear)
+after_fork(_only_references.clear)  # a fork from C runs no hook beforehand
+
+
+class Reference:
+    """Leads to a resident of a private pool. When that pool ends, so does the resident."""
+
+    pin: int | None = None
+
+    def __init__(self, link: Link, resident: int, description: Description) -> None:
+        self.link = link
+        self.resident = resident
+        self.description = description
+        self.classes: list[type] = []  # the recipe's, which results may be instances of
+        self.works: dict[str, Work] = {}  # by method; they have no keeper, as that would make a cycle
+        self.described_at = 0  # how many reloads its connection had seen
+
+    @property
+    def identity(self) -> object:
+        """Equal for all references to the same resident."""
+        return self.link.address, self.resident
+
+    def local(self) -> Any:
+        """Gives the resident itself if it lives in this process, and otherwise `REMOTE`.
+
+        A handle that arrives in its own worker turns into the resident. One that arrived while that had failed finds it
+        here once it is back.
+        """
+        if context.worker is None or context.worker.address != self.link.address:
+            return REMOTE
+        if self.resident in context.worker.residents:
+            return self.in_own_worker()
+        if failure := context.worker.failures.get(self.resident):
+            raise exception_for(failure)
+        raise ValueError("this resident has been unloaded")
+
+    def ready_connection(self) -> Connection | None:
+        """Gives the connection, if a call can be made without waiting for anything."""
+        notice_fork()
+        connection = self.link._connection
+        return connection if connection is not None and not connection.inherited else None
+
+    def connect(self) -> tuple[Connection, int]:
+        return self.link.connection(), self.resident
+
+    def is_ready(self) -> bool:
+        """Whether `work` returns without waiting for a pool, a load or a description."""
+        connection = self.ready_connection()
+        return connection is not None and (not connection.is_usable() or connection.reloads == self.described_at)
+
+    def work(self, method: str) -> Work:
+        """Gives what all the calls of a method have in common, which is worked out once and kept in `works`."""
+        connection, resident = self.connect()
+        self.describe()
+        works, description = self.works, self.description  # in this order, so that no later call gets an older one
+        if (work := works.get(method)) is not None and work.connection is connection:
+            return work
+        work = Work(connection, None, None, resident, method, self.pin)
+        work.takes_feed = description.signature is not None and method == "run"
+        if self.pin is None and (batchable := description.batchable.get(method)) is not None:
+            work.batcher = Batcher(batchable)
+        work.request = work.blank_request()
+        works[method] = work
+        return work
+
+    def describe(self) -> Description:
+        """Gives the resident's description, as of its last reload."""
+        connection = self.ready_connection()
+        if connection is not None and connection.is_usable() and (reloads := connection.reloads) != self.described_at:
+            self.set_description(connection.ask(partial(Describe, resident=self.resident)), reloads)
+        return self.description
+
+    def set_description(self, packed: bytes, reloads: int) -> None:
+        self.description = msgspec.msgpack.decode(packed, type=Description)
+        self.works, self.described_at = {}, reloads
+
+    def label(self, name: str) -> None:
+        connection, resident = self.connect()
+        connection.ask(partial(Label, resident=resident, name=name))
+
+    def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """Says how another process builds the same reference, in the manner of `__reduce__`."""
+        return _rebuild, (self.link.address, self.resident, self.description.brief())
+
+    def in_own_worker(self) -> Any:
+        """Gives the resident itself to a handle that has just arrived in one of its workers, and otherwise `REMOTE`."""
+        worker = context.worker
+        if worker is None or worker.address != self.link.address or self.resident not in worker.residents:
+            return REMOTE
+        worker.resolved.add(self.resident)
+        worker.lend(worker.residents[self.resident])
+        return worker.residents[self.resident]
+
+
+class OwnReference(Reference):
+    """The reference that a load gave. If it was never pickled or forked, it frees the resident when it is collected."""
+
+    _is_built = False  # Ctrl-C can leave it otherwise
+
+    def __init__(self, link: Link, resident: int, description: Description) -> None:
+        super().__init__(link, resident, description)
+        with suppress(OSError):  # with no descriptor left to watch for forks by, the resident stays
+            notice_children()
+            _only_references.add(self.identity)
+        self._is_built = True
+
+    def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        _only_references.discard(self.identity)
+        return super().reduce()
+
+    @unless_exiting
+    def __del__(self) -> None:
+        if self._is_built and self.identity in _only_references and (connection := self.ready_connection()):
+            with suppress(OSError, KeyError):
+                notice_children()  # a fork from C has the handle too
+                _only_references.remove(self.identity)
+                connection.send(Unload(0, self.resident))
+
+
+class PinnedReference(Reference):
+    """Leads to one worker's resident. It never moves to another pool, as that worker's state would stay behind."""
+
+    def __init__(self, original: Reference) -> None:
+        self.connection, resident = original.connect()
+        super().__init__(original.link, resident, original.describe())
+        self._original = original  # held, as a resident may live only while its reference does
+        self.pin: int = self.connection.new_id()
+
+    @unless_exiting
+    def close(self) -> None:
+        self.connection.send(ClosePin(self.pin))
+
+    def local(self) -> Any:
+        return REMOTE
+
+    def is_ready(self) -> bool:
+        return True
+
+    def describe(self) -> Description:
+        """A pin keeps the version that it began with."""
+        self.described_at = self.connection.reloads
+        return self.description
+
+    def connect(self) -> tuple[Connection, int]:
+        return self.connection, self.resident
+
+    def reduce(self) -> Any:
+        raise TypeError("a pinned handle cannot leave its process; send the original, and pin it there")
+
+
+def load(
+    connection: Connection, recipe: Pickled, name: str, token: str | None = None, variables: Variables | None = None
+) -> Loaded:
+    """Has every worker build a resident, and waits until they have."""
+    with recipe_file(recipe) as fd:
+        key = connection.deposit(fd)
+    printable = name.encode(errors="backslashreplace").decode()
+    try:
+        answer = connection.ask(partial(Load, resident=key, name=printable, token=token, variables=variables))
+    except KeyboardInterrupt:
+        connection.send(Unload(0, key))  # there will be no handle to unload it by
+        raise
+    return msgspec.msgpack.decode(answer, type=Loaded)
+
+
+def _rebuild(address: str, resident: int, description: Description) -> Reference:
+    return Reference(Link(address), resident, description)
