@@ -7,9 +7,10 @@ import multiprocessing
 import os
 import re
 import sys
+from collections.abc import Iterator
+from itertools import islice
 
 from gpupool import context
-from gpupool.protocol.files import holds_no_modules
 from gpupool.protocol.host import ProcessInfo, naming_limits, process_info
 from gpupool.protocol.messages import Server, Variables
 
@@ -23,7 +24,8 @@ _SERVERS_OWN = re.compile(
     re.VERBOSE,
 )
 # These mark a process that its parent has started by exec, and would start again.
-_OF_A_CHILD = ("WERKZEUG_RUN_MAIN", "FORKED_BY_MULTIPROCESSING", "RQ_JOB_ID")
+_CHILD_MARKERS = ("WERKZEUG_RUN_MAIN", "FORKED_BY_MULTIPROCESSING", "RQ_JOB_ID")
+_MOST_ENTRIES = 256  # that are looked at in one folder of `sys.path`
 
 # These variables choose the GPUs, so it is no use to set them in a worker that is running.
 PLACEMENT = (b"CUDA_VISIBLE_DEVICES", b"CUDA_DEVICE_ORDER")
@@ -40,9 +42,26 @@ def this_server() -> Server:
     *_, top = _ancestry()
     path = dict.fromkeys(os.path.abspath(os.fsencode(entry)) for entry in sys.path if isinstance(entry, str))
     _with_modules.add(directory := os.getcwdb())  # it always counts, as the server may soon write there
-    empty = [entry for entry in path if entry not in _with_modules and holds_no_modules(entry)]
+    empty = [entry for entry in path if entry not in _with_modules and _holds_no_modules(entry)]
     _with_modules.update(path.keys() - empty)
     return Server((top.pid, top.started), os.fsencode(sys.executable), directory, list(path), empty, _environment())
+
+
+def _holds_no_modules(entry: bytes) -> bool:
+    """Whether an entry of `sys.path` is a folder with nothing in it but folders of data, as Dask gives each worker."""
+    try:
+        return all(each.is_dir() and not any(map(_may_be_code, _entries(each.path))) for each in _entries(entry))
+    except OSError:  # a zip file, or a name that only some import hook knows
+        return False
+
+
+def _entries(folder: bytes) -> Iterator[os.DirEntry[bytes]]:
+    with os.scandir(folder) as entries:
+        yield from islice(entries, _MOST_ENTRIES)
+
+
+def _may_be_code(entry: os.DirEntry[bytes]) -> bool:
+    return entry.is_dir() or entry.name.endswith((b".py", b".pyc", b".so"))
 
 
 def variables_set_since(server: Server, earlier: Variables) -> Variables:
@@ -65,7 +84,7 @@ def _environment() -> dict[bytes, bytes]:
 def restarting_parent() -> tuple[int, int] | None:
     """The pid and start time of this web worker's master, which would restart it. None in any other process."""
     me, *ancestors = _ancestry()
-    is_worker = me.is_fork or multiprocessing.parent_process() or any(name in os.environ for name in _OF_A_CHILD)
+    is_worker = me.is_fork or multiprocessing.parent_process() or any(name in os.environ for name in _CHILD_MARKERS)
     return (ancestors[0].pid, ancestors[0].started) if ancestors and is_worker else None
 
 

@@ -75,8 +75,8 @@ class WorkerProcess:
                 bufsize=0,
                 process_group=0,
             )
-            pipes = {1: self._process.stdout, 2: self._process.stderr}
-            self._relayed = {fd: Latch() for fd, pipe in pipes.items() if pipe is not None}
+            pipes = {fd: pipe for fd, pipe in ((1, self._process.stdout), (2, self._process.stderr)) if pipe}
+            self._relayed = {fd: Latch() for fd in pipes}
             try:
                 for fd in self._relayed:
                     start_thread(partial(self._relay, pipes[fd], fd))
@@ -116,9 +116,8 @@ class WorkerProcess:
         self._descriptors.close()
         self.worker.pages.clear()
 
-    def _relay(self, pipe: IO[bytes] | None, fd: int) -> None:
+    def _relay(self, pipe: IO[bytes], fd: int) -> None:
         """Copies the worker's stdout or stderr to ours. It has a thread, so a full pipe stalls only that worker."""
-        assert pipe is not None
         with pipe:
             while data := pipe.read(65536):
                 if fd == 2:

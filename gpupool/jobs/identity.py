@@ -21,6 +21,7 @@ from gpupool.errors import JobError
 from gpupool.jobs.errors import WrongOption
 from gpupool.model.files import external_data_names, locate_model
 from gpupool.protocol.files import MISSING, WEIGHTS_ENDINGS, source_version
+from gpupool.protocol.host import file_version
 from gpupool.protocol.messages import CALLS, Reading, Source
 
 _CODE = (".py", ".pyc", ".so")
@@ -157,14 +158,14 @@ def weight_digests(files: dict[str, FileRead]) -> dict[str, FileDigest]:
             continue
         if version != read.version:
             raise _weights_changed(f"{path} has changed since it was read")
-        seen[path.removeprefix(here)] = FileDigest(_cached_digest(path, version), read.is_at_load)
+        seen[path.removeprefix(here)] = FileDigest(_cached_digest(path, file_version(path)), read.is_at_load)
     return seen
 
 
 def require_same_weights(recorded: dict[str, Any]) -> None:
     """Raises if one of the recorded files is still there, and has other contents."""
     for path, (digest, _) in recorded.items():
-        if (version := _version(path)) != MISSING and _cached_digest(os.path.abspath(path), version) != digest:
+        if _version(path) != MISSING and _cached_digest(os.path.abspath(path), file_version(path)) != digest:
             raise _weights_changed(f"{path} is not what it was")
 
 
@@ -195,7 +196,8 @@ def _version(path: str) -> str:
 
 
 @lru_cache(4096)
-def _cached_digest(path: str, version: str) -> str:
+def _cached_digest(path: str, version: tuple[int, ...] | None) -> str:
+    """Unlike the version of a pool's source, this one changes with every write."""
     return file_digest(path)
 
 

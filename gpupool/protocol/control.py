@@ -33,10 +33,11 @@ def new_address(key: str = "") -> str:
     return f"gpupool-{os.geteuid()}-{key}{os.urandom(8).hex()}"
 
 
-def addresses(key: str = "") -> list[str]:
-    """Lists the addresses of this user's pools, or of the shared ones whose keys begin with `key`."""
+def addresses(key: str = "", user: int | None = None) -> list[str]:
+    """Lists the addresses of a user's pools, or of the shared ones whose keys begin with `key`."""
+    prefix = f"gpupool-{os.geteuid() if user is None else user}-{key}"
     with open("/proc/net/unix", errors="replace") as sockets:
-        return sorted(set(re.findall(rf" @(gpupool-{os.geteuid()}-{key}[0-9a-f]+)$", sockets.read(), re.MULTILINE)))
+        return sorted(set(re.findall(rf" @({prefix}[0-9a-f]+)$", sockets.read(), re.MULTILINE)))
 
 
 def zmq_endpoint(address: str) -> str:

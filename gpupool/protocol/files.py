@@ -4,21 +4,23 @@ import fcntl
 import os
 import stat
 import zlib
-from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
-from itertools import islice
 from typing import NamedTuple
 
 MISSING = "missing"  # the version of a file that is not there
 
 WEIGHTS_ENDINGS: tuple[str, ...] = (".onnx", ".ort", "_data", ".data", ".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 WEIGHTS_ENDINGS += (".gguf", ".engine", ".plan", ".h5", ".keras", ".tflite", ".model", ".joblib")
+ARRAY_ENDINGS = (".npy", ".npz")  # as often inputs as weights
+SETTINGS_ENDINGS = (".json", ".yaml", ".yml")
 # Logs, locks, SQLite's journals and Python's caches, which come and go beside the files that matter.
 LITTER_ENDINGS = (".log", ".lock", "-wal", "-shm", "-journal", "__pycache__")
 
 _SAMPLE = 4096  # bytes
-_MOST_ENTRIES = 256  # that are looked at in one folder
+# A file that may be a database is never sampled, as closing it would drop this process's locks on it.
+_SAMPLED = tuple({*WEIGHTS_ENDINGS, *ARRAY_ENDINGS, *SETTINGS_ENDINGS} - {"_data", ".data", ".bin"})
+_SAMPLED += (".onnx_data", ".onnx.data", "model.bin")
 
 
 def source_version(path: bytes, kind: str, found_at: bytes | None = None) -> str:
@@ -37,7 +39,7 @@ def source_version(path: bytes, kind: str, found_at: bytes | None = None) -> str
             return MISSING
         # Not the ctime, which a chown changes too.
         version = f"{info.st_ino}:{info.st_size}:{info.st_mtime_ns}"
-        if not is_weights(path):
+        if not os.fsdecode(path).endswith(_SAMPLED):
             return version
         # One model's weights always have the same size, and an archive may give them all the same time.
         with open(found_at or path, "rb", buffering=0) as file:
@@ -46,20 +48,8 @@ def source_version(path: bytes, kind: str, found_at: bytes | None = None) -> str
         return MISSING
 
 
-def is_same_inode(version: str, other: str) -> bool:
-    """Whether two versions are of one file, which has at most been changed in place."""
-    return version.partition(":")[0] == other.partition(":")[0]
-
-
 def is_weights(path: bytes) -> bool:
     return os.fsdecode(path).endswith(WEIGHTS_ENDINGS)
-
-
-def beginning(path: bytes, size: int) -> bytes:
-    """A file's first bytes, if it has any. It is not for workers, as closing a database drops that process's locks."""
-    with suppress(OSError), open(path, "rb") as file:
-        return file.read(size)
-    return b""
 
 
 def locate(kind: str, name: bytes, search_path: list[bytes]) -> bytes:
@@ -70,23 +60,6 @@ def locate(kind: str, name: bytes, search_path: list[bytes]) -> bytes:
     if spec is None or not (spec.has_location or spec.submodule_search_locations):
         return b""
     return os.fsencode(os.path.realpath(spec.origin or next(iter(spec.submodule_search_locations or ()))))
-
-
-def holds_no_modules(entry: bytes) -> bool:
-    """Whether an entry of `sys.path` is a folder with nothing in it but folders of data, as Dask gives each worker."""
-    try:
-        return all(each.is_dir() and not any(map(_may_be_code, _entries(each.path))) for each in _entries(entry))
-    except OSError:  # a zip file, or a name that only some import hook knows
-        return False
-
-
-def _entries(folder: bytes) -> Iterator[os.DirEntry[bytes]]:
-    with os.scandir(folder) as entries:
-        yield from islice(entries, _MOST_ENTRIES)
-
-
-def _may_be_code(entry: os.DirEntry[bytes]) -> bool:
-    return entry.is_dir() or entry.name.endswith((b".py", b".pyc", b".so"))
 
 
 class OpenFile(NamedTuple):

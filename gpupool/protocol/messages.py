@@ -744,8 +744,8 @@ class Sources(Record):
     """What has changed among a worker's sources. It precedes the answer or the build that they went into."""
 
     readings: dict[Source, Reading | None] = {}  # None withdraws one
-    data: set[bytes] = set()  # files that have turned out to be no source
-    databases: set[bytes] = set()  # files that the worker keeps open for writing, with links followed
+    data: set[bytes] = set()  # files that the worker writes, or that its calls read as they change
+    databases: set[bytes] = set()  # files that the worker may change in place, with links followed
     made: dict[bytes, str] = {}  # files that were written during a build, with their versions
     has_read_argv: bool = False  # code in the worker has looked at `sys.argv`
 

@@ -18,16 +18,20 @@ from typing import Any, Protocol
 from gpupool.importing import when_imported
 from gpupool.protocol.messages import SourceKind
 
+_ABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks)  # which shutil consults
+
 
 class FileWatcher(Protocol):
     """Is told of each use of a file, and of the `frame` of the code that uses it.
 
-    Paths are absolute, with links left as they are. `is_whole` says that a write replaces the file.
+    Paths are absolute, with links left as they are. A file that is opened for `updating` may never be written:
+    that is how `numpy.memmap` opens one by default.
     """
 
     def importing(self, path: str, is_module: bool, frame: FrameType) -> None: ...
     def reading(self, path: str, kind: SourceKind, frame: FrameType) -> None: ...
-    def writing(self, path: str, is_whole: bool) -> None: ...
+    def updating(self, path: str, frame: FrameType) -> None: ...
+    def writing(self, path: str, replaces_file: bool) -> None: ...
     def opening_model(self, path: str, session: object, frame: FrameType) -> None: ...
 
 
@@ -55,6 +59,8 @@ def install(watcher: FileWatcher) -> None:
         if type(mode) is str and (found := _absolute(file)):
             if "r" in mode and "+" not in mode:
                 reading(found, "file", here(1))
+            elif "r" in mode:
+                watcher.updating(found, here(1))
             else:
                 writing(found, "w" in mode or "x" in mode)
         return plain_open(file, mode, *args, **kwargs)
@@ -63,6 +69,8 @@ def install(watcher: FileWatcher) -> None:
         if isinstance(flags, int) and kwargs.get("dir_fd") is None and (found := _absolute(path)):
             if flags & os.O_ACCMODE == os.O_RDONLY:
                 reading(found, "file", here(1))
+            elif flags & os.O_RDWR and not flags & (os.O_CREAT | os.O_TRUNC | os.O_APPEND):
+                watcher.updating(found, here(1))
             else:
                 writing(found, bool(flags & (os.O_TRUNC | os.O_EXCL)))
         return os_open(path, flags, *args, **kwargs)
@@ -116,9 +124,12 @@ def watching_stat(looking_at: Callable[[str, FrameType], None]) -> Iterator[None
         return plain(path, **options)
 
     _replace(os, "stat", stat)
+    wrapper = os.stat
     try:
         yield
     finally:
+        for able in _ABILITIES:
+            able.discard(wrapper)
         os.stat = plain
 
 
@@ -143,7 +154,7 @@ def _replace(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None
     plain = getattr(module, name)
     functools.update_wrapper(wrapper, plain).__module__ = module.__name__
     setattr(module, name, builtin := _Builtin(wrapper))
-    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):  # which shutil consults
+    for able in _ABILITIES:
         if plain in able:
             able.add(builtin)
 

@@ -18,27 +18,27 @@ class KeptModels:
     def __init__(self, worker: WorkerContext, sources: SourceTracker) -> None:
         self._worker = worker
         self._sources = sources
-        self._offered: dict[bytes, int] = {}  # as in `Build`
-        self._used: list[bytes] | None = None  # by the running factory; None during a call
+        self._keys: dict[bytes, int] = {}  # as in `Build`
+        self._files_of_build: list[bytes] | None = None  # by the running factory; None during a call
 
     @contextmanager
-    def building(self, offered: dict[bytes, int]) -> Iterator[list[bytes]]:
+    def building(self, keys: dict[bytes, int]) -> Iterator[list[bytes]]:
         """Gives a list, which gathers the files of the sessions that are built inside the block."""
-        outer = self._offered, self._used
-        self._offered, self._used = offered, []
+        outer = self._keys, self._files_of_build
+        self._keys, self._files_of_build = keys, []
         try:
-            yield self._used
+            yield self._files_of_build
         finally:
-            self._offered, self._used = outer
+            self._keys, self._files_of_build = outer
 
     @contextmanager
     def readable(self, model: str) -> Iterator[str]:
         """Gives a path from which the model can be read during the block: its own, unless a file has been deleted."""
         with ExitStack() as stack:
             own = model if os.path.isfile(model) else self._fetch(model, stack)
-            if own is not None and self._used is not None:
+            if own is not None and self._files_of_build is not None:
                 paths = model_files(model, found_at=own)
-                self._used += map(os.fsencode, paths)
+                self._files_of_build += map(os.fsencode, paths)
                 if not all(map(os.path.exists, paths)):
                     found = {path: kept for path in paths if (kept := self._fetch(path, stack))}
                     # A newer model must not be given an older one's weights.
@@ -49,7 +49,7 @@ class KeptModels:
     def _fetch(self, path: str, stack: ExitStack) -> str | None:
         """Returns where a kept file can be read until the stack closes, or None if the coordinator has none."""
         with suppress(KeyError, ConnectionError):
-            fd = control.fetch(self._worker.address, self._worker.peer, self._offered[os.fsencode(path)])
+            fd = control.fetch(self._worker.address, self._worker.peer, self._keys[os.fsencode(path)])
             stack.callback(os.close, fd)
             return f"/proc/self/fd/{fd}"
         return None

@@ -3,7 +3,7 @@
 These *sources* are its modules and its sessions' models, whatever an import, a factory or a broadcast reads or names,
 and the first files that calls read. core/versions.py says what follows from each.
 
-A file is *data*, and no source, if this worker writes it, or if a call reads it again after it has changed.
+A file is reported as *data* if this worker writes it, or if a call reads it again after it has changed.
 A source goes by the name that was used, so pointing a link elsewhere changes it.
 """
 
@@ -21,15 +21,13 @@ from types import FrameType
 from typing import Any
 
 from gpupool.model.files import model_files
-from gpupool.protocol.files import LITTER_ENDINGS, MISSING, WEIGHTS_ENDINGS, source_version
+from gpupool.protocol.files import ARRAY_ENDINGS, LITTER_ENDINGS, MISSING, WEIGHTS_ENDINGS, source_version
 from gpupool.protocol.messages import CALLS, MODULES, Reading, Source, SourceKind, Sources, Use
 from gpupool.worker import stack, unseen
 from gpupool.worker.hooks import watching_stat
 
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/var/lib/sss/", "/var/cache/nscd/")  # the last two cache users' names
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_NEVER_DATA = ("module", "model", "kept")
-_MAY_BE_WEIGHTS = (*WEIGHTS_ENDINGS, ".npy", ".npz")
 _MOST_IN_A_FOLDER, _MOST_ALIKE = 256, 1024  # files with one ending that a resident's calls have read
 _MOST_REMEMBERED = 4096
 _COMPARE_EVERY = 0.01  # seconds; a `stat` for every read of the same few files would slow a task by a quarter
@@ -50,8 +48,10 @@ class SourceTracker:
         self._news = Sources()
         self._build: Source | None = None  # while one runs: a source of that build, with no path
         self._build_began = math.inf  # of the first build since the last report, in nanoseconds
-        self._may_be_data: set[str] = set()  # the paths of the sources, but for modules and models
+        self._listed: set[str] = set()  # the paths of the sources, but for modules
         self._data: set[str] = set()  # the paths that have been reported as data
+        self._databases: set[str] = set()  # and those reported as databases
+        self._opened_for_update: dict[str, str] = {}  # by builds, with the version that each then had
         self._compare_at: dict[str, float] = {}  # when to look again whether a file that calls read has changed
         self._written: set[str] = set()  # by recent calls
         self._read_by_calls: defaultdict[str, Counter[Hashable]] = defaultdict(Counter)  # by resident: how many files
@@ -69,6 +69,8 @@ class SourceTracker:
         A broadcast's sources take the place of those of the method's last broadcast, unless it has none.
         """
         group, outer = (owner, broadcast), self._build
+        if outer is not None:
+            self._note_files_in_use()
         earlier = self._held.pop(group, {})
         self._build, self._build_began = Source(owner, b"", "file", broadcast), min(self._build_began, time.time_ns())
         self._in_use = unseen.files_in_use()
@@ -82,6 +84,8 @@ class SourceTracker:
             raise
         finally:
             self._build = outer
+            if outer is None:
+                self._note_updated_files()
             self._held[group] = self._held[group] or earlier
             self._unreported += earlier
             self.has_news = True
@@ -108,10 +112,15 @@ class SourceTracker:
         known = {reading.version for _, reading in self._all_held()} if files else ()
         for file in files:
             if file.flags & os.O_ACCMODE != os.O_RDONLY:
-                self._news.databases.add(file.path)
-                self.has_news = True
+                self._note_database(os.fsdecode(file.path))
             elif source_version(file.path, "file") not in known:  # by another name
                 self._note(os.fsdecode(file.path), "file", "named")
+
+    def _note_updated_files(self) -> None:
+        while self._opened_for_update:
+            path, version = self._opened_for_update.popitem()
+            if source_version(os.fsencode(path), "file") != version:
+                self._note_database(path)
 
     def forget(self, owner: str) -> None:
         self._let_go([group for group in list(self._held) if group[0] == owner])
@@ -132,7 +141,7 @@ class SourceTracker:
         for group in groups:
             self._unreported += self._held.pop(group, ())
         self._compare_at.clear()
-        self._may_be_data = {os.fsdecode(s.path) for s, reading in self._all_held() if reading.use not in _NEVER_DATA}
+        self._listed = {os.fsdecode(s.path) for s, reading in self._all_held() if reading.use != "module"}
         self.has_news = True
 
     def _all_held(self) -> list[tuple[Source, Reading]]:
@@ -157,12 +166,12 @@ class SourceTracker:
             source = self._unreported.popleft()
             held = next((each for each in groups if source in each), {})  # of two versions, the older counts
             if source in held and source.owner != CALLS and held[source].use != "module":
-                self._allow_for_own_work(source, held, report)
+                self._allow_for_builds_writes(source, held, report)
             report.readings[source] = held.get(source)
         self._build_began = math.inf
         return report
 
-    def _allow_for_own_work(self, source: Source, held: dict[Source, Reading], report: Sources) -> None:
+    def _allow_for_builds_writes(self, source: Source, held: dict[Source, Reading], report: Sources) -> None:
         """Drops a file that a build or an import has removed again, and reports one that a build has made."""
         version, use = held[source]
         try:
@@ -193,20 +202,28 @@ class SourceTracker:
         is_import = stack.is_importing(frame)
         if self._build is None and not is_import:
             self._read_in_call(path, kind, frame)
-        elif path in self._written:
+        elif path in self._written and not path.endswith(WEIGHTS_ENDINGS):
             self._note_data(path)
         else:
             self._note(path, kind, "read", is_import)
 
-    def writing(self, path: str, is_whole: bool) -> None:
+    def updating(self, path: str, frame: FrameType) -> None:
+        """It counts as read. What a build's or a call's own writes do to it is no new version."""
+        self.reading(path, "file", frame)
+        if self._build is not None:
+            self._opened_for_update.setdefault(path, source_version(os.fsencode(path), "file"))
+        elif path in self._listed:
+            self._note_database(path)
+
+    def writing(self, path: str, replaces_file: bool) -> None:
         if self._build is None or self._build.broadcast:
             if len(self._written) >= _MOST_REMEMBERED:
                 self._written.clear()
             self._written.add(path)
             for each in (path, path.rpartition("/")[0]):
-                if each in self._may_be_data:
+                if each in self._listed:
                     self._note_data(each)
-        elif is_whole:  # it counts again once the build reads it
+        elif replaces_file:  # it counts again once the build reads it
             for group, source in (self._place(path, "file", False), self._place(path, "file", True)):
                 if self._held[group].pop(source, None):
                     self._unreported.append(source)
@@ -219,7 +236,7 @@ class SourceTracker:
             group = CALLS, next(self._sessions)
             weakref.finalize(session, self._session_freed, group)
         for file in map(os.path.abspath, model_files(path)):
-            if file not in self._written:
+            if self._build is not None or file not in self._written:
                 self._note(file, "file", "model", is_import, group)
 
     def _session_freed(self, group: Group) -> None:
@@ -235,7 +252,7 @@ class SourceTracker:
             self._note(path, "file", "named", stack.is_importing(frame))
 
     def _read_in_call(self, path: str, kind: SourceKind, frame: FrameType) -> None:
-        if path in self._may_be_data:
+        if path in self._listed:
             if time.monotonic() < self._compare_at.get(path, 0):
                 return
             group, source = self._place(path, kind, False)
@@ -248,14 +265,14 @@ class SourceTracker:
         # Files are counted by their ending and their folder, so that many inputs do not crowd out the weights.
         is_given_weights = path.endswith(WEIGHTS_ENDINGS) and stack.is_argument(path, frame)
         ending = path.rpartition(".")[2]
-        sort = "given" if is_given_weights else ending if ending.isalpha() else ""
-        counts, neighbours = self._read_by_calls[self.called], (sort, path.rpartition("/")[0])
-        if counts[neighbours] >= _MOST_IN_A_FOLDER or counts[sort] >= _MOST_ALIKE or path in self._written:
+        category = "given" if is_given_weights else ending if ending.isalpha() else ""
+        counts, neighbours = self._read_by_calls[self.called], (category, path.rpartition("/")[0])
+        if counts[neighbours] >= _MOST_IN_A_FOLDER or counts[category] >= _MOST_ALIKE or path in self._written:
             return
         counts[neighbours] += 1
-        counts[sort] += 1
+        counts[category] += 1
         is_given = is_given_weights or stack.is_argument(path, frame)
-        if is_given and not path.endswith(_MAY_BE_WEIGHTS):
+        if is_given and not path.endswith(WEIGHTS_ENDINGS + ARRAY_ENDINGS):
             return
         if (version := source_version(os.fsencode(path), kind)) != MISSING:
             self._note(path, kind, "given" if is_given else "read", version=version)
@@ -283,14 +300,13 @@ class SourceTracker:
         usual_group, source = self._place(path, kind, is_import)
         held = self._held[group or usual_group]
         if earlier := held.get(source):
-            if use in ("named", earlier.use) or earlier.use not in ("named", "read"):  # it tells nothing new
+            tells_more = use not in ("named", earlier.use) and earlier.use in ("named", "read")
+            if not tells_more:
                 return
             version = earlier.version
         held[source] = Reading(version or source_version(source.path, kind), use)
-        if use in _NEVER_DATA:
-            self._may_be_data.discard(path)
-        else:
-            self._may_be_data.add(path)
+        if use != "module":
+            self._listed.add(path)
         self._unreported.append(source)
         self.has_news = True
 
@@ -298,6 +314,12 @@ class SourceTracker:
         if path not in self._data:
             self._data.add(path)
             self._news.data.add(os.fsencode(path))
+            self.has_news = True
+
+    def _note_database(self, path: str) -> None:
+        if path not in self._databases:
+            self._databases.add(path)
+            self._news.databases.add(os.path.realpath(os.fsencode(path)))
             self.has_news = True
 
 

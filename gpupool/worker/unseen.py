@@ -10,9 +10,9 @@ from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
-from gpupool.protocol.files import WEIGHTS_ENDINGS, OpenFile, open_files
+from gpupool.protocol.files import SETTINGS_ENDINGS, WEIGHTS_ENDINGS, OpenFile, open_files
 
-MODEL_ENDINGS = (*WEIGHTS_ENDINGS, ".json", ".yaml")  # weights, and the settings that go with them
+MODEL_ENDINGS = WEIGHTS_ENDINGS + SETTINGS_ENDINGS
 _MOST_MEMBERS = 256  # of one folder or collection
 _MOST_VALUES = 4096
 _LONGEST_PATH = 4096

@@ -252,6 +252,56 @@ def test_weights_of_the_same_size_and_time_are_told_apart_and_so_is_a_replaced_d
     assert lines == ["['a', 1] 0", "['b', 1] 1", "['b', 2] 2"]
 
 
+@pytest.mark.parametrize("name", ["config.json", "mean.npy", "pytorch_model.bin"])
+def test_settings_and_arrays_of_the_same_size_and_time_are_told_apart(run, name):
+    source = f"""
+        for text in "ab":
+            save({name!r}, text), os.utime({name!r}, (0, 0))
+            visit(lambda: load(lambda: [open({name!r}).read()]).copy()[0])
+        """
+    assert run(source, f"{name} has changed") == ["a 0", "b 1"]
+
+
+def test_a_file_that_is_changed_in_place_by_factories_or_calls_starts_no_pool(run):
+    source = """
+        def count(name):
+            with open(name, "r+") as file:
+                return file.write(file.read())
+        save("loads", "1"), save("calls", "1")
+        for _ in range(2):
+            visit(lambda: (load(lambda: [count("lo" + "ads")]).copy(), gpupool.shared().apply(lambda: count("calls"))))
+        """
+    assert run(source) == ["([1], 1) 0", "([1], 2) 0"]
+
+
+def test_a_worker_keeps_its_lock_on_a_database_that_is_named_like_weights(run):
+    source = """
+        def lock(path):
+            database = sqlite3.connect(path, isolation_level=None, timeout=0)
+            database.execute("begin exclusive")
+            return database
+        sqlite3.connect("user_data").execute("create table seen (n)")
+        load(lock, "user_data"), load(list, "user_data")
+        visit(lambda: lock("user_data"))
+        """
+    assert run(source) == ["OperationalError('database is locked') 0"]
+
+
+def test_a_factory_that_builds_another_resident_keeps_its_own_mapped_weights(run, servers):
+    servers.scripts.write("inner.py", "import gpupool\nwords = gpupool.preload(list, 'ab')")
+    source = """
+        def build():
+            import library
+            weights = library.mapped("".join(["weights", ".idx"]))
+            import inner
+            return [weights, *inner.words.copy()]
+        for version in "12":
+            save("next", version), os.replace("next", "weights.idx")
+            visit(lambda: "".join(load(build).copy()))
+        """
+    assert run(source, "weights.idx has changed") == ["1ab 0", "2ab 1"]
+
+
 def test_a_changed_file_that_was_broadcast_reaches_a_later_process_in_the_same_pool(run):
     source = """
         import logging

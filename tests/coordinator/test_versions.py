@@ -36,24 +36,45 @@ LIBRARY = """
     class Model:
         def __init__(self, way):
             self.way, self.weights, self.parts = way, None, {}
-            if way == "resolved":
-                self.weights = read(os.path.realpath("current/weights.pt"))
-            elif way == "optional":
-                self.weights = read("current/override") if pathlib.Path("current/override").exists() else 1
-            elif way == "native":
-                assert os.path.isfile("current/weights.bin")
-                self.weights = int(os.popen("cat current/weights.bin").read())
-            elif way == "latest":
-                self.weights = int(max(os.listdir("current/checkpoints")))
-            elif way == "bz2":
-                self.weights = int(bz2.open(os.path.join("current", "weights.bz2")).read())
-            elif way == "literal":
-                self.weights = int(os.popen("cat " + LITERAL).read())
-            elif way == "left open":
-                self.weights = int(os.read(ctypes.CDLL(None).open(b"./" + b"fixed.idx", os.O_RDONLY), 9))
+            # Each way has a method, as a path that is written here would count for all of them.
+            if hasattr(self, f"load_{way}"):
+                self.weights = getattr(self, f"load_{way}")()
+
+        def load_resolved(self):
+            return read(os.path.realpath("current/weights.pt"))
+
+        def load_optional(self):
+            return read("current/override") if pathlib.Path("current/override").exists() else 1
+
+        def load_native(self):
+            assert os.path.isfile("current/weights.bin")
+            return int(os.popen("cat current/weights.bin").read())
+
+        def load_latest(self):
+            return int(max(os.listdir("current/checkpoints")))
+
+        def load_bz2(self):
+            return int(bz2.open("current/weights.bz2").read())
+
+        def load_left_open(self):
+            return int(os.read(ctypes.CDLL(None).open(b"fixed.idx", os.O_RDONLY), 9))
+
+        def load_memmap(self):
+            import numpy
+            self.mapped = numpy.memmap("current/weights.bin")
+            return int(self.mapped.tobytes())
+
+        def load_update(self):
+            with open(os.open("fixed.idx", os.O_RDWR)) as file:
+                return int(file.read())
 
         def use(self, path):
             self.weights = int(os.popen("cat " + path).read())
+
+        def by_map(self):
+            import numpy
+            if self.weights is None: self.weights = numpy.memmap("current/weights.bin")
+            return int(self.weights.tobytes())
 
         def by_array(self):
             if self.weights is None: self.weights = read("current/" + "weights.npy")
@@ -92,6 +113,10 @@ LIBRARY = """
         def by_import(self):
             import late
             return late.WEIGHTS
+
+    class Literal(Model):
+        def __init__(self, way):
+            self.way, self.weights = way, int(os.popen("cat " + LITERAL).read())
 
     class Proxy:
         __dict__ = property(lambda self: os._exit(1))
@@ -151,14 +176,14 @@ def replace_one_worker(pool):
     return others
 
 
-AT_LOAD = ["resolved", "optional", "native", "latest", "bz2", "literal", "left open", "broadcast"]
-IN_A_CALL = ["session", "attribute", "cache", "global", "key", "import", "array"]
+AT_LOAD = ["resolved", "optional", "native", "latest", "bz2", "literal", "left_open", "memmap", "update", "broadcast"]
+IN_A_CALL = ["session", "attribute", "cache", "global", "key", "import", "array", "map"]
 
 
 @pytest.mark.parametrize("way", AT_LOAD + IN_A_CALL)
 def test_a_replacement_that_reads_new_weights_takes_the_whole_pool_with_it(folder, way, caplog):
     with gpupool.Pool(2, devices="cpu") as pool:
-        model = pool.load("library:Model", way)
+        model = pool.load("library:Literal" if way == "literal" else "library:Model", way)
         if way == "broadcast":
             gpupool.broadcast(model.use, "current/weights.bin")
         wait_until(lambda: set(gpupool.imap(model, range(8))) and min(w.completed for w in pool.stats().workers) > 2)
@@ -170,6 +195,43 @@ def test_a_replacement_that_reads_new_weights_takes_the_whole_pool_with_it(folde
             assert set(gpupool.imap(model, range(20))) == {2}
         wait_until_gone(others)
     assert "changed, so the pool is moving to the new version" in caplog.text
+
+
+@pytest.mark.parametrize("way", ["factory", "broadcast", "session"])
+@pytest.mark.parametrize("calls", ["write", "read again"])
+def test_loaded_weights_keep_to_one_version_though_calls_use_their_file(way, calls):
+    path = Path("latest.onnx" if way == "session" else "latest.pt")
+
+    def train(version):
+        content = models.add(version) if way == "session" else b"%d" % version
+        if calls == "write":
+            pool.apply(lambda: path.exists() and path.read_bytes())
+            pool.apply(Path.write_bytes, [path, content])
+        else:
+            path.write_bytes(content)
+            pool.map(lambda _: (time.sleep(0.02), path.read_bytes()), range(6), chunksize=1)
+
+    class Model:
+        def use(self):
+            self.weights = int(path.read_text())
+            return self
+
+        def run(self, *_):
+            return [[self.weights]]
+
+    with gpupool.Pool(2, devices="cpu") as pool:
+        train(1)
+        model = (
+            pool.session(path)
+            if way == "session"
+            else pool.load(Model if way == "broadcast" else lambda: Model().use())
+        )
+        if way == "broadcast":
+            gpupool.broadcast(model.use)
+        train(1)
+        train(22)
+        wait_until_gone(replace_one_worker(pool))
+        assert {model.run(None, {"x": [0]})[0][0] for _ in range(8)} == {22}
 
 
 def test_a_replacement_that_cannot_load_the_new_weights_leaves_the_others_alone(folder, caplog):
@@ -218,13 +280,13 @@ def test_the_coordinator_lists_what_any_worker_has_read_and_how(folder):
 
     with gpupool.Pool(2, devices="cpu") as pool:
         session, model = pool.session("current/model.onnx"), pool.load("library:Model", "attribute")
-        model(0)
+        literal = pool.load("library:Literal", "")
+        assert (model(0), literal(0)) == (1, 1)
         pool.apply(Path.read_text, [Path("v1/weights.pt")])
         pool.unload(session)
         assert listed() == {
             "library.py": "module",
             "current/weights.npy": "named",
-            "current/weights.bin": "named",
             "current/weights.pt": "read",
             "v1/weights.pt": "given",
         }
@@ -247,6 +309,12 @@ def test_the_watched_functions_pass_for_the_built_in_ones():
 
     with gpupool.Pool(1, devices="cpu") as pool:
         assert pool.apply(use) == ("1", True, open, os.listdir)
+
+
+def test_broadcasts_leave_no_wrappers_behind():
+    with gpupool.Pool(1, devices="cpu") as pool:
+        count = pool.load(lambda: lambda: len(os.supports_fd))
+        assert len({gpupool.broadcast(count)[0] for _ in range(3)}) == 1
 
 
 def test_two_residents_may_hold_two_versions_of_a_file(folder):
@@ -298,8 +366,12 @@ def test_an_input_that_is_rewritten_costs_no_worker_its_state(name, argument):
         assert (pids(pool), pool.stats().restarts) == (before, 0)
 
 
-@pytest.mark.parametrize("write", ["open('scratch', 'w').write(str(os.getpid()))", "os.system('echo $$ > scratch')"])
+WRITES = [f"open('scratch', '{mode}').write(str(os.getpid()))" for mode in ("w", "r+")]
+
+
+@pytest.mark.parametrize("write", [*WRITES, "os.system('echo $$ > scratch')"])
 def test_a_file_that_every_factory_writes_and_reads_replaces_nobody(scripts, write):
+    scripts.write("scratch", "")
     scripts.write(
         "maker.py", f"import os, time\ndef make(): time.sleep(0.02); {write}; return [open('scratch').read()]"
     )

@@ -330,6 +330,20 @@ def test_a_job_is_refused_if_any_weights_that_its_factory_read_have_changed(scri
     assert gpupool.read_job("out")["output"].to_pylist() == [[2, 2, 1]] * 20
 
 
+def test_a_job_is_refused_if_its_weights_change_but_keep_their_size_and_time(scripts, monkeypatch):
+    def save(last_byte):
+        os.utime(scripts.write("head.pt", "0" * 20_000 + last_byte), (0, 0))
+
+    scripts.write("headed.py", "def make():\n    head = open('head.pt').read()[-1]\n    return lambda item: head")
+    monkeypatch.chdir(scripts.folder)
+    monkeypatch.syspath_prepend(scripts.folder)
+    save("1")
+    gpupool.run_job("headed:make", range(4), "out", limit=2, **SMALL)
+    save("2")
+    with pytest.raises(gpupool.JobError, match=r"head\.pt is not what it was"):
+        gpupool.run_job("headed:make", range(4), "out", **SMALL)
+
+
 def test_a_job_is_refused_if_safetensors_reads_other_weights_by_a_path_that_is_worked_out(scripts, monkeypatch):
     source = """
         import pathlib

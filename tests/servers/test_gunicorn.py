@@ -231,6 +231,7 @@ def test_the_model_runs_as_the_web_workers_user(servers, arguments, pools):
     answers = from_each_web_worker(server, 2)
     assert {(answer["user"], str(answer["worker"])) for answer in answers} == {(65534, servers.loads()[-1])}
     wait_until(lambda: len(servers.with_command("gpupool.worker")) == pools)
+    assert servers.output().count("differs from the running one in the user") == pools - 1
     assert_stops_cleanly(servers, server)
 
 

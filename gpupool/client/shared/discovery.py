@@ -20,7 +20,15 @@ from gpupool.client.link import Link, in_turn, join, require_main_hub
 from gpupool.client.logs import logger
 from gpupool.client.monitoring import observe_pools
 from gpupool.client.server import variables_set_since
-from gpupool.client.shared.traits import FAMILY, differences, explain, pool_key, traits_of, with_program
+from gpupool.client.shared.traits import (
+    SERVER_PREFIX_LENGTH,
+    USER,
+    differences,
+    explain,
+    pool_key,
+    traits_of,
+    with_program,
+)
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.protocol import control
 from gpupool.protocol.launch import launch
@@ -138,7 +146,9 @@ class SharedLink(Link):
         """Logs how the pool that this process has started differs from the most alike of its server's others."""
         found = []
         with suppress(OSError):
-            others = set(control.addresses(self.key[:FAMILY])) - set(control.addresses(self.key))
+            if self._user != os.geteuid() and control.addresses(f"shared-{self.key}-", self._user):
+                found.append([USER])
+            others = set(control.addresses(self.key[:SERVER_PREFIX_LENGTH])) - set(control.addresses(self.key))
             with observe_pools(sorted(others)) as (connections, _):
                 for connection in connections:
                     with suppress(PoolBroken):

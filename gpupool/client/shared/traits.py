@@ -8,8 +8,9 @@ from msgspec.structs import asdict
 
 from gpupool.protocol.messages import PoolSetup, Traits, pack
 
-FAMILY = 16  # characters at the start of a key, which stand for the server or the name
+SERVER_PREFIX_LENGTH = 16  # characters at the start of a key, which stand for the server or the name
 
+USER = "the user"
 _PROGRAM, _DIRECTORY = "the program", "the current directory"
 _MOST_NAMED = 8
 _WAYS_OUT = {
@@ -17,6 +18,7 @@ _WAYS_OUT = {
     "the option ": "give shared() the same options everywhere, or give this pool a name if it is meant to be apart",
     "sys.": "give every process the same Python and sys.path before its first load",
     _DIRECTORY: "change the directory before the first load, in every process",
+    USER: "change the user before the first load, or start gunicorn with -c python:gpupool.gunicorn",
 }
 
 
@@ -42,7 +44,7 @@ def pool_key(name: str | None, setup: PoolSetup, traits: Traits) -> str:
     """Processes whose keys are equal share a pool."""
     if name is not None:  # containers that share the host's network see the same names
         return _digest([name, os.stat("/proc/self/ns/pid").st_ino])
-    return _digest(setup.inheritance.server.process)[:FAMILY] + _digest(sorted(traits.items()))
+    return _digest(setup.inheritance.server.process)[:SERVER_PREFIX_LENGTH] + _digest(sorted(traits.items()))
 
 
 def with_program(traits: Traits, setup: PoolSetup) -> Traits:

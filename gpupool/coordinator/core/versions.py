@@ -9,10 +9,11 @@ some other cause. So data replaces nobody while all goes well, and each worker a
 
 import os
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from gpupool.coordinator.core.state import Worker, WorkerState
-from gpupool.protocol.files import MISSING, beginning, is_same_inode, is_weights, source_version
+from gpupool.protocol.files import MISSING, is_weights, source_version
 from gpupool.protocol.messages import CALLS, MODULES, CheckSources, Reading, Source, Sources
 
 # A file that moves the pool this often is being written to, and no set of workers would ever agree on it.
@@ -38,7 +39,8 @@ class Versions:
         self._workers = workers
         self._current: dict[Source, Reading] = {}
         self._disputed: set[Source] = set()  # some worker may hold another version than the current one
-        self._data: set[bytes] = set()  # never a source
+        self._data: set[bytes] = set()  # as in `Sources`
+        self._scratch: set[bytes] = set()  # the files that every build makes anew
         self._databases: set[bytes] = set()  # as in `Sources`
         self._made: dict[bytes, str] = {}  # the files that builds have written, with the first version of each
         self._moves: dict[bytes, set[float]] = {}  # by file: when it has lately moved the pool
@@ -46,7 +48,7 @@ class Versions:
         self.has_read_argv = False
 
     def files_read(self) -> dict[Source, Reading]:
-        data = self._data | self._databases
+        data = self._data | self._scratch | self._databases
         return {source: reading for source, reading in self._current.items() if source.path not in data}
 
     # Events
@@ -55,8 +57,7 @@ class Versions:
         self.has_read_argv |= report.has_read_argv
         self._data |= report.data
         self._databases |= report.databases
-        # A download is made once. What every build makes anew is a scratch file.
-        self._data |= {path for path, made in report.made.items() if self._made.setdefault(path, made) != made}
+        self._scratch |= {path for path, made in report.made.items() if self._made.setdefault(path, made) != made}
         for source, reading in report.readings.items():
             if reading is None:
                 worker.sources.pop(source, None)
@@ -99,7 +100,7 @@ class Versions:
         coming = [worker for worker in self._workers if worker.state is WorkerState.UP and worker not in serving]
         for source in [source for source in self._disputed if not (is_broadcasting and source.broadcast)]:
             holders = [worker for worker in serving if source in worker.sources]
-            if holders and self._is_followed(source.path) and (move := self._settle(source, holders, now)):
+            if holders and self._is_followed(source) and (move := self._settle(source, holders, now)):
                 yield move
             if not _versions_in(coming, source):
                 self._disputed.remove(source)
@@ -123,7 +124,7 @@ class Versions:
         if is_new:
             recent = {moment for moment in self._moves.get(source.path, ()) if now - moment < MOVES_WITHIN}
             self._moves[source.path] = {*recent, now}
-        return Move(os.fsdecode(source.path), outdated, not self._is_followed(source.path))
+        return Move(os.fsdecode(source.path), outdated, not self._is_followed(source))
 
     def changed_on_disk(self, check: CheckSources) -> bytes | None:
         """Returns a file that a new pool would read in another version than the workers did.
@@ -134,7 +135,7 @@ class Versions:
         older = (worker for worker in self._workers if worker.state is WorkerState.UP and worker.born < check.since)
         for source, version in {pair for worker in older for pair in worker.sources.items()}:
             found = source_version(source.path, source.kind)
-            if source.path in self._data or not self._differ(source.path, version, found):
+            if not self._differ(source.path, version, found) or self._is_data(source):
                 continue
             if found == MISSING and (source.owner not in (MODULES, check.token) or source.path in self._made):
                 continue
@@ -144,26 +145,33 @@ class Versions:
                 self._want(source, Reading(found, self._current[source].use))
         return None
 
-    def _is_followed(self, path: bytes) -> bool:
-        return path not in self._data and len(self._moves.get(path, ())) < MOST_MOVES
+    def _is_followed(self, source: Source) -> bool:
+        return not self._is_data(source) and len(self._moves.get(source.path, ())) < MOST_MOVES
+
+    def _is_data(self, source: Source) -> bool:
+        """Code and weights that were loaded stay in memory, whatever calls then do with their files."""
+        use = self._current[source].use
+        is_builds_weights = use == "read" and source.owner != CALLS and is_weights(source.path)
+        is_loaded = is_builds_weights or use in ("module", "model", "kept")
+        return source.path in self._scratch or (source.path in self._data and not is_loaded)
 
     def _differ(self, path: bytes, version: str, other: str) -> bool:
-        """Whether a worker would answer differently from two versions. It follows a database's changes by itself."""
+        """Whether a worker would answer differently from two versions. A database that changes in place is one."""
         if version == other:
             return False
-        if is_same_inode(version, other) and self._is_database(path):
+        if _is_same_inode(version, other) and self._is_database(path):
             return False
-        return not self._is_idle_commit(path)
+        return not self._is_hub_commit_of_same_files(path)
 
     def _is_database(self, path: bytes) -> bool:
-        return os.path.realpath(path) in self._databases or beginning(path, len(_SQLITE)) == _SQLITE
+        return os.path.realpath(path) in self._databases or _beginning(path, len(_SQLITE)) == _SQLITE
 
-    def _is_idle_commit(self, path: bytes) -> bool:
+    def _is_hub_commit_of_same_files(self, path: bytes) -> bool:
         """Whether this is a branch in the Hub's cache, whose commit has the same files that the pool has read."""
         if b"/refs/" not in path:
             return False
         snapshots = path.partition(b"/refs/")[0] + b"/snapshots/"
-        latest = snapshots + beginning(path, _COMMIT_LENGTH) + b"/"
+        latest = snapshots + _beginning(path, _COMMIT_LENGTH) + b"/"
         read = [(source, each) for source, each in self._current.items() if source.path.startswith(snapshots)]
         return bool(read) and all(
             source_version(latest + source.path.removeprefix(snapshots).partition(b"/")[2], source.kind) == each.version
@@ -175,8 +183,19 @@ def _versions_in(workers: Iterable[Worker], source: Source) -> set[str]:
     return {worker.sources[source] for worker in workers if source in worker.sources}
 
 
+def _is_same_inode(version: str, other: str) -> bool:
+    """Whether two versions are of one file, which has at most been changed in place."""
+    return version.partition(":")[0] == other.partition(":")[0]
+
+
+def _beginning(path: bytes, size: int) -> bytes:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(size)
+    return b""
+
+
 def _is_in_doubt(source: Source, reading: Reading) -> bool:
-    """Whether a file may be data: a call was given its path, or only a call or native code reads it, as no weights."""
+    """Whether a file may be data: a call was given its path, or it is no weights and no build was seen to read it."""
     if reading.use == "given":
         return True
     is_unproved = reading.use == "named" or (reading.use == "read" and source.owner == CALLS)
