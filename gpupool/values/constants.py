@@ -80,7 +80,8 @@ def _cache_key(function: object, seen: set[int]) -> tuple[object, ...] | None:
         elif kind is FunctionType and value.__globals__.get("__name__") in MAIN_NAMES:
             if value.__closure__ or value.__kwdefaults__ or value.__dict__:
                 return None
-            names, namespace = names_used_by(value), value.__globals__
+            named, guessed = names_used_by(value)
+            names, namespace = named + guessed, value.__globals__
             parts += weakref.ref(value), value.__code__, *names
             unseen += value.__defaults__, *[namespace.get(name, ABSENT) for name in names]
             seen.add(id(value))

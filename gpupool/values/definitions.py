@@ -25,9 +25,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupool.values import classes, objects, originals
-from gpupool.values.exports import ModuleGlobal, export_of, workers_own
+from gpupool.values.exports import export_of, workers_own
 from gpupool.values.marks import Marker
-from gpupool.values.modules import is_library
+from gpupool.values.modules import MAIN_NAMES, is_library
 from gpupool.values.objects import ATOMS, has_state, is_constant
 from gpupool.values.originals import Layout, Marked, Original, OriginalEntries, Record, Sent, Version, owner_of, owners
 from gpupool.values.pickling import Pickled, Reduced
@@ -38,6 +38,8 @@ _Place = tuple[Record, int | None]
 
 # The commonest types, for which `has_state` need not be asked.
 _NEVER_SHARED, _ALWAYS_SHARED = ATOMS | {tuple, frozenset}, {dict, list, bytearray}
+_FILLING_HOOKS = {"__getattr__", "__hash__", "__new__", "__setattr__", "__setitem__", "append", "extend"}
+_UNPICKLING_HOOKS = objects.PICKLE_HOOKS | _FILLING_HOOKS  # the methods that unpickling an instance may call
 _DESCRIPTIONS = {"__annotations__", "__dataclass_fields__", "__dataclass_params__"}  # Python's own notes on a class
 
 
@@ -51,12 +53,15 @@ class PickledDefinition(NamedTuple):
     lineage: object  # the same for all versions; None if a copy has no state
     kind: str  # "keyed", "entries" or "whole"
     name: str  # for errors
-    home: ModuleGlobal | None  # where the script has imported it from
+    origin: tuple[Any, ...] | None  # the fields of an `Origin`, if the script has imported the object
+    runs_script: bool  # unpickling it may run the script's code, such as a `__setstate__`
+    is_guessed: bool  # the call may not need it, and so goes on if it cannot be unpickled
 
 
 class _Draft:
     """A definition as one call has pickled it."""
 
+    runs_script = False
     has_state = True  # if not, its version is its digest, and so is the same in every process
 
     def __init__(self, record: Record, subject: Any, pickled: Pickled) -> None:
@@ -83,6 +88,7 @@ class Collector:
         self.wants = wants
         self.global_names = originals.names_by_id()
         self.drafts: dict[Record, _Draft] = {}
+        self.runs_script = False  # see `PickledDefinition.runs_script`
         self._fresh: list[_Draft] = []  # those that have no version yet
         self._open: dict[Record, int] = {}  # the unfinished pickles, each with the number of those outside it
         self._asking = 0  # how many of the unfinished pickles are waiting for the last owner of a part
@@ -153,7 +159,10 @@ class Collector:
         """Settles how an object travels from now on, so that giving it another name changes nothing."""
         original = Original(value, self.global_names.get(id(value), name))
         if id(value) in self.global_names:
-            original.export = export_of(original.name, value)
+            export = export_of(original.name, value)
+            if export is not None and not export.is_workers_own:
+                export = export._replace(first_mark=Marker().mark(value))
+            original.export = export
             original.keep_while_global()
         if isinstance(value, type) and has_state(value):
             original.name = original.name or value.__qualname__
@@ -214,6 +223,9 @@ class Collector:
             if not taken or taken.isdisjoint(map(id, pickler.found)):
                 break
         draft.places, draft.held = pickler.places, (draft.held, pickler.found)
+        # A keyed instance runs no code as it arrives, but a set that holds it does.
+        kinds = pickler.script_classes | {type(need.value) for need, _ in draft.places.values()}
+        draft.runs_script = any(map(_has_unpickling_hooks, kinds))
         if record.entries is None:
             draft.parts = pickler.claim_parts(draft)
         elif id(record.value) in map(id, pickler.found) and not record.is_class:  # its default factory holds it
@@ -241,7 +253,8 @@ class Collector:
                 draft.version = originals.new_version()
             if draft.version != draft.sent.version:
                 tokens = self._tokens(draft)
-                draft.sent = Sent(draft.version, draft.digest, self._stamps(draft), tokens, pickle.dumps(tokens))
+                stamps, is_first = self._stamps(draft), not draft.sent.version
+                draft.sent = Sent(draft.version, draft.digest, stamps, tokens, pickle.dumps(tokens), is_first)
 
     def _has_changed(self, draft: _Draft) -> bool:
         return draft.digest != draft.sent.digest or self._stamps(draft) != draft.sent.stamps
@@ -281,9 +294,27 @@ class Collector:
             record.sent = draft.sent
         needs = [(self.drafts[need].version, part) for need, part in draft.places.values()]
         lineage = record.lineage if draft.has_state else None
-        home = record.export.home if record.export and draft.has_state else None
         kind = "keyed" if record.entries else "entries" if isinstance(record, OriginalEntries) else "whole"
-        return *draft.pickled, needs, draft.sent.pickled_tokens, lineage, kind, record.name, home
+        export = record.original.export if draft.has_state else None
+        origin = export and (export.home, export.first_mark, not draft.sent.is_first)
+        self.runs_script |= draft.runs_script
+        about = lineage, kind, record.name, origin, draft.runs_script, self.wants.is_guessing
+        return *draft.pickled, needs, draft.sent.pickled_tokens, *about
+
+
+def in_loading_order(definitions: dict[Version, tuple[Any, ...]]) -> dict[Version, tuple[Any, ...]]:
+    """Puts last the definitions that run the script's code as they arrive, so that the code finds its globals.
+
+    They keep the order in which the script has defined them, as the globals that made an object come before it.
+    """
+    named, holders = {version: PickledDefinition(*each) for version, each in definitions.items()}, defaultdict(list)
+    for version, definition in named.items():
+        for need, _ in definition.needs:
+            holders[need].append(version)
+    late = objects.reached_from([version for version in named if named[version].runs_script], holders.__getitem__)
+    positions = {name: position for position, name in enumerate(originals.main_namespace().copy())}
+    ranks = {version: positions.get(named[version].name, len(positions)) for version in late}
+    return {version: definitions[version] for version in sorted(named, key=lambda version: ranks.get(version, -1))}
 
 
 class _DefinitionPickler(ScriptPickler):
@@ -336,11 +367,14 @@ class _DefinitionPickler(ScriptPickler):
         return not value.__qualname__.rpartition(".")[0].endswith("<locals>") and "." in value.__qualname__
 
     def reduce_instance(self, value: Any) -> Any:
-        kind, enclosing = type(value), self._enclosing
+        kind: Any = type(value)
+        enclosing = self._enclosing
         shows_objects = enclosing and issubclass(kind, np.ndarray) and value.dtype.hasobject
         if (objects.is_opaque(kind) or shows_objects) and not (enclosing and enclosing[-1] is value):
             enclosing.append(value)  # pickle does not say when an object ends, so it is followed by one that tells
             return getitem, ((value, _End(enclosing)), 0)
+        if kind.__module__ in MAIN_NAMES and kind.__new__ is not object.__new__ and objects.is_keyed(value):
+            return object.__new__, (kind,), vars(value)  # its own `__new__` may return another instance
         return super().reduce_instance(value)
 
     def reduce_copied_class(self, cls: type) -> Any:
@@ -397,8 +431,8 @@ class _End(NamedTuple):
 
 def _after_failure(record: Record, error: Exception) -> BaseException:
     """What to raise for an object that cannot be pickled. Where a module has it, a worker uses its own module's."""
-    original = record.keyed() if isinstance(record, OriginalEntries) else record
-    if original is not None and original.export is not None:
+    original = record.original
+    if original.export is not None:
         original.export = original.export._replace(is_workers_own=True)
         return _Again()
     if isinstance(record.value, type | FunctionType):
@@ -412,24 +446,23 @@ def _needed_by_instances(cls: type) -> set[str]:
     `__new__` often looks for the class's instances, so it comes early only if it has arguments to take.
     """
     attributes = classes.attributes(cls)
-    data = {
-        name: each for name, each in attributes.items() if not is_constant(each) and not hasattr(type(each), "__get__")
-    }
-    if all(objects.is_flat(data[name]) for name in data.keys() - _DESCRIPTIONS):
+    data = {name for name, each in attributes.items() if name not in _DESCRIPTIONS and objects.is_data(each)}
+    if all(objects.is_flat(attributes[name]) for name in data):
         return set()
     takes_arguments = hasattr(cls, "__getnewargs__") or hasattr(cls, "__getnewargs_ex__")
-    return attributes.keys() - (data.keys() - _DESCRIPTIONS) - (set() if takes_arguments else {"__new__"})
+    return attributes.keys() - data - (set() if takes_arguments else {"__new__"})
+
+
+def _has_unpickling_hooks(kind: type) -> bool:
+    bases = (base for base in kind.__mro__ if base.__module__ in MAIN_NAMES)
+    return any(vars(base)[name] for base in bases for name in vars(base).keys() & _UNPICKLING_HOOKS)
 
 
 def _empty(value: Any) -> object:
-    """What unpickles as a keyed object with no entries."""
-    if type(value) in (defaultdict, OrderedDict):
-        return Reduced(*value.__reduce__()[:3])
-    if isinstance(value, type):
-        return value
-    return {} if type(value) is dict else Reduced(_new, (type(value),))
-
-
-def _new(kind: Any) -> Any:
-    """An empty instance. The script's own `__new__` does not run, as what it did is among the attributes."""
-    return next(base for base in kind.__mro__ if "__new__" in vars(base) and not classes.is_copy(base)).__new__(kind)
+    """What is pickled of a keyed object: a class itself, or else the arguments of `KeyedReplica.take_object`."""
+    kind = type(value)
+    if kind is defaultdict:
+        return kind, (("default_factory", value.default_factory),)
+    if kind is OrderedDict:
+        return kind, tuple(vars(value).items())
+    return value if isinstance(value, type) else () if kind is dict else (kind,)

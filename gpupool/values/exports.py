@@ -5,10 +5,11 @@ A worker has its own object of that name, and a second one beside it would part 
 
 import sys
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from gpupool.digests import homes_of, may_be_imported, standard_name
-from gpupool.values.modules import contents_of, is_library
+from gpupool.values.modules import MAIN_NAMES, contents_of, is_library
 from gpupool.values.originals import main_namespace
 from gpupool.values.pickling import Pickler, find
 
@@ -20,6 +21,15 @@ class Export(NamedTuple):
 
     home: ModuleGlobal
     is_workers_own: bool  # no copy is sent: the object is a library's state in one process, or cannot be pickled
+    first_mark: object = None  # of the object, when it was first sent
+
+
+class Origin(NamedTuple):
+    """What a worker is told of an export that is sent as a copy. See gpupool.worker.imported."""
+
+    home: ModuleGlobal
+    first_mark: object
+    is_changed: bool  # since it was first sent
 
 
 def export_of(name: str, value: Any) -> Export | None:
@@ -42,13 +52,21 @@ def home_instead_of_copy(name: str, value: Any) -> ModuleGlobal | None:
     return export.home
 
 
-def imported_from(module: str) -> list[ModuleGlobal]:
-    """The objects that the script has imported from `module`, if that is one of the user's own."""
-    if is_library(module):
-        return []
-    contents, script = contents_of(sys.modules.get(module)), main_namespace()
-    names = [name for name in contents.keys() & script.keys() if not name.startswith("_")]
-    return [(module, name) for name in names if contents[name] is script.get(name) and may_be_imported(contents[name])]
+def imported_objects() -> list[ModuleGlobal]:
+    """The objects that the script has imported from the user's own modules."""
+    return _imported_objects(len(sys.modules), len(main_namespace()))
+
+
+@lru_cache(1)
+def _imported_objects(*_counts_of_modules_and_globals: int) -> list[ModuleGlobal]:
+    script, homes = main_namespace().copy(), dict[str, ModuleGlobal]()
+    for module_name, module in sys.modules.copy().items():
+        contents = contents_of(module)
+        if "__file__" in contents and module_name not in MAIN_NAMES and not is_library(module_name):
+            for name in contents.keys() & script.keys():
+                if not name.startswith("_") and contents.get(name) is script[name] and may_be_imported(script[name]):
+                    homes.setdefault(name, (module_name, name))
+    return list(homes.values())
 
 
 def workers_own(home: ModuleGlobal, kind: str) -> Any:

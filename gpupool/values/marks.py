@@ -5,9 +5,10 @@ import os
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Container
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
+from gpupool.values.modules import contents_of, goes_by_name
 from gpupool.values.objects import ABSENT, has_state, is_constant, is_flat
 from gpupool.values.pickling import Pickled
 from gpupool.values.wants import ScriptPickler, Wants
@@ -19,10 +20,10 @@ _LONG: dict[type, int] = {str: 256, bytes: 256, tuple: 16, frozenset: 16}
 class Marker(ScriptPickler):
     """Marks values one after another. An object counts towards the first that holds it, so each is pickled once."""
 
-    def __init__(self, stand_in: Callable[[int], object], parts: Container[int] | None = None) -> None:
+    def __init__(self, stand_in: Callable[[int], object] = lambda _: None, parts: Container[int] | None = None) -> None:
         """`stand_in` takes an id. It gives what that object counts as if it belongs elsewhere, and otherwise None.
 
-        If the ids of `parts` are given, the values can share no other objects.
+        If the ids of `parts` are given, the values share no other objects, and the marks hold only in this process.
         """
         super().__init__(Wants())
         self._stand_in, self._parts = stand_in, parts
@@ -30,6 +31,7 @@ class Marker(ScriptPickler):
         self.holders: dict[int, int] = {}  # by id, the position of the first value that holds each object
         self.held: list[object] = []  # those objects, so that their ids stay their own
         self.sharers = defaultdict[int, list[int]](list)  # by position, the values that each shares an object with
+        self._ordinals: dict[int, int] = {}  # by id, the order in which those objects were first met
         self._known: dict[object, Any] = {}
 
     def mark_in_place(self, value: object) -> object:
@@ -52,6 +54,8 @@ class Marker(ScriptPickler):
 
     def _first_holder(self, value: object) -> int:
         self.held.append(value)
+        if self._parts is None:
+            self._ordinals.setdefault(id(value), len(self._ordinals))
         return self.holders.setdefault(id(value), self._position)
 
     def persistent_id(self, value: Any) -> Any:
@@ -64,11 +68,17 @@ class Marker(ScriptPickler):
             return self._known[key][0]
         if kind is str:  # a pickle shows which equal strings are one object, and two copies may differ in that
             return self._known.setdefault(value, value)
-        if (stand_in := self._stand_in(key)) is not None or issubclass(kind, type | ModuleType):
-            return stand_in or key
+        if (stand_in := self._stand_in(key)) is not None:
+            return stand_in
+        if issubclass(kind, type | ModuleType) or (kind is FunctionType and goes_by_name(value)):
+            return self._known.setdefault(name := _full_name(value), name)
         may_be_shared = (self._parts is None or key in self._parts) and has_state(value)
         if may_be_shared and (first := self._first_holder(value)) != self._position:
             self.sharers[first].append(self._position)
             self.sharers[self._position].append(first)
-            return key
+            return self._ordinals.get(key, key)
         return [kind, *sorted(value, key=repr)] if kind is set or kind is frozenset else None
+
+
+def _full_name(value: Any) -> str:
+    return str(contents_of(value).get("__name__") or f"{value.__module__}:{value.__qualname__}")

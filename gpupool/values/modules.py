@@ -34,8 +34,8 @@ def goes_by_name(value: Any) -> bool:
 
 def is_library(module: str) -> bool:
     """Whether a module is installed or comes with Python, and so is not one of the user's own."""
-    file = str(contents_of(sys.modules.get(module)).get("__file__"))
-    return f"-packages{os.sep}" in file or module.partition(".")[0] in sys.stdlib_module_names
+    file, package = str(contents_of(sys.modules.get(module)).get("__file__")), module.partition(".")[0]
+    return f"-packages{os.sep}" in file or package in sys.stdlib_module_names or package == "gpupool"
 
 
 def _home(value: Any) -> ModuleType | None:

@@ -33,7 +33,7 @@ ATOMS = {type(None), bool, int, float, complex, str, bytes}  # values that never
 ABSENT = object()  # in place of a missing global, key or attribute
 
 MAPPINGS = {dict, defaultdict, OrderedDict, Counter}
-_PICKLE_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"}
+PICKLE_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"}
 # Pickle finds these by name, or makes them only to carry something else, or they never change.
 _STATELESS = (Enum, Logger, PickleBuffer, ModuleType, CellType, MappingProxyType, EllipsisType, tzinfo)
 
@@ -53,6 +53,11 @@ def is_flat(value: Any) -> bool:
     if kind is dict:
         return are_atoms(value.values()) and are_atoms(value)
     return are_atoms(value) if kind in (list, tuple, set, frozenset) else kind in ATOMS
+
+
+def is_data(attribute: Any) -> bool:
+    """Whether a class's attribute is neither a constant nor a descriptor, such as a method."""
+    return not is_constant(attribute) and not hasattr(type(attribute), "__get__")
 
 
 def is_same(one: Any, other: Any) -> bool:
@@ -126,7 +131,7 @@ def is_keyed(value: Any) -> bool:
         return has_state(value)
     for base in kind.__mro__[:-1]:
         own = vars(base)
-        if not classes.is_written_in_python(base) or own.get("__slots__") or not _PICKLE_HOOKS.isdisjoint(own):
+        if not classes.is_written_in_python(base) or own.get("__slots__") or not PICKLE_HOOKS.isdisjoint(own):
             return False
     return bool(kind.__dictoffset__) and kind not in Pickler.dispatch_table and reduce_special(value) is NotImplemented
 

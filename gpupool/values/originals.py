@@ -23,6 +23,7 @@ from gpupool.values.objects import ABSENT, ATOMS, entries_of, is_same, reached_f
 
 Version = int  # names one state of one object, in every process. A process's later versions are greater.
 
+_SERIAL_BITS = 40
 _GONE = object()  # in place of a value that has been let go
 _MOST_KEPT = 1024  # bytes of a constant that is remembered after its name or key has moved on
 _SWEEPING_SHARE = 0.01  # of an idle caller's time that looking for former entries may take
@@ -36,6 +37,7 @@ class Sent(NamedTuple):
     stamps: list[object]  # for each object that it refers to, a value that changes when that object does
     tokens: dict[Any, int]  # by each part's number in the pickle's memo: its token if it lies in an entry, or else 0
     pickled_tokens: bytes
+    is_first: bool
 
 
 class Layout(NamedTuple):
@@ -67,7 +69,7 @@ class Record:
     export: Any = None  # the module that the script has imported it from: see gpupool.values.exports
     entries: "OriginalEntries | None" = None  # if it is keyed
     is_class = False
-    sent = Sent(0, b"", [], {}, b"")
+    sent = Sent(0, b"", [], {}, b"", False)
     layout = Layout(b"", b"", [], {})
     marked = Marked((), {})
     library_ids: Collection[int] = ()  # of the objects in it that are a library's own, and so are no parts
@@ -80,6 +82,11 @@ class Record:
     @property
     def value(self) -> Any:
         raise NotImplementedError
+
+    @property
+    def original(self) -> Any:
+        """The record of the whole object."""
+        return self
 
     def claim(self, ids: Collection[int]) -> None:
         owners.update(dict.fromkeys(ids, weakref.ref(self)))
@@ -116,12 +123,15 @@ class OriginalEntries(Record):
 
     def __init__(self, keyed: Original) -> None:
         super().__init__(keyed.name, keyed.lineage)
-        self.keyed = weakref.ref(keyed)
+        self._keyed = weakref.ref(keyed)
+
+    @property
+    def original(self) -> Original | None:
+        return self._keyed()
 
     @property
     def value(self) -> Any:
-        keyed = self.keyed()
-        return None if keyed is None else keyed.value
+        return getattr(self._keyed(), "value", None)
 
     def read(self) -> Reading:
         now = entries_of(self.value)
@@ -165,7 +175,11 @@ _tidy_size = 0  # of `owners`, when it last had no dead ones
 
 
 def new_version() -> Version:
-    return (classes.origin << 40) + next(_versions)
+    return (classes.origin << _SERIAL_BITS) + next(_versions)
+
+
+def process_of(version: Version) -> int:
+    return version >> _SERIAL_BITS
 
 
 def owner_of(value: object) -> Record | None:

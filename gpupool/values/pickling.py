@@ -46,10 +46,7 @@ _INHERITED_ONLY = {
 # The modules whose functions and classes pickles are made of. They are always loaded, so they need no looking into.
 HELPERS = {
     "cloudpickle.cloudpickle",
-    *(
-        f"gpupool.values.{name}"
-        for name in ("classes", "definitions", "hints", "pickling", "script", "tensors", "wants")
-    ),
+    *(f"gpupool.values.{name}" for name in ("classes", "hints", "pickling", "script", "tensors", "wants")),
 }
 
 CachedFunction = type(functools.cache(id))  # what `functools.cache` and `lru_cache` make
@@ -142,7 +139,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, recipient: int | None = None) -> None:
         self._recipient = recipient
-        self._ordinary: set[type] = set()  # the script's classes whose instances need no help
+        self.script_classes: set[type] = set()  # those whose instances it has met, and which need no help
         self._frames: list[bytes] = []
         self._buffers: list[pickle.PickleBuffer] = []
         super().__init__(SimpleNamespace(write=self._frames.append), 5, self._buffers.append)
@@ -159,7 +156,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind in self._ordinary:
+        if kind in self.script_classes:
             return value.__reduce_ex__(5)  # as pickle would, after a slow look into cloudpickle's table
         if (kind is FunctionType or kind is type or kind is BuiltinFunctionType) and value.__module__ in HELPERS:
             return NotImplemented
@@ -191,7 +188,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reduce_instance(self, value: Any) -> Any:
         kind, reduced = type(value), reduce_special(value)
         if reduced is NotImplemented and kind.__module__ in MAIN_NAMES and kind not in self.dispatch_table:
-            self._ordinary.add(kind)
+            self.script_classes.add(kind)
         return reduced
 
     def reduce_array(self, array: Any) -> Any:

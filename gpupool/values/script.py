@@ -10,6 +10,7 @@ import pickle
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -19,8 +20,8 @@ import numpy as np
 from gpupool.protocol.host import require_memory
 from gpupool.reentry import LenientLock
 from gpupool.values import classes, originals
-from gpupool.values.definitions import Address, Collector
-from gpupool.values.exports import ModuleGlobal, imported_from
+from gpupool.values.definitions import Address, Collector, in_loading_order
+from gpupool.values.exports import ModuleGlobal, imported_objects
 from gpupool.values.modules import Whereabouts, survey
 from gpupool.values.objects import ABSENT, ATOMS, are_atoms
 from gpupool.values.originals import Version
@@ -33,20 +34,19 @@ class Prelude(NamedTuple):
     """What a worker needs before it can run items."""
 
     definitions: dict[Version, tuple[Any, ...]]  # each has the fields of a `PickledDefinition`
-    # For names in `__main__`: how often the script has bound each anew, and its value, or None if it has none.
-    bindings: dict[str, tuple[int, Address | None]]
+    # For names in `__main__`: how often the script has bound each anew, its value or None, and whether it is a guess.
+    bindings: dict[str, tuple[int, Address | None, bool]]
     imports: list[str]
     whereabouts: Whereabouts | None  # of the modules that the worker would not find by itself
+    rebindings: dict[str, int]  # that count for every name that has been sent, by which a worker knows outdated ones
     # The rest is only in a prelude that brings a function or a recipe, and not just what arguments need.
     function: Pickled | None = None
-    rebindings: dict[str, int] | None = None  # those counts for all names, by which a worker knows its outdated ones
-    # What the script has imported from the modules that the function uses. It may change those objects.
-    imported_objects: list[ModuleGlobal] | None = None
+    imported_objects: list[ModuleGlobal] | None = None  # what the script has imported from the user's modules
     is_constant: bool = False  # the same prelude will come again, so a worker may keep what it has made of it
 
 
-# In a worker: the definitions that it has unpickled.
-defined: weakref.WeakValueDictionary[Version, Any] = weakref.WeakValueDictionary()
+# In a worker: the definitions that it has unpickled. See gpupool.worker.replicas.
+replicas: weakref.WeakValueDictionary[Version, Any] = weakref.WeakValueDictionary()
 
 # Two threads that met a new object at once would each give it a version, and so a worker would start it afresh.
 _defining = LenientLock("the sending of a global")
@@ -60,7 +60,7 @@ class Definitions:
         self.classes = self._wants.classes
         self.collector: Collector | None = None  # many calls need none
         self._addresses: dict[int, Address] = {}  # by id; the collector keeps the objects alive
-        self._unsent = Prelude({}, {}, [], None)
+        self._unsent = Prelude({}, {}, [], None, {})
         self._has_sent_whereabouts = self._has_adopted = False
         self._located = 0  # how many of the wanted modules the worker is known to find by itself
 
@@ -73,12 +73,16 @@ class Definitions:
             pickled = _CallPickler(self, wants).pickle(value)
             while wants.unbound:
                 _defining.run(self._bind, *wants.unbound.pop(0))
+            while wants.unbound_guesses:
+                _defining.run(self._bind_guess, *wants.unbound_guesses.pop(0))
         except BaseException:
             # A later value must not rely on a definition whose globals were left out.
             self.collector = None
-            for partial in (self._addresses, wants.unbound, wants.names):
+            for partial in (self._addresses, wants.unbound, wants.unbound_guesses, wants.names):
                 partial.clear()
             raise
+        finally:
+            wants.is_guessing = False
         return pickled
 
     def address(self, value: object, name: str) -> Address:
@@ -111,13 +115,13 @@ class Definitions:
         imports = unsent.imports + wants.submodules
         if wants.has_exports:  # the worker must know from the start whether it has those objects too
             imports += sorted(wants.modules)
-        self._unsent, wants.submodules = Prelude({}, {}, [], None), []
+        self._unsent, wants.submodules = Prelude({}, {}, [], None, {}), []
         self._has_sent_whereabouts, self._has_adopted = True, False
-        prelude = Prelude(unsent.definitions, unsent.bindings, imports, survey.whereabouts())
-        if function is None:
-            return prelude
-        imported = [each for module in wants.modules for each in imported_from(module)]
-        return Prelude(*prelude[:4], function, originals.rebindings(), imported)
+        definitions = unsent.definitions
+        if self.collector is not None and self.collector.runs_script:
+            definitions = in_loading_order(definitions)
+        whereabouts, imported = survey.whereabouts(), None if function is None else imported_objects()
+        return Prelude(definitions, unsent.bindings, imports, whereabouts, originals.rebindings(), function, imported)
 
     def _bind(self, namespace: dict[str, Any], name: str, value: object) -> None:
         try:
@@ -125,7 +129,15 @@ class Definitions:
         except Exception as error:
             error.add_note(f"gpupool was sending the global {name!r}, which the function refers to.")
             raise
-        self._unsent.bindings[name] = originals.note_binding(namespace, name, value), address
+        self._unsent.bindings[name] = originals.note_binding(namespace, name, value), address, False
+
+    def _bind_guess(self, namespace: dict[str, Any], name: str, value: object) -> None:
+        """A guess that cannot be sent is unbound in the worker."""
+        if self._wants.names[name]:  # or else it has turned out to be certain
+            self._wants.is_guessing, address = True, None
+            with suppress(Exception):
+                address = None if value is ABSENT else self.address(value, name)
+            self._unsent.bindings[name] = originals.note_binding(namespace, name, value), address, True
 
     def _adopt(self, copy: "Copy") -> Pickled:
         """The pickle of an item that was copied earlier. Its definitions join the next prelude."""
@@ -161,7 +173,7 @@ class _CallPickler(ScriptPickler):
         if not is_named(function):
             return super().reduce_copied_function(function)
         originals.note_namespace(function.__globals__)
-        return _defined_value, self._definitions.address(function, function.__qualname__)
+        return _replicated, self._definitions.address(function, function.__qualname__)
 
 
 @dataclass(slots=True)
@@ -208,5 +220,5 @@ class Copies:
         return Copy(pickled, prelude, definitions.classes)
 
 
-def _defined_value(version: Version, part: int | None) -> Any:
-    return defined[version].part(part)
+def _replicated(version: Version, part: int | None) -> Any:
+    return replicas[version].part(part)

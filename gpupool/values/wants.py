@@ -23,18 +23,22 @@ class Wants:
     """What the pickles of one call, one map or one recipe have asked for."""
 
     def __init__(self) -> None:
-        self.names: set[str] = set()
-        self.unbound: list[tuple[dict[str, Any], str, object]] = []  # the globals that have yet to be defined
+        self.names: dict[str, bool] = {}  # for each global, whether it is only a guess that the call uses it
+        # The globals that have yet to be defined, with their namespaces and values.
+        self.unbound: list[tuple[dict[str, Any], str, object]] = []
+        self.unbound_guesses: list[tuple[dict[str, Any], str, object]] = []
+        self.is_guessing = False  # a guess is being defined, so what that refers to is a guess too
         self.modules: set[str] = set()  # those that the pickles import
         self.submodules: list[str] = []  # that functions reach as attributes of a package
         self.has_exports = False  # some global is also a module's
         # Results name classes by id alone, so whoever will unpickle the results holds on to this list.
         self.classes: list[Any] = []
 
-    def name(self, namespace: dict[str, Any], name: str) -> None:
-        if name not in self.names:
-            self.names.add(name)
-            self.unbound.append((namespace, name, namespace.get(name, ABSENT)))
+    def name(self, namespace: dict[str, Any], name: str, is_guess: bool = False) -> None:
+        is_guess |= self.is_guessing
+        if name not in self.names or (self.names[name] and not is_guess):
+            self.names[name] = is_guess
+            (self.unbound_guesses if is_guess else self.unbound).append((namespace, name, namespace.get(name, ABSENT)))
 
     def module(self, name: str) -> None:
         if not name.startswith(("gpupool.", "builtins")):
@@ -64,23 +68,25 @@ class ScriptPickler(Pickler):
         if namespace.get("__name__") not in MAIN_NAMES:
             return super().reduce_copied_function(function)
         originals.note_namespace(namespace)
-        for name in names_used_by(function):
-            self._wants.name(namespace, name)
+        for is_guess, names in zip((False, True), names_used_by(function), strict=True):
+            for name in names:
+                self._wants.name(namespace, name, is_guess)
         reduced, submodules = reduce_function_without_globals(self, function, _script_function)
         self._wants.submodules += submodules  # outside the pickle, as they follow what the caller has imported
         return reduced
 
 
-def names_used_by(function: FunctionType) -> list[str]:
-    """The globals that a script's function may use, whether or not they exist, and its own name if it has one.
+def names_used_by(function: FunctionType) -> tuple[list[str], list[str]]:
+    """The globals that a script's function names, whether or not they exist, and those that it is guessed to use.
 
-    One that it reads through a string counts if it has been sent before, as a worker may have an older value.
+    A guess is a global that the function may read through a string. Only those that have been sent before matter, as a
+    worker may have older values of them.
     """
     namespace, sent = function.__globals__, originals.sent_names()
     named, quoted = _names_in(function.__code__)
     names = [name for name in named if name in namespace or name in sent or name not in vars(builtins)]
-    names += filter(sent.__contains__, quoted) if _READ_ANY_GLOBAL.isdisjoint(named) else list(sent)
-    return [*names, function.__qualname__] if is_named(function) else names
+    guesses = list(filter(sent.__contains__, quoted) if _READ_ANY_GLOBAL.isdisjoint(named) else sent)
+    return [*names, function.__qualname__] if is_named(function) else names, guesses
 
 
 def is_named(function: FunctionType) -> bool:

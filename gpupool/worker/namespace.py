@@ -11,19 +11,21 @@ bound, as an object that an earlier call has left may use them, until the caller
 
 import importlib
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 from gpupool.context import WorkerContext
 from gpupool.values import modules
-from gpupool.values.objects import ABSENT, is_same
+from gpupool.values.objects import ABSENT
 from gpupool.values.originals import main_namespace
 from gpupool.values.pickling import Pickled, Unpickler
-from gpupool.values.script import Prelude, defined
-from gpupool.worker.changes import Imports, SetUp
-from gpupool.worker.definitions import Defined, Keyed, Loading, forget_holders
+from gpupool.values.script import Prelude
+from gpupool.worker.imported import ImportedObjects
+from gpupool.worker.initializer import InitializerWork
+from gpupool.worker.loading import Loading
+from gpupool.worker.replicas import KeyedReplica, forget_holders
 from gpupool.worker.scopes import Binding, Methods, Scope, disputed_names
 from gpupool.worker.switching import Switcher
 
@@ -34,8 +36,8 @@ class Namespace:
     def __init__(self, worker: WorkerContext) -> None:
         self._worker = worker
         self._globals = main_namespace()
-        self._set_up, self._imports = SetUp(worker), Imports(worker)
-        self._set_up_names: set[str] = set()  # those that the initializer has assigned
+        self._initializer, self._imported = InitializerWork(worker), ImportedObjects()
+        self._initializers_scope: Scope | None = None
         self._bindings = weakref.WeakValueDictionary[object, Binding]()  # all that anything holds
         self._bound: dict[str, Binding] = {}  # those in force
         self._latest: dict[str, Binding] = {}  # each name's newest, held while an older one is in force
@@ -47,31 +49,41 @@ class Namespace:
         worker.lend = self._lend
 
     def read(self, prelude: Prelude) -> Scope:
-        """Unpickles a prelude's definitions. It binds no name; `enter` does."""
+        """Unpickles a prelude's definitions and binds its names, as unpickling its function may need them."""
         self._running, scope = None, Scope()
+        self._stop_watching()
         if prelude.whereabouts is not None:
             modules.learn(prelude.whereabouts)
+        for home in prelude.imported_objects or ():
+            self._imported.await_import(home)
         for module in prelude.imports:
             importlib.import_module(module)
-        for home in prelude.imported_objects or ():
-            self._imports.note(home)
-        scope.definitions = Loading(prelude, self._worker, self._admit).definitions
-        for definition in scope.definitions:
-            scope.residents |= definition.residents
-            self._imports.join(definition)  # again, as its module may have been imported since
-        scope.keyed = [each for each in scope.definitions if isinstance(each, Keyed)]
-        for name, (count, address) in prelude.bindings.items():
-            owner, part = (None, None) if address is None else (defined[address[0]], address[1])
-            binding = self._bindings.setdefault((name, count, id(owner), part), Binding(count, owner, part))
-            scope.bindings[name] = binding
-            if binding.age >= self._latest.get(name, binding).age:
-                self._latest[name] = binding
-        scope.rebindings, scope.has_function = prelude.rebindings or {}, prelude.function is not None
+        residents = (each for each in self._residents.values() if each is not self._initializers_scope)
+        loading = Loading(prelude, self._worker, self._initializer, self._imported)
+        residents_objects = {id(keyed.value) for each in residents for keyed in each.keyed}
+        loading.run(residents_objects, partial(self._bind_arrived, prelude, scope))
+        scope.definitions = loading.finished
+        self._imported.check_copies(scope.definitions, prelude.imports)
+        self._bind_arrived(prelude, scope, loading, is_finished=True)
+        scope.residents = scope.residents.union(*(each.residents for each in scope.definitions))
+        scope.rebindings, scope.has_function = prelude.rebindings, prelude.function is not None
         return scope
 
-    def _admit(self, new: Defined) -> None:
-        self._set_up.allow_replacing(new)
-        self._imports.join(new)
+    def _bind_arrived(self, prelude: Prelude, scope: Scope, loading: Loading, is_finished: bool = False) -> None:
+        """Adds to a scope the names whose values have arrived, and applies it."""
+        scope.keyed = [each for each in loading.finished if isinstance(each, KeyedReplica)]
+        for name, (times_rebound, address, is_guess) in prelude.bindings.items():
+            version, part = address or (None, None)
+            replica = None if version is None else loading.find(version)
+            is_set_up = name in self._initializer.names
+            if (is_set_up and is_guess) or not (is_finished or (replica is not None and not is_set_up)):
+                continue
+            key = name, times_rebound, id(replica), part
+            binding = scope.bindings[name] = self._bindings.setdefault(key, Binding(times_rebound, replica, part))
+            # Until the end the former version is held, as new entries may yet take objects from it.
+            if is_finished and binding.age >= self._latest.get(name, binding).age:
+                self._latest[name] = binding
+        self._apply(scope)
 
     def unpickle_function(self, scope: Scope, function: Pickled) -> Any:
         """Unpickles a call's function or a recipe, and notes in `scope` what it refers to."""
@@ -88,7 +100,7 @@ class Namespace:
     def enter(self, scope: Scope) -> None:
         """Binds a scope's globals. It raises `GpuPoolError` if that would undo the initializer's work."""
         self._running = None
-        if scope.rebindings:
+        if scope.rebindings and scope.has_function:
             self._unbind_outdated(scope)
         self._apply(scope)
         self._running = weakref.ref(scope)
@@ -101,15 +113,10 @@ class Namespace:
         if self._running is not self._resumed or not scope.defined_names <= self._globals.keys():
             self.enter(scope)
 
-    @contextmanager
-    def setting_up(self, scope: Scope) -> Iterator[None]:
-        """Notes what the initializer does inside the block."""
-        before = self._globals.copy()
-        with self._set_up.watching(scope.definitions):
-            yield
-        for name, value in self._globals.copy().items():
-            if value is not before.get(name, ABSENT) and value is not self._bound.get(name, Binding()).sent:
-                self._set_up_names.add(name)
+    def setting_up(self, scope: Scope) -> AbstractContextManager[None]:
+        """The block in which the initializer runs."""
+        self._initializers_scope = scope
+        return self._initializer.watching(scope, self._bound, self._imported)
 
     def settle(self, scope: Scope, resident: object) -> None:
         """Makes `scope` that of a resident, which has been built in it."""
@@ -124,9 +131,9 @@ class Namespace:
         self._stop_watching()
         self._referred_to.discard(resident)
         holders = forget_holders(resident)
-        self._latest = {name: binding for name, binding in self._latest.items() if binding.definition not in holders}
+        self._latest = {name: binding for name, binding in self._latest.items() if binding.replica not in holders}
         for name, binding in list(self._bound.items()):
-            if binding.definition in holders:
+            if binding.replica in holders:
                 if self._globals.get(name) is binding.sent:
                     del self._globals[name]
                 del self._bound[name]
@@ -136,7 +143,7 @@ class Namespace:
     def _apply(self, scope: Scope) -> None:
         for keyed in scope.keyed:
             if keyed.current is not None:
-                self._set_up.make_current(keyed)
+                self._initializer.make_current(keyed)
         for name, binding in scope.bindings.items():
             if self._bound.get(name) is not binding or name not in self._globals:
                 self._bind(name, binding)
@@ -144,12 +151,8 @@ class Namespace:
     def _bind(self, name: str, new: Binding) -> None:
         """Puts a binding in force. What the worker has assigned to the name stays with the former one."""
         old, own = self._bound.get(name), self._globals.get(name, ABSENT)
-        is_set_up = name in self._set_up_names
-        if old is new or ((old is None or is_set_up) and is_same(ABSENT if old is None else old.sent, new.sent)):
+        if self._initializer.keeps_name(name, own, new) or old is new or (old is None and new.sent is ABSENT):
             new.own = own
-        elif is_set_up:
-            self._set_up.require_equal(own, new.sent, name)
-            self._set_up_names.remove(name)
         if old is not None:
             old.own = own
         self._bound[name], value, new.own = new, new.sent if new.own is ABSENT else new.own, ABSENT
@@ -160,12 +163,13 @@ class Namespace:
 
     def _unbind_outdated(self, scope: Scope) -> None:
         """Removes the names that the caller has bound anew or deleted, but for those that a resident may be using."""
-        for name, count in scope.rebindings.items():
-            if name in self._latest and self._latest[name].count < count:
+        for name, times in scope.rebindings.items():
+            if name in self._latest and self._latest[name].times_rebound < times:
                 del self._latest[name]
-            is_outdated = name in self._bound and self._bound[name].count < count and name not in self._set_up_names
-            if is_outdated and not any(name in each.bindings for each in (scope, *self._residents.values())):
-                self._bind(name, Binding(count))
+            is_outdated = name in self._bound and self._bound[name].times_rebound < times
+            may_go = is_outdated and name not in self._initializer.names
+            if may_go and not any(name in each.bindings for each in (scope, *self._residents.values())):
+                self._bind(name, Binding(times))
 
     # Residents that are called from inside this worker
 

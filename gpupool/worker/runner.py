@@ -68,6 +68,8 @@ class Tasks:
 
     def read(self, task: Task, segment: int) -> None:
         """Unpickles a task's new preludes, which may import modules and run the user's code."""
+        if task.unread and task.scope.bindings:  # the code that runs may read what earlier preludes have brought
+            self._namespace.enter(task.scope)
         while task.unread:
             data = task.unread.pop(0)
             scope, function = self.constants.get(data) or self._unpickle(segment, data)

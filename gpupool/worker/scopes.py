@@ -9,17 +9,17 @@ from typing import Any
 from gpupool.digests import nested_codes
 from gpupool.values.objects import ABSENT
 from gpupool.values.pickling import CachedFunction
-from gpupool.worker.definitions import Defined, Keyed
+from gpupool.worker.replicas import KeyedReplica, Replica
 
 
 class Binding:
     """One value that the caller has given a global. All the scopes that want that value have the same binding."""
 
-    def __init__(self, count: int = 0, definition: Defined | None = None, part: int | None = None) -> None:
-        self.count = count  # how often the script had bound the name anew
-        self.definition = definition
-        self.age = count, 0 if definition is None else definition.version  # greater for a caller's later bindings
-        self.sent: Any = ABSENT if definition is None else definition.part(part)
+    def __init__(self, times_rebound: int, replica: Replica | None = None, part: int | None = None) -> None:
+        self.times_rebound = times_rebound  # how often the script had bound the name anew
+        self.replica = replica
+        self.age = times_rebound, 0 if replica is None else replica.version  # greater for a caller's later bindings
+        self.sent: Any = ABSENT if replica is None else replica.part(part)
         self.own: Any = ABSENT  # what this worker had under the name, when it last left this binding
 
 
@@ -52,8 +52,8 @@ class Scope:
     methods: Any = None  # the `Methods` of a resident that uses the script
 
     def __init__(self) -> None:
-        self.definitions: list[Defined] = []
-        self.keyed: list[Keyed] = []  # those of them that are keyed
+        self.definitions: list[Replica] = []
+        self.keyed: list[KeyedReplica] = []  # those of them that are keyed
         self.bindings: dict[str, Binding] = {}
         self.rebindings: dict[str, int] = {}  # see `Prelude.rebindings`
         self.residents: set[int] = set()  # the keys of those that its function or recipe refers to

@@ -1,6 +1,7 @@
 """The rule for a script's globals: a call sees the caller's, and a worker keeps its copies until those change."""
 
 import ast
+import os
 import sys
 
 import numpy as np
@@ -140,6 +141,74 @@ def test_a_name_that_the_initializer_has_assigned_refuses_another_value(scripts)
     assert printed == ["[100, 100, 100]", f"{start} 'offset'", f"{start} 'undefined'", "[100, 100, 100]"]
 
 
+def test_the_initializer_can_assign_a_name_that_its_code_does_not_mention(scripts):
+    definitions = f"""
+        table, rows = None, []
+        def start(): globals().update(table="filled", rows=[1], extra=2)
+        {REFUSAL}"""
+    body = """
+        print(pool.apply(lambda: (table, rows, extra)), pool.apply(lambda: eval("table")))
+        table = "other"
+        print(refusal(lambda: table))
+        """
+    kept, refused = in_pool(scripts, definitions, body, "1, start")
+    assert kept == "('filled', [1], 2) filled"
+    assert "both changed the script's global 'table'" in refused
+
+
+def test_every_process_of_a_named_pool_sees_the_initializers_work(scripts, servers):
+    source = """
+        import subprocess, sys, gpupool
+        state, rows, model = {"offset": 0, "scale": 1}, [], None
+        def start():
+            global model
+            state["offset"], model = 100, "loaded"
+            rows.append(1)
+        def read(): return state, rows, model
+        pool = gpupool.shared(sys.argv[1], initializer=start, devices="cpu", processes=1)
+        if sys.argv[2:]:
+            print(*pool.apply(read))
+            state["scale"] = 2
+        else:
+            subprocess.run([sys.executable, *sys.argv, "second"], check=True)
+        print(*pool.apply(read))
+        """
+    command = [sys.executable, scripts.write("script.py", source), f"globals-{os.getpid()}"]
+    printed = output_of(scripts.popen(command, env={"TEST_SERVER": str(servers.folder)}))
+    assert printed == [f"{{'offset': 100, 'scale': {scale}}} [1] loaded" for scale in (1, 2, 1)]
+
+
+def test_an_object_whose_attribute_the_caller_changes_stays_one_object(scripts):
+    definitions = """
+        class Client:
+            def __init__(self): self.limit, self.link = 1, None
+            def ask(self):
+                self.link = self.link or {"owner": self, "is_open": True}
+                return self.link["owner"].limit, self.link["owner"] is self, self.link["is_open"]
+            def __del__(self):
+                if self.link: self.link["is_open"] = False
+        client = Client()
+        """
+    body = "print([pool.apply(lambda: client.ask()) for client.limit in (1, 2, 3)])"
+    assert in_pool(scripts, definitions, body) == [str([(limit, True, True) for limit in (1, 2, 3)])]
+
+
+def test_code_that_runs_as_a_global_arrives_sees_the_calls_globals(scripts):
+    definitions = """
+        import threading
+        SCALE, OFFSETS = 1, [0]
+        class Scaled:
+            def __getstate__(self): return {"x": 2}
+            def __setstate__(self, state): self.y, self.lock = state["x"] * SCALE + OFFSETS[0], threading.Lock()
+        """
+    body = """
+        pool.apply(lambda: (SCALE, OFFSETS))
+        SCALE, OFFSETS[0], one, table = 5, 1, Scaled(), {"a": Scaled()}
+        print(pool.apply(lambda: (one.y, table["a"].y)))
+        """
+    assert in_pool(scripts, definitions, body) == ["(11, 11)"]
+
+
 def test_a_tasks_changes_give_way_to_the_callers(scripts):
     definitions = """
         import numpy as np
@@ -214,6 +283,25 @@ def test_a_global_that_is_read_through_a_string_is_never_out_of_date(scripts):
         print(pool.apply(lambda: eval("settings")), pool.apply(lambda name: globals()[name], ["allowed"]))
         """
     assert in_pool(scripts, definitions, body) == ["missing", "2", "{'a': [1, 2]} [1, 2, 3, 4]"]
+
+
+def test_a_global_that_a_string_might_name_is_missing_if_it_cannot_be_sent(scripts):
+    definitions = f"""
+        import threading
+        class Broken:
+            def __reduce__(self): return int, ("no number",)
+        lock, broken, fine = 1, 2, 3
+        def calculate(text): return eval(text)
+        def decorated(): return "@lock"
+        {REFUSAL}"""
+    body = """
+        pool.apply(lambda: (lock, broken, fine))
+        lock, broken, fine = threading.Lock(), Broken(), 4
+        print(pool.apply(calculate, ["fine + 1"]), pool.apply(decorated))
+        for task in (lambda: eval("lock"), lambda: eval("broken"), lambda: (eval("1"), lock), lambda: broken):
+            print(refusal(task).partition(":")[0])
+        """
+    assert in_pool(scripts, definitions, body) == ["5 @lock", "NameError", "NameError", "TypeError", "ValueError"]
 
 
 def test_an_object_that_a_task_has_left_still_finds_the_globals_that_it_uses(scripts):

@@ -142,19 +142,39 @@ def test_an_object_of_the_users_module_is_the_workers_own(scripts):
     assert printed == ["('loaded', None, None)", "(['main', 'spare', 'extra'], [[1]], {'rate': 1}, 11, [1])"]
 
 
-def test_the_scripts_change_to_such_an_object_fails_if_the_module_would_miss_it(scripts):
+def test_what_a_worker_does_to_such_an_object_is_no_change_of_the_scripts(scripts):
     scripts.write("registry.py", REGISTRY)
-    definitions = "from registry import DEFAULTS, ORDER, SETTINGS, UNUSED, read"
+    scripts.write("tasks.py", "import registry\ndef add(n): registry.ORDER.append(n)\ndef start(): registry.start()")
     body = """
-        SETTINGS["rate"] = DEFAULTS["rate"] = UNUSED["pid"] = 2
-        print(pool.apply(lambda: SETTINGS))  # the worker has not imported the module yet
-        print(pool.apply(lambda: (read and UNUSED, ORDER)))
-        ORDER.append(2)
-        for task in (lambda: SETTINGS, lambda: DEFAULTS, lambda: ORDER):
-            print(str(pool.submit(task).exception()).partition(" as a worker")[0])
+        pool.map(tasks.add, [2, 3])
+        print(pool.apply(lambda: (ORDER, MODELS["main"])))
         """
-    assert in_pool(scripts, definitions, body) == [
-        "{'rate': 2}",
-        "({'pid': 2}, [1])",
-        *(f"the script's global {name!r} differs from registry.{name}" for name in ("SETTINGS", "DEFAULTS", "ORDER")),
-    ]
+    printed = in_pool(scripts, "import tasks; from registry import MODELS, ORDER", body, "1, tasks.start")
+    assert printed == ["([1, 2, 3], 'loaded')"]
+
+
+def test_such_an_object_that_differs_from_the_start_is_copied_with_a_warning(scripts):
+    scripts.write("registry.py", REGISTRY + "        def pid(): return UNUSED['pid']")
+    definitions = """
+        import logging, os, sys
+        from registry import UNUSED, pid
+        logging.basicConfig(stream=sys.stdout)
+        """
+    body = 'print(pool.apply(lambda: (UNUSED["pid"], pid() == os.getpid())) == (os.getpid(), True))'
+    warning, result = sorted(in_pool(scripts, definitions, body), reverse=True)
+    assert "'UNUSED' differs from registry.UNUSED" in warning
+    assert result == "True"
+
+
+def test_the_scripts_later_change_to_such_an_object_reaches_the_module_or_fails(scripts):
+    scripts.write("registry.py", REGISTRY)
+    body = """
+        pool.apply(lambda: (read, SETTINGS, ORDER))
+        SETTINGS["rate"] = 2
+        print(pool.apply(lambda: (SETTINGS, read()[2])))
+        ORDER.append(2)
+        print(pool.submit(lambda: (ORDER, read())).exception())
+        """
+    reached, refusal = in_pool(scripts, "from registry import ORDER, SETTINGS, read", body)
+    assert reached == "({'rate': 2}, {'rate': 2})"
+    assert refusal.startswith("the script has changed its global 'ORDER'")
