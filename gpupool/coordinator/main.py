@@ -166,7 +166,7 @@ class EventLoop:
         if self._control.has_name and (reason := _why_unfit(core, self._setup.inheritance, check)):
             self._why_nameless = reason
             self._control.give_up_name()
-        elif core.supervisor.broken:
+        elif core.pool.broken:
             self._control.give_up_name()
         return "" if self._control.has_name else self._why_nameless
 

@@ -208,6 +208,7 @@ class CallKind(IntEnum):
     FULL = 2  # f(*item[0], **item[1])
     ATTRIBUTE = 3  # no call: read the resident's attribute
     NEXT = 4  # advance the stream that the call is pinned to
+    CLOSE = 5  # close that stream; only the coordinator makes such calls
 
 
 class Target(Record):
@@ -625,13 +626,6 @@ class DropMap(Record):
     map_id: int
 
 
-class DropStream(Record):
-    """Closes a stream's generator."""
-
-    segment: int  # the caller's
-    pin: int
-
-
 class Build(Record):
     """Has the worker build a resident from its recipe, and answer with `Built`."""
 
@@ -802,7 +796,6 @@ class Verdict(Record):
 ToWorker = (
     Run
     | DropMap
-    | DropStream
     | DropPin
     | Build
     | Unavailable

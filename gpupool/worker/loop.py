@@ -7,7 +7,7 @@ import sys
 from gpupool.context import WorkerContext
 from gpupool.protocol import messages as m
 from gpupool.protocol.channel import Channel
-from gpupool.protocol.journal import open_journal
+from gpupool.protocol.journal import Phase, open_journal
 from gpupool.values.exceptions import failure_from
 from gpupool.values.segment import SegmentWriter
 from gpupool.worker.debugging import Debugging
@@ -49,11 +49,14 @@ class WorkerLoop:
         self._outbox.send(m.Hello())
         while type(message := self._pipeline.next_message()) is not m.Stop:
             self._obey(message)
+        self._runner.streams.drop_all()
         self._residents.drop_all()
         self._disown()
 
     def _obey(self, message: m.ToWorker) -> None:
         match message:
+            case m.Run() if message.target.call_kind is m.CallKind.CLOSE:
+                self._close_stream(message)
             case m.Run():
                 if (variables := message.target.variables) is not None and variables != self._environment.changes:
                     self._environment.change_to(variables)
@@ -64,8 +67,6 @@ class WorkerLoop:
                     self._answer(report)
             case m.DropMap():
                 self._runner.tasks.drop_map(message.segment, message.map_id)
-            case m.DropStream():
-                self._runner.streams.drop(message.segment, message.pin)
             case m.Unmap():
                 self._transfer.readers.unmap(message.segment)
             case m.Build():
@@ -94,6 +95,14 @@ class WorkerLoop:
             self._sources.first_call_ended()
         self._sources.called = m.CALLS
         self._outbox.send(message)
+
+    def _close_stream(self, run: m.Run) -> None:
+        page = self._pages[run.page]
+        if page.claim(run.ticket):
+            page.begin(Phase.RUNNING)
+            self._runner.streams.drop(run.parts[0].segment, run.pin)
+            page.record(m.pack(None), 0)
+            self._answer(m.Finished(run.ticket))
 
     def _build(self, order: m.Build) -> m.Built:
         try:

@@ -67,7 +67,7 @@ class Streams:
                 raise GpuPoolError(_HELD_A_LOCK)
             return stream.do(_step)
 
-    def drop(self, caller: int, pin: int) -> None:
+    def drop(self, caller: int, pin: int | None) -> None:
         stream = self._open[caller, pin]
         with stream.in_use:
             stream.close(_close)
@@ -98,6 +98,10 @@ class Streams:
                     stream.close(_close if held & needed else _close_on_running_loop)
                 stream.in_use.release()
         return waits
+
+    def drop_all(self) -> None:
+        for caller, pin in list(self._open):
+            self.drop(caller, pin)
 
 
 class _Stream:

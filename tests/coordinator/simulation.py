@@ -13,6 +13,8 @@ from gpupool.coordinator.core.state import Discard, Kill, Send, Spawn
 from gpupool.protocol import journal
 from gpupool.protocol import messages as m
 
+CLOSE = b"close"  # stands for the closing of a stream, in `World.order`
+
 
 def limits(**changes):
     defaults = dict.fromkeys(m.Limits.__struct_fields__) | {"startup_timeout": 50.0, "max_pending": 1000}
@@ -45,6 +47,7 @@ class PretendWorker:
         self.residents = set()
         self.candidates = set()
         self.broadcasts = {}  # by resident: the recipe of the last one
+        self.streams = set()  # the open ones, by caller and pin
 
     def report(self, message):
         self.world.core.from_worker(self.record, message, self.world.now)
@@ -117,7 +120,9 @@ class PretendWorker:
             assert loan not in self.released
             self.released.add(loan)
             self.slots.discard(loan)
-        if isinstance(message, m.Run) and self._takes(message) and self.pages[message.page].claim(message.ticket):
+        if isinstance(message, m.Run) and message.target.call_kind is m.CallKind.CLOSE:
+            self._close_stream(message)
+        elif isinstance(message, m.Run) and self._takes(message) and self.pages[message.page].claim(message.ticket):
             assert message.target.resident in (None, *self.residents)
             self.jobs.append(Job(message, self.pages[message.page]))
             for part in message.parts:
@@ -137,6 +142,14 @@ class PretendWorker:
             self.report(m.Dropped(message.resident))
         elif isinstance(message, m.Stop):
             self.die()
+
+    def _close_stream(self, run):
+        if (page := self.pages[run.page]).claim(run.ticket):
+            self.streams.remove((run.parts[0].segment, run.pin))
+            self.world.order.append(CLOSE)
+            page.begin(journal.Phase.RUNNING)
+            page.record(m.pack(None), 0)
+            self.report(m.Finished(run.ticket))
 
     def _update(self, order, fails):
         assert order.resident in self.residents
@@ -167,8 +180,9 @@ class PretendWorker:
         for segment, item in job.running:
             self.world.starts[item] += 1
             self.world.order.append(item)
-            if job.run.pin is not None:
-                self.world.pinned.setdefault((segment, job.run.pin), []).append((self.record.peer, item))
+            if (pin := self.world.request_of(item).pin) is not None:
+                self.world.pinned.setdefault((segment, pin), []).append((self.record.peer, item))
+        self.world.batches.append([item for _, item in job.running])
 
     def _end_run(self, job, twist):
         step, job.running = job.running, None
@@ -196,6 +210,9 @@ class PretendWorker:
                 lends := {"lend": 1, "flood": m.LOAN_SLICE + 1}.get(twist, 0),
             )
             self.slots |= {job.run.ticket} if lends else set()
+            if job.run.call in self.world.generators:
+                job.report.opened_stream = True
+                self.streams.add((step[0][0], job.run.call))
         self._report_if_finished(job)
 
     def _report_if_finished(self, job):
@@ -221,6 +238,8 @@ class World:
         self.calls = {}
         self.starts = Counter()
         self.order = []
+        self.batches = []  # the items of each run
+        self.generators = set()  # the calls that open a stream
         self.claimed = {}  # by call: when a worker first took it
         self.arrived = {}
         self.overlaps = {}  # by resident
@@ -259,6 +278,16 @@ class World:
         self.step()
         return request
 
+    def open_stream(self, caller, resident=None, **more):
+        """Makes a call that returns a generator. Returns the stream's pin."""
+        pin = self._tell_call(caller, 1, None, None, 0, resident, **more).call
+        self.generators.add(pin)
+        self.step()
+        return pin
+
+    def request_of(self, item):
+        return self.calls[int(item.split(b".")[0])][1]
+
     def submit_batched(self, caller, lengths, map_id=None, timeout=None, max_wait=0, resident=None, rows=1, **more):
         """Calls that arrive in one message. Returns their items."""
         more["batching"] = m.BatchLimits(4, max_wait)
@@ -278,7 +307,7 @@ class World:
     def _tell_call(self, caller, size, map_id, timeout, retries, resident, **more):
         call = next(self._ids)
         items = [b"%d.%d" % (call, position) for position in range(size)]
-        target = m.Target(m.CallKind.ONE, resident)
+        target = m.Target(more.pop("kind", m.CallKind.ONE), resident)
         more.setdefault("priority", 0 if map_id is None else m.MAP_PRIORITY)
         request = m.Submit(call, target, items, [], timeout, retries, map_id, divisible=True, **more)
         if map_id is not None:

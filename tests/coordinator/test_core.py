@@ -22,6 +22,35 @@ def pick(options, number):
     return options[number % len(options)] if options else None
 
 
+def could_run(world, worker):
+    """The waiting calls that this worker could start, worked out from the calls and not from the queue."""
+    flying = {piece.call.pin for flight in worker.flights for piece in flight.pieces}
+    for call in world.core.calls.open:
+        group = call.queued[0].group if call.queued else None
+        if not call.queued or (group and world.now < call.arrived + group.limits.max_wait):
+            continue
+        if call.pin is None or call.pin.worker is None:
+            is_mine = worker.serving and call.pin is None
+        else:
+            is_only = [each for each in call.pin.calls if each.queued] == [call]
+            is_mine = call.pin.worker is worker and worker.serves_pins and call.pin not in flying and is_only
+        if is_mine:
+            yield call
+
+
+class OrderlyWorld(World):
+    """Checks at each step that no dispatch passes a higher priority, unless it is owed a turn."""
+
+    def step(self):
+        workers = list(self.core.workers.values())
+        before = {worker: (set(worker.flights), set(could_run(self, worker))) for worker in workers}
+        super().step()
+        for worker, (flights, calls) in before.items():
+            passed = [call.request.priority for call in calls & set(could_run(self, worker))]
+            for flight in set(worker.flights) - flights:
+                assert flight.is_owed or flight.call.request.priority >= max(passed, default=-m.MOST_PRIORITY)
+
+
 class AnyOrderOfEvents(RuleBasedStateMachine):
     """Every call ends exactly once, and every slot is freed exactly once. World checks the rest as it goes."""
 
@@ -29,7 +58,8 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
 
     @initialize(seats=st.integers(1, 3), idle_timeout=st.sampled_from([None, 3.0]))
     def start(self, seats, idle_timeout):
-        self.world = World(seats, idle_timeout=idle_timeout, max_pending=3)
+        self.world = OrderlyWorld(seats, idle_timeout=idle_timeout, max_pending=3)
+        self.idle_timeout = idle_timeout
         self.callers = [self.world.join(), self.world.join()]
         self.loads, self.broadcasts = {}, {}
         for overlap in (m.Overlap(1, True), m.Overlap(3, False)):
@@ -62,14 +92,40 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
                 worker.advance(twist, n // 3)
                 self.world.step()
 
+    def pin_of(self, caller, n):
+        """One of the caller's two newest pins, or a new one."""
+        pins = [key for key, pin in caller.pins.items() if not pin.is_stream and not pin.is_closed]
+        pin = pick([*pins[-2:], -len(self.world.calls) - 1], n)
+        self.world.tell(caller, m.OpenPin(pin))
+        return pin
+
     @rule(n=picks, size=st.integers(1, 3), closes=st.booleans(), more=urgency)
     def submit_pinned(self, n, size, closes, more):
         caller = pick(self.callers, n)
-        pin = pick(caller.pins, n) or -len(self.world.calls) - 1
-        self.world.tell(caller, m.OpenPin(pin))
-        self.world.submit(caller, size, 0 if size > 1 else None, pin=pin, **more)
+        pin = self.pin_of(caller, n // 2)
+        self.world.submit(caller, size, pin if size > 1 else None, pin=pin, **more)
         if closes:
             self.world.tell(caller, m.ClosePin(pin))
+
+    @rule(ns=st.lists(picks, min_size=1, max_size=6), wait=st.booleans(), more=urgency)
+    def submit_pinned_and_batched(self, ns, wait, more):
+        for n in ns:
+            caller = pick(self.callers, n)
+            self.world.submit_batched(caller, [1], max_wait=wait * 0.2, pin=self.pin_of(caller, n // 2), **more)
+
+    @rule(n=picks, more=urgency)
+    def open_a_stream(self, n, more):
+        self.world.open_stream(pick(self.callers, n), pick(self.loaded(), n // 2), **more)
+        self.all_work(3)
+
+    @rule(n=picks, priority=st.integers(-2, 2), closes=st.booleans())
+    def read_a_stream(self, n, priority, closes):
+        caller = pick(self.callers, n)
+        if pin := pick([key for key, pin in caller.pins.items() if pin.is_stream and not pin.is_closed], n // 2):
+            resident = self.world.calls[pin][1].target.resident
+            self.world.submit(caller, resident=resident, pin=pin, priority=priority, kind=m.CallKind.NEXT)
+            if closes:
+                self.world.tell(caller, m.ClosePin(pin))
 
     @rule(
         n=picks,
@@ -115,7 +171,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     @rule(n=picks)
     def cancel(self, n):
         caller = pick(self.callers, n)
-        self.world.tell(caller, m.Cancel(pick(caller.calls, n // 2) or 0))
+        self.world.tell(caller, m.Cancel(pick([call for call in caller.calls if call > 0], n // 2) or 0))
 
     @rule(n=picks, items=st.integers(1, 4))
     def resume(self, n, items):
@@ -175,8 +231,13 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     @invariant()
     def no_worker_idles_beside_waiting_work(self):
         self.world.step()
-        if any(worker.serving and not worker.flights for worker in self.world.core.workers.values()):
-            assert not self.world.core.calls.queue.items
+        for worker in self.world.core.workers.values():
+            for call in [] if worker.flights else could_run(self.world, worker):
+                assert self.is_gathering(), f"{worker} idles beside {call.request}"
+
+    def is_gathering(self):
+        batched = any(call.request.key and call.queued for call in self.world.core.calls.open)
+        return batched and self.world.wake_at is not None
 
     def teardown(self):
         if self.world is None:
@@ -185,7 +246,13 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             world.settle(until=world.now + 100)
             world.unbuildable = world.unchangeable = set()
             world.settle()
-            assert world.core.supervisor.broken or not world.core.residents.failed()
+            assert world.core.pool.broken or not world.core.residents.failed()
+            for caller in self.callers:
+                for pin in list(caller.pins):
+                    world.tell(caller, m.ClosePin(pin))
+            world.settle()
+            if self.idle_timeout and not any(call.pin for call in world.core.calls.open):
+                assert not world.workers, "a paused map, or nothing at all, kept the workers awake"
             while world.aside:
                 self.resume(0, 2)
                 world.settle()
@@ -219,6 +286,14 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
                         assert not world.starts[item]
                 if request.queue_timeout and request.call in world.claimed:
                     assert world.claimed[request.call] <= world.arrived[request.call] + request.queue_timeout
+            for items in world.batches:
+                pins = [(world.calls[int(item.split(b".")[0])][0], world.request_of(item).pin) for item in items]
+                assert pins[0][1] is None or len(set(pins)) == len(pins), "a batch had two calls of one pin"
+            for _, request in world.calls.values():
+                if request.target.call_kind is m.CallKind.NEXT:
+                    assert world.answers.get(request.items[0]) != "overloaded"
+            assert not any(worker.streams for worker in world.workers.values())
+            assert not any(caller.pins for caller in self.callers)
             assert set(world.requests.values()) <= self.departed
             assert not world.core.calls.open
             assert not any(worker.slots for worker in world.workers.values())
@@ -283,7 +358,7 @@ def test_work_staged_behind_a_slow_call_moves_though_no_worker_is_idle():
             world.now += 0.005
             fast.advance()
             world.step()
-        assert world.core.calls.queue.items
+        assert world.core.calls.queue.size
         assert requests[2].items[0] in world.answers
 
 

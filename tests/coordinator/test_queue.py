@@ -1,5 +1,6 @@
 """The order in which waiting calls go, on a pretend clock."""
 
+import sys
 from contextlib import closing
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 from gpupool.coordinator.core.batches import Speed
 from gpupool.protocol import messages as m
-from tests.coordinator.simulation import World
+from tests.coordinator.simulation import CLOSE, World
 from tests.support.properties import examples
 
 
@@ -42,6 +43,156 @@ def test_a_pinned_call_overtakes_it_too():
         single = world.submit(caller, pin=7)
         world.settle()
         assert world.order.index(single.items[0]) == 1
+
+
+def test_a_streams_step_passes_the_pinned_calls_of_a_lower_priority():
+    with closing(World(1)) as world:
+        caller = world.join()
+        stream = world.open_stream(caller)
+        world.settle()
+        for number in range(20):
+            world.tell(caller, m.OpenPin(-1 - number % 5))
+            world.submit(caller, pin=-1 - number % 5, priority=-50)
+        step = world.submit(caller, pin=stream, priority=50, kind=m.CallKind.NEXT)
+        world.settle()
+        assert world.order.index(step.items[0]) == 2  # after the stream's opening, and the call that was running
+
+
+def test_a_pin_keeps_its_order_whatever_the_priorities_of_its_calls():
+    with closing(World(2)) as world:
+        caller = world.join()
+        world.tell(caller, m.OpenPin(7))
+        items = [world.submit(caller, pin=7, priority=priority).items[0] for priority in (0, -3, 5, 0, 9)]
+        world.settle()
+        assert world.order == items
+
+
+def test_a_pinned_call_that_waits_too_long_fails_and_its_pin_goes_on():
+    with closing(World(1)) as world:
+        caller, (worker,) = world.join(), world.workers.values()
+        world.tell(caller, m.OpenPin(7))
+        running = world.submit(caller).items[0]
+        staged, behind = (world.submit(caller, pin=7, queue_timeout=1.0).items[0] for _ in range(2))
+        patient = world.submit(caller, pin=7).items[0]
+        worker.advance()
+        world.now += 1
+        world.settle()
+        assert world.answers == {running: running, staged: "overloaded", behind: "overloaded", patient: patient}
+
+
+def test_a_worker_that_closes_a_stream_is_busy_so_the_next_call_goes_to_another():
+    with closing(World(2)) as world:
+        caller = world.join()
+        stream = world.open_stream(caller)
+        world.settle()
+        world.tell(caller, m.ClosePin(stream))
+        world.submit(caller)
+        assert [len(worker.inbox) for worker in world.workers.values()] == [1, 1]
+
+
+def test_a_stream_is_closed_before_a_later_call_runs():
+    with closing(World(1)) as world:
+        caller = world.join()
+        stream = world.open_stream(caller, priority=-5)
+        world.settle()
+        world.tell(caller, m.ClosePin(stream))
+        later = world.submit(caller, priority=5)
+        world.settle()
+        assert world.order[1:] == [CLOSE, *later.items]
+        assert world.core.calls.meters.completed == 2
+
+
+def test_max_pending_refuses_new_calls_and_never_a_streams_step():
+    with closing(World(1, max_pending=1)) as world:
+        caller = world.join()
+        stream = world.open_stream(caller)
+        world.settle()
+        items = [world.submit(caller).items[0] for _ in range(3)]
+        (step,) = world.submit(caller, pin=stream, kind=m.CallKind.NEXT).items
+        world.settle()
+        assert [world.answers[item] for item in (*items, step)] == [*items[:2], "overloaded", step]
+
+
+def test_pinned_calls_merge_with_those_of_the_other_pins_on_their_worker():
+    with closing(World(2)) as world:
+        caller, pins = world.join(), range(-8, 0)
+        for pin in pins:
+            world.tell(caller, m.OpenPin(pin))
+            world.submit(caller, pin=pin)
+        items = {pin: world.submit_batched(caller, [1, 1, 1], pin=pin) for pin in pins}
+        world.settle()
+        assert [len(worker.pins) for worker in world.core.workers.values()] == [4, 4]
+        assert sum(len(batch) == 4 for batch in world.batches) >= 2
+        for pin in pins:
+            workers, order = zip(*world.pinned[caller.peer, pin][1:], strict=True)
+            assert (len(set(workers)), list(order)) == (1, items[pin])
+
+
+def test_a_pin_that_keeps_an_old_version_merges_with_no_pin_that_has_the_new():
+    with closing(World(1)) as world:
+        caller = world.join()
+        resident, _ = world.load(caller)
+        for pins in ((1, 2), (3, 4)):
+            world.settle()
+            for pin in pins:
+                world.tell(caller, m.OpenPin(pin))
+                world.submit(caller, resident=resident, pin=pin)
+            if 1 in pins:
+                world.settle()
+                world.ask(caller, m.Reload, resident)
+        world.settle()
+        world.submit(caller)
+        items = [world.submit_batched(caller, [1], resident=resident, pin=pin)[0] for pin in (1, 3, 2, 4)]
+        world.settle()
+        assert world.batches[-2:] == [items[::2], items[1::2]]
+
+
+def lines_run_by_the_core(calls, make):
+    """Queues that many calls and runs them. Returns how many lines of the core ran for each."""
+    lines = 0
+
+    def count(frame, event, _):
+        nonlocal lines
+        lines += event == "line"
+        return count if "/coordinator/core/" in frame.f_code.co_filename else None
+
+    with closing(World(2, max_pending=10**6)) as world:
+        caller = world.join()
+        resident, _ = world.load(caller)
+        world.settle()
+        tracer = sys.gettrace()
+        sys.settrace(count)
+        try:
+            for number in range(calls):
+                make(world, caller, resident, number)
+            world.ask(caller, m.Unload, resident)
+            world.settle()
+        finally:
+            sys.settrace(tracer)
+        assert len(world.answers) == calls and not world.requests
+    return lines / calls
+
+
+def with_a_pin_each(world, caller, resident, number):
+    world.tell(caller, m.OpenPin(number))
+    world.submit(caller, resident=resident, pin=number)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda world, caller, it, n: world.submit(caller, resident=it, queue_timeout=1000 - n / 7),
+        lambda world, caller, it, n: world.submit(caller, resident=it, priority=n % 5, timeout=1 + n),
+        lambda world, caller, it, n: world.submit(caller, resident=it, map_id=n),
+        lambda world, caller, it, n: world.submit(world.join(), resident=it),
+        lambda world, caller, it, n: world.submit_batched(caller, [1 + n % 9], resident=it),
+        lambda world, caller, it, n: world.submit_batched(caller, [1], resident=it, timeout=1 + n, max_wait=1),
+        with_a_pin_each,
+    ],
+    ids=["deadlines", "priorities", "maps", "callers", "batches", "held", "pins"],
+)
+def test_a_call_costs_the_same_in_a_queue_ten_times_as_long(make):
+    assert lines_run_by_the_core(600, make) < 1.15 * lines_run_by_the_core(60, make)
 
 
 def test_a_higher_priority_goes_first_and_equals_keep_their_order():

@@ -1,13 +1,13 @@
 """Chooses which waiting calls travel together, and keeps what their batches have shown of each resident.
 
-Every waiting call is in the common queue, whose order decides who goes next, so no length starves. It is also in a
-group of the calls that it can merge with, sorted by length. The call whose turn it is, the anchor, takes the rest of
-its batch from its neighbours there.
+Every waiting call is in the queue, whose order decides who goes next, so no length starves. It is also in a group of
+the calls that it can merge with, sorted by length. The call whose turn it is, the anchor, takes the rest of its batch
+from its neighbours there. A pinned call merges with those of the other pins on its worker.
 """
 
 import math
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections import defaultdict
 from itertools import count
 from typing import NamedTuple
 
@@ -15,9 +15,10 @@ from msgspec import Struct
 
 from gpupool.batching.packing import Cost, halves, pack
 from gpupool.coordinator.core.gathering import Gathering
-from gpupool.coordinator.core.state import Command, Piece, Send, Worker
+from gpupool.coordinator.core.state import OpenCall, Piece, PoolState, Send, Worker
 from gpupool.protocol.messages import MERGING, BatchKey, BatchLimits, Target, Verdict
 
+_MOST_IN_GROUP = 4096  # later calls begin another group, as a change to a sorted list takes longer the longer it is
 _SHORT_SECONDS = 0.01  # the time that a short batch aims at
 _MOST_WASTE = 4 / 3  # what a cell may cost in a short batch, as a multiple of its cost in a longer one
 _ENOUGH_BATCHES = 3  # of one size, before that size is judged
@@ -66,15 +67,15 @@ class Timings(NamedTuple):
 
     cost: Cost
     speed: Speed
-    gathering: Gathering
+    gatherings: defaultdict[int | None, Gathering]  # by the seat that calls are pinned to, if any
 
 
 class Findings:
     """What is known of each resident's batches: their times, and the workers' verdicts, which hold for all workers."""
 
-    def __init__(self, workers: Mapping[int, Worker], outbox: list[Command]) -> None:
-        self._workers = workers
-        self._outbox = outbox
+    def __init__(self, pool: PoolState) -> None:
+        self._workers = pool.workers
+        self._outbox = pool.outbox
         self._timings: dict[int | None, dict[str, Timings]] = {}  # by resident and method
         self._verdicts: dict[int, dict[int, Verdict]] = {}  # by resident and generation, as a reload may mend a model
         self.unbatchable: set[int | None] = set()  # the residents whose rows have turned out to affect each other
@@ -84,7 +85,7 @@ class Findings:
     def timings(self, target: Target) -> Timings:
         methods = self._timings.setdefault(target.resident, {})
         if target.method not in methods:
-            methods[target.method] = Timings(Cost(), Speed(), Gathering())
+            methods[target.method] = Timings(Cost(), Speed(), defaultdict(Gathering))
         return methods[target.method]
 
     def note_verdict(self, worker: Worker, verdict: Verdict, current_generation: int) -> None:
@@ -147,10 +148,15 @@ class Batches:
         if group is None or group.name is not None:
             # A batch runs with one set of globals, so calls that bring different definitions stay apart.
             definitions = call.map if call.map is not None and call.map.preludes else tuple(request.preludes)
-            name = call.resident, request.target.method, request.timeout, key.kind, definitions, call.rank
-            if (group := self._groups.get(name)) is None:
+            worker, version = (call.pin.worker, call.pin.version) if call.pin else (None, 0)
+            target, timeout = request.target, request.timeout
+            name = call.resident, target.method, timeout, key.kind, definitions, call.rank, worker, version
+            group = self._groups.get(name)
+            if group is None or len(group.pieces) >= _MOST_IN_GROUP:
                 assert request.batching is not None
-                group = self._groups[name] = Group(name, request.batching, *self._findings.timings(request.target))
+                cost, speed, gatherings = self._findings.timings(target)
+                gathering = gatherings[worker.index if worker else None]
+                group = self._groups[name] = Group(name, request.batching, cost, speed, gathering)
         if not piece.serial and call.map is None:  # it is new, and has a caller that waits for it
             group.gathering.call_arrived(call.arrived)
         piece.group, piece.serial = group, piece.serial or next(self._serials)
@@ -161,14 +167,10 @@ class Batches:
         group.rows += key.rows
         return group
 
-    def is_too_long(self, piece: Piece) -> bool:
-        """Returns whether the piece is a batch that its caller has packed, with over twice a short batch's rows."""
-        request = piece.call.request
-        if (size := request.packed) is None:
-            return False
-        return size.rows > 2 * self._findings.timings(request.target).speed.most_rows(
-            size.cells // size.rows, size.rows
-        )
+    def is_too_long(self, call: OpenCall) -> bool:
+        """Returns whether a batch that its caller has packed has over twice a short batch's rows."""
+        size, speed = call.request.packed, self._findings.timings(call.request.target).speed
+        return size is not None and size.rows > 2 * speed.most_rows(size.cells // size.rows, size.rows)
 
     def remove(self, piece: Piece) -> None:
         position = _position(piece)
@@ -186,8 +188,8 @@ class Batches:
         taken = group.pieces[low:high]
         group.rows -= sum([key.rows for key in group.keys[low:high]])
         del group.pieces[low:high], group.order[low:high], group.keys[low:high]
-        if not group.pieces:
-            self._groups.pop(group.name, None)
+        if not group.pieces and self._groups.get(group.name) is group:
+            del self._groups[group.name]
         return taken
 
 

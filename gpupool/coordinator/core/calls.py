@@ -2,16 +2,17 @@
 
 - Every item is answered exactly once, by a reply or a `Failed`, and only when no worker can still read it.
 - A large result stays in its worker's segment, on loan, until its callers have copied it and sent a `Release`.
+- Closing a stream runs the user's code, so it is a call. It is its pin's last, and goes ahead of all other ranks.
 - A map's caller cannot know the size of its results when it sends the items. So once a map has had `LOAN_SLICE` bytes
   since its caller last asked for more, its waiting items are set aside. The caller resumes as many as it has room for.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from operator import attrgetter
 
 from gpupool.coordinator.core.batches import Findings
-from gpupool.coordinator.core.queue import Deadlines, FairQueue, PinQueue
+from gpupool.coordinator.core.queue import Deadlines, Queue
 from gpupool.coordinator.core.state import (
     Caller,
     Command,
@@ -21,6 +22,7 @@ from gpupool.coordinator.core.state import (
     OpenCall,
     Piece,
     Pin,
+    PoolState,
     Send,
     Worker,
     rank_of,
@@ -30,6 +32,7 @@ from gpupool.protocol import messages as m
 from gpupool.protocol.journal import Harvest
 
 _LONE_AFTER = 8  # calls in a row, each from the same caller and with no other open
+_STEPS = (m.CallKind.NEXT, m.CallKind.CLOSE)  # a stream that has begun is never refused for the queue's length
 CANCELLED = m.Failure("cancelled", "the call was cancelled before it started")
 _UNPINNED = m.Failure("invalid", "this pinned handle's `with` block has ended")
 _STREAM_LOST = m.Failure("lost", "the worker that held this stream died as it opened it")
@@ -91,31 +94,24 @@ class Loans:
 
 
 class Calls:
-    """Admits calls to the queues, and answers them. The scheduler moves them between the queues and the workers."""
+    """Admits calls to the queue, and answers them. The scheduler moves them between the queue and the workers."""
 
-    def __init__(
-        self,
-        seats: int,
-        max_pending: int,
-        findings: Findings,
-        failures: Mapping[int | None, m.Failure],
-        outbox: list[Command],
-    ) -> None:
-        self._failures = failures  # as in `Residents`
-        self._max_pending = max_pending
-        self._most_single_calls = max_pending + seats
-        self._outbox = outbox
+    def __init__(self, pool: PoolState, seats: int) -> None:
+        self._pool = pool
+        self._outbox = pool.outbox
+        self._most_single_calls = pool.limits.max_pending + seats
         self._single_calls = 0  # that are open
         self._last_caller = 0
         self._lone_calls = 0
         # Only then is polling worthwhile. With more calls, it would take time from the work on them.
         self.has_lone_caller = False
         self.open: set[OpenCall] = set()
-        self.findings = findings
-        self.queue = FairQueue(findings)
-        self.pinned = PinQueue()
-        self.deadlines = Deadlines()
-        self.loans = Loans(outbox)
+        self.in_use: dict[int | None, int] = {}  # by resident: how many of those are its own, if any are
+        self.paused: set[MapState] = set()  # the maps that have items set aside
+        self.findings = Findings(pool)
+        self.queue = Queue(self.findings)
+        self.deadlines: Deadlines[OpenCall] = Deadlines()  # of the calls that have not been seen to begin
+        self.loans = Loans(pool.outbox)
         self.meters = Meters()
 
     # Waiting
@@ -128,19 +124,20 @@ class Calls:
 
         if request.map_id is None:
             its_map = None
-            if self._single_calls >= self._most_single_calls:
-                refusal = refusal or m.overloaded(self._max_pending)
+            if self._single_calls >= self._most_single_calls and request.target.call_kind not in _STEPS:
+                refusal = refusal or m.overloaded(self._pool.limits.max_pending)
             self._single_calls += 1
         else:
             its_map = caller.maps[request.map_id]
             its_map.preludes += request.preludes
 
-        pin = None
+        pin, is_close = None, request.target.call_kind is m.CallKind.CLOSE
         if request.pin is not None:
-            if pin := caller.pins.get(request.pin):
-                pin.holds, pin.resident, refusal = pin.holds + 1, resident, pin.lost or refusal
+            pin = caller.pins.get(request.pin)
+            if pin is not None and (is_close or not pin.is_closed):
+                pin.resident, refusal = resident, pin.lost or refusal
             else:
-                refusal = _STREAM_LOST if request.target.call_kind is m.CallKind.NEXT else _UNPINNED
+                pin, refusal = None, _STREAM_LOST if request.target.call_kind is m.CallKind.NEXT else _UNPINNED
 
         is_split = False
         if key is not None:
@@ -150,54 +147,57 @@ class Calls:
             elif key.rows > request.batching.max_batch:
                 key, is_split = None, True
 
-        weight = 1 if request.packed is None else request.packed.calls
+        weight = int(not is_close) if request.packed is None else request.packed.calls
         rank = rank_of(request.priority, is_split)
-        call = OpenCall(caller, request, resident, its_map, pin, now, size, weight, is_split, rank)
+        call = OpenCall(caller, request, resident, its_map, pin, now, size, weight, is_split, rank, is_close)
         caller.calls[request.call] = call
         self.open.add(call)
+        self.in_use[resident] = self.in_use.get(resident, 0) + 1
+        if pin is not None:
+            pin.calls[call] = None
         if its_map is not None:
             its_map.calls[call] = None
         if request.queue_timeout is not None:
-            self.deadlines.add(call, request.queue_timeout)
+            self.deadlines.add(call, now + request.queue_timeout)
 
-        if self._failures:
-            refusal = refusal or self.failure_of(resident, pin)
+        if self._pool.failures:
+            refusal = refusal or self._obstacle(call)
         if refusal is not None:
             self.fail(call, 0, size, refusal)
-        elif pin is not None:
-            self.pinned.push(Piece(call, 0, size, size))
         else:
             self.queue.push(Piece(call, 0, size, size, key))
         if its_map is not None:
             its_map.lent = 0
-            if its_map.has_aside:  # the new items must not overtake those
+            if its_map in self.paused:  # the new items must not overtake those
                 self.set_aside(its_map)
 
     def requeue(self, piece: Piece, next_in_line: bool = True) -> None:
-        """Queues a piece again, unless its call has been cancelled, or has lost its pin or resident meanwhile."""
-        call = piece.call
-        if call.cancelled:
-            self.fail(call, piece.start, len(piece), CANCELLED)
-        elif call.pin is not None and call.pin.lost:
-            self.fail(call, piece.start, len(piece), call.pin.lost)
-        elif failure := self.failure_of(call.resident, call.pin):
-            self.fail(call, piece.start, len(piece), failure)
+        """Queues a piece again, unless its call has been cancelled or can no longer run."""
+        if failure := self._obstacle(piece.call):
+            self.fail(piece.call, piece.start, len(piece), failure)
         else:
-            self._queue_of(call).push(piece, next_in_line)
+            self.queue.push(piece, next_in_line)
 
-    def failure_of(self, resident: int | None, pin: Pin | None) -> m.Failure | None:
-        """Returns why a resident has failed, if it has. A retired worker may still have it, for its pins."""
-        is_served = pin is not None and pin.worker is not None and resident in pin.worker.built
-        return None if is_served else self._failures.get(resident)
+    def _obstacle(self, call: OpenCall) -> m.Failure | None:
+        """Returns why no worker will run the call, if none will. A retired worker still serves its pins."""
+        pin, pool = call.pin, self._pool
+        if call.cancelled:
+            return CANCELLED
+        if pin is None or pin.worker is None:
+            return pool.failures.get(call.resident) or pool.broken
+        if pin.lost or call.is_close or call.resident in pin.worker.built:
+            return pin.lost
+        return pool.failures.get(call.resident)
 
     def set_aside(self, its_map: MapState) -> None:
         """Takes a map's items out of the queue, and tells its caller."""
         pieces = [piece for call in its_map.calls for piece in call.queued]
         for piece in pieces:
-            self._queue_of(piece.call).remove(piece)
+            self.queue.remove(piece)
             piece.call.aside.append(piece)
         if pieces:
-            its_map.has_aside, call = True, pieces[0].call
+            self.paused.add(its_map)
+            call = pieces[0].call
             assert call.request.map_id is not None
             self._outbox.append(Send(call.caller.peer, m.SetAside(call.request.map_id, sum(map(len, pieces)))))
 
@@ -212,16 +212,18 @@ class Calls:
             wanted -= len(piece)
             piece.limit = min(piece.limit, request.at_once)
             self.requeue(piece, next_in_line=False)
-        its_map.has_aside = any(call.aside for call in its_map.calls)
-
-    def _queue_of(self, call: OpenCall) -> FairQueue | PinQueue:
-        return self.queue if call.pin is None else self.pinned
+        if not any(call.aside for call in its_map.calls):
+            self.paused.discard(its_map)
 
     # Answers
 
     def reply(self, worker: Worker, flight: Flight, harvest: Harvest, now: float) -> None:
         """Answers the items that the harvest has outcomes for. The flight's pieces then hold the rest."""
         pieces, call, meters = flight.pieces, flight.call, self.meters
+        if call.is_close:
+            self._end_items(call, 1)
+            pieces[0].start += 1
+            return
         loan = flight.ticket if harvest.lends else None
         meter = meters.by_resident[call.resident]
         replies: dict[Caller, m.Reply] | dict[Caller, m.BatchReply]
@@ -253,9 +255,9 @@ class Calls:
     def fail(self, call: OpenCall, start: int, items: int, failure: m.Failure) -> None:
         """Fails items of a call that are in no queue and no flight."""
         will_be_sent_again = call.request.packed is not None and failure.kind in (*m.HALVED_AFTER, "too long")
-        if not will_be_sent_again:
+        if not will_be_sent_again and not call.is_close:
             self.meters.count_failure(call.resident, failure.kind, items * call.weight)
-        if not call.caller.gone:
+        if not call.caller.gone and not call.is_close:
             failed = m.Failed(call.request.call, call.request.first + start, items, failure)
             self._outbox.append(Send(call.caller.peer, failed))
         self._end_items(call, items)
@@ -263,22 +265,16 @@ class Calls:
     def fail_waiting(self, call: OpenCall, failure: m.Failure) -> None:
         """Fails the call's items that are queued or set aside."""
         for piece in list(call.queued):
-            self._queue_of(call).remove(piece)
+            self.queue.remove(piece)
             self.fail(call, piece.start, len(piece), failure)
         while call.aside:
             piece = call.aside.pop()
             self.fail(call, piece.start, len(piece), failure)
 
-    def fail_unplaced(self, failure: m.Failure) -> None:
-        """Fails every waiting item that is not pinned to a worker, when the pool can start no more workers."""
-        for call in list(self.open):
-            if call.pin is None or call.pin.worker is None:
-                self.fail_waiting(call, failure)
-
     def fail_stranded(self) -> None:
-        """Fails every waiting item whose resident has failed."""
+        """Fails every waiting item that no worker will run, now that a resident has failed or the pool is broken."""
         for call in list(self.open):
-            if failure := self.failure_of(call.resident, call.pin):
+            if failure := self._obstacle(call):
                 self.fail_waiting(call, failure)
 
     def _end_items(self, call: OpenCall, items: int) -> None:
@@ -288,6 +284,8 @@ class Calls:
         caller = call.caller
         self.open.remove(call)
         del caller.calls[call.request.call]
+        if others := self.in_use.pop(call.resident) - 1:
+            self.in_use[call.resident] = others
         if call.map is None:
             self._single_calls -= 1
         else:
@@ -295,28 +293,49 @@ class Calls:
         if call.request.queue_timeout is not None:
             self.deadlines.discard(call)
         if call.pin is not None:
-            self.let_go(call.pin)
+            del call.pin.calls[call]
+            self._end_if_over(call.pin)
         if caller.gone and not caller.calls:
             self._outbox.append(Discard(caller.peer))
 
     # Pins
 
+    def open_stream(self, opener: OpenCall, worker: Worker) -> None:
+        """Pins a stream to the worker in which this call has returned a generator."""
+        caller, key = opener.caller, opener.request.call
+        target = m.Target(m.CallKind.CLOSE, opener.resident, opener.request.target.method)
+        close = m.Submit(~key, target, [m.pack(None)], [], opener.request.timeout, 0, pin=key, priority=m.MOST_PRIORITY)
+        pin = caller.pins[key] = Pin(caller, key, is_stream=True, closing_call=close)
+        pin.bind(worker)
+        if caller.gone:
+            self.close_pin(pin)
+
+    def close_pin(self, pin: Pin) -> None:
+        pin.is_closed = True
+        self._end_if_over(pin)
+
     def lose_pins(self, worker: Worker, cause: str) -> None:
         """Fails the calls that are pinned to this worker, and all that its pins get from now on."""
         lost = m.Failure("lost", f"the state that this call was pinned to is gone: {worker} {cause}")
         while worker.pins:
-            worker.pins.pop().lost = lost
-        while worker.reserved:
-            self.fail_waiting(next(iter(worker.reserved)).call, lost)
+            pin = worker.pins.pop()
+            pin.lost = lost
+            for call in list(pin.calls):
+                self.fail_waiting(call, lost)
+        self.queue.forget(worker)
 
-    def let_go(self, pin: Pin) -> None:
-        """Gives up one hold on a pin. After the last, its worker frees what it kept for the pin."""
-        pin.holds -= 1
-        if not pin.holds and pin.worker is not None and not pin.lost:
+    def _end_if_over(self, pin: Pin) -> None:
+        """Ends a closed pin that has no open call. Its worker then frees what it has kept for the pin."""
+        if pin.calls or not pin.is_closed:
+            return
+        if pin.closing_call is not None and not pin.lost:
+            request, pin.closing_call = pin.closing_call, None
+            self.submit(pin.caller, request, None, 0.0)
+            return
+        del pin.caller.pins[pin.key]
+        if pin.worker is not None and not pin.lost:
             pin.worker.pins.remove(pin)
-            if pin.is_stream:
-                self._outbox.append(Send(pin.worker.peer, m.DropStream(pin.caller.peer, pin.key)))
-            elif pin.has_old_version:
+            if not pin.is_stream and pin.version < pin.worker.versions.get(pin.resident, 0):
                 self._outbox.append(Send(pin.worker.peer, m.DropPin(pin.caller.peer, pin.key)))
 
 

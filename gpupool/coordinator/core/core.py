@@ -4,13 +4,11 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterable
-from itertools import count
 
-from gpupool.coordinator.core.batches import Findings
 from gpupool.coordinator.core.calls import Calls
 from gpupool.coordinator.core.residents import UNLOADED, Asker, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
-from gpupool.coordinator.core.state import Caller, Command, MapState, Pin, ProtocolError, Send, Worker, WorkerState
+from gpupool.coordinator.core.state import Caller, MapState, Pin, PoolState, ProtocolError, Send, Worker, WorkerState
 from gpupool.coordinator.core.stats import distinct_names, worker_stats
 from gpupool.coordinator.core.supervisor import Supervisor
 from gpupool.protocol import messages as m
@@ -59,8 +57,8 @@ class Core:
         self, devices: list[str], limits: m.Limits, has_initializer: bool, linger: Linger | None = None
     ) -> None:
         """A shared pool has a `linger`, and any other has an owner: its first caller."""
-        self.outbox: list[Command] = []
-        self.workers: dict[int, Worker] = {}  # by peer number
+        self.pool = pool = PoolState(limits)
+        self.outbox, self.workers = pool.outbox, pool.workers
         self.callers: dict[int, Caller] = {}  # by peer number, the oldest first
         self.owner: Caller | None = None
         self.linger = linger
@@ -68,14 +66,10 @@ class Core:
         self.gpu_uuids: dict[str, str] = {}
         self.is_ending = False  # the pool has ended once this is set and it has no workers
         self._idle_timeout = limits.idle_timeout
-        self._keys = count(1)  # peers, their segments and recipes share one numbering
-        self._findings = Findings(self.workers, self.outbox)
-        self.residents = Residents(self.workers, has_initializer, self._keys, self.outbox)
-        self.calls = Calls(len(devices), limits.max_pending, self._findings, self.residents.failures, self.outbox)
-        self.scheduler = Scheduler(self.workers, self.calls, limits.startup_timeout, self.outbox)
-        self.supervisor = Supervisor(
-            self.workers, devices, self.calls, self.scheduler, self.residents, limits, self._keys, self.outbox
-        )
+        self.residents = Residents(pool, has_initializer)
+        self.calls = Calls(pool, len(devices))
+        self.scheduler = Scheduler(pool, self.calls)
+        self.supervisor = Supervisor(pool, devices, self.calls, self.scheduler, self.residents)
         self._closing: set[Caller] = set()  # they have sent `Close`, and wait for their `Goodbye`
         self._has_leavers = False  # callers have left a shared pool, and what they held has yet to be let go
         self._unsettled = True  # the supervisor has something to look at
@@ -85,7 +79,7 @@ class Core:
     # Callers
 
     def join(self, request: m.Join) -> Caller:
-        caller = Caller(next(self._keys), request.origin, request.parent, request.is_observer)
+        caller = Caller(next(self.pool.keys), request.origin, request.parent, request.is_observer)
         self.callers[caller.peer] = caller
         if self.linger is None and self.owner is None:
             self.owner = caller
@@ -118,6 +112,8 @@ class Core:
             case m.Submit():
                 if message.call in caller.calls or (message.map_id is not None and message.map_id not in caller.maps):
                     raise ProtocolError("a call was repeated, or names a map that is not open")
+                if message.call < 0 or message.target.call_kind is m.CallKind.CLOSE:
+                    raise ProtocolError("only the pool closes a stream, and numbers its calls below 0")
                 if (message.key or message.packed) and (len(message.items) != 1 or message.batching is None):
                     raise ProtocolError("a batched call must have one item, and its limits")
                 self.calls.submit(caller, message, self._refusal(caller, message, now), now)
@@ -135,7 +131,7 @@ class Core:
                 caller.pins.setdefault(message.pin, Pin(caller, message.pin))
             case m.ClosePin():
                 if message.pin in caller.pins:
-                    self.scheduler.close_pin(caller, message.pin)
+                    self.calls.close_pin(caller.pins[message.pin])
             case m.Cancel():
                 if message.call in caller.calls:
                     self.scheduler.cancel(caller.calls[message.call], may_refuse=message.request is not None)
@@ -180,7 +176,7 @@ class Core:
             case m.Describe():
                 self.residents.describe(asker, request.resident, supervisor.generation)
             case m.Load() | m.Hold():
-                self.residents.load(asker, request, _CLOSED if self.is_ending else supervisor.broken)
+                self.residents.load(asker, request, _CLOSED if self.is_ending else self.pool.broken)
             case m.Broadcast():
                 self.residents.take_deposit(caller.peer, request.recipe)
                 supervisor.updates.broadcast(asker, request, caller.origin)
@@ -221,14 +217,14 @@ class Core:
         if self.is_ending or (self.owner in self._closing and (caller is not self.owner or request.map_id is None)):
             return _CLOSED
         supervisor, key = self.supervisor, request.target.resident
-        if supervisor.broken and self.linger is not None and now >= supervisor.broken_at + _REVIVE_AFTER:
+        if self.pool.broken and self.linger is not None and now >= supervisor.broken_at + _REVIVE_AFTER:
             supervisor.revive()  # a server has nobody to call `reload`, and the cause may have passed
             self._unsettled = True
         if key is not None and ((resident := self.residents.all.get(key)) is None or resident.unloading):
             return UNLOADED
-        if supervisor.broken and request.pin in caller.pins and caller.pins[request.pin].worker is not None:
+        if self.pool.broken and request.pin in caller.pins and caller.pins[request.pin].worker is not None:
             return None  # a retired worker still serves its pins
-        return supervisor.broken
+        return self.pool.broken
 
     def _reload(self, asker: Asker, request: m.Reload) -> None:
         keys = {name: key for key, name in distinct_names(self.residents.all.values()).items() if key}
@@ -274,14 +270,14 @@ class Core:
             case m.Sources():
                 supervisor.versions.record(worker, message)
             case m.Verdict():
-                self._findings.note_verdict(worker, message, supervisor.generation)
+                self.calls.findings.note_verdict(worker, message, supervisor.generation)
             case m.Built():
-                self._findings.tell_refuted(worker, message.resident)
+                self.calls.findings.tell_refuted(worker, message.resident)
                 supervisor.built(worker, message, now)
             case m.Updated():
                 supervisor.updated(worker, message, now)
             case m.Dropped():
-                self._findings.forget(message.resident)
+                self.calls.findings.forget(message.resident)
                 self.calls.meters.forget_all_but(self.residents.all)
                 supervisor.dropped(worker, message.resident)
             case m.Hello():
@@ -325,13 +321,11 @@ class Core:
         bridged_until, sleep_at = self._watch_callers(now), self._watch_idleness(now)
         if self._unsettled or now >= self._reconcile_at:
             if self.residents.is_any_unloading:  # an unload must not wait for a map's reader to resume its items
-                for call in [call for call in self.calls.open if call.aside]:
+                for call in [call for its_map in self.calls.paused for call in its_map.calls if call.aside]:
                     if call.resident is not None and not self.residents.is_usable(call.resident):
                         self.calls.fail_waiting(call, UNLOADED)
             self._reconcile_at = self.supervisor.reconcile(now)
             self._unsettled = self.residents.are_changing
-            if self.supervisor.broken:
-                self.calls.fail_unplaced(self.supervisor.broken)
             sleep_at = self._watch_idleness(now)
         if self._unsettled and not self.residents.are_changing:  # the workers have just become wanted, or unwanted
             return now
@@ -354,8 +348,9 @@ class Core:
     def _watch_idleness(self, now: float) -> float:
         """Puts the workers to sleep, wakes them, or ends a closed pool. Returns when to look again."""
         supervisor, sleep_at = self.supervisor, math.inf
-        has_work = self.calls.open or self.residents.are_changing or supervisor.is_reloading
-        if not has_work and self.owner is not None and self.owner in self._closing and not self.owner.maps:
+        has_calls = self.calls.queue.size or any(worker.flights for worker in self.workers.values())
+        has_work = has_calls or self.residents.are_changing or supervisor.is_reloading
+        if self.owner in self._closing and not (has_work or self.calls.open or self.owner.maps):
             self.is_ending = True
         if has_work or not self._idle_timeout or not supervisor.started or any(w.pins for w in self.workers.values()):
             self._idle_since = None
@@ -389,7 +384,7 @@ class Core:
             callers=sum(not caller.is_observer for caller in self.callers.values()),
             residents=[r.name for r in self.residents.all.values() if r.key != m.INITIALIZER and not r.unloading],
             latency=meters.read_latency(),
-            batches=meters.read_batches(len(self._findings.failed)),
+            batches=meters.read_batches(len(self.calls.findings.failed)),
             by_resident=by_resident,
             failed_residents={names[r.key]: self.residents.failures[r.key].message for r in self.residents.failed()},
             gpu_uuids=self.gpu_uuids,
@@ -397,7 +392,7 @@ class Core:
 
     def _is_ready(self) -> bool:
         """Returns whether a worker has every resident, or would be woken by a call."""
-        if self.is_ending or self.owner in self._closing or self.supervisor.broken or self.residents.failed():
+        if self.is_ending or self.owner in self._closing or self.pool.broken or self.residents.failed():
             return False
         generation = self.supervisor.generation
         return not self.supervisor.wanted or any(

@@ -5,12 +5,12 @@ answered. From its unload on it is *unloading*, and refuses new calls. When its 
 and when no worker has it any more it is forgotten, and the unload is answered.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpupool.coordinator.core.state import Command, Discard, Keep, ProtocolError, Send, Worker, WorkerState
+from gpupool.coordinator.core.state import Discard, Keep, PoolState, ProtocolError, Send, Worker, WorkerState
 from gpupool.protocol.messages import INITIALIZER, Answer, Failure, Hold, Load, Loaded, Variables, pack
 
 UNLOADED = Failure("invalid", "this resident has been unloaded")
@@ -60,15 +60,13 @@ class Resident(Struct, eq=False):
 class Residents:
     """All the pool's residents, and the recipes that have been deposited for more."""
 
-    def __init__(
-        self, workers: dict[int, Worker], has_initializer: bool, keys: Iterator[int], outbox: list[Command]
-    ) -> None:
-        self._workers = workers
-        self._keys = keys
-        self._outbox = outbox
+    def __init__(self, pool: PoolState, has_initializer: bool) -> None:
+        self._workers = pool.workers
+        self._keys = pool.keys
+        self._outbox = pool.outbox
         self._deposits: dict[int, int] = {}  # the recipes that no request has named yet, and whose each is
         self.all: dict[int, Resident] = {}  # in the order loaded, as a later one may use an earlier one
-        self.failures: dict[int | None, Failure] = {}  # by key, the cause for each that has failed: see outages.py
+        self.failures = pool.failures
         self._variables: Variables = {}  # all that a shared pool has taken on from its callers' loads
         if has_initializer:
             self.all[INITIALIZER] = Resident(INITIALIZER, "the initializer", is_loaded=True)
@@ -221,13 +219,12 @@ class Residents:
             if other.state is not WorkerState.STOPPING
         )
 
-    def settle(self, seats: set[int], generation: int, in_use: Iterable[int | None]) -> bool:
+    def settle(self, seats: set[int], generation: int, in_use: Container[int | None]) -> bool:
         """Answers the loads and unloads that are complete. Returns whether any state changed.
 
         `seats` are those that have not been given up, and `in_use` has the resident of each open call.
         """
         changed = False
-        used = set(in_use) if self.is_any_unloading else set()
         for resident in list(self.all.values()):
             is_built_everywhere = seats and seats <= resident.seats
             if resident.dropping:
@@ -241,7 +238,7 @@ class Residents:
                 self._outbox += [each.answer() for each in resident.unloaders]
                 resident.unloaders.clear()
             elif resident.unloading:
-                resident.dropping = resident.key not in used
+                resident.dropping = resident.key not in in_use
                 changed |= resident.dropping
             elif (resident.loaders and resident.is_loaded) or (is_built_everywhere and not resident.is_loaded):
                 description = resident.description(generation)

@@ -7,9 +7,9 @@ The rules that it keeps:
   may have a third, which is being finished or waits to be prepared.
 - A batch that must wait behind a run is sent only when it is full. The last idle worker may wait for a batch to fill
   too, as gathering.py says.
-- Staged work has not begun, even if the worker has prepared it. It can be cancelled, carries no blame, starts no
-  timeout, and moves when another worker could start it sooner.
-- Staged work makes way for a higher rank, and nothing is staged behind a higher rank, unless it is owed a turn.
+- Staged work has not begun, even if the worker has prepared it. It can be cancelled, carries no blame and starts no
+  timeout. It is taken back if another worker could start it, or if other work outranks it.
+- Nothing is staged behind a higher rank, unless it is owed a turn.
 - A call that is split for its size lets higher ranks run between its parts.
 - A call whose `queue_timeout` passes before it has begun fails, and never runs.
 - A worker that dies with several items under way blames none. Each is a session's, and runs again by itself.
@@ -22,19 +22,8 @@ from msgspec.structs import replace
 from gpupool.batching.packing import size_of
 from gpupool.coordinator.core.batches import keep_apart
 from gpupool.coordinator.core.calls import CANCELLED, Calls
-from gpupool.coordinator.core.queue import bind, next_reserved
-from gpupool.coordinator.core.state import (
-    Caller,
-    Command,
-    Discard,
-    Flight,
-    OpenCall,
-    Overdue,
-    Piece,
-    Pin,
-    Send,
-    Worker,
-)
+from gpupool.coordinator.core.queue import Lane
+from gpupool.coordinator.core.state import Caller, Discard, Flight, OpenCall, Overdue, Piece, PoolState, Send, Worker
 from gpupool.protocol.journal import Phase, Position
 from gpupool.protocol.messages import LOAN_SLICE, DropMap, Failure, Finished, Part, Run, waited_too_long
 
@@ -44,8 +33,6 @@ _SLOW_CHUNK = 0.04  # a chunk that has run for this many seconds is broken up
 _BETWEEN_GRACE = 2.0
 _MOST_BESIDE_RUNS = 2  # dispatches that a worker holds beside its runs: one being finished, and one staged
 
-_NO_RANK = -math.inf
-
 _TOO_LONG = Failure("too long", "live calls are arriving, so the pool will make short batches of these items")
 _BATCH_RAISED = Failure("raised", "a call of this batch raised")
 
@@ -53,22 +40,21 @@ _BATCH_RAISED = Failure("raised", "a call of this batch raised")
 class Scheduler:
     """Sends waiting pieces to workers, takes them back, and settles each dispatch as it ends."""
 
-    def __init__(self, workers: dict[int, Worker], calls: Calls, startup_timeout: float, outbox: list[Command]) -> None:
-        self._workers = workers
+    def __init__(self, pool: PoolState, calls: Calls) -> None:
+        self._workers = pool.workers
+        self._outbox = pool.outbox
+        self._startup_timeout = pool.limits.startup_timeout
         self._calls = calls
         self._queue = calls.queue
-        self._startup_timeout = startup_timeout
-        self._outbox = outbox
         self._last_ticket = 0
+        self._just_ended: tuple[Worker, Flight] | None = None  # since the last `assign`
 
     # Events from callers
-
-    def close_pin(self, caller: Caller, key: int) -> None:
-        self._calls.let_go(caller.pins.pop(key))
 
     def close_map(self, caller: Caller, key: int) -> None:
         for call in list(caller.maps[key].calls):  # nobody is left to resume them
             self.cancel(call)
+        self._calls.paused.discard(caller.maps[key])
         for peer in caller.maps.pop(key).told.keys() & self._workers.keys():
             self._outbox.append(Send(peer, DropMap(caller.peer, key)))
 
@@ -86,14 +72,15 @@ class Scheduler:
 
     def caller_gone(self, caller: Caller) -> None:
         caller.gone = True  # first, as it may still be reading, and must not hear that its calls were cancelled
+        for pin in list(caller.pins.values()):
+            self._calls.close_pin(pin)
         if not caller.calls:  # or else its segment is discarded after the last of them
             self._outbox.append(Discard(caller.peer))
         for call in list(caller.calls.values()):
-            self.cancel(call)
+            if not call.is_close:
+                self.cancel(call)
         for key in list(caller.maps):
             self.close_map(caller, key)
-        for key in list(caller.pins):
-            self.close_pin(caller, key)
         self._calls.loans.caller_gone(caller)
 
     def _flights_of(self, call: OpenCall) -> list[tuple[Worker, Flight]]:
@@ -115,14 +102,11 @@ class Scheduler:
         flights.remove(flight)
         call = flight.call
         worker.busy_seconds += seconds
-        self._queue.note_served(call.rank, report.run_seconds or seconds)
+        self._queue.note_served(flight.lane, worker, report.run_seconds or seconds)
         self._calls.meters.count_runs(call.resident, report)
 
         if report.opened_stream:
-            caller, key = call.caller, call.request.call
-            bind(caller.pins.setdefault(key, Pin(caller, key, is_stream=True)), worker)
-            if caller.gone:
-                self.close_pin(caller, key)
+            self._calls.open_stream(call, worker)
         if report.device_error is not None:
             self._calls.lose_pins(worker, "broke its GPU context")
             for staged in flights[::-1]:
@@ -136,13 +120,7 @@ class Scheduler:
             self._calls.set_aside(call.map)
         if flights:
             flights[0].since = now
-
-        # What is staged in another worker, and should have gone before this dispatch, is stuck behind a slow call.
-        for other in self._workers.values():
-            if len(other.flights) > 1 and other is not worker and (staged := other.flights[-1]).call.pin is None:
-                was_ahead = staged.ticket < flight.ticket or staged.call.rank > call.rank
-                if was_ahead and now - staged.since > _STUCK_AFTER:
-                    self._take_back(other, staged, stageable=False)
+        self._just_ended = worker, flight
 
     def worker_gone(self, worker: Worker, cause: str, now: float) -> bool:
         """Settles a dead worker's flights. Returns whether an item may be to blame."""
@@ -174,18 +152,24 @@ class Scheduler:
             if flight.call.request.batching is not None:
                 self._note_batch(flight, run_seconds or now - harvest.claimed_at, now)
             self._calls.reply(worker, flight, harvest, now)
-        if first.start == first.stop:
-            return
-        if harvest.claimed_at:
-            for piece in pieces:
-                self._calls.deadlines.discard(piece.call)
-        if failure is not None and len(pieces) > 1:
-            keep_apart(pieces)
-        elif failure is not None:
-            self._blame(first, failure)
-        for piece in reversed(pieces):
-            if len(piece):
+        if first.start < first.stop:
+            if harvest.claimed_at:
+                for piece in pieces:
+                    self._calls.deadlines.discard(piece.call)
+            if failure is not None and len(pieces) > 1:
+                keep_apart(pieces)
+            elif failure is not None:
+                self._blame(first, failure)
+        if first.start < first.stop or flight.call.pin is not None:
+            self._land(flight)
+
+    def _land(self, flight: Flight) -> None:
+        """Queues again what is left of a flight that is over, and lets its pins go on."""
+        for piece in reversed(flight.pieces):
+            if piece.start < piece.stop:
                 self._calls.requeue(piece)
+            if piece.call.pin is not None:
+                self._queue.advance(piece.call.pin)
 
     def _note_batch(self, flight: Flight, seconds: float, now: float) -> None:
         """Counts a batch that has run, and learns from its time."""
@@ -217,97 +201,85 @@ class Scheduler:
 
     def assign(self, now: float) -> float:
         """Sends what is waiting to idle workers, and then stages more in busy ones. Returns when to look again."""
-        queue, pinned, workers = self._queue, self._calls.pinned, self._workers.values()
-        wake_at = queue.release_held(now) if queue.held else math.inf
-        if self._calls.deadlines.calls:
-            wake_at = min(wake_at, self._expire(now))
-        if pinned.items:
-            pinned.place(workers)
-        idle = [worker for worker in workers if not worker.flights and worker.serves_pins]
-        still_idle = len(idle)
-        may_steal = still_idle < len(workers)
-        for worker in idle:
-            if may_steal and worker.serving and not queue.items and not worker.reserved:
-                self._steal()
-            if queue.items or pinned.items:
-                self._dispatch(worker, worker.serving and self._has_common(still_idle, now), still_idle, now)
-            still_idle -= 1
-        if queue.items or pinned.items:
-            self._stage(now)
-        if queue.items and now < (due := self._gathering_until()):
-            wake_at = min(wake_at, due)
+        queue, deadlines = self._queue, self._calls.deadlines
+        wake_at = self._expire(now) if deadlines.pending else math.inf
+        if queue.unplaced and (serving := [worker for worker in self._workers.values() if worker.serving]):
+            queue.place_pins(serving)
+        if queue.held.pending:
+            queue.release_held(now)
+        if queue.ready:
+            wake_at = min(wake_at, self._serve_idle(now))
+        while self._move_staged(now):
+            wake_at = min(wake_at, self._serve_idle(now))
+        if queue.ready:
+            wake_at = min(wake_at, self._stage(now))
+        if queue.held.pending:
+            wake_at = min(wake_at, queue.held.next_due())
         return wake_at
 
-    def _stage(self, now: float) -> None:
-        """Deals dispatches round the busy workers, the least busy first."""
-        queue, before = self._queue, None
-        while (queue.items or self._calls.pinned.items) and before != self._last_ticket:
-            before, rank = self._last_ticket, queue.rank if queue.items else _NO_RANK
+    def _serve_idle(self, now: float) -> float:
+        """Sends each idle worker a dispatch. Returns until when one of them waits for a batch to fill."""
+        idle = [worker for worker in self._workers.values() if worker.serves_pins and not worker.flights]
+        wake_at = math.inf
+        for position, worker in enumerate(idle):
+            if lane := self._next_lane(worker, now):
+                takers = 1 if lane.worker else len(idle) - position  # the idle workers that the lane is shared among
+                if takers == 1 and now < (until := self._gathering_until(lane)):
+                    wake_at = min(wake_at, until)
+                else:
+                    self._dispatch(worker, lane, takers, now)
+        return wake_at
+
+    def _stage(self, now: float) -> float:
+        """Deals dispatches round the busy workers, the least busy first. Staged work makes way for a higher rank.
+
+        Returns until when a batch waits to fill.
+        """
+        wake_at, before = math.inf, None
+        while self._queue.ready and before != self._last_ticket:
+            before, top = self._last_ticket, max([lane.rank for lane in self._queue.ready])
             takers = [
                 worker
                 for worker in self._workers.values()
                 if (flights := worker.flights)
-                and (
-                    len(flights) < flights[0].runs_at_once + _MOST_BESIDE_RUNS
-                    or flights[-1].call.rank < rank
-                    or worker.reserved
-                )
+                and (len(flights) < flights[0].runs_at_once + _MOST_BESIDE_RUNS or flights[-1].call.rank < top)
             ]
             for worker in sorted(takers, key=lambda worker: (len(worker.flights), worker.flights[0].ticket)):
-                self._make_way(worker)
-                may_take = worker.serving and self._has_common(0, now) and self._may_stage(worker)
-                self._dispatch(worker, may_take, 0, now)
+                if (lane := self._next_lane(worker, now)) is None:
+                    continue
+                for flight in worker.flights[:0:-1]:
+                    if flight.call.rank < lane.rank and not flight.is_owed:
+                        self._take_back(worker, flight)
+                if not _may_stage(worker, lane):
+                    continue
+                if now < (until := self._gathering_until(lane)):
+                    wake_at = min(wake_at, until)
+                else:
+                    self._dispatch(worker, lane, 1, now)
+        return wake_at
 
-    def _has_common(self, idle_workers: int, now: float) -> bool:
-        """Returns whether the common queue has a piece to send. With one worker idle or none, a batch may fill first.
-
-        First, packed batches that would hold up a higher rank go back to their maps.
-        """
+    def _next_lane(self, worker: Worker, now: float) -> Lane | None:
+        """Returns the lane to serve. First, packed batches that would hold up a higher rank go back to their maps."""
         queue = self._queue
-        while queue.items and queue.keeps_short(now) and queue.batches.is_too_long(piece := queue.peek()):
-            self._calls.fail_waiting(piece.call, _TOO_LONG)
-        return queue.items > 0 and (idle_workers > 1 or now >= self._gathering_until())
+        while lane := queue.next_lane(worker):
+            call = lane.first().call
+            if call.request.packed is None or not queue.keeps_short(lane, now) or not queue.batches.is_too_long(call):
+                break
+            self._calls.fail_waiting(call, _TOO_LONG)
+        return lane
 
-    def _gathering_until(self) -> float:
-        """Returns until when the common queue's next piece waits for more calls to join its batch, or 0."""
-        group = self._queue.peek().group
+    def _gathering_until(self, lane: Lane) -> float:
+        """Returns until when the lane's first piece waits for more calls to join its batch, or 0."""
+        group = lane.first().group
         if group is None or group.is_full:
             return 0
         until = group.gathering.wait_until(group.name)
         # No call may pass its `queue_timeout` beside a worker that was kept idle.
         return until if until and until < self._calls.deadlines.next_due() else 0
 
-    def _may_stage(self, worker: Worker) -> bool:
-        """Returns whether a busy worker may be sent the common queue's next piece."""
-        flights, piece, rank = worker.flights, self._queue.peek(), self._queue.rank
-        if len(flights) >= flights[0].runs_at_once + _MOST_BESIDE_RUNS:
-            return False
-        if not self._queue.is_owed and rank < max(_reserved_rank(worker), *[flight.call.rank for flight in flights]):
-            return False
-        if flights[0].gives_way and rank > flights[0].call.rank:
-            return piece.stageable
-        runs = min(_runs_at_once(worker, [piece]), *[flight.runs_at_once for flight in flights])
-        if len(flights) < runs:  # it can begin at once
-            return True
-        # A device's next dispatch must be there as a run begins, when the one before is still being finished.
-        overlap = worker.overlap_for(piece.call)
-        most = runs + _MOST_BESIDE_RUNS if runs and overlap is not None and overlap.is_on_device else max(runs, 1) + 1
-        return len(flights) < most and piece.stageable and (piece.key is None or piece.group.is_full)
-
-    def _dispatch(self, worker: Worker, has_common: bool, idle_workers: int, now: float) -> None:
-        """Sends the worker one dispatch, if there is any for it. Its pins and the common queue take turns."""
-        flights, is_owed = worker.flights, self._queue.is_owed
-        reserved = next_reserved(worker) if worker.reserved and len(flights) < 2 else None
-        # A piece that cannot be staged keeps its turn until the worker is idle, or pins could keep it busy for ever.
-        common_waits = has_common or (bool(flights) and worker.serving and self._queue.items > 0)
-        if reserved is not None and (worker.pins_turn or not common_waits):
-            worker.pins_turn, pieces = False, [reserved]
-            self._calls.pinned.remove(reserved)
-        elif has_common:
-            worker.pins_turn, pieces = True, self._queue.pop(idle_workers, now)
-        else:
-            return
-
+    def _dispatch(self, worker: Worker, lane: Lane, takers: int, now: float) -> None:
+        flights, is_owed = worker.flights, lane.is_owed
+        pieces = self._queue.pop(lane, takers, now)
         page = worker.pages[0]
         if flights:
             taken = [flight.page for flight in flights]
@@ -315,7 +287,7 @@ class Scheduler:
         call, runs_at_once = pieces[0].call, _runs_at_once(worker, pieces)
         request, gives_way = call.request, call.is_split and runs_at_once > 0
         ticket = self._last_ticket = self._last_ticket + 1
-        flights.append(Flight(pieces, call, ticket, page, now, runs_at_once, gives_way, is_owed))
+        flights.append(Flight(pieces, call, lane, ticket, page, now, runs_at_once, gives_way, is_owed))
         page.offer(ticket)
         run = Run(
             ticket=ticket,
@@ -342,43 +314,51 @@ class Scheduler:
             if flight.call.pin is None:
                 self._take_back(worker, flight)
 
-    def _take_back(self, worker: Worker, flight: Flight, stageable: bool = True) -> None:
-        """Queues a dispatch's pieces again, unless the worker has claimed it."""
-        if flight.page.take_back():
-            worker.flights.remove(flight)
-            for piece in reversed(flight.pieces):
-                piece.stageable &= stageable
-                self._calls.requeue(piece)
-                if piece.call.pin is None and not piece.call.cancelled:
-                    self._queue.give_turn_back(piece.call)
+    def _take_back(self, worker: Worker, flight: Flight, stageable: bool = True) -> bool:
+        """Queues a dispatch's pieces again. Returns False if it is too late, as the worker has claimed it."""
+        if not flight.page.take_back():
+            return False
+        worker.flights.remove(flight)
+        self._land(flight)
+        for piece in reversed(flight.pieces):
+            piece.stageable &= stageable
+            self._queue.give_turn_back(piece)
+        return True
 
-    def _steal(self) -> None:
-        """Takes back, for an idle worker, the oldest dispatch that is staged in another and not pinned to it."""
-        staged = [(worker, worker.flights[-1]) for worker in self._workers.values() if len(worker.flights) > 1]
-        for worker, flight in sorted(staged, key=lambda pair: pair[1].ticket):
-            if flight.call.pin is None and not self._queue.items:
-                self._take_back(worker, flight)
+    def _move_staged(self, now: float) -> bool:
+        """Takes back staged work that another worker could start, the oldest first. Returns whether there was any.
 
-    def _make_way(self, worker: Worker) -> None:
-        """Takes back the worker's staged dispatches that something of a higher rank waits behind."""
-        if len(worker.flights) > 1:
-            rank = max(self._queue.rank if worker.serving and self._queue.items else _NO_RANK, _reserved_rank(worker))
-            for flight in worker.flights[:0:-1]:
-                if flight.call.rank < rank and not flight.is_owed and flight.call.pin is None:
-                    self._take_back(worker, flight)
+        That is a worker which has nothing to do, or which has just ended a dispatch that should have gone later.
+        """
+        ended, self._just_ended = self._just_ended, None
+        staged, idle, size = [], 0, self._queue.size
+        for worker in self._workers.values():
+            if len(worker.flights) > 1:
+                staged.append((worker.flights[-1].ticket, worker, worker.flights[-1]))
+            elif worker.serving and not worker.flights:
+                idle += not self._queue.ready or self._queue.next_lane(worker) is None
+        for _, worker, flight in sorted(staged):
+            if flight.call.pin is None and idle:
+                idle -= self._take_back(worker, flight)
+            elif flight.call.pin is None and ended and now - flight.since > _STUCK_AFTER:
+                other, later = ended
+                if other is not worker and (flight.ticket < later.ticket or flight.call.rank > later.call.rank):
+                    self._take_back(worker, flight, stageable=False)
+        return self._queue.size > size
 
     # Time
 
     def _expire(self, now: float) -> float:
         """Fails the calls that have waited past their `queue_timeout`. Returns when to look again."""
-        wake_at = math.inf
-        for call in self._calls.deadlines.take_overdue(now):
+        wake_at, deadlines = math.inf, self._calls.deadlines
+        while deadlines.next_due() <= now:
+            call = deadlines.take_first()
             for worker, flight in [] if call.queued else self._flights_of(call):
                 self._take_back(worker, flight)
                 wake_at = now  # the worker sends no word, and may now be free for a chore
             if sum(map(len, call.queued + call.aside)) == len(call.request.items):
                 self._calls.fail_waiting(call, waited_too_long(call.request.queue_timeout or 0))
-        return min(wake_at, self._calls.deadlines.next_due())
+        return min(wake_at, deadlines.next_due())
 
     def watch(self, worker: Worker, now: float) -> float:
         """Looks for a slow chunk and for timeouts in a busy worker. Returns when to look again."""
@@ -445,6 +425,24 @@ class Scheduler:
         return now + min(timeout, 0.05)
 
 
+def _may_stage(worker: Worker, lane: Lane) -> bool:
+    """Returns whether a busy worker may be sent the lane's first piece."""
+    flights, piece = worker.flights, lane.first()
+    if len(flights) >= flights[0].runs_at_once + _MOST_BESIDE_RUNS:
+        return False
+    if not lane.is_owed and lane.rank < max([flight.call.rank for flight in flights]):
+        return False
+    if flights[0].gives_way and lane.rank > flights[0].call.rank:
+        return piece.stageable
+    runs = min(_runs_at_once(worker, [piece]), *[flight.runs_at_once for flight in flights])
+    if len(flights) < runs:  # it can begin at once
+        return True
+    # A device's next dispatch must be there as a run begins, when the one before is still being finished.
+    overlap = worker.overlap_for(piece.call)
+    most = runs + _MOST_BESIDE_RUNS if runs and overlap is not None and overlap.is_on_device else max(runs, 1) + 1
+    return len(flights) < most and piece.stageable and (piece.key is None or piece.group.is_full)
+
+
 def _parts(pieces: list[Piece], worker: Worker) -> list[Part]:
     """Makes as few parts of the pieces as will do, as the device waits while the worker reads them."""
     parts: list[Part] = []
@@ -472,11 +470,6 @@ def _runs_at_once(worker: Worker, pieces: list[Piece]) -> int:
         if piece.is_suspect:
             return 0
     return overlap.runs_at_once if call.map is None and not call.is_split else 1
-
-
-def _reserved_rank(worker: Worker) -> float:
-    """Returns the rank of the pinned piece that the worker may be sent next."""
-    return piece.call.rank if worker.reserved and (piece := next_reserved(worker)) else _NO_RANK
 
 
 def _under_way(flight: Flight, position: Position) -> int:

@@ -4,13 +4,15 @@ They are msgspec structs, which are built in C, as each call makes several. Each
 """
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from enum import Enum
+from itertools import count
 from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
 from gpupool.protocol.journal import Harvest, Page, Position
-from gpupool.protocol.messages import Failure, Listener, Overlap, Record, Source, Submit
+from gpupool.protocol.messages import Failure, Limits, Listener, Overlap, Record, Source, Submit
 
 _MOST_SKIPPED = 100_000
 
@@ -55,7 +57,6 @@ class MapState(Struct, eq=False):
     told: dict[int, int] = {}  # by worker: how many of those it has been sent
     calls: dict["OpenCall", None] = {}  # its open chunks, the oldest first
     lent: int = 0  # bytes of large results since its caller last asked for more
-    has_aside: bool = False  # some of its items wait for a `Resume`
 
 
 class Pin(Struct, eq=False):
@@ -64,11 +65,20 @@ class Pin(Struct, eq=False):
     caller: Caller
     key: int  # its caller's number for it
     is_stream: bool = False
+    closing_call: Submit | None = None  # of a stream, until it has been made: the call that closes its generator
     worker: "Worker | None" = None  # chosen when its first call arrives
     resident: int | None = None  # the one that its calls go to
-    has_old_version: bool = False  # its worker keeps that resident for it, as it was before a reload
+    version: int = 0  # how often its worker had rebuilt that resident by then; the pin keeps that object
     lost: Failure | None = None  # what its calls get once its worker has gone
-    holds: int = 1  # one until its caller closes it, and one for each open call
+    is_closed: bool = False  # it takes no more calls, and ends with the last that is open
+    calls: dict["OpenCall", None] = {}  # those that are open
+    current: "Piece | None" = None  # its one piece that is in a lane or a flight
+    # The pieces behind that one, and whether each has had its turn and came back.
+    waiting: OrderedDict["Piece", bool] = field(default_factory=OrderedDict)
+
+    def bind(self, worker: "Worker") -> None:
+        self.worker, self.version = worker, worker.versions.get(self.resident, 0)
+        worker.pins.add(self)
 
 
 def rank_of(priority: int, is_split: bool = False) -> int:
@@ -89,6 +99,7 @@ class OpenCall(Struct, eq=False):
     weight: int  # how many of the user's items each of its own stands for, as a packed batch is one item
     is_split: bool  # it has more rows than a batch may, so the worker runs it in several parts
     rank: int  # see `rank_of`
+    is_close: bool  # it closes a stream; the pool has made it, and nobody waits for its answer
     cancelled: bool = False
     queued: list["Piece"] = []
     aside: list["Piece"] = []  # of a map: pieces that wait for a `Resume`
@@ -105,6 +116,7 @@ class Piece(Struct, eq=False):
     attempts: int = 0  # how often its first item has been blamed for a failure
     stageable: bool = True  # False once it has been stuck behind a slow call
     is_suspect: bool = False  # a worker died holding it, so it overlaps with nothing and can be blamed exactly
+    lane: Any = None  # the `Lane` that it waits in, once it may go
     group: Any = None  # with a key, the `Group` that it waits in
     serial: int = 0  # with a key, its place in the order of arrival
 
@@ -123,12 +135,13 @@ class Flight(Struct, eq=False):
 
     pieces: list[Piece]
     call: OpenCall  # the first piece's; the calls of a batch have the same target, timeout and rank
+    lane: Any  # the `Lane` that it came from
     ticket: int
     page: Page
     since: float  # when it was sent, or became the worker's first
     runs_at_once: int  # this and the next are as in `Run`
     gives_way: bool
-    is_owed: bool  # its rank was owed a turn, so no higher one may overtake it
+    is_owed: bool  # its lane was owed a turn, so no higher rank may overtake it
     harvested: Harvest | None = None  # once it has been cut short: the outcomes that were answered then
 
     def unrecorded(self, position: Position) -> int:
@@ -177,11 +190,12 @@ class Worker(Struct, eq=False):
 
     # The supervisor keeps these.
     state: WorkerState = WorkerState.STARTING
-    serving: bool = False  # it may be given calls from the common queue
+    serving: bool = False  # it may be given calls that are not pinned
     serves_pins: bool = False  # it may be given its pins' calls, which a draining worker still is
     sources: dict[Source, str] = {}  # the version of each that it has read
     built: set[int] = set()  # the residents that it has
     broadcasts: set[int] = set()  # the recipes of the broadcasts that it has taken on
+    versions: dict[int | None, int] = {}  # by resident: how often a rebuilt one has taken its place
     chore: int | None = None  # the resident that it is building, updating or dropping
     update: Record | None = None  # what it was told, if that chore is an update
     chore_since: float = 0.0
@@ -195,8 +209,6 @@ class Worker(Struct, eq=False):
     flights: list[Flight] = []  # in the order sent
     overlaps: dict[int | None, dict[str, Overlap]] = {}  # by resident and method
     pins: set[Pin] = set()
-    reserved: OrderedDict[Piece, None] = field(default_factory=OrderedDict)  # its pins' queue
-    pins_turn: bool = True  # its pins go next, before the common queue
     completed: int = 0  # items
     busy_seconds: float = 0.0
     overdue: Overdue | None = None
@@ -243,3 +255,14 @@ class Discard(Struct):
 
 
 Command = Send | Announce | Spawn | Kill | Keep | Discard
+
+
+class PoolState(Struct, eq=False):
+    """What all the parts of the core share."""
+
+    limits: Limits
+    workers: dict[int, Worker] = {}  # by peer number
+    outbox: list[Command] = []
+    keys: Iterator[int] = field(default_factory=lambda: count(1))  # peers, segments and recipes share one numbering
+    failures: dict[int | None, Failure] = {}  # by resident, the cause for each that has failed: see outages.py
+    broken: Failure | None = None  # why there is no seat left

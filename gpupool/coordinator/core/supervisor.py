@@ -22,10 +22,10 @@ from gpupool.coordinator.core.calls import Calls
 from gpupool.coordinator.core.outages import Outages, pause_after
 from gpupool.coordinator.core.residents import Asker, Resident, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
-from gpupool.coordinator.core.state import Announce, Command, Kill, Send, Spawn, Worker, WorkerState
+from gpupool.coordinator.core.state import Announce, Kill, PoolState, Send, Spawn, Worker, WorkerState
 from gpupool.coordinator.core.updates import Update, Updates
 from gpupool.coordinator.core.versions import MOST_MOVES, MOVES_WITHIN, Versions
-from gpupool.protocol.messages import INITIALIZER, Build, Built, Drop, Event, Failure, Limits, Reloaded, Stop, Updated
+from gpupool.protocol.messages import INITIALIZER, Build, Built, Drop, Event, Failure, Reloaded, Stop, Updated
 
 START_ATTEMPTS = 5  # in a row, before a seat is given up
 BUILD_ATTEMPTS = 3  # before a resident fails. The others wait meanwhile.
@@ -49,23 +49,14 @@ class Supervisor:
     """Starts, replaces and stops the workers, and gives them their chores."""
 
     def __init__(
-        self,
-        workers: dict[int, Worker],
-        devices: list[str],
-        calls: Calls,
-        scheduler: Scheduler,
-        residents: Residents,
-        limits: Limits,
-        keys: Iterator[int],
-        outbox: list[Command],
+        self, pool: PoolState, devices: list[str], calls: Calls, scheduler: Scheduler, residents: Residents
     ) -> None:
-        self._workers = workers
+        self._pool = pool
+        self._workers = workers = pool.workers
+        self._outbox = outbox = pool.outbox
         self._calls = calls
         self._scheduler = scheduler
         self._residents = residents
-        self._limits = limits
-        self._keys = keys
-        self._outbox = outbox
         self.seats = [Seat(device) for device in devices]
         self.versions = Versions(workers.values())
         self.updates = Updates(workers, residents, outbox, partial(self.retire, level=logging.WARNING), self._rebuilt)
@@ -75,7 +66,6 @@ class Supervisor:
         self._restarts_for_files = 0
         self.started = False  # every seat has had a ready worker
         self.wanted = True  # False while the pool sleeps or ends
-        self.broken: Failure | None = None  # why there is no seat left
         self.broken_at = 0.0
         self.awaiting_start: list[Asker] = []  # who waits for `started`
         self.awaiting_reload: list[Asker] = []  # who has asked for a reload that has not begun
@@ -165,7 +155,7 @@ class Supervisor:
 
     def revive(self) -> None:
         """Gives lost seats another chance, as what made them fail may have gone."""
-        self.broken = None
+        self._pool.broken = None
         for seat in self.seats:
             seat.lost, seat.failures, seat.not_before = None, 0, 0.0
 
@@ -187,9 +177,10 @@ class Supervisor:
 
     def stop(self, worker: Worker, now: float, grace: float = _STOP_GRACE) -> None:
         """Ends an idle worker in good order, and any other at once."""
+        is_running = any(not flight.call.is_close for flight in worker.flights)  # closing streams is part of stopping
         if worker.state is WorkerState.STOPPING:
             worker.deadline = min(worker.deadline or now, now + grace)
-        elif worker.state is WorkerState.STARTING or worker.chore is not None or worker.flights:
+        elif worker.state is WorkerState.STARTING or worker.chore is not None or is_running:
             self.kill(worker, now)
         else:
             worker.state, worker.deadline = WorkerState.STOPPING, now + grace
@@ -215,17 +206,16 @@ class Supervisor:
             self._residents.failures.clear()
         while True:
             self._advance_reload(now)
-            self.outages.settle(self.generation, self.broken is not None, now)
+            self.outages.settle(self.generation, self._pool.broken is not None, now)
             # Idle workers come first, so that one of them is the first to build a new resident. They take turns.
             for worker in sorted(self._workers.values(), key=lambda worker: (len(worker.flights), worker.chore_since)):
                 self._direct(worker, now)
             if not self.updates.is_switching and self._replace_outdated(now):
                 continue
             live_seats = {index for index, seat in enumerate(self.seats) if seat.lost is None}
-            if self.updates.settle(live_seats, self.generation, self.broken):
+            if self.updates.settle(live_seats, self.generation, self._pool.broken):
                 continue
-            in_use = (call.resident for call in self._calls.open)
-            if not self._residents.settle(live_seats, self.generation, in_use):
+            if not self._residents.settle(live_seats, self.generation, self._calls.in_use):
                 break
         self._answer_start()
         wake_at = [worker.deadline for worker in self._workers.values() if worker.deadline is not None]
@@ -277,7 +267,7 @@ class Supervisor:
         self.kill(worker, now)
         if not was_stopping:
             self.restarts += worker.was_ready
-            what = f"took longer than startup_timeout ({self._limits.startup_timeout:g} s)"
+            what = f"took longer than startup_timeout ({self._pool.limits.startup_timeout:g} s)"
             self._lose_update(worker, "timeout", what)
             if worker.chore is None or not self._residents.all[worker.chore].dropping:
                 self._start_failed(worker, what, None, now)
@@ -294,7 +284,7 @@ class Supervisor:
         if ready and not worker.was_ready:
             worker.was_ready = True
             if self.started and worker.generation == self.generation:
-                self.seats[worker.index].lost = self.broken = None
+                self.seats[worker.index].lost = self._pool.broken = None
                 self.log(logging.INFO, f"{worker} is ready")
         is_current = worker.state is WorkerState.UP and worker.generation == self.generation
         resident = self._residents.next_chore(worker)
@@ -316,7 +306,7 @@ class Supervisor:
             self._begin_chore(worker, update, now)
 
     def _begin_chore(self, worker: Worker, order: Build | Drop | Update, now: float) -> None:
-        worker.chore, worker.chore_since, worker.deadline = order.resident, now, now + self._limits.startup_timeout
+        worker.chore, worker.chore_since, worker.deadline = order.resident, now, now + self._pool.limits.startup_timeout
         self._outbox.append(Send(worker.peer, order))
 
     def _is_complete(self, worker: Worker) -> bool:
@@ -348,8 +338,8 @@ class Supervisor:
     def _spawn(self, index: int, generation: int, now: float) -> float:
         """Starts a worker, and returns its deadline."""
         era = self.restarts - self._restarts_for_files
-        worker = Worker(next(self._keys), index, self.seats[index].device, generation, now, era)
-        worker.deadline = now + self._limits.startup_timeout
+        worker = Worker(next(self._pool.keys), index, self.seats[index].device, generation, now, era)
+        worker.deadline = now + self._pool.limits.startup_timeout
         self._workers[worker.peer] = worker
         self._outbox.append(Spawn(worker))
         return worker.deadline
@@ -357,8 +347,8 @@ class Supervisor:
     def _answer_start(self) -> None:
         if not self.started:
             self.started = sum(worker.was_ready for worker in self._workers.values()) == len(self.seats)
-        if self.started or self.broken:
-            self._outbox += [each.answer(failure=self.broken) for each in self.awaiting_start]
+        if self.started or self._pool.broken:
+            self._outbox += [each.answer(failure=self._pool.broken) for each in self.awaiting_start]
             self.awaiting_start.clear()
 
     def _advance_reload(self, now: float) -> None:
@@ -368,7 +358,7 @@ class Supervisor:
             for worker in self._workers.values():
                 if worker.generation == self.generation:
                     self._drain(worker)
-            self.generation, self.broken = self._newest_generation, None
+            self.generation, self._pool.broken = self._newest_generation, None
             for worker in new:
                 self.seats[worker.index] = Seat(worker.device)
             self.versions.reloaded(new)
@@ -457,8 +447,8 @@ class Supervisor:
                 f"{left} of {len(self.seats)} until {until}: {failure.message}",
             )
         if not left:
-            self.broken, self.broken_at = failure, now
-            self._calls.fail_unplaced(failure)
+            self._pool.broken, self.broken_at = failure, now
+            self._calls.fail_stranded()
             for resident in self._residents.all.values():
                 if not resident.is_loaded:
                     self._residents.fail_load(resident, failure)

@@ -150,8 +150,7 @@ class Updates:
         """Notes that the worker is being sent this chore."""
         worker.update = chore
         if isinstance(chore, m.Switch) and chore.to_candidate:
-            for pin in worker.pins:
-                pin.has_old_version |= (pin.caller.peer, pin.key) in chore.pins
+            worker.versions[chore.resident] = worker.versions.get(chore.resident, 0) + 1
 
     def settle(self, seats: Collection[int], generation: int, refusal: m.Failure | None) -> bool:
         """Moves the first update on. `refusal` is why no worker could. Returns whether any state changed."""
