@@ -3,6 +3,7 @@
 - `stamps_of` and `file_stamps` give each item's stamp.
 - `digest` is for any value, and counts a function by its bytecode. Format 1 uses it throughout.
 - `portable_digest` is format 2's. It counts a function by its `canonical` syntax, which every Python gives alike.
+- `Format3Hasher` is the same, but that a dict's order counts.
 - `source_digest` is for a module, with the user's modules that it imports.
 
 So this file imports nothing from gpupool. gpupool.values borrows a few helpers from here, and must make a copy of any
@@ -39,6 +40,7 @@ from importlib.util import find_spec
 from pathlib import Path, PurePath
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
+from zipimport import zipimporter
 
 import cloudpickle
 import msgspec
@@ -419,6 +421,10 @@ class Format2Hasher(Format1Hasher):
         return source_of(code) or super().code(code)
 
 
+class Format3Hasher(Format2Hasher):
+    unordered = (set, frozenset)
+
+
 def _written_members(kind: type) -> dict[str, Any]:
     """What a class's author wrote, without what Python, `dataclass`, `Enum` or `NamedTuple` has added."""
     members: dict[str, Any] = {}
@@ -526,9 +532,13 @@ def syntax_trees(module: str) -> dict[str, ast.AST]:
         spec = None if name in trees else find_module(name)
         path = (spec and spec.origin) or ""
         if spec is not None and path.endswith(".py") and (name == module or _is_users_module(name, path)):
-            trees[name] = ast.parse(Path(path).read_bytes(), path)
+            trees[name] = ast.parse(_source_bytes(spec), path)
             unread += _imports(trees[name], spec.parent or "")
     return trees
+
+
+def _source_bytes(spec: Any) -> bytes:
+    return spec.loader.get_data(spec.origin) if type(spec.loader) is zipimporter else Path(spec.origin).read_bytes()
 
 
 def find_module(module: str) -> ModuleSpec | None:

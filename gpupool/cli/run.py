@@ -97,7 +97,7 @@ _seconds = partial(click.option, type=click.FloatRange(0, min_open=True), metava
 @click.command(short_help="Run a model over a data set, into Parquet files.")
 @click.argument("model")
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-@click.option("--out", required=True, metavar="DIR", help="The folder for the results: a new one, or this job's own.")
+@click.option("--out", required=True, metavar="DIR", help="A new folder, or this job's own. It may be s3://BUCKET/DIR.")
 @click.option("--preprocess", metavar="MODULE:FN", help="FN(item) returns the model's inputs, as a dict by name.")
 @click.option("--collate", metavar="MODULE:FN", help="In place of --preprocess, FN(items) returns a whole batch.")
 @click.option("--postprocess", metavar="MODULE:FN", help="FN(item, outputs) returns a dict, a list of dicts, or None.")

@@ -1,21 +1,26 @@
-"""Cuts the input into blocks, keeps the engine supplied, and stores the results in the order of the input."""
+"""Cuts the input into blocks, keeps the engine supplied, and stores the results in the order of the input.
+
+Blocks are sized here alone. Each is to take a certain time and bytes, and its worker returns early at twice either.
+"""
 
 import json
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
 
 from gpupool.errors import JobError
+from gpupool.jobs.claims import Displaced
 from gpupool.jobs.engines import Engine, Inspection
 from gpupool.jobs.errors import describe
+from gpupool.jobs.folder import Folder
 from gpupool.jobs.items import Block, Bundle, Labels, count_items, cut_block
 from gpupool.jobs.parts import INDEX, MergedRowsAreWrong, Parts, RowSet
 from gpupool.jobs.progress import Progress
-from gpupool.jobs.steps import FATAL, MODEL, BlockResult, Failure, explain_loss
+from gpupool.jobs.steps import FATAL, MODEL, BlockResult, Failure, Limits, explain_loss
 
 # A block is long enough for calls of like length to meet in a batch, and short enough to lose little at a stop.
 _BLOCK_SECONDS = 2.0
@@ -23,7 +28,7 @@ _BLOCK_BYTES = 16 << 20  # the most for a block's items, and for its rows
 _BYTES_IN_FLIGHT = 1 << 30  # the most for all blocks together, which makes those of many workers smaller
 _FIRST_SIZE = 4  # items in a block, until their speed is known
 _MOST_ITEMS = 4096
-HOPELESS_AFTER = 50  # failed items in a row
+_HOPELESS_AFTER = 50  # failed items in a row
 
 
 @dataclass
@@ -37,26 +42,30 @@ class _Entry:
 class Driver:
     """Takes one run's items through the engine and into the parts.
 
-    It gives up once `patience` items have failed with none written, unless that is None. `verify` is called before
-    a block's rows are stored, and raises if they must not be.
+    It gives up if the first items all fail, unless the folder `has_results`. `verify` is called before a block's rows
+    are stored, and raises if they must not be.
     """
 
     def __init__(
         self,
         engine: Engine,
+        folder: Folder,
         parts: Parts,
         labels: Labels,
-        errors: IO[str],
         progress: Progress,
-        patience: int | None,
+        has_results: bool,
         verify: Callable[[Inspection], None],
     ) -> None:
         self._engine = engine
+        self._folder = folder
         self._parts = parts
         self._labels = labels
-        self._errors = errors
         self._progress = progress
-        self._patience = patience
+        earlier_failures = folder.read(folder.errors, lambda file: file.read().count(b"\n")) or 0
+        # Each run gets further than the last, in case the input only begins with bad items.
+        self._patience = None if has_results else _HOPELESS_AFTER + 4 * earlier_failures
+        self._errors = bytearray()  # what the list of failed items is to hold
+        self._errors_saved = 0  # bytes
         self._verify = verify
         self._first_error: str | None = None
         self._entries: deque[_Entry] = deque()  # in the order of the input
@@ -67,26 +76,35 @@ class Driver:
         self._unread = progress.to_do  # items that are in no block yet, if that is known
 
     def run(self, items: Iterator[Bundle]) -> None:
+        self._verify(self._engine.inspect(None, []))
         try:
             self._run(items)
-        except MergedRowsAreWrong:
+        except (MergedRowsAreWrong, Displaced):
             raise
         except BaseException as error:
             with suppress(MergedRowsAreWrong):  # which is on record, and must not take the place of Ctrl-C
                 # Whatever has finished is kept, though earlier blocks may not have.
                 while self._entries and not isinstance(error, OSError | JobError):
-                    future = self._entries.popleft().future
-                    if future is not None and future.done() and future.exception() is None:
-                        self._store(future.result())
-                self._parts.save()
+                    entry = self._entries.popleft()
+                    if entry.future is not None and entry.future.done() and entry.future.exception() is None:
+                        self._store(entry.block, entry.future.result())
+                self._save()
             raise
+        self._save()
+
+    def _save(self, growth: float = 1.0) -> None:
+        """The list of failed items is written whole, and so only if it has grown by this factor."""
         self._parts.save()
+        if len(self._errors) > growth * self._errors_saved:
+            self._folder.claim.write(self._folder.errors, bytes(self._errors))
+            self._errors_saved = len(self._errors)
 
     def _run(self, items: Iterator[Bundle]) -> None:
         while first := self._supply(items):
             if wait([first], timeout=0.5).done:
                 self._finish(self._entries.popleft().block, first)
-            self._parts.save_if_due()
+            if self._parts.is_due():
+                self._save(growth=1.1)
             self._progress.report()
             if self._progress.failed >= (self._patience or 0):
                 self._give_up_if_hopeless("the first {} items all failed (the same command again goes further)")
@@ -134,15 +152,18 @@ class Driver:
         return block
 
     def _start(self, block: Block) -> Future[BlockResult]:
+        # The smallest blocks wait for the model however long it takes, or a slow batch would be run for nothing.
         is_smallest = count_items(block) <= max(self._engine.least_block(), _FIRST_SIZE)
-        return self._engine.submit(block, is_smallest, most_bytes=2 * self._block_bytes)
+        return self._engine.submit(
+            block, Limits(math.inf if is_smallest else 2 * _BLOCK_SECONDS, 2 * self._block_bytes)
+        )
 
     def _finish(self, block: Block, future: Future[BlockResult]) -> None:
         """Stores what a block gave, and puts back the items that it did not get to."""
         error = future.exception()
         if error is None:
             result = future.result()
-            self._store(result)
+            self._store(block, result)
             self._size = self._next_size(count_items(block), result)
             self._put_back(cut_block(block, result.handled)[1], self._size)
         elif isinstance(cause := getattr(error, "cause", error), FATAL):  # Ray wraps errors
@@ -174,8 +195,8 @@ class Driver:
         by_bytes = result.handled * self._block_bytes / max(result.size, 1)
         return max(1, int(min(by_time, by_bytes, max(self._size, 8 * given), _MOST_ITEMS)))
 
-    def _store(self, result: BlockResult) -> None:
-        self._verify(self._engine.inspect(result))
+    def _store(self, block: Block, result: BlockResult) -> None:
+        self._verify(self._engine.inspect(result, [block, *(entry.block for entry in self._entries if entry.future)]))
         failures = list(result.failures)
 
         def reject(row_set: RowSet, error: Exception) -> None:
@@ -187,13 +208,13 @@ class Driver:
             self._fail(failure)
         self._progress.add(written, result.seconds)
         self._misfits = 0 if written else self._misfits + len(failures) - len(result.failures)
-        if self._misfits >= HOPELESS_AFTER:
+        if self._misfits >= _HOPELESS_AFTER:
             raise JobError(f"{self._misfits} rows in a row do not fit the earlier ones' types: {failures[-1].error}")
 
     def _fail(self, failure: Failure) -> None:
         self._first_error = self._first_error or f"{failure.key!r:.80}: {failure.error}"
         record = {"index": failure.index, "key": failure.key, "error": failure.error}
-        print(json.dumps(record, default=str, skipkeys=True), file=self._errors, flush=True)
+        self._errors += json.dumps(record, default=str, skipkeys=True).encode() + b"\n"
         self._progress.failed += 1
 
     def _give_up_if_hopeless(self, message: str) -> None:

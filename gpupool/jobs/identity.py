@@ -1,22 +1,24 @@
 """What makes two runs the same job, so that a folder never mixes results, and a change can be named.
 
 - The model and each function have a *fingerprint* in the manifest: digests of the model's files, or of the code.
-- A factory's *weights* are the files that it reads, which are known only once it has run. Its pool knows what
-  Python, ONNX Runtime and safetensors have opened. Other native code opens files unseen, so weights also count if
-  the job's code names them, or if they lie beside a `config.json` that was read.
+- The *files* that the job's code reads are known only once it has run. Its pools know the modules, and what Python
+  and a few libraries have opened. Other native code opens files unseen, so weights also count if the job's code
+  names them, or if they lie beside a `config.json` that was read.
 """
 
 import ast
 import hashlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
-from pathlib import PurePath
+from numbers import Integral
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from gpupool import digests
-from gpupool.digests import Format1Hasher, Format2Hasher, file_digest, is_importable, users_modules
+from gpupool.digests import Format1Hasher, Format2Hasher, Format3Hasher, file_digest, is_importable, users_modules
 from gpupool.errors import JobError
 from gpupool.jobs.errors import WrongOption
 from gpupool.model.files import external_data_names, locate_model
@@ -24,8 +26,10 @@ from gpupool.protocol.files import MISSING, WEIGHTS_ENDINGS, source_version
 from gpupool.protocol.host import file_version
 from gpupool.protocol.messages import CALLS, Reading, Source
 
-_CODE = (".py", ".pyc", ".so")
-_INSTALLED = ("/etc/", "/usr/lib", "/usr/share/", f"{sys.base_prefix}/lib", f"{sys.prefix}/lib")
+_HASHERS = {1: Format1Hasher, 2: Format2Hasher, 3: Format3Hasher}
+_INSTALLED: tuple[str, ...] = ("/etc/", "/usr/lib", "/usr/share/", f"{sys.base_prefix}/lib", f"{sys.prefix}/lib")
+_INSTALLED += (os.path.dirname(digests.__file__) + "/",)
+_HUB = "/snapshots/"  # in the path of each file in the Hub's cache
 
 
 def model_fingerprint(model: Any) -> dict[str, Any]:
@@ -34,7 +38,7 @@ def model_fingerprint(model: Any) -> dict[str, Any]:
         return {"sha256": hashlib.sha256(located).hexdigest(), "external_data": []}
     try:
         weights = [os.path.join(os.path.dirname(located), name) for name in external_data_names(located)]
-        return {"sha256": file_digest(located), "external_data": [file_digest(path) for path in weights]}
+        return {"sha256": _digest(located), "external_data": list(map(_digest, weights))}
     except OSError as error:
         raise JobError(f"could not read the model: {error}") from error
 
@@ -54,7 +58,7 @@ def function_fingerprint(function: Any, version: int) -> dict[str, Any] | None:
         if not name or not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
             raise WrongOption(f"{function!r} is not of the form module:function")
         return {"name": function, "code": _source_digest(module, version)}
-    hasher = Format1Hasher() if version == 1 else Format2Hasher()
+    hasher = _HASHERS[version]()
     code = hasher.hexdigest(function)
     own = users_modules(hasher.modules)
     name = getattr(function, "__qualname__", type(function).__qualname__)
@@ -74,7 +78,7 @@ def fingerprints_on_disk(fingerprints: dict[str, Any], model: Any, version: int)
     return now
 
 
-def texts_in(function: Any) -> set[str]:
+def _texts_in(function: Any) -> set[str]:
     """The strings in a function's code, and in the values that it refers to."""
     finder = _TextFinder()
     if not isinstance(function, str):
@@ -100,7 +104,12 @@ class _TextFinder(Format1Hasher):
 
 
 def _source_digest(module: str, version: int) -> str:
-    return digests.source_digest(_syntax_trees(module), version)
+    trees = _syntax_trees(module)
+    if version > 2:  # to import a module is to run its packages too
+        packages = {name.rsplit(".", up)[0] for name in trees for up in range(1, name.count(".") + 1)}
+        for package in users_modules(packages - trees.keys()):
+            trees |= _syntax_trees(package)
+    return digests.source_digest(trees, version)
 
 
 def _syntax_trees(module: str) -> dict[str, ast.AST]:
@@ -112,97 +121,121 @@ def _syntax_trees(module: str) -> dict[str, ast.AST]:
         raise JobError(f"{error.filename} is not valid Python: {error}") from error
 
 
-# A factory's weights
-
-
-class FileRead(NamedTuple):
-    """A file as a worker read it."""
-
-    version: str
-    is_at_load: bool  # whether it was read as the factory loaded, and so is in every run, whatever the items
+# The files that the job's code reads
 
 
 class FileDigest(NamedTuple):
     """A file as the manifest records it."""
 
-    digest: str
-    is_at_load: bool
+    digest: str  # or MISSING, for one that was looked for in vain
+    is_at_load: bool  # whether it is read before the first item, and so in every run
 
 
-def weights_read(files: dict[Source, Reading]) -> dict[str, FileRead]:
-    """The weights among the files that the model's pool has read."""
-    found: dict[str, FileRead] = {}
-    for source, (version, use) in files.items():
-        if source.kind != "file" or use == "given":
-            continue
-        path, is_at_load = os.fsdecode(source.path), source.owner != CALLS and use != "named"
-        if os.path.basename(path) == "config.json" and os.path.isdir(os.path.dirname(path)):
-            folder = os.path.dirname(path)
-            found |= weights_named([os.path.join(folder, each) for each in os.listdir(folder)], is_at_load)
-        if version != MISSING and (path.endswith(WEIGHTS_ENDINGS) or (is_at_load and _is_users_file(path))):
-            found[path] = FileRead(version, is_at_load)
-    return found
+class FilesRead:
+    """Picks the files that decide a job's rows from its pools' lists, and digests each as soon as it appears there."""
+
+    def __init__(self, functions: list[Any]) -> None:
+        self.digests: dict[str, FileDigest] = {}  # by path, which is relative if within the current directory
+        self._seen: set[tuple[Source, Reading]] = set()
+        self._read_by_calls: list[str] = []  # which any call may read again
+        self._here = os.path.join(os.getcwd(), "")
+        self._add_weights(text for function in filter(None, functions) for text in _texts_in(function))
+
+    def add(self, read: set[tuple[Source, Reading]], items: Iterable[Any], is_at_load: bool) -> None:
+        """`items` are those that have run since the last call. A file that is named after one is part of that item."""
+        news, names = read - self._seen, None
+        self._seen |= news
+        for path in filter(os.path.isfile, self._read_by_calls):
+            self._add(path, False)
+        for source, (version, use) in news:
+            path = os.fsdecode(source.path)
+            folder, name = os.path.split(path)
+            if name == "config.json" and os.path.isdir(folder):
+                self._add_weights((os.path.join(folder, each) for each in os.listdir(folder)), is_at_load)
+            if source.kind != "file" or use == "given" or not self._counts(path, version, use):
+                continue
+            if source.owner == CALLS:
+                names = set(_names_in(list(items))) if names is None else names
+                if name in names or (PurePath(name).stem in names and not name.endswith(WEIGHTS_ENDINGS)):
+                    continue
+                self._read_by_calls.append(path)
+            if _version(path) == version:
+                self._add(path, is_at_load and (use != "named" or _HUB in path or version == MISSING))
+            elif MISSING not in (version, _version(path)):  # else it is the code's own scratch file, or download
+                raise _files_changed(f"{path} has changed since it was read")
+
+    def _counts(self, path: str, version: str, use: str) -> bool:
+        """Whether a file is weights, or the user's. Libraries' files, caches and settings differ between machines."""
+        is_installed = path.startswith(_INSTALLED) or "-packages/" in path or path.endswith((".pyc", ".so"))
+        is_users = not is_installed and ("/." not in f"/{path.removeprefix(self._here)}" or _HUB in path)
+        if version == MISSING:
+            return is_users and path.startswith(self._here) and not os.path.lexists(path)
+        return path.endswith(WEIGHTS_ENDINGS) or (is_users and (use != "named" or path.endswith((".json", ".yaml"))))
+
+    def _add_weights(self, texts: Iterable[str], is_at_load: bool = False) -> None:
+        for text in texts:
+            if text.endswith(WEIGHTS_ENDINGS) and os.path.isfile(path := os.path.abspath(os.path.expanduser(text))):
+                self._add(path, is_at_load)
+
+    def _add(self, path: str, is_at_load: bool) -> None:
+        name, digest = path.removeprefix(self._here), MISSING if _version(path) == MISSING else _digest(path)
+        earlier = self.digests.get(name, FileDigest(digest, False))
+        if earlier.digest != digest:
+            raise _files_changed(f"{name} is not what it was")
+        self.digests[name] = FileDigest(digest, is_at_load or earlier.is_at_load)
 
 
-def weights_named(texts: Iterable[str], is_at_load: bool = False) -> dict[str, FileRead]:
-    """The weights that these texts are the paths of."""
-    paths = [os.path.abspath(os.path.expanduser(text)) for text in texts if text.endswith(WEIGHTS_ENDINGS)]
-    return {path: FileRead(_version(path), is_at_load) for path in paths if os.path.isfile(path)}
+def _names_in(value: Any) -> Iterator[str]:
+    """The last part of each text, path or integer in an item."""
+    if isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _names_in(each)
+    elif isinstance(value, str | PurePath | Integral):
+        yield os.path.basename(str(value))
 
 
-def weight_digests(files: dict[str, FileRead]) -> dict[str, FileDigest]:
-    """The digests of files that were read, by their names in a manifest: relative, if within the current directory."""
-    seen, here = {}, os.path.join(os.getcwd(), "")
-    for path, read in files.items():
-        if (version := _version(path)) == MISSING:  # the factory's own scratch file
-            continue
-        if version != read.version:
-            raise _weights_changed(f"{path} has changed since it was read")
-        seen[path.removeprefix(here)] = FileDigest(_cached_digest(path, file_version(path)), read.is_at_load)
-    return seen
-
-
-def require_same_weights(recorded: dict[str, Any]) -> None:
-    """Raises if one of the recorded files is still there, and has other contents."""
+def require_same_files(recorded: dict[str, Any]) -> None:
+    """Raises if one of the recorded files is there, and has other contents."""
     for path, (digest, _) in recorded.items():
-        if _version(path) != MISSING and _cached_digest(os.path.abspath(path), file_version(path)) != digest:
-            raise _weights_changed(f"{path} is not what it was")
+        if _version(path) != MISSING and _digest(path) != digest:
+            raise _files_changed(f"{path} is not what it was")
 
 
-def record_weights(recorded: dict[str, Any], seen: dict[str, FileDigest]) -> None:
+def record(recorded: dict[str, Any], seen: dict[str, FileDigest]) -> None:
     """Adds the files that a run has read to `recorded`, or raises if they are not the job's.
 
     A file may have moved, but no other may take its place, as a newer checkpoint would.
     """
-    known, current = {digest for digest, _ in recorded.values()}, {each.digest for each in seen.values()}
+    known, current = {digest for digest, _ in recorded.values()}, {each.digest for each in seen.values()} | {MISSING}
     unread = [path for path, (digest, is_at_load) in recorded.items() if is_at_load and digest not in current]
     for path, each in seen.items():
         if recorded.get(path, each)[0] != each.digest:
-            raise _weights_changed(f"{path} is not what it was")
+            raise _files_changed(f"{path} is not what it was")
         rivals = [other for other in unread if os.path.splitext(other)[1] == os.path.splitext(path)[1]]
-        if rivals and each.is_at_load and each.digest not in known:
-            raise _weights_changed(f"it now reads {path} in place of {rivals[0]}")
+        if rivals and each.is_at_load and each.digest not in (*known, MISSING):
+            raise _files_changed(f"it now reads {path} in place of {rivals[0]}")
     recorded |= {path: list(each) for path, each in seen.items() if path not in recorded}
-
-
-def _is_users_file(path: str) -> bool:
-    """Whether a file is the user's data. Libraries' own files, caches and settings differ between machines."""
-    is_hidden = "/." in path.removeprefix(os.getcwd())
-    return not (path.endswith(_CODE) or path.startswith(_INSTALLED) or "-packages/" in path or is_hidden)
 
 
 def _version(path: str) -> str:
     return source_version(os.fsencode(path), "file")
 
 
+def _digest(path: str) -> str:
+    return _cached_digest(os.path.abspath(path), file_version(path))
+
+
 @lru_cache(4096)
 def _cached_digest(path: str, version: tuple[int, ...] | None) -> str:
     """Unlike the version of a pool's source, this one changes with every write."""
+    if path.endswith(".py"):  # its comments and layout do not count
+        with suppress(SyntaxError, ValueError):
+            return digests.source_digest({"": ast.parse(Path(path).read_bytes())}, 3)
     return file_digest(path)
 
 
-def _weights_changed(how: str) -> JobError:
+def _files_changed(how: str) -> JobError:
     return JobError(
-        f"the factory's weights have changed, and results must not be mixed: {how}. "
+        f"the job's files or weights have changed, and results must not be mixed: {how}. "
         "Undo the change to resume, or choose another folder."
     )

@@ -10,8 +10,9 @@ import logging
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,15 +21,16 @@ import numpy as np
 
 from gpupool.digests import NO_STAMP, digest, portable_digest
 from gpupool.errors import JobError
-from gpupool.jobs import format_1
-from gpupool.jobs.driver import HOPELESS_AFTER, Driver
+from gpupool.jobs import format_1, identity
+from gpupool.jobs.claims import Displaced
+from gpupool.jobs.driver import Driver
 from gpupool.jobs.engines import Inspection, local_engine, ray_engine
 from gpupool.jobs.file_readers import PATHS, Format
-from gpupool.jobs.folder import FORMAT_VERSION, Folder, Manifest, ShardIsBusy
-from gpupool.jobs.identity import function_fingerprint, model_fingerprint, record_weights, require_same_weights
+from gpupool.jobs.folder import FORMAT_VERSION, Folder, Manifest
 from gpupool.jobs.inputs import ReadOptions, Source, as_paths, open_inputs
 from gpupool.jobs.items import Bundle
-from gpupool.jobs.parts import INDEX, MergedRowsAreWrong, Parts
+from gpupool.jobs.locations import Location
+from gpupool.jobs.parts import INDEX, MergedRowsAreWrong, Parts, without_doubles
 from gpupool.jobs.progress import JobSummary, Progress
 from gpupool.jobs.resuming import Resumption
 from gpupool.jobs.steps import Plan
@@ -36,44 +38,30 @@ from gpupool.jobs.steps import Plan
 _logger = logging.getLogger("gpupool")
 
 
-@dataclass(frozen=True)
-class RunSettings:
-    """The options of `run_job` that neither the workers nor the manifest know of."""
-
-    limit: int | None
-    ray: str | None
-    cpu_processes: int | None
-    shows_progress: bool
-
-
 class Job:
     """A job in its folder. The constructor opens the input, and refuses a folder that holds another job's results."""
 
-    def __init__(
-        self, plan: Plan, inputs: Any, out: Path, reading: ReadOptions, shards: int, settings: RunSettings
-    ) -> None:
-        self._out, self._shards, self._settings = out, shards, settings
+    def __init__(self, plan: Plan, inputs: Any, out: Location) -> None:
+        self._plan, self._out = plan, out
         self._started = time.monotonic()
         self._remade = 0  # items whose rows were removed because a check of batching failed
         folder = Folder(out)
         manifest = folder.manifest()
         stored = manifest if manifest and _has_results(folder, manifest) else None
         version = stored["gpupool_format"] if stored else FORMAT_VERSION
-        fingerprints = {
-            "model": function_fingerprint(plan.model, version) if plan.is_factory else model_fingerprint(plan.model),
-            "preprocess": function_fingerprint(plan.preprocess, version),
-            "collate": function_fingerprint(plan.collate, version),
-            "postprocess": function_fingerprint(plan.postprocess, version),
-        }
-        self._source, of_inputs = self._open(inputs, reading, stored)
+        fingerprint = partial(identity.function_fingerprint, version=version)
+        fingerprints = {"model": fingerprint(plan.model) if plan.is_factory else identity.model_fingerprint(plan.model)}
+        fingerprints |= {role: fingerprint(getattr(plan, role)) for role in ("preprocess", "collate", "postprocess")}
+        self._source, of_inputs = self._open(inputs, stored)
         labels = self._source.labels
-        features = reading.columns or [n for n in self._source.column_names if n not in (labels.key, *labels.keep)]
+        features = plan.columns or [n for n in self._source.column_names if n not in (labels.key, *labels.keep)]
         self._plan = replace(plan, version=version, fingerprints=fingerprints, labels=labels, features=features)
-        self._manifest = self._new_manifest(inputs, reading, of_inputs)
+        self._manifest = self._new_manifest(inputs, of_inputs)
         if stored:
             self._require_same_job(stored)
+            identity.require_same_files(stored.get("weights", {}))
 
-    def _new_manifest(self, inputs: Any, reading: ReadOptions, of_inputs: dict[str, Any]) -> Manifest:
+    def _new_manifest(self, inputs: Any, of_inputs: dict[str, Any]) -> Manifest:
         """The manifest that this job would write. Its `job` has all that changes the results, and is compared."""
         plan, paths = self._plan, as_paths(inputs)
         env, calls = plan.pool_options.get("env"), plan.sess_options.calls if plan.sess_options else []
@@ -81,12 +69,12 @@ class Job:
         job = {
             **plan.fingerprints,
             **of_inputs,
-            "keep": reading.keep or None,
-            "columns": reading.columns or None,
+            "keep": plan.keep or None,
+            "columns": plan.columns or None,
             "outputs": plan.outputs,
             "shapes": plan.shapes or None,
             "pad": plan.pad,
-            "shards": self._shards,
+            "shards": plan.shards,
             "env": digest(dict(env)) if env else None,
             "initializers": portable_digest(initializers) if initializers else None,
         }
@@ -96,29 +84,47 @@ class Job:
             "batch": plan.batch,
             "providers": plan.providers and repr(plan.providers),
         }
-        as_read_back: Manifest = json.loads(json.dumps({"gpupool_format": plan.version, "job": job, "given": given}))
-        return as_read_back
+        features = list(map(str, plan.features))
+        manifest = {"gpupool_format": plan.version, "job": job, "features": features, "given": given}
+        return dict(json.loads(json.dumps(manifest)))  # as it would be read back
 
-    def _open(self, inputs: Any, reading: ReadOptions, stored: Manifest | None) -> tuple[Source, dict[str, Any]]:
+    def _open(self, inputs: Any, stored: Manifest | None) -> tuple[Source, dict[str, Any]]:
         """The source, and the manifest's fields for it. A stored job's format and key need not be given again."""
+        plan, out = self._plan, Path(str(self._out))
+        format, key = plan.format, plan.key
         if stored and stored["gpupool_format"] == 1:
-            source, fingerprint = format_1.open_inputs(inputs, self._out, self._shards > 1)
-            format = None if reading.format == source.format else reading.format
-            return source, {"inputs": fingerprint, "format": format and str(format), "key": reading.key}
+            source, fingerprint = format_1.open_inputs(inputs, out, plan.shards > 1)
+            format = None if format == source.format else format
+            return source, {"inputs": fingerprint, "format": format and str(format), "key": key}
         if stored and as_paths(inputs) and stored["job"]["format"]:
-            reading = replace(reading, format=reading.format or Format.parse(stored["job"]["format"]))
-        if stored and reading.format != Format(PATHS):
-            reading = replace(reading, key=reading.key or stored["job"]["key"])
-        source = open_inputs(inputs, self._out, reading)
+            format = format or Format.parse(stored["job"]["format"])
+        if stored and format != Format(PATHS):
+            key = key or stored["job"]["key"]
+        source = open_inputs(inputs, out, ReadOptions(format, key, plan.keep, plan.columns))
         return source, {"format": source.format and str(source.format), "key": source.labels.key}
 
-    def run(self, shard: int) -> JobSummary:
-        """Does what is missing of one shard."""
-        summary = self._run_until_right(shard)
+    def _require_same_job(self, recorded: Manifest) -> None:
+        job = self._manifest["job"]
+        changed = [name for name in job if job[name] != recorded["job"].get(name)]
+        now, then = self._manifest["features"], recorded.get("features", ())
+        if [name for name in now if name in then] != [name for name in then if name in now]:
+            changed.append("order of columns")
+        if changed:
+            is_from_script = any("modules" in (self._plan.fingerprints.get(role) or ()) for role in changed)
+            note = " A script's function counts with the values that it uses, and each dict's order." * is_from_script
+            raise JobError(
+                f"{self._out} holds a job with different {' and '.join(changed)}, and results must not be mixed. "
+                f"Undo the change to resume it, or choose another folder.{note}"
+            )
+
+    def run(self) -> JobSummary:
+        """Does what is missing of the plan's shard."""
+        summary, folder = self._run_until_right(self._plan.shard), Folder(self._out)
         # A shard that ended before a check failed has lost its merged rows, and nobody else would make them again.
-        for other in _unfinished_shards(Folder(self._out).manifest() or {}):
-            if other != shard and self._source.can_repeat and self._settings.limit is None:
-                with suppress(ShardIsBusy):
+        for other in _unfinished_shards(folder.manifest() or {}):
+            is_left = other != self._plan.shard and other not in folder.claim.shards_claimed()
+            if is_left and self._source.can_repeat and self._plan.limit is None:
+                with suppress(Displaced):
                     more = self._run_until_right(other)
                     errors = summary.errors if summary.failed else more.errors
                     summary = replace(summary, failed=summary.failed + more.failed, errors=errors)
@@ -126,48 +132,44 @@ class Job:
 
     def _run_until_right(self, shard: int) -> JobSummary:
         """Runs a shard, and runs it again without batches if a check of batching fails."""
-        folder = Folder(self._out, shard)
         try:
-            return self._run(folder)
+            return self._run(Folder(self._out, shard))
         except MergedRowsAreWrong:
-            _logger.warning("a check of batching has failed, so the rows that came from batches are made again, singly")
-            with folder.locked():
-                self._remove_merged_rows(folder)
-            if not self._source.can_repeat:
+            _logger.warning("a check of batching has failed, so the rows that came from batches are removed")
+            if not self._source.can_repeat and not self._plan.is_factory:
                 raise JobError(
                     "a check of batching failed, and the rows that came from batches were removed. These inputs can be "
                     "read only once: run the job again to make those rows singly."
                 ) from None
-            return self._run(folder)
+        return self._run(Folder(self._out, shard))
 
     def _run(self, folder: Folder) -> JobSummary:
-        source, limit = self._source, self._settings.limit
-        total = source.count(folder.shard, self._shards, limit)
-        parts = Parts(folder, self._plan.version)
-        resumption = Resumption(source, folder, parts, self._shards)
-        with self._claimed(folder, parts, resumption) as is_unbatched:
-            items = resumption.remaining(limit)
-            first = next(items, None)
-            is_shown = self._settings.shows_progress and first is not None
-            if is_shown and total is not None:
-                print(f"{total:,} {source.kind}", file=sys.stderr)
-            progress = Progress(total, resumption.done(limit))
-            if first is not None:
-                plan = replace(self._plan, batch=1) if is_unbatched else self._plan
+        plan, source = self._plan, self._source
+        total = source.count(folder.shard, plan.shards, plan.limit)
+        parts = Parts(folder, plan.version)
+        resumption = Resumption(source, parts, folder.shard, plan.shards)
+        with folder.claim.held(digest([self._manifest["job"], source.edition()])[:8]):
+            is_unbatched = self._take_up(folder, parts)
+            resumption.settle()
+            parts.begin()
+            items = resumption.remaining(plan.limit)
+            progress = Progress(total, resumption.done(plan.limit))
+            if (first := next(items, None)) is not None:
+                if plan.progress and total is not None:
+                    print(f"{total:,} {source.kind}", file=sys.stderr)
+                plan = replace(plan, batch=1) if is_unbatched else plan
                 self._drive(plan, folder, parts, progress, chain([first], items), resumption.has_results)
             source.require_unchanged()
-            with folder.updating() as manifest:
-                if "unbatched" in manifest and not is_unbatched:  # another shard has removed this one's rows
-                    raise MergedRowsAreWrong
-                if limit is None and folder.shard in _unfinished_shards(manifest):
-                    manifest["unbatched"]["unfinished"].remove(folder.shard)
-            if not progress.failed and (first is not None or limit is None):
-                folder.errors.unlink(missing_ok=True)
+            if folder.claim.has_cut_off_a_write:
+                parts.renumber(without_doubles)
+            folder.update(partial(self._note_finished, folder.shard, is_unbatched))
+            if not progress.failed and (first is not None or plan.limit is None):
+                folder.remove(folder.errors)
         notes = np.concatenate([resumption.notes, *parts.notes])
         notes.sort()  # equal keys have equal notes, which are now neighbours
-        missing = int(np.count_nonzero(notes == NO_STAMP))
+        missing, errors = int(np.count_nonzero(notes == NO_STAMP)), self._out / folder.errors
         return replace(
-            progress.summary(folder.errors),
+            progress.summary(Path(errors.path) if errors.is_local else str(errors)),
             rows=parts.rows,
             replaced=resumption.replaced,
             blank=source.blank,
@@ -176,83 +178,65 @@ class Job:
             repeated_keys=int(np.count_nonzero(notes[1:] == notes[:-1])) - max(missing - 1, 0),
         )
 
-    @contextmanager
-    def _claimed(self, folder: Folder, parts: Parts, resumption: Resumption) -> Iterator[bool]:
-        """Holds the shard, having brought the folder in line with this job and its input.
+    def _take_up(self, folder: Folder, parts: Parts) -> bool:
+        """Makes the folder this job's, and returns whether a check of batching has ever failed in it."""
 
-        It gives True if a check of batching has ever failed in this folder.
-        """
-        folder.path.mkdir(parents=True, exist_ok=True)
-        resumption.prepare()
-        edition = self._source.edition()
-        if folder.parts():
-            require_same_weights((folder.manifest() or {}).get("weights", {}))
-        with ExitStack() as stack:
-            with folder.locked():
-                stack.enter_context(folder.claimed())
-                manifest, has_other_runs = folder.manifest(), folder.has_other_runs()
-                # With no results there is nothing to mix, so a job that failed at once can simply be mended.
-                if manifest and (has_other_runs or _has_results(folder, manifest)):
-                    self._require_same_job(manifest)
-                    if has_other_runs and manifest.get("edition", edition) != edition:
-                        raise JobError(f"another shard of {folder.path} is running on different inputs right now")
-                else:
-                    folder.record(manifest := self._manifest)
-                if "unbatched" in manifest:
-                    self._remove_merged_rows(folder)
-                resumption.settle()
-                parts.begin()
-                with folder.updating() as recorded:
-                    recorded["edition"] = edition
-            yield "unbatched" in manifest
+        def adopt(manifest: Manifest) -> None:
+            is_same = all(manifest.get(name) == self._manifest[name] for name in ("gpupool_format", "job", "features"))
+            if manifest and _has_results(folder, manifest):
+                self._require_same_job(manifest)
+            elif not is_same or folder.claim.shards_claimed() == {folder.shard}:
+                manifest.clear()  # there is nothing to mix, so a job that failed at once can simply be mended
+                manifest.update(self._manifest)
 
-    def _require_same_job(self, recorded: Manifest) -> None:
-        job = self._manifest["job"]
-        if changed := [name for name in job if job[name] != recorded["job"].get(name)]:
+        if "unbatched" not in folder.update(adopt):
+            return False
+        if any(footer.is_merged for footer in parts.footers().values()):
+            self._remove_merged_rows(folder, parts)
+        if self._plan.is_factory:
             raise JobError(
-                f"{self._out} holds a job with different {' and '.join(changed)}, and results must not be mixed. "
-                "Undo the change to resume it, or choose another folder."
+                f"a session that the factory builds failed a check of batching, so the rows in {self._out} were "
+                "removed. Build it without `batching`, and choose another folder."
             )
+        return True
 
-    def _remove_merged_rows(self, folder: Folder) -> None:
-        """Removes every shard's rows that came from batches. Call it under the folder's lock."""
-        parts = Parts(folder, self._plan.version)
-        merged = parts.merged()
-        ledgers = [ledger for path, ledger in parts.ledgers().items() if path in merged]
-        shards = {shard for ledger in ledgers for shard in np.unique(ledger[INDEX] % self._shards).tolist()}
-        with folder.updating() as manifest:
-            manifest["unbatched"] = {"unfinished": sorted({*shards, *_unfinished_shards(manifest)})}
-        for path in merged:
-            path.unlink()
-        self._remade += sum(ledger.shape[1] for ledger in ledgers)
+    def _note_finished(self, shard: int, is_unbatched: bool, manifest: Manifest) -> None:
+        if "unbatched" in manifest and not is_unbatched:  # another shard has removed this one's rows
+            raise MergedRowsAreWrong
+        if self._plan.limit is None and shard in _unfinished_shards(manifest):
+            manifest["unbatched"]["unfinished"].remove(shard)
+
+    def _remove_merged_rows(self, folder: Folder, parts: Parts) -> None:
+        """Removes every shard's rows that came from batches."""
+        with folder.claim.locked():
+            merged = {name: footer.ledger[INDEX] for name, footer in parts.footers().items() if footer.is_merged}
+            shards = {shard for indexes in merged.values() for shard in np.unique(indexes % self._plan.shards).tolist()}
+            unfinished = sorted({*shards, *_unfinished_shards(folder.manifest() or {})})
+            folder.update(lambda manifest: manifest.update(unbatched={"unfinished": unfinished}))
+            for name in merged:
+                folder.remove(name)
+        self._remade += sum(map(len, merged.values()))
 
     def _drive(
         self, plan: Plan, folder: Folder, parts: Parts, progress: Progress, items: Iterator[Bundle], has_results: bool
     ) -> None:
         """Starts the engine, and takes the items through it."""
-        settings = self._settings
-        earlier_failures = folder.errors.read_bytes().count(b"\n") if folder.errors.exists() else 0
-        # Each run gets further than the last, in case the input only begins with bad items.
-        patience = None if has_results else HOPELESS_AFTER + 4 * earlier_failures
+        recorded: dict[str, identity.FileDigest] = {}  # the files that this run has compared with the manifest's
 
         def verify(inspection: Inspection) -> None:
             if inspection.has_failed_check:
-                with folder.locked():  # before the pools are stopped, which takes a while
-                    self._remove_merged_rows(folder)
+                self._remove_merged_rows(folder, parts)
                 raise MergedRowsAreWrong
-            if inspection.weights:
-                with folder.updating() as manifest:
-                    record_weights(manifest.setdefault("weights", {}), inspection.weights)
+            if not inspection.files.items() <= recorded.items():
+                folder.update(lambda manifest: identity.record(manifest.setdefault("weights", {}), inspection.files))
+                recorded.update(inspection.files)
 
-        starting = ray_engine(plan, settings.ray) if settings.ray else local_engine(plan, settings.cpu_processes)
-        with starting as engine:
-            if settings.shows_progress and engine.unbatched_because:
+        with ray_engine(plan) if plan.ray else local_engine(plan) as engine:
+            if plan.progress and engine.unbatched_because:
                 print(f"Items run one at a time, as {engine.unbatched_because}.", file=sys.stderr)
-            verify(engine.inspect())
-            progress.start(settings.shows_progress)
-            with open(folder.errors, "w") as errors, closing(progress):
-                Driver(engine, parts, plan.labels, errors, progress, patience, verify).run(items)
-            verify(engine.inspect())
+            progress.start(plan.progress, engine.workers())
+            with closing(progress):
+                Driver(engine, folder, parts, plan.labels, progress, has_results, verify).run(items)
 
 
 def _has_results(folder: Folder, manifest: Manifest) -> bool:

@@ -8,15 +8,13 @@ number of files small. All parts have one schema: when a row needs a wider one, 
 """
 
 import base64
-import os
 import secrets
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -39,6 +37,7 @@ _PART_ON_ITS_OWN = 2 << 20  # bytes from which a CPU worker encodes a row set, t
 _PART_BYTES = 8 << 20  # at which a part is large enough
 _PART_ITEMS = 50_000
 _SAVE_INTERVAL = 1.0  # seconds
+_READERS = 8  # threads, as a store is slow to answer each request
 _SCHEMA = "_schema"  # the file that holds the parts' schema
 
 # Keys in a part's metadata
@@ -124,12 +123,21 @@ class MergedRowsAreWrong(Exception):
     """A check of batching has failed, in this run or in another shard's."""
 
 
+class Footer(NamedTuple):
+    """What a part says of itself, apart from its rows."""
+
+    ledger: Ledger
+    is_merged: bool
+    schema: pa.Schema
+
+
 class Parts:
     """Reads a folder's parts, and adds one run's rows to them."""
 
     def __init__(self, folder: Folder, version: int) -> None:
         self._folder = folder
         self._version = version
+        self._footers: dict[str, tuple[tuple[int, int], Footer]] = {}  # by name, with the part's size and time
         self._schema: pa.Schema | None = None
         self._open: list[RowSet] = []  # what the growing part is to hold
         self._name = ""  # that part's name
@@ -138,25 +146,54 @@ class Parts:
         self.notes: list[Indexes] = []  # those of the items that this run has added
         self.rows = 0  # how many rows this run has added
 
-    def ledgers(self) -> dict[Path, Ledger]:
-        ledgers = {}
-        for path in self._folder.parts():
-            with _opened(path) as part:
-                ledgers[path] = _read_ledger(part)
-        return ledgers
+    def footers(self) -> dict[str, Footer]:
+        """By name, the parts as they are now. It reads only those that have changed since it was last called."""
+        versions = {name: (file.size, file.mtime_ns) for name, file in self._folder.parts().items()}
+        known = self._footers = {name: each for name, each in self._footers.items() if each[0] == versions.get(name)}
+        for name, footer in _read_all(self._folder, versions.keys() - known.keys(), _footer).items():
+            known[name] = versions[name], footer
+        return {name: known[name][1] for name in versions if name in known}
+
+    def ledger(self) -> Ledger:
+        """All the finished items, in the order of their parts."""
+        return _joined_ledgers([footer.ledger for footer in self.footers().values()])
 
     def begin(self) -> None:
-        """Takes up the folder's schema. Call it under the folder's lock, before anything is added."""
-        if not self._folder.parts():
-            (self._folder.path / _SCHEMA).unlink(missing_ok=True)
+        """Takes up the folder's schema, before anything is added."""
         self._schema = _recorded_schema(self._folder)
-        self._conform_parts()  # a run may have been killed while it did this
+        if {footer.schema for footer in self.footers().values()} != {self._schema} and self._schema is not None:
+            with self._folder.claim.locked():
+                if not self.footers():
+                    self._folder.remove(_SCHEMA)
+                self._schema = _recorded_schema(self._folder)
+                self._conform_parts()  # a run may have been killed while it did this
 
-    def renumber(self, path: Path, indexes: Indexes, is_keyed_by_index: bool) -> None:
-        """Gives a part's items these indexes, and removes those with `DROPPED`."""
-        row_set, kept = _read(path), np.flatnonzero(indexes != DROPPED)
-        if not len(kept):
-            path.unlink()
+    def renumber(self, find_places: Callable[[Ledger], Indexes], is_keyed_by_index: bool = False) -> Ledger:
+        """Gives the finished items the indexes that `find_places` has for them, and returns their new ledger.
+
+        Those with `DROPPED` are removed first. If a kill interrupts this, the next run has only the others to find.
+        """
+        ledger = self.ledger()
+        if (find_places(ledger) == ledger[INDEX]).all():
+            return ledger
+        with self._folder.claim.locked():
+            self._footers.clear()  # a part keeps its size when it is renumbered, and a store's clock is coarse
+            ledgers = {name: footer.ledger for name, footer in self.footers().items()}
+            ends = np.cumsum([ledger.shape[1] for ledger in ledgers.values()])
+            places = np.split(find_places(_joined_ledgers(list(ledgers.values()))), ends[:-1])
+            by_part = list(zip(ledgers.items(), places, strict=False))
+            for (name, ledger), new in by_part:
+                if (new == DROPPED).any():
+                    self._renumber(name, np.where(new == DROPPED, DROPPED, ledger[INDEX]), is_keyed_by_index)
+            for (name, ledger), new in by_part:
+                if (new != ledger[INDEX])[new != DROPPED].any():
+                    self._renumber(name, new[new != DROPPED], is_keyed_by_index)
+            return self.ledger()
+
+    def _renumber(self, name: str, indexes: Indexes, is_keyed_by_index: bool) -> None:
+        row_set, kept = _read(self._folder, name), np.flatnonzero(indexes != DROPPED)
+        if row_set is None or not len(kept):
+            self._folder.remove(name)
             return
         row_set = row_set.take(kept)
         old, table = row_set.ledger[INDEX], row_set.table
@@ -166,15 +203,7 @@ class Parts:
         ledger = np.stack([indexes[kept], *row_set.ledger[1:]])
         if is_keyed_by_index and pa.types.is_integer(table["key"].type):
             table, ledger[NOTE] = table.set_column(1, table.field(1), pa.array(by_row)), ledger[INDEX] + 1
-        self._write(path.name, replace(row_set, ledger=ledger, table=table))
-
-    def merged(self) -> list[Path]:
-        """The parts whose items may have run in batches."""
-        found = []
-        for path in self._folder.parts():
-            with _opened(path) as part:
-                found += [path] if _is_merged(part) else []
-        return found
+        self._write(name, replace(row_set, ledger=ledger, table=table))
 
     def add(self, row_set: RowSet, reject: Callable[[RowSet, Exception], object]) -> int:
         """Returns how many items were added. Each whose rows do not fit in one table with the others is rejected."""
@@ -191,9 +220,9 @@ class Parts:
         places = list(range(len(whole)))
         return sum(those_that_fit(places, attempt, lambda place, error: reject(whole.take([place]), error)))
 
-    def save_if_due(self) -> None:
-        if time.monotonic() - self._saved_at >= _SAVE_INTERVAL or self._is_full():
-            self.save()
+    def is_due(self) -> bool:
+        """Whether it is time to call `save`."""
+        return time.monotonic() - self._saved_at >= _SAVE_INTERVAL or self._is_full()
 
     def save(self) -> None:
         """Writes the growing part. That is safe to repeat after any interruption, as the part keeps its name."""
@@ -227,67 +256,107 @@ class Parts:
         return f"part-{row_set.ledger[INDEX, 0]:012}{suffix}.parquet"
 
     def _save(self, name: str, row_set: RowSet) -> None:
-        with self._folder.locked():
+        """Writes a part. It looks afterwards too, as another shard may change the folder while a store is moving it."""
+        written = None
+        while True:
             if row_set.is_merged and "unbatched" in (self._folder.manifest() or {}):
                 self._open, self._saved = [], 0
                 raise MergedRowsAreWrong
-            self._agree_on_schema()
-            self._write(
-                name, row_set if row_set.table.schema == self._schema else row_set.decoded().conformed(self._schema)
-            )
+            if _recorded_schema(self._folder) != self._schema:
+                self._agree_on_schema()
+            if written == self._schema:
+                return
+            written = self._schema
+            self._write(name, row_set if row_set.table.schema == written else row_set.decoded().conformed(written))
+            self._folder.claim.wait_for_lock()
 
     def _agree_on_schema(self) -> None:
         """Widens this run's schema and the folder's, which other shards change too, to one that holds both."""
-        recorded = _recorded_schema(self._folder)
-        try:
-            self._schema = schema = arrow.widened(recorded, self._schema)
-            if schema != recorded:
-                for path in self._folder.parts():  # first without writing: a cast may lose digits
-                    _read(path).conformed(schema)
-                self._folder.write(_SCHEMA, schema.serialize())
-                self._conform_parts()
-        except arrow.CONVERSION_ERRORS as error:
-            raise JobError(f"these rows do not fit in one table with those in {self._folder.path}: {error}") from None
+        with self._folder.claim.locked():
+            recorded = _recorded_schema(self._folder)
+            try:
+                self._schema = schema = arrow.widened(recorded, self._schema)
+                if schema != recorded:
+                    for _ in self._conformed_parts():  # first without writing: a cast may lose digits
+                        pass
+                    self._folder.claim.write(_SCHEMA, schema.serialize())
+                    self._conform_parts()
+            except arrow.CONVERSION_ERRORS as error:
+                where = self._folder.location
+                raise JobError(f"these rows do not fit in one table with those in {where}: {error}") from None
+
+    def _conformed_parts(self) -> Iterator[tuple[str, RowSet]]:
+        """The parts that have another schema than this run, as they would be with this run's."""
+        for name, footer in self.footers().items():
+            if self._schema not in (None, footer.schema) and (row_set := _read(self._folder, name)):
+                yield name, row_set.conformed(self._schema)
 
     def _conform_parts(self) -> None:
-        for path in self._folder.parts():
-            if self._schema is not None and pq.read_schema(path) != self._schema:
-                self._write(path.name, _read(path).conformed(self._schema))
+        for name, row_set in self._conformed_parts():
+            self._write(name, row_set)
 
     def _write(self, name: str, row_set: RowSet) -> None:
-        self._folder.write(name, row_set.to_parquet(self._version))
+        self._footers.pop(name, None)
+        self._folder.claim.write(name, row_set.to_parquet(self._version))
 
 
-def read_folder(path: str | os.PathLike[str]) -> pa.Table:
-    """All of a folder's rows in order. It takes no lock: the folder may be read-only, and each part is always whole."""
-    folder = Folder(Path(path).expanduser())
+def without_doubles(ledger: Ledger) -> Indexes:
+    """Each item's index, or `DROPPED` if the same item is earlier in the ledger too."""
+    order = np.lexsort(ledger[[STAMP, INDEX]])
+    places: Indexes = ledger[INDEX].copy()
+    places[order[1:][~np.diff(ledger[[STAMP, INDEX]][:, order]).any(axis=0)]] = DROPPED
+    return places
+
+
+def read_folder(folder: Folder) -> pa.Table:
+    """All of a folder's rows in order. It writes nothing: the folder may be read-only, and each part is whole."""
     if (manifest := folder.manifest()) is None:
-        raise JobError(f"{folder.path} holds no job")
-    found = []
-    for part in folder.parts():
-        row_set = _read(part)
-        if not (row_set.is_merged and "unbatched" in manifest):  # a run was killed while it removed those
-            found.append(row_set)
+        raise JobError(f"{folder.location} holds no job")
+    parts = _read_all(folder, folder.parts(), _row_set).values()
+    # A run may have been killed while it removed wrong rows, or the doubles that a displaced run had left.
+    found = [row_set for row_set in parts if not (row_set.is_merged and "unbatched" in manifest)]
     if not found:
         return pa.table({"index": pa.array([], pa.int64()), "key": pa.nulls(0)})
+    is_first = without_doubles(_joined_ledgers([row_set.ledger for row_set in found])) != DROPPED
+    if not is_first.all():
+        kept = map(np.flatnonzero, np.split(is_first, np.cumsum(list(map(len, found)))[:-1]))
+        found = list(map(RowSet.take, found, kept))
     schema = _recorded_schema(folder) or found[0].table.schema
     table = pa.concat_tables(row_set.conformed(schema).table for row_set in found)
     indexes = table["index"].to_numpy()
     return table if (indexes[:-1] <= indexes[1:]).all() else table.take(np.argsort(indexes, kind="stable"))
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
-    try:
-        with pq.ParquetFile(path) as part:
-            yield part
-    except (pa.ArrowException, KeyError, TypeError, zlib.error) as error:
-        raise JobError(f"{path} is damaged ({error}): delete it, and its items will be run again") from None
+def _joined_ledgers(ledgers: list[Ledger]) -> Ledger:
+    return np.concatenate(ledgers, axis=1) if ledgers else np.zeros((NOTE + 1, 0), np.int64)
 
 
-def _read(path: Path) -> RowSet:
-    with _opened(path) as part:
-        return RowSet(_read_ledger(part), _read_table(part), _is_merged(part))
+def _read_all(folder: Folder, names: Iterable[str], parse: Callable[[pa.NativeFile], T]) -> dict[str, T]:
+    """What `parse` makes of each of these parts that is still there."""
+
+    def read(name: str) -> tuple[str, T | None]:
+        try:
+            return name, folder.read(name, parse)
+        except (pa.ArrowException, KeyError, TypeError, zlib.error) as error:
+            path = folder.location / name
+            raise JobError(f"{path} is damaged ({error}): delete it, and its items will be run again") from None
+
+    with ThreadPoolExecutor(_READERS) as threads:
+        return {name: found for name, found in threads.map(read, names) if found is not None}
+
+
+def _read(folder: Folder, name: str) -> RowSet | None:
+    return _read_all(folder, [name], _row_set).get(name)
+
+
+def _footer(file: pa.NativeFile) -> Footer:
+    part = pq.ParquetFile(file)
+    return Footer(_read_ledger(part), _is_merged(part), part.schema_arrow.remove_metadata())
+
+
+def _row_set(file: pa.NativeFile) -> RowSet:
+    part = pq.ParquetFile(file.read_buffer())  # in one request
+    return RowSet(_read_ledger(part), _read_table(part), _is_merged(part))
 
 
 def _read_ledger(part: pq.ParquetFile) -> Ledger:
@@ -308,5 +377,4 @@ def _is_merged(part: pq.ParquetFile) -> bool:
 
 
 def _recorded_schema(folder: Folder) -> pa.Schema | None:
-    path = folder.path / _SCHEMA
-    return pa.ipc.read_schema(pa.py_buffer(path.read_bytes())) if path.exists() else None
+    return folder.read(_SCHEMA, lambda file: pa.ipc.read_schema(file.read_buffer()))

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ class JobSummary:
     written: int  # items that this run has done
     skipped: int  # items that an earlier run had done
     failed: int  # items that the next run tries again
-    errors: Path  # the file that lists the failed items, if there are any
+    errors: Path | str  # the path or the address of the file that lists the failed items, if there are any
     seconds: float  # the whole run's time
     shares: dict[str, float]  # of the CPU workers' time: pre-processing, waiting for the model, post-processing
     rows: int = 0  # that the written items gave
@@ -26,14 +26,15 @@ class JobSummary:
     remade: int = 0  # items whose rows were removed because a check of batching failed
     blank: int = 0  # lines, and rows of empty cells, that are no items
     ignored_files: int = 0  # hidden, of another kind, or given twice
+    busy: float = field(default=0.0, kw_only=True)  # the seconds that an average CPU worker spent on the steps
     # Among all the items that the folder is known to hold:
     repeated_keys: int = 0  # items whose key an earlier one has
     missing_keys: int = 0  # items whose key is empty
 
     @property
     def bottleneck(self) -> str | None:
-        """The step that took the most time, or None if nothing ran."""
-        return max(self.shares, key=self.shares.__getitem__, default=None)
+        """The step on which the CPU workers spent more than half of the whole run, or None."""
+        return next((step for step, share in self.shares.items() if share * self.busy > self.seconds / 2), None)
 
     def __str__(self) -> str:
         if self.skipped and not self.written and not self.failed:
@@ -52,9 +53,10 @@ class JobSummary:
             "Items with no key": self.missing_keys,
         }
         lines += [f"{what}: {count:,}." for what, count in counts.items() if count]
-        if self.bottleneck:
-            shares = ", ".join(f"{name} {share:.0%}" for name, share in self.shares.items())
-            lines.append(f"The bottleneck was {self.bottleneck} ({shares}).")
+        if self.shares:
+            times = ", ".join(f"{share * self.busy:.1f} s on {step}" for step, share in self.shares.items())
+            lines.append(f"Each worker spent {times}.")
+            lines += [f"The bottleneck was {self.bottleneck}."] if self.bottleneck else []
         if self.failed:
             lines.append(f"{self.failed:,} failed: see {self.errors}. The next run tries them again.")
         return "\n".join(lines)
@@ -72,9 +74,11 @@ class Progress:
         self._seconds: Counter[str] = Counter()
         self._started = self._logged_at = time.monotonic()
         self._logs = False
+        self._workers = 1
         self._bar: Any = None
 
-    def start(self, is_shown: bool) -> None:
+    def start(self, is_shown: bool, workers: int) -> None:
+        self._workers = workers
         self._started = self._logged_at = time.monotonic()
         self._logs = is_shown and not sys.stderr.isatty()
         if is_shown and not self._logs:
@@ -103,6 +107,7 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
 
-    def summary(self, errors: Path) -> JobSummary:
-        shares = {name: seconds / self._seconds.total() for name, seconds in self._seconds.items()}
-        return JobSummary(self.written, self._skipped, self.failed, errors, time.monotonic() - self._started, shares)
+    def summary(self, errors: Path | str) -> JobSummary:
+        total, seconds = self._seconds.total(), time.monotonic() - self._started
+        shares = {step: spent / total for step, spent in self._seconds.items()}
+        return JobSummary(self.written, self._skipped, self.failed, errors, seconds, shares, busy=total / self._workers)

@@ -6,45 +6,32 @@ before them. Equal items have equal rows, so it does not matter which of them ge
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.digests import NO_STAMP, Stamps
 from gpupool.errors import JobError
-from gpupool.jobs.folder import Folder
 from gpupool.jobs.inputs import Source
 from gpupool.jobs.items import Bundle, Indexes, first_items
-from gpupool.jobs.parts import DROPPED, INDEX, NOTE, STAMP, Ledger, Parts
+from gpupool.jobs.parts import DROPPED, INDEX, NOTE, STAMP, Ledger, Parts, without_doubles
 
 
 class Resumption:
-    """One shard's view of what is done. Call `prepare`, then `settle`, and then ask what remains."""
+    """One shard's view of what is done. Call `settle` under a claim, and then ask what remains."""
 
-    def __init__(self, source: Source, folder: Folder, parts: Parts, shards: int) -> None:
-        self._source, self._folder, self._parts, self._shards = source, folder, parts, shards
-        self._ledger = _joined({})  # all the folder's finished items
+    def __init__(self, source: Source, parts: Parts, shard: int, shards: int) -> None:
+        """It refuses an input that has changed too much, before a run that is under way has been displaced."""
+        self._source, self._parts, self._shard, self._shards = source, parts, shard, shards
+        self._ledger = parts.ledger()  # all the folder's finished items
         self._is_done: NDArray[np.bool_] = np.zeros(0, bool)  # by index
         self._stamps: Callable[[], Stamps] = cache(lambda: source.stamps(self._stamps_by_note))
         self.replaced = 0  # items that were done, and have changed
-
-    def prepare(self) -> None:
-        """Stamps the whole input, which is slow, and so is done before the folder is locked."""
-        if self._source.can_repeat and self._folder.parts():
-            self._stamps()
+        self._places(self._ledger)
 
     def settle(self) -> None:
-        """Under the folder's lock, brings the parts in line with the input. It changes nothing if it refuses."""
-        ledgers = self._parts.ledgers()
-        self._ledger = ledger = _joined(ledgers)
-        if ledgers and self._source.can_repeat:
-            places = self._places(ledger, self._stamps())
-            if (places != ledger[INDEX]).any():
-                if self._folder.has_other_runs():
-                    raise _changed("another shard is still running on them as they were")
-                self._move(ledgers, places)
-                self._ledger = _joined(self._parts.ledgers())
+        """Brings the parts in line with the input. It changes nothing if it refuses."""
+        self._ledger = self._parts.renumber(self._places, is_keyed_by_index=self._source.labels.key is None)
         self._is_done = np.zeros(self._ledger[INDEX].max(initial=-1) + 2, bool)  # the last stands for all later ones
         self._is_done[self._ledger[INDEX]] = True
 
@@ -60,7 +47,7 @@ class Resumption:
     def done(self, limit: int | None) -> int:
         """How many of the first `limit` items are this shard's, and are finished."""
         if limit is None or not self._source.can_repeat or not self.has_results:
-            return int(self._is_done[:limit][self._folder.shard :: self._shards].sum())
+            return int(self._is_done[:limit][self._shard :: self._shards].sum())
         bundles = first_items(self._source.bundles(), limit)
         return sum(int((self._is_mine(bundle) & self._has(bundle)).sum()) for bundle in bundles)
 
@@ -72,7 +59,7 @@ class Resumption:
                 yield bundle.take(places)
 
     def _is_mine(self, bundle: Bundle) -> NDArray[np.bool_]:
-        return bundle.indexes % self._shards == self._folder.shard  # type: ignore[no-any-return]
+        return bundle.indexes % self._shards == self._shard  # type: ignore[no-any-return]
 
     def _has(self, bundle: Bundle) -> NDArray[np.bool_]:
         return self._is_done.take(bundle.indexes, mode="clip")
@@ -84,7 +71,7 @@ class Resumption:
         """
         stamps = np.zeros(len(self._is_done), np.int64)
         stamps[self._ledger[INDEX]] = self._ledger[STAMP]
-        mine = self._ledger[INDEX][self._ledger[INDEX] % self._shards == self._folder.shard]
+        mine = self._ledger[INDEX][self._ledger[INDEX] % self._shards == self._shard]
         last, reached = mine.max(initial=-1), -1
         waiting: list[Bundle] = []
         for bundle in self._source.bundles():
@@ -101,18 +88,16 @@ class Resumption:
             raise _changed(f"they end before item {last}, which is done")
 
     def _stamps_by_note(self) -> dict[int, int]:
-        ledger = _joined(self._parts.ledgers())
-        return dict(zip(ledger[NOTE].tolist(), ledger[STAMP].tolist(), strict=True))
+        return dict(zip(self._ledger[NOTE].tolist(), self._ledger[STAMP].tolist(), strict=True))
 
-    def _places(self, ledger: Ledger, stamps: Stamps) -> Indexes:
+    def _places(self, ledger: Ledger) -> Indexes:
         """Where each finished item is now. It is `DROPPED` if it has changed, or if it is in the folder twice."""
-        old, done = ledger[INDEX], ledger[STAMP]
-        if not done.any():  # format 1 compares data files whole
-            return old  # type: ignore[no-any-return]
-        stamps = np.append(stamps, NO_STAMP)  # which stands for every index past the input's end
+        old, done, places = ledger[INDEX], ledger[STAMP], without_doubles(ledger)
+        if not done.any() or not self._source.can_repeat:  # format 1 compares data files whole
+            return places
+        stamps = np.append(self._stamps(), NO_STAMP)  # which stands for every index past the input's end
         is_in_place = stamps.take(old, mode="clip") == done
-        is_first_copy = _ranks(np.where(is_in_place, old, DROPPED)) == 0
-        places = np.where(is_in_place & is_first_copy, old, DROPPED)
+        places[~is_in_place] = DROPPED
         lost = np.flatnonzero(places == DROPPED)
         if not len(lost):
             return places
@@ -133,25 +118,6 @@ class Resumption:
             if 2 * self.replaced >= len(old):
                 raise _changed(f"{self.replaced:,} of the {len(old):,} finished items are not what they were")
         return places
-
-    def _move(self, ledgers: dict[Path, Ledger], places: Indexes) -> None:
-        """Rewrites the parts so that each finished item has its new index.
-
-        Changed items are removed first. If a kill interrupts this, the next run then has only unchanged ones to find.
-        """
-        ends = np.cumsum([ledger.shape[1] for ledger in ledgers.values()])
-        by_part = list(zip(ledgers.items(), np.split(places, ends[:-1]), strict=True))
-        is_keyed_by_index = self._source.labels.key is None
-        for (path, ledger), new in by_part:
-            if (new == DROPPED).any():
-                self._parts.renumber(path, np.where(new == DROPPED, DROPPED, ledger[INDEX]), is_keyed_by_index)
-        for (path, ledger), new in by_part:
-            if (new != ledger[INDEX])[new != DROPPED].any():
-                self._parts.renumber(path, new[new != DROPPED], is_keyed_by_index)
-
-
-def _joined(ledgers: dict[Path, Ledger]) -> Ledger:
-    return np.concatenate([np.zeros((3, 0), np.int64), *ledgers.values()], axis=1)
 
 
 def _ranks(values: Stamps) -> Indexes:

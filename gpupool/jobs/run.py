@@ -3,7 +3,6 @@
 import errno
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -47,7 +46,8 @@ def run_job(
     Args:
         model: An ONNX model, or a factory (a callable or "module:name") whose result is called with each item.
         inputs: A data file, a folder, a glob, or any iterable with a fixed order.
-        out: The folder for the Parquet files. It must be new, empty, or this same job's.
+        out: The folder for the Parquet files: a path, or an address such as s3://bucket/folder. It must
+            be new, empty, or this same job's.
         preprocess: `preprocess(item)` returns a feed. Without it, arrays and columns feed the inputs by name.
         collate: In place of `preprocess`, `collate(items)` returns one feed with a row for each item.
         postprocess: `postprocess(item, outputs)` returns a row as a dict, a list of rows, or None. Without it, the
@@ -79,8 +79,8 @@ def run_job(
     """
     import_extra("pyarrow", "jobs")  # only now, so that `help(gpupool)` works without it
     from gpupool.jobs.file_readers import Format
-    from gpupool.jobs.inputs import ReadOptions
-    from gpupool.jobs.job import Job, RunSettings
+    from gpupool.jobs.job import Job
+    from gpupool.jobs.locations import locate
     from gpupool.jobs.steps import Plan
 
     index, shards = _parse_shard(shard)
@@ -100,10 +100,7 @@ def run_job(
         raise WrongOption("cpu_processes is for one machine: on Ray, each of the cluster's CPUs prepares items")
     if ray and not isinstance(pool_options.get("devices", "auto"), str):
         raise WrongOption("on Ray, devices must be auto, cuda or cpu: Ray says which GPUs a job gets")
-    reading = ReadOptions(
-        Format.parse(format) if format else None, key, _names("keep", keep), _names("columns", columns)
-    )
-    if own := {"index", "key"}.intersection(reading.keep):
+    if own := {"index", "key"}.intersection(_names("keep", keep)):
         raise WrongOption(f"keep cannot have {min(own)!r}, which is the job's own column. Make it the key instead.")
     plan = Plan(
         model=model,
@@ -117,24 +114,38 @@ def run_job(
         providers=list(providers) if providers else None,
         sess_options=sess_options,
         shapes={name: _shape(name, shape) for name, shape in (shapes or {}).items()},
+        format=Format.parse(format) if format else None,
+        key=key,
+        keep=_names("keep", keep),
+        columns=_names("columns", columns),
+        limit=limit,
+        shard=index,
+        shards=shards,
+        ray=ray,
+        cpu_processes=cpu_processes,
+        progress=progress,
         pool_options=pool_options,
     )
-    folder = Path(out).expanduser().absolute()
-    settings = RunSettings(limit, ray, cpu_processes, progress)
+    folder = locate(out)
     try:
-        return Job(plan, inputs, folder, reading, shards, settings).run(index)
+        return Job(plan, inputs, folder).run()
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         advice = " Make room, and run the same command again to resume." if is_full else ""
+        advice = (
+            advice if folder.is_local else " Once the store can be reached and written to, the same command resumes."
+        )
         raise JobError(f"the job in {folder} stopped: {error}.{advice}") from error
 
 
 def read_job(folder: str | os.PathLike[str]) -> "pyarrow.Table":
     """The rows of a job's output folder, as one Arrow table in the input's order."""
     import_extra("pyarrow", "jobs")
+    from gpupool.jobs.folder import Folder
+    from gpupool.jobs.locations import locate
     from gpupool.jobs.parts import read_folder
 
-    return read_folder(folder)
+    return read_folder(Folder(locate(folder)))
 
 
 def _parse_shard(shard: str | tuple[int, int]) -> tuple[int, int]:

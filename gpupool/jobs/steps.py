@@ -5,7 +5,6 @@ batches.
 """
 
 import faulthandler
-import math
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,7 +24,7 @@ from gpupool.jobs import arrow
 from gpupool.jobs.arrow import Row, Shape
 from gpupool.jobs.errors import describe
 from gpupool.jobs.feeds import Feeder
-from gpupool.jobs.file_readers import changed_in_mid_run
+from gpupool.jobs.file_readers import Format, changed_in_mid_run
 from gpupool.jobs.folder import FORMAT_VERSION
 from gpupool.jobs.items import Block, Bundle, Labels, own_copy, rough_bytes
 from gpupool.jobs.parts import NOTE, Ledger, RowSet, joined, those_that_fit
@@ -34,11 +33,6 @@ from gpupool.model.interface import NodeArg
 PREPROCESSING, MODEL, POSTPROCESSING = STEPS = "pre-processing", "the model", "post-processing"
 FATAL = (gpupool.StartupError, gpupool.PoolBroken, JobError)  # errors that stop the job, as no item is to blame
 
-_PREPARING_SECONDS = 2.5  # after which no more of a block's items are prepared
-_MOST_SECONDS = 4.0  # after which no more of them are finished
-_PREPARED_BYTES = 16 << 20  # at which prepared items go to the model, once they fill their batches
-_MOST_PREPARED_BYTES = 64 << 20  # at which they go in any case
-
 Function = Callable[..., Any] | str | None  # a string is "module:name"
 Outcome = list[Row] | str  # an item's rows, or what went wrong. It is "" while the item waits for the model.
 Prepared = dict[Any, Any]  # the model's arguments, by their item's position, or with `collate` by a tuple of those
@@ -46,7 +40,7 @@ Prepared = dict[Any, Any]  # the model's arguments, by their item's position, or
 
 @dataclass(frozen=True)
 class Plan:
-    """A job as its workers need to know it. The first fields are the options of `run_job`."""
+    """A job, apart from its input and its folder. The first fields are the options of `run_job`."""
 
     model: Any
     is_factory: bool  # whether `model` builds a Python object, and is no ONNX model
@@ -59,6 +53,16 @@ class Plan:
     providers: list[Any] | None
     sess_options: gpupool.SessionOptions | None
     shapes: dict[str, Shape]
+    format: Format | None
+    key: str | None
+    keep: tuple[str, ...]
+    columns: tuple[str, ...]
+    limit: int | None
+    shard: int
+    shards: int
+    ray: str | None
+    cpu_processes: int | None
+    progress: bool
     pool_options: dict[str, Any]
     # From the folder and the input:
     version: int = FORMAT_VERSION  # the folder's format
@@ -69,6 +73,13 @@ class Plan:
     @property
     def max_batch(self) -> int:
         return self.batch or 32
+
+
+class Limits(NamedTuple):
+    """Where a worker stops in a block whose items turn out slow or large, and leaves the rest."""
+
+    seconds: float  # of which the first half may go into preparing items
+    size: int  # the bytes of the rows. Prepared items go to the model in lots of about as many.
 
 
 @dataclass(frozen=True)
@@ -107,11 +118,14 @@ class _Work:
     """A block on its way through the steps. An item's position is its place in `values`."""
 
     values: list[Any]
-    prepare_until: float
-    finish_until: float
-    most_bytes: int  # for the rows
+    limits: Limits
+    started: float = field(default_factory=time.monotonic)
     outcomes: list[Outcome] = field(default_factory=list)  # by position, for the items that have been begun
     result: BlockResult = field(default_factory=BlockResult)
+
+    @property
+    def prepare_until(self) -> float:
+        return self.started + self.limits.seconds / 2
 
 
 class Steps:
@@ -153,18 +167,13 @@ class Steps:
             endings = [tuple(takewhile(bool, shape[::-1]))[::-1] for shape in shapes]
             self._shapes = arrow.Shapes(plan.shapes, endings)
 
-    def run(self, block: Block, is_smallest: bool, most_bytes: int) -> BlockResult:
-        """Takes a block through the steps. If its items turn out slow or large, it does only the first of them.
-
-        The smallest blocks wait for the model however long it takes, or a slow batch would be run for nothing.
-        """
+    def run(self, block: Block, limits: Limits) -> BlockResult:
+        """Takes a block through the steps, or as many of its first items as `limits` allow."""
         began = time.monotonic()
         opened = list(map(self._open, block))
-        values, started = [value for items in opened for value in items.values], time.monotonic()
-        finish_until = math.inf if is_smallest else started + _MOST_SECONDS
-        work = _Work(values, started + _PREPARING_SECONDS, finish_until, most_bytes)
+        work = _Work([value for items in opened for value in items.values], limits)
         result = work.result
-        while len(work.outcomes) < len(values) and result.size < most_bytes:
+        while len(work.outcomes) < len(work.values) and result.size < limits.size:
             prepared = self._prepare(work)
             result.seconds[PREPROCESSING] += time.monotonic() - began
             self._run_prepared(work, prepared)
@@ -197,6 +206,7 @@ class Steps:
         """Pre-processes the next items, until enough bytes or time have gone into them."""
         values, outcomes, size = work.values, work.outcomes, 0
         preprocess, as_argument, batch = self._preprocess, self._as_argument, self._plan.max_batch
+        prepare_until, most_bytes = work.prepare_until, work.limits.size
         prepared: Prepared = {}
         for position in range(len(outcomes), len(values)):
             try:
@@ -207,9 +217,11 @@ class Steps:
                 outcomes.append("")
             except (Exception, SystemExit) as error:
                 outcomes.append(describe(error))
-            if size >= (_MOST_PREPARED_BYTES if len(prepared) % batch else _PREPARED_BYTES):
-                break
-            if time.monotonic() > work.prepare_until:
+            # A lot may be larger than the limit to fill its last batch, and smaller if that is full.
+            if (
+                size >= (2 * most_bytes if len(prepared) % batch else most_bytes // 2)
+                or time.monotonic() > prepare_until
+            ):
                 break
         return prepared
 
@@ -217,7 +229,7 @@ class Steps:
         """Has the model run the prepared items, and post-processes each until time or room runs out."""
         values, outcomes, result = work.values, work.outcomes, work.result
         began, finishing = time.monotonic(), 0.0
-        allowance = _MOST_SECONDS - result.seconds[POSTPROCESSING]
+        finish_until, most_bytes = work.started + work.limits.seconds, work.limits.size
         for position, answer in self._answers(work, prepared):
             if type(answer) is not list and isinstance(answer, FATAL):
                 raise answer
@@ -226,7 +238,7 @@ class Steps:
             for row in outcome if type(outcome) is list else ():
                 result.size += rough_bytes(row)
             finishing += (now := time.monotonic()) - answered
-            if now > work.finish_until or finishing > allowance or result.size >= work.most_bytes:
+            if now > finish_until or result.size >= most_bytes:
                 del outcomes[position + 1 :]
                 break
         result.seconds[POSTPROCESSING] += finishing
@@ -336,7 +348,7 @@ class CollatingSteps(Steps):
     def _prepare(self, work: _Work) -> Prepared:
         values, outcomes, size = work.values, work.outcomes, 0
         prepared: Prepared = {}
-        while len(outcomes) < len(values) and size < _PREPARED_BYTES:
+        while len(outcomes) < len(values) and size < work.limits.size // 2:
             batch = range(len(outcomes), min(len(outcomes) + self._plan.max_batch, len(values)))
             outcomes += [describe(values[n]) if isinstance(values[n], Exception) else "" for n in batch]
             feeds = self._feeds(work, [position for position in batch if not outcomes[position]])

@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 import gpupool
 from gpupool.jobs.folder import Folder
 from gpupool.jobs.inputs import ReadOptions, open_inputs
+from gpupool.jobs.locations import locate
 from gpupool.jobs.parts import Parts, RowSet
 from gpupool.jobs.resuming import Resumption
 from tests.support.properties import examples
@@ -22,19 +24,19 @@ from tests.support.properties import examples
 def run(home, lines, limit=None):
     """Returns the lines that ran. Each gives a row for each of its letters, and each part has three items."""
     (home / "a.txt").write_text("\n".join(lines))
-    folder, ran = Folder(home / "out"), []
-    folder.path.mkdir(exist_ok=True)
-    folder.record({"gpupool_format": 2, "job": {}})
-    source = open_inputs(home / "a.txt", folder.path, ReadOptions())
-    resumption = Resumption(source, folder, Parts(folder, 2), 1)
-    resumption.settle()
-    for whole in resumption.remaining(limit):
-        for bundle in (whole.take(slice(start, start + 3)) for start in range(0, len(whole), 3)):
-            stamps, parts = source.labels.stamps(bundle, bundle.data), Parts(folder, 2)
-            table = pa.Table.from_pylist(rows_of(zip(bundle.indexes.tolist(), bundle.data, strict=True)))
-            parts.add(RowSet(np.stack([bundle.indexes, stamps, stamps]), table, False), pytest.fail)
-            parts.save()
-            ran += bundle.data
+    folder, ran = Folder(locate(home / "out")), []
+    source = open_inputs(home / "a.txt", home / "out", ReadOptions())
+    resumption = Resumption(source, Parts(folder, 3), 0, 1)
+    with folder.claim.held("any"):
+        folder.update(lambda manifest: manifest.update(gpupool_format=3, job={}))
+        resumption.settle()
+        for whole in resumption.remaining(limit):
+            for bundle in (whole.take(slice(start, start + 3)) for start in range(0, len(whole), 3)):
+                stamps, parts = source.labels.stamps(bundle, bundle.data), Parts(folder, 3)
+                table = pa.Table.from_pylist(rows_of(zip(bundle.indexes.tolist(), bundle.data, strict=True)))
+                parts.add(RowSet(np.stack([bundle.indexes, stamps, stamps]), table, False), pytest.fail)
+                parts.save()
+                ran += bundle.data
     return ran
 
 
@@ -57,7 +59,7 @@ def test_after_any_edit_and_a_kill_at_any_write_the_folder_mirrors_the_input(dat
         after.insert(place, "new" if is_in_its_place or not each else each)
     with tempfile.TemporaryDirectory() as name, mock.patch("os.fsync") as fsync:
         run(home := Path(name), before)
-        fsync.side_effect = [None] * data.draw(st.integers(1, 5)) + [KeyboardInterrupt]
+        fsync.side_effect = [None] * data.draw(st.integers(0, 5)) + [KeyboardInterrupt]
         with contextlib.suppress(KeyboardInterrupt):
             run(home, after, limit=0)
         fsync.side_effect = None
@@ -81,4 +83,5 @@ def test_an_item_that_two_runs_both_wrote_is_kept_once(tmp_path):
     run(tmp_path, "abc")
     (part,) = tmp_path.glob("out/part-*")
     part.with_name("part-twin.parquet").write_bytes(part.read_bytes())
-    assert (run(tmp_path, "abc"), len(gpupool.read_job(tmp_path / "out"))) == ([], 3)
+    assert len(gpupool.read_job(tmp_path / "out")) == 3
+    assert (run(tmp_path, "abc"), len(pq.read_table(tmp_path / "out"))) == ([], 3)

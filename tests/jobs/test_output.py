@@ -1,8 +1,6 @@
 """The rows that a job writes, and their types."""
 
 import datetime as dt
-import errno
-import fcntl
 import subprocess
 import threading
 from contextlib import suppress
@@ -22,6 +20,7 @@ from gpupool.jobs import arrow
 from gpupool.jobs.errors import Paths
 from gpupool.jobs.feeds import Feeder
 from gpupool.jobs.folder import Folder
+from gpupool.jobs.locations import locate
 from gpupool.jobs.parts import Parts, RowSet
 from gpupool.model.interface import NodeArg
 from tests.jobs.conftest import ONE_POOL, SMALL
@@ -168,11 +167,13 @@ def piece(index, key=0, **row):
     return RowSet(np.array([[index], [1], [1]]), pa.table(columns), False)
 
 
-def add_in_a_run_of_its_own(folder, piece):
-    parts, misfits = Parts(Folder(folder), 2), []
-    parts.begin()
-    parts.add(piece, lambda *misfit: misfits.append(misfit))
-    parts.save()
+def add_in_a_run_of_its_own(path, piece):
+    folder = Folder(locate(path))
+    parts, misfits = Parts(folder, 3), []
+    with folder.claim.held("any"):
+        parts.begin()
+        parts.add(piece, lambda *misfit: misfits.append(misfit))
+        parts.save()
     return not misfits
 
 
@@ -186,25 +187,6 @@ def test_all_parts_get_one_schema_and_a_row_that_cannot_fit_fails_alone(tmp_path
     table = pq.read_table(tmp_path)
     assert table["b"].to_pylist() == [None, None, [[1, 1]], None, [[1, 1, 1]]]
     assert table["key"].to_pylist() == ["0", "0", "0", "0", "k"]
-
-
-def test_locks_that_do_not_work_give_a_clear_error_and_damage_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # as between two machines on NFS with `nolock`
-    first, twin, other = Folder(tmp_path, 0), Folder(tmp_path, 0), Folder(tmp_path, 1)
-    for mine, theirs in [(first.claimed, twin.claimed), (first.locked, other.locked)]:
-        with mine():
-            with theirs():
-                other.write("part", b"theirs")
-            with pytest.raises(gpupool.JobError, match="locks do not work across machines"):
-                first.write("part", b"mine")
-        assert ((tmp_path / "part").read_bytes(), list(tmp_path.glob("_writing*"))) == (b"theirs", [])
-
-    def refuse(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
-
-    monkeypatch.setattr(fcntl, "flock", refuse)
-    with pytest.raises(gpupool.JobError, match="has no locks"):
-        gpupool.run_job(SCALE, [1], tmp_path / "out")
 
 
 def test_rows_that_turn_large_do_not_pile_up(scripts):

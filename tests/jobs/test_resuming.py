@@ -13,7 +13,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import gpupool
-from gpupool.jobs import steps
+from gpupool.jobs import driver
+from gpupool.jobs.folder import Folder
 from tests.jobs.conftest import DOUBLE, ONE_POOL, SMALL
 from tests.support import models
 from tests.support.processes import note, notes, wait_until
@@ -23,7 +24,7 @@ def test_a_job_goes_on_from_a_limit_in_order_and_then_has_nothing_to_do(job):
     job.has_one_pool = True
     assert "Wrote 7 items" in job.run("--pad", "x=0", "--limit", "7")[1]
     status, text = job.run("--pad", "x=0")
-    assert (status, "Wrote 53 items" in text, "The bottleneck was" in text) == (0, True, True), text
+    assert (status, "Wrote 53 items" in text, "s on the model" in text) == (0, True, True), text
     job.assert_complete()
     assert job.table()["index"].tolist() == list(range(60))
     assert duckdb.sql(f"select count(*), max(len(doubled)) from '{job.out}/*.parquet'").fetchall() == [(60, 3)]
@@ -124,7 +125,7 @@ def test_any_change_is_refused_by_name_and_nothing_is_touched(job):
     job.scripts.write("steps.py", "import helper\n" + (job.folder / "steps.py").read_text())
     (job.folder / "bad-3").touch()
     job.run()
-    before = {path.name: path.read_bytes() for path in job.out.iterdir()}
+    before = {path: path.read_bytes() for path in job.out.rglob("*") if path.is_file()}
     for name, contents, options, expected in [
         ("model.onnx", models.add(1), [], "different model,"),
         ("lines.txt", b"1\n", [], "the inputs have changed"),
@@ -137,7 +138,7 @@ def test_any_change_is_refused_by_name_and_nothing_is_touched(job):
         status, text = job.run(*options)
         assert (status, expected in text) == (1, True), text
         (job.folder / name).write_bytes(original)
-    assert {path.name: path.read_bytes() for path in job.out.iterdir()} == before
+    assert {path: path.read_bytes() for path in job.out.rglob("*") if path.is_file()} == before
 
 
 @pytest.mark.parametrize("name", ["thesis.txt", "_manifest.json"])
@@ -148,17 +149,14 @@ def test_a_folder_that_is_not_its_own_is_refused(job, name):
     assert os.listdir(job.out) == [name]
 
 
-def test_shards_share_a_folder_and_one_shard_runs_only_once_at_a_time(job):
+def test_shards_share_a_folder_and_a_newer_run_of_a_shard_takes_over(job):
     job.has_one_pool = True
-    (job.folder / "hang-4").touch()
-    stuck = job.start("--shard", "0/2")
+    older = job.start("--shard", "0/2", env={"PAUSE": "0.2"})
     wait_until(lambda: notes(job.folder / "prepared"), 60)
-    assert job.run("--shard", "1/2")[0] == 0
-    assert "another run is writing shard 0" in job.run("--shard", "0/2")[1]
-    stuck.kill()
-    stuck.wait()
-    (job.folder / "hang-4").unlink()
-    assert job.run("--shard", "0/2")[0] == 0
+    older.send_signal(signal.SIGSTOP)
+    assert job.run("--shard", "1/2")[0] == job.run("--shard", "0/2")[0] == 0
+    older.send_signal(signal.SIGCONT)
+    assert "another run has taken over shard 0" in older.communicate()[1]
     job.assert_complete()
 
 
@@ -234,7 +232,7 @@ def test_items_that_turn_slow_are_still_saved_every_few_seconds(job):
 
 
 def test_a_slow_model_gets_whole_batches_and_runs_each_item_once(tmp_path):
-    longer_than_a_block = steps._MOST_SECONDS + 0.1
+    longer_than_a_block = 2 * driver._BLOCK_SECONDS + 0.1
 
     class Slow:
         @gpupool.batched(max_batch=8, max_wait=0.2)
@@ -383,16 +381,16 @@ def test_after_a_failed_check_every_merged_row_is_made_again_across_shards_and_a
     def run(shard, **options):
         return gpupool.run_job(model, numbers, tmp_path, batch=2, shard=(shard, 2), **options, **ONE_POOL)
 
-    def killed_after_one(path, missing_ok=False):
-        unlink(path, missing_ok)
-        if path.name.startswith("part-"):
+    def killed_after_one(folder, name):
+        remove(folder, name)
+        if name.startswith("part-"):
             raise KeyboardInterrupt
 
     run(1, limit=80)
     assert gpupool.read_job(tmp_path)["y"].to_pylist() != right[1:80:2]
-    unlink = Path.unlink
+    remove = Folder.remove
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Path, "unlink", killed_after_one)
+        patch.setattr(Folder, "remove", killed_after_one)
         run(0)
     assert len(gpupool.read_job(tmp_path)) == 0
     run(0)
