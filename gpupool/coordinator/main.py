@@ -173,15 +173,17 @@ class EventLoop:
     def _serve_worker(self, process: WorkerProcess) -> None:
         worker, channel = process.worker, process.channel
         try:
-            if process.is_backlogged and channel.flush():
-                process.is_backlogged = False
-                self._watch.wait_for_room(channel.socket, False)
             for data in channel.receive():
                 if worker.peer in self._core.workers:
                     self._core.from_worker(worker, _from_worker(data), time.monotonic())
         except (OSError, DecodeError):
             self._watch.remove(channel.socket)
             self._core.worker_hung_up(worker, time.monotonic())
+            return
+        if process.is_backlogged:
+            with suppress(OSError):  # it has died, and what it sent before that must still be read
+                process.is_backlogged = not channel.flush()
+                self._watch.wait_for_room(channel.socket, process.is_backlogged)
 
     def _send(self, peer: int, message: m.Record) -> None:
         """Sends to a worker at once. A caller's messages go together, at the end of `_carry_out`."""
@@ -245,12 +247,19 @@ class EventLoop:
             os.read(self._signals, 4096)
         for peer, process in list(self._processes.items()):
             if process.has_exited():
-                if process.channel.socket.fileno() in self._watch.handlers:
-                    self._serve_worker(process)  # its last words
-                self._watch.remove(process.channel.socket)
+                self._read_last_words(process)
                 del self._processes[peer]
                 self._core.worker_gone(process.worker, process.bury(), time.monotonic())
                 process.close()
+
+    def _read_last_words(self, process: WorkerProcess) -> None:
+        """Reads all that a dead worker has sent. The shutdown gives that an end, even if a child has the socket."""
+        link = process.channel.socket
+        with suppress(OSError):
+            link.shutdown(socket.SHUT_RD)
+            while link.fileno() in self._watch.handlers:
+                self._serve_worker(process)
+        self._watch.remove(link)
 
 
 def _is_alive(process: tuple[int, int]) -> bool:

@@ -104,6 +104,8 @@ class WorkerProcess:
         status = self._process.returncode
         if status >= 0:
             cause = f"exited with status {status}."
+        elif status == -signal.SIGKILL and self.worker.killed_for is not None:
+            cause = f"was killed by the pool, as {self.worker.killed_for}."
         else:
             names = {member.value: member.name for member in signal.Signals}
             cause = f"was killed by {names.get(-status, f'signal {-status}')}. {_HINTS.get(-status, '')}".strip()

@@ -7,6 +7,8 @@ blames only the running one.
 - A page's progress is one aligned word, stored after the outcome that it counts: a kill cannot tear it.
 - A page's ticket lies in an eventfd. Whoever reads it first has the dispatch: the worker to run it, or
   the coordinator to take it back. Neither ever waits for the other.
+- A worker never reads the ticket of a later dispatch. It marks the page while it claims, and reads only if the page
+  still offers its ticket. The coordinator withdraws the offer first, and puts no new one on a marked page.
 - A session's item may be deferred: it has run, and its outcome is recorded while the next item runs.
 - While `halt` is set the worker begins no item, so it can be killed for the item that it is in, or be told
   where to stop.
@@ -18,6 +20,7 @@ The coordinator reads a page while the worker writes it, so the order in which s
 - The worker stores its progress and then loads `halt`; the coordinator stores `halt` and then loads the progress.
   Every processor may let such a load overtake the store, so both sides need a fence. Then one sees the other.
   On x86 the coordinator has the kernel fence the worker, where it can, which spares each item a tenth of its cost.
+- The mark and the offer are fenced in the same way, always by each side itself.
 - `halt` and the place to stop share a word, so the worker cannot see one without the other.
 - All else passes through a system call, such as the ticket or a message, which orders it.
 """
@@ -39,12 +42,12 @@ from msgspec import Struct
 from gpupool.protocol.host import create_memfd
 from gpupool.protocol.messages import MOST_RUNS_AT_ONCE, packed_array
 
-PAGES = MOST_RUNS_AT_ONCE + 1  # those that run, and one that is staged
+PAGES = MOST_RUNS_AT_ONCE + 2  # those that run, one that is staged, and one that may be marked
 _PAGE_SIZE = 10 << 20  # MAX_CHUNK outcomes of the largest inline size; only what is written takes memory
 _HEADER = 64
 _BLANK = bytes(_HEADER)
-# The header's words. The coordinator writes only the orders; `Position` and `Harvest` explain the others.
-_PROGRESS, _SINCE, _LENDS, _ORDERS, _CLAIMED = range(5)
+# The header's words. The coordinator writes the last two; `Position` and `Harvest` explain most of the others.
+_PROGRESS, _SINCE, _LENDS, _CLAIMED, _CLAIMING, _OFFERED, _ORDERS = range(7)
 _HALT = 1  # the lowest bit of the coordinator's orders; above it is the number of items to stop at, or 0
 # The progress word, from its lowest bit: the phase, the items done, the items deferred, and the bytes used.
 _ONE_DONE, _ONE_DEFERRED, _USED_SHIFT = 1 << 2, 1 << 16, 32
@@ -129,22 +132,28 @@ class Page:
         for view in (self._words, self._times, self._header, self._body):
             view.release()
 
-    def _take_ticket(self) -> int | None:
+    def _take_ticket(self) -> bool:
         try:
-            return os.eventfd_read(self._ticket_fd)
+            os.eventfd_read(self._ticket_fd)
         except BlockingIOError:
-            return None
+            return False
+        return True
 
     # The coordinator's side
 
-    def offer(self, ticket: int) -> None:
-        """Clears the page for a new dispatch, which the worker can claim from now on."""
-        self._header[:] = _BLANK
-        os.eventfd_write(self._ticket_fd, ticket)
+    def offer(self, ticket: int, spare: "Page") -> "Page":
+        """Offers a new dispatch on this free page, or on the spare if the worker has marked this one. Returns which."""
+        page = spare if self._words[_CLAIMING] else self
+        page._header[:] = _BLANK
+        page._words[_OFFERED] = ticket
+        os.eventfd_write(page._ticket_fd, ticket)
+        return page
 
     def take_back(self) -> bool:
         """Withdraws the dispatch. Returns False if the worker has claimed it."""
-        return self._take_ticket() is not None
+        self._words[_OFFERED] = 0
+        _fence()
+        return self._take_ticket()
 
     def claimed_at(self) -> float:
         """Returns when the worker claimed the dispatch, or 0 if it has not."""
@@ -184,12 +193,14 @@ class Page:
 
     def claim(self, ticket: int) -> bool:
         """Takes the dispatch, to run it. Returns False if the coordinator has taken it back."""
-        taken = self._take_ticket()
-        if taken == ticket:
+        words = self._words
+        words[_CLAIMING] = 1
+        self._release()  # as `_fence`, but cheaper
+        self._acquire()
+        if is_mine := words[_OFFERED] == ticket and self._take_ticket():
             self._times[_CLAIMED] = time.monotonic()
-        elif taken is not None:
-            os.eventfd_write(self._ticket_fd, taken)  # ours was taken back, and this is a later one
-        return taken == ticket
+        words[_CLAIMING] = 0
+        return is_mine
 
     def begin(self, phase: int) -> bool:
         """Marks the start of a phase. Returns False if the rest of the dispatch has been given to other workers."""

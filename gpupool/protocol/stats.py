@@ -1,52 +1,19 @@
 """The records that `Pool.stats()` returns."""
 
-import subprocess
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from math import inf
 from typing import TypeVar
+
+from gpupool.protocol.gpus import GpuStats, read_gpus
 
 K = TypeVar("K", int, str)
 
 # The upper bounds of a histogram's buckets, in seconds.
 BOUNDS = (1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, inf)
 FUNCTIONS = "functions"  # the name under which the calls that go to no resident are counted
-# NVML is asked through `nvidia-smi`, so that no NVIDIA library enters this process.
-_QUERY = ["nvidia-smi", "--query-gpu=uuid,memory.used,memory.total,utilization.gpu", "--format=csv,noheader,nounits"]
-_PATIENCE = 5.0
-
-
-@dataclass(frozen=True)
-class GpuStats:
-    """A whole GPU, with every process that uses it. A figure that it does not report is None."""
-
-    device: str
-    memory_used: float | None  # bytes
-    memory_total: float | None  # bytes
-    utilization: float | None  # the share of the last moments in which a kernel was running
-
-
-def read_gpus(uuids: Mapping[str, str]) -> list[GpuStats]:
-    """Asks about the GPUs with these UUIDs, which are given by device. NVML need not number them as CUDA does."""
-    if not uuids:
-        return []
-    try:
-        output = subprocess.run(_QUERY, capture_output=True, text=True, timeout=_PATIENCE, check=False).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    rows = {row[0]: row[1:] for line in output.splitlines() if len(row := line.split(", ")) == 4}
-    return [
-        GpuStats(device, *map(_figure, rows[uuid], (2**20, 2**20, 0.01)))
-        for device, uuid in uuids.items()
-        if uuid in rows
-    ]
-
-
-def _figure(text: str, unit: float) -> float | None:
-    return int(text) * unit if text.isdecimal() else None
 
 
 @dataclass(frozen=True)
@@ -97,10 +64,10 @@ class ResidentStats:
         """Returns the sum of the two, or with `times=-1` what has been counted since `other`."""
         return ResidentStats(
             self.calls + times * other.calls,
-            _sum_counts(self.errors, other.errors, times),
+            sum_counts(self.errors, other.errors, times),
             self.queued + max(times, 0) * other.queued,
             self.running + max(times, 0) * other.running,
-            _sum_counts(self.batch_sizes, other.batch_sizes, times),
+            sum_counts(self.batch_sizes, other.batch_sizes, times),
             self.max_batch or other.max_batch,
             self.queue_time.plus(other.queue_time, times),
             self.copy_time.plus(other.copy_time, times),
@@ -164,40 +131,12 @@ class PoolStats:
         return read_gpus(self.gpu_uuids)
 
 
-def combine(pools: Sequence[PoolStats]) -> PoolStats:
-    """Adds up a shared pool, which comes first, and the outdated ones that still serve some of its residents."""
-    return reduce(_with_older, pools)
-
-
-def _with_older(new: PoolStats, old: PoolStats) -> PoolStats:
-    sizes = _sum_counts(new.batches.sizes, old.batches.sizes)
-    count = sum(sizes.values())
-    padding = sum(each.padding_share * each.count for each in (new.batches, old.batches)) / max(count, 1)
-    both = {name: each.plus(old.by_resident[name]) for name, each in new.by_resident.items() if name in old.by_resident}
-    return replace(
-        new,
-        workers=old.workers + new.workers,
-        residents=[name for name in old.residents if name not in new.residents] + new.residents,
-        latency={rank: max(new.latency.get(rank, 0), old.latency.get(rank, 0)) for rank in new.latency | old.latency},
-        batches=BatchStats(
-            count, mean_rows_of(sizes), sizes, padding, new.batches.failed_checks + old.batches.failed_checks
-        ),
-        by_resident=old.by_resident | new.by_resident | both,
-        failed_residents=old.failed_residents | new.failed_residents,
-        queued=new.queued + old.queued,
-        running=new.running + old.running,
-        completed=new.completed + old.completed,
-        failed=new.failed + old.failed,
-        restarts=new.restarts + old.restarts,
-    )
-
-
 def mean_rows_of(sizes: dict[int, int]) -> float:
     """Returns the mean size of a batch, from how many batches have had each size."""
     return sum(rows * times for rows, times in sizes.items()) / max(sum(sizes.values()), 1)
 
 
-def _sum_counts(counts: dict[K, int], others: dict[K, int], times: int = 1) -> dict[K, int]:
+def sum_counts(counts: dict[K, int], others: dict[K, int], times: int = 1) -> dict[K, int]:
     total = Counter(counts)
     total.update({key: times * count for key, count in others.items()})
     return dict(sorted((+total).items()))

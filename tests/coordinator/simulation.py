@@ -228,11 +228,11 @@ class PretendWorker:
 
 
 class World:
-    def __init__(self, seats, **changes):
+    def __init__(self, seats, linger=None, **changes):
         self.now = 1.0
         self._clock = mock.patch.object(journal, "time", SimpleNamespace(monotonic=lambda: self.now))
         self._clock.start()
-        self.core = Core(["cpu"] * seats, limits(**changes), has_initializer=False)
+        self.core = Core(["cpu"] * seats, limits(**changes), has_initializer=False, linger=linger)
         self.join()  # the owner
         self.workers = {}
         self.calls = {}

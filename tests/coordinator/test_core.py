@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from gpupool.batching.packing import Cost
+from gpupool.coordinator.core.core import Linger
 from gpupool.coordinator.core.supervisor import START_ATTEMPTS
 from gpupool.protocol import messages as m
 from tests.coordinator.simulation import World
@@ -404,6 +405,23 @@ def test_a_call_that_comes_just_as_idle_workers_are_stopped_brings_them_back(has
         (item,) = world.submit(caller).items
         world.settle()
         assert world.answers[item] == item
+
+
+def test_a_resident_that_nobody_holds_is_freed_though_other_web_workers_keep_restarting():
+    def start_web_worker(token):
+        caller = world.core.join(m.Join(0, parent=(1, 1)))
+        world.ask(caller, m.Load, world.core.residents.deposit(caller.peer), token, token)
+        world.settle(until=world.now + 1)
+        return caller
+
+    with closing(World(1, Linger(is_alive=lambda process: True))) as world:
+        caller, loaded = start_web_worker("old"), []
+        for _ in range(4):
+            world.core.leave(caller, world.now)
+            world.settle(until=world.now + 11)
+            caller = start_web_worker("new")
+            loaded.append([resident.name for resident in world.core.residents.all.values()])
+        assert loaded == [["old", "new"], ["old", "new"], ["new"], ["new"]]
 
 
 def with_one_unclaimed_call(**options):

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from functools import partial
 
@@ -248,3 +249,34 @@ def test_a_worker_that_closes_its_descriptors_is_replaced(pool):
     with pytest.raises(WorkerLost):
         pool.apply(lambda: os.closerange(3, 1000) or time.sleep(100))
     assert pool.apply(abs, [-1]) == 1
+
+
+def test_what_a_worker_held_is_told_that_the_pool_killed_it_for_a_timeout(pool):
+    with gpupool.pinned(pool.load(dict)) as pinned:
+        pinned.clear()
+        with pytest.raises(TaskTimeout):
+            gpupool.options(pool.load(threading.Event).wait, timeout=0.2)()
+        with pytest.raises(WorkerLost, match="killed by the pool, as its call ran past its timeout") as raised:
+            pinned.clear()
+    assert "out-of-memory" not in str(raised.value)
+
+
+def log_at_length_and_die(gate, count):
+    gate()
+    for number in range(count):
+        logging.getLogger("dying").error("%d %s", number, "x" * 15_000)
+    os._exit(3)
+
+
+def test_all_that_a_worker_logged_before_it_died_arrives(pool, caplog, tmp_path):
+    gate, (coordinator, worker) = Gate(tmp_path), pool_pids(pool)
+    future = pool.submit(log_at_length_and_die, gate, 10)
+    gate.arrived()
+    os.kill(coordinator, signal.SIGSTOP)  # so that the records are still in the socket when the worker has gone
+    try:
+        gate.open()
+        wait_until_gone([worker])
+    finally:
+        os.kill(coordinator, signal.SIGCONT)
+    assert isinstance(future.exception(), WorkerLost)
+    wait_until(lambda: sum(record.name == "dying" for record in caplog.records) == 10)

@@ -18,12 +18,13 @@ from gpupool.client.pool import Pool
 from gpupool.client.session import Session
 from gpupool.client.shared.discovery import SharedLink
 from gpupool.client.shared.resident import SharedReference, current_connection, held_through, is_importing
+from gpupool.client.shared.totals import combine
 from gpupool.client.shared.traits import pool_key, traits_of
 from gpupool.errors import PoolBroken, StartupError
 from gpupool.model.interface import SessionBase
 from gpupool.protocol import control
 from gpupool.protocol.messages import Reload
-from gpupool.protocol.stats import PoolStats, combine
+from gpupool.protocol.stats import PoolStats
 from gpupool.reentry import unless_exiting
 from gpupool.values.digest import Hasher
 from gpupool.values.recipes import Recipe, pickle_recipe

@@ -25,29 +25,30 @@ Process = tuple[int, int]  # a pid, and when that process started
 
 
 class Linger:
-    """Keeps a shared pool alive for a while after a caller has left, to bridge a web worker's restart."""
+    """Keeps a shared pool and a caller's residents for a while after it has left, to bridge a web worker's restart."""
 
     def __init__(self, is_alive: Callable[[Process], bool]) -> None:
         self._is_alive = is_alive
-        self._bridges: dict[Process, float] = {}  # parents that may restart a caller, and until when
-        self._look_at = 0.0
+        self.bridges: dict[int, tuple[Process, float]] = {}  # by caller that left: who may restart it, and until when
+        self.look_at = math.inf  # when the bridges must be checked
         self._can_be_found = True  # a restarted web worker would come back to this pool
 
     def expect_nobody(self) -> None:
         """Notes that the pool has given up its name, so no new caller will find it."""
         self._can_be_found = False
-        self._bridges.clear()
+        self.bridges.clear()
 
     def caller_left(self, caller: Caller, now: float) -> None:
+        self.look_at = now
         if caller.parent is not None and self._can_be_found:
-            self._bridges[caller.parent] = now + _BRIDGE_SECONDS
+            self.bridges[caller.peer] = caller.parent, now + _BRIDGE_SECONDS
 
-    def bridged_until(self, now: float) -> float | None:
-        """Returns when to ask again, or None if nobody is expected back."""
-        if self._bridges and now >= self._look_at:
-            self._look_at = now + _LOOK_EVERY
-            self._bridges = {p: until for p, until in self._bridges.items() if now < until and self._is_alive(p)}
-        return self._look_at if self._bridges else None
+    def look(self, now: float) -> None:
+        """Gives up on the callers whose time is over, or whose parent has died."""
+        alive = set(filter(self._is_alive, {parent for parent, _ in self.bridges.values()}))
+        bridges = self.bridges.items()
+        self.bridges = {peer: (parent, until) for peer, (parent, until) in bridges if now < until and parent in alive}
+        self.look_at = now + _LOOK_EVERY if self.bridges else math.inf
 
 
 class Core:
@@ -71,9 +72,9 @@ class Core:
         self.scheduler = Scheduler(pool, self.calls)
         self.supervisor = Supervisor(pool, devices, self.calls, self.scheduler, self.residents)
         self._closing: set[Caller] = set()  # they have sent `Close`, and wait for their `Goodbye`
-        self._has_leavers = False  # callers have left a shared pool, and what they held has yet to be let go
         self._unsettled = True  # the supervisor has something to look at
         self._reconcile_at = math.inf  # when it must look in any case
+        self._supervise_at = math.inf  # the same for all that `_supervise` sees to
         self._idle_since: float | None = None
 
     # Callers
@@ -94,7 +95,6 @@ class Core:
             self._tell_of_listeners(self.workers.values())
         if self.linger is not None and not caller.is_observer:
             self.linger.caller_left(caller, now)
-            self._has_leavers = True
         if caller is self.owner:
             self._terminate(now)
         self._unsettled = True
@@ -299,21 +299,21 @@ class Core:
 
     def step(self, now: float) -> float | None:
         """Acts on all that has come in. Returns when it must be called again, or None if only after another event."""
-        workers, wake_at = self.workers.values(), math.inf
+        workers = self.workers.values()
         for worker in workers:
             if not worker.serving:
                 self._unsettled = True
         # Most steps only move calls along, and every line here adds to each call's latency.
-        if self._unsettled or self._reconcile_at < math.inf or self._closing or self._has_leavers or self._idle_timeout:
-            wake_at = self._supervise(now)
-        wake_at = min(wake_at, self.scheduler.assign(now))
+        if self._unsettled or now >= self._supervise_at or self._closing or self._idle_timeout:
+            self._supervise_at = self._supervise(now)
+        wake_at = min(self._supervise_at, self.scheduler.assign(now))
         if self.calls.loans.untold:
             self.calls.loans.tell_lenders()
         for worker in workers:
             if worker.flights and not worker.killed:
                 wake_at = min(wake_at, self.scheduler.watch(worker, now))
                 if worker.overdue is not None:
-                    self.supervisor.kill(worker, now, f"its call {worker.overdue.what}")
+                    self.supervisor.replace(worker, now, f"its call {worker.overdue.what}")
         return None if wake_at == math.inf else wake_at
 
     def _supervise(self, now: float) -> float:
@@ -336,14 +336,15 @@ class Core:
         for caller in [c for c in self._closing if c is not self.owner and not c.calls and not c.maps]:
             self._closing.remove(caller)
             self.outbox.append(Send(caller.peer, m.Goodbye()))
-        if self.linger is not None and self._has_leavers:
-            if (look_at := self.linger.bridged_until(now)) is not None:
-                return look_at
-            self._has_leavers, self._unsettled = False, True
-            self.residents.release_unheld()
-            if all(caller.is_observer for caller in self.callers.values()):
+        if (linger := self.linger) is None:
+            return math.inf
+        if now >= linger.look_at:
+            linger.look(now)
+            self.residents.release_unheld(linger.bridges.keys())
+            self._unsettled = True
+            if not linger.bridges and all(caller.is_observer for caller in self.callers.values()):
                 self._terminate(now)
-        return math.inf
+        return linger.look_at
 
     def _watch_idleness(self, now: float) -> float:
         """Puts the workers to sleep, wakes them, or ends a closed pool. Returns when to look again."""

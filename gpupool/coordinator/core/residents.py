@@ -5,7 +5,7 @@ answered. From its unload on it is *unloading*, and refuses new calls. When its 
 and when no worker has it any more it is forgotten, and the unload is answered.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Set
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -37,6 +37,7 @@ class Resident(Struct, eq=False):
     is_loaded: bool = False  # from then on, no worker serves without it, unless it has failed
     loaders: list[Asker] = []  # who waits for it to be loaded
     holders: set[int] = set()  # the callers that have loaded it
+    leavers: set[int] = set()  # those that have left without unloading it, while their successors may yet come
     # By generation. An entry also shows that one worker has built it, and so has filled any cache on disk.
     descriptions: dict[int, bytes] = {}
     seats: set[int] = set()  # where it has been built
@@ -153,6 +154,8 @@ class Residents:
         for key in [key for key, its_peer in self._deposits.items() if its_peer == peer]:
             self._discard_deposit(key)
         for resident in self.all.values():
+            if resident.token is not None and peer in resident.holders:
+                resident.leavers.add(peer)
             self._let_go(resident, peer)
 
     def _discard_deposit(self, key: int) -> None:
@@ -172,10 +175,11 @@ class Residents:
         """Returns whether a new worker would need this resident to build another."""
         return any(other.holds_on_to(resident.key) for other in self.all.values())
 
-    def release_unheld(self) -> None:
-        """Unloads the shared residents whose holders have all left."""
+    def release_unheld(self, bridged: Set[int]) -> None:
+        """Unloads the shared residents whose holders have all left, unless one of those is still `bridged`."""
         for resident in self.all.values():
-            resident.unloading |= resident.token is not None and not resident.holders
+            resident.leavers &= bridged
+            resident.unloading |= resident.token is not None and not resident.holders and not resident.leavers
 
     def fail_load(self, resident: Resident, failure: Failure) -> None:
         self._outbox += [loader.answer(failure=failure) for loader in resident.loaders]

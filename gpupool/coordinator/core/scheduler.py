@@ -280,15 +280,15 @@ class Scheduler:
     def _dispatch(self, worker: Worker, lane: Lane, takers: int, now: float) -> None:
         flights, is_owed = worker.flights, lane.is_owed
         pieces = self._queue.pop(lane, takers, now)
-        page = worker.pages[0]
+        free = worker.pages
         if flights:
             taken = [flight.page for flight in flights]
-            page = next(each for each in worker.pages if each not in taken)
+            free = [each for each in free if each not in taken]
         call, runs_at_once = pieces[0].call, _runs_at_once(worker, pieces)
         request, gives_way = call.request, call.is_split and runs_at_once > 0
         ticket = self._last_ticket = self._last_ticket + 1
+        page = free[0].offer(ticket, spare=free[1])
         flights.append(Flight(pieces, call, lane, ticket, page, now, runs_at_once, gives_way, is_owed))
-        page.offer(ticket)
         run = Run(
             ticket=ticket,
             page=page.number,

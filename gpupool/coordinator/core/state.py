@@ -202,6 +202,7 @@ class Worker(Struct, eq=False):
     deadline: float | None = None  # for starting, the chore or stopping
     was_ready: bool = False  # at some time it has had every resident and broadcast
     killed: bool = False
+    killed_for: str | None = None  # why the pool has killed it, such as "a call ran past its timeout"
     mute_since: float | None = None  # when its channel closed
     waiting_on: str | None = None  # as its last `Waiting` said
 

@@ -107,7 +107,7 @@ class Supervisor:
             self._start_failed(worker, what, report.failure.cause, now)
         self._end_chore(worker)
         if not is_up_to_date and key is not None and worker.state is WorkerState.UP:  # the resident has failed alone
-            # A new worker may have built others from it. One that has served has not, and keeps what it has.
+            # A ready worker drops the resident. A new one stops, as it may have built others from it.
             if worker.was_ready:
                 self._begin_chore(worker, Drop(key), now)
             else:
@@ -117,7 +117,7 @@ class Supervisor:
 
     def _replace_broken(self, worker: Worker, culprit: str, now: float) -> None:
         if worker.state is not WorkerState.STOPPING:
-            self.kill(worker, now, f"{culprit} broke its GPU context")
+            self.replace(worker, now, f"{culprit} broke its GPU context")
 
     def dropped(self, worker: Worker, resident: int) -> None:
         worker.built.discard(resident)
@@ -165,11 +165,14 @@ class Supervisor:
         else:
             self.updates.rebuild(asker, key)
 
-    def kill(self, worker: Worker, now: float, why: str | None = None) -> None:
-        """With `why`, the kill counts as a restart and is logged."""
-        if why is not None:
-            self.restarts += 1
-            self.log(logging.WARNING, f"{worker} is being replaced: {why}")
+    def replace(self, worker: Worker, now: float, why: str) -> None:
+        """Kills a worker for a fault, which counts as a restart and is logged."""
+        self.restarts += 1
+        self.log(logging.WARNING, f"{worker} is being replaced: {why}")
+        self._kill(worker, now, why)
+
+    def _kill(self, worker: Worker, now: float, why: str) -> None:
+        worker.killed_for = why
         worker.state, worker.killed = WorkerState.STOPPING, True
         worker.serving = worker.serves_pins = False
         worker.deadline = now + _KILL_GRACE
@@ -181,7 +184,7 @@ class Supervisor:
         if worker.state is WorkerState.STOPPING:
             worker.deadline = min(worker.deadline or now, now + grace)
         elif worker.state is WorkerState.STARTING or worker.chore is not None or is_running:
-            self.kill(worker, now)
+            self._kill(worker, now, "it was busy when it had to stop")
         else:
             worker.state, worker.deadline = WorkerState.STOPPING, now + grace
             worker.serving = worker.serves_pins = False
@@ -200,7 +203,7 @@ class Supervisor:
             if worker.deadline is not None and now >= worker.deadline:
                 self._expire(worker, now)
             elif worker.mute_since is not None and now >= worker.mute_since + _MUTE_GRACE:
-                worker.mute_since = None
+                worker.mute_since, worker.killed_for = None, "it had closed its connection to the pool"
                 self._outbox.append(Kill(worker))
         if not self.wanted:  # the next call wakes new workers, and waits while they try
             self._residents.failures.clear()
@@ -261,16 +264,17 @@ class Supervisor:
     def _expire(self, worker: Worker, now: float) -> None:
         """Deals with a worker whose deadline has passed."""
         if worker.killed:
-            self.gone(worker, "was killed", now)
+            self.gone(worker, f"was killed by the pool, as {worker.killed_for}.", now)
             return
-        was_stopping = worker.state is WorkerState.STOPPING
-        self.kill(worker, now)
-        if not was_stopping:
-            self.restarts += worker.was_ready
-            what = f"took longer than startup_timeout ({self._pool.limits.startup_timeout:g} s)"
-            self._lose_update(worker, "timeout", what)
-            if worker.chore is None or not self._residents.all[worker.chore].dropping:
-                self._start_failed(worker, what, None, now)
+        if worker.state is WorkerState.STOPPING:
+            self._kill(worker, now, "it did not exit when it was told to")
+            return
+        what = f"took longer than startup_timeout ({self._pool.limits.startup_timeout:g} s)"
+        self._kill(worker, now, f"it {what}")
+        self.restarts += worker.was_ready
+        self._lose_update(worker, "timeout", what)
+        if worker.chore is None or not self._residents.all[worker.chore].dropping:
+            self._start_failed(worker, what, None, now)
 
     def _direct(self, worker: Worker, now: float) -> None:
         """Decides whether a worker serves, stops or begins a chore."""
@@ -284,7 +288,8 @@ class Supervisor:
         if ready and not worker.was_ready:
             worker.was_ready = True
             if self.started and worker.generation == self.generation:
-                self.seats[worker.index].lost = self._pool.broken = None
+                self.seats[worker.index].lost = None  # a seat that was given up may have been tried again
+                self._pool.broken = None
                 self.log(logging.INFO, f"{worker} is ready")
         is_current = worker.state is WorkerState.UP and worker.generation == self.generation
         resident = self._residents.next_chore(worker)
@@ -411,7 +416,7 @@ class Supervisor:
                 seat.not_before = now + pause_after(now - worker.born)
 
     def _fails_alone(self, resident: Resident, worker: Worker) -> bool:
-        """Returns whether the fault is the resident's. While another worker has it, it may be this one's device's."""
+        """Returns whether the fault is the resident's. If another worker has it, the device may be at fault."""
         if resident.key == INITIALIZER or worker.generation != self.generation:
             return False
         was_expected = resident.pause > 0 or not resident.needs.isdisjoint(self._residents.failures)

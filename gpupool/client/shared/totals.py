@@ -1,0 +1,35 @@
+"""The statistics of several pools as one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+from gpupool.protocol.stats import BatchStats, PoolStats, mean_rows_of, sum_counts
+
+
+def combine(pools: Sequence[PoolStats]) -> PoolStats:
+    """Adds up a shared pool, which comes first, and the outdated ones that still serve some of its residents."""
+    return reduce(_with_older, pools)
+
+
+def _with_older(new: PoolStats, old: PoolStats) -> PoolStats:
+    sizes = sum_counts(new.batches.sizes, old.batches.sizes)
+    count = sum(sizes.values())
+    padding = sum(each.padding_share * each.count for each in (new.batches, old.batches)) / max(count, 1)
+    both = {name: each.plus(old.by_resident[name]) for name, each in new.by_resident.items() if name in old.by_resident}
+    return replace(
+        new,
+        workers=old.workers + new.workers,
+        residents=[name for name in old.residents if name not in new.residents] + new.residents,
+        latency={rank: max(new.latency.get(rank, 0), old.latency.get(rank, 0)) for rank in new.latency | old.latency},
+        batches=BatchStats(
+            count, mean_rows_of(sizes), sizes, padding, new.batches.failed_checks + old.batches.failed_checks
+        ),
+        by_resident=old.by_resident | new.by_resident | both,
+        failed_residents=old.failed_residents | new.failed_residents,
+        queued=new.queued + old.queued,
+        running=new.running + old.running,
+        completed=new.completed + old.completed,
+        failed=new.failed + old.failed,
+        restarts=new.restarts + old.restarts,
+    )
