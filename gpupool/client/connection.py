@@ -61,7 +61,6 @@ class MapOwner(Protocol):
     def abort(self, failure: m.Failure) -> None: ...
     def finish(self) -> None: ...
     def needs_this_thread(self) -> bool: ...
-    def note_aside(self, items: int) -> None: ...
 
 
 class _Pending(msgspec.Struct):
@@ -103,7 +102,6 @@ class Connection:
         self.ended = Latch()
         self.callbacks = Background()  # runs users' callbacks
         self.logs = Logs(joined, self.send)
-        self.feeder = Background()  # advances the maps of `map_async`
 
         self._lifeline = lifeline
         self._reason = _GONE
@@ -132,7 +130,7 @@ class Connection:
                 raise OSError(errno.EMFILE, NO_DESCRIPTOR)
             time.sleep(0.0002)
         if are_greenlets():  # now, as one that is started from gevent's thread pool would stop with that thread
-            for start in (self.receiver.call, self.callbacks.start, self.logs.thread.start, self.feeder.start):
+            for start in (self.receiver.call, self.callbacks.start, self.logs.thread.start):
                 start()
         else:
             self.read_arrived(0, has_hung_up=False)  # the greeting may have swallowed the signal of its answer
@@ -188,11 +186,11 @@ class Connection:
         if self.failure is None:
             self._outbox.flush()
 
-    def open_map(self, map_id: int, owner: MapOwner) -> None:
+    def open_map(self, map_id: int, owner: MapOwner, credit: float) -> None:
         self.maps[map_id] = owner
         self.raise_if_ended()
         self.receiver.call()
-        self.send(m.OpenMap(map_id))
+        self._outbox.post(m.OpenMap(map_id, credit), _MOST_HELD)  # it goes with the next message
 
     def ask(self, make_request: Callable[[int], m.Record]) -> bytes:
         """Sends `make_request(a new id)` and waits. It returns the answer's bytes, or raises its failure."""
@@ -230,6 +228,10 @@ class Connection:
         if self.failure is not None:
             raise exception_for(self.failure)
 
+    def raise_if_inherited(self) -> None:
+        if self.inherited:
+            self.raise_if_ended()
+
     # Ending
 
     def close(self) -> None:
@@ -247,21 +249,24 @@ class Connection:
             return False
         self.close()  # again, in case Ctrl-C cut that short
         for owner in self.maps.copy().values():
-            self.feeder.post(owner.finish)  # where Ctrl-C cannot cut it short
+            owner.finish()
         pause = 0.0
         while not self.ended.wait(pause):
-            owners = self.maps.copy().values()
-            if (owners and self.feeder.is_current()) or any(owner.needs_this_thread() for owner in owners):
+            if self._has_map_on_this_thread():
                 self._wait_for_sent_calls()
                 return False
             self.receiver.catch_up()  # in case no thread could be started
             pause = 0.1
-        if not self.feeder.is_current() and not self.logs.thread.is_current():
-            self.feeder.join()
+        while self.maps and not self._has_map_on_this_thread():  # after `terminate`, each has yet to tell its reader
+            time.sleep(0.001)
+        if not self.maps and not self.logs.thread.is_current():
             self.callbacks.join()
             if not self.callbacks.is_current():
                 self.logs.thread.join()
         return True
+
+    def _has_map_on_this_thread(self) -> bool:
+        return any(owner.needs_this_thread() for owner in self.maps.copy().values())
 
     def _wait_for_sent_calls(self) -> None:
         for call in [call for call, pending in self._pending.copy().items() if pending.is_posted]:
@@ -330,7 +335,7 @@ class Connection:
             if not question.answered.is_set:
                 question.answer = m.Answer(request, failure=failure)
             question.answered.set()
-        for thread in (self.feeder, self.callbacks, self.logs.thread):
+        for thread in (self.callbacks, self.logs.thread):
             thread.close()
         self._greeted.set()
         self.ended.set()
@@ -400,8 +405,6 @@ class Connection:
         match message:
             case m.Failed():
                 self._deliver(message.call, message.first, [message.failure] * message.count, 0.0, 0)
-            case m.SetAside() if owner := self.maps.get(message.map_id):
-                owner.note_aside(message.items)
             case m.NoSuchCall() if pending := self._pending.get(message.call):
                 self._deliver(message.call, pending.first, [_NEVER_SENT] * pending.count, 0.0, 0)
             case m.Answer() if question := self._questions.get(message.request):

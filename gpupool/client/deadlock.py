@@ -6,7 +6,6 @@ its own pool, and every worker on the way is waiting too, nothing can end.
 """
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 
@@ -27,13 +26,6 @@ _DEADLOCK = Failure(
     "deadlock: this call waits for a pool whose workers are all waiting, directly or through other pools, for this "
     "worker's own pool. Let calls between pools go one way only.",
 )
-
-
-def wait_on(connection: Connection, block: Callable[[float | None], bool], timeout: float | None) -> bool:
-    """Calls `block(timeout)`, which waits for the pool behind `connection`."""
-    if connection.inherited:
-        connection.raise_if_ended()
-    return block(timeout)
 
 
 @cache

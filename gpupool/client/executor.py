@@ -8,9 +8,10 @@ from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar, Unpack
 
 from gpupool.checks import public, whole
-from gpupool.client.maps import Map
+from gpupool.client.maps.chunks import chunked_map
+from gpupool.client.maps.owner import Map
+from gpupool.client.maps.readers import IMapIterator
 from gpupool.client.pool import Pool
-from gpupool.client.results import IMapIterator
 from gpupool.client.settings import PoolOptions
 from gpupool.protocol.messages import CallKind
 
@@ -64,12 +65,13 @@ class Executor(concurrent.futures.Executor):
         """
         self._require_running()
         deadline = None if timeout is None else time.monotonic() + timeout
-        items: Iterable[Any] = zip(*iterables, strict=False)
+        call_kind = CallKind.ONE if len(iterables) == 1 else CallKind.STAR
+        items: Iterable[Any] = iter(iterables[0]) if len(iterables) == 1 else zip(*iterables, strict=False)
         chunks = whole("buffersize", buffersize)
         if chunks is None:
             items = list(items)
         most = chunks and chunks * (whole("chunksize", chunksize) or 1)
-        source = Map(self.pool._work(fn), CallKind.STAR, items, chunksize, is_lazy=bool(chunks), most_ahead=most)
+        source = chunked_map(self.pool._work(fn), call_kind, items, chunksize, is_lazy=bool(chunks), most_ahead=most)
         self._maps[id(source)] = source
         return _results(IMapIterator(source, True, return_exceptions=False, progress=False), deadline)
 

@@ -14,13 +14,13 @@ import msgspec
 
 from gpupool import context
 from gpupool.checks import seconds, whole
-from gpupool.client.batch_maps import BatchMap
 from gpupool.client.futures import CallFuture
 from gpupool.client.handle import Handle, make_handle, remote_method
 from gpupool.client.imports import tell_of_imports
-from gpupool.client.maps import Map
+from gpupool.client.maps.batches import batched_map
+from gpupool.client.maps.chunks import chunked_map
+from gpupool.client.maps.readers import IMapIterator
 from gpupool.client.references import REMOTE, PinnedReference
-from gpupool.client.results import IMapIterator
 from gpupool.context import local_imap
 from gpupool.protocol.messages import MOST_PRIORITY, Broadcast, CallKind, Failure, OpenPin, Returned
 from gpupool.values.exceptions import exception_for
@@ -57,8 +57,9 @@ def imap(
     """Yields `method(item)` for each item, in order, reading only a bounded way ahead."""
     if remote := remote_method(method):
         work = remote.work()
-        is_batched = work.batcher is not None and work.batcher.forms is None  # a session's `run` takes two arguments
-        source = BatchMap(work, items) if is_batched else Map(work, CallKind.ONE, items, None, is_lazy=True)
+        # A pin keeps its order, and a session's `run` takes two arguments.
+        is_batched = work.batcher is not None and work.pin is None and work.batcher.forms is None
+        source = batched_map(work, items) if is_batched else chunked_map(work, CallKind.ONE, items, is_lazy=True)
         return IMapIterator(source, True, return_exceptions, progress)
     return local_imap(method, items, return_exceptions, progress)
 

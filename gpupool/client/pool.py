@@ -18,10 +18,11 @@ from gpupool.client.futures import CallFuture
 from gpupool.client.handle import Handle, make_handle
 from gpupool.client.imports import tell_of_imports
 from gpupool.client.link import OwnedLink
-from gpupool.client.maps import Map
+from gpupool.client.maps.chunks import chunked_map
+from gpupool.client.maps.readers import IMapIterator, MapResult, gather
 from gpupool.client.monitoring import Readiness, checked_name, function_name, pool_stats
 from gpupool.client.references import OwnReference, Reference, load
-from gpupool.client.results import ApplyResult, AsyncResult, Callback, Gatherer, IMapIterator, MapResult
+from gpupool.client.results import ApplyResult, AsyncResult, Callback
 from gpupool.client.session import Feed, Session, load_session, session_recipe
 from gpupool.description import Description
 from gpupool.errors import GpuPoolError
@@ -140,8 +141,8 @@ class Pool:
         With no `chunksize`, chunks adapt to how long the items take. Every item runs, and the first error is then
         raised; with `return_exceptions`, each error takes its item's place. `progress` shows a bar.
         """
-        source = self._map(func, CallKind.ONE, iterable, chunksize, is_lazy=False)
-        return Gatherer(source, return_exceptions, progress).gather()
+        source = chunked_map(self._work(func), CallKind.ONE, iterable, chunksize, is_lazy=False)
+        return gather(source, return_exceptions, progress)
 
     def starmap(
         self,
@@ -153,8 +154,8 @@ class Pool:
         progress: bool = False,
     ) -> list[T]:
         """Like `map`, but calls `func(*item)`."""
-        source = self._map(func, CallKind.STAR, iterable, chunksize, is_lazy=False)
-        return Gatherer(source, return_exceptions, progress).gather()
+        source = chunked_map(self._work(func), CallKind.STAR, iterable, chunksize, is_lazy=False)
+        return gather(source, return_exceptions, progress)
 
     def map_async(
         self,
@@ -188,7 +189,7 @@ class Pool:
         progress: bool = False,
     ) -> IMapIterator[T]:
         """Like `map`, but yields the results in order as they come, and reads only a bounded way ahead."""
-        source = self._map(func, CallKind.ONE, iterable, chunksize, is_lazy=True)
+        source = chunked_map(self._work(func), CallKind.ONE, iterable, chunksize, is_lazy=True)
         return IMapIterator(source, True, return_exceptions, progress)
 
     def imap_unordered(
@@ -201,7 +202,7 @@ class Pool:
         progress: bool = False,
     ) -> IMapIterator[T]:
         """Like `imap`, but yields each result as soon as it is ready."""
-        source = self._map(func, CallKind.ONE, iterable, chunksize, is_lazy=True)
+        source = chunked_map(self._work(func), CallKind.ONE, iterable, chunksize, is_lazy=True)
         return IMapIterator(source, False, return_exceptions, progress)
 
     # Residents
@@ -331,16 +332,6 @@ class Pool:
         tell_of_imports(connection)
         return connection
 
-    def _map(
-        self,
-        function: Callable[..., Any],
-        call_kind: CallKind,
-        items: Iterable[Any],
-        chunksize: int | None,
-        is_lazy: bool,
-    ) -> Map:
-        return Map(self._work(function), call_kind, items, chunksize, is_lazy=is_lazy)
-
     def _map_async(
         self,
         function: Callable[..., T],
@@ -356,7 +347,7 @@ class Pool:
         result: MapResult[T] = MapResult(work.connection, callback, error_callback)
         try:
             copies = items if isinstance(items, range) else Copies(items)
-            result.start(Map(work, call_kind, copies, chunksize, is_lazy=False))
+            result.start(chunked_map(work, call_kind, copies, chunksize, is_lazy=False))
         except Exception as error:
             result.end(False, error)
         return result

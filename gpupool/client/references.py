@@ -81,7 +81,7 @@ class Reference:
             return work
         work = Work(connection, None, None, resident, method, self.pin)
         work.takes_feed = description.signature is not None and method == "run"
-        if self.pin is None and (batchable := description.batchable.get(method)) is not None:
+        if (batchable := description.batchable.get(method)) is not None:
             work.batcher = Batcher(batchable)
         work.request = work.blank_request()
         works[method] = work

@@ -10,13 +10,13 @@ import numpy as np
 from gpupool import ort_watch
 from gpupool.batching.options import Batching
 from gpupool.client import binding
-from gpupool.client.batch_maps import BatchMap
 from gpupool.client.functions import submit
 from gpupool.client.handle import Handle, Method, arrive
 from gpupool.client.link import Link
-from gpupool.client.maps import Map
+from gpupool.client.maps.batches import batched_map
+from gpupool.client.maps.chunks import chunked_map
+from gpupool.client.maps.readers import IMapIterator
 from gpupool.client.references import REMOTE, Reference
-from gpupool.client.results import IMapIterator
 from gpupool.description import Description
 from gpupool.model.files import EXTERNAL_DATA_MARK, ModelSource, locate_model, model_identity
 from gpupool.model.interface import AssignedSubgraph, DeviceTensor, SessionBase, Signature
@@ -209,10 +209,10 @@ class Session(Handle, SessionBase):
             options = {"return_exceptions": return_exceptions, "progress": progress}
             return cast(Iterator[Any], local.map(feeds, output_names, **options))
         work = Method(self, "run").work()
-        if work.batcher is None:
-            source = Map(work, CallKind.STAR, feeds, None, is_lazy=True, wrap=lambda feed: (output_names, feed))
+        if work.batcher is None or work.pin is not None:
+            source = chunked_map(work, CallKind.STAR, feeds, is_lazy=True, wrap=lambda feed: (output_names, feed))
         else:
-            source = BatchMap(work, feeds, output_names)
+            source = batched_map(work, feeds, output_names)
         return IMapIterator(source, True, return_exceptions, progress)
 
     def why_unbatched(self) -> str | None:

@@ -17,6 +17,7 @@ A field with one of these names means the same in every record, unless its own l
     address    the name of a pool's control socket
 """
 
+import math
 from enum import IntEnum
 from typing import Annotated, Literal, NamedTuple
 
@@ -24,7 +25,7 @@ from msgspec import Meta, Struct, msgpack
 
 MAX_MESSAGE = 4 << 20  # bytes in one ZeroMQ message from a caller
 MAX_CHUNK = 1024  # items in one `Submit`
-LOAN_SLICE = 8 << 20  # bytes of large results, beyond which a chunk ends and its map waits for its caller
+LOAN_SLICE = 8 << 20  # bytes of large results, beyond which a chunk ends
 MAX_WAIT = 60.0  # the largest `max_wait`, in seconds
 MOST_RUNS_AT_ONCE = 4  # in one worker; each run holds its own intermediate tensors
 MAP_PRIORITY = -1  # of the items of maps; single calls have 0
@@ -268,6 +269,7 @@ class OpenMap(Record):
     """Precedes a map's first chunk."""
 
     map_id: int
+    credit: float = math.inf  # the map pauses once so many bytes of results have been sent
 
 
 class CloseMap(Record):
@@ -276,12 +278,13 @@ class CloseMap(Record):
     map_id: int
 
 
-class Resume(Record):
-    """Queues the earliest of a map's items that were set aside."""
+class Credit(Record):
+    """Replaces what is left of a map's credit, as its reader has taken results."""
 
     map_id: int
-    items: Size  # how many to queue
-    at_once: Size  # the most of them in one dispatch
+    credit: float  # as in `OpenMap`
+    received: int  # the outcomes that it takes account of
+    awaited: int  # the position of the item that the reader needs next, which may run without credit
 
 
 class OpenPin(Record):
@@ -471,7 +474,7 @@ FromCaller = (
     | Submit
     | OpenMap
     | CloseMap
-    | Resume
+    | Credit
     | OpenPin
     | ClosePin
     | Cancel
@@ -530,13 +533,6 @@ class Failed(Record):
     failure: Failure
 
 
-class SetAside(Record):
-    """Says that more of a map's items wait for a `Resume`, as its results are large."""
-
-    map_id: int
-    items: int  # how many more
-
-
 class NoSuchCall(Record):
     """Answers the `Cancel` of a call that has ended, or never arrived."""
 
@@ -583,9 +579,7 @@ class Goodbye(Record):
 
 
 # Each ZeroMQ message to a caller is a list of these.
-ToCaller = (
-    Hello | Reply | BatchReply | Failed | SetAside | NoSuchCall | Answer | Event | Log | Reloaded | Unmap | Goodbye
-)
+ToCaller = Hello | Reply | BatchReply | Failed | NoSuchCall | Answer | Event | Log | Reloaded | Unmap | Goodbye
 
 
 # --- Between the coordinator and a worker

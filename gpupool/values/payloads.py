@@ -12,7 +12,10 @@ import math
 import pickle
 import struct
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
+from itertools import takewhile
+from operator import length_hint
 from pickle import PickleBuffer
 from typing import Any, NoReturn
 
@@ -31,6 +34,7 @@ _BUILTIN = {*SCALARS, bytes, dict, list, tuple, set, frozenset}
 # NumPy has one object for each of these dtypes, so its id shows at once that a dtype is simple.
 _DTYPE_NAMES = {id(np.dtype(code)): np.dtype(code).str for code in "?bhilqBHILQefdFD"}
 MAX_PAYLOAD = INLINE_LIMIT + 1024
+_SHORT_TEXT = INLINE_LIMIT // 5  # characters that are under the limit whatever their encoding
 _MOST_ARRAYS = 16  # in `Outputs`
 _MOST_HEADERS = 4096  # in the caches of feeds' headers
 
@@ -128,7 +132,7 @@ def encode(value: Any, pickle_any: Callable[[object], Pickled], segment: Segment
     elif kind is list and (arrays := _place_all(value, segment, slots)):
         if len(data := pack(Outputs(arrays))) <= MAX_PAYLOAD:
             return data
-    elif kind in SCALARS and (atom := _encode_atom(value)):
+    elif kind in SCALARS and (atom := encode_scalar(value)):
         return atom
     elif kind in _BUILTIN:
         stream = pickle_builtin(value)
@@ -152,12 +156,21 @@ def encode_small(value: Any) -> bytes | None:
         is_small = name and value.nbytes < INLINE_LIMIT and (value.ndim < 2 or not value.flags.fnc)
         return pack(Array(name, value.shape, value.tobytes())) if is_small else None  # type: ignore[arg-type]
     if kind in SCALARS:
-        return _encode_atom(value)
+        return encode_scalar(value)
     stream = pickle_builtin(value) if kind in _BUILTIN else None
     return pack(Short(stream, True)) if stream is not None and len(stream) < INLINE_LIMIT else None
 
 
-def _encode_atom(value: Any) -> bytes | None:
+def encode_while_small(values: list[Any]) -> list[bytes]:
+    """The payloads of the values before the first that `encode_small` refuses. Scalars take no Python step each."""
+    if SCALARS.issuperset(map(type, values)) and max(map(length_hint, values), default=0) < _SHORT_TEXT:
+        with suppress(OverflowError, UnicodeEncodeError):
+            return list(map(pack, values))
+    return list(takewhile(bool, map(encode_small, values)))  # type: ignore[arg-type]
+
+
+def encode_scalar(value: Any) -> bytes | None:
+    """The payload of a value of one of the `SCALARS` types, or None if it needs a pickle."""
     try:
         if type(value) is str and len(value) >= INLINE_LIMIT:
             return None

@@ -11,11 +11,10 @@ import pytest
 
 import gpupool
 from gpupool import Batching
-from gpupool.client.connection import Connection
 from gpupool.protocol import messages as m
 from gpupool.protocol import zeromq
 from tests.support import models
-from tests.support.processes import map_threads, wait_until
+from tests.support.processes import map_threads, shared_bytes, wait_until
 
 LOOK_UP = "g (int64[N,L] ids) => (float[N,L] found) <float[4] table = {0, 1, 10, 100}> { found = Gather(table, ids) }"
 TABLE = np.array([0, 1, 10, 100], "f4")
@@ -41,12 +40,12 @@ def spy(owner, name):
 
 @pytest.mark.parametrize("kind", [list, iter])
 def test_a_batch_is_one_item_and_its_results_are_copies_in_order(pool, session, kind):
-    feeds, before = ragged(1500), pool.stats().completed
-    with spy(Connection, "submit") as submit:
-        results = [found for (found,) in session.map(kind(feeds))]
+    feeds, before = ragged(1500), pool.stats()
+    results = [found for (found,) in session.map(kind(feeds))]
     assert [found.tolist() for found in results] == expected(feeds)
     assert all(len(found.base or ()) <= found.nbytes and found.flags.writeable for found in results)
-    assert (submit.call_count < 500, pool.stats().completed - before) == (True, 1500)
+    after = pool.stats()
+    assert (after.batches.count - before.batches.count < 500, after.completed - before.completed) == (True, 1500)
 
 
 def test_a_bad_feed_fails_alone(pool, session):
@@ -114,8 +113,7 @@ def test_a_closed_map_of_an_endless_input_leaves_no_slot_and_no_thread():
         assert map_threads() >= 2
         results.close()
         wait_until(lambda: not map_threads())
-        segment = pool._link.connection().segment
-        wait_until(lambda: not segment.has_pages)
+        wait_until(lambda: not shared_bytes(pool))
 
 
 def test_a_map_whose_pool_ends_says_so_whatever_it_had_yet_to_send():

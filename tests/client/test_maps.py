@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -105,6 +106,49 @@ def test_an_input_may_wait_for_earlier_results(pool):
     assert list(results) == []
 
 
+def test_an_input_may_read_the_results_of_its_earlier_items(pool):
+    made, seen = threading.Event(), queue.SimpleQueue()
+
+    def items():
+        made.wait()
+        value = 1
+        for _ in range(10):
+            yield value
+            value = next(results)
+        seen.put(value)
+
+    results = pool.imap(lambda value: 2 * value, items())
+    made.set()
+    assert seen.get(timeout=20) == 1024
+
+
+def test_a_blocking_map_reads_on_its_own_thread_and_holds_no_item_back_while_the_input_waits(pool, tmp_path):
+    def items():
+        yield from range(3000)
+        wait_until(lambda: len(notes(tmp_path / "log")) == 3000)
+        yield threading.get_ident()
+
+    assert pool.map(lambda item: note(tmp_path / "log", 0) or item, items())[-1] == threading.get_ident()
+
+
+def test_closing_an_imap_skips_at_once_all_that_has_not_started(pool, tmp_path):
+    gate = Gate(tmp_path)
+    results = pool.imap(lambda item: note(tmp_path / "log", item) or gate(), range(100))
+    gate.arrived(2)
+    results.close()
+    pool.stats()
+    gate.open()
+    wait_until(lambda: not (map_threads() or pool.stats().running))
+    assert (len(notes(tmp_path / "log")), list(results)) == (2, [])
+
+
+def test_several_threads_may_read_one_imap(pool):
+    results = pool.imap(abs, range(30_000))
+    with ThreadPoolExecutor(4) as threads:
+        shares = list(threads.map(list, [results] * 4))
+    assert sorted(itertools.chain(*shares)) == list(range(30_000)) and all(each == sorted(each) for each in shares)
+
+
 def test_the_function_is_unpickled_once_in_each_worker(pool, tmp_path):
     class Function:
         def __reduce__(self):
@@ -116,15 +160,27 @@ def test_the_function_is_unpickled_once_in_each_worker(pool, tmp_path):
     assert set(Counter(notes(tmp_path / "log")).values()) == {1}
 
 
-def test_chunks_grow_for_quick_items(pool, monkeypatch):
-    connection, sizes = pool._link.connection(), []
-    submit = connection.submit
-    monkeypatch.setattr(connection, "submit", lambda r, *rest: sizes.append(len(r.items)) or submit(r, *rest))
-    pool.map(abs, range(20_000))
-    assert sizes[0] == 1 and max(sizes) > 50
-    sizes.clear()
-    pool.map(time.sleep, [0.02] * 20)
-    assert sizes == [1] * 20
+def test_quick_items_travel_together_and_slow_ones_alone(pool):
+    def changes_of_worker(pids):
+        return sum(one != other for one, other in itertools.pairwise(pids))
+
+    assert changes_of_worker(pool.map(lambda _: os.getpid(), range(20_000))) < 500
+    assert changes_of_worker(pool.map(lambda _: time.sleep(0.02) or os.getpid(), range(20))) > 5
+
+
+@pytest.mark.parametrize("method", ["map", "imap"])
+@pytest.mark.parametrize("kind", [list, iter])
+def test_a_given_chunksize_is_kept(pool, method, kind):
+    pids = list(getattr(pool, method)(lambda _: time.sleep(0.001) or os.getpid(), kind(range(300)), 7))
+    assert all(len(set(pids[start : start + 7])) == 1 for start in range(0, 300, 7)) and len(set(pids)) == 2
+
+
+def test_scalars_of_every_size_and_kind_keep_their_values(pool):
+    odd = [2**70, -(2**63) - 1, "\ud800", "\U0001f600" * 3000, "x" * 100_000, float("inf"), None, True, b"", ""]
+    for each in odd:
+        items = [*range(700), each, *range(700)]
+        results = pool.map(lambda item: item, items)
+        assert results == items and type(results[700]) is type(each)
 
 
 def test_slow_items_that_land_in_one_chunk_are_shared_out(pool):

@@ -1,7 +1,9 @@
 import asyncio
 import gc
 import pickle
+import random
 import signal
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -90,7 +92,7 @@ def test_items_larger_than_the_bound_still_pass_one_by_one(pool, scarce):
     assert list(map(len, pool.imap(partial(np.zeros, dtype=np.uint8), [40 * MB] * 5, 5))) == [40 * MB] * 5
 
 
-def test_what_is_set_aside_holds_up_neither_unload_nor_join(scarce):
+def test_a_paused_map_holds_up_neither_unload_nor_join(scarce):
     with gpupool.Pool(1, devices="cpu") as pool:
         grower = pool.load(Grower)
         batches, chunks = gpupool.imap(grower.many, range(4600)), pool.imap(grow, range(150), 150)
@@ -102,6 +104,46 @@ def test_what_is_set_aside_holds_up_neither_unload_nor_join(scarce):
         pool.close()
         pool.join()
         assert [result[0] for result in chunks] == list(range(150))
+
+
+def test_a_paused_imap_lets_idle_workers_exit_and_then_goes_on(scarce):
+    with gpupool.Pool(1, devices="cpu", idle_timeout=0.2) as pool:
+        results = pool.imap(grow, range(150), 150)
+        wait_until(lambda: pool.stats().queued and not pool.stats().workers)
+        assert [result[0] for result in results] == list(range(150))
+
+
+class Resizer:
+    """An item is its number, the size of its result, and ballast. A negative size raises."""
+
+    def one(self, item):
+        return item[0], bytes(item[1])
+
+    @gpupool.batched(max_batch=8, length=lambda item: item[0] * 7 % 11)
+    def many(self, items):
+        return list(map(self.one, items))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_map_short_of_credit_answers_every_item_whatever_the_sizes(pool, monkeypatch, tmp_path, seed):
+    limit_free_memory(monkeypatch, tmp_path, 64 * MB)
+    draw, resizer, items = random.Random(seed), pool.load(Resizer), []
+    for _ in range(8):
+        result, ballast = draw.choice([(0, 0), (0, 0), (20_000, 0), (MB, 0), (0, MB), (2 * MB, 20_000)])
+        for _ in range(draw.randrange(1, 30 if result + ballast >= MB else 600)):
+            is_unsendable, raises = draw.random() < 0.01, draw.random() < 0.01
+            items.append((len(items), -1 if raises else result, threading.Lock() if is_unsendable else bytes(ballast)))
+    source, way = draw.choice([list, iter])(items), ["batched", "pinned", "imap", "imap_unordered"][seed % 4]
+    with gpupool.pinned(resizer) as pinned:
+        if way in ("batched", "pinned"):
+            results = gpupool.imap(resizer.many if way == "batched" else pinned.one, source, return_exceptions=True)
+        else:
+            results = getattr(pool, way)(Resizer().one, source, draw.choice([None, 3, 500]), return_exceptions=True)
+        outcomes = (time.sleep(0.05 * (draw.random() < 0.005)) or results.next(20) for _ in items)
+        found = [(each[0], len(each[1])) for each in outcomes if not isinstance(each, Exception)]
+        assert list(results) == []
+    wanted = [(number, size) for number, size, ballast in items if size >= 0 and type(ballast) is bytes]
+    assert (sorted(found) if way == "imap_unordered" else found) == wanted
 
 
 # Single calls

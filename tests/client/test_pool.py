@@ -143,24 +143,6 @@ def test_results_are_released_while_more_keep_coming():
         assert most < 100_000_000
 
 
-@pytest.mark.parametrize("method", ["map", "imap", "map_async"])
-def test_an_interrupt_just_as_a_map_opens_does_not_hang_join(method):
-    with gpupool.Pool(1, devices="cpu") as pool:
-        connection = pool._link.connection()
-        open_map = connection.open_map
-
-        def open_and_be_interrupted(*args):
-            open_map(*args)
-            raise KeyboardInterrupt
-
-        connection.open_map = open_and_be_interrupted
-        with pytest.raises(KeyboardInterrupt):
-            getattr(pool, method)(abs, range(10))
-        assert not connection.maps
-        pool.close()
-        pool.join()
-
-
 def test_interrupts_at_any_moment_leave_the_pool_usable(scripts):
     source = """
         import random, signal, gpupool

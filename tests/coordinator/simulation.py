@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 from unittest import mock
 
@@ -251,8 +251,8 @@ class World:
         self.requests = {}  # by number: the peer that asked, until it is answered
         self.replies = {}
         self.loans = {}  # the segments of those that are unread, by caller and loan
-        self.aside = Counter()  # the items that callers have been told of and not resumed, by caller and map
-        self.had_aside = set()  # the callers that have ever been told so
+        self.map_items = defaultdict(list)  # by caller and map, in order
+        self.was_paused = set()  # the callers that have ever had a map paused
         self.discarded = set()
         self.spawned = 0
         self.wake_at = None
@@ -269,6 +269,10 @@ class World:
 
     def tell(self, caller, message):
         self.core.from_caller(caller, message, self.now)
+        self._note_pauses()
+
+    def _note_pauses(self):
+        self.was_paused.update(call.caller.peer for its_map in self.core.calls.paused for call in its_map.calls)
 
     def unread_loans(self):
         return {loan: segment for (peer, loan), segment in self.loans.items() if peer in self.core.callers}
@@ -311,7 +315,9 @@ class World:
         more.setdefault("priority", 0 if map_id is None else m.MAP_PRIORITY)
         request = m.Submit(call, target, items, [], timeout, retries, map_id, divisible=True, **more)
         if map_id is not None:
-            self.tell(caller, m.OpenMap(map_id))
+            request.first = len(self.map_items[caller, map_id])
+            self.map_items[caller, map_id] += items
+            self.tell(caller, m.OpenMap(map_id, m.LOAN_SLICE))
         self.calls[call], self.arrived[call] = (caller, request), self.now
         self.tell(caller, request)
         return request
@@ -328,12 +334,17 @@ class World:
         if peer in self.core.callers:
             self.tell(self.core.callers[peer], m.Release([loan]))
 
-    def resume(self, peer, map_id, items, at_once=1):
-        self.aside -= {(peer, map_id): items}
-        if peer in self.core.callers:
-            self.tell(self.core.callers[peer], m.Resume(map_id, items, at_once))
+    def grant(self, caller, map_id, credit, in_transit=0):
+        """Renews a map's credit, for a reader that has taken all that it could, but for the last outcomes to arrive."""
+        is_answered = [item in self.answers for item in self.map_items[caller, map_id]]
+        self.tell(caller, m.Credit(map_id, credit, sum(is_answered) - in_transit, [*is_answered, False].index(False)))
+
+    def paused_maps(self):
+        callers = self.core.callers.values()
+        return [(c, key) for c in callers for key, its_map in c.maps.items() if any(x.aside for x in its_map.calls)]
 
     def step(self):
+        self._note_pauses()
         for _ in range(10):
             self.wake_at = self.core.step(self.now)
             for command in self.core.outbox:
@@ -376,17 +387,15 @@ class World:
                     self._answer(reply.call, reply.first, outcomes)
                 else:
                     for call, place in zip(reply.calls, reply.places, strict=True):
-                        self._answer(call, 0, [outcomes[0][place]])
+                        self._answer(call, self.calls[call][1].first, [outcomes[0][place]])
                 if reply.loan is not None:
                     self.loans[peer, reply.loan] = reply.segment
-            case Send(peer, m.SetAside() as aside):
-                self.aside[peer, aside.map_id] += aside.items
-                self.had_aside.add(peer)
             case Send(peer, m.Failed() as failed):
                 self._answer(failed.call, failed.first, [failed.failure.kind] * failed.count)
 
     def _answer(self, call, first, outcomes):
-        items = self.calls[call][1].items[first : first + len(outcomes)]
+        request = self.calls[call][1]
+        items = request.items[first - request.first :][: len(outcomes)]
         for item, outcome in zip(items, outcomes, strict=True):
             assert item not in self.answers, "an item was answered twice"
             assert outcome == item or isinstance(outcome, str), "an item got another's result"

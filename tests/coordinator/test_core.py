@@ -1,3 +1,4 @@
+import math
 import random
 from contextlib import closing
 
@@ -174,10 +175,10 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         caller = pick(self.callers, n)
         self.world.tell(caller, m.Cancel(pick([call for call in caller.calls if call > 0], n // 2) or 0))
 
-    @rule(n=picks, items=st.integers(1, 4))
-    def resume(self, n, items):
-        if aside := pick(self.world.aside, n):
-            self.world.resume(*aside, items, 1 + n % 3)
+    @rule(n=picks, credit=st.sampled_from([-1, 1, m.LOAN_SLICE, math.inf]), in_transit=st.integers(0, 2))
+    def grant(self, n, credit, in_transit):
+        if found := pick([(caller, key) for caller in self.callers for key in caller.maps], n):
+            self.world.grant(*found, credit, in_transit)
 
     @rule(n=picks)
     def release(self, n):
@@ -254,18 +255,18 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             world.settle()
             if self.idle_timeout and not any(call.pin for call in world.core.calls.open):
                 assert not world.workers, "a paused map, or nothing at all, kept the workers awake"
-            while world.aside:
-                self.resume(0, 2)
+            while paused := world.paused_maps():
+                answered = len(world.answers)
+                world.grant(*paused[0], credit=0)
                 world.settle()
+                assert len(world.answers) > answered, "the item that a reader waits for needed credit"
             for caller in self.callers:
                 for pin in list(caller.pins):
                     world.tell(caller, m.ClosePin(pin))
             for (peer, _), starts in world.pinned.items():
                 assert len({worker for worker, _ in starts}) == 1
                 positions = [tuple(map(int, item.split(b"."))) for _, item in starts]
-                if (
-                    peer in world.had_aside
-                ):  # a single call passes a map that waits for its reader, who may be its caller
+                if peer in world.was_paused:  # a single call passes a map whose reader may be its caller
                     of_map = [each for each in positions if world.calls[each[0]][1].map_id is not None]
                     singles = [each for each in positions if each not in of_map]
                     assert (of_map, singles) == (sorted(of_map), sorted(singles))
@@ -306,25 +307,46 @@ TestAnyOrderOfEvents = AnyOrderOfEvents.TestCase
 TestAnyOrderOfEvents.settings = examples(200, stateful_step_count=60)
 
 
-def test_a_map_with_large_results_runs_only_what_its_caller_resumes():
+def flood(world):
+    """Runs all that may run, with results so large that each ends its dispatch."""
+    world.step()
+    while busy := [worker for worker in world.workers.values() if worker.inbox or worker.jobs]:
+        busy[0].advance("flood")
+        world.step()
+
+
+def test_a_map_that_is_out_of_credit_runs_only_what_its_reader_waits_for():
     with closing(World(1)) as world:
         caller = world.join()
-        chunks = [world.submit(caller, size=3, map_id=1) for _ in range(2)]
-        (worker,) = world.workers.values()
-        while len(world.order) < 2:
-            worker.advance("flood")
-            world.step()
-        worker.advance("flood")
+        first, second = (world.submit(caller, size=3, map_id=1).items for _ in range(2))
+        flood(world)
         late, other = world.submit(caller, map_id=1), world.submit(caller)
-        world.settle()
-        assert world.order == [chunks[0].items[0], chunks[1].items[0], *other.items]
-        assert world.aside == {(caller.peer, 1): 5}
-        world.resume(caller.peer, 1, 2)
-        world.settle()
-        assert world.order[3:] == chunks[0].items[1:]
+        flood(world)
+        assert world.order == [first[0], second[0], *other.items]  # the second was staged
+        world.grant(caller, 1, credit=0)
+        flood(world)
+        assert world.order[3:] == [first[1]]
+        world.grant(caller, 1, credit=m.LOAN_SLICE, in_transit=1)  # which that reply uses up
+        flood(world)
+        assert world.order[4:] == [first[2]]
+        world.grant(caller, 1, credit=1)
+        flood(world)
+        assert world.order[5:] == second[1:]
         world.tell(caller, m.CloseMap(1))
         world.settle()
         assert world.answers[late.items[0]] == "cancelled" and not world.core.calls.open
+
+
+def test_a_chunk_that_crosses_the_closing_of_its_map_is_cancelled():
+    with closing(World(1)) as world:
+        caller = world.join()
+        request = world.submit(caller, size=2, map_id=1)
+        world.settle()
+        world.tell(caller, m.CloseMap(1))
+        world.answers.clear()
+        world.tell(caller, request)
+        world.settle()
+        assert list(world.answers.values()) == ["cancelled"] * 2
 
 
 def test_callers_take_turns():

@@ -126,14 +126,13 @@ class Scenarios:
         same(sorted(found + taken), range(8))
 
     def try_an_interrupted_imap_again(self):
-        """It goes on, but for the item that was being handed over, or else says why it cannot."""
+        """It goes on, but for the item that was being handed over."""
         results, found = self.pool.imap(abs, range(8)), []
         try:
             for each in results:
                 found.append(each)
         except KeyboardInterrupt:
-            with suppress(gpupool.GpuPoolError):
-                assert len(found + list(results)) >= 7
+            assert len(found + list(results)) >= 7
             raise
 
     def try_closing_an_imap(self):

@@ -116,9 +116,9 @@ def kill_workers(pool):
 
 
 def map_threads():
-    """How many threads of this process feed or pack a map."""
+    """How many threads of this process own or feed a map."""
     stacks = map(traceback.walk_stack, sys._current_frames().values())
-    return sum(any(frame.f_code.co_qualname.startswith("Map.drive.") for frame, _ in stack) for stack in stacks)
+    return sum(any("/client/maps/" in frame.f_code.co_filename for frame, _ in stack) for stack in stacks)
 
 
 def libraries(pid):

@@ -3,13 +3,12 @@
 - Every item is answered exactly once, by a reply or a `Failed`, and only when no worker can still read it.
 - A large result stays in its worker's segment, on loan, until its callers have copied it and sent a `Release`.
 - Closing a stream runs the user's code, so it is a call. It is its pin's last, and goes ahead of all other ranks.
-- A map's caller cannot know the size of its results when it sends the items. So once a map has had `LOAN_SLICE` bytes
-  since its caller last asked for more, its waiting items are set aside. The caller resumes as many as it has room for.
+- A map's caller cannot know the size of its results when it sends the items, so it gives the map a credit in bytes.
+  While that is used up, the map is paused: its items wait aside, but for the one that its reader is waiting for.
 """
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from operator import attrgetter
 
 from gpupool.coordinator.core.batches import Findings
 from gpupool.coordinator.core.queue import Deadlines, Queue
@@ -165,18 +164,14 @@ class Calls:
         if refusal is not None:
             self.fail(call, 0, size, refusal)
         else:
-            self.queue.push(Piece(call, 0, size, size, key))
-        if its_map is not None:
-            its_map.lent = 0
-            if its_map in self.paused:  # the new items must not overtake those
-                self.set_aside(its_map)
+            self._push(Piece(call, 0, size, size, key), next_in_line=False)
 
     def requeue(self, piece: Piece, next_in_line: bool = True) -> None:
         """Queues a piece again, unless its call has been cancelled or can no longer run."""
         if failure := self._obstacle(piece.call):
             self.fail(piece.call, piece.start, len(piece), failure)
         else:
-            self.queue.push(piece, next_in_line)
+            self._push(piece, next_in_line)
 
     def _obstacle(self, call: OpenCall) -> m.Failure | None:
         """Returns why no worker will run the call, if none will. A retired worker still serves its pins."""
@@ -189,31 +184,30 @@ class Calls:
             return pin.lost
         return pool.failures.get(call.resident)
 
-    def set_aside(self, its_map: MapState) -> None:
-        """Takes a map's items out of the queue, and tells its caller."""
-        pieces = [piece for call in its_map.calls for piece in call.queued]
-        for piece in pieces:
-            self.queue.remove(piece)
-            piece.call.aside.append(piece)
-        if pieces:
-            self.paused.add(its_map)
-            call = pieces[0].call
-            assert call.request.map_id is not None
-            self._outbox.append(Send(call.caller.peer, m.SetAside(call.request.map_id, sum(map(len, pieces)))))
+    def follow_credit(self, its_map: MapState) -> None:
+        """Queues a map's waiting items afresh, the earliest first, or sets aside those that it has no credit for."""
+        pieces: list[Piece] = []
+        for call in its_map.calls:
+            pieces += call.queued + call.aside
+            call.aside.clear()
+            for piece in list(call.queued):
+                self.queue.remove(piece)
+        self.paused.discard(its_map)
+        for piece in sorted(pieces, key=_position):
+            self._push(piece, next_in_line=False)
 
-    def resume(self, its_map: MapState, request: m.Resume) -> None:
-        its_map.lent, wanted = 0, request.items
-        for piece in [piece for call in its_map.calls for piece in sorted(call.aside, key=attrgetter("start"))]:
-            if not wanted:
-                break
-            piece.call.aside.remove(piece)
-            if len(piece) > wanted:
-                piece.call.aside.append(piece.cut_after(wanted))
-            wanted -= len(piece)
-            piece.limit = min(piece.limit, request.at_once)
-            self.requeue(piece, next_in_line=False)
-        if not any(call.aside for call in its_map.calls):
-            self.paused.discard(its_map)
+    def _push(self, piece: Piece, next_in_line: bool) -> None:
+        its_map = piece.call.map
+        if its_map is None or its_map.credit > 0:
+            self.queue.push(piece, next_in_line)
+            return
+        self.paused.add(its_map)
+        if _position(piece) != its_map.awaited:
+            piece.call.aside.append(piece)
+            return
+        if len(piece) > piece.limit:
+            piece.call.aside.append(piece.cut_after(piece.limit))
+        self.queue.push(piece, next_in_line)
 
     # Answers
 
@@ -249,8 +243,8 @@ class Calls:
             piece.attempts = 0
         if loan is not None:
             self.loans.lend(worker, replies, loan)
-            if call.map is not None:
-                call.map.lent += harvest.lends
+        if call.map is not None:
+            call.map.charge(len(harvest.outcomes) + harvest.lends)
 
     def fail(self, call: OpenCall, start: int, items: int, failure: m.Failure) -> None:
         """Fails items of a call that are in no queue and no flight."""
@@ -279,6 +273,8 @@ class Calls:
 
     def _end_items(self, call: OpenCall, items: int) -> None:
         call.unfinished -= items
+        if call.map is not None:
+            call.map.answered += items
         if call.unfinished:
             return
         caller = call.caller
@@ -337,6 +333,11 @@ class Calls:
             pin.worker.pins.remove(pin)
             if not pin.is_stream and pin.version < pin.worker.versions.get(pin.resident, 0):
                 self._outbox.append(Send(pin.worker.peer, m.DropPin(pin.caller.peer, pin.key)))
+
+
+def _position(piece: Piece) -> int:
+    """Returns the position of a piece's first item in its map."""
+    return piece.call.request.first + piece.start
 
 
 def _batch_replies(pieces: list[Piece], outcomes: bytes, segment: int, loan: int | None) -> dict[Caller, m.BatchReply]:

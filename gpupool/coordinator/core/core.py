@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterable
 
-from gpupool.coordinator.core.calls import Calls
+from gpupool.coordinator.core.calls import CANCELLED, Calls
 from gpupool.coordinator.core.residents import UNLOADED, Asker, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
 from gpupool.coordinator.core.state import Caller, MapState, Pin, PoolState, ProtocolError, Send, Worker, WorkerState
@@ -109,9 +109,13 @@ class Core:
 
     def from_caller(self, caller: Caller, message: m.FromCaller, now: float) -> None:
         match message:
+            case m.Submit() if message.map_id is not None and message.map_id not in caller.maps:
+                # One of the caller's threads has closed the map while another was sending.
+                failed = m.Failed(message.call, message.first, len(message.items), CANCELLED)
+                self.outbox.append(Send(caller.peer, failed))
             case m.Submit():
-                if message.call in caller.calls or (message.map_id is not None and message.map_id not in caller.maps):
-                    raise ProtocolError("a call was repeated, or names a map that is not open")
+                if message.call in caller.calls:
+                    raise ProtocolError("a call was repeated")
                 if message.call < 0 or message.target.call_kind is m.CallKind.CLOSE:
                     raise ProtocolError("only the pool closes a stream, and numbers its calls below 0")
                 if (message.key or message.packed) and (len(message.items) != 1 or message.batching is None):
@@ -120,13 +124,15 @@ class Core:
             case m.Release():
                 self.calls.loans.release(caller, message.loans)
             case m.OpenMap():
-                caller.maps.setdefault(message.map_id, MapState())
+                caller.maps.setdefault(message.map_id, MapState(credit=message.credit))
             case m.CloseMap():
                 if message.map_id in caller.maps:
                     self.scheduler.close_map(caller, message.map_id)
-            case m.Resume():
-                if message.map_id in caller.maps:
-                    self.calls.resume(caller.maps[message.map_id], message)
+            case m.Credit():
+                if its_map := caller.maps.get(message.map_id):
+                    its_map.renew(message)
+                    if its_map.credit <= 0 or its_map in self.calls.paused:
+                        self.calls.follow_credit(its_map)
             case m.OpenPin():
                 caller.pins.setdefault(message.pin, Pin(caller, message.pin))
             case m.ClosePin():
@@ -320,7 +326,7 @@ class Core:
         """Makes the decisions that are not about single calls. Returns when to look again."""
         bridged_until, sleep_at = self._watch_callers(now), self._watch_idleness(now)
         if self._unsettled or now >= self._reconcile_at:
-            if self.residents.is_any_unloading:  # an unload must not wait for a map's reader to resume its items
+            if self.residents.is_any_unloading:  # an unload must not wait for a map's reader
                 for call in [call for its_map in self.calls.paused for call in its_map.calls if call.aside]:
                     if call.resident is not None and not self.residents.is_usable(call.resident):
                         self.calls.fail_waiting(call, UNLOADED)

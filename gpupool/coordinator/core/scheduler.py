@@ -52,7 +52,7 @@ class Scheduler:
     # Events from callers
 
     def close_map(self, caller: Caller, key: int) -> None:
-        for call in list(caller.maps[key].calls):  # nobody is left to resume them
+        for call in list(caller.maps[key].calls):
             self.cancel(call)
         self._calls.paused.discard(caller.maps[key])
         for peer in caller.maps.pop(key).told.keys() & self._workers.keys():
@@ -116,8 +116,6 @@ class Scheduler:
 
         failure = _BATCH_RAISED if report.batch_raised else report.device_error
         self._settle(worker, flight, failure, now, report.run_seconds)
-        if call.map is not None and call.map.lent > LOAN_SLICE:
-            self._calls.set_aside(call.map)
         if flights:
             flights[0].since = now
         self._just_ended = worker, flight
@@ -160,8 +158,14 @@ class Scheduler:
                 keep_apart(pieces)
             elif failure is not None:
                 self._blame(first, failure)
+        # The rest of a chunk that has stopped for the size of its results is shared out, so that they come in order.
+        is_too_large = first.start < first.stop and harvest.lends > LOAN_SLICE and flight.call.pin is None
+        if is_too_large:
+            first.limit = max(harvest.done, 1)
         if first.start < first.stop or flight.call.pin is not None:
             self._land(flight)
+        if (its_map := flight.call.map) is not None and (is_too_large or its_map.credit <= 0):
+            self._calls.follow_credit(its_map)
 
     def _land(self, flight: Flight) -> None:
         """Queues again what is left of a flight that is over, and lets its pins go on."""

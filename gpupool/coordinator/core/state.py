@@ -3,6 +3,7 @@
 They are msgspec structs, which are built in C, as each call makes several. Each gets a new copy of a mutable default.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator
 from enum import Enum
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct, field
 
 from gpupool.protocol.journal import Harvest, Page, Position
-from gpupool.protocol.messages import Failure, Limits, Listener, Overlap, Record, Source, Submit
+from gpupool.protocol.messages import Credit, Failure, Limits, Listener, Overlap, Record, Source, Submit
 
 _MOST_SKIPPED = 100_000
 
@@ -56,7 +57,20 @@ class MapState(Struct, eq=False):
     preludes: list[bytes] = []  # all that its chunks have brought
     told: dict[int, int] = {}  # by worker: how many of those it has been sent
     calls: dict["OpenCall", None] = {}  # its open chunks, the oldest first
-    lent: int = 0  # bytes of large results since its caller last asked for more
+    credit: float = math.inf  # the bytes of results that may yet be sent
+    awaited: int = 0  # the position of the item that needs no credit
+    answered: int = 0  # items
+    unheard: list[tuple[int, int]] = []  # of each reply since the last `Credit`: `answered` after it, and its bytes
+
+    def charge(self, size: int) -> None:
+        if self.credit < math.inf:
+            self.credit -= size
+            self.unheard.append((self.answered, size))
+
+    def renew(self, grant: Credit) -> None:
+        """Takes a new credit, less the replies that were still on their way when the caller granted it."""
+        self.unheard = [(answered, size) for answered, size in self.unheard if answered > grant.received]
+        self.credit, self.awaited = grant.credit - sum(size for _, size in self.unheard), grant.awaited
 
 
 class Pin(Struct, eq=False):
@@ -102,7 +116,7 @@ class OpenCall(Struct, eq=False):
     is_close: bool  # it closes a stream; the pool has made it, and nobody waits for its answer
     cancelled: bool = False
     queued: list["Piece"] = []
-    aside: list["Piece"] = []  # of a map: pieces that wait for a `Resume`
+    aside: list["Piece"] = []  # of a map: pieces that wait for credit
 
 
 class Piece(Struct, eq=False):

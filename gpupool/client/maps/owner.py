@@ -1,0 +1,357 @@
+"""One map on its way. Its owner takes events from a queue, changes the map's state, and sends what may go.
+
+The headings below say which threads run what. An exception such as KeyboardInterrupt can reach the owner only in a
+blocking map, which it ends. So a change that is left half done never has to be mended.
+"""
+
+import _thread
+import queue
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from gpupool.client.encoding import Work
+from gpupool.client.maps.flow import Arrival, Cutter, Flow, Parcel
+from gpupool.client.maps.inputs import Entry, Input, Preludes
+from gpupool.client.replies import Outcome
+from gpupool.errors import PoolBroken
+from gpupool.protocol.messages import CloseMap, Credit, Failure
+from gpupool.reentry import Bell, Reentered, start_thread
+from gpupool.values.payloads import Itself
+
+T = TypeVar("T")
+
+_CANCELLED = Failure("cancelled", "the map was cancelled")
+_JOINED_IN_PART = (
+    "the pool was joined when this imap had been read in part, so the rest of its input, "
+    "which may be endless, was not read. Finish reading an imap before join()."
+)
+
+
+class _Replied(NamedTuple):
+    call: int
+    first: int
+    outcomes: list[Outcome]
+    seconds: float
+    size: int
+
+
+_Note = Enum("_Note", "READ JOINED ABANDONED CANCELLED CLOSED")
+_Event = _Replied | Arrival | Failure | _Note  # an arrival has been taken, and a failure has ended the pool
+
+
+class _Sink:
+    """Turns the replies to a map's calls into events. The connection holds it until the last of those calls ends."""
+
+    def __init__(self, post: Callable[[_Event], None]) -> None:
+        self._post = post
+
+    def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
+        self._post(_Replied(call, first, outcomes, seconds, size))
+
+
+class Map:
+    def __init__(self, work: Work, source: Input, flow: Flow, cutter: Cutter) -> None:
+        self.connection = work.connection
+        self.connection.raise_if_ended()
+        self.total, self.is_in_memory = source.total, source.is_in_memory
+        self.output = flow.output
+        self.is_over = False  # nothing more will join the output
+        self.end_error: Outcome = None  # what ended it early, to be raised after the last outcome
+        self._id = self.connection.new_id()
+        self._keeper = work.keeper
+        self._input = source
+        self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()  # looked up only now, for gevent's replacement
+        self._readers, self._room = Bell(), Bell()  # wake the readers, and the feeder
+        self._owner = self._feeder = _thread.get_ident()
+        self._is_closed = self._is_cancelled = self._is_freed = False
+
+        # Only the owner changes the rest.
+        self._flow = flow
+        self._cutter = cutter
+        self._sink = _Sink(self._events.put)
+        self._sent: dict[int, Parcel] = {}  # by call
+        self._preludes: deque[Preludes] = deque()  # that no call has carried yet
+        self._prelude_slots: list[int] = []
+        self._has_reader = True
+        self._received = 0  # outcomes from the pool
+        self._told = flow.terms  # as the coordinator last heard them
+
+    # On the thread that makes the map
+
+    def open(self, in_order: bool) -> None:
+        """Makes the map known to the pool, whose `join` now waits for it. So `close` it on any exception."""
+        self._flow.in_order = in_order
+        self._input.add_preludes()
+        self._set_limits()
+        self.connection.open_map(self._id, self, self._flow.grant)
+
+    def start_owner(self, job: Callable[[], object] | None = None) -> None:
+        self._owner = start_thread(partial(self.own, job or self._step_to_the_end))
+
+    def start_feeder(self) -> None:
+        self._feeder = start_thread(self._feed_to_the_end)
+
+    # On the feeder
+
+    def _feed_to_the_end(self) -> None:
+        source = self._input
+        try:
+            while not source.has_ended:
+                self._room.wait_for(lambda: source.has_room() or source.has_ended)
+                self._feed()
+        except BaseException as error:
+            source.end(error)
+            self._events.put(_Note.READ)
+        if self._is_freed:
+            source.discard()
+
+    def feed_or_wait(self) -> None:
+        """Is one step of a feeder that also reads the output: the caller of a blocking map."""
+        self._room = self._readers
+        self.connection.raise_if_inherited()
+        self._readers.wait_for(lambda: self.output or self.is_over or self._input.has_room())
+        self._feed()
+
+    def _feed(self) -> None:
+        if self._input.has_room():
+            self._input.read()
+            self._input.goal = self._input.most_count  # until the owner wakes, and sets the next
+            self._events.put(_Note.READ)
+
+    # On any thread
+
+    def take(self, arrival: Arrival) -> None:
+        """Says that a reader has begun on an arrival. Saying so again does no harm."""
+        self._events.put(arrival)
+
+    def wait(self, timeout: float | None) -> bool:
+        """Waits for an arrival or the end, and returns False after `timeout`."""
+
+        def is_ready() -> bool:
+            is_stuck = self._would_wait_for_itself()
+            if self.output or self.is_over:
+                return True
+            if is_stuck:
+                raise Reentered("this map")
+            return False
+
+        self.connection.raise_if_inherited()
+        return self._readers.wait_for(is_ready, timeout)
+
+    def _would_wait_for_itself(self) -> bool:
+        """The feeder may wait for the items that it has read, unless their chunk waits for more."""
+        if _thread.get_ident() != self._feeder or self.is_in_memory:
+            return self.needs_this_thread()
+        self._events.put(_Note.READ)
+        unit = self._flow.chunksize or 1
+        return self.needs_this_thread() and self._flow.ready >= self._input.count // unit * unit
+
+    def needs_this_thread(self) -> bool:
+        """Whether the map cannot end without this thread, which therefore must not wait for that."""
+        thread = _thread.get_ident()
+        is_feeder = thread == self._feeder and not self.is_in_memory and not self._input.has_ended
+        return (thread == self._owner or is_feeder) and not self._is_closed
+
+    def finish(self) -> None:
+        """Lets the map run to its end although nobody is reading, for `Pool.join`."""
+        self._events.put(_Note.JOINED)
+
+    def abandon(self) -> None:
+        """Notes that the reader has gone. If it never read, it wanted the side effects, so the items still run."""
+        self._events.put(_Note.ABANDONED)
+
+    def cancel(self) -> None:
+        """Skips all that has not started. The reader gets the rest, and then `CancelledError`."""
+        self._is_cancelled = True
+        self._events.put(_Note.CANCELLED)
+        self.connection.send(CloseMap(self._id))
+
+    def abort(self, failure: Failure) -> None:
+        """Ends the map because its pool has ended."""
+        self._events.put(_CANCELLED if self._is_cancelled else failure)
+
+    def close(self) -> None:
+        """Skips all that has not started, and lets the map's threads end. It is harmless to repeat."""
+        self.is_over = True
+        self._input.end()
+        if not self._is_closed:
+            self.connection.send(CloseMap(self._id))
+        self.connection.maps.pop(self._id, None)
+        self._is_closed, self._keeper = True, None
+        self._events.put(_Note.CLOSED)
+        self._readers.ring()
+        self._room.ring()
+
+    # On the owner
+
+    def own(self, job: Callable[[], T]) -> T:
+        """Does a job that calls `step` until the map is over, and then frees all that the map holds."""
+        try:
+            return job()
+        finally:
+            self.close()
+            self._free_slots()
+
+    def _step_to_the_end(self) -> None:
+        try:
+            while not self.is_over:
+                self.step()
+        except BaseException as error:
+            self.end_error = error
+
+    def step(self) -> None:
+        """Handles the events, or waits for one if there is nothing to read. Then it sends all that may go."""
+        source, flow = self._input, self._flow
+        has_items = source.has_room() if source.is_in_memory else source.count >= source.goal
+        self._handle_events(0 if has_items and flow.has_input else self._cutter.patience())
+        if self.is_over:
+            return
+        self._set_limits()
+        if source.is_in_memory and source.has_room():
+            source.read()
+        self._collect()
+        self._send_parcels()
+        self._hand_out()
+
+    def _handle_events(self, timeout: float | None) -> None:
+        if timeout != 0:
+            with suppress(queue.Empty):
+                self._handle(self._events.get(timeout=timeout))
+        while not self._events.empty() and not self.is_over:
+            self._handle(self._events.get())
+
+    def _handle(self, event: _Event) -> None:
+        flow = self._flow
+        match event:
+            case _Replied():
+                self._settle(event)
+            case Arrival():
+                flow.note_taken(event)
+            case Failure():
+                flow.fill_output()
+                self.end_error, self.is_over = event, True
+            case _Note.JOINED:
+                if flow.is_lazy and flow.taken and self.total is None:
+                    self._stop_reading(ValueError(_JOINED_IN_PART))
+                flow.is_lazy = False
+            case _Note.ABANDONED:
+                self._has_reader = flow.is_lazy = False
+                if flow.taken:
+                    self.close()
+            case _Note.CANCELLED:
+                self._stop_reading(_CANCELLED)
+
+    def _set_limits(self) -> None:
+        source, flow = self._input, self._flow
+        source.most_count, source.most_size = self._cutter.most_read(), flow.most_read_bytes
+        source.goal = max(min(self._cutter.goal(), source.most_count), flow.read + 1)
+        flow.is_stalled = not flow.has_input or flow.read >= source.most_count or flow.read_bytes >= source.most_size
+
+    def _collect(self) -> None:
+        """Gives the cutter what has been read."""
+        source, flow = self._input, self._flow
+        if not flow.has_input:
+            return
+        has_ended = source.has_ended
+        items = size = 0
+        for entry in source.collect():
+            if isinstance(entry, Entry):
+                self._cutter.add(entry)
+                items, size = items + entry.count, size + entry.size
+            elif isinstance(entry, Preludes):
+                self._prelude_slots += entry.slots
+                self._preludes.append(entry)
+            else:
+                flow.answer(entry.position, [entry.error], 0)
+                items += 1
+        if items:
+            flow.note_read(items, size)
+        if has_ended:
+            flow.has_input, flow.has_input_failed = False, source.error is not None
+            self.end_error = source.error
+
+    def _stop_reading(self, error: Outcome) -> None:
+        self._collect()
+        if self._flow.has_input:
+            self._flow.has_input, self.end_error = False, error
+            self._input.end()
+            self._room.ring()
+
+    def _send_parcels(self) -> None:
+        flow, is_holding = self._flow, False
+        self._set_limits()
+        while parcel := self._cutter.cut():
+            is_holding = self._send(parcel)
+            self._set_limits()
+        if self._sent and flow.terms != self._told:
+            self._told = flow.terms
+            self.connection.send(Credit(self._id, flow.grant, self._received, flow.taken))
+        elif is_holding:
+            self.connection.flush()
+
+    def _send(self, parcel: Parcel) -> bool:
+        """Returns whether a message may be waiting in the outbox, for others that it can merge with."""
+        call, slots = self.connection.new_id(), list[int]()
+        try:
+            request = self._cutter.request(parcel, call, slots)
+        except Exception as error:  # a batch could not be merged, for want of memory
+            self.connection.segment.free(slots)
+            if self._cutter.settle(parcel, 0, [error], 0.0, 0):
+                self._free_arguments(parcel)
+            return True
+        request.map_id, parcel.owed = self._id, len(request.items)
+        self._sent[call] = parcel
+        self._flow.calls += 1
+        while self._preludes and self._preludes[0].position <= max(entry.position for entry in parcel.entries):
+            request.preludes += self._preludes.popleft().payloads
+        with suppress(PoolBroken):  # `abort` follows
+            self.connection.submit(request, self._sink, slots, hold=request.key is not None)
+        return request.key is not None
+
+    def _settle(self, reply: _Replied) -> None:
+        parcel = self._sent.get(reply.call)
+        if parcel is None or reply.first in parcel.answered:
+            return
+        outcomes: list[Any] = reply.outcomes
+        if Itself in map(type, outcomes):
+            outcomes = [self._keeper if type(outcome) is Itself else outcome for outcome in outcomes]
+        parcel.answered.add(reply.first)
+        parcel.owed -= len(outcomes)
+        self._received += len(outcomes)
+        is_settled = self._cutter.settle(parcel, reply.first, outcomes, reply.seconds, reply.size)
+        if parcel.owed <= 0:
+            del self._sent[reply.call]
+            self._flow.calls -= 1
+            if is_settled:
+                self._free_arguments(parcel)
+
+    def _free_arguments(self, parcel: Parcel) -> None:
+        self._flow.freed_bytes += sum([entry.size for entry in parcel.entries])
+        self.connection.segment.free([slot for entry in parcel.entries for slot in entry.slots])
+
+    def _hand_out(self) -> None:
+        """Wakes the readers if there are new outcomes, and the feeder if there is room."""
+        flow = self._flow
+        flow.fill_output()
+        if not self._has_reader:
+            self.output.clear()
+        if not flow.has_input and not self._sent:
+            self.is_over = True
+        if self.output:
+            self._readers.ring()
+        if self._input.has_room():
+            self._room.ring()
+
+    def _free_slots(self) -> None:
+        """Frees the slots once the calls under way have ended, as a worker may still read them until then."""
+        self._is_freed = True
+        self._input.discard()
+        entries = self._cutter.unsent() + [entry for parcel in self._sent.values() for entry in parcel.entries]
+        if slots := {*self._prelude_slots, *(slot for entry in entries for slot in entry.slots)}:
+            weakref.finalize(self._sink, self.connection.segment.free, list(slots)).atexit = False
+        del self._sink, self._sent, self._cutter

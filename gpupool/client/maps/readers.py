@@ -1,0 +1,218 @@
+"""The three readers of a map's output: for `map`, `map_async` and `imap`. They unpickle the results.
+
+`gather` and `IMapIterator` run on the user's threads, and `MapResult` gathers on the map's owner.
+"""
+
+import multiprocessing
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from gpupool.client.connection import Connection
+from gpupool.client.maps.flow import Arrival
+from gpupool.client.maps.owner import Map
+from gpupool.client.replies import Outcome, resolve
+from gpupool.client.results import AsyncResult, Callback
+from gpupool.reentry import Reentered, unless_exiting
+from gpupool.values.payloads import SCALARS, Array, decode
+
+T = TypeVar("T")
+_PLAIN = {*SCALARS, Array}  # outcomes that cannot fail to decode
+
+
+def _progress_bar(source: Map, wanted: bool) -> Any:
+    if not wanted:
+        return None
+    from tqdm.auto import tqdm
+
+    return tqdm(total=source.total)
+
+
+def gather(source: Map, return_exceptions: bool, progress: bool) -> list[Any]:
+    """Runs a blocking map. This thread owns it if the input is in memory, and otherwise feeds it."""
+    bar = _progress_bar(source, progress)
+    try:
+        source.open(in_order=False)
+        if source.is_in_memory:
+            succeeded, value = source.own(partial(_collect, source, source.step, return_exceptions, bar))
+        else:
+            source.start_owner()
+            succeeded, value = _collect(source, source.feed_or_wait, return_exceptions, bar)
+    except BaseException:
+        source.close()
+        raise
+    finally:
+        if bar is not None:
+            bar.close()
+    if succeeded:
+        results: list[Any] = value
+        return results
+    try:
+        raise value
+    finally:
+        del value  # or the traceback and the exception would hold each other, and the pool
+
+
+def _collect(source: Map, step: Callable[[], None], return_exceptions: bool, bar: Any) -> tuple[bool, Any]:
+    """Gives (True, the results) or (False, the exception). As in multiprocessing, all items run even if one fails."""
+    parts: dict[int, list[Any]] = {}
+    first_error: tuple[int, BaseException] | None = None
+    is_over = False
+    while not is_over:
+        step()
+        is_over = source.is_over
+        while source.output:
+            arrival = source.output.popleft()
+            parts[arrival.first], failed = _values_of(arrival.outcomes)
+            if failed and not return_exceptions:
+                if first_error is None or arrival.first < first_error[0]:
+                    first_error = arrival.first, failed[0]
+                del parts[arrival.first]
+            if bar is not None:
+                bar.update(len(arrival.outcomes))
+    if source.end_error is not None:
+        return resolve(source.end_error)
+    if first_error is not None:
+        return False, first_error[1]
+    return True, [result for first in sorted(parts) for result in parts[first]]
+
+
+def _values_of(outcomes: deque[Outcome]) -> tuple[list[Any], list[BaseException]]:
+    """Gives each outcome's result or exception, and the exceptions by themselves."""
+    kinds = set(map(type, outcomes))
+    if kinds <= _PLAIN:
+        return list(outcomes if kinds <= SCALARS else map(decode, outcomes)), []
+    resolved = list(map(resolve, outcomes))
+    return [value for _, value in resolved], [value for succeeded, value in resolved if not succeeded]
+
+
+class MapResult(AsyncResult[list[T]]):
+    """What `map_async` returns."""
+
+    def __init__(self, connection: Connection, callback: Callback, error_callback: Callback) -> None:
+        super().__init__(connection, callback, error_callback)
+        self._ending: tuple[bool, Any] = (False, None)
+        self._source: Map | None = None
+
+    def start(self, source: Map) -> None:
+        self._source = source
+        try:
+            source.open(in_order=False)
+            source.start_owner(partial(self._gather, source))
+        except BaseException:
+            source.close()
+            raise
+
+    def _gather(self, source: Map) -> None:
+        try:
+            ending = _collect(source, source.step, return_exceptions=False, bar=None)
+        except BaseException as error:
+            ending = False, error
+        self.end(*ending)
+
+    def wait(self, timeout: float | None = None) -> None:
+        if not self.ready() and self._source is not None and self._source.needs_this_thread():
+            raise Reentered("this map")
+        super().wait(timeout)
+
+    def end(self, succeeded: bool, value: Any) -> None:
+        self._ending = succeeded, value
+        self._end()
+
+    def _resolve(self) -> tuple[bool, Any]:
+        return self._ending
+
+
+class IMapIterator(Generic[T]):
+    """What `imap` returns. An item's exception is raised in its turn, and later items can still be read.
+
+    Each outcome leaves the output in a single step, so several threads may read, and Ctrl-C loses one at most.
+    """
+
+    def __init__(self, source: Map, in_order: bool, return_exceptions: bool, progress: bool) -> None:
+        self._source = source
+        self._return_exceptions = return_exceptions
+        self._outcomes: deque[Outcome] = deque()  # of the arrival that is being read
+        self._is_closed = False
+        self._bar = _progress_bar(source, progress)
+        try:
+            source.open(in_order)
+            source.start_owner()
+            if not source.is_in_memory:
+                source.start_feeder()
+        except BaseException:
+            self.close()
+            raise
+
+    def __iter__(self) -> "IMapIterator[T]":
+        return self
+
+    def next(self, timeout: float | None = None) -> T:
+        succeeded, value = resolve(self._next_outcome(timeout))
+        if self._bar is not None:
+            self._bar.update()
+        if succeeded or self._return_exceptions:
+            result: T = value
+            return result
+        if isinstance(value, StopIteration):  # it would end the caller's loop in silence
+            raise RuntimeError("the mapped function raised StopIteration") from value
+        raise value
+
+    __next__ = next
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether `next` can now return or raise without waiting."""
+        return self._first_arrival() is not None or self._source.wait(timeout)
+
+    @unless_exiting
+    def close(self) -> None:
+        """Skips the items that have not started."""
+        self._is_closed = True
+        if not self._source.connection.inherited:
+            self._source.close()
+        self._source.output.clear()
+        self._outcomes.clear()
+        if self._bar is not None:
+            self._bar.close()
+
+    @unless_exiting
+    def __del__(self) -> None:
+        source = vars(self).get("_source")  # Ctrl-C can leave it without one
+        if source is not None and not source.is_over and not source.connection.inherited:
+            source.abandon()
+
+    def _next_outcome(self, timeout: float | None) -> Outcome:
+        source = self._source
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            source.connection.raise_if_inherited()
+            try:
+                return self._outcomes.popleft()
+            except IndexError:
+                is_over = source.is_over
+            if self._is_closed:
+                raise StopIteration
+            if arrival := self._first_arrival():
+                source.take(arrival)
+                self._outcomes = arrival.outcomes
+            elif is_over:
+                break
+            elif not source.wait(None if deadline is None else deadline - time.monotonic()):
+                raise multiprocessing.TimeoutError
+        if self._bar is not None:
+            self._bar.close()
+        error, source.end_error = source.end_error, None
+        raise StopIteration if error is None else resolve(error)[1]
+
+    def _first_arrival(self) -> Arrival | None:
+        """Gives the first arrival that has outcomes left, and removes those before it."""
+        output = self._source.output
+        while output:
+            with suppress(IndexError, ValueError):  # another reader has removed it
+                if (arrival := output[0]).outcomes:
+                    return arrival
+                output.remove(arrival)
+        return None
