@@ -8,6 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from gpupool.batching.packing import Cost
 from gpupool.coordinator.core.core import Linger
+from gpupool.coordinator.core.state import SERVES_PINS, SERVING
 from gpupool.coordinator.core.supervisor import START_ATTEMPTS
 from gpupool.protocol import messages as m
 from tests.coordinator.simulation import World
@@ -32,10 +33,10 @@ def could_run(world, worker):
         if not call.queued or (group and world.now < call.arrived + group.limits.max_wait):
             continue
         if call.pin is None or call.pin.worker is None:
-            is_mine = worker.serving and call.pin is None
+            is_mine = worker.state is SERVING and call.pin is None
         else:
             is_only = [each for each in call.pin.calls if each.queued] == [call]
-            is_mine = call.pin.worker is worker and worker.serves_pins and call.pin not in flying and is_only
+            is_mine = call.pin.worker is worker and worker.state in SERVES_PINS and call.pin not in flying and is_only
         if is_mine:
             yield call
 
@@ -227,7 +228,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             elif not replies[request].failure:
                 last[resident] = {recipe}
         for worker in self.world.workers.values():
-            for resident in worker.residents if worker.record.serving else ():
+            for resident in worker.residents if worker.record.state is SERVING else ():
                 assert worker.broadcasts.get(resident) in last.get(resident, {None})
 
     @invariant()

@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry
 
 import gpupool
 from gpupool import StartupError
+from gpupool.coordinator.core.state import SERVING
 from gpupool.coordinator.core.supervisor import BUILD_ATTEMPTS
 from gpupool.prometheus import PoolCollector
 from gpupool.protocol import messages as m
@@ -163,7 +164,7 @@ def test_while_another_worker_has_the_resident_it_serves_and_the_lost_seat_comes
         assert [seat.lost is None for seat in world.core.supervisor.seats] == [False, True]
         world.unbuildable.clear()
         world.settle()
-        assert [worker.serving for worker in world.core.workers.values()] == [True, True]
+        assert [worker.state is SERVING for worker in world.core.workers.values()] == [True, True]
         assert not any(seat.lost for seat in world.core.supervisor.seats)
 
 
@@ -174,7 +175,7 @@ def test_once_no_worker_has_the_resident_the_others_get_every_seat():
             worker.die()
             world.settle(until=world.now + 60)
         assert outcomes(world, caller, bad, good) == ["startup", "answered"]
-        assert [worker.serving for worker in world.core.workers.values()] == [True, True]
+        assert [worker.state is SERVING for worker in world.core.workers.values()] == [True, True]
 
 
 def test_a_call_that_wakes_the_pool_waits_for_a_new_attempt():

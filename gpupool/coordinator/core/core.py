@@ -8,7 +8,20 @@ from collections.abc import Callable, Iterable
 from gpupool.coordinator.core.calls import CANCELLED, Calls
 from gpupool.coordinator.core.residents import UNLOADED, Asker, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
-from gpupool.coordinator.core.state import Caller, MapState, Pin, PoolState, ProtocolError, Send, Worker, WorkerState
+from gpupool.coordinator.core.state import (
+    ENDING,
+    KILLED,
+    SERVING,
+    STARTING,
+    UP,
+    Caller,
+    MapState,
+    Pin,
+    PoolState,
+    ProtocolError,
+    Send,
+    Worker,
+)
 from gpupool.coordinator.core.stats import distinct_names, worker_stats
 from gpupool.coordinator.core.supervisor import Supervisor
 from gpupool.protocol import messages as m
@@ -254,7 +267,7 @@ class Core:
     def _tell_of_listeners(self, workers: Iterable[Worker]) -> None:
         """Lets workers know which log records each caller wants."""
         listeners = m.Listeners(self.listeners())
-        self.outbox += [Send(worker.peer, listeners) for worker in workers if worker.state is not WorkerState.STARTING]
+        self.outbox += [Send(worker.peer, listeners) for worker in workers if worker.state is not STARTING]
 
     # Workers
 
@@ -293,7 +306,7 @@ class Core:
 
     def worker_hung_up(self, worker: Worker, now: float) -> None:
         """Notes that a worker's channel has closed. It gets a moment to exit, as its status tells the cause."""
-        if worker.state is not WorkerState.STOPPING:
+        if worker.state not in ENDING:
             worker.mute_since, self._unsettled = now, True
 
     def worker_gone(self, worker: Worker, cause: str, now: float) -> None:
@@ -307,7 +320,7 @@ class Core:
         """Acts on all that has come in. Returns when it must be called again, or None if only after another event."""
         workers = self.workers.values()
         for worker in workers:
-            if not worker.serving:
+            if worker.state is not SERVING:
                 self._unsettled = True
         # Most steps only move calls along, and every line here adds to each call's latency.
         if self._unsettled or now >= self._supervise_at or self._closing or self._idle_timeout:
@@ -316,7 +329,7 @@ class Core:
         if self.calls.loans.untold:
             self.calls.loans.tell_lenders()
         for worker in workers:
-            if worker.flights and not worker.killed:
+            if worker.flights and worker.state is not KILLED:
                 wake_at = min(wake_at, self.scheduler.watch(worker, now))
                 if worker.overdue is not None:
                     self.supervisor.replace(worker, now, f"its call {worker.overdue.what}")
@@ -403,6 +416,6 @@ class Core:
             return False
         generation = self.supervisor.generation
         return not self.supervisor.wanted or any(
-            worker.state is WorkerState.UP and worker.was_ready and worker.generation == generation
+            worker.state in UP and worker.was_ready and worker.generation == generation
             for worker in self.workers.values()
         )

@@ -5,11 +5,11 @@ workers serve without it. Now and then one of them tries again. Once one has it,
 """
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from gpupool.coordinator.core.calls import Calls
 from gpupool.coordinator.core.residents import AT_ONCE, Asker, Resident, Residents
-from gpupool.coordinator.core.state import Announce, Command, Send, Worker, WorkerState
+from gpupool.coordinator.core.state import KILLED, UP, Announce, PoolState, Send, Worker
 from gpupool.coordinator.core.updates import Updates
 from gpupool.protocol.messages import Event, Failure, Reloaded, Unavailable
 
@@ -25,24 +25,22 @@ def pause_after(seconds: float) -> float:
 class Outages:
     """Changes `Residents.failures`, and times the attempts."""
 
-    def __init__(
-        self, workers: Mapping[int, Worker], residents: Residents, updates: Updates, calls: Calls, outbox: list[Command]
-    ) -> None:
-        self._workers = workers
+    def __init__(self, pool: PoolState, residents: Residents, updates: Updates, calls: Calls) -> None:
+        self._workers = pool.workers
         self._residents = residents
         self._updates = updates
         self._calls = calls
-        self._outbox = outbox
+        self._outbox = pool.outbox
         self.askers: list[tuple[Asker, int | None]] = []  # see `retry_now`
 
     def is_served(self, key: int, generation: int) -> bool:
         """Returns whether a worker of that generation has this resident, with its broadcasts."""
-        workers = (w for w in self._workers.values() if w.state is WorkerState.UP and w.generation == generation)
+        workers = (w for w in self._workers.values() if w.state in UP and w.generation == generation)
         return any(key in worker.built and self._updates.is_up_to_date(worker, key) for worker in workers)
 
     def fail(self, resident: Resident, worker: Worker, failure: Failure, now: float) -> None:
         """Notes that this worker's attempt has failed."""
-        has_died = worker.peer not in self._workers or worker.killed
+        has_died = worker.peer not in self._workers or worker.state is KILLED
         doubled = min(2 * resident.pause, _MOST_DOUBLED) if has_died else 0
         resident.pause = max(pause_after(now - worker.chore_since), doubled)
         resident.retry_at = now + resident.pause
@@ -55,7 +53,7 @@ class Outages:
 
     def tell(self, workers: Iterable[Worker]) -> None:
         news = [Unavailable(r.key, r.token, self._residents.failures[r.key]) for r in self._residents.failed()]
-        self._outbox += [Send(w.peer, each) for w in workers if w.state is WorkerState.UP for each in news]
+        self._outbox += [Send(w.peer, each) for w in workers if w.state in UP for each in news]
 
     def retry_now(self, asker: Asker, key: int | None) -> None:
         """Answers a reload after one more attempt: with its outcome, or for the whole pool (None) in any case."""
@@ -66,7 +64,7 @@ class Outages:
 
     def next_attempt(self, now: float) -> Resident | None:
         """Returns a resident that is due, and that no worker is trying."""
-        up = [worker for worker in self._workers.values() if worker.state is WorkerState.UP]
+        up = [worker for worker in self._workers.values() if worker.state in UP]
         due = (resident for resident in self._residents.failed() if now >= resident.retry_at)
         return next((r for r in due if not any(r.key in (worker.chore, *worker.built) for worker in up)), None)
 

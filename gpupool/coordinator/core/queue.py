@@ -22,7 +22,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct, field
 
 from gpupool.coordinator.core.batches import Batches, Findings
-from gpupool.coordinator.core.state import OpenCall, Piece, Pin, Worker
+from gpupool.coordinator.core.state import SERVES_PINS, SERVING, OpenCall, Piece, Pin, Worker
 
 T = TypeVar("T")
 
@@ -163,7 +163,9 @@ class Queue:
         """Returns the lane that the worker should serve next, if it may serve any."""
         best, best_claim = None, None
         for lane in self.ready:
-            if (lane.worker is None and worker.serving) or (lane.worker is worker and worker.serves_pins):
+            if (lane.worker is None and worker.state is SERVING) or (
+                lane.worker is worker and worker.state in SERVES_PINS
+            ):
                 claim = lane.passes if lane.is_owed else 0, lane.rank, -lane.last_turn
                 if best_claim is None or claim > best_claim:
                     best, best_claim = lane, claim

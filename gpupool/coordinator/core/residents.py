@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpupool.coordinator.core.state import Discard, Keep, PoolState, ProtocolError, Send, Worker, WorkerState
+from gpupool.coordinator.core.state import ENDING, UP, Discard, Keep, PoolState, ProtocolError, Send, Worker
 from gpupool.protocol.messages import INITIALIZER, Answer, Failure, Hold, Load, Loaded, Variables, pack
 
 UNLOADED = Failure("invalid", "this resident has been unloaded")
@@ -209,7 +209,7 @@ class Residents:
                 return resident
         for resident in self.all.values():
             is_wanted = not resident.dropping and resident.key not in self.failures
-            if worker.state is WorkerState.UP and is_wanted and resident.key not in worker.built:
+            if worker.state in UP and is_wanted and resident.key not in worker.built:
                 return None if self._must_wait(worker, resident) else resident
         return None
 
@@ -220,7 +220,7 @@ class Residents:
         return any(
             other.chore == resident.key and other.generation == worker.generation
             for other in self._workers.values()
-            if other.state is not WorkerState.STOPPING
+            if other.state not in ENDING
         )
 
     def settle(self, seats: set[int], generation: int, in_use: Container[int | None]) -> bool:

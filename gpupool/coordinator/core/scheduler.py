@@ -23,7 +23,19 @@ from gpupool.batching.packing import size_of
 from gpupool.coordinator.core.batches import keep_apart
 from gpupool.coordinator.core.calls import CANCELLED, Calls
 from gpupool.coordinator.core.queue import Lane
-from gpupool.coordinator.core.state import Caller, Discard, Flight, OpenCall, Overdue, Piece, PoolState, Send, Worker
+from gpupool.coordinator.core.state import (
+    SERVES_PINS,
+    SERVING,
+    Caller,
+    Discard,
+    Flight,
+    OpenCall,
+    Overdue,
+    Piece,
+    PoolState,
+    Send,
+    Worker,
+)
 from gpupool.protocol.journal import Phase, Position
 from gpupool.protocol.messages import LOAN_SLICE, DropMap, Failure, Finished, Part, Run, waited_too_long
 
@@ -207,7 +219,7 @@ class Scheduler:
         """Sends what is waiting to idle workers, and then stages more in busy ones. Returns when to look again."""
         queue, deadlines = self._queue, self._calls.deadlines
         wake_at = self._expire(now) if deadlines.pending else math.inf
-        if queue.unplaced and (serving := [worker for worker in self._workers.values() if worker.serving]):
+        if queue.unplaced and (serving := [worker for worker in self._workers.values() if worker.state is SERVING]):
             queue.place_pins(serving)
         if queue.held.pending:
             queue.release_held(now)
@@ -223,7 +235,7 @@ class Scheduler:
 
     def _serve_idle(self, now: float) -> float:
         """Sends each idle worker a dispatch. Returns until when one of them waits for a batch to fill."""
-        idle = [worker for worker in self._workers.values() if worker.serves_pins and not worker.flights]
+        idle = [worker for worker in self._workers.values() if worker.state in SERVES_PINS and not worker.flights]
         wake_at = math.inf
         for position, worker in enumerate(idle):
             if lane := self._next_lane(worker, now):
@@ -339,7 +351,7 @@ class Scheduler:
         for worker in self._workers.values():
             if len(worker.flights) > 1:
                 staged.append((worker.flights[-1].ticket, worker, worker.flights[-1]))
-            elif worker.serving and not worker.flights:
+            elif worker.state is SERVING and not worker.flights:
                 idle += not self._queue.ready or self._queue.next_lane(worker) is None
         for _, worker, flight in sorted(staged):
             if flight.call.pin is None and idle:

@@ -174,9 +174,29 @@ class Flight(Struct, eq=False):
 
 class WorkerState(Enum):
     STARTING = "starting"  # it has yet to say `Hello`
-    UP = "up"
-    DRAINING = "draining"  # it finishes what it has and serves its pins, and gets nothing else
-    STOPPING = "stopping"  # it has been told to stop, or killed
+    LOADING = "loading"  # it gets no calls: it has a chore to do, or waits for another worker's or for its generation
+    SERVING = "serving"  # it gets any call
+    DRAINING = "draining"  # it is retired: it finishes what it has and serves its pins, and gets nothing else
+    TIDYING = "tidying"  # it is retired, and gets no calls until its chore is over
+    STOPPING = "stopping"  # it has been told to exit
+    KILLED = "killed"
+
+
+STARTING, LOADING, SERVING, DRAINING, TIDYING, STOPPING, KILLED = WorkerState
+
+_MOVES = {
+    STARTING: (LOADING, KILLED),
+    LOADING: (SERVING, TIDYING, STOPPING, KILLED),
+    SERVING: (LOADING, DRAINING, STOPPING, KILLED),
+    DRAINING: (TIDYING, STOPPING, KILLED),
+    TIDYING: (DRAINING, STOPPING, KILLED),
+    STOPPING: (KILLED,),
+    KILLED: (),
+}
+UP = (LOADING, SERVING)  # it takes on new residents and updates
+RETIRED = (DRAINING, TIDYING)
+SERVES_PINS = (SERVING, DRAINING)
+ENDING = (STOPPING, KILLED)
 
 
 class Overdue(NamedTuple):
@@ -203,9 +223,7 @@ class Worker(Struct, eq=False):
     died_capturing: bool = False  # it died as it captured a graph, which no worker of this pool will try again
 
     # The supervisor keeps these.
-    state: WorkerState = WorkerState.STARTING
-    serving: bool = False  # it may be given calls that are not pinned
-    serves_pins: bool = False  # it may be given its pins' calls, which a draining worker still is
+    state: WorkerState = STARTING  # changed by `move_to` alone
     sources: dict[Source, str] = {}  # the version of each that it has read
     built: set[int] = set()  # the residents that it has
     broadcasts: set[int] = set()  # the recipes of the broadcasts that it has taken on
@@ -215,7 +233,6 @@ class Worker(Struct, eq=False):
     chore_since: float = 0.0
     deadline: float | None = None  # for starting, the chore or stopping
     was_ready: bool = False  # at some time it has had every resident and broadcast
-    killed: bool = False
     killed_for: str | None = None  # why the pool has killed it, such as "a call ran past its timeout"
     mute_since: float | None = None  # when its channel closed
     waiting_on: str | None = None  # as its last `Waiting` said
@@ -227,6 +244,10 @@ class Worker(Struct, eq=False):
     completed: int = 0  # items
     busy_seconds: float = 0.0
     overdue: Overdue | None = None
+
+    def move_to(self, state: WorkerState) -> None:
+        assert state is self.state or state in _MOVES[self.state], f"{self} cannot go from {self.state} to {state}"
+        self.state = state
 
     def overlap_for(self, call: OpenCall) -> Overlap | None:
         """Returns None unless the call's method runs in stages."""

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 
 from gpupool.coordinator.core.residents import Resident
-from gpupool.coordinator.core.state import Flight, OpenCall, Worker, WorkerState
+from gpupool.coordinator.core.state import ENDING, SERVES_PINS, STARTING, Flight, OpenCall, Worker
 from gpupool.protocol.journal import Phase
 from gpupool.protocol.messages import INITIALIZER, BatchSize, CallKind, Finished, Submit
 from gpupool.protocol.stats import BOUNDS, FUNCTIONS, BatchStats, Histogram, ResidentStats, WorkerStats, mean_rows_of
@@ -135,10 +135,10 @@ def distinct_names(residents: Iterable[Resident]) -> Names:
 
 
 def worker_stats(worker: Worker, names: Names, now: float) -> WorkerStats:
-    if worker.state in (WorkerState.STARTING, WorkerState.STOPPING):
-        state = str(worker.state.value)
+    if worker.state is STARTING or worker.state in ENDING:
+        state = "starting" if worker.state is STARTING else "stopping"
     else:
-        state = "busy" if worker.flights else "idle" if worker.serves_pins else "loading"
+        state = "busy" if worker.flights else "idle" if worker.state in SERVES_PINS else "loading"
     busy = worker.busy_seconds + (now - worker.flights[0].since if worker.flights else 0)
     what, since = _activity(worker, names, now)
     return WorkerStats(

@@ -22,7 +22,24 @@ from gpupool.coordinator.core.calls import Calls
 from gpupool.coordinator.core.outages import Outages, pause_after
 from gpupool.coordinator.core.residents import Asker, Resident, Residents
 from gpupool.coordinator.core.scheduler import Scheduler
-from gpupool.coordinator.core.state import Announce, Kill, PoolState, Send, Spawn, Worker, WorkerState
+from gpupool.coordinator.core.state import (
+    DRAINING,
+    ENDING,
+    KILLED,
+    LOADING,
+    RETIRED,
+    SERVING,
+    STARTING,
+    STOPPING,
+    TIDYING,
+    UP,
+    Announce,
+    Kill,
+    PoolState,
+    Send,
+    Spawn,
+    Worker,
+)
 from gpupool.coordinator.core.updates import Update, Updates
 from gpupool.coordinator.core.versions import MOST_MOVES, MOVES_WITHIN, Versions
 from gpupool.protocol.messages import INITIALIZER, Build, Built, Drop, Event, Failure, Reloaded, Stop, Updated
@@ -52,15 +69,15 @@ class Supervisor:
         self, pool: PoolState, devices: list[str], calls: Calls, scheduler: Scheduler, residents: Residents
     ) -> None:
         self._pool = pool
-        self._workers = workers = pool.workers
-        self._outbox = outbox = pool.outbox
+        self._workers = pool.workers
+        self._outbox = pool.outbox
         self._calls = calls
         self._scheduler = scheduler
         self._residents = residents
         self.seats = [Seat(device) for device in devices]
-        self.versions = Versions(workers.values())
-        self.updates = Updates(workers, residents, outbox, partial(self.retire, level=logging.WARNING), self._rebuilt)
-        self.outages = Outages(workers, residents, self.updates, calls, outbox)
+        self.versions = Versions(pool.workers.values())
+        self.updates = Updates(pool, residents, partial(self.retire, level=logging.WARNING), self._rebuilt)
+        self.outages = Outages(pool, residents, self.updates, calls)
         self.generation = 0  # the one that serves
         self.restarts = 0
         self._restarts_for_files = 0
@@ -75,12 +92,13 @@ class Supervisor:
     # Events
 
     def hello(self, worker: Worker) -> None:
-        if worker.state is WorkerState.STARTING:
-            worker.state, worker.deadline = WorkerState.UP, None
+        if worker.state is STARTING:
+            worker.move_to(LOADING)
+            worker.deadline = None
             self.outages.tell([worker])
 
     def built(self, worker: Worker, report: Built, now: float) -> None:
-        if worker.state is WorkerState.STOPPING:
+        if worker.state in ENDING:
             return
         resident = self._residents.all[report.resident]
         if report.failure is not None:
@@ -99,14 +117,14 @@ class Supervisor:
             self._replace_broken(worker, "a factory", now)
 
     def updated(self, worker: Worker, report: Updated, now: float) -> None:
-        if worker.state is WorkerState.STOPPING:
+        if worker.state in ENDING:
             return
         key, is_up_to_date = worker.chore, self.updates.ended(worker, report)
         if not is_up_to_date and report.failure is not None:
             what = f"repeated a broadcast, which raised {report.failure.message}"
             self._start_failed(worker, what, report.failure.cause, now)
         self._end_chore(worker)
-        if not is_up_to_date and key is not None and worker.state is WorkerState.UP:  # the resident has failed alone
+        if not is_up_to_date and key is not None and worker.state in UP:  # the resident has failed alone
             # A ready worker drops the resident. A new one stops, as it may have built others from it.
             if worker.was_ready:
                 self._begin_chore(worker, Drop(key), now)
@@ -116,7 +134,7 @@ class Supervisor:
             self._replace_broken(worker, "an update", now)
 
     def _replace_broken(self, worker: Worker, culprit: str, now: float) -> None:
-        if worker.state is not WorkerState.STOPPING:
+        if worker.state not in ENDING:
             self.replace(worker, now, f"{culprit} broke its GPU context")
 
     def dropped(self, worker: Worker, resident: int) -> None:
@@ -127,7 +145,7 @@ class Supervisor:
 
     def retire(self, worker: Worker, reason: str, level: int) -> None:
         """Has a worker replaced once it has finished what it has begun."""
-        if worker.state is WorkerState.UP:
+        if worker.state in UP:
             self._drain(worker)
             self.restarts += 1
             self.log(level, f"{worker} is being replaced: {reason}")
@@ -138,7 +156,7 @@ class Supervisor:
         had_work = bool(worker.flights)
         blamed = self._scheduler.worker_gone(worker, cause, now)
         del self._workers[worker.peer]
-        if worker.state is WorkerState.STOPPING:
+        if worker.state in ENDING:
             return
         seat = self.seats[worker.index]
         if worker.died_capturing:
@@ -172,22 +190,20 @@ class Supervisor:
         self._kill(worker, now, why)
 
     def _kill(self, worker: Worker, now: float, why: str) -> None:
-        worker.killed_for = why
-        worker.state, worker.killed = WorkerState.STOPPING, True
-        worker.serving = worker.serves_pins = False
-        worker.deadline = now + _KILL_GRACE
+        worker.move_to(KILLED)
+        worker.killed_for, worker.deadline = why, now + _KILL_GRACE
         self._outbox.append(Kill(worker))
 
     def stop(self, worker: Worker, now: float, grace: float = _STOP_GRACE) -> None:
         """Ends an idle worker in good order, and any other at once."""
         is_running = any(not flight.call.is_close for flight in worker.flights)  # closing streams is part of stopping
-        if worker.state is WorkerState.STOPPING:
+        if worker.state in ENDING:
             worker.deadline = min(worker.deadline or now, now + grace)
-        elif worker.state is WorkerState.STARTING or worker.chore is not None or is_running:
+        elif worker.state is STARTING or worker.chore is not None or is_running:
             self._kill(worker, now, "it was busy when it had to stop")
         else:
-            worker.state, worker.deadline = WorkerState.STOPPING, now + grace
-            worker.serving = worker.serves_pins = False
+            worker.move_to(STOPPING)
+            worker.deadline = now + grace
             self._outbox.append(Send(worker.peer, Stop()))
 
     # Decisions
@@ -228,7 +244,7 @@ class Supervisor:
 
     def _replace_outdated(self, now: float) -> bool:
         """Retires the workers that hold an outdated file, and returns whether there were any."""
-        serving = [w for w in self._workers.values() if w.state is WorkerState.UP and w.generation == self.generation]
+        serving = [w for w in self._workers.values() if w.state in UP and w.generation == self.generation]
         moves = list(
             self.versions.moves([worker for worker in serving if worker.was_ready], self.updates.is_broadcasting, now)
         )
@@ -251,7 +267,7 @@ class Supervisor:
         return any(move.outdated for move in moves)
 
     def _rebuilt(self, key: int) -> None:
-        self.versions.reloaded([worker for worker in self._workers.values() if worker.state is WorkerState.UP])
+        self.versions.reloaded([worker for worker in self._workers.values() if worker.state in UP])
         self._calls.findings.forget(key)
         self._outbox.append(Announce(Reloaded()))
 
@@ -263,10 +279,10 @@ class Supervisor:
 
     def _expire(self, worker: Worker, now: float) -> None:
         """Deals with a worker whose deadline has passed."""
-        if worker.killed:
+        if worker.state is KILLED:
             self.gone(worker, f"was killed by the pool, as {worker.killed_for}.", now)
             return
-        if worker.state is WorkerState.STOPPING:
+        if worker.state in ENDING:
             self._kill(worker, now, "it did not exit when it was told to")
             return
         what = f"took longer than startup_timeout ({self._pool.limits.startup_timeout:g} s)"
@@ -280,9 +296,9 @@ class Supervisor:
         """Decides whether a worker serves, stops or begins a chore."""
         if worker.chore is not None:
             return
-        if not self.wanted or (worker.state is WorkerState.DRAINING and not worker.flights and not worker.pins):
+        if not self.wanted or (worker.state in RETIRED and not worker.flights and not worker.pins):
             self.stop(worker, now)
-        if worker.state not in (WorkerState.UP, WorkerState.DRAINING):
+        if worker.state is STARTING or worker.state in ENDING:
             return
         ready = self._is_complete(worker)
         if ready and not worker.was_ready:
@@ -291,13 +307,16 @@ class Supervisor:
                 self.seats[worker.index].lost = None  # a seat that was given up may have been tried again
                 self._pool.broken = None
                 self.log(logging.INFO, f"{worker} is ready")
-        is_current = worker.state is WorkerState.UP and worker.generation == self.generation
+        is_current = worker.state in UP and worker.generation == self.generation
         resident = self._residents.next_chore(worker)
         if resident is None and self._residents.failures and is_current and worker.was_ready:
             resident = self.outages.next_attempt(now)
         update = None if resident is not None else self.updates.next_chore(worker)
-        worker.serves_pins = resident is None and update is None and (ready or worker.state is WorkerState.DRAINING)
-        worker.serving = worker.serves_pins and is_current
+        is_free = resident is None and update is None
+        if worker.state in RETIRED:
+            worker.move_to(DRAINING if is_free else TIDYING)
+        else:
+            worker.move_to(SERVING if is_free and ready and is_current else LOADING)
         if update is not None:  # first, as a worker that is left with nothing sends no word
             self._scheduler.take_back_all(worker)
         if worker.flights:
@@ -320,18 +339,17 @@ class Supervisor:
 
     def _end_chore(self, worker: Worker) -> None:
         worker.chore = None
-        if worker.state is not WorkerState.STOPPING:
+        if worker.state not in ENDING:
             worker.deadline = None
 
     def _drain(self, worker: Worker) -> None:
-        if worker.state is not WorkerState.STOPPING:
-            worker.state, worker.serving = WorkerState.DRAINING, False
-            self._scheduler.take_back_all(worker)
+        worker.move_to(DRAINING if worker.state is SERVING else TIDYING)
+        self._scheduler.take_back_all(worker)
 
     def _fill_seats(self, now: float) -> Iterator[float]:
         """Spawns what is missing, and yields the times at which it must act again."""
         # Pins may keep a retired worker for long, and other calls must not wait for that.
-        seated = [w for w in self._workers.values() if not (w.state is WorkerState.DRAINING and w.pins)]
+        seated = [w for w in self._workers.values() if not (w.state in RETIRED and w.pins)]
         taken = {(worker.index, worker.generation) for worker in seated}
         for index, seat in enumerate(self.seats):
             if self.wanted and (seat.lost is None or seat.is_retried) and (index, self.generation) not in taken:
@@ -359,10 +377,12 @@ class Supervisor:
     def _advance_reload(self, now: float) -> None:
         """Lets a new generation take over once it is ready, and starts the next that was asked for."""
         new = self._alive_in(self._newest_generation)
-        if self._reloading and all(w.state is WorkerState.UP and self._is_complete(w) for w in new):
+        if self._reloading and all(w.state in UP and self._is_complete(w) for w in new):
             for worker in self._workers.values():
-                if worker.generation == self.generation:
+                if worker.generation == self.generation and worker.state in UP:
                     self._drain(worker)
+                elif worker.generation == self.generation and worker.state is STARTING:
+                    self.stop(worker, now)
             self.generation, self._pool.broken = self._newest_generation, None
             for worker in new:
                 self.seats[worker.index] = Seat(worker.device)
@@ -381,7 +401,7 @@ class Supervisor:
                 self._spawn(index, self._newest_generation, now)
 
     def _alive_in(self, generation: int) -> list[Worker]:
-        return [w for w in self._workers.values() if w.generation == generation and w.state is not WorkerState.STOPPING]
+        return [w for w in self._workers.values() if w.generation == generation and w.state not in ENDING]
 
     def _start_failed(self, worker: Worker, what: str, cause: bytes | None, now: float) -> None:
         """Charges a failed start or chore to the resident, the reload or the seat.
@@ -394,7 +414,7 @@ class Supervisor:
         if resident is not None and (not resident.is_loaded or resident.dropping):
             self._residents.fail_load(resident, failure)
             # The fault is that resident's, not the seat's. But a reload cannot go on without one of its workers.
-            died = worker.peer not in self._workers or worker.state is WorkerState.STOPPING
+            died = worker.peer not in self._workers or worker.state in ENDING
             if not died or worker.generation <= self.generation:
                 return
         elif resident is not None and self._fails_alone(resident, worker):

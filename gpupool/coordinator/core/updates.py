@@ -10,12 +10,12 @@ Updates take turns, and each holds in every worker or in none:
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 
 from msgspec import Struct
 
 from gpupool.coordinator.core.residents import AT_ONCE, Asker, Residents
-from gpupool.coordinator.core.state import Command, Discard, Worker, WorkerState
+from gpupool.coordinator.core.state import UP, Discard, PoolState, Worker
 from gpupool.protocol import messages as m
 
 Update = m.Apply | m.Rebuild | m.Switch  # the orders that change a resident
@@ -48,15 +48,14 @@ class Updates:
 
     def __init__(
         self,
-        workers: Mapping[int, Worker],
+        pool: PoolState,
         residents: Residents,
-        outbox: list[Command],
         retire: Callable[[Worker, str], None],
         on_rebuilt: Callable[[int], None],
     ) -> None:
-        self._workers = workers
+        self._workers = pool.workers
         self._residents = residents
-        self._outbox = outbox
+        self._outbox = pool.outbox
         self._retire = retire
         self._on_rebuilt = on_rebuilt
         self._waiting: deque[_Broadcast | _Rebuild] = deque()  # the first is under way
@@ -128,7 +127,7 @@ class Updates:
         return not any(key in (None, order.resident) for order in self._lacking(worker))
 
     def next_chore(self, worker: Worker) -> Update | None:
-        if worker.state is not WorkerState.UP:
+        if worker.state not in UP:
             return None
         change = self._current
         if lacking := next(self._lacking(worker), None):
@@ -160,7 +159,7 @@ class Updates:
             return False
         if not self.is_switching:
             change.failure = change.failure or refusal
-            if not (self._residents.is_usable(change.resident) and self._is_being_mended(change)):
+            if not self._waits_for_attempt(change):
                 change.failure = change.failure or self._residents.refusal(change.resident)
         if isinstance(change, _Rebuild):
             return self._settle_rebuild(change)
@@ -174,9 +173,10 @@ class Updates:
             if order.resident in worker.built and order.recipe not in worker.broadcasts and name != replaced:
                 yield order
 
-    def _is_being_mended(self, change: _Broadcast | _Rebuild) -> bool:
-        """Returns whether a broadcast should wait for an attempt at its resident, should that have failed."""
-        return isinstance(change, _Broadcast) and self._residents.all[change.resident].retry_at == AT_ONCE
+    def _waits_for_attempt(self, change: _Broadcast | _Rebuild) -> bool:
+        """Returns whether a broadcast waits for one more attempt to build its resident, which has failed."""
+        is_possible = isinstance(change, _Broadcast) and self._residents.is_usable(change.resident)
+        return is_possible and self._residents.all[change.resident].retry_at == AT_ONCE
 
     def _settle_broadcast(self, change: _Broadcast, places: list[tuple[int, int]]) -> bool:
         """Answers a broadcast that has failed, or has a result for each generation and seat in `places`."""
@@ -202,9 +202,7 @@ class Updates:
 
     def _settle_rebuild(self, change: _Rebuild) -> bool:
         key, workers, before = change.resident, self._workers.values(), change.unbuilt
-        holders = [
-            worker for worker in workers if worker.state is WorkerState.UP and key in (worker.chore, *worker.built)
-        ]
+        holders = [worker for worker in workers if worker.state in UP and key in (worker.chore, *worker.built)]
         if before is None and change.failure is None:
             change.failure = self._objection(key)
         # A worker that builds the resident from now on reads the new files by itself.

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpupool.coordinator.core.state import Worker, WorkerState
+from gpupool.coordinator.core.state import UP, Worker
 from gpupool.protocol.files import MISSING, is_weights, source_version
 from gpupool.protocol.messages import CALLS, MODULES, CheckSources, Reading, Source, Sources
 
@@ -97,7 +97,7 @@ class Versions:
 
         While a broadcast is under way, workers rightly differ in what broadcasts have read.
         """
-        coming = [worker for worker in self._workers if worker.state is WorkerState.UP and worker not in serving]
+        coming = [worker for worker in self._workers if worker.state in UP and worker not in serving]
         for source in [source for source in self._disputed if not (is_broadcasting and source.broadcast)]:
             holders = [worker for worker in serving if source in worker.sources]
             if holders and self._is_followed(source) and (move := self._settle(source, holders, now)):
@@ -132,7 +132,7 @@ class Versions:
         One that is gone counts only for modules and for the resident being loaded, which might do without it. A new
         pool would lack the broadcasts, so for a broadcast's file this pool replaces its workers instead.
         """
-        older = (worker for worker in self._workers if worker.state is WorkerState.UP and worker.born < check.since)
+        older = (worker for worker in self._workers if worker.state in UP and worker.born < check.since)
         for source, version in {pair for worker in older for pair in worker.sources.items()}:
             found = source_version(source.path, source.kind)
             if not self._differ(source.path, version, found) or self._is_data(source):
