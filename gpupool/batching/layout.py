@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupool.batching.options import Batching
+from gpupool.batching.options import Batching, UnaskedBatching
+from gpupool.batching.packing import length_bucket, row_bucket
 from gpupool.model.interface import NodeArg, Signature, element_dtype
 from gpupool.model.structure import Fact, Facts, Shape, read_structure
 from gpupool.protocol.messages import BatchKey
@@ -45,6 +46,7 @@ class Layout:
     shared: list[str]  # the inputs that have none
     fills: dict[str, Any]  # the value that each input is padded with
     outputs: dict[str, OutputLayout | None]  # None where its rows cannot be told apart
+    largest_bucket: int | None = None  # on a device, the most rows that a batch is rounded up to
 
     def axes_of(self, input_names: Iterable[str]) -> list[Axes]:
         return [self.inputs.get(name, ()) for name in input_names]
@@ -53,6 +55,21 @@ class Layout:
         return all(
             (output := self.outputs.get(name)) and output.survives_padding for name in output_names or self.outputs
         )
+
+    def totals(self, sizes: Sequence[Sizes], may_pad: bool) -> Sizes:
+        """The sizes at which calls run as one. A device gets few, as it plans afresh for each shape."""
+        rows, *lengths = exact = totals_of(sizes)
+        if self.largest_bucket is None:
+            return exact
+        return row_bucket(rows, self.largest_bucket), *(map(length_bucket, lengths) if may_pad else lengths)
+
+
+def totals_of(sizes: Sequence[Sizes]) -> Sizes:
+    """The sizes of the smallest batch that holds these calls."""
+    if len(sizes) == 1:
+        return sizes[0]
+    rows, *lengths = zip(*sizes, strict=True)
+    return sum(rows), *map(max, lengths)
 
 
 class Form(NamedTuple):
@@ -121,7 +138,9 @@ class Unbatchable(Exception):
     """A model's calls must run singly, and the message says why. The user gets that as a warning, not an error."""
 
 
-def plan_layout(model: str | bytes, signature: Signature, batching: Batching, warn: Callable[[str], None]) -> Layout:
+def plan_layout(
+    model: str | bytes, signature: Signature, batching: Batching, on_cpu: bool, warn: Callable[[str], None]
+) -> Layout:
     """Plans a model's layout. It raises `ValueError` for a wrong option, and `Unbatchable` for an unfit model."""
     shapes, pad = {each.name: _named_shape(each) for each in signature.inputs}, batching.pad or {}
     _check_options(shapes, batching)
@@ -143,17 +162,24 @@ def plan_layout(model: str | bytes, signature: Signature, batching: Batching, wa
         warn(f"calls of different lengths will not be padded, as pad has no fill value for {missing}")
 
     places: dict[object, int] = dict.fromkeys(rows, ROWS) | {name: n for n, name in enumerate(sorted(padded), ROWS + 1)}
-    structure = read_structure(model, shapes, inputs, padded)
     outputs: dict[str, OutputLayout | None] = dict.fromkeys(each.name for each in signature.outputs)
+    # The outputs that a job asks for, if its user has not asked for batches.
+    unasked = (batching.outputs or outputs) if isinstance(batching, UnaskedBatching) else ()
+    structure = read_structure(model, shapes, inputs, padded, unasked)
     singly, unpadded = [], []  # the reasons, for each output that cannot be batched or cannot be padded
     for each in signature.outputs:
-        found = structure.get(each.name, {Fact.OPAQUE: "its format"})
+        found = structure.get(each.name, dict.fromkeys([Fact.OPAQUE, Fact.UNSHOWN], "format"))
         axes = tuple(places.get(size, WHOLE) for size in each.shape)
         unexplained = _unexplained(each, rows, others)
         if reason := _why_singly(each, found, axes, unexplained):
             singly.append(reason)
             continue
         is_label = Fact.STEPPED in found or getattr(element_dtype(each.type), "kind", None) != "f"
+        if is_label and Fact.UNSHOWN in found and each.name in unasked:
+            raise Unbatchable(
+                f"its output {each.name!r} is a label, which a job batches only if it is given a batch size, as its "
+                f"{found[Fact.UNSHOWN]} is not known to work row by row"
+            )
         if padded and (reason := _why_unpadded(each, found, is_label, unexplained, places)):
             unpadded.append(reason)
         outputs[each.name] = OutputLayout(axes, not reason, is_label)
@@ -167,6 +193,7 @@ def plan_layout(model: str | bytes, signature: Signature, batching: Batching, wa
         sorted(batching.shared),
         {name: np.asarray(fill).tolist() for name, fill in pad.items()},
         outputs,
+        None if on_cpu else int(batching.max_batch),
     )
 
 
@@ -222,7 +249,9 @@ def _why_unpadded(
     derived = [size for size in output.shape if isinstance(size, str) and size not in places]  # such as "length / 2"
     if unexplained > (0 if has_named_rows else 1) or any(_terms(size) & places.keys() for size in derived):
         return f"its output {output.name!r} ({output.shape}) does not say where a row's padding begins"
-    if is_label and Fact.STRETCHED in found:
+    if is_label:
+        return f"its output {output.name!r} is a label, which could hide the effect of padding"
+    if Fact.STRETCHED in found:
         return f"its output {output.name!r} depends on the padded length, at its {found[Fact.STRETCHED]}"
     return None
 

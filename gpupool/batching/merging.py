@@ -8,17 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.batching.layout import ROWS, WHOLE, Axes, Layout, Sizes
+from gpupool.batching.layout import totals_of as totals_of
 from gpupool.values.payloads import Merged
 
 Empty = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]  # like np.empty
 
 _ALL = slice(None)
-
-
-def totals_of(sizes: Sequence[Sizes]) -> Sizes:
-    """The sizes of the smallest batch that holds these calls."""
-    rows, *lengths = zip(*sizes, strict=True)
-    return sum(rows), *map(max, lengths)
 
 
 def merge(

@@ -42,6 +42,16 @@ class Batching:
 
 
 @dataclass(frozen=True)
+class UnaskedBatching(Batching):
+    """Batching that is a job's default, and not its user's choice.
+
+    The proofs can miss that rows affect a label. So a label must be one that the graph shows to be made row by row.
+    """
+
+    outputs: Sequence[str] | None = None  # those that every call asks for, or None for all
+
+
+@dataclass(frozen=True)
 class BatchedMethod:
     """A method that `@batched` has wrapped, with the decorator's arguments."""
 

@@ -25,7 +25,9 @@ class Fact(Enum):
     RANDOM = auto()
     RAGGED = auto()  # its shape depends on the values in the rows
     OPAQUE = auto()  # it has passed through an operator that this file knows nothing of
-    STEPPED = auto()  # floats have been turned into labels or flags, which hide small changes
+    COMBINED = auto()  # each of its values may come from several of an input's, as a mask's values do not
+    STEPPED = auto()  # combined floats have been turned into labels or flags, which hide small changes
+    UNSHOWN = auto()  # the graph does not show that each of its rows is worked out from one row of the inputs
     STRETCHED = auto()  # its values depend on the length that its row was padded to
     ROW_COUNT = auto()  # it is a number that is computed from the number of rows
     LENGTH = auto()  # it is a number that is computed from a padded length
@@ -50,6 +52,17 @@ _COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"}
 _STEPS = {"ArgMax", "ArgMin", "Hardmax", "TopK", "Round", "Floor", "Ceil", "Sign", *_COMPARISONS}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sqrt", "Reciprocal", "Neg", "Log"}
 _KEEP_NUMBERS = {"Cast", "CastLike", "Identity", "Squeeze", "Unsqueeze", *_ARITHMETIC, *_COMPARISONS}
+_ELEMENTWISE = {"Cast", "CastLike", "Identity", "Where", "Not", "And", "Or", "Xor", *_ARITHMETIC, *_COMPARISONS}
+_ELEMENTWISE |= {"Abs", "Exp", "Erf", "Clip", "Round", "Floor", "Ceil", "Sign", "Sum", "IsNaN", "IsInf", "Dropout"}
+_ELEMENTWISE |= {"Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish", "Softplus"}
+_RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand"}
+# Given one tensor with its rows first, these keep the rows apart, or else leave no axis of rows, which a run shows.
+_ROW_BY_ROW = {"ArgMax", "ArgMin", "Gather", "Squeeze", "Unsqueeze", "ReduceMax", "ReduceMin", *_ELEMENTWISE}
+# These keep the rows apart if the rows come first both before and after. Those that mix along the rows are found out.
+_ROW_BY_ROW_IF_FIRST = {"MatMul", "Gemm", "Conv", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
+_ROW_BY_ROW_IF_FIRST |= {"BatchNormalization", "Concat", "Transpose", "ReduceSum", "ReduceMean", "ReduceL2"}
+_ROW_BY_ROW_IF_FIRST |= {*_ROW_BY_ROW, *_RESHAPES, *_ALONG_AN_AXIS}
+_CLASSIC_MODELS = "ai.onnx.ml"  # the domain of tree ensembles and the like, which all work row by row
 _AVERAGES = {"ReduceMean", "GlobalAveragePool"}
 _NUMBERS = Fact.ROW_COUNT, Fact.LENGTH
 _OF_SHAPES = Fact.RAGGED, Fact.OPAQUE  # all that a tensor's shape passes on
@@ -57,12 +70,17 @@ _FLOATS = {1, 10, 11, 16}  # ONNX's codes for float, float16, double and bfloat1
 
 
 def read_structure(
-    model: str | bytes, shapes: Mapping[str, Shape], with_rows: Collection[str], padded: Collection[str]
+    model: str | bytes,
+    shapes: Mapping[str, Shape],
+    with_rows: Collection[str],
+    padded: Collection[str],
+    asked: Collection[str],
 ) -> dict[str, Facts]:
     """The facts for each output, or none at all for a model in another format than ONNX.
 
     `shapes` has the shape of each input, with a name for every size that may vary. The inputs `with_rows` have
-    them along their first axis, and `padded` names the sizes that padding may enlarge.
+    them along their first axis, and `padded` names the sizes that padding may enlarge. Runs will prove the rows
+    of those outputs `asked` for that are no labels.
     """
     from google.protobuf.message import DecodeError
     from onnx import inliner, load_model_from_string, shape_inference
@@ -89,6 +107,7 @@ def read_structure(
             graphs.append(parsed.graph)
     symbols = {size for shape in shapes.values() for size in shape if isinstance(size, str)}
     walk = _Walk(symbols, padded)
+    walk.proved = {each.name for each in parsed.graph.output if each.type.tensor_type.elem_type in _FLOATS} & {*asked}
     walk.found.update({name: {Fact.VALUES: name} for name in with_rows})
     return dict(zip([output.name for output in parsed.graph.output], walk.through(*graphs), strict=True))
 
@@ -139,6 +158,7 @@ class _Walk:
             return {} if outer is None else ChainMap({}, getattr(outer, name))
 
         self._symbols, self._padded = symbols, padded
+        self.proved: Collection[str] = ()  # the outputs of floats whose rows a run will prove, unless they are stepped
         self.found: MutableMapping[str, Facts] = scope("found")  # by tensor, as are the rest
         self._few: MutableMapping[str, Shape] = scope("_few")  # its shape for few rows
         self._many: MutableMapping[str, Shape] = scope("_many")
@@ -188,6 +208,7 @@ class _Walk:
         else:
             return False
         found = {kind: where for kind, where in self.found.get(source, {}).items() if kind in _OF_SHAPES}
+        found[Fact.UNSHOWN] = f"{operator} node {node.name or node.output[0]!r}"  # it may hold the number of rows
         if operator in ("Size", "ReduceProd") or len(sizes) == 1:
             found |= {size: operator for size in sizes if size is not None}
         else:
@@ -208,6 +229,8 @@ class _Walk:
         inputs = [self.found.get(name, {}) for name in (node.input[:1] if operator == "CastLike" else node.input)]
         for each in inputs:
             found = each | found
+        if operator == "Reshape" and Fact.UNSHOWN not in inputs[0] and self._has_rows_first(node.output[0]):
+            found.pop(Fact.UNSHOWN, None)  # the shape that it is given moves no value to another row
         for body, its_twin in zip(_bodies(node), _bodies(twin), strict=True):
             inner = _Walk(self._symbols, self._padded, self)
             inner._is_in_loop |= operator != "If"
@@ -221,6 +244,8 @@ class _Walk:
         for name in filter(None, node.output):
             is_mixed = Fact.VALUES in found and not self._is_in_loop and self._is_out_of_proportion(name)
             self.found[name] = dict.fromkeys([*arisen, Fact.MIXED] if is_mixed else arisen, where) | found
+            if name in self.proved and Fact.STEPPED not in self.found[name]:
+                self.found[name].pop(Fact.UNSHOWN, None)
 
     def _arise(self, node: Any, found: Facts, inputs: list[Facts]) -> Iterator[Fact]:
         """The facts that start at this node, given those of its inputs."""
@@ -247,8 +272,27 @@ class _Walk:
         if node.domain not in ("", "ai.onnx") or operator == "Loop":
             yield Fact.OPAQUE
         is_step = operator in _STEPS or (operator == "Cast" and _attribute(node, "to", 0) not in _FLOATS)
-        if is_step and self._types.get(source) in _FLOATS:
+        if is_step and self._types.get(source) in _FLOATS and (Fact.COMBINED in found or operator not in _ELEMENTWISE):
             yield Fact.STEPPED
+        if operator not in _ELEMENTWISE and operator not in _RESHAPES:
+            yield Fact.COMBINED
+        if not self._is_row_by_row(node):
+            yield Fact.UNSHOWN
+
+    def _is_row_by_row(self, node: Any) -> bool:
+        """Whether each row of the node's outputs surely comes from the same row of its inputs."""
+        with_rows = [name for name in node.input if Fact.VALUES in self.found.get(name, {})]
+        if node.domain not in ("", "ai.onnx"):
+            return node.domain == _CLASSIC_MODELS and len(with_rows) == 1
+        flattens = node.op_type == "Reshape" and np.ravel(self._constants.get(node.input[1], [])).tolist() == [-1]
+        if len(with_rows) == 1 and (node.op_type in _ROW_BY_ROW or flattens):
+            return True
+        if node.op_type not in _ROW_BY_ROW_IF_FIRST or (node.op_type == "Gather" and len(with_rows) > 1):
+            return False
+        return all(map(self._has_rows_first, [*with_rows, *filter(None, node.output)]))
+
+    def _has_rows_first(self, name: str) -> bool:
+        return [*self._few.get(name, ())[:1], *self._many.get(name, ())[:1]] == [_FEW, _MANY]
 
     def _mixed_along(self, node: Any, sizes: list[Fact | None]) -> list[Fact | None]:
         """The kind of the axis along which the node mixes, in a list that is empty if there is none."""

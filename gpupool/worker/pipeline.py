@@ -57,12 +57,11 @@ class Stages(ABC):
     last_run_seconds = float("inf")  # kept by the pipeline
 
     @abstractmethod
-    def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        """Makes one call ready to run."""
+    def prepare(self, calls: list[Any] | Merged) -> Any:
+        """Makes a batch ready to run, from each call's arguments or from those that a caller has merged.
 
-    @abstractmethod
-    def prepare_batch(self, calls: list[Any] | Merged) -> Any:
-        """Makes a batch ready to run, from each call's arguments or from those that a caller has merged."""
+        A lone call is a batch of one.
+        """
 
     @abstractmethod
     def run(self, prepared: Any, before_run: Callable[[], object]) -> Any:
@@ -70,7 +69,7 @@ class Stages(ABC):
 
     @abstractmethod
     def finish(self, ran: Any) -> Any:
-        """Gives the call's result. For a batch that is a `Merged`, or a list with each call's result."""
+        """Gives a list with each call's result. For several calls, it may give one `Merged` instead."""
 
 
 class ResidentWithStages(ABC):
@@ -289,11 +288,11 @@ class Pipeline:
         run, stages, started = dispatch.run, dispatch.stages, time.monotonic()
         try:
             if run.is_batch:
-                value = stages.prepare_batch(self._transfer.decode_batch(run.parts, in_place=True))
+                calls = self._transfer.decode_batch(run.parts, in_place=True)
             else:
                 (part,) = run.parts
-                value = stages.prepare(*self._transfer.decode(part.segment, part.items[dispatch.begun], in_place=True))
-            dispatch.prepared = _Value(value)
+                calls = [self._transfer.decode(part.segment, part.items[dispatch.begun], in_place=True)]
+            dispatch.prepared = _Value(stages.prepare(calls))
         except Exception as error:
             dispatch.prepared = _Value(None, error)
         dispatch.report.copy_seconds += time.monotonic() - started
@@ -356,7 +355,7 @@ class Pipeline:
                 if run.is_batch:
                     outcome = transfer.encode_batch(result, run.parts, run.ticket, pack_exception)
                 else:
-                    outcome = transfer.encode(result, origin, run.ticket)
+                    outcome = transfer.encode(result[0], origin, run.ticket)
                 dispatch.used = dispatch.page.record(*outcome)
             except Exception as raised:
                 error = raised

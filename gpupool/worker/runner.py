@@ -197,7 +197,7 @@ class Runner:
             if stages is None:
                 results = _call_batch(resident, run.target.method, calls)
             else:
-                results = stages.finish(stages.run(stages.prepare_batch(calls), page.restart_clock))
+                results = stages.finish(stages.run(stages.prepare(calls), page.restart_clock))
             if self._namespace.switcher is not None:
                 self._namespace.switcher.check()
             started = monotonic()

@@ -16,7 +16,6 @@ from voice import download_voice
 
 import gpupool
 from gpupool import Batching
-from gpupool.worker.onnx.merger import by_call
 from tests.support import models
 from tests.support.memory import completed_at_rest
 from tests.support.processes import Gate, note, notes, wait_until
@@ -57,7 +56,7 @@ def together(pool, folder, method, calls):
 
 def run_batch(session, *feeds):
     """In the session's worker."""
-    return by_call(session._runs.run(session._runs.prepare_batch([(None, each) for each in feeds])))
+    return session._runs.answers([(None, each) for each in feeds])
 
 
 def watched(pool, batching):
@@ -67,7 +66,7 @@ def watched(pool, batching):
     def watch():
         run_batch(session, feed([1]), feed([2]))
         if batching.pad:
-            run_batch(session, feed([1]), feed([2, 1]))
+            run_batch(session, *[feed([1] * length) for length in range(1, 18)])  # which have every remainder
         run, session.seen = session._engine.session.run, []
         session._engine.session.run = lambda names, inputs, *_: (
             session.seen.append(inputs["ids"].shape) or run(names, inputs)
@@ -202,11 +201,12 @@ def test_a_call_that_cannot_be_split_safely_runs_whole(pool, max_batch, rows):
 
 
 def test_padding_that_only_shows_when_there_is_much_of_it_is_caught(pool, tmp_path):
-    graph = "g (float[N,L] x) => (float[N,1] y) { a = Constant<value_ints=[1]>() y = ReduceMean(x, a) }"
+    graph = """g (float[N,L] x) => (float[N,1] y) { a = Constant<value_ints=[1]>()
+        e = Exp(x) s = ReduceSum(e, a) t = ReduceSum(x, a) y = Div(s, t) }"""
     session = pool.session(models.model_bytes(graph), batching=Batching(pad={"x": 0}))
     for lengths in ((16_000, 15_990), (30, 2)):
         results = together(pool, tmp_path, session.run, [(None, {"x": np.ones((1, n), "f4")}) for n in lengths])
-        assert [y.item() for (y,) in results] == [1, 1]
+        assert [y.item() for (y,) in results] == pytest.approx([np.e] * 2, rel=1e-4)
     assert "padded row did not match" in str(pool.apply(lambda: session.merger.verdict.refuted))
 
 

@@ -2,7 +2,9 @@
 
 import importlib.metadata
 import os
+import re
 import time
+from pathlib import Path
 from random import Random
 from unittest import mock
 
@@ -15,19 +17,26 @@ from hypothesis import strategies as st
 
 import gpupool
 from gpupool import Batching
+from gpupool.batching.layout import ROWS, WHOLE
+from gpupool.batching.options import UnaskedBatching
 from gpupool.values.payloads import Merged
+from gpupool.worker.onnx.comparing import Columns, difference
 from gpupool.worker.onnx.merger import by_call
 from gpupool.worker.onnx.session import LocalSession
+from tests.model.resnet import resnet_50
 from tests.support import models
 from tests.support.processes import wait_until
 from tests.support.properties import examples
 from tests.support.wheels import needs_cuda_graphs
 
 CONSTANTS = """<int64[1] rows = {0}, int64[1] along = {1}, int64 first = {0}, int64 second = {1}, int64[1] back = {-1},
-    int64[1] far = {-99999}, float zero = {0}, float one = {1}, float high = {0.9}, float[4] table = {0, 1, 10, 100}>"""
+    int64[1] far = {-99999}, float zero = {0}, float one = {1}, float high = {0.9}, float[4] table = {0, 1, 10, 100},
+    int64[1] last = {2}, float[4] box = {500, 520, 600, 640}, float[1,1,3] kernel = {0.5, 1, -0.7}>"""
 ROWS_OF_FLOATS = "(float[N,L] x) => (float[N,L] y)"
 MASKED = "(float[N,L] x, float[N,L] mask) => (bool[N] y)"
 MASKED_SUM = "kept = Mul(x, mask) sum = ReduceSum<keepdims=0>(kept, along)"
+# Four large coordinates, and then a column of scores.
+BOXED = "nothing = Mul({x}, zero) corners = Add(nothing, box) y = Concat<axis=1>(corners, {x})"
 # Quiet rows never meet, and the graph's shapes do not show that loud ones do.
 LOUD_ROWS_MEET = "flipped = Slice(x, back, far, rows, back) size = Abs(flipped) peak = Max(size, one) y = Div(x, peak)"
 # Rows meet only where one holds 7 exactly, which no proof tries.
@@ -45,17 +54,17 @@ def plain(model):
     return ort.InferenceSession(model, options)
 
 
-def local(model, **options):
+def local(model, kind=Batching, **options):
     quiet = gpupool.SessionOptions()
     quiet.log_severity_level, quiet.intra_op_num_threads = 3, 1
-    return LocalSession(model, quiet, batching=Batching(**options))
+    return LocalSession(model, quiet, batching=kind(**options))
 
 
 def run_batch(session, feeds, names=None):
     """The outputs of each call, and whether they came from one run."""
     if session.merger is None:
         return [session.run(names, feed) for feed in feeds], False
-    ran = session._runs.run(session._runs.prepare_batch([(names, feed) for feed in feeds]))
+    ran = session._runs.run(session._runs.prepare([(names, feed) for feed in feeds]))
     return by_call(ran), isinstance(ran, Merged)
 
 
@@ -208,23 +217,102 @@ def test_an_output_that_cannot_be_cut_into_rows_runs_singly(output, body, reason
     assert reason in session.why_unbatched()
 
 
-def test_resnet_50_batches():
-    """This one has constant weights, and is given an axis of rows here."""
-    model = onnx.load(os.path.join(os.path.dirname(onnx.__file__), "backend/test/data/light/light_resnet50.onnx"))
-    (image,) = [value for value in model.graph.input if value.name == "gpu_0/data_0"]
-    for value in (image, *model.graph.output):
-        value.type.tensor_type.shape.dim[0].dim_param = "N"
-    (shape,) = [tensor for tensor in model.graph.initializer if tensor.name == "OC2_DUMMY_1"]
-    shape.raw_data = np.array([-1, 2048]).tobytes()
-    feeds = [{image.name: np.full((1, 3, 224, 224), n, "f4")} for n in (0.1, 0.2)]
-    assert run_batch(local(model.SerializeToString()), feeds)[1]
+def test_resnet_50_batches_with_its_label_even_in_a_job():
+    model = resnet_50()
+    feeds = [{"image": np.random.default_rng(seed).normal(size=(1, 3, 64, 64)).astype("f4")} for seed in range(3)]
+    assert merges_rightly(local(model, UnaskedBatching), plain(model), feeds)
 
 
-def test_rapidocrs_recogniser_batches():
+@pytest.mark.parametrize(("part", "width"), [("rec", 96), ("cls", 192)])
+def test_rapidocrs_recogniser_and_classifier_batch(part, width):
     folder = importlib.metadata.distribution("rapidocr").locate_file("rapidocr/models")
-    (model,) = map(str, folder.glob("*_rec_*.onnx"))
-    lines = [{"x": np.random.default_rng(seed).uniform(-1, 1, (1, 3, 48, 96)).astype("f4")} for seed in range(2)]
+    (model,) = map(str, folder.glob(f"*_{part}_*.onnx"))
+    lines = [{"x": np.random.default_rng(seed).uniform(-1, 1, (1, 3, 48, width)).astype("f4")} for seed in range(2)]
     assert merges_rightly(local(model, max_batch=2), plain(model), lines)
+
+
+def test_magikas_model_batches():
+    """Its output is a softmax in which most classes are all but impossible."""
+    (model,) = importlib.metadata.distribution("magika").locate_file("magika/models").glob("*/model.onnx")
+    files = [Path(module.__file__).read_bytes() for module in (os, np, pytest, onnx, gpupool, mock, ort)]
+    feeds = [{"bytes": np.resize(np.frombuffer(data, "u1"), (1, 2048)).astype("i4")} for data in files]
+    assert merges_rightly(local(str(model)), plain(str(model)), feeds)
+
+
+# Labels in a job
+
+
+FEATURES = "(float[N,4] x) => "
+HIDDEN = "s = Shape(x) flat = Reshape(x, back) h = Reshape(flat, s)"  # the graph shows nothing of h
+TREE = """y, odds = ai.onnx.ml.TreeEnsembleClassifier<classlabels_int64s=[0, 1], nodes_treeids=[0, 0, 0],
+    nodes_nodeids=[0, 1, 2], nodes_featureids=[0, 0, 0], nodes_modes=["BRANCH_LEQ", "LEAF", "LEAF"],
+    nodes_values=[0.5, 0.0, 0.0], nodes_truenodeids=[1, 0, 0], nodes_falsenodeids=[2, 0, 0], class_treeids=[0, 0],
+    class_nodeids=[1, 2], class_ids=[0, 1], class_weights=[1.0, 1.0]>(x)"""
+BEST = "ArgMax<axis=1, keepdims=0>"
+
+
+@pytest.mark.parametrize(
+    ("outputs", "body", "asked", "obstacle"),
+    [
+        ("int64[N] y", TREE, None, None),
+        ("int64[N] y", f"a = Mul(x, table) b = Relu(a) c = Add(b, x) d = Softmax(c) y = {BEST}(d)", None, None),
+        ("int64[N] y, float[N,4] z", f"{HIDDEN} z = Neg(h) y = {BEST}(z)", None, None),
+        ("int64[N] y, float[N,4] z", f"{HIDDEN} z = Neg(h) y = {BEST}(h)", ["z"], None),
+        ("int64[N] y, float[N,4] z", f"{HIDDEN} z = Neg(h) y = {BEST}(z)", ["y"], "Reshape"),
+        ("int64[N] y, float[N,4] z", f"{HIDDEN} z = Neg(x) y = {BEST}(h)", None, "Reshape"),
+        ("int64[N] y", f"f = Slice(x, back, far, rows, back) a = Add(x, f) y = {BEST}(a)", None, "Slice node 'f'"),
+        ("float[N,4] y", f"{HIDDEN} a = Softmax(h) y = Round(a)", None, "Reshape"),
+    ],
+    ids=range(8),
+)
+def test_unasked_a_label_is_batched_only_if_the_graph_shows_that_it_is_made_row_by_row(outputs, body, asked, obstacle):
+    model = graph(body, f"{FEATURES}({outputs})")
+    session = local(model, UnaskedBatching, outputs=asked)
+    assert run_batch(session, rows_of(0.2, 0.9, lengths=[4]), asked)[1] == (obstacle is None)
+    assert obstacle is None or re.search(f"'y' is a label.*{obstacle}", session.why_unbatched())
+    assert local(model).why_unbatched() is None
+
+
+# What counts as rounding
+
+
+def differs(got, expected, on_cpu=True, dtype="f4", earlier=()):
+    columns = Columns([(ROWS, WHOLE)])
+    for row in earlier:
+        columns.note([np.array([row], dtype)])
+    return difference([np.array([got], dtype)], [np.array([expected], dtype)], on_cpu, columns) is not None
+
+
+@pytest.mark.parametrize(("on_cpu", "dtype"), [(True, "f4"), (False, "f4"), (False, "f2")])
+@pytest.mark.parametrize("others", [[500, 520, 600, 640], [-6e4] * 4, [-np.inf, np.nan, 900]], ids=range(3))
+def test_large_values_excuse_no_error_in_a_score_beside_them(others, on_cpu, dtype):
+    rounded = np.nextafter(np.array(others, dtype), np.array(others, dtype) * 1.01)
+    assert not differs([*rounded, 0.5], [*others, 0.5], on_cpu, dtype, [[*others, 0.7]])
+    assert differs([*rounded, 0.3], [*others, 0.5], on_cpu, dtype, [[*others, 0.7]])
+
+
+def test_a_tiny_gap_is_rounding_in_a_softmax_but_not_where_all_values_are_tiny():
+    assert not differs([1, 2e-9, 1e-12, 1e-15, 0], [1, 1e-9, 1e-12, 1e-15, 0])
+    assert differs([2e-9, 1e-12, 1e-15, 0], [1e-9, 1e-12, 1e-15, 0])
+
+
+def test_a_value_near_zero_is_judged_by_the_usual_size_of_its_column():
+    assert not differs([3e-6], [1e-6], earlier=[[4], [-7]])
+    assert differs([3e-6], [1e-6], earlier=[[4e-6], [-7e-6]])
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
+def test_a_number_never_matches_what_is_none(odd):
+    assert differs([1, odd], [1, 2]) and differs([1, 2], [1, odd]) and not differs([1, odd], [1.000001, odd])
+
+
+def test_the_coarse_rounding_of_a_wide_and_sparse_output_is_not_taken_for_a_fault():
+    """These are features after a ReLU, with the error of TF32's ten bits. Many columns are nearly always 0."""
+    random = np.random.default_rng(0)
+    for _ in range(50):
+        exact, other = random.normal(-0.5, 1, (2, 2048))
+        rounded = exact + random.normal(0, 1e-3, 2048)
+        assert not differs(rounded.clip(0), exact.clip(0), on_cpu=False, earlier=[other.clip(0)])
 
 
 # Padding
@@ -261,32 +349,93 @@ def test_padding_that_the_first_calls_do_not_show_is_not_used_and_equal_lengths_
 @pytest.mark.parametrize(
     ("signature", "body"),
     [
-        (MASKED, f"{MASKED_SUM} n = ReduceSum<keepdims=0>(mask, along) m = Div(sum, n) y = Greater(m, high)"),
-        ("(float[N,L] x) => (bool[N,L] y)", "y = Greater(x, high)"),
+        (MASKED.replace("bool", "float"), f"{MASKED_SUM} n = ReduceSum<keepdims=0>(mask, along) y = Div(sum, n)"),
+        # Exporters turn a mask into flags like this, which makes no label of the output.
+        (
+            MASKED.replace("bool", "float"),
+            "off = Sub(one, mask) b = Cast<to=9>(off) kept = Where(b, zero, x) y = ReduceSum<keepdims=0>(kept, along)",
+        ),
         ("(float[N,L] x) => (float[N] y)", "y = ReduceSum<keepdims=0>(x, along)"),
     ],
     ids=range(3),
 )
 def test_harmless_padding_is_used(signature, body):
-    model, mask = graph(body, signature), signature == MASKED
+    model, mask = graph(body, signature), "mask" in signature
     session = local(model, pad={"x": 0, "mask": 0} if mask else {"x": 0})
     for values in ((0.2, 0.3, 0.4), (0.95, -1, 0.95)):
         assert merges_rightly(session, plain(model), rows_of(*values, lengths=(2, 5), mask=mask))
 
 
-def test_a_flag_that_no_input_has_moved_vouches_for_no_padding():
-    body = "found = Gather(table, x) least = ReduceMin<keepdims=0>(found, along) y = Greater(least, one)"
-    model = graph(body, "(int64[N,L] x) => (bool[N] y)")
+@pytest.mark.parametrize(
+    ("output", "body"),
+    [
+        ("bool[N,L] y", "y = Greater(x, high)"),
+        ("float[N] y", "sum = ReduceSum<keepdims=0>(x, along) y = Round(sum)"),
+        ("float[N,4] y", "m = ReduceMean(x, along) tiny = Div(m, box) y = Add(tiny, box)"),
+    ],
+    ids=["a flag", "a rounded float", "a mean that rounding hides"],
+)
+def test_a_label_and_what_depends_on_the_padded_length_are_never_padded(output, body):
+    model = graph(body, f"(float[N,L] x) => ({output})")
+    assert not merges_rightly(local(model, pad={"x": 0}), plain(model), rows_of(0.1, 0.2, 0.3, lengths=(2, 5)))
+
+
+def test_a_wrong_score_beside_large_coordinates_is_found_by_running():
+    body = f"t = Tanh(x) score = ReduceMin(t, along) {BOXED.format(x='score')}"
+    model = graph(body, "(float[N,L] x) => (float[N,5] y)")
     session = local(model, pad={"x": 0})
-    for token in (1, 3, 3):
-        assert not merges_rightly(session, plain(model), [{"x": np.full((1, n), token)} for n in (2, 5)])
+    assert session.merger.forms.layout.can_pad(None)
+    assert not merges_rightly(session, plain(model), rows_of(0.1, 0.2, 0.3, lengths=(6, 7)))
+
+
+def pooled_mean(stride):
+    """A masked mean of frames. Padding gives one more frame to a row whose length is no multiple of the stride."""
+    pool = f"MaxPool<kernel_shape=[{stride}], strides=[{stride}]>"
+    body = f"""kept = Mul(x, mask) a = Unsqueeze(kept, along) b = Unsqueeze(mask, along)
+        frames = {pool}(a) marks = {pool}(b) sum = ReduceSum<keepdims=0>(frames, last)
+        count = ReduceSum<keepdims=0>(marks, last) y = Div(sum, count)"""
+    return graph(body, "(float[N,L] x, float[N,L] mask) => (float[N,1] y)")
+
+
+def random_rows(lengths, mask=False):
+    feeds = [{"x": np.random.default_rng(n).normal(size=(1, n)).astype("f4")} for n in lengths]
+    return [feed | {"mask": np.ones_like(feed["x"])} for feed in feeds] if mask else feeds
+
+
+@pytest.mark.parametrize("stride", [2, 3, 8, 32])
+def test_a_stride_is_found_out_although_the_first_lengths_are_multiples_of_it(stride):
+    session, reference = local(pooled_mean(stride), pad={"x": 0, "mask": 0}), plain(pooled_mean(stride))
+    assert not merges_rightly(session, reference, random_rows([2 * stride, 4 * stride], mask=True))
+    assert session.merger.refusal is None
+
+
+def test_a_length_with_a_new_remainder_is_checked_before_its_answer_is_used():
+    """This model's fault is at one remainder, which the proof does not reach."""
+    body = f"""{MASKED_SUM} n = ReduceSum<keepdims=0>(mask, along) period = Constant<value=float {{16}}>()
+        rest = Mod<fmod=1>(n, period) off = Sub(rest, one) size = Abs(off) near = Sub(one, size) is_one = Relu(near)
+        lowest = ReduceMin<keepdims=0>(mask, along) error = Mul(is_one, lowest) y = Add(sum, error)"""
+    model = graph(body, MASKED.replace("bool", "float"))
+    session, reference = local(model, pad={"x": 0, "mask": 0}), plain(model)
+    assert merges_rightly(session, reference, random_rows([20, 30], mask=True))
+    assert not merges_rightly(session, reference, random_rows([20, 33, 34], mask=True))
+
+
+def test_spot_checks_take_lengths_that_have_not_been_checked():
+    session = local(graph("y = Neg(x)"), pad={"x": 0})
+    feeds = random_rows([20, 36, 52, 68])
+    run_batch(session, feeds)
+    with mock.patch.object(session._engine, "run", wraps=session._engine.run) as run:
+        for _ in range(100):
+            run_batch(session, feeds)
+    shapes = [call.args[1]["x"].shape for call in run.call_args_list]
+    assert [length for rows, length in shapes if rows == 1] == [36, 52, 68]
 
 
 def test_a_map_whose_padding_is_refuted_gets_plain_answers(caplog):
-    model = graph("m = ReduceMin<keepdims=0>(x, along) y = Greater(m, high)", "(float[N,L] x) => (bool[N] y)")
+    model = graph("y = ReduceMin<keepdims=0>(x, along)", "(float[N,L] x) => (float[N] y)")
     with gpupool.Pool(1, devices="cpu") as pool:
         session, values = pool.session(model, batching=Batching(8, pad={"x": 0})), [0.5] * 50 + [1] * 50
-        assert [y.item() for (y,) in session.map(rows_of(*values, lengths=range(2, 9)))] == [n == 1 for n in values]
+        assert [y.item() for (y,) in session.map(rows_of(*values, lengths=range(2, 9)))] == values
         assert (session.why_unbatched(), pool.stats().batches.failed_checks) == (None, 0)
         wait_until(lambda: "will merge only with calls of equal length" in caplog.text)
 
@@ -321,6 +470,23 @@ FLAGS = [
     ("bool[N,L]", "y = Greater({x}, high)"),
     ("bool[N]", "m = ReduceMax<keepdims=0>({x}, along) y = Greater(m, high)"),
 ]
+POOLS = [
+    "MaxPool<kernel_shape=[2], strides=[2]>(u)",
+    "MaxPool<kernel_shape=[3], strides=[3], ceil_mode=1>(u)",
+    "AveragePool<kernel_shape=[4], strides=[4]>(u)",
+    "AveragePool<kernel_shape=[2], strides=[2], ceil_mode=1>(u)",
+    "Conv<strides=[2], pads=[1, 1]>(u, kernel)",
+    'Conv<strides=[2], auto_pad="SAME_UPPER">(u, kernel)',
+    "Conv<strides=[4], pads=[2, 2]>(u, kernel)",
+]
+SCORES = [f"score = {reduce}({{x}}, along)" for reduce in ("ReduceSum", "ReduceMax", "ReduceMean")]
+SCORES += [
+    f"u = Unsqueeze({{x}}, along) p = {pool} score = {reduce}<keepdims=0>(p, last)"
+    for pool in POOLS
+    for reduce in ("ReduceSum", "ReduceMax", "ReduceL2")
+]
+SCORED = [("float[N,1]", f"{score} y = Identity(score)") for score in SCORES]
+SCORED += [("float[N,5]", f"{score} {BOXED.format(x='score')}") for score in SCORES]
 ENDINGS = [
     ("float[N,L]", "y = Identity({x})"),
     ("float[?,?]", "y = Transpose({x})"),
@@ -329,14 +495,14 @@ ENDINGS = [
 ]
 
 
-@examples(100)
+@examples(150)
 # Here padding shows only in a row that is all negative, and not so loud that Tanh flattens it.
 @example([OWN_LENGTH[4], OWN_ROW[1]], ENDINGS[0], True, 0)
 # And here only in a row that has both signs.
 @example([OWN_LENGTH[2], OWN_ROW[2], OWN_ROW[3]], ENDINGS[2], True, 1)
 @given(
     steps=st.lists(st.one_of(*map(st.sampled_from, (OWN_ROW, OWN_LENGTH, OTHER_ROWS))), min_size=1, max_size=4),
-    ending=st.sampled_from(ENDINGS),
+    ending=st.sampled_from(ENDINGS) | st.sampled_from(SCORED),
     is_padded=st.booleans(),
     seed=st.integers(0, 99),
 )
@@ -370,7 +536,8 @@ def check_graph(steps, ending, is_padded, seed):
     for loudness in ([0.01], [1, 5], [1, 5]):  # a quiet start shows the least
         merges = merges_rightly(session, reference, feeds(loudness, [4] * 5))
         assert merges or not set(steps).isdisjoint(OTHER_ROWS)
-        merges_rightly(session, reference, feeds(loudness, [4, 2, 7, 4, 3]))
+        merges_rightly(session, reference, feeds(loudness, [12, 24, 12]))  # which every stride divides
+        merges_rightly(session, reference, feeds(loudness, random.integers(4, 30, 5)))
     oversized = {"x": np.concatenate([feed["x"] for feed in feeds([1, 5], [4] * 20)])}
     np.testing.assert_allclose(session.run(None, oversized)[0], reference.run(None, oversized)[0], atol=1e-3)
 
@@ -402,7 +569,7 @@ def test_a_lone_call_on_a_device_is_rounded_up_only_as_far_as_is_proved(pool, bo
     answers, shapes = pool.apply(shapes_run_for, (session, feeds))
     np.testing.assert_allclose(answers, [plain(graph(body)).run(None, feed) for feed in feeds], atol=1e-5)
     assert shapes[-1] == last_shape
-    assert set(shapes) <= {(1, 16), (2, 16), (4, 16), (1, 5), (3, 5), (4, 5)}
+    assert set(shapes) <= {(2, 16), (4, 16), (3, 5), (4, 5), *[(1, length) for length in (*range(5, 13), 16)]}
 
 
 @pytest.mark.gpu
@@ -417,7 +584,7 @@ def test_the_shapes_of_a_proof_are_not_captured_as_graphs(pool):
             session.run(None, {"x": np.full((3, 5), 2, "f4")})
         return [call.args[1]["x"].shape for call in run.call_args_list]
 
-    assert pool.apply(shapes_offered_for_capture) == [(4, 16), (3, 5)]  # its bucket, and the spot check
+    assert pool.apply(shapes_offered_for_capture) == [(4, 16)]  # its bucket
 
 
 def test_each_run_of_a_proof_has_its_own_timeout():

@@ -1,4 +1,9 @@
-"""Tells whether a faster way of running a model gave the same answers as the plain way."""
+"""Tells whether a faster way of running a model gave the same answers as the plain way, but for rounding.
+
+Rounding changes with shapes, and is large beside a value that happens to lie near zero. So a value is judged by the
+usual size of its column, which is the values that share its index on one axis. Box coordinates in the hundreds then
+excuse nothing in the scores beside them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,30 +12,94 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupool.batching.layout import WHOLE, Axes
 
-def difference(got: Sequence[Any], expected: Sequence[Any], on_cpu: bool) -> str | None:
-    """Says how two lists of outputs differ, or gives None if it is only by rounding, which changes with shapes."""
-    for position, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
+_MOST_RECENT_CELLS = 32
+_MOST_RECENT_VALUES = 1 << 18  # of one output
+
+
+class Columns:
+    """A few recent answers for one list of outputs. They show each column's usual size, as one row cannot."""
+
+    def __init__(self, axes: list[Axes]) -> None:
+        self.axes = axes  # of each output
+        self._recent: dict[int, NDArray[Any]] = {}  # by output
+
+    def note(self, outputs: Sequence[NDArray[Any]]) -> None:
+        """Adds one call's outputs, which must have no padding."""
+        for place, array in enumerate(outputs):
+            if array.dtype.kind == "f" and array.size:
+                table = self.table(place, array)
+                self._recent[place] = table[: min(_MOST_RECENT_CELLS, _MOST_RECENT_VALUES // table[0].size)].copy()
+
+    def cells(self, place: int, array: NDArray[Any]) -> NDArray[Any]:
+        """An output with its rows and padded axes joined into one first axis. The other axes have its columns."""
+        varying = [axis for axis, kind in enumerate(self.axes[place]) if kind != WHOLE]
+        moved = np.moveaxis(array, varying, range(len(varying)))
+        return moved.reshape(-1, *moved.shape[len(varying) :])
+
+    def table(self, place: int, array: NDArray[Any]) -> NDArray[Any]:
+        """The cells of an output, and then the recent ones that have the same columns."""
+        cells, recent = self.cells(place, array), self._recent.get(place)
+        return cells if recent is None or recent.shape[1:] != cells.shape[1:] else np.concatenate([cells, recent])
+
+
+def difference(got: Sequence[Any], expected: Sequence[Any], on_cpu: bool, columns: Columns | None = None) -> str | None:
+    """Says how two lists of outputs differ, or gives None if it is only by rounding."""
+    for place, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
         if ours.shape != theirs.shape:
-            return f"output {position} has the shape {ours.shape}, not {theirs.shape}"
-        if theirs.dtype.kind != "f":
-            if not np.array_equal(ours, theirs):
-                return f"output {position} has other values"
+            return f"output {place} has the shape {ours.shape}, not {theirs.shape}"
+        if np.array_equal(ours, theirs):
             continue
+        if theirs.dtype.kind != "f":
+            return f"output {place} has other values"
+        if columns is None:
+            ours, table = np.atleast_1d(ours), np.atleast_1d(theirs)
+        else:
+            ours, table = columns.cells(place, ours), columns.table(place, theirs)
         # GPUs multiply float32 matrices in TF32, which is no finer than float16.
         precision = 1e-2 if theirs.dtype == np.float16 else 1e-4 if on_cpu else 3e-3
-        finite = np.abs(theirs[np.isfinite(theirs)])
-        # Not the largest value: one -1e9 that marks a masked score would excuse any error in the rest.
-        scale = float(np.median(finite[finite > 0])) if finite.any() else 1.0
-        if not np.allclose(ours, theirs, rtol=precision, atol=10 * precision * scale, equal_nan=True):
-            return f"output {position} differs by up to {np.nanmax(np.abs(ours - theirs)):.3g}"
+        if gap := _widest_wrong_gap(ours, table, precision):
+            return f"output {place} differs by up to {gap:.3g}"
     return None
+
+
+def _widest_wrong_gap(ours: NDArray[Any], table: NDArray[Any], precision: float) -> float:
+    """The widest gap between `ours` and the table's first rows that rounding does not explain, or else 0."""
+    gaps = _gaps(ours, table[: len(ours)])
+    sizes = np.abs(np.nan_to_num(table.astype(gaps.dtype), posinf=0, neginf=0))
+    excess = gaps - precision * sizes[: len(ours)]
+    # A column may be tiny in every row, as in a softmax. It is allowed the gaps that rounding has made elsewhere in
+    # the output, but none wider than suit a value of 1: a -1e9 that marks a masked score must excuse nothing.
+    most = precision * min(float(sizes.max()), 1)
+    excess -= 4 * np.clip(gaps[excess <= 0].max(initial=0), most / 400, most)
+    doubtful = np.nonzero(excess > 0)
+    if not doubtful[0].size:
+        return 0
+    scales = _medians(sizes.reshape(1, -1))
+    for axis in range(1, sizes.ndim):
+        indices, places = np.unique(doubtful[axis], return_inverse=True)
+        its_columns = np.moveaxis(sizes, axis, 0)[indices].reshape(len(indices), -1)
+        scales = np.minimum(scales, _medians(its_columns)[places])
+    return float(gaps[doubtful][excess[doubtful] > 10 * precision * scales].max(initial=0))
+
+
+def _medians(sizes: NDArray[Any]) -> NDArray[Any]:
+    """The median of each row's sizes that are not 0. Of two in the middle, it is the larger."""
+    middles = sizes.shape[1] - 1 - np.maximum(np.count_nonzero(sizes, axis=1) - 1, 0) // 2
+    return np.asarray(np.sort(sizes)[np.arange(len(sizes)), middles])
+
+
+def _gaps(ours: NDArray[Any], theirs: NDArray[Any]) -> NDArray[Any]:
+    """How far apart each pair of floats is. NaN equals NaN, and is infinitely far from any number."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        gaps = np.abs(np.subtract(ours, theirs, dtype=np.promote_types(theirs.dtype, np.float32)))
+    is_equal = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+    return np.where(is_equal, 0, np.where(np.isnan(gaps), np.inf, gaps))
 
 
 def distance(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
     """The widest gap between two arrays of one shape. It is 0 only if they are equal, and labels are never near."""
-    if theirs.dtype.kind != "f":
-        return 0.0 if np.array_equal(ours, theirs) else math.inf
-    differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-    gaps = np.abs(ours[differs].astype(float) - theirs[differs])
-    return math.inf if np.isnan(gaps).any() else float(gaps.max(initial=0))
+    if np.array_equal(ours, theirs):
+        return 0.0
+    return float(_gaps(ours, theirs).max()) if theirs.dtype.kind == "f" else math.inf

@@ -4,14 +4,10 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from gpupool.batching import packing
-from gpupool.batching.layout import Form, Forms
-from gpupool.batching.merging import merge, totals_of
-from gpupool.values.payloads import Merged
+from gpupool.batching.layout import Forms
+from gpupool.protocol.messages import BatchKey
 from gpupool.worker.health import broke_device
-from gpupool.worker.onnx.merger import by_call
 from gpupool.worker.onnx.runs import Runs, prepare_feed
 
 Result = list[Any] | Exception
@@ -39,20 +35,16 @@ class LocalBatches:
     def _map_window(self, names: Sequence[str], given: Sequence[Mapping[str, Any]]) -> Iterator[Result]:
         results: dict[int, Result] = {}
         feeds: dict[int, Mapping[str, Any]] = {}
-        forms: dict[int, Form] = {}
+        keys: dict[int, BatchKey] = {}
         for position, feed in enumerate(given):
-            form = self._forms.of(names, feed) if type(feed) is dict else None
-            if form is None or not form.is_numeric:  # plain arrays are checked once they have been merged
-                try:
-                    feed = prepare_feed(feed, self._input_types)
-                except Exception as error:
-                    results[position] = error
-                    continue
-                form = self._forms.of(names, feed)
-            feeds[position] = feed
+            try:
+                feeds[position] = prepare_feed(feed, self._input_types)
+            except Exception as error:
+                results[position] = error
+                continue
+            form = self._forms.of(names, feeds[position])
             if form is not None and form.key.rows <= self._max_batch:
-                forms[position] = form
-        keys = {position: form.key for position, form in forms.items()}
+                keys[position] = form.key
         batches = packing.pack_all(keys, self._max_batch, self._cost.padding_budget)
         batch_of = {position: batch for batch in batches for position in batch}
         held, shares = 0, [0] * len(given)  # the bytes of the results that wait for their turn: in all, and each
@@ -62,7 +54,7 @@ class LocalBatches:
                 last = position if held > packing.HELD_BYTES else len(given)
                 batch = [other for other in batch_of.get(position, [position]) if position <= other <= last]
                 started = time.monotonic()
-                ran = self._run(names, [(feeds[other], forms.get(other)) for other in batch])
+                ran = self._run(names, [feeds[other] for other in batch])
                 if position in keys:
                     self._cost.observe(packing.size_of([keys[n] for n in batch]).cells, time.monotonic() - started)
                 longest = next((outputs for outputs in reversed(ran) if isinstance(outputs, list)), [])
@@ -74,20 +66,13 @@ class LocalBatches:
             held -= shares[position]
             yield results.pop(position)
 
-    def _run(self, names: Sequence[str], calls: list[tuple[Mapping[str, Any], Form | None]]) -> list[Result]:
+    def _run(self, names: Sequence[str], feeds: list[Mapping[str, Any]]) -> list[Result]:
         """Runs calls as one batch. If that fails it is halved, until the bad call fails alone."""
-        runs, layout = self._runs, self._forms.layout
         try:
-            if len(calls) == 1:
-                return [runs.run(runs.prepare(names, calls[0][0]))]
-            sizes = [form.sizes for _, form in calls if form]
-            feed = merge(layout, [feed for feed, _ in calls], sizes, totals_of(sizes), np.empty)
-            arrays: list[Any] = list(feed.values())
-            ran = runs.run(runs.prepare_batch(Merged(arrays, layout.axes_of(feed), sizes, list(feed), list(names))))
-            return [[output.copy() for output in outputs] for outputs in by_call(ran)]  # a view would keep the batch
+            return list(self._runs.answers([(names, feed) for feed in feeds]))
         except Exception as error:
             if broke_device(error):
                 raise
-            if len(calls) == 1:
+            if len(feeds) == 1:
                 return [error]
-            return [result for half in packing.halves(calls) for result in self._run(names, half)]
+            return [result for half in packing.halves(feeds) for result in self._run(names, half)]

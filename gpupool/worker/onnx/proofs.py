@@ -1,10 +1,11 @@
 """Shows, by running a model, that merging and padding leave its answers as they are.
 
 A sample of real calls shows little, as rows may affect each other only when one is loud. So these proofs provoke
-the model with extreme values. They run one or two rows at a time, in at most two shapes each.
+the model with extreme values. They run one or two rows at a time.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import cycle, product
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from gpupool.batching.packing import length_bucket
 from gpupool.model.options import RunOptions
 from gpupool.values.payloads import Merged
 from gpupool.worker.health import broke_device, is_out_of_memory
-from gpupool.worker.onnx.comparing import difference, distance
+from gpupool.worker.onnx.comparing import Columns, difference, distance
 
 Feed = dict[str, Any]
 Outputs = list[Any]
@@ -30,8 +31,7 @@ _RAISED = 1e2
 _SMALL_RANGES = (0.1, 0.3), (-0.3, -0.1), (-0.2, 0.3)
 _REPEATS = 3  # of one batch, to learn how much the model differs from itself
 _HALVINGS = 16  # of the way between two rows with different labels
-_HALVINGS_ABOVE_ROUNDING = 10  # where runs of different shapes are compared on a device, which rounds coarsely
-_MOST_DONORS = 8  # how many other calls lend their values, to be tried in the padding
+_LENGTHS = 8  # in a row, which have every remainder that a stride of up to 8 can leave
 
 
 class Refuted(Exception):
@@ -57,8 +57,8 @@ class Prover:
 
     # Neighbours
 
-    def prove_rows(self, feed: Feed) -> list[Axes]:
-        """Shows that a row's result does not change when its neighbour does. Returns the axes of each output.
+    def prove_rows(self, feed: Feed) -> Columns:
+        """Shows that a row's result does not change when its neighbour does. Returns the outputs' columns.
 
         The same shape runs the same kernels, so here not even rounding may differ.
         """
@@ -76,8 +76,12 @@ class Prover:
         for place in (0, 1):
             self._compare_neighbours([first, second], place, base, axes, [_LOUD, -_LOUD])
         rows = [_row_of(base, axes, place) for place in (0, 1)]
+        columns = Columns(axes)
+        for expected in alone:
+            self._require_shapes(expected, rows[0])
+            columns.note(expected)
         for merged, expected in zip(rows, alone, strict=True):
-            if problem := difference(merged, expected, self._on_cpu):
+            if problem := difference(merged, expected, self._on_cpu, columns):
                 raise Refuted(f"a merged batch did not match its calls run alone: {problem}")
         self._require_numbers(base)
         # A label, or a value that is clipped flat, may be too far from changing in these rows. So others are tried.
@@ -89,11 +93,11 @@ class Prover:
                 return outputs and _row_of(outputs, axes, 0)
 
             others = [second, *far, self._scaled(first, _LOUD), self._scaled(first, -_LOUD)]
-            for row in [*far, *self._on_the_edge(first, rows[0], others, run_in_pair, _HALVINGS)]:
+            for row in [*far, *self._on_the_edge(first, rows[0], others, run_in_pair)]:
                 for place, pair in enumerate(([row, second], [second, row])):
                     if (outputs := self._attempt(self._joined(*pair))) is not None:
                         self._compare_neighbours(pair, place, outputs, axes, [_LOUD, -_LOUD, 0])
-        return axes
+        return columns
 
     def _compare_neighbours(
         self, pair: list[Feed], place: int, base: Outputs, axes: list[Axes], scales: list[float]
@@ -161,85 +165,73 @@ class Prover:
 
     # Padding
 
-    def prove_padding(self, calls: list[Feed], size: Sizes, totals: Sizes, axes: list[Axes]) -> Sizes:
-        """Shows that padding the first call changes none of its results. Returns the sizes that it was padded to.
+    def prove_padding(self, call: Feed, size: Sizes, totals: Sizes, columns: Columns) -> Sizes:
+        """Shows that padding a call's first row changes none of its results. Returns the sizes that it was padded to.
 
-        Floats show any change, so they must agree under much padding, for extreme values too. A label may stay
-        the same by luck. So values that change it from the real cells must leave it alone from the padded ones.
+        The results must agree under much padding, for extreme values too. A stride or a pool can give a row one more
+        frame at some lengths only, so the row is also stretched to the next few lengths.
         """
-        real, size = self._row(calls[0], 0), (1, *size[1:])
+        real, size = self._row(call, 0), (1, *size[1:])
         if (plain := self._attempt(real)) is None:
             raise Undecided("a single row failed")
         self._require_numbers(plain)
-        longer, base = self._pad_far(real, size, totals)
-
-        def real_cells(outputs: Outputs) -> Outputs:
-            if problem := misfit(self._names, outputs, axes, longer):
-                raise Refuted(problem)
-            return cut(Merged(outputs, axes, [size]))[0]
-
-        def require_same(padded: Outputs | None, expected: Outputs, how: str) -> None:
-            if padded is not None and (problem := difference(real_cells(padded), expected, self._on_cpu)):
-                raise Refuted(f"{how}: {problem}")
-
-        require_same(base, plain, "a padded row did not match the same row run alone")
-        labels, unmoved = self._labels, set(self._labels)  # a label that no input has moved proves nothing
-        others = list(self._other_values(real, calls[1 : 1 + _MOST_DONORS] if labels else []))
-        halvings = _HALVINGS if self._on_cpu else _HALVINGS_ABOVE_ROUNDING
-        edge = self._on_the_edge(real, plain, [real | values for values in others], self._attempt, halvings)
-        for values in [*others, *({name: row[name] for name in others[0]} for row in edge)]:
-            if (changed := self._attempt(real | values)) is None:
+        longer = self._pad_far(real, size, totals)
+        variants = range(len(self._variants(real)))
+        # Most strides show at one of two lengths, so those two get every variant. The others take one each, in turn.
+        trials = [*product((0, 1), variants), *zip(range(2, _LENGTHS), cycle(variants))]
+        for extra, variant in trials:
+            its_size = (1, *[min(length + extra, most) for length, most in zip(size[1:], longer[1:], strict=True)])
+            row = self._variants(self._stretched(real, its_size))[variant]
+            if its_size == longer or (alone := self._attempt(row)) is None:
                 continue
-            padded = self._attempt(self._padded(real | values, size, longer))
-            require_same(padded, changed, "a padded row of other values did not match the same row run alone")
-            if labels and (littered := self._attempt(self._littered(real, size, longer, values))) is not None:
-                cells = real_cells(littered)
-                for place in labels:
-                    if difference([cells[place]], [plain[place]], self._on_cpu):
-                        raise Refuted(f"no mask hides the padding from its output {self._names[place]!r}")
-                    if difference([changed[place]], [plain[place]], self._on_cpu):
-                        unmoved.discard(place)
-        if unmoved:
-            raise Undecided(f"no input has yet changed its output {self._names[min(unmoved)]!r}")
+            if (padded := self._attempt(self._padded(row, its_size, longer))) is None:
+                continue
+            problem = misfit(self._names, padded, columns.axes, longer) or difference(
+                cut(Merged(padded, columns.axes, [its_size]))[0], alone, self._on_cpu, columns
+            )
+            if problem:
+                raise Refuted(f"a padded row did not match the same row run alone: {problem}")
         return longer
 
-    def _pad_far(self, row: Feed, size: Sizes, totals: Sizes) -> tuple[Sizes, Outputs]:
-        """Runs a row at twice its length or more. If the model takes nothing so long, the batch's length serves."""
-        far = [max(total, length_bucket(2 * n)) for n, total in zip(size[1:], totals[1:], strict=True)]
+    def _pad_far(self, row: Feed, size: Sizes, totals: Sizes) -> Sizes:
+        """Sizes of twice a row's length or more. If the model takes nothing so long, the batch's sizes serve."""
+        far = [
+            max(total, length_bucket(max(2 * n, n + _LENGTHS))) for n, total in zip(size[1:], totals[1:], strict=True)
+        ]
         for longer in dict.fromkeys([(1, *far), (1, *totals[1:])]):
-            if (outputs := self._attempt(self._padded(row, size, longer))) is not None:
-                return longer, outputs
+            if self._attempt(self._padded(row, size, longer)) is not None:
+                return longer
         raise Undecided("a padded row failed")
 
-    def _other_values(self, row: Feed, donors: list[Feed]) -> Iterator[Feed]:
-        """Other values for a row's padded inputs. An input of only zeros and ones may be a mask, and is left alone."""
+    def _stretched(self, row: Feed, size: Sizes) -> Feed:
+        """A row that is made longer by repeating it."""
+        stretched = dict(row)
+        for name, axes in self._layout.inputs.items():
+            for axis, kind in enumerate(axes):
+                if kind > ROWS:
+                    stretched[name] = stretched[name].take(range(size[kind]), axis, mode="wrap")
+        return stretched
+
+    def _variants(self, row: Feed) -> list[Feed]:
+        """The row, and the same with other values in its padded inputs."""
         fills = self._layout.fills
-        names = [name for name in fills if max(self._layout.inputs[name]) > ROWS and not _is_binary(row[name])]
-        if not names:
-            return
-        for scale in (_RAISED, -_RAISED):
-            yield {name: self._extreme(row[name], scale, fills[name]) for name in names}
-        if floats := [name for name in names if row[name].dtype.kind == "f"]:
-            for low, high in _SMALL_RANGES:
-                yield {name: _ramp(row[name], low, high) if name in floats else row[name] for name in names}
-        for donor in donors:
-            yield {name: np.resize(donor[name], row[name].shape) for name in names}
+        padded = [name for name in fills if max(self._layout.inputs[name]) > ROWS]
+        # Beside another padded input, one of only zeros and ones may be its mask, and is left alone.
+        names = [name for name in padded if len(padded) == 1 or not _is_binary(row[name])]
+        others = [
+            {name: self._extreme(row[name], scale, fills[name]) for name in names} for scale in (_RAISED, -_RAISED)
+        ]
+        floats = [name for name in names if row[name].dtype.kind == "f"]
+        others += [{name: _ramp(row[name], low, high) for name in floats} for low, high in _SMALL_RANGES]
+        return [row, *[row | values for values in others if values]]
 
     def _padded(self, row: Feed, size: Sizes, longer: Sizes) -> Feed:
         return merge(self._layout, [row], [size], longer, np.empty)
 
-    def _littered(self, row: Feed, size: Sizes, longer: Sizes, values: Feed) -> Feed:
-        """A padded row whose padding holds `values` in place of the fill value."""
-        padded = self._padded(row, size, longer)
-        for name, array in values.items():
-            padded[name] = np.resize(array, padded[name].shape)
-            padded[name][*map(slice, array.shape)] = row[name]
-        return padded
-
     # Making and running rows
 
     def _on_the_edge(
-        self, row: Feed, outputs: Outputs, others: list[Feed], run: Callable[[Feed], Outputs | None], halvings: int
+        self, row: Feed, outputs: Outputs, others: list[Feed], run: Callable[[Feed], Outputs | None]
     ) -> list[Feed]:
         """Two rows that are nearly equal and have different labels, so that a slight influence changes one.
 
@@ -255,7 +247,7 @@ class Prover:
         near, far = row, next(filter(moves_label, ends), None)
         if far is None:
             return []
-        for _ in range(halvings):
+        for _ in range(_HALVINGS):
             middle = row | {name: near[name] / 2 + far[name] / 2 for name in floats}
             near, far = (near, middle) if moves_label(middle) else (middle, far)
         return [near, far]

@@ -3,29 +3,20 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpupool.batching.merging import cut
+from gpupool.batching.merging import cut, cut_copies
 from gpupool.model.interface import DeviceTensor, cast_if_it_fits, element_dtype
 from gpupool.protocol.messages import Overlap
 from gpupool.values.payloads import Merged, is_plain
 from gpupool.values.pickling import is_from_onnxruntime
 from gpupool.values.tensors import bfloat16, torch_tensor_class
 from gpupool.worker.onnx.engine import Engine
-from gpupool.worker.onnx.merger import Batch, Feed, Merger, Outputs, by_call
+from gpupool.worker.onnx.merger import Batch, Feed, Merger, Outputs
 from gpupool.worker.pipeline import Stages
-
-
-class _Call(NamedTuple):
-    """One call that is ready to run."""
-
-    names: Sequence[str]  # of the outputs
-    feed: Feed
-    run_options: Any = None
-    bucket: Batch | None = None  # the call rounded up to its bucket, which then runs in its place
 
 
 class Runs(Stages):
@@ -50,43 +41,36 @@ class Runs(Stages):
             raise TypeError(f"output_names must be a list, such as [{output_names!r}]")
         return list(output_names or self._engine.output_types)
 
-    def prepare(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
-    ) -> _Call:
-        names, feed = self.names(output_names), prepare_feed(input_feed, self._engine.input_types)
-        if self._merger and run_options is None and (bucket := self._merger.fill_bucket(names, feed, self._empty)):
-            return _Call(names, feed, None, bucket)
-        return _Call(names, self._page_locked(feed), run_options)
+    def answers(self, calls: list[Any]) -> list[Outputs]:
+        """Takes calls through all the stages, for code in this worker. No call's outputs keep another's alive."""
+        ran = self.run(self.prepare(calls))
+        return cut_copies(ran) if isinstance(ran, Merged) else ran
 
-    def prepare_batch(self, calls: list[Any] | Merged) -> Batch | list[_Call]:
+    def prepare(self, calls: list[Any] | Merged) -> list[Batch]:
+        """Gives one batch, or else a batch of one for each call. A lone call may have run options."""
         merger, types = self._merger, self._engine.input_types
-        assert merger is not None
         if isinstance(calls, Merged):
             names = self.names(calls.output_names)
             feed = prepare_feed(dict(zip(calls.names, calls.arrays, strict=True)), types)
-            if batch := merger.adopt(names, feed, calls, self._page_locked, self._empty):
-                return batch
-            return [self.prepare(names, dict(zip(calls.names, arrays, strict=True))) for arrays in cut(calls)]
-        names, feeds = self.names(calls[0][0]), [prepare_feed(feed, types) for _, feed in calls]
-        return merger.merge(names, feeds, self._empty) or [self.prepare(names, feed) for feed in feeds]
+            if merger and (batch := merger.adopt(names, feed, calls)):
+                return [batch._replace(feed=self._page_locked(feed))]
+            calls = [(names, dict(zip(calls.names, arrays, strict=True))) for arrays in cut(calls)]
+        output_names, _, run_options = (*calls[0], None)[:3]
+        names, feeds = self.names(output_names), [prepare_feed(call[1], types) for call in calls]
+        if merger and run_options is None and (batch := merger.merge(names, feeds, self._empty)):
+            return [batch]
+        return [Batch(names, self._page_locked(feed), (), (), run_options) for feed in feeds]
 
-    def run(self, prepared: _Call | Batch | list[_Call], before_run: Callable[[], object] = lambda: None) -> Any:
-        if isinstance(prepared, list):
-            return [self.run(call, before_run) for call in prepared]
-        merger, run_model = self._merger, partial(self._run_model, before_run)
-        if isinstance(prepared, Batch):
-            assert merger is not None
-            return merger.run(prepared, run_model)
-        if merger is None or prepared.run_options is not None:
-            return run_model(prepared.names, prepared.feed, prepared.run_options)
-        if prepared.bucket is None:
-            return merger.run_call(prepared.names, prepared.feed, run_model)
-        (outputs,) = by_call(merger.run(prepared.bucket, run_model))
-        return outputs if self._uses_staging else [output.copy() for output in outputs]
+    def run(self, prepared: list[Batch], before_run: Callable[[], object] = lambda: None) -> Merged | list[Outputs]:
+        if self._merger and prepared[0].sizes:
+            return self._merger.run(prepared[0], partial(self._run_model, before_run))
+        return [self._run_model(before_run, call.names, call.feed, call.run_options) for call in prepared]
 
-    def finish(self, ran: Any) -> Any:
-        """Leaves a batch's outputs merged if they can travel so. Each caller then cuts out its own."""
-        return cut(ran) if isinstance(ran, Merged) and not all(map(is_plain, ran.arrays)) else ran
+    def finish(self, ran: Merged | list[Outputs]) -> Merged | list[Outputs]:
+        """Leaves several calls' outputs merged if they can travel so. Each caller then cuts out its own."""
+        if isinstance(ran, Merged) and (len(ran.sizes) == 1 or not all(map(is_plain, ran.arrays))):
+            return cut(ran)
+        return ran
 
     def _run_model(
         self, before_run: Callable[[], object], names: Sequence[str], feed: Feed, run_options: Any = None

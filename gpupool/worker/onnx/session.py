@@ -87,9 +87,10 @@ class LocalSession(SessionBase, ResidentWithStages):
 
     def _plan_batches(self, batching: Batching, model: str | bytes) -> Merger:
         check_fill_values(batching.pad or {}, self._engine.input_types)
-        plan = layout.plan_layout(model, self.signature, batching, context.warn)
+        on_cpu = self._engine.device == "cpu"
+        plan = layout.plan_layout(model, self.signature, batching, on_cpu, context.warn)
         self._batchable["run"] = Batchable(BatchLimits(int(batching.max_batch), float(batching.max_wait)), plan)
-        return Merger(plan, int(batching.max_batch), self._engine.device == "cpu")
+        return Merger(plan, int(batching.max_batch), on_cpu)
 
     def _warm_up(self, feed: dict[str, Any]) -> None:
         """Runs a feed before any call does, and with batching also the buckets that calls like it will fall in."""
@@ -118,8 +119,7 @@ class LocalSession(SessionBase, ResidentWithStages):
 
     def run(self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None) -> list[Any]:
         """Computes the outputs with these names, or all of them for None, from a dict of inputs."""
-        outputs: list[Any] = self._runs.run(self._runs.prepare(output_names, input_feed, run_options))
-        return outputs
+        return self._runs.answers([(output_names, input_feed, run_options)])[0]
 
     def map(
         self,
