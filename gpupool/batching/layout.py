@@ -177,8 +177,8 @@ def plan_layout(
         is_label = Fact.STEPPED in found or getattr(element_dtype(each.type), "kind", None) != "f"
         if is_label and Fact.UNSHOWN in found and each.name in unasked:
             raise Unbatchable(
-                f"its output {each.name!r} is a label, which a job batches only if it is given a batch size, as its "
-                f"{found[Fact.UNSHOWN]} is not known to work row by row"
+                f"its output {each.name!r} is a label, and its {found[Fact.UNSHOWN]} is not known to work row by row; "
+                "to batch it all the same, pass --batch"
             )
         if padded and (reason := _why_unpadded(each, found, is_label, unexplained, places)):
             unpadded.append(reason)

@@ -25,9 +25,9 @@ def watch_stages(folder):
 
     prepare, run = Runs.prepare, Engine.run
 
-    def noted_prepare(self, names, feed, *more):
-        note(folder / "prepared", int(feed["x"][0]))
-        return prepare(self, names, feed, *more)
+    def noted_prepare(self, calls):
+        note(folder / "prepared", int(calls[0][1]["x"][0]))
+        return prepare(self, calls)
 
     def noted_run(self, names, feed, *more, **options):
         note(folder / "ran", first := int(feed["x"][0]))

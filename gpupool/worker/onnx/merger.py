@@ -94,13 +94,13 @@ class Merger:
         return None if [totals] == sizes else self._merged(names, feeds, sizes, totals, empty)
 
     def adopt(self, names: Sequence[str], feed: Feed, merged: Merged) -> Batch | None:
-        """Takes on a batch that a caller has merged, or gives None if the model has since been replaced by another."""
+        """Takes on a batch that a caller has merged, or gives None if the session no longer merges in that way."""
         form, layout = self.forms.of(names, feed), self._layout
         if form is None or merged.axes != layout.axes_of(merged.names):
             return None
-        if not layout.can_pad(names) and {size[1:] for size in merged.sizes} != {form.sizes[1:]}:
+        if not layout.can_pad(names) and len({size[1:] for size in merged.sizes}) > 1:
             return None
-        return Batch(names, feed, merged.sizes, form.sizes)
+        return Batch(names, feed, merged.sizes, form.sizes) if form.sizes == self._totals(names, merged.sizes) else None
 
     def buckets_up_to(self, names: Sequence[str], feed: Feed) -> Iterator[Feed]:
         """A feed for each bucket that calls no longer than this one can fall in, made from its first row."""
@@ -140,8 +140,6 @@ class Merger:
             return self._each_alone(batch, run_model)
         if len(batch.sizes) == 1 and batch.totals[ROWS] > self._max_batch:
             return [self._in_parts(batch, columns, run_model)]
-        if batch.totals in self._unfit:  # a caller rounded it up
-            batch = self._exact(batch)
         padding = _length(batch.totals) / min(map(_length, set(batch.sizes))) - 1
         if padding and (
             known.padding_claim in self.verdict.refuted
