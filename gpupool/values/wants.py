@@ -56,6 +56,11 @@ class ScriptPickler(Pickler):
         self._wants.module(value.__name__ if isinstance(value, ModuleType) else value.__module__)
         return reduce_by_name(value)
 
+    def reduce_instance(self, value: Any) -> Any:
+        if _pickles_its_cache(type(value)):
+            vars(value).setdefault("_cache", {}).clear()  # merely reading a DataFrame fills it, and that is no change
+        return super().reduce_instance(value)
+
     def reduce_memmap(self, array: Any) -> Any:
         return reduce_to_file(array)
 
@@ -100,6 +105,12 @@ def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
     """The globals that code names, and the names that its strings have after an @, as in pandas' `query`."""
     texts = (each for nested in nested_codes(code) for each in nested.co_consts if type(each) is str)
     return list(global_names(code)), re.findall(r"@(\w+)", " ".join(texts))
+
+
+@lru_cache(256)
+def _pickles_its_cache(kind: type) -> bool:
+    is_extension = any(base.__name__ in ("ExtensionArray", "ExtensionDtype") for base in kind.__mro__)
+    return is_extension and kind.__module__.partition(".")[0] == "pandas"
 
 
 def _script_function(code: CodeType, closure: Any) -> FunctionType:

@@ -390,6 +390,27 @@ def test_what_a_library_shares_between_independent_objects_does_not_tie_them_tog
     assert in_pool(scripts, definitions, body) == ["[5, 5, 2, 2]"] * 6
 
 
+def test_reading_a_data_frame_is_no_change(scripts):
+    definitions = """
+        import pandas as pd
+        def make(): return pd.DataFrame({"n": pd.array([0, None]), "at": pd.to_datetime(["2020", "2021"], utc=True)})
+        frame, state = make(), {"frame": make(), "schema": [[0], pd.Int64Dtype()]}
+        def count():
+            for each in (frame, state["frame"]): each["n"] += 1
+            state["schema"][0][0] += 1
+            return int(frame["n"][0]), int(state["frame"]["n"][0]), state["schema"][0][0]
+        """
+    body = """
+        pool.apply(count)
+        for each in (frame, state["frame"]): each.values, repr(each), each.T
+        state["scale"] = state["schema"][1].itemsize
+        print(pool.apply(count))
+        frame.loc[0, "n"] = 10
+        print(pool.apply(count))
+        """
+    assert in_pool(scripts, definitions, body) == ["(2, 2, 2)", "(11, 3, 3)"]
+
+
 def test_the_users_objects_in_a_data_frame_are_still_shared(scripts):
     definitions = """
         import pandas as pd
