@@ -31,6 +31,10 @@ class Origin(NamedTuple):
     first_mark: object
     is_changed: bool  # since it was first sent
 
+    def is_still(self, *marks: object) -> bool:
+        """Whether the caller's object has had one of these marks all along."""
+        return not self.is_changed and self.first_mark in marks
+
 
 def export_of(name: str, value: Any) -> Export | None:
     """Which module the script's global `name` came from, or None for one of the script's own objects."""

@@ -6,6 +6,7 @@ This stands in for versions where there are none to compare: for a module's obje
 
 from collections import defaultdict
 from collections.abc import Callable, Container
+from itertools import chain
 from typing import Any
 
 from gpupool.values.marks import Marker
@@ -40,10 +41,11 @@ class Baseline:
         then, now = self._then, _Snapshot(self.replica, self._stand_in)
         return {key for key, before, after in zip(then.keys, then.marks, now.marks, strict=True) if before != after}
 
-    def lend(self, new: Replica, keys: Container[Any] | None = None, is_unchanged: bool = False) -> None:
+    def lend(self, new: Replica, keys: Container[Any] | None = None, is_unchanged: bool = False) -> set[int]:
         """Gives a new replica the worker's own objects wherever the caller's are as they were, or only at `keys`.
 
         If the replica is known to be unchanged, it gets all the entries. A copy's marks can differ from its original's.
+        It returns the ids of the worker's objects that are left behind, unless the caller has replaced their entry.
         """
         own, callers = self._then, _Snapshot(new, self._stand_in)
         unpaired = defaultdict(list)
@@ -63,3 +65,8 @@ class Baseline:
         twins = {id(copy): twin for group in groups for copy, twin in zip(*group, strict=False)}
         for each in reached_from([new], lambda each: each.needs):
             each.substitute(twins)
+        present = {key for key in callers.keys if key not in new.serials}
+        before = {
+            id(each) for key, inside in zip(own.keys, own.insides, strict=True) if key in present for each in inside
+        }
+        return before.difference(map(id, chain(twins.values(), *callers.insides)))

@@ -1,46 +1,52 @@
 """The objects that the script has taken from the user's modules, as by `from m import obj`. A worker imports its own.
 
-Only the caller can tell that the script has changed such an object, and only from the time that it first sends it.
+The script's global and the module's are one object, and the caller's value holds for both, as it would after a fork.
 
-- If it was then equal to the worker's object as imported, the two are one. A keyed object takes later changes in place.
-- Otherwise the script's functions get a copy, and the log says so. The script may have changed the object earlier, or
-  the module may make a different one in each process, so this is no reason to fail.
-- A later change that reaches only a copy fails any call that brings code which might read the module's object.
+- Wherever the caller's object is as the worker imported it, the worker goes on with its own.
+- A keyed object takes the rest in place. Any other is replaced, under every name that the user's modules have for it.
+- If a module would still hold something that has been replaced, the call fails.
+
+No module is imported for this, as that may be slow or impossible. One that is imported later gets the object then.
 """
 
-from collections.abc import Iterable
+import gc
+import sys
+import weakref
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from types import CodeType, ModuleType
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any
 
-from gpupool import context
 from gpupool.errors import GpuPoolError
 from gpupool.importing import when_imported
-from gpupool.values.cloudpickle_internals import global_names
 from gpupool.values.exports import ModuleGlobal, Origin
 from gpupool.values.marks import Marker
-from gpupool.values.modules import contents_of, is_library
-from gpupool.values.objects import entries_of, is_held_only_by, is_keyed
+from gpupool.values.modules import MAIN_NAMES, contents_of, is_library
+from gpupool.values.objects import ATOMS, entries_of, has_state, is_keyed, is_opaque
+from gpupool.values.originals import process_of
 from gpupool.worker.baselines import Baseline
 from gpupool.worker.replicas import EntriesReplica, KeyedReplica, Replica
 
 
-class _Imported(NamedTuple):
-    value: object
+@dataclass
+class _Imported:
+    value: object  # what the module was imported with, or has last been given
     mark: object  # as of its import
-    is_used: bool  # by a function of the module, or by anything else that has kept it
 
 
 class ImportedObjects:
     """Each of a module's objects is an early version of the script's, whose lineage is the object's home."""
 
     def __init__(self) -> None:
-        self._imported: dict[ModuleGlobal, _Imported] = {}
         self.baselines: dict[object, Baseline] = {}  # by home
         self.keyed: list[KeyedReplica] = []
+        self.arriving: set[ModuleGlobal] = set()  # the homes of the objects in the prelude that was read last
+        self._imported: dict[ModuleGlobal, _Imported] = {}
         self._awaited: set[ModuleGlobal] = set()
-        self._copied: set[object] = set()  # the lineages that are apart from their modules' objects
+        self._first_marks: dict[object, object] = {}  # by home and process
+        self._wanted = weakref.WeakValueDictionary[ModuleGlobal, Replica]()
+        self._fits = weakref.WeakKeyDictionary[Replica, bool]()  # whether it can take the place of the module's object
 
     def await_import(self, home: ModuleGlobal) -> None:
         """Marks a module's object as soon as the module is imported, before this worker's code can change it."""
@@ -48,59 +54,98 @@ class ImportedObjects:
             self._awaited.add(home)
             when_imported(home[0], partial(self._note, home))
 
-    def lineage_of(self, origin: Origin, lineage: object) -> object:
+    def lineage_of(self, origin: Origin, lineage: Any) -> object:
+        """The home, unless the caller has since taken a different object from there, as after a reload."""
         self.await_import(origin.home)
-        own = self._imported.get(origin.home)
-        if own is not None and own.mark == origin.first_mark and lineage not in self._copied:
-            return origin.home
-        self._copied.add(lineage)
-        return lineage
+        first_mark = self._first_marks.setdefault((origin.home, process_of(lineage)), origin.first_mark)
+        return origin.home if first_mark == origin.first_mark else lineage
 
     def join(self, new: Replica) -> None:
         """Gives a new replica the module's own objects, wherever the script has not changed them."""
         if new.origin is not None and new.lineage in self.baselines:
-            self.baselines[new.lineage].lend(new, is_unchanged=not new.origin.is_changed)
+            is_unchanged = new.origin.is_still(self._imported[new.origin.home].mark)
+            replaced = self.baselines[new.lineage].lend(new, is_unchanged=is_unchanged)
+            if isinstance(new, EntriesReplica) and not is_unchanged and self._is_any_held(replaced, new.origin.home):
+                raise _refusal(new.name, new.origin.home)
 
-    def check_copies(self, replicas: Iterable[Replica], modules: Iterable[str]) -> None:
-        """Warns or raises for those of a call's replicas that are copies. `modules` are those that the call uses."""
-        for replica in replicas:
-            origin = None if isinstance(replica, EntriesReplica) else replica.origin
-            own = origin and self._imported.get(origin.home)
-            if origin is None or own is None or replica.value is own.value:
-                continue
-            module, full_name = origin.home[0], ".".join(origin.home)
-            if origin.is_changed and own.is_used and not all(map(is_library, modules)):
-                raise GpuPoolError(
-                    f"the script has changed its global {replica.name!r} since it was first sent, and the code of "
-                    f"{module} would not see that change. Make it in the initializer, and refer to the object as "
-                    f"{full_name}; or give the script a copy of its own."
-                )
-            if origin.is_changed or own.mark != origin.first_mark:
-                context.warn(
-                    f"the script's global {replica.name!r} differs from {full_name} as a worker imports it. The "
-                    f"script's functions get the caller's, and those of {module} the worker's. Set it in the "
-                    "initializer for both."
-                )
+    def give(self, replica: Any) -> None:
+        """Makes a replica's object its module's too. If the two are equal and that cannot be done, they stay apart."""
+        home = replica.origin.home
+        self._wanted[home] = replica
+        self.await_import(home)
+        if home in self._imported:
+            self._replace(self._imported[home], replica)
+
+    def _replace(self, own: _Imported, replica: Any) -> None:
+        if own.value is replica.value:
+            return
+        module, name = home = replica.origin.home
+        contents = contents_of(sys.modules.get(module))
+        if replica not in self._fits:
+            old, new = _objects_in(own.value), _objects_in(replica.value)  # held, so that their ids stay their own
+            fits = contents.get(name) is own.value and not self._is_any_held(old.keys() - new.keys(), home)
+            if not fits and not replica.origin.is_still(own.mark, Marker().mark(contents.get(name))):
+                raise _refusal(replica.name, home)
+            self._fits[replica] = fits
+        if self._fits[replica]:
+            for namespace in _users_namespaces() if has_state(own.value) else ():
+                namespace.update({key: replica.value for key, each in namespace.copy().items() if each is own.value})
+            contents[name] = own.value = replica.value
+
+    def _is_any_held(self, ids: set[int], home: ModuleGlobal) -> bool:
+        """Whether the user's modules reach any of these objects, other than through those that the script's replace."""
+        if not ids:
+            return False
+        homes = {home, *self.arriving, *(set(self._wanted) - self._imported.keys())}
+        seen = {id(contents_of(sys.modules.get(module)).get(name)) for module, name in homes}
+        level = [each for namespace in _users_namespaces() for each in list(namespace.values()) if id(each) not in seen]
+        seen.update(id(contents_of(module)) for module in sys.modules.copy().values())
+        while level and ids.isdisjoint(map(id, level)):
+            fresh = {id(each): each for each in level if type(each) not in ATOMS and id(each) not in seen}
+            seen.update(fresh)
+            level = gc.get_referents(*filter(_may_hold_users_objects, fresh.values()))
+        return bool(level)
 
     def _note(self, home: ModuleGlobal, module: ModuleType) -> None:
         self._awaited.discard(home)
         contents, name = contents_of(module), home[1]
         if name not in contents:
             return
-        is_used = not is_held_only_by(contents, name) or name in _globals_used_in(module)
-        value = contents[name]
-        replica, stand_ins = Replica(value, name, home), {}
-        with suppress(TypeError):  # it cannot be sent
-            if is_keyed(value):
-                replica, stand_ins = EntriesReplica(dict(entries_of(value)), name, home), {id(value): name}
-                self.keyed.append(KeyedReplica(value, name, home))
-                self.keyed[-1].fill(replica)
-        self.baselines[home] = Baseline(replica, stand_ins.get)
-        self._imported[home] = _Imported(value, Marker().mark(value), is_used)
+        own = _Imported(value := contents[name], Marker().mark(value))
+        if (wanted := self._wanted.get(home)) is not None:
+            self._replace(own, wanted)
+        else:
+            replica, stand_ins = Replica(value, name, home), {}
+            with suppress(TypeError):  # it cannot be sent
+                if is_keyed(value):
+                    replica, stand_ins = EntriesReplica(dict(entries_of(value)), name, home), {id(value): name}
+                    self.keyed.append(KeyedReplica(value, name, home))
+                    self.keyed[-1].fill(replica)
+            self.baselines[home] = Baseline(replica, stand_ins.get)
+        self._imported[home] = own
 
 
-def _globals_used_in(module: ModuleType) -> set[str]:
-    """The globals that a module's functions refer to."""
-    get_code = getattr(module.__loader__, "get_code", lambda _: None)
-    code: CodeType | None = get_code(module.__name__)
-    return set(vars(module) if code is None else global_names(code))
+def _objects_in(value: object) -> dict[int, object]:
+    marker = Marker()
+    marker.mark(value)
+    return {id(each): each for each in marker.held if has_state(each)}
+
+
+def _users_namespaces() -> list[dict[str, Any]]:
+    modules = sys.modules.copy().items()
+    return [contents_of(module) for name, module in modules if name not in MAIN_NAMES and not is_library(name)]
+
+
+def _may_hold_users_objects(value: Any) -> bool:
+    """False for what leads only to a library's own objects, and for gpupool's, which lead to all the worker's."""
+    if issubclass(kind := type(value), type):
+        return not is_library(str(value.__module__))
+    return not is_opaque(kind) and not str(kind.__module__).startswith("gpupool.")
+
+
+def _refusal(name: str, home: ModuleGlobal) -> GpuPoolError:
+    return GpuPoolError(
+        f"the script's global {name!r} differs from {'.'.join(home)} in the worker, and cannot take its place: a "
+        "module also holds it or a part of it elsewhere, as in a default argument, or has assigned the name anew. "
+        f"Refer to it as {'.'.join(home)} and change it in the initializer, or give the script a copy of its own."
+    )

@@ -28,14 +28,16 @@ class Loading:
     def run(self, residents_objects: Container[int], bind_arrived: Callable[["Loading"], None]) -> None:
         """`bind_arrived` is called before each pickle that runs the script's code, which may read globals."""
         self._residents_objects, self._bind_arrived = residents_objects, bind_arrived
-        for version, fields in self._prelude.definitions.items():
+        named = {version: PickledDefinition(*fields) for version, fields in self._prelude.definitions.items()}
+        self._imported.arriving = {each.origin[0] for each in named.values() if each.origin}
+        for version, definition in named.items():
             if version not in replicas:
                 try:
                     self._load(version)
                     replicas.update(self._unfinished)
                     self.finished += self._unfinished.values()
                 except Exception:
-                    if not PickledDefinition(*fields).is_guessed:
+                    if not definition.is_guessed:
                         raise
                 self._unfinished = {}
 

@@ -25,7 +25,7 @@ from gpupool.values.script import Prelude
 from gpupool.worker.imported import ImportedObjects
 from gpupool.worker.initializer import InitializerWork
 from gpupool.worker.loading import Loading
-from gpupool.worker.replicas import KeyedReplica, forget_holders
+from gpupool.worker.replicas import EntriesReplica, KeyedReplica, forget_holders
 from gpupool.worker.scopes import Binding, Methods, Scope, disputed_names
 from gpupool.worker.switching import Switcher
 
@@ -63,7 +63,6 @@ class Namespace:
         residents_objects = {id(keyed.value) for each in residents for keyed in each.keyed}
         loading.run(residents_objects, partial(self._bind_arrived, prelude, scope))
         scope.definitions = loading.finished
-        self._imported.check_copies(scope.definitions, prelude.imports)
         self._bind_arrived(prelude, scope, loading, is_finished=True)
         scope.residents = scope.residents.union(*(each.residents for each in scope.definitions))
         scope.rebindings, scope.has_function = prelude.rebindings, prelude.function is not None
@@ -72,6 +71,7 @@ class Namespace:
     def _bind_arrived(self, prelude: Prelude, scope: Scope, loading: Loading, is_finished: bool = False) -> None:
         """Adds to a scope the names whose values have arrived, and applies it."""
         scope.keyed = [each for each in loading.finished if isinstance(each, KeyedReplica)]
+        scope.imported = [each for each in loading.finished if each.origin and not isinstance(each, EntriesReplica)]
         for name, (times_rebound, address, is_guess) in prelude.bindings.items():
             version, part = address or (None, None)
             replica = None if version is None else loading.find(version)
@@ -144,6 +144,8 @@ class Namespace:
         for keyed in scope.keyed:
             if keyed.current is not None:
                 self._initializer.make_current(keyed)
+        for replica in scope.imported:
+            self._imported.give(replica)
         for name, binding in scope.bindings.items():
             if self._bound.get(name) is not binding or name not in self._globals:
                 self._bind(name, binding)

@@ -54,6 +54,7 @@ class Scope:
     def __init__(self) -> None:
         self.definitions: list[Replica] = []
         self.keyed: list[KeyedReplica] = []  # those of them that are keyed
+        self.imported: list[Replica] = []  # those that are a module's objects too
         self.bindings: dict[str, Binding] = {}
         self.rebindings: dict[str, int] = {}  # see `Prelude.rebindings`
         self.residents: set[int] = set()  # the keys of those that its function or recipe refers to
@@ -64,6 +65,7 @@ class Scope:
     def absorb(self, other: "Scope") -> None:
         self.definitions += other.definitions
         self.keyed += other.keyed
+        self.imported += other.imported
         self.bindings |= other.bindings
         self.residents |= other.residents
         if other.has_function:

@@ -1,5 +1,7 @@
 """A module that the caller can use, a worker can use; and a module's own objects are the worker's."""
 
+import pytest
+
 from tests.support.processes import in_pool
 
 BY_FILE = """
@@ -118,10 +120,9 @@ def test_a_librarys_singleton_is_the_workers_own(scripts):
 
 
 REGISTRY = """
-        import os
         MODELS, SETTINGS = {"main": None, "spare": [[]]}, {"rate": 1}
         WORDS, ORDER = set(map(str, range(100))) - set(map(str, range(90))), [1]
-        DEFAULTS, UNUSED = {"rate": 1}, {"pid": os.getpid()}
+        DEFAULTS = {"rate": 1}
         def start(): MODELS["main"] = "loaded"
         def read(defaults=DEFAULTS): return list(MODELS), MODELS["spare"], SETTINGS, len(WORDS), ORDER
 """
@@ -153,28 +154,123 @@ def test_what_a_worker_does_to_such_an_object_is_no_change_of_the_scripts(script
     assert printed == ["([1, 2, 3], 'loaded')"]
 
 
-def test_such_an_object_that_differs_from_the_start_is_copied_with_a_warning(scripts):
-    scripts.write("registry.py", REGISTRY + "        def pid(): return UNUSED['pid']")
+SETTINGS = """
+        import os, numpy as np, pandas as pd
+        OPTIONS, ORDER, WEIGHTS = {"rate": 1, "sizes": [1], "pid": os.getpid()}, [1], np.zeros(1)
+        FRAME = pd.DataFrame({"n": [1]})
+        OTHER_FRAME, rng, other_rng, LATE = FRAME.copy(), np.random.default_rng(), np.random.default_rng(), None
+        def read(options=OPTIONS): return options["rate"], options["sizes"], ORDER, int(WEIGHTS[0]), int(FRAME.n[0])
+"""
+
+
+@pytest.mark.parametrize("first", ["None", "pool.apply(settings.read)", "pool.apply(look)"])
+def test_the_scripts_change_to_such_an_object_holds_in_the_module_too(scripts, first):
+    scripts.write("settings.py", SETTINGS)
+    scripts.write("other.py", "from settings import ORDER as STEPS\ndef steps(): return STEPS")
     definitions = """
-        import logging, os, sys
-        from registry import UNUSED, pid
-        logging.basicConfig(stream=sys.stdout)
+        import other, settings
+        settings.LATE = ["set"]
+        from settings import FRAME, LATE, OPTIONS, ORDER, WEIGHTS, rng
+        def everything(): return FRAME, LATE, OPTIONS, ORDER, WEIGHTS, rng
+        def change(n):
+            OPTIONS["rate"] = WEIGHTS[0] = FRAME.loc[0, "n"] = n
+            OPTIONS["sizes"].append(n), ORDER.append(n)
+        def look():
+            is_one = everything()[-1] is settings.rng and LATE is settings.LATE and ORDER is other.steps()
+            return settings.read(), settings.OPTIONS["pid"], is_one
         """
-    body = 'print(pool.apply(lambda: (UNUSED["pid"], pid() == os.getpid())) == (os.getpid(), True))'
-    warning, result = sorted(in_pool(scripts, definitions, body), reverse=True)
-    assert "'UNUSED' differs from registry.UNUSED" in warning
-    assert result == "True"
+    body = f"""
+        {first}
+        for n in (2, 3):
+            change(n)
+            print(pool.apply(look) == look())
+        """
+    assert in_pool(scripts, definitions, body) == ["True", "True"]
 
 
-def test_the_scripts_later_change_to_such_an_object_reaches_the_module_or_fails(scripts):
+def test_a_module_is_not_imported_for_such_an_object_and_gets_it_when_it_is(scripts):
+    scripts.write("registry.py", REGISTRY)
+    definitions = """
+        import sys
+        from registry import DEFAULTS, ORDER, SETTINGS
+        SETTINGS["rate"] = 2
+        ORDER.append(2)
+        def look(does_import):
+            SETTINGS, ORDER, DEFAULTS
+            return __import__("registry").read()[2::2] if does_import else "registry" in sys.modules
+        """
+    body = "print(pool.apply(look, [False]), pool.apply(look, [True]))"
+    assert in_pool(scripts, definitions, body) == ["False ({'rate': 2}, [1, 2])"]
+    body = 'DEFAULTS["rate"] = 2\nfor _ in range(2): print(pool.submit(look, True).exception())'
+    refusals = in_pool(scripts, definitions, body)
+    assert [each.startswith("the script's global 'DEFAULTS' differs") for each in refusals] == [True, True]
+
+
+def test_a_module_has_the_version_of_such_an_object_that_the_running_code_has(scripts):
+    scripts.write("registry.py", REGISTRY)
+    definitions = """
+        from registry import ORDER, SETTINGS, read
+        def look(): return read()[2::2] if (SETTINGS, ORDER) else None
+        class Model:
+            def look(self): return look()
+        """
+    body = """
+        model = pool.load(Model)
+        SETTINGS["rate"] = 2
+        ORDER.append(2)
+        for _ in range(2): print(pool.apply(look), model.look())
+        """
+    assert in_pool(scripts, definitions, body) == ["({'rate': 2}, [1, 2]) ({'rate': 1}, [1])"] * 2
+
+
+def test_a_change_that_a_module_would_miss_fails_and_leaves_the_module_as_it_was(scripts):
+    source = """
+        LABELS, CONFIG, NET, CACHE = ["a"], {"db": {"port": 1}}, [[0]], []
+        DB, OPTIMIZER = CONFIG["db"], [NET[0]]
+        def read(labels=LABELS): return labels, LABELS, CONFIG, DB, NET, OPTIMIZER
+        def start():
+            global CACHE
+            CACHE = ["loaded"]
+        """
+    scripts.write("held.py", source)
+    definitions = """
+        from held import CACHE, CONFIG, LABELS, NET, OPTIMIZER, read, start
+        before = repr(read())
+        LABELS.append("b"), CONFIG["db"].update(port=2), NET[0].append(1), CACHE.append(1)
+        """
+    body = """
+        for task in (lambda: LABELS, lambda: CONFIG, lambda: NET, lambda: CACHE) * 2:
+            print(str(pool.submit(task).exception()).partition(" in the worker")[0])
+        print(repr(pool.apply(read)) == before)
+        print(pool.apply(lambda: (NET, OPTIMIZER, read())[2][-2:]))
+        """
+    refusals = [f"the script's global {n!r} differs from held.{n}" for n in ("LABELS", "CONFIG", "NET", "CACHE")]
+    assert in_pool(scripts, definitions, body, "1, start") == [*refusals * 2, "True", "([[0, 1]], [[0, 1]])"]
+
+
+def test_a_change_before_the_first_call_keeps_the_initializers_work_in_the_module_or_fails(scripts):
+    scripts.write("registry.py", REGISTRY + "        def prepare(): start(), SETTINGS.update(rate=5), ORDER.append(5)")
+    definitions = """
+        from registry import MODELS, ORDER, SETTINGS, prepare, read
+        MODELS["spare"].append(1), SETTINGS.update(rate=2), ORDER.append(2)
+        """
+    body = """
+        print(pool.apply(lambda: (MODELS["main"], read()[1])))
+        for task in (lambda: SETTINGS, lambda: ORDER): print(pool.submit(task).exception())
+        """
+    kept, keyed, whole = in_pool(scripts, definitions, body, "1, prepare")
+    assert kept == "('loaded', [[], 1])"
+    assert "initializer have both changed the script's global 'SETTINGS', at 'rate'" in keyed
+    assert "initializer have both changed the script's global 'ORDER'" in whole
+
+
+def test_objects_from_before_and_after_a_reload_stay_apart(scripts):
     scripts.write("registry.py", REGISTRY)
     body = """
-        pool.apply(lambda: (read, SETTINGS, ORDER))
+        pool.apply(lambda: (read, SETTINGS))
+        old, SETTINGS = SETTINGS, importlib.reload(registry).SETTINGS
         SETTINGS["rate"] = 2
-        print(pool.apply(lambda: (SETTINGS, read()[2])))
-        ORDER.append(2)
-        print(pool.submit(lambda: (ORDER, read())).exception())
+        print(pool.apply(lambda: (SETTINGS, old, registry.SETTINGS)))
         """
-    reached, refusal = in_pool(scripts, "from registry import ORDER, SETTINGS, read", body)
-    assert reached == "({'rate': 2}, {'rate': 2})"
-    assert refusal.startswith("the script has changed its global 'ORDER'")
+    printed = in_pool(scripts, "import importlib, registry; from registry import SETTINGS, read", body)
+    assert printed == ["({'rate': 2}, {'rate': 1}, {'rate': 2})"]
