@@ -53,7 +53,7 @@ class PickledDefinition(NamedTuple):
     lineage: object  # the same for all versions; None if a copy has no state
     kind: str  # "keyed", "entries" or "whole"
     name: str  # for errors
-    origin: tuple[Any, ...] | None  # the fields of an `Origin`, if the script has imported the object
+    origin: tuple[Any, ...] | None  # the fields of an `Export`, if the script has imported the object
     runs_script: bool  # unpickling it may run the script's code, such as a `__setstate__`
     is_guessed: bool  # the call may not need it, and so goes on if it cannot be unpickled
 
@@ -296,7 +296,7 @@ class Collector:
         lineage = record.lineage if draft.has_state else None
         kind = "keyed" if record.entries else "entries" if isinstance(record, OriginalEntries) else "whole"
         export = record.original.export if draft.has_state else None
-        origin = export and (export.home, export.first_mark, not draft.sent.is_first)
+        origin = export and tuple(export._replace(is_changed=not draft.sent.is_first))
         self.runs_script |= draft.runs_script
         about = lineage, kind, record.name, origin, draft.runs_script, self.wants.is_guessing
         return *draft.pickled, needs, draft.sent.pickled_tokens, *about

@@ -21,15 +21,8 @@ class Export(NamedTuple):
 
     home: ModuleGlobal
     is_workers_own: bool  # no copy is sent: the object is a library's state in one process, or cannot be pickled
-    first_mark: object = None  # of the object, when it was first sent
-
-
-class Origin(NamedTuple):
-    """What a worker is told of an export that is sent as a copy. See gpupool.worker.imported."""
-
-    home: ModuleGlobal
-    first_mark: object
-    is_changed: bool  # since it was first sent
+    first_mark: object = None  # of the object, when it was first sent. See gpupool.worker.imported.
+    is_changed: bool = False  # since then, as of the version that is being sent
 
     def is_still(self, *marks: object) -> bool:
         """Whether the caller's object has had one of these marks all along."""

@@ -10,7 +10,6 @@ import pickle
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -72,9 +71,9 @@ class Definitions:
         try:
             pickled = _CallPickler(self, wants).pickle(value)
             while wants.unbound:
-                _defining.run(self._bind, *wants.unbound.pop(0))
+                _defining.run(self._bind, *wants.unbound.pop(0), False)
             while wants.unbound_guesses:
-                _defining.run(self._bind_guess, *wants.unbound_guesses.pop(0))
+                _defining.run(self._bind, *wants.unbound_guesses.pop(0), True)
         except BaseException:
             # A later value must not rely on a definition whose globals were left out.
             self.collector = None
@@ -123,21 +122,18 @@ class Definitions:
         whereabouts, imported = survey.whereabouts(), None if function is None else imported_objects()
         return Prelude(definitions, unsent.bindings, imports, whereabouts, originals.rebindings(), function, imported)
 
-    def _bind(self, namespace: dict[str, Any], name: str, value: object) -> None:
+    def _bind(self, namespace: dict[str, Any], name: str, value: object, is_guess: bool) -> None:
+        """A guess that cannot be sent is unbound in the worker."""
+        if is_guess and not self._wants.names[name]:  # it has turned out to be certain
+            return
+        self._wants.is_guessing, address = is_guess, None
         try:
             address = None if value is ABSENT else self.address(value, name)
         except Exception as error:
-            error.add_note(f"gpupool was sending the global {name!r}, which the function refers to.")
-            raise
-        self._unsent.bindings[name] = originals.note_binding(namespace, name, value), address, False
-
-    def _bind_guess(self, namespace: dict[str, Any], name: str, value: object) -> None:
-        """A guess that cannot be sent is unbound in the worker."""
-        if self._wants.names[name]:  # or else it has turned out to be certain
-            self._wants.is_guessing, address = True, None
-            with suppress(Exception):
-                address = None if value is ABSENT else self.address(value, name)
-            self._unsent.bindings[name] = originals.note_binding(namespace, name, value), address, True
+            if not is_guess:
+                error.add_note(f"gpupool was sending the global {name!r}, which the function refers to.")
+                raise
+        self._unsent.bindings[name] = originals.note_binding(namespace, name, value), address, is_guess
 
     def _adopt(self, copy: "Copy") -> Pickled:
         """The pickle of an item that was copied earlier. Its definitions join the next prelude."""

@@ -57,7 +57,8 @@ class ScriptPickler(Pickler):
         return reduce_by_name(value)
 
     def reduce_instance(self, value: Any) -> Any:
-        if _pickles_its_cache(type(value)):
+        kind: Any = type(value)
+        if _pickles_its_cache(kind):
             vars(value).setdefault("_cache", {}).clear()  # merely reading a DataFrame fills it, and that is no change
         return super().reduce_instance(value)
 

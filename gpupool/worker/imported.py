@@ -20,7 +20,7 @@ from typing import Any
 
 from gpupool.errors import GpuPoolError
 from gpupool.importing import when_imported
-from gpupool.values.exports import ModuleGlobal, Origin
+from gpupool.values.exports import Export, ModuleGlobal
 from gpupool.values.marks import Marker
 from gpupool.values.modules import MAIN_NAMES, contents_of, is_library
 from gpupool.values.objects import ATOMS, entries_of, has_state, is_keyed, is_opaque
@@ -54,7 +54,7 @@ class ImportedObjects:
             self._awaited.add(home)
             when_imported(home[0], partial(self._note, home))
 
-    def lineage_of(self, origin: Origin, lineage: Any) -> object:
+    def lineage_of(self, origin: Export, lineage: Any) -> object:
         """The home, unless the caller has since taken a different object from there, as after a reload."""
         self.await_import(origin.home)
         first_mark = self._first_marks.setdefault((origin.home, process_of(lineage)), origin.first_mark)

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpupool.context import WorkerContext
 from gpupool.values.definitions import PickledDefinition
-from gpupool.values.exports import Origin
+from gpupool.values.exports import Export
 from gpupool.values.originals import Version
 from gpupool.values.pickling import Unpickler
 from gpupool.values.script import Prelude, replicas
@@ -65,7 +65,7 @@ class Loading:
     def _unpickle(self, version: Version, definition: PickledDefinition, needs: list[Replica]) -> Replica:
         if definition.runs_script:
             self._bind_arrived(self)
-        worker, origin = self._worker, Origin(*definition.origin) if definition.origin else None
+        worker, origin = self._worker, Export(*definition.origin) if definition.origin else None
         worker.resolved.clear()
         unpickler = _DefinitionUnpickler(definition.stream, definition.buffers)
         unpickler.needs = [need.part(part) for need, (_, part) in zip(needs, definition.needs, strict=False)]

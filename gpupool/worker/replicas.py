@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpupool.values import classes
-from gpupool.values.exports import Origin
+from gpupool.values.exports import Export
 from gpupool.values.objects import ABSENT, entries_of, is_same
 from gpupool.values.originals import Version
 from gpupool.values.script import replicas
@@ -34,7 +34,7 @@ class Replica:
     parts: dict[int, Any] = field(default_factory=dict)  # by number
     tokens: Collection[int] = ()  # of the parts, in order
     residents: set[int] = field(default_factory=set)  # the keys of those that it holds
-    origin: Origin | None = None
+    origin: Export | None = None
     serials: dict[Any, int] = field(default_factory=dict)  # see `Reading.serials`
     is_handle: bool = False
 
