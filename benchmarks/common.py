@@ -50,12 +50,14 @@ def floats(size: int) -> Floats:
     return np.random.default_rng(size).random(size // 4, np.float32)
 
 
-def median_seconds(call: Callable[[], object], expected: object, duration: float) -> float:
-    """Repeats `call` for about `duration`, and checks every result while the clock is stopped."""
+def median_seconds(call: Callable[[], object], expected: object, duration: float, rest: float = 0.0) -> float:
+    """Repeats `call` for about `duration`, each time after a `rest`. It checks every result with the clock stopped."""
     call()  # the first one pays for imports and fresh pages
     times: list[float] = []
     stop_at = time.perf_counter() + duration
     while len(times) < _FEWEST_CALLS or time.perf_counter() < stop_at:
+        if rest:
+            time.sleep(rest)
         started = time.perf_counter()
         result = call()
         times.append(time.perf_counter() - started)

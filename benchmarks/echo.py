@@ -1,6 +1,7 @@
 """What a call costs: float32 arrays sent to a function that returns them, in gpupool and its peers.
 
-Every pool is tried with one worker and with one for each core, and keeps its better median.
+The first table has each call come after 20 ms of rest, as between a web server's requests. The second has calls in a
+loop. Every pool is tried with one worker and with one for each core, and keeps its better median.
 """
 
 import statistics
@@ -20,10 +21,12 @@ IMAGE = 3 * 224 * 224 * 4
 BATCH = 32 * IMAGE
 TABLE_SIZES = {16: "16 B", IMAGE: "602 KB", BATCH: "19 MB"}
 PLOT_SIZES = sorted({*TABLE_SIZES, 256, 4_000, 16_000, 64_000, 200_000, 2_000_000, 6_000_000})
+REST = 0.02
 SINGLY, CHUNKED = SMALL_TASKS = "submitted singly", "in a chunked map"
 
-# Seconds for one round trip of each size, and for one small task sent in each way.
-Costs = dict[int | str, float]
+# Seconds for one round trip of each size, with the rest before it, and for one small task sent in each way.
+Key = tuple[int, float] | str
+Costs = dict[Key, float]
 
 
 def submit_singly(peer: Peer, items: Sequence[object]) -> list[object]:
@@ -38,7 +41,8 @@ def measure_peer(kind: type[Peer], workers: int, sizes: Sequence[int], tasks: in
         peer.map(echo, items[:500], 1)  # some pools start their workers on first use
         for size in sizes:
             array = floats(size)
-            costs[size] = median_seconds(partial(peer.call, echo, array), array, duration)
+            for rest in (REST, 0) if size in TABLE_SIZES else (REST,):
+                costs[size, rest] = median_seconds(partial(peer.call, echo, array), array, duration, rest)
         costs[SINGLY] = median_seconds(partial(submit_singly, peer, items), items, duration) / tasks
         costs[CHUNKED] = median_seconds(partial(peer.map, echo, items, None), items, duration) / tasks
     return costs
@@ -53,7 +57,7 @@ def measure_identity_model(duration: float) -> Costs:
     array = floats(BATCH)
     with gpupool.Pool(1, devices="cpu") as pool:
         session = pool.session(model.SerializeToString())
-        return {BATCH: median_seconds(lambda: session.run(None, {"x": array})[0], array, duration)}
+        return {(BATCH, 0): median_seconds(lambda: session.run(None, {"x": array})[0], array, duration)}
 
 
 def measure_memcpy(duration: float) -> Costs:
@@ -63,7 +67,7 @@ def measure_memcpy(duration: float) -> Costs:
         np.copyto(target, source)
         return target
 
-    return {BATCH: median_seconds(copy, source, duration)}
+    return {(BATCH, 0): median_seconds(copy, source, duration)}
 
 
 def best_medians(rounds: dict[tuple[str, int], list[Costs]]) -> dict[str, Costs]:
@@ -76,15 +80,20 @@ def best_medians(rounds: dict[tuple[str, int], list[Costs]]) -> dict[str, Costs]
 
 
 def print_peers(costs: dict[str, Costs]) -> None:
-    def cell(name: str, key: int | str) -> str:
+    def cell(name: str, key: Key) -> str:
         cost = costs[name][key]
         figure = f"{1 / cost:,.0f}" if key in SMALL_TASKS else format_seconds(cost)
         return figure if name == GpuPool.name else f"{figure} ({cost / costs[GpuPool.name][key]:.2f}x)"
 
-    keys: list[int | str] = [*TABLE_SIZES, *SMALL_TASKS]
-    common.print_table(
-        ["Round trip", *TABLE_SIZES.values(), *(f"Small tasks/s, {name}" for name in SMALL_TASKS)],
-        ([name, *(cell(name, key) for key in keys)] for name in costs),
+    def table(header: list[str], keys: list[Key]) -> None:
+        common.print_table(header, ([name, *(cell(name, key) for key in keys)] for name in costs))
+
+    table(
+        [f"Round trip after {REST * 1000:g} ms of rest", *TABLE_SIZES.values()], [(size, REST) for size in TABLE_SIZES]
+    )
+    table(
+        ["In a loop", *TABLE_SIZES.values(), *(f"Small tasks/s, {name}" for name in SMALL_TASKS)],
+        [*((size, 0) for size in TABLE_SIZES), *SMALL_TASKS],
     )
     print(
         "In brackets: how many times as fast gpupool is. Chunks are gpupool's default, and for the others "
@@ -100,8 +109,8 @@ def plot(costs: dict[str, Costs], path: Path) -> None:
     axes = figure.subplots()
     for name, cost in costs.items():
         width = 2.5 if name == GpuPool.name else 1.2
-        axes.loglog(PLOT_SIZES, [cost[size] for size in PLOT_SIZES], marker=".", linewidth=width, label=name)
-    axes.set(xlabel="Array size", ylabel="Round trip (median)")
+        axes.loglog(PLOT_SIZES, [cost[size, REST] for size in PLOT_SIZES], marker=".", linewidth=width, label=name)
+    axes.set(xlabel="Array size", ylabel="Round trip after a rest (median)")
     axes.xaxis.set_major_formatter(EngFormatter("B"))
     axes.yaxis.set_major_formatter(EngFormatter("s"))
     axes.grid(alpha=0.3)
@@ -137,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     common.print_table(
         [TABLE_SIZES[BATCH], "Time", "In memcpys"],
         (
-            [name, format_seconds(costs[name][BATCH]), f"{costs[name][BATCH] / costs[memcpy][BATCH]:.1f}"]
+            [name, format_seconds(costs[name][BATCH, 0]), f"{costs[name][BATCH, 0] / costs[memcpy][BATCH, 0]:.1f}"]
             for name in (memcpy, identity)
         ),
     )
