@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
@@ -12,6 +13,8 @@ from gpupool.model.interface import Signature
 from gpupool.protocol.messages import BatchLimits
 from gpupool.values.exceptions import printable
 
+# The methods of a PyTorch module that change how it computes, and return it. `train` often means something else.
+_TORCH_MODES = ("eval", "to", "cuda", "cpu", "half", "bfloat16", "float", "double", "requires_grad_")
 _LONGEST_DEFAULT = 200  # characters of a default value that a signature shows
 
 
@@ -55,21 +58,23 @@ class Manual:
     parameters: list[tuple[str, int, str, str]] | None = None
     returns: str = ""
     is_generator: bool = False
+    sets_mode: bool = False  # it is one of `_TORCH_MODES`, so a call must reach every worker
 
     @classmethod
     def of(cls, method: Any) -> "Manual":
         doc = inspect.getdoc(method)
         doc = doc and printable(doc)
         is_generator = inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)
+        brief = cls(is_generator=is_generator, sets_mode=_sets_mode(method))
         try:
             signature = inspect.signature(method)
             parameters = [
                 (each.name, int(each.kind), _default_text(each.default), _annotation_text(each.annotation))
                 for each in signature.parameters.values()
             ]
-            return cls(doc, parameters, _annotation_text(signature.return_annotation), is_generator)
+            return replace(brief, doc=doc, parameters=parameters, returns=_annotation_text(signature.return_annotation))
         except Exception:  # a built-in that has no signature, or a default whose `repr` fails
-            return cls(doc, is_generator=is_generator)
+            return replace(brief, doc=doc)
 
     def signature(self) -> inspect.Signature:
         empty = inspect.Parameter.empty
@@ -82,6 +87,12 @@ class Manual:
             for name, kind, default, annotation in self.parameters
         ]
         return inspect.Signature(parameters, return_annotation=_Shown(self.returns) if self.returns else empty)
+
+
+def _sets_mode(method: Any) -> bool:
+    module = getattr(sys.modules.get("torch.nn"), "Module", None)
+    is_modules = module is not None and inspect.ismethod(method) and isinstance(method.__self__, module)
+    return is_modules and getattr(method, "__name__", None) in _TORCH_MODES
 
 
 def _annotation_text(annotation: object) -> str:
@@ -117,5 +128,5 @@ class Description:
 
     def brief(self) -> "Description":
         """The description without its manuals' text, which would swell each call that passes a handle on."""
-        generators = [name for name, manual in self.manuals.items() if manual.is_generator]
-        return replace(self, manuals=dict.fromkeys(generators, Manual(is_generator=True)))
+        briefs = {name: replace(each, doc=None, parameters=None, returns="") for name, each in self.manuals.items()}
+        return replace(self, manuals={name: brief for name, brief in briefs.items() if brief != Manual()})

@@ -91,6 +91,7 @@ class Call:
                     stream.disown()
             elif type(outcome) is Itself and work is not None:
                 self._resolved.append((True, work.keeper))
+                _warn_if_one_of_several(work)
             elif isinstance(outcome, ERRORS):
                 self.has_failed, self.is_cancelled = True, type(outcome) is Failure and outcome.kind == "cancelled"
             self.outcome = outcome
@@ -129,6 +130,15 @@ class Call:
             raise value
         finally:
             del self, value  # or the traceback and the exception would hold each other
+
+
+def _warn_if_one_of_several(work: Work) -> None:
+    """A method that returns its own object has usually changed it, and the handle might suggest that all have."""
+    if work.pin is None and (workers := work.connection.pool.processes) > 1:
+        work.connection.logs.warn_once(
+            f"{work.method or '__call__'}() returned its own object, but ran in only one of {workers} workers. "
+            "To change every copy, call it in the factory or with gpupool.broadcast."
+        )
 
 
 class Stream:

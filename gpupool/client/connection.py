@@ -132,14 +132,12 @@ class Connection:
         if are_greenlets():  # now, as one that is started from gevent's thread pool would stop with that thread
             for start in (self.receiver.call, self.callbacks.start, self.logs.thread.start):
                 start()
-        else:
-            self.read_arrived(0, has_hung_up=False)  # the greeting may have swallowed the signal of its answer
         self.receiver.wait(self._greeted)
 
     def is_usable(self) -> bool:
         """Whether new work may use the connection, as of now."""
         notice_fork()
-        if self.is_open:
+        if self.is_open and not self.receiver.relay.is_started:  # or else that thread watches the lifeline
             self.receiver.catch_up()
         return self.is_open
 
@@ -280,9 +278,9 @@ class Connection:
             self._reason = m.Failure("broken", reason)
         with suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_RDWR)
-        if self.receiver.relay.is_started or any(self._awaited):
+        if any(self._awaited):
             self._call_receiver()
-        elif self.failure is None:
+        elif self.failure is None and not self.receiver.relay.is_started:
             self.receiver.catch_up()
 
     def _call_receiver(self) -> None:
@@ -365,6 +363,8 @@ class Connection:
             if self.after_replies:
                 self._call_after_replies()
             dealers.discard(frame)
+            if most_awaited == 1 and self.receiver.is_resting and not any(self._awaited) and not has_hung_up:
+                break  # a lone reader has its answer, and whoever reads next begins by looking for more
         if has_hung_up or self.failure is not None:
             self.end_after(None)
         return True

@@ -3,30 +3,22 @@
 All but `broadcast` work on local objects too, so the same code runs in a worker.
 """
 
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
-
-import msgspec
 
 from gpupool import context
 from gpupool.checks import seconds, whole
+from gpupool.client.broadcasts import call_in_all_workers
 from gpupool.client.futures import CallFuture
 from gpupool.client.handle import Handle, make_handle, remote_method
-from gpupool.client.imports import tell_of_imports
 from gpupool.client.maps.batches import batched_map
 from gpupool.client.maps.chunks import chunked_map
 from gpupool.client.maps.readers import IMapIterator
 from gpupool.client.references import REMOTE, PinnedReference
 from gpupool.context import local_imap
-from gpupool.protocol.messages import MOST_PRIORITY, Broadcast, CallKind, Failure, OpenPin, Returned
-from gpupool.values.exceptions import exception_for
-from gpupool.values.pickling import Pickled, unpickle
-from gpupool.values.recipes import Recipe, pickle_recipe, recipe_file
-from gpupool.values.script import Definitions
+from gpupool.protocol.messages import MOST_PRIORITY, CallKind, OpenPin
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -109,23 +101,4 @@ def broadcast(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> l
         if context.worker is None:
             raise TypeError(f"broadcast takes a handle's method, such as model.eval, not {method!r}")
         raise RuntimeError("in the pool's own worker, a broadcast would reach no other worker: make it from a caller")
-    work, definitions = remote.work(), Definitions()  # which holds the classes that results may be instances of
-    if work.pin is not None or work.resident is None:
-        raise ValueError("a pinned handle reaches one worker; broadcast through the original handle")
-    tell_of_imports(work.connection)
-    with recipe_file(pickle_recipe(Recipe(work.method, args, kwargs), definitions)) as fd:
-        key = work.connection.deposit(fd)
-    answer = work.connection.ask(partial(Broadcast, resident=work.resident, method=work.method, recipe=key))
-    results = []
-    for index, packed in enumerate(msgspec.msgpack.decode(answer, type=list[bytes])):
-        sent = msgspec.msgpack.decode(packed, type=Returned | Failure)
-        try:
-            if isinstance(sent, Failure):
-                raise exception_for(sent)
-            results.append(unpickle(Pickled(sent.stream, sent.buffers)))
-        except Exception as error:  # raising it would tell the caller that the broadcast does not hold
-            logging.getLogger("gpupool").warning(
-                "the broadcast of %r holds, but worker %d's result could not be returned: %r", work.method, index, error
-            )
-            results.append(error)
-    return results
+    return call_in_all_workers(remote.work(), args, kwargs)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from gpupool import context
+from gpupool.client.broadcasts import call_in_all_workers
 from gpupool.client.calls import Call
 from gpupool.client.encoding import Work
 from gpupool.client.references import REMOTE, Reference
@@ -77,7 +78,10 @@ class Method:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if context.worker is not None and (local := self._handle.__gpupool__.local()) is not REMOTE:
             return (getattr(local, self._name) if self._name else local)(*args, **kwargs)
-        return Call(self.ready_work() or self.work()).start(args, kwargs).result()
+        work = self.ready_work() or self.work()
+        if work.sets_mode:
+            return call_in_all_workers(work, args, kwargs)[0]
+        return Call(work).start(args, kwargs).result()
 
     def ready_work(self) -> Work | None:
         """Gives what `work` would, or None if that may have to wait for a pool, a load or a description."""

@@ -40,6 +40,7 @@ class Logs:
         self._address = pool.address
         self._key = pool.address, pool.peer
         self._send = send
+        self._warnings: set[str] = set()
 
     def tell_of_levels(self, has_threads: bool) -> None:
         """Sends this process's log levels, if they have changed."""
@@ -62,6 +63,11 @@ class Logs:
             return
         _waiting.append(message)
         self.thread.post(_handle_on_own_thread) if has_threads else _handle_waiting(Exception)
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            self.receive(Event(logging.WARNING, text))
 
     def run_callback(self, callback: Callable[[Any], object], value: object, log: logging.Logger = logger) -> None:
         """Calls one of the user's callbacks, and logs what it raises."""

@@ -9,6 +9,7 @@
 """
 
 import ctypes
+import math
 import os
 import select
 import sys
@@ -19,7 +20,7 @@ from typing import Protocol
 
 from gpupool.client.threads import CANNOT_START, Relay, are_greenlets
 from gpupool.protocol.messages import Failure
-from gpupool.reentry import Bell, Latch
+from gpupool.reentry import Latch
 from gpupool.values.segment import TRIM_INTERVAL
 
 _LONE_CALLS_TO_REST = 3  # fewer would have two busy threads pass the reading to and fro
@@ -39,6 +40,26 @@ class Inbox(Protocol):
     def end_after(self, error: BaseException | None) -> None: ...
 
 
+class _Bell(ctypes.c_int):
+    """A descriptor that wakes a thread from `poll`. Each use is a single step, and does nothing once it is closed."""
+
+    def __init__(self) -> None:
+        super().__init__(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+        self.fd = self.value
+        self._unclosed = [self.fd]
+
+    def ring(self) -> None:
+        _libc.eventfd_write(self, ctypes.c_uint64(1))
+
+    def silence(self) -> None:
+        _libc.eventfd_read(self, ctypes.byref(ctypes.c_uint64()))
+
+    def close(self) -> None:
+        self.value = -1
+        with suppress(IndexError):
+            os.close(self._unclosed.pop())
+
+
 class Receiver:
     """The receiver thread of one connection, and the rules by which other threads read in its place."""
 
@@ -52,10 +73,7 @@ class Receiver:
         self._awaited = awaited
         self._may_rest = not are_greenlets()  # under gevent, any greenlet's wait is cheap
         self._lone_calls = 0  # in a row
-        self._is_called = False
-        self._calling = Bell()
-        self._lone_readers_bell = ctypes.c_int(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
-        self._unclosed = [self._lone_readers_bell.value]
+        self._bell, self._lone_readers_bell = _Bell(), _Bell()
 
     # Any thread
 
@@ -65,8 +83,7 @@ class Receiver:
         if not self.relay.is_started:
             self.relay.start()
         if self.is_resting:
-            self._is_called = True
-            self._calling.ring()
+            self._bell.ring()
 
     def expect_waiter(self, is_call: bool) -> None:
         """Says that the newest of the awaited has a thread that is about to `wait` for it."""
@@ -80,43 +97,41 @@ class Receiver:
 
     def wait(self, done: Latch) -> None:
         """Waits for the one thing that `expect_waiter` was told of, and reads meanwhile if nothing else is awaited."""
-        while self.is_resting and not done.is_set and self._read_here(1, _LONE_SLEEP):
-            pass
+        ready: dict[int, int] = {}
+        while self.is_resting and not done.is_set and self._read_here(1, self._lifeline in ready) and not done.is_set:
+            poller, bell = select.poll(), self._lone_readers_bell
+            for fd in (self._arrivals, self._lifeline, bell.fd):
+                poller.register(fd, select.POLLIN)
+            if bell.fd in (ready := dict(poller.poll(_LONE_SLEEP))):
+                bell.silence()
         if not done.is_set:
             done.wait()
 
     def catch_up(self) -> None:
         """Reads what has arrived while nobody was reading, such as news of a reload, or of the pool's end."""
         if self.is_resting and not any(self._awaited):
-            self._read_here(0, 0)
+            poller = select.poll()
+            poller.register(self._lifeline, select.POLLIN)
+            self._read_here(0, has_hung_up=bool(poller.poll(0)))
 
     def close(self) -> None:
-        self._lone_readers_bell.value = -1
-        with suppress(IndexError):
-            os.close(self._unclosed.pop())
         self.relay.stop()
-        self._calling.ring()
+        self._bell.close()
+        self._lone_readers_bell.close()
 
-    def _read_here(self, most_awaited: int, milliseconds: int) -> bool:
-        """Waits for messages, and reads them. It returns False if it has left them to the receiver thread."""
-        poller, bell = select.poll(), self._lone_readers_bell.value
-        if bell >= 0:
-            for fd in (self._arrivals, self._lifeline, bell):
-                poller.register(fd, select.POLLIN)
-        ready = dict(poller.poll(milliseconds))
-        if bell in ready:
-            _libc.eventfd_read(self._lone_readers_bell, ctypes.byref(ctypes.c_uint64()))
+    def _read_here(self, most_awaited: int, has_hung_up: bool) -> bool:
+        """Reads the messages that have arrived. It returns False if it has left them to the receiver thread."""
+        has_read = False
         try:
-            if not (ready or milliseconds) or self._inbox.read_arrived(most_awaited, self._lifeline in ready):
-                return True
+            has_read = self._inbox.read_arrived(most_awaited, has_hung_up)
         except ConnectionError:
             self._inbox.end_after(None)
-            return True
-        except BaseException:
-            self.call()  # it finishes what this thread has begun
-            raise
-        self.call()
-        return False
+            has_read = True
+        finally:
+            if not has_read:
+                self._bell.ring()  # even if it is not resting, as this thread has swallowed the signal of an arrival
+                self.call()
+        return has_read
 
     # The receiver thread
 
@@ -128,37 +143,34 @@ class Receiver:
 
     def _receive_until_relieved(self, is_relieved: Callable[[], bool]) -> None:
         poller = select.poll()  # looked up only now, so that gevent's replacement is used
-        poller.register(self._arrivals, select.POLLIN)
-        poller.register(self._lifeline, select.POLLIN)
-        inbox, relay, ready = self._inbox, self.relay, {self._arrivals: select.POLLIN}
+        inbox, relay, bell, ready = self._inbox, self.relay, self._bell, {self._arrivals: select.POLLIN}
+        for fd in (self._arrivals, self._lifeline, bell.fd):
+            poller.register(fd, select.POLLIN)
         while inbox.failure is None:  # under gevent this is a greenlet, which a fork copies
+            if bell.fd in ready:
+                bell.silence()
             if self.is_resting:
-                self._stop_resting()
-            inbox.read_arrived(float("inf"), self._lifeline in ready)
+                self.is_resting = False
+                self._lone_readers_bell.ring()
+            inbox.read_arrived(math.inf, self._lifeline in ready)
             if inbox.failure is not None:
                 break
             inbox.tidy(is_idle=not ready)
             if is_relieved():
+                bell.ring()  # its successor may have missed a call meanwhile
                 return
+            if will_rest := self._lone_calls >= _LONE_CALLS_TO_REST and self._may_rest and not any(self._awaited):
+                self.is_resting = True
+                if any(self._awaited):  # whoever joined them before the last line has not called
+                    continue
+                poller.unregister(self._arrivals)
             # Never for good, as a thread that was relieved may yet swallow the signal of an arrival.
-            relay.due, sleep = time.monotonic() + TRIM_INTERVAL, TRIM_INTERVAL * 1000
-            if self._lone_calls >= _LONE_CALLS_TO_REST and self._may_rest and not any(self._awaited):
-                self._rest()
-                sleep = 0
-            ready = dict(poller.poll(sleep))
+            relay.due = time.monotonic() + TRIM_INTERVAL
+            ready = dict(poller.poll(TRIM_INTERVAL * 1000))
             relay.due = time.monotonic()
+            if will_rest:
+                poller.register(self._arrivals, select.POLLIN)
         inbox.end_after(None)  # again, as the thread that began to end it may have stopped halfway
-
-    def _rest(self) -> None:
-        self._is_called, self.is_resting = False, True
-        # Whoever joined the awaited before that line has not called, and whoever joins them later does.
-        if not any(self._awaited):
-            self._calling.wait_for(lambda: self._is_called or not self.is_resting or self._inbox.failure, TRIM_INTERVAL)
-
-    def _stop_resting(self) -> None:
-        self.is_resting = False
-        _libc.eventfd_write(self._lone_readers_bell, ctypes.c_uint64(1))
-        self._calling.ring()  # this thread may be one that was relieved, while its successor rests
 
 
 def _forks_from_c() -> bool:

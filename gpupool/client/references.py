@@ -11,7 +11,7 @@ from gpupool import context
 from gpupool.client.connection import Connection
 from gpupool.client.encoding import Batcher, Work
 from gpupool.client.link import Link
-from gpupool.description import Description
+from gpupool.description import Description, Manual
 from gpupool.forks import after_fork, notice_children, notice_fork, when_forking
 from gpupool.protocol.messages import ClosePin, Describe, Label, Load, Loaded, Unload, Variables
 from gpupool.reentry import unless_exiting
@@ -70,6 +70,8 @@ class Reference:
     def is_ready(self) -> bool:
         """Whether `work` returns without waiting for a pool, a load or a description."""
         connection = self.ready_connection()
+        if connection is not None:
+            connection.receiver.catch_up()
         return connection is not None and (not connection.is_usable() or connection.reloads == self.described_at)
 
     def work(self, method: str) -> Work:
@@ -81,6 +83,7 @@ class Reference:
             return work
         work = Work(connection, None, None, resident, method, self.pin)
         work.takes_feed = description.signature is not None and method == "run"
+        work.sets_mode = self.pin is None and description.manuals.get(method, Manual()).sets_mode
         if (batchable := description.batchable.get(method)) is not None:
             work.batcher = Batcher(batchable)
         work.request = work.blank_request()
@@ -90,8 +93,10 @@ class Reference:
     def describe(self) -> Description:
         """Gives the resident's description, as of its last reload."""
         connection = self.ready_connection()
-        if connection is not None and connection.is_usable() and (reloads := connection.reloads) != self.described_at:
-            self.set_description(connection.ask(partial(Describe, resident=self.resident)), reloads)
+        if connection is not None and connection.is_usable():
+            connection.receiver.catch_up()
+            if connection.is_open and (reloads := connection.reloads) != self.described_at:
+                self.set_description(connection.ask(partial(Describe, resident=self.resident)), reloads)
         return self.description
 
     def set_description(self, packed: bytes, reloads: int) -> None:

@@ -412,7 +412,7 @@ class Broadcast(Record):
 class Returned(Record):
     """One worker's result of a broadcast."""
 
-    stream: bytes  # a pickle
+    stream: bytes  # a pickle, or nothing if the result is the resident itself
     buffers: list[bytearray]  # the pickle's out-of-band buffers
 
 

@@ -112,7 +112,7 @@ class LocalResidents:
                 raise
             return Updated(failure=failure_from("raised", error), is_half_done=True, broke_device=broke_device(error))
         try:
-            stream, buffers = pickle_result(order.origin, result)
+            stream, buffers = (b"", ()) if result is resident else pickle_result(order.origin, result)
             return Updated(pack(Returned(stream, [bytearray(each.raw()) for each in buffers])), needs=needs)
         except BaseException as error:  # the broadcast holds, so this is only its result, and no failure
             return Updated(pack(failure_from("raised", error)), needs=needs)

@@ -90,9 +90,10 @@ class Streams:
         waits = locks.awaited_by({threading.main_thread().ident, *(each.thread for each in streams)})
         needed = {lock for _, lock in waits & earlier_waits}
         is_loop_running = bool(_event_loop.cache_info().currsize) and _event_loop().is_running()
-        for stream in streams if needed or is_loop_running else ():
-            if stream.in_use.acquire(blocking=False):
-                held = locks.held_by(stream.generator)
+        if needed or is_loop_running:
+            # All are chosen before any is closed, as the stream that was waiting may then hold the lock in its turn.
+            paused = {each: locks.held_by(each.generator) for each in streams if each.in_use.acquire(blocking=False)}
+            for stream, held in paused.items():
                 if held & needed or any(map(locks.is_awaited_by_task, held)):
                     stream.held_a_lock = True
                     stream.close(_close if held & needed else _close_on_running_loop)

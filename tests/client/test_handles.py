@@ -1,8 +1,13 @@
+import asyncio
+import concurrent.futures
 import copy
 import dataclasses
+import inspect
 import os
 import pickle
 import threading
+import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -157,11 +162,27 @@ def test_each_load_builds_once_in_every_worker(pool, tmp_path):
     assert sorted(notes(tmp_path / "log")) == sorted(f"built {worker.pid}" for worker in pool.stats().workers)
 
 
-def test_a_call_that_would_wait_on_itself_raises():
+def poll(future):
+    while not future.done():
+        time.sleep(0.01)
+    return future.result()
+
+
+WAITS = {
+    "call": lambda method, *args: method(*args),
+    "acall": lambda method, *args: asyncio.run(gpupool.acall(method, *args)),
+    "wait": lambda method, *args: concurrent.futures.wait([gpupool.submit(method, *args)]).done.pop().result(),
+    "poll": lambda method, *args: poll(gpupool.submit(method, *args)),
+    "imap": lambda method, *args: list(gpupool.imap(method, [partial(*args)])),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_a_call_that_would_wait_on_itself_raises(wait):
     with gpupool.Pool(1, devices="cpu") as first, gpupool.Pool(1, devices="cpu") as second:
         here, there = (pool.load(lambda: lambda function, *args: function(*args)) for pool in (first, second))
         with pytest.raises(gpupool.GpuPoolError, match="deadlock"):
-            here(there, lambda handle: pickle.loads(handle)(abs, -1), pickle.dumps(here))
+            here(WAITS[wait], there, lambda handle: pickle.loads(handle)(abs, -1), pickle.dumps(here))
         assert here(there, abs, -1) == 1
 
 
@@ -174,6 +195,56 @@ def test_two_pools_that_wait_on_each_other_raise(tmp_path):
         gate.open()
         others = [future.result() for future in futures if "deadlock" not in str(future.exception(20))]
         assert others in ([], [1])  # one may go on, once the other has failed
+
+
+def test_a_worker_that_computes_beside_a_call_back_into_its_pool_is_no_deadlock():
+    def start_and_compute(there, here):
+        future = gpupool.submit(there, lambda: pickle.loads(here)(abs, -1))
+        until = time.process_time() + 2.5
+        while time.process_time() < until:
+            pass
+        return future.done()
+
+    with gpupool.Pool(1, devices="cpu") as first, gpupool.Pool(1, devices="cpu") as second:
+        here, there = (pool.load(lambda: lambda function, *args: function(*args)) for pool in (first, second))
+        assert here(start_and_compute, there, pickle.dumps(here)) is False
+
+
+class Chat:
+    def configure(self, _=None):
+        return self
+
+    def reply(self, prompt):
+        yield from prompt.split()
+
+    async def reply_later(self, prompt):
+        yield prompt
+
+    def transcribe(self, audio):
+        return (word for word in audio.split()), "en"
+
+
+def test_a_method_that_returns_its_own_object_returns_the_handle(pool, caplog):
+    chat = pool.load(Chat)
+    with gpupool.pinned(chat) as one:
+        assert one.configure() is one
+    assert gpupool.broadcast(chat.configure) == [chat, chat]
+    assert chat.configure() is gpupool.submit(chat.configure).result() is chat
+    wait_until(lambda: "configure() returned its own object, but ran in only one of 2 workers" in caplog.text)
+    assert list(pool.load(Chat).configure().reply("still here")) == ["still", "here"]
+
+
+def test_a_generator_method_looks_like_one(pool):
+    chat = pool.load(Chat)
+    for handle in (chat, pickle.loads(pickle.dumps(chat))):
+        methods = handle.reply, handle.reply_later, handle.transcribe
+        assert list(map(inspect.isgeneratorfunction, methods)) == [True, True, False]
+    assert str(inspect.signature(chat.reply)) == "(prompt)"
+
+
+def test_a_generator_inside_a_result_says_what_to_write(pool):
+    with pytest.raises(Exception, match="yield from segments"):
+        pool.load(Chat).transcribe("good day")
 
 
 def test_a_call_back_into_a_pool_with_a_free_worker_succeeds(pool, model):

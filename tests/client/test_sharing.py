@@ -179,7 +179,8 @@ def test_loads_with_and_without_a_later_variable_come_back_to_one_pool_in_any_or
         second = load(lambda: os.getenv)
         connection = gpupool.shared()._link.connection()
         os.kill(gpupool.shared().stats().coordinator_pid, 9)
-        connection.ended.wait()
+        while connection.is_usable():
+            os.sched_yield()
         print(second("MODE"), first("MODE"), len(gpupool.shared().stats().workers))
         """
     assert run(source) == ["set None 1"]

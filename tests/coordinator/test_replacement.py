@@ -147,7 +147,7 @@ def test_single_calls_beyond_max_pending_are_refused_and_maps_wait(tmp_path):
         futures = [pool.submit(gate, value) for value in range(3)]
         gate.arrived()
         with pytest.raises(gpupool.Overloaded, match="2 calls are already waiting"):
-            pool.submit(abs, 1)
+            pool.submit(abs, 1).result()
         with pytest.raises(gpupool.Overloaded):
             other.apply(handle, [1])
         mapped = pool.map_async(abs, range(100), 1)

@@ -27,6 +27,13 @@ APP = """
         is_pooled = hasattr(session, "why_unbatched")
         return [json.dumps([y.mean().item(), is_pooled, os.getpid(), sys.executable]).encode()]
     """
+PATCHED = """
+    import sys, gpupool
+    gpupool.patch()
+    from app import application, session
+    session.run(None, {"x": [1.0] * 100_000})  # to warm it up
+    assert len(sys._current_frames()) == 1
+    """
 
 
 @pytest.fixture
@@ -51,11 +58,10 @@ def test_a_mistyped_switch_is_refused(scripts):
 
 
 def test_uwsgi_forks_web_workers_and_replaces_them(app, scripts, servers):
-    scripts.write("patched.py", "import gpupool\ngpupool.patch()\nfrom app import application")
+    scripts.write("patched.py", PATCHED)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = f"--http-socket 127.0.0.1:{port} --module patched --master --processes 2 --need-app --die-on-term"
-    options += " --py-call-uwsgi-fork-hooks"  # or it may fork while a thread holds the GIL or waits for it
     command = [Path(sys.executable).with_name("uwsgi"), *options.split(), "--virtualenv", sys.prefix]
     with open(servers.log, "w") as log:
         env = {"TEST_SERVER": str(scripts.folder), "GPUPOOL_DEVICES": "cpu"}

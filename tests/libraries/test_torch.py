@@ -92,3 +92,14 @@ def test_a_tensor_on_a_device_arrives_on_the_cpu(pool):
 def test_a_session_takes_tensors(pool, onnx_type, dtype):
     (y,) = pool.session(models.identity(f"{onnx_type}[N]")).run(None, {"x": torch.full([9000], 1.5, dtype=dtype)})
     assert np.array_equal(y.astype("f4"), np.full(9000, 1.5))
+
+
+def test_a_modules_mode_and_type_reach_every_worker_and_their_replacements():
+    def build():
+        return torch.nn.Sequential(torch.nn.Dropout(0.9), torch.nn.PReLU())
+
+    with gpupool.Pool(2, devices="cpu", maxtasksperchild=2) as pool:
+        net = pool.load(build)
+        assert net.eval().to(torch.float64) is net
+        ones = torch.ones(50, dtype=torch.float64)
+        assert all(result.equal(ones) for result in [net(ones) for _ in range(5)])

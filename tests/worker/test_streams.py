@@ -1,5 +1,7 @@
 """The modes that a stream sets hold for all its steps, and reach nothing else."""
 
+import asyncio
+import contextlib
 import contextvars
 import decimal
 import os
@@ -157,3 +159,83 @@ def test_a_stream_can_use_a_session_of_its_pool(pool):
     x = np.zeros(2, np.float32)
     steps = pool.load(Counter, session).stream(x)
     assert [(each, session.run(None, {"x": x})[0].tolist()) for each in steps] == [([n, n], [1, 1]) for n in (1, 2, 3)]
+
+
+class Detector:
+    """Each `video` holds a lock while it yields, in another way."""
+
+    def __init__(self):
+        self.lock, self.slots, self.async_lock = threading.Lock(), threading.Semaphore(), asyncio.Lock()
+
+    @contextlib.contextmanager
+    def locked(self):
+        with self.lock:
+            yield
+
+    def video(self):
+        with self.lock:
+            yield from range(3)
+
+    def video_by_acquire(self):
+        self.lock.acquire()
+        try:
+            yield from range(3)
+        finally:
+            self.lock.release()
+
+    def video_by_wrapper(self):
+        def inner():
+            with self.locked():
+                yield from range(3)
+
+        for frame in inner():  # noqa: UP028 (as a decorator would)
+            yield frame
+
+    def video_by_semaphore(self):
+        with self.slots:
+            yield from range(3)
+
+    async def video_by_asyncio(self):
+        async with self.async_lock:
+            for frame in range(3):
+                yield frame
+
+    async def image(self):
+        with self.lock:
+            self.slots.acquire()
+            self.slots.release()
+        async with self.async_lock:
+            return "boxes"
+
+    def wait_for_another_lock(self):
+        other = threading.Lock()
+        other.acquire()
+        threading.Timer(1.6, other.release).start()
+        with other:
+            return "waited"
+
+
+@pytest.mark.parametrize("way", ["", "_by_acquire", "_by_wrapper", "_by_semaphore", "_by_asyncio"])
+def test_a_stream_whose_lock_another_call_needs_is_closed_and_says_why(way):
+    with gpupool.Pool(1, devices="cpu") as pool:
+        detector = pool.load(Detector)
+        stream, innocent = getattr(detector, f"video{way}")(), pool.load(Detector).video()
+        assert (next(stream), next(innocent), detector.image()) == (0, 0, "boxes")
+        with pytest.raises(gpupool.GpuPoolError, match=r"deadlock: .* Yield outside the lock"):
+            next(stream)
+        assert list(innocent) == [1, 2]
+
+
+def test_a_stream_keeps_a_lock_that_nobody_needs(pool):
+    with gpupool.pinned(pool.load(Detector)) as detector:
+        stream = detector.video()
+        assert (next(stream), detector.wait_for_another_lock(), list(stream)) == (0, "waited", [1, 2])
+
+
+def test_a_stream_on_its_own_thread_gets_the_lock_that_a_paused_one_holds():
+    with gpupool.Pool(1, lambda: sys.modules.update(jax=ModuleType("jax")), devices="cpu") as pool:
+        detector = pool.load(Detector)
+        first = detector.video()
+        assert (next(first), list(detector.video())) == (0, [0, 1, 2])
+        with pytest.raises(gpupool.GpuPoolError, match="deadlock"):
+            next(first)
