@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from gpupool.client.functions import options as options
     from gpupool.client.functions import pinned as pinned
     from gpupool.client.functions import submit as submit
+    from gpupool.client.handles.session import Session
     from gpupool.client.pool import Pool as Pool
-    from gpupool.client.session import Session
     from gpupool.client.shared.patch import patch as patch
     from gpupool.client.shared.pool import preload as preload
     from gpupool.client.shared.pool import shared as shared
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from gpupool.errors import RemoteError as RemoteError
     from gpupool.errors import StartupError as StartupError
     from gpupool.errors import TaskTimeout as TaskTimeout
-    from gpupool.errors import WorkerLost as WorkerLost
     from gpupool.jobs.run import read_job as read_job
     from gpupool.jobs.run import run_job as run_job
     from gpupool.model.interface import DeviceTensor as DeviceTensor
@@ -40,6 +39,7 @@ if TYPE_CHECKING:
     from gpupool.model.options import GraphOptimizationLevel as GraphOptimizationLevel
     from gpupool.model.options import RunOptions as RunOptions
     from gpupool.model.options import SessionOptions as SessionOptions
+    from gpupool.values.exceptions import WorkerLost as WorkerLost
 
     InferenceSession = Session  # as `isinstance` has it, what `Pool.session` returns is one too
 else:
@@ -53,10 +53,11 @@ else:
         "client.shared.patch": "patch",
         "client.shared.pool": "InferenceSession preload shared",
         "context": "current_worker",
-        "errors": "GpuPoolError JobError Overloaded PoolBroken RemoteError StartupError TaskTimeout WorkerLost",
+        "errors": "GpuPoolError JobError Overloaded PoolBroken RemoteError StartupError TaskTimeout",
         "jobs.run": "read_job run_job",
         "model.interface": "DeviceTensor",
         "model.options": "ExecutionMode ExecutionOrder GraphOptimizationLevel RunOptions SessionOptions",
+        "values.exceptions": "WorkerLost",
     }
     _HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}
     __all__ = sorted(_HOMES)

@@ -1,6 +1,7 @@
-"""The exceptions that gpupool raises. Each one's type says whose fault it is."""
+"""The exceptions that gpupool raises. Each one's type says whose fault it is.
 
-from concurrent.futures.process import BrokenProcessPool
+`WorkerLost` is in `values/exceptions.py`, as its base class is slow to import and the coordinator has no use for it.
+"""
 
 from gpupool.checks import public
 
@@ -13,11 +14,6 @@ class GpuPoolError(Exception):
 @public
 class StartupError(GpuPoolError):
     """A worker, a resident or an execution provider did not start. The real error is its `__cause__`."""
-
-
-@public
-class WorkerLost(GpuPoolError, BrokenProcessPool):
-    """The worker died while it ran this call. The pool itself carries on."""
 
 
 @public

@@ -47,6 +47,14 @@ def _run_child_hooks() -> None:
 
 os.register_at_fork(after_in_child=_run_child_hooks)
 
+origin = int.from_bytes(os.urandom(7))  # tells this process from all others, in the ids of its classes and objects
+
+
+@after_fork
+def _choose_new_origin() -> None:
+    global origin
+    origin = int.from_bytes(os.urandom(7))
+
 
 def when_forking(hook: Callable[[], object]) -> None:
     """Has `hook` called in the parent: before a fork by Python, and by `notice_children` after one from C."""

@@ -15,7 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from gpupool.cli.advice import what_limits
-from gpupool.client.connection import Connection
+from gpupool.client.connection.connection import Connection
 from gpupool.client.monitoring import observe_pools, pool_stats
 from gpupool.errors import GpuPoolError, PoolBroken
 from gpupool.protocol.host import resident_memory

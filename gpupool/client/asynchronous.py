@@ -10,9 +10,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, ParamSpec, TypeVar, overload
 
-from gpupool.client.calls import Call, Stream
-from gpupool.client.connection import Connection
-from gpupool.client.handle import remote_method
+from gpupool.client.calls.call import Call, Stream
+from gpupool.client.connection.connection import Connection
+from gpupool.client.handles.handle import remote_method
 from gpupool.protocol.messages import Cancel
 
 P = ParamSpec("P")

@@ -10,13 +10,13 @@ from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 from gpupool import context
 from gpupool.checks import seconds, whole
-from gpupool.client.broadcasts import call_in_all_workers
-from gpupool.client.futures import CallFuture
-from gpupool.client.handle import Handle, make_handle, remote_method
+from gpupool.client.calls.broadcasts import call_in_all_workers
+from gpupool.client.calls.futures import CallFuture
+from gpupool.client.handles.handle import Handle, make_handle, remote_method
+from gpupool.client.handles.references import REMOTE, PinnedReference
 from gpupool.client.maps.batches import batched_map
 from gpupool.client.maps.chunks import chunked_map
 from gpupool.client.maps.readers import IMapIterator
-from gpupool.client.references import REMOTE, PinnedReference
 from gpupool.context import local_imap
 from gpupool.protocol.messages import MOST_PRIORITY, CallKind, OpenPin
 

@@ -8,8 +8,8 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 
 import msgspec
 
-from gpupool.client.connection import Connection
-from gpupool.client.link import join
+from gpupool.client.connection.connection import Connection
+from gpupool.client.connection.link import join
 from gpupool.protocol import control
 from gpupool.protocol.messages import AskReady, AskStats
 from gpupool.protocol.stats import PoolStats

@@ -1,41 +1,41 @@
 """`Pool`: multiprocessing.Pool's methods, and residents, on workers that are safe for GPUs."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from concurrent.futures import Future
 from functools import partial
-from typing import Any, ParamSpec, Self, TypeVar, overload
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, overload
 
 import msgspec
 
-from gpupool import context
-from gpupool.batching.options import Batching
+from gpupool import client, context
 from gpupool.checks import public, whole
 from gpupool.client import server, settings
-from gpupool.client.calls import Call
-from gpupool.client.connection import Connection
-from gpupool.client.encoding import Work
-from gpupool.client.futures import CallFuture
-from gpupool.client.handle import Handle, make_handle
-from gpupool.client.imports import tell_of_imports
-from gpupool.client.link import OwnedLink
-from gpupool.client.maps.chunks import chunked_map
-from gpupool.client.maps.readers import IMapIterator, MapResult, gather
-from gpupool.client.monitoring import Readiness, checked_name, function_name, pool_stats
-from gpupool.client.references import OwnReference, Reference, load
-from gpupool.client.results import ApplyResult, AsyncResult, Callback
-from gpupool.client.session import Feed, Session, load_session, session_recipe
-from gpupool.description import Description
+from gpupool.client.connection.link import OwnedLink
 from gpupool.errors import GpuPoolError
-from gpupool.model.files import ModelSource
-from gpupool.model.options import Graphs, SessionOptions
 from gpupool.protocol.messages import AskFiles, CallKind, Reading, Reload, Source, Unload
-from gpupool.protocol.stats import PoolStats
-from gpupool.values.recipes import Recipe, pickle_recipe
-from gpupool.values.script import Copies, Definitions
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    import gpupool.client.parts  # noqa: F401 (`Pool.__init__` imports it)
+    from gpupool.batching.options import Batching
+    from gpupool.client.calls.encoding import Work
+    from gpupool.client.calls.results import AsyncResult, Callback
+    from gpupool.client.connection.connection import Connection
+    from gpupool.client.handles.handle import Handle
+    from gpupool.client.handles.references import Reference
+    from gpupool.client.handles.session import Feed, Session
+    from gpupool.client.maps.readers import IMapIterator, MapResult
+    from gpupool.model.files import ModelSource
+    from gpupool.model.options import Graphs, SessionOptions
+    from gpupool.protocol.stats import PoolStats
+    from gpupool.values.recipes import Recipe
 
 P = ParamSpec("P")
 T = TypeVar("T")
-H = TypeVar("H", bound=Handle)
+H = TypeVar("H", bound="Handle")
 
 
 @public
@@ -98,16 +98,16 @@ class Pool:
             idle_timeout=idle_timeout,
         )
         setup = settings.make_setup(processes, maxtasksperchild, options, server.last_used or server.this_server())
-        self._link = OwnedLink(setup, None if initializer is None else Recipe(initializer, tuple(initargs), {}))
+        self._link = OwnedLink(setup, initializer, initargs, meanwhile=partial(import_module, "gpupool.client.parts"))
         self._current_connection()
-        self._readiness = Readiness()
+        self._readiness = client.parts.Readiness()
         self._is_running = True
 
     # Single calls
 
     def apply(self, func: Callable[..., T], args: Iterable[Any] = (), kwds: Mapping[str, Any] = {}) -> T:
         """Calls `func(*args, **kwds)` in a worker, and returns its result."""
-        result: T = Call(self._work(func)).start(tuple(args), kwds).result()
+        result: T = client.parts.Call(self._work(func)).start(tuple(args), kwds).result()
         return result
 
     def apply_async(
@@ -119,11 +119,11 @@ class Pool:
         error_callback: Callback = None,
     ) -> AsyncResult[T]:
         """Starts `func(*args, **kwds)` in a worker, and returns an object whose `get` gives the result."""
-        return ApplyResult(self._work(func), tuple(args), kwds, callback, error_callback)
+        return client.parts.ApplyResult(self._work(func), tuple(args), kwds, callback, error_callback)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Starts `fn(*args, **kwargs)` in a worker, and returns its `concurrent.futures.Future`."""
-        return CallFuture(self._work(fn), args, kwargs)
+        return client.parts.CallFuture(self._work(fn), args, kwargs)
 
     # Maps
 
@@ -141,8 +141,8 @@ class Pool:
         With no `chunksize`, chunks adapt to how long the items take. Every item runs, and the first error is then
         raised; with `return_exceptions`, each error takes its item's place. `progress` shows a bar.
         """
-        source = chunked_map(self._work(func), CallKind.ONE, iterable, chunksize, is_lazy=False)
-        return gather(source, return_exceptions, progress)
+        source = client.parts.chunked_map(self._work(func), CallKind.ONE, iterable, chunksize, is_lazy=False)
+        return client.parts.gather(source, return_exceptions, progress)
 
     def starmap(
         self,
@@ -154,8 +154,8 @@ class Pool:
         progress: bool = False,
     ) -> list[T]:
         """Like `map`, but calls `func(*item)`."""
-        source = chunked_map(self._work(func), CallKind.STAR, iterable, chunksize, is_lazy=False)
-        return gather(source, return_exceptions, progress)
+        source = client.parts.chunked_map(self._work(func), CallKind.STAR, iterable, chunksize, is_lazy=False)
+        return client.parts.gather(source, return_exceptions, progress)
 
     def map_async(
         self,
@@ -189,8 +189,8 @@ class Pool:
         progress: bool = False,
     ) -> IMapIterator[T]:
         """Like `map`, but yields the results in order as they come, and reads only a bounded way ahead."""
-        source = chunked_map(self._work(func), CallKind.ONE, iterable, chunksize, is_lazy=True)
-        return IMapIterator(source, True, return_exceptions, progress)
+        source = client.parts.chunked_map(self._work(func), CallKind.ONE, iterable, chunksize, is_lazy=True)
+        return client.parts.IMapIterator(source, True, return_exceptions, progress)
 
     def imap_unordered(
         self,
@@ -202,8 +202,8 @@ class Pool:
         progress: bool = False,
     ) -> IMapIterator[T]:
         """Like `imap`, but yields each result as soon as it is ready."""
-        source = chunked_map(self._work(func), CallKind.ONE, iterable, chunksize, is_lazy=True)
-        return IMapIterator(source, False, return_exceptions, progress)
+        source = client.parts.chunked_map(self._work(func), CallKind.ONE, iterable, chunksize, is_lazy=True)
+        return client.parts.IMapIterator(source, False, return_exceptions, progress)
 
     # Residents
 
@@ -219,7 +219,7 @@ class Pool:
         if not callable(factory) and not (isinstance(factory, str) and ":" in factory):
             raise TypeError(f"factory must be a callable or a string such as 'module:name', not {factory!r}")
         name = factory if isinstance(factory, str) else getattr(factory, "__qualname__", type(factory).__name__)
-        return self._load(Handle, Recipe(factory, args, kwargs), name)
+        return self._load(client.parts.Handle, client.parts.Recipe(factory, args, kwargs), name)
 
     def session(
         self,
@@ -240,7 +240,8 @@ class Pool:
         `keywords` are ONNX Runtime's own, such as `disabled_optimizers`.
         """
         arguments = path_or_bytes, sess_options, providers, provider_options, batching, warmup, graphs
-        return load_session(self, session_recipe(*arguments, **keywords), None if name is None else checked_name(name))
+        recipe = client.parts.session_recipe(*arguments, **keywords)
+        return client.parts.load_session(self, recipe, None if name is None else client.parts.checked_name(name))
 
     def unload(self, handle: object) -> None:
         """Frees a resident in every worker, once the calls that were made through its handle have ended."""
@@ -248,7 +249,7 @@ class Pool:
 
     def label(self, handle: object, name: str) -> None:
         """Sets a resident's name in `stats`, in metrics and in `gpupool status`."""
-        self._reference(handle).label(checked_name(name))
+        self._reference(handle).label(client.parts.checked_name(name))
 
     # The pool itself
 
@@ -263,7 +264,7 @@ class Pool:
 
     def stats(self) -> PoolStats:
         """Returns the present state of the workers and the queue, and each resident's counts and times."""
-        return pool_stats(self._link.connection())
+        return client.parts.pool_stats(self._link.connection())
 
     def ready(self) -> bool:
         """Whether calls can be served now, for a readiness probe. It waits behind no call, and for a second at most."""
@@ -303,7 +304,7 @@ class Pool:
 
     def _reference(self, handle: object) -> Reference:
         self._require_running()
-        if not isinstance(handle, Handle) or handle.__gpupool__.link.address != self._link.address:
+        if not isinstance(handle, client.parts.Handle) or handle.__gpupool__.link.address != self._link.address:
             raise ValueError(f"{handle!r} is not a handle of this pool")
         return handle.__gpupool__
 
@@ -324,12 +325,14 @@ class Pool:
         if not callable(function):
             raise TypeError(f"{type(function).__name__!r} object is not callable")
         connection, link = self._current_connection(), self._link
-        return Work(connection, link, function, method=function_name(function), variables=link.variables)
+        return client.parts.Work(
+            connection, link, function, method=client.parts.function_name(function), variables=link.variables
+        )
 
     def _current_connection(self) -> Connection:
         """Gives the connection, having told the pool which modules this process has imported since it last did."""
         connection = self._link.connection()
-        tell_of_imports(connection)
+        client.parts.tell_of_imports(connection)
         return connection
 
     def _map_async(
@@ -344,10 +347,10 @@ class Pool:
         work, chunksize = self._work(function), whole("chunksize", chunksize)
         if not isinstance(items, Sized):
             items = list(items)  # as in multiprocessing, an error from here is raised at once
-        result: MapResult[T] = MapResult(work.connection, callback, error_callback)
+        result: MapResult[T] = client.parts.MapResult(work.connection, callback, error_callback)
         try:
-            copies = items if isinstance(items, range) else Copies(items)
-            result.start(chunked_map(work, call_kind, copies, chunksize, is_lazy=False))
+            copies = items if isinstance(items, range) else client.parts.Copies(items)
+            result.start(client.parts.chunked_map(work, call_kind, copies, chunksize, is_lazy=False))
         except Exception as error:
             result.end(False, error)
         return result
@@ -358,9 +361,6 @@ class Pool:
 
     def _load(self, kind: type[H], recipe: Recipe, name: str) -> H:
         self._require_running()
-        connection, definitions = self._current_connection(), Definitions()
-        loaded = load(connection, pickle_recipe(recipe, definitions), name)
-        reference = OwnReference(self._link, loaded.resident, Description(name, []))
-        reference.set_description(loaded.description, connection.reloads)
-        reference.classes = definitions.classes
-        return make_handle(kind, reference)
+        return client.parts.make_handle(
+            kind, client.parts.load_own(self._link, self._current_connection(), recipe, name)
+        )

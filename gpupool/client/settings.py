@@ -9,7 +9,6 @@ from typing import Any, TypedDict
 
 from gpupool.checks import seconds, whole
 from gpupool.protocol.messages import Inheritance, Limits, PoolSetup, Server
-from gpupool.values.modules import survey
 
 MAX_PENDING = 1_000_000
 STARTUP_TIMEOUT = 600.0
@@ -60,7 +59,6 @@ def make_setup(processes: int | None, maxtasksperchild: int | None, options: Poo
 
 def inheritance(server: Server) -> Inheritance:
     """Gives what a new pool's workers take over from this process, as forked ones would."""
-    survey.note_new_pool()
     argv = [os.fsencode(str(argument)) for argument in sys.argv]
     return Inheritance(argv, bytes(multiprocessing.current_process().authkey), server)
 

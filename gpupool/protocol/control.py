@@ -108,6 +108,10 @@ def receive(link: socket.socket) -> tuple[bytes, int | None]:
 def ask(link: socket.socket, request: ControlRequest, fds: Sequence[int] = ()) -> tuple[ControlAnswer, int | None]:
     """Sends a request, and returns the answer and the descriptor that came with it."""
     send(link, request, fds)
+    return read_answer(link)
+
+
+def read_answer(link: socket.socket) -> tuple[ControlAnswer, int | None]:
     data, fd = receive(link)
     return _decode_answer(data), fd
 

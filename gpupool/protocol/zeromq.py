@@ -25,8 +25,8 @@ Context: TypeAlias = "zmq.Context[Socket]"
 _POLLIN, _SNDMORE, _DONTWAIT = int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.DONTWAIT)
 _PEER_BYTES = 8
 
-# What a context with two connected sockets takes.
-_DESCRIPTORS, _THREADS = 9, 2
+# What a context with two connected sockets takes, with the two descriptors that wake its readers.
+_DESCRIPTORS, _THREADS = 11, 2
 
 # The library that pyzmq has loaded, for calls that keep the GIL. A socket must have one user at a time, and a
 # lock could be found held. None of these calls waits.

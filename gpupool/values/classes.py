@@ -9,7 +9,6 @@ script's own metaclasses and `__init_subclass__` hooks do not run again, as what
 
 import abc
 import ctypes
-import os
 import typing
 import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -19,7 +18,7 @@ from itertools import count
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
-from gpupool.forks import after_fork
+from gpupool import forks
 from gpupool.reentry import LenientLock
 from gpupool.values import hints
 
@@ -37,7 +36,6 @@ _ENUM_TABLES = {"_member_map_", "_member_names_", "_value2member_map_"}
 _ENUM_TABLES |= {"_hashable_values_", "_unhashable_values_", "_unhashable_values_map_"}
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # bits of a class's `__flags__`
 
-origin = int.from_bytes(os.urandom(7))  # tells this process from all others, in the ids of its classes and objects
 
 # Copies whose attributes are set by `write` alone, because a worker keeps track of their versions.
 versioned: weakref.WeakSet[type] = weakref.WeakSet()
@@ -65,7 +63,7 @@ def known_id(cls: type) -> ClassId | None:
 
 def id_of(cls: type) -> ClassId:
     """The id of a class, which gets one now if it has none."""
-    class_id = _ids.get(cls) or _ids.setdefault(cls, (origin, next(_serials)))
+    class_id = _ids.get(cls) or _ids.setdefault(cls, (forks.origin, next(_serials)))
     _classes[class_id] = cls
     return class_id
 
@@ -214,11 +212,3 @@ def _fill(cls: Any, state: tuple[Any, ...]) -> None:
             vars(cls.__members__[name]).update(member_state)
         for subclass in virtual:
             abc.ABCMeta.register(cls, subclass)
-
-
-def _after_fork() -> None:
-    global origin
-    origin = int.from_bytes(os.urandom(7))
-
-
-after_fork(_after_fork)

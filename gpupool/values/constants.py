@@ -8,8 +8,9 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from gpupool import forks
 from gpupool.protocol.messages import pack
-from gpupool.values import classes, originals, payloads
+from gpupool.values import originals, payloads
 from gpupool.values.modules import MAIN_NAMES, goes_by_name
 from gpupool.values.objects import ABSENT, ATOMS
 from gpupool.values.pickling import INLINE_LIMIT
@@ -35,7 +36,7 @@ def constant_preludes(function: Callable[..., Any]) -> list[bytes]:
     seen: set[int] = set()
     if (key := _cache_key(function, seen)) is None:
         return []
-    cached = _cache.get((origin := classes.origin, key))
+    cached = _cache.get((origin := forks.origin, key))
     if cached is None or any(getattr(record(), "sent", None) is not sent for record, sent in cached.sent):
         if len(_cache) >= _MOST_CACHED:
             _cache.clear()

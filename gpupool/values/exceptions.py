@@ -3,21 +3,30 @@
 import sys
 import traceback
 from concurrent.futures import CancelledError
+from concurrent.futures.process import BrokenProcessPool
 from functools import cache
 from typing import Any, NamedTuple, cast
 
 from msgspec import msgpack
 
 from gpupool import errors
+from gpupool.checks import public
 from gpupool.protocol.messages import Failure, pack
 from gpupool.values.modules import MAIN_NAMES
 from gpupool.values.pickling import Pickled, Pickler, is_from_onnxruntime, unpickle
 
 _GPU_LIBRARIES = ("onnxruntime", "torch", "cupy")
 # The error for each kind of `Failure`.
+
+
+@public
+class WorkerLost(errors.GpuPoolError, BrokenProcessPool):
+    """The worker died while it ran this call. The pool itself carries on."""
+
+
 _FAILURES: dict[str, type[Exception]] = {
     "startup": errors.StartupError,
-    "lost": errors.WorkerLost,
+    "lost": WorkerLost,
     "timeout": errors.TaskTimeout,
     "broken": errors.PoolBroken,
     "overloaded": errors.Overloaded,

@@ -18,7 +18,7 @@ from itertools import count
 from operator import is_
 from typing import Any, NamedTuple
 
-from gpupool.values import classes
+from gpupool import forks
 from gpupool.values.objects import ABSENT, ATOMS, entries_of, is_same, reached_from
 
 Version = int  # names one state of one object, in every process. A process's later versions are greater.
@@ -175,7 +175,7 @@ _tidy_size = 0  # of `owners`, when it last had no dead ones
 
 
 def new_version() -> Version:
-    return (classes.origin << _SERIAL_BITS) + next(_versions)
+    return (forks.origin << _SERIAL_BITS) + next(_versions)
 
 
 def process_of(version: Version) -> int:

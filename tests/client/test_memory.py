@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import gpupool
-from gpupool.client import backlog
+from gpupool.client.connection import backlog
 from tests.support.memory import MB, completed_at_rest, limit_free_memory
 from tests.support.processes import Gate, pool_pids, wait_until, wait_until_at_rest, wait_until_gone
 

@@ -64,11 +64,11 @@ def test_threads_that_call_in_bursts_each_get_their_own_results(pool):
 
 def test_a_process_with_no_thread_notices_that_its_pool_has_gone(scripts):
     source = """
-        import os, gpupool
+        import glob, os, gpupool
         from tests.support.processes import is_alive, wait_until
         handle = gpupool.shared(devices="cpu").load(dict, a=1)
         os.kill(coordinator := gpupool.shared(devices="cpu").stats().coordinator_pid, 9)
-        wait_until(lambda: not is_alive(coordinator))
+        wait_until(lambda: not is_alive(coordinator) and len(glob.glob(f"/proc/{coordinator}/task/*")) < 2)
         print(handle.get("a"))
         """
     assert scripts.run(source) == ["1"]

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import gpupool
-from gpupool.client.replies import Replies
+from gpupool.client.connection.replies import Replies
 from gpupool.reentry import Reentered
 from gpupool.values.segment import Allocator
 from tests.support.intrusions import LARGE, Garbage

@@ -12,7 +12,7 @@ import pytest
 import zmq
 
 import gpupool
-from gpupool.client.link import connection_to
+from gpupool.client.connection.link import connection_to
 from gpupool.protocol import control, zeromq
 from gpupool.protocol import messages as m
 from tests.support.processes import Gate, descriptors, notes, pool_pids, shared_bytes, wait_until

@@ -14,7 +14,7 @@ import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import gpupool
-from gpupool.client.binding import IOBinding
+from gpupool.client.handles.binding import IOBinding
 from gpupool.values.digest import Hasher
 from tests.support import models
 from tests.support.processes import wait_until

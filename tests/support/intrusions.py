@@ -27,7 +27,7 @@ from unittest import mock
 import numpy as np
 
 import gpupool
-from gpupool.client.receiver import Receiver
+from gpupool.client.connection.receiver import Receiver
 from gpupool.reentry import Reentered
 from tests.support import models
 
@@ -302,7 +302,9 @@ def run(seed, count, strikes=30, rare_share=0.002):
             faults.append(error)
 
     gc.disable()  # so that a collection which is wanted is never skipped for one that is under way
-    mock.patch("gpupool.client.threads._TICK", 0.002).start()  # which also has receivers relieved that were only slow
+    mock.patch(
+        "gpupool.client.connection.threads._TICK", 0.002
+    ).start()  # which also has receivers relieved that were only slow
     logging.getLogger("asyncio").disabled = True  # it reports each task that an interrupt ends
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     sys.unraisablehook = note_unraisable

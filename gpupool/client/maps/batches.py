@@ -21,11 +21,11 @@ from numpy.typing import NDArray
 from gpupool.batching import packing
 from gpupool.batching.layout import Forms
 from gpupool.batching.merging import merge, totals_of
-from gpupool.client.encoding import Encoder, Work
+from gpupool.client.calls.encoding import Encoder, Work
+from gpupool.client.connection.replies import Outcome, is_error
 from gpupool.client.maps.flow import MOST_SENT_BYTES, SENT_BYTES, Flow, Parcel
 from gpupool.client.maps.inputs import Entry, Input
 from gpupool.client.maps.owner import Map
-from gpupool.client.replies import Outcome, is_error
 from gpupool.protocol.messages import HALVED_AFTER, BatchSize, CallKind, Failure, Submit
 from gpupool.values import payloads
 

@@ -10,11 +10,11 @@ from itertools import chain
 from typing import Any
 
 from gpupool.checks import whole
-from gpupool.client.encoding import Encoder, Work
+from gpupool.client.calls.encoding import Encoder, Work
+from gpupool.client.connection.replies import Outcome
 from gpupool.client.maps.flow import MOST_SENT_BYTES, SENT_BYTES, Flow, Parcel
 from gpupool.client.maps.inputs import Entry, Input
 from gpupool.client.maps.owner import Map
-from gpupool.client.replies import Outcome
 from gpupool.protocol.messages import LOAN_SLICE, MAX_CHUNK, CallKind, Submit
 
 # Long enough to hide a round trip; short enough for even shares, prompt results and fair turns.

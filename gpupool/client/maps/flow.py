@@ -11,8 +11,8 @@ from typing import Protocol
 from msgspec import Struct, field
 
 from gpupool.batching.packing import HELD_BYTES
+from gpupool.client.connection.replies import Outcome
 from gpupool.client.maps.inputs import Entry
-from gpupool.client.replies import Outcome
 from gpupool.protocol.host import ALWAYS_FITS, memory_share
 from gpupool.protocol.messages import LOAN_SLICE, Submit
 

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from gpupool.batching.layout import Form
-from gpupool.client.encoding import Encoder
+from gpupool.client.calls.encoding import Encoder
 from gpupool.protocol.messages import BatchKey
 from gpupool.values.payloads import encode_small, encode_while_small
 from gpupool.values.script import Copies

@@ -14,10 +14,10 @@ from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from gpupool.client.encoding import Work
+from gpupool.client.calls.encoding import Work
+from gpupool.client.connection.replies import Outcome
 from gpupool.client.maps.flow import Arrival, Cutter, Flow, Parcel
 from gpupool.client.maps.inputs import Entry, Input, Preludes
-from gpupool.client.replies import Outcome
 from gpupool.errors import PoolBroken
 from gpupool.protocol.messages import CloseMap, Credit, Failure
 from gpupool.reentry import Bell, Reentered, start_thread

@@ -11,11 +11,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from gpupool.client.connection import Connection
+from gpupool.client.calls.results import AsyncResult, Callback
+from gpupool.client.connection.connection import Connection
+from gpupool.client.connection.replies import Outcome, resolve
 from gpupool.client.maps.flow import Arrival
 from gpupool.client.maps.owner import Map
-from gpupool.client.replies import Outcome, resolve
-from gpupool.client.results import AsyncResult, Callback
 from gpupool.reentry import Reentered, unless_exiting
 from gpupool.values.payloads import SCALARS, Array, decode
 

@@ -15,9 +15,9 @@ from contextlib import ExitStack, nullcontext, suppress
 import msgspec
 
 from gpupool import context
-from gpupool.client.connection import Connection
-from gpupool.client.link import Link, in_turn, join, require_main_hub
-from gpupool.client.logs import logger
+from gpupool.client.connection.connection import Connection
+from gpupool.client.connection.link import Link, in_turn, join, require_main_hub
+from gpupool.client.connection.logs import logger
 from gpupool.client.monitoring import observe_pools
 from gpupool.client.server import variables_set_since
 from gpupool.client.shared.traits import (

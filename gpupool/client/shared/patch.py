@@ -13,8 +13,8 @@ from typing import Any, Self
 
 from gpupool import context, ort_watch
 from gpupool.batching.options import Batching
+from gpupool.client.handles.session import ORT_KEYWORDS, Session, load_session, session_recipe
 from gpupool.client.pool import Pool
-from gpupool.client.session import ORT_KEYWORDS, Session, load_session, session_recipe
 from gpupool.client.shared.pool import SharedPool, shared
 
 _patches: list["Patch"] = []  # the last one counts

@@ -9,13 +9,13 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from gpupool import context
 from gpupool.checks import public
-from gpupool.client import server, settings
-from gpupool.client.connection import Connection
-from gpupool.client.handle import Handle, make_handle
-from gpupool.client.imports import tell_of_imports
-from gpupool.client.monitoring import Readiness, observe_pools, pool_stats
+from gpupool.client import parts, server, settings
+from gpupool.client.connection.connection import Connection
+from gpupool.client.connection.imports import tell_of_imports
+from gpupool.client.handles.handle import Handle, make_handle
+from gpupool.client.handles.session import Session
+from gpupool.client.monitoring import observe_pools, pool_stats
 from gpupool.client.pool import Pool
-from gpupool.client.session import Session
 from gpupool.client.shared.discovery import SharedLink
 from gpupool.client.shared.resident import SharedReference, current_connection, held_through, is_importing
 from gpupool.client.shared.totals import combine
@@ -27,6 +27,7 @@ from gpupool.protocol.messages import Reload
 from gpupool.protocol.stats import PoolStats
 from gpupool.reentry import unless_exiting
 from gpupool.values.digest import Hasher
+from gpupool.values.modules import survey
 from gpupool.values.recipes import Recipe, pickle_recipe
 from gpupool.values.script import Definitions
 
@@ -53,7 +54,7 @@ class SharedPool(Pool):
         self._link = link
         self._key = key  # in `_pools`
         self._checked: Connection | None = None  # the last one whose pool was found to have the files on disk
-        self._readiness = Readiness()
+        self._readiness = parts.Readiness()  # importing `parts` is also what `Pool`'s methods need
         self._is_running = True
 
     def unload(self, handle: object) -> None:
@@ -180,6 +181,7 @@ def shared(
     this = server.this_server()
     given: Any = {**_defaults(this.environment), **options}
     setup = settings.make_setup(given.pop("processes", None), given.pop("maxtasksperchild", None), given, this)
+    survey.note_new_pool()
     recipe = None if initializer is None else Recipe(initializer, tuple(initargs), {})
     setup.initializer_digest = "" if recipe is None else Hasher().hexdigest(recipe)
     if (pool := _pools.get(key := pool_key(name, setup, traits_of(setup, server.PLACEMENT)))) is None:

@@ -21,11 +21,11 @@ import msgspec
 
 from gpupool import context
 from gpupool.client import server
-from gpupool.client.connection import Connection
-from gpupool.client.link import connection_to, in_turn
-from gpupool.client.logs import logger
-from gpupool.client.references import REMOTE, Reference, load
-from gpupool.client.session import identity_of
+from gpupool.client.connection.connection import Connection
+from gpupool.client.connection.link import connection_to, in_turn
+from gpupool.client.connection.logs import logger
+from gpupool.client.handles.references import REMOTE, Reference, load
+from gpupool.client.handles.session import identity_of
 from gpupool.client.settings import inheritance
 from gpupool.client.shared.discovery import SharedLink
 from gpupool.description import Description
@@ -35,7 +35,7 @@ from gpupool.protocol.messages import CheckSources, Hold, Loaded, PoolSetup, Unl
 from gpupool.reentry import unless_exiting
 from gpupool.values.digest import Hasher
 from gpupool.values.exceptions import exception_for
-from gpupool.values.modules import MAIN_NAMES
+from gpupool.values.modules import MAIN_NAMES, survey
 from gpupool.values.pickling import Pickled
 from gpupool.values.recipes import Recipe, pickle_recipe
 from gpupool.values.script import Definitions
@@ -252,6 +252,7 @@ def _rebuild(
     reference = references.get((key, order.token))
     if reference is None:
         setup = msgspec.structs.replace(options, inheritance=inheritance(server.this_server()))
+        survey.note_new_pool()
         link = SharedLink(name, setup, initializer)
         if context.worker is not None:  # which has its caller's server, or one that differs only in detail
             link.key = key

@@ -8,16 +8,17 @@ from typing import Any
 import msgspec
 
 from gpupool import context
-from gpupool.client.connection import Connection
-from gpupool.client.encoding import Batcher, Work
-from gpupool.client.link import Link
+from gpupool.client.calls.encoding import Batcher, Work
+from gpupool.client.connection.connection import Connection
+from gpupool.client.connection.link import Link
 from gpupool.description import Description, Manual
 from gpupool.forks import after_fork, notice_children, notice_fork, when_forking
 from gpupool.protocol.messages import ClosePin, Describe, Label, Load, Loaded, Unload, Variables
 from gpupool.reentry import unless_exiting
 from gpupool.values.exceptions import exception_for
 from gpupool.values.pickling import Pickled
-from gpupool.values.recipes import recipe_file
+from gpupool.values.recipes import Recipe, pickle_recipe, recipe_file
+from gpupool.values.script import Definitions
 
 REMOTE = object()  # stands in for the local object everywhere but in the resident's own workers
 
@@ -190,6 +191,16 @@ def load(
         connection.send(Unload(0, key))  # there will be no handle to unload it by
         raise
     return msgspec.msgpack.decode(answer, type=Loaded)
+
+
+def load_own(link: Link, connection: Connection, recipe: Recipe, name: str) -> OwnReference:
+    """Loads a resident in a private pool."""
+    definitions = Definitions()
+    loaded = load(connection, pickle_recipe(recipe, definitions), name)
+    reference = OwnReference(link, loaded.resident, Description(name, []))
+    reference.set_description(loaded.description, connection.reloads)
+    reference.classes = definitions.classes
+    return reference
 
 
 def _rebuild(address: str, resident: int, description: Description) -> Reference:

@@ -11,8 +11,8 @@ from msgspec import Struct, structs
 from gpupool import context
 from gpupool.batching.layout import Forms
 from gpupool.batching.packing import Cost
-from gpupool.client.connection import Connection
-from gpupool.client.deadlock import watch_for_deadlocks
+from gpupool.client.calls.deadlock import watch_for_deadlocks
+from gpupool.client.connection.connection import Connection
 from gpupool.description import Batchable
 from gpupool.protocol.messages import MAP_PRIORITY, BatchKey, CallKind, Submit, Target, Variables
 from gpupool.values import payloads

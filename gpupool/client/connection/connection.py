@@ -18,12 +18,12 @@ from typing import Protocol
 
 import msgspec
 
-from gpupool.client.backlog import Backlog
-from gpupool.client.logs import Logs
-from gpupool.client.outbox import Outbox
-from gpupool.client.receiver import Receiver
-from gpupool.client.replies import Outcome, Replies
-from gpupool.client.threads import CANNOT_START, Background, are_greenlets
+from gpupool.client.connection.backlog import Backlog
+from gpupool.client.connection.logs import Logs
+from gpupool.client.connection.outbox import Outbox
+from gpupool.client.connection.receiver import Receiver
+from gpupool.client.connection.replies import Outcome, Replies
+from gpupool.client.connection.threads import CANNOT_START, Background, are_greenlets
 from gpupool.errors import PoolBroken
 from gpupool.forks import notice_fork
 from gpupool.protocol import control, zeromq
@@ -85,8 +85,9 @@ class _Question:
 class Connection:
     """Joins the pool at the far end of `lifeline`, a control socket that stays open for as long as both sides live."""
 
-    def __init__(self, lifeline: socket.socket, request: m.Join) -> None:
-        joined, segment_fd = control.ask(lifeline, request)
+    def __init__(self, lifeline: socket.socket) -> None:
+        """A `Join` must have been sent over `lifeline`."""
+        joined, segment_fd = control.read_answer(lifeline)
         if isinstance(joined, m.Failure):
             raise exception_for(joined)
         assert isinstance(joined, m.Joined) and segment_fd is not None

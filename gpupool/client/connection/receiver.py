@@ -18,7 +18,8 @@ from collections.abc import Callable, Sized
 from contextlib import suppress
 from typing import Protocol
 
-from gpupool.client.threads import CANNOT_START, Relay, are_greenlets
+from gpupool.client.connection.threads import CANNOT_START, Relay, are_greenlets
+from gpupool.protocol.host import naming_limits
 from gpupool.protocol.messages import Failure
 from gpupool.reentry import Latch
 from gpupool.values.segment import TRIM_INTERVAL
@@ -40,22 +41,23 @@ class Inbox(Protocol):
     def end_after(self, error: BaseException | None) -> None: ...
 
 
-class _Bell(ctypes.c_int):
+class _Bell:
     """A descriptor that wakes a thread from `poll`. Each use is a single step, and does nothing once it is closed."""
 
     def __init__(self) -> None:
-        super().__init__(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
-        self.fd = self.value
+        with naming_limits():
+            self.fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._open_fd = ctypes.c_int(self.fd)
         self._unclosed = [self.fd]
 
     def ring(self) -> None:
-        _libc.eventfd_write(self, ctypes.c_uint64(1))
+        _libc.eventfd_write(self._open_fd, ctypes.c_uint64(1))
 
     def silence(self) -> None:
-        _libc.eventfd_read(self, ctypes.byref(ctypes.c_uint64()))
+        _libc.eventfd_read(self._open_fd, ctypes.byref(ctypes.c_uint64()))
 
     def close(self) -> None:
-        self.value = -1
+        self._open_fd.value = -1
         with suppress(IndexError):
             os.close(self._unclosed.pop())
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import structs
 
-from gpupool.client.encoding import Encoder, Work, arrange_run
-from gpupool.client.replies import ERRORS, Outcome, resolve
+from gpupool.client.calls.encoding import Encoder, Work, arrange_run
+from gpupool.client.connection.replies import ERRORS, Outcome, resolve
 from gpupool.forks import notice_fork
 from gpupool.protocol.messages import CallKind, ClosePin, Failure
 from gpupool.reentry import Latch, unless_exiting

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from gpupool.client.calls import Call
-from gpupool.client.connection import Connection
-from gpupool.client.encoding import Work
+from gpupool.client.calls.call import Call
+from gpupool.client.calls.encoding import Work
+from gpupool.client.connection.connection import Connection
 from gpupool.reentry import Latch
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from gpupool import importing
-from gpupool.client.connection import Connection
+from gpupool.client.connection.connection import Connection
 from gpupool.protocol.messages import Imported
 
 _PATHS_PER_MESSAGE = 512

@@ -10,8 +10,8 @@ from contextlib import suppress
 from functools import cache, partial
 
 from gpupool import context
-from gpupool.client.connection import Connection
-from gpupool.client.link import connection_to, connections
+from gpupool.client.connection.connection import Connection
+from gpupool.client.connection.link import connection_to, connections
 from gpupool.client.monitoring import pool_stats
 from gpupool.errors import PoolBroken
 from gpupool.protocol.messages import Failure, Waiting

@@ -1,7 +1,10 @@
 """How a process reaches a pool: as a caller, as the owner that started it, or as an observer.
 
 A connection is made on first use, and again after a fork. Only a pool's owner can end it.
+This file imports NumPy and ZeroMQ only inside functions, so that a new pool's processes start up meanwhile.
 """
+
+from __future__ import annotations
 
 import _thread
 import atexit
@@ -13,17 +16,17 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from subprocess import Popen
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from gpupool.client.connection import Connection
+from gpupool import forks
+from gpupool.client.connection.threads import CANNOT_START, Job, are_greenlets
 from gpupool.client.server import restarting_parent
-from gpupool.client.threads import CANNOT_START, are_greenlets
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.forks import after_fork, notice_fork
 from gpupool.protocol import control
@@ -31,9 +34,9 @@ from gpupool.protocol.host import naming_limits
 from gpupool.protocol.launch import launch, require_gil
 from gpupool.protocol.messages import AwaitReady, Failure, Join, PoolSetup, Variables
 from gpupool.reentry import Latch, start_thread, unless_exiting
-from gpupool.values import classes
-from gpupool.values.recipes import Recipe, pickle_recipe, recipe_file
-from gpupool.values.script import Definitions
+
+if TYPE_CHECKING:
+    from gpupool.client.connection.connection import Connection
 
 T = TypeVar("T")
 
@@ -46,7 +49,7 @@ _inherited: list[Connection] = []
 _TERMINATE_WAIT = 1.5
 
 # Each link's coordinator is held from here too, or the two would be finalised together when a cycle is collected.
-_owned: weakref.WeakKeyDictionary["OwnedLink", object] = weakref.WeakKeyDictionary()
+_owned: weakref.WeakKeyDictionary[OwnedLink, object] = weakref.WeakKeyDictionary()
 
 
 class Link:
@@ -91,13 +94,18 @@ def connections() -> list[Connection]:
     return [connection for connection in list(_connections.values()) if connection.is_open]
 
 
-def join(lifeline: socket.socket, is_observer: bool = False) -> Connection:
+def join(lifeline: socket.socket, is_observer: bool = False, meanwhile: Job | None = None) -> Connection:
     """Joins the pool at the far end of `lifeline`, or returns the connection that this process has to it."""
     connection = None
     try:
         require_gil()
         require_main_hub()
-        connection = Connection(lifeline, Join(classes.origin, restarting_parent(), is_observer))
+        control.send(lifeline, Join(forks.origin, restarting_parent(), is_observer))
+        if meanwhile is not None:
+            meanwhile()
+        from gpupool.client.connection.connection import Connection
+
+        connection = Connection(lifeline)
         connection.open()
     except BaseException:
         lifeline.close() if connection is None else connection.end(Failure("broken", "connecting was interrupted"))
@@ -166,16 +174,22 @@ class OwnedLink(Link):
     _owner_pid: int | None = None
 
     @naming_limits()
-    def __init__(self, setup: PoolSetup, initializer: Recipe | None) -> None:
+    def __init__(
+        self,
+        setup: PoolSetup,
+        initializer: Callable[..., object] | None,
+        initargs: Iterable[Any],
+        meanwhile: Job,
+    ) -> None:
+        """`meanwhile` is called while the pool's processes start."""
         super().__init__(control.new_address())
         self.finishes_at_exit = False
         if any(link._connection and link._connection.is_open for link in list(_owned)):
             gc.collect()  # a pool that only a cycle refers to would keep its GPU memory from this one
-        self._definitions = Definitions()  # keeps the initializer's classes alive
         lifeline, far_end = control.pair()
         with ExitStack() as on_error, far_end, ExitStack() as passed:
             on_error.enter_context(lifeline)
-            fd = initializer and passed.enter_context(recipe_file(pickle_recipe(initializer, self._definitions)))
+            fd = None if initializer is None else passed.enter_context(self._file_of(initializer, initargs))
             setup = msgspec.structs.replace(
                 setup, address=self.address, lifeline_fd=far_end.fileno(), initializer_fd=fd
             )
@@ -188,9 +202,10 @@ class OwnedLink(Link):
             )
             on_error.pop_all()
         try:
-            self._connection = self._own = join(lifeline)
+            self._connection = self._own = join(lifeline, meanwhile=meanwhile)
             self._owner_pid = os.getpid()
             _owned[self] = self._process
+            _note_new_pool()
             self._own.ask(AwaitReady)
         except BaseException as error:
             self.terminate()
@@ -199,6 +214,14 @@ class OwnedLink(Link):
                 status = self._process.returncode
                 raise StartupError(f"the coordinator ended with status {status} as it started: see stderr") from None
             raise
+
+    def _file_of(self, initializer: Callable[..., object], initargs: Iterable[Any]) -> AbstractContextManager[int]:
+        from gpupool.values.recipes import Recipe, pickle_recipe, recipe_file
+        from gpupool.values.script import Definitions
+
+        _note_new_pool()
+        self._definitions = Definitions()  # keeps the initializer's classes alive
+        return recipe_file(pickle_recipe(Recipe(initializer, tuple(initargs), {}), self._definitions))
 
     @property
     def is_owner(self) -> bool:
@@ -235,6 +258,12 @@ class OwnedLink(Link):
             self._own.hang_up("the pool was garbage-collected")
             with suppress(*CANNOT_START):
                 start_thread(partial(_collect, self._process))
+
+
+def _note_new_pool() -> None:
+    from gpupool.values.modules import survey
+
+    survey.note_new_pool()
 
 
 def _collect(process: Popen[bytes], options: int = 0) -> bool:

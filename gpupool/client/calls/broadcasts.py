@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from gpupool.client.encoding import Work
-from gpupool.client.imports import tell_of_imports
-from gpupool.client.logs import logger
+from gpupool.client.calls.encoding import Work
+from gpupool.client.connection.imports import tell_of_imports
+from gpupool.client.connection.logs import logger
 from gpupool.protocol.messages import Broadcast, Failure, Returned
 from gpupool.values.exceptions import exception_for
 from gpupool.values.pickling import Pickled, unpickle

@@ -9,14 +9,14 @@ import numpy as np
 
 from gpupool import ort_watch
 from gpupool.batching.options import Batching
-from gpupool.client import binding
-from gpupool.client.functions import submit
-from gpupool.client.handle import Handle, Method, arrive
-from gpupool.client.link import Link
+from gpupool.client.calls.futures import CallFuture
+from gpupool.client.connection.link import Link
+from gpupool.client.handles import binding
+from gpupool.client.handles.handle import Handle, Method, arrive
+from gpupool.client.handles.references import REMOTE, Reference
 from gpupool.client.maps.batches import batched_map
 from gpupool.client.maps.chunks import chunked_map
 from gpupool.client.maps.readers import IMapIterator
-from gpupool.client.references import REMOTE, Reference
 from gpupool.description import Description
 from gpupool.model.files import EXTERNAL_DATA_MARK, ModelSource, locate_model, model_identity
 from gpupool.model.interface import AssignedSubgraph, DeviceTensor, SessionBase, Signature
@@ -123,7 +123,8 @@ class Session(Handle, SessionBase):
         if (local := self.__gpupool__.local()) is not REMOTE:
             local.run_async(output_names, input_feed, callback, user_data, run_options)
         else:
-            submit(Method(self, "run"), output_names, input_feed, run_options).add_done_callback(report)
+            arguments = output_names, input_feed, run_options
+            CallFuture(Method(self, "run").work(), arguments, {}).add_done_callback(report)
 
     def run_with_ort_values(
         self, output_names: Sequence[str] | None, input_dict_ort_values: Feed, run_options: RunOptions | None = None

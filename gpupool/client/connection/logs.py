@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpupool import context
-from gpupool.client.threads import Background
+from gpupool.client.connection.threads import Background
 from gpupool.forks import after_fork
 from gpupool.protocol.logs import destination, propagation
 from gpupool.protocol.messages import Event, Joined, Listener, Log, Record

@@ -10,8 +10,8 @@ from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
-from gpupool.client.calls import Call
-from gpupool.client.encoding import Work
+from gpupool.client.calls.call import Call
+from gpupool.client.calls.encoding import Work
 from gpupool.errors import PoolBroken
 from gpupool.protocol.messages import AskStarted, Cancel
 

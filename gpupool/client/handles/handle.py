@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from gpupool import context
-from gpupool.client.broadcasts import call_in_all_workers
-from gpupool.client.calls import Call
-from gpupool.client.encoding import Work
-from gpupool.client.references import REMOTE, Reference
+from gpupool.client.calls.broadcasts import call_in_all_workers
+from gpupool.client.calls.call import Call
+from gpupool.client.calls.encoding import Work
+from gpupool.client.handles.references import REMOTE, Reference
 from gpupool.description import Manual
 from gpupool.protocol.messages import CallKind
 from gpupool.values.attributes import MethodMarker

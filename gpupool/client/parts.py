@@ -1,0 +1,21 @@
+"""What `Pool`'s methods are made of. Importing these is slow, so a new pool does it while its processes start."""
+
+from gpupool.client.calls.call import Call
+from gpupool.client.calls.encoding import Work
+from gpupool.client.calls.futures import CallFuture
+from gpupool.client.calls.results import ApplyResult
+from gpupool.client.connection.imports import tell_of_imports
+from gpupool.client.handles.handle import Handle, make_handle
+from gpupool.client.handles.references import load_own
+from gpupool.client.handles.session import load_session, session_recipe
+from gpupool.client.maps.chunks import chunked_map
+from gpupool.client.maps.readers import IMapIterator, MapResult, gather
+from gpupool.client.monitoring import Readiness, checked_name, function_name, pool_stats
+from gpupool.values.recipes import Recipe
+from gpupool.values.script import Copies
+
+__all__ = [
+    "ApplyResult", "Call", "CallFuture", "Copies", "Handle", "IMapIterator", "MapResult", "Readiness", "Recipe", "Work",
+    "checked_name", "chunked_map", "function_name", "gather",
+    "load_own", "load_session", "make_handle", "pool_stats", "session_recipe", "tell_of_imports",
+]  # fmt: skip
