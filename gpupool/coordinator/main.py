@@ -15,18 +15,7 @@ from msgspec import DecodeError, msgpack
 
 from gpupool.coordinator.control import ControlServer, Watch
 from gpupool.coordinator.core.core import Core, Linger
-from gpupool.coordinator.core.state import (
-    Announce,
-    Caller,
-    Command,
-    Discard,
-    Keep,
-    Kill,
-    ProtocolError,
-    Send,
-    Spawn,
-    Worker,
-)
+from gpupool.coordinator.core.state import Caller, Command, Discard, Keep, Kill, ProtocolError, Send, Spawn, Worker
 from gpupool.coordinator.devices import DeviceError, Placement, place_workers
 from gpupool.coordinator.process import WorkerProcess
 from gpupool.protocol import control, zeromq
@@ -84,13 +73,13 @@ class EventLoop:
         self._core = Core(placement.devices, setup.limits, setup.initializer_fd is not None, linger)
         self._core.name, self._core.gpu_uuids = _name(setup), placement.uuids
         self._processes: dict[int, WorkerProcess] = {}  # by peer number
-        self._for_callers: dict[int, list[m.Record]] = {}  # sent as one, as a batch answers many calls at once
         self._why_nameless = "the running pool is broken or ending"
         self._watch = Watch()
         self._poller = Poller(self._watch.epoll.poll)
 
         self._router = zeromq.bind_router(setup.address)
         self._watch.add(zeromq.descriptor(self._router), self._read_callers)
+        self._is_readable = zeromq.readiness(self._router)
         self._router_was_used = True
         self._control = ControlServer(setup, self._core, self._watch)
         self._control.admit_starter(starter, first_join)
@@ -110,7 +99,7 @@ class EventLoop:
                     break
             self._wait(wake_at)
         # Callers may still have to fetch segments, to read their last replies.
-        self._execute(Announce(m.Goodbye()))
+        core.pool.announce(m.Goodbye())
         self._carry_out()
         deadline = time.monotonic() + _FAREWELL
         while self._control.lifelines and (core.owner in core.callers.values() or time.monotonic() < deadline):
@@ -122,7 +111,7 @@ class EventLoop:
         """Waits for events, at most until that time, and passes them to the core."""
         # ZeroMQ's descriptor signals only a change, and using the socket may swallow that signal.
         was_used, self._router_was_used = self._router_was_used, False
-        if was_used and zeromq.is_readable(self._router):
+        if was_used and self._is_readable():
             self._read_callers(_BURST)
             timeout = 0.0
         else:
@@ -136,7 +125,7 @@ class EventLoop:
     def _read_callers(self, most: int = 1) -> None:
         """Reads up to `most` messages. After a sleep that is one, so that a lone call goes on at once."""
         for _ in range(most):
-            if not zeromq.is_readable(self._router):
+            if not self._is_readable():
                 return
             peer, data = zeromq.receive_routed(self._router)
             if caller := self._core.callers.get(peer):
@@ -158,7 +147,7 @@ class EventLoop:
                     self._core.from_caller(caller, message, now)
         except (DecodeError, UnicodeDecodeError, ProtocolError) as error:
             self._control.drop(caller)
-            self._execute(Announce(m.Event(logging.WARNING, f"dropped a caller for a bad message: {error}")))
+            self._core.pool.log(logging.WARNING, f"dropped a caller for a bad message: {error}")
 
     def _check_sources(self, check: m.CheckSources) -> str:
         """Gives up a shared pool's name if it is outdated for this load, or broken. Returns why it has none, if so."""
@@ -186,41 +175,33 @@ class EventLoop:
                 self._watch.wait_for_room(channel.socket, process.is_backlogged)
 
     def _send(self, peer: int, message: m.Record) -> None:
-        """Sends to a worker at once. A caller's messages go together, at the end of `_carry_out`."""
-        if process := self._processes.get(peer):
-            try:
-                if not process.channel.send(message):
-                    process.is_backlogged = True
-                    self._watch.wait_for_room(process.channel.socket, True)
-            except OSError:
-                pass  # it has died, and SIGCHLD will say so
-        else:
-            self._for_callers.setdefault(peer, []).append(message)
+        self._core.outbox.append(Send(peer, message))
 
     # Commands
 
     def _carry_out(self) -> None:
+        """Empties the core's outbox. A caller's messages go as one, as a batch answers many calls at once."""
         outbox = self._core.outbox
+        for_callers: dict[int, list[m.Record]] = {}
         for command in outbox:  # which may grow meanwhile
-            if type(command) is Send:
-                self._send(command.peer, command.message)
-            else:
+            if type(command) is not Send:
                 self._execute(command)
+            elif (process := self._processes.get(command.peer)) is None:
+                for_callers.setdefault(command.peer, []).append(command.message)
+            else:
+                try:
+                    if not process.channel.send(command.message):
+                        process.is_backlogged = True
+                        self._watch.wait_for_room(process.channel.socket, True)
+                except OSError:
+                    pass  # it has died, and SIGCHLD will say so
         outbox.clear()
-        while self._for_callers:
-            peer, messages = self._for_callers.popitem()
+        for peer, messages in for_callers.items():
             zeromq.send_routed(self._router, peer, m.pack(messages))
             self._router_was_used = True
 
     def _execute(self, command: Command) -> None:
         match command:
-            case Announce(m.Event()):
-                callers = [peer for peer, caller in self._core.callers.items() if not caller.is_observer]
-                for peer in [*self._core.listeners(), *callers][:1]:
-                    self._send(peer, command.message)
-            case Announce():
-                for peer in self._core.callers:
-                    self._send(peer, command.message)
             case Spawn():
                 self._spawn(command.worker)
             case Kill() if command.worker.peer in self._processes:

@@ -7,6 +7,8 @@ queues is `max_pending`, each caller's `Backlog` and each map's read-ahead.
 import ctypes
 import os
 import sys
+from collections.abc import Callable
+from functools import lru_cache, partial
 from itertools import compress
 from typing import Any, TypeAlias
 
@@ -132,12 +134,13 @@ def connect_dealer(context: Context, address: str, peer: int, send_only: bool = 
 
 
 def descriptor(socket: Socket) -> int:
-    """Returns a descriptor that only signals a change. Read until `is_readable` is false before waiting on it."""
+    """Returns a descriptor that only signals a change. Read until `readiness` is false before waiting on it."""
     return socket.fileno()
 
 
-def is_readable(socket: Socket) -> bool:
-    return bool(zmq_poll([(socket, _POLLIN)], 0))  # `socket.get` spends longer on enums than on the question
+def readiness(socket: Socket) -> Callable[[], object]:
+    """Returns a function whose result is true if the socket can be read."""
+    return partial(zmq_poll, [(socket, _POLLIN)], 0)  # `socket.get` spends longer on enums than on the question
 
 
 def send_routed(router: Socket, peer: int, data: bytes) -> None:
@@ -153,6 +156,7 @@ def receive_routed(router: Socket) -> tuple[int, bytes]:
     return int.from_bytes(route[1 : 1 + _PEER_BYTES]), frame.bytes
 
 
+@lru_cache(maxsize=1024)
 def _route(peer: int) -> bytes:
     return b"p" + peer.to_bytes(_PEER_BYTES)  # names that begin with a zero byte are ZeroMQ's own
 

@@ -24,7 +24,6 @@ from gpupool.coordinator.core.state import (
     PoolState,
     Send,
     Worker,
-    rank_of,
 )
 from gpupool.coordinator.core.stats import Meters
 from gpupool.protocol import messages as m
@@ -115,8 +114,8 @@ class Calls:
 
     # Waiting
 
-    def submit(self, caller: Caller, request: m.Submit, refusal: m.Failure | None, now: float) -> None:
-        """Queues a new call, or fails it with `refusal` or with a reason of its own."""
+    def admit(self, caller: Caller, request: m.Submit, refusal: m.Failure | None, now: float) -> Piece | None:
+        """Opens a call and returns its items, unless it fails with `refusal` or for a reason of its own."""
         self._lone_calls = self._lone_calls + 1 if caller.peer == self._last_caller and not self.open else 0
         self._last_caller, self.has_lone_caller = caller.peer, self._lone_calls >= _LONE_AFTER
         resident, size, key = request.target.resident, len(request.items), request.key
@@ -147,7 +146,7 @@ class Calls:
                 key, is_split = None, True
 
         weight = int(not is_close) if request.packed is None else request.packed.calls
-        rank = rank_of(request.priority, is_split)
+        rank = 2 * request.priority - is_split
         call = OpenCall(caller, request, resident, its_map, pin, now, size, weight, is_split, rank, is_close)
         caller.calls[request.call] = call
         self.open.add(call)
@@ -161,17 +160,17 @@ class Calls:
 
         if self._pool.failures:
             refusal = refusal or self._obstacle(call)
-        if refusal is not None:
-            self.fail(call, 0, size, refusal)
-        else:
-            self._push(Piece(call, 0, size, size, key), next_in_line=False)
+        if refusal is None:
+            return Piece(call, 0, size, size, key)
+        self.fail(call, 0, size, refusal)
+        return None
 
-    def requeue(self, piece: Piece, next_in_line: bool = True) -> None:
+    def requeue(self, piece: Piece) -> None:
         """Queues a piece again, unless its call has been cancelled or can no longer run."""
         if failure := self._obstacle(piece.call):
             self.fail(piece.call, piece.start, len(piece), failure)
         else:
-            self._push(piece, next_in_line)
+            self.push(piece, next_in_line=True)
 
     def _obstacle(self, call: OpenCall) -> m.Failure | None:
         """Returns why no worker will run the call, if none will. A retired worker still serves its pins."""
@@ -194,9 +193,10 @@ class Calls:
                 self.queue.remove(piece)
         self.paused.discard(its_map)
         for piece in sorted(pieces, key=_position):
-            self._push(piece, next_in_line=False)
+            self.push(piece)
 
-    def _push(self, piece: Piece, next_in_line: bool) -> None:
+    def push(self, piece: Piece, next_in_line: bool = False) -> None:
+        """Queues a piece, or sets it aside if its map has no credit for it."""
         its_map = piece.call.map
         if its_map is None or its_map.credit > 0:
             self.queue.push(piece, next_in_line)
@@ -326,7 +326,8 @@ class Calls:
             return
         if pin.closing_call is not None and not pin.lost:
             request, pin.closing_call = pin.closing_call, None
-            self.submit(pin.caller, request, None, 0.0)
+            if (piece := self.admit(pin.caller, request, None, 0.0)) is not None:
+                self.push(piece)
             return
         del pin.caller.pins[pin.key]
         if pin.worker is not None and not pin.lost:

@@ -72,8 +72,7 @@ class Core:
     ) -> None:
         """A shared pool has a `linger`, and any other has an owner: its first caller."""
         self.pool = pool = PoolState(limits)
-        self.outbox, self.workers = pool.outbox, pool.workers
-        self.callers: dict[int, Caller] = {}  # by peer number, the oldest first
+        self.outbox, self.workers, self.callers = pool.outbox, pool.workers, pool.callers
         self.owner: Caller | None = None
         self.linger = linger
         self.name = ""  # this and the next are only for `PoolStats`
@@ -133,7 +132,9 @@ class Core:
                     raise ProtocolError("only the pool closes a stream, and numbers its calls below 0")
                 if (message.key or message.packed) and (len(message.items) != 1 or message.batching is None):
                     raise ProtocolError("a batched call must have one item, and its limits")
-                self.calls.submit(caller, message, self._refusal(caller, message, now), now)
+                piece = self.calls.admit(caller, message, self._refusal(caller, message, now), now)
+                if piece is not None and (self._unsettled or not self.scheduler.start_at_once(piece, now)):
+                    self.calls.push(piece)
             case m.Release():
                 self.calls.loans.release(caller, message.loans)
             case m.OpenMap():
@@ -259,14 +260,9 @@ class Core:
         else:
             self.outbox.append(asker.answer(failure=m.Failure("invalid", f"it has no resident {resident!r}")))
 
-    def listeners(self) -> dict[int, m.Listener]:
-        """The callers that want log records: those that read at any time, oldest first, and then the newest others."""
-        found = [(peer, caller.listener) for peer, caller in self.callers.items() if caller.listener]
-        return dict(sorted(found, key=lambda each: (0, each[0]) if each[1].has_threads else (1, -each[0])))
-
     def _tell_of_listeners(self, workers: Iterable[Worker]) -> None:
         """Lets workers know which log records each caller wants."""
-        listeners = m.Listeners(self.listeners())
+        listeners = m.Listeners(self.pool.listeners())
         self.outbox += [Send(worker.peer, listeners) for worker in workers if worker.state is not STARTING]
 
     # Workers
@@ -285,7 +281,7 @@ class Core:
                     self.outbox.append(Send(message.caller, message))
                 return
             case m.Event():
-                supervisor.log(message.level, f"{worker}: {message.message}")
+                self.pool.log(message.level, f"{worker}: {message.message}")
             case m.Sources():
                 supervisor.versions.record(worker, message)
             case m.Verdict():
@@ -318,16 +314,18 @@ class Core:
 
     def step(self, now: float) -> float | None:
         """Acts on all that has come in. Returns when it must be called again, or None if only after another event."""
-        workers = self.workers.values()
+        workers, calls, has_staged = self.workers.values(), self.calls, False
         for worker in workers:
-            if worker.state is not SERVING:
-                self._unsettled = True
+            self._unsettled |= worker.state is not SERVING
+            has_staged |= len(worker.flights) > 1
         # Most steps only move calls along, and every line here adds to each call's latency.
         if self._unsettled or now >= self._supervise_at or self._closing or self._idle_timeout:
             self._supervise_at = self._supervise(now)
-        wake_at = min(self._supervise_at, self.scheduler.assign(now))
-        if self.calls.loans.untold:
-            self.calls.loans.tell_lenders()
+        wake_at = self._supervise_at
+        if calls.queue.size or calls.deadlines.pending or has_staged:
+            wake_at = min(wake_at, self.scheduler.assign(now))
+        if calls.loans.untold:
+            calls.loans.tell_lenders()
         for worker in workers:
             if worker.flights and worker.state is not KILLED:
                 wake_at = min(wake_at, self.scheduler.watch(worker, now))

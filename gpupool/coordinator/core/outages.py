@@ -9,9 +9,9 @@ from collections.abc import Iterable
 
 from gpupool.coordinator.core.calls import Calls
 from gpupool.coordinator.core.residents import AT_ONCE, Asker, Resident, Residents
-from gpupool.coordinator.core.state import KILLED, UP, Announce, PoolState, Send, Worker
+from gpupool.coordinator.core.state import KILLED, UP, PoolState, Send, Worker
 from gpupool.coordinator.core.updates import Updates
-from gpupool.protocol.messages import Event, Failure, Reloaded, Unavailable
+from gpupool.protocol.messages import Failure, Reloaded, Unavailable
 
 _LEAST_PAUSE = 5.0  # seconds
 _MOST_DOUBLED = 300.0  # the pause doubles, up to this, while attempts kill their workers
@@ -26,6 +26,7 @@ class Outages:
     """Changes `Residents.failures`, and times the attempts."""
 
     def __init__(self, pool: PoolState, residents: Residents, updates: Updates, calls: Calls) -> None:
+        self._pool = pool
         self._workers = pool.workers
         self._residents = residents
         self._updates = updates
@@ -46,7 +47,7 @@ class Outages:
         resident.retry_at = now + resident.pause
         if resident.key not in self._residents.failures:
             message = f"the pool serves without {resident.name} until it can be built: {failure.message}"
-            self._outbox.append(Announce(Event(logging.ERROR, message)))
+            self._pool.log(logging.ERROR, message)
         self._residents.failures[resident.key] = failure
         self._calls.fail_stranded()
         self.tell(self._workers.values())
@@ -74,8 +75,8 @@ class Outages:
             if resident.pause and self.is_served(resident.key, generation):
                 resident.pause = 0.0
                 self._residents.failures.pop(resident.key, None)
-                news = Event(logging.WARNING, f"{resident.name} has been built again")
-                self._outbox += [Announce(Reloaded()), Announce(news)]
+                self._pool.announce(Reloaded())
+                self._pool.log(logging.WARNING, f"{resident.name} has been built again")
         due = {resident.key for resident in self._residents.failed() if now >= resident.retry_at and not is_broken}
         for asker, key in list(self.askers):
             if not due or (key is not None and key not in due):

@@ -102,9 +102,9 @@ class Queue:
         self.ready: dict[Lane, None] = {}  # the lanes that have any that may
         self.held: Deadlines[Piece] = Deadlines()  # these wait out a `max_wait`: they can join a batch, not start one
         self.unplaced: dict[Pin, None] = {}  # the pins that have had a call, and have no worker yet
+        self.went_at: dict[int, float] = {}  # by rank: when a call was last dispatched
         self.batches = Batches(findings)
         self._lanes: dict[tuple[Worker | None, int], Lane] = {}  # by worker and rank
-        self._went_at: dict[int, float] = {}  # by rank: when it last had a turn
         self._turns = 0
 
     # Coming and going
@@ -177,7 +177,7 @@ class Queue:
         if self.size > 1:
             lane.move(piece.call, to_back=True)
         if not piece.call.is_close:
-            self._went_at[lane.rank] = now
+            self.went_at[lane.rank] = now
             for other in self.ready:
                 if other.rank < lane.rank:
                     other.overtaken_at = now
@@ -194,7 +194,7 @@ class Queue:
         """Returns whether the lane's batches should be short, as calls of a higher rank are arriving."""
         if now < lane.overtaken_at + _SHORT_AFTER_OVERTAKING:
             return True
-        return any(rank > lane.rank and now < at + _SHORT_AFTER_ANY for rank, at in self._went_at.items())
+        return any(rank > lane.rank and now < at + _SHORT_AFTER_ANY for rank, at in self.went_at.items())
 
     def give_turn_back(self, piece: Piece) -> None:
         """Puts first a piece that was taken back. If it lost its turn each time, it might never run."""

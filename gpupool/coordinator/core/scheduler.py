@@ -59,7 +59,7 @@ class Scheduler:
         self._calls = calls
         self._queue = calls.queue
         self._last_ticket = 0
-        self._just_ended: tuple[Worker, Flight] | None = None  # since the last `assign`
+        self._just_ended: tuple[Worker, int, int] | None = None  # the last dispatch's worker, ticket and rank
 
     # Events from callers
 
@@ -114,7 +114,8 @@ class Scheduler:
         flights.remove(flight)
         call = flight.call
         worker.busy_seconds += seconds
-        self._queue.note_served(flight.lane, worker, report.run_seconds or seconds)
+        if flight.lane is not None:
+            self._queue.note_served(flight.lane, worker, report.run_seconds or seconds)
         self._calls.meters.count_runs(call.resident, report)
 
         if report.opened_stream:
@@ -130,7 +131,7 @@ class Scheduler:
         self._settle(worker, flight, failure, now, report.run_seconds)
         if flights:
             flights[0].since = now
-        self._just_ended = worker, flight
+        self._just_ended = worker, flight.ticket, call.rank
 
     def worker_gone(self, worker: Worker, cause: str, now: float) -> bool:
         """Settles a dead worker's flights. Returns whether an item may be to blame."""
@@ -215,6 +216,23 @@ class Scheduler:
 
     # Sending work out
 
+    def start_at_once(self, piece: Piece, now: float) -> bool:
+        """Sends a new single call to an idle worker, if nothing waits and no batch could form. Returns whether it went.
+
+        The queue would do the same, but a call that follows a rest pays dearly for each line that it runs.
+        """
+        call, pin = piece.call, piece.call.pin
+        if self._queue.size or piece.key is not None or call.map is not None or (pin and pin.current is not None):
+            return False
+        for worker in self._workers.values():
+            if worker.state is SERVING and not worker.flights and (pin is None or pin.worker is worker):
+                if pin is not None:
+                    pin.current = piece
+                self._queue.went_at[call.rank] = now
+                self._send(worker, [piece], None, False, now)
+                return True
+        return False
+
     def assign(self, now: float) -> float:
         """Sends what is waiting to idle workers, and then stages more in busy ones. Returns when to look again."""
         queue, deadlines = self._queue, self._calls.deadlines
@@ -294,9 +312,11 @@ class Scheduler:
         return until if until and until < self._calls.deadlines.next_due() else 0
 
     def _dispatch(self, worker: Worker, lane: Lane, takers: int, now: float) -> None:
-        flights, is_owed = worker.flights, lane.is_owed
-        pieces = self._queue.pop(lane, takers, now)
-        free = worker.pages
+        is_owed = lane.is_owed  # which taking the turn changes
+        self._send(worker, self._queue.pop(lane, takers, now), lane, is_owed, now)
+
+    def _send(self, worker: Worker, pieces: list[Piece], lane: Lane | None, is_owed: bool, now: float) -> None:
+        flights, free = worker.flights, worker.pages
         if flights:
             taken = [flight.page for flight in flights]
             free = [each for each in free if each not in taken]
@@ -357,8 +377,8 @@ class Scheduler:
             if flight.call.pin is None and idle:
                 idle -= self._take_back(worker, flight)
             elif flight.call.pin is None and ended and now - flight.since > _STUCK_AFTER:
-                other, later = ended
-                if other is not worker and (flight.ticket < later.ticket or flight.call.rank > later.call.rank):
+                other, ticket, rank = ended
+                if other is not worker and (flight.ticket < ticket or flight.call.rank > rank):
                     self._take_back(worker, flight, stageable=False)
         return self._queue.size > size
 
@@ -454,7 +474,7 @@ def _may_stage(worker: Worker, lane: Lane) -> bool:
     if len(flights) < runs:  # it can begin at once
         return True
     # A device's next dispatch must be there as a run begins, when the one before is still being finished.
-    overlap = worker.overlap_for(piece.call)
+    overlap = worker.overlaps.get(piece.call.resident, {}).get(piece.call.request.target.method)
     most = runs + _MOST_BESIDE_RUNS if runs and overlap is not None and overlap.is_on_device else max(runs, 1) + 1
     return len(flights) < most and piece.stageable and (piece.key is None or piece.group.is_full)
 
@@ -479,7 +499,7 @@ def _parts(pieces: list[Piece], worker: Worker) -> list[Part]:
 def _runs_at_once(worker: Worker, pieces: list[Piece]) -> int:
     """Returns a dispatch's `Run.runs_at_once`. A map keeps a worker's cores busy, so only single calls overlap."""
     call = pieces[0].call
-    overlap = worker.overlap_for(call)
+    overlap = worker.overlaps.get(call.resident, {}).get(call.request.target.method)
     if overlap is None or call.pin is not None:
         return 0
     for piece in pieces:

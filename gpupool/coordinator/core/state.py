@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct, field
 
 from gpupool.protocol.journal import Harvest, Page, Position
-from gpupool.protocol.messages import Credit, Failure, Limits, Listener, Overlap, Record, Source, Submit
+from gpupool.protocol.messages import Credit, Event, Failure, Limits, Listener, Overlap, Record, Source, Submit
 
 _MOST_SKIPPED = 100_000
 
@@ -95,11 +95,6 @@ class Pin(Struct, eq=False):
         worker.pins.add(self)
 
 
-def rank_of(priority: int, is_split: bool = False) -> int:
-    """Returns what the queue orders by. A split call comes just after the others of its priority."""
-    return 2 * priority - is_split
-
-
 class OpenCall(Struct, eq=False):
     """A `Submit` that has not been answered in full."""
 
@@ -112,7 +107,7 @@ class OpenCall(Struct, eq=False):
     unfinished: int  # items that have no answer yet; each is queued, aside or in a flight
     weight: int  # how many of the user's items each of its own stands for, as a packed batch is one item
     is_split: bool  # it has more rows than a batch may, so the worker runs it in several parts
-    rank: int  # see `rank_of`
+    rank: int  # what the queue orders by: twice its priority, less 1 if it is split
     is_close: bool  # it closes a stream; the pool has made it, and nobody waits for its answer
     cancelled: bool = False
     queued: list["Piece"] = []
@@ -149,7 +144,7 @@ class Flight(Struct, eq=False):
 
     pieces: list[Piece]
     call: OpenCall  # the first piece's; the calls of a batch have the same target, timeout and rank
-    lane: Any  # the `Lane` that it came from
+    lane: Any  # the `Lane` that it came from, or None if it did not have to wait
     ticket: int
     page: Page
     since: float  # when it was sent, or became the worker's first
@@ -249,23 +244,12 @@ class Worker(Struct, eq=False):
         assert state is self.state or state in _MOVES[self.state], f"{self} cannot go from {self.state} to {state}"
         self.state = state
 
-    def overlap_for(self, call: OpenCall) -> Overlap | None:
-        """Returns None unless the call's method runs in stages."""
-        methods = self.overlaps.get(call.resident)
-        return methods.get(call.request.target.method) if methods else None
-
     def __str__(self) -> str:
         return f"worker {self.index} (pid {self.pid}, {self.device})"
 
 
 class Send(Struct):
     peer: int
-    message: Record
-
-
-class Announce(Struct):
-    """Sends a message to every caller. An `Event` goes only to the oldest, so that it is logged once."""
-
     message: Record
 
 
@@ -290,7 +274,7 @@ class Discard(Struct):
     key: int
 
 
-Command = Send | Announce | Spawn | Kill | Keep | Discard
+Command = Send | Spawn | Kill | Keep | Discard
 
 
 class PoolState(Struct, eq=False):
@@ -298,7 +282,22 @@ class PoolState(Struct, eq=False):
 
     limits: Limits
     workers: dict[int, Worker] = {}  # by peer number
+    callers: dict[int, Caller] = {}  # by peer number, the oldest first
     outbox: list[Command] = []
     keys: Iterator[int] = field(default_factory=lambda: count(1))  # peers, segments and recipes share one numbering
     failures: dict[int | None, Failure] = {}  # by resident, the cause for each that has failed: see outages.py
     broken: Failure | None = None  # why there is no seat left
+
+    def listeners(self) -> dict[int, Listener]:
+        """The callers that want log records: those that read at any time, oldest first, and then the newest others."""
+        found = [(peer, caller.listener) for peer, caller in self.callers.items() if caller.listener]
+        return dict(sorted(found, key=lambda each: (0, each[0]) if each[1].has_threads else (1, -each[0])))
+
+    def announce(self, message: Record) -> None:
+        self.outbox += [Send(peer, message) for peer in self.callers]
+
+    def log(self, level: int, message: str) -> None:
+        """Has one caller log a message, so that it is logged once."""
+        callers = [peer for peer, caller in self.callers.items() if not caller.is_observer]
+        for peer in [*self.listeners(), *callers][:1]:
+            self.outbox.append(Send(peer, Event(level, message)))

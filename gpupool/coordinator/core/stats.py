@@ -16,29 +16,29 @@ Names = dict[int | None, str]  # by resident, where None stands for plain functi
 class Times:
     """A histogram that is being filled."""
 
-    __slots__ = ("_counts", "_seconds")
+    __slots__ = ("counts", "seconds")
 
     def __init__(self) -> None:
-        self._counts = [0] * len(BOUNDS)
-        self._seconds = 0.0
+        self.counts = [0] * len(BOUNDS)
+        self.seconds = 0.0
 
     def add(self, seconds: float, count: int) -> None:
         """Counts `count` events that took `seconds` each."""
-        self._counts[bisect_left(BOUNDS, seconds)] += count
-        self._seconds += seconds * count
+        self.counts[bisect_left(BOUNDS, seconds)] += count
+        self.seconds += seconds * count
 
     def add_since(self, starts: list[float], end: float) -> None:
         """Counts events that began at `starts` and ended together, a bucket at a time. It sorts `starts`."""
         starts.sort()
         left, bucket = len(starts), bisect_left(BOUNDS, end - starts[-1])  # from the shortest event's bucket up
-        self._seconds += end * left - sum(starts)
+        self.seconds += end * left - sum(starts)
         while left:
             longer = bisect_right(starts, end - BOUNDS[bucket], 0, left)
-            self._counts[bucket] += left - longer
+            self.counts[bucket] += left - longer
             left, bucket = longer, bucket + 1
 
     def read(self) -> Histogram:
-        return Histogram(self._counts.copy(), self._seconds)
+        return Histogram(self.counts.copy(), self.seconds)
 
 
 class Meter:
@@ -73,8 +73,9 @@ class Meters:
     def count_runs(self, resident: int | None, report: Finished) -> None:
         meter = self.by_resident[resident]
         if runs := report.runs:
-            meter.model.add(report.run_seconds / runs, runs)
-            meter.copies.add(report.copy_seconds / runs, runs)
+            for times, seconds in ((meter.model, report.run_seconds), (meter.copies, report.copy_seconds)):
+                times.counts[bisect_left(BOUNDS, seconds / runs)] += runs
+                times.seconds += seconds
         if report.raised:
             meter.errors["raised"] += report.raised
 

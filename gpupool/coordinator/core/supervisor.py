@@ -33,7 +33,6 @@ from gpupool.coordinator.core.state import (
     STOPPING,
     TIDYING,
     UP,
-    Announce,
     Kill,
     PoolState,
     Send,
@@ -42,7 +41,7 @@ from gpupool.coordinator.core.state import (
 )
 from gpupool.coordinator.core.updates import Update, Updates
 from gpupool.coordinator.core.versions import MOST_MOVES, MOVES_WITHIN, Versions
-from gpupool.protocol.messages import INITIALIZER, Build, Built, Drop, Event, Failure, Reloaded, Stop, Updated
+from gpupool.protocol.messages import INITIALIZER, Build, Built, Drop, Failure, Reloaded, Stop, Updated
 
 START_ATTEMPTS = 5  # in a row, before a seat is given up
 BUILD_ATTEMPTS = 3  # before a resident fails. The others wait meanwhile.
@@ -148,7 +147,7 @@ class Supervisor:
         if worker.state in UP:
             self._drain(worker)
             self.restarts += 1
-            self.log(level, f"{worker} is being replaced: {reason}")
+            self._pool.log(level, f"{worker} is being replaced: {reason}")
 
     def gone(self, worker: Worker, cause: str, now: float) -> None:
         """Notes that a worker has exited. `cause` goes on from "worker 0 ...", such as "was killed"."""
@@ -169,7 +168,7 @@ class Supervisor:
             self._start_failed(worker, cause, None, now)
         self.restarts += 1
         seat.failures, seat.not_before = 0, worker.born + 2 * _FIRST_BACKOFF
-        self.log(logging.WARNING, f"{worker} {cause}")
+        self._pool.log(logging.WARNING, f"{worker} {cause}")
 
     def revive(self) -> None:
         """Gives lost seats another chance, as what made them fail may have gone."""
@@ -186,7 +185,7 @@ class Supervisor:
     def replace(self, worker: Worker, now: float, why: str) -> None:
         """Kills a worker for a fault, which counts as a restart and is logged."""
         self.restarts += 1
-        self.log(logging.WARNING, f"{worker} is being replaced: {why}")
+        self._pool.log(logging.WARNING, f"{worker} is being replaced: {why}")
         self._kill(worker, now, why)
 
     def _kill(self, worker: Worker, now: float, why: str) -> None:
@@ -252,24 +251,24 @@ class Supervisor:
             return False
         names = sorted({ascii(move.name)[1:-1] for move in moves})
         what = f"{names[0]} has" if len(names) == 1 else f"{names[0]} and {len(names) - 1} more have"
-        self.log(logging.WARNING, f"{what} changed, so the pool is moving to the new version")
+        self._pool.log(logging.WARNING, f"{what} changed, so the pool is moving to the new version")
         for worker in dict.fromkeys(worker for move in moves for worker in move.outdated):
             self.retire(worker, "it holds an outdated file", logging.INFO)
             self._restarts_for_files += 1
         for move in moves:
             if move.is_last:
-                self.log(
+                self._pool.log(
                     logging.WARNING,
                     f"{move.name!a} has changed {MOST_MOVES} times in {MOVES_WITHIN:g} s, so it counts as data from "
                     "now on: each worker keeps the version that it has read",
                 )
-        self._outbox.append(Announce(Reloaded()))
+        self._pool.announce(Reloaded())
         return any(move.outdated for move in moves)
 
     def _rebuilt(self, key: int) -> None:
         self.versions.reloaded([worker for worker in self._workers.values() if worker.state in UP])
         self._calls.findings.forget(key)
-        self._outbox.append(Announce(Reloaded()))
+        self._pool.announce(Reloaded())
 
     def _lose_update(self, worker: Worker, kind: Literal["lost", "timeout"], cause: str) -> None:
         """Fails the update that a dead worker was making, if any."""
@@ -306,7 +305,7 @@ class Supervisor:
             if self.started and worker.generation == self.generation:
                 self.seats[worker.index].lost = None  # a seat that was given up may have been tried again
                 self._pool.broken = None
-                self.log(logging.INFO, f"{worker} is ready")
+                self._pool.log(logging.INFO, f"{worker} is ready")
         is_current = worker.state in UP and worker.generation == self.generation
         resident = self._residents.next_chore(worker)
         if resident is None and self._residents.failures and is_current and worker.was_ready:
@@ -388,11 +387,11 @@ class Supervisor:
                 self.seats[worker.index] = Seat(worker.device)
             self.versions.reloaded(new)
             self._calls.findings.unbatchable.clear()
-            self._outbox.append(Announce(Reloaded()))
+            self._pool.announce(Reloaded())
             for asker in self._reloading:
                 self.outages.retry_now(asker, None)
             self._reloading = []
-            self.log(logging.INFO, "new workers have taken over")
+            self._pool.log(logging.INFO, "new workers have taken over")
         if self.awaiting_reload and not self._reloading:
             # One that is asked for during another gets its own turn: files may have changed in between.
             self._reloading, self.awaiting_reload = self.awaiting_reload, []
@@ -451,7 +450,7 @@ class Supervisor:
             self.stop(other, now)
         self._outbox += [each.answer(failure=failure) for each in self._reloading]
         self._reloading = []
-        self.log(logging.WARNING, f"the reload failed, and the old workers carry on: {failure.message}")
+        self._pool.log(logging.WARNING, f"the reload failed, and the old workers carry on: {failure.message}")
 
     def _seat_failed(self, seat: Seat, failure: Failure, now: float) -> None:
         """Backs off, or gives the seat up. During the pool's first start, one failure gives up all."""
@@ -459,14 +458,14 @@ class Supervisor:
         if self.started and seat.failures < START_ATTEMPTS:
             delay = _FIRST_BACKOFF * 2 ** (seat.failures - 1)
             seat.not_before = now + delay
-            self.log(logging.WARNING, f"trying again in {delay:g} s: {failure.message}")
+            self._pool.log(logging.WARNING, f"trying again in {delay:g} s: {failure.message}")
             return
         for each in [seat] if self.started else self.seats:
             each.lost = failure
         left = sum(each.lost is None for each in self.seats)
         if self.started:
             until = "a later attempt succeeds" if seat.is_retried else "reload() is called"
-            self.log(
+            self._pool.log(
                 logging.ERROR,
                 f"gave up a worker on {seat.device} after {START_ATTEMPTS} attempts; the pool carries on with "
                 f"{left} of {len(self.seats)} until {until}: {failure.message}",
@@ -477,6 +476,3 @@ class Supervisor:
             for resident in self._residents.all.values():
                 if not resident.is_loaded:
                     self._residents.fail_load(resident, failure)
-
-    def log(self, level: int, message: str) -> None:
-        self._outbox.append(Announce(Event(level, message)))
