@@ -3,14 +3,14 @@
 The way of one item, such as a line of a text file:
 
 1. `run.py` checks the options, and `job.py` makes sure that the output folder holds this job or none.
-2. `inputs.py` opens the input. `file_finder.py` finds its files, and `file_readers.py` reads them in *bundles* of
-   numbered items (`items.py`).
+2. `inputs.py` opens the input. `file_finder.py` finds its files, and `names.py` says what their names mean.
+   `file_readers.py` reads them in *bundles* of numbered items (`items.py`), from the bytes that `input_files.py` gives.
 3. `resuming.py` leaves out the items that the folder has already. It knows each by its *stamp*, a digest of its
    contents (`gpupool.digests`).
 4. `driver.py` gathers the others into *blocks* of about two seconds' work, and `engines.py` sends each block to a
    CPU worker, on this machine or through Ray.
-5. There, `steps.py` decodes the item, pre-processes it, has the model run it and post-processes the outputs.
-   `arrow.py` turns the rows into Arrow columns. They return as a *row set*, with a *ledger* of its items.
+5. There, `steps.py` fetches and decodes the item, pre-processes it, has the model run it and post-processes the
+   outputs. `arrow.py` turns the rows into Arrow columns. They return as a *row set*, with a *ledger* of its items.
 6. The driver hands the row set to `parts.py`, which saves it in a *part*: one Parquet file, which `folder.py` writes
    whole or not at all. From then on the item is done. `progress.py` counts it.
 

@@ -12,7 +12,7 @@ import os
 import signal
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
@@ -41,6 +41,9 @@ class Engine(Protocol):
 
     def submit(self, block: Block, limits: Limits) -> Future[BlockResult]:
         """Starts `Steps.run` in a CPU worker."""
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Starts one of gpupool's own functions in a CPU worker."""
 
     def workers(self) -> int:
         """How many blocks can run at once."""
@@ -120,6 +123,9 @@ class _LocalEngine:
     def submit(self, block: Block, limits: Limits) -> Future[BlockResult]:
         return gpupool.submit(self._steps.run, block, limits)
 
+    def call(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        return self._pools[-1].submit(function, *args)
+
     def workers(self) -> int:
         return self._workers
 
@@ -182,6 +188,10 @@ class _RayEngine:
 
     def submit(self, block: Block, limits: Limits) -> Future[BlockResult]:
         future: Future[BlockResult] = self._task.remote(self._job, block, limits).future()
+        return future
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        future: Future[Any] = self._ray.remote(function).remote(*args).future()
         return future
 
     def workers(self) -> int:

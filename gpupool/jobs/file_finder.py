@@ -3,153 +3,204 @@
 import glob
 import os
 import re
+import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-import pyarrow as pa
+from pyarrow.fs import FileType
 
 from gpupool.errors import JobError
-from gpupool.jobs.file_readers import PATHS, Format, format_of
-from gpupool.jobs.folder import FORMAT_VERSION
+from gpupool.jobs.input_files import InputFile, Version, version_of
+from gpupool.jobs.locations import Location, locate
+from gpupool.jobs.names import PATHS, Format, format_of, is_beside_items, is_beside_rows, is_hidden
 
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
-# Files that describe a data set: `_SUCCESS`, and what comes with a download. But `license_plates.csv` is data.
-_ABOUT_THE_DATA = re.compile(r"_|(readme|licen[cs]e|dataset_infos?)(\.|$)")
-_OTHER_DATA = (".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".xls", ".xlsx", ".ods", ".feather", ".arrow")
-_HOW_TO_NAME = "Name it with --format (text, jsonl, csv, tsv or parquet), or pass files as paths with --format paths."
+Found = dict[str, Version | None]  # paths, with their versions if listing them gives those, as a store's does
+
+_WORKBOOKS = (".xls", ".xlsx", ".xlsm", ".xlsb", ".ods", ".numbers")
+_ARCHIVES = (".gz", ".bz2", ".xz", ".zst", ".zip")
+_HOW_TO_NAME = "Name it with --format (text, jsonl, csv, parquet...), or pass files as paths with --format paths."
 
 
 @dataclass(frozen=True)
 class Listing:
     """The files of an input."""
 
-    root: str  # the folder that holds them all
-    files: list[str]  # relative to that, in the input's order
+    root: Location  # the folder that holds them all
+    files: Found  # relative to that, in the input's order
     named: set[str]  # those that were given one by one
-    ignored: int  # how many were left out, as hidden or given twice
+    ignored: int  # how many were left out
 
-    def path(self, file: str) -> str:
-        return os.path.join(self.root, file)
+    def file(self, name: str) -> InputFile:
+        version = self.files[name] or version_of(self.root / name)
+        if version is None:
+            raise JobError(f"could not read {self.root / name}: it is a link to no file")
+        return InputFile(self.root / name, version)
+
+    def without(self, is_left_out: Callable[[str], bool]) -> "Listing":
+        """Leaves out files that were not given one by one, unless none would remain."""
+        files = {name: version for name, version in self.files.items() if name in self.named or not is_left_out(name)}
+        return replace(self, files=files, ignored=self.ignored + len(self.files) - len(files)) if files else self
 
 
-def list_files(names: Sequence[str], out: Path, version: int = FORMAT_VERSION) -> Listing:
-    """The files that these names of files, folders and globs stand for.
+def list_files(names: Sequence[str], out: Location, is_format_1: bool = False) -> Listing:
+    """The files that these names of files, folders and globs stand for, apart from hidden ones and those in `out`.
 
     From format 2 on, the root follows from the names alone, so that a file's key stays the same when others are added.
     """
-    found: list[str | None] = []
-    for name in names:
-        found += _files(name, out)
-    paths = [path for path in dict.fromkeys(found) if path is not None]
-    folders = {os.path.dirname(path) for path in paths}
-    if version > 1 or (len(names) == 1 and os.path.isdir(names[0])):
-        folders.update(map(_fixed_folder, names))
+    locations, own = list(map(locate, names)), os.path.join(out.path, "")
+    if len({location.store for location in locations}) > 1:
+        raise JobError("the inputs must all be in one bucket, or all on disks")
+    found: Found = {}
+    folders: set[str] = set()
+    named, ignored = set(), 0
+    for name, location in zip(names, locations, strict=True):
+        folder, files, hidden = _on_disk(location.path) if location.is_local else _in_store(location)
+        if location.path in files:
+            named.add(location.path)
+        elif location.files.type_name == out.files.type_name:
+            files = {path: version for path, version in files.items() if not path.startswith(own)}
+        if not files:
+            shown = name if location.is_local else location
+            is_folder = folder == location.path
+            raise JobError(f"there are no files in {shown}" if is_folder else f"there is no file or folder {shown}")
+        ignored += hidden + len(files.keys() & found.keys())
+        found |= {path: files[path] for path in sorted(files, key=os.fsencode)}
+        folders.update(map(os.path.dirname, files))
+        if not is_format_1 or (len(names) == 1 and folder == location.path):
+            folders.add(folder)
+    # A store's clock counts seconds. A write later in the same one, and of the same size, would never be noticed.
+    newest = max((version.modified for version in found.values() if version), default=0)
+    time.sleep(max(0.0, min(1.0, newest + 1 - time.time())))
     root = os.path.commonpath(list(folders))
     start = len(os.path.join(root, ""))
-    named = {os.path.abspath(name)[start:] for name in names if os.path.isfile(name)}
-    return Listing(root, [path[start:] for path in paths], named, len(found) - len(paths))
+    files = {path[start:]: version for path, version in found.items()}
+    return Listing(replace(locations[0], path=root), files, {path[start:] for path in named}, ignored)
 
 
 def choose_format(listing: Listing) -> Format | None:
     """The format that the files' names give. It is None if they were named one by one, and differ in format."""
-    files = _without_descriptions(listing)
-    formats = {file: format_of(file) for file in files}
+    formats = {file: format_of(file) for file in _without_descriptions(listing).files}
     # In a folder, an array is more often one item than many.
     data = [file for file, name in formats.items() if name and (file in listing.named or name not in ("npy", "npz"))]
     kinds = Counter(formats[file] or "" for file in data)
-    if len(data) == len(files) and len(kinds) == 1:
+    if len(data) == len(formats) and "webdataset" in kinds:
+        raise JobError(
+            "an item may be a sample within a tar file, or the whole file. Use --format webdataset or --format paths."
+        )
+    if len(data) == len(formats) and len(kinds) == 1:
         return Format(next(iter(kinds)))
-    if len(data) == len(files) == len(listing.named):
+    if len(data) == len(formats) == len(listing.named):
         return None
-    if 2 * len(data) >= len(files) or listing.named.intersection(data):
+    if listing.named.intersection(data) or 2 * sum(not is_beside_items(file) for file in data) >= len(formats):
         usual = kinds.most_common(1)[0][0]
-        one, other = (next(file for file in files if (formats[file] == usual) is wanted) for wanted in (True, False))
+        one, other = (next(file for file in formats if (formats[file] == usual) is wanted) for wanted in (True, False))
         raise JobError(
             f"the input has files of several kinds, such as {one} and {other}. Read only the first kind with "
             f"--format {usual}, or pass every file as a path with --format paths."
         )
-    is_lone = len(files) == len(listing.named) == 1
-    if "_SUCCESS" in listing.files or (is_lone and _looks_like_data(listing.path(files[0]))):
-        raise JobError(f"{listing.path(files[0])} is in no format that a job reads, going by its name. {_HOW_TO_NAME}")
+    first = next(iter(formats))
+    if all(file.lower().endswith(_WORKBOOKS) for file in formats):
+        raise JobError(
+            f"{listing.root / first} is a workbook. Save its sheet as CSV, or pass files as paths with --format paths."
+        )
+    is_lone = len(formats) == len(listing.named) == 1
+    if "_SUCCESS" in listing.files or (is_lone and _looks_like_data(listing.file(first))):
+        raise JobError(f"{listing.root / first} is in no format that a job reads, going by its name. {_HOW_TO_NAME}")
     return Format(PATHS)
 
 
-def data_files(listing: Listing, format: Format | None) -> list[str]:
+def data_files(listing: Listing, format: Format | None) -> Listing:
     """The files to read in this format: those whose names give it, or all of them if no name does."""
-    files = _without_descriptions(listing)
-    matching = {file for file in files if format is None or format_of(file) == format.name}
-    return [file for file in files if not matching or file in matching or file in listing.named]
+    listing, name = _without_descriptions(listing), format and format.name.replace("jsonl", "json")
+    matching = {file for file in listing.files if (format_of(file) or "").replace("jsonl", "json") == name}
+    return listing.without(lambda file: file not in matching) if matching else listing
 
 
-def partitions(paths: list[str], root: str) -> list[dict[str, Any]]:
-    """For each file, the columns that folders below `root` with names such as `year=2024` stand for."""
-    folders = [os.path.dirname(path[len(root) :]) + "/" for path in paths]
-    names = dict.fromkeys(part.partition("=")[0] for folder in folders for part in folder.split("/") if "=" in part)
-    if not names:
-        return [{} for _ in paths]
-    import pyarrow.dataset as ds  # which is slow to import
+def partitions(files: Sequence[str], keeps_zeros: bool) -> list[dict[str, Any]]:
+    """For each file, the columns that its folders stand for, with names such as `year=2024`.
 
-    schema = pa.schema(dict.fromkeys(names, pa.string()))
-    found = [ds.get_partition_keys(ds.HivePartitioning(schema).parse(folder)) for folder in folders]
-    table = pa.Table.from_pylist(found, schema)
-    for place, name in enumerate(names):
-        with suppress(pa.ArrowInvalid):  # as for Spark and pandas, a column of whole numbers holds numbers
-            table = table.set_column(place, name, table[name].cast(pa.int64()))
-    return table.to_pylist()  # type: ignore[no-any-return]
-
-
-def _fixed_folder(name: str) -> str:
-    """A folder itself, the one that holds a file, or that part of a glob which has no wildcards."""
-    if os.path.exists(name):
-        return os.path.abspath(name if os.path.isdir(name) else os.path.dirname(name))
-    return os.path.abspath(Path(*takewhile(lambda part: not glob.has_magic(part), Path(name).parts)))
+    A column holds integers if each of its values is written as one is printed, and so `month=01` is text.
+    """
+    pairs = [[part.split("=", 1) for part in file.split("/")[:-1] if "=" in part] for file in files]
+    found = [{unquote(name): unquote(value) for name, value in each} for each in pairs]
+    integer = re.compile(r"0|-?[1-9][0-9]*" if keeps_zeros else r"-?[0-9]+")
+    columns: list[dict[str, Any]] = [{} for _ in files]
+    for name in dict.fromkeys(name for each in found for name in each):
+        texts = [None if each.get(name) == "__HIVE_DEFAULT_PARTITION__" else each.get(name) for each in found]
+        is_integer = all(text is None or (integer.fullmatch(text) and abs(int(text)) < 1 << 63) for text in texts)
+        for column, text in zip(columns, texts, strict=True):
+            column[name] = int(text) if is_integer and text else text
+    return columns
 
 
-def _without_descriptions(listing: Listing) -> list[str]:
-    """The files other than a README, a licence and the like, unless there are no others."""
-
-    def is_data(file: str) -> bool:
-        parts = file.lower().split("/")
-        is_in_private_folder = any(part.startswith("_") and "=" not in part for part in parts[:-1])
-        return file in listing.named or not (is_in_private_folder or _ABOUT_THE_DATA.match(parts[-1]))
-
-    return list(filter(is_data, listing.files)) or listing.files
+def _without_descriptions(listing: Listing) -> Listing:
+    has_arrow_files = any(file.endswith(".arrow") for file in listing.files)
+    return listing.without(lambda file: is_beside_rows(file, has_arrow_files))
 
 
-def _looks_like_data(path: str) -> bool:
+def _looks_like_data(file: InputFile) -> bool:
     """Whether a file that was given alone is more likely a data set with an odd name than a single item."""
-    with open(path, "rb") as file:
-        start = file.read(4096)
+    (start,) = file.read_ranges([(0, 4096)])
     is_text = b"\0" not in start and not start.startswith(b"%PDF")
-    return is_text or start.startswith(b"PAR1") or path.lower().endswith(_OTHER_DATA)
+    return is_text or start.startswith((b"PAR1", b"ARROW1")) or file.location.path.lower().endswith(_ARCHIVES)
 
 
-def _files(name: str, out: Path) -> list[str | None]:
-    """The files that one name stands for, in sorted order, and then a None for each that is left out."""
-    if os.path.isfile(name):
-        return [os.path.abspath(name)]
-    if os.path.isdir(name):
-        found = list(_walk(os.path.abspath(name)))
-    else:
-        found = [os.path.abspath(path) for path in glob.glob(name, recursive=True) if not os.path.isdir(path)]
-    own = os.path.join(os.path.abspath(out), "")
-    # A broken link stays in, so that it is recorded as a bad item and not passed over.
-    files = [path for path in found if path and not path.startswith(own)]
-    if not files:
-        raise JobError(f"there are no files in {name}" if os.path.isdir(name) else f"there is no file or folder {name}")
-    return [*sorted(files, key=os.fsencode), *[None] * found.count(None)]
+# Each of these two gives the folder that a name fixes, the files that it stands for, and the number of hidden ones.
+
+
+def _on_disk(path: str) -> tuple[str, Found, int]:
+    """A broken link stays in, so that it is recorded as a bad item and not passed over."""
+    if os.path.isfile(path):
+        return os.path.dirname(path), {path: None}, 0
+    if os.path.isdir(path):
+        found = list(_walk(path))
+        return path, dict.fromkeys(filter(None, found)), found.count(None)
+    folder, pattern = _split_glob(path, os.path.isdir)
+    paths = (os.path.join(folder, each) for each in glob.glob(pattern, root_dir=folder, recursive=True))
+    return folder, dict.fromkeys(os.path.normpath(each) for each in paths if not os.path.isdir(each)), 0
+
+
+def _in_store(location: Location) -> tuple[str, Found, int]:
+    info = location.info()
+    if info.is_file:
+        return os.path.dirname(location.path), {location.path: Version.listed(info)}, 0
+    folder, pattern = _split_glob(location.path, lambda path: path == location.path and info.type == FileType.Directory)
+    pattern = pattern or "**"
+    listed = replace(location, path=folder).listing(recursive="/" in pattern or "**" in pattern)
+    files = {each.path[len(folder) + 1 :]: each for each in listed if each.is_file}
+    matching = [name for name in files if _matches(name.split("/"), pattern.split("/"))]
+    found: Found = {files[name].path: Version.listed(files[name]) for name in matching if not is_hidden(name)}
+    return folder, found, len(matching) - len(found)
+
+
+def _split_glob(path: str, is_folder: Callable[[str], bool]) -> tuple[str, str]:
+    """The folder above a path's first wildcard, and the rest. A folder's own name may have brackets."""
+    if is_folder(path):
+        return path, ""
+    parts = path.split("/")
+    above = ("/".join(parts[:count]) for count in range(1, len(parts)))
+    fixed = list(takewhile(lambda each: not glob.has_magic(os.path.basename(each)) or is_folder(each), above))
+    return fixed[-1] or "/", "/".join(parts[len(fixed) :])
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    if pattern[:1] == ["**"]:
+        return any(_matches(parts[count:], pattern[1:]) for count in range(len(parts) + 1))
+    if not parts or not pattern:
+        return parts == pattern
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
 
 
 def _walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str | None]:
     """The files below a folder, with a None for each hidden entry."""
     if (real := os.path.realpath(folder)) not in above:  # a link may lead back up
         for entry in list(os.scandir(folder)):
-            if entry.name.startswith(".") or entry.name.lower() in _LITTER:
+            if is_hidden(entry.name):
                 yield None
             elif entry.is_dir():
                 yield from _walk(entry.path, above | {real})

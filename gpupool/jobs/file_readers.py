@@ -1,7 +1,6 @@
-"""Reads one data file, a bundle at a time: text, JSON lines, CSV, TSV, Parquet or NumPy arrays.
+"""Reads one data file, a bundle at a time. `DataFile.bundles` is the way in, and `_READERS` has each format's reader.
 
-A bundle's indexes here are its items' places in that one file. `DataFile.bundles` is the way in, `_READERS` has the
-reader for each format, and the last part of this file finds how a CSV or TSV file is laid out.
+A bundle's indexes here are its items' places in that one file.
 """
 
 import csv
@@ -10,13 +9,14 @@ import json
 import lzma
 import math
 import os
-import re
+import tarfile
 import zipfile
+import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import chain, compress, islice
 from typing import IO, Any, NamedTuple
 
@@ -24,159 +24,150 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gpupool.digests import stamps_of
 from gpupool.errors import JobError
 from gpupool.jobs.arrow import without_views
-from gpupool.jobs.errors import WrongOption
-from gpupool.jobs.items import Bundle
-from gpupool.protocol.host import file_version
+from gpupool.jobs.csv_layout import NO_HEADER, CsvLayout, find_layout, read_csv_rows, separator_of_table, trimmed
+from gpupool.jobs.input_files import InputFile
+from gpupool.jobs.items import BUNDLE_BYTES, Bundle, Indexes
+from gpupool.jobs.names import Format
+from gpupool.jobs.tar_samples import read_samples
 
-PATHS = "paths"  # the format of files that are not read, as each is an item
-NO_HEADER = 0  # in place of the header's line
-
-Lines = Callable[[], Iterable[str]]  # reads a file from its start
-
-_SUFFIXES = {".txt": "text", ".ndjson": "jsonl", ".json": "jsonl", ".pq": "parquet"}
-_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
-_BUNDLE_BYTES = 1 << 18
+_TEXT_BYTES = 1 << 18
 _BUNDLE_ROWS = 4096
-_SEPARATORS = ",;\t|"
-_SAMPLED_ROWS = 100
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_UNREADABLE = (OSError, ValueError, EOFError, csv.Error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+_OUTLINED_PLACES = 1 << 16  # in one bundle
+_DAMAGED = (csv.Error, lzma.LZMAError, zipfile.BadZipFile, zlib.error, tarfile.TarError, pa.ArrowException)
 
 
-@dataclass(frozen=True)
-class Format:
-    """The value of `--format`."""
+class Outline(NamedTuple):
+    """Where a file's items are. With it, a later run can number them without reading the file."""
 
-    name: str
-    # For CSV and TSV. What is None is found from the file.
-    header: int | None = None  # the line that names the columns, from 1
-    separator: str | None = None
+    places: int  # the indexes that the file takes up
+    blank: int  # its lines or rows that are no items
+    items: bytes  # compressed: a byte for each place, which is 1 for an item and 0 for a blank line
 
-    @classmethod
-    def parse(cls, text: str) -> "Format":
-        """Reads `NAME`, or for CSV and TSV `NAME:header=LINE:sep=CHARACTER`."""
-        name, *options = text.split(":")
-        name = _SUFFIXES.get(f".{name.lower()}", name.lower())
-        if name not in (*_READERS, PATHS):
-            raise WrongOption(f"format must be one of {', '.join([*_READERS, PATHS])}, not {text!r}")
-        parsed = cls(name)
-        for option, _, value in (each.partition("=") for each in options):
-            value = "\t" if value in ("tab", r"\t") else value
-            if name in ("csv", "tsv") and option == "sep" and len(value) == 1:
-                parsed = replace(parsed, separator=value)
-            elif name in ("csv", "tsv") and option == "header" and (value.lower() == "none" or value.isdecimal()):
-                if value.isdecimal() and not int(value):
-                    raise WrongOption("header counts lines from 1. For a file without one, write header=none")
-                parsed = replace(parsed, header=int(value) if value.isdecimal() else NO_HEADER)
-            else:
-                raise WrongOption(f"only csv and tsv have options, as in csv:header=2:sep=; and not {text!r}")
-        return parsed
-
-    def __str__(self) -> str:
-        header = "" if self.header is None else f":header={self.header or 'none'}"
-        return self.name + header + (f":sep={self.separator}" if self.separator else "")
-
-
-@dataclass(frozen=True)
-class CsvLayout:
-    """How one CSV or TSV file is laid out."""
-
-    separator: str
-    header: int  # the line that names the columns, from 1
-    is_quoted: bool = True  # if not, a quotation mark is a letter like any other
-
-
-def format_of(path: str) -> str | None:
-    """The format that a file's name gives."""
-    stem, _, suffix = path.lower().rpartition(".")
-    if f".{suffix}" in _CODECS:
-        suffix = stem.rpartition(".")[2]
-    name = _SUFFIXES.get(f".{suffix}", suffix)
-    return name if stem and name in _READERS else None
+    def bundles(self) -> Iterator[Bundle]:
+        """Bundles that have the items' indexes, and not the items."""
+        is_item = np.frombuffer(zlib.decompress(self.items), bool)
+        for start in range(0, len(is_item), _OUTLINED_PLACES):
+            indexes = start + np.flatnonzero(is_item[start : start + _OUTLINED_PLACES])
+            if len(indexes):
+                yield Bundle(indexes, range(len(indexes)), 0)
 
 
 @dataclass
 class DataFile:
-    """One file whose lines or rows are items."""
+    """One file whose lines, rows or samples are items."""
 
-    path: str
+    bytes: InputFile
     format: Format
     partition: dict[str, Any] = field(default_factory=dict)  # columns that the names of its folders give
+    is_format_2: bool = False  # whether it is read for a folder of that format, and by its rules
     columns: Sequence[str] = ()  # the only ones that are needed, if any are named
     required: Sequence[str] = ()  # columns that it must have
-    # Known once it has been read to its end:
-    places: int = 0  # the indexes that it takes up, which may include blank lines
-    blank: int = 0  # its lines or rows that are no items
+    # Its reader sets these:
+    index_columns: Sequence[str] = ()  # those that hold the index of a pandas data frame
+    places: int = 0  # the indexes that it takes up, if blank lines may follow its last item
+    blank: int = 0
 
-    def __post_init__(self) -> None:
-        self.name = os.path.basename(self.path)
-        self._version = file_version(self.path)
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.bytes.location.path)
 
-    def bundles(self) -> Iterator[Bundle]:
-        """The file's items. It raises if the file changes, so that they never come from two versions of it."""
+    @cached_property
+    def origin(self) -> int:
+        """A number for all that decides this file's items. An item's origin is this plus its place."""
+        facts = os.fsencode(str(self.bytes.location)), tuple(self.bytes.version), str(self.format), self.partition
+        return int(stamps_of([facts])[0]) >> 1
+
+    @property
+    def is_read_by_workers(self) -> bool:
+        """Whether its bundles only say where their items lie."""
+        is_stream = self.format.name == "arrow" and not self.name.lower().endswith(".feather")
+        return (is_stream or self.format.name == "webdataset") and not self.bytes.codec
+
+    @property
+    def is_quick_to_count(self) -> bool:
+        """Else a count before the job would take as long as reading the items, or be paid for by the byte."""
+        is_shard = self.format.name in ("webdataset", "arrow")
+        return self.format.name == "parquet" or (self.bytes.location.is_local and not is_shard)
+
+    def bundles(self, outlines: dict[int, Outline]) -> Iterator[Bundle]:
+        """The file's items. At their end its outline is added to `outlines`, under its origin."""
+        is_item = bytearray()
+        with self._errors_named():
+            for bundle in filter(len, _READERS[self.format.name](self)):
+                more = np.zeros(bundle.indexes[-1] + 1 - len(is_item), bool)
+                more[bundle.indexes - len(is_item)] = True
+                is_item += more.tobytes()
+                yield replace(bundle, partition=self.partition)
+        outlines[self.origin] = Outline(max(self.places, len(is_item)), self.blank, zlib.compress(is_item, 1))
+
+    def parquet_outline(self) -> Outline:
+        """A Parquet file's footer has its number of rows."""
+        with self._errors_named(), _open_parquet(self) as parquet:
+            rows = parquet.metadata.num_rows
+        return Outline(rows, 0, zlib.compress(b"\1" * rows, 1))
+
+    @contextmanager
+    def _errors_named(self) -> Iterator[None]:
         try:
-            for bundle in _READERS[self.format.name](self):
-                self.require_unchanged()
-                if len(bundle):
-                    yield replace(bundle, partition=self.partition)
-        except _UNREADABLE as error:
-            self.require_unchanged()
-            if isinstance(error, UnicodeDecodeError):
-                raise JobError(f"{self.path} is not UTF-8 text: save it as UTF-8") from None
-            raise JobError(f"could not read {self.path}: {error}") from error
-        self.require_unchanged()
+            yield
+        except (OSError, ValueError, EOFError, RecursionError, *_DAMAGED) as error:
+            if self.bytes.location.is_local or not isinstance(error, OSError):
+                self.bytes.require_unchanged()
+            advice = f". Name its encoding, as in --format '{replace(self.format, encoding='cp1252')}'"
+            cause = f"{error}{advice if isinstance(error, UnicodeError) else ''}"
+            raise JobError(f"could not read {self.bytes.location}: {cause}") from error
 
-    def require_unchanged(self) -> None:
-        if file_version(self.path) != self._version:
-            raise changed_in_mid_run(self.path)
+    def confirmed_format(self) -> Format:
+        """The format that its name gave, if its contents leave no doubt. It tells a JSON array from JSON lines."""
+        with self._errors_named():
+            if self.format.name == "text" and (separator := separator_of_table(self.lines)):
+                table = "tsv" if separator == "\t" else "csv"
+                raise ValueError(f"it may be a table, or lines of text. Use --format {table} or --format text")
+            if self.format.name == "jsonl" and ".json." in f"{self.name.lower()}.":
+                lines = list(islice(filter(None, map(str.strip, self.lines())), 2))
+                is_document = len(lines) == 1 or (bool(lines) and isinstance(_json_value("", (1, lines[0])), Exception))
+                if is_document and lines[0].startswith("["):
+                    return Format("json")
+                if len(lines) == 1:
+                    raise ValueError(f"it may be a data set, or one record, which --format jsonl reads. {_JSON}")
+        return self.format
 
     def require_columns(self, names: Sequence[str]) -> None:
         if missing := [name for name in self.required if name not in names and name not in self.partition]:
-            raise JobError(f"{self.path} has no column {missing[0]!r}; its columns are {[*names, *self.partition]}")
-
-    def open(self) -> Any:
-        """The file as a stream of bytes, decompressed."""
-        codec = _CODECS.get(os.path.splitext(self.path)[1].lower())
-        if codec == "xz":  # which Arrow lacks
-            return lzma.open(self.path)
-        return pa.input_stream(self.path, codec) if codec else open(self.path, "rb")
-
-    def texts(self, newline: str | None = None) -> Iterator[str]:
-        """The file's text, many whole lines at a time."""
-        with io.TextIOWrapper(self.open(), "utf-8-sig", newline=newline) as file:
-            while text := file.read(_BUNDLE_BYTES) + file.readline():
-                if "\0" in text:  # UTF-16 with no byte-order mark is valid UTF-8
-                    raise JobError(f"{self.path} is not UTF-8 text, as it holds NUL bytes: save it as UTF-8")
-                yield text
+            found = [*names, *self.partition]
+            raise JobError(f"{self.bytes.location} has no column {missing[0]!r}; its columns are {found}")
 
     def lines(self) -> Iterator[str]:
-        return chain.from_iterable(io.StringIO(text, newline="") for text in self.texts(newline=""))
+        texts = self.bytes.texts(self.format.encoding, newline="")
+        return chain.from_iterable(io.StringIO(text, newline="") for text in texts)
 
     @cached_property
     def layout(self) -> CsvLayout:
-        return _find_layout(self.lines, self.format.name == "tsv", self.format.separator, self.format.header)
+        format = self.format
+        return find_layout(self.lines, format.name, format.separator, format.header, asks=not self.is_format_2)
 
     def require_json_lines(self, lines: list[str], is_whole: bool) -> None:
         """Refuses one JSON document, given the first lines that are not blank, and whether there are no more."""
         first = _json_value(self.name, (1, lines[0]))
         is_array = is_whole and len(lines) == 1 and isinstance(first, list) and {*map(type, first)} & {dict, str}
-        if is_array or (isinstance(first, Exception) and (lines[0] == "{" or lines[0].startswith("["))):
-            raise ValueError(
-                "it is one JSON document, and not one record on each line. `jq -c '.[]'` converts an array, "
-                "and --format paths makes each file one item"
-            )
+        is_opening = lines[0].startswith("[") or (lines[0].startswith("{") and lines[0].endswith(("{", "[", ",")))
+        if is_array or (isinstance(first, Exception) and is_opening):
+            raise ValueError(f"it is one JSON document, and not one record on each line. {_JSON}")
 
 
-def changed_in_mid_run(path: str) -> JobError:
-    return JobError(f"{path} changed while the job ran. Once it is complete, run the same command again to resume.")
+_JSON = (
+    "--format json reads an array of items, as pandas' to_json(orient='records') writes it, and --format paths makes "
+    "each file one item"
+)
 
 
 def _text(file: DataFile) -> Iterator[Bundle]:
     """Each line is an item. A blank one is skipped, but keeps its index."""
     start = blank = 0
-    for text in file.texts():
+    for text in file.bytes.texts(file.format.encoding, None):
         items = lines = list(map(str.strip, text.removesuffix("\n").split("\n")))
         places = np.arange(start, start + len(lines))
         if not all(lines):
@@ -197,7 +188,6 @@ def _json_lines(file: DataFile) -> Iterator[Bundle]:
         entries = list(zip((bundle.indexes + 1).tolist(), bundle.data, strict=True))
         yield Bundle(np.arange(start, start + len(bundle)), entries, bundle.size, partial(_json_value, file.name))
         start, bundle = start + len(bundle), following
-    file.places = start
 
 
 def _json_value(file: str, entry: tuple[int, str]) -> Any:
@@ -207,12 +197,24 @@ def _json_value(file: str, entry: tuple[int, str]) -> Any:
         return ValueError(f"line {entry[0]} of {file} is not one JSON value: {error}")
 
 
+def _json_array(file: DataFile) -> Iterator[Bundle]:
+    """Each element is an item. Unlike the other formats, the whole file is held in memory."""
+    text = "".join(file.bytes.texts(file.format.encoding, None))
+    items = json.loads(text)
+    if not isinstance(items, list):
+        raise ValueError(f"it holds no array. {_JSON}")
+    item_bytes = len(text) / max(len(items), 1)
+    for start in range(0, len(items), step := _rows_in_bundle(item_bytes)):
+        some = items[start : start + step]
+        yield Bundle(np.arange(start, start + len(some)), some, int(item_bytes * len(some)))
+
+
 def _csv(file: DataFile) -> Iterator[Bundle]:
     """Each row is an item. As in pandas, a blank line takes no index, and a row of empty cells does."""
     rows = read_csv_rows(file.lines, file.layout)
     if (first := next((row for row in rows if "".join(row[1]).strip()), None)) is None:
         return
-    if file.layout.header == NO_HEADER:
+    if file.format.header == NO_HEADER:
         names, rows = [str(number) for number in range(len(first[1]))], chain([first], rows)
     else:
         names = _column_names(first[1])
@@ -227,7 +229,7 @@ def _csv(file: DataFile) -> Iterator[Bundle]:
                 entries.append((line, cells))
                 is_item.append(length > 0)
                 size += length + 16
-                if size >= _BUNDLE_BYTES:
+                if size >= _TEXT_BYTES:
                     break
         if not entries:
             break
@@ -237,39 +239,149 @@ def _csv(file: DataFile) -> Iterator[Bundle]:
     file.places, file.blank = start, blank
 
 
-def open_parquet(file: DataFile) -> pq.ParquetFile:
+def _column_names(header: list[str]) -> list[str]:
+    names = trimmed(header)
+    if repeated := [name for name, times in Counter(names).items() if times > 1]:
+        raise ValueError(f"its header must name each column once, but has {repeated[0]!r} twice")
+    return names
+
+
+def _csv_record(file: str, names: list[str], entry: tuple[int, list[str]]) -> dict[str, str] | ValueError:
+    """Decodes a row, given with its line, into a dict by column."""
+    line, cells = entry[0], [cell.strip() for cell in entry[1]]
+    if len(cells) < len(names) or any(cells[len(names) :]):
+        return ValueError(
+            f"line {line} of {file} has {len(cells)} cells, but the columns are {names}. If they are not, "
+            "name the header's line and the separator, as in --format 'csv:header=3:sep=;'"
+        )
+    return dict(zip(names, cells, strict=False))
+
+
+# Parquet and Arrow files
+
+
+def pandas_index(schema: pa.Schema, count_rows: Callable[[], int]) -> dict[str, range | None]:
+    """The columns of the index of a table that came from pandas. One that counts up is saved only as its range."""
+    index: dict[str, range | None] = {}
+    for level in (schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(level, str):
+            index |= {level: None} if level in schema.names else {}
+        elif level["name"] is not None and str(level["name"]) not in schema.names:
+            values = range(level["start"], level["stop"], level["step"])
+            if len(values) == count_rows():  # else the table was cut after it left pandas
+                index[str(level["name"])] = values
+    return index
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """Gives the rows of a Parquet or Arrow file the columns that the job needs."""
+
+    stored: list[str]
+    ranges: dict[str, range]
+    constants: dict[str, Any]
+
+    @classmethod
+    def of(cls, file: DataFile, schema: pa.Schema, count_rows: Callable[[], int]) -> "_Columns":
+        index = {} if file.is_format_2 else pandas_index(schema, count_rows)
+        file.index_columns = list(index)
+        ranges = {name: values for name, values in index.items() if values is not None}
+        file.require_columns([*schema.names, *ranges])
+        stored = [name for name in schema.names if not file.columns or name in file.columns]
+        return cls(stored, ranges, {name: value for name, value in file.partition.items() if name not in stored})
+
+    def table(self, batch: pa.RecordBatch, start: int, rows: Indexes | None = None) -> pa.Table:
+        """These rows, or else all, of a batch that begins at the place `start` in its file."""
+        table = pa.Table.from_batches([batch]).select(self.stored).replace_schema_metadata()
+        if rows is None:
+            table, places = without_views(table), start + np.arange(len(batch))
+        else:  # a slice would be pickled with the whole batch
+            table, places = without_views(table[rows[0] : rows[-1] + 1]).take(rows - rows[0]), start + rows
+        for name, values in self.ranges.items():
+            table = table.append_column(name, pa.array(values.start + values.step * places))
+        for name, value in self.constants.items():
+            table = table.append_column(name, pa.repeat(value, len(places)))
+        return table
+
+
+def _open_parquet(file: DataFile) -> pq.ParquetFile:
     # Spark's INT96 dates overflow in nanoseconds. The buffer keeps a large row group from being read whole.
-    parquet = pq.ParquetFile(file.path, coerce_int96_timestamp_unit="us", pre_buffer=False, buffer_size=1 << 20)
-    file.require_columns(parquet.schema_arrow.names)
+    options = {"coerce_int96_timestamp_unit": "us", "pre_buffer": False, "buffer_size": 1 << 20}
+    parquet = pq.ParquetFile(file.bytes.unbuffered(), **options)
+    _Columns.of(file, parquet.schema_arrow, lambda: parquet.metadata.num_rows)  # which checks that none is missing
     return parquet
 
 
 def _parquet(file: DataFile) -> Iterator[Bundle]:
     start = 0
-    with open_parquet(file) as parquet:
-        names = [name for name in parquet.schema_arrow.names if not file.columns or name in file.columns]
+    with _open_parquet(file) as parquet:
+        columns = _Columns.of(file, parquet.schema_arrow, lambda: parquet.metadata.num_rows)
         for group in range(parquet.num_row_groups):
             stored = parquet.metadata.row_group(group)
             # Counting values as well, as a dictionary may store a large tensor in a few bytes.
             values = sum(stored.column(column).num_values for column in range(stored.num_columns))
             rows = _rows_in_bundle(max(stored.total_byte_size, 4 * values) / max(stored.num_rows, 1))
-            for batch in parquet.iter_batches(rows, [group], names, use_threads=False):
-                table = without_views(pa.Table.from_batches([batch]).replace_schema_metadata())
-                for name, value in file.partition.items():
-                    if name not in names:
-                        table = table.append_column(name, pa.repeat(value, len(batch)))
+            for batch in parquet.iter_batches(rows, [group], columns.stored, use_threads=False):
+                table = columns.table(batch, start)
                 yield Bundle(np.arange(start, start + len(batch)), table, table.nbytes)
                 start += len(batch)
-    file.places = start
+
+
+def _arrow(file: DataFile) -> Iterator[Bundle]:
+    """A record batch that can be read without the others is left for the workers to read."""
+
+    def count_rows() -> int:
+        return sum(len(batch) for batch, _ in _record_batches(file.bytes))
+
+    start, columns = 0, None
+    for batch, ranges in _record_batches(file.bytes):
+        columns = columns or _Columns.of(file, batch.schema, count_rows)
+        row_bytes = batch.nbytes / max(len(batch), 1)
+        for first in range(0, len(batch), step := _rows_in_bundle(row_bytes)):
+            rows = np.arange(first, min(first + step, len(batch)))
+            data = range(first, first + len(rows)) if ranges else columns.table(batch, start, rows)
+            fetch = partial(_fetch_rows, file.bytes, ranges, columns, start) if ranges else None
+            yield Bundle(start + rows, data, int(row_bytes * len(rows)), fetch=fetch)
+        start += len(batch)
+
+
+Ranges = tuple[tuple[int, int], ...]
+
+
+def _record_batches(file: InputFile) -> Iterator[tuple[pa.RecordBatch, Ranges]]:
+    """Each batch of an Arrow file or stream, and the ranges of bytes that are a stream of it alone, if any are."""
+    with file.open() as stream:
+        if stream.peek(6).startswith(b"ARROW1"):
+            reader = pa.ipc.open_file(stream)
+            yield from ((reader.get_batch(number), ()) for number in range(reader.num_record_batches))
+            return
+        reader = pa.ipc.open_stream(stream)
+        start = header = 0 if file.codec else stream.tell()
+        for batch in reader:
+            end = 0 if file.codec else stream.tell()
+            yield batch, () if file.codec or reader.stats.num_dictionary_batches else ((0, header), (start, end))
+            start = end
+
+
+def _fetch_rows(file: InputFile, ranges: Ranges, columns: _Columns, start: int, bundle: Bundle, _: ExitStack) -> Bundle:
+    return replace(bundle, data=columns.table(_record_batch(file, ranges), start, np.array(bundle.data)))
+
+
+@lru_cache(1)  # a worker's next bundle is often of the same batch
+def _record_batch(file: InputFile, ranges: Ranges) -> pa.RecordBatch:
+    return pa.ipc.open_stream(b"".join(file.read_ranges(ranges))).read_next_batch()
+
+
+# NumPy's files
 
 
 def _arrays(file: DataFile) -> Iterator[Bundle]:
     """The rows of a .npy, or of the arrays in a .npz. `numpy.load` would read each whole array into memory."""
     with ExitStack() as stack:
         if file.format.name == "npy":
-            arrays = {"": _StoredArray(stack.enter_context(file.open()), file.name)}
+            arrays = {"": _StoredArray(stack.enter_context(file.bytes.open()), file.name)}
         else:
-            archive = stack.enter_context(zipfile.ZipFile(file.path))
+            archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(file.bytes.open())))
             members = {member.removesuffix(".npy"): member for member in archive.namelist()}
             file.require_columns(list(members))
             wanted = [name for name in members if not file.columns or name in file.columns]
@@ -284,7 +396,6 @@ def _arrays(file: DataFile) -> Iterator[Bundle]:
             records = (dict(zip(arrays, row, strict=True)) for row in zip(*windows, strict=True))
             items = list(windows[0] if file.format.name == "npy" else records)
             yield Bundle(np.arange(start, start + rows), items, rows * row_bytes)
-    file.places = total
 
 
 class _StoredArray:
@@ -309,152 +420,18 @@ class _StoredArray:
 
 
 def _rows_in_bundle(row_bytes: float) -> int:
-    return max(1, min(int(16 * _BUNDLE_BYTES / max(row_bytes, 1)), _BUNDLE_ROWS))
+    return max(1, min(int(BUNDLE_BYTES / max(row_bytes, 1)), _BUNDLE_ROWS))
 
 
 _READERS: dict[str, Callable[[DataFile], Iterator[Bundle]]] = {
     "text": _text,
     "jsonl": _json_lines,
+    "json": _json_array,
     "csv": _csv,
     "tsv": _csv,
     "parquet": _parquet,
+    "arrow": _arrow,
+    "webdataset": lambda file: read_samples(file.bytes),
     "npy": _arrays,
     "npz": _arrays,
 }
-
-
-# CSV and TSV files. Python's own reader splits the cells, as Arrow's cannot be made strict: it drops the quotation
-# marks of `"Hi" she said`, and after one that is never closed it takes all later rows for one cell.
-
-
-class _Guess(NamedTuple):
-    """The header that a file would have with one separator."""
-
-    score: tuple[int, ...]  # the highest wins: a table at all, then fewer titles, more rows that fit, more columns
-    separator: str
-    line: int
-    names: list[str]
-
-
-def _find_layout(lines: Lines, is_tsv: bool, separator: str | None, header: int | None) -> CsvLayout:
-    """Finds the separator and the header from the first rows, where the user has not given them."""
-    sample = list(islice(lines(), (header or 0) + _SAMPLED_ROWS))
-    if sample and (named := re.fullmatch(r"sep=(.)\s*", sample[0], re.DOTALL)):  # Excel's way of naming it
-        separator, sample[0] = separator or named[1], "\n"
-    if is_tsv and separator is None:
-        first = next((line for line in sample if line.strip()), "")
-        is_misnamed = not any("\t" in line for line in sample) and any(each in first for each in _SEPARATORS)
-        separator = None if is_misnamed else "\t"
-    if header:
-        sample[: header - 1] = ["\n"] * len(sample[: header - 1])
-    guesses = (_guess(sample, each, may_have_title=header is None) for each in separator or _SEPARATORS)
-    _, separator, line, names = max(guesses, key=lambda guess: guess.score)
-    is_above_gap = "".join(sample[line : line + 1]).isspace()
-    if header is None and (doubt := _doubt_about_header(names, is_above_gap)):
-        option = f"--format {'tsv' if is_tsv else 'csv'}:header"
-        raise ValueError(
-            f"line {line} should name the columns, but {doubt}. Use {option}={line} if it does, the number of "
-            f"another line that does, or {option}=none"
-        )
-    layout = CsvLayout(separator, line if header is None else header)
-    return _with_quoting(lines, layout) if separator == "\t" else layout
-
-
-def _guess(sample: list[str], separator: str, may_have_title: bool) -> _Guess:
-    """Finds the header that a separator gives, and how well the sample's rows fit it.
-
-    Above the header there may be titles: rows with only their first cell filled, or narrower ones above a gap.
-    """
-    reader = csv.reader(sample, delimiter=separator, skipinitialspace=True)
-    rows, start = [], 1  # each row's first line, its cells up to the last filled one, and its full width
-    for row in reader:
-        if cells := _trimmed(row):
-            rows.append((start, cells, len(row)))
-        start = reader.line_num + 1
-    if not rows:
-        return _Guess((0,), separator, 1, [])
-    usual_width = Counter(width for _, _, width in rows[len(rows) // 2 :]).most_common(1)[0][0]
-    titles = 0
-    for place in range(len(rows) - 1 if may_have_title else 0):
-        (line, cells, _), (next_line, next_cells, next_width) = rows[place : place + 2]
-        if len(cells) > 1 and len(cells) >= usual_width:
-            break
-        is_title = (len(cells) == 1 and titles == place) or (next_line > line + 1 and len(cells) < len(next_cells))
-        titles = place + 1 if is_title and (len(next_cells) == 1 or next_width >= usual_width) else titles
-    for first in (titles, 0):
-        line, names, _ = rows[first]
-        fitting = sum(len(cells) <= len(names) <= width for _, cells, width in rows[first:])
-        if len(names) > 1 and 2 * fitting > len(rows) - first and (not first or len(rows) > first + 1):
-            return _Guess((1, -first, fitting, len(names)), separator, line, names)
-    return _Guess((0, len(names)), separator, line, names)
-
-
-def _doubt_about_header(names: list[str], is_above_gap: bool) -> str | None:
-    """Why a row may not be the header, as the end of a sentence, or None if nothing speaks against it."""
-    if (filled := list(filter(None, names))) and all(map(_NUMBER.fullmatch, filled)):
-        return "has only numbers"
-    if filled and "" in names[names.index(filled[0]) :]:  # pandas leaves the first ones, of its index, unnamed
-        return "leaves some out"
-    return "may be a title" if len(names) == 1 and (is_above_gap or names[0].startswith("#")) else None
-
-
-def _with_quoting(lines: Lines, layout: CsvLayout) -> CsvLayout:
-    """Turns quoting off for a TSV file that is valid only without it, as some programs never quote their cells."""
-    try:
-        for _ in read_csv_rows(lines, layout):
-            pass
-    except csv.Error:
-        plain = replace(layout, is_quoted=False)
-        if len({len(row) for _, row in read_csv_rows(lines, plain) if row}) == 1:
-            return plain
-    return layout
-
-
-def read_csv_rows(lines: Lines, layout: CsvLayout) -> Iterator[tuple[int, list[str]]]:
-    """Each row from the header on, with the number of its last line. A blank line has no cells."""
-    csv.field_size_limit(1 << 30)
-    skipped, is_tsv = max(layout.header - 1, 0), layout.separator == "\t"
-    line = ""
-    reader = csv.reader(
-        ((line := each) for each in islice(lines(), skipped, None)),
-        delimiter=layout.separator,
-        skipinitialspace=True,
-        strict=True,
-        quoting=csv.QUOTE_MINIMAL if layout.is_quoted else csv.QUOTE_NONE,
-    )
-    last = 0
-    try:
-        for row in reader:
-            if is_tsv and reader.line_num > last + 1 and any("\n" in cell and "\t" in cell for cell in row):
-                raise csv.Error("a stray quotation mark joins several rows")
-            last = reader.line_num
-            yield skipped + last, [] if len(row) == 1 and line.isspace() else row
-    except csv.Error as error:
-        advice = 'A cell that begins with " must be quoted whole, with each " inside it doubled'
-        raise csv.Error(f"{error}, in the row that begins on line {skipped + last + 1}. {advice}") from None
-
-
-def _column_names(header: list[str]) -> list[str]:
-    names = _trimmed(header)
-    if repeated := [name for name, times in Counter(names).items() if times > 1]:
-        raise ValueError(f"its header must name each column once, but has {repeated[0]!r} twice")
-    return names
-
-
-def _csv_record(file: str, names: list[str], entry: tuple[int, list[str]]) -> dict[str, str] | ValueError:
-    """Decodes a row, given with its line, into a dict by column."""
-    line, cells = entry[0], [cell.strip() for cell in entry[1]]
-    if len(cells) < len(names) or any(cells[len(names) :]):
-        return ValueError(
-            f"line {line} of {file} has {len(cells)} cells, but the columns are {names}. If they are not, "
-            "name the header's line and the separator, as in --format 'csv:header=3:sep=;'"
-        )
-    return dict(zip(names, cells, strict=False))
-
-
-def _trimmed(row: list[str]) -> list[str]:
-    """A row's stripped cells, without the empty ones at its end."""
-    cells = [cell.strip() for cell in row]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells

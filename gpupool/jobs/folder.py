@@ -28,6 +28,7 @@ class Folder:
         self.location = location
         self.shard = shard
         self.errors = f"_errors-{shard}.jsonl"
+        self.outlines = f"_inputs-{shard}"
         self.claim = Claim(location, shard)
 
     def manifest(self) -> Manifest | None:

@@ -5,11 +5,10 @@ There, a folder's files are paths, blank lines take no index, keys are text, and
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,29 +16,49 @@ import pyarrow as pa
 
 from gpupool.digests import NO_STAMP, Stamps, digest, file_digest, format_1_file_stamp, format_1_stamps
 from gpupool.jobs import file_finder
-from gpupool.jobs.file_readers import CsvLayout, DataFile, Format, format_of, read_csv_rows
-from gpupool.jobs.inputs import DataFiles, Objects, PathFiles, ReadOptions, Source, as_items, as_paths
+from gpupool.jobs.csv_layout import CsvLayout, read_csv_rows
+from gpupool.jobs.file_readers import DataFile
+from gpupool.jobs.inputs import Source, as_items, as_paths, files_as_paths, objects, rows_of_files
 from gpupool.jobs.items import Bundle, Labels, PathLabels
+from gpupool.jobs.locations import Location
+from gpupool.jobs.names import Format, format_of
 
 _SAMPLED_ITEMS = 100
 
 
-def open_inputs(inputs: Any, out: Path, is_sharded: bool) -> tuple[Source, dict[str, Any]]:
+def open_inputs(inputs: Any, out: Location, is_sharded: bool) -> tuple[Source, dict[str, Any]]:
     """The source for these inputs, and the fingerprint of them that a manifest of format 1 holds."""
     if (names := as_paths(inputs)) is None:
         items = as_items(inputs)
         items = items.to_pylist() if isinstance(items, pa.Table) else items
-        objects = _Objects(items, ReadOptions(), format_1_stamps)
-        fingerprint: dict[str, Any] = {"items": objects.total}
-        if is_sharded and objects.can_repeat:
+        source = objects(items, lambda *_: _Labels(), format_1_stamps)
+        fingerprint: dict[str, Any] = {"items": source.total}
+        if is_sharded and source.can_repeat:
             fingerprint["start"] = digest(format_1_stamps(list(islice(items, _SAMPLED_ITEMS))).tolist())
-        return objects, fingerprint
+        return source, fingerprint
     suffixes = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".npy", ".npz")
     if all(name.lower().endswith(suffixes) and os.path.isfile(name) for name in names):
-        files: list[DataFile] = [_DataFile(name, Format(format_of(name) or "")) for name in names]
-        return _DataFiles(files, ReadOptions()), {"files": list(map(file_digest, names))}
-    found = file_finder.list_files(names, out, version=1)
-    return _PathFiles(found), {"listing": hashlib.sha256(os.fsencode("\0".join(found.files))).hexdigest()}
+        return _data_files(names, out), {"files": list(map(file_digest, names))}
+    found = file_finder.list_files(names, out, is_format_1=True)
+    listing = hashlib.sha256(os.fsencode("\0".join(found.files))).hexdigest()
+    return replace(files_as_paths(found, _PathLabels()), may_be_edited=False), {"listing": listing}
+
+
+def _data_files(names: tuple[str, ...], out: Location) -> Source:
+    """Items are numbered without gaps. The manifest has each whole file's digest, so they need no stamps."""
+    files: list[DataFile] = []
+    for name in names:
+        file = file_finder.list_files([name], out).file(os.path.basename(name))
+        files.append(_DataFile(file, Format(format_of(name) or ""), is_format_2=True))
+    source = rows_of_files(files, lambda *_: _Labels())
+
+    def read(*_: object) -> Iterator[Bundle]:
+        start = 0
+        for bundle in source.bundles():
+            yield replace(bundle, indexes=np.arange(start, start + len(bundle)))
+            start += len(bundle)
+
+    return replace(source, read=read, may_be_edited=False)
 
 
 @dataclass(frozen=True)
@@ -74,34 +93,6 @@ class _DataFile(DataFile):
 
     def require_json_lines(self, lines: list[str], is_whole: bool) -> None:
         """Format 1 refused no file: each line was an item."""
-
-
-class _DataFiles(DataFiles):
-    """Items are numbered without gaps. The manifest has each whole file's digest, so they need no stamps."""
-
-    may_be_edited = False
-
-    def bundles(self) -> Iterator[Bundle]:
-        start = 0
-        for bundle in super().bundles():
-            yield replace(bundle, indexes=np.arange(start, start + len(bundle)))
-            start += len(bundle)
-
-    def stamps(self, noted: Callable[[], dict[int, int]]) -> Stamps:
-        return np.zeros(0, np.int64)
-
-    def _label(self, reading: ReadOptions, sample: list[Any]) -> None:
-        self.labels = _Labels()
-
-
-class _PathFiles(PathFiles):
-    labels = _PathLabels()
-    may_be_edited = False
-
-
-class _Objects(Objects):
-    def _label(self, reading: ReadOptions, sample: list[Any]) -> None:
-        self.labels = _Labels()
 
 
 def _own_key(value: Any) -> str | None:

@@ -1,31 +1,45 @@
-"""Opens what the user gave as inputs. The result is a `Source`: bundles of numbered items, in a fixed order."""
+"""Opens what the user gave as inputs. The result is a `Source`: bundles of numbered items, in a fixed order.
+
+Each kind of input has a function that makes its source: `rows_of_files`, `files_as_paths`, `objects` and `_table`.
+"""
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from gpupool.digests import NO_STAMP, Stamps, stamps_of
+from gpupool.digests import Stamps, stamps_of
 from gpupool.errors import JobError
 from gpupool.jobs import file_finder
 from gpupool.jobs.arrow import CONVERSION_ERRORS, without_views
 from gpupool.jobs.errors import Paths, WrongOption, describe
-from gpupool.jobs.file_readers import PATHS, DataFile, Format, format_of, open_parquet
-from gpupool.jobs.items import Bundle, Labels, PathLabels, first_items, own_copy, rough_bytes
+from gpupool.jobs.file_finder import Listing
+from gpupool.jobs.file_readers import DataFile, Outline, pandas_index
+from gpupool.jobs.input_files import REQUESTS_AT_ONCE, download
+from gpupool.jobs.items import Bundle, Labels, PathLabels, fetched, first_items, in_runs, own_copy, rough_bytes
+from gpupool.jobs.locations import Location
+from gpupool.jobs.names import PATHS, Format, format_of, is_beside_items, is_litter
 
 _SAMPLED_ITEMS = 100  # that are read to find the columns
 _ITEMS_IN_EDITION = 8
+_MOST_SURVEYS = 16
 _BUNDLE_ITEMS = 1024
+_BUNDLE_DOWNLOADS = 64  # few, as a worker waits for its block's first bundle
 _BUNDLE_BYTES = 1 << 20
 _BUNDLE_SECONDS = 0.05  # an iterable may be slow to give its items
+_UNNAMED_INDEX = re.compile(r"|__index_level_\d+__")  # pandas' names for its column, in CSV and in Arrow
+
+Needs = Callable[[Bundle], bool]  # says, from their indexes and origins, whether some of a bundle's items are needed
+ChooseLabels = Callable[[list[Any], Sequence[str]], Labels]  # from the first items, and the columns of pandas' index
 
 
 @dataclass(frozen=True)
@@ -36,65 +50,86 @@ class ReadOptions:
     key: str | None = None  # the column that names each item
     keep: tuple[str, ...] = ()  # the columns that are copied to the output
     columns: tuple[str, ...] = ()  # the only other columns to read, if any are named
+    is_format_2: bool = False  # a folder of that format goes on with the items that its own release found
 
     @property
     def named(self) -> tuple[str, ...]:
         """All the columns that these options name."""
         return tuple(dict.fromkeys([*self.columns, *([self.key] if self.key else []), *self.keep]))
 
+    def labels(self, sample: list[Any], index: Sequence[str]) -> Labels:
+        """Checks the options against the columns of the first items, and chooses the key and the features."""
+        names = list(dict.fromkeys(name for value in sample if isinstance(value, Mapping) for name in value))
+        if missing := [name for name in self.named if name not in names]:
+            found = f"its columns are {names}" if names else "its items have no columns"
+            raise JobError(f"the input has no column {missing[0]!r}; {found}")
+        unnamed = [] if self.is_format_2 else [name for name in names if _UNNAMED_INDEX.fullmatch(str(name))]
+        keys = [name for name in names if str(name).lower() in ("key", "id") or (name in index and name not in unnamed)]
+        if self.key or self.format == Format("webdataset"):
+            keys = [self.key] if self.key else []
+        if len(keys) > 1:
+            raise JobError(f"which column is the key, {' or '.join(map(repr, keys))}? Name it with --key.")
+        key = keys[0] if keys else None
+        columns = replace(self, key=key).named if self.columns else ()
+        features = self.columns or [name for name in names if name not in (key, *self.keep, *index, *unnamed)]
+        return Labels(key, self.keep, columns, columns or tuple(names), tuple(features))
 
+
+@dataclass
 class Source:
-    """A job's input. Each kind of input has a subclass."""
+    """A job's input."""
 
+    read: Callable[["Source", Needs], Iterator[Bundle]]
+    labels: Labels
+    # A cheap stand-in for the whole input, on which shards that run at the same time must agree.
+    edition: Callable[[], Any]
+    total: int | None = None  # its items, if they are known without reading, and their indexes have no gaps
+    can_repeat: bool = True  # whether it can be read more than once, as a generator cannot
+    may_be_edited: bool = False  # whether items that are done may change or move between runs
     format: Format | None = None  # None unless it is files that share one
-    labels = Labels()
-    column_names: Sequence[str] = ()  # those that its first records have
-    kind = "items"  # what the command calls its items
-    can_repeat = True  # whether it can be read more than once, as a generator cannot
-    may_be_edited = False  # whether items that are done may change or move between runs
-    ignored_files = 0  # hidden, of another kind, or given twice
+    ignored_files: int = 0  # hidden, of another kind, or given twice
+    files: Sequence[DataFile] = ()
+    outlines: dict[int, Outline] = field(default_factory=dict)  # of the files that this run or an earlier one has read
+    call_worker: Callable[..., Future[Any]] | None = None  # starts a function in a CPU worker, while there are any
+    surveys_ahead: int = 0  # how many shards the workers look through before their turn
 
-    def bundles(self) -> Iterator[Bundle]:
-        """All of its items, from the first."""
-        raise NotImplementedError
+    def bundles(self, needs: Needs = lambda _: True) -> Iterator[Bundle]:
+        """All of its bundles, from the first. Those that are not needed may lack their items."""
+        return self.read(self, needs)
 
-    def edition(self) -> Any:
-        """A cheap stand-in for the whole input, on which shards that run at the same time must agree."""
-        raise NotImplementedError
+    @contextmanager
+    def helped_by(self, call_worker: Callable[..., Future[Any]], workers: int) -> Iterator[None]:
+        self.call_worker, self.surveys_ahead = call_worker, min(workers, _MOST_SURVEYS)
+        try:
+            yield
+        finally:
+            self.call_worker = None
+
+    @property
+    def kind(self) -> str:
+        """What the command calls its items."""
+        if self.labels.names:
+            return f"records with the columns {', '.join(map(str, self.labels.names))}"
+        return "files, as paths" if self.format == Format(PATHS) else "items"
 
     @property
     def blank(self) -> int:
         """How many of the lines and rows that have been read were blank, and so no items."""
-        return 0
+        return sum(self.outlines[file.origin].blank for file in self.files if file.origin in self.outlines)
 
     def require_unchanged(self) -> None:
         """Raises if the input has changed since it was opened."""
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+            list(threads.map(lambda file: file.bytes.require_unchanged(), self.files))
 
     def count(self, shard: int, shards: int, limit: int | None) -> int | None:
-        """How many of the first `limit` items are the shard's, or None if that cannot be known ahead."""
-        bundles = first_items(self.bundles(), limit)
+        """How many of the first `limit` items are the shard's. None if that cannot be known ahead."""
+        if self.total is not None:
+            return len(range(shard, self.total if limit is None else min(self.total, limit), shards))
+        if not self.files or not all(file.origin in self.outlines or file.is_quick_to_count for file in self.files):
+            return None
+        bundles = first_items(self.bundles(lambda _: False), limit)
         return sum(int(np.count_nonzero(bundle.indexes % shards == shard)) for bundle in bundles)
-
-    def stamps(self, noted: Callable[[], dict[int, int]]) -> Stamps:
-        """The stamp of the item at each index. `noted()` gives those of finished items, by their notes."""
-        return _by_place(
-            (bundle.indexes, self.labels.stamps(bundle, self.labels.values(bundle))) for bundle in self.bundles()
-        )
-
-    def _label(self, reading: ReadOptions, sample: list[Any]) -> None:
-        """Checks the options against the columns of the first items, and chooses the key."""
-        names = list(dict.fromkeys(name for value in sample if isinstance(value, Mapping) for name in value))
-        if missing := [name for name in reading.named if name not in names]:
-            found = f"its columns are {names}" if names else "its items have no columns"
-            raise JobError(f"the input has no column {missing[0]!r}; {found}")
-        keys = [reading.key] if reading.key else [name for name in names if str(name).lower() in ("key", "id")]
-        if len(keys) > 1:
-            raise JobError(f"which column is the key, {' or '.join(map(repr, keys))}? Name it with --key.")
-        key = keys[0] if keys else None
-        self.labels = Labels(key, reading.keep, replace(reading, key=key).named if reading.columns else ())
-        self.column_names = self.labels.columns or names
-        if names:
-            self.kind = f"records with the columns {', '.join(map(str, self.column_names))}"
 
 
 def as_paths(inputs: Any) -> Paths | None:
@@ -115,136 +150,140 @@ def as_items(inputs: Any) -> Any:
     return pa.table(inputs) if hasattr(inputs, "columns") else inputs
 
 
-def open_inputs(inputs: Any, out: Path, reading: ReadOptions) -> Source:
+def open_inputs(inputs: Any, out: Location, reading: ReadOptions) -> Source:
     """The source for these inputs. The output folder `out` is no part of them, even if it lies inside one."""
-    if (names := as_paths(inputs)) is None:
-        if reading.format is not None:
-            raise WrongOption("format is for files, and these inputs are Python objects")
-        if hasattr(inputs, "itertuples") and reading.keep:
-            return PandasFrame(inputs, reading)
-        items = as_items(inputs)
-        return ArrowTable(items, reading) if isinstance(items, pa.Table) else Objects(items, reading)
-    found = file_finder.list_files(names, out)
-    reading = replace(reading, format=reading.format or file_finder.choose_format(found))
-    if reading.format == Format(PATHS):
+    if (names := as_paths(inputs)) is not None:
+        return _open_files(file_finder.list_files(names, out), reading)
+    if reading.format is not None:
+        raise WrongOption("format is for files, and these inputs are Python objects")
+    if hasattr(inputs, "itertuples"):
+        return _pandas_frame(inputs, reading)
+    items = as_items(inputs)
+    return _table(items, reading) if isinstance(items, pa.Table) else objects(items, reading.labels)
+
+
+# Files
+
+
+def _open_files(found: Listing, reading: ReadOptions) -> Source:
+    is_new = not reading.is_format_2
+    found = found.without(is_litter) if is_new else found
+    format = reading.format or file_finder.choose_format(found)
+    if format == Format(PATHS):
         if reading.named:
             raise JobError(f"the input has no column {reading.named[0]!r}; its items are the paths of files")
-        return PathFiles(found)
-    paths = [found.path(file) for file in file_finder.data_files(found, reading.format)]
-    files = [
-        DataFile(path, reading.format or Format(format_of(path) or ""), partition)
-        for path, partition in zip(paths, file_finder.partitions(paths, found.root), strict=True)
-    ]
-    source = DataFiles(files, reading)
-    source.ignored_files = found.ignored + len(found.files) - len(paths)
-    if next(source.bundles(), None) is None:
-        raise JobError(f"there are no items in {', '.join(names)}")
-    return source
+        return files_as_paths(found.without(is_beside_items) if is_new else found, PathLabels())
+    found = file_finder.data_files(found, format)
+    files: list[DataFile] = []
+    partitions = file_finder.partitions(list(found.files), keeps_zeros=is_new)
+    for name, partition in zip(found.files, partitions, strict=True):
+        own = format or Format(format_of(name) or "")
+        file = DataFile(found.file(name), own, partition, reading.is_format_2, required=reading.named)
+        if is_new and reading.format is None and (not files or name in found.named):
+            file.format = file.confirmed_format()
+            format = format and file.format
+        files.append(file)
+    source = rows_of_files(files, replace(reading, format=format).labels)
+    for file in files:  # now that the key is known
+        file.columns, file.required = source.labels.columns, replace(reading, key=source.labels.key).named
+    return replace(source, format=format, ignored_files=found.ignored)
 
 
-class DataFiles(Source):
+def rows_of_files(files: list[DataFile], choose_labels: ChooseLabels) -> Source:
     """The rows of some files, as one data set."""
-
-    may_be_edited = True
-
-    def __init__(self, files: list[DataFile], reading: ReadOptions) -> None:
-        self.files, self.format = files, reading.format
-        for file in files:
-            file.required = reading.named
-        sample = [value for bundle in first_items(self.bundles(), _SAMPLED_ITEMS) for value in bundle.values()]
-        self._label(reading, sample)
-        for file in files:  # now that the key is known
-            file.columns, file.required = self.labels.columns, replace(reading, key=self.labels.key).named
-
-    def bundles(self) -> Iterator[Bundle]:
-        start = 0
-        for file in self.files:
-            for bundle in file.bundles():
-                yield replace(bundle, indexes=bundle.indexes + start)
-            start += file.places
-
-    def edition(self) -> Any:
-        return int(stamps_of([[(file.name, os.path.getsize(file.path)) for file in self.files]])[0])
-
-    @property
-    def blank(self) -> int:
-        return sum(file.blank for file in self.files)
-
-    def require_unchanged(self) -> None:
-        for file in self.files:
-            file.require_unchanged()
-
-    def count(self, shard: int, shards: int, limit: int | None) -> int | None:
-        if any(file.format.name != "parquet" for file in self.files):
-            return super().count(shard, shards, limit)
-        total = 0  # a Parquet file's footer has its count
-        for file in self.files:
-            try:
-                with open_parquet(file) as parquet:
-                    total += parquet.metadata.num_rows
-            except (OSError, pa.ArrowException) as error:
-                raise JobError(f"could not read {file.path}: {error}") from error
-        return _share(total, shard, shards, limit)
+    sample: list[Any] = []
+    for bundle in first_items(chain.from_iterable(file.bundles({}) for file in files), _SAMPLED_ITEMS):
+        with fetched([bundle]) as lots:
+            sample += next(lots)[0].values()
+        if bundle.names or bundle.fetch:  # a shard's items may be large
+            break
+    if not sample:
+        raise JobError(f"there are no items in {files[0].bytes.location}{' or the others' if files[1:] else ''}")
+    labels = choose_labels(sample, [name for file in files for name in file.index_columns])
+    edition = int(stamps_of([[(file.name, file.bytes.version.size) for file in files]])[0])
+    return Source(_read_files, labels, lambda: edition, may_be_edited=True, files=files)
 
 
-class PathFiles(Source):
-    """Files that are items in themselves, such as images. The job's functions get their paths."""
+def _read_files(source: Source, needs: Needs) -> Iterator[Bundle]:
+    """Reads each file, unless its outline is known and none of its items is needed."""
+    start, outlines = 0, source.outlines
+    surveys: dict[int, Future[Any]] = {}  # by a file's number, what a worker finds in it
 
-    format = Format(PATHS)
-    labels: Labels = PathLabels()
-    kind = "files, as paths"
-    may_be_edited = True
+    def placed(file: DataFile, bundles: Iterable[Bundle]) -> Iterator[Bundle]:
+        return (replace(each, indexes=each.indexes + start, origins=each.indexes + file.origin) for each in bundles)
 
-    def __init__(self, found: file_finder.Listing) -> None:
-        self.found, self.ignored_files = found, found.ignored
+    def survey_after(number: int) -> None:
+        for later, file in enumerate(source.files[number + 1 : number + 1 + source.surveys_ahead], number + 1):
+            if source.call_worker and file.is_read_by_workers and later not in surveys and file.origin not in outlines:
+                surveys[later] = source.call_worker(_survey, file)
 
-    def bundles(self) -> Iterator[Bundle]:
-        files, decode = self.found.files, partial(os.path.join, self.found.root)
-        for start in range(0, len(files), _BUNDLE_ITEMS):
-            names = files[start : start + _BUNDLE_ITEMS]
-            yield Bundle(np.arange(start, start + len(names)), names, 100 * len(names), decode)
-
-    def edition(self) -> Any:
-        return int(stamps_of([os.fsencode("\0".join(self.found.files))])[0])
-
-    def stamps(self, noted: Callable[[], dict[int, int]]) -> Stamps:
-        """Only files that are new, or have been touched or copied, are read."""
-        known = noted()
-
-        def stamp(bundle: Bundle) -> tuple[Any, Stamps]:
-            stamps = np.array([known.get(note, NO_STAMP) for note in PathLabels().notes(bundle, []).tolist()], np.int64)
-            unknown = np.flatnonzero(stamps == NO_STAMP)
-            rest = bundle.take(unknown)
-            stamps[unknown] = self.labels.stamps(rest, rest.values())
-            return bundle.indexes, stamps
-
-        with ThreadPoolExecutor(4) as threads:
-            return _by_place(threads.map(stamp, self.bundles()))
+    for number, file in enumerate(source.files):
+        if file.format.name == "parquet" and file.origin not in outlines:
+            outlines[file.origin] = file.parquet_outline()
+        outline, survey = outlines.get(file.origin), surveys.pop(number, None)
+        if outline and not any(map(needs, placed(file, outline.bundles()))):
+            bundles = outline.bundles()
+        elif survey and survey.exception() is None:  # else reading it here gives the items up to the error
+            bundles, outlines[file.origin] = survey.result()
+        else:
+            bundles = file.bundles(outlines)
+        for bundle in placed(file, bundles):
+            survey_after(number)
+            yield bundle
+        start += outlines[file.origin].places
 
 
-class Objects(Source):
+def _survey(file: DataFile) -> tuple[list[Bundle], Outline]:
+    """Runs in a CPU worker, and finds where a shard's items lie."""
+    outlines: dict[int, Outline] = {}
+    return list(file.bundles(outlines)), outlines[file.origin]
+
+
+def files_as_paths(found: Listing, labels: PathLabels) -> Source:
+    """Files that are items in themselves, such as images. The job's functions get their paths, or those of copies."""
+    root, files = found.root, found.files
+
+    def read(*_: object) -> Iterator[Bundle]:
+        start, most = 0, _BUNDLE_ITEMS if root.is_local else _BUNDLE_DOWNLOADS
+        for run, size in in_runs(files.items(), lambda file: file[1].size if file[1] else 100, most):
+            names = [name for name, _ in run]
+            bundle = Bundle(np.arange(start, start + len(run)), names, size, names=names)
+            if root.is_local:
+                yield replace(bundle, decode=partial(os.path.join, root.path))
+            else:
+                origins = stamps_of([(str(root), name, *(version or ())) for name, version in run])
+                yield replace(bundle, origins=origins, fetch=partial(download, root))
+            start += len(run)
+
+    edition = int(stamps_of([os.fsencode("\0".join(files))])[0])
+    return Source(
+        read, labels, lambda: edition, len(files), may_be_edited=True, format=Format(PATHS), ignored_files=found.ignored
+    )
+
+
+# Python objects
+
+
+def objects(
+    items: Iterable[Any],
+    choose_labels: ChooseLabels,
+    stamp: Callable[[list[Any]], Stamps] = stamps_of,
+    index: Sequence[str] = (),
+) -> Source:
     """The elements of a Python iterable."""
+    total = len(items) if isinstance(items, Sized) and not isinstance(items, Iterator) else None
+    rest, is_plain = iter(items), type(items) in (list, tuple)  # any other may be slow to give its items
+    sample = [_copy_or_error(value) for value in islice(rest, _SAMPLED_ITEMS if is_plain else 1)]
+    items = chain(sample, rest) if total is None else items
+    labels = choose_labels(sample, index)
 
-    def __init__(
-        self, items: Iterable[Any], reading: ReadOptions, stamp: Callable[[list[Any]], Stamps] = stamps_of
-    ) -> None:
-        self._stamp = stamp
-        self.total = len(items) if isinstance(items, Sized) and not isinstance(items, Iterator) else None
-        self.can_repeat = self.total is not None
-        self._items, rest = items, iter(items)
-        sample_size = _SAMPLED_ITEMS if type(items) in (list, tuple) else 1  # any other may be slow to give them
-        sample = [_copy_or_error(value) for value in islice(rest, sample_size)]
-        if not self.can_repeat:
-            self._items = chain(sample, rest)
-        self._label(reading, sample)
-
-    def bundles(self) -> Iterator[Bundle]:
+    def read(*_: object) -> Iterator[Bundle]:
         # Any other iterable may fill the same array for each item.
-        items = iter(self._items) if type(self._items) in (list, tuple, range) else map(_copy_or_error, self._items)
+        each = iter(items) if type(items) in (list, tuple, range) else map(_copy_or_error, items)
         start = 0
         while True:
             values, size, deadline = [], 0, time.monotonic() + _BUNDLE_SECONDS
-            for value in islice(items, _BUNDLE_ITEMS):
+            for value in islice(each, _BUNDLE_ITEMS):
                 values.append(value)
                 size += rough_bytes(value)
                 if size >= _BUNDLE_BYTES or time.monotonic() > deadline:
@@ -252,82 +291,65 @@ class Objects(Source):
             if not values:
                 return
             bundle = Bundle(np.arange(start, start + len(values)), values, size)
-            values = self.labels.values(bundle)
-            yield replace(bundle, data=values, stamps=self._stamps_of(values))
+            values = labels.values(bundle)
+            yield replace(bundle, data=values, stamps=_stamps_or_errors(values, stamp))
             start += len(values)
 
-    def edition(self) -> Any:
-        if not self.can_repeat:
+    def edition() -> Any:
+        if total is None:
             return None
-        first = [_copy_or_error(value) for value in islice(self._items, _ITEMS_IN_EDITION)]
-        return [self.total, self._stamps_of(first).tolist()]
+        return [total, _stamps_or_errors(list(map(_copy_or_error, islice(items, _ITEMS_IN_EDITION))), stamp).tolist()]
 
-    def count(self, shard: int, shards: int, limit: int | None) -> int | None:
-        return None if self.total is None else _share(self.total, shard, shards, limit)
-
-    def _stamps_of(self, values: list[Any]) -> Stamps:
-        """A value that cannot be stamped could not be sent to a worker either, so its error takes its place."""
-        try:
-            return self._stamp(values)
-        except Exception:
-            for place, value in enumerate(values):
-                try:
-                    self._stamp([value])
-                except Exception as error:
-                    values[place] = ValueError(describe(error))
-            return self._stamp(values)
+    return Source(read, labels, edition, total, can_repeat=total is not None)
 
 
-class PandasFrame(Objects):
-    """The rows of a pandas data frame. Its cells may be any objects, so only kept columns become Arrow's."""
+def _pandas_frame(frame: Any, reading: ReadOptions) -> Source:
+    """The rows of a data frame. Its cells may be any objects, so only kept columns become Arrow's."""
+    levels = () if reading.is_format_2 else frame.index.names
+    index = [name for name in levels if name is not None and name not in frame.columns]
+    frame = frame.reset_index(index) if index else frame
+    source = objects(as_items(frame), reading.labels, index=index)
+    if not reading.keep:
+        return source
+    try:
+        kept = without_views(pa.table({name: pa.array(frame[name]) for name in reading.keep}))
+    except CONVERSION_ERRORS as error:
+        raise JobError(f"one of the columns {list(reading.keep)} cannot be stored: {error}") from None
+    return replace(source, read=lambda *_: (replace(each, typed=kept.take(each.indexes)) for each in source.bundles()))
 
-    def __init__(self, frame: Any, reading: ReadOptions) -> None:
-        super().__init__(as_items(frame), reading)
-        try:
-            self._kept = without_views(pa.table({name: pa.array(frame[name]) for name in reading.keep}))
-        except CONVERSION_ERRORS as error:
-            raise JobError(f"one of the columns {list(reading.keep)} cannot be stored: {error}") from None
 
-    def bundles(self) -> Iterator[Bundle]:
-        return (replace(bundle, typed=self._kept.take(bundle.indexes)) for bundle in super().bundles())
-
-
-class ArrowTable(Source):
+def _table(table: pa.Table, reading: ReadOptions) -> Source:
     """An Arrow table, whose columns keep their types."""
+    index = {} if reading.is_format_2 else pandas_index(table.schema, table.__len__)
+    for name, values in index.items():
+        table = table if values is None else table.append_column(name, pa.array(values, pa.int64()))
+    labels = reading.labels([dict.fromkeys(table.column_names)], list(index))
+    table = without_views(table.replace_schema_metadata().select(labels.names))
 
-    def __init__(self, table: pa.Table, reading: ReadOptions) -> None:
-        self._table = table.replace_schema_metadata()
-        self._label(reading, [dict.fromkeys(table.column_names)])
-        self._table = without_views(self._table.select(self.labels.columns or table.column_names))
-
-    def bundles(self) -> Iterator[Bundle]:
-        table = self._table
+    def read(*_: object) -> Iterator[Bundle]:
         step = max(1, min(_BUNDLE_ITEMS, _BUNDLE_BYTES * len(table) // max(table.nbytes, 1)))
         for start in range(0, len(table), step):
             rows = table.slice(start, step)
             rows = rows.take(np.arange(len(rows)))  # a slice would be pickled with the whole table
             yield Bundle(np.arange(start, start + len(rows)), rows, rows.nbytes)
 
-    def edition(self) -> Any:
-        first = first_items(self.bundles(), _ITEMS_IN_EDITION)
-        return [len(self._table), [stamps_of(bundle.values()).tolist() for bundle in first]]
+    def edition() -> Any:
+        return [len(table), [stamps_of(bundle.values()).tolist() for bundle in first_items(read(), _ITEMS_IN_EDITION)]]
 
-    def count(self, shard: int, shards: int, limit: int | None) -> int | None:
-        return _share(len(self._table), shard, shards, limit)
+    return Source(read, labels, edition, len(table))
 
 
-def _share(total: int, shard: int, shards: int, limit: int | None) -> int:
-    """How many of the first `limit` items are the shard's, where the items' indexes have no gaps."""
-    return len(range(shard, total if limit is None else min(total, limit), shards))
-
-
-def _by_place(pairs: Iterable[tuple[Any, Stamps]]) -> Stamps:
-    """One array of stamps by index, from each bundle's indexes and stamps."""
-    found = list(pairs)
-    stamps = np.full(found[-1][0][-1] + 1 if found else 0, NO_STAMP, np.int64)
-    for indexes, some in found:
-        stamps[indexes] = some
-    return stamps
+def _stamps_or_errors(values: list[Any], stamp: Callable[[list[Any]], Stamps]) -> Stamps:
+    """A value that cannot be stamped could not be sent to a worker either, so its error takes its place."""
+    try:
+        return stamp(values)
+    except Exception:
+        for place, value in enumerate(values):
+            try:
+                stamp([value])
+            except Exception as error:
+                values[place] = ValueError(describe(error))
+        return stamp(values)
 
 
 def _copy_or_error(value: Any) -> Any:

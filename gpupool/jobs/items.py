@@ -5,9 +5,11 @@ Decoding an item, and finding its key and stamp, are left to the worker so that 
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +18,10 @@ from numpy.typing import NDArray
 from gpupool.digests import NO_STAMP, Stamps, file_stamps, stamps_of
 from gpupool.protocol.host import file_version
 
+T = TypeVar("T")
 Indexes = NDArray[np.int64]
+
+BUNDLE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,10 @@ class Bundle:
     partition: dict[str, Any] = field(default_factory=dict)  # columns that the names of the file's folders give
     stamps: Stamps | None = None  # for Python objects, which pickling might change before a worker stamps them
     typed: pa.Table | None = None  # the kept columns of a data frame, whose rows have lost their types
+    names: list[str] | None = None  # for files and samples, whose keys are no part of their values
+    origins: Stamps | None = None  # `Labels` says what they are
+    # If the entries only say where the items lie, this reads them. Files that it makes last as long as the stack.
+    fetch: Callable[["Bundle", ExitStack], "Bundle"] | None = None
 
     def __len__(self) -> int:
         return len(self.indexes)
@@ -39,14 +48,17 @@ class Bundle:
         chosen = np.arange(len(self))[places]
         if len(chosen) == len(self):
             return self
-        if isinstance(self.data, pa.Table):
-            data = self.data.take(chosen)  # a slice would be pickled with the whole table
-        else:
-            data = self.data[places] if isinstance(places, slice) else [self.data[each] for each in chosen.tolist()]
-        stamps = None if self.stamps is None else self.stamps[places]
-        typed = None if self.typed is None else self.typed.take(chosen)
-        size = self.size * len(chosen) // len(self)
-        return replace(self, indexes=self.indexes[places], data=data, size=size, stamps=stamps, typed=typed)
+
+        def part(whole: Any) -> Any:
+            if isinstance(whole, pa.Table):
+                return whole.take(chosen)  # a slice would be pickled with the whole table
+            if isinstance(whole, list | range) and not isinstance(places, slice):
+                return [whole[each] for each in chosen.tolist()]
+            return None if whole is None else whole[places]
+
+        by_item = ("indexes", "data", "stamps", "typed", "names", "origins")
+        parts = {name: part(getattr(self, name)) for name in by_item}
+        return replace(self, size=self.size * len(chosen) // len(self), **parts)
 
     @property
     def columns(self) -> pa.Table | None:
@@ -64,6 +76,44 @@ class Bundle:
 
 
 Block = list[Bundle]  # what a CPU worker is given at once
+
+
+@contextmanager
+def fetched(block: Block) -> Iterator[Iterator[Block]]:
+    """The block's bundles with their items at hand, in lots of those that have arrived.
+
+    A thread reads later ones while earlier ones are in use. So the block's size bounds what is fetched ahead.
+    """
+
+    def lots() -> Iterator[Block]:
+        lot: Block = []
+        for future, bundle in zip(pending, block, strict=True):
+            if lot and future and not future.done():
+                yield lot
+                lot = []
+            lot.append(future.result() if future else bundle)
+        yield lot
+
+    with ExitStack() as cleanup:
+        thread = ThreadPoolExecutor(1)
+        try:
+            pending = [thread.submit(bundle.fetch, bundle, cleanup) if bundle.fetch else None for bundle in block]
+            yield lots()
+        finally:
+            thread.shutdown(cancel_futures=True)
+
+
+def in_runs(entries: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterator[tuple[list[T], int]]:
+    """The entries in lists that each make a bundle, with their bytes."""
+    run, size = [], 0
+    for entry in entries:
+        run.append(entry)
+        size += size_of(entry)
+        if size >= BUNDLE_BYTES or len(run) >= most:
+            yield run, size
+            run, size = [], 0
+    if run:
+        yield run, size
 
 
 def count_items(block: Block) -> int:
@@ -92,16 +142,20 @@ def first_items(bundles: Iterator[Bundle], limit: int | None) -> Iterator[Bundle
 
 @dataclass(frozen=True)
 class Labels:
-    """Gives the items of a bundle their values, and the three labels that the output folder records for each.
+    """Gives the items of a bundle their values, and the four labels that the output folder records for each.
 
     - The *key* is the item's name in the output.
     - The *stamp* is a digest of its contents, by which a later run knows it again.
     - The *note* is a digest of its key, by which the summary counts repeated and missing keys.
+    - The *origin* stands for its place in one version of one file. While that file is untouched, a later run takes the
+      stamp from the folder, and does not read the item. A Python object has none.
     """
 
     key: str | None = None  # the key's column. Without one, a text is its own key, and any other item's is its index.
     keep: tuple[str, ...] = ()  # the columns that are copied to the output
     columns: tuple[str, ...] = ()  # if any are named, an item has only these
+    names: tuple[str, ...] = ()  # the columns that the first items have
+    features: tuple[str, ...] = ()  # those that together may feed one input
 
     def values(self, bundle: Bundle) -> list[Any]:
         if not self.columns:
@@ -116,44 +170,60 @@ class Labels:
             keys = [value.get(self.key) if isinstance(value, Mapping) else None for value in values]
             # An empty cell, which pandas gives as NaN, is no key.
             return [None if isinstance(key, str | float) and (key == "" or key != key) else key for key in keys]
+        if bundle.names is not None:
+            return bundle.names
         return [
             value if type(value) is str else os.fsdecode(value) if isinstance(value, str | os.PathLike) else index
             for index, value in zip(bundle.indexes.tolist(), values, strict=True)
         ]
 
     def stamps(self, bundle: Bundle, values: list[Any]) -> Stamps:
-        return stamps_of(values) if bundle.stamps is None else bundle.stamps
+        if bundle.stamps is not None:
+            return bundle.stamps
+        return stamps_of(values if bundle.names is None else list(zip(bundle.names, values, strict=True)))
 
     def notes(self, bundle: Bundle, keys: list[Any], stamps: Stamps) -> Stamps:
         """Numbers that are equal where the keys are, and `NO_STAMP` for a missing key."""
-        if self.key is None:
+        if self.key is None and bundle.names is None:
             return np.where([type(key) is str for key in keys], stamps, bundle.indexes + 1)
         return np.where([key is None for key in keys], NO_STAMP, stamps_of(keys))
 
-    def changed(self, bundle: Bundle, notes: Stamps) -> str | None:
-        """The path of an item that has changed since `notes` were taken. Only a file can."""
+    def origins(self, bundle: Bundle) -> Stamps:
+        return np.full(len(bundle), NO_STAMP) if bundle.origins is None else bundle.origins
+
+    def ledger(self, bundle: Bundle, values: list[Any], keys: list[Any]) -> NDArray[np.int64]:
+        """The rows are the indexes, stamps, notes and origins."""
+        stamps = self.stamps(bundle, values)
+        return np.stack([bundle.indexes, stamps, self.notes(bundle, keys, stamps), self.origins(bundle)])
+
+    def changed(self, bundle: Bundle, ledger: NDArray[np.int64]) -> str | None:
+        """The path of an item that has changed since its ledger was made. Only a file can."""
         return None
 
 
 @dataclass(frozen=True)
 class PathLabels(Labels):
-    """The labels of files that are passed as paths. A bundle's entries are their names within the input's folder.
-
-    A file's note is a digest of its name and version, so that a later run need not read one that is untouched.
-    """
-
-    def keys(self, bundle: Bundle, values: list[Any]) -> list[Any]:
-        return list(bundle.data)
+    """The labels of files that are passed as paths. A file's origin is its note too, as no two have the same name."""
 
     def stamps(self, bundle: Bundle, values: list[Any]) -> Stamps:
-        return file_stamps(bundle.data, values)
+        return file_stamps(bundle.names or (), values)
 
-    def notes(self, bundle: Bundle, keys: list[Any], stamps: Stamps | None = None) -> Stamps:
-        return stamps_of([(name, file_version(path)) for name, path in zip(bundle.data, bundle.values(), strict=True)])
+    def origins(self, bundle: Bundle) -> Stamps:
+        """A store's listing gives them. On a disk the workers ask, as that takes long on a network's."""
+        if bundle.origins is not None:
+            return bundle.origins
+        return stamps_of(list(zip(bundle.names or (), map(file_version, bundle.values()), strict=True)))
 
-    def changed(self, bundle: Bundle, notes: Stamps) -> str | None:
-        places = np.flatnonzero(self.notes(bundle, []) != notes[: len(bundle)])
-        return bundle.values()[places[0]] if len(places) else None
+    def ledger(self, bundle: Bundle, values: list[Any], keys: list[Any]) -> NDArray[np.int64]:
+        origins = self.origins(bundle)  # first, so that any later write shows
+        return np.stack([bundle.indexes, self.stamps(bundle, values), origins, origins])
+
+    def changed(self, bundle: Bundle, ledger: NDArray[np.int64]) -> str | None:
+        _, stamps, _, origins = ledger[:, : len(bundle)]
+        touched = np.flatnonzero(self.origins(bundle) != origins)  # as by a chown, which leaves the bytes alone
+        some = bundle.take(touched)
+        places = np.flatnonzero(self.stamps(some, some.values()) != stamps[touched])
+        return some.values()[places[0]] if len(places) else None
 
 
 def own_copy(value: Any) -> Any:

@@ -7,6 +7,7 @@ in that folder runs its items singly.
 
 import json
 import logging
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from gpupool.digests import NO_STAMP, digest, portable_digest
@@ -25,17 +27,20 @@ from gpupool.jobs import format_1, identity
 from gpupool.jobs.claims import Displaced
 from gpupool.jobs.driver import Driver
 from gpupool.jobs.engines import Inspection, local_engine, ray_engine
-from gpupool.jobs.file_readers import PATHS, Format
+from gpupool.jobs.file_readers import Outline
 from gpupool.jobs.folder import FORMAT_VERSION, Folder, Manifest
 from gpupool.jobs.inputs import ReadOptions, Source, as_paths, open_inputs
 from gpupool.jobs.items import Bundle
 from gpupool.jobs.locations import Location
+from gpupool.jobs.names import PATHS, Format
 from gpupool.jobs.parts import INDEX, MergedRowsAreWrong, Parts, without_doubles
 from gpupool.jobs.progress import JobSummary, Progress
 from gpupool.jobs.resuming import Resumption
 from gpupool.jobs.steps import Plan
 
 _logger = logging.getLogger("gpupool")
+_OUTLINES = msgspec.msgpack.Decoder(dict[int, Outline])
+_SECRETS = re.compile(r"(?<=://)[^/]*@|\?\w+=.*")  # the parts of an address that may hold any
 
 
 class Job:
@@ -45,6 +50,7 @@ class Job:
         self._plan, self._out = plan, out
         self._started = time.monotonic()
         self._remade = 0  # items whose rows were removed because a check of batching failed
+        self._outlines_saved = 0
         folder = Folder(out)
         manifest = folder.manifest()
         stored = manifest if manifest and _has_results(folder, manifest) else None
@@ -53,9 +59,7 @@ class Job:
         fingerprints = {"model": fingerprint(plan.model) if plan.is_factory else identity.model_fingerprint(plan.model)}
         fingerprints |= {role: fingerprint(getattr(plan, role)) for role in ("preprocess", "collate", "postprocess")}
         self._source, of_inputs = self._open(inputs, stored)
-        labels = self._source.labels
-        features = plan.columns or [n for n in self._source.column_names if n not in (labels.key, *labels.keep)]
-        self._plan = replace(plan, version=version, fingerprints=fingerprints, labels=labels, features=features)
+        self._plan = replace(plan, version=version, fingerprints=fingerprints, labels=self._source.labels)
         self._manifest = self._new_manifest(inputs, of_inputs)
         if stored:
             self._require_same_job(stored)
@@ -80,17 +84,17 @@ class Job:
         }
         given = {
             "model": str(plan.model) if isinstance(plan.model, str | Path) else type(plan.model).__name__,
-            "inputs": list(paths[:20]) if paths else type(inputs).__name__,
+            "inputs": [_SECRETS.sub("", name) for name in paths[:20]] if paths else type(inputs).__name__,
             "batch": plan.batch,
             "providers": plan.providers and repr(plan.providers),
         }
-        features = list(map(str, plan.features))
+        features = list(map(str, plan.labels.features))
         manifest = {"gpupool_format": plan.version, "job": job, "features": features, "given": given}
         return dict(json.loads(json.dumps(manifest)))  # as it would be read back
 
     def _open(self, inputs: Any, stored: Manifest | None) -> tuple[Source, dict[str, Any]]:
         """The source, and the manifest's fields for it. A stored job's format and key need not be given again."""
-        plan, out = self._plan, Path(str(self._out))
+        plan, out = self._plan, self._out
         format, key = plan.format, plan.key
         if stored and stored["gpupool_format"] == 1:
             source, fingerprint = format_1.open_inputs(inputs, out, plan.shards > 1)
@@ -100,12 +104,16 @@ class Job:
             format = format or Format.parse(stored["job"]["format"])
         if stored and format != Format(PATHS):
             key = key or stored["job"]["key"]
-        source = open_inputs(inputs, out, ReadOptions(format, key, plan.keep, plan.columns))
+        is_format_2 = stored is not None and stored["gpupool_format"] == 2
+        source = open_inputs(inputs, out, ReadOptions(format, key, plan.keep, plan.columns, is_format_2))
         return source, {"format": source.format and str(source.format), "key": source.labels.key}
 
     def _require_same_job(self, recorded: Manifest) -> None:
         job = self._manifest["job"]
         changed = [name for name in job if job[name] != recorded["job"].get(name)]
+        # A format's options may be added later, as for a new file. The stamps show whether they change any item.
+        if len({str(each.get("format")).partition(":")[0] for each in (job, recorded["job"])}) == 1:
+            changed = [name for name in changed if name != "format"]
         now, then = self._manifest["features"], recorded.get("features", ())
         if [name for name in now if name in then] != [name for name in then if name in now]:
             changed.append("order of columns")
@@ -145,6 +153,10 @@ class Job:
 
     def _run(self, folder: Folder) -> JobSummary:
         plan, source = self._plan, self._source
+        with suppress(msgspec.DecodeError):
+            saved = folder.read(folder.outlines, lambda file: _OUTLINES.decode(file.read())) or {}
+            source.outlines |= {file.origin: saved[file.origin] for file in source.files if file.origin in saved}
+        self._outlines_saved = len(source.outlines)
         total = source.count(folder.shard, plan.shards, plan.limit)
         parts = Parts(folder, plan.version)
         resumption = Resumption(source, parts, folder.shard, plan.shards)
@@ -160,6 +172,7 @@ class Job:
                 plan = replace(plan, batch=1) if is_unbatched else plan
                 self._drive(plan, folder, parts, progress, chain([first], items), resumption.has_results)
             source.require_unchanged()
+            self._save_outlines(folder, growth=1.0)
             if folder.claim.has_cut_off_a_write:
                 parts.renumber(without_doubles)
             folder.update(partial(self._note_finished, folder.shard, is_unbatched))
@@ -177,6 +190,13 @@ class Job:
             missing_keys=missing,
             repeated_keys=int(np.count_nonzero(notes[1:] == notes[:-1])) - max(missing - 1, 0),
         )
+
+    def _save_outlines(self, folder: Folder, growth: float) -> None:
+        """Keeps the outlines of the input's files for later runs, if their number has grown by this factor."""
+        source = self._source
+        if len(source.outlines) > growth * self._outlines_saved:
+            folder.claim.write(folder.outlines, msgspec.msgpack.encode(source.outlines))
+            self._outlines_saved = len(source.outlines)
 
     def _take_up(self, folder: Folder, parts: Parts) -> bool:
         """Makes the folder this job's, and returns whether a check of batching has ever failed in it."""
@@ -230,12 +250,13 @@ class Job:
             if not inspection.files.items() <= recorded.items():
                 folder.update(lambda manifest: identity.record(manifest.setdefault("weights", {}), inspection.files))
                 recorded.update(inspection.files)
+            self._save_outlines(folder, growth=1.05)
 
         with ray_engine(plan) if plan.ray else local_engine(plan) as engine:
             if plan.progress and engine.unbatched_because:
                 print(f"Items run one at a time, as {engine.unbatched_because}.", file=sys.stderr)
             progress.start(plan.progress, engine.workers())
-            with closing(progress):
+            with closing(progress), self._source.helped_by(engine.call, engine.workers()):
                 Driver(engine, folder, parts, plan.labels, progress, has_results, verify).run(items)
 
 

@@ -29,8 +29,8 @@ from gpupool.jobs.items import Indexes
 
 T = TypeVar("T")
 
-Ledger = NDArray[np.int64]  # a column for each item, in these three rows. `Labels` says what they mean.
-INDEX, STAMP, NOTE = range(3)
+Ledger = NDArray[np.int64]  # a column for each item, in these four rows. `Labels` says what they mean.
+INDEX, STAMP, NOTE, ORIGIN = range(4)
 DROPPED = -1  # in place of an index, for an item whose rows are to be removed
 
 _PART_ON_ITS_OWN = 2 << 20  # bytes from which a CPU worker encodes a row set, to spare the driver
@@ -42,6 +42,7 @@ _SCHEMA = "_schema"  # the file that holds the parts' schema
 
 # Keys in a part's metadata
 _LEDGER = b"gpupool.items"
+_ORIGINS = b"gpupool.origins"  # the ledger's last row, from format 3 on
 _MERGED = b"gpupool.merged"
 _STAMPS = b"gpupool.stamps"  # in format 1, in place of the ledger
 
@@ -85,8 +86,8 @@ class RowSet:
         options = {"use_dictionary": False, "write_statistics": ["index"], "data_page_size": 128 << 10}
         with pq.ParquetWriter(sink, table.schema, **options) as writer:
             writer.write_table(table)
-            ledger = base64.b64encode(zlib.compress(self.ledger.astype("<i8").tobytes(), 1))
-            writer.add_key_value_metadata({_LEDGER: ledger, _MERGED: b"%d" % self.is_merged})
+            ledger = {_LEDGER: _packed(self.ledger[:ORIGIN]), _ORIGINS: _packed(self.ledger[ORIGIN])}
+            writer.add_key_value_metadata(ledger | {_MERGED: b"%d" % self.is_merged})
         return sink.getvalue()
 
     def ready_to_save(self, version: int) -> "RowSet":
@@ -328,7 +329,7 @@ def read_folder(folder: Folder) -> pa.Table:
 
 
 def _joined_ledgers(ledgers: list[Ledger]) -> Ledger:
-    return np.concatenate(ledgers, axis=1) if ledgers else np.zeros((NOTE + 1, 0), np.int64)
+    return np.concatenate(ledgers, axis=1) if ledgers else np.zeros((ORIGIN + 1, 0), np.int64)
 
 
 def _read_all(folder: Folder, names: Iterable[str], parse: Callable[[pa.NativeFile], T]) -> dict[str, T]:
@@ -362,10 +363,20 @@ def _row_set(file: pa.NativeFile) -> RowSet:
 def _read_ledger(part: pq.ParquetFile) -> Ledger:
     metadata = part.metadata.metadata
     if _LEDGER in metadata:
-        return np.frombuffer(zlib.decompress(base64.b64decode(metadata[_LEDGER])), "<i8").reshape(3, -1)
+        rows = _unpacked(metadata[_LEDGER]).reshape(3, -1)
+        # Format 2 has origins only for files that are items, as their notes.
+        return np.vstack([rows, _unpacked(metadata[_ORIGINS]) if _ORIGINS in metadata else rows[NOTE]])
     indexes = part.read(["index"])["index"].to_numpy()  # gpupool 0.1.0 wrote one row for each item
     stamps = np.frombuffer(base64.b64decode(metadata[_STAMPS]), "<i8")
-    return np.stack([indexes, stamps if len(stamps) else np.zeros_like(indexes), indexes + 1])
+    return np.stack([indexes, stamps if len(stamps) else np.zeros_like(indexes), indexes + 1, 0 * indexes])
+
+
+def _packed(numbers: NDArray[np.int64]) -> bytes:
+    return base64.b64encode(zlib.compress(numbers.astype("<i8").tobytes(), 1))
+
+
+def _unpacked(text: bytes) -> NDArray[np.int64]:
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), "<i8")
 
 
 def _read_table(part: pq.ParquetFile) -> pa.Table:

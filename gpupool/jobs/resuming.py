@@ -1,11 +1,12 @@
 """Compares a folder's finished items with the input as it is now, and finds those that a shard has yet to do.
 
 An item is known by its stamp, a digest of its contents. So a file's rows are found again after others were put
-before them. Equal items have equal rows, so it does not matter which of them gets which.
+before them. Equal items have equal rows, so it does not matter which of them gets which. While its file is
+untouched, an item's *origin* leads to the stamp that the folder has for it, and so it is not read again.
 """
 
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +14,8 @@ from numpy.typing import NDArray
 from gpupool.digests import NO_STAMP, Stamps
 from gpupool.errors import JobError
 from gpupool.jobs.inputs import Source
-from gpupool.jobs.items import Bundle, Indexes, first_items
-from gpupool.jobs.parts import DROPPED, INDEX, NOTE, STAMP, Ledger, Parts, without_doubles
+from gpupool.jobs.items import Bundle, Indexes, PathLabels, fetched, first_items
+from gpupool.jobs.parts import DROPPED, INDEX, NOTE, ORIGIN, STAMP, Ledger, Parts, without_doubles
 
 
 class Resumption:
@@ -25,7 +26,8 @@ class Resumption:
         self._source, self._parts, self._shard, self._shards = source, parts, shard, shards
         self._ledger = parts.ledger()  # all the folder's finished items
         self._is_done: NDArray[np.bool_] = np.zeros(0, bool)  # by index
-        self._stamps: Callable[[], Stamps] = cache(lambda: source.stamps(self._stamps_by_note))
+        self._stamps: Stamps = np.array([NO_STAMP])  # of the input, by index. The last stands for all later ones.
+        self._has_all_stamps = False
         self.replaced = 0  # items that were done, and have changed
         self._places(self._ledger)
 
@@ -48,14 +50,19 @@ class Resumption:
         """How many of the first `limit` items are this shard's, and are finished."""
         if limit is None or not self._source.can_repeat or not self.has_results:
             return int(self._is_done[:limit][self._shard :: self._shards].sum())
-        bundles = first_items(self._source.bundles(), limit)
+        bundles = first_items(self._source.bundles(lambda _: False), limit)
         return sum(int((self._is_mine(bundle) & self._has(bundle)).sum()) for bundle in bundles)
 
     def remaining(self, limit: int | None) -> Iterator[Bundle]:
         """Those of the first `limit` items that are this shard's, and are not finished."""
-        bundles = self._source.bundles() if self._source.can_repeat else self._verified()
+
+        def missing(bundle: Bundle) -> Indexes:
+            return np.flatnonzero(self._is_mine(bundle) & ~self._has(bundle))
+
+        source = self._source
+        bundles = source.bundles(lambda bundle: len(missing(bundle)) > 0) if source.can_repeat else self._verified()
         for bundle in first_items(bundles, limit):
-            if len(places := np.flatnonzero(self._is_mine(bundle) & ~self._has(bundle))):
+            if len(places := missing(bundle)):
                 yield bundle.take(places)
 
     def _is_mine(self, bundle: Bundle) -> NDArray[np.bool_]:
@@ -87,15 +94,19 @@ class Resumption:
         if reached < last:
             raise _changed(f"they end before item {last}, which is done")
 
-    def _stamps_by_note(self) -> dict[int, int]:
-        return dict(zip(self._ledger[NOTE].tolist(), self._ledger[STAMP].tolist(), strict=True))
+    def _current_stamps(self, ledger: Ledger) -> Stamps:
+        """The input's stamps at the finished items' indexes. Only if one differs are those of the others found too."""
+        for is_all in (False, True):
+            if not self._has_all_stamps and (self._stamps.take(ledger[INDEX], mode="clip") != ledger[STAMP]).any():
+                self._stamps, self._has_all_stamps = _find_stamps(self._source, ledger, is_all), is_all
+        return self._stamps
 
     def _places(self, ledger: Ledger) -> Indexes:
         """Where each finished item is now. It is `DROPPED` if it has changed, or if it is in the folder twice."""
         old, done, places = ledger[INDEX], ledger[STAMP], without_doubles(ledger)
         if not done.any() or not self._source.can_repeat:  # format 1 compares data files whole
             return places
-        stamps = np.append(self._stamps(), NO_STAMP)  # which stands for every index past the input's end
+        stamps = self._current_stamps(ledger)
         is_in_place = stamps.take(old, mode="clip") == done
         places[~is_in_place] = DROPPED
         lost = np.flatnonzero(places == DROPPED)
@@ -118,6 +129,42 @@ class Resumption:
             if 2 * self.replaced >= len(old):
                 raise _changed(f"{self.replaced:,} of the {len(old):,} finished items are not what they were")
         return places
+
+
+def _find_stamps(source: Source, ledger: Ledger, is_all: bool) -> Stamps:
+    """The stamps of all the input's items, or of those at the ledger's indexes. `NO_STAMP` follows the last."""
+    labels, order, last = source.labels, np.argsort(ledger[ORIGIN]), ledger[INDEX].max()
+    origins, known = ledger[ORIGIN, order], ledger[STAMP, order]
+    is_wanted = np.full(last + 2, is_all)  # by index
+    is_wanted[ledger[INDEX]] = True
+
+    def recall(bundle: Bundle) -> tuple[Stamps, Indexes]:
+        """The stamps that the ledger has, and the places of the items that must be read."""
+        own = labels.origins(bundle)
+        places = np.searchsorted(origins, own).clip(max=len(origins) - 1)
+        stamps = np.where((origins[places] == own) & (own != NO_STAMP), known[places], NO_STAMP)
+        return stamps, np.flatnonzero((stamps == NO_STAMP) & is_wanted.take(bundle.indexes, mode="clip"))
+
+    def stamp(bundle: Bundle) -> tuple[Indexes, Stamps]:
+        stamps, unknown = recall(bundle)
+        if len(unknown):
+            with fetched([bundle.take(unknown)]) as lots:
+                (rest,) = next(lots)
+                stamps[unknown] = labels.stamps(rest, labels.values(rest))
+        return bundle.indexes, stamps
+
+    def bundles() -> Iterator[Bundle]:
+        for bundle in source.bundles(lambda bundle: len(recall(bundle)[1]) > 0):
+            yield bundle
+            if bundle.indexes[-1] >= last and not is_all:
+                return
+
+    with ThreadPoolExecutor(4) as threads:  # which would hold all the bundles at once, and so are only for paths
+        found = list((threads.map if isinstance(labels, PathLabels) else map)(stamp, bundles()))
+    stamps = np.full(found[-1][0][-1] + 2 if found else 1, NO_STAMP, np.int64)
+    for indexes, some in found:
+        stamps[indexes] = some
+    return stamps
 
 
 def _ranks(values: Stamps) -> Indexes:

@@ -78,9 +78,9 @@ def run_job(
         JobError: The job was refused, or could not go on.
     """
     import_extra("pyarrow", "jobs")  # only now, so that `help(gpupool)` works without it
-    from gpupool.jobs.file_readers import Format
     from gpupool.jobs.job import Job
     from gpupool.jobs.locations import locate
+    from gpupool.jobs.names import Format
     from gpupool.jobs.steps import Plan
 
     index, shards = _parse_shard(shard)

@@ -7,7 +7,7 @@ batches.
 import faulthandler
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, takewhile
@@ -24,10 +24,11 @@ from gpupool.jobs import arrow
 from gpupool.jobs.arrow import Row, Shape
 from gpupool.jobs.errors import describe
 from gpupool.jobs.feeds import Feeder
-from gpupool.jobs.file_readers import Format, changed_in_mid_run
 from gpupool.jobs.folder import FORMAT_VERSION
-from gpupool.jobs.items import Block, Bundle, Labels, own_copy, rough_bytes
-from gpupool.jobs.parts import NOTE, Ledger, RowSet, joined, those_that_fit
+from gpupool.jobs.input_files import changed_in_mid_run
+from gpupool.jobs.items import Block, Bundle, Labels, count_items, fetched, own_copy, rough_bytes
+from gpupool.jobs.names import Format
+from gpupool.jobs.parts import Ledger, RowSet, joined, those_that_fit
 from gpupool.model.interface import NodeArg
 
 PREPROCESSING, MODEL, POSTPROCESSING = STEPS = "pre-processing", "the model", "post-processing"
@@ -68,7 +69,6 @@ class Plan:
     version: int = FORMAT_VERSION  # the folder's format
     fingerprints: dict[str, Any] = field(default_factory=dict)  # for the model and each function
     labels: Labels = field(default_factory=Labels)
-    features: Sequence[str] = ()  # the columns that are neither the key nor kept
 
     @property
     def max_batch(self) -> int:
@@ -143,7 +143,7 @@ class Steps:
         self._as_argument: Callable[[Any], Any] = _itself if self._preprocess is None else own_copy
         self._shapes = arrow.Shapes(plan.shapes)
         if not plan.is_factory:
-            features = () if plan.preprocess or plan.collate else plan.features
+            features = () if plan.preprocess or plan.collate else plan.labels.features
             self._as_argument = Feeder(model.get_inputs(), features).feed
             self._plan_outputs(model.get_inputs(), {each.name: each for each in model.get_outputs()})
 
@@ -169,11 +169,18 @@ class Steps:
 
     def run(self, block: Block, limits: Limits) -> BlockResult:
         """Takes a block through the steps, or as many of its first items as `limits` allow."""
+        with fetched(block) as lots:
+            return self._run(lots, count_items(block), limits)
+
+    def _run(self, lots: Iterator[Block], count: int, limits: Limits) -> BlockResult:
         began = time.monotonic()
-        opened = list(map(self._open, block))
+        opened = list(map(self._open, next(lots)))
         work = _Work([value for items in opened for value in items.values], limits)
         result = work.result
-        while len(work.outcomes) < len(work.values) and result.size < limits.size:
+        while len(work.outcomes) < count and result.size < limits.size:
+            if len(work.outcomes) == len(work.values):
+                opened += (lot := list(map(self._open, next(lots))))
+                work.values += [value for items in lot for value in items.values]
             prepared = self._prepare(work)
             result.seconds[PREPROCESSING] += time.monotonic() - began
             self._run_prepared(work, prepared)
@@ -193,14 +200,12 @@ class Steps:
     def _open(self, bundle: Bundle) -> _Opened:
         labels = self._plan.labels
         values = labels.values(bundle)
-        keys, stamps = labels.keys(bundle, values), labels.stamps(bundle, values)
+        keys = labels.keys(bundle, values)
         kept = []
         if labels.keep and bundle.columns is None:
             records = (value if isinstance(value, Mapping) else {} for value in values)
             kept = [{name: arrow.storable_copy(record.get(name)) for name in labels.keep} for record in records]
-        return _Opened(
-            bundle, values, keys, kept, np.stack([bundle.indexes, stamps, labels.notes(bundle, keys, stamps)])
-        )
+        return _Opened(bundle, values, keys, kept, labels.ledger(bundle, values, keys))
 
     def _prepare(self, work: _Work) -> Prepared:
         """Pre-processes the next items, until enough bytes or time have gone into them."""
@@ -300,7 +305,7 @@ class Steps:
     def _row_sets(self, items: _Opened, outcomes: list[Any], failures: list[Failure]) -> Iterator[RowSet]:
         """A bundle's rows: one row set, unless some do not fit in a table with the others. It adds to `failures`."""
         bundle, labels = items.bundle, self._plan.labels
-        if outcomes and (path := labels.changed(bundle.take(slice(len(outcomes))), items.ledger[NOTE])):
+        if outcomes and (path := labels.changed(bundle.take(slice(len(outcomes))), items.ledger)):
             raise changed_in_mid_run(path)
 
         def fail(place: int, error: str | Exception) -> None:

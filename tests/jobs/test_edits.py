@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -25,16 +24,16 @@ def run(home, lines, limit=None):
     """Returns the lines that ran. Each gives a row for each of its letters, and each part has three items."""
     (home / "a.txt").write_text("\n".join(lines))
     folder, ran = Folder(locate(home / "out")), []
-    source = open_inputs(home / "a.txt", home / "out", ReadOptions())
+    source = open_inputs(home / "a.txt", folder.location, ReadOptions())
     resumption = Resumption(source, Parts(folder, 3), 0, 1)
     with folder.claim.held("any"):
         folder.update(lambda manifest: manifest.update(gpupool_format=3, job={}))
         resumption.settle()
         for whole in resumption.remaining(limit):
             for bundle in (whole.take(slice(start, start + 3)) for start in range(0, len(whole), 3)):
-                stamps, parts = source.labels.stamps(bundle, bundle.data), Parts(folder, 3)
+                ledger, parts = source.labels.ledger(bundle, bundle.data, bundle.data), Parts(folder, 3)
                 table = pa.Table.from_pylist(rows_of(zip(bundle.indexes.tolist(), bundle.data, strict=True)))
-                parts.add(RowSet(np.stack([bundle.indexes, stamps, stamps]), table, False), pytest.fail)
+                parts.add(RowSet(ledger, table, False), pytest.fail)
                 parts.save()
                 ran += bundle.data
     return ran

@@ -1,10 +1,11 @@
-"""Reading a job's input. Nothing here starts a pool."""
+"""Reading a job's input."""
 
 import bz2
 import datetime as dt
 import gzip
 import lzma
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,44 +13,18 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import gpupool
 from gpupool.digests import stamps_of
 from gpupool.jobs.errors import Paths
-from gpupool.jobs.file_readers import Format
-from gpupool.jobs.inputs import ReadOptions, open_inputs
+from gpupool.jobs.names import Format
+from tests.jobs.conftest import SMALL
+from tests.jobs.reading import in_a_folder_of_its_own, items, keys, save, source_of, values  # noqa: F401
+from tests.support.properties import examples
 
 RECORDS = [{"id": "é 1", "text": "a, b"}, {"id": "2", "text": "c"}]
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def save(name, contents):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
-    return name
-
-
-def source_of(inputs, format=None, **reading):
-    source = open_inputs(inputs, Path("out"), ReadOptions(format and Format.parse(format), **reading))
-    assert source.count(0, 1, None) == sum(map(len, source.bundles()))
-    return source
-
-
-def items(inputs, **reading):
-    """The index, key and value of each."""
-    source, found = source_of(inputs, **reading), []
-    for bundle in source.bundles():
-        values = source.labels.values(bundle)
-        found += zip(bundle.indexes.tolist(), source.labels.keys(bundle, values), values, strict=True)
-    return found
-
-
-def values(inputs, **reading):
-    return [value for _, _, value in items(inputs, **reading)]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +36,10 @@ def values(inputs, **reading):
         ("named.csv", "sep=;\nid;text\né 1;a, b\n2;c\n"),
         ("pipes.csv", "id|text\né 1|a, b\n2|c\n"),
         ("title.csv", 'My export\nid,text\né 1,"a, b"\n2,c\n'),
-        ("titles.csv", "My export, of May;\nby me;\n;\nid;text\né 1;a, b\n2;c\n"),
+        ("doubled.csv", 'id,text\r\r\né 1,"a, b"\r\r\n2,c\r\r\n'),
+        ("array.json", '[\n {"id": "é 1", "text": "a, b"},\n {"id": "2", "text": "c"}\n]'),
+        ("one line.json", '[{"id": "é 1", "text": "a, b"}, {"id": "2", "text": "c"}]'),
+        ("lines.json", '{"id": "é 1", "text": "a, b"}\n{"id": "2", "text": "c"}'),
         ("tabs.tsv", "id\ttext\né 1\ta, b\n2\tc\n"),
         ("quoted.tsv", 'Title\n\n"id"\t"text"\n"é 1"\t"a, b"\n2\tc\n'),
         ("commas.tsv", 'id,text\né 1,"a, b"\n2,c\n'),
@@ -84,6 +62,13 @@ def test_records_as_people_save_them(name, contents):
         ("a.csv", "a;b\n1,5;2,5\n3,5;4,5\n", [{"a": "1,5", "b": "2,5"}, {"a": "3,5", "b": "4,5"}]),
         ("a.csv", ",text\n0,a\n", [{"": "0", "text": "a"}]),
         ("a.jsonl", "[1, 2]", [[1, 2]]),
+        ("a.json", "[[1, 2], [3, 4]]", [[1, 2], [3, 4]]),
+        ("a.json", "[1, 2]\n[3, 4]", [[1, 2], [3, 4]]),
+        ("a.csv", "text\nHome | BBC\nSport | CNN", [{"text": "Home | BBC"}, {"text": "Sport | CNN"}]),
+        ("a.csv", "t\nFine\nI came; I saw\nOh; no", [{"t": "Fine"}, {"t": "I came; I saw"}, {"t": "Oh; no"}]),
+        ("a.csv", "n\nNaN\n1\n2", [{"n": "NaN"}, {"n": "1"}, {"n": "2"}]),
+        ("a.csv", "a; b\nc\nd", [{"a; b": "c"}, {"a; b": "d"}]),
+        ("a.txt", "Well, no\nWell, yes\n", ["Well, no", "Well, yes"]),
     ],
 )
 def test_cells_are_split_where_their_author_meant(name, contents, expected):
@@ -114,23 +99,24 @@ def test_an_index_is_the_place_in_the_source_and_what_is_skipped_is_counted():
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
-        ("a.txt", "é".encode("cp1252"), "not UTF-8"),
-        ("a.txt", "abc".encode("utf-16"), "not UTF-8"),
-        ("a.txt", "abc".encode("utf-16-le"), "NUL bytes"),
+        ("a.txt", b"a\n" * 200_000 + "é".encode("cp1252"), "line 200001 is not UTF-8.*text:encoding=cp1252"),
+        ("a.csv", "a\r\né".encode("cp1252"), "line 2 is not UTF-8.*csv:encoding=cp1252"),
+        ("a.txt", "a\nb".encode("utf-16")[:-1], "line 2 is not UTF-16"),
+        ("a.txt", "abc".encode("utf-16-le"), "line 1 is not UTF-8"),
         ("a.txt", b"\n\n", "no items"),
         ("a.txt.gz", gzip.compress(os.urandom(99).hex().encode())[:-20], "could not read"),
         ("a.csv", b"a,a\n1,2", "'a' twice"),
         ("a.csv", b'a,b\n1,"2\n3,4', "begins on line 2"),
         ("a.csv", b"1.5,2.5\n4,5", "csv:header=none"),
-        ("a.csv", b"Who,,What\nid,name,text\n1,a,b", "leaves some out"),
-        ("a.csv", b"Report\n\ntext\na", "may be a title"),
         ("a.csv", b"id,Key\n1,C major", "which column is the key, 'id' or 'Key'"),
         ("a.tsv", b'a\tb\n1\t"open\nx\ty\tz"\n', "stray quotation mark"),
         ("a.jsonl", b"[\n{}\n]", "one JSON document"),
         ("a.jsonl", b'[{"a": 1}, {"a": 2}]\n', "one JSON document"),
         ("a.json", b'{\n"a": 1\n}', "--format paths"),
+        ("a.json", b'{"data": [\n{"a": 1}\n]}', "one JSON document"),
+        ("a.json", b'[\n{"a": 1},\n{oops}]', "line 3"),
         ("train.en", b"one\n", "Name it with --format"),
-        ("a.xlsx", b"PK\0", "no format that a job reads"),
+        ("a.xlsx", b"PK\0", "Save its sheet as CSV"),
         ("a.npy", b"junk", "could not read"),
         ("a.npz", b"junk", "could not read"),
         ("a.parquet", b"junk", "could not read"),
@@ -141,6 +127,124 @@ def test_an_index_is_the_place_in_the_source_and_what_is_skipped_is_counted():
 def test_a_file_that_cannot_be_read_is_named(name, contents, message):
     with pytest.raises(gpupool.JobError, match=message):
         items(name if contents is None else save(name, contents))
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "advice", "last"),
+    [
+        ("a.csv", "Report, May\n\nid,text\n1,a", "csv:header=1:sep=,", {"Report": "1", "May": "a"}),
+        ("a.csv", "Report:,Sales\r\n,\r\nid,text\r\n1,a", "csv:header=1:sep=,", {"Report:": "1", "Sales": "a"}),
+        ("a.csv", 'Reviews\r\n""\r\ntext\r\na', "csv:header=1:sep=,", {"Reviews": "a"}),
+        ("a.csv", "Export, of May;\nby me;\n;\nid;text\n1;a, b\n2;c", "csv:header=4:sep=;", {"id": "2", "text": "c"}),
+        ("a.csv", "Who,,What\nid,name,text\n1,a,b", "csv:header=2:sep=,", {"id": "1", "name": "a", "text": "b"}),
+        ("a.csv", "tags\nred;blue\ngreen;pink", "csv:header=2:sep=;", {"red": "green", "blue": "pink"}),
+        ("a.csv", "tags\nred;blue\ngreen;pink", "csv:header=1:sep=,", {"tags": "green;pink"}),
+        ("a.csv", "text\nWell, no\nOh, yes", "csv:header=1:sep=;", {"text": "Oh, yes"}),
+        ("a.csv", "Report:,Sales\nid,text\n1,a\n2,b", "csv:header=1:sep=,", {"Report:": "2", "Sales": "b"}),
+        ("a.csv", "1,good film\n2,fine", "csv:header=none", {"0": "2", "1": "fine"}),
+        ("a.csv", "img1.jpg,cat\nimg20.jpg,dog", "csv:header=none", {"0": "img20.jpg", "1": "dog"}),
+        ("a.csv", "sep=;\n2024-01-02;a\n2024-11-30;b", "csv:header=none", {"0": "2024-11-30", "1": "b"}),
+        ("a.csv", "name;price, EUR\na;1,5", "csv:sep=;", {"name": "a", "price, EUR": "1,5"}),
+        ("a.txt", "id\ttext\r\n007\tgood\r\n", "tsv", {"id": "007", "text": "good"}),
+        ("a.txt", "id;text\n007;good\n", "csv", {"id": "007", "text": "good"}),
+        ("a.txt", "id\ttext\r\n007\tgood\r\n", "text", "007\tgood"),
+        ("a.json", '{"data": [1, 2]}', "jsonl", {"data": [1, 2]}),
+        ("a.jsonl", '[{"a": 1}, {"a": 2}]', "json", {"a": 2}),
+    ],
+)
+def test_a_file_with_two_readings_is_refused_and_the_option_that_is_named_reads_it(name, contents, advice, last):
+    with pytest.raises(gpupool.JobError, match=rf"[ ']{re.escape(advice)}([ '.]|$)"):
+        items(save(name, contents))
+    assert values(name, format=advice)[-1] == last
+
+
+@examples(150)
+@given(st.data())
+def test_a_table_that_pandas_saved_is_read_whole_or_refused(data):
+    cell = st.text('ab1 ,;|\t"\n', min_size=1, max_size=5).map(str.strip).filter(bool)
+    names = data.draw(st.sampled_from([["text"], ["text", "note"], ["n", "text", "note"]]))
+    rows = data.draw(st.lists(st.fixed_dictionaries(dict.fromkeys(names, cell)), min_size=1, max_size=5))
+    pd.DataFrame(rows).to_csv("a.csv", index=False, sep=data.draw(st.sampled_from(",;|\t" if names[1:] else ",")))
+    try:
+        found = values("a.csv")
+    except gpupool.JobError as error:
+        assert "--format 'csv:" in str(error) or "stray quotation mark" in str(error)
+    else:
+        assert found == rows
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252", "utf-16-be"])
+def test_text_is_decoded_as_its_mark_or_the_option_says(encoding):
+    option = f":encoding={encoding}" if encoding in ("cp1252", "utf-16-be") else ""
+    texts = {"text": "é€\nb", "csv": "a\né€", "jsonl": '{"a": "é€"}', "json": '["é€"]'}
+    found = [
+        values(save("a.gz", gzip.compress(text.encode(encoding))), format=name + option) for name, text in texts.items()
+    ]
+    assert found == [["é€", "b"], [{"a": "é€"}], [{"a": "é€"}], ["é€"]]
+
+
+@pytest.mark.parametrize("text", ["csv:encoding=klingon", "csv:encoding=hex", "parquet:encoding=utf-8", "text:sep=;"])
+def test_a_formats_wrong_option_is_refused(text):
+    with pytest.raises(ValueError, match="encoding"):
+        Format.parse(text)
+
+
+def test_partitions_keep_their_zeros_and_large_numbers_and_lose_their_escapes():
+    save(f"set/zip=01234/n={2**70}/a%20b=x%2Fy%3D1%25/day=-3/0.csv", "text\na")
+    save("set/zip=1234/n=1/a%20b=100%/day=0/0.csv", "text\nb")
+    assert values("set") == [
+        {"text": "a", "zip": "01234", "n": str(2**70), "a b": "x/y=1%", "day": -3},
+        {"text": "b", "zip": "1234", "n": "1", "a b": "100%", "day": 0},
+    ]
+
+
+@pytest.mark.parametrize("way", ["frame", "table", "to_parquet", "to_feather"])
+def test_pandas_index_is_the_key_if_it_is_named_and_is_never_a_feature(way):
+    def saved(index):
+        frame = pd.DataFrame({"a": [1.0, 2.0, 3.0], "b": [4, 5, 6]}, index=index)
+        if way.startswith("to_"):
+            getattr(frame, way)(name := f"a.{way.removeprefix('to_')}")
+            return name
+        return frame if way == "frame" else pa.table(frame)
+
+    for index, expected in [
+        (pd.RangeIndex(1001, 1007, 2, name="row"), [1001, 1003, 1005]),
+        (pd.Index(list("xyz"), name="name"), list("xyz")),
+        (pd.Index([0, 2, 7]), [0, 1, 2]),
+    ]:
+        assert (keys(saved(index)), source_of(saved(index)).labels.features) == (expected, ("a", "b"))
+    levels = saved(pd.MultiIndex.from_arrays([[1, 1, 2], list("xyz")], names=["day", "shop"]))
+    with pytest.raises(gpupool.JobError, match="which column is the key, 'day' or 'shop'"):
+        items(levels)
+    assert source_of(levels, key="shop").labels.features == ("a", "b")
+
+
+def test_an_image_folders_descriptions_and_litter_are_no_items():
+    images = ["train/_DSC1.jpg", "train/license.jpg"]
+    others = ["README.md", "LICENSE", "train/metadata.jsonl", "train/a.jpg:Zone.Identifier", "train/Icon\r"]
+    others += ["train/@eaDir/a.jpg", "$RECYCLE.BIN/a.jpg", "train/Thumbs.db", "__MACOSX/train/._a.jpg"]
+    for name in images + others:
+        save(f"set/{name}", b"\0")
+    assert keys("set") == keys("set/**/*") == keys("set", format="paths") == images
+    assert (source_of("set").ignored_files, keys("set/README.md", format="paths")) == (len(others), ["README.md"])
+
+
+def test_a_file_whose_name_is_not_utf_8_or_has_brackets_is_read():
+    save(os.fsdecode(b"set [1]/caf\xe9.txt"), "a")
+    assert values("set [1]") == values("set [1]/*.txt") == ["a"]
+
+
+def test_a_folder_of_format_2_goes_on_with_the_items_that_it_began_with():
+    def old(inputs):
+        return values(inputs, is_format_2=True)
+
+    assert old(save("a.csv", "Export, of May;\nby me;\n;\nid;text\n1;a, b\n2;c"))[-1] == {"id": "2", "text": "c"}
+    assert old(save("b.csv", "1,good\n2,bad")) == [{"1": "2", "good": "bad"}]
+    assert old(save("set/month=01/a.csv", "a\nb") and "set") == [{"a": "b", "month": 1}]
+    pd.DataFrame({"a": [1]}, index=pd.RangeIndex(5, 6, name="id")).to_parquet("a.parquet")
+    assert items("a.parquet", is_format_2=True) == [(0, 0, {"a": 1})]
+    save("photos/README.md", "x"), save("photos/a.jpg", b"\0")
+    assert keys("photos", is_format_2=True) == ["README.md", "a.jpg"]
 
 
 def test_one_bad_record_is_one_bad_item():
@@ -243,7 +347,7 @@ def test_large_rows_are_read_a_few_at_a_time(order):
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_a_bundle_may_end_anywhere_in_a_line(monkeypatch, end):
     for size in range(1, 12):
-        monkeypatch.setattr("gpupool.jobs.file_readers._BUNDLE_BYTES", size)
+        monkeypatch.setattr("gpupool.jobs.input_files._TEXT_BYTES", size)
         assert [each[:2] for each in items(save("a.txt", f"ab{end}{end}é{end}c"))] == [(0, "ab"), (2, "é"), (3, "c")]
         assert values(save("a.csv", f'a,b{end}1,"x{end}y"{end}2,z')) == [
             {"a": "1", "b": f"x{end}y"},
@@ -252,11 +356,12 @@ def test_a_bundle_may_end_anywhere_in_a_line(monkeypatch, end):
 
 
 def test_a_file_that_changes_while_it_is_read_gives_no_more_items():
-    bundles = source_of(save("a.txt", "old line\n" * 100_000)).bundles()
+    bundles = source_of(save("a.txt", "old line\n" * 600_000)).bundles()
     next(bundles)
-    save("a.txt", "new line\n" * 100_000)
+    save("a.txt", "new line\n" * 600_000)
     with pytest.raises(gpupool.JobError, match=r"a\.txt changed while the job ran"):
-        next(bundles)
+        for bundle in bundles:
+            assert set(bundle.values()) == {"old line"}
 
 
 def test_stamps_tell_items_apart_and_never_change():
@@ -264,3 +369,24 @@ def test_stamps_tell_items_apart_and_never_change():
     stamps = stamps_of(samples).tolist()
     assert len(set(stamps)) == len(samples) and stamps_of([{"b": None, "a": 1}])[0] == stamps[5]
     assert sum(stamps) == 34614343256721010745
+
+
+@pytest.mark.parametrize("inputs", ["set/a.txt", "set"])
+def test_a_chown_while_a_job_runs_or_between_runs_changes_nothing(inputs):
+    def prepare(item):
+        os.chown("set/a.txt", -1, os.getgid())
+        return item
+
+    save("set/a.txt", "line\n" * 3), save("set/b.jpg", b"\0"), save("set/c.jpg", b"\0")
+    first, second = (gpupool.run_job(lambda: len, inputs, "out", preprocess=prepare, **SMALL) for _ in range(2))
+    assert (first.written, second.written, second.skipped) == (3, 0, 3)
+
+
+def test_a_formats_options_may_be_added_for_a_file_that_came_later():
+    save("set/a.csv", "id\na")
+    gpupool.run_job(lambda: len, "set", "out", **SMALL)
+    save("set/b.csv", "id\né".encode("cp1252"))
+    with pytest.raises(gpupool.JobError, match="csv:encoding=cp1252"):
+        gpupool.run_job(lambda: len, "set", "out", **SMALL)
+    gpupool.run_job(lambda: len, "set", "out", format="csv:encoding=cp1252", **SMALL)
+    assert gpupool.read_job("out")["key"].to_pylist() == ["a", "é"]

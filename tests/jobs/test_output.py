@@ -164,7 +164,7 @@ def test_a_tensor_of_any_library_is_stored_through_dlpack():
 
 def piece(index, key=0, **row):
     columns = {"index": [index], "key": arrow.key_column([key]), **arrow.to_columns([row], arrow.Shapes({}, [(2,)]))}
-    return RowSet(np.array([[index], [1], [1]]), pa.table(columns), False)
+    return RowSet(np.array([[index], [1], [1], [0]]), pa.table(columns), False)
 
 
 def add_in_a_run_of_its_own(path, piece):

@@ -9,6 +9,7 @@ import pytest
 
 import gpupool
 from gpupool.jobs import format_1
+from gpupool.jobs.locations import locate
 from tests.jobs.conftest import SMALL
 from tests.support.manual import output_of
 
@@ -56,7 +57,7 @@ def test_a_scripts_job_of_format_1_resumes(stored, scripts):
 )
 def test_format_1_keeps_its_own_items_indexes_and_keys(stored, scripts, name, contents, given, keys):
     scripts.write(name, contents)
-    source, _ = format_1.open_inputs(given, Path("out"), False)
+    source, _ = format_1.open_inputs(given, locate("out"), False)
     (bundle,) = source.bundles()
     assert (bundle.indexes.tolist(), source.labels.keys(bundle, bundle.values())) == (list(range(len(keys))), keys)
 

@@ -1,0 +1,186 @@
+"""Inputs on a real S3 server, and what a resumed job reads again."""
+
+import gzip
+import io
+import itertools
+import json
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import gpupool
+from gpupool.jobs.errors import Paths
+from gpupool.jobs.items import BUNDLE_BYTES
+from tests.jobs.conftest import SMALL
+from tests.jobs.reading import in_a_folder_of_its_own, items, keys, save, source_of, tar_of  # noqa: F401
+
+FRAME = pd.DataFrame({"id": ["a", "b"], "text": ["é, 1", "c"]})
+
+
+def written(write):
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+def arrow_stream(file):
+    with pa.ipc.new_stream(file, pa.table(FRAME).schema) as writer:
+        writer.write_table(pa.table(FRAME))
+
+
+FILES = {
+    "a.txt": b"one\n\ntwo",
+    "a.csv.gz": gzip.compress(FRAME.to_csv(index=False, sep=";").encode("utf-16")),
+    "a.jsonl": FRAME.to_json(orient="records", lines=True).encode(),
+    "a.json": FRAME.to_json(orient="records").encode(),
+    "a.parquet": written(FRAME.to_parquet),
+    "a.feather": written(FRAME.to_feather),
+    "a.arrow": written(arrow_stream),
+    "a.npz": written(lambda file: np.savez(file, x=np.arange(2))),
+    "a.tar": tar_of({"1.jpg": b"one", "2.jpg": b"two"}),
+}
+
+
+def gets(store, folder):
+    """The names of the files in this folder that have been read since the last call."""
+    lines, store.relay.requests[:] = store.relay.requests[:], []
+    return {line.rpartition("/")[2] for line in lines if line.startswith("GET") and f"/{folder}/" in line}
+
+
+def test_a_file_in_a_store_gives_the_items_that_it_gives_on_a_disk(store):
+    store.write_all({f"set/day=01/50% {name}": contents for name, contents in FILES.items()})
+    for name, contents in FILES.items():
+        save(f"set/day=01/50% {name}", contents)
+        given, format = f"set/**/*{name}", {"a.tar": "webdataset", "a.npz": "npz"}.get(name)
+        found = items(store.address(given), format=format)
+        assert (found, len(found)) == (items(given, format=format), 2)
+
+
+def test_a_listing_of_many_pages_has_the_order_and_the_gaps_of_a_disks(store):
+    """It lists the test's top folder, as SeaweedFS 4.09 gives only the first page of any deeper one."""
+    names = [f"{number % 3}/{number}.jpg" for number in range(1100)]
+    store.write_all(dict.fromkeys([*names, ".hidden/1.jpg", "README.md", "out/part-1.parquet"], b"x"))
+
+    def listed(*given):
+        source = source_of(Paths(map(store.address, given)), out=store.address("out"))
+        return [name for bundle in source.bundles() for name in bundle.names]
+
+    assert listed("") == listed("**/*.jpg") == sorted(names)
+    assert listed("2/?.jpg", "0/0.jpg") == ["2/2.jpg", "2/5.jpg", "2/8.jpg", "0/0.jpg"]
+    for absent in ("ou", "2/*.png"):
+        with pytest.raises(gpupool.JobError, match=r"there is no file or folder s3://bucket/"):
+            listed(absent)
+    with pytest.raises(gpupool.JobError, match="all be in one bucket"):
+        keys(Paths([store.address("2"), save("a.jpg", b"\0")]))
+
+
+def test_reads_that_lose_their_connections_give_the_same_items(store):
+    samples = {f"{number}.bin": os.urandom(100_000) for number in range(60)}
+    address, replies = store.write("a.tar", tar_of(samples)), itertools.count()
+    dropped = []
+
+    def drops(line, is_reply):
+        if is_reply and line.startswith("GET") and len(dropped) < 4 and next(replies) % 30 == 5:
+            dropped.append(line)
+            return True
+        return False
+
+    store.relay.drops = drops
+    assert [value["bin"] for _, _, value in items(address, format="webdataset")] == list(samples.values())
+    assert len(dropped) == 4
+
+
+def test_a_file_that_is_replaced_in_its_store_gives_no_more_items(store):
+    bundles = source_of(store.write("a.txt", "old line\n" * 600_000)).bundles()
+    next(bundles)
+    store.write("a.txt", "new line\n" * 600_000)
+    with pytest.raises(gpupool.JobError, match=r"a\.txt changed while the job ran"):
+        for bundle in bundles:
+            assert set(bundle.values()) == {"old line"}
+
+
+def test_a_remote_file_reaches_the_function_as_a_local_copy_that_does_not_outlast_its_block(
+    store, tmp_path, monkeypatch
+):
+    def measure(path):
+        if Path(path).name == "07.jpg" and not (tmp_path / "was killed").exists():
+            (tmp_path / "was killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        held = sum(os.path.getsize(each) for each in Path(tempfile.gettempdir()).rglob("*.jpg") if each.exists())
+        return {"end": "/".join(Path(path).parts[-2:]), "first": Path(path).read_bytes()[0], "held": held}
+
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
+    store.write_all({f"set/cat/{number:02}.jpg": bytes([number]) * (1 << 20) for number in range(60)})
+
+    def run():
+        return gpupool.run_job(lambda: dict, store.address("set"), "out", preprocess=measure, **SMALL)
+
+    assert run().written == 60
+    table = gpupool.read_job("out").to_pydict()
+    assert table["key"] == table["end"] == [f"cat/{number:02}.jpg" for number in range(60)]
+    assert table["first"] == list(range(60))
+    assert max(table["held"]) <= (16 << 20) + BUNDLE_BYTES
+    assert not list((tmp_path / "temporary").rglob("*.jpg"))
+    assert ".jpg" not in json.dumps(json.loads(Path("out/_manifest.json").read_text()).get("weights"))
+    gets(store, "cat")
+    assert (run().skipped, gets(store, "cat")) == (60, set())
+    store.write("set/cat/03.jpg", b"\xff")
+    assert (run().replaced, gets(store, "cat")) == (1, {"03.jpg"})
+    assert gpupool.read_job("out")["first"][3].as_py() == 255
+
+
+def test_a_store_that_fails_stops_the_job_and_fails_no_item(store):
+    store.write_all({f"set/{number}.jpg": b"x" for number in range(2)})
+    store.relay.drops = lambda line, is_reply: line.endswith("/1.jpg")
+    with pytest.raises(gpupool.JobError, match=r"could not read s3://bucket/.*/1\.jpg"):
+        gpupool.run_job(lambda: os.path.getsize, store.address("set"), "out", **SMALL)
+    assert not list(Path("out").glob("_errors*"))
+
+
+@pytest.mark.parametrize("format", ["webdataset", "text"])
+def test_resuming_reads_only_the_files_that_changed_or_are_unfinished(store, format):
+    def write(name, *texts):
+        tar = tar_of({f"{name}{place}.txt": text.encode() for place, text in enumerate(texts)})
+        store.write(f"set/{name}", tar if format == "webdataset" else "\n\n".join(texts))
+
+    def run(**options):
+        gets(store, "set")
+        steps = {"preprocess": lambda item: item if format == "text" else item["txt"].decode(), **options, **SMALL}
+        summary = gpupool.run_job(lambda: str.upper, store.address("set"), "out", format=format, **steps)
+        return summary.written, gets(store, "set") - {"a"}  # the start of the first is read, for its columns
+
+    write("a", *(f"a{number}" for number in range(100)))
+    for name in "bdef":
+        write(name, f"{name}0", f"{name}1")
+    run(limit=105)
+    assert run() == (3, {"e", "f"})
+    assert run() == (0, set())
+    write("c", "new"), write("d", "d0", "edited")
+    assert run() == (2, {"c", "d"})
+    outputs = gpupool.read_job("out")["output"].to_pylist()
+    assert outputs[100:] == ["B0", "B1", "NEW", "D0", "EDITED", "E0", "E1", "F0", "F1"]
+
+
+def test_workers_read_the_shards_and_each_shard_of_a_job_gets_its_own_samples(store, monkeypatch):
+    for shard in range(3):
+        store.write(f"set/{shard}.tar", tar_of({f"{shard}-{n}.bin": bytes([n]) * 9000 for n in range(100)}))
+    store.relay.requests.clear()
+    here = []
+    monkeypatch.setattr("gpupool.jobs.input_files._opened", recording(gpupool.jobs.input_files._opened, here))
+    for shard in range(2):
+        options = {"format": "webdataset", "preprocess": lambda sample: sample["bin"], "shard": (shard, 2), **SMALL}
+        gpupool.run_job(lambda: max, store.address("set"), store.address("out"), **options)
+    table = gpupool.read_job(store.address("out")).to_pydict()
+    assert table["key"] == [f"{shard}-{n}" for shard in range(3) for n in range(100)]
+    assert table["output"] == list(range(100)) * 3
+    assert here.count("2.tar") <= 1  # the second run knows where the first one's samples end
+
+
+def recording(function, names):
+    return lambda location: names.append(os.path.basename(location.path)) or function(location)
