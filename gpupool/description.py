@@ -24,7 +24,7 @@ class Batchable:
 
     limits: BatchLimits
     layout: Layout | None = None  # for a session's `run`, the axes of its inputs
-    length: bytes | None = None  # for a `@batched` method, the pickled function that gives an item's length
+    length: list[bytes] = field(default_factory=list)  # for a `@batched` method, what `pickle_length` gave
 
 
 @dataclass(frozen=True)

@@ -104,8 +104,8 @@ class Forms:
         if form is None or not self.layout.shared:
             return form
         shared = [feed[name] for name in self.layout.shared]
-        values = [each.tolist() if each.dtype.hasobject else _digest(each.tobytes()) for each in shared]
-        return form._replace(key=form.key._replace(kind=_digest(repr((form.key.kind, values)).encode())))
+        values = [each.tolist() if each.dtype.hasobject else kind_of(each.tobytes()) for each in shared]
+        return form._replace(key=form.key._replace(kind=kind_of(repr((form.key.kind, values)).encode())))
 
     def _work_out(self, output_names: Sequence[str] | None, feed: Mapping[str, Any]) -> Form | None:
         layout = self.layout
@@ -124,13 +124,14 @@ class Forms:
                 return None  # its inputs disagree, and padding would hide that mistake
             kind += array.dtype.str, [0 if axis in free else size for axis, size in pairs]
         rows, *lengths = (sizes[axis] for axis in range(len(sizes)))
-        key = BatchKey(_digest(repr(kind).encode()), rows, math.prod(lengths))
+        key = BatchKey(kind_of(repr(kind).encode()), rows, math.prod(lengths))
         size = sum(each.nbytes for each in feed.values())
         is_numeric = all(each.dtype.kind in "fiub" for each in feed.values())
         return Form(key, (rows, *lengths), size, is_numeric)
 
 
-def _digest(data: bytes) -> int:
+def kind_of(data: bytes) -> int:
+    """A number that stands for what calls must have in common, as a `BatchKey` holds it."""
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest()) >> 1
 
 

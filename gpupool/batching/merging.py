@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.batching.layout import ROWS, WHOLE, Axes, Layout, Sizes
-from gpupool.batching.layout import totals_of as totals_of
 from gpupool.values.payloads import Merged
 
 Empty = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]  # like np.empty

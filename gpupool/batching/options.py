@@ -5,8 +5,8 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from types import MethodType
-from typing import Any, TypeVar, overload
+from types import GeneratorType, MethodType
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 from gpupool.checks import public, seconds, whole
 from gpupool.protocol.messages import MAX_WAIT
@@ -14,6 +14,12 @@ from gpupool.protocol.messages import MAX_WAIT
 Self = TypeVar("Self")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Keywords = ParamSpec("Keywords")
+
+_INSTEAD_OF_YIELDING = (
+    "To stream, batch one step of each caller, and call that in a loop through a pinned handle: see "
+    "'Generating step by step' in docs/batching.md"
+)
 
 
 @public
@@ -60,10 +66,12 @@ class BatchedMethod:
     max_wait: float
     length: Callable[[Any], int] | None
 
-    def run(self, resident: object, items: list[Any]) -> list[Any]:
+    def run(self, resident: object, items: list[Any], keywords: Mapping[str, Any]) -> list[Any]:
         """Calls the method on a batch, and checks that it gives one result for each item."""
-        count, results = len(items), self.function(resident, items)
+        count, results = len(items), self.function(resident, items, **keywords)
         name = self.function.__qualname__
+        if isinstance(results, GeneratorType) and results.gi_code.co_name != "<genexpr>":
+            raise TypeError(f"{name} must return a list, not a generator. {_INSTEAD_OF_YIELDING}")
         if not isinstance(results, Iterable) or isinstance(results, str | bytes | Mapping | Set):
             raise TypeError(f"{name} must return a list with one result for each item, not a {type(results).__name__}")
         results = list(results)
@@ -72,17 +80,22 @@ class BatchedMethod:
         return results
 
 
+OfList = Callable[Concatenate[Self, list[Item], Keywords], Sequence[Result]]
+OfItem = Callable[Concatenate[Self, Item, Keywords], Result]
+
+
 @overload
-def batched(function: Callable[[Self, list[Item]], Sequence[Result]], /) -> Callable[[Self, Item], Result]: ...
+def batched(function: OfList[Self, Item, Keywords, Result], /) -> OfItem[Self, Item, Keywords, Result]: ...
 @overload
 def batched(
     max_batch: int = 32, max_wait: float = 0.0, length: Callable[[Any], int] | None = None
-) -> Callable[[Callable[[Self, list[Item]], Sequence[Result]]], Callable[[Self, Item], Result]]: ...
+) -> Callable[[OfList[Self, Item, Keywords, Result]], OfItem[Self, Item, Keywords, Result]]: ...
 def batched(max_batch: Any = 32, max_wait: float = 0.0, length: Callable[[Any], int] | None = None) -> Any:
     """Lets calls to a resident's method merge. The method takes a list and returns a list of the same length.
 
-    Callers pass one item and get one result. The method must be safe to repeat, as a batch that fails is halved
-    until the bad item fails alone.
+    Callers pass one item and get one result. Keyword arguments reach the method as they are, and calls merge only
+    where those are equal. The method must be safe to repeat, as a batch that fails is halved until the bad item fails
+    alone.
 
     Args:
         max_batch: The most items that the method gets at once.
@@ -95,14 +108,23 @@ def batched(max_batch: Any = 32, max_wait: float = 0.0, length: Callable[[Any], 
     if length is not None and not callable(length):
         raise TypeError(f"length must be a function of one item, not {length!r}")
 
-    def decorate(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(
+                f"@batched needs a plain method, and {function.__qualname__} is a generator. {_INSTEAD_OF_YIELDING}"
+            )
+        if inspect.iscoroutinefunction(function):
             raise TypeError(f"@batched needs a plain method, and {function.__qualname__} is async")
         method = BatchedMethod(function, max_batch, max_wait, length)
 
         @functools.wraps(function)
-        def call_one(self: object, item: Any, /) -> Any:
-            return method.run(self, [item])[0]
+        def call_one(self: object, /, *items: Any, **keywords: Any) -> Any:
+            if len(items) != 1:
+                raise TypeError(
+                    f"{function.__qualname__} is @batched, so it takes one item by position, not {len(items)}. Pass "
+                    "whatever a whole batch shares by keyword, and the rest as one tuple"
+                )
+            return method.run(self, list(items), keywords)[0]
 
         call_one.batched = method  # type: ignore[attr-defined]
         return call_one

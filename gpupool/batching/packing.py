@@ -1,8 +1,9 @@
-"""Which calls go in one batch, how a failed batch is halved, and which shapes a device gets to see.
+"""Which calls go in one batch, what follows when a batch fails, and which shapes a device gets to see.
 
 The caller, the coordinator and a worker's own session all pack by these rules. They need no NumPy.
 """
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ T = TypeVar("T")
 _FIRST_BUDGET = 32.0  # cells of padding, until the costs have been measured
 _MEMORY = 0.98  # the share of its weight that a measurement keeps as each later one comes
 _WARM_UP = 4  # batches
+_LEAST_PATIENCE, _MOST_PATIENCE = 16, 1024  # batches that must succeed before a lowered limit is doubled
 
 HELD_BYTES = 256 << 20  # of a map's results that may wait for their turn
 
@@ -67,6 +69,38 @@ class ResultSize:
         self.most_held = int(HELD_BYTES / self._bytes)
 
 
+class RowLimit:
+    """The most rows that one method's batches may have, where larger ones have failed for their size.
+
+    The cause may pass, as when another program frees a GPU's memory. So the limit doubles after a run of successes,
+    which must be longer each time that doubling turns out to be too soon.
+    """
+
+    def __init__(self) -> None:
+        self.rows = self._lowest = sys.maxsize
+        self._patience = _LEAST_PATIENCE
+        self._successes_left = 0  # until the limit doubles
+
+    def lower(self, failed_rows: int, error: str) -> str | None:
+        """Notes a batch that failed although its halves succeeded. Gives a warning if the limit is lower than ever."""
+        rows = (failed_rows + 1) // 2
+        if rows < self.rows:
+            self.rows, self._successes_left = rows, self._patience
+            self._patience = min(2 * self._patience, _MOST_PATIENCE)
+        if rows >= self._lowest:
+            return None
+        self._lowest = rows
+        return (
+            f"{failed_rows} rows failed as one batch but not in halves, so batches have at most {rows} for now: {error}"
+        )
+
+    def note_success(self) -> None:
+        if self.rows < sys.maxsize:
+            self._successes_left -= 1
+            if not self._successes_left:
+                self.rows, self._successes_left = min(2 * self.rows, sys.maxsize), _LEAST_PATIENCE
+
+
 def pack(keys: Sequence[BatchKey], anchor: int, room: int, padding_budget: float, floor: int = 0) -> tuple[int, int]:
     """The range of `keys` that makes a batch with `keys[anchor]`. They are sorted by length.
 
@@ -112,7 +146,7 @@ def size_of(keys: Sequence[BatchKey]) -> BatchSize:
 
 
 def halves(batch: list[T]) -> tuple[list[T], list[T]]:
-    """Halves a batch that failed. Whoever made it tries each half, and so on until the bad call fails alone."""
+    """Halves a batch that failed. Each half is tried, and so on until the bad call fails alone."""
     return batch[: len(batch) // 2], batch[len(batch) // 2 :]
 
 

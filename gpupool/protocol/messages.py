@@ -57,10 +57,6 @@ class Failure(Record):
     cause: bytes | None = None  # a packed exception; for "raised", the error itself
 
 
-# A batch that fails in one of these ways is tried again in halves, as only one of its calls may be bad.
-HALVED_AFTER = ("raised", "lost", "timeout")
-
-
 def overloaded(max_pending: int) -> Failure:
     return Failure(
         "overloaded",
@@ -690,7 +686,7 @@ class Finished(Record):
     retire: str | None = None  # why the worker takes no more calls, if so
     device_error: Failure | None = None  # what the unfinished item raised as it broke the device
     opened_stream: bool = False  # the call returned a generator, which stays in this worker
-    batch_raised: bool = False  # the batch has no outcome, and whoever made it must halve it
+    batch_raised: str | None = None  # the text of an error that has left a whole batch with no outcome
     runs: int = 0  # how many items it began; a batch is one
     run_seconds: float = 0.0  # spent on those items in the model or the user's code
     copy_seconds: float = 0.0  # spent reading their arguments and writing their results

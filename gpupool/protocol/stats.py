@@ -100,6 +100,7 @@ class BatchStats:
     sizes: dict[int, int]  # how many batches have had each number of rows
     padding_share: float  # the share of their cells that was padding
     failed_checks: int  # residents that failed a check after they had given merged or padded answers
+    too_large: int  # batches that failed although their halves succeeded
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from gpupool.description import Description
 from gpupool.protocol import messages as m
 from gpupool.protocol.journal import Page, Phase
 from gpupool.reentry import start_thread
-from gpupool.values.exceptions import pack_exception
+from gpupool.values.exceptions import failure_from, pack_exception
 from gpupool.values.payloads import Merged, is_feed
 from gpupool.worker.health import Health, broke_device
 from gpupool.worker.mailbox import Inbox, Outbox
@@ -363,7 +363,7 @@ class Pipeline:
         # An error that broke the device is always the last of its dispatch, and travels in the report.
         if error is not None and not (dispatch.report.device_error and dispatch.finished == dispatch.begun):
             if run.is_batch:
-                dispatch.report.batch_raised = True
+                dispatch.report.batch_raised = failure_from("raised", error).message
             else:
                 dispatch.used = dispatch.page.record(*transfer.encode_error(pack_exception(error, origin), run.ticket))
         self._report_if_finished(dispatch)

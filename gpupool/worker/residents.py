@@ -9,8 +9,7 @@ from functools import cached_property
 from types import CoroutineType, FunctionType, MethodDescriptorType
 from typing import Any, NamedTuple, cast
 
-import cloudpickle
-
+from gpupool.batching.methods import pickle_length
 from gpupool.batching.options import batched_method
 from gpupool.context import WorkerContext
 from gpupool.description import Batchable, Description, Manual
@@ -285,7 +284,7 @@ def _describe(resident: object) -> Description:
     batchable = {
         "" if name == "__call__" else name: Batchable(
             BatchLimits(int(method.max_batch), float(method.max_wait)),
-            length=None if method.length is None else cloudpickle.dumps(method.length),
+            length=pickle_length(method.length),
         )
         for name, member in members.items()
         if (method := batched_method(member))

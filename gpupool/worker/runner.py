@@ -9,10 +9,10 @@ from msgspec import DecodeError
 
 from gpupool.batching.options import batched_method
 from gpupool.protocol.journal import Page, Phase
-from gpupool.protocol.messages import LOAN_SLICE, CallKind, Finished, Part, Run, pack
+from gpupool.protocol.messages import LOAN_SLICE, CallKind, Finished, Part, Run, Target, pack
 from gpupool.values import payloads
 from gpupool.values.attributes import read_attribute
-from gpupool.values.exceptions import pack_exception
+from gpupool.values.exceptions import failure_from, pack_exception
 from gpupool.values.payloads import SCALARS
 from gpupool.worker.health import Health, broke_device
 from gpupool.worker.namespace import Namespace
@@ -23,6 +23,7 @@ from gpupool.worker.streams import GENERATORS, Streams, drain
 from gpupool.worker.transfer import BYTE_SLICE, Transfer, read_items
 
 _MOST_CONSTANTS = 64
+_UNREADY = "the script's definitions could not be read"
 _PREPARING, _RUNNING = int(Phase.PREPARING), int(Phase.RUNNING)
 _OPENED = pack(payloads.Opened())
 
@@ -120,9 +121,9 @@ class Runner:
                     self._prepare(part, task)
             started = monotonic()
             if run.is_batch:
-                has_run = not any(task.error for task in tasks) and self._run_batch(run, page, resident, report)
-                report.batch_raised = not has_run
-                self._health.is_spent(task_ended=has_run)
+                is_unready = any(task.error for task in tasks)
+                report.batch_raised = _UNREADY if is_unready else self._run_batch(run, page, resident, report)
+                self._health.is_spent(task_ended=report.batch_raised is None)
             else:
                 self._run_items(run, page, tasks[0], resident, report)
             report.run_seconds = monotonic() - started - report.copy_seconds
@@ -187,15 +188,15 @@ class Runner:
         report.copy_seconds += monotonic() - started
         return value
 
-    def _run_batch(self, run: Run, page: Page, resident: Any, report: Finished) -> bool:
-        """Runs a batch and records its one outcome. It returns False if the batch raised, and so must be halved."""
+    def _run_batch(self, run: Run, page: Page, resident: Any, report: Finished) -> str | None:
+        """Runs a batch and records its one outcome, or else gives the text of what it raised."""
         page.begin(_RUNNING)
         stages, report.runs, started = stages_of(resident).get(run.target.method), 1, monotonic()
         try:
             calls: Any = self._transfer.decode_batch(run.parts, in_place=stages is not None)
             report.copy_seconds = monotonic() - started
             if stages is None:
-                results = _call_batch(resident, run.target.method, calls)
+                results = _call_batch(resident, run.target, calls)
             else:
                 results = stages.finish(stages.run(stages.prepare(calls), page.restart_clock))
             if self._namespace.switcher is not None:
@@ -208,8 +209,8 @@ class Runner:
         except BaseException as error:
             if broke_device(error):
                 raise _DeviceBroken(error) from None
-            return False
-        return True
+            return failure_from("raised", error).message
+        return None
 
     def _function(self, run: Run, task: Task, resident: Any) -> tuple[Any, bool]:
         """What to call, and whether it may read its arguments in the caller's segment."""
@@ -235,7 +236,10 @@ def _spread(function: Callable[..., Any], call_kind: CallKind, item: Any) -> Any
     return function(*item) if call_kind is CallKind.STAR else function(*item[0], **item[1])
 
 
-def _call_batch(resident: Any, name: str, items: list[Any]) -> list[Any]:
-    method = batched_method(getattr(resident, name or "__call__"))
-    # After a reload it may be a plain method, while callers still send it batches.
-    return method.run(resident, items) if method else [call_method(resident, name, item) for item in items]
+def _call_batch(resident: Any, target: Target, items: list[Any]) -> list[Any]:
+    method, keywords = batched_method(getattr(resident, target.method or "__call__")), {}
+    if target.call_kind is CallKind.FULL:  # each call is `((item,), keywords)`, and their keywords are equal
+        items, keywords = [args[0] for args, _ in items], items[0][1]
+    if method is None:  # after a reload it may be a plain method, while callers still send it batches
+        return [call_method(resident, target.method, item, **keywords) for item in items]
+    return method.run(resident, items, keywords)

@@ -202,7 +202,7 @@ class PretendWorker:
         if twist == "fail":
             job.report.device_error = m.Failure("raised", "the device broke")
         elif twist == "yield" and job.run.is_batch:
-            job.report.batch_raised = True
+            job.report.batch_raised = "an error"
         else:
             items = [item for _, item in step]
             job.page.record(

@@ -346,7 +346,7 @@ class Words:
     @gpupool.batched(max_batch=8, length=len)
     def shout(self, words):
         if self.log:
-            note(self.log, " ".join(words))
+            note(self.log, " ".join(map(str, words)))
         if "crash" in words:
             os._exit(1)
         if "hang" in words:
@@ -375,7 +375,7 @@ class Words:
         ("crash", gpupool.WorkerLost, "exited with status 1"),
         ("hang", gpupool.TaskTimeout, "timeout"),
         ("gpu", RuntimeError, "CUDA failure 700"),
-        (7, TypeError, "int"),
+        (7, AttributeError, "int"),
     ],
 )
 def test_one_bad_item_of_a_method_fails_alone_even_if_it_kills_its_worker(pool, tmp_path, word, kind, message):

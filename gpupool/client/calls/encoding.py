@@ -1,7 +1,6 @@
 """Says what is to be called, where and under which limits, and encodes the arguments for it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from types import EllipsisType
 from typing import Any
 
@@ -10,6 +9,7 @@ from msgspec import Struct, structs
 
 from gpupool import context
 from gpupool.batching.layout import Forms
+from gpupool.batching.methods import Lengths, kind_of_keywords
 from gpupool.batching.packing import Cost
 from gpupool.client.calls.deadlock import watch_for_deadlocks
 from gpupool.client.connection.connection import Connection
@@ -18,10 +18,8 @@ from gpupool.protocol.messages import MAP_PRIORITY, BatchKey, CallKind, Submit, 
 from gpupool.values import payloads
 from gpupool.values.constants import constant_preludes
 from gpupool.values.payloads import Outline
-from gpupool.values.pickling import Pickled, Pickler, unpickle
+from gpupool.values.pickling import Pickled, Pickler
 from gpupool.values.script import Definitions
-
-_MAX_LENGTH = 1 << 40
 
 
 class Batcher:
@@ -30,18 +28,14 @@ class Batcher:
     def __init__(self, described: Batchable) -> None:
         self.described = described
         self.forms = None if described.layout is None else Forms(described.layout)  # a session's
+        self._lengths = Lengths(described.length)
         self.cost = Cost()  # of the batches that this process's maps have made
-
-    @cached_property
-    def _length(self) -> Callable[[Any], int] | None:
-        return None if self.described.length is None else unpickle(Pickled(self.described.length, ()))
 
     def key(self, call_kind: CallKind, item: Any, outline: Outline | None) -> BatchKey | None:
         """Gives None for a call that must run alone. So a malformed one is never merged, and gets its own error."""
         try:
             if self.forms is None:
-                length = 1 if self._length is None else int(self._length(item))
-                return BatchKey(0, 1, min(max(length, 1), _MAX_LENGTH)) if call_kind is CallKind.ONE else None
+                return self._method_key(call_kind, item)
             names, feed = item
             if outline is None:
                 if call_kind is not CallKind.STAR or isinstance(names, str) or not isinstance(feed, Mapping):
@@ -51,6 +45,12 @@ class Batcher:
         except Exception:
             return None
         return None if form is None else form.key
+
+    def _method_key(self, call_kind: CallKind, item: Any) -> BatchKey | None:
+        if call_kind is CallKind.STAR:
+            return None
+        (item,), keywords = item if call_kind is CallKind.FULL else ((item,), None)
+        return BatchKey(kind_of_keywords(keywords) if keywords else 0, 1, self._lengths.of(item))
 
 
 def arrange_run(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], Mapping[str, Any]]:

@@ -4,8 +4,7 @@ It reads a window of items, sorts and packs them, and sends each batch as one it
 feeds are merged straight into the segment. So the coordinator and the worker do nothing for each item.
 
 - The larger a window, the closer the lengths in each of its batches.
-- A batch that fails is halved here, until the bad item fails alone.
-- A batch that would hold live calls up comes back unrun. Its items go singly, for the pool to make short batches.
+- A batch comes back if it fails, is too large or would hold live calls up. Its items go singly, for the pool to merge.
 - A window that would not fill one batch goes as single calls, which can still meet other callers' calls.
 """
 
@@ -20,13 +19,13 @@ from numpy.typing import NDArray
 
 from gpupool.batching import packing
 from gpupool.batching.layout import Forms
-from gpupool.batching.merging import merge, totals_of
+from gpupool.batching.merging import merge
 from gpupool.client.calls.encoding import Encoder, Work
-from gpupool.client.connection.replies import Outcome, is_error
+from gpupool.client.connection.replies import is_error
 from gpupool.client.maps.flow import MOST_SENT_BYTES, SENT_BYTES, Flow, Parcel
 from gpupool.client.maps.inputs import Entry, Input
 from gpupool.client.maps.owner import Map
-from gpupool.protocol.messages import HALVED_AFTER, BatchSize, CallKind, Failure, Submit
+from gpupool.protocol.messages import BatchSize, CallKind, Failure, Submit
 from gpupool.values import payloads
 
 _BATCHES_SENT = 8  # for each worker; more would only wait, and take memory
@@ -88,7 +87,7 @@ class Batches:
         self._rows = self._bytes = 0  # of that window
         self._due = 0.0  # when it has been held long enough
         self._batches: deque[Parcel] = deque()  # in the order in which the reader needs them
-        self._urgent: deque[Parcel] = deque()  # single items, which others may be waiting to merge with, and halves
+        self._urgent: deque[Parcel] = deque()  # single items, which others may be waiting to merge with
         self._batches_sent = 0
 
     def add(self, entry: Entry) -> None:
@@ -156,7 +155,7 @@ class Batches:
         if len(batch) == 1:
             (entry,) = batch
             items = entry.payloads or [self._encoder.item((self._output_names, entry.feed), slots)[0]]
-            request = self._encoder.request(call, items, [], None if parcel.is_suspect else entry.key)
+            request = self._encoder.request(call, items, [], entry.key)
         else:
             if self._forms is None:
                 payload = payloads.encode_several([entry.payloads[0] for entry in batch], self._segment, slots)
@@ -176,7 +175,8 @@ class Batches:
             return array
 
         sizes = [entry.form.sizes for entry in batch if entry.form]
-        feed = merge(forms.layout, [entry.feed for entry in batch], sizes, totals_of(sizes), reserve)
+        totals = forms.layout.totals(sizes, may_pad=forms.layout.can_pad(self._output_names))
+        feed = merge(forms.layout, [entry.feed for entry in batch], sizes, totals, reserve)
         arrays: list[Any] = [stored.get(id(array), array) for array in feed.values()]
         merged = payloads.Merged(arrays, forms.layout.axes_of(feed), sizes, list(feed), self._output_names)
         return payloads.encode_merged(merged, self._segment, slots)
@@ -187,7 +187,8 @@ class Batches:
             self._batches_sent -= 1
             if seconds:
                 self._cost.observe(_size_of(batch).cells, seconds)
-            if self._sends_again(batch, outcome):
+            if isinstance(outcome, Failure) and outcome.kind == "too long":
+                self._urgent += (Parcel([entry]) for entry in batch)
                 return False
             outcomes = [outcome] * len(batch) if is_error(outcome) else outcome
         share = size // len(batch)
@@ -196,15 +197,6 @@ class Batches:
             self._resize_window()
         for entry, each in zip(batch, outcomes, strict=True):
             self._flow.answer(entry.position, [each], share)
-        return True
-
-    def _sends_again(self, batch: list[Entry], outcome: Outcome) -> bool:
-        if isinstance(outcome, Failure) and outcome.kind == "too long":
-            self._urgent += (Parcel([entry]) for entry in batch)
-        elif is_error(outcome) and (not isinstance(outcome, Failure) or outcome.kind in HALVED_AFTER):
-            self._urgent += (Parcel(half, is_suspect=True) for half in packing.halves(batch))
-        else:
-            return False
         return True
 
     def _resize_window(self) -> None:

@@ -23,7 +23,12 @@ def _with_older(new: PoolStats, old: PoolStats) -> PoolStats:
         residents=[name for name in old.residents if name not in new.residents] + new.residents,
         latency={rank: max(new.latency.get(rank, 0), old.latency.get(rank, 0)) for rank in new.latency | old.latency},
         batches=BatchStats(
-            count, mean_rows_of(sizes), sizes, padding, new.batches.failed_checks + old.batches.failed_checks
+            count,
+            mean_rows_of(sizes),
+            sizes,
+            padding,
+            new.batches.failed_checks + old.batches.failed_checks,
+            new.batches.too_large + old.batches.too_large,
         ),
         by_resident=old.by_resident | new.by_resident | both,
         failed_residents=old.failed_residents | new.failed_residents,

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpupool.batching.packing import Cost, halves, pack
+from gpupool.batching.packing import Cost, RowLimit, halves, pack
 from gpupool.coordinator.core.gathering import Gathering
 from gpupool.coordinator.core.state import OpenCall, Piece, PoolState, Send, Worker
-from gpupool.protocol.messages import MERGING, BatchKey, BatchLimits, Target, Verdict
+from gpupool.protocol.messages import MERGING, BatchKey, BatchLimits, Failure, Target, Verdict
 
 _MOST_IN_GROUP = 4096  # later calls begin another group, as a change to a sorted list takes longer the longer it is
 _SHORT_SECONDS = 0.01  # the time that a short batch aims at
@@ -67,6 +67,7 @@ class Timings(NamedTuple):
 
     cost: Cost
     speed: Speed
+    limit: RowLimit
     gatherings: defaultdict[int | None, Gathering]  # by the seat that calls are pinned to, if any
 
 
@@ -85,7 +86,7 @@ class Findings:
     def timings(self, target: Target) -> Timings:
         methods = self._timings.setdefault(target.resident, {})
         if target.method not in methods:
-            methods[target.method] = Timings(Cost(), Speed(), defaultdict(Gathering))
+            methods[target.method] = Timings(Cost(), Speed(), RowLimit(), defaultdict(Gathering))
         return methods[target.method]
 
     def note_verdict(self, worker: Worker, verdict: Verdict, current_generation: int) -> None:
@@ -114,6 +115,14 @@ class Findings:
         self.unbatchable.discard(resident)
 
 
+class FailedBatch(Struct):
+    """A batch that is being tried again in halves. If all its calls succeed in those, its size was to blame."""
+
+    rows: int
+    error: str
+    calls_left: int  # that have yet to succeed in a half
+
+
 class Group(Struct, eq=False):
     """Waiting pieces that can merge with each other."""
 
@@ -121,7 +130,9 @@ class Group(Struct, eq=False):
     limits: BatchLimits
     cost: Cost
     speed: Speed
+    limit: RowLimit
     gathering: Gathering
+    half_of: FailedBatch | None = None
     pieces: list[Piece] = []  # the shortest first, and equals in the order of their arrival
     keys: list[BatchKey] = []  # of those pieces
     order: list[tuple[int, int]] = []  # of those pieces: the length and serial number, to search by
@@ -129,8 +140,12 @@ class Group(Struct, eq=False):
     held: dict[Piece, None] = {}  # those that wait out `max_wait`, the oldest first
 
     @property
+    def most_rows(self) -> int:
+        return min(self.limits.max_batch, self.limit.rows)
+
+    @property
     def is_full(self) -> bool:
-        return self.rows >= self.limits.max_batch
+        return self.rows >= self.most_rows
 
 
 class Batches:
@@ -154,9 +169,9 @@ class Batches:
             group = self._groups.get(name)
             if group is None or len(group.pieces) >= _MOST_IN_GROUP:
                 assert request.batching is not None
-                cost, speed, gatherings = self._findings.timings(target)
+                cost, speed, limit, gatherings = self._findings.timings(target)
                 gathering = gatherings[worker.index if worker else None]
-                group = self._groups[name] = Group(name, request.batching, cost, speed, gathering)
+                group = self._groups[name] = Group(name, request.batching, cost, speed, limit, gathering)
         if not piece.serial and call.map is None:  # it is new, and has a caller that waits for it
             group.gathering.call_arrived(call.arrived)
         piece.group, piece.serial = group, piece.serial or next(self._serials)
@@ -167,10 +182,13 @@ class Batches:
         group.rows += key.rows
         return group
 
-    def is_too_long(self, call: OpenCall) -> bool:
-        """Returns whether a batch that its caller has packed has over twice a short batch's rows."""
-        size, speed = call.request.packed, self._findings.timings(call.request.target).speed
-        return size is not None and size.rows > 2 * speed.most_rows(size.cells // size.rows, size.rows)
+    def is_too_long(self, call: OpenCall, keeps_short: bool) -> bool:
+        """Returns whether a batch that its caller has packed would fail for its size, or is over twice a short one."""
+        size, timings = call.request.packed, self._findings.timings(call.request.target)
+        assert size is not None
+        if size.rows > timings.limit.rows:
+            return True
+        return keeps_short and size.rows > 2 * timings.speed.most_rows(size.cells // size.rows, size.rows)
 
     def remove(self, piece: Piece) -> None:
         position = _position(piece)
@@ -179,7 +197,7 @@ class Batches:
     def take(self, anchor: Piece, idle_workers: int, is_short: bool) -> list[Piece]:
         """Takes the anchor's batch. With several workers idle, each gets a share of what is waiting."""
         group: Group = anchor.group
-        room = min(group.limits.max_batch, math.ceil(group.rows / idle_workers))
+        room = min(group.most_rows, math.ceil(group.rows / idle_workers))
         if is_short:
             room = group.speed.most_rows(anchor.key.length, room)
         return self._cut(group, *pack(group.keys, _position(anchor), room, group.cost.padding_budget))
@@ -193,10 +211,12 @@ class Batches:
         return taken
 
 
-def keep_apart(pieces: list[Piece]) -> None:
+def keep_apart(pieces: list[Piece], failure: Failure) -> None:
     """Gives each half of a failed batch a group of its own, so that it is tried apart from all other calls."""
+    whole, rows = pieces[0].group, sum(piece.key.rows for piece in pieces)
+    failed = FailedBatch(rows, failure.message, len(pieces)) if len(pieces) > 1 else None
     for half in halves(pieces):
-        group = Group(None, pieces[0].group.limits, Cost(), Speed(), Gathering())
+        group = Group(None, whole.limits, Cost(), Speed(), whole.limit, Gathering(), failed)
         group.cost.padding_budget = math.inf  # they have been found fit to travel together
         for piece in half:
             piece.group = group

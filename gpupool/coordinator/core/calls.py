@@ -248,8 +248,7 @@ class Calls:
 
     def fail(self, call: OpenCall, start: int, items: int, failure: m.Failure) -> None:
         """Fails items of a call that are in no queue and no flight."""
-        will_be_sent_again = call.request.packed is not None and failure.kind in (*m.HALVED_AFTER, "too long")
-        if not will_be_sent_again and not call.is_close:
+        if failure.kind != "too long" and not call.is_close:  # or else its items will be sent again
             self.meters.count_failure(call.resident, failure.kind, items * call.weight)
         if not call.caller.gone and not call.is_close:
             failed = m.Failed(call.request.call, call.request.first + start, items, failure)

@@ -15,6 +15,7 @@ The rules that it keeps:
 - A worker that dies with several items under way blames none. Each is a session's, and runs again by itself.
 """
 
+import logging
 import math
 
 from msgspec.structs import replace
@@ -45,8 +46,7 @@ _SLOW_CHUNK = 0.04  # a chunk that has run for this many seconds is broken up
 _BETWEEN_GRACE = 2.0
 _MOST_BESIDE_RUNS = 2  # dispatches that a worker holds beside its runs: one being finished, and one staged
 
-_TOO_LONG = Failure("too long", "live calls are arriving, so the pool will make short batches of these items")
-_BATCH_RAISED = Failure("raised", "a call of this batch raised")
+_TOO_LONG = Failure("too long", "the pool will make batches of these items itself")
 
 
 class Scheduler:
@@ -55,6 +55,7 @@ class Scheduler:
     def __init__(self, pool: PoolState, calls: Calls) -> None:
         self._workers = pool.workers
         self._outbox = pool.outbox
+        self._log = pool.log
         self._startup_timeout = pool.limits.startup_timeout
         self._calls = calls
         self._queue = calls.queue
@@ -127,7 +128,9 @@ class Scheduler:
         elif report.retire:
             self.take_back_all(worker)
 
-        failure = _BATCH_RAISED if report.batch_raised else report.device_error
+        failure = report.device_error if report.batch_raised is None else Failure("raised", report.batch_raised)
+        if call.request.batching is not None and report.runs and failure is None and not report.raised:
+            self._note_success(flight)
         self._settle(worker, flight, failure, now, report.run_seconds)
         if flights:
             flights[0].since = now
@@ -168,7 +171,9 @@ class Scheduler:
                 for piece in pieces:
                     self._calls.deadlines.discard(piece.call)
             if failure is not None and len(pieces) > 1:
-                keep_apart(pieces)
+                keep_apart(pieces, failure)
+            elif failure is not None and flight.call.request.packed is not None:
+                self._blame(first, _TOO_LONG)  # its calls come back singly, and so can be told apart
             elif failure is not None:
                 self._blame(first, failure)
         # The rest of a chunk that has stopped for the size of its results is shared out, so that they come in order.
@@ -203,6 +208,19 @@ class Scheduler:
             if flight.call.resident not in findings.unbatchable:  # or else the worker has run its calls one by one
                 self._calls.meters.count_batch(request, request.packed)
 
+    def _note_success(self, flight: Flight) -> None:
+        """Lowers a method's limit of rows if this batch was the last half of one that failed."""
+        group, target = flight.pieces[0].group, flight.call.request.target
+        limit = self._calls.findings.timings(target).limit
+        if group is None or (failed := group.half_of) is None:
+            limit.note_success()
+            return
+        failed.calls_left -= len(flight.pieces)
+        if not failed.calls_left:
+            self._calls.meters.too_large += 1
+            if warning := limit.lower(failed.rows, failed.error):
+                self._log(logging.WARNING, f"in {target.method or '__call__'}, {warning}")
+
     def _blame(self, piece: Piece, failure: Failure) -> None:
         """Fails the piece's first item, unless it may be tried again."""
         call = piece.call
@@ -212,7 +230,7 @@ class Scheduler:
             piece.start += 1
             piece.attempts = 0
         elif piece.key is not None:
-            keep_apart([piece])  # its retry takes no other call down with it
+            keep_apart([piece], failure)  # its retry takes no other call down with it
 
     # Sending work out
 
@@ -297,7 +315,7 @@ class Scheduler:
         queue = self._queue
         while lane := queue.next_lane(worker):
             call = lane.first().call
-            if call.request.packed is None or not queue.keeps_short(lane, now) or not queue.batches.is_too_long(call):
+            if call.request.packed is None or not queue.batches.is_too_long(call, queue.keeps_short(lane, now)):
                 break
             self._calls.fail_waiting(call, _TOO_LONG)
         return lane

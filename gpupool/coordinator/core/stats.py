@@ -69,6 +69,7 @@ class Meters:
         self.latencies: deque[float] = deque(maxlen=1000)
         self._batch_sizes: Counter[int] = Counter()
         self._cells = self._padding = 0
+        self.too_large = 0  # batches
 
     def count_runs(self, resident: int | None, report: Finished) -> None:
         meter = self.by_resident[resident]
@@ -103,7 +104,7 @@ class Meters:
 
     def read_batches(self, failed_checks: int) -> BatchStats:
         sizes, padding_share = dict(sorted(self._batch_sizes.items())), self._padding / max(self._cells, 1)
-        return BatchStats(sum(sizes.values()), mean_rows_of(sizes), sizes, padding_share, failed_checks)
+        return BatchStats(sum(sizes.values()), mean_rows_of(sizes), sizes, padding_share, failed_checks, self.too_large)
 
     def read_residents(
         self, calls: Iterable[OpenCall], workers: Iterable[Worker], names: Names

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from gpupool import context
 from gpupool.batching import packing
 from gpupool.batching.layout import Forms
 from gpupool.protocol.messages import BatchKey
@@ -22,6 +23,7 @@ class LocalBatches:
         self._max_batch = max_batch
         self._input_types = input_types
         self._cost = packing.Cost()
+        self._limit = packing.RowLimit()
         self._result_size = packing.ResultSize()
 
     def map(self, names: Sequence[str], feeds: Sequence[Mapping[str, Any]]) -> Iterator[Result]:
@@ -54,7 +56,7 @@ class LocalBatches:
                 last = position if held > packing.HELD_BYTES else len(given)
                 batch = [other for other in batch_of.get(position, [position]) if position <= other <= last]
                 started = time.monotonic()
-                ran = self._run(names, [feeds[other] for other in batch])
+                ran = self._run(names, [(feeds[other], keys.get(other)) for other in batch])
                 if position in keys:
                     self._cost.observe(packing.size_of([keys[n] for n in batch]).cells, time.monotonic() - started)
                 longest = next((outputs for outputs in reversed(ran) if isinstance(outputs, list)), [])
@@ -66,13 +68,22 @@ class LocalBatches:
             held -= shares[position]
             yield results.pop(position)
 
-    def _run(self, names: Sequence[str], feeds: list[Mapping[str, Any]]) -> list[Result]:
+    def _run(self, names: Sequence[str], calls: list[tuple[Mapping[str, Any], BatchKey | None]]) -> list[Result]:
         """Runs calls as one batch. If that fails it is halved, until the bad call fails alone."""
-        try:
-            return list(self._runs.answers([(names, feed) for feed in feeds]))
-        except Exception as error:
-            if broke_device(error):
-                raise
-            if len(feeds) == 1:
-                return [error]
-            return [result for half in packing.halves(feeds) for result in self._run(names, half)]
+        rows, failure = sum(key.rows for _, key in calls if key), None
+        if len(calls) == 1 or rows <= self._limit.rows:
+            try:
+                answers = self._runs.answers([(names, feed) for feed, _ in calls])
+                self._limit.note_success()
+                return list(answers)
+            except Exception as error:
+                if broke_device(error):
+                    raise
+                if len(calls) == 1:
+                    return [error]
+                failure = f"{type(error).__name__}: {error}"
+        results = [result for half in packing.halves(calls) for result in self._run(names, half)]
+        is_size_to_blame = rows <= self._limit.rows and not any(isinstance(each, Exception) for each in results)
+        if failure and is_size_to_blame and (warning := self._limit.lower(rows, failure)):
+            context.warn(warning)
+        return results
