@@ -101,6 +101,9 @@ class Claim:
                         self._delete(run, kind)
             self._has_lock = True
             yield
+        except JobError:
+            self.wait_for_lock()  # if the lock was lost, that is the cause
+            raise
         finally:
             self._has_lock = False
             released.set()

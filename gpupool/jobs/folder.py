@@ -81,5 +81,6 @@ class Folder:
         return None
 
     def remove(self, name: str) -> None:
+        self.claim.wait_for_lock()
         with suppress(FileNotFoundError):
             self.location.files.delete_file((self.location / name).path)

@@ -10,6 +10,7 @@ import ast
 import hashlib
 import os
 import sys
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -179,6 +180,8 @@ class FilesRead:
 
     def _add(self, path: str, is_at_load: bool) -> None:
         name, digest = path.removeprefix(self._here), MISSING if _version(path) == MISSING else _digest(path)
+        if digest != MISSING and path in map(os.path.abspath, sys.path) and zipfile.is_zipfile(path):
+            name, digest = f"{name}/", _digest_of_data_in(path)
         earlier = self.digests.get(name, FileDigest(digest, False))
         if earlier.digest != digest:
             raise _files_changed(f"{name} is not what it was")
@@ -232,6 +235,13 @@ def _cached_digest(path: str, version: tuple[int, ...] | None) -> str:
         with suppress(SyntaxError, ValueError):
             return digests.source_digest({"": ast.parse(Path(path).read_bytes())}, 3)
     return file_digest(path)
+
+
+def _digest_of_data_in(program: str) -> str:
+    """A zipped program's modules count as any others do, and building it again changes nothing."""
+    with zipfile.ZipFile(program) as archive:
+        members = [each for each in archive.infolist() if not each.filename.endswith((".py", ".pyc", "/"))]
+    return digests.digest({each.filename: each.CRC for each in members})
 
 
 def _files_changed(how: str) -> JobError:

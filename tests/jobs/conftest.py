@@ -38,7 +38,7 @@ class Job:
         (self.folder / "model.onnx").write_bytes(DOUBLE)
         scripts.write("steps.py", STEPS)
         self.set_count(60)
-        self.model, self.devices = "model.onnx", "cpu"
+        self.model, self.devices, self.address = "model.onnx", "cpu", "out"
         self.has_one_pool = False  # two, as with a GPU
 
     def set_count(self, count):
@@ -46,7 +46,18 @@ class Job:
         self.scripts.write("lines.txt", "".join(f"{number}\n" for number in range(count)))
 
     def start(self, *options, prefix=(), env=None, is_local=True, **popen):
-        command = [*prefix, sys.executable, "-P", "-m", "gpupool", "run", self.model, "lines.txt", "--out", "out"]
+        command = [
+            *prefix,
+            sys.executable,
+            "-P",
+            "-m",
+            "gpupool",
+            "run",
+            self.model,
+            "lines.txt",
+            "--out",
+            self.address,
+        ]
         command += ["--preprocess", "steps:prepare", "--postprocess", "steps:finish"]
         command += [] if self.has_one_pool else ["--processes", "1", *(["--cpu-processes", "2"] if is_local else [])]
         return self.scripts.popen([*command, "--devices", self.devices, *options], env=env, **popen)

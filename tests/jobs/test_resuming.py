@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 import gpupool
 from gpupool.jobs import driver
 from gpupool.jobs.folder import Folder
+from gpupool.jobs.progress import JobSummary
 from tests.jobs.conftest import DOUBLE, ONE_POOL, SMALL
 from tests.support import models
 from tests.support.processes import note, notes, wait_until
@@ -369,17 +370,40 @@ def test_a_job_is_refused_if_safetensors_reads_other_weights_by_a_path_that_is_w
     assert gpupool.read_job("out")["output"].to_pylist() == [0, 2]
 
 
+# In a batch, this model adds 1 to a row opposite a seven. No check sees that until sevens are common.
+SEVENS = models.model_bytes("""g (float[N,1] x) => (float[N,1] y)
+    <int64[1] back = {-1}, int64[1] far = {-9999}, int64[1] rows = {0}, float seven = {7}> {
+    flipped = Slice(x, back, far, rows, back) is_seven = Equal(flipped, seven) extra = Cast<to=1>(is_seven)
+    y = Add(x, extra) }""")
+
+
+def test_a_factory_whose_own_session_fails_a_check_loses_its_rows_and_stops(tmp_path):
+    def make(model=SEVENS):
+        session = gpupool.InferenceSession(model, batching=gpupool.Batching(2))
+        return lambda pair: [y[0].item() for y in session.map([{"x": np.float32([[x]])} for x in pair])]
+
+    pairs = [[1, 1]] * 40 + [[7, 1], [1, 7]] * 300
+    gpupool.run_job(make, pairs, tmp_path, limit=40, **SMALL)
+    for _ in range(2):
+        with pytest.raises(gpupool.JobError, match="a session that the factory builds failed a check"):
+            gpupool.run_job(make, pairs, tmp_path, **SMALL)
+        assert not list(tmp_path.glob("part-*"))
+
+
+def test_a_bottleneck_is_named_only_if_it_took_most_of_the_run(tmp_path):
+    assert gpupool.run_job(DOUBLE, [[1]], tmp_path / "short", **ONE_POOL).bottleneck is None
+    shares = {"pre-processing": 0.7, "the model": 0.2, "post-processing": 0.1}
+    for busy, named in [(9, True), (6, False)]:
+        summary = JobSummary(5, 0, 0, tmp_path, 10, shares, busy=busy)
+        assert (summary.bottleneck == "pre-processing") == ("The bottleneck was pre-" in str(summary)) == named
+
+
 def test_after_a_failed_check_every_merged_row_is_made_again_across_shards_and_a_kill(tmp_path, monkeypatch):
-    """In a batch, this model adds 1 to a row opposite a seven. No check sees that until sevens are common."""
-    model = models.model_bytes("""g (float[N,1] x) => (float[N,1] y)
-        <int64[1] back = {-1}, int64[1] far = {-9999}, int64[1] rows = {0}, float seven = {7}> {
-        flipped = Slice(x, back, far, rows, back) is_seven = Equal(flipped, seven) extra = Cast<to=1>(is_seven)
-        y = Add(x, extra) }""")
     numbers = [1] * 61 + [7] + [1] * 20 + [7, 7, 1, 1, 1, 1, 7, 7] * 200
     right = [[number + (number == 7)] for number in numbers]
 
     def run(shard, **options):
-        return gpupool.run_job(model, numbers, tmp_path, batch=2, shard=(shard, 2), **options, **ONE_POOL)
+        return gpupool.run_job(SEVENS, numbers, tmp_path, batch=2, shard=(shard, 2), **options, **ONE_POOL)
 
     def killed_after_one(folder, name):
         remove(folder, name)

@@ -1,0 +1,174 @@
+"""A job refuses to resume after a change to what decides its rows, and only then."""
+
+import json
+import os
+import sys
+import textwrap
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import gpupool
+from gpupool.digests import Format3Hasher
+from gpupool.jobs.parts import Parts
+from tests.jobs.conftest import DOUBLE, ONE_POOL, SMALL
+from tests.support import models
+from tests.support.manual import output_of
+
+
+@pytest.fixture
+def here(scripts, monkeypatch):
+    """Writes files in the current directory, from which workers import."""
+    monkeypatch.chdir(scripts.folder)
+    monkeypatch.syspath_prepend(scripts.folder)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # bytecode would hide an edit that is made within a second
+    return scripts.write
+
+
+STEPS = """
+    import functools, importlib, os
+    AT_IMPORT = int(open("at_import.txt").read())
+    OVERRIDE = os.path.exists("override.json")
+    plugin = importlib.import_module("plug" + "in")
+
+    @functools.cache
+    def on_first_use():
+        return int(open("on_first_use.txt").read())
+
+    def prepare(item):
+        import package
+        return {"x": [AT_IMPORT, on_first_use(), package.SCALE, plugin.SCALE]}
+    """
+
+
+@pytest.mark.parametrize("pools", [ONE_POOL, SMALL], ids=["one pool", "two pools"])
+def test_whatever_the_steps_read_or_import_counts(here, pools):
+    def run(**options):
+        return gpupool.run_job(DOUBLE, range(8), "out", preprocess="package.steps:prepare", **options, **pools)
+
+    files = {
+        "at_import.txt": "1",
+        "on_first_use.txt": "1",
+        "package/__init__.py": "SCALE = 1",
+        "plugin.py": "SCALE = 1",
+    }
+    for name, text in {**files, "package/steps.py": STEPS}.items():
+        here(name, text)
+    run(limit=4)
+    for name, text in {**files, "override.json": "1"}.items():
+        here(name, text.replace("1", "2"))
+        with pytest.raises(gpupool.JobError, match=f"{name} is not what it was|different preprocess"):
+            run()
+        here(name, f"{text}  # a comment" if name.endswith(".py") else text)
+    os.remove("override.json")
+    for name in files:
+        os.chown(name, -1, os.stat(name).st_gid)
+    assert run().written == 4
+    assert gpupool.read_job("out")["y"].to_pylist() == [[2, 2, 2, 2]] * 8
+
+
+def test_weights_are_on_record_before_the_first_row_that_came_from_them(here):
+    source = """
+        import json, os
+        def make():
+            def run(item):
+                if item == 150:
+                    open(os.path.join("late", "head.joblib")).read()
+                return item
+            return run
+        """
+    here("late/head.joblib", "1"), here("lazy.py", source)
+
+    seen = []
+    with pytest.MonkeyPatch.context() as patch:
+        add = Parts.add
+
+        def watched(parts, row_set, reject):
+            if 150 in row_set.ledger[0]:
+                seen.append(json.loads(Path("out/_manifest.json").read_text())["weights"])
+            return add(parts, row_set, reject)
+
+        patch.setattr(Parts, "add", watched)
+        gpupool.run_job("lazy:make", range(300), "out", limit=200, **SMALL)
+    assert "late/head.joblib" in seen[0]
+    here("late/head.joblib", "2")
+    with pytest.raises(gpupool.JobError, match=r"head\.joblib is not what it was"):
+        gpupool.run_job("lazy:make", range(300), "out", **SMALL)
+
+
+def test_a_file_that_every_call_reads_may_not_change_in_mid_run(here):
+    def items():
+        for number in range(100_000):
+            if list(Path("out").glob("part-*")):
+                here("scale.txt", "22")
+            yield number
+
+    here("scale.txt", "1")
+    here("rereading.py", "import time\ndef make(): return lambda _: time.sleep(0.001) or open('scale.txt').read()")
+    with pytest.raises(gpupool.JobError, match=r"scale\.txt is not what it was"):
+        gpupool.run_job("rereading:make", items(), "out", **SMALL)
+    assert set(gpupool.read_job("out")["output"].to_pylist()) == {"1"}
+
+
+@pytest.mark.parametrize("path", ["row['path']", "f\"images/{row['id']}.txt\""])
+def test_a_file_that_is_named_after_an_item_may_be_mended(here, path):
+    here("opening.py", f"def prepare(row): return {{'x': [int(open({path}).read())]}}")
+    rows = [{"id": n, "path": str(here(f"images/{n}.txt", "corrupt" if n == 2 else "1"))} for n in range(4)]
+    assert gpupool.run_job(DOUBLE, rows, "out", preprocess="opening:prepare", **ONE_POOL).failed == 1
+    here("images/2.txt", "3")
+    assert gpupool.run_job(DOUBLE, rows, "out", preprocess="opening:prepare", **ONE_POOL).written == 1
+    assert gpupool.read_job("out")["y"].to_pylist() == [[2], [2], [6], [2]]
+
+
+def test_the_order_of_a_dict_counts(tmp_path):
+    def run(classes, **options):
+        return gpupool.run_job(lambda: lambda _: next(iter(classes)), range(4), tmp_path, **options, **SMALL)
+
+    run({"cat": 0, "dog": 0}, limit=2)
+    with pytest.raises(gpupool.JobError, match=r"different model.*each dict's order"):
+        run({"dog": 0, "cat": 0})
+    assert run({"cat": 0, "dog": 0}).written == 2
+
+
+def test_format_3s_digest_of_a_value_never_changes():
+    assert Format3Hasher().hexdigest({"b": {2, 1}, "a": [Path("x"), 0.5]}) == "090c0a313b505b724dbc88fe80a19b09"
+
+
+def test_the_order_of_a_tables_columns_counts(tmp_path):
+    def run(text):
+        (tmp_path / "a.csv").write_text(text)
+        return gpupool.run_job(models.identity("float[N,2]"), tmp_path / "a.csv", tmp_path / "out", **ONE_POOL)
+
+    run("id,a,b\nx,1,2\n")
+    with pytest.raises(gpupool.JobError, match="different order of columns"):
+        run("id,b,a\nx,2,1\ny,4,3\n")
+    run("a,b,id\n1,2,x\n3,4,y\n")
+    assert gpupool.read_job(tmp_path / "out")["y"].to_pylist() == [[1, 2], [3, 4]]
+
+
+ZIPPED_STEPS = """
+    from importlib.resources import files
+    from . import SCALE
+    def make():
+        offset = int(files("app").joinpath("offset.txt").read_text())
+        return lambda item: item * SCALE + offset
+    """
+
+
+def test_a_program_in_a_zip_file_runs_a_job_and_its_code_counts(scripts):
+    def run(limit, scale, comment="", offset="0"):
+        with zipfile.ZipFile(scripts.folder / "app.pyz", "w") as archive:
+            archive.writestr("app/__init__.py", f"SCALE = {scale}{comment}")
+            archive.writestr("app/offset.txt", offset)
+            archive.writestr("app/steps.py", textwrap.dedent(ZIPPED_STEPS))
+            main = f"gpupool.run_job(steps.make, range(4), 'out', postprocess=finish, limit={limit}, **{SMALL})"
+            main = f"import gpupool\nfrom app import steps\ndef finish(_, n): return {{'n': n}}\nprint({main}.written)"
+            archive.writestr("__main__.py", main)
+        return scripts.popen([sys.executable, "app.pyz"])
+
+    assert output_of(run(2, scale=3)) == ["2"]
+    assert "different model" in run(None, scale=4).communicate()[1]
+    assert "app.pyz/ is not what it was" in run(None, scale=3, offset="1").communicate()[1]
+    assert output_of(run(None, scale=3, comment="  # built again")) == ["2"]
+    assert gpupool.read_job(scripts.folder / "out")["n"].to_pylist() == [0, 3, 6, 9]
