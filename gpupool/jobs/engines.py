@@ -116,7 +116,8 @@ class _LocalEngine:
         self._model = model
         # A session's model has its fingerprint, and what else it names, such as a cache, changes no row.
         self._readers = self._pools if plan.is_factory else [cpus]
-        self._ignored = set() if plan.is_factory else {source.owner for source in cpus._files_read()} - {MODULES, CALLS}
+        own = () if plan.is_factory else models._files_read()
+        self._ignored = {source.path for source in own if source.owner not in (MODULES, CALLS)}
         self._steps = cpus.load(make_steps, plan, model, self._is_merged)
         self._workers = len(cpus.stats().workers)
 
@@ -147,7 +148,7 @@ class _LocalEngine:
             identity.require_same_files(self._files.digests)
         self._last_seen = workers
         items = (item for block in running for bundle in block for item in self._plan.labels.values(bundle))
-        self._files.add({each for each in read if each[0].owner not in self._ignored}, items, is_at_load=result is None)
+        self._files.add({each for each in read if each[0].path not in self._ignored}, items, is_at_load=result is None)
         return Inspection(has_failed_check, self._files.digests)
 
 

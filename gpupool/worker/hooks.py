@@ -200,8 +200,20 @@ def _watch_safetensors(safetensors: Any, watcher: FileWatcher) -> None:
         safetensors.safe_open.__init__ = note_file
 
 
+def _watch_tokenizers(tokenizers: Any, watcher: FileWatcher) -> None:
+    def from_file(path: Any) -> Any:
+        if found := _absolute(path):
+            watcher.reading(found, "file", sys._getframe(1))
+        return plain(path)
+
+    with suppress(AttributeError, TypeError):  # as above
+        plain = tokenizers.Tokenizer.from_file
+        tokenizers.Tokenizer.from_file = staticmethod(from_file)
+
+
 # These libraries open their files in native code, and so need wrappers of their own.
 _LIBRARIES: dict[str, Callable[..., None]] = {
     "onnxruntime": _watch_onnxruntime,
     "safetensors": _watch_safetensors,
+    "tokenizers": _watch_tokenizers,
 }

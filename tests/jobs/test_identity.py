@@ -68,6 +68,23 @@ def test_whatever_the_steps_read_or_import_counts(here, pools):
     assert gpupool.read_job("out")["y"].to_pylist() == [[2, 2, 2, 2]] * 8
 
 
+def test_a_tokenizers_file_counts_though_native_code_reads_it(here):
+    def run(word_id, **options):
+        model = {"type": "WordLevel", "vocab": {"word": word_id}, "unk_token": "word"}
+        here("tokenizer.json", json.dumps({"version": "1.0", "added_tokens": [], "model": model}))
+        return gpupool.run_job(DOUBLE, ["word"] * 2, "out", preprocess="words:prepare", **options, **ONE_POOL)
+
+    source = """
+        from tokenizers import Tokenizer
+        tokenizer = Tokenizer.from_file("tokenizer.json")
+        def prepare(text): return {"x": [len(text)]}
+        """
+    here("words.py", source)
+    run(0, limit=1)
+    with pytest.raises(gpupool.JobError, match=r"tokenizer\.json is not what it was"):
+        run(1)
+
+
 def test_weights_are_on_record_before_the_first_row_that_came_from_them(here):
     source = """
         import json, os

@@ -383,7 +383,7 @@ def test_a_factory_whose_own_session_fails_a_check_loses_its_rows_and_stops(tmp_
         return lambda pair: [y[0].item() for y in session.map([{"x": np.float32([[x]])} for x in pair])]
 
     pairs = [[1, 1]] * 40 + [[7, 1], [1, 7]] * 300
-    gpupool.run_job(make, pairs, tmp_path, limit=40, **SMALL)
+    gpupool.run_job(make, pairs, tmp_path, limit=10, **SMALL)
     for _ in range(2):
         with pytest.raises(gpupool.JobError, match="a session that the factory builds failed a check"):
             gpupool.run_job(make, pairs, tmp_path, **SMALL)

@@ -61,17 +61,21 @@ def test_a_folder_that_cannot_be_written_is_refused_before_the_model_loads(job, 
 
 
 def test_a_folder_of_over_a_thousand_parts_resumes_and_each_is_read_once(job, store):
-    """It is begun on a disk, and copied to the bucket with a part for each item."""
+    """It is begun on a disk, and copied to the bucket with a part for each item.
+
+    It lies directly below the bucket, as this version of the server gets the pages of a deeper listing wrong.
+    """
     job.set_count(1100)
-    address, job.address = job.address, "out"
+    address, job.address = store.address(""), "out"
     assert job.run("--limit", "1050")[0] == 0
     folder, job.address = Folder(locate(job.out)), address
     row_sets = [parts._read(folder, name) for name in folder.parts()]
     singles = [row_set.take([place]) for row_set in row_sets for place in range(len(row_set))]
-    store.write_all({f"out/part-{n:012}-0.parquet": single.to_parquet(3) for n, single in enumerate(singles)})
-    store.write_all({f"out/{name}": (job.out / name).read_bytes() for name in ("_manifest.json", "_schema")})
+    store.write_all({f"part-{n:012}-0.parquet": single.to_parquet(3) for n, single in enumerate(singles)})
+    store.write_all({name: (job.out / name).read_bytes() for name in ("_manifest.json", "_schema")})
     assert "Wrote 50 items" in job.run()[1]
     assert sum(line.startswith("GET") and "/part-" in line for line in store.relay.requests) == 1050
+    assert any("continuation-token" in line for line in store.relay.requests)
     assert gpupool.read_job(address)["key"].to_pylist() == list(map(str, range(1100)))
 
 
