@@ -3,7 +3,6 @@
 import ast
 import inspect
 import re
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
@@ -13,8 +12,6 @@ from gpupool.model.interface import Signature
 from gpupool.protocol.messages import BatchLimits
 from gpupool.values.exceptions import printable
 
-# The methods of a PyTorch module that change how it computes, and return it. `train` often means something else.
-_TORCH_MODES = ("eval", "to", "cuda", "cpu", "half", "bfloat16", "float", "double", "requires_grad_")
 _LONGEST_DEFAULT = 200  # characters of a default value that a signature shows
 
 
@@ -57,24 +54,20 @@ class Manual:
     # The name, kind, default and annotation of each, with "" for none. None where the signature is unknown.
     parameters: list[tuple[str, int, str, str]] | None = None
     returns: str = ""
-    is_generator: bool = False
-    sets_mode: bool = False  # it is one of `_TORCH_MODES`, so a call must reach every worker
 
     @classmethod
     def of(cls, method: Any) -> "Manual":
         doc = inspect.getdoc(method)
         doc = doc and printable(doc)
-        is_generator = inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)
-        brief = cls(is_generator=is_generator, sets_mode=_sets_mode(method))
         try:
             signature = inspect.signature(method)
             parameters = [
                 (each.name, int(each.kind), _default_text(each.default), _annotation_text(each.annotation))
                 for each in signature.parameters.values()
             ]
-            return replace(brief, doc=doc, parameters=parameters, returns=_annotation_text(signature.return_annotation))
+            return cls(doc, parameters, _annotation_text(signature.return_annotation))
         except Exception:  # a built-in that has no signature, or a default whose `repr` fails
-            return replace(brief, doc=doc)
+            return cls(doc)
 
     def signature(self) -> inspect.Signature:
         empty = inspect.Parameter.empty
@@ -87,12 +80,6 @@ class Manual:
             for name, kind, default, annotation in self.parameters
         ]
         return inspect.Signature(parameters, return_annotation=_Shown(self.returns) if self.returns else empty)
-
-
-def _sets_mode(method: Any) -> bool:
-    module = getattr(sys.modules.get("torch.nn"), "Module", None)
-    is_modules = module is not None and inspect.ismethod(method) and isinstance(method.__self__, module)
-    return is_modules and getattr(method, "__name__", None) in _TORCH_MODES
 
 
 def _annotation_text(annotation: object) -> str:
@@ -125,8 +112,9 @@ class Description:
     signature: Signature | None = None  # of an ONNX Runtime session
     batchable: dict[str, Batchable] = field(default_factory=dict)  # by method
     manuals: dict[str, Manual] = field(default_factory=dict)  # by method
+    generators: tuple[str, ...] = ()  # the methods that are generator functions
+    mode_setters: tuple[str, ...] = ()  # the methods whose calls must reach every worker, such as PyTorch's `eval`
 
     def brief(self) -> "Description":
-        """The description without its manuals' text, which would swell each call that passes a handle on."""
-        briefs = {name: replace(each, doc=None, parameters=None, returns="") for name, each in self.manuals.items()}
-        return replace(self, manuals={name: brief for name, brief in briefs.items() if brief != Manual()})
+        """The description without its manuals, which would swell each call that passes a handle on."""
+        return replace(self, manuals={})

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import inspect
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -31,6 +32,7 @@ from gpupool.protocol.messages import (
     pack,
 )
 from gpupool.values.exceptions import failure_from
+from gpupool.values.payloads import Itself
 from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.recipes import read_recipe
 from gpupool.worker.health import broke_device
@@ -43,6 +45,8 @@ from gpupool.worker.streams import GENERATORS, complete, drain
 from gpupool.worker.transfer import pickle_result
 from gpupool.worker.variables import Environment
 
+# A PyTorch module's methods that change how it computes. `train` is left out, as it often means something else.
+_TORCH_MODE_SETTERS = ("eval", "to", "cuda", "cpu", "half", "bfloat16", "float", "double", "requires_grad_")
 _MOST_MANUAL_BYTES = 32 << 10
 _BINDABLE = (FunctionType, MethodDescriptorType, classmethod, staticmethod)  # binding these runs no code of the user's
 
@@ -111,7 +115,7 @@ class LocalResidents:
                 raise
             return Updated(failure=failure_from("raised", error), is_half_done=True, broke_device=broke_device(error))
         try:
-            stream, buffers = (b"", ()) if result is resident else pickle_result(order.origin, result)
+            stream, buffers = (b"", ()) if type(result) is Itself else pickle_result(order.origin, result)
             return Updated(pack(Returned(stream, [bytearray(each.raw()) for each in buffers])), needs=needs)
         except BaseException as error:  # the broadcast holds, so this is only its result, and no failure
             return Updated(pack(failure_from("raised", error)), needs=needs)
@@ -240,7 +244,10 @@ class LocalResidents:
 def call_method(resident: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a method, or for "" the resident itself. An `async def` method is run to its end."""
     result = (getattr(resident, method) if method else resident)(*args, **kwargs)
-    return complete(result) if type(result) is CoroutineType else result
+    if type(result) is CoroutineType:
+        result = complete(result)
+    # A string or an array that happens to return itself, as from `strip`, is still a value.
+    return Itself() if result is resident and type(result).__module__ not in ("builtins", "numpy") else result
 
 
 def _would_refuse(method: Any, call: _MethodCall) -> bool:
@@ -289,7 +296,17 @@ def _describe(resident: object) -> Description:
         for name, member in members.items()
         if (method := batched_method(member))
     }
-    return Description(type(resident).__qualname__, methods, None, batchable, manuals)
+    generators = tuple(name for name, member in members.items() if _is_generator(member))
+    module = getattr(sys.modules.get("torch.nn"), "Module", ())
+    mode_setters = _TORCH_MODE_SETTERS if issubclass(type(resident), module) else ()
+    return Description(type(resident).__qualname__, methods, None, batchable, manuals, generators, mode_setters)
+
+
+def _is_generator(member: Any) -> bool:
+    function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+    if not inspect.isfunction(function):
+        return False
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
 def _manuals(resident: object, members: dict[str, Any]) -> dict[str, Manual]:

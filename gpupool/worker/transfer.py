@@ -88,6 +88,8 @@ class Transfer:
         """The outcome for a result. `recipient` is the calling process, whose own classes need not be sent back."""
         if type(result) in _QUICK_TO_MEASURE and (small := payloads.encode_small(result)):
             return small, 0
+        if type(result) is payloads.Itself:
+            return pack(result), 0
         slots: list[int] = []
         try:
             outcome = payloads.encode(result, partial(pickle_result, recipient), self._segment, slots)

@@ -224,6 +224,18 @@ class Chat:
         return (word for word in audio.split()), "en"
 
 
+def test_a_method_that_returns_its_own_object_returns_the_handle(pool, caplog):
+    chat = pool.load(Chat)
+    with gpupool.pinned(chat) as one:
+        assert one.configure() is one
+    assert gpupool.broadcast(chat.configure) == [chat, chat]
+    assert list(gpupool.imap(chat.configure, range(2))) == [chat, chat]
+    assert pool.load(bytes, b"value").strip() == b"value"
+    assert chat.configure() is gpupool.submit(chat.configure).result() is chat
+    wait_until(lambda: "configure() returned its own object, but ran in only one of 2 workers" in caplog.text)
+    assert list(pool.load(Chat).configure().reply("still here")) == ["still", "here"]
+
+
 def test_a_generator_method_looks_like_one(pool):
     chat = pool.load(Chat)
     for handle in (chat, pickle.loads(pickle.dumps(chat))):

@@ -1,16 +1,20 @@
 """Which thread reads a caller's messages, and what one call costs."""
 
+import asyncio
 import json
 import logging
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import gpupool
+from gpupool.client.connection.backlog import Backlog
+from gpupool.client.connection.connection import Connection
 from tests.support.processes import ROOT, Gate
 
 
@@ -120,6 +124,34 @@ def test_no_log_filter_can_delay_or_kill_callbacks_and_results(trouble, capsys):
         free.set()
         for logger in loggers:
             logger.removeFilter(troublesome)
+
+
+def test_acall_asks_for_a_new_description_off_the_event_loop():
+    ask, askers = Connection.ask, []
+
+    def note_asker(*args):
+        askers.append(threading.get_ident())
+        return ask(*args)
+
+    with gpupool.Pool(1, devices="cpu") as pool:
+        table = pool.load(dict, a=1)
+        assert table.get("a") == 1
+        pool.reload()
+        with mock.patch.object(Connection, "ask", note_asker):
+            assert asyncio.run(gpupool.acall(table.get, "a")) == 1
+    assert askers and threading.get_ident() not in askers
+
+
+def test_a_wait_for_memory_counts_against_the_queue_timeout(tmp_path):
+    gate = Gate(tmp_path)
+    with gpupool.Pool(1, devices="cpu", queue_timeout=1000) as pool:
+        blocker = pool.submit(gate, 1)
+        gate.arrived()
+        pool._link.connection().backlog.headroom = -1
+        with mock.patch.object(Backlog, "wait_for_room", return_value=999.9):
+            assert isinstance(pool.submit(abs, -1).exception(30), gpupool.Overloaded)
+        gate.open()
+        assert blocker.result() == 1
 
 
 COUNT_FRAMES = """

@@ -237,6 +237,7 @@ def test_loaded_weights_keep_to_one_version_though_calls_use_their_file(way, cal
 def test_a_replacement_that_cannot_load_the_new_weights_leaves_the_others_alone(folder, caplog):
     with gpupool.Pool(2, devices="cpu") as pool:
         model = pool.load("library:Model", "resolved")
+        assert model(0) == 1
         victim, other = pids(pool)
         (folder / "v1/weights.pt").write_text("junk")
         os.kill(victim, 9)

@@ -162,3 +162,22 @@ def test_a_django_apps_resident_can_use_its_models(scripts):
         print(gpupool.shared(initializer=django.setup, devices="cpu").apply(shout, [Note(text="hello")]).text)
         """
     assert scripts.run(source, env={"DJANGO_SETTINGS_MODULE": "settings"}) == ["HELLO"]
+
+
+def test_a_pin_and_a_stream_are_refused_after_a_fork_that_ran_no_hooks(scripts):
+    source = """
+        import ctypes, os, gpupool
+
+        with gpupool.Pool(1, devices="cpu") as pool, gpupool.pinned(pool.load(lambda: lambda: (yield 1))) as pinned:
+            stream = pinned()
+            for use in (pinned, stream.__next__):
+                if not (pid := ctypes.PyDLL(None).fork()):
+                    try:
+                        use()
+                    except gpupool.PoolBroken as error:
+                        print("before a fork" in str(error), flush=True)
+                    os._exit(0)
+                os.waitpid(pid, 0)
+            print(*stream)
+        """
+    assert scripts.run(source) == ["True", "True", "1"]

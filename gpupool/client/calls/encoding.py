@@ -90,7 +90,7 @@ class Work(Struct):
     queue_timeout: float | EllipsisType | None = ...  # by default the pool's for a single call, and none for a map
     batcher: Batcher | None = None  # if the method is batched
     takes_feed: bool = False  # it is a session's `run`
-    sets_mode: bool = False  # as in `Manual`
+    sets_mode: bool = False  # it is one of its description's `mode_setters`
     variables: Variables | None = None  # as in `Target`
     request: Submit | None = None  # a single call's `blank_request`, if that is kept
 

@@ -118,7 +118,7 @@ class Method:
     @property
     def __code__(self) -> CodeType:
         """With the next two, this makes a generator method pass `inspect.isgeneratorfunction`."""
-        if not self._manual().is_generator:
+        if self.__name__ not in self._handle.__gpupool__.description.generators:
             raise AttributeError("__code__")
         return _any_generator.__code__
 

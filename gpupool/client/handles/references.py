@@ -11,7 +11,7 @@ from gpupool import context
 from gpupool.client.calls.encoding import Batcher, Work
 from gpupool.client.connection.connection import Connection
 from gpupool.client.connection.link import Link
-from gpupool.description import Description, Manual
+from gpupool.description import Description
 from gpupool.forks import after_fork, notice_children, notice_fork, when_forking
 from gpupool.protocol.messages import ClosePin, Describe, Label, Load, Loaded, Unload, Variables
 from gpupool.reentry import unless_exiting
@@ -84,7 +84,7 @@ class Reference:
             return work
         work = Work(connection, None, None, resident, method, self.pin)
         work.takes_feed = description.signature is not None and method == "run"
-        work.sets_mode = self.pin is None and description.manuals.get(method, Manual()).sets_mode
+        work.sets_mode = self.pin is None and method in description.mode_setters
         if (batchable := description.batchable.get(method)) is not None:
             work.batcher = Batcher(batchable)
         work.request = work.blank_request()
@@ -172,6 +172,7 @@ class PinnedReference(Reference):
         return self.description
 
     def connect(self) -> tuple[Connection, int]:
+        notice_fork()
         return self.connection, self.resident
 
     def reduce(self) -> Any:
