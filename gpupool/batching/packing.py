@@ -3,6 +3,7 @@
 The caller, the coordinator and a worker's own session all pack by these rules. They need no NumPy.
 """
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -14,6 +15,8 @@ T = TypeVar("T")
 _FIRST_BUDGET = 32.0  # cells of padding, until the costs have been measured
 _MEMORY = 0.98  # the share of its weight that a measurement keeps as each later one comes
 _WARM_UP = 4  # batches
+_SHORT_SECONDS = 0.01  # the time that a short batch aims at
+_MOST_WASTE = 4 / 3  # what a row may cost in a short batch, as a multiple of its cost in a full one
 _LEAST_PATIENCE, _MOST_PATIENCE = 16, 1024  # batches that must succeed before a lowered limit is doubled
 
 HELD_BYTES = 256 << 20  # of a map's results that may wait for their turn
@@ -29,6 +32,8 @@ class Cost:
         self._sums = [0.0] * 5  # weighted, of 1, cells, seconds, cells², and cells * seconds
         self._batches = 0
         self._each = 0.0
+        self._is_fitted = False  # the batches have varied enough in size to tell the two costs apart
+        self._least_a_cell = math.inf  # seconds, in any batch
         self.padding_budget = _FIRST_BUDGET  # the cells of padding that cost as much as one more batch
 
     def predict(self, cells: int) -> float:
@@ -36,8 +41,23 @@ class Cost:
         n, x, y, _, _ = self._sums
         return max(y / n + self._each * (cells - x / n), 0) if n else 0
 
+    def short_rows(self, length: int, most: int) -> int:
+        """The rows of a batch that should hold others up only briefly, but must not waste the device.
+
+        Until the line is fitted, all the cost is put down to the cells, and every other batch is doubled to fit it.
+        """
+        fixed, a_row = (self.predict(0), self._each * length) if self._is_fitted else (0, self._least_a_cell * length)
+        if not 0 < a_row < math.inf:
+            return most
+        in_time = (_SHORT_SECONDS - fixed) / a_row
+        dearest_row = _MOST_WASTE * (fixed / most + a_row)
+        not_wasteful = fixed / (dearest_row - a_row)
+        rows = max(int(in_time), 2 ** math.ceil(math.log2(max(not_wasteful, 1))))  # a device rounds rows up as well
+        return min(rows if self._is_fitted or self._batches % 2 else 2 * rows, most)
+
     def observe(self, cells: int, seconds: float) -> None:
         self._batches += 1
+        self._least_a_cell = min(self._least_a_cell, seconds / cells)
         if self._batches <= _WARM_UP:  # a model's first runs are slow, and each worker checks its first batches
             return
         # Noise grows with a batch's time, and would drown `fixed` if the error were not measured as a share of it.
@@ -53,6 +73,7 @@ class Cost:
         if self._batches > _WARM_UP + 8 and spread > (0.05 * x / n) ** 2:
             each = (xy / n - x * y / n**2) / spread
             fixed, self._each = (y - each * x) / n, max(each, 0)
+            self._is_fitted = True
             # Padding grows with the square of a batch's rows, so a row is cheapest when the two costs are equal.
             self.padding_budget = max(fixed / each, 0) if each > 0 else float("inf")
 

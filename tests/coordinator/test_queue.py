@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpupool.coordinator.core.batches import Speed
+from gpupool.batching.packing import Cost
 from gpupool.protocol import messages as m
 from tests.coordinator.simulation import CLOSE, World
 from tests.support.properties import examples
@@ -308,19 +308,19 @@ def test_a_crash_while_a_split_call_is_paused_is_blamed_on_the_call_that_ran():
     [(0.001, 0.03, 1, 1), (0.001, 1e-3, 4, 10), (0.001, 1e-5, 64, 64), (0.2, 0, 64, 64), (0.04, 0.01, 16, 16)],
 )
 def test_short_batches_are_as_short_as_is_not_wasteful(fixed, each, least, most):
-    speed, rows = Speed(), 64
+    cost, rows = Cost(), 64
     for _ in range(40):
-        speed.observe(rows * 100, fixed + each * rows)
-        rows = speed.most_rows(100, 64)
+        cost.observe(rows * 100, fixed + each * rows)
+        rows = cost.short_rows(100, 64)
     assert least <= rows <= most
 
 
 def test_a_machine_that_turns_slow_does_not_pass_for_waste():
-    speed = Speed()
+    cost = Cost()
     for rows in (32, 16, 8):
-        speed.observe(rows * 100, 0.02 * rows)
-    speed.observe(10, 0.007)  # a live call
+        cost.observe(rows * 100, 0.02 * rows)
+    cost.observe(10, 0.007)  # a live call
     for _ in range(40):
-        rows = speed.most_rows(100, 32)
-        speed.observe(rows * 100, 0.05 * rows)
+        rows = cost.short_rows(100, 32)
+        cost.observe(rows * 100, 0.05 * rows)
     assert rows == 1

@@ -19,54 +19,12 @@ from gpupool.coordinator.core.state import OpenCall, Piece, PoolState, Send, Wor
 from gpupool.protocol.messages import MERGING, BatchKey, BatchLimits, Failure, Target, Verdict
 
 _MOST_IN_GROUP = 4096  # later calls begin another group, as a change to a sorted list takes longer the longer it is
-_SHORT_SECONDS = 0.01  # the time that a short batch aims at
-_MOST_WASTE = 4 / 3  # what a cell may cost in a short batch, as a multiple of its cost in a longer one
-_ENOUGH_BATCHES = 3  # of one size, before that size is judged
-_DRIFT = 1.1  # the most that one slow batch raises the estimate for its size
-_SURELY_ENOUGH = 4  # times the quickest batch: the fixed cost of a batch is then at most a quarter of its time
-
-
-class Speed:
-    """Finds how short a method's batches can be made for the sake of higher ranks, without wasting the device."""
-
-    def __init__(self) -> None:
-        # These two go by size, which is the number of bits in a batch's count of cells.
-        self._per_cell: dict[int, float] = {}  # seconds
-        self._batches: dict[int, int] = {}
-        self._quickest = math.inf  # the seconds of the quickest batch of any size
-
-    def observe(self, cells: int, seconds: float) -> None:
-        size, per_cell = cells.bit_length(), max(seconds, 1e-9) / cells
-        # Noise only ever adds time, so a quicker batch counts at once and a slower one by degrees.
-        self._per_cell[size] = min(per_cell, _DRIFT * self._per_cell.get(size, per_cell))
-        self._quickest = min(self._quickest, seconds)
-        self._batches[size] = self._batches.get(size, 0) + 1
-
-    def most_rows(self, length: int, max_batch: int) -> int:
-        """Returns how many rows of this length a short batch has."""
-        if not self._per_cell:
-            return max_batch
-        rows = max(int(_SHORT_SECONDS / (min(self._per_cell.values()) * length)), 1)
-        while rows < max_batch and self._may_be_wasteful(rows * length):
-            rows *= 2
-        return min(rows, max_batch)
-
-    def _may_be_wasteful(self, cells: int) -> bool:
-        """A size is tried before it is judged, and it takes a larger one to show that it is good enough."""
-        size = cells.bit_length()
-        if self._batches.get(size, 0) < _ENOUGH_BATCHES:
-            return False
-        if self._per_cell[size] * cells >= _SURELY_ENOUGH * self._quickest:
-            return False
-        best_larger = min((each for other, each in self._per_cell.items() if other > size), default=0.0)
-        return self._per_cell[size] > _MOST_WASTE * best_larger
 
 
 class Timings(NamedTuple):
     """What the times of one method's batches have shown."""
 
     cost: Cost
-    speed: Speed
     limit: RowLimit
     gatherings: defaultdict[int | None, Gathering]  # by the seat that calls are pinned to, if any
 
@@ -86,7 +44,7 @@ class Findings:
     def timings(self, target: Target) -> Timings:
         methods = self._timings.setdefault(target.resident, {})
         if target.method not in methods:
-            methods[target.method] = Timings(Cost(), Speed(), RowLimit(), defaultdict(Gathering))
+            methods[target.method] = Timings(Cost(), RowLimit(), defaultdict(Gathering))
         return methods[target.method]
 
     def note_verdict(self, worker: Worker, verdict: Verdict, current_generation: int) -> None:
@@ -129,7 +87,6 @@ class Group(Struct, eq=False):
     name: object  # all that they have in common; None for half of a failed batch, which no other call may join
     limits: BatchLimits
     cost: Cost
-    speed: Speed
     limit: RowLimit
     gathering: Gathering
     half_of: FailedBatch | None = None
@@ -169,9 +126,9 @@ class Batches:
             group = self._groups.get(name)
             if group is None or len(group.pieces) >= _MOST_IN_GROUP:
                 assert request.batching is not None
-                cost, speed, limit, gatherings = self._findings.timings(target)
+                cost, limit, gatherings = self._findings.timings(target)
                 gathering = gatherings[worker.index if worker else None]
-                group = self._groups[name] = Group(name, request.batching, cost, speed, limit, gathering)
+                group = self._groups[name] = Group(name, request.batching, cost, limit, gathering)
         if not piece.serial and call.map is None:  # it is new, and has a caller that waits for it
             group.gathering.call_arrived(call.arrived)
         piece.group, piece.serial = group, piece.serial or next(self._serials)
@@ -188,7 +145,7 @@ class Batches:
         assert size is not None
         if size.rows > timings.limit.rows:
             return True
-        return keeps_short and size.rows > 2 * timings.speed.most_rows(size.cells // size.rows, size.rows)
+        return keeps_short and size.rows > 2 * timings.cost.short_rows(size.cells // size.rows, size.rows)
 
     def remove(self, piece: Piece) -> None:
         position = _position(piece)
@@ -199,7 +156,7 @@ class Batches:
         group: Group = anchor.group
         room = min(group.most_rows, math.ceil(group.rows / idle_workers))
         if is_short:
-            room = group.speed.most_rows(anchor.key.length, room)
+            room = group.cost.short_rows(anchor.key.length, room)
         return self._cut(group, *pack(group.keys, _position(anchor), room, group.cost.padding_budget))
 
     def _cut(self, group: Group, low: int, high: int) -> list[Piece]:
@@ -216,7 +173,7 @@ def keep_apart(pieces: list[Piece], failure: Failure) -> None:
     whole, rows = pieces[0].group, sum(piece.key.rows for piece in pieces)
     failed = FailedBatch(rows, failure.message, len(pieces)) if len(pieces) > 1 else None
     for half in halves(pieces):
-        group = Group(None, whole.limits, Cost(), Speed(), whole.limit, Gathering(), failed)
+        group = Group(None, whole.limits, Cost(), whole.limit, Gathering(), failed)
         group.cost.padding_budget = math.inf  # they have been found fit to travel together
         for piece in half:
             piece.group = group

@@ -199,12 +199,11 @@ class Scheduler:
         if first.key is not None:
             group, size = first.group, size_of([piece.key for piece in flight.pieces])
             group.cost.observe(size.cells, seconds)
-            group.speed.observe(size.cells, seconds)
             if single_calls := sum([piece.call.map is None for piece in flight.pieces]):
                 group.gathering.batch_ended(group.name, single_calls, group.cost, size.cells, now)
             self._calls.meters.count_batch(request, size)
         elif request.packed is not None:
-            findings.timings(request.target).speed.observe(request.packed.cells, seconds)
+            findings.timings(request.target).cost.observe(request.packed.cells, seconds)
             if flight.call.resident not in findings.unbatchable:  # or else the worker has run its calls one by one
                 self._calls.meters.count_batch(request, request.packed)
 
