@@ -8,6 +8,7 @@ number of files small. All parts have one schema: when a row needs a wider one, 
 """
 
 import base64
+import json
 import secrets
 import time
 import zlib
@@ -23,9 +24,10 @@ from numpy.typing import NDArray
 
 from gpupool.batching.packing import halves
 from gpupool.errors import JobError
-from gpupool.jobs import arrow
+from gpupool.jobs import arrow, named_files
 from gpupool.jobs.folder import Folder
 from gpupool.jobs.items import Indexes
+from gpupool.jobs.named_files import NamedFile
 
 T = TypeVar("T")
 
@@ -43,6 +45,7 @@ _SCHEMA = "_schema"  # the file that holds the parts' schema
 # Keys in a part's metadata
 _LEDGER = b"gpupool.items"
 _ORIGINS = b"gpupool.origins"  # the ledger's last row, from format 3 on
+_FILES = b"gpupool.files"
 _MERGED = b"gpupool.merged"
 _STAMPS = b"gpupool.stamps"  # in format 1, in place of the ledger
 
@@ -54,6 +57,7 @@ class RowSet:
     ledger: Ledger
     table: pa.Table  # with no rows, if they are in `encoded`
     is_merged: bool  # the model may have run these items in batches
+    files: Sequence[NamedFile] = ()  # those that the items name
     encoded: pa.Buffer | None = None  # the whole row set as a Parquet file
     encoded_rows: int = 0  # how many rows that file has
 
@@ -69,7 +73,9 @@ class RowSet:
         """The items at these places in the ledger, with their rows."""
         ledger = self.ledger[:, places]
         is_taken = np.isin(self.table["index"].to_numpy(), ledger[INDEX])
-        return replace(self, ledger=ledger, table=self.table.filter(is_taken))
+        stamps = set(ledger[STAMP].tolist())
+        files = [file for file in self.files if file.stamp in stamps]
+        return replace(self, ledger=ledger, table=self.table.filter(is_taken), files=files)
 
     def conformed(self, schema: pa.Schema) -> "RowSet":
         return replace(self, table=arrow.conform(self.table, schema))
@@ -87,6 +93,7 @@ class RowSet:
         with pq.ParquetWriter(sink, table.schema, **options) as writer:
             writer.write_table(table)
             ledger = {_LEDGER: _packed(self.ledger[:ORIGIN]), _ORIGINS: _packed(self.ledger[ORIGIN])}
+            ledger |= {_FILES: json.dumps(self.files).encode()} if self.files else {}
             writer.add_key_value_metadata(ledger | {_MERGED: b"%d" % self.is_merged})
         return sink.getvalue()
 
@@ -101,9 +108,9 @@ class RowSet:
 def joined(row_sets: list[RowSet]) -> RowSet:
     """One row set made of several, which must have the same schema."""
     ledger = np.concatenate([row_set.ledger for row_set in row_sets], axis=1)
-    return RowSet(
-        ledger, pa.concat_tables(row_set.table for row_set in row_sets), any(row_set.is_merged for row_set in row_sets)
-    )
+    files = [file for row_set in row_sets for file in row_set.files]
+    table = pa.concat_tables(row_set.table for row_set in row_sets)
+    return RowSet(ledger, table, any(row_set.is_merged for row_set in row_sets), files)
 
 
 def those_that_fit(
@@ -130,6 +137,7 @@ class Footer(NamedTuple):
     ledger: Ledger
     is_merged: bool
     schema: pa.Schema
+    outdated: list[int]  # the stamps of the items whose named files have been edited
 
 
 class Parts:
@@ -352,12 +360,13 @@ def _read(folder: Folder, name: str) -> RowSet | None:
 
 def _footer(file: pa.NativeFile) -> Footer:
     part = pq.ParquetFile(file)
-    return Footer(_read_ledger(part), _is_merged(part), part.schema_arrow.remove_metadata())
+    outdated = list(named_files.edited(_read_files(part)))
+    return Footer(_read_ledger(part), _is_merged(part), part.schema_arrow.remove_metadata(), outdated)
 
 
 def _row_set(file: pa.NativeFile) -> RowSet:
     part = pq.ParquetFile(file.read_buffer())  # in one request
-    return RowSet(_read_ledger(part), _read_table(part), _is_merged(part))
+    return RowSet(_read_ledger(part), _read_table(part), _is_merged(part), _read_files(part))
 
 
 def _read_ledger(part: pq.ParquetFile) -> Ledger:
@@ -369,6 +378,10 @@ def _read_ledger(part: pq.ParquetFile) -> Ledger:
     indexes = part.read(["index"])["index"].to_numpy()  # gpupool 0.1.0 wrote one row for each item
     stamps = np.frombuffer(base64.b64decode(metadata[_STAMPS]), "<i8")
     return np.stack([indexes, stamps if len(stamps) else np.zeros_like(indexes), indexes + 1, 0 * indexes])
+
+
+def _read_files(part: pq.ParquetFile) -> list[NamedFile]:
+    return [NamedFile(*each) for each in json.loads(part.metadata.metadata.get(_FILES, "[]"))]
 
 
 def _packed(numbers: NDArray[np.int64]) -> bytes:

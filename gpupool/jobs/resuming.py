@@ -34,6 +34,11 @@ class Resumption:
     def settle(self) -> None:
         """Brings the parts in line with the input. It changes nothing if it refuses."""
         self._ledger = self._parts.renumber(self._places, is_keyed_by_index=self._source.labels.key is None)
+        if outdated := [stamp for footer in self._parts.footers().values() for stamp in footer.outdated]:
+            self.replaced += int(np.isin(self._ledger[STAMP], outdated).sum())
+            self._ledger = self._parts.renumber(
+                lambda now: np.where(np.isin(now[STAMP], outdated), DROPPED, now[INDEX])
+            )
         self._is_done = np.zeros(self._ledger[INDEX].max(initial=-1) + 2, bool)  # the last stands for all later ones
         self._is_done[self._ledger[INDEX]] = True
 

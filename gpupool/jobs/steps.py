@@ -20,15 +20,15 @@ import pyarrow as pa
 import gpupool
 from gpupool.batching.packing import halves
 from gpupool.errors import JobError
-from gpupool.jobs import arrow
+from gpupool.jobs import arrow, named_files
 from gpupool.jobs.arrow import Row, Shape
 from gpupool.jobs.errors import describe
 from gpupool.jobs.feeds import Feeder
 from gpupool.jobs.folder import FORMAT_VERSION
 from gpupool.jobs.input_files import changed_in_mid_run
-from gpupool.jobs.items import Block, Bundle, Labels, count_items, fetched, own_copy, rough_bytes
+from gpupool.jobs.items import Block, Bundle, Labels, PathLabels, count_items, fetched, own_copy, rough_bytes
 from gpupool.jobs.names import Format
-from gpupool.jobs.parts import Ledger, RowSet, joined, those_that_fit
+from gpupool.jobs.parts import STAMP, Ledger, RowSet, joined, those_that_fit
 from gpupool.model.interface import NodeArg
 
 PREPROCESSING, MODEL, POSTPROCESSING = STEPS = "pre-processing", "the model", "post-processing"
@@ -316,10 +316,10 @@ class Steps:
             by_row = np.repeat(places, [len(outcomes[place]) for place in places])
             columns = {"index": pa.array(bundle.indexes[by_row]), **self._from_input(items, places, by_row)}
             columns |= arrow.to_columns([row for place in places for row in outcomes[place]], self._shapes)
-            table = pa.table(columns)
-            return RowSet(
-                items.ledger[:, places], arrow.conform(table, arrow.as_read_back(table.schema)), self._is_merged
-            )
+            table, ledger, files = pa.table(columns), items.ledger[:, places], []
+            if self._plan.version > 1 and not isinstance(labels, PathLabels):  # whose stamps cover their files
+                files = named_files.find(ledger[STAMP], [items.values[place] for place in places])
+            return RowSet(ledger, arrow.conform(table, arrow.as_read_back(table.schema)), self._is_merged, files)
 
         done = []
         for place, outcome in enumerate(outcomes):

@@ -138,6 +138,20 @@ def test_a_file_that_is_named_after_an_item_may_be_mended(here, path):
     assert gpupool.read_job("out")["y"].to_pylist() == [[2], [2], [6], [2]]
 
 
+def test_a_row_runs_again_when_the_file_that_it_names_has_been_edited(here):
+    def run():
+        summary = gpupool.run_job(DOUBLE, "rows.csv", "out", preprocess="opening:prepare", **ONE_POOL)
+        return summary.written, summary.replaced
+
+    here("opening.py", "def prepare(row): return {'x': [int(open(row['path']).read())]}")
+    here("rows.csv", "id,path\n" + "".join(f"{n},images/{name}.jpg\n" for n, name in enumerate("abcdb")))
+    images = {name: here(f"images/{name}.jpg", "1") for name in "abcd"}
+    assert run() == (5, 0)
+    images["b"].write_text("2"), os.utime(images["c"], (0, 0)), images["d"].unlink()
+    assert (run(), run()) == ((2, 2), (0, 0))
+    assert gpupool.read_job("out")["y"].to_pylist() == [[2], [4], [2], [2], [4]]
+
+
 def test_the_order_of_a_dict_counts(tmp_path):
     def run(classes, **options):
         return gpupool.run_job(lambda: lambda _: next(iter(classes)), range(4), tmp_path, **options, **SMALL)
