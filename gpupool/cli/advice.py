@@ -1,35 +1,61 @@
-"""Says in a line what limits a resident, and which setting would help."""
+"""Says in a line what limits a resident, and which setting would help, if the numbers show that."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from gpupool.protocol.stats import FUNCTIONS, ResidentStats
 
+_FEWEST_RUNS = 10  # the means of fewer say more about the first call than about the rest
+_SHORTEST_COPY = 1e-3  # seconds; less is the cost of any call, whatever it sends
 _LONG_QUEUE = "the queue. Add workers with processes=, or shed load with queue_timeout=."
 
 
-def what_limits(name: str, residents: Mapping[str, ResidentStats]) -> str | None:
-    """The end of the sentence "NAME is limited by ...", or None if that resident has had no calls.
+class Watched(NamedTuple):
+    """What a pool did while it was being watched."""
 
-    Calls count as queueing when they wait for longer than they are served.
-    """
-    own = residents[name]
-    if not own.model_time.count:
-        return "the queue: no call has reached a worker. Add workers with processes=." if own.queued else None
-    copies, model = own.copy_time.seconds, own.model_time.seconds
-    is_queueing = own.queue_time.mean > own.copy_time.mean + own.model_time.mean
-    all_work = sum(each.copy_time.seconds + each.model_time.seconds for each in residents.values())
-    if is_queueing and copies + model < all_work / 3:
+    seconds: float
+    workers: int
+    busy_share: float  # of the workers' time
+    residents: Mapping[str, ResidentStats]
+
+
+def what_limits(name: str, whole_life: ResidentStats, watched: Watched) -> str | None:
+    """The end of the sentence "NAME is limited by ...", or None."""
+    recent = watched.residents[name]
+    own = recent if recent.model_time.count >= _FEWEST_RUNS else whole_life
+    copies, model = own.copy_time.mean, own.model_time.mean
+    waits_longest = own.queue_time.mean > copies + model
+
+    # Time in the queue is also a worker's waking up, its loading, or a `max_wait`. So a queue needs busy workers too.
+    is_waiting = recent.queue_time.mean > copies + model if recent.model_time.count else recent.queued > 0
+    is_queueing = is_waiting and watched.busy_share > 0.5
+    others_work = sum(_work(each, watched) for other, each in watched.residents.items() if other != name)
+    if is_queueing and others_work > max(2 * _work(recent, watched), watched.seconds * watched.workers / 2):
         return "the queue, behind other work. Raise it with options(priority=), or give it a pool of its own."
-    if name == FUNCTIONS:  # which have no model, outputs or batches to tune
-        if is_queueing:
-            return _LONG_QUEUE
-        if copies > model:
+
+    has_means = own.model_time.count >= _FEWEST_RUNS
+    has_queue = is_queueing and (recent.queued > 0 or recent.queue_time.seconds > watched.seconds)
+    if has_means and copies > max(model, _SHORTEST_COPY) and (has_queue or not waits_longest):
+        if name == FUNCTIONS:  # which have no model, outputs or batches to tune
             return "copies of arguments and results. Send less, or load a large object once with pool.load."
-        return "the time that each call takes. No setting of the pool would help."
-    if copies > model:
         return "copies, which take longer than the model. Name only the outputs you need, or reduce them in the worker."
-    if not is_queueing:
-        return "the model. Try graphs='auto', a faster provider, more threads= or a smaller model."
+    if has_queue:
+        return _advise_on_queue(own) if has_means and name != FUNCTIONS else _LONG_QUEUE
+    if not has_means or model < own.queue_time.mean + copies:
+        return None
+    if name == FUNCTIONS:
+        return "the time that each call takes. No setting of the pool would help."
+    return "the model. Try graphs='auto', a faster provider, more threads= or a smaller model."
+
+
+def _work(recent: ResidentStats, watched: Watched) -> float:
+    """The workers' seconds that a resident has taken. If none of its runs has ended, those under way count."""
+    if recent.model_time.count:
+        return recent.copy_time.seconds + recent.model_time.seconds
+    return min(recent.running, watched.workers) * watched.seconds
+
+
+def _advise_on_queue(own: ResidentStats) -> str:
     if own.max_batch is None:
         return "small batches: calls run singly while others wait. Give it batching=Batching(), or use @batched."
     if own.mean_rows < own.max_batch / 4:

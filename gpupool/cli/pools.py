@@ -14,10 +14,11 @@ from rich.console import Console, Group
 from rich.table import Column, Table
 from rich.text import Text
 
-from gpupool.cli.advice import what_limits
+from gpupool.cli.advice import Watched, what_limits
 from gpupool.client.connection.connection import Connection
 from gpupool.client.monitoring import observe_pools, pool_stats
 from gpupool.errors import GpuPoolError, PoolBroken
+from gpupool.protocol import control
 from gpupool.protocol.host import resident_memory
 from gpupool.protocol.messages import Reload
 from gpupool.protocol.stats import FUNCTIONS, PoolStats, ResidentStats
@@ -65,7 +66,7 @@ def reload(pool: str | None, everything: bool, resident: str | None) -> None:
     POOL is the name or the number that `gpupool status` shows. It may be left out when exactly one server's pool,
     which that command calls a shared pool, is running.
     """
-    with observe_pools() as (connections, _):
+    with observe_pools(_addresses(pool)) as (connections, _):
         chosen = {
             connection: stats
             for connection, stats in _all_stats(connections).items()
@@ -88,6 +89,11 @@ def reload(pool: str | None, everything: bool, resident: str | None) -> None:
             click.echo(f"Reloaded {f'{resident} in ' if resident else ''}pool {stats.coordinator_pid} ({stats.name})")
 
 
+def _addresses(name: str | None) -> list[str]:
+    """The pools to ask. Given a name, the others are left alone, as one that is frozen would hold the command up."""
+    return [address for address in control.addresses() if not name or control.may_be_called(address, name)]
+
+
 def _all_stats(connections: list[Connection]) -> dict[Connection, PoolStats]:
     """The statistics of each pool that is still running, and that this version of gpupool can read."""
     found = {}
@@ -107,7 +113,7 @@ def _is_called(stats: PoolStats, name: str) -> bool:
 
 def _measure(name: str | None, seconds: float) -> list[Report]:
     """Watches the pools for some seconds, and reports on each. `name` picks one."""
-    with observe_pools() as (connections, silent):
+    with observe_pools(_addresses(name)) as (connections, silent):
         before = {each: stats for each, stats in _all_stats(connections).items() if not name or _is_called(stats, name)}
         started = time.monotonic()
         time.sleep(seconds)
@@ -122,7 +128,7 @@ def _measure(name: str | None, seconds: float) -> list[Report]:
 def _report(before: PoolStats, stats: PoolStats, elapsed: float) -> Report:
     """A pool's statistics, with what follows from their change since `before`.
 
-    A resident that has had no calls meanwhile gets its means and its limit from the pool's whole life.
+    A resident that has had no calls meanwhile gets its means from the pool's whole life.
     """
     report: Report = dataclasses.asdict(stats) | {"gpus": [dataclasses.asdict(gpu) for gpu in stats.gpus]}
     busy_before = {worker.pid: worker.busy_seconds for worker in before.workers}
@@ -134,10 +140,11 @@ def _report(before: PoolStats, stats: PoolStats, elapsed: float) -> Report:
         name: each.plus(before.by_resident[name], times=-1) if name in before.by_resident else each
         for name, each in stats.by_resident.items()
     }
+    shares = [worker["busy_share"] for worker in report["workers"]]
+    watched = Watched(elapsed, len(shares), sum(shares) / max(len(shares), 1), recent)
     for name, resident in report["by_resident"].items():
-        period = recent if recent[name].model_time.count > 0 else stats.by_resident
-        own = period[name]
-        resident["limited_by"] = what_limits(name, period)
+        own = recent[name] if recent[name].model_time.count > 0 else stats.by_resident[name]
+        resident["limited_by"] = what_limits(name, stats.by_resident[name], watched)
         resident["means"] = {
             "rows": own.mean_rows,
             "queue": own.queue_time.mean,

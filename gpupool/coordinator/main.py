@@ -71,7 +71,7 @@ class EventLoop:
         self._placement = placement
         linger = Linger(_is_alive) if setup.sharing else None
         self._core = Core(placement.devices, setup.limits, setup.initializer_fd is not None, linger)
-        self._core.name, self._core.gpu_uuids = _name(setup), placement.uuids
+        self._core.name, self._core.gpu_uuids = control.pool_name(setup), placement.uuids
         self._processes: dict[int, WorkerProcess] = {}  # by peer number
         self._why_nameless = "the running pool is broken or ending"
         self._watch = Watch()
@@ -249,12 +249,6 @@ def _is_alive(process: tuple[int, int]) -> bool:
     except OSError:  # out of descriptors, which says nothing of that process
         return True
     return info is not None and info.started == process[1]
-
-
-def _name(setup: m.PoolSetup) -> str:
-    """Returns a shared pool's name, or else the command line of the program that started the pool."""
-    program = b" ".join([*map(os.path.basename, setup.inheritance.argv[:1]), *setup.inheritance.argv[1:]])
-    return (setup.sharing and setup.sharing.name) or program.decode(errors="backslashreplace")[:80]
 
 
 def _why_unfit(core: Core, inherited: m.Inheritance, check: m.CheckSources) -> str | None:

@@ -11,13 +11,15 @@ import socket
 import struct
 import threading
 import weakref
+import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec import msgpack
 
 from gpupool.forks import after_fork, notice_fork
 from gpupool.protocol.host import NO_DESCRIPTOR, naming_limits
-from gpupool.protocol.messages import ControlAnswer, ControlRequest, Fetch, Granted, Record, pack
+from gpupool.protocol.messages import ControlAnswer, ControlRequest, Fetch, Granted, PoolSetup, Record, pack
 
 MAX_PACKET = 64 << 10
 
@@ -28,9 +30,30 @@ _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _to_pass_on: weakref.WeakKeyDictionary[socket.socket, int] = weakref.WeakKeyDictionary()
 
 
-def new_address(key: str = "") -> str:
+def pool_name(setup: PoolSetup) -> str:
+    """Returns a shared pool's name, or else the command line of the program that started the pool."""
+    program = b" ".join([*map(os.path.basename, setup.inheritance.argv[:1]), *setup.inheritance.argv[1:]])
+    return (setup.sharing and setup.sharing.name) or program.decode(errors="backslashreplace")[:80]
+
+
+def new_address(setup: PoolSetup) -> str:
     """A shared pool's address holds its key, by which it can be found even after it has given up its name."""
-    return f"gpupool-{os.geteuid()}-{key}{os.urandom(8).hex()}"
+    key = setup.sharing.key if setup.sharing else ""
+    return f"gpupool-{os.geteuid()}-{key}{os.urandom(8).hex()}{_checksum(pool_name(setup))}"
+
+
+def may_be_called(address: str, name: str) -> bool:
+    """Whether `name` can be this pool's name or its coordinator's pid. It needs no answer from the pool."""
+    if address.endswith(_checksum(name)):
+        return True
+    if name.isdecimal():
+        with suppress(ConnectionError, PermissionError), connect(address) as link:
+            return int(name) == _peer(link)[0]
+    return False
+
+
+def _checksum(name: str) -> str:
+    return f"{zlib.crc32(name.encode(errors='backslashreplace')):08x}"
 
 
 def addresses(key: str = "", user: int | None = None) -> list[str]:
@@ -85,8 +108,12 @@ def pair() -> tuple[socket.socket, socket.socket]:
 
 
 def peer_user(link: socket.socket) -> int:
-    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-    return int(struct.unpack("iII", credentials)[1])
+    return _peer(link)[1]
+
+
+def _peer(link: socket.socket) -> tuple[int, ...]:
+    """The pid, user and group at the far end."""
+    return struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII")))
 
 
 def send(link: socket.socket, message: Record, fds: Sequence[int] = ()) -> None:

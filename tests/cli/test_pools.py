@@ -39,14 +39,36 @@ def test_status_shows_workers_residents_and_load(served, tmp_path):
     assert all(worker["memory"] > 10**7 for worker in report["workers"]) and report["latency"]["p99"] > 0
     pool.label(session, "[bold]adder")
     text = command("status", pid).stdout
-    assert text.count("Pool ") == 1 and f"Pool {pid}:" in text and "[bold]adder is limited by" in text
+    assert text.count("Pool ") == 1 and f"Pool {pid}:" in text and "[bold]adder" in text and "limited" not in text
     assert re.search(r"worker \d has been running Gate for [1-9]\d*\.\d s", text)
     assert "no pool 'absent' is running" in command("status", "absent").stderr
 
 
-def test_status_does_not_wait_for_a_frozen_pool(served):
-    os.kill(pool_pids(served[0])[0], signal.SIGSTOP)
-    assert "does not answer" in command("status").stderr
+def test_status_names_a_queue_only_while_there_is_one(tmp_path):
+    with gpupool.Pool(1, devices="cpu") as pool:
+        table, gate, pid = pool.load(dict), Gate(tmp_path), pool_pids(pool)[0]
+        pool.submit(gate)
+        gate.arrived()
+        calls = [gpupool.submit(table.get, 1) for _ in range(20)]
+        assert "limited by the queue, behind other work" in " ".join(command("status", pid).stdout.split())
+        gate.open()
+        calls[-1].result()
+        assert "limited" not in command("status", pid).stdout
+
+
+def test_status_does_not_wait_for_a_frozen_pool_or_ask_it_about_another(served):
+    with gpupool.shared(name := f"thawed-{os.getpid()}", devices="cpu") as other:
+        pid = other.stats().coordinator_pid
+        os.kill(pool_pids(served[0])[0], signal.SIGSTOP)
+        assert "does not answer" in command("status").stderr
+        for called in (name, pid):
+            result = command("status", called)
+            assert f"Shared pool {pid}: {name}" in result.stdout and not result.stderr
+
+
+def test_a_private_pool_goes_by_its_program(served):
+    stats = served[0].stats()
+    assert f"Pool {stats.coordinator_pid}:" in command("status", stats.name).stdout
 
 
 def test_reload(served):

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import gpupool
-from gpupool.cli.advice import what_limits
+from gpupool.cli.advice import Watched, what_limits
 from gpupool.coordinator.core.stats import Meter, Times
 from gpupool.prometheus import PoolCollector
 from gpupool.protocol.stats import FUNCTIONS
@@ -107,12 +107,17 @@ def test_a_batch_is_counted_as_its_calls_would_be(waits):
     assert (together.read().counts, together.read().seconds) == (singly.read().counts, pytest.approx(sum(waits)))
 
 
-def counted(queue, copies, model, rows=None):
+def counted(queue, copies, model, rows=None, runs=10, queued=0, running=0):
     meter = Meter()
-    meter.queue.add(queue, 10), meter.copies.add(copies, 10), meter.model.add(model, 10)
+    meter.queue.add(queue, runs), meter.copies.add(copies, runs), meter.model.add(model, runs)
     if rows:
-        meter.batch_sizes[rows], meter.max_batch = 10, 32
-    return meter.read(0, 0)
+        meter.batch_sizes[rows], meter.max_batch = runs, 32
+    return meter.read(queued, running)
+
+
+def advice(own, other=None, name="own", seconds=100, busy=1.0):
+    residents = {name: own, "other": other or counted(0, 0, 0)}
+    return what_limits(name, own, Watched(seconds, 1, busy, residents))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +133,7 @@ def counted(queue, copies, model, rows=None):
     ],
 )
 def test_the_advice_names_the_limit_and_a_setting(own, other, limit, setting):
-    line = what_limits("own", {"own": own, "other": counted(0, 0, other)})
+    line = advice(own, counted(0, 0, other))
     assert line.startswith(limit) and setting in line
 
 
@@ -137,8 +142,24 @@ def test_the_advice_names_the_limit_and_a_setting(own, other, limit, setting):
     [(counted(0, 1, 9), "the time"), (counted(0, 9, 1), "copies of"), (counted(50, 1, 9), "the queue")],
 )
 def test_plain_functions_get_no_advice_about_models(own, limit):
-    line = what_limits(FUNCTIONS, {FUNCTIONS: own})
+    line = advice(own, name=FUNCTIONS)
     assert line.startswith(limit) and "model" not in line and "batch" not in line
+
+
+def test_there_is_no_advice_that_the_numbers_do_not_show():
+    assert advice(counted(0, 1, 9, runs=1)) is None  # a first call
+    assert advice(counted(50, 1, 9, rows=2), busy=0.1) is None  # max_wait
+    assert advice(counted(0, 0, 0, runs=0, queued=5), busy=0) is None  # workers that are loading
+    assert advice(counted(6e-5, 1e-5, 1e-6, runs=5000), seconds=0.5, busy=0.7) is None  # a lone caller's loop
+    assert advice(counted(1e-5, 5e-5, 1e-6)) is None  # what any call costs
+    idle = {"own": counted(0, 0, 0, runs=0)}
+    assert what_limits("own", counted(50, 1, 9), Watched(0.5, 1, 0, idle)) is None  # a queue that is over
+
+
+def test_calls_that_outlast_the_watching_count():
+    waiting, running = counted(0, 0, 0, runs=0, queued=2), counted(0, 0, 0, runs=0, queued=2, running=1)
+    assert "behind other work" in advice(waiting, running)
+    assert "processes=" in advice(running)
 
 
 def test_several_pools_are_exported_at_once(pool, one):

@@ -182,7 +182,7 @@ class OwnedLink(Link):
         meanwhile: Job,
     ) -> None:
         """`meanwhile` is called while the pool's processes start."""
-        super().__init__(control.new_address())
+        super().__init__(control.new_address(setup))
         self.finishes_at_exit = False
         if any(link._connection and link._connection.is_open for link in list(_owned)):
             gc.collect()  # a pool that only a cycle refers to would keep its GPU memory from this one

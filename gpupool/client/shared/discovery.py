@@ -164,11 +164,11 @@ class SharedLink(Link):
         sharing = Sharing(self.key, self._traits, self.name, listener.fileno())
         setup = msgspec.structs.replace(
             self.setup,
-            address=control.new_address(self.key),
             lifeline_fd=lifeline.fileno(),
             sharing=sharing,
             initializer_fd=initializer_fd,
         )
+        setup.address = control.new_address(setup)
         try:
             return launch(
                 "gpupool.coordinator.main",
