@@ -104,8 +104,8 @@ _seconds = partial(click.option, type=click.FloatRange(0, min_open=True), metava
 @click.option(
     "--format",
     metavar="NAME",
-    help="text, jsonl, csv, tsv, parquet, npy or npz; or paths, to make each file one item. A CSV file's header line "
-    "and separator can be given, as in 'csv:header=3:sep=;'.  [default: from the files' names]",
+    help="text, jsonl, json, csv, tsv, parquet, arrow, webdataset, npy or npz; or paths, to make each file one item. "
+    "It may have options, as in 'csv:header=3:sep=;:encoding=cp1252'.  [default: from the files' names]",
 )
 @click.option("--key", metavar="COLUMN", help="The input's column that names each item.  [default: key or id]")
 @click.option("--keep", metavar="A,B", callback=_names, help="Columns of the input to copy to the output.")
@@ -174,8 +174,9 @@ def run(model: str, inputs: tuple[str, ...], out: str, **options: Any) -> None:
 
     MODEL is an ONNX file, hf://owner/repo/file, or module:factory for a Python object that is called with each item.
 
-    An INPUT is a file, a folder or a quoted glob. In .txt, .jsonl, .csv, .tsv, .parquet, .npy and .npz files, each
-    line or row is an item. Any other file, such as an image, is one item, which your functions get as a path.
+    An INPUT is a file, a folder or a quoted glob, on a disk or at an address such as s3://bucket/folder. In .txt,
+    .jsonl, .json, .csv, .tsv, .parquet, .arrow, .npy and .npz files, each line or row is an item. Any other file, such
+    as an image, is one item, which your functions get as a local path.
 
     \b
     For example, with the functions prepare and finish in ./steps.py:

@@ -28,7 +28,7 @@ from gpupool.digests import stamps_of
 from gpupool.errors import JobError
 from gpupool.jobs.arrow import without_views
 from gpupool.jobs.csv_layout import NO_HEADER, CsvLayout, find_layout, read_csv_rows, separator_of_table, trimmed
-from gpupool.jobs.input_files import InputFile
+from gpupool.jobs.input_files import InputFile, open_unchecked
 from gpupool.jobs.items import BUNDLE_BYTES, Bundle, Indexes
 from gpupool.jobs.names import Format
 from gpupool.jobs.tar_samples import read_samples
@@ -105,7 +105,7 @@ class DataFile:
 
     def parquet_outline(self) -> Outline:
         """A Parquet file's footer has its number of rows."""
-        with self._errors_named(), _open_parquet(self) as parquet:
+        with self._errors_named(), _open_parquet(self) as (parquet, _):
             rows = parquet.metadata.num_rows
         return Outline(rows, 0, zlib.compress(b"\1" * rows, 1))
 
@@ -304,24 +304,26 @@ class _Columns:
         return table
 
 
-def _open_parquet(file: DataFile) -> pq.ParquetFile:
+@contextmanager
+def _open_parquet(file: DataFile) -> Iterator[tuple[pq.ParquetFile, _Columns]]:
     # Spark's INT96 dates overflow in nanoseconds. The buffer keeps a large row group from being read whole.
     options = {"coerce_int96_timestamp_unit": "us", "pre_buffer": False, "buffer_size": 1 << 20}
-    parquet = pq.ParquetFile(file.bytes.unbuffered(), **options)
-    _Columns.of(file, parquet.schema_arrow, lambda: parquet.metadata.num_rows)  # which checks that none is missing
-    return parquet
+    with open_unchecked(file.bytes.location) as stream:
+        parquet = pq.ParquetFile(stream, **options)
+        yield parquet, _Columns.of(file, parquet.schema_arrow, lambda: parquet.metadata.num_rows)
+    file.bytes.require_unchanged()
 
 
 def _parquet(file: DataFile) -> Iterator[Bundle]:
     start = 0
-    with _open_parquet(file) as parquet:
-        columns = _Columns.of(file, parquet.schema_arrow, lambda: parquet.metadata.num_rows)
+    with _open_parquet(file) as (parquet, columns):
         for group in range(parquet.num_row_groups):
             stored = parquet.metadata.row_group(group)
             # Counting values as well, as a dictionary may store a large tensor in a few bytes.
             values = sum(stored.column(column).num_values for column in range(stored.num_columns))
             rows = _rows_in_bundle(max(stored.total_byte_size, 4 * values) / max(stored.num_rows, 1))
             for batch in parquet.iter_batches(rows, [group], columns.stored, use_threads=False):
+                file.bytes.require_unchanged()  # and not after each read, as each column has its own
                 table = columns.table(batch, start)
                 yield Bundle(np.arange(start, start + len(batch)), table, table.nbytes)
                 start += len(batch)
@@ -352,7 +354,7 @@ def _record_batches(file: InputFile) -> Iterator[tuple[pa.RecordBatch, Ranges]]:
     """Each batch of an Arrow file or stream, and the ranges of bytes that are a stream of it alone, if any are."""
     with file.open() as stream:
         if stream.peek(6).startswith(b"ARROW1"):
-            reader = pa.ipc.open_file(stream)
+            reader = pa.ipc.open_file(stream.read() if file.codec else stream)
             yield from ((reader.get_batch(number), ()) for number in range(reader.num_record_batches))
             return
         reader = pa.ipc.open_stream(stream)

@@ -83,14 +83,11 @@ class InputFile:
         if now is None or now._replace(ctime=self.version.ctime) != self.version:
             raise changed_in_mid_run(self.location)
 
-    def unbuffered(self) -> io.RawIOBase:
-        return _CheckedReads(self)
-
     @contextmanager
     def open(self) -> Iterator[io.BufferedReader]:
         """The file as a stream of bytes, decompressed."""
         stream: Any
-        with _LargeReads(self.unbuffered(), _REQUEST_BYTES) as stream:
+        with _LargeReads(_CheckedReads(self), _REQUEST_BYTES) as stream:
             if self.codec is None:
                 yield stream
                 return
@@ -100,7 +97,11 @@ class InputFile:
 
     def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """The bytes from each start to its end."""
-        with _reading(self.location), _opened(self.location) as file, ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+        with (
+            _reading(self.location),
+            open_unchecked(self.location) as file,
+            ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads,
+        ):
             try:
                 return list(threads.map(lambda each: file.read_at(each[1] - each[0], each[0]), ranges))
             finally:
@@ -122,7 +123,7 @@ class InputFile:
 
 class _CheckedReads(io.RawIOBase):
     def __init__(self, file: InputFile) -> None:
-        self._file, self._bytes = file, _opened(file.location)
+        self._file, self._bytes = file, open_unchecked(file.location)
 
     def readable(self) -> bool:
         return True
@@ -146,7 +147,7 @@ class _LargeReads(io.BufferedReader):
     read1 = io.BufferedReader.read
 
 
-def _opened(location: Location) -> Any:
+def open_unchecked(location: Location) -> Any:
     return location.files.open_input_file(os.fsencode(location.path))
 
 
@@ -169,7 +170,7 @@ def download(root: Location, bundle: Bundle, cleanup: ExitStack) -> Bundle:
     def copy(place: int, name: str) -> str:
         # The path ends as the address does, as functions may read a label or a format from it.
         path = Path(f"{folder}/{place}/{os.path.basename(root.path)}/{name}")
-        with _reading(root / name), _opened(root / name) as remote:
+        with _reading(root / name), open_unchecked(root / name) as remote:
             path.parent.mkdir(parents=True)
             with open(path, "wb") as local:
                 shutil.copyfileobj(remote, local, _REQUEST_BYTES)

@@ -45,15 +45,15 @@ def run_job(
 
     Args:
         model: An ONNX model, or a factory (a callable or "module:name") whose result is called with each item.
-        inputs: A data file, a folder, a glob, or any iterable with a fixed order.
+        inputs: A file, folder or glob, on a disk or in an object store, or any iterable with a fixed order.
         out: The folder for the Parquet files: a path, or an address such as s3://bucket/folder. It must
             be new, empty, or this same job's.
         preprocess: `preprocess(item)` returns a feed. Without it, arrays and columns feed the inputs by name.
         collate: In place of `preprocess`, `collate(items)` returns one feed with a row for each item.
         postprocess: `postprocess(item, outputs)` returns a row as a dict, a list of rows, or None. Without it, the
             outputs are the row.
-        format: "text", "jsonl", "csv", "tsv", "parquet", "npy" or "npz", for files whose names do not give their
-            format. With "paths", each file is one item.
+        format: "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "webdataset", "npy" or "npz", with any
+            options, as in "csv:header=3:encoding=cp1252". With "paths", each file is one item.
         key: The input's column that becomes the output's `key`. By default one named key or id.
         keep: Columns of the input to copy to the output.
         columns: The only columns to read, besides the key and those that are kept.

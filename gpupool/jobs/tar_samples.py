@@ -56,7 +56,8 @@ def _samples(file: InputFile) -> Iterator[tuple[str, dict[str, Any], int]]:
         if name in seen or len(sample) < len(members):
             raise ValueError(f"the files of {name!r} are apart, or there twice. Pack them with tar --sort=name")
         seen.add(name)
-        yield name, sample, sum(size for *_, size in members)
+        if not all(is_beside_items(f"{name}.{ending}".rstrip(".")) for ending in sample):
+            yield name, sample, sum(size for *_, size in members)
 
 
 def _members(file: InputFile) -> Iterator[tuple[str, str, Any, int]]:
@@ -68,11 +69,11 @@ def _members(file: InputFile) -> Iterator[tuple[str, str, Any, int]]:
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]
             path, end = posixpath.normpath(member.name), tar.offset
-            if member.isdir() or is_litter(path) or is_beside_items(path):
+            folder, name = posixpath.split(path)
+            if member.isdir() or is_litter(name):
                 continue
             if not member.isfile() or member.issparse():
                 raise ValueError(f"{path} is a link or is sparse. Pack it with tar --dereference --hard-dereference")
-            folder, name = posixpath.split(path)
             stem, _, ending = name.partition(".")
             span = member.offset_data, member.offset_data + member.size
             contents = tar.extractfile(member).read() if file.codec else span  # type: ignore[union-attr]

@@ -6,8 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import gpupool
+from gpupool.jobs.errors import Paths
 from gpupool.jobs.feeds import Feeder
 from gpupool.model.interface import NodeArg
+from tests.jobs.conftest import ONE_POOL
+from tests.support import models
 
 LARGE = 2**53 + 1  # which a float cannot hold
 
@@ -41,3 +45,16 @@ def test_gaps_flags_and_decimals_reach_a_float_input():
 def test_a_cell_that_does_not_fit_its_input_is_refused(kind, cell):
     with pytest.raises(ValueError, match="input 'x' takes"):
         row(kind, cell, 1.0)
+
+
+def test_a_table_gives_the_same_rows_as_a_data_frame_and_however_pandas_saved_it(tmp_path):
+    prices = [Decimal("1.50"), Decimal("2.25"), None]
+    frame = pd.DataFrame({"gaps": [1, np.nan, 3], "flags": [True, False, True], "prices": prices}, index=[0, 2, 7])
+    frame.to_csv(tmp_path / "a.csv")
+    frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    frame.to_parquet(tmp_path / "a.parquet")
+    files, model = Paths(map(str, sorted(tmp_path.iterdir()))), models.identity("float[N,3]")
+    for name, inputs, copies in (("frame", frame, 1), ("files", files, 3)):
+        gpupool.run_job(model, inputs, tmp_path / name, **ONE_POOL)
+        found = gpupool.read_job(tmp_path / name).column(2).to_pylist()
+        np.testing.assert_array_equal(found, [[1, 1, 1.5], [np.nan, 0, 2.25], [3, 1, np.nan]] * copies)

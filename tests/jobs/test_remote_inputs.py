@@ -172,7 +172,9 @@ def test_workers_read_the_shards_and_each_shard_of_a_job_gets_its_own_samples(st
         store.write(f"set/{shard}.tar", tar_of({f"{shard}-{n}.bin": bytes([n]) * 9000 for n in range(100)}))
     store.relay.requests.clear()
     here = []
-    monkeypatch.setattr("gpupool.jobs.input_files._opened", recording(gpupool.jobs.input_files._opened, here))
+    monkeypatch.setattr(
+        "gpupool.jobs.input_files.open_unchecked", recording(gpupool.jobs.input_files.open_unchecked, here)
+    )
     for shard in range(2):
         options = {"format": "webdataset", "preprocess": lambda sample: sample["bin"], "shard": (shard, 2), **SMALL}
         gpupool.run_job(lambda: max, store.address("set"), store.address("out"), **options)

@@ -36,6 +36,11 @@ def test_tar_files_that_were_joined_are_read_to_the_end():
     assert keys("a.tar", format="webdataset") == ["1", "2"]
 
 
+def test_a_sample_keeps_its_members_whatever_it_or_its_folder_is_named():
+    save("a.tar", tar_of({"../.set/license.jpg": b"1", "../.set/license.txt": b"2", "LICENSE": b"3"}))
+    assert items("a.tar", format="webdataset") == [(0, "../.set/license", {"jpg": b"1", "txt": b"2"})]
+
+
 def link():
     file, member = io.BytesIO(), tarfile.TarInfo("b.jpg")
     member.type, member.linkname = tarfile.LNKTYPE, "a.jpg"
@@ -82,6 +87,7 @@ def test_an_arrow_files_rows_are_items(writer, compression, has_dictionary):
     table = TABLE.set_column(0, "id", TABLE["id"].dictionary_encode()) if has_dictionary else TABLE
     save_arrow("a.arrow", table, writer, compression=compression)
     assert items("a.arrow") == [(index, row["id"], row) for index, row in enumerate(TABLE.to_pylist())]
+    assert items(save("a.arrow.gz", gzip.compress(Path("a.arrow").read_bytes()))) == items("a.arrow")
     save("a.arrow", Path("a.arrow").read_bytes()[:-20])
     with pytest.raises(gpupool.JobError, match=r"could not read .*a\.arrow"):
         items("a.arrow")
