@@ -179,10 +179,10 @@ def _open_files(found: Listing, reading: ReadOptions) -> Source:
     for name, partition in zip(found.files, partitions, strict=True):
         own = format or Format(format_of(name) or "")
         file = DataFile(found.file(name), own, partition, reading.is_format_2, required=reading.named)
-        if is_new and reading.format is None and (not files or name in found.named):
-            file.format = file.confirmed_format()
-            format = format and file.format
+        if is_new and reading.format is None:  # a folder's first file speaks for the others
+            file.format = files[0].format if files and name not in found.named else file.confirmed_format()
         files.append(file)
+    format = files[0].format if all(file.format == files[0].format for file in files) else None
     source = rows_of_files(files, replace(reading, format=format).labels)
     for file in files:  # now that the key is known
         file.columns, file.required = source.labels.columns, replace(reading, key=source.labels.key).named

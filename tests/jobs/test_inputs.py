@@ -247,6 +247,11 @@ def test_a_folder_of_format_2_goes_on_with_the_items_that_it_began_with():
     assert keys("photos", is_format_2=True) == ["README.md", "a.jpg"]
 
 
+def test_json_files_that_are_named_one_by_one_may_be_arrays_or_lines():
+    both = Paths([save("a.json", "1\n2"), save("b.json", "[3, 4]")])
+    assert (values(both), source_of(both).format) == ([1, 2, 3, 4], None)
+
+
 def test_one_bad_record_is_one_bad_item():
     short, good, broken = values(Paths([save("a.csv", "a,b\n1\n1,2\n3,4"), save("b.jsonl", "{oops\n")]))[:2] + values(
         "b.jsonl"

@@ -6,6 +6,8 @@ import itertools
 import json
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -19,6 +21,9 @@ from gpupool.jobs.errors import Paths
 from gpupool.jobs.items import BUNDLE_BYTES
 from tests.jobs.conftest import SMALL
 from tests.jobs.reading import in_a_folder_of_its_own, items, keys, save, source_of, tar_of  # noqa: F401
+from tests.jobs.test_ray import ISOLATED
+from tests.support.manual import output_of
+from tests.support.processes import wait_until
 
 FRAME = pd.DataFrame({"id": ["a", "b"], "text": ["é, 1", "c"]})
 
@@ -186,3 +191,50 @@ def test_workers_read_the_shards_and_each_shard_of_a_job_gets_its_own_samples(st
 
 def recording(function, names):
     return lambda location: names.append(os.path.basename(location.path)) or function(location)
+
+
+SHARDS_JOB = """
+    import sys, time, gpupool
+
+    def prepare(sample):
+        time.sleep(0.01)
+        return sample["txt"].decode()
+
+    def run(folder, **options):
+        gpupool.run_job(lambda: int, folder, "out", format="webdataset", preprocess=prepare, devices="cpu", **options)
+    """
+
+
+def numbered_shards(count):
+    names = [range(100 * shard, 100 * shard + 100) for shard in range(count)]
+    return {f"set/{shard}.tar": tar_of({f"{n}.txt": b"%d" % n for n in each}) for shard, each in enumerate(names)}
+
+
+def test_a_job_over_shards_that_was_killed_goes_on_without_the_finished_ones(store, scripts):
+    store.write_all(numbered_shards(9))
+    scripts.write("job.py", SHARDS_JOB + "run(sys.argv[1], processes=1, cpu_processes=1)")
+    command = [sys.executable, "job.py", store.address("set")]
+    process = scripts.popen(command)
+    out = scripts.folder / "out"
+    wait_until(lambda: list(out.glob("part-*")) and len(gpupool.read_job(out)) >= 300, 60)
+    process.kill()
+    process.wait()
+    gets(store, "set")
+    output_of(scripts.popen(command))
+    assert gpupool.read_job(scripts.folder / "out")["output"].to_pylist() == list(range(900))
+    assert not gets(store, "set") & {"1.tar", "2.tar"}
+
+
+@pytest.mark.timeout(240)
+def test_rays_workers_look_through_shards_and_read_them(scripts):
+    if subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
+        pytest.skip("Ray needs a network namespace with only loopback, which needs unshare and iproute2")
+    for name, contents in numbered_shards(3).items():
+        save(scripts.folder / name, contents)
+    start = "import ray; ray.init('local', num_cpus=2, include_dashboard=False, object_store_memory=100 << 20)"
+    scripts.write("job.py", f"{SHARDS_JOB}{start}; run('set', ray='auto')")
+    env = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "disabled"}
+    process = scripts.popen([*ISOLATED, sys.executable, "job.py"], env=env)
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
+    assert gpupool.read_job(scripts.folder / "out")["output"].to_pylist() == list(range(300))
