@@ -22,8 +22,8 @@ import os, sys, traceback
 try:
     sys.path.insert(0, {str(common.ROOT)!r})
     from gpupool.protocol import channel
-    assert channel._SHORT_WAIT
-    channel._SHORT_WAIT = 0
+    assert channel._SHORT_WAITS_NEEDED
+    channel._SHORT_WAITS_NEEDED = float("inf")
 except Exception:
     traceback.print_exc()
     os._exit(1)

@@ -20,7 +20,7 @@ from gpupool.coordinator.devices import DeviceError, Placement, place_workers
 from gpupool.coordinator.process import WorkerProcess
 from gpupool.protocol import control, zeromq
 from gpupool.protocol import messages as m
-from gpupool.protocol.channel import Poller
+from gpupool.protocol.channel import ANSWER_WINDOW, Poller
 from gpupool.protocol.files import locate
 from gpupool.protocol.host import create_memfd, process_info
 from gpupool.protocol.launch import read_setup
@@ -75,7 +75,9 @@ class EventLoop:
         self._processes: dict[int, WorkerProcess] = {}  # by peer number
         self._why_nameless = "the running pool is broken or ending"
         self._watch = Watch()
-        self._poller = Poller(self._watch.epoll.poll)
+        # Apart, as answers may come quickly however long the rests between calls are.
+        self._call_poller = Poller(self._watch.epoll.poll)
+        self._answer_poller = Poller(self._watch.epoll.poll, ANSWER_WINDOW)
 
         self._router = zeromq.bind_router(setup.address)
         self._watch.add(zeromq.descriptor(self._router), self._read_callers)
@@ -116,7 +118,8 @@ class EventLoop:
             timeout = 0.0
         else:
             timeout = -1 if until is None else min(max(until - time.monotonic(), 0), _LONGEST_SLEEP)
-        for fd, _ in self._poller.wait(timeout, self._core.calls.has_lone_caller):
+        poller = self._answer_poller if self._core.calls.open else self._call_poller
+        for fd, _ in poller.wait(timeout, self._core.calls.has_lone_caller):
             if handler := self._watch.handlers.get(fd):
                 handler()
 

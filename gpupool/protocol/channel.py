@@ -16,8 +16,8 @@ _NOSIGNAL, _DONTWAIT = int(socket.MSG_NOSIGNAL), int(socket.MSG_DONTWAIT)
 Events = list[tuple[int, int]]
 
 
-_WINDOW = 500e-6  # seconds of polling before a sleep
-_SHORT_WAIT = 1e-3  # longer than the window, as waits are longer until the polling has begun
+# Seconds of polling before a sleep: for a caller's next call, and for the answer to a call.
+CALL_WINDOW, ANSWER_WINDOW = 500e-6, 1e-3
 _SHORT_WAITS_NEEDED = 4
 _FIRST_REST, _LONGEST_REST = 0.01, 1.0
 _POLLS_TO_FORGIVE = 30  # about as many as gain back what one lost time slice costs
@@ -72,7 +72,8 @@ class Poller:
     each such loss: for 10 ms, or, if the last loss was under 30 polls ago, for twice as long as then, up to 1 s.
     """
 
-    def __init__(self, poll: Callable[[float], Events]) -> None:
+    def __init__(self, poll: Callable[[float], Events], window: float = CALL_WINDOW) -> None:
+        self._window = window
         self._poll = poll
         self._short_waits = 0  # in a row
         self._polls_since_loss = _POLLS_TO_FORGIVE
@@ -84,15 +85,16 @@ class Poller:
         poll = self._poll
         if not (is_worthwhile and timeout):
             return poll(timeout)
-        began, events = time.monotonic(), None
+        began, window, events = time.monotonic(), self._window, None
         if self._short_waits >= _SHORT_WAITS_NEEDED and began >= self._rest_until:
-            while not (events := poll(0)) and time.monotonic() < began + _WINDOW:
+            while not (events := poll(0)) and time.monotonic() < began + window:
                 os.sched_yield()
             self._polls_since_loss += 1
-            if (now := time.monotonic()) > began + 2 * _WINDOW:
+            if (now := time.monotonic()) > began + 2 * window:
                 is_repeated = self._polls_since_loss < _POLLS_TO_FORGIVE
                 self._rest = min(2 * self._rest, _LONGEST_REST) if is_repeated else _FIRST_REST
                 self._rest_until, self._polls_since_loss = now + self._rest, 0
         events = events or poll(timeout)
-        self._short_waits = self._short_waits + 1 if time.monotonic() < began + _SHORT_WAIT else 0
+        is_short = time.monotonic() < began + 2 * window  # twice, as waits are longer until the polling has begun
+        self._short_waits = self._short_waits + 1 if is_short else 0
         return events

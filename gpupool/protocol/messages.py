@@ -508,6 +508,7 @@ class Reply(Record):
     seconds: float  # since the worker claimed the dispatch
     segment: int  # the worker's, where large outcomes lie
     loan: int | None  # set if any do; the caller must then `Release` it
+    poll_after: bool = False  # its caller is the pool's only one, and so should poll for the next reply
 
 
 class BatchReply(Record):

@@ -353,6 +353,7 @@ class Connection:
                 if not self.receiver.is_resting:
                     relay.due = time.monotonic()
                 if type(message) is m.Reply or type(message) is m.BatchReply:
+                    self.receiver.is_pools_only_caller = type(message) is m.Reply and message.poll_after
                     self._read_reply(message)
                     unread.pop(place, None)
                 elif type(message) is m.Goodbye:

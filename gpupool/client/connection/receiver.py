@@ -19,6 +19,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from gpupool.client.connection.threads import CANNOT_START, Relay, are_greenlets
+from gpupool.protocol.channel import ANSWER_WINDOW, CALL_WINDOW, Events, Poller
 from gpupool.protocol.host import naming_limits
 from gpupool.protocol.messages import Failure
 from gpupool.reentry import Latch
@@ -75,6 +76,9 @@ class Receiver:
         self._awaited = awaited
         self._may_rest = not are_greenlets()  # under gevent, any greenlet's wait is cheap
         self._lone_calls = 0  # in a row
+        self.is_pools_only_caller = False  # as of its last reply; only then is polling worth its time
+        self._last_waited = 0.0  # when the last lone wait ended
+        self._poller = Poller(self._poll_alone, ANSWER_WINDOW)
         self._bell, self._lone_readers_bell = _Bell(), _Bell()
 
     # Any thread
@@ -100,14 +104,15 @@ class Receiver:
     def wait(self, done: Latch) -> None:
         """Waits for the one thing that `expect_waiter` was told of, and reads meanwhile if nothing else is awaited."""
         ready: dict[int, int] = {}
+        # In a loop the coordinator and the worker poll, and a third process that did so would be in their way.
+        should_poll = self.is_pools_only_caller and time.monotonic() > self._last_waited + CALL_WINDOW
         while self.is_resting and not done.is_set and self._read_here(1, self._lifeline in ready) and not done.is_set:
-            poller, bell = select.poll(), self._lone_readers_bell
-            for fd in (self._arrivals, self._lifeline, bell.fd):
-                poller.register(fd, select.POLLIN)
-            if bell.fd in (ready := dict(poller.poll(_LONE_SLEEP))):
-                bell.silence()
+            ready = dict(self._poller.wait(_LONE_SLEEP, should_poll))
+            if self._lone_readers_bell.fd in ready:
+                self._lone_readers_bell.silence()
         if not done.is_set:
             done.wait()
+        self._last_waited = time.monotonic()
 
     def catch_up(self) -> None:
         """Reads what has arrived while nobody was reading, such as news of a reload, or of the pool's end."""
@@ -120,6 +125,12 @@ class Receiver:
         self.relay.stop()
         self._bell.close()
         self._lone_readers_bell.close()
+
+    def _poll_alone(self, milliseconds: float) -> Events:
+        poller = select.poll()  # a new one, as a signal handler may wait while this one is in use
+        for fd in (self._arrivals, self._lifeline, self._lone_readers_bell.fd):
+            poller.register(fd, select.POLLIN)
+        return poller.poll(milliseconds)
 
     def _read_here(self, most_awaited: int, has_hung_up: bool) -> bool:
         """Reads the messages that have arrived. It returns False if it has left them to the receiver thread."""

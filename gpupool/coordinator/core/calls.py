@@ -223,7 +223,8 @@ class Calls:
         replies: dict[Caller, m.Reply] | dict[Caller, m.BatchReply]
         if len(pieces) == 1:
             first, seconds = call.request.first + pieces[0].start, now - harvest.claimed_at
-            replies = {call.caller: m.Reply(call.request.call, first, harvest.outcomes, seconds, worker.peer, loan)}
+            only = m.Reply(call.request.call, first, harvest.outcomes, seconds, worker.peer, loan, self.has_lone_caller)
+            replies = {call.caller: only}
             items = harvest.new * call.weight
             meter.queue.add(harvest.claimed_at - call.arrived, items)
         else:
