@@ -191,6 +191,14 @@ class Connection:
         self.receiver.call()
         self._outbox.post(m.OpenMap(map_id, credit), _MOST_HELD)  # it goes with the next message
 
+    def close_map(self, map_id: int, is_urgent: bool) -> None:
+        """Unless it is urgent or the pool waits for it, the message goes with the next one, or within a second."""
+        if self.failure is None:
+            self._outbox.post(m.CloseMap(map_id), _MOST_HELD)
+        if is_urgent or not self.is_open:
+            self.flush()
+        self.maps.pop(map_id, None)
+
     def ask(self, make_request: Callable[[int], m.Record]) -> bytes:
         """Sends `make_request(a new id)` and waits. It returns the answer's bytes, or raises its failure."""
         notice_fork()

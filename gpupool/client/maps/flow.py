@@ -51,6 +51,8 @@ class Flow:
         # Each of these is a sum since the map began.
         self.read_bytes = self.freed_bytes = 0  # of arguments
         self._result_bytes = self._ready_bytes = self._taken_bytes = 0
+        # The last grant, the bytes of results that had come by then, and what it was based on.
+        self._granted, self._granted_after, self._granted_terms = 0.0, 0, self._terms()
 
     @property
     def passed(self) -> int:
@@ -71,14 +73,21 @@ class Flow:
     def most_read_bytes(self) -> int:
         return self.freed_bytes + self.spare_bytes
 
-    @property
     def grant(self) -> float:
-        """The bytes of results that the coordinator may send from now on."""
-        return self.spare_bytes if self.is_lazy else math.inf
+        """Gives the bytes of results that the coordinator may send from now on. It deducts them by itself."""
+        self._granted = self.spare_bytes if self.is_lazy else math.inf
+        self._granted_after, self._granted_terms = self._result_bytes, self._terms()
+        return self._granted
 
-    @property
-    def terms(self) -> tuple[int, int] | None:
-        """The coordinator needs a new grant when these change. It deducts the results that it sends by itself."""
+    def owes_grant(self) -> bool:
+        """Whether the coordinator may be running short, and a new grant would tell it something.
+
+        It charges a map for a whole batch that has other callers' calls too, which cannot be reckoned here.
+        """
+        may_be_short = self._batch > 1 or self._result_bytes - self._granted_after >= self._granted / 4
+        return may_be_short and self._terms() != self._granted_terms
+
+    def _terms(self) -> tuple[int, int] | None:
         return (self.taken, self.credit) if self.is_lazy else None
 
     def note_read(self, items: int, size: int) -> None:

@@ -86,7 +86,7 @@ class Input:
     def read(self) -> None:
         """Reads as far as the goal, or until the owner should look at the bytes. There must be room for one item."""
         enough = min(self.size + _STINT_BYTES, self.most_size)
-        if self.is_in_memory and self._has_small_items and self._read_small_items():
+        if self.is_in_memory and self._has_small_items and self._read_small_items() and self.count != self.total:
             return
         try:
             for item in self._items:

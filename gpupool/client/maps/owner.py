@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from gpupool.client.calls.encoding import Work
 from gpupool.client.connection.replies import Outcome
@@ -22,8 +22,6 @@ from gpupool.errors import PoolBroken
 from gpupool.protocol.messages import CloseMap, Credit, Failure
 from gpupool.reentry import Bell, Reentered, start_thread
 from gpupool.values.payloads import Itself
-
-T = TypeVar("T")
 
 _CANCELLED = Failure("cancelled", "the map was cancelled")
 _JOINED_IN_PART = (
@@ -58,7 +56,7 @@ class Map:
     def __init__(self, work: Work, source: Input, flow: Flow, cutter: Cutter) -> None:
         self.connection = work.connection
         self.connection.raise_if_ended()
-        self.total, self.is_in_memory = source.total, source.is_in_memory
+        self.total = source.total
         self.output = flow.output
         self.is_over = False  # nothing more will join the output
         self.end_error: Outcome = None  # what ended it early, to be raised after the last outcome
@@ -69,6 +67,7 @@ class Map:
         self._readers, self._room = Bell(), Bell()  # wake the readers, and the feeder
         self._owner = self._feeder = _thread.get_ident()
         self._is_closed = self._is_cancelled = self._is_freed = False
+        self._has_owner_thread = self._may_read_singly = False
 
         # Only the owner changes the rest.
         self._flow = flow
@@ -79,22 +78,53 @@ class Map:
         self._prelude_slots: list[int] = []
         self._has_reader = True
         self._received = 0  # outcomes from the pool
-        self._told = flow.terms  # as the coordinator last heard them
 
     # On the thread that makes the map
 
     def open(self, in_order: bool) -> None:
-        """Makes the map known to the pool, whose `join` now waits for it. So `close` it on any exception."""
+        """Makes the map known to the pool, whose `join` now waits for it. So `leave` it on any exception."""
         self._flow.in_order = in_order
         self._input.add_preludes()
         self._set_limits()
-        self.connection.open_map(self._id, self, self._flow.grant)
+        self.connection.open_map(self._id, self, self._flow.grant())
 
-    def start_owner(self, job: Callable[[], object] | None = None) -> None:
-        self._owner = start_thread(partial(self.own, job or self._step_to_the_end))
+    def start(self, job: Callable[[], object] | None = None) -> None:
+        """Starts the map's threads. The owner does `job`, which must `step` until the map is over."""
+        if self._input.is_in_memory:
+            self.step()  # so that the first call is under way while the thread starts
+        self._start_owner(job)
+        if not self._input.is_in_memory:
+            self._feeder = start_thread(self._feed_to_the_end)
 
-    def start_feeder(self) -> None:
-        self._feeder = start_thread(self._feed_to_the_end)
+    def _start_owner(self, job: Callable[[], object] | None = None) -> None:
+        self._has_owner_thread = True
+        try:
+            self._owner = start_thread(partial(self._own, job or self._step_to_the_end))
+        except OSError:
+            self._has_owner_thread = False
+            raise
+
+    def drive(self) -> None:
+        """Is one step for the caller of a blocking map, which reads the input and the output.
+
+        It is the owner too, until a chunk would have to wait for an input that may block.
+        """
+        self.connection.raise_if_inherited()
+        if self._has_owner_thread:
+            self._readers.wait_for(lambda: self.output or self.is_over or self._input.has_room())
+            self._feed()
+            return
+        self._may_read_singly = True
+        self.step()
+        if not self._may_read_singly and not self.is_over:
+            self._room = self._readers
+            self._start_owner()
+
+    def leave(self) -> None:
+        """Ends a map that its maker will not go on with."""
+        self.close()
+        if not self._has_owner_thread:
+            self._free_slots()
 
     # On the feeder
 
@@ -109,13 +139,6 @@ class Map:
             self._events.put(_Note.READ)
         if self._is_freed:
             source.discard()
-
-    def feed_or_wait(self) -> None:
-        """Is one step of a feeder that also reads the output: the caller of a blocking map."""
-        self._room = self._readers
-        self.connection.raise_if_inherited()
-        self._readers.wait_for(lambda: self.output or self.is_over or self._input.has_room())
-        self._feed()
 
     def _feed(self) -> None:
         if self._input.has_room():
@@ -145,7 +168,7 @@ class Map:
 
     def _would_wait_for_itself(self) -> bool:
         """The feeder may wait for the items that it has read, unless their chunk waits for more."""
-        if _thread.get_ident() != self._feeder or self.is_in_memory:
+        if _thread.get_ident() != self._feeder or self._input.is_in_memory:
             return self.needs_this_thread()
         self._events.put(_Note.READ)
         unit = self._flow.chunksize or 1
@@ -154,7 +177,7 @@ class Map:
     def needs_this_thread(self) -> bool:
         """Whether the map cannot end without this thread, which therefore must not wait for that."""
         thread = _thread.get_ident()
-        is_feeder = thread == self._feeder and not self.is_in_memory and not self._input.has_ended
+        is_feeder = thread == self._feeder and not self._input.is_in_memory and not self._input.has_ended
         return (thread == self._owner or is_feeder) and not self._is_closed
 
     def finish(self) -> None:
@@ -180,8 +203,7 @@ class Map:
         self.is_over = True
         self._input.end()
         if not self._is_closed:
-            self.connection.send(CloseMap(self._id))
-        self.connection.maps.pop(self._id, None)
+            self.connection.close_map(self._id, is_urgent=self._flow.has_input or self._flow.calls > 0)
         self._is_closed, self._keeper = True, None
         self._events.put(_Note.CLOSED)
         self._readers.ring()
@@ -189,10 +211,9 @@ class Map:
 
     # On the owner
 
-    def own(self, job: Callable[[], T]) -> T:
-        """Does a job that calls `step` until the map is over, and then frees all that the map holds."""
+    def _own(self, job: Callable[[], object]) -> None:
         try:
-            return job()
+            job()
         finally:
             self.close()
             self._free_slots()
@@ -207,16 +228,24 @@ class Map:
     def step(self) -> None:
         """Handles the events, or waits for one if there is nothing to read. Then it sends all that may go."""
         source, flow = self._input, self._flow
-        has_items = source.has_room() if source.is_in_memory else source.count >= source.goal
+        is_reading = source.is_in_memory or self._may_read_singly
+        has_items = source.has_room() if is_reading else source.count >= source.goal
         self._handle_events(0 if has_items and flow.has_input else self._cutter.patience())
         if self.is_over:
             return
-        self._set_limits()
-        if source.is_in_memory and source.has_room():
-            source.read()
+        if is_reading:
+            self._read()
         self._collect()
         self._send_parcels()
         self._hand_out()
+
+    def _read(self) -> None:
+        self._set_limits()
+        source = self._input
+        if not source.is_in_memory and source.goal > source.count + 1:
+            self._may_read_singly = False
+        elif source.has_room():
+            source.read()
 
     def _handle_events(self, timeout: float | None) -> None:
         if timeout != 0:
@@ -248,9 +277,12 @@ class Map:
 
     def _set_limits(self) -> None:
         source, flow = self._input, self._flow
+        if not flow.has_input:
+            flow.is_stalled = True
+            return
         source.most_count, source.most_size = self._cutter.most_read(), flow.most_read_bytes
         source.goal = max(min(self._cutter.goal(), source.most_count), flow.read + 1)
-        flow.is_stalled = not flow.has_input or flow.read >= source.most_count or flow.read_bytes >= source.most_size
+        flow.is_stalled = flow.read >= source.most_count or flow.read_bytes >= source.most_size
 
     def _collect(self) -> None:
         """Gives the cutter what has been read."""
@@ -288,9 +320,8 @@ class Map:
         while parcel := self._cutter.cut():
             is_holding = self._send(parcel)
             self._set_limits()
-        if self._sent and flow.terms != self._told:
-            self._told = flow.terms
-            self.connection.send(Credit(self._id, flow.grant, self._received, flow.taken))
+        if self._sent and flow.owes_grant():
+            self.connection.send(Credit(self._id, flow.grant(), self._received, flow.taken))
         elif is_holding:
             self.connection.flush()
 
@@ -349,6 +380,8 @@ class Map:
 
     def _free_slots(self) -> None:
         """Frees the slots once the calls under way have ended, as a worker may still read them until then."""
+        if self._is_freed:
+            return
         self._is_freed = True
         self._input.discard()
         entries = self._cutter.unsent() + [entry for parcel in self._sent.values() for entry in parcel.entries]

@@ -32,17 +32,14 @@ def _progress_bar(source: Map, wanted: bool) -> Any:
 
 
 def gather(source: Map, return_exceptions: bool, progress: bool) -> list[Any]:
-    """Runs a blocking map. This thread owns it if the input is in memory, and otherwise feeds it."""
+    """Runs a blocking map."""
     bar = _progress_bar(source, progress)
     try:
         source.open(in_order=False)
-        if source.is_in_memory:
-            succeeded, value = source.own(partial(_collect, source, source.step, return_exceptions, bar))
-        else:
-            source.start_owner()
-            succeeded, value = _collect(source, source.feed_or_wait, return_exceptions, bar)
+        succeeded, value = _collect(source, source.drive, return_exceptions, bar)
+        source.leave()
     except BaseException:
-        source.close()
+        source.leave()  # again, if Ctrl-C has cut that short
         raise
     finally:
         if bar is not None:
@@ -62,7 +59,8 @@ def _collect(source: Map, step: Callable[[], None], return_exceptions: bool, bar
     first_error: tuple[int, BaseException] | None = None
     is_over = False
     while not is_over:
-        step()
+        if not source.is_over:
+            step()
         is_over = source.is_over
         while source.output:
             arrival = source.output.popleft()
@@ -101,9 +99,9 @@ class MapResult(AsyncResult[list[T]]):
         self._source = source
         try:
             source.open(in_order=False)
-            source.start_owner(partial(self._gather, source))
+            source.start(partial(self._gather, source))
         except BaseException:
-            source.close()
+            source.leave()
             raise
 
     def _gather(self, source: Map) -> None:
@@ -140,10 +138,9 @@ class IMapIterator(Generic[T]):
         self._bar = _progress_bar(source, progress)
         try:
             source.open(in_order)
-            source.start_owner()
-            if not source.is_in_memory:
-                source.start_feeder()
+            source.start()
         except BaseException:
+            source.leave()
             self.close()
             raise
 

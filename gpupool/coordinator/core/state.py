@@ -16,6 +16,7 @@ from gpupool.protocol.journal import Harvest, Page, Position
 from gpupool.protocol.messages import Credit, Event, Failure, Limits, Listener, Overlap, Record, Source, Submit
 
 _MOST_SKIPPED = 100_000
+_MOST_ON_THEIR_WAY = 256  # replies of one map that are remembered until its caller has seen them
 
 
 class ProtocolError(Exception):
@@ -60,17 +61,18 @@ class MapState(Struct, eq=False):
     credit: float = math.inf  # the bytes of results that may yet be sent
     awaited: int = 0  # the position of the item that needs no credit
     answered: int = 0  # items
-    unheard: list[tuple[int, int]] = []  # of each reply since the last `Credit`: `answered` after it, and its bytes
+    replies: list[tuple[int, int]] = []  # of each of the latest: `answered` after it, and its bytes
 
     def charge(self, size: int) -> None:
         if self.credit < math.inf:
             self.credit -= size
-            self.unheard.append((self.answered, size))
+            self.replies.append((self.answered, size))
+            del self.replies[:-_MOST_ON_THEIR_WAY]
 
     def renew(self, grant: Credit) -> None:
         """Takes a new credit, less the replies that were still on their way when the caller granted it."""
-        self.unheard = [(answered, size) for answered, size in self.unheard if answered > grant.received]
-        self.credit, self.awaited = grant.credit - sum(size for _, size in self.unheard), grant.awaited
+        self.replies = [(answered, size) for answered, size in self.replies if answered > grant.received]
+        self.credit, self.awaited = grant.credit - sum(size for _, size in self.replies), grant.awaited
 
 
 class Pin(Struct, eq=False):
