@@ -13,7 +13,7 @@ from gpupool.protocol.messages import LOAN_SLICE, CallKind, Finished, Part, Run,
 from gpupool.values import payloads
 from gpupool.values.attributes import read_attribute
 from gpupool.values.exceptions import failure_from, pack_exception
-from gpupool.values.payloads import SCALARS
+from gpupool.values.payloads import SCALARS, encode_scalar
 from gpupool.worker.health import Health, broke_device
 from gpupool.worker.namespace import Namespace
 from gpupool.worker.pipeline import stages_of
@@ -163,8 +163,8 @@ class Runner:
                         result = drain(result)
                     if namespace.switcher is not None:
                         namespace.switcher.check()
-                    if type(result) in SCALARS:  # timing its copy would take longer than the copy
-                        outcome, lends = transfer.encode(result, part.origin, run.ticket)
+                    if type(result) in SCALARS and (scalar := encode_scalar(result)):  # too quick to be worth timing
+                        outcome, lends = scalar, 0
                     elif not (is_method and isinstance(result, GENERATORS)):
                         started = monotonic()
                         outcome, lends = transfer.encode(result, part.origin, run.ticket)

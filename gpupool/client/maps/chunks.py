@@ -19,7 +19,7 @@ from gpupool.protocol.messages import LOAN_SLICE, MAX_CHUNK, CallKind, Submit
 
 # Long enough to hide a round trip; short enough for even shares, prompt results and fair turns.
 _TARGET_SECONDS = 0.01
-_SHRINKING = 10  # how many times as small as that the last chunks may be
+_SHRINKING = 40  # how many times as short the last chunks may be, which is about one round trip
 _GROWTH = 8  # how many times as large as the last a chunk may be
 _MESSAGE_BYTES = 1 << 20
 _MOST_AT_ONCE = 256  # small items that join a chunk together; they can add two megabytes to its message
@@ -56,8 +56,7 @@ class Chunks:
 
     def __init__(self, flow: Flow, source: Input, encoder: Encoder, most_calls: int, most_ahead: int | None) -> None:
         self._flow = flow
-        self._total = source.total
-        self._may_trickle = flow.chunksize is None and not source.is_in_memory
+        self._input = source
         self._encoder = encoder
         self._chunksize = flow.chunksize
         self._most_calls = most_calls
@@ -105,9 +104,10 @@ class Chunks:
         if self._chunksize is not None:
             by_bytes = max(int(LOAN_SLICE / (self._flow.result_size or 1)), 1)
             return min(self._chunksize - position % self._chunksize, by_bytes, MAX_CHUNK)
-        if self._total is None or position >= self._total:
+        total = self._input.total
+        if total is None or position >= total:
             return self._size
-        share = (self._total - position) // (2 * self._flow.workers)  # so that the workers finish together
+        share = (total - position) // (2 * self._flow.workers)  # so that the workers finish together
         return min(self._size, max(share, self._least_size))
 
     def most_read(self) -> int:
@@ -123,7 +123,8 @@ class Chunks:
 
     def goal(self) -> int:
         flow = self._flow
-        if self._may_trickle and flow.calls < flow.workers:
+        is_quick_to_fill = self._input.is_in_memory and self._input.has_small_items
+        if self._chunksize is None and flow.calls < flow.workers and not is_quick_to_fill:
             return flow.read + 1
         return self._end_from(flow.read)
 

@@ -64,7 +64,7 @@ class Input:
         self._encoder = encoder
         self._segment = segment
         self._wrap = wrap
-        self._has_small_items = wrap is None and not is_batched  # so far
+        self.has_small_items = wrap is None and not is_batched  # so far
         self._fresh: list[bytes | Entry | Preludes | Unsendable] = []  # a small item is only its payload
         self._small_count = 0  # of the small items collected
 
@@ -86,15 +86,15 @@ class Input:
     def read(self) -> None:
         """Reads as far as the goal, or until the owner should look at the bytes. There must be room for one item."""
         enough = min(self.size + _STINT_BYTES, self.most_size)
-        if self.is_in_memory and self._has_small_items and self._read_small_items() and self.count != self.total:
+        if self.is_in_memory and self.has_small_items and self._read_small_items() and self.count != self.total:
             return
         try:
             for item in self._items:
-                if self._has_small_items and (payload := encode_small(item)):
+                if self.has_small_items and (payload := encode_small(item)):
                     self._fresh.append(payload)
                     self.size += len(payload)
                 else:
-                    self._has_small_items = False
+                    self.has_small_items = False
                     self._add(item)
                 del item
                 self.count += 1
@@ -113,7 +113,7 @@ class Input:
         self.size += sum(map(len, payloads))
         self.count += len(payloads)
         if len(payloads) < len(items):
-            self._has_small_items = False
+            self.has_small_items = False
             self._items = chain(items[len(payloads) :], self._items)
         return bool(payloads)
 
