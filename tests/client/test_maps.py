@@ -131,6 +131,20 @@ def test_a_blocking_map_reads_on_its_own_thread_and_holds_no_item_back_while_the
     assert pool.map(lambda item: note(tmp_path / "log", 0) or item, items())[-1] == threading.get_ident()
 
 
+def test_a_blocking_map_starts_no_thread_unless_a_chunk_would_wait_for_its_input(pool):
+    def watching(items):
+        for item in items:
+            yield item
+            seen.append(map_threads())
+
+    seen = []
+    wait_until(lambda: not map_threads())
+    pool.map(time.sleep, watching([0.02] * 12))
+    assert set(seen) == {1}  # this one
+    pool.map(abs, watching(range(500)))
+    assert max(seen) == 2
+
+
 def test_closing_an_imap_skips_at_once_all_that_has_not_started(pool, tmp_path):
     gate = Gate(tmp_path)
     results = pool.imap(lambda item: note(tmp_path / "log", item) or gate(), range(100))

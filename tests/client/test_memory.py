@@ -5,6 +5,7 @@ import random
 import signal
 import threading
 import time
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -104,6 +105,19 @@ def test_a_paused_map_holds_up_neither_unload_nor_join(scarce):
         pool.close()
         pool.join()
         assert [result[0] for result in chunks] == list(range(150))
+
+
+def test_a_closed_imap_keeps_no_results(pool, tmp_path):
+    gate = Gate(tmp_path)
+    tracemalloc.start()
+    try:
+        results = pool.imap(lambda n: bytes(MB) if n else gate(), range(30))
+        wait_until(lambda: tracemalloc.get_traced_memory()[0] > 10 * MB)
+        results.close()
+        wait_until(lambda: tracemalloc.get_traced_memory()[0] < 3 * MB)
+    finally:
+        tracemalloc.stop()
+        gate.open()
 
 
 def test_a_paused_imap_lets_idle_workers_exit_and_then_goes_on(scarce):

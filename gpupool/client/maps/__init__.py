@@ -12,5 +12,5 @@ input ──► inputs.py ──entries──► chunks.py or batches.py ──p
 
 One thread, the *owner*, changes a map's state. All others put events on its queue, so there is no lock. An input
 that is not in memory may block, and so is read by a second thread, the *feeder*. The caller of a blocking map always
-reads the input itself, and is the owner too for as long as that holds no item back. So most blocking maps start no thread.
+reads the input itself, and is the owner too for as long as that holds no item back. So most start no thread.
 """

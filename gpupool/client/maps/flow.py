@@ -47,7 +47,7 @@ class Flow:
         self.result_size = 0.0  # of the larger of the recent items, or 0 before the first
         self._argument_size = 0.0
         self._batch = batch  # how many items run as one
-        self._early: dict[int, tuple[list[Outcome], int]] = {}  # by position: outcomes that are not ready, and bytes
+        self.early: dict[int, tuple[list[Outcome], int]] = {}  # by position: outcomes that are not ready, and bytes
         # Each of these is a sum since the map began.
         self.read_bytes = self.freed_bytes = 0  # of arguments
         self._result_bytes = self._ready_bytes = self._taken_bytes = 0
@@ -107,11 +107,11 @@ class Flow:
 
     def answer(self, first: int, outcomes: list[Outcome], size: int) -> None:
         self.answered += len(outcomes)
-        self._early[first] = outcomes, size
+        self.early[first] = outcomes, size
 
     def fill_output(self) -> None:
         """Moves to the output all outcomes whose turn has come."""
-        early = self._early
+        early = self.early
         while early and (first := self.ready if self.in_order else next(iter(early))) in early:
             outcomes: deque[Outcome] = deque()
             while len(outcomes) < self._batch and (found := early.pop(first + len(outcomes), None)):

@@ -45,11 +45,12 @@ _Event = _Replied | Arrival | Failure | _Note  # an arrival has been taken, and 
 class _Sink:
     """Turns the replies to a map's calls into events. The connection holds it until the last of those calls ends."""
 
-    def __init__(self, post: Callable[[_Event], None]) -> None:
-        self._post = post
+    def __init__(self, events: "queue.SimpleQueue[_Event]") -> None:
+        self._events = weakref.ref(events)  # so that replies to a map that has ended are not kept
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
-        self._post(_Replied(call, first, outcomes, seconds, size))
+        if (events := self._events()) is not None:
+            events.put(_Replied(call, first, outcomes, seconds, size))
 
 
 class Map:
@@ -72,7 +73,7 @@ class Map:
         # Only the owner changes the rest.
         self._flow = flow
         self._cutter = cutter
-        self._sink = _Sink(self._events.put)
+        self._sink = _Sink(self._events)
         self._sent: dict[int, Parcel] = {}  # by call
         self._preludes: deque[Preludes] = deque()  # that no call has carried yet
         self._prelude_slots: list[int] = []
@@ -124,7 +125,7 @@ class Map:
         """Ends a map that its maker will not go on with."""
         self.close()
         if not self._has_owner_thread:
-            self._free_slots()
+            self._free_all()
 
     # On the feeder
 
@@ -216,7 +217,7 @@ class Map:
             job()
         finally:
             self.close()
-            self._free_slots()
+            self._free_all()
 
     def _step_to_the_end(self) -> None:
         try:
@@ -242,7 +243,7 @@ class Map:
     def _read(self) -> None:
         self._set_limits()
         source = self._input
-        if not source.is_in_memory and source.goal > source.count + 1:
+        if not source.is_in_memory and (source.goal > source.count + 1 or self._cutter.unsent()):
             self._may_read_singly = False
         elif source.has_room():
             source.read()
@@ -378,8 +379,8 @@ class Map:
         if self._input.has_room():
             self._room.ring()
 
-    def _free_slots(self) -> None:
-        """Frees the slots once the calls under way have ended, as a worker may still read them until then."""
+    def _free_all(self) -> None:
+        """Lets go of all but the output. The slots wait for the calls under way, as a worker may still read them."""
         if self._is_freed:
             return
         self._is_freed = True
@@ -387,4 +388,6 @@ class Map:
         entries = self._cutter.unsent() + [entry for parcel in self._sent.values() for entry in parcel.entries]
         if slots := {*self._prelude_slots, *(slot for entry in entries for slot in entry.slots)}:
             weakref.finalize(self._sink, self.connection.segment.free, list(slots)).atexit = False
+        self._flow.early.clear()
+        self._events = queue.SimpleQueue()
         del self._sink, self._sent, self._cutter
