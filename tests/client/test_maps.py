@@ -235,6 +235,23 @@ def test_join_finishes_maps_that_nobody_is_reading(tmp_path):
         list(endless)
 
 
+def test_maps_run_under_gevent_and_outlast_their_job_in_its_thread_pool(scripts):
+    source = """
+        from gevent import get_hub, monkey
+        monkey.patch_all()
+        import time, gpupool
+
+        def every_map(items=list(range(2000))):
+            found = pool.map(abs, iter(items)), list(pool.imap(abs, iter(items))), pool.map_async(abs, items).get()
+            return found == (items,) * 3
+
+        with gpupool.Pool(2, devices="cpu") as pool:
+            elsewhere = get_hub().threadpool.apply
+            print(every_map(), elsewhere(every_map), elsewhere(pool.map_async, (time.sleep, [0.02] * 9)).get(20)[8])
+        """
+    assert scripts.run(source) == ["True True None"]
+
+
 def test_wrong_arguments_are_named(pool):
     with pytest.raises(ValueError, match="chunksize must be at least 1"):
         pool.imap(abs, [1], 0)

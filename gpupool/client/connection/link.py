@@ -13,7 +13,6 @@ import os
 import signal
 import socket
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -25,7 +24,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 
 from gpupool import forks
-from gpupool.client.connection.threads import CANNOT_START, Job, are_greenlets
+from gpupool.client.connection.threads import CANNOT_START, Job, is_in_gevents_thread_pool
 from gpupool.client.server import restarting_parent
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.forks import after_fork, notice_fork
@@ -121,8 +120,8 @@ def join(lifeline: socket.socket, is_observer: bool = False, meanwhile: Job | No
 
 
 def require_main_hub() -> None:
-    """Refuses to connect from gevent's thread pool, whose greenlets stop running as soon as their thread falls idle."""
-    if are_greenlets() and threading.get_native_id() != os.getpid():
+    """Refuses to connect from gevent's thread pool, where the connection's greenlets would not go on running."""
+    if is_in_gevents_thread_pool():
         raise GpuPoolError(
             "under gevent, a process must make its first call to a pool from a greenlet of its main thread. "
             "gpupool does not block the hub, so it needs no thread pool."

@@ -1,8 +1,10 @@
 """A connection's own threads, none of which starts before it has work. The user's finalisers can run on them too."""
 
 import _thread
+import os
 import queue
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +23,11 @@ def are_greenlets() -> bool:
     """Whether gevent has replaced threads."""
     monkey = sys.modules.get("gevent.monkey")
     return bool(monkey and monkey.is_module_patched("threading"))
+
+
+def is_in_gevents_thread_pool() -> bool:
+    """Whether a greenlet that is started here would stop running as soon as this thread falls idle."""
+    return are_greenlets() and threading.get_native_id() != os.getpid()
 
 
 class Background:

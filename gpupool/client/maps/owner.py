@@ -5,7 +5,6 @@ blocking map, which it ends. So a change that is left half done never has to be 
 """
 
 import _thread
-import queue
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 
 from gpupool.client.calls.encoding import Work
 from gpupool.client.connection.replies import Outcome
+from gpupool.client.connection.threads import is_in_gevents_thread_pool
 from gpupool.client.maps.flow import Arrival, Cutter, Flow, Parcel
 from gpupool.client.maps.inputs import Entry, Input, Preludes
 from gpupool.errors import PoolBroken
@@ -42,15 +42,26 @@ _Note = Enum("_Note", "READ JOINED ABANDONED CANCELLED CLOSED")
 _Event = _Replied | Arrival | Failure | _Note  # an arrival has been taken, and a failure has ended the pool
 
 
+class _Events(Bell):
+    """The owner's queue. gevent's `SimpleQueue` would not do, as it cannot wake a thread of gevent's thread pool."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.waiting: deque[_Event] = deque()
+
+    def put(self, event: _Event) -> None:
+        self.waiting.append(event)
+        self.ring()
+
+
 class _Sink:
     """Turns the replies to a map's calls into events. The connection holds it until the last of those calls ends."""
 
-    def __init__(self, events: "queue.SimpleQueue[_Event]") -> None:
-        self._events = weakref.ref(events)  # so that replies to a map that has ended are not kept
+    def __init__(self, events: _Events) -> None:
+        self._events = events
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
-        if (events := self._events()) is not None:
-            events.put(_Replied(call, first, outcomes, seconds, size))
+        self._events.put(_Replied(call, first, outcomes, seconds, size))
 
 
 class Map:
@@ -64,7 +75,7 @@ class Map:
         self._id = self.connection.new_id()
         self._keeper = work.keeper
         self._input = source
-        self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()  # looked up only now, for gevent's replacement
+        self._events = _Events()
         self._readers, self._room = Bell(), Bell()  # wake the readers, and the feeder
         self._owner = self._feeder = _thread.get_ident()
         self._is_closed = self._is_cancelled = self._is_freed = False
@@ -99,6 +110,10 @@ class Map:
 
     def _start_owner(self, job: Callable[[], object] | None = None) -> None:
         self._has_owner_thread = True
+        if is_in_gevents_thread_pool():
+            self._owner = 0
+            self.connection.callbacks.post(partial(self._start_owner, job))  # which runs on the main thread
+            return
         try:
             self._owner = start_thread(partial(self._own, job or self._step_to_the_end))
         except OSError:
@@ -249,11 +264,11 @@ class Map:
             source.read()
 
     def _handle_events(self, timeout: float | None) -> None:
-        if timeout != 0:
-            with suppress(queue.Empty):
-                self._handle(self._events.get(timeout=timeout))
-        while not self._events.empty() and not self.is_over:
-            self._handle(self._events.get())
+        events = self._events.waiting
+        if timeout != 0 and not events:
+            self._events.wait_for(lambda: events, timeout)
+        while events and not self.is_over:
+            self._handle(events.popleft())
 
     def _handle(self, event: _Event) -> None:
         flow = self._flow
@@ -389,5 +404,5 @@ class Map:
         if slots := {*self._prelude_slots, *(slot for entry in entries for slot in entry.slots)}:
             weakref.finalize(self._sink, self.connection.segment.free, list(slots)).atexit = False
         self._flow.early.clear()
-        self._events = queue.SimpleQueue()
+        self._events.waiting = deque(maxlen=0)  # which drops the replies that are still to come
         del self._sink, self._sent, self._cutter
