@@ -109,6 +109,9 @@ class Scenarios:
     def try_map(self):
         same(self.pool.map(abs, range(0, -20, -1)), range(20))
 
+    def try_map_of_a_generator(self):
+        same(self.pool.map(abs, (-n for n in range(60))), range(60))  # which goes over to a thread of its own
+
     def try_map_of_large_items(self):
         same(self.pool.starmap(np.add, ((LARGE, n) for n in range(3)), 2), [LARGE + n for n in range(3)])
 
