@@ -19,6 +19,7 @@ from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
 import gpupool
+from gpupool.batching.options import UnaskedBatching
 from gpupool.errors import JobError
 from gpupool.jobs import identity
 from gpupool.jobs.errors import describe, import_extra
@@ -60,6 +61,12 @@ def _require_same_code(plan: Plan) -> None:
     for role, now in identity.fingerprints_on_disk(plan.fingerprints, plan.model, plan.version).items():
         if now != plan.fingerprints[role]:
             raise JobError(f"a worker has started with another {role} than the job did. Undo the change to resume.")
+
+
+def _batching(plan: Plan) -> gpupool.Batching:
+    if plan.batch is None:
+        return UnaskedBatching(plan.max_batch, pad=plan.pad, outputs=plan.outputs)
+    return gpupool.Batching(plan.batch, pad=plan.pad)
 
 
 def _asks_for_batches(plan: Plan) -> bool:
@@ -109,7 +116,7 @@ class _LocalEngine:
         if plan.is_factory:
             model: Any = models.load(plan.model)
         else:
-            batching = gpupool.Batching(plan.max_batch, pad=plan.pad) if self._is_merged else None
+            batching = _batching(plan) if self._is_merged else None
             model = models.session(plan.model, plan.sess_options, plan.providers, batching=batching)
             if batching and (reason := model.why_unbatched()):
                 self._is_merged, self.unbatched_because = False, reason.partition(". ")[0]

@@ -273,6 +273,19 @@ def test_unasked_a_label_is_batched_only_if_the_graph_shows_that_it_is_made_row_
     assert local(model).why_unbatched() is None
 
 
+@pytest.mark.parametrize("batch", [None, 8])
+def test_a_job_batches_a_label_that_the_graph_cannot_vouch_for_only_if_asked(tmp_path, capfd, batch):
+    pytest.importorskip("pyarrow")
+    (tmp_path / "model.onnx").write_bytes(graph(f"{HIDDEN} y = {BEST}(h)", f"{FEATURES}(int64[N] y)"))
+    (tmp_path / "places.txt").write_text("0\n1\n2\n3\n" * 10)
+    paths = tmp_path / "model.onnx", tmp_path / "places.txt", tmp_path / "out"
+    options = {"devices": "cpu", "processes": 1, "batch": batch, "progress": True}
+    gpupool.run_job(*paths, preprocess=lambda line: {"x": np.eye(4)[int(line)]}, **options)
+    assert gpupool.read_job(tmp_path / "out").sort_by("index")["y"].to_pylist() == [0, 1, 2, 3] * 10
+    said = re.search("Items run one at a time, as its output 'y' is a label.*pass --batch", capfd.readouterr().err)
+    assert bool(said) == (batch is None)
+
+
 # What counts as rounding
 
 
@@ -412,12 +425,28 @@ def test_a_stride_is_found_out_although_the_first_lengths_are_multiples_of_it(st
 def test_a_length_with_a_new_remainder_is_checked_before_its_answer_is_used():
     """This model's fault is at one remainder, which the proof does not reach."""
     body = f"""{MASKED_SUM} n = ReduceSum<keepdims=0>(mask, along) period = Constant<value=float {{16}}>()
-        rest = Mod<fmod=1>(n, period) off = Sub(rest, one) size = Abs(off) near = Sub(one, size) is_one = Relu(near)
+        rest = Mod<fmod=1>(n, period) top = Sub(period, one) off = Sub(rest, top)
+        size = Abs(off) near = Sub(one, size) is_one = Relu(near)
         lowest = ReduceMin<keepdims=0>(mask, along) error = Mul(is_one, lowest) y = Add(sum, error)"""
     model = graph(body, MASKED.replace("bool", "float"))
     session, reference = local(model, pad={"x": 0, "mask": 0}), plain(model)
     assert merges_rightly(session, reference, random_rows([20, 30], mask=True))
-    assert not merges_rightly(session, reference, random_rows([20, 33, 34], mask=True))
+    assert not merges_rightly(session, reference, random_rows([20, 31, 34], mask=True))
+
+
+@pytest.mark.parametrize(
+    ("extra", "mask"), [("float[N,1] n", "rest = Sub(n, places) mask = Clip(rest, zero, one)"), ("float[N,L] mask", "")]
+)
+def test_the_proof_makes_no_invalid_row_where_an_input_states_a_length_or_masks_the_start(extra, mask):
+    body = f"""nothing = Mul(x, zero) ones = Add(nothing, one) places = CumSum<exclusive=1>(ones, second) {mask}
+        off = Sub(mask, one) big = Constant<value=float {{1e9}}>() penalty = Mul(off, big) scores = Add(x, penalty)
+        y = Softmax(scores)"""
+    model, feeds = graph(body, f"(float[N,L] x, {extra}) => (float[N,L] y)"), random_rows([10, 14], mask=True)
+    for feed in feeds:
+        feed["mask"][0, :3] = 0
+        if mask:
+            feed["n"] = np.full((1, 1), feed.pop("mask").size, "f4")
+    assert merges_rightly(local(model, pad={"x": 0} if mask else {"x": 0, "mask": 0}), plain(model), feeds)
 
 
 def test_spot_checks_take_lengths_that_have_not_been_checked():
@@ -500,6 +529,8 @@ ENDINGS = [
 @example([OWN_LENGTH[4], OWN_ROW[1]], ENDINGS[0], True, 0)
 # And here only in a row that has both signs.
 @example([OWN_LENGTH[2], OWN_ROW[2], OWN_ROW[3]], ENDINGS[2], True, 1)
+# Here only in a row so short that all its frames are negative.
+@example([OWN_ROW[1]], SCORED[22], True, 33)
 @given(
     steps=st.lists(st.one_of(*map(st.sampled_from, (OWN_ROW, OWN_LENGTH, OTHER_ROWS))), min_size=1, max_size=4),
     ending=st.sampled_from(ENDINGS) | st.sampled_from(SCORED),
@@ -569,7 +600,7 @@ def test_a_lone_call_on_a_device_is_rounded_up_only_as_far_as_is_proved(pool, bo
     answers, shapes = pool.apply(shapes_run_for, (session, feeds))
     np.testing.assert_allclose(answers, [plain(graph(body)).run(None, feed) for feed in feeds], atol=1e-5)
     assert shapes[-1] == last_shape
-    assert set(shapes) <= {(2, 16), (4, 16), (3, 5), (4, 5), *[(1, length) for length in (*range(5, 13), 16)]}
+    assert set(shapes) <= {(2, 16), (4, 16), (3, 5), (4, 5), *[(1, length) for length in (*range(1, 13), 16)]}
 
 
 @pytest.mark.gpu

@@ -5,7 +5,6 @@ the model with extreme values. They run one or two rows at a time.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import cycle, product
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ _LOUD = 1e4  # how many times larger an extreme neighbour's floats are
 # scale too, as a mask that adds -10,000 to scores is not meant for larger values.
 _RAISED = 1e2
 # Padding is tried with small values too, of each sign and of both, as a tanh or a sigmoid flattens all extreme ones.
-_SMALL_RANGES = (0.1, 0.3), (-0.3, -0.1), (-0.2, 0.3)
+_SMALL_RANGES = (0.1, 0.3), (-0.3, -0.1), (-0.2, 0.3), (0.2, -0.3)
 _REPEATS = 3  # of one batch, to learn how much the model differs from itself
 _HALVINGS = 16  # of the way between two rows with different labels
 _LENGTHS = 8  # in a row, which have every remainder that a stride of up to 8 can leave
@@ -169,29 +168,40 @@ class Prover:
         """Shows that padding a call's first row changes none of its results. Returns the sizes that it was padded to.
 
         The results must agree under much padding, for extreme values too. A stride or a pool can give a row one more
-        frame at some lengths only, so the row is also stretched to the next few lengths.
+        frame at some lengths only, so the row is also stretched to the next few lengths. And padding weighs most in a
+        very short row, where a maximum has few real values to take.
         """
         real, size = self._row(call, 0), (1, *size[1:])
         if (plain := self._attempt(real)) is None:
             raise Undecided("a single row failed")
         self._require_numbers(plain)
         longer = self._pad_far(real, size, totals)
-        variants = range(len(self._variants(real)))
-        # Most strides show at one of two lengths, so those two get every variant. The others take one each, in turn.
-        trials = [*product((0, 1), variants), *zip(range(2, _LENGTHS), cycle(variants))]
-        for extra, variant in trials:
+        for extra in range(_LENGTHS):  # most strides show at one of two lengths, so the first two get every variant
             its_size = (1, *[min(length + extra, most) for length, most in zip(size[1:], longer[1:], strict=True)])
-            row = self._variants(self._stretched(real, its_size))[variant]
-            if its_size == longer or (alone := self._attempt(row)) is None:
-                continue
-            if (padded := self._attempt(self._padded(row, its_size, longer))) is None:
-                continue
-            problem = misfit(self._names, padded, columns.axes, longer) or difference(
-                cut(Merged(padded, columns.axes, [its_size]))[0], alone, self._on_cpu, columns
-            )
-            if problem:
-                raise Refuted(f"a padded row did not match the same row run alone: {problem}")
+            variants = self._variants(self._resized(real, its_size))
+            for row in variants if extra < 2 else [variants[extra % len(variants)]]:
+                self._compare_padded(row, its_size, longer, columns)
+        for length in range(1, _LENGTHS + 1) if self._may_shorten(real) else ():
+            its_size, short = (1, *[length] * len(size[1:])), (1, *[2 * _LENGTHS] * len(size[1:]))
+            for row in self._variants(self._resized(real, its_size))[length % 2 :: 2]:
+                self._compare_padded(row, its_size, short, columns)
         return longer
+
+    def _compare_padded(self, row: Feed, size: Sizes, longer: Sizes, columns: Columns) -> None:
+        """Requires the same results of a row with padding as without, if the model takes it in both ways."""
+        alone = None if size == longer else self._attempt(row)
+        if alone is None or (padded := self._attempt(self._padded(row, size, longer))) is None:
+            return
+        problem = misfit(self._names, padded, columns.axes, longer)
+        if problem := problem or difference(cut(Merged(padded, columns.axes, [size]))[0], alone, self._on_cpu, columns):
+            raise Refuted(f"a padded row did not match the same row run alone: {problem}")
+
+    def _may_shorten(self, row: Feed) -> bool:
+        """Whether a row's start is a valid row. It need not be if an input states its length, or masks a part of it."""
+        return all(
+            max(axes) > ROWS and (_is_flat(row[name]) or not _is_binary(row[name]))
+            for name, axes in self._layout.inputs.items()
+        )
 
     def _pad_far(self, row: Feed, size: Sizes, totals: Sizes) -> Sizes:
         """Sizes of twice a row's length or more. If the model takes nothing so long, the batch's sizes serve."""
@@ -203,14 +213,14 @@ class Prover:
                 return longer
         raise Undecided("a padded row failed")
 
-    def _stretched(self, row: Feed, size: Sizes) -> Feed:
-        """A row that is made longer by repeating it."""
-        stretched = dict(row)
+    def _resized(self, row: Feed, size: Sizes) -> Feed:
+        """A row that is cut short, or made longer by repeating it."""
+        resized = dict(row)
         for name, axes in self._layout.inputs.items():
             for axis, kind in enumerate(axes):
                 if kind > ROWS:
-                    stretched[name] = stretched[name].take(range(size[kind]), axis, mode="wrap")
-        return stretched
+                    resized[name] = resized[name].take(range(size[kind]), axis, mode="wrap")
+        return resized
 
     def _variants(self, row: Feed) -> list[Feed]:
         """The row, and the same with other values in its padded inputs."""
