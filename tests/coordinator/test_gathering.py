@@ -28,9 +28,9 @@ class Traffic:
         self._sent = {}  # by item: when
         self._ends = {}  # by busy worker: when its batch ends
 
-    def run(self, arrivals, calls, pause=None, **options):
+    def run(self, arrivals, calls, pause=None, pins=(), **options):
         """Calls arrive at these offsets. With a `pause()`, each caller comes back that long after its answer."""
-        world = self.world
+        world, pins = self.world, iter(pins)
         due, goal = sorted(world.now + offset for offset in arrivals), len(self.latencies) + calls
         while len(self.latencies) < goal:
             then = min([*due[:1], *self._ends.values(), world.wake_at or float("inf")])
@@ -39,6 +39,7 @@ class Traffic:
             world.now = then
             while due and due[0] <= world.now:
                 heapq.heappop(due)
+                options["pin"] = next(pins, None)
                 self._sent[world.submit_batched(self.caller, [1], resident=self.resident, **options)[0]] = world.now
             self._work()
             for item in self._sent.keys() & world.answers.keys():
@@ -90,6 +91,25 @@ def test_a_caller_never_waits_if_each_has_a_worker(seats):
         traffic = Traffic(world)
         traffic.run([0] * seats, 60, soon())
         assert traffic.latencies == pytest.approx([FLAT] * 60)
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_a_batch_waits_for_a_pin_that_was_just_answered_unless_it_has_been_closed(is_closed):
+    with closing(World(1)) as world:
+        traffic = Traffic(world)
+
+        def step(pins):
+            traffic.run([0.0005 + 0.0001 * n for n in range(len(pins))], len(pins), pins=pins)
+
+        for pin in range(3):
+            world.tell(traffic.caller, m.OpenPin(1000 + pin))
+        for _ in range(30):
+            step([1000, 1001, 1002])
+        if is_closed:
+            world.tell(traffic.caller, m.ClosePin(1002))
+        step([1000, 1001])
+        assert traffic.sizes[-2:] == [3, 2]
+        assert (max(traffic.latencies[-2:]) < 1.1 * FLAT) == is_closed
 
 
 def run_bursts(traffic, sizes):

@@ -9,11 +9,13 @@ call at a time, never waits: its own call is the one that is awaited.
   shrinks as rows get dearer, so the window is next to nothing on a CPU.
 - Nothing waits unless callers have been coming back within the window. Calls that arrive at random are as frequent
   just before a batch ends as just after it, so only the excess counts. It is measured whether or not a batch waits.
+- A pin that has been closed is awaited no longer, so the user who has its last token holds up nobody.
 """
 
 from collections import deque
 
 from gpupool.batching.packing import Cost
+from gpupool.coordinator.core.state import OpenCall, Pin
 
 _WINDOW = 0.5  # of a batch's fixed cost, where rows cost nothing
 _LEAST_RETURNING = 0.5  # the share of the answered callers that must be coming back, for a wait to pay
@@ -29,6 +31,7 @@ class Gathering:
         self._until = 0.0  # when the window closes
         self._awaited = 0  # callers that were answered in this window, and are not back yet
         self._overdue = 0  # those of the window before, as when a caller waits for calls in two batches
+        self._pins: list[Pin] = []  # of the callers that were answered in this window
         self._may_count = 0  # further arrivals in this window that can be returning callers
         self._arrivals: deque[float] = deque(maxlen=_MOST_ARRIVALS)  # the times of the latest calls
         self._answered = 4.0  # in recent windows; it starts above 0, so that a few lucky arrivals prove nothing
@@ -44,22 +47,31 @@ class Gathering:
             self._may_count -= 1
             self._returned += 1
 
-    def batch_ended(self, group: object, answered: int, cost: Cost, cells: int, now: float) -> None:
+    def batch_ended(self, group: object, calls: list[OpenCall], cost: Cost, cells: int, now: float) -> None:
         """Opens a window. If another worker's batch has opened one already, these callers are awaited in that."""
+        self._drop_closed_pins()
         if now >= self._until:
             window, arrivals = _window(cost, cells), self._arrivals
             while arrivals and arrivals[0] <= now - window:
                 arrivals.popleft()
-            self._group, self._until = group, now + window
+            self._group, self._until, self._pins = group, now + window, []
             self._overdue, self._awaited, self._may_count = self._awaited, 0, len(arrivals)
             self._answered *= _MEMORY
             self._returned = _MEMORY * self._returned - len(arrivals)
-        self._awaited += answered
-        self._may_count += answered
-        self._answered += answered
+        self._pins += [call.pin for call in calls if call.pin]
+        self._awaited += len(calls)
+        self._may_count += len(calls)
+        self._answered += len(calls)
+
+    def _drop_closed_pins(self) -> None:
+        still_open = [pin for pin in self._pins if not pin.is_closed]
+        self._awaited = max(self._awaited - len(self._pins) + len(still_open), 0)
+        self._pins = still_open
 
     def wait_until(self, group: object) -> float:
         """Returns until when a batch of this group should wait for more calls, or 0."""
+        if self._pins:
+            self._drop_closed_pins()
         is_repaid = self._returned >= _LEAST_RETURNING * self._answered
         return self._until if (self._awaited or self._overdue) and is_repaid and group == self._group else 0
 

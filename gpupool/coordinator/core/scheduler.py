@@ -199,7 +199,7 @@ class Scheduler:
         if first.key is not None:
             group, size = first.group, size_of([piece.key for piece in flight.pieces])
             group.cost.observe(size.cells, seconds)
-            if single_calls := sum([piece.call.map is None for piece in flight.pieces]):
+            if single_calls := [piece.call for piece in flight.pieces if piece.call.map is None]:
                 group.gathering.batch_ended(group.name, single_calls, group.cost, size.cells, now)
             self._calls.meters.count_batch(request, size)
         elif request.packed is not None:
