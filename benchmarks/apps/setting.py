@@ -16,6 +16,7 @@ class Setting:
     workers: int = 1
     batch: int = 1
     wait_ms: int = 0
+    decoder: str = ""  # only for benchmarks.generation
     # Only for the apps of the GPU benchmark:
     model_path: str = ""
     device: str = "cpu"
