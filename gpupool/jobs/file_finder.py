@@ -6,6 +6,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import takewhile
@@ -15,8 +16,8 @@ from urllib.parse import unquote
 from pyarrow.fs import FileType
 
 from gpupool.errors import JobError
-from gpupool.jobs.input_files import InputFile, Version, version_of
-from gpupool.jobs.locations import Location, locate
+from gpupool.jobs.input_files import REQUESTS_AT_ONCE, InputFile, Version, version_of
+from gpupool.jobs.locations import Location, locate_all
 from gpupool.jobs.names import PATHS, Format, format_of, is_beside_items, is_beside_rows, is_hidden
 
 Found = dict[str, Version | None]  # paths, with their versions if listing them gives those, as a store's does
@@ -52,14 +53,17 @@ def list_files(names: Sequence[str], out: Location, is_format_1: bool = False) -
 
     From format 2 on, the root follows from the names alone, so that a file's key stays the same when others are added.
     """
-    locations, own = list(map(locate, names)), os.path.join(out.path, "")
+    if "" in names:  # which would be the current directory
+        raise JobError("an input's name is empty")
+    locations, own = list(locate_all(names)), os.path.join(out.path, "")
     if len({location.store for location in locations}) > 1:
         raise JobError("the inputs must all be in one bucket, or all on disks")
     found: Found = {}
     folders: set[str] = set()
     named, ignored = set(), 0
-    for name, location in zip(names, locations, strict=True):
-        folder, files, hidden = _on_disk(location.path) if location.is_local else _in_store(location)
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+        listed = list(map(_on_disk, locations) if locations[0].is_local else threads.map(_in_store, locations))
+    for name, location, (folder, files, hidden) in zip(names, locations, listed, strict=True):
         if location.path in files:
             named.add(location.path)
         elif location.files.type_name == out.files.type_name:
@@ -153,8 +157,9 @@ def _looks_like_data(file: InputFile) -> bool:
 # Each of these two gives the folder that a name fixes, the files that it stands for, and the number of hidden ones.
 
 
-def _on_disk(path: str) -> tuple[str, Found, int]:
+def _on_disk(location: Location) -> tuple[str, Found, int]:
     """A broken link stays in, so that it is recorded as a bad item and not passed over."""
+    path = location.path
     if os.path.isfile(path):
         return os.path.dirname(path), {path: None}, 0
     if os.path.isdir(path):

@@ -81,16 +81,14 @@ class DataFile:
         return int(stamps_of([facts])[0]) >> 1
 
     @property
-    def is_read_by_workers(self) -> bool:
-        """Whether its bundles only say where their items lie."""
-        is_stream = self.format.name == "arrow" and not self.name.lower().endswith(".feather")
-        return (is_stream or self.format.name == "webdataset") and not self.bytes.codec
+    def is_shard(self) -> bool:
+        """Whether its format is one whose items the workers may read themselves."""
+        return self.format.name in ("webdataset", "arrow")
 
     @property
     def is_quick_to_count(self) -> bool:
         """Else a count before the job would take as long as reading the items, or be paid for by the byte."""
-        is_shard = self.format.name in ("webdataset", "arrow")
-        return self.format.name == "parquet" or (self.bytes.location.is_local and not is_shard)
+        return self.format.name == "parquet" or (self.bytes.location.is_local and not self.is_shard)
 
     def bundles(self, outlines: dict[int, Outline]) -> Iterator[Bundle]:
         """The file's items. At their end its outline is added to `outlines`, under its origin."""

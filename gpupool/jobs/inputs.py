@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -128,6 +128,10 @@ class Source:
             return len(range(shard, self.total if limit is None else min(self.total, limit), shards))
         if not self.files or not all(file.origin in self.outlines or file.is_quick_to_count for file in self.files):
             return None
+        if limit is None:
+            tables = [file for file in self.files if file.format.name == "parquet" and file.origin not in self.outlines]
+            with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+                self.outlines.update(threads.map(lambda file: (file.origin, file.parquet_outline()), tables))
         bundles = first_items(self.bundles(lambda _: False), limit)
         return sum(int(np.count_nonzero(bundle.indexes % shards == shard)) for bundle in bundles)
 
@@ -214,7 +218,7 @@ def _read_files(source: Source, needs: Needs) -> Iterator[Bundle]:
 
     def survey_after(number: int) -> None:
         for later, file in enumerate(source.files[number + 1 : number + 1 + source.surveys_ahead], number + 1):
-            if source.call_worker and file.is_read_by_workers and later not in surveys and file.origin not in outlines:
+            if source.call_worker and file.is_shard and later not in surveys and file.origin not in outlines:
                 surveys[later] = source.call_worker(_survey, file)
 
     for number, file in enumerate(source.files):
@@ -223,7 +227,7 @@ def _read_files(source: Source, needs: Needs) -> Iterator[Bundle]:
         outline, survey = outlines.get(file.origin), surveys.pop(number, None)
         if outline and not any(map(needs, placed(file, outline.bundles()))):
             bundles = outline.bundles()
-        elif survey and survey.exception() is None:  # else reading it here gives the items up to the error
+        elif survey and not survey.exception() and survey.result():  # an error comes again, after the items before it
             bundles, outlines[file.origin] = survey.result()
         else:
             bundles = file.bundles(outlines)
@@ -233,10 +237,11 @@ def _read_files(source: Source, needs: Needs) -> Iterator[Bundle]:
         start += outlines[file.origin].places
 
 
-def _survey(file: DataFile) -> tuple[list[Bundle], Outline]:
-    """Runs in a CPU worker, and finds where a shard's items lie."""
+def _survey(file: DataFile) -> tuple[list[Bundle], Outline] | None:
+    """Runs in a CPU worker, and finds where a shard's items lie. It gives up on one whose bundles hold their items."""
     outlines: dict[int, Outline] = {}
-    return list(file.bundles(outlines)), outlines[file.origin]
+    bundles = list(takewhile(lambda bundle: bundle.fetch, file.bundles(outlines)))
+    return (bundles, outlines[file.origin]) if outlines else None
 
 
 def files_as_paths(found: Listing, labels: PathLabels) -> Source:

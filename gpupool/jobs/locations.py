@@ -7,6 +7,7 @@ as it is written, as the stores' own tools take it: `%`, `#` and spaces stand fo
 import os
 import posixpath
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -82,6 +83,21 @@ def locate(name: str | os.PathLike[str]) -> Location:
         if is_missing and files.get_file_info(bucket).type == fs.FileType.NotFound:
             raise JobError(f"there is no bucket {bucket!r} for {location}: make it first, or correct the address")
     return location
+
+
+def locate_all(names: Iterable[str]) -> Iterator[Location]:
+    """Connects only once to each store, as a shell may have expanded a pattern into thousands of addresses."""
+    buckets: dict[tuple[str, str], Location] = {}
+    for name in names:
+        address = _ADDRESS.fullmatch(name)
+        if address is None or address["store"].startswith("file:"):
+            yield locate(name)
+            continue
+        store, path = (address["store"], address["options"]), address["path"].rstrip("/")
+        if store not in buckets:
+            first = locate(name)
+            buckets[store] = replace(first, path=first.path.removesuffix(path))
+        yield replace(buckets[store], path=buckets[store].path + path)
 
 
 def _connected(path: str, store: str) -> Location:

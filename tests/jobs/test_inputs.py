@@ -120,6 +120,7 @@ def test_an_index_is_the_place_in_the_source_and_what_is_skipped_is_counted():
         ("a.npy", b"junk", "could not read"),
         ("a.npz", b"junk", "could not read"),
         ("a.parquet", b"junk", "could not read"),
+        ("", None, "name is empty"),
         ("absent.txt", None, "no file or folder"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -4,6 +4,7 @@ import gzip
 import io
 import pickle
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,9 @@ import pyarrow as pa
 import pytest
 
 import gpupool
+from gpupool.jobs.inputs import ReadOptions, open_inputs
 from gpupool.jobs.items import fetched
+from gpupool.jobs.locations import locate
 from tests.jobs.reading import in_a_folder_of_its_own, items, keys, save, source_of, tar_of, values  # noqa: F401
 
 LONG = "é" * 90
@@ -113,3 +116,18 @@ def test_a_bundle_travels_without_its_bytes_and_any_part_of_it_can_be_fetched(fo
     save(name, Path(name).read_bytes() + bytes(512))
     with pytest.raises(gpupool.JobError, match="changed while the job ran"), fetched([pickle.loads(sent)]) as lots:
         next(lots)
+
+
+def test_a_worker_that_looks_through_a_shard_never_returns_its_rows():
+    for name, writer in {"a": pa.ipc.new_stream, "b": pa.ipc.new_file, "c": pa.ipc.new_stream}.items():
+        save_arrow(f"set/{name}.arrow", TABLE, writer)
+    source, surveys = open_inputs("set", locate("out"), ReadOptions()), []
+    with ThreadPoolExecutor(1) as worker:
+
+        def call(*args):
+            surveys.append(worker.submit(*args))
+            return surveys[-1]
+
+        with source.helped_by(call, 2):
+            assert np.concatenate([bundle.indexes for bundle in source.bundles()]).tolist() == list(range(21))
+    assert [len(pickle.dumps(survey.result())) < 5000 for survey in surveys] == [True, True]
