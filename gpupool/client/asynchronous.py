@@ -106,7 +106,8 @@ async def _finish(connection: Connection, start: Callable[[Callable[[], None], b
         if call.is_done:  # as when its arguments could not be sent, and no reply will come
             bridge.wake()
         await done
-    except BaseException:
+    except BaseException as error:
         connection.send(Cancel(call.id))
+        call.end_span(error)
         raise
     return call.result()

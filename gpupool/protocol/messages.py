@@ -241,6 +241,16 @@ class BatchLimits(Record):
     max_wait: Annotated[float, Meta(ge=0, le=MAX_WAIT)]  # seconds that a call may wait for others to join it
 
 
+class Trace(Record):
+    """The OpenTelemetry span of a call, a map or a stream, as the W3C's Trace Context has it."""
+
+    trace_id: bytes
+    span_id: int
+    flags: int
+    state: str
+    is_recorded: bool  # so its caller wants a `Timing`
+
+
 class Submit(Record):
     """One call: a single item, or a chunk or a batch of a map."""
 
@@ -259,6 +269,7 @@ class Submit(Record):
     packed: BatchSize | None = None  # its one item is a whole batch, which the caller has made
     priority: Annotated[int, Meta(ge=-MOST_PRIORITY, le=MOST_PRIORITY)] = 0  # a higher one goes first
     queue_timeout: Seconds | None = None  # the call fails if it has not begun by then
+    trace: Trace | None = None
 
 
 class OpenMap(Record):
@@ -530,6 +541,20 @@ class Failed(Record):
     failure: Failure
 
 
+class Timing(Record):
+    """Precedes the answer to a call whose span is recorded. One that precedes a `Failed` has only a name."""
+
+    call: int
+    resident: str  # its name in the statistics; empty for a plain function
+    worker: int | None = None  # its index
+    device: str = ""
+    runs: int = 0  # as in `Finished`
+    calls: int = 0  # that those runs were for, other callers' included
+    queue_seconds: float = 0.0
+    copy_seconds: float = 0.0
+    model_seconds: float = 0.0
+
+
 class NoSuchCall(Record):
     """Answers the `Cancel` of a call that has ended, or never arrived."""
 
@@ -559,6 +584,7 @@ class Log(Record):
     last_logger: str | None  # the name of the logger that stopped its propagation in the worker, if any did
     written: list[str]  # the destinations that the worker's own handlers have written it to
     had_handlers: bool  # the worker has handlers of its own on the record's way
+    call: int | None = None  # that made it, if one call or map did
 
 
 class Reloaded(Record):
@@ -576,7 +602,7 @@ class Goodbye(Record):
 
 
 # Each ZeroMQ message to a caller is a list of these.
-ToCaller = Hello | Reply | BatchReply | Failed | NoSuchCall | Answer | Event | Log | Reloaded | Unmap | Goodbye
+ToCaller = Hello | Reply | BatchReply | Failed | Timing | NoSuchCall | Answer | Event | Log | Reloaded | Unmap | Goodbye
 
 
 # --- Between the coordinator and a worker
@@ -608,6 +634,7 @@ class Run(Record):
     runs_at_once: int  # how many runs may overlap; with 1 only other stages may, and with 0 it has the worker to itself
     rank: int  # its calls' place in the queue's order; a higher one goes first
     gives_way: bool  # dispatches of a higher rank may run between its runs of the model
+    trace: Trace | None = None  # that of its first item
 
 
 class DropMap(Record):

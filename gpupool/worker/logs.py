@@ -7,11 +7,12 @@ in an initializer do nothing, and a level low enough for the callers would flood
 import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from gpupool.protocol.logs import destination, propagation
-from gpupool.protocol.messages import Listener, Log, Part
+from gpupool.protocol.messages import Listener, Log, Run
 
 # The budget for records, in characters. A record counts as at least `_LEAST_COST`, and so 1,000 a second can pass.
 _PER_SECOND, _BURST, _LEAST_COST = 1_000_000, 5_000_000, 1000
@@ -19,6 +20,8 @@ _KEPT_FOR_WARNINGS = _BURST // 10
 _LONGEST_TEXT = 16_000
 _NOBODY = 2**63  # a level above any record's
 _FORMATTER = logging.Formatter()
+# A call's code inherits this, but a thread that goes its own way does not.
+_runs_calls = ContextVar("runs_calls", default=False)
 
 
 class Forwarder:
@@ -26,7 +29,7 @@ class Forwarder:
 
     def __init__(self, send: Callable[[Log], None]) -> None:
         """`send` must work from any thread."""
-        self.parts: Sequence[Part] = ()  # of the dispatch that is running
+        self.run: Run | None = None  # the dispatch that is running
         self.dropped: dict[int, int] = {}  # by caller: how many records were over the budget since it was last told
         self._send = send
         self._listeners: dict[int, Listener] = {}
@@ -34,6 +37,7 @@ class Forwarder:
         self._budget, self._counted_at = float(_BURST), time.monotonic()
 
     def install(self) -> None:
+        _runs_calls.set(True)
         is_enabled, call_handlers, configure = (
             logging.Logger.isEnabledFor,
             logging.Logger.callHandlers,
@@ -76,8 +80,8 @@ class Forwarder:
 
     def audience(self) -> list[tuple[int, Listener]]:
         """The callers that the running code works for, with what each wants to hear. A batch may have several."""
-        listeners = self._listeners
-        callers = [part.segment for part in self.parts] or list(listeners)[:1]
+        listeners, run = self._listeners, self.run
+        callers = list(listeners)[:1] if run is None else [part.segment for part in run.parts]
         return [(caller, listeners[caller]) for caller in callers if caller in listeners]
 
     def tell_of_dropped(self) -> None:
@@ -110,7 +114,16 @@ class Forwarder:
             logging.Handler().handleError(record)
             return
         self._budget -= max(sum(len(value) for value in fields.values() if type(value) is str), _LEAST_COST)
-        self._send(Log(caller, fields, last, written, had_handlers))
+        self._send(Log(caller, fields, last, written, had_handlers, self._call_of(caller)))
+
+    def _call_of(self, caller: int) -> int | None:
+        """The caller's call that is logging. A batch logs for none of its calls, unless they are one map's."""
+        run = self.run
+        if run is None or not _runs_calls.get():
+            return None
+        first, *others = run.parts
+        is_alone = not others and (first.map_id is not None or len(first.items) == 1)
+        return run.call if is_alone and first.segment == caller else None
 
 
 def _threshold(name: str, levels: dict[str, int]) -> int:

@@ -18,6 +18,7 @@ from gpupool.worker.pipeline import Pipeline
 from gpupool.worker.residents import LocalResidents, free_what_is_unused
 from gpupool.worker.runner import Runner
 from gpupool.worker.sources import SourceTracker
+from gpupool.worker.tracing import enter_trace
 from gpupool.worker.transfer import Transfer
 
 
@@ -60,9 +61,12 @@ class WorkerLoop:
             case m.Run():
                 if (variables := message.target.variables) is not None and variables != self._environment.changes:
                     self._environment.change_to(variables)
-                self._logs.parts = message.parts
+                self._logs.run = message
+                leave_trace = None if message.trace is None else enter_trace(message.trace)
                 report = self._runner.run(message, self._pages[message.page])
-                self._logs.parts = ()
+                if leave_trace is not None:
+                    leave_trace()
+                self._logs.run = None
                 if report:
                     self._answer(report)
             case m.DropMap():

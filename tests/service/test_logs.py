@@ -1,16 +1,19 @@
 """Log records and breakpoints in workers."""
 
+import asyncio
+import contextvars
 import logging
 import os
 import pty
 import re
 import select
 import sys
+import threading
 
 import pytest
 
 import gpupool
-from tests.support.processes import in_pool, notes, wait_until
+from tests.support.processes import Gate, in_pool, notes, wait_until
 
 log = logging.getLogger("shop.model")
 
@@ -61,6 +64,105 @@ def test_records_reach_the_callers_handlers_at_its_levels_as_they_change(pool, c
     assert "KeyError: 'a \\udc80 key'" in logging.Formatter().format(failed)
     assert not model.talk()
     records_until(caplog, "done")
+
+
+request = contextvars.ContextVar("request", default="nobody")
+
+
+class Chatty:
+    def say(self, text):
+        log.warning(text)
+
+    async def say_later(self, text):
+        await asyncio.to_thread(log.warning, text)
+
+    def say_each(self, texts):
+        for text in texts:
+            yield log.warning(text)
+
+    def say_on_a_thread(self, text):
+        (thread := threading.Thread(target=log.warning, args=[text])).start()
+        thread.join()
+
+    @gpupool.batched(max_batch=8)
+    def say_together(self, texts):
+        return [log.warning(text) for text in texts]
+
+
+@pytest.fixture
+def heard():
+    """By message, the request that a handler saw."""
+    found = {}
+    handler = logging.Handler()
+    handler.emit = lambda record: found.update({record.getMessage(): request.get()})
+    log.addHandler(handler)
+    yield found
+    log.removeHandler(handler)
+
+
+def as_request(name, function, *args):
+    return contextvars.Context().run(lambda: request.set(name) and function(*args))
+
+
+def test_a_record_is_handled_with_the_context_variables_of_its_call(pool, heard):
+    model = pool.load(Chatty)
+
+    async def serve(name):
+        request.set(name)
+        await gpupool.acall(model.say_later, name)
+
+    async def serve_all():
+        await asyncio.gather(*(serve(f"task {n}") for n in range(20)))
+
+    asyncio.run(serve_all())
+    as_request("call", model.say, "call")
+    as_request("function", pool.apply, log.warning, ["function"])
+    futures = [as_request(f"future {n}", gpupool.submit, model.say, f"future {n}") for n in range(20)]
+    list(as_request("map", gpupool.imap, model.say, iter(["map"] * 50)))
+    list(as_request("batches", gpupool.imap, model.say_together, ["batches"] * 50))
+    stream = model.say_each(["step 1", "step 2"])
+    as_request("step 1", next, stream), as_request("step 2", next, stream)
+    [future.result() for future in futures]
+    wait_until(lambda: len(heard) == 46)
+    assert all(message == name for message, name in heard.items()), heard
+
+
+def test_a_record_that_no_one_call_made_is_given_to_no_request(heard, tmp_path):
+    with gpupool.Pool(1, devices="cpu") as pool:
+        model = pool.load(Chatty)
+        as_request("someone", model.say_on_a_thread, "thread")
+        pool.submit(gate := Gate(tmp_path))
+        gate.arrived()
+        for name in "ab":
+            as_request(name, gpupool.submit, model.say_together, name)
+        wait_until(lambda: pool.stats().queued == 2)
+        gate.open()
+        wait_until(lambda: len(heard) == 3)
+    assert heard == dict.fromkeys(["thread", "a", "b"], "nobody")
+
+
+def test_a_factory_of_records_that_workers_have_too_gives_the_callers_request(scripts):
+    shop = """
+        import contextvars, logging, gpupool
+        request = contextvars.ContextVar("request", default=None)
+
+        def make_record(*args, **kwargs):
+            record = logging.LogRecord(*args, **kwargs)
+            record.request, record.is_remote = request.get(), gpupool.current_worker() is not None
+            return record
+
+        logging.setLogRecordFactory(make_record)
+
+        def work():
+            logging.warning("working")
+        """
+    scripts.write("shop.py", shop)
+    definitions = """
+        import logging, sys, shop
+        logging.basicConfig(stream=sys.stdout, format="%(request)s %(is_remote)s %(message)s")
+        shop.request.set("r-7")
+        """
+    assert in_pool(scripts, definitions, "pool.apply(shop.work); pool.close(); pool.join()") == ["r-7 True working"]
 
 
 def test_a_flood_is_bounded_and_leaves_room_for_an_error(pool, caplog):

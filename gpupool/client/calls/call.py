@@ -1,12 +1,15 @@
 """A single call, from its arguments to its result, and a stream, whose steps are calls."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import Context, copy_context
 from typing import Any
 
 from msgspec import structs
 
 from gpupool.client.calls.encoding import Encoder, Work, arrange_run
 from gpupool.client.connection.replies import ERRORS, Outcome, resolve
+from gpupool.client.connection.tracing import API, Span, start_span
 from gpupool.forks import notice_fork
 from gpupool.protocol.messages import CallKind, ClosePin, Failure
 from gpupool.reentry import Latch, unless_exiting
@@ -21,6 +24,8 @@ class Call:
     outcome: Outcome = None
     is_done = has_failed = is_cancelled = False
     waited = 0.0  # seconds for which it has waited for room in memory
+    _own_span: Span | None = None  # its span, unless that is a stream's
+    _is_awaited = False  # somebody will call `result`, or else `end_span`
     _on_done: Callable[[], None] | None = None
     _classes: Sequence[type] = ()  # held, as the result may be an instance of one
 
@@ -29,6 +34,8 @@ class Call:
         if connection.failure is not None:
             connection.raise_if_ended()
         self.id = connection.new_id()
+        self.variables: Context | None = copy_context()
+        self.span = work.span
         self._work: Work | None = work
         self._resolved: list[tuple[bool, Any]] = []  # if threads unpickle it at once, all get the first one's
         self._done = Latch()
@@ -42,15 +49,22 @@ class Call:
     ) -> "Call":
         """Waits for room in memory, and sends the arguments in their plainest form."""
         assert self._work is not None
-        if self.connection.backlog.headroom < 0:
-            self.waited += self.connection.backlog.wait_for_room(self._work.blank_request().queue_timeout)
-        if self._work.takes_feed and (kwargs or len(args) != 2):
-            args, kwargs = arrange_run(args, kwargs)
-        if kwargs:
-            return self.send(CallKind.FULL, (args, dict(kwargs)), on_done, hold)
-        if len(args) == 1:
-            return self.send(CallKind.ONE, args[0], on_done, hold)
-        return self.send(CallKind.STAR, args, on_done, hold)
+        if API in sys.modules:
+            self.span = self._own_span = start_span(self._work.method or "__call__", self.connection.logs)
+            self._is_awaited = on_done is None or hold
+        try:
+            if self.connection.backlog.headroom < 0:
+                self.waited += self.connection.backlog.wait_for_room(self._work.blank_request().queue_timeout)
+            if self._work.takes_feed and (kwargs or len(args) != 2):
+                args, kwargs = arrange_run(args, kwargs)
+            if kwargs:
+                return self.send(CallKind.FULL, (args, dict(kwargs)), on_done, hold)
+            if len(args) == 1:
+                return self.send(CallKind.ONE, args[0], on_done, hold)
+            return self.send(CallKind.STAR, args, on_done, hold)
+        except BaseException as error:
+            self.end_span(error)
+            raise
 
     def send(
         self, call_kind: CallKind, item: Any, on_done: Callable[[], None] | None = None, hold: bool = False
@@ -77,6 +91,8 @@ class Call:
         else:
             if self.waited and request.queue_timeout:
                 request.queue_timeout = max(request.queue_timeout - self.waited, _MOMENT)
+            if self.span is not None:
+                request.trace = self.span.trace
             self._classes = encoder.classes
             self.connection.submit(request, self, slots, hold, on_done is None)
         return self
@@ -86,7 +102,8 @@ class Call:
         if not self.is_done:
             if type(outcome) is Opened and work is not None:
                 # Made now, so that it is closed even if nobody ever asks for this result.
-                self._resolved.append((True, stream := Stream(work, self.id)))
+                self._resolved.append((True, stream := Stream(work, self.id, self.span)))
+                self._own_span = None
                 if self._resolved[0][1] is not stream:
                     stream.disown()
             elif type(outcome) is Itself and work is not None:
@@ -94,12 +111,20 @@ class Call:
                 _warn_if_one_of_several(work)
             elif isinstance(outcome, ERRORS):
                 self.has_failed, self.is_cancelled = True, type(outcome) is Failure and outcome.kind == "cancelled"
+                if self.span is not None:
+                    self.span.note_error(outcome)
             self.outcome = outcome
             self.is_done = True
+        if self._own_span is not None and not self._is_awaited:
+            self._own_span.end_elsewhere()
         if (on_done := self._on_done) is not None:
             on_done()
         self._done.set()
-        self._work = self._on_done = None
+        self._work = self._on_done = self.variables = None
+
+    def end_span(self, error: BaseException | None = None) -> None:
+        if self._own_span is not None:
+            self._own_span.end(error)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits for a call that has an `on_done`."""
@@ -120,9 +145,12 @@ class Call:
         try:
             if not self.is_done:
                 self.connection.receiver.wait(self._done)
-        except BaseException:
+        except BaseException as error:
             self.connection.abandon(self.id)
+            self.end_span(error)
             raise
+        if self._own_span is not None:
+            self._own_span.end()
         succeeded, value = self.resolve()
         if succeeded:
             return value
@@ -146,9 +174,9 @@ class Stream:
 
     _work: Work | None = None
 
-    def __init__(self, work: Work, pin: int) -> None:
+    def __init__(self, work: Work, pin: int, span: Span | None) -> None:
         self.connection = work.connection
-        self._work = structs.replace(work, pin=pin, retries=0, queue_timeout=None, batcher=None)
+        self._work = structs.replace(work, pin=pin, retries=0, queue_timeout=None, batcher=None, span=span)
         self._work.request = self._work.blank_request()
 
     def __iter__(self) -> "Stream":
@@ -176,11 +204,21 @@ class Stream:
     @unless_exiting
     def close(self) -> None:
         """Closes the generator in the worker."""
-        work, self._work = self._work, None
-        if work is not None and work.pin is not None:
-            work.connection.send(ClosePin(work.pin))
+        if span := self._close_pin():
+            span.end()
 
-    __del__ = close
+    @unless_exiting
+    def __del__(self) -> None:
+        if span := self._close_pin():
+            span.end_elsewhere()
+
+    def _close_pin(self) -> Span | None:
+        """Gives the span that is left to end."""
+        work, self._work = self._work, None
+        if work is None or work.pin is None:
+            return None
+        work.connection.send(ClosePin(work.pin))
+        return None if work.connection.inherited else work.span
 
     def disown(self) -> None:
         """Ends this object without closing the generator, which another `Stream` reads."""

@@ -13,6 +13,7 @@ from gpupool.batching.methods import Lengths, kind_of_keywords
 from gpupool.batching.packing import Cost
 from gpupool.client.calls.deadlock import watch_for_deadlocks
 from gpupool.client.connection.connection import Connection
+from gpupool.client.connection.tracing import Span
 from gpupool.description import Batchable
 from gpupool.protocol.messages import MAP_PRIORITY, BatchKey, CallKind, Submit, Target, Variables
 from gpupool.values import payloads
@@ -93,6 +94,7 @@ class Work(Struct):
     sets_mode: bool = False  # it is one of its description's `mode_setters`
     variables: Variables | None = None  # as in `Target`
     request: Submit | None = None  # a single call's `blank_request`, if that is kept
+    span: Span | None = None  # a stream's, which its steps belong to
 
     def blank_request(self, is_map: bool = False) -> Submit:
         """Gives a request with all but what differs from call to call."""

@@ -12,6 +12,7 @@ import socket
 import time
 from collections.abc import Callable, Sized
 from contextlib import suppress
+from contextvars import Context
 from functools import partial
 from itertools import count
 from typing import Protocol
@@ -24,6 +25,7 @@ from gpupool.client.connection.outbox import Outbox
 from gpupool.client.connection.receiver import Receiver
 from gpupool.client.connection.replies import Outcome, Replies
 from gpupool.client.connection.threads import CANNOT_START, Background, are_greenlets
+from gpupool.client.connection.tracing import Span
 from gpupool.errors import PoolBroken
 from gpupool.forks import notice_fork
 from gpupool.protocol import control, zeromq
@@ -51,6 +53,9 @@ _GONE = m.Failure("broken", "the pool has ended: its owner terminated it or died
 
 class Sink(Protocol):
     """Takes a call's outcomes on the reading thread, and so must never block. It may be given the same ones again."""
+
+    variables: Context | None  # as they were when the call was made, for its log records
+    span: Span | None
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None: ...
 
@@ -429,6 +434,10 @@ class Connection:
     def _handle(self, message: m.ToCaller) -> None:
         """Acts on a message that must take effect only once."""
         match message:
+            case m.Timing() if (pending := self._pending.get(message.call)) and pending.sink.span:
+                pending.sink.span.add(message)
+            case m.Log(call=int(call)) if pending := self._pending.get(call):
+                self.logs.receive(message, self.receiver.relay.is_started, pending.sink.variables)
             case m.Log() | m.Event():
                 self.logs.receive(message, self.receiver.relay.is_started)
             case m.Unmap():

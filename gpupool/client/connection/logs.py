@@ -12,6 +12,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from typing import Any
 
 from gpupool import context
@@ -22,14 +23,17 @@ from gpupool.protocol.messages import Event, Joined, Listener, Log, Record
 
 logger = logging.getLogger("gpupool")
 
+_Message = Log | Event | logging.LogRecord
+
+_STANDARD_FIELDS = vars(logging.LogRecord("", 0, "", 0, "", None, None)).keys()
 _MOST_WAITING = 10_000  # for handlers that are slower than the workers
 _DROPPED = Event(logging.WARNING, "log records from workers were dropped, as this process's handlers could not keep up")
 
 # `logging` empties each logger's cache whenever any level changes, and has no public way to learn of that.
 # So a connection's key stays in here for just as long as its pool knows the levels.
 _told: dict[Any, bool] = logging.getLogger("gpupool.levels")._cache  # type: ignore[attr-defined]
-_waiting: deque[Log | Event | logging.LogRecord] = deque()
-_dropped: deque[Event] = deque(maxlen=1)
+_waiting: deque[tuple[_Message, Context | None]] = deque()
+_dropped: deque[tuple[Event, None]] = deque(maxlen=1)
 
 
 class Logs:
@@ -57,11 +61,12 @@ class Logs:
             terminal = os.fsencode(os.ttyname(0))
         self._send(Listener(levels, logging.root.manager.disable, terminal, has_threads))
 
-    def receive(self, message: Log | Event | logging.LogRecord, has_threads: bool = True) -> None:
+    def receive(self, message: _Message, has_threads: bool = True, variables: Context | None = None) -> None:
+        """`variables` are those of the call that made the record."""
         if len(_waiting) >= _MOST_WAITING:
-            _dropped.append(_DROPPED)
+            _dropped.append((_DROPPED, None))
             return
-        _waiting.append(message)
+        _waiting.append((message, variables))
         self.thread.post(_handle_on_own_thread) if has_threads else _handle_waiting(Exception)
 
     def warn_once(self, text: str) -> None:
@@ -74,9 +79,12 @@ class Logs:
         try:
             callback(value)
         except BaseException:
-            fields = {"name": log.name, "levelno": logging.ERROR, "levelname": "ERROR", "exc_info": sys.exc_info()}
-            with suppress(Exception):  # from the user's factory of records
-                self.receive(logging.makeLogRecord({**fields, "msg": "a callback raised"}))
+            self.log_exception("a callback raised", log)
+
+    def log_exception(self, text: str, log: logging.Logger = logger) -> None:
+        fields = {"name": log.name, "levelno": logging.ERROR, "levelname": "ERROR", "exc_info": sys.exc_info()}
+        with suppress(Exception):  # from the user's factory of records
+            self.receive(logging.makeLogRecord({**fields, "msg": text}))
 
 
 @atexit.register
@@ -88,11 +96,14 @@ def _handle_waiting(contained: type[BaseException]) -> None:
     """Gives the waiting records to their handlers. One that raises a `contained` exception costs only its record."""
     while True:
         try:
-            message = (_waiting or _dropped).popleft()
+            message, variables = (_waiting or _dropped).popleft()
         except IndexError:
             return
         try:
-            if isinstance(message, Log):
+            if isinstance(message, Log) and variables is not None:
+                _drop_defaults(message.fields)
+                variables.copy().run(_handle, message)  # a copy, which no other thread can be in
+            elif isinstance(message, Log):
                 _handle(message)
             elif isinstance(message, Event):
                 logger.log(message.level, "%s", message.message)
@@ -101,6 +112,14 @@ def _handle_waiting(contained: type[BaseException]) -> None:
         except contained:
             with suppress(Exception):  # as `logging` does when a handler cannot write
                 traceback.print_exc()
+
+
+def _drop_defaults(fields: dict[str, Any]) -> None:
+    """Drops what a factory of records adds where no variable is set, as in a worker. Here it can add the real value."""
+    defaults = vars(Context().run(logging.makeLogRecord, {}))
+    for name in defaults.keys() - _STANDARD_FIELDS:
+        if name in fields and str(fields[name]) == str(defaults[name]):
+            del fields[name]
 
 
 def _handle(message: Log) -> None:

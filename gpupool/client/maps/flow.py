@@ -12,6 +12,7 @@ from msgspec import Struct, field
 
 from gpupool.batching.packing import HELD_BYTES
 from gpupool.client.connection.replies import Outcome
+from gpupool.client.connection.tracing import Span
 from gpupool.client.maps.inputs import Entry
 from gpupool.protocol.host import ALWAYS_FITS, memory_share
 from gpupool.protocol.messages import LOAN_SLICE, Submit
@@ -38,6 +39,7 @@ class Flow:
         self.is_lazy = is_lazy  # the reader sets the pace
         self.chunksize = chunksize
         self.in_order = False
+        self.span: Span | None = None
         self.has_input, self.has_input_failed = True, False
         self.is_stalled = False  # no more items will be read for now
         self.output: deque[Arrival] = deque()  # readers remove from it
@@ -108,6 +110,8 @@ class Flow:
     def answer(self, first: int, outcomes: list[Outcome], size: int) -> None:
         self.answered += len(outcomes)
         self.early[first] = outcomes, size
+        if self.span is not None:
+            self.span.note_items(outcomes)
 
     def fill_output(self) -> None:
         """Moves to the output all outcomes whose turn has come."""

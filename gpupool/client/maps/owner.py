@@ -5,10 +5,12 @@ blocking map, which it ends. So a change that is left half done never has to be 
 """
 
 import _thread
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context, copy_context
 from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ from typing import Any, NamedTuple
 from gpupool.client.calls.encoding import Work
 from gpupool.client.connection.replies import Outcome
 from gpupool.client.connection.threads import is_in_gevents_thread_pool
+from gpupool.client.connection.tracing import API, Span, start_span
 from gpupool.client.maps.flow import Arrival, Cutter, Flow, Parcel
 from gpupool.client.maps.inputs import Entry, Input, Preludes
 from gpupool.errors import PoolBroken
@@ -57,7 +60,9 @@ class _Events(Bell):
 class _Sink:
     """Turns the replies to a map's calls into events. The connection holds it until the last of those calls ends."""
 
-    def __init__(self, events: _Events) -> None:
+    def __init__(self, events: _Events, span: Span | None) -> None:
+        self.variables: Context | None = copy_context()
+        self.span = span
         self._events = events
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
@@ -80,11 +85,14 @@ class Map:
         self._owner = self._feeder = _thread.get_ident()
         self._is_closed = self._is_cancelled = self._is_freed = False
         self._has_owner_thread = self._may_read_singly = False
+        if API in sys.modules:
+            flow.span = start_span(f"map {work.method or '__call__'}", self.connection.logs, items=0)
+        self._span = flow.span
 
         # Only the owner changes the rest.
         self._flow = flow
         self._cutter = cutter
-        self._sink = _Sink(self._events)
+        self._sink = _Sink(self._events, self._span)
         self._sent: dict[int, Parcel] = {}  # by call
         self._preludes: deque[Preludes] = deque()  # that no call has carried yet
         self._prelude_slots: list[int] = []
@@ -224,6 +232,8 @@ class Map:
         self._events.put(_Note.CLOSED)
         self._readers.ring()
         self._room.ring()
+        if self._span is not None:
+            self._span.end(self.end_error)
 
     # On the owner
 
@@ -352,6 +362,8 @@ class Map:
                 self._free_arguments(parcel)
             return True
         request.map_id, parcel.owed = self._id, len(request.items)
+        if self._span is not None:
+            request.trace = self._span.trace
         self._sent[call] = parcel
         self._flow.calls += 1
         while self._preludes and self._preludes[0].position <= max(entry.position for entry in parcel.entries):
@@ -388,6 +400,8 @@ class Map:
         if not self._has_reader:
             self.output.clear()
         if not flow.has_input and not self._sent:
+            if self._span is not None:
+                self._span.end(self.end_error)  # before the reader can go on
             self.is_over = True
         if self.output:
             self._readers.ring()

@@ -8,7 +8,7 @@
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from gpupool.coordinator.core.batches import Findings
 from gpupool.coordinator.core.queue import Deadlines, Queue
@@ -94,7 +94,9 @@ class Loans:
 class Calls:
     """Admits calls to the queue, and answers them. The scheduler moves them between the queue and the workers."""
 
-    def __init__(self, pool: PoolState, seats: int) -> None:
+    def __init__(self, pool: PoolState, seats: int, name_of: Callable[[int | None], str]) -> None:
+        self._name_of = name_of  # a resident
+        self.has_traces = False  # some call has had one
         self._pool = pool
         self._outbox = pool.outbox
         self._most_single_calls = pool.limits.max_pending + seats
@@ -155,6 +157,8 @@ class Calls:
             pin.calls[call] = None
         if its_map is not None:
             its_map.calls[call] = None
+        if request.trace is not None:
+            self.has_traces = True
         if request.queue_timeout is not None:
             self.deadlines.add(call, now + request.queue_timeout)
 
@@ -252,6 +256,8 @@ class Calls:
         if failure.kind != "too long" and not call.is_close:  # or else its items will be sent again
             self.meters.count_failure(call.resident, failure.kind, items * call.weight)
         if not call.caller.gone and not call.is_close:
+            if call.request.trace is not None:
+                self._outbox.append(Send(call.caller.peer, m.Timing(call.request.call, self._name_of(call.resident))))
             failed = m.Failed(call.request.call, call.request.first + start, items, failure)
             self._outbox.append(Send(call.caller.peer, failed))
         self._end_items(call, items)

@@ -24,6 +24,7 @@ from gpupool.coordinator.core.state import (
 )
 from gpupool.coordinator.core.stats import distinct_names, worker_stats
 from gpupool.coordinator.core.supervisor import Supervisor
+from gpupool.coordinator.core.timings import timings
 from gpupool.protocol import messages as m
 from gpupool.protocol.stats import PoolStats
 
@@ -80,7 +81,7 @@ class Core:
         self.is_ending = False  # the pool has ended once this is set and it has no workers
         self._idle_timeout = limits.idle_timeout
         self.residents = Residents(pool, has_initializer)
-        self.calls = Calls(pool, len(devices))
+        self.calls = Calls(pool, len(devices), self._name_of)
         self.scheduler = Scheduler(pool, self.calls)
         self.supervisor = Supervisor(pool, devices, self.calls, self.scheduler, self.residents)
         self._closing: set[Caller] = set()  # they have sent `Close`, and wait for their `Goodbye`
@@ -265,12 +266,17 @@ class Core:
         listeners = m.Listeners(self.pool.listeners())
         self.outbox += [Send(worker.peer, listeners) for worker in workers if worker.state is not STARTING]
 
+    def _name_of(self, resident: int | None) -> str:
+        return "" if resident is None else distinct_names(self.residents.all.values()).get(resident, "")
+
     # Workers
 
     def from_worker(self, worker: Worker, message: m.FromWorker, now: float) -> None:
         supervisor = self.supervisor
         match message:
             case m.Finished():
+                if self.calls.has_traces:
+                    self.outbox += timings(worker, message, self._name_of)
                 self.scheduler.finished(worker, message, now)
                 supervisor.seats[worker.index].failures = 0
                 if message.retire is None:

@@ -356,6 +356,7 @@ class Scheduler:
             runs_at_once=runs_at_once,
             rank=call.rank,
             gives_way=gives_way,
+            trace=request.trace,
         )
         self._outbox.append(Send(worker.peer, run))
 
