@@ -4,6 +4,7 @@ With no `chunksize`, chunks grow while their items prove quick and small. One go
 work, so an input that trickles in is never held back.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import chain
@@ -19,7 +20,7 @@ from gpupool.protocol.messages import LOAN_SLICE, MAX_CHUNK, CallKind, Submit
 
 # Long enough to hide a round trip; short enough for even shares, prompt results and fair turns.
 _TARGET_SECONDS = 0.01
-_SHRINKING = 40  # how many times as short the last chunks may be, which is about one round trip
+_SHRINKING = 20  # how many times as short the last chunks may be, which is about a round trip
 _GROWTH = 8  # how many times as large as the last a chunk may be
 _MESSAGE_BYTES = 1 << 20
 _MOST_AT_ONCE = 256  # small items that join a chunk together; they can add two megabytes to its message
@@ -107,7 +108,7 @@ class Chunks:
         total = self._input.total
         if total is None or position >= total:
             return self._size
-        share = (total - position) // (2 * self._flow.workers)  # so that the workers finish together
+        share = math.ceil((total - position) / (2 * self._flow.workers))  # so that the workers finish together
         return min(self._size, max(share, self._least_size))
 
     def most_read(self) -> int:

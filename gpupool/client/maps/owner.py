@@ -140,6 +140,8 @@ class Map:
             return
         self._may_read_singly = True
         self.step()
+        while self._may_read_singly and self._input.has_room() and not self.is_over:  # before unpickling any result
+            self.step()
         if not self._may_read_singly and not self.is_over:
             self._room = self._readers
             self._start_owner()
@@ -266,7 +268,6 @@ class Map:
         self._hand_out()
 
     def _read(self) -> None:
-        self._set_limits()
         source = self._input
         if not source.is_in_memory and (source.goal > source.count + 1 or self._cutter.unsent()):
             self._may_read_singly = False
@@ -279,6 +280,8 @@ class Map:
             self._events.wait_for(lambda: events, timeout)
         while events and not self.is_over:
             self._handle(events.popleft())
+            if not events:
+                self._set_limits()
 
     def _handle(self, event: _Event) -> None:
         flow = self._flow
