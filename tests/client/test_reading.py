@@ -171,7 +171,9 @@ def test_a_warm_call_enters_about_a_hundred_python_frames_in_all_three_processes
     """After a rest the caches are cold, and a call's time follows the amount of code that it runs."""
     scripts.write("hook/sitecustomize.py", COUNT_FRAMES)
     source = """
-        import glob, json, statistics, time, gpupool
+        import contextlib, glob, json, statistics, time, gpupool
+        with contextlib.suppress(ImportError):
+            import opentelemetry.trace  # as FastAPI does, with no tracing set up
 
         class Model:
             def echo(self, value):

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from gpupool.client.calls.encoding import Encoder, Work, arrange_run
 from gpupool.client.connection.replies import ERRORS, Outcome, resolve
-from gpupool.client.connection.tracing import API, Span, start_span
+from gpupool.client.connection.tracing import API, PROVIDER, Span, start_span
 from gpupool.forks import notice_fork
 from gpupool.protocol.messages import CallKind, ClosePin, Failure
 from gpupool.reentry import Latch, unless_exiting
@@ -49,7 +49,7 @@ class Call:
     ) -> "Call":
         """Waits for room in memory, and sends the arguments in their plainest form."""
         assert self._work is not None
-        if API in sys.modules:
+        if API in sys.modules and getattr(sys.modules[API], PROVIDER, True):  # which spares other callers a frame
             self.span = self._own_span = start_span(self._work.method or "__call__", self.connection.logs)
             self._is_awaited = on_done is None or hold
         try:

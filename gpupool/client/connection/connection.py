@@ -369,6 +369,9 @@ class Connection:
                     self.receiver.is_pools_only_caller = type(message) is m.Reply and message.poll_after
                     self._read_reply(message)
                     unread.pop(place, None)
+                elif type(message) is m.Timing:
+                    if unread.pop(place, None) and (pending := self._pending.get(message.call)) and pending.sink.span:
+                        pending.sink.span.add(message)
                 elif type(message) is m.Goodbye:
                     self._reason, has_hung_up = _CLOSED, True
                 else:
@@ -434,8 +437,6 @@ class Connection:
     def _handle(self, message: m.ToCaller) -> None:
         """Acts on a message that must take effect only once."""
         match message:
-            case m.Timing() if (pending := self._pending.get(message.call)) and pending.sink.span:
-                pending.sink.span.add(message)
             case m.Log(call=int(call)) if pending := self._pending.get(call):
                 self.logs.receive(message, self.receiver.relay.is_started, pending.sink.variables)
             case m.Log() | m.Event():

@@ -1,6 +1,6 @@
 """Makes a call, a map or a stream one span of the caller's OpenTelemetry trace.
 
-OpenTelemetry is used only if the program has imported it. Ending a span runs the user's exporters, which may block
+OpenTelemetry is used only if the program has set it up. Ending a span runs the user's exporters, which may block
 or raise. So it is never done by the thread that reads replies, or in a finaliser.
 """
 
@@ -14,10 +14,15 @@ from gpupool.client.connection.replies import Outcome, is_error, resolve
 from gpupool.protocol.messages import Timing, Trace
 
 API = "opentelemetry.trace"
+# Libraries such as FastAPI import the API in any case. This variable of it is None until tracing has been set up.
+# The public way to learn that would cost every call more; if the variable goes, calls only pay that.
+PROVIDER = "_TRACER_PROVIDER"
 
 
 def start_span(name: str, logs: Logs, items: int | None = None) -> "Span | None":
     """Gives None if there is no trace to be part of, as when nothing has set OpenTelemetry up."""
+    if not (api := sys.modules.get(API)) or not getattr(api, PROVIDER, True):
+        return None
     try:
         span = _starter()(name)
         ids = span.get_span_context()

@@ -5,7 +5,6 @@ blocking map, which it ends. So a change that is left half done never has to be 
 """
 
 import _thread
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 from gpupool.client.calls.encoding import Work
 from gpupool.client.connection.replies import Outcome
 from gpupool.client.connection.threads import is_in_gevents_thread_pool
-from gpupool.client.connection.tracing import API, Span, start_span
+from gpupool.client.connection.tracing import Span, start_span
 from gpupool.client.maps.flow import Arrival, Cutter, Flow, Parcel
 from gpupool.client.maps.inputs import Entry, Input, Preludes
 from gpupool.errors import PoolBroken
@@ -85,8 +84,7 @@ class Map:
         self._owner = self._feeder = _thread.get_ident()
         self._is_closed = self._is_cancelled = self._is_freed = False
         self._has_owner_thread = self._may_read_singly = False
-        if API in sys.modules:
-            flow.span = start_span(f"map {work.method or '__call__'}", self.connection.logs, items=0)
+        flow.span = start_span(f"map {work.method or '__call__'}", self.connection.logs, items=0)
         self._span = flow.span
 
         # Only the owner changes the rest.

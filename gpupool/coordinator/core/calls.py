@@ -96,7 +96,7 @@ class Calls:
 
     def __init__(self, pool: PoolState, seats: int, name_of: Callable[[int | None], str]) -> None:
         self._name_of = name_of  # a resident
-        self.has_traces = False  # some call has had one
+        self.has_traces = False  # an open call may have one
         self._pool = pool
         self._outbox = pool.outbox
         self._most_single_calls = pool.limits.max_pending + seats
@@ -157,8 +157,7 @@ class Calls:
             pin.calls[call] = None
         if its_map is not None:
             its_map.calls[call] = None
-        if request.trace is not None:
-            self.has_traces = True
+        self.has_traces = request.trace is not None or (self.has_traces and len(self.open) > 1)
         if request.queue_timeout is not None:
             self.deadlines.add(call, now + request.queue_timeout)
 
