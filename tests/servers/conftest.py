@@ -1,3 +1,6 @@
+import os
+import shutil
+import socket
 import subprocess
 import sys
 
@@ -63,3 +66,15 @@ def gunicorn_23(tmp_path_factory):
 @pytest.fixture(params=["latest", "23"])
 def version(request):
     return request.getfixturevalue("gunicorn_23") if request.param == "23" else None
+
+
+@pytest.fixture
+def redis_url(servers):
+    program = shutil.which("redis-server", path=f"{ROOT / '.venv-redis/bin'}:{os.environ['PATH']}")
+    if program is None:
+        pytest.skip("there is no redis-server: scripts/install-redis installs one")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    process = servers.scripts.popen([program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""])
+    assert any("Ready to accept connections" in line for line in process.stdout)
+    return f"redis://127.0.0.1:{port}"

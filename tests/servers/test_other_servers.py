@@ -1,6 +1,3 @@
-import os
-import shutil
-import socket
 import struct
 from contextlib import suppress
 from http.client import HTTPException
@@ -49,18 +46,6 @@ def test_celerys_prefork_children_share_one_load(servers, start_method):
     assert len(servers.with_command("gpupool.coordinator")) == 1
     server.stop()
     servers.wait_until_nothing_is_left()
-
-
-@pytest.fixture
-def redis_url(servers):
-    program = shutil.which("redis-server", path=f"{ROOT / '.venv-redis/bin'}:{os.environ['PATH']}")
-    if program is None:
-        pytest.skip("there is no redis-server: scripts/install-redis installs one")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    process = servers.scripts.popen([program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""])
-    assert any("Ready to accept connections" in line for line in process.stdout)
-    return f"redis://127.0.0.1:{port}"
 
 
 @pytest.mark.parametrize("kind", ["Worker", "SpawnWorker"])
