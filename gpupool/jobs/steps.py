@@ -5,6 +5,7 @@ batches.
 """
 
 import faulthandler
+import gc
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -396,7 +397,9 @@ class CollatingSteps(Steps):
 
 
 def make_steps(plan: Plan, model: Any, is_merged: bool) -> Steps:
-    return (Steps if plan.collate is None else CollatingSteps)(plan, model, is_merged)
+    steps = (Steps if plan.collate is None else CollatingSteps)(plan, model, is_merged)
+    gc.freeze()  # a block's many small objects set off collections, which need not visit the libraries each time
+    return steps
 
 
 def explain_loss(error: BaseException) -> str:

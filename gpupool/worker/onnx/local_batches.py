@@ -6,11 +6,12 @@ from typing import Any
 
 from gpupool import context
 from gpupool.batching import packing
-from gpupool.batching.layout import Forms
+from gpupool.batching.layout import Form, Forms
 from gpupool.protocol.messages import BatchKey
 from gpupool.worker.health import broke_device
 from gpupool.worker.onnx.runs import Runs, prepare_feed
 
+Call = tuple[dict[str, Any], Form | None]  # a prepared feed, and its form
 Result = list[Any] | Exception
 
 
@@ -36,15 +37,16 @@ class LocalBatches:
 
     def _map_window(self, names: Sequence[str], given: Sequence[Mapping[str, Any]]) -> Iterator[Result]:
         results: dict[int, Result] = {}
-        feeds: dict[int, Mapping[str, Any]] = {}
+        calls: dict[int, Call] = {}
         keys: dict[int, BatchKey] = {}
         for position, feed in enumerate(given):
             try:
-                feeds[position] = prepare_feed(feed, self._input_types)
+                feed = prepare_feed(feed, self._input_types)
             except Exception as error:
                 results[position] = error
                 continue
-            form = self._forms.of(names, feeds[position])
+            form = self._forms.of(names, feed)
+            calls[position] = feed, form
             if form is not None and form.key.rows <= self._max_batch:
                 keys[position] = form.key
         batches = packing.pack_all(keys, self._max_batch, self._cost.padding_budget)
@@ -56,7 +58,7 @@ class LocalBatches:
                 last = position if held > packing.HELD_BYTES else len(given)
                 batch = [other for other in batch_of.get(position, [position]) if position <= other <= last]
                 started = time.monotonic()
-                ran = self._run(names, [(feeds[other], keys.get(other)) for other in batch])
+                ran = self._run(names, [calls[other] for other in batch])
                 if position in keys:
                     self._cost.observe(packing.size_of([keys[n] for n in batch]).cells, time.monotonic() - started)
                 longest = next((outputs for outputs in reversed(ran) if isinstance(outputs, list)), [])
@@ -68,12 +70,14 @@ class LocalBatches:
             held -= shares[position]
             yield results.pop(position)
 
-    def _run(self, names: Sequence[str], calls: list[tuple[Mapping[str, Any], BatchKey | None]]) -> list[Result]:
+    def _run(self, names: Sequence[str], calls: list[Call]) -> list[Result]:
         """Runs calls as one batch. If that fails it is halved, until the bad call fails alone."""
-        rows, failure = sum(key.rows for _, key in calls if key), None
+        rows, failure = sum(form.key.rows for _, form in calls if form), None
         if len(calls) == 1 or rows <= self._limit.rows:
             try:
-                answers = self._runs.answers([(names, feed) for feed, _ in calls])
+                answers = self._runs.answers_to_prepared(
+                    names, [feed for feed, _ in calls], [form for _, form in calls]
+                )
                 self._limit.note_success()
                 return list(answers)
             except Exception as error:

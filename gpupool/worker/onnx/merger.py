@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from gpupool import context
-from gpupool.batching.layout import ROWS, Forms, Layout, Sizes, totals_of
+from gpupool.batching.layout import ROWS, Form, Forms, Layout, Sizes, totals_of
 from gpupool.batching.merging import Empty, cut, cut_copies, merge
 from gpupool.batching.packing import length_bucket, row_bucket
 from gpupool.model.options import RunOptions
@@ -82,9 +82,13 @@ class Merger:
 
     # Preparing
 
-    def merge(self, names: Sequence[str], feeds: list[Feed], empty: Empty) -> Batch | None:
+    def merge(
+        self, names: Sequence[str], feeds: list[Feed], empty: Empty, forms: Sequence[Form | None] = ()
+    ) -> Batch | None:
         """Merges calls into memory from `empty`, or gives None if each should run just as it is."""
-        forms = [self.forms.of(names, feed) for feed in feeds] if self.refusal is None else []
+        if self.refusal is not None:
+            return None
+        forms = forms or [self.forms.of(names, feed) for feed in feeds]
         sizes = [form.sizes for form in forms if form]
         if len(sizes) < len(feeds) or len({form.key.kind for form in forms if form}) > 1:
             return None

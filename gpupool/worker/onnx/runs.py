@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupool.batching.layout import Form
 from gpupool.batching.merging import cut, cut_copies
 from gpupool.model.interface import DeviceTensor, cast_if_it_fits, element_dtype
 from gpupool.protocol.messages import Overlap
@@ -44,6 +45,12 @@ class Runs(Stages):
     def answers(self, calls: list[Any]) -> list[Outputs]:
         """Takes calls through all the stages, for code in this worker. No call's outputs keep another's alive."""
         ran = self.run(self.prepare(calls))
+        return cut_copies(ran) if isinstance(ran, Merged) else ran
+
+    def answers_to_prepared(self, names: Sequence[str], feeds: list[Feed], forms: list[Form | None]) -> list[Outputs]:
+        """Like `answers`, for feeds that have been through `prepare_feed`, and whose forms are known."""
+        batch = self._merger and self._merger.merge(names, feeds, self._empty, forms)
+        ran = self.run([batch] if batch else [Batch(names, self._page_locked(feed)) for feed in feeds])
         return cut_copies(ran) if isinstance(ran, Merged) else ran
 
     def prepare(self, calls: list[Any] | Merged) -> list[Batch]:
