@@ -11,11 +11,12 @@ The way of one item, such as a line of a text file:
    CPU worker, on this machine or through Ray.
 5. There, `steps.py` fetches and decodes the item, pre-processes it, has the model run it and post-processes the
    outputs. `arrow.py` turns the rows into Arrow columns. They return as a *row set*, with a *ledger* of its items.
-6. The driver hands the row set to `parts.py`, which saves it in a *part*: one Parquet file, which `folder.py` writes
+6. The driver hands the row set to `parts.py`, which saves it in a *part*: one Parquet file, which `claims.py` writes
    whole or not at all. From then on the item is done. `progress.py` counts it.
 
 Steps 1 to 4 and 6 run in the caller's process, which does next to nothing for each single item.
 
-`identity.py` says what makes two runs the same job: its model, code and weights. `format_1.py` reads the input as
+`locations.py` leads to a disk or a store, and `folder.py` knows the output folder there. `identity.py` says what makes
+two runs the same job, and `named_files.py` follows the files that items name. `format_1.py` reads the input as
 gpupool 0.1.0 did, for the folders that it wrote. `run.py`, `progress.py` and `errors.py` work without pyarrow.
 """
