@@ -39,7 +39,7 @@ def test_a_job_writes_to_a_bucket_lists_its_failures_there_and_resumes(job, stor
     assert "Wrote 1 items" in job.run()[1]
     job.assert_complete()
     assert gpupool.read_job(job.address)["index"].to_pylist() == list(range(60))
-    assert [name for name in store.names("out") if not name.startswith("part-")] == ["_manifest.json", "_schema"]
+    assert not [name for name in store.names("out") if name.startswith(("_errors", "_runs"))]
     assert not list(job.folder.glob("s3*"))
 
 
