@@ -205,7 +205,7 @@ class CallKind(IntEnum):
     FULL = 2  # f(*item[0], **item[1])
     ATTRIBUTE = 3  # no call: read the resident's attribute
     NEXT = 4  # advance the stream that the call is pinned to
-    CLOSE = 5  # close that stream; only the coordinator makes such calls
+    CLOSE = 5  # free what the worker keeps for the pin: a generator, or an old version. Only the pool calls so.
 
 
 class Target(Record):
@@ -471,6 +471,12 @@ class Waiting(Record):
     address: str | None  # of the pool that it waits on, or None once the wait is over
 
 
+class Receipt(Record):
+    """Follows each megabyte of log records to a caller, who sends it back to show that it is reading them."""
+
+    total: int  # the bytes of all the records before it
+
+
 class Close(Record):
     """Asks for a `Goodbye` once what was submitted has finished. From the owner, it also ends the pool."""
 
@@ -503,6 +509,7 @@ FromCaller = (
     | Label
     | Listener
     | Waiting
+    | Receipt
     | Close
 )
 
@@ -602,7 +609,21 @@ class Goodbye(Record):
 
 
 # Each ZeroMQ message to a caller is a list of these.
-ToCaller = Hello | Reply | BatchReply | Failed | Timing | NoSuchCall | Answer | Event | Log | Reloaded | Unmap | Goodbye
+ToCaller = (
+    Hello
+    | Reply
+    | BatchReply
+    | Failed
+    | Timing
+    | NoSuchCall
+    | Answer
+    | Event
+    | Log
+    | Receipt
+    | Reloaded
+    | Unmap
+    | Goodbye
+)
 
 
 # --- Between the coordinator and a worker
@@ -645,7 +666,7 @@ class DropMap(Record):
 
 
 class Build(Record):
-    """Has the worker build a resident from its recipe, and answer with `Built`."""
+    """Has the worker build a resident from its recipe."""
 
     resident: int
     token: str | None
@@ -681,18 +702,11 @@ class Switch(Record):
 
     resident: int
     to_candidate: bool  # whether the candidate takes the resident's place, or is freed
-    pins: list[tuple[int, int]]  # the caller and number of each pin that keeps the old object until a `DropPin`
-
-
-class DropPin(Record):
-    """Frees the old version of a resident that a pin has kept since a `Switch`."""
-
-    segment: int  # the caller's
-    pin: int
+    pins: list[tuple[int, int]]  # the caller and number of each pin that keeps the old object until its close
 
 
 class Drop(Record):
-    """Has the worker free a resident, and answer with `Dropped`."""
+    """Has the worker free a resident."""
 
     resident: int
 
@@ -769,35 +783,16 @@ class Overlap(Record):
     is_on_device: bool  # runs are on a GPU or the like, so the host can prepare the next without slowing this one
 
 
-class Built(Record):
-    """Answers a `Build`."""
+class ChoreDone(Record):
+    """Answers a `Chore`."""
 
-    resident: int
-    description: bytes = b""  # as in `Loaded`
-    failure: Failure | None = None  # what the factory raised
-    needs: set[int] = set()  # the residents that it was built from
+    value: bytes = b""  # the description of what it has built, as in `Loaded`, or a broadcast's result
+    failure: Failure | None = None  # what the factory or the method raised
+    is_half_done: bool = False  # a broadcast's method raised, and may have changed the resident first
+    needs: set[int] = set()  # the residents that it has used
     broke_device: bool = False  # the worker's GPU context is unusable now, so it must be replaced
     overlaps: dict[str, Overlap] = {}  # for each method that runs in stages
     models: list[bytes] = []  # the files of the sessions that it has built, for the coordinator to keep open
-
-
-class Updated(Record):
-    """Answers an `Apply`, a `Rebuild` or a `Switch`."""
-
-    value: bytes = b""  # a broadcast's result, or a candidate's description
-    failure: Failure | None = None
-    is_half_done: bool = False  # a broadcast's method raised, and may have changed the resident first
-    # These four fields are as in `Built`.
-    needs: set[int] = set()
-    broke_device: bool = False
-    overlaps: dict[str, Overlap] = {}
-    models: list[bytes] = []
-
-
-class Dropped(Record):
-    """Answers a `Drop`."""
-
-    resident: int
 
 
 MERGING = "merging"  # the claim that a session's rows do not affect each other
@@ -811,23 +806,10 @@ class Verdict(Record):
     refuted: dict[str, str] = {}  # the claims that have turned out false, and how
 
 
-ToWorker = (
-    Run
-    | DropMap
-    | DropPin
-    | Build
-    | Unavailable
-    | Apply
-    | Rebuild
-    | Switch
-    | Drop
-    | Release
-    | Unmap
-    | Verdict
-    | Listeners
-    | Stop
-)
-FromWorker = Hello | Event | Log | Sources | Verdict | Finished | Built | Updated | Dropped
+Update = Apply | Rebuild | Switch  # the orders that change a resident
+Chore = Build | Update | Drop
+ToWorker = Run | DropMap | Chore | Unavailable | Release | Unmap | Verdict | Listeners | Stop
+FromWorker = Hello | Event | Log | Sources | Verdict | Finished | ChoreDone
 
 pack = msgpack.encode
 

@@ -57,7 +57,7 @@ class WorkerLoop:
     def _obey(self, message: m.ToWorker) -> None:
         match message:
             case m.Run() if message.target.call_kind is m.CallKind.CLOSE:
-                self._close_stream(message)
+                self._close_pin(message)
             case m.Run():
                 if (variables := message.target.variables) is not None and variables != self._environment.changes:
                     self._environment.change_to(variables)
@@ -73,18 +73,10 @@ class WorkerLoop:
                 self._runner.tasks.drop_map(message.segment, message.map_id)
             case m.Unmap():
                 self._transfer.readers.unmap(message.segment)
-            case m.Build():
-                self._answer(self._build(message))
             case m.Unavailable():
                 self._residents.note_unavailable(message)
-            case m.Apply() | m.Rebuild() | m.Switch():
-                self._answer(self._update(message))
-            case m.DropPin():
-                self._residents.drop_pin(message.segment, message.pin)
-            case m.Drop():
-                self._runner.tasks.constants.clear()
-                self._residents.drop(message.resident)
-                self._answer(m.Dropped(message.resident))
+            case m.Build() | m.Apply() | m.Rebuild() | m.Switch() | m.Drop():
+                self._answer(self._do_chore(message))
             case m.Listeners():
                 self._logs.listen(message.by_caller)
             case m.Verdict():
@@ -100,36 +92,35 @@ class WorkerLoop:
         self._sources.called = m.CALLS
         self._outbox.send(message)
 
-    def _close_stream(self, run: m.Run) -> None:
-        page = self._pages[run.page]
+    def _close_pin(self, run: m.Run) -> None:
+        page, caller = self._pages[run.page], run.parts[0].segment
         if page.claim(run.ticket):
             page.begin(Phase.RUNNING)
-            self._runner.streams.drop(run.parts[0].segment, run.pin)
+            if not self._residents.drop_pin(caller, run.pin):
+                self._runner.streams.drop(caller, run.pin)
             page.record(m.pack(None), 0)
             self._answer(m.Finished(run.ticket))
 
-    def _build(self, order: m.Build) -> m.Built:
-        try:
-            return self._residents.build(order)
-        except BaseException as error:
-            failed = m.Built(order.resident, failure=failure_from("startup", error), broke_device=broke_device(error))
-        free_what_is_unused()  # only now, as the error's traceback held what was half built
-        return failed
-
-    def _update(self, order: m.Apply | m.Rebuild | m.Switch) -> m.Updated:
+    def _do_chore(self, order: m.Chore) -> m.ChoreDone:
+        if isinstance(order, m.Switch | m.Drop):
+            self._runner.tasks.constants.clear()
+        if isinstance(order, m.Drop):
+            self._residents.drop(order.resident)
+            return m.ChoreDone()
         try:
             match order:
+                case m.Build():
+                    return self._residents.build(order)
                 case m.Apply():
                     return self._residents.apply(order)
                 case m.Rebuild():
                     return self._residents.rebuild(order)
                 case m.Switch():
-                    self._runner.tasks.constants.clear()
                     return self._residents.switch(order)
         except BaseException as error:
             failure = failure_from("raised" if isinstance(order, m.Apply) else "startup", error)
-            failed = m.Updated(failure=failure, broke_device=broke_device(error))
-        free_what_is_unused()  # as in `_build`
+            failed = m.ChoreDone(failure=failure, broke_device=broke_device(error))
+        free_what_is_unused()  # only now, as the error's traceback held what was half built
         return failed
 
     def _disown(self) -> None:

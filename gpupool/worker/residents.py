@@ -20,13 +20,12 @@ from gpupool.protocol.messages import (
     Apply,
     BatchLimits,
     Build,
-    Built,
+    ChoreDone,
     Overlap,
     Rebuild,
     Returned,
     Switch,
     Unavailable,
-    Updated,
     Variables,
     Verdict,
     pack,
@@ -74,11 +73,11 @@ class LocalResidents:
         # before the coordinator asks for it.
         self._shared: dict[str, tuple[object, Scope]] = {}
         self._candidates: dict[int, tuple[object, Scope]] = {}  # rebuilt, and not yet switched to
-        self._pinned: dict[tuple[int, int], tuple[object, Scope]] = {}  # the old versions that pins keep
+        self._pinned: dict[tuple[int, int | None], tuple[object, Scope]] = {}  # the old versions that pins keep
         worker.shared_resident = lambda token, recipe: self._make(token, token, recipe)[0]
         worker.readable_model = self._kept.readable
 
-    def build(self, order: Build) -> Built:
+    def build(self, order: Build) -> ChoreDone:
         key, token = order.resident, order.token
         self.environment.change_to(order.variables)
         owner = token or str(key)
@@ -98,12 +97,12 @@ class LocalResidents:
         if token is not None:
             self._worker.tokens[token] = key
             self._worker.failures.pop(token, None)
-        return Built(key, description, needs=scope.residents, overlaps=_overlaps_of(resident), models=models)
+        return ChoreDone(description, needs=scope.residents, overlaps=_overlaps_of(resident), models=models)
 
     def note_unavailable(self, news: Unavailable) -> None:
         self._worker.failures |= dict.fromkeys((news.resident, news.token), news.failure)
 
-    def apply(self, order: Apply) -> Updated:
+    def apply(self, order: Apply) -> ChoreDone:
         """Calls a method for a broadcast. It raises only if the method has not begun, so that nothing has changed."""
         resident = self.enter(order.resident)
         call, needs = self._unpickle_call(order)
@@ -113,14 +112,14 @@ class LocalResidents:
         except BaseException as error:
             if _would_refuse(method, call):
                 raise
-            return Updated(failure=failure_from("raised", error), is_half_done=True, broke_device=broke_device(error))
+            return ChoreDone(failure=failure_from("raised", error), is_half_done=True, broke_device=broke_device(error))
         try:
             stream, buffers = (b"", ()) if type(result) is Itself else pickle_result(order.origin, result)
-            return Updated(pack(Returned(stream, [bytearray(each.raw()) for each in buffers])), needs=needs)
+            return ChoreDone(pack(Returned(stream, [bytearray(each.raw()) for each in buffers])), needs=needs)
         except BaseException as error:  # the broadcast holds, so this is only its result, and no failure
-            return Updated(pack(failure_from("raised", error)), needs=needs)
+            return ChoreDone(pack(failure_from("raised", error)), needs=needs)
 
-    def rebuild(self, order: Rebuild) -> Updated:
+    def rebuild(self, order: Rebuild) -> ChoreDone:
         """Builds a candidate beside a resident, and repeats the resident's broadcasts on it."""
         key, owner = order.resident, self._candidates_owner(order.resident)
         self.environment.change_to(self._variables[key])
@@ -136,9 +135,9 @@ class LocalResidents:
             self._sources.forget(owner)
             raise
         self._candidates[key] = candidate, scope
-        return Updated(description, needs=scope.residents, overlaps=_overlaps_of(candidate), models=models)
+        return ChoreDone(description, needs=scope.residents, overlaps=_overlaps_of(candidate), models=models)
 
-    def switch(self, order: Switch) -> Updated:
+    def switch(self, order: Switch) -> ChoreDone:
         """Puts a candidate in its resident's place, or frees it."""
         key, worker = order.resident, self._worker
         if order.to_candidate:
@@ -150,11 +149,14 @@ class LocalResidents:
             self._sources.hand_over(self._candidates_owner(key), self._owners[key])
         self._drop_candidate(key)
         free_what_is_unused()
-        return Updated()
+        return ChoreDone()
 
-    def drop_pin(self, caller: int, pin: int) -> None:
-        del self._pinned[caller, pin]
+    def drop_pin(self, caller: int, pin: int | None) -> bool:
+        """Frees the old version that a pin has kept. Returns False if it has none."""
+        if self._pinned.pop((caller, pin), None) is None:
+            return False
         free_what_is_unused()
+        return True
 
     def heed(self, found: Verdict) -> None:
         """Stops a session from batching in a way that another worker has found to be unsafe."""

@@ -47,7 +47,7 @@ class PretendWorker:
         self.residents = set()
         self.candidates = set()
         self.broadcasts = {}  # by resident: the recipe of the last one
-        self.streams = set()  # the open ones, by caller and pin
+        self.streams = set()  # by caller and pin: the open ones, and the pins that keep an old version
 
     def report(self, message):
         self.world.core.from_worker(self.record, message, self.world.now)
@@ -129,17 +129,17 @@ class PretendWorker:
                 for item in part.items:
                     self.world.claimed.setdefault(int(item.split(b".")[0]), self.world.now)
         elif isinstance(message, m.Build) and (twist == "fail" or message.resident in self.world.unbuildable):
-            self.report(m.Built(message.resident, failure=m.Failure("startup", "no")))
+            self.report(m.ChoreDone(failure=m.Failure("startup", "no")))
         elif isinstance(message, m.Build):
             assert message.resident not in self.world.discarded
             self.residents.add(message.resident)
-            self.report(m.Built(message.resident, b"built", overlaps=self.world.overlaps.get(message.resident, {})))
+            self.report(m.ChoreDone(b"built", overlaps=self.world.overlaps.get(message.resident, {})))
         elif isinstance(message, m.Apply | m.Rebuild | m.Switch):
             self._update(message, fails=twist == "fail" or message.resident in self.world.unchangeable)
         elif isinstance(message, m.Drop):
             self.residents.remove(message.resident)
             self.broadcasts.pop(message.resident, None)
-            self.report(m.Dropped(message.resident))
+            self.report(m.ChoreDone())
         elif isinstance(message, m.Stop):
             self.die()
 
@@ -155,17 +155,18 @@ class PretendWorker:
         assert order.resident in self.residents
         if isinstance(order, m.Switch):
             self.candidates.remove(order.resident)
+            self.streams |= set(order.pins if order.to_candidate else ())
         elif fails:
             if is_half_done := isinstance(order, m.Apply) and order.recipe % 2 == 1:
                 self.broadcasts[order.resident] = order.recipe
-            self.report(m.Updated(failure=m.Failure("raised", "no"), is_half_done=is_half_done))
+            self.report(m.ChoreDone(failure=m.Failure("raised", "no"), is_half_done=is_half_done))
             return
         elif isinstance(order, m.Rebuild):
             assert order.resident not in self.candidates
             self.candidates.add(order.resident)
         else:
             self.broadcasts[order.resident] = order.recipe
-        self.report(m.Updated(b"built", overlaps=self.world.overlaps.get(order.resident, {})))
+        self.report(m.ChoreDone(b"built", overlaps=self.world.overlaps.get(order.resident, {})))
 
     def _takes(self, run):
         return self.retiring != "fail" and (not self.retiring or run.pin is not None)

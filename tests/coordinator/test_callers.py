@@ -1,5 +1,6 @@
 """One caller cannot harm another, and other users cannot get in."""
 
+import logging
 import os
 import pickle
 import select
@@ -110,3 +111,15 @@ def test_a_caller_that_dies_in_mid_call_leaves_nothing_and_harms_nobody(scripts)
         wait_until(lambda: shared_bytes(pool) < 100_000)
         assert descriptors(coordinator).total() == before
         assert not any("caller" in target for target in descriptors(worker))
+
+
+def log_four_megabytes():
+    for _ in range(400):
+        logging.getLogger("talker").warning("x" * 10_000)
+
+
+def test_a_caller_that_reads_gets_more_log_records_than_the_pool_would_keep_for_it(caplog):
+    with gpupool.Pool(1, devices="cpu", maxtasksperchild=1) as pool:  # each worker may send one such burst
+        for _ in range(5):
+            pool.apply(log_four_megabytes)
+        wait_until(lambda: sum(record.name == "talker" for record in caplog.records) == 2000)

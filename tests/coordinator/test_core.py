@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from gpupool.batching.packing import Cost
 from gpupool.coordinator.core.core import Linger
-from gpupool.coordinator.core.state import SERVES_PINS, SERVING
+from gpupool.coordinator.core.state import MOST_UNREAD_LOGS, SERVES_PINS, SERVING
 from gpupool.coordinator.core.supervisor import START_ATTEMPTS
 from gpupool.protocol import messages as m
 from tests.coordinator.simulation import World
@@ -69,7 +69,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             key, request = self.world.load(self.world.core.owner, overlap)
             self.loads[request] = key
         self.world.settle()
-        self.departed = set()
+        self.departed, self.pinned_to = set(), {}
 
     def loaded(self):
         replies = self.world.replies
@@ -96,25 +96,26 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
                 self.world.step()
 
     def pin_of(self, caller, n):
-        """One of the caller's two newest pins, or a new one."""
+        """One of the caller's two newest pins, or a new one, and the resident that it goes to."""
         pins = [key for key, pin in caller.pins.items() if not pin.is_stream and not pin.is_closed]
         pin = pick([*pins[-2:], -len(self.world.calls) - 1], n)
         self.world.tell(caller, m.OpenPin(pin))
-        return pin
+        resident = self.pinned_to.setdefault((caller, pin), pick([None, *self.loaded()[:1]], n // 3))
+        return {"pin": pin, "resident": resident}
 
     @rule(n=picks, size=st.integers(1, 3), closes=st.booleans(), more=urgency)
     def submit_pinned(self, n, size, closes, more):
         caller = pick(self.callers, n)
-        pin = self.pin_of(caller, n // 2)
-        self.world.submit(caller, size, pin if size > 1 else None, pin=pin, **more)
+        pinned = self.pin_of(caller, n // 2)
+        self.world.submit(caller, size, pinned["pin"] if size > 1 else None, **pinned, **more)
         if closes:
-            self.world.tell(caller, m.ClosePin(pin))
+            self.world.tell(caller, m.ClosePin(pinned["pin"]))
 
     @rule(ns=st.lists(picks, min_size=1, max_size=6), wait=st.booleans(), more=urgency)
     def submit_pinned_and_batched(self, ns, wait, more):
         for n in ns:
             caller = pick(self.callers, n)
-            self.world.submit_batched(caller, [1], max_wait=wait * 0.2, pin=self.pin_of(caller, n // 2), **more)
+            self.world.submit_batched(caller, [1], max_wait=wait * 0.2, **self.pin_of(caller, n // 2), **more)
 
     @rule(n=picks, more=urgency)
     def open_a_stream(self, n, more):
@@ -445,6 +446,21 @@ def test_a_resident_that_nobody_holds_is_freed_though_other_web_workers_keep_res
             caller = start_web_worker("new")
             loaded.append([resident.name for resident in world.core.residents.all.values()])
         assert loaded == [["old", "new"], ["old", "new"], ["new"], ["new"]]
+
+
+def test_log_records_for_a_caller_that_has_stopped_reading_are_bounded_and_counted():
+    with closing(World(1)) as world:
+        caller, (worker,) = world.join(), world.workers.values()
+        record = m.Log(caller.peer, {"msg": "x" * 10_000}, None, [], False)
+        for _ in range(3000):
+            worker.report(record)
+        sent = [command.message for command in world.core.outbox]
+        assert MOST_UNREAD_LOGS < len(m.pack(sent)) < 1.01 * MOST_UNREAD_LOGS
+        world.core.outbox.clear()
+        world.tell(caller, next(message for message in sent if isinstance(message, m.Receipt)))
+        worker.report(record)
+        warning, later = (command.message for command in world.core.outbox)
+        assert warning.message.startswith(f"{3000 - sent.count(record):,} log records were dropped") and later is record
 
 
 def with_one_unclaimed_call(**options):

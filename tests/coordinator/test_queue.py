@@ -145,6 +145,10 @@ def test_a_pin_that_keeps_an_old_version_merges_with_no_pin_that_has_the_new():
         items = [world.submit_batched(caller, [1], resident=resident, pin=pin)[0] for pin in (1, 3, 2, 4)]
         world.settle()
         assert world.batches[-2:] == [items[::2], items[1::2]]
+        for pin in (1, 2, 3, 4):
+            world.tell(caller, m.ClosePin(pin))
+        world.settle()
+        assert (world.order.count(CLOSE), caller.pins) == (2, {})  # freeing an old version is a call
 
 
 def lines_run_by_the_core(calls, make):

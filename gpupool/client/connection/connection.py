@@ -429,6 +429,8 @@ class Connection:
                 question.answer = message
                 question.answered.set()
                 self._questions.pop(message.request, None)
+            case m.Receipt():
+                self.send(message)
             case m.Reloaded():
                 self.reloads += 1
             case m.Hello():

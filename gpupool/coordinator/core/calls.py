@@ -2,7 +2,8 @@
 
 - Every item is answered exactly once, by a reply or a `Failed`, and only when no worker can still read it.
 - A large result stays in its worker's segment, on loan, until its callers have copied it and sent a `Release`.
-- Closing a stream runs the user's code, so it is a call. It is its pin's last, and goes ahead of all other ranks.
+- Closing a stream, or freeing the old version that a pin has kept, runs the user's code. So it is a call: the pin's
+  last, which goes ahead of all other ranks.
 - A map's caller cannot know the size of its results when it sends the items, so it gives the map a credit in bytes.
   While that is used up, the map is paused: its items wait aside, but for the one that its reader is waiting for.
 """
@@ -135,7 +136,7 @@ class Calls:
         if request.pin is not None:
             pin = caller.pins.get(request.pin)
             if pin is not None and (is_close or not pin.is_closed):
-                pin.resident, refusal = resident, pin.lost or refusal
+                pin.resident, pin.timeout, refusal = resident, request.timeout, pin.lost or refusal
             else:
                 pin, refusal = None, _STREAM_LOST if request.target.call_kind is m.CallKind.NEXT else _UNPINNED
 
@@ -295,7 +296,7 @@ class Calls:
             self.deadlines.discard(call)
         if call.pin is not None:
             del call.pin.calls[call]
-            self._end_if_over(call.pin)
+            self._end_if_over(call.pin, is_freed=call.is_close)
         if caller.gone and not caller.calls:
             self._outbox.append(Discard(caller.peer))
 
@@ -304,16 +305,15 @@ class Calls:
     def open_stream(self, opener: OpenCall, worker: Worker) -> None:
         """Pins a stream to the worker in which this call has returned a generator."""
         caller, key = opener.caller, opener.request.call
-        target = m.Target(m.CallKind.CLOSE, opener.resident, opener.request.target.method)
-        close = m.Submit(~key, target, [m.pack(None)], [], opener.request.timeout, 0, pin=key, priority=m.MOST_PRIORITY)
-        pin = caller.pins[key] = Pin(caller, key, is_stream=True, closing_call=close)
+        pin = Pin(caller, key, is_stream=True, resident=opener.resident, timeout=opener.request.timeout)
+        caller.pins[key] = pin
         pin.bind(worker)
         if caller.gone:
             self.close_pin(pin)
 
     def close_pin(self, pin: Pin) -> None:
         pin.is_closed = True
-        self._end_if_over(pin)
+        self._end_if_over(pin, is_freed=False)
 
     def lose_pins(self, worker: Worker, cause: str) -> None:
         """Fails the calls that are pinned to this worker, and all that its pins get from now on."""
@@ -325,20 +325,22 @@ class Calls:
                 self.fail_waiting(call, lost)
         self.queue.forget(worker)
 
-    def _end_if_over(self, pin: Pin) -> None:
-        """Ends a closed pin that has no open call. Its worker then frees what it has kept for the pin."""
+    def _end_if_over(self, pin: Pin, is_freed: bool) -> None:
+        """Ends a closed pin that has no open call, once its worker has freed what it kept for the pin."""
         if pin.calls or not pin.is_closed:
             return
-        if pin.closing_call is not None and not pin.lost:
-            request, pin.closing_call = pin.closing_call, None
-            if (piece := self.admit(pin.caller, request, None, 0.0)) is not None:
+        worker = None if pin.lost else pin.worker
+        if worker and not is_freed and (pin.is_stream or pin.version < worker.versions.get(pin.resident, 0)):
+            target = m.Target(m.CallKind.CLOSE, pin.resident, "(closing)")
+            close = m.Submit(
+                ~pin.key, target, [m.pack(None)], [], pin.timeout, 0, pin=pin.key, priority=m.MOST_PRIORITY
+            )
+            if (piece := self.admit(pin.caller, close, None, 0.0)) is not None:
                 self.push(piece)
             return
         del pin.caller.pins[pin.key]
-        if pin.worker is not None and not pin.lost:
-            pin.worker.pins.remove(pin)
-            if not pin.is_stream and pin.version < pin.worker.versions.get(pin.resident, 0):
-                self._outbox.append(Send(pin.worker.peer, m.DropPin(pin.caller.peer, pin.key)))
+        if worker:
+            worker.pins.remove(pin)
 
 
 def _position(piece: Piece) -> int:

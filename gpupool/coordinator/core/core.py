@@ -172,6 +172,8 @@ class Core:
                 if message != caller.listener and not caller.is_observer:
                     caller.listener = message
                     self._tell_of_listeners(self.workers.values())
+            case m.Receipt():
+                self.pool.take_receipt(caller, message)
             case m.Close():
                 self._closing.add(caller)
             case _:
@@ -284,7 +286,7 @@ class Core:
                 supervisor.retire(worker, message.retire, logging.WARNING if message.device_error else logging.INFO)
             case m.Log():
                 if message.caller in self.callers:
-                    self.outbox.append(Send(message.caller, message))
+                    self.pool.forward(self.callers[message.caller], message)
                 return
             case m.Event():
                 self.pool.log(message.level, f"{worker}: {message.message}")
@@ -292,15 +294,8 @@ class Core:
                 supervisor.versions.record(worker, message)
             case m.Verdict():
                 self.calls.findings.note_verdict(worker, message, supervisor.generation)
-            case m.Built():
-                self.calls.findings.tell_refuted(worker, message.resident)
-                supervisor.built(worker, message, now)
-            case m.Updated():
-                supervisor.updated(worker, message, now)
-            case m.Dropped():
-                self.calls.findings.forget(message.resident)
-                self.calls.meters.forget_all_but(self.residents.all)
-                supervisor.dropped(worker, message.resident)
+            case m.ChoreDone():
+                supervisor.chore_done(worker, message, now)
             case m.Hello():
                 supervisor.hello(worker)
                 self._tell_of_listeners([worker])

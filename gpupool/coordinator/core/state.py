@@ -3,6 +3,7 @@
 They are msgspec structs, which are built in C, as each call makes several. Each gets a new copy of a mutable default.
 """
 
+import logging
 import math
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -13,9 +14,24 @@ from typing import Any, NamedTuple
 from msgspec import Struct, field
 
 from gpupool.protocol.journal import Harvest, Page, Position
-from gpupool.protocol.messages import Credit, Event, Failure, Limits, Listener, Overlap, Record, Source, Submit
+from gpupool.protocol.messages import (
+    Chore,
+    Credit,
+    Event,
+    Failure,
+    Limits,
+    Listener,
+    Log,
+    Overlap,
+    Receipt,
+    Record,
+    Source,
+    Submit,
+    pack,
+)
 
 _MOST_SKIPPED = 100_000
+_LOG_RECEIPT_EVERY, MOST_UNREAD_LOGS = 1 << 20, 16 << 20  # bytes
 _MOST_ON_THEIR_WAY = 256  # replies of one map that are remembered until its caller has seen them
 
 
@@ -34,6 +50,9 @@ class Caller(Struct, eq=False):
     calls: dict[int, "OpenCall"] = {}
     maps: dict[int, "MapState"] = {}
     listener: Listener | None = None
+    logs_sent: int = 0  # bytes
+    logs_read: int = 0  # of those, as its last `Receipt` said
+    logs_dropped: int = 0  # records, since it was last told so
     gone: bool = False  # it has left, though some of its calls may still be running
     last_serial: int = -1  # the highest serial number among its messages so far
     skipped_serials: set[int] = set()  # lower ones that have yet to come
@@ -81,10 +100,10 @@ class Pin(Struct, eq=False):
     caller: Caller
     key: int  # its caller's number for it
     is_stream: bool = False
-    closing_call: Submit | None = None  # of a stream, until it has been made: the call that closes its generator
     worker: "Worker | None" = None  # chosen when its first call arrives
     resident: int | None = None  # the one that its calls go to
     version: int = 0  # how often its worker had rebuilt that resident by then; the pin keeps that object
+    timeout: float | None = None  # that of its last call
     lost: Failure | None = None  # what its calls get once its worker has gone
     is_closed: bool = False  # it takes no more calls, and ends with the last that is open
     calls: dict["OpenCall", None] = {}  # those that are open
@@ -110,7 +129,7 @@ class OpenCall(Struct, eq=False):
     weight: int  # how many of the user's items each of its own stands for, as a packed batch is one item
     is_split: bool  # it has more rows than a batch may, so the worker runs it in several parts
     rank: int  # what the queue orders by: twice its priority, less 1 if it is split
-    is_close: bool  # it closes a stream; the pool has made it, and nobody waits for its answer
+    is_close: bool  # it frees what a pin has kept; the pool has made it, and nobody waits for its answer
     cancelled: bool = False
     queued: list["Piece"] = []
     aside: list["Piece"] = []  # of a map: pieces that wait for credit
@@ -226,7 +245,7 @@ class Worker(Struct, eq=False):
     broadcasts: set[int] = set()  # the recipes of the broadcasts that it has taken on
     versions: dict[int | None, int] = {}  # by resident: how often a rebuilt one has taken its place
     chore: int | None = None  # the resident that it is building, updating or dropping
-    update: Record | None = None  # what it was told, if that chore is an update
+    order: Chore | None = None  # what it was told to do, until the outcome is known
     chore_since: float = 0.0
     deadline: float | None = None  # for starting, the chore or stopping
     was_ready: bool = False  # at some time it has had every resident and broadcast
@@ -302,4 +321,21 @@ class PoolState(Struct, eq=False):
         """Has one caller log a message, so that it is logged once."""
         callers = [peer for peer, caller in self.callers.items() if not caller.is_observer]
         for peer in [*self.listeners(), *callers][:1]:
-            self.outbox.append(Send(peer, Event(level, message)))
+            self.forward(self.callers[peer], Event(level, message))
+
+    def forward(self, caller: Caller, record: Log | Event) -> None:
+        """Sends a log record, unless the caller has stopped reading. ZeroMQ would keep them all for it."""
+        if caller.logs_sent - caller.logs_read > MOST_UNREAD_LOGS:
+            caller.logs_dropped += 1
+            return
+        self.outbox.append(Send(caller.peer, record))
+        before, caller.logs_sent = caller.logs_sent, caller.logs_sent + len(pack(record))
+        if before // _LOG_RECEIPT_EVERY != caller.logs_sent // _LOG_RECEIPT_EVERY:
+            self.outbox.append(Send(caller.peer, Receipt(caller.logs_sent)))
+
+    def take_receipt(self, caller: Caller, receipt: Receipt) -> None:
+        caller.logs_read = max(caller.logs_read, receipt.total)
+        if caller.logs_dropped:
+            message = f"{caller.logs_dropped:,} log records were dropped, as this process was not reading them"
+            self.outbox.append(Send(caller.peer, Event(logging.WARNING, message)))
+            caller.logs_dropped = 0

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from gpupool.coordinator.core.residents import Resident
 from gpupool.coordinator.core.state import ENDING, SERVES_PINS, STARTING, Flight, OpenCall, Worker
 from gpupool.protocol.journal import Phase
-from gpupool.protocol.messages import INITIALIZER, BatchSize, CallKind, Finished, Submit
+from gpupool.protocol.messages import INITIALIZER, BatchSize, CallKind, Finished, Submit, Update
 from gpupool.protocol.stats import BOUNDS, FUNCTIONS, BatchStats, Histogram, ResidentStats, WorkerStats, mean_rows_of
 
 Names = dict[int | None, str]  # by resident, where None stands for plain functions
@@ -151,7 +151,8 @@ def worker_stats(worker: Worker, names: Names, now: float) -> WorkerStats:
 def _activity(worker: Worker, names: Names, now: float) -> tuple[str | None, float]:
     """Returns what the worker is doing, and since when."""
     if worker.chore is not None:
-        return f"{names.get(worker.chore)}{'' if worker.update is None else ' (an update)'}", worker.chore_since
+        note = " (an update)" if isinstance(worker.order, Update) else ""
+        return f"{names.get(worker.chore)}{note}", worker.chore_since
     if not worker.flights:
         return None, now
     positions = [(flight, flight.page.progress()) for flight in worker.flights]

@@ -39,9 +39,10 @@ from gpupool.coordinator.core.state import (
     Spawn,
     Worker,
 )
-from gpupool.coordinator.core.updates import Update, Updates
+from gpupool.coordinator.core.updates import Updates
 from gpupool.coordinator.core.versions import MOST_MOVES, MOVES_WITHIN, Versions
-from gpupool.protocol.messages import INITIALIZER, Build, Built, Drop, Failure, Reloaded, Stop, Updated
+from gpupool.protocol import messages as m
+from gpupool.protocol.messages import INITIALIZER, Failure
 
 START_ATTEMPTS = 5  # in a row, before a seat is given up
 BUILD_ATTEMPTS = 3  # before a resident fails. The others wait meanwhile.
@@ -96,51 +97,52 @@ class Supervisor:
             worker.deadline = None
             self.outages.tell([worker])
 
-    def built(self, worker: Worker, report: Built, now: float) -> None:
-        if worker.state in ENDING:
+    def chore_done(self, worker: Worker, report: m.ChoreDone, now: float) -> None:
+        if worker.state in ENDING or (order := worker.order) is None:
             return
-        resident = self._residents.all[report.resident]
-        if report.failure is not None:
+        worker.order, is_up_to_date = None, True
+        if isinstance(order, m.Drop):
+            self._dropped(worker, order.resident)
+        elif isinstance(order, m.Build) and report.failure is None:
+            self._built(worker, self._residents.all[order.resident], report)
+        elif isinstance(order, m.Build) and report.failure is not None:
             self._start_failed(worker, f"raised {report.failure.message}", report.failure.cause, now)
-        else:
-            worker.built.add(resident.key)
-            worker.overlaps[resident.key] = report.overlaps
-            resident.needs |= report.needs
-            resident.seats.add(worker.index)
-            self._residents.keep_models(resident, report.models)
-            # Only the current generation's description is kept beside this one.
-            resident.descriptions = {g: text for g, text in resident.descriptions.items() if g == self.generation}
-            resident.descriptions[worker.generation] = report.description
-        self._end_chore(worker)
-        if report.broke_device:
-            self._replace_broken(worker, "a factory", now)
-
-    def updated(self, worker: Worker, report: Updated, now: float) -> None:
-        if worker.state in ENDING:
-            return
-        key, is_up_to_date = worker.chore, self.updates.ended(worker, report)
+        elif isinstance(order, m.Update):
+            is_up_to_date = self.updates.ended(worker, order, report)
         if not is_up_to_date and report.failure is not None:
             what = f"repeated a broadcast, which raised {report.failure.message}"
             self._start_failed(worker, what, report.failure.cause, now)
-        self._end_chore(worker)
-        if not is_up_to_date and key is not None and worker.state in UP:  # the resident has failed alone
+        worker.chore = None
+        if worker.state in ENDING:
+            return
+        worker.deadline = None
+        if not is_up_to_date and worker.state in UP:  # the resident has failed alone
             # A ready worker drops the resident. A new one stops, as it may have built others from it.
             if worker.was_ready:
-                self._begin_chore(worker, Drop(key), now)
+                self._begin_chore(worker, m.Drop(order.resident), now)
             else:
                 self.stop(worker, now)
-        if report.broke_device:
-            self._replace_broken(worker, "an update", now)
-
-    def _replace_broken(self, worker: Worker, culprit: str, now: float) -> None:
-        if worker.state not in ENDING:
+        if report.broke_device and worker.state not in ENDING:
+            culprit = "a factory" if isinstance(order, m.Build) else "an update"
             self.replace(worker, now, f"{culprit} broke its GPU context")
 
-    def dropped(self, worker: Worker, resident: int) -> None:
-        worker.built.discard(resident)
-        worker.overlaps.pop(resident, None)
-        self.updates.dropped(worker, resident)
-        self._end_chore(worker)
+    def _built(self, worker: Worker, resident: Resident, report: m.ChoreDone) -> None:
+        self._calls.findings.tell_refuted(worker, resident.key)
+        worker.built.add(resident.key)
+        worker.overlaps[resident.key] = report.overlaps
+        resident.needs |= report.needs
+        resident.seats.add(worker.index)
+        self._residents.keep_models(resident, report.models)
+        # Only the current generation's description is kept beside this one.
+        resident.descriptions = {g: text for g, text in resident.descriptions.items() if g == self.generation}
+        resident.descriptions[worker.generation] = report.value
+
+    def _dropped(self, worker: Worker, key: int) -> None:
+        worker.built.discard(key)
+        worker.overlaps.pop(key, None)
+        self.updates.dropped(worker, key)
+        self._calls.findings.forget(key)
+        self._calls.meters.forget_all_but(self._residents.all)
 
     def retire(self, worker: Worker, reason: str, level: int) -> None:
         """Has a worker replaced once it has finished what it has begun."""
@@ -203,7 +205,7 @@ class Supervisor:
         else:
             worker.move_to(STOPPING)
             worker.deadline = now + grace
-            self._outbox.append(Send(worker.peer, Stop()))
+            self._outbox.append(Send(worker.peer, m.Stop()))
 
     # Decisions
 
@@ -262,19 +264,19 @@ class Supervisor:
                     f"{move.name!a} has changed {MOST_MOVES} times in {MOVES_WITHIN:g} s, so it counts as data from "
                     "now on: each worker keeps the version that it has read",
                 )
-        self._pool.announce(Reloaded())
+        self._pool.announce(m.Reloaded())
         return any(move.outdated for move in moves)
 
     def _rebuilt(self, key: int) -> None:
         self.versions.reloaded([worker for worker in self._workers.values() if worker.state in UP])
         self._calls.findings.forget(key)
-        self._pool.announce(Reloaded())
+        self._pool.announce(m.Reloaded())
 
     def _lose_update(self, worker: Worker, kind: Literal["lost", "timeout"], cause: str) -> None:
         """Fails the update that a dead worker was making, if any."""
-        if worker.update is not None:
-            failure = Failure(kind, f"the update was given up: {worker} {cause}")
-            self.updates.ended(worker, Updated(failure=failure))
+        if isinstance(order := worker.order, m.Update):
+            worker.order, failure = None, Failure(kind, f"the update was given up: {worker} {cause}")
+            self.updates.ended(worker, order, m.ChoreDone(failure=failure))
 
     def _expire(self, worker: Worker, now: float) -> None:
         """Deals with a worker whose deadline has passed."""
@@ -321,25 +323,22 @@ class Supervisor:
         if worker.flights:
             return
         if resident is not None and resident.dropping:
-            self._begin_chore(worker, Drop(resident.key), now)
+            self._begin_chore(worker, m.Drop(resident.key), now)
         elif resident is not None:
-            self._begin_chore(worker, Build(resident.key, resident.token, resident.variables, resident.kept), now)
+            self._begin_chore(worker, m.Build(resident.key, resident.token, resident.variables, resident.kept), now)
         elif update is not None:
-            self.updates.begin(worker, update)
             self._begin_chore(worker, update, now)
 
-    def _begin_chore(self, worker: Worker, order: Build | Drop | Update, now: float) -> None:
+    def _begin_chore(self, worker: Worker, order: m.Chore, now: float) -> None:
+        if isinstance(order, m.Switch) and order.to_candidate:
+            worker.versions[order.resident] = worker.versions.get(order.resident, 0) + 1
+        worker.order = order
         worker.chore, worker.chore_since, worker.deadline = order.resident, now, now + self._pool.limits.startup_timeout
         self._outbox.append(Send(worker.peer, order))
 
     def _is_complete(self, worker: Worker) -> bool:
         """Returns whether the worker has every loaded resident and every broadcast."""
         return self._residents.has_all_loaded(worker) and self.updates.is_up_to_date(worker)
-
-    def _end_chore(self, worker: Worker) -> None:
-        worker.chore = None
-        if worker.state not in ENDING:
-            worker.deadline = None
 
     def _drain(self, worker: Worker) -> None:
         worker.move_to(DRAINING if worker.state is SERVING else TIDYING)
@@ -387,7 +386,7 @@ class Supervisor:
                 self.seats[worker.index] = Seat(worker.device)
             self.versions.reloaded(new)
             self._calls.findings.unbatchable.clear()
-            self._pool.announce(Reloaded())
+            self._pool.announce(m.Reloaded())
             for asker in self._reloading:
                 self.outages.retry_now(asker, None)
             self._reloading = []

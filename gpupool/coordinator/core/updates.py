@@ -18,8 +18,6 @@ from gpupool.coordinator.core.residents import AT_ONCE, Asker, Residents
 from gpupool.coordinator.core.state import UP, Discard, PoolState, Worker
 from gpupool.protocol import messages as m
 
-Update = m.Apply | m.Rebuild | m.Switch  # the orders that change a resident
-
 
 class _Broadcast(Struct, eq=False):
     """A broadcast that has not been answered."""
@@ -38,7 +36,7 @@ class _Rebuild(Struct, eq=False):
     asker: Asker
     resident: int
     unbuilt: list[Worker] | None = None  # those that hold the old version and no candidate; None until its turn
-    candidates: dict[Worker, m.Updated] = {}  # the reports of the workers that have built one and have yet to switch
+    candidates: dict[Worker, m.ChoreDone] = {}  # the reports of the workers that have built one and have yet to switch
     is_switching: bool = False  # every worker has its candidate, so the rebuild can no longer fail
     failure: m.Failure | None = None
 
@@ -90,9 +88,8 @@ class Updates:
     def rebuild(self, asker: Asker, key: int) -> None:
         self._waiting.append(_Rebuild(asker, key))
 
-    def ended(self, worker: Worker, report: m.Updated) -> bool:
+    def ended(self, worker: Worker, chore: m.Update, report: m.ChoreDone) -> bool:
         """Takes the outcome of the worker's chore. Returns False if the worker cannot be brought up to date."""
-        chore, worker.update = worker.update, None
         change = self._current
         if isinstance(chore, m.Apply):
             if report.failure is None:
@@ -126,7 +123,7 @@ class Updates:
         """Returns whether the worker has repeated the broadcasts to one resident, or by default to all."""
         return not any(key in (None, order.resident) for order in self._lacking(worker))
 
-    def next_chore(self, worker: Worker) -> Update | None:
+    def next_chore(self, worker: Worker) -> m.Update | None:
         if worker.state not in UP:
             return None
         change = self._current
@@ -144,12 +141,6 @@ class Updates:
                 change.resident, [order for order in self._last.values() if order.resident == change.resident]
             )
         return None
-
-    def begin(self, worker: Worker, chore: Update) -> None:
-        """Notes that the worker is being sent this chore."""
-        worker.update = chore
-        if isinstance(chore, m.Switch) and chore.to_candidate:
-            worker.versions[chore.resident] = worker.versions.get(chore.resident, 0) + 1
 
     def settle(self, seats: Collection[int], generation: int, refusal: m.Failure | None) -> bool:
         """Moves the first update on. `refusal` is why no worker could. Returns whether any state changed."""
@@ -186,7 +177,7 @@ class Updates:
             for worker in changed:
                 worker.broadcasts.remove(change.order.recipe)
                 self._retire(worker, "a broadcast that failed may have changed it")
-            if any(worker.update is change.order for worker in workers):
+            if any(worker.order is change.order for worker in workers):
                 return bool(changed)
             self._forget(change.order)
             self._outbox.append(change.asker.answer(failure=change.failure))
@@ -213,7 +204,7 @@ class Updates:
         if not change.is_switching and change.failure is None:
             change.is_switching = not change.unbuilt and any(worker.was_ready for worker in holders)
             return change.is_switching
-        if any(isinstance(worker.update, m.Rebuild | m.Switch) for worker in workers):
+        if any(isinstance(worker.order, m.Rebuild | m.Switch) for worker in workers):
             return False
         if any(worker in change.candidates for worker in holders):
             return False
