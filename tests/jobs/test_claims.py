@@ -15,6 +15,7 @@ from gpupool.jobs.claims import Displaced
 from gpupool.jobs.folder import Folder
 from gpupool.jobs.locations import locate
 from gpupool.jobs.parts import INDEX, Parts, without_doubles
+from tests.jobs.conftest import SMALL
 from tests.jobs.test_output import piece
 
 ITEMS = 6  # of two shards. The even ones give integers, and the odd ones floats, which need a wider schema.
@@ -181,3 +182,19 @@ def test_a_run_on_another_input_displaces_every_shard(tmp_path):
         with pytest.raises(Displaced, match="another job or input"):
             older.claim.write("part-0.parquet", b"rows")
     assert "part-0.parquet" not in older.parts()
+
+
+def test_a_job_removes_the_doubles_in_a_part_that_arrives_after_it_has_taken_over(tmp_path):
+    out, late = tmp_path / "out", tmp_path / "late"
+
+    def model(item):
+        if item == 5:
+            late.rename(out / "part-late.parquet")
+        return item
+
+    gpupool.run_job(lambda: model, range(8), out, limit=4, **SMALL)
+    next(out.glob("part-*")).rename(late)
+    for kind in ("claim", "draft-0"):  # as a run leaves them that is killed while a store copies its draft
+        (out / f"_runs/1-0-same-killed.{kind}").touch()
+    assert gpupool.run_job(lambda: model, range(8), out, **SMALL).written == 8
+    assert not late.exists() and sorted(pq.read_table(out)["output"].to_pylist()) == list(range(8))
