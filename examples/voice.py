@@ -7,20 +7,22 @@ from huggingface_hub import hf_hub_download
 import gpupool
 
 REPOSITORY = "rhasspy/piper-voices"
-FILE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
-def download_voice() -> str:
-    hf_hub_download(REPOSITORY, f"{FILE}.json")
-    return hf_hub_download(REPOSITORY, FILE)
+def download_voice(name: str = "en_US-ljspeech-medium") -> str:
+    locale, speaker, quality = name.split("-")
+    file = f"{locale.partition('_')[0]}/{locale}/{speaker}/{quality}/{name}.onnx"
+    hf_hub_download(REPOSITORY, f"{file}.json")
+    return hf_hub_download(REPOSITORY, file)
 
 
 class Voice:
     def __init__(self, path: str) -> None:
         from piper import PiperVoice
 
-        worker = gpupool.current_worker()
-        self._voice = PiperVoice.load(path, use_cuda=worker is not None and worker.device != "cpu")
+        # This makes Piper's session one of gpupool's, which the worker can free and load again.
+        with gpupool.patch(providers=["CUDAExecutionProvider", "CPUExecutionProvider"]):
+            self._voice = PiperVoice.load(path)
         self.sample_rate: int = self._voice.config.sample_rate
 
     def speak(self, text: str) -> Iterator[bytes]:

@@ -42,6 +42,8 @@ _FAMILIES = {
     "resident_queue_seconds": ("histogram", "A call's wait for a worker"),
     "resident_copy_seconds": ("histogram", "A worker's copying of arguments and results, for a call or batch"),
     "resident_model_seconds": ("histogram", "Time in the model or method, for a call or batch"),
+    "resident_loaded": ("gauge", "Workers in which it is loaded"),
+    "resident_reload_seconds": ("histogram", "A worker's loading of a session that it had freed"),
     "gpu_memory_used_bytes": ("gauge", "Memory in use on the GPU, by all processes"),
     "gpu_memory_total_bytes": ("gauge", "The GPU's memory"),
     "gpu_utilization_ratio": ("gauge", "The share of recent time in which the GPU ran a kernel"),
@@ -141,11 +143,12 @@ def _resident_samples(labels: Labels, stats: ResidentStats) -> Iterator[Sample]:
         yield "resident_errors", "_total", {**labels, "kind": kind}, errors
     yield "resident_queued", "", labels, stats.queued
     yield "resident_running", "", labels, stats.running
+    yield "resident_loaded", "", labels, len(stats.loaded_in)
     sizes = stats.batch_sizes.items()
     buckets = {bound: sum(times for rows, times in sizes if rows <= bound) for bound in _ROW_BOUNDS}
     yield from _histogram("resident_batch_rows", labels, buckets, sum(rows * times for rows, times in sizes))
     times: dict[str, Histogram] = {"queue": stats.queue_time, "copy": stats.copy_time, "model": stats.model_time}
-    for stage, histogram in times.items():
+    for stage, histogram in {**times, "reload": stats.reload_time}.items():
         yield from _histogram(f"resident_{stage}_seconds", labels, histogram.buckets, histogram.seconds)
 
 

@@ -26,6 +26,9 @@ def what_limits(name: str, whole_life: ResidentStats, watched: Watched) -> str |
     copies, model = own.copy_time.mean, own.model_time.mean
     waits_longest = own.queue_time.mean > copies + model
 
+    if recent.reload_time.count > 1 and recent.reload_time.seconds > recent.model_time.seconds:
+        return "reloads, which take longer than its runs. Serve fewer models on each GPU, or raise unload_after=."
+
     # Time in the queue is also a worker's waking up, its loading, or a `max_wait`. So a queue needs busy workers too.
     is_waiting = recent.queue_time.mean > copies + model if recent.model_time.count else recent.queued > 0
     is_queueing = is_waiting and watched.busy_share > 0.5
@@ -51,7 +54,7 @@ def what_limits(name: str, whole_life: ResidentStats, watched: Watched) -> str |
 def _work(recent: ResidentStats, watched: Watched) -> float:
     """The workers' seconds that a resident has taken. If none of its runs has ended, those under way count."""
     if recent.model_time.count:
-        return recent.copy_time.seconds + recent.model_time.seconds
+        return recent.copy_time.seconds + recent.model_time.seconds + recent.reload_time.seconds
     return min(recent.running, watched.workers) * watched.seconds
 
 

@@ -170,6 +170,7 @@ def _render(report: Report) -> Group:
         for name, each in report["by_resident"].items()
         if name != FUNCTIONS or each["calls"] or each["queued"] or each["running"]
     }
+    seats = {worker["index"] for worker in report["workers"]}
     return Group(
         Text(f"{kind} {report['coordinator_pid']}: {report['name']}", style="bold"),
         Text("  ".join(f"{name} {report[name]:,}" for name in counts)),
@@ -181,6 +182,11 @@ def _render(report: Report) -> Group:
         _table("resident calls errors queued rows queue copies model", starmap(_resident_row, residents.items()))
         if residents
         else "",
+        *(
+            _loading_line(name, each)
+            for name, each in residents.items()
+            if set(each["loaded_in"]) != seats or each["reload_time"]["seconds"]
+        ),
         *(Text(f"{name} is limited by {each['limited_by']}") for name, each in residents.items() if each["limited_by"]),
         "",
     )
@@ -208,6 +214,13 @@ def _resident_row(name: str, resident: Report) -> list[object]:
     means = resident["means"]
     times = [f"{means[stage] * 1000:.1f} ms" for stage in ("queue", "copies", "model")]
     return [name, f"{resident['calls']:,}", errors, resident["queued"], f"{means['rows'] or 1:.1f}", *times]
+
+
+def _loading_line(name: str, resident: Report) -> Text:
+    """Says where a resident is loaded, and what its reloads have cost."""
+    workers, reloads = resident["loaded_in"], resident["reload_time"]
+    where = f"worker{'s' * (len(workers) > 1)} {', '.join(map(str, workers))}" if workers else "no worker"
+    return Text(f"{name} is loaded in {where}; reloads: {sum(reloads['counts']):,}, in {reloads['seconds']:.2f} s")
 
 
 def _gpu_line(gpu: Report) -> Text:

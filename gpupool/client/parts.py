@@ -7,7 +7,7 @@ from gpupool.client.calls.results import ApplyResult
 from gpupool.client.connection.imports import tell_of_imports
 from gpupool.client.handles.handle import Handle, make_handle
 from gpupool.client.handles.references import load_own
-from gpupool.client.handles.session import load_session, session_recipe
+from gpupool.client.handles.session import likeness_of, load_session, session_recipe
 from gpupool.client.maps.chunks import chunked_map
 from gpupool.client.maps.readers import IMapIterator, MapResult, gather
 from gpupool.client.monitoring import Readiness, checked_name, function_name, pool_stats
@@ -16,6 +16,6 @@ from gpupool.values.script import Copies
 
 __all__ = [
     "ApplyResult", "Call", "CallFuture", "Copies", "Handle", "IMapIterator", "MapResult", "Readiness", "Recipe", "Work",
-    "checked_name", "chunked_map", "function_name", "gather",
+    "checked_name", "chunked_map", "function_name", "gather", "likeness_of",
     "load_own", "load_session", "make_handle", "pool_stats", "session_recipe", "tell_of_imports",
 ]  # fmt: skip

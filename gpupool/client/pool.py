@@ -14,7 +14,7 @@ from gpupool.checks import public, whole
 from gpupool.client import server, settings
 from gpupool.client.connection.link import OwnedLink
 from gpupool.errors import GpuPoolError
-from gpupool.protocol.messages import AskFiles, CallKind, Reading, Reload, Source, Unload
+from gpupool.protocol.messages import AskFiles, CallKind, Reading, Reload, Source
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -57,6 +57,7 @@ class Pool:
         queue_timeout: Seconds after which a single call that has not started raises `Overloaded`.
         max_memory: Bytes of private memory beyond which a worker is replaced, between items.
         idle_timeout: Seconds without a call after which the workers exit, until the next call.
+        unload_after: Seconds without a run after which a worker frees a session, until its next call.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Pool:
         queue_timeout: float | None = None,
         max_memory: int | None = None,
         idle_timeout: float | None = None,
+        unload_after: float | None = None,
     ) -> None:
         if context.worker is not None:
             raise GpuPoolError(
@@ -96,6 +98,7 @@ class Pool:
             queue_timeout=queue_timeout,
             max_memory=max_memory,
             idle_timeout=idle_timeout,
+            unload_after=unload_after,
         )
         setup = settings.make_setup(processes, maxtasksperchild, options, server.last_used or server.this_server())
         self._link = OwnedLink(setup, initializer, initargs, meanwhile=partial(import_module, "gpupool.client.parts"))
@@ -244,8 +247,8 @@ class Pool:
         return client.parts.load_session(self, recipe, None if name is None else client.parts.checked_name(name))
 
     def unload(self, handle: object) -> None:
-        """Frees a resident in every worker, once the calls that were made through its handle have ended."""
-        self._link.connection().ask(partial(Unload, resident=self._reference(handle).resident))
+        """Frees a resident in every worker, once its calls have ended. Equal sessions' one copy goes with the last."""
+        self._reference(handle).unload()
 
     def label(self, handle: object, name: str) -> None:
         """Sets a resident's name in `stats`, in metrics and in `gpupool status`."""
@@ -361,6 +364,5 @@ class Pool:
 
     def _load(self, kind: type[H], recipe: Recipe, name: str) -> H:
         self._require_running()
-        return client.parts.make_handle(
-            kind, client.parts.load_own(self._link, self._current_connection(), recipe, name)
-        )
+        connection, likeness = self._current_connection(), client.parts.likeness_of(recipe)
+        return client.parts.make_handle(kind, client.parts.load_own(self._link, connection, recipe, name, likeness))

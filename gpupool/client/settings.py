@@ -28,6 +28,7 @@ class PoolOptions(TypedDict, total=False):
     queue_timeout: float | None
     max_memory: int | None
     idle_timeout: float | None
+    unload_after: float | None
 
 
 def make_setup(processes: int | None, maxtasksperchild: int | None, options: PoolOptions, server: Server) -> PoolSetup:
@@ -43,6 +44,7 @@ def make_setup(processes: int | None, maxtasksperchild: int | None, options: Poo
         retries=whole("retries", options.get("retries"), least=0),
         max_pending=whole("max_pending", options.get("max_pending")) or MAX_PENDING,
         queue_timeout=seconds("queue_timeout", options.get("queue_timeout")),
+        unload_after=seconds("unload_after", options.get("unload_after")),
     )
     return PoolSetup(
         address="",

@@ -102,7 +102,9 @@ def _names_in(model: str, version: str) -> list[str]:
 
 def model_identity(model: str | bytes) -> object:
     """What is equal for two paths of one model. The Hub's cache gives the same files another path at each commit."""
-    if isinstance(model, bytes) or not _SNAPSHOT.search(model):
+    if isinstance(model, bytes):
+        return model
+    if not _SNAPSHOT.search(model := str(Path(model))):
         return model
     return _SNAPSHOT.sub("/", model), [source_version(os.fsencode(path), "file") for path in model_files(model)]
 

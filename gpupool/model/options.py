@@ -147,6 +147,10 @@ class SessionOptions(Options):
         return bool(self.added_providers)
 
     @property
+    def has_own_operators(self) -> bool:
+        return any(method == "register_custom_ops_library" for method, _ in self.calls)
+
+    @property
     def added_providers(self) -> Providers:
         return {args[0]: args[1] for method, args in self.calls if method == "add_provider"}
 

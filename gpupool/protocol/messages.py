@@ -14,6 +14,7 @@ A field with one of these names means the same in every record, unless its own l
     request    a caller's number for a question, which the `Answer` repeats
     origin     a random number for a calling process, whose own classes need not be sent back to it
     token      in a shared pool, the identity of a load: loads with equal tokens get one resident
+    share      the number of one load's claim on a resident; for a `Load`, it is the key of its recipe
     address    the name of a pool's control socket
 """
 
@@ -83,6 +84,7 @@ class Limits(Record):
     retries: int | None
     max_pending: int
     queue_timeout: float | None
+    unload_after: float | None
 
 
 class Server(Record):
@@ -335,6 +337,13 @@ class AwaitReady(Record):
     request: int
 
 
+class Likeness(NamedTuple):
+    """By what a pool knows equal loads of a pure session, which get one copy."""
+
+    digest: str  # of the model's path or bytes, and of its options; in a shared pool it is also the token
+    version: str  # of the model's file, as the caller has found it
+
+
 class Load(Record):
     """Has every worker build a resident. The answer is a `Loaded`."""
 
@@ -343,6 +352,7 @@ class Load(Record):
     name: str  # for metrics and messages
     token: str | None = None  # in a shared pool, loads with equal tokens get one resident
     variables: Variables | None = None  # as in `CheckSources`; with None the resident gets all that the pool has
+    likeness: Likeness | None = None
 
 
 class Hold(Record):
@@ -356,6 +366,7 @@ class Loaded(Record):
     """The value of the `Answer` to a `Load` or a `Hold`."""
 
     resident: int
+    share: int
     description: bytes  # what the resident says of itself, such as its methods
     is_first: bool  # the resident was built for this request
 
@@ -383,10 +394,10 @@ class Imported(Record):
 
 
 class Unload(Record):
-    """Gives up the caller's share in a resident, or a recipe that it has deposited and not loaded."""
+    """Gives up a share in a resident, or a recipe that the caller has deposited and not loaded."""
 
     request: int
-    resident: int
+    share: int
 
 
 class Describe(Record):
@@ -795,6 +806,14 @@ class ChoreDone(Record):
     models: list[bytes] = []  # the files of the sessions that it has built, for the coordinator to keep open
 
 
+class Freed(Record):
+    """Says which sessions the worker has freed. It comes whenever that changes, and as one begins to load again."""
+
+    residents: dict[int, float] = {}  # those that lack a session, with the seconds that its last load took
+    is_loading: bool = False
+    reloaded: tuple[int | None, float] | None = None  # the resident whose session has just come back, and the seconds
+
+
 MERGING = "merging"  # the claim that a session's rows do not affect each other
 
 
@@ -809,7 +828,7 @@ class Verdict(Record):
 Update = Apply | Rebuild | Switch  # the orders that change a resident
 Chore = Build | Update | Drop
 ToWorker = Run | DropMap | Chore | Unavailable | Release | Unmap | Verdict | Listeners | Stop
-FromWorker = Hello | Event | Log | Sources | Verdict | Finished | ChoreDone
+FromWorker = Hello | Event | Log | Sources | Verdict | Finished | ChoreDone | Freed
 
 pack = msgpack.encode
 

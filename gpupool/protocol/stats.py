@@ -55,6 +55,8 @@ class ResidentStats:
     queue_time: Histogram  # of each call, from reaching the coordinator until a worker took it
     copy_time: Histogram  # of each call or batch: the worker's reading of arguments and writing of results
     model_time: Histogram  # of each call or batch: the model's run, or the user's code
+    loaded_in: list[int]  # at this moment, the indices of the workers that have it, and have freed no session of it
+    reload_time: Histogram  # of each time that a worker has loaded a freed session again
 
     @property
     def mean_rows(self) -> float:
@@ -72,6 +74,8 @@ class ResidentStats:
             self.queue_time.plus(other.queue_time, times),
             self.copy_time.plus(other.copy_time, times),
             self.model_time.plus(other.model_time, times),
+            self.loaded_in,
+            self.reload_time.plus(other.reload_time, times),
         )
 
 

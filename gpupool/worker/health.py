@@ -19,10 +19,11 @@ _FATAL_TEXT = re.compile(
     r"|CUDA_ERROR_(?:ILLEGAL_ADDRESS|ASSERT|LAUNCH_FAILED|LAUNCH_TIMEOUT|MISALIGNED_ADDRESS"
     r"|ILLEGAL_INSTRUCTION|HARDWARE_STACK_ERROR|INVALID_ADDRESS_SPACE|INVALID_PC|CONTAINED)\b"
 )
-# How CUDA, its libraries, TensorRT, C++ and ONNX Runtime's arena word a lack of memory. The last is gpu_mem_limit's.
+_PAST_OWN_LIMIT = "is smaller than requested bytes"  # how a session says that it has reached its gpu_mem_limit
+# How CUDA, its libraries, TensorRT, C++ and ONNX Runtime's arena word a lack of memory.
 _OUT_OF_MEMORY_TEXT = re.compile(
     r"out[ _]?of[ _]?memory|cudaErrorMemoryAllocation|alloc(?:ation)?[ _]failed|(?:failed to|cannot) allocate|bad_alloc"
-    r"|is smaller than requested bytes",
+    rf"|{_PAST_OWN_LIMIT}",
     re.IGNORECASE,
 )
 
@@ -77,3 +78,8 @@ def broke_device(error: BaseException) -> bool:
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether a load or a run failed for lack of memory, which says nothing of the model or of its inputs."""
     return isinstance(error, MemoryError) or _OUT_OF_MEMORY_TEXT.search(describe(error)) is not None
+
+
+def is_device_full(error: BaseException) -> bool:
+    """Whether a load or a run on a device failed for a lack of memory that freeing other sessions could mend."""
+    return is_out_of_memory(error) and _PAST_OWN_LIMIT not in describe(error) and not broke_device(error)

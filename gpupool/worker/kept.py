@@ -1,15 +1,25 @@
-"""Lets a session outlive its files. The coordinator keeps them open for a worker that finds one deleted."""
+"""Lets a session outlive its files.
+
+The coordinator keeps them open for a new worker that finds one deleted. Each session also keeps its own, so that after
+it has been freed it comes back as it was, whatever has their names by then.
+"""
 
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeVar
 
 from gpupool.context import WorkerContext
+from gpupool.errors import StartupError
 from gpupool.model.files import model_files
 from gpupool.protocol import control
+from gpupool.protocol.files import source_version
 from gpupool.worker.sources import SourceTracker
+
+T = TypeVar("T")
 
 
 class KeptModels:
@@ -43,7 +53,9 @@ class KeptModels:
                     found = {path: kept for path in paths if (kept := self._fetch(path, stack))}
                     # A newer model must not be given an older one's weights.
                     if len(found) == len(paths) and os.path.samefile(own, found[model]):
-                        model = self._restore(model, found, stack)
+                        for path, kept in found.items():
+                            self._sources.note_kept(path, kept)
+                        model = _restore(model, found, stack)
             yield model
 
     def _fetch(self, path: str, stack: ExitStack) -> str | None:
@@ -54,15 +66,56 @@ class KeptModels:
             return f"/proc/self/fd/{fd}"
         return None
 
-    def _restore(self, model: str, found: dict[str, str], stack: ExitStack) -> str:
-        for path, kept in found.items():
-            self._sources.note_kept(path, kept)
-        if len(found) == 1 and not model.endswith(".ort"):
-            return found[model]
-        # ONNX Runtime wants external data in real files beside the model, and knows its own format by the ending.
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpupool-"))
-        for path, kept in found.items():
-            copy = os.path.join(folder, os.path.relpath(path, os.path.dirname(model)))
-            os.makedirs(os.path.dirname(copy), exist_ok=True)
-            shutil.copyfile(kept, copy)
-        return os.path.join(folder, os.path.basename(model))
+
+class HeldModel:
+    """A model's files, in the versions that they have now."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._found: dict[str, str] = {}  # by path, where the file can be read whatever becomes of its name
+        for path in filter(os.path.isfile, model_files(model)):
+            fd = os.open(path, os.O_PATH)
+            weakref.finalize(self, os.close, fd)
+            self._found[path] = f"/proc/self/fd/{fd}"
+        self._versions = {path: _version(path, held) for path, held in self._found.items()}
+
+    def overwritten(self) -> list[str]:
+        """The files whose contents have been changed in place, so that their earlier version is nowhere."""
+        return [path for path, held in self._found.items() if _version(path, held) != self._versions[path]]
+
+    def is_in_place(self) -> bool:
+        return all(_version(path, path) == version for path, version in self._versions.items())
+
+    def load(self, build: Callable[[str], T]) -> T:
+        """Gives what `build` makes of these versions. A file may change at any moment, so it looks again afterwards."""
+        if self.is_in_place():
+            built = build(self._model)
+            if self.is_in_place():
+                return built
+            del built
+        if not self.overwritten():
+            with ExitStack() as stack:
+                built = build(_restore(self._model, self._found, stack))
+            if not self.overwritten():
+                return built
+        raise StartupError(
+            f"{self.overwritten()[0]} was overwritten while its session was freed, so the version that the pool serves "
+            "is gone. Call reload() to serve the new one. A new file that is renamed into place does no such harm."
+        )
+
+
+def _version(path: str, found_at: str) -> str:
+    return source_version(os.fsencode(path), "file", os.fsencode(found_at))
+
+
+def _restore(model: str, found: dict[str, str], stack: ExitStack) -> str:
+    """Gives a path to a model whose files are `found` elsewhere, which serves until the stack closes."""
+    if len(found) == 1 and not model.endswith(".ort"):
+        return found[model]
+    # ONNX Runtime wants external data in real files beside the model, and knows its own format by the ending.
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpupool-"))
+    for path, kept in found.items():
+        copy = os.path.join(folder, os.path.relpath(path, os.path.dirname(model)))
+        os.makedirs(os.path.dirname(copy), exist_ok=True)
+        shutil.copyfile(kept, copy)
+    return os.path.join(folder, os.path.basename(model))

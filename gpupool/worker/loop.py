@@ -1,5 +1,6 @@
 """The worker's loop. It obeys the coordinator's messages one at a time, on the main thread."""
 
+import math
 import os
 import socket
 import sys
@@ -11,11 +12,12 @@ from gpupool.protocol.journal import Phase, open_journal
 from gpupool.values.exceptions import failure_from
 from gpupool.values.segment import SegmentWriter
 from gpupool.worker.debugging import Debugging
-from gpupool.worker.health import Health, broke_device
+from gpupool.worker.health import Health, broke_device, is_device_full
 from gpupool.worker.mailbox import Inbox, Outbox
 from gpupool.worker.namespace import Namespace
 from gpupool.worker.pipeline import Pipeline
 from gpupool.worker.residents import LocalResidents, free_what_is_unused
+from gpupool.worker.room import room
 from gpupool.worker.runner import Runner
 from gpupool.worker.sources import SourceTracker
 from gpupool.worker.tracing import enter_trace
@@ -34,6 +36,7 @@ class WorkerLoop:
         self._environment = self._residents.environment
         self._transfer = Transfer(worker, self._segment)
         health = Health(setup.limits)
+        room.unload_after = setup.limits.unload_after or math.inf
         self._runner = Runner(self._transfer, namespace, self._residents, health)
         self._channel = Channel(socket.socket(fileno=setup.channel_fd))
         inbox, self._outbox = Inbox(self._channel, self._segment), Outbox(self._channel, worker, sources)
@@ -101,12 +104,15 @@ class WorkerLoop:
             page.record(m.pack(None), 0)
             self._answer(m.Finished(run.ticket))
 
-    def _do_chore(self, order: m.Chore) -> m.ChoreDone:
+    def _do_chore(self, order: m.Chore, may_repeat: bool = True) -> m.ChoreDone:
+        """A factory that finds the device full runs once more, after all the sessions there have been freed."""
         if isinstance(order, m.Switch | m.Drop):
             self._runner.tasks.constants.clear()
         if isinstance(order, m.Drop):
             self._residents.drop(order.resident)
+            room.tell()
             return m.ChoreDone()
+        room.building = order.resident
         try:
             match order:
                 case m.Build():
@@ -120,8 +126,12 @@ class WorkerLoop:
         except BaseException as error:
             failure = failure_from("raised" if isinstance(order, m.Apply) else "startup", error)
             failed = m.ChoreDone(failure=failure, broke_device=broke_device(error))
+            may_repeat &= isinstance(order, m.Build | m.Rebuild) and is_device_full(error)
+        finally:
+            room.building = None
+            room.tell()
         free_what_is_unused()  # only now, as the error's traceback held what was half built
-        return failed
+        return self._do_chore(order, may_repeat=False) if may_repeat and room.clear_device() else failed
 
     def _disown(self) -> None:
         """Lets go of the pool, so that a task's forked child cannot answer in the worker's place."""

@@ -1,9 +1,11 @@
 """The worker's end of its channel: what it hears from the coordinator, and all that it tells it."""
 
 import logging
+import math
 import os
 import select
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 
@@ -14,8 +16,10 @@ from gpupool.protocol import messages as m
 from gpupool.protocol.channel import Channel, Poller
 from gpupool.values.segment import TRIM_INTERVAL, SegmentWriter
 from gpupool.worker.logs import Forwarder
+from gpupool.worker.room import room
 from gpupool.worker.sources import SourceTracker
 
+_LONGEST_WAIT = 3600.0  # seconds; poll refuses very long timeouts
 _decode = msgspec.msgpack.Decoder(m.ToWorker).decode
 
 
@@ -35,11 +39,12 @@ class Inbox:
         self._may_poll = False  # the last dispatch came from a lone caller, who may call again at once
 
     def receive(self) -> list[m.ToWorker]:
-        """Waits for messages. It returns none when it is time to look for idle pages again."""
-        segment = self._segment
-        if self._may_poll or segment.has_pages:
+        """Waits for messages. It returns none when it is time to look for idle pages or sessions again."""
+        segment, seconds = self._segment, room.look_at - time.monotonic()
+        if self._may_poll or segment.has_pages or seconds < math.inf:
             segment.trim()
-            if not self._poller.wait(TRIM_INTERVAL * 1000 if segment.has_pages else -1, self._may_poll):
+            seconds = min(seconds, TRIM_INTERVAL if segment.has_pages else _LONGEST_WAIT)
+            if not self._poller.wait(max(seconds, 0) * 1000, self._may_poll):
                 return []
         return self._decode(self._channel.receive())
 
@@ -67,6 +72,7 @@ class Outbox:
 
     def __init__(self, channel: Channel, worker: WorkerContext, sources: SourceTracker) -> None:
         self.logs = Forwarder(self._post)
+        room.send = self._post
         self._channel = channel
         self._sources = sources
         self._warnings = worker.warnings
@@ -93,8 +99,8 @@ class Outbox:
         if self._unsent:
             self._send_unless_busy()
 
-    def _post(self, record: m.Log) -> None:
-        """Sends a log record without waiting for the lock, as a finaliser may log in the middle of a send."""
+    def _post(self, record: m.Log | m.Freed) -> None:
+        """Sends a record without waiting for the lock, as a finaliser may log in the middle of a send."""
         self._unsent.append(record)
         self._send_unless_busy()
 

@@ -34,6 +34,7 @@ from gpupool.values.exceptions import failure_from, pack_exception
 from gpupool.values.payloads import Merged, is_feed
 from gpupool.worker.health import Health, broke_device
 from gpupool.worker.mailbox import Inbox, Outbox
+from gpupool.worker.room import room
 from gpupool.worker.transfer import BYTE_SLICE, Transfer
 
 # Beside a shorter run, an assistant would take longer to wake than it could save.
@@ -148,6 +149,8 @@ class Pipeline:
         """Works through the calls that have stages, until some other message is next and nothing is under way."""
         waiting = self._waiting
         while True:
+            if time.monotonic() >= room.look_at:
+                room.free_idle()
             head = waiting[0] if waiting else None
             if type(head) is _Dispatch and (head.prepared or not self._ran) and self._has_room(head):
                 self._run(head)

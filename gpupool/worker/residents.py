@@ -1,10 +1,8 @@
 """Builds, finds, updates and frees this worker's residents."""
 
-import ctypes
 import gc
 import inspect
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from types import CoroutineType, FunctionType, MethodDescriptorType
@@ -38,6 +36,7 @@ from gpupool.worker.health import broke_device
 from gpupool.worker.kept import KeptModels
 from gpupool.worker.namespace import Namespace
 from gpupool.worker.pipeline import ResidentWithStages, Stages, stages_of
+from gpupool.worker.room import return_free_memory
 from gpupool.worker.scopes import Scope
 from gpupool.worker.sources import SourceTracker
 from gpupool.worker.streams import GENERATORS, complete, drain
@@ -90,7 +89,7 @@ class LocalResidents:
             self._sources.forget(owner)
             raise
         self._namespace.settle(scope, resident)
-        _return_free_memory()
+        return_free_memory()
         self._owners[key], self._variables[key] = owner, order.variables
         self._worker.failures.pop(key, None)
         self._install(key, resident, scope)
@@ -270,17 +269,11 @@ def _overlaps_of(resident: object) -> dict[str, Overlap]:
 def free_what_is_unused() -> None:
     """Frees a resident that has gone, even one in a reference cycle, which would keep its GPU memory."""
     gc.collect()
-    _return_free_memory()
+    return_free_memory()
 
 
 def _verdicts_of(resident: object) -> list[Verdict]:
     return [stages.verdict for stages in stages_of(resident).values() if stages.verdict is not None]
-
-
-def _return_free_memory() -> None:
-    """Gives freed pages back to the system. glibc would keep those of the parsed copy that loading a model makes."""
-    with suppress(AttributeError):  # other C libraries have no such call
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _describe(resident: object) -> Description:

@@ -23,7 +23,8 @@ def files_in_use() -> set[OpenFile]:
     with open("/proc/self/maps", "rb") as maps:
         lines = [line for line in maps.read().split(b"\n") if not line.endswith(b".so") and b".so." not in line]
     rows = [line.split(maxsplit=5) for line in lines if b" /" in line]
-    return open_files() | {OpenFile(row[0], row[5], os.O_RDWR if row[1] == b"rw-s" else os.O_RDONLY) for row in rows}
+    opened = {file for file in open_files() if not file.flags & os.O_PATH}  # nothing can be read through those
+    return opened | {OpenFile(row[0], row[5], os.O_RDWR if row[1] == b"rw-s" else os.O_RDONLY) for row in rows}
 
 
 def named_files(function: Any, arguments: list[object]) -> Iterator[str]:

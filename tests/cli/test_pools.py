@@ -11,7 +11,7 @@ import gpupool
 from gpupool.cli.main import main
 from gpupool.prometheus import PoolCollector
 from tests.support import models
-from tests.support.processes import Gate, pool_pids
+from tests.support.processes import Gate, pool_pids, wait_until
 
 
 def command(*arguments):
@@ -102,3 +102,20 @@ def test_the_prometheus_collector(served):
     assert value("gpupool_latency_seconds", {"quantile": "0.95"}) > 0
     pool.terminate()
     assert value("gpupool_up") == 0
+
+
+def test_status_and_prometheus_show_what_is_loaded_and_count_the_reloads():
+    def sample(metric, name):
+        return registry.get_sample_value(f"gpupool_resident_{metric}", {"pool": "it", "resident": name})
+
+    with gpupool.Pool(1, devices="cpu", unload_after=0.05) as pool:
+        (registry := CollectorRegistry()).register(PoolCollector({"it": pool}))
+        session, _table = pool.session(models.add(1), name="adder"), pool.load(dict)
+        for _ in range(2):
+            wait_until(lambda: sample("loaded", "adder") == 0)
+            session.run(None, {"x": [0]})
+        wait_until(lambda: sample("loaded", "adder") == 0)
+        assert (sample("loaded", "dict"), sample("reload_seconds_count", "adder")) == (1, 2)
+        text = command("status", pool_pids(pool)[0]).stdout
+        assert f"adder is loaded in no worker; reloads: 2, in {sample('reload_seconds_sum', 'adder'):.2f} s" in text
+        assert "dict is loaded" not in text

@@ -109,12 +109,18 @@ def test_the_embedding_example(servers):
     )
 
 
-def test_the_speech_example_streams_wav(servers):
+def test_the_speech_example_streams_wav_in_voices_that_leave_and_come_back(servers):
+    voices = ["en_US-ljspeech-medium", "en_US-john-medium"]
+    env = {"VOICES": ",".join(voices), "IDLE_SECONDS": "1"}
     server = servers.gunicorn(
-        "--chdir", ROOT / "examples", "--preload", "-w", 2, "-k", "asgi", app="speech_service:app"
+        "--chdir", ROOT / "examples", "--preload", "-w", 2, "-k", "asgi", app="speech_service:app", env=env
     )
-    with server.open("/speak?text=Hello+there.+This+is+a+second+sentence.") as response:
-        assert (response.headers["Content-Type"], response.chunked) == ("audio/wav", True)
-        header, samples = response.read(44), np.frombuffer(response.read(), "<i2")
-    assert (header[:4], header[8:12], struct.unpack_from("<I", header, 24)) == (b"RIFF", b"WAVE", (22050,))
-    assert 1.5 < len(samples) / 22050 < 8 and samples.std() > 500
+    wait_until(lambda: server.get("/voices") == {voice: {"loaded": 0, "reloads": 0} for voice in voices})
+    for voice in voices:
+        with server.open(f"/speak?voice={voice}&text=Hello+there.+This+is+a+second+sentence.") as response:
+            assert (response.headers["Content-Type"], response.chunked) == ("audio/wav", True)
+            header, samples = response.read(44), np.frombuffer(response.read(), "<i2")
+        assert (header[:4], header[8:12], struct.unpack_from("<I", header, 24)) == (b"RIFF", b"WAVE", (22050,))
+        assert 1.5 < len(samples) / 22050 < 8 and samples.std() > 500
+        assert server.get("/voices")[voice]["reloads"] > 0
+    assert server.get("/speak?voice=nobody&text=Hi") == {"status": 404}

@@ -107,12 +107,13 @@ def test_a_batch_is_counted_as_its_calls_would_be(waits):
     assert (together.read().counts, together.read().seconds) == (singly.read().counts, pytest.approx(sum(waits)))
 
 
-def counted(queue, copies, model, rows=None, runs=10, queued=0, running=0):
+def counted(queue, copies, model, rows=None, runs=10, queued=0, running=0, reloads=0):
     meter = Meter()
+    meter.reloads.add(60, reloads)
     meter.queue.add(queue, runs), meter.copies.add(copies, runs), meter.model.add(model, runs)
     if rows:
         meter.batch_sizes[rows], meter.max_batch = runs, 32
-    return meter.read(queued, running)
+    return meter.read(queued, running, [0])
 
 
 def advice(own, other=None, name="own", seconds=100, busy=1.0):
@@ -124,6 +125,8 @@ def advice(own, other=None, name="own", seconds=100, busy=1.0):
     ("own", "other", "limit", "setting"),
     [
         (counted(0, 1, 9), 0, "the model", "graphs="),
+        (counted(0, 1, 9, reloads=1), 0, "the model", "graphs="),
+        (counted(0, 1, 9, reloads=2), 0, "reloads", "unload_after="),
         (counted(0, 9, 1), 0, "copies", "outputs"),
         (counted(50, 1, 9), 0, "small batches", "batching="),
         (counted(50, 1, 9, rows=2), 0, "small batches", "max_wait="),

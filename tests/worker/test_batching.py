@@ -1,6 +1,7 @@
 import os
 import re
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
@@ -61,7 +62,8 @@ def run_batch(session, *feeds):
 
 def watched(pool, batching):
     """A session that is past its checks, and a function that gives the shapes that its model has seen since."""
-    session = pool.session(models.model_bytes(GATHER), batching=batching)
+    apart = gpupool.SessionOptions(logid=str(uuid.uuid4()))
+    session = pool.session(models.model_bytes(GATHER), apart, batching=batching)
 
     def watch():
         run_batch(session, feed([1]), feed([2]))

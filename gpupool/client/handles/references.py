@@ -13,7 +13,7 @@ from gpupool.client.connection.connection import Connection
 from gpupool.client.connection.link import Link
 from gpupool.description import Description
 from gpupool.forks import after_fork, notice_children, notice_fork, when_forking
-from gpupool.protocol.messages import ClosePin, Describe, Label, Load, Loaded, Unload, Variables
+from gpupool.protocol.messages import ClosePin, Describe, Label, Likeness, Load, Loaded, Unload, Variables
 from gpupool.reentry import unless_exiting
 from gpupool.values.exceptions import exception_for
 from gpupool.values.pickling import Pickled
@@ -21,8 +21,9 @@ from gpupool.values.recipes import Recipe, pickle_recipe, recipe_file
 from gpupool.values.script import Definitions
 
 REMOTE = object()  # stands in for the local object everywhere but in the resident's own workers
+_GONE = -1  # the key of no resident
 
-_only_references: set[object] = set()  # the identities of residents whose handles have never left this process
+_only_references: set[tuple[str, int]] = set()  # the pools and shares whose handles have never left this process
 when_forking(_only_references.clear)
 after_fork(_only_references.clear)  # a fork from C runs no hook beforehand
 
@@ -32,9 +33,10 @@ class Reference:
 
     pin: int | None = None
 
-    def __init__(self, link: Link, resident: int, description: Description) -> None:
+    def __init__(self, link: Link, resident: int, description: Description, share: int = _GONE) -> None:
         self.link = link
         self.resident = resident
+        self.share = share  # in that resident, which lives for as long as any load has one
         self.description = description
         self.classes: list[type] = []  # the recipe's, which results may be instances of
         self.works: dict[str, Work] = {}  # by method; they have no keeper, as that would make a cycle
@@ -108,9 +110,14 @@ class Reference:
         connection, resident = self.connect()
         connection.ask(partial(Label, resident=resident, name=name))
 
+    def unload(self) -> None:
+        """Gives up its share. It then leads nowhere, even while an equal session keeps the resident."""
+        self.link.connection().ask(partial(Unload, share=self.share))
+        self.resident, self.works = _GONE, {}
+
     def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """Says how another process builds the same reference, in the manner of `__reduce__`."""
-        return _rebuild, (self.link.address, self.resident, self.description.brief())
+        return _rebuild, (self.link.address, self.resident, self.description.brief(), self.share)
 
     def in_own_worker(self) -> Any:
         """Gives the resident itself to a handle that has just arrived in one of its workers, and otherwise `REMOTE`."""
@@ -123,28 +130,29 @@ class Reference:
 
 
 class OwnReference(Reference):
-    """The reference that a load gave. If it was never pickled or forked, it frees the resident when it is collected."""
+    """The reference that a load gave. If it was never pickled or forked, it gives up its share when it is collected."""
 
     _is_built = False  # Ctrl-C can leave it otherwise
 
-    def __init__(self, link: Link, resident: int, description: Description) -> None:
-        super().__init__(link, resident, description)
+    def __init__(self, link: Link, loaded: Loaded, description: Description) -> None:
+        super().__init__(link, loaded.resident, description, loaded.share)
+        self._key = link.address, loaded.share
         with suppress(OSError):  # with no descriptor left to watch for forks by, the resident stays
             notice_children()
-            _only_references.add(self.identity)
+            _only_references.add(self._key)
         self._is_built = True
 
     def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        _only_references.discard(self.identity)
+        _only_references.discard(self._key)
         return super().reduce()
 
     @unless_exiting
     def __del__(self) -> None:
-        if self._is_built and self.identity in _only_references and (connection := self.ready_connection()):
+        if self._is_built and self._key in _only_references and (connection := self.ready_connection()):
             with suppress(OSError, KeyError):
                 notice_children()  # a fork from C has the handle too
-                _only_references.remove(self.identity)
-                connection.send(Unload(0, self.resident))
+                _only_references.remove(self._key)
+                connection.send(Unload(0, self.share))
 
 
 class PinnedReference(Reference):
@@ -152,7 +160,7 @@ class PinnedReference(Reference):
 
     def __init__(self, original: Reference) -> None:
         self.connection, resident = original.connect()
-        super().__init__(original.link, resident, original.describe())
+        super().__init__(original.link, resident, original.describe(), original.share)
         self._original = original  # held, as a resident may live only while its reference does
         self.pin: int = self.connection.new_id()
 
@@ -180,29 +188,36 @@ class PinnedReference(Reference):
 
 
 def load(
-    connection: Connection, recipe: Pickled, name: str, token: str | None = None, variables: Variables | None = None
+    connection: Connection,
+    recipe: Pickled,
+    name: str,
+    likeness: Likeness | None,
+    token: str | None = None,
+    variables: Variables | None = None,
 ) -> Loaded:
     """Has every worker build a resident, and waits until they have."""
     with recipe_file(recipe) as fd:
         key = connection.deposit(fd)
     printable = name.encode(errors="backslashreplace").decode()
     try:
-        answer = connection.ask(partial(Load, resident=key, name=printable, token=token, variables=variables))
+        answer = connection.ask(
+            partial(Load, resident=key, name=printable, token=token, variables=variables, likeness=likeness)
+        )
     except KeyboardInterrupt:
         connection.send(Unload(0, key))  # there will be no handle to unload it by
         raise
     return msgspec.msgpack.decode(answer, type=Loaded)
 
 
-def load_own(link: Link, connection: Connection, recipe: Recipe, name: str) -> OwnReference:
+def load_own(link: Link, connection: Connection, recipe: Recipe, name: str, likeness: Likeness | None) -> OwnReference:
     """Loads a resident in a private pool."""
     definitions = Definitions()
-    loaded = load(connection, pickle_recipe(recipe, definitions), name)
-    reference = OwnReference(link, loaded.resident, Description(name, []))
+    loaded = load(connection, pickle_recipe(recipe, definitions), name, likeness)
+    reference = OwnReference(link, loaded, Description(name, []))
     reference.set_description(loaded.description, connection.reloads)
     reference.classes = definitions.classes
     return reference
 
 
-def _rebuild(address: str, resident: int, description: Description) -> Reference:
-    return Reference(Link(address), resident, description)
+def _rebuild(address: str, resident: int, description: Description, share: int) -> Reference:
+    return Reference(Link(address), resident, description, share)

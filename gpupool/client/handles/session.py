@@ -18,10 +18,13 @@ from gpupool.client.maps.batches import batched_map
 from gpupool.client.maps.chunks import chunked_map
 from gpupool.client.maps.readers import IMapIterator
 from gpupool.description import Description
+from gpupool.model import purity
 from gpupool.model.files import EXTERNAL_DATA_MARK, ModelSource, locate_model, model_identity
 from gpupool.model.interface import AssignedSubgraph, DeviceTensor, SessionBase, Signature
 from gpupool.model.options import Graphs, RunOptions, SessionOptions, providers_as_dict, refuse_addresses, twin_of
-from gpupool.protocol.messages import CallKind
+from gpupool.protocol.files import source_version
+from gpupool.protocol.messages import CallKind, Likeness
+from gpupool.values.digest import Hasher
 from gpupool.values.pickling import is_from_onnxruntime
 from gpupool.values.recipes import Recipe
 from gpupool.values.tensors import from_ort_value
@@ -290,6 +293,8 @@ def load_session(pool: _Loader, recipe: Recipe, name: str | None) -> Session:
     )
     if isinstance(session, Session):  # in a task, the server's pool gives the local session
         session._loaded_by = pool, name
+        if name is not None:  # an equal session may have been there first
+            session.__gpupool__.label(name)
     return session
 
 
@@ -332,11 +337,27 @@ def session_recipe(
 
 
 def identity_of(recipe: Recipe) -> Recipe:
-    """What makes a load the same as another process's. Web workers with seeds of their own still share a session."""
-    if not isinstance(recipe.factory, str) or recipe.factory != _FACTORY:
+    """What two loads must have in common to share a resident. Web workers with seeds of their own still do."""
+    if not _is_session(recipe):
         return recipe
-    keywords = {key: value for key, value in recipe.kwargs.items() if key != "seed"}
-    return Recipe(_FACTORY, (model_identity(recipe.args[0]), *recipe.args[1:]), keywords)
+    model, options, providers, provider_options, *rest = recipe.args
+    arguments = model_identity(model), options or SessionOptions(), providers_as_dict(providers, provider_options)
+    return Recipe(_FACTORY, (*arguments, *rest), {key: value for key, value in recipe.kwargs.items() if key != "seed"})
+
+
+def likeness_of(recipe: Recipe) -> Likeness | None:
+    """By what a pool knows the loads that can share one copy, wherever they are made. Only pure sessions can."""
+    if not _is_session(recipe):
+        return None
+    model, options, *_ = recipe.args
+    if purity.uses_other_files(model, options) or purity.is_random(model):
+        return None
+    version = source_version(os.fsencode(model), "file") if isinstance(model, str) else ""
+    return Likeness(Hasher().hexdigest(identity_of(recipe)), version)
+
+
+def _is_session(recipe: Recipe) -> bool:
+    return isinstance(recipe.factory, str) and recipe.factory == _FACTORY
 
 
 def _depends_on_directory(model: str | bytes, options: SessionOptions | None) -> bool:

@@ -57,10 +57,6 @@ class SharedPool(Pool):
         self._readiness = parts.Readiness()  # importing `parts` is also what `Pool`'s methods need
         self._is_running = True
 
-    def unload(self, handle: object) -> None:
-        """Lets go of a resident. It is freed when no process holds it."""
-        self._reference(handle).unload()
-
     def label(self, handle: object, name: str) -> None:
         if context.worker is None or isinstance(handle, Handle):  # in a task, `load` gives the local object
             super().label(handle, name)

@@ -1,8 +1,8 @@
 """The residents of the server's pool. A reference to one carries its recipe, and so outlives any one pool.
 
-Processes share a resident when their loads have the same token: a digest of the recipe and of the load's place in the
-code. Before a load, the caller asks whether the pool has the files that it would read itself. If not, that pool is
-outdated: it goes on serving the residents that it has, and the load goes to a new one.
+Loads share a resident when they have the same token: a digest of the recipe and, but for a pure session, of the load's
+place in the code. Before a load, the caller asks whether the pool has the files that it would read itself. If not, that
+pool is outdated: it goes on serving the residents that it has, and the load goes to a new one.
 """
 
 import linecache
@@ -25,13 +25,13 @@ from gpupool.client.connection.connection import Connection
 from gpupool.client.connection.link import connection_to, in_turn
 from gpupool.client.connection.logs import logger
 from gpupool.client.handles.references import REMOTE, Reference, load
-from gpupool.client.handles.session import identity_of
+from gpupool.client.handles.session import identity_of, likeness_of
 from gpupool.client.settings import inheritance
 from gpupool.client.shared.discovery import SharedLink
 from gpupool.description import Description
 from gpupool.errors import PoolBroken, StartupError
 from gpupool.protocol.files import locate, open_files
-from gpupool.protocol.messages import CheckSources, Hold, Loaded, PoolSetup, Unload, Variables
+from gpupool.protocol.messages import CheckSources, Hold, Likeness, Loaded, PoolSetup, Unload, Variables
 from gpupool.reentry import unless_exiting
 from gpupool.values.digest import Hasher
 from gpupool.values.exceptions import exception_for
@@ -42,18 +42,24 @@ from gpupool.values.script import Definitions
 
 _ATTEMPTS = 5
 
-# By a pool's key and a token. A process has only one of each, as the coordinator counts callers and not handles.
+# By a pool's key and an order's, so that a handle which is unpickled again and again takes only one share.
 references: weakref.WeakValueDictionary[tuple[str, str], "SharedReference"] = weakref.WeakValueDictionary()
 
 
 class _Order(NamedTuple):
     """All that any pool needs to load a resident."""
 
-    token: str  # loads with equal tokens share a resident
+    key: str  # which no other load in the same process has
+    likeness: Likeness | None
     name: str  # for statistics and errors
     recipe: Pickled
     sources: list[tuple[str, bytes, bytes]]  # each is "module" or "path", its name, and that name made absolute
     variables: Variables | None  # None in a worker and after pickling, where the pool's own serve
+
+    @property
+    def token(self) -> str:
+        """Loads with equal tokens share a resident."""
+        return self.key if self.likeness is None else self.likeness.digest
 
 
 class SharedReference(Reference):
@@ -67,7 +73,7 @@ class SharedReference(Reference):
         super().__init__(link, 0, Description(order.name, []))
         self._order = order
         self.token = order.token
-        self._claims = count()  # the first load in this process that has its token takes it, and no later one
+        self._claims = count()  # the first load in this process that has its key takes it, and no later one
         self._last_seen: tuple[int, str] | None = None  # a user, and a pool of theirs that has had it
         self._is_unloaded = False
 
@@ -76,13 +82,14 @@ class SharedReference(Reference):
         """The reference for a load that is being made now. It asks nothing of the pool yet."""
         definitions, hasher = Definitions(), Hasher()
         pickled = pickle_recipe(recipe, definitions)
-        identity = hasher.hexdigest([_place_of_load(), identity_of(recipe)])
+        likeness = likeness_of(recipe)
+        identity = likeness.digest if likeness else hasher.hexdigest([_place_of_load(), identity_of(recipe)])
         variables = link.note_variables() if context.worker is None else None
-        order = _Order("", name, pickled, _sources(recipe, hasher.modules), variables)
-        # The second such load in one process is a second resident, as a second constructor call would be.
+        order = _Order("", likeness, name, pickled, _sources(recipe, hasher.modules), variables)
+        # The second such load in one process has a reference of its own, as a second constructor call would have.
         for ordinal in count():
-            token = f"{identity}-{ordinal}"
-            reference = references.setdefault((link.key, token), cls(link, order._replace(token=token)))
+            key = f"{identity}-{ordinal}"
+            reference = references.setdefault((link.key, key), cls(link, order._replace(key=key)))
             if next(reference._claims) == 0:  # it may have arrived in a pickle before its module was imported
                 break
         reference.classes, reference.recipe = definitions.classes, recipe
@@ -128,10 +135,10 @@ class SharedReference(Reference):
 
     def unload(self) -> None:
         self._is_unloaded = True
-        references.pop((self.link.key, self.token), None)
+        references.pop((self.link.key, self._order.key), None)
         connection, self._held_at, self.works = self.ready_connection(), None, {}
         if connection is not None:
-            connection.ask(partial(Unload, resident=self.resident))
+            connection.ask(partial(Unload, share=self.share))
             _leave_if_unused(connection)
 
     def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -152,7 +159,7 @@ class SharedReference(Reference):
     def __del__(self) -> None:
         if connection := self.ready_connection():
             self._held_at = None
-            connection.send(Unload(0, self.resident))
+            connection.send(Unload(0, self.share))
             _leave_if_unused(connection)
 
     def _attach(self) -> Connection:
@@ -160,7 +167,7 @@ class SharedReference(Reference):
         if self._is_unloaded:
             raise ValueError("this resident has been unloaded")
         connection, loaded = self._hold_again() or self._load()
-        self.resident, self._last_seen = loaded.resident, (os.geteuid(), connection.address)
+        self.resident, self.share, self._last_seen = loaded.resident, loaded.share, (os.geteuid(), connection.address)
         self.set_description(loaded.description, connection.reloads)
         self._held_at = connection
         return connection
@@ -179,11 +186,11 @@ class SharedReference(Reference):
             connection = self.link.connection()
             with suppress(PoolBroken):
                 if _is_current(self.link, connection, since, order):
-                    loaded = load(connection, order.recipe, order.name, order.token, order.variables)
+                    loaded = load(connection, order.recipe, order.name, order.likeness, order.token, order.variables)
                     # If another caller's load was under way, a file may have changed since it was read.
                     if loaded.is_first or _is_current(self.link, connection, since, order):
                         return connection, loaded
-                    connection.send(Unload(0, loaded.resident))
+                    connection.send(Unload(0, loaded.share))
             self.link.move_on(connection)
             _leave_if_unused(connection)
         raise StartupError(f"could not load {order.name}: {_ATTEMPTS} pools in a row ended, or had outdated files")
@@ -249,7 +256,7 @@ def _rebuild(
     description: Description,
 ) -> SharedReference:
     """Unpickles a reference, as the one that this process has already if there is one."""
-    reference = references.get((key, order.token))
+    reference = references.get((key, order.key))
     if reference is None:
         setup = msgspec.structs.replace(options, inheritance=inheritance(server.this_server()))
         survey.note_new_pool()
@@ -258,7 +265,7 @@ def _rebuild(
             link.key = key
         reference = SharedReference(link, order)
         reference._last_seen, reference.description = last_seen, description
-        reference = references.setdefault((key, order.token), reference)
+        reference = references.setdefault((key, order.key), reference)
     return reference
 
 

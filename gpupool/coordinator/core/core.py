@@ -199,7 +199,8 @@ class Core:
             case m.Describe():
                 self.residents.describe(asker, request.resident, supervisor.generation)
             case m.Load() | m.Hold():
-                self.residents.load(asker, request, _CLOSED if self.is_ending else self.pool.broken)
+                refusal = _CLOSED if self.is_ending else self.pool.broken
+                self.residents.load(asker, request, refusal, supervisor.versions.is_current)
             case m.Broadcast():
                 self.residents.take_deposit(caller.peer, request.recipe)
                 supervisor.updates.broadcast(asker, request, caller.origin)
@@ -210,7 +211,7 @@ class Core:
             case m.Reload():
                 self._reload(asker, request)
             case m.Unload():
-                if self.residents.unload(asker, request.resident):
+                if self.residents.unload(asker, request.share):
                     supervisor.revive()  # it may be what kept workers from starting
         self._unsettled |= not isinstance(request, m.AskStarted | m.AskStats | m.AskFiles | m.AskReady)
 
@@ -288,6 +289,11 @@ class Core:
                 if message.caller in self.callers:
                     self.pool.forward(self.callers[message.caller], message)
                 return
+            case m.Freed():
+                self.scheduler.freed.note(worker, message, now)
+                if message.reloaded is not None:
+                    self.calls.meters.count_reload(*message.reloaded)
+                return
             case m.Event():
                 self.pool.log(message.level, f"{worker}: {message.message}")
             case m.Sources():
@@ -323,7 +329,7 @@ class Core:
         if self._unsettled or now >= self._supervise_at or self._closing or self._idle_timeout:
             self._supervise_at = self._supervise(now)
         wake_at = self._supervise_at
-        if calls.queue.size or calls.deadlines.pending or has_staged:
+        if calls.queue.size or calls.deadlines.pending or has_staged or self.scheduler.freed.standing_by:
             wake_at = min(wake_at, self.scheduler.assign(now))
         if calls.loans.untold:
             calls.loans.tell_lenders()

@@ -5,7 +5,8 @@ one rank that the same workers may serve: all of them, or the one that the lines
 
 - A worker serves the lane of the highest rank, and of two equals the one whose last turn is longer ago.
 - A lane that has been passed over for long is owed a turn, so nothing starves.
-- Within a lane, residents take turns. So do each resident's callers, and each caller's lines.
+- Within a lane, residents take turns. So do each resident's callers, and each caller's lines. A worker may leave a
+  resident to others, as freed.py says, and that one keeps its place.
 - While a lane is being passed over, its batches are kept short.
 - A pin has one piece at a time in a lane or a flight, and its others wait behind that. So it keeps its order, whether
   that piece is merged with other pins', taken back or run again.
@@ -15,8 +16,10 @@ Nothing here takes longer for the number of calls, maps or pins that wait.
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
 from heapq import heapify, heappop, heappush
-from itertools import count
+from itertools import count, islice, takewhile
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, field
@@ -79,9 +82,10 @@ class Lane(Struct, eq=False):
     patience: float = _LEAST_PATIENCE  # the `passed_seconds` from which it can be owed a turn
     is_owed: bool = False  # it goes ahead of higher ranks
     overtaken_at: float = -math.inf
+    skipped: int = 0  # residents at its head that the worker for which it was last chosen leaves to others
 
     def first(self) -> Piece:
-        callers = next(iter(self.turns.values()))
+        callers = next(islice(self.turns.values(), self.skipped, None))
         lines = next(iter(callers.values()))
         line: OrderedDict[Piece, None] = next(iter(lines.values()))
         return next(iter(line))
@@ -131,10 +135,10 @@ class Queue:
             self._admit(pin.current, next_in_line)
 
     def place_pins(self, serving: list[Worker]) -> None:
-        """Gives each new pin to the least loaded of these workers."""
+        """Gives each new pin to the least loaded of these workers, but for those that have freed its session."""
         for pin in self.unplaced:
             if pin.waiting:
-                pin.bind(min(serving, key=_load))
+                pin.bind(min([each for each in serving if pin.resident not in each.freed] or serving, key=_load))
                 self.advance(pin)
         self.unplaced.clear()
 
@@ -159,15 +163,17 @@ class Queue:
 
     # Turns
 
-    def next_lane(self, worker: Worker) -> Lane | None:
+    def next_lane(self, worker: Worker, shuns: Callable[[Worker, int | None], bool]) -> Lane | None:
         """Returns the lane that the worker should serve next, if it may serve any."""
         best, best_claim = None, None
         for lane in self.ready:
             if (lane.worker is None and worker.state is SERVING) or (
                 lane.worker is worker and worker.state in SERVES_PINS
             ):
+                may_skip = worker.freed and lane.worker is None
+                lane.skipped = len([*takewhile(partial(shuns, worker), lane.turns)]) if may_skip else 0
                 claim = lane.passes if lane.is_owed else 0, lane.rank, -lane.last_turn
-                if best_claim is None or claim > best_claim:
+                if lane.skipped < len(lane.turns) and (best_claim is None or claim > best_claim):
                     best, best_claim = lane, claim
         return best
 

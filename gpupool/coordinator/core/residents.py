@@ -3,15 +3,17 @@
 A caller deposits a recipe, and then loads it. Once every seat has built it, the resident is *loaded*, and the load is
 answered. From its unload on it is *unloading*, and refuses new calls. When its last call has ended it is *dropping*,
 and when no worker has it any more it is forgotten, and the unload is answered.
+
+Several loads can get one resident. Each then has a *share* in it, and it is unloaded with the last.
 """
 
-from collections.abc import Container, Set
+from collections.abc import Callable, Container, Set
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from gpupool.coordinator.core.state import ENDING, UP, Discard, Keep, PoolState, ProtocolError, Send, Worker
-from gpupool.protocol.messages import INITIALIZER, Answer, Failure, Hold, Load, Loaded, Variables, pack
+from gpupool.protocol.messages import INITIALIZER, Answer, Failure, Hold, Likeness, Load, Loaded, Variables, pack
 
 UNLOADED = Failure("invalid", "this resident has been unloaded")
 AT_ONCE = -1.0  # as a `retry_at`
@@ -34,9 +36,10 @@ class Resident(Struct, eq=False):
     name: str
     token: str | None = None  # as in `Load`
     variables: Variables = {}  # as in `Build`
+    likeness: Likeness | None = None  # as in its first `Load`
     is_loaded: bool = False  # from then on, no worker serves without it, unless it has failed
-    loaders: list[Asker] = []  # who waits for it to be loaded
-    holders: set[int] = set()  # the callers that have loaded it
+    loaders: dict[int, Asker] = {}  # by share: who waits for it to be loaded
+    shares: dict[int, int] = {}  # with the caller that has taken each
     leavers: set[int] = set()  # those that have left without unloading it, while their successors may yet come
     # By generation. An entry also shows that one worker has built it, and so has filled any cache on disk.
     descriptions: dict[int, bytes] = {}
@@ -99,8 +102,10 @@ class Residents:
         """Takes on a load's variables. If workers may have read another value of one, returns its name instead.
 
         A module keeps what it read as it was imported, so a new resident's caller must have all that the pool has.
+        A pure session may have read only ONNX Runtime's own.
         """
-        if resident := self.find(token):
+        resident = self.find(token)
+        if resident and (resident.likeness is None or _onnxruntimes(resident.variables) != _onnxruntimes(variables)):
             theirs = resident.variables
         else:
             set_later = latest.keys() - variables.keys()
@@ -110,21 +115,34 @@ class Residents:
         self._variables = self._variables | variables
         return None
 
-    def load(self, asker: Asker, request: Load | Hold, refusal: Failure | None) -> None:
-        """`refusal` is why no worker could build the resident, if it is not built yet."""
+    def _find_alike(self, likeness: Likeness, is_current: Callable[[str], bool]) -> Resident | None:
+        """In a private pool, finds a session that is just what a new load would build."""
+        for each in self.all.values():
+            is_alike = each.likeness and each.likeness.digest == likeness.digest and self.refusal(each.key) is None
+            # Until it is loaded, no worker has said which version it has read.
+            if is_alike and (is_current(str(each.key)) if each.is_loaded else each.likeness == likeness):
+                return each
+        return None
+
+    def load(
+        self, asker: Asker, request: Load | Hold, refusal: Failure | None, is_current: Callable[[str], bool]
+    ) -> None:
+        """`refusal` is why no worker could build the resident, if it is not built yet. See `Versions.is_current`."""
         resident = self.find(request.token)
+        share = request.resident if isinstance(request, Load) else next(self._keys)
         if isinstance(request, Load):
             self.take_deposit(asker.peer, request.resident)
+            if request.token is None and request.likeness is not None:
+                resident = self._find_alike(request.likeness, is_current)
             if resident is None:
-                resident = self.all[request.resident] = Resident(request.resident, request.name, request.token)
+                resident = self.all[share] = Resident(share, request.name, request.token, likeness=request.likeness)
                 resident.variables = self._variables if request.variables is None else request.variables
             else:
                 self._outbox.append(Discard(request.resident))
         if resident is None:
             self._outbox.append(asker.answer(failure=UNLOADED))
             return
-        resident.loaders.append(asker)
-        resident.holders.add(asker.peer)
+        resident.loaders[share], resident.shares[share] = asker, asker.peer
         if not resident.is_loaded and refusal is not None:
             self.fail_load(resident, refusal)
 
@@ -134,19 +152,16 @@ class Residents:
         else:
             self._outbox.append(asker.answer(failure=UNLOADED))
 
-    def unload(self, asker: Asker, key: int) -> bool:
-        """Returns whether a loaded resident is to go now, which a shared one does with its last holder."""
-        resident = self.all.get(key)
-        if resident is not None and resident.is_loaded:
-            resident.holders.discard(asker.peer)
-            if resident.token is None or not resident.holders:
+    def unload(self, asker: Asker, share: int) -> bool:
+        """Returns whether a loaded resident is to go now, which it does with its last share."""
+        if resident := next((each for each in self.all.values() if share in each.shares), None):
+            self._let_go(resident, share)
+            if resident.is_loaded and not resident.shares:
                 resident.unloading = True
                 resident.unloaders.append(asker)
                 return True
-        elif resident is not None:  # its loader was interrupted
-            self._let_go(resident, asker.peer)
-        elif self._deposits.get(key) == asker.peer:  # a spare slot, or a recipe whose load was never sent
-            self._discard_deposit(key)
+        elif self._deposits.get(share) == asker.peer:  # a spare slot, or a recipe whose load was never sent
+            self._discard_deposit(share)
         self._outbox.append(asker.answer())
         return False
 
@@ -154,17 +169,19 @@ class Residents:
         for key in [key for key, its_peer in self._deposits.items() if its_peer == peer]:
             self._discard_deposit(key)
         for resident in self.all.values():
-            if resident.token is not None and peer in resident.holders:
-                resident.leavers.add(peer)
-            self._let_go(resident, peer)
+            for share in [share for share, its_peer in resident.shares.items() if its_peer == peer]:
+                if resident.token is not None:
+                    resident.leavers.add(peer)
+                if resident.token is not None or share in resident.loaders:  # a private handle may have copies
+                    self._let_go(resident, share)
 
     def _discard_deposit(self, key: int) -> None:
         del self._deposits[key]
         self._outbox.append(Discard(key))
 
-    def _let_go(self, resident: Resident, peer: int) -> None:
-        resident.holders.discard(peer)
-        resident.loaders = [loader for loader in resident.loaders if loader.peer != peer]
+    def _let_go(self, resident: Resident, share: int) -> None:
+        del resident.shares[share]
+        resident.loaders.pop(share, None)  # its loader was interrupted
         # A shared load goes on: its loader may be a web worker that timed out, whose successor will want it.
         if not resident.is_loaded and not resident.loaders and resident.token is None:
             resident.unloading = resident.dropping = True
@@ -179,10 +196,10 @@ class Residents:
         """Unloads the shared residents whose holders have all left, unless one of those is still `bridged`."""
         for resident in self.all.values():
             resident.leavers &= bridged
-            resident.unloading |= resident.token is not None and not resident.holders and not resident.leavers
+            resident.unloading |= resident.token is not None and not resident.shares and not resident.leavers
 
     def fail_load(self, resident: Resident, failure: Failure) -> None:
-        self._outbox += [loader.answer(failure=failure) for loader in resident.loaders]
+        self._outbox += [loader.answer(failure=failure) for loader in resident.loaders.values()]
         resident.loaders.clear()
         resident.unloading = resident.dropping = True
 
@@ -246,9 +263,9 @@ class Residents:
                 changed |= resident.dropping
             elif (resident.loaders and resident.is_loaded) or (is_built_everywhere and not resident.is_loaded):
                 description = resident.description(generation)
-                for position, loader in enumerate(resident.loaders):
+                for position, (share, loader) in enumerate(resident.loaders.items()):
                     is_first = not position and not resident.is_loaded
-                    self._outbox.append(loader.answer(pack(Loaded(resident.key, description, is_first))))
+                    self._outbox.append(loader.answer(pack(Loaded(resident.key, share, description, is_first))))
                 resident.loaders.clear()
                 resident.is_loaded = changed = True
         return changed
@@ -261,3 +278,7 @@ class Residents:
     def are_changing(self) -> bool:
         """Whether a load or an unload is under way."""
         return any(r.loaders or not r.is_loaded or (r.unloading and not self._is_needed(r)) for r in self.all.values())
+
+
+def _onnxruntimes(variables: Variables) -> Variables:
+    return {name: value for name, value in variables.items() if name.startswith(b"ORT_")}

@@ -10,6 +10,7 @@ The rules that it keeps:
 - Staged work has not begun, even if the worker has prepared it. It can be cancelled, carries no blame and starts no
   timeout. It is taken back if another worker could start it, or if other work outranks it.
 - Nothing is staged behind a higher rank, unless it is owed a turn.
+- Calls go to a worker that has their session loaded, as freed.py says.
 - A call that is split for its size lets higher ranks run between its parts.
 - A call whose `queue_timeout` passes before it has begun fails, and never runs.
 - A worker that dies with several items under way blames none. Each is a session's, and runs again by itself.
@@ -17,12 +18,14 @@ The rules that it keeps:
 
 import logging
 import math
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from gpupool.batching.packing import size_of
 from gpupool.coordinator.core.batches import keep_apart
 from gpupool.coordinator.core.calls import CANCELLED, Calls
+from gpupool.coordinator.core.freed import FreedSessions
 from gpupool.coordinator.core.queue import Lane
 from gpupool.coordinator.core.state import (
     SERVES_PINS,
@@ -44,6 +47,7 @@ _STUCK_AFTER = 0.02  # a staged dispatch that has waited this many seconds, whil
 _SLOW_CHUNK = 0.04  # a chunk that has run for this many seconds is broken up
 # Time outside an item is gpupool's own and should be next to nothing; this grace only catches a frozen worker.
 _BETWEEN_GRACE = 2.0
+_LEAST_RUN = 1e-6  # seconds
 _MOST_BESIDE_RUNS = 2  # dispatches that a worker holds beside its runs: one being finished, and one staged
 
 _TOO_LONG = Failure("too long", "the pool will make batches of these items itself")
@@ -59,6 +63,7 @@ class Scheduler:
         self._startup_timeout = pool.limits.startup_timeout
         self._calls = calls
         self._queue = calls.queue
+        self.freed = FreedSessions(pool)
         self._last_ticket = 0
         self._just_ended: tuple[Worker, int, int] | None = None  # the last dispatch's worker, ticket and rank
 
@@ -115,6 +120,8 @@ class Scheduler:
         flights.remove(flight)
         call = flight.call
         worker.busy_seconds += seconds
+        if flight.excused:
+            report.run_seconds = max(report.run_seconds - flight.excused, _LEAST_RUN)
         if flight.lane is not None:
             self._queue.note_served(flight.lane, worker, report.run_seconds or seconds)
         self._calls.meters.count_runs(call.resident, report)
@@ -242,7 +249,8 @@ class Scheduler:
         if self._queue.size or piece.key is not None or call.map is not None or (pin and pin.current is not None):
             return False
         for worker in self._workers.values():
-            if worker.state is SERVING and not worker.flights and (pin is None or pin.worker is worker):
+            is_fit = call.resident not in worker.freed if pin is None else pin.worker is worker
+            if worker.state is SERVING and not worker.flights and is_fit:
                 if pin is not None:
                     pin.current = piece
                 self._queue.went_at[call.rank] = now
@@ -254,6 +262,8 @@ class Scheduler:
         """Sends what is waiting to idle workers, and then stages more in busy ones. Returns when to look again."""
         queue, deadlines = self._queue, self._calls.deadlines
         wake_at = self._expire(now) if deadlines.pending else math.inf
+        if self.freed.are_any:
+            self.freed.begin_round(now)
         if queue.unplaced and (serving := [worker for worker in self._workers.values() if worker.state is SERVING]):
             queue.place_pins(serving)
         if queue.held.pending:
@@ -266,15 +276,20 @@ class Scheduler:
             wake_at = min(wake_at, self._stage(now))
         if queue.held.pending:
             wake_at = min(wake_at, queue.held.next_due())
+        if self.freed.are_any:
+            wake_at = min(wake_at, self.freed.end_round(queue.ready))
         return wake_at
 
     def _serve_idle(self, now: float) -> float:
         """Sends each idle worker a dispatch. Returns until when one of them waits for a batch to fill."""
         idle = [worker for worker in self._workers.values() if worker.state in SERVES_PINS and not worker.flights]
+        idle.sort(key=attrgetter("loaded_at"))  # so they take turns to load a session that none has
         wake_at = math.inf
         for position, worker in enumerate(idle):
             if lane := self._next_lane(worker, now):
                 takers = 1 if lane.worker else len(idle) - position  # the idle workers that the lane is shared among
+                if takers > 1 and self.freed.are_any:
+                    takers -= sum(self.freed.shuns(other, lane.first().call.resident) for other in idle[position:])
                 if takers == 1 and now < (until := self._gathering_until(lane)):
                     wake_at = min(wake_at, until)
                 else:
@@ -312,7 +327,7 @@ class Scheduler:
     def _next_lane(self, worker: Worker, now: float) -> Lane | None:
         """Returns the lane to serve. First, packed batches that would hold up a higher rank go back to their maps."""
         queue = self._queue
-        while lane := queue.next_lane(worker):
+        while lane := queue.next_lane(worker, self.freed.shuns):
             call = lane.first().call
             if call.request.packed is None or not queue.batches.is_too_long(call, queue.keeps_short(lane, now)):
                 break
@@ -333,7 +348,7 @@ class Scheduler:
         self._send(worker, self._queue.pop(lane, takers, now), lane, is_owed, now)
 
     def _send(self, worker: Worker, pieces: list[Piece], lane: Lane | None, is_owed: bool, now: float) -> None:
-        flights, free = worker.flights, worker.pages
+        flights, free, worker.stood_by = worker.flights, worker.pages, 0.0
         if flights:
             taken = [flight.page for flight in flights]
             free = [each for each in free if each not in taken]
@@ -385,18 +400,23 @@ class Scheduler:
         That is a worker which has nothing to do, or which has just ended a dispatch that should have gone later.
         """
         ended, self._just_ended = self._just_ended, None
-        staged, idle, size = [], 0, self._queue.size
+        staged, idle, size, shuns = [], [], self._queue.size, self.freed.shuns
         for worker in self._workers.values():
             if len(worker.flights) > 1:
                 staged.append((worker.flights[-1].ticket, worker, worker.flights[-1]))
-            elif worker.state is SERVING and not worker.flights:
-                idle += not self._queue.ready or self._queue.next_lane(worker) is None
+            elif worker.state is SERVING and not worker.flights and self._queue.next_lane(worker, shuns) is None:
+                idle.append(worker)
         for _, worker, flight in sorted(staged):
-            if flight.call.pin is None and idle:
-                idle -= self._take_back(worker, flight)
-            elif flight.call.pin is None and ended and now - flight.since > _STUCK_AFTER:
+            takers = idle and [each for each in idle if not shuns(each, flight.call.resident)]
+            if flight.call.pin is not None:
+                continue
+            if takers:
+                if self._take_back(worker, flight):
+                    idle.remove(takers[0])
+            elif ended and now - flight.since > _STUCK_AFTER:
                 other, ticket, rank = ended
-                if other is not worker and (flight.ticket < ticket or flight.call.rank > rank):
+                could_start = other is not worker and not shuns(other, flight.call.resident)
+                if could_start and (flight.ticket < ticket or flight.call.rank > rank):
                     self._take_back(worker, flight, stageable=False)
         return self._queue.size > size
 
@@ -418,7 +438,9 @@ class Scheduler:
         """Looks for a slow chunk and for timeouts in a busy worker. Returns when to look again."""
         wake_at = self._share_out(worker, now) if worker.flights[0].call.request.divisible else math.inf
         for flight in worker.flights:
-            if (timeout := flight.call.request.timeout) is not None and worker.overdue is None:
+            if worker.loading_since is not None:
+                wake_at = min(wake_at, self._check_load(worker, flight, worker.loading_since, now))
+            elif (timeout := flight.call.request.timeout) is not None and worker.overdue is None:
                 wake_at = min(wake_at, self._check_timeout(worker, flight, timeout, now))
         return wake_at
 
@@ -448,6 +470,15 @@ class Scheduler:
             self._calls.reply(worker, flight, harvest, now)
         return now
 
+    def _check_load(self, worker: Worker, flight: Flight, since: float, now: float) -> float:
+        """While a worker loads a freed session again, only `startup_timeout` runs. Returns when to look again."""
+        if now < (due := since + self._startup_timeout):
+            return due
+        if worker.overdue is None and (position := flight.page.progress()).phase != Phase.BETWEEN:
+            what = f"took longer than startup_timeout ({self._startup_timeout:g} s) to load its session again"
+            worker.overdue = Overdue(flight.ticket, position.item, what)
+        return now + self._startup_timeout
+
     def _check_timeout(self, worker: Worker, flight: Flight, timeout: float, now: float) -> float:
         """Returns when to look again. Sets `worker.overdue`, and leaves the worker halted, if it must die.
 
@@ -455,7 +486,8 @@ class Scheduler:
         """
         position = flight.page.progress()
         if position.phase == Phase.RUNNING:
-            due, what = position.since + timeout, f"ran past its timeout of {timeout:g} s"
+            excused = flight.excused if position.since <= worker.loaded_at else 0.0
+            due, what = position.since + timeout + excused, f"ran past its timeout of {timeout:g} s"
         elif position.phase == Phase.PREPARING:
             due = position.since + self._startup_timeout
             what = f"took longer than startup_timeout ({self._startup_timeout:g} s) to import and unpickle its function"

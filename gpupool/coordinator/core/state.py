@@ -173,6 +173,7 @@ class Flight(Struct, eq=False):
     gives_way: bool
     is_owed: bool  # its lane was owed a turn, so no higher rank may overtake it
     harvested: Harvest | None = None  # once it has been cut short: the outcomes that were answered then
+    excused: float = 0.0  # seconds for which its worker has loaded freed sessions since it was claimed
 
     def unrecorded(self, position: Position) -> int:
         """Returns how many outcomes its page still lacks. A batch has one for all of its pieces."""
@@ -260,6 +261,12 @@ class Worker(Struct, eq=False):
     completed: int = 0  # items
     busy_seconds: float = 0.0
     overdue: Overdue | None = None
+
+    # freed.py keeps these.
+    freed: dict[Any, float] = {}  # as in `Freed.residents`
+    loading_since: float | None = None  # while it loads a freed session again
+    loaded_at: float = 0.0  # when it last ended such a load
+    stood_by: float = 0.0  # seconds since its last dispatch for which it has left waiting calls to others
 
     def move_to(self, state: WorkerState) -> None:
         assert state is self.state or state in _MOVES[self.state], f"{self} cannot go from {self.state} to {state}"

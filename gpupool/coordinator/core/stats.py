@@ -44,19 +44,21 @@ class Times:
 class Meter:
     """The counts for one resident, which `ResidentStats` explains."""
 
-    __slots__ = ("batch_sizes", "calls", "copies", "errors", "max_batch", "model", "queue")
+    __slots__ = ("batch_sizes", "calls", "copies", "errors", "max_batch", "model", "queue", "reloads")
 
     def __init__(self) -> None:
         self.calls = 0
         self.errors: Counter[str] = Counter()
         self.batch_sizes: Counter[int] = Counter()
         self.max_batch: int | None = None
-        self.queue, self.copies, self.model = Times(), Times(), Times()
+        self.queue, self.copies, self.model, self.reloads = Times(), Times(), Times(), Times()
 
-    def read(self, queued: int, running: int) -> ResidentStats:
+    def read(self, queued: int, running: int, loaded_in: list[int]) -> ResidentStats:
         errors, sizes = dict(sorted(self.errors.items())), dict(sorted(self.batch_sizes.items()))
         times = self.queue.read(), self.copies.read(), self.model.read()
-        return ResidentStats(self.calls, errors, queued, running, sizes, self.max_batch, *times)
+        return ResidentStats(
+            self.calls, errors, queued, running, sizes, self.max_batch, *times, loaded_in, self.reloads.read()
+        )
 
 
 class Meters:
@@ -79,6 +81,9 @@ class Meters:
                 times.seconds += seconds
         if report.raised:
             meter.errors["raised"] += report.raised
+
+    def count_reload(self, resident: int | None, seconds: float) -> None:
+        self.by_resident[resident].reloads.add(seconds, 1)
 
     def count_failure(self, resident: int | None, kind: str, items: int) -> None:
         self.failed += items
@@ -107,7 +112,7 @@ class Meters:
         return BatchStats(sum(sizes.values()), mean_rows_of(sizes), sizes, padding_share, failed_checks, self.too_large)
 
     def read_residents(
-        self, calls: Iterable[OpenCall], workers: Iterable[Worker], names: Names
+        self, calls: Iterable[OpenCall], workers: list[Worker], names: Names
     ) -> dict[str, ResidentStats]:
         queued: Counter[int | None] = Counter()
         running: Counter[int | None] = Counter()
@@ -119,10 +124,15 @@ class Meters:
                 queued[flight.call.resident] -= begun
                 running[flight.call.resident] += under_way
         return {
-            name: self.by_resident[key].read(queued[key], running[key])
+            name: self.by_resident[key].read(queued[key], running[key], _loaded_in(key, workers))
             for key, name in names.items()
             if key != INITIALIZER
         }
+
+
+def _loaded_in(key: int | None, workers: list[Worker]) -> list[int]:
+    have_it = (worker for worker in workers if key is None or (key in worker.built and key not in worker.freed))
+    return sorted({worker.index for worker in have_it})
 
 
 def distinct_names(residents: Iterable[Resident]) -> Names:

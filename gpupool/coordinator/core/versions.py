@@ -51,6 +51,11 @@ class Versions:
         data = self._data | self._scratch | self._databases
         return {source: reading for source, reading in self._current.items() if source.path not in data}
 
+    def is_current(self, owner: str) -> bool:
+        """Returns whether the workers have a resident's files as they are on disk now."""
+        held = {pair for worker in self._workers if worker.state in UP for pair in worker.sources.items()}
+        return all(version == source_version(each.path, each.kind) for each, version in held if each.owner == owner)
+
     # Events
 
     def record(self, worker: Worker, report: Sources) -> None:

@@ -18,8 +18,9 @@ _CUDA_12_WHEEL = "'onnxruntime-gpu[cuda,cudnn]==1.26.*'"
 _FIRST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
 
 _NO_MEMORY = Finding(
-    "The device is out of memory, or the session has reached its gpu_mem_limit.",
-    "Unload other models, run one worker on each GPU, or raise gpu_mem_limit. `nvidia-smi` shows who uses the GPU.",
+    "The device is out of memory, or the session has reached its gpu_mem_limit. The model, or this run of it, does not "
+    "fit beside what the worker cannot free.",
+    "Use a smaller model or input, run one worker on each GPU, or raise gpu_mem_limit. `nvidia-smi` shows who uses it.",
 )
 
 

@@ -1,12 +1,20 @@
-"""Opens an ONNX Runtime session on the right provider, and runs it in the fastest way that is safe there."""
+"""Opens an ONNX Runtime session on the right provider, and runs it in the fastest way that is safe there.
 
+An engine outlives its session. It frees that when worker/room.py asks, unless it is running or something depends on it,
+and opens it again when it is next used.
+"""
+
+import inspect
 import os
 import re
+import secrets
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, chdir, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,15 +22,20 @@ from numpy.typing import NDArray
 from gpupool import ort_watch
 from gpupool.description import Finding
 from gpupool.errors import StartupError
+from gpupool.model import purity
 from gpupool.model.interface import DeviceTensor, ModelMetadata, NodeArg, Signature, SparseTensor, element_dtype
 from gpupool.model.options import Graphs, Options, Providers, RunOptions, SessionOptions
 from gpupool.protocol.messages import MOST_RUNS_AT_ONCE
 from gpupool.values.exceptions import standing_for
 from gpupool.values.tensors import to_ort_value
 from gpupool.worker.health import broke_device, is_out_of_memory
+from gpupool.worker.kept import HeldModel
 from gpupool.worker.onnx import binding, diagnosis, providers
 from gpupool.worker.onnx.graphs import NO_GRAPH, CapturedGraphs, warn_that_capture_is_off
-from gpupool.worker.onnx.staging import OutputBuffers, worker_staging
+from gpupool.worker.onnx.staging import OutputBuffers, Staging, worker_staging
+from gpupool.worker.room import Freeable, return_free_memory, room
+
+T = TypeVar("T")
 
 # A worker's sessions take turns on its device. Several GPU operators are not thread-safe, and an allocation
 # breaks a capture that another thread is making.
@@ -37,7 +50,7 @@ _SKIP_THE_WAIT = "disable_synchronize_execution_providers"
 _BAD_FOR_GRAPHS = {"gpu_graph_id": NO_GRAPH, "memory.enable_memory_arena_shrinkage": ""}
 
 
-class Engine:
+class Engine(Freeable):
     """One ONNX Runtime session. It takes prepared feeds, and one run at a time unless its device is the CPU."""
 
     def __init__(
@@ -65,9 +78,16 @@ class Engine:
         self._keywords = keywords
         self._kept: list[Any] = []  # initializers, which ONNX Runtime does not copy
         self._graphs: CapturedGraphs | None = None
-        open_on = partial(self._open, model, recorded, graphs)
+        self._staging: Staging | None = None
+        self._output_buffers: OutputBuffers | None = None
+        self._construct = ort.InferenceSession.__init__
+        self._model = model if isinstance(model, bytes) else HeldModel(model)
+        self._recorded, self._graphs_asked_for = recorded, graphs
+        started = time.monotonic()
         with nullcontext() if directory is None else chdir(directory):
-            self.session = providers.start(ort, asked or recorded.added_providers, open_on)
+            self.session = providers.start(ort, asked or recorded.added_providers, partial(self._open, model))
+        self.load_seconds = time.monotonic() - started
+        self.is_on_device = self.session.get_providers()[0] != providers.CPU
         self.device = providers.device_of(self.session.get_providers())
         self.signature = _signature(self.session)
         self.input_types = {
@@ -79,15 +99,88 @@ class Engine:
         )
         self._turn: AbstractContextManager[Any] = nullcontext() if self.device == "cpu" else _DEVICE_TURN
         self.runs_at_once = _runs_at_once(self.session, recorded)
-        self._staging = worker_staging() if self.device == "cuda" else None
-        self._output_buffers: OutputBuffers | None = None
-        if self._staging is not None and providers.checks_output_buffers(self._ort):
-            self._output_buffers = OutputBuffers(self._staging, self.signature)
+        self._take_staging()
 
-    def _open(self, model: str | bytes, recorded: SessionOptions, graphs: Graphs, chosen: Providers) -> Any:
+        # The worker's list of sources has the model for as long as the first session's object lives. So that object
+        # stays, and later ones pass the hook that would list the model again.
+        self._first_session, self._construct = self.session, inspect.unwrap(self._construct)
+        self._loading = threading.RLock()  # held to load or free the session, and to add to `_users`
+        self._users: list[None] = []  # one entry for each run that is under way
+        self._outputs: weakref.WeakSet[Any] = weakref.WeakSet()  # the OrtValues that lie in the session's memory
+        self._is_random = purity.is_random(model)
+        self._must_stay = purity.uses_other_files(model, recorded) or (self._is_random and purity.names_a_seed(model))
+        self._must_stay |= isinstance(self._model, HeldModel) and not self._model.is_in_place()
+        room.add(self)
+
+    def _take_staging(self) -> None:
+        if self.device == "cuda":
+            self._staging = worker_staging()
+            if providers.checks_output_buffers(self._ort):
+                self._output_buffers = OutputBuffers(self._staging, self.signature)
+
+    def free(self) -> bool:
+        if self._must_stay or (self._is_random and ort_watch.seed is not None):  # its numbers would start again
+            return False
+        if isinstance(self._model, HeldModel) and self._model.overwritten():
+            return False
+        with ExitStack() as taken:
+            for lock in (_DEVICE_TURN, self._loading) if self.is_on_device else (self._loading,):
+                if not lock.acquire(blocking=False):
+                    return False
+                taken.callback(lock.release)
+            if self._users or self._outputs or not self.is_loaded:
+                return False
+            self.is_loaded, self._graphs, self._output_buffers, self._staging = False, None, None, None
+            vars(self.session).clear()  # whoever still refers to that object, as a traceback may
+            self._kept.clear()
+        return True
+
+    def _load_again(self) -> None:
+        """Opens the same version of the model on the same providers. It runs no warm-up."""
+        if self._is_random and ort_watch.seed is None:  # or the new session would draw the old one's numbers
+            inspect.unwrap(self._ort.set_seed)(secrets.randbits(31))
+        started, open_model = time.monotonic(), partial(self._open, chosen=self._chosen)
+        with room.loading_again(self):
+            try:
+                session = open_model(self._model) if isinstance(self._model, bytes) else self._model.load(open_model)
+                providers.require_active(self._ort, self.signature.providers[:1], session.get_providers())
+            except Exception as error:
+                self._graphs = None
+                if is_out_of_memory(error):
+                    diagnosis.explain(self._ort, self.signature.providers[0], error)
+                raise
+            self._take_staging()
+            return_free_memory()
+            self.session, self.is_loaded, self.load_seconds = session, True, time.monotonic() - started
+
+    def lend_session(self) -> Any:
+        """ONNX Runtime's own session, which is never freed from now on: a binding or a setting may depend on it."""
+        self._must_stay = True
+        return self._use(lambda: self.session, {})
+
+    def _use(self, action: Callable[[], T], feed: Mapping[str, Any], may_repeat: bool = True) -> T:
+        """Does something with the session loaded. Each time that the device is full, it frees another and repeats."""
+        with self._turn:
+            with self._loading:
+                if not self.is_loaded:
+                    self._load_again()
+                self._users.append(None)
+            try:
+                while True:
+                    try:
+                        return action()
+                    except Exception as error:
+                        self._note_failure(error, feed)
+                        if not (self.is_on_device and room.frees_for(error) and may_repeat):
+                            raise
+            finally:
+                self.used_at = time.monotonic()
+                self._users.pop()
+
+    def _open(self, model: str | bytes, chosen: Providers) -> Any:
         """Builds a session on these providers, with graphs if they are asked for and can be had."""
-        first = next(iter(chosen))
-        graphs = first != providers.CPU and providers.graphs_asked_for(chosen, graphs)
+        self._chosen, first, recorded = chosen, next(iter(chosen)), self._recorded
+        graphs = first != providers.CPU and providers.graphs_asked_for(chosen, self._graphs_asked_for)
         if not graphs:
             return self._build(model, recorded, chosen, captures=False)
         shares_allocators = recorded.config_entries.get("session.use_env_allocators") == "1"
@@ -121,21 +214,28 @@ class Engine:
                 options.add_session_config_entry(RECORD_NODES, "1")
         listed = list(providers.with_capture(chosen, captures).items())
         with nullcontext() if is_on_cpu else _DEVICE_TURN:
-            session = object.__new__(ort.InferenceSession)  # under `patch`, calling the class gives one of ours
-            setattr(session, OWNED_BY_ENGINE, True)
-            session.__init__(model, options, listed, enable_fallback=False, **self._keywords)
+            while True:
+                session = object.__new__(ort.InferenceSession)  # under `patch`, calling the class gives one of ours
+                setattr(session, OWNED_BY_ENGINE, True)
+                try:
+                    self._construct(session, model, options, listed, enable_fallback=False, **self._keywords)
+                    break
+                except Exception as error:
+                    if is_on_cpu or not room.frees_for(error):
+                        raise
         session.disable_fallback()
         return session
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """Memory for an input that is about to be filled. Another thread may ask for it during a run."""
-        return np.empty(shape, dtype) if self._staging is None else self._staging.empty(shape, dtype)
+        staging = self._staging
+        return np.empty(shape, dtype) if staging is None else staging.empty(shape, dtype)
 
     def page_locked(self, feed: dict[str, Any]) -> dict[str, Any]:
         """The feed, copied to page-locked memory where that helps. Another thread may call this during a run."""
-        if self._staging is None:
+        if (staging := self._staging) is None:
             return feed
-        return {name: self._staging.copy_in(value) for name, value in feed.items()}
+        return {name: staging.copy_in(value) for name, value in feed.items()}
 
     def run(
         self,
@@ -154,21 +254,19 @@ class Engine:
 
         With `capture_now`, a session that has graphs captures this feed's shapes without waiting for them to recur.
         """
-        with self._turn:
-            try:
-                if self._staging is not None:
-                    self._staging.replenish()
-                if self._graphs is not None:
-                    if run_options is None and not self.has_bfloat16:
-                        run_plainly = partial(self._run_plainly, names, feed, None, uses_staging)
-                        return self._graphs.run(
-                            names, feed, run_plainly, self._staging if uses_staging else None, capture_now
-                        )
-                    self._graphs.note_run(feed)
-                return self._run_plainly(names, feed, run_options, uses_staging)
-            except Exception as error:
-                self._note_failure(error, feed)
-                raise
+        return self._use(partial(self._run, names, feed, run_options, uses_staging, capture_now), feed)
+
+    def _run(
+        self, names: Sequence[str], feed: dict[str, Any], run_options: Any, uses_staging: bool, capture_now: bool
+    ) -> list[Any]:
+        if self._staging is not None:
+            self._staging.replenish()
+        if self._graphs is not None:
+            if run_options is None and not self.has_bfloat16:
+                run_plainly = partial(self._run_plainly, names, feed, None, uses_staging)
+                return self._graphs.run(names, feed, run_plainly, self._staging if uses_staging else None, capture_now)
+            self._graphs.note_run(feed)
+        return self._run_plainly(names, feed, run_options, uses_staging)
 
     def warm_up(self, names: Sequence[str], feed: dict[str, Any]) -> None:
         self.run(names, feed, uses_staging=True, capture_now=True)
@@ -215,32 +313,36 @@ class Engine:
 
     def run_on_device(self, names: Sequence[str], feed: dict[str, Any], run_options: Any = None) -> list[Any]:
         """Like `run`, but numeric outputs stay on the device, as `DeviceTensor`s."""
+        return self._use(partial(self._run_on_device, names, feed, run_options), feed)
+
+    def _run_on_device(self, names: Sequence[str], feed: dict[str, Any], run_options: Any) -> list[Any]:
         if self._graphs is not None and self.device == "cuda":
             self._graphs.stop("run_on_device is used, whose outputs a replay could overwrite")
         types = [self.output_types.get(name, "tensor(") for name in names] + [self.input_types[name] for name in feed]
         if any(not each.startswith("tensor(") or "string" in each for each in types):  # IOBinding takes none of those
-            outputs = self.run(names, feed, run_options)
+            outputs = self._run(names, feed, run_options, uses_staging=False, capture_now=False)
             return [self.to_device(output) if binding.is_numeric(output) else output for output in outputs]
-        with self._running(feed):
-            if self._graphs is not None:
-                self._graphs.note_run(feed)
-            return binding.run_bound(self._ort, self.session, names, feed, self.device, self._run_options(run_options))
+        if self._graphs is not None:
+            self._graphs.note_run(feed)
+        tensors = binding.run_bound(self._ort, self.session, names, feed, self.device, self._run_options(run_options))
+        self._outputs.update(tensor._value for tensor in tensors)
+        return tensors
 
-    @contextmanager
-    def direct_use(self, method: str, run_options: Any = None) -> Iterator[Any]:
+    def run_directly(self, method: str, run_options: Any, call: Callable[[Any, Any], T]) -> T:
         """Guards a run by one of ONNX Runtime's own methods, on values that gpupool does not see.
 
-        It gives the run options to use.
+        `call` is given that method, and the run options to use.
         """
+        bound = getattr(self.lend_session(), method)
         if self._graphs is not None:
             self._graphs.stop(f"{method} is used, whose values a replay could overwrite")
-        with self._running({}):
-            yield self._run_options(run_options)
+        # A run that has failed may have written to a buffer that is also one of its inputs.
+        is_pure = method == "run_with_ort_values"
+        return self._use(lambda: call(bound, self._run_options(run_options)), {}, may_repeat=is_pure)
 
     def to_device(self, array: Any) -> DeviceTensor:
         """Uploads a constant once, for any number of runs."""
-        with self._turn:
-            return binding.upload(self._ort, array, self.device)
+        return self._use(partial(binding.upload, self._ort, array, self.device), {})
 
     def nodes_by_provider(self) -> dict[str, list[str]]:
         """The operators that each provider runs. It needs the entry `RECORD_NODES`."""
@@ -248,15 +350,6 @@ class Engine:
         for part in self.session.get_provider_graph_assignment_info():
             nodes.setdefault(part.ep_name, []).extend(node.op_type for node in part.get_nodes())
         return nodes
-
-    @contextmanager
-    def _running(self, feed: Mapping[str, Any]) -> Iterator[None]:
-        with self._turn:
-            try:
-                yield
-            except Exception as error:
-                self._note_failure(error, feed)
-                raise
 
     def _note_failure(self, error: Exception, feed: Mapping[str, Any]) -> None:
         """Tells the graphs of a failed run, and adds its likely causes to its error."""
@@ -329,8 +422,7 @@ def replay(ort: Any, recorded: Options, options: Any, kept: list[Any]) -> Any:
 
 def _runs_at_once(session: Any, recorded: SessionOptions) -> int:
     """How many runs may overlap. The built-in CPU operators are thread-safe, and a small run leaves cores idle."""
-    has_own_operators = any(method == "register_custom_ops_library" for method, _ in recorded.calls)
-    if session.get_providers() != [providers.CPU] or has_own_operators:
+    if session.get_providers() != [providers.CPU] or recorded.has_own_operators:
         return 1
     return MOST_RUNS_AT_ONCE if session.get_session_options().intra_op_num_threads > 1 else 1
 

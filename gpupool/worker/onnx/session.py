@@ -23,6 +23,7 @@ from gpupool.worker.onnx.local_batches import LocalBatches, Result
 from gpupool.worker.onnx.merger import Merger, extremes_first
 from gpupool.worker.onnx.runs import Runs, check_fill_values, prepare_feed
 from gpupool.worker.pipeline import ResidentWithStages
+from gpupool.worker.room import room
 
 Feed = Mapping[str, Any]
 
@@ -112,6 +113,7 @@ class LocalSession(SessionBase, ResidentWithStages):
 
     def _describe(self, methods: list[str]) -> Description:
         self._is_resident = True
+        self._engine.resident = room.building  # a module's import may have built it, as part of another's load
         return Description("InferenceSession", methods, self.signature, self._batchable)
 
     def _current_signature(self) -> Signature:
@@ -168,21 +170,27 @@ class LocalSession(SessionBase, ResidentWithStages):
         callback(outputs, user_data, message)
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
-        with self._lock, self._engine.direct_use("run_with_iobinding", run_options) as options:
-            self._engine.session.run_with_iobinding(iobinding, options)
+        with self._lock:
+            self._engine.run_directly("run_with_iobinding", run_options, lambda run, options: run(iobinding, options))
 
     def run_with_ort_values(
         self, output_names: Sequence[str] | None, input_dict_ort_values: Feed, run_options: Any = None
     ) -> list[Any]:
-        with self._lock, self._engine.direct_use("run_with_ort_values", run_options) as options:
-            outputs = self._engine.session.run_with_ort_values(output_names, input_dict_ort_values, options)
+        with self._lock:
+            outputs = self._engine.run_directly(
+                "run_with_ort_values",
+                run_options,
+                lambda run, options: run(output_names, input_dict_ort_values, options),
+            )
         # As in `Engine.run`, an input that is also an output is not taken back from the device.
         names = self._runs.names(output_names)
         return [input_dict_ort_values.get(name, output) for name, output in zip(names, outputs, strict=True)]
 
     def run_with_ortvaluevector(self, run_options: Any, *args: Any, **kwargs: Any) -> None:
-        with self._lock, self._engine.direct_use("run_with_ortvaluevector", run_options) as options:
-            self._engine.session.run_with_ortvaluevector(options, *args, **kwargs)
+        with self._lock:
+            self._engine.run_directly(
+                "run_with_ortvaluevector", run_options, lambda run, options: run(options, *args, **kwargs)
+            )
 
     def get_session_options(self) -> SessionOptions:
         """A copy of the options that the session was given."""
@@ -194,7 +202,7 @@ class LocalSession(SessionBase, ResidentWithStages):
     def get_provider_graph_assignment_info(self) -> list[AssignedSubgraph]:
         return [
             AssignedSubgraph(part.ep_name, [AssignedNode(n.name, n.domain, n.op_type) for n in part.get_nodes()])
-            for part in self._engine.session.get_provider_graph_assignment_info()
+            for part in self._engine.lend_session().get_provider_graph_assignment_info()
         ]
 
     def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
@@ -211,12 +219,12 @@ class LocalSession(SessionBase, ResidentWithStages):
 
         def __getattr__(self, name: str) -> Any:
             """Passes on ONNX Runtime's other public methods, which neither run the model nor rebuild the session."""
-            if name.startswith("_") or not hasattr(self._engine.session, name):
+            if name.startswith("_") or not hasattr(type(self._engine.session), name):
                 raise AttributeError(f"'InferenceSession' object has no attribute {name!r}")
-            return getattr(self._engine.session, name)
+            return getattr(self._engine.lend_session(), name)
 
     def end_profiling(self) -> str:
-        return str(self._engine.session.end_profiling())
+        return str(self._engine.lend_session().end_profiling())
 
     def __reduce__(self) -> Any:
         raise TypeError("a session cannot leave its worker. Return its outputs, not the session.")
