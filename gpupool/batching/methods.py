@@ -63,11 +63,9 @@ def pickle_length(length: Callable[[Any], int] | None) -> list[bytes]:
     if length is None:
         return []
     pickles, module = [cloudpickle.dumps(length)], sys.modules.get(getattr(length, "__module__", ""))
-    if (
-        module is None
-        or _is_standard(module.__name__)
-        or module.__name__ in cloudpickle.list_registry_pickle_by_value()
-    ):
+    if module is None or _is_standard(module.__name__):
+        return pickles
+    if module.__name__ in cloudpickle.list_registry_pickle_by_value():  # by the user, whose choice must stand
         return pickles
     with suppress(Exception):  # it may use a global that cannot be pickled, such as a lock
         cloudpickle.register_pickle_by_value(module)
@@ -75,7 +73,8 @@ def pickle_length(length: Callable[[Any], int] | None) -> list[bytes]:
             copy = cloudpickle.dumps(length)
         finally:
             cloudpickle.unregister_pickle_by_value(module)
-        pickles += [copy] if len(copy) <= _LARGEST_COPY else []
+        if len(copy) <= _LARGEST_COPY and copy not in pickles:
+            pickles.append(copy)
     return pickles
 
 

@@ -210,6 +210,20 @@ def test_a_device_sees_few_shapes_and_warmup_has_covered_them(emulator, tmp_path
 
 
 @pytest.mark.gpu
+def test_a_map_rounds_its_batches_up_itself_so_the_worker_merges_none_again(emulator, tmp_path):
+    def forbid_merging():
+        session.merger._merged = None
+
+    with gpupool.Pool(1, note_shapes, [tmp_path / "shapes"], env=emulator.env()) as pool:
+        session = pool.session(models.model_bytes(DOUBLE), batching=Batching(8, pad={"x": 0}))
+        feeds = [{"x": np.full((3, 18 + n % 2), n, "f4")} for n in range(4)]
+        run_ragged(session, feeds)
+        pool.apply(forbid_merging)
+        assert [y[0, 0] for (y,) in session.map(feeds)] == [0, 2, 4, 6]
+        assert notes(tmp_path / "shapes")[-2:] == ["[8, 24]"] * 2
+
+
+@pytest.mark.gpu
 def test_a_length_whose_bucket_is_too_long_for_the_model_runs_as_it_is(emulator):
     with gpupool.Pool(env=emulator.env()) as pool:
         session = pool.session(models.model_bytes(UP_TO_20), batching=Batching(8, pad={"x": 0}))

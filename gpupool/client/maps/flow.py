@@ -136,7 +136,6 @@ class Parcel(Struct):
     """The entries that travel in one call: a chunk, or a batch."""
 
     entries: list[Entry]
-    is_suspect: bool = False  # it is half of a batch that failed, and must not be merged with others again
     owed: int = 0  # the outcomes that have yet to arrive; a batch has one
     answered: set[int] = field(default_factory=set)  # where each reply so far began, as one may be delivered twice
 

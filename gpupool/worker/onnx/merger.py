@@ -167,7 +167,7 @@ class Merger:
             return self.run(batch, run_model)
         except Exception as error:
             if not is_first or broke_device(error) or is_out_of_memory(error):
-                raise  # whoever made the batch halves it
+                raise  # the batch is then halved
             alone = self._each_alone(batch, run_model)  # which raises if the fault is a call's
             self._refute(claim, f"calls that ran alone failed as a batch: {error}")
             return alone
@@ -200,7 +200,11 @@ class Merger:
             if batch.totals == totals_of(batch.sizes) or broke_device(error):
                 raise
             merged = self._run_merged(columns, self._exact(batch), run_model)
-            if not is_out_of_memory(error):
+            if is_out_of_memory(error):
+                context.warn(
+                    "a session had no memory for a rounded-up batch, and ran it again as it was. Lower max_batch."
+                )
+            else:
                 self._unfit.add(batch.totals)  # only now, as the fault might have been a call's
             return merged
         if problem := misfit(batch.names, outputs, columns.axes, batch.totals):
