@@ -1,8 +1,10 @@
 """What it costs to free sessions: a freed session's first call, a warm call, and the memory that goes back.
 
-The first call is set beside a plain process that builds the same session with ONNX Runtime and runs it once.
+The first call is set beside a plain process that builds the same session with ONNX Runtime and runs it once. That
+is timed both with fresh memory, as for any first load, and with the pages that glibc has kept from the last session.
 """
 
+import ctypes
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -32,7 +34,7 @@ def timed(call: Callable[[], list[Any]]) -> dict[str, float]:
 
 
 @contextmanager
-def plain_load(path: str, feed: dict[str, Any]) -> Iterator[Turn]:
+def plain_load(path: str, feed: dict[str, Any], gives_memory_back: bool) -> Iterator[Turn]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -45,8 +47,11 @@ def plain_load(path: str, feed: dict[str, Any]) -> Iterator[Turn]:
 
     def turn() -> dict[str, float]:
         trial = timed(load_and_run)
-        sessions.clear()  # with the clock stopped
-        return trial
+        loaded = psutil.Process().memory_info().rss
+        sessions.clear()
+        if gives_memory_back:
+            ctypes.CDLL(None).malloc_trim(0)
+        return trial | {"loaded": loaded, "freed": psutil.Process().memory_info().rss}
 
     yield turn
 
@@ -85,14 +90,21 @@ def median(turns: list[dict[str, float]], key: str) -> float:
 
 def report_first_call(rounds: int) -> None:
     given = hf_hub_download(minilm.REPOSITORY, "onnx/model.onnx"), minilm.tokenize(["A freed session comes back."])
-    turns = common.take_turns({each: common.contender(each, *given) for each in (first_call, plain_load)}, rounds)
-    np.testing.assert_allclose([turn["answer"] for turn in turns[first_call]], turns[plain_load][0]["answer"], 1e-4)
-    ours, plain = (median(each, "seconds") for each in turns.values())
-    memory = [f"{median(turns[first_call], key) / 1e6:,.0f} MB" for key in ("loaded", "freed")]
-    common.print_table(
-        ["", "Freed session's first call", "Plain load and run", "Ratio", "Worker, loaded", "Worker, freed"],
-        [["MiniLM", *map(common.format_seconds, (ours, plain)), f"{ours / plain:.2f}", *memory]],
-    )
+    contenders = {
+        "A freed session's first call": common.contender(first_call, *given),
+        "A plain load and run": common.contender(plain_load, *given, True),
+        "The same, on pages that glibc has kept": common.contender(plain_load, *given, False),
+    }
+    turns = common.take_turns(contenders, rounds)
+    answers = [turn["answer"] for each in turns.values() for turn in each]
+    np.testing.assert_allclose(answers, answers[-1], 1e-4)
+    ours = median(next(iter(turns.values())), "seconds")
+
+    def row(name: str) -> list[str]:
+        seconds, *memory = (median(turns[name], key) for key in ("seconds", "loaded", "freed"))
+        return [name, common.format_seconds(seconds), f"{ours / seconds:.2f}", *(f"{n / 1e6:,.0f} MB" for n in memory)]
+
+    common.print_table(["MiniLM", "Time", "gpupool's, as a share of it", "Memory, loaded", "Freed"], map(row, turns))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

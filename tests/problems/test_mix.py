@@ -33,7 +33,8 @@ MIB = 256
 
 
 def fewest_replays(sessions):
-    return min(session._engine._graphs.replays for session in sessions) if HAS_CUDA_GRAPHS else 0
+    graphs = [session._engine._graphs for session in sessions]  # a full device frees a session, with its graphs
+    return min(each.replays if each else 0 for each in graphs)
 
 
 class Mix:
