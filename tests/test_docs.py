@@ -71,7 +71,7 @@ def test_the_job_command_writes_embeddings_that_the_query_can_search(scripts):
     import duckdb
 
     scripts.write("steps.py", block_with("jobs.md", "python", "# steps.py"))
-    output_of(start_commands(scripts, block_with("jobs.md", "sh", "gpupool run"), COMMAND))
+    output_of(start_commands(scripts, block_with("jobs.md", "sh", "gpupool run hf:"), COMMAND))
     with duckdb.connect() as database:
         database.register("vectors", gpupool.read_job(scripts.folder / "vectors"))
         nearest = database.sql(block_with("jobs.md", "sql", "SELECT")).fetchall()

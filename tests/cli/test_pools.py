@@ -68,7 +68,7 @@ def test_status_does_not_wait_for_a_frozen_pool_or_ask_it_about_another(served):
 
 def test_a_private_pool_goes_by_its_program(served):
     stats = served[0].stats()
-    assert f"Pool {stats.coordinator_pid}:" in command("status", stats.name).stdout
+    assert f"Pool {stats.coordinator_pid}:" in command("status", "--", stats.name).stdout
 
 
 def test_reload(served):

@@ -154,6 +154,7 @@ def test_a_wait_for_memory_counts_against_the_queue_timeout(tmp_path):
         assert blocker.result() == 1
 
 
+POLL = "Receiver._poll_alone"  # which repeats until the reply comes, and counts once
 COUNT_FRAMES = """
     import os, sys, threading
     log = os.open(f"frames-{os.getpid()}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -194,5 +195,5 @@ def test_a_warm_call_enters_about_a_hundred_python_frames_in_all_three_processes
         """
     (line,) = scripts.run(source, env={"PYTHONPATH": f"{scripts.folder / 'hook'}:{ROOT}"})
     by_process = [[name for name in names if not name.startswith("call.")] for names in json.loads(line)]
-    counts = sorted(map(len, by_process))
-    assert len(counts) == 3 and counts[0] > 10 and sum(counts) <= 145, "\n".join(map(" ".join, by_process))
+    counts = sorted(len(names) - names.count(POLL) + (POLL in names) for names in by_process)
+    assert len(counts) == 3 and counts[0] > 10 and sum(counts) <= 120, "\n".join(map(" ".join, by_process))

@@ -34,7 +34,7 @@ def before(owner, name, intrude):
 def test_intrusions_at_random_bytecodes_leave_every_call_right(scripts):
     process = scripts.popen([sys.executable, "-m", "tests.support.intrusions", "1", "600", "4"])
     out, err = process.communicate(timeout=200)
-    assert (process.returncode, err) == (0, "")
+    assert (process.returncode, err) == (0, ""), err
     assert {
         "finaliser on the main thread",
         "finaliser on another thread",

@@ -27,7 +27,7 @@ def test_a_pool_opens_no_network_socket(pool):
 @pytest.mark.parametrize(("user", "expected"), [(0, ["True", "True"]), (65534, ["False", "False"])])
 def test_only_the_pools_own_user_gets_an_answer(pool, scripts, user, expected):
     source = f"""
-        import os, socket, zmq
+        import contextlib, os, socket, zmq
         from gpupool.protocol import control
         from gpupool.protocol import zeromq
         from gpupool.protocol import messages as m
@@ -42,7 +42,8 @@ def test_only_the_pools_own_user_gets_an_answer(pool, scripts, user, expected):
         except ConnectionError:
             print(False)
         dealer = zeromq.connect_dealer(zmq.Context(), address, joined.peer)
-        dealer.send(m.pack({{0: m.Hello()}}))
+        with contextlib.suppress(zmq.Again):  # it has been turned away already
+            dealer.send(m.pack({{0: m.Hello()}}), zmq.DONTWAIT)
         print(bool(dealer.poll(1500)))
         """
     assert scripts.run(source) == expected
