@@ -182,6 +182,7 @@ class Scenarios:
 
     def try_loading_in_the_servers_pool(self):
         handle = servers_pool().load(list)
+        handle.clear()  # an interrupt in an earlier handle's finaliser leaves its resident held
         handle.append(1)
         same(handle.copy(), [1])  # an intruder's equal load is another resident
 
