@@ -4,8 +4,8 @@ The user's code can cut in between any two bytecodes, on any thread: a finaliser
 call the pool and wait, or an exception such as KeyboardInterrupt. So a thread may stop anywhere, for any time.
 
 **Nothing that a new call needs is ever held.** State that all calls share changes in single steps that are
-harmless to repeat, or else lies behind a `Turn` and has a way round it. Only the state of one map, or of one first
-connection, can be held up, and a wait for that from the very thread that holds it up raises `Reentered`.
+harmless to repeat, or else lies behind a `StateLock` and has a way round it. Only one map, or one first connection,
+can be held up, and a wait for that from the very thread that holds it up raises `Reentered`.
 
 So the caller's side uses no `Lock`, `Condition`, `Event` or `Thread`, which all hold a lock while Python code runs.
 A single step is one call to C that keeps the GIL, such as `dict.setdefault` or `deque.append`.
@@ -43,7 +43,7 @@ class Reentered(GpuPoolError):
 
 
 class Taken(Exception):
-    """Another thread kept a `Turn` for longer than this one would wait."""
+    """Another thread kept a `StateLock` for longer than this one would wait."""
 
 
 class Bell:
@@ -96,24 +96,24 @@ class Latch(Bell):
         return self.is_set or self.wait_for(lambda: self.is_set, timeout) or self.is_set
 
 
-class Turn:
+class StateLock:
     """Lets one thread at a time change some state. A job must run none of the user's code, and wait for nothing."""
 
     def __init__(self, subject: str, mend: Callable[[], object]) -> None:
         """`subject` names the work in errors. `mend` repairs the state when an exception has left a job half done."""
         self._subject = subject
         self._mend = mend
-        self._holder: dict[None, int] = {}  # the thread that has the turn; `setdefault` takes it in one step
+        self._holder: dict[None, int] = {}  # the thread that has the lock; `setdefault` takes it in one step
         self._posted: deque[Callable[[], object]] = deque()
         self._freed = Bell()
-        self._overdue: int | None = None  # a holder that has outlasted somebody's patience, and so gets no more
+        self._overdue: int | None = None  # a holder that one thread has given up on, so others do not wait
 
     @property
     def is_mine(self) -> bool:
         return self._holder.get(None) == _thread.get_ident()
 
     def post(self, job: Callable[[], object]) -> None:
-        """Has the job done without waiting: now if the turn is free, and otherwise by its holder before it leaves."""
+        """Does the job now if the lock is free. Otherwise it returns at once, and the holder does the job."""
         me, holder = _thread.get_ident(), self._holder
         if holder.get(None) == me:
             self._posted.append(job)
@@ -127,7 +127,7 @@ class Turn:
             raise
 
     def run(self, job: Callable[..., T], *args: Any, patience: float | None = None) -> T:
-        """Does the job in turn. Raises `Reentered` if this thread has that, or `Taken` after `patience` seconds."""
+        """Does the job under the lock. Raises `Reentered` if this thread holds it, or `Taken` after `patience`."""
         me, holder = _thread.get_ident(), self._holder
         if holder.get(None) == me:
             raise Reentered(self._subject)
@@ -149,7 +149,7 @@ class Turn:
             raise Taken
 
     def _leave(self, me: int) -> None:
-        """Does the posted jobs and frees the turn. It takes the turn again for a job that was posted just then."""
+        """Does the posted jobs and frees the lock. It takes the lock again for a job that was posted just then."""
         holder, posted = self._holder, self._posted
         while True:
             while posted:
@@ -162,7 +162,7 @@ class Turn:
             self._freed.ring()
 
     def _recover(self, me: int) -> None:
-        """Frees the turn after an exception, as other threads may have left their jobs to this one, or be waiting."""
+        """Frees the lock after an exception, as other threads may have left their jobs to this one, or be waiting."""
         if self._holder.get(None) == me:
             self._mend()
         if self._holder.setdefault(None, me) == me:
@@ -170,21 +170,21 @@ class Turn:
 
 
 class LenientLock:
-    """A lock that a thread does without rather than wait long. So the job that it guards may run the user's code."""
+    """A lock for jobs that may run the user's code or wait, and that do no harm if two run at once.
 
-    _PATIENCE = 1.0  # seconds
+    A thread goes ahead without the lock if it has interrupted its own job, or has waited for `patience` seconds.
+    """
 
-    def __init__(self, subject: str) -> None:
-        self._subject = subject
-        self._turns: dict[int, Turn] = {}  # by process, as a fork may find its parent's taken
+    def __init__(self, patience: float | None = 1.0) -> None:
+        self._patience = patience
+        self._locks: dict[int, StateLock] = {}  # by process, as a fork may find its parent's taken
 
     def run(self, job: Callable[..., T], *args: Any) -> T:
-        """Does the job in turn, or without it if a finaliser, a signal handler or a long job is holding that up."""
         pid = os.getpid()
-        turn = self._turns.get(pid) or self._turns.setdefault(pid, Turn(self._subject, mend=lambda: None))
-        if not turn.is_mine:
+        lock = self._locks.get(pid) or self._locks.setdefault(pid, StateLock("a job", mend=lambda: None))
+        if not lock.is_mine:
             with suppress(Taken):
-                return turn.run(job, *args, patience=self._PATIENCE)
+                return lock.run(job, *args, patience=self._patience)
         return job(*args)
 
 

@@ -41,7 +41,7 @@ _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # bits of a class's `__flags__`
 versioned: weakref.WeakSet[type] = weakref.WeakSet()
 
 # Copies are made one at a time, as making one takes the hooks off its bases for a moment.
-_copying = LenientLock("the copying of a class")
+_copying = LenientLock()
 _registering: dict[ClassId, type] = {}  # its `setdefault` is a single step, and a weak dictionary's is not
 _serials = count()
 _ids: weakref.WeakKeyDictionary[type, ClassId] = weakref.WeakKeyDictionary()

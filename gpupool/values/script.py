@@ -48,7 +48,7 @@ class Prelude(NamedTuple):
 replicas: weakref.WeakValueDictionary[Version, Any] = weakref.WeakValueDictionary()
 
 # Two threads that met a new object at once would each give it a version, and so a worker would start it afresh.
-_defining = LenientLock("the sending of a global")
+_defining = LenientLock()
 
 
 class Definitions:

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 
 from gpupool.protocol import control
 from gpupool.protocol.host import create_memfd, naming_limits, require_memory
-from gpupool.reentry import Reentered, Taken, Turn
+from gpupool.reentry import Reentered, StateLock, Taken
 
 Bytes = NDArray[np.uint8]
 
@@ -184,12 +184,12 @@ class SegmentWriter:
         self._trimmed_at = time.monotonic()
         self._allocator = Allocator()
         self._memory = _Memory(fd)
-        self._turn = Turn("an allocation", self._allocator.mend)  # guards the allocator and the memory
+        self._lock = StateLock("an allocation", self._allocator.mend)  # guards the allocator and the memory
 
     def allocate(self, size: int) -> tuple[int, Bytes]:
         """A new slot and its bytes. It raises `MemoryError` if there is no memory for them."""
         try:
-            return self._turn.run(self._allocate, size, patience=self._patience)
+            return self._lock.run(self._allocate, size, patience=self._patience)
         except (Reentered, Taken):
             if self._depot is None:
                 raise
@@ -201,7 +201,7 @@ class SegmentWriter:
     def free(self, slots: list[int]) -> None:
         """Frees the slots without ever waiting. It empties the list, so that freeing that again does no harm."""
         if slots:
-            self._turn.post(partial(self._free, slots))
+            self._lock.post(partial(self._free, slots))
 
     def size_of(self, slots: Iterable[int]) -> int:
         size = 0
@@ -218,10 +218,10 @@ class SegmentWriter:
         """Gives back the pages that a whole interval has not needed. It is cheap when called more often."""
         if time.monotonic() - self._trimmed_at >= TRIM_INTERVAL:
             self._trimmed_at = time.monotonic()
-            self._turn.post(partial(self._memory.sweep, self._allocator))
+            self._lock.post(partial(self._memory.sweep, self._allocator))
 
     def close(self) -> None:
-        """Closes the segment without taking the turn, so that a forked child can do it."""
+        """Closes the segment without taking the lock, so that a forked child can do it."""
         self._memory.close()
 
     def _allocate(self, size: int) -> tuple[int, Bytes]:

@@ -77,6 +77,7 @@ class _Pending(msgspec.Struct):
     slots: list[int]  # that hold its arguments
     is_single: bool  # it belongs to no map
     is_posted: bool = False  # it has reached the outbox
+    answered: dict[int, int] = {}  # by the first position in each reply so far: how many items that reply had
 
 
 class _Question:
@@ -116,7 +117,6 @@ class Connection:
         self._questions: dict[int, _Question] = {}
         self.maps: dict[int, MapOwner] = {}
         self.backlog = Backlog()
-        self._parts: dict[int, dict[int, int]] = {}  # of calls that are answered in parts: how many from each position
         self.after_replies: set[Callable[[], None]] = set()  # called once, when a whole message has been delivered
         self._unreleased_bytes = 0
         self._replies = Replies(joined)
@@ -449,19 +449,14 @@ class Connection:
     def _deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
         if (pending := self._pending.get(call)) is None:
             return
-        if is_part := (answered := len(outcomes)) < pending.count:
-            parts = self._parts.setdefault(call, {})
-            parts[first] = answered
-            answered = sum(parts.copy().values())
-        if is_last := answered >= pending.count:
+        pending.answered[first] = len(outcomes)
+        if is_last := sum(pending.answered.copy().values()) >= pending.count:
             self.backlog.sizes.pop(call, None)
             if pending.slots:
                 self.segment.free(pending.slots)
         pending.sink.deliver(call, first, outcomes, seconds, size)
         if is_last:
             self._pending.pop(call, None)
-            if is_part:
-                self._parts.pop(call, None)
 
     def _release(self, loan: int, size: int) -> None:
         """Tells the worker that it may reuse a result's slot: with the next message, or within a second."""

@@ -6,7 +6,6 @@ This file imports NumPy and ZeroMQ only inside functions, so that a new pool's p
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import gc
 import os
@@ -16,10 +15,10 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from subprocess import Popen
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -32,15 +31,14 @@ from gpupool.protocol import control
 from gpupool.protocol.host import naming_limits
 from gpupool.protocol.launch import launch, require_gil
 from gpupool.protocol.messages import AwaitReady, Failure, Join, PoolSetup, Variables
-from gpupool.reentry import Latch, start_thread, unless_exiting
+from gpupool.reentry import LenientLock, start_thread, unless_exiting
 
 if TYPE_CHECKING:
     from gpupool.client.connection.connection import Connection
-
-T = TypeVar("T")
+    from gpupool.values.pickling import Pickled
 
 _connections: dict[str, Connection] = {}
-_turns: dict[object, tuple[int, Latch]] = {}  # by key, the thread whose turn it is, and that turn's end
+_connecting: dict[str, LenientLock] = {}  # by address, so that many threads make one connection and not one each
 # A forked child must never finalise its parent's ZeroMQ sockets.
 _inherited: list[Connection] = []
 
@@ -70,16 +68,17 @@ class Link:
 
 def connection_to(address: str) -> Connection:
     """Gives this process's connection to a pool, and makes one if there is none."""
+    return live_connection(address) or _connecting.setdefault(address, LenientLock(None)).run(_connect, address)
 
-    def connect() -> Connection:
-        if connection := live_connection(address):
-            return connection
-        try:
-            return join(control.connect(address))
-        except ConnectionError as error:
-            raise PoolBroken("the pool has ended, or is on another machine") from error
 
-    return live_connection(address) or in_turn(address, connect)
+@naming_limits()
+def _connect(address: str) -> Connection:
+    try:
+        return live_connection(address) or join(control.connect(address))
+    except ConnectionError as error:
+        raise PoolBroken("the pool has ended, or is on another machine") from error
+    finally:
+        _connecting.pop(address, None)
 
 
 def live_connection(address: str) -> Connection | None:
@@ -128,29 +127,27 @@ def require_main_hub() -> None:
         )
 
 
-@naming_limits()
-def in_turn(key: object, action: Callable[[], T]) -> T:
-    """Runs `action` while no other thread runs one with the same `key`. A thread that interrupts its own goes ahead."""
-    mine = _thread.get_ident(), Latch()
-    try:
-        while (turn := _turns.setdefault(key, mine))[0] != mine[0]:
-            turn[1].wait()
-        result = action()
-        _end_turn(key, mine)
-        return result
-    except BaseException:
-        _end_turn(key, mine)
-        raise
+def launch_coordinator(
+    setup: PoolSetup, initializer: Pickled | None, **options: Any
+) -> tuple[Popen[bytes], socket.socket]:
+    """Starts a pool, and gives its process and the lifeline to `join` it by. The `options` are those of `launch`."""
+    lifeline, far_end = control.pair()
+    with ExitStack() as on_error, far_end, ExitStack() as passed:
+        on_error.enter_context(lifeline)
+        setup = msgspec.structs.replace(setup, address=control.new_address(setup), lifeline_fd=far_end.fileno())
+        fds = [far_end.fileno()] if setup.sharing is None else [far_end.fileno(), setup.sharing.rendezvous_fd]
+        if initializer is not None:
+            from gpupool.values.recipes import recipe_file
 
-
-def _end_turn(key: object, turn: tuple[int, Latch]) -> None:
-    if _turns.get(key) is turn:
-        del _turns[key]
-    turn[1].set()
+            setup.initializer_fd = passed.enter_context(recipe_file(initializer))
+            fds.append(setup.initializer_fd)
+        # Its own session keeps the terminal's Ctrl-C from it and its workers: the callers decide.
+        process = launch("gpupool.coordinator.main", setup, pass_fds=fds, start_new_session=True, **options)
+        on_error.pop_all()
+    return process, lifeline
 
 
 def _after_fork() -> None:
-    _turns.clear()
     while _connections:
         _inherited.append(_connections.popitem()[1])
         _inherited[-1].disown()
@@ -181,28 +178,15 @@ class OwnedLink(Link):
         meanwhile: Job,
     ) -> None:
         """`meanwhile` is called while the pool's processes start."""
-        super().__init__(control.new_address(setup))
+        super().__init__("")
         self.finishes_at_exit = False
         if any(link._connection and link._connection.is_open for link in list(_owned)):
             gc.collect()  # a pool that only a cycle refers to would keep its GPU memory from this one
-        lifeline, far_end = control.pair()
-        with ExitStack() as on_error, far_end, ExitStack() as passed:
-            on_error.enter_context(lifeline)
-            fd = None if initializer is None else passed.enter_context(self._file_of(initializer, initargs))
-            setup = msgspec.structs.replace(
-                setup, address=self.address, lifeline_fd=far_end.fileno(), initializer_fd=fd
-            )
-            # Its own session keeps the terminal's Ctrl-C from it and its workers: the owner decides.
-            self._process = launch(
-                "gpupool.coordinator.main",
-                setup,
-                pass_fds=[far_end.fileno(), *([] if fd is None else [fd])],
-                start_new_session=True,
-            )
-            on_error.pop_all()
+        pickled = None if initializer is None else self._pickle(initializer, initargs)
+        self._process, lifeline = launch_coordinator(setup, pickled)
         try:
             self._connection = self._own = join(lifeline, meanwhile=meanwhile)
-            self._owner_pid = os.getpid()
+            self._owner_pid, self.address = os.getpid(), self._own.address
             _owned[self] = self._process
             _note_new_pool()
             self._own.ask(AwaitReady)
@@ -214,13 +198,13 @@ class OwnedLink(Link):
                 raise StartupError(f"the coordinator ended with status {status} as it started: see stderr") from None
             raise
 
-    def _file_of(self, initializer: Callable[..., object], initargs: Iterable[Any]) -> AbstractContextManager[int]:
-        from gpupool.values.recipes import Recipe, pickle_recipe, recipe_file
+    def _pickle(self, initializer: Callable[..., object], initargs: Iterable[Any]) -> Pickled:
+        from gpupool.values.recipes import Recipe, pickle_recipe
         from gpupool.values.script import Definitions
 
         _note_new_pool()
         self._definitions = Definitions()  # keeps the initializer's classes alive
-        return recipe_file(pickle_recipe(Recipe(initializer, tuple(initargs), {}), self._definitions))
+        return pickle_recipe(Recipe(initializer, tuple(initargs), {}), self._definitions)
 
     @property
     def is_owner(self) -> bool:

@@ -23,15 +23,19 @@ from gpupool.values.script import Definitions
 REMOTE = object()  # stands in for the local object everywhere but in the resident's own workers
 _GONE = -1  # the key of no resident
 
-_only_references: set[tuple[str, int]] = set()  # the pools and shares whose handles have never left this process
+_only_references: set[tuple[str, int] | None] = set()  # the loads whose handles have never left this process
 when_forking(_only_references.clear)
 after_fork(_only_references.clear)  # a fork from C runs no hook beforehand
 
 
 class Reference:
-    """Leads to a resident of a private pool. When that pool ends, so does the resident."""
+    """Leads to a resident of a private pool. When that pool ends, so does the resident.
+
+    The reference that a load gave unloads its share when it is collected, unless it has been pickled or forked.
+    """
 
     pin: int | None = None
+    _own_share: tuple[str, int] | None = None  # if a load gave it: its pool's address and its share
 
     def __init__(self, link: Link, resident: int, description: Description, share: int = _GONE) -> None:
         self.link = link
@@ -117,6 +121,7 @@ class Reference:
 
     def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """Says how another process builds the same reference, in the manner of `__reduce__`."""
+        _only_references.discard(self._own_share)
         return _rebuild, (self.link.address, self.resident, self.description.brief(), self.share)
 
     def in_own_worker(self) -> Any:
@@ -128,30 +133,12 @@ class Reference:
         worker.lend(worker.residents[self.resident])
         return worker.residents[self.resident]
 
-
-class OwnReference(Reference):
-    """The reference that a load gave. If it was never pickled or forked, it gives up its share when it is collected."""
-
-    _is_built = False  # Ctrl-C can leave it otherwise
-
-    def __init__(self, link: Link, loaded: Loaded, description: Description) -> None:
-        super().__init__(link, loaded.resident, description, loaded.share)
-        self._key = link.address, loaded.share
-        with suppress(OSError):  # with no descriptor left to watch for forks by, the resident stays
-            notice_children()
-            _only_references.add(self._key)
-        self._is_built = True
-
-    def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        _only_references.discard(self._key)
-        return super().reduce()
-
     @unless_exiting
     def __del__(self) -> None:
-        if self._is_built and self._key in _only_references and (connection := self.ready_connection()):
+        if self._own_share in _only_references and (connection := self.ready_connection()):
             with suppress(OSError, KeyError):
                 notice_children()  # a fork from C has the handle too
-                _only_references.remove(self._key)
+                _only_references.remove(self._own_share)
                 connection.send(Unload(0, self.share))
 
 
@@ -209,11 +196,15 @@ def load(
     return msgspec.msgpack.decode(answer, type=Loaded)
 
 
-def load_own(link: Link, connection: Connection, recipe: Recipe, name: str, likeness: Likeness | None) -> OwnReference:
+def load_own(link: Link, connection: Connection, recipe: Recipe, name: str, likeness: Likeness | None) -> Reference:
     """Loads a resident in a private pool."""
     definitions = Definitions()
     loaded = load(connection, pickle_recipe(recipe, definitions), name, likeness)
-    reference = OwnReference(link, loaded, Description(name, []))
+    reference = Reference(link, loaded.resident, Description(name, []), loaded.share)
+    reference._own_share = link.address, loaded.share
+    with suppress(OSError):  # with no descriptor left to watch for forks by, the resident stays
+        notice_children()
+        _only_references.add(reference._own_share)
     reference.set_description(loaded.description, connection.reloads)
     reference.classes = definitions.classes
     return reference

@@ -7,16 +7,14 @@ and the others connect to it and wait. The kernel frees the name when the pool d
 import _thread
 import errno
 import os
-import socket
-import subprocess
 import time
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import suppress
 
 import msgspec
 
 from gpupool import context
 from gpupool.client.connection.connection import Connection
-from gpupool.client.connection.link import Link, in_turn, join, require_main_hub
+from gpupool.client.connection.link import Link, join, launch_coordinator, require_main_hub
 from gpupool.client.connection.logs import logger
 from gpupool.client.monitoring import observe_pools
 from gpupool.client.server import variables_set_since
@@ -31,11 +29,10 @@ from gpupool.client.shared.traits import (
 )
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.protocol import control
-from gpupool.protocol.launch import launch
+from gpupool.protocol.host import naming_limits
 from gpupool.protocol.messages import AskTraits, AwaitReady, PoolSetup, Sharing, Traits, Variables
-from gpupool.reentry import Reentered
+from gpupool.reentry import LenientLock, Reentered
 from gpupool.values.pickling import Pickled
-from gpupool.values.recipes import recipe_file
 
 _ATTEMPTS = 50
 
@@ -55,6 +52,7 @@ class SharedLink(Link):
         self.key, self._traits = pool_key(name, setup, traits), with_program(traits, setup)
         self._user = os.geteuid()  # a process that changes its user needs that user's pool
         self.variables: Variables = {}  # as of the last load
+        self._finding = LenientLock(patience=None)
 
     def note_variables(self) -> Variables:
         """The variables for a load to bring along: those set since the pool was chosen, unless `env` has them."""
@@ -75,7 +73,7 @@ class SharedLink(Link):
 
     def connection(self, may_start: bool = True) -> Connection:
         """Without `may_start`, it raises `PoolBroken` where there is no pool to join."""
-        return self.current or in_turn(self, lambda: self.current or self._find(may_start))
+        return self.current or self._finding.run(lambda: self.current or self._find(may_start))
 
     def move_on(self, outdated: Connection) -> None:
         """Makes the next use find another pool than this one, whose files are out of date."""
@@ -87,6 +85,7 @@ class SharedLink(Link):
         """A socket's name ends in a number, which counts the names that other users have taken."""
         return f"gpupool-{os.geteuid()}-shared-{self.key}-"
 
+    @naming_limits()
     def _find(self, may_start: bool) -> Connection:
         require_main_hub()
         taken_by_others, reason = 0, None
@@ -127,16 +126,19 @@ class SharedLink(Link):
             if error.errno != errno.EADDRINUSE:
                 raise
             return join(control.connect(name))
-        lifeline, far_end = control.pair()
-        with ExitStack() as on_error:
-            on_error.enter_context(lifeline)
-            with listener, far_end, nullcontext() if self.initializer is None else recipe_file(self.initializer) as fd:
-                launched = self._launch(listener, far_end, fd)
-            launched.wait()  # it forks at once, and this is only the first of the two processes
-            on_error.pop_all()
+        with listener:
+            server, sharing = self.server, Sharing(self.key, self._traits, self.name, listener.fileno())
+            setup = msgspec.structs.replace(self.setup, sharing=sharing)
+            try:
+                launched, lifeline = launch_coordinator(
+                    setup, self.initializer, path=server.path, cwd=server.directory, env=server.environment
+                )
+            except OSError as error:
+                raise StartupError(f"user {os.geteuid()} could not start the coordinator: {error}") from error
         try:
-            connection = join(lifeline)
+            connection = join(lifeline, meanwhile=launched.wait)  # the coordinator forks at once, and its parent exits
         except ConnectionError:
+            launched.wait()
             raise StartupError("the coordinator ended as it started: see stderr") from None
         if self.name is None:
             self._tell_why_apart()
@@ -156,28 +158,3 @@ class SharedLink(Link):
                         found.append(differences(self._traits, theirs))
         if names := min(filter(None, found), key=len, default=None):
             logger.warning("this process has started a second pool, as %s.", explain(names))
-
-    def _launch(
-        self, listener: socket.socket, lifeline: socket.socket, initializer_fd: int | None
-    ) -> "subprocess.Popen[bytes]":
-        server = self.server
-        sharing = Sharing(self.key, self._traits, self.name, listener.fileno())
-        setup = msgspec.structs.replace(
-            self.setup,
-            lifeline_fd=lifeline.fileno(),
-            sharing=sharing,
-            initializer_fd=initializer_fd,
-        )
-        setup.address = control.new_address(setup)
-        try:
-            return launch(
-                "gpupool.coordinator.main",
-                setup,
-                server.path,
-                cwd=server.directory,
-                env=server.environment,
-                pass_fds=[lifeline.fileno(), listener.fileno(), *([] if initializer_fd is None else [initializer_fd])],
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise StartupError(f"user {os.geteuid()} could not start the coordinator: {error}") from error

@@ -22,7 +22,7 @@ import msgspec
 from gpupool import context
 from gpupool.client import server
 from gpupool.client.connection.connection import Connection
-from gpupool.client.connection.link import connection_to, in_turn
+from gpupool.client.connection.link import connection_to
 from gpupool.client.connection.logs import logger
 from gpupool.client.handles.references import REMOTE, Reference, load
 from gpupool.client.handles.session import identity_of, likeness_of
@@ -31,8 +31,9 @@ from gpupool.client.shared.discovery import SharedLink
 from gpupool.description import Description
 from gpupool.errors import PoolBroken, StartupError
 from gpupool.protocol.files import locate, open_files
+from gpupool.protocol.host import naming_limits
 from gpupool.protocol.messages import CheckSources, Hold, Likeness, Loaded, PoolSetup, Unload, Variables
-from gpupool.reentry import unless_exiting
+from gpupool.reentry import LenientLock, unless_exiting
 from gpupool.values.digest import Hasher
 from gpupool.values.exceptions import exception_for
 from gpupool.values.modules import MAIN_NAMES, survey
@@ -76,6 +77,7 @@ class SharedReference(Reference):
         self._claims = count()  # the first load in this process that has its key takes it, and no later one
         self._last_seen: tuple[int, str] | None = None  # a user, and a pool of theirs that has had it
         self._is_unloaded = False
+        self._attaching = LenientLock(patience=None)
 
     @classmethod
     def create(cls, link: SharedLink, recipe: Recipe, name: str) -> "SharedReference":
@@ -120,7 +122,7 @@ class SharedReference(Reference):
         return held_at if held_at is not None and held_at.is_usable() else None
 
     def connect(self) -> tuple[Connection, int]:
-        connection = self.ready_connection() or in_turn(self, lambda: self.ready_connection() or self._attach())
+        connection = self.ready_connection() or self._attaching.run(lambda: self.ready_connection() or self._attach())
         return connection, self.resident
 
     def describe(self) -> Description:
@@ -162,6 +164,7 @@ class SharedReference(Reference):
             connection.send(Unload(0, self.share))
             _leave_if_unused(connection)
 
+    @naming_limits()
     def _attach(self) -> Connection:
         """Makes this process a holder of the resident, in the pool that had it before or else in the current one."""
         if self._is_unloaded:
