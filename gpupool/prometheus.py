@@ -31,6 +31,7 @@ _FAMILIES = {
     "completed": ("counter", "Items that returned or raised"),
     "failed": ("counter", "Items lost, timed out, refused or cancelled"),
     "restarts": ("counter", "Workers replaced"),
+    "batches_too_large": ("counter", "Batches that failed although their halves succeeded"),
     "latency_seconds": ("gauge", "Over the last 1,000 calls"),
     "worker_busy_seconds": ("counter", "Time spent on calls"),
     "worker_memory_bytes": ("gauge", "Resident memory"),
@@ -121,6 +122,7 @@ def _pool_samples(stats: PoolStats) -> Iterator[Sample]:
     yield "completed", "_total", {}, stats.completed
     yield "failed", "_total", {}, stats.failed
     yield "restarts", "_total", {}, stats.restarts
+    yield "batches_too_large", "_total", {}, stats.batches.too_large
     for rank, seconds in stats.latency.items():
         yield "latency_seconds", "", {"quantile": str(int(rank[1:]) / 100)}, seconds
     # During a reload an index has two workers, and the later one is the newer.

@@ -272,7 +272,9 @@ class _Walk:
         if node.domain not in ("", "ai.onnx") or operator == "Loop":
             yield Fact.OPAQUE
         is_step = operator in _STEPS or (operator == "Cast" and _attribute(node, "to", 0) not in _FLOATS)
-        if is_step and self._types.get(source) in _FLOATS and (Fact.COMBINED in found or operator not in _ELEMENTWISE):
+        # After an operator that onnx does not know, types are unknown. A cast there may only widen a mask's integers.
+        may_be_float = self._types.get(source) in _FLOATS or (operator in _STEPS and not self._types.get(source))
+        if is_step and may_be_float and (Fact.COMBINED in found or operator not in _ELEMENTWISE):
             yield Fact.STEPPED
         if operator not in _ELEMENTWISE and operator not in _RESHAPES:
             yield Fact.COMBINED

@@ -242,4 +242,8 @@ def _call_batch(resident: Any, target: Target, items: list[Any]) -> list[Any]:
         items, keywords = [args[0] for args, _ in items], items[0][1]
     if method is None:  # after a reload it may be a plain method, while callers still send it batches
         return [call_method(resident, target.method, item, **keywords) for item in items]
-    return method.run(resident, items, keywords)
+    results = method.run(resident, items, keywords)
+    if any(isinstance(result, GENERATORS) or result is resident for result in results):
+        # The batch is then halved, until each call has the result that it would have had alone.
+        raise TypeError("a result is a generator or the object itself, which stay in the worker, and cannot be batched")
+    return results

@@ -4,9 +4,11 @@ import sys
 
 import numpy as np
 import pytest
+from prometheus_client import CollectorRegistry
 
 import gpupool
 from gpupool.batching.packing import RowLimit
+from gpupool.prometheus import PoolCollector
 from tests.support import models
 from tests.support.processes import wait_until
 from tests.worker.test_batching import held
@@ -43,6 +45,30 @@ def test_a_method_may_return_a_generator_expression_but_not_another_methods_step
     assert Model().doubled(4) == 8
     with pytest.raises(TypeError, match="not a generator"):
         Model().hidden("a")
+
+
+class Speller:
+    @gpupool.batched
+    def spell(self, words):
+        return [(letter for letter in word) for word in words]
+
+    @gpupool.batched
+    def itself(self, items):
+        return [self] * len(items)
+
+
+def test_a_result_that_stays_in_the_worker_is_the_same_whether_or_not_others_wait(pool, tmp_path):
+    speller = pool.load(Speller)
+    with gpupool.pinned(speller) as mine, gpupool.pinned(speller) as yours:
+        with held(pool, tmp_path):
+            streams = [gpupool.submit(mine.spell, "ab"), gpupool.submit(yours.spell, "cd")]
+            selves = [gpupool.submit(speller.itself, n) for n in range(2)]
+        assert ["".join(each.result()) for each in streams] == ["ab", "cd"]
+    assert [repr(each.result()) for each in selves] == [repr(speller)] * 2
+    assert ["".join(letters) for letters in gpupool.imap(pool.load(Speller).spell, ["ab", "cd"] * 32)] == [
+        "ab",
+        "cd",
+    ] * 32
 
 
 # Keywords
@@ -104,7 +130,7 @@ def with_library(text): return workers_library.count(text)
 def with_lock(text): return LOCK and len(text)
 
 class Model:
-    @gpupool.batched(max_batch=2, length={length})
+    @gpupool.batched(max_batch=4, length={length})
     def longest(self, texts):
         return [max(map(len, texts))] * len(texts)
 """
@@ -127,8 +153,8 @@ def test_a_caller_imports_nothing_for_a_length(tmp_path, monkeypatch, caplog, le
     with gpupool.Pool(1, devices="cpu") as pool:
         model = pool.load("workers_module:Model")
         with held(pool, tmp_path):
-            futures = [gpupool.submit(model.longest, text) for text in ("a", "a b c", "b", "d e f")]
-        assert [future.result() for future in futures] == ([5] * 4 if lacks else [1, 5, 1, 5])
+            futures = [gpupool.submit(model.longest, text) for text in ("a", "a " * 99, "b", "b " * 99)]
+        assert [future.result() for future in futures] == ([198] * 4 if lacks else [1, 198, 1, 198])
     assert not sys.modules.keys() & {"workers_module", "workers_library"}
     assert [f"it needs {lacks}" in record.message for record in caplog.records] == [True] * bool(lacks)
 
@@ -157,6 +183,8 @@ def test_batches_that_fail_for_their_size_are_logged_once_counted_and_made_small
     assert max(gpupool.imap(model.size, range(2000))) <= room
     stats = pool.stats()
     assert model.failures < 60 and stats.batches.too_large > before.batches.too_large and stats.failed == before.failed
+    (registry := CollectorRegistry()).register(PoolCollector({"a": pool}))
+    assert registry.get_sample_value("gpupool_batches_too_large_total", {"pool": "a"}) == stats.batches.too_large
     wait_until(lambda: caplog.records)
     messages = [record.message for record in caplog.records]
     assert len(messages) == len(set(messages)) <= 2 and "MemoryError: no room for this batch" in messages[0]

@@ -393,6 +393,15 @@ def test_a_label_and_what_depends_on_the_padded_length_are_never_padded(output, 
     assert not merges_rightly(local(model, pad={"x": 0}), plain(model), rows_of(0.1, 0.2, 0.3, lengths=(2, 5)))
 
 
+@pytest.mark.parametrize("ending", ["y = Round(sum)", "best = ArgMax<axis=1>(sum) y = Cast<to=1>(best)"], ids=range(2))
+def test_a_float_is_known_as_a_label_after_an_operator_that_hides_its_type(ending):
+    body = f"g = com.microsoft.Gelu(x) sum = ReduceSum(g, along) {ending}"
+    text = f"g (float[N,L] x) => (float[N,1] y) {CONSTANTS} {{ {body} }}"
+    model = models.model(text, '"": 18, "com.microsoft": 1').SerializeToString()
+    assert not merges_rightly(local(model, pad={"x": 0}), plain(model), rows_of(0.1, 0.2, 0.3, lengths=(2, 5)))
+    assert "'y' is a label" in local(model, UnaskedBatching).why_unbatched()
+
+
 def test_a_wrong_score_beside_large_coordinates_is_found_by_running():
     body = f"t = Tanh(x) score = ReduceMin(t, along) {BOXED.format(x='score')}"
     model = graph(body, "(float[N,L] x) => (float[N,5] y)")

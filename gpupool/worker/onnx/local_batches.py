@@ -7,8 +7,10 @@ from typing import Any
 from gpupool import context
 from gpupool.batching import packing
 from gpupool.batching.layout import Form, Forms
+from gpupool.batching.merging import cut_copies
 from gpupool.protocol.messages import BatchKey
 from gpupool.worker.health import broke_device
+from gpupool.worker.onnx.merger import by_call
 from gpupool.worker.onnx.runs import Runs, prepare_feed
 
 Call = tuple[dict[str, Any], Form | None]  # a prepared feed, and its form
@@ -75,11 +77,10 @@ class LocalBatches:
         rows, failure = sum(form.key.rows for _, form in calls if form), None
         if len(calls) == 1 or rows <= self._limit.rows:
             try:
-                answers = self._runs.answers_to_prepared(
-                    names, [feed for feed, _ in calls], [form for _, form in calls]
-                )
+                batches = self._runs.batches(names, [feed for feed, _ in calls], [form for _, form in calls])
+                ran = self._runs.run(batches)
                 self._limit.note_success()
-                return list(answers)
+                return list(by_call(ran, cut_copies))
             except Exception as error:
                 if broke_device(error):
                     raise

@@ -199,7 +199,9 @@ class Merger:
         except Exception as error:
             if batch.totals == totals_of(batch.sizes) or broke_device(error):
                 raise
-            merged = self._run_merged(columns, self._exact(batch), run_model)
+            calls = self._calls(batch.feed, batch.sizes)
+            exact = self._merged(batch.names, calls, batch.sizes, totals_of(batch.sizes))
+            merged = self._run_merged(columns, exact, run_model)
             if is_out_of_memory(error):
                 context.warn(
                     "a session had no memory for a rounded-up batch, and ran it again as it was. Lower max_batch."
@@ -227,12 +229,8 @@ class Merger:
                 outputs[places[0]] = run_model(batch.names, feeds[0])
             else:
                 ran = self.run(self._merged(batch.names, feeds, sizes, totals), run_model)
-                outputs.update(zip(places, cut_copies(ran) if isinstance(ran, Merged) else ran, strict=True))
+                outputs.update(zip(places, by_call(ran, cut_copies), strict=True))
         return [outputs[place] for place in range(len(batch.sizes))]
-
-    def _exact(self, batch: Batch) -> Batch:
-        """The same calls as a batch that is not rounded up to a bucket."""
-        return self._merged(batch.names, self._calls(batch.feed, batch.sizes), batch.sizes, totals_of(batch.sizes))
 
     def _calls(self, feed: Feed, sizes: Sequence[Sizes], places: Sequence[int] | None = None) -> list[Feed]:
         """The feeds that a merged one was made of."""
@@ -333,5 +331,5 @@ def extremes_first(items: Iterable[T], size: Callable[[T], int]) -> list[T]:
     return ordered[-1:] + ordered[:-1]
 
 
-def by_call(outputs: Merged | list[Outputs]) -> list[Outputs]:
+def by_call(outputs: Merged | list[Outputs], cut: Callable[[Merged], list[Outputs]] = cut) -> list[Outputs]:
     return cut(outputs) if isinstance(outputs, Merged) else outputs

@@ -16,7 +16,7 @@ from gpupool.values.payloads import Merged, is_plain
 from gpupool.values.pickling import is_from_onnxruntime
 from gpupool.values.tensors import bfloat16, torch_tensor_class
 from gpupool.worker.onnx.engine import Engine
-from gpupool.worker.onnx.merger import Batch, Feed, Merger, Outputs
+from gpupool.worker.onnx.merger import Batch, Feed, Merger, Outputs, by_call
 from gpupool.worker.pipeline import Stages
 
 
@@ -44,14 +44,7 @@ class Runs(Stages):
 
     def answers(self, calls: list[Any]) -> list[Outputs]:
         """Takes calls through all the stages, for code in this worker. No call's outputs keep another's alive."""
-        ran = self.run(self.prepare(calls))
-        return cut_copies(ran) if isinstance(ran, Merged) else ran
-
-    def answers_to_prepared(self, names: Sequence[str], feeds: list[Feed], forms: list[Form | None]) -> list[Outputs]:
-        """Like `answers`, for feeds that have been through `prepare_feed`, and whose forms are known."""
-        batch = self._merger and self._merger.merge(names, feeds, self._empty, forms)
-        ran = self.run([batch] if batch else [Batch(names, self._page_locked(feed)) for feed in feeds])
-        return cut_copies(ran) if isinstance(ran, Merged) else ran
+        return by_call(self.run(self.prepare(calls)), cut_copies)
 
     def prepare(self, calls: list[Any] | Merged) -> list[Batch]:
         """Gives one batch, or else a batch of one for each call. A lone call may have run options."""
@@ -64,7 +57,13 @@ class Runs(Stages):
             calls = [(names, dict(zip(calls.names, arrays, strict=True))) for arrays in cut(calls)]
         output_names, _, run_options = (*calls[0], None)[:3]
         names, feeds = self.names(output_names), [prepare_feed(call[1], types) for call in calls]
-        if merger and run_options is None and (batch := merger.merge(names, feeds, self._empty)):
+        return self.batches(names, feeds, run_options=run_options)
+
+    def batches(
+        self, names: Sequence[str], feeds: list[Feed], forms: Sequence[Form | None] = (), run_options: Any = None
+    ) -> list[Batch]:
+        """The rest of `prepare`, for feeds that have been through `prepare_feed`. Their forms may be known."""
+        if self._merger and run_options is None and (batch := self._merger.merge(names, feeds, self._empty, forms)):
             return [batch]
         return [Batch(names, self._page_locked(feed), (), (), run_options) for feed in feeds]
 
