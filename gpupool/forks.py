@@ -63,7 +63,7 @@ def when_forking(hook: Callable[[], object]) -> None:
 
 
 def notice_children() -> None:
-    """Runs the parent's hooks if a child that was forked since the last call is alive. The first call only begins."""
+    """Runs the parent's hooks if a child forked since the last call is alive. The first call begins to watch."""
     witnesses = _witnesses.setdefault(os.getpid(), set())
     earlier = witnesses.copy()
     witnesses.add(_Witness())  # before the earlier ones are spent, so that no fork falls between them

@@ -80,7 +80,7 @@ class EventLoop:
         self._answer_poller = Poller(self._watch.epoll.poll, ANSWER_WINDOW)
 
         self._router = zeromq.bind_router(setup.address)
-        self._watch.add(zeromq.descriptor(self._router), self._read_callers)
+        self._watch.add(self._router.fileno(), self._read_callers)
         self._is_readable = zeromq.readiness(self._router)
         self._router_was_used = True
         self._control = ControlServer(setup, self._core, self._watch)
@@ -153,7 +153,10 @@ class EventLoop:
             self._core.pool.log(logging.WARNING, f"dropped a caller for a bad message: {error}")
 
     def _check_sources(self, check: m.CheckSources) -> str:
-        """Gives up a shared pool's name if it is outdated for this load, or broken. Returns why it has none, if so."""
+        """Has a shared pool give up its name if it is outdated for this load, or broken.
+
+        Returns why the pool has no name, or "" if it still has one and so suits the load.
+        """
         core = self._core
         if self._control.has_name and (reason := _why_unfit(core, self._setup.inheritance, check)):
             self._why_nameless = reason
@@ -237,7 +240,7 @@ class EventLoop:
                 process.close()
 
     def _read_last_words(self, process: WorkerProcess) -> None:
-        """Reads all that a dead worker has sent. The shutdown gives that an end, even if a child has the socket."""
+        """Reads all that a dead worker has sent. The shutdown ends the stream, even if a child has the socket."""
         link = process.channel.socket
         with suppress(OSError):
             link.shutdown(socket.SHUT_RD)

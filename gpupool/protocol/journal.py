@@ -167,7 +167,7 @@ class Page:
             _membarrier(_FENCE_THOSE_ENROLLED)
 
     def cut_short(self) -> int:
-        """Lets the worker finish the item that it is in, and no other. Returns how many it will have done."""
+        """Has the worker stop after its current item. Returns how many items it will then have done."""
         self.halt(True)
         cutoff = self.progress().item + 1
         self._words[_ORDERS] = cutoff << 1

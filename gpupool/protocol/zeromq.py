@@ -70,7 +70,7 @@ class Dealers:
         self._unclosed = {None: context}  # popped in one step, so that only one thread closes it
         self._sockets = [connect_dealer(context, address, peer, send_only) for send_only in (False, True)]
         self._inbox, self._sender = (ctypes.c_void_p(each.underlying) for each in self._sockets)
-        self.descriptor = descriptor(self._sockets[0])
+        self.descriptor = self._sockets[0].fileno()
         self._arrived: list[Frame] = []
 
     def greet(self, data: bytes) -> bool:
@@ -133,13 +133,11 @@ def connect_dealer(context: Context, address: str, peer: int, send_only: bool = 
     return dealer
 
 
-def descriptor(socket: Socket) -> int:
-    """Returns a descriptor that only signals a change. Read until `readiness` is false before waiting on it."""
-    return socket.fileno()
-
-
 def readiness(socket: Socket) -> Callable[[], object]:
-    """Returns a function whose result is true if the socket can be read."""
+    """Returns a function whose result is true if the socket can be read.
+
+    A socket's descriptor signals only a change, so read until this is false before waiting on the descriptor.
+    """
     return partial(zmq_poll, [(socket, _POLLIN)], 0)  # `socket.get` spends longer on enums than on the question
 
 

@@ -4,7 +4,7 @@
     assistant         prepare 2        finish 1         finish 2
                                        prepare 3        prepare 4
 
-- One lock, the turn, guards all of the worker's state. The main thread holds it at all times, except while it
+- One lock guards all of the worker's state. The main thread holds it at all times, except while it
   is inside a run or waits for an assistant's. So an assistant never works beside the user's code.
 - With nothing waiting, the main thread does all three stages itself, and no other thread wakes.
 - A dispatch is claimed as its first run begins. Until then the coordinator may take it back, prepared or not.
@@ -132,8 +132,8 @@ class Pipeline:
         self._health = health
         self._stages = stages  # by resident and method
         self._obey = obey  # for what `next_message` would return, when it comes during a pause
-        self._turn = threading.Lock()
-        self._turn.acquire()
+        self._lock = threading.Lock()
+        self._lock.acquire()
         self._waiting: deque[_Dispatch | m.ToWorker] = deque()  # in the order received
         self._running: list[_Dispatch] = []
         self._ran: deque[tuple[_Dispatch, _Value]] = deque()  # and not yet finished
@@ -168,19 +168,19 @@ class Pipeline:
 
     def _wait_beside_assistants(self) -> None:
         self._is_main_waiting = True
-        self._turn.release()
+        self._lock.release()
         try:
             self._inbox.wait_or_be_woken()
         finally:
-            self._turn.acquire()
+            self._lock.acquire()
             self._is_main_waiting = False
         self._take_in(self._inbox.receive_now())
 
     def _give_way(self, paused: _Dispatch) -> None:
-        """Lets dispatches of a higher rank run between a split call's runs of the model. It starts without the turn."""
+        """Lets dispatches of a higher rank run between a split call's runs of the model. It is called unlocked."""
         started = time.monotonic()
         until = started + _MOST_PAUSE * (started - (paused.resumed_at or started))
-        with self._turn:
+        with self._lock:
             self._running.remove(paused)
             try:
                 while self._is_outranked(paused) and time.monotonic() < until:
@@ -217,7 +217,7 @@ class Pipeline:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         try:
             while self._alarm.poll():
-                with self._turn:
+                with self._lock:
                     if self._running:
                         self._do_what_waits()
         except BaseException:  # the main thread would wait for ever on what this one had begun
@@ -236,7 +236,7 @@ class Pipeline:
             self._prepare(head)
         self._call_for_help(is_needed_now=False)
 
-    # Whichever thread has the turn
+    # Whichever thread holds the lock
 
     def _take_in(self, messages: list[m.ToWorker]) -> None:
         for message in messages:
@@ -250,7 +250,7 @@ class Pipeline:
                 self._waiting.append(message)
 
     def _in_stages(self, run: m.Run) -> _Dispatch | None:
-        """Takes a dispatch on if its method has stages, and reading its arguments runs no code of the user's."""
+        """Gives None unless the run's method has stages, and reading its arguments runs no code of the user's."""
         target = run.target
         if not run.runs_at_once or target.call_kind is not m.CallKind.STAR:
             return None
@@ -268,7 +268,7 @@ class Pipeline:
         return not running or all(len(running) < each.run.runs_at_once for each in (dispatch, *running))
 
     def _call_for_help(self, is_needed_now: bool) -> None:
-        """Makes sure that some thread sees to what waits, and to what arrives, while this one does not."""
+        """Has another thread handle the waiting dispatches and new messages, as this one is about to be busy."""
         if self._is_main_waiting:
             if self._waiting:
                 self._inbox.wake()
@@ -320,7 +320,7 @@ class Pipeline:
         if health.has_limits:  # counted now, so that a run which overlaps with this one is not one too many
             health.is_spent(run.divisible or dispatch.begun == dispatch.steps)
         if outcome.error is None:
-            outcome = self._run_without_turn(dispatch, outcome.value)
+            outcome = self._run_unlocked(dispatch, outcome.value)
         if outcome.error is not None and broke_device(outcome.error):
             health.give_up_device(dispatch.report, outcome.error)
         if health.has_limits:
@@ -328,14 +328,14 @@ class Pipeline:
         page.defer()
         self._ran.append((dispatch, outcome))
 
-    def _run_without_turn(self, dispatch: _Dispatch, prepared: Any) -> _Value:
+    def _run_unlocked(self, dispatch: _Dispatch, prepared: Any) -> _Value:
         stages = dispatch.stages
         self._running.append(dispatch)
         if self._ran or self._is_main_waiting or stages.last_run_seconds >= _WORTH_ASSISTING:
             self._call_for_help(is_needed_now=bool(self._ran or self._waiting))
         before_run = partial(self._give_way, dispatch) if dispatch.run.gives_way else dispatch.page.restart_clock
         started = time.monotonic()
-        self._turn.release()
+        self._lock.release()
         try:
             return _Value(stages.run(prepared, before_run))
         except BaseException as error:
@@ -343,7 +343,7 @@ class Pipeline:
         finally:
             stages.last_run_seconds = seconds = time.monotonic() - started - dispatch.paused_seconds
             dispatch.report.run_seconds += seconds
-            self._turn.acquire()
+            self._lock.acquire()
             self._running.remove(dispatch)
 
     def _finish(self) -> None:

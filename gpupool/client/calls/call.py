@@ -161,7 +161,7 @@ class Call:
 
 
 def _warn_if_one_of_several(work: Work) -> None:
-    """A method that returns its own object has usually changed it, and the handle might suggest that all have."""
+    """A method that returns its own object has usually changed it, but only in the one worker that ran it."""
     if work.pin is None and (workers := work.connection.pool.processes) > 1:
         work.connection.logs.warn_once(
             f"{work.method or '__call__'}() returned its own object, but ran in only one of {workers} workers. "
@@ -213,7 +213,7 @@ class Stream:
             span.end_elsewhere()
 
     def _close_pin(self) -> Span | None:
-        """Gives the span that is left to end."""
+        """Has the worker close the generator, and gives the stream's span if that has yet to be ended."""
         work, self._work = self._work, None
         if work is None or work.pin is None:
             return None

@@ -33,7 +33,7 @@ class Batcher:
         self.cost = Cost()  # of the batches that this process's maps have made
 
     def key(self, call_kind: CallKind, item: Any, outline: Outline | None) -> BatchKey | None:
-        """Gives None for a call that must run alone. So a malformed one is never merged, and gets its own error."""
+        """Gives a call's batch key, or None if it must run alone, as a malformed call must to get its own error."""
         try:
             if self.forms is None:
                 return self._method_key(call_kind, item)

@@ -92,7 +92,7 @@ class Receiver:
             self._bell.ring()
 
     def expect_waiter(self, is_call: bool) -> None:
-        """Says that the newest of the awaited has a thread that is about to `wait` for it."""
+        """Says that this thread is about to send a call or a question, and will then `wait` for the answer."""
         if sum(map(len, self._awaited)) > 1:
             self.call()
         elif self.relay.is_started:
@@ -102,7 +102,7 @@ class Receiver:
                 self.call()
 
     def wait(self, done: Latch) -> None:
-        """Waits for the one thing that `expect_waiter` was told of, and reads meanwhile if nothing else is awaited."""
+        """Waits for an answer, after `expect_waiter`. If nothing else is awaited, this thread reads it itself."""
         ready: dict[int, int] = {}
         # In a loop the coordinator and the worker poll, and a third process that did so would be in their way.
         should_poll = self.is_pools_only_caller and time.monotonic() > self._last_waited + CALL_WINDOW

@@ -84,7 +84,7 @@ class Method:
         return Call(work).start(args, kwargs).result()
 
     def ready_work(self) -> Work | None:
-        """Gives what `work` would, or None if that may have to wait for a pool, a load or a description."""
+        """Gives the method's `Work`, or None if making it may have to wait for a pool, a load or a description."""
         reference = self._handle.__gpupool__
         work = reference.works.get(self._name)
         if work is None or not work.connection.is_usable() or work.connection.reloads != reference.described_at:

@@ -346,7 +346,7 @@ def identity_of(recipe: Recipe) -> Recipe:
 
 
 def likeness_of(recipe: Recipe) -> Likeness | None:
-    """By what a pool knows the loads that can share one copy, wherever they are made. Only pure sessions can."""
+    """Gives what a pool compares to find loads that can share one copy, or None if this is no pure session."""
     if not _is_session(recipe):
         return None
     model, options, *_ = recipe.args

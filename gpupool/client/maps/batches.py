@@ -146,7 +146,7 @@ class Batches:
         return parcel
 
     def _may_send(self, batch: Parcel) -> bool:
-        """Whether few batches are under way, or the reader waits for this one, while those may be out of credit."""
+        """Whether few batches are under way. The one that the reader waits for always goes: the rest may be paused."""
         flow = self._flow
         return self._batches_sent < _BATCHES_SENT * flow.workers or _first_of(batch) == flow.ready
 

@@ -58,7 +58,7 @@ class Flow:
 
     @property
     def passed(self) -> int:
-        """How many items count against the credit no more."""
+        """How many items no longer count against the credit."""
         return self.taken if self.is_lazy else self.answered
 
     @property
@@ -76,7 +76,7 @@ class Flow:
         return self.freed_bytes + self.spare_bytes
 
     def grant(self) -> float:
-        """Gives the bytes of results that the coordinator may send from now on. It deducts them by itself."""
+        """Gives the bytes of results that the coordinator may send from now on. The coordinator counts them down."""
         self._granted = self.spare_bytes if self.is_lazy else math.inf
         self._granted_after, self._granted_terms = self._result_bytes, self._terms()
         return self._granted
@@ -84,7 +84,8 @@ class Flow:
     def owes_grant(self) -> bool:
         """Whether the coordinator may be running short, and a new grant would tell it something.
 
-        It charges a map for a whole batch that has other callers' calls too, which cannot be reckoned here.
+        The coordinator charges a map for the whole of a batch that it shares with other callers, and the map cannot
+        see that charge. So a batched map always counts as running short.
         """
         may_be_short = self._batch > 1 or self._result_bytes - self._granted_after >= self._granted / 4
         return may_be_short and self._terms() != self._granted_terms

@@ -127,9 +127,9 @@ class Map:
             raise
 
     def drive(self) -> None:
-        """Is one step for the caller of a blocking map, which reads the input and the output.
+        """Takes one step of a blocking map, on its caller's thread, which reads the input and the output.
 
-        It is the owner too, until a chunk would have to wait for an input that may block.
+        That thread is the owner too, until a chunk would have to wait for an input that may block.
         """
         self.connection.raise_if_inherited()
         if self._has_owner_thread:
@@ -191,7 +191,7 @@ class Map:
         return self._readers.wait_for(is_ready, timeout)
 
     def _would_wait_for_itself(self) -> bool:
-        """The feeder may wait for the items that it has read, unless their chunk waits for more."""
+        """Whether the next outcome needs this thread. The feeder is not needed for chunks that it has filled."""
         if _thread.get_ident() != self._feeder or self._input.is_in_memory:
             return self.needs_this_thread()
         self._events.put(_Note.READ)
@@ -209,7 +209,7 @@ class Map:
         self._events.put(_Note.JOINED)
 
     def abandon(self) -> None:
-        """Notes that the reader has gone. If it never read, it wanted the side effects, so the items still run."""
+        """Notes that the reader has gone. A map that was never read still runs, for its side effects."""
         self._events.put(_Note.ABANDONED)
 
     def cancel(self) -> None:
@@ -353,7 +353,7 @@ class Map:
             self.connection.flush()
 
     def _send(self, parcel: Parcel) -> bool:
-        """Returns whether a message may be waiting in the outbox, for others that it can merge with."""
+        """Sends a parcel. Returns whether its message may still be in the outbox, held for others to merge with."""
         call, slots = self.connection.new_id(), list[int]()
         try:
             request = self._cutter.request(parcel, call, slots)

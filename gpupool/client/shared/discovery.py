@@ -82,7 +82,7 @@ class SharedLink(Link):
             self._connection = None
 
     def _name_prefix(self) -> str:
-        """A socket's name ends in a number, which counts the names that other users have taken."""
+        """Gives the start of the pool's socket name. A number follows: the first that no other user has taken."""
         return f"gpupool-{os.geteuid()}-shared-{self.key}-"
 
     @naming_limits()

@@ -23,7 +23,7 @@ _PERIOD, _FEWEST_RELOADS, _LOG_EVERY = 10.0, 4, 600.0
 
 
 class _Reloads(Struct):
-    """Those of one seat's workers, since some time."""
+    """How often and how long one seat's workers have loaded freed sessions again, since some time."""
 
     since: float
     count: int = 0

@@ -57,7 +57,10 @@ class Outages:
         self._outbox += [Send(w.peer, each) for w in workers if w.state in UP for each in news]
 
     def retry_now(self, asker: Asker, key: int | None) -> None:
-        """Answers a reload after one more attempt: with its outcome, or for the whole pool (None) in any case."""
+        """Has a failed resident built once more, and then answers the reload with the outcome.
+
+        With no `key` every failed resident is tried, and the reload succeeds whatever comes of that.
+        """
         for resident in self._residents.failed():
             if key in (None, resident.key):
                 resident.retry_at = AT_ONCE

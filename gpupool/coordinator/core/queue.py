@@ -91,7 +91,7 @@ class Lane(Struct, eq=False):
         return next(iter(line))
 
     def move(self, call: OpenCall, to_back: bool) -> None:
-        """Makes it the last or the first turn of the call's resident, caller and line."""
+        """Moves the call's resident, caller and line to the back of the lane's order, or to its front."""
         turns = self.turns
         for step in (call.resident, call.caller, call.pin or call.map):
             turns.move_to_end(step, last=to_back)
@@ -128,14 +128,14 @@ class Queue:
             self.advance(pin)
 
     def advance(self, pin: Pin) -> None:
-        """Lets a pin's next piece into its lane, now that it has no other there or in a flight."""
+        """Moves a pin's next piece into its lane. The pin must have no other piece in a lane or a flight."""
         pin.current = None
         if pin.waiting:
             pin.current, next_in_line = pin.waiting.popitem(last=False)
             self._admit(pin.current, next_in_line)
 
     def place_pins(self, serving: list[Worker]) -> None:
-        """Gives each new pin to the least loaded of these workers, but for those that have freed its session."""
+        """Gives each new pin to the least loaded of these workers, preferring those that have its session loaded."""
         for pin in self.unplaced:
             if pin.waiting:
                 pin.bind(min([each for each in serving if pin.resident not in each.freed] or serving, key=_load))
@@ -203,7 +203,7 @@ class Queue:
         return any(rank > lane.rank and now < at + _SHORT_AFTER_ANY for rank, at in self.went_at.items())
 
     def give_turn_back(self, piece: Piece) -> None:
-        """Puts first a piece that was taken back. If it lost its turn each time, it might never run."""
+        """Moves a piece that was taken back to the front. At the back, it could be taken back again for ever."""
         if (lane := piece.lane) is not None:
             lane.move(piece.call, to_back=False)
             lane.last_turn = 0

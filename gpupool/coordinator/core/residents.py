@@ -57,7 +57,7 @@ class Resident(Struct, eq=False):
         return key != self.key and any(key in needs for needs in (self.needs, *self.broadcast_needs.values()))
 
     def description(self, generation: int) -> bytes:
-        """Returns what it has said of itself in that generation, or else in the latest."""
+        """Returns the resident's packed description from that generation, or else from the latest."""
         return self.descriptions.get(generation) or self.descriptions[max(self.descriptions)]
 
 
@@ -127,7 +127,10 @@ class Residents:
     def load(
         self, asker: Asker, request: Load | Hold, refusal: Failure | None, is_current: Callable[[str], bool]
     ) -> None:
-        """`refusal` is why no worker could build the resident, if it is not built yet. See `Versions.is_current`."""
+        """Gives the asker a share in a new resident or an equal one. `settle` answers once it is loaded.
+
+        A resident that is not loaded yet fails with `refusal`. `is_current` is `Versions.is_current`.
+        """
         resident = self.find(request.token)
         share = request.resident if isinstance(request, Load) else next(self._keys)
         if isinstance(request, Load):
@@ -153,7 +156,7 @@ class Residents:
             self._outbox.append(asker.answer(failure=UNLOADED))
 
     def unload(self, asker: Asker, share: int) -> bool:
-        """Returns whether a loaded resident is to go now, which it does with its last share."""
+        """Gives up a share. Returns whether it was a loaded resident's last, so that the resident is unloading."""
         if resident := next((each for each in self.all.values() if share in each.shares), None):
             self._let_go(resident, share)
             if resident.is_loaded and not resident.shares:
@@ -231,7 +234,7 @@ class Residents:
         return None
 
     def _must_wait(self, worker: Worker, resident: Resident) -> bool:
-        """Returns whether a first worker is building it. That one goes alone: it may fill a cache, or crash."""
+        """Returns whether the resident's first build is under way. That runs alone: it may fill a cache, or crash."""
         if resident.key == INITIALIZER or worker.generation in resident.descriptions:
             return False
         return any(

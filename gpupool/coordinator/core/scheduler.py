@@ -77,7 +77,7 @@ class Scheduler:
             self._outbox.append(Send(peer, DropMap(caller.peer, key)))
 
     def cancel(self, call: OpenCall, may_refuse: bool = False) -> None:
-        """With `may_refuse`, a call that has begun carries on as if it had not been asked, retries and all."""
+        """Fails the call's items that have not begun. With `may_refuse`, one that has begun keeps its retries."""
         was_cancelled, call.cancelled = call.cancelled, True
         for worker, flight in self._flights_of(call):
             self._take_back(worker, flight)
@@ -193,7 +193,7 @@ class Scheduler:
             self._calls.follow_credit(its_map)
 
     def _land(self, flight: Flight) -> None:
-        """Queues again what is left of a flight that is over, and lets its pins go on."""
+        """Queues the unanswered items of a flight that is over, and lets each of its pins send its next piece."""
         for piece in reversed(flight.pieces):
             if piece.start < piece.stop:
                 self._calls.requeue(piece)
@@ -480,9 +480,9 @@ class Scheduler:
         return now + self._startup_timeout
 
     def _check_timeout(self, worker: Worker, flight: Flight, timeout: float, now: float) -> float:
-        """Returns when to look again. Sets `worker.overdue`, and leaves the worker halted, if it must die.
+        """Sets `worker.overdue` and halts the worker if an item has run too long. Returns when to look again.
 
-        It reads the journal, and so needs no help from a worker that is stuck in C.
+        The check reads the journal, and so needs no help from a worker that is stuck in C.
         """
         position = flight.page.progress()
         if position.phase == Phase.RUNNING:

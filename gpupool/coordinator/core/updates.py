@@ -5,7 +5,8 @@ Updates take turns, and each holds in every worker or in none:
 - A worker that has yet to take an update on serves nothing, so no call gets the old state after another got the new.
 - If a broadcast fails anywhere, the workers in which its method began are replaced.
 - A rebuild goes through the workers one at a time, while the others serve. Each builds a candidate beside the old
-  object, and only when all have one do they switch.
+  object, and only when all have one do they switch. Each then reports its new files, and the rebuild ends with the
+  last report: until then, versions.py would take the workers that have yet to report for outdated.
 - A new worker, and a candidate, repeats the last broadcast of each method before it serves.
 """
 
@@ -143,7 +144,7 @@ class Updates:
         return None
 
     def settle(self, seats: Collection[int], generation: int, refusal: m.Failure | None) -> bool:
-        """Moves the first update on. `refusal` is why no worker could. Returns whether any state changed."""
+        """Advances the current update, or fails it with `refusal`. Returns whether any state changed."""
         for name in [name for name in self._last if name[0] not in self._residents.all]:
             self._forget(self._last.pop(name))
         if (change := self._current) is None:
@@ -157,7 +158,7 @@ class Updates:
         return self._settle_broadcast(change, [(generation, seat) for seat in sorted(seats)])
 
     def _lacking(self, worker: Worker) -> Iterator[m.Apply]:
-        """Yields the earlier broadcasts that the worker has yet to repeat, but for one that is just being replaced."""
+        """Yields the broadcasts that the worker has yet to repeat, except one that the current update replaces."""
         change = self._current
         replaced = (change.resident, change.method) if isinstance(change, _Broadcast) and not change.failure else None
         for name, order in self._last.items():

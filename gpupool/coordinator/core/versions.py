@@ -86,7 +86,7 @@ class Versions:
             self._want(Source(MODULES, path, "file"), Reading(source_version(path, "file"), "module"))
 
     def reloaded(self, workers: Collection[Worker]) -> None:
-        """After a reload, what these workers have all read from the disk is current."""
+        """After a reload, makes current each version that is on disk and that all these workers have read."""
         for source in self._disputed:
             if (held := _versions_in(workers, source)) == {source_version(source.path, source.kind)}:
                 self._current[source] = Reading(held.pop(), self._current[source].use)
@@ -154,7 +154,7 @@ class Versions:
         return not self._is_data(source) and len(self._moves.get(source.path, ())) < MOST_MOVES
 
     def _is_data(self, source: Source) -> bool:
-        """Code and weights that were loaded stay in memory, whatever calls then do with their files."""
+        """Whether a file may change freely. Loaded code and weights may not, whatever calls do with their files."""
         use = self._current[source].use
         is_builds_weights = use == "read" and source.owner != CALLS and is_weights(source.path)
         is_loaded = is_builds_weights or use in ("module", "model", "kept")
