@@ -8,7 +8,9 @@
 
 import ast
 import hashlib
+import mimetypes
 import os
+import re
 import sys
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,6 +32,7 @@ from gpupool.protocol.messages import CALLS, Reading, Source
 _HASHERS = {1: Format1Hasher, 2: Format2Hasher, 3: Format3Hasher}
 _INSTALLED: tuple[str, ...] = ("/etc/", "/usr/lib", "/usr/share/", f"{sys.base_prefix}/lib", f"{sys.prefix}/lib")
 _INSTALLED += (os.path.dirname(digests.__file__) + "/",)
+_WRITTEN = "written"  # in place of a digest, for a file that the job's own code writes, such as a cache
 _HUB = "/snapshots/"  # in the path of each file in the Hub's cache
 
 
@@ -146,6 +149,11 @@ class FilesRead:
         """`items` are those that have run since the last call. A file that is named after one is part of that item."""
         news, names = read - self._seen, None
         self._seen |= news
+        # A pool takes a file off its list once a worker has written to it. A broken one gives no list.
+        for source in dict(self._seen).keys() - dict(read).keys() if read else ():
+            name = (path := os.fsdecode(source.path)).removeprefix(self._here)
+            if source.owner != CALLS and name in self.digests and path not in self._read_by_calls:
+                self.digests[name] = FileDigest(_WRITTEN, False)
         for path in filter(os.path.isfile, self._read_by_calls):
             self._add(path, False)
         for source, (version, use) in news:
@@ -157,7 +165,7 @@ class FilesRead:
                 continue
             if source.owner == CALLS:
                 names = set(_names_in(list(items))) if names is None else names
-                if name in names or (PurePath(name).stem in names and not name.endswith(WEIGHTS_ENDINGS)):
+                if _is_named_after(path, names):
                     continue
                 self._read_by_calls.append(path)
             if _version(path) == version:
@@ -183,24 +191,38 @@ class FilesRead:
         if digest != MISSING and path in map(os.path.abspath, sys.path) and zipfile.is_zipfile(path):
             name, digest = f"{name}/", _digest_of_data_in(path)
         earlier = self.digests.get(name, FileDigest(digest, False))
+        if earlier.digest == _WRITTEN:
+            return
         if earlier.digest != digest:
             raise _files_changed(f"{name} is not what it was")
         self.digests[name] = FileDigest(digest, is_at_load or earlier.is_at_load)
 
 
+def _is_named_after(path: str, names: set[str]) -> bool:
+    """Whether a file has one of these names. A picture, sound or film need only have it as a word, or as its folder."""
+    file = PurePath(path)
+    if (mimetypes.guess_type(path)[0] or "").startswith(("image/", "audio/", "video/")):
+        end = f"{file.parent.name}/{file.name}"
+        words = (re.escape(name) for name in names if name and name in end)
+        return any(re.search(rf"(?<![^\W_])0*{word}(?![^\W_])", end) for word in words)
+    stems = () if path.endswith(WEIGHTS_ENDINGS) else (file.stem, file.stem.lstrip("0") or "0")
+    return not names.isdisjoint([file.name, *stems])
+
+
 def _names_in(value: Any) -> Iterator[str]:
-    """The last part of each text, path or integer in an item."""
+    """The last part of each text, path or integer in an item, and of a whole path without its ending too."""
     if isinstance(value, Mapping | list | tuple):
         for each in value.values() if isinstance(value, Mapping) else value:
             yield from _names_in(each)
     elif isinstance(value, str | PurePath | Integral):
         yield os.path.basename(str(value))
+        yield from [PurePath(str(value)).stem] if os.path.isabs(str(value)) else ()
 
 
 def require_same_files(recorded: dict[str, Any]) -> None:
     """Raises if one of the recorded files is there, and has other contents."""
     for path, (digest, _) in recorded.items():
-        if _version(path) != MISSING and _digest(path) != digest:
+        if digest != _WRITTEN and _version(path) != MISSING and _digest(path) != digest:
             raise _files_changed(f"{path} is not what it was")
 
 
@@ -212,6 +234,9 @@ def record(recorded: dict[str, Any], seen: dict[str, FileDigest]) -> None:
     known, current = {digest for digest, _ in recorded.values()}, {each.digest for each in seen.values()} | {MISSING}
     unread = [path for path, (digest, is_at_load) in recorded.items() if is_at_load and digest not in current]
     for path, each in seen.items():
+        if _WRITTEN in (each.digest, recorded.get(path, each)[0]):
+            recorded[path] = [_WRITTEN, False]
+            continue
         if recorded.get(path, each)[0] != each.digest:
             raise _files_changed(f"{path} is not what it was")
         rivals = [other for other in unread if os.path.splitext(other)[1] == os.path.splitext(path)[1]]

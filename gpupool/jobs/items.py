@@ -69,6 +69,8 @@ class Bundle:
         """The decoded items. An exception stands in for one that cannot be read."""
         if isinstance(self.data, pa.Table):
             return _rows(self.data)
+        if self.fetch and self.names is None:  # rows that were left for a worker, and make no files
+            return self.fetch(self, ExitStack()).values()
         values = self.data if self.decode is None else list(map(self.decode, self.data))
         if self.partition:
             return [value | self.partition if isinstance(value, dict) else value for value in values]

@@ -7,11 +7,15 @@ import textwrap
 import zipfile
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 import gpupool
 from gpupool.digests import Format3Hasher
+from gpupool.jobs.identity import FilesRead
 from gpupool.jobs.parts import Parts
+from gpupool.protocol.files import source_version
+from gpupool.protocol.messages import CALLS, Reading, Source
 from tests.jobs.conftest import DOUBLE, ONE_POOL, SMALL
 from tests.support import models
 from tests.support.manual import output_of
@@ -66,6 +70,26 @@ def test_whatever_the_steps_read_or_import_counts(here, pools):
         os.chown(name, -1, os.stat(name).st_gid)
     assert run().written == 4
     assert gpupool.read_job("out")["y"].to_pylist() == [[2, 2, 2, 2]] * 8
+
+
+def test_files_that_the_steps_write_themselves_do_not_count(here):
+    def run(**options):
+        return gpupool.run_job(DOUBLE, range(9), "out", preprocess="caching:prepare", batch=1, **options, **SMALL)
+
+    source = """
+        import os
+        CACHE, SCALE, IS_NEW = open("cache.txt").read(), open("scale.txt").read(), not os.path.exists("log.csv")
+        def prepare(item):
+            for name in ("cache.txt", "log.csv"):
+                with open(name, "a") as file:
+                    file.write(str(item))
+            return {"x": [item]}
+        """
+    here("caching.py", source), here("cache.txt", "-"), here("scale.txt", "1")
+    assert (run(limit=3).written, run(limit=6).written) == (3, 3)
+    here("scale.txt", "2")
+    with pytest.raises(gpupool.JobError, match=r"scale\.txt is not what it was"):
+        run()
 
 
 def test_a_tokenizers_file_counts_though_native_code_reads_it(here):
@@ -136,6 +160,37 @@ def test_a_file_that_is_named_after_an_item_may_be_mended(here, path):
     here("images/2.txt", "3")
     assert gpupool.run_job(DOUBLE, rows, "out", preprocess="opening:prepare", **ONE_POOL).written == 1
     assert gpupool.read_job("out")["y"].to_pylist() == [[2], [2], [6], [2]]
+
+
+@pytest.mark.parametrize(
+    ("path", "is_named"),
+    [
+        ("a/000017.npy", True),
+        ("a/val2014_0017.jpg", True),
+        ("17/front.png", True),
+        ("labels/cat.txt", True),
+        ("a/117.jpg", False),
+        ("a/vocab_17.json", False),
+        ("a/17.pt", False),
+    ],
+)
+def test_which_files_are_named_after_an_item(here, path, is_named):
+    path, files = here(path, "1"), FilesRead([])
+    reading = Reading(source_version(bytes(path), "file"), "read")
+    files.add({(Source(CALLS, bytes(path), "file"), reading)}, [{"id": 17, "note": ""}, "/photos/cat.jpg"], False)
+    assert bool(files.digests) != is_named
+
+
+def test_a_file_that_is_named_after_a_row_of_an_arrow_stream_may_be_mended(here):
+    table = pa.table({"id": ["a", "b"]})
+    with pa.ipc.new_stream("rows.arrow", table.schema) as writer:
+        writer.write(table)
+    here("opening.py", "def prepare(row): return {'x': [int(open(f'images/{row[\"id\"]}.jpg').read())]}")
+    here("images/a.jpg", "1")
+    for contents in ("corrupt", "3"):
+        here("images/b.jpg", contents)
+        gpupool.run_job(DOUBLE, "rows.arrow", "out", preprocess="opening:prepare", batch=1, **ONE_POOL)
+    assert gpupool.read_job("out")["y"].to_pylist() == [[2], [6]]
 
 
 def test_a_row_runs_again_when_the_file_that_it_names_has_been_edited(here):
