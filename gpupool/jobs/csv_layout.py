@@ -88,8 +88,7 @@ def find_layout(lines: Lines, name: str, separator: str | None, header: int | No
             f"line {line} may be the header, but {doubt}. Use {_option(name, line, table.separator)} if it is, the "
             f"number of another line that is, or {name}:header=none.{as_one_column if table.has_lone_titles else ''}"
         )
-    layout = CsvLayout(table.separator, line)
-    return _with_quoting(lines, layout) if table.separator == "\t" else layout
+    return CsvLayout(table.separator, line)
 
 
 def separator_of_table(lines: Lines) -> str | None:
@@ -168,23 +167,29 @@ def _doubt_about_header(table: _Table, own: str, asks: bool) -> str | None:
     return None
 
 
-def _with_quoting(lines: Lines, layout: CsvLayout) -> CsvLayout:
+def with_quoting(lines: Lines, layout: CsvLayout, asks: bool) -> CsvLayout:
     """Turns quoting off for a TSV file that is valid only without it, as some programs never quote their cells."""
+    is_valid = True
     try:
-        for _ in read_csv_rows(lines, layout):
-            pass
+        # Two stray quotation marks would make one cell of the rows between them.
+        if not sum("\n" in cell and "\t" in cell for _, row in read_csv_rows(lines, layout) for cell in row):
+            return layout
     except csv.Error:
-        plain = replace(layout, is_quoted=False)
-        if len({len(row) for _, row in read_csv_rows(lines, plain) if row}) == 1:
-            return plain
-    return layout
+        is_valid = False
+    plain = replace(layout, is_quoted=False)
+    is_plain = len({len(row) for _, row in read_csv_rows(lines, plain) if row}) == 1
+    if is_valid and (asks or not is_plain):
+        raise ValueError(
+            "a cell has tabs and line breaks, or a stray quotation mark joins several rows. Use --format "
+            "tsv:quoted=yes for the first, as in a file from pandas or Excel, or else tsv:quoted=no"
+        )
+    return plain if is_plain else layout
 
 
 def read_csv_rows(lines: Lines, layout: CsvLayout) -> Iterator[tuple[int, list[str]]]:
     """Each of the table's rows, with the number of its last line. A blank line has no cells."""
     csv.field_size_limit(1 << 30)
-    skipped, is_tsv = layout.start - 1, layout.separator == "\t"
-    line = ""
+    skipped, line = layout.start - 1, ""
     reader = csv.reader(
         ((line := each) for each in islice(lines(), skipped, None)),
         delimiter=layout.separator,
@@ -195,12 +200,11 @@ def read_csv_rows(lines: Lines, layout: CsvLayout) -> Iterator[tuple[int, list[s
     last = 0
     try:
         for row in reader:
-            if is_tsv and reader.line_num > last + 1 and any("\n" in cell and "\t" in cell for cell in row):
-                raise csv.Error("a stray quotation mark joins several rows")
             last = reader.line_num
             yield skipped + last, [] if len(row) == 1 and line.isspace() else row
     except csv.Error as error:
         advice = 'A cell that begins with " must be quoted whole, with each " inside it doubled'
+        advice += ", as Spark does with the option escape='\"'" if '\\"' in line else ""
         raise csv.Error(f"{error}, in the row that begins on line {skipped + last + 1}. {advice}") from None
 
 

@@ -88,6 +88,11 @@ def list_files(names: Sequence[str], out: Location, is_format_1: bool = False) -
 
 def choose_format(listing: Listing) -> Format | None:
     """The format that the files' names give. It is None if they were named one by one, and differ in format."""
+    if any("/_delta_log/" in f"/{file}" for file in listing.files):
+        raise JobError(
+            f"{listing.root} holds a Delta table, whose files may have rows that were deleted or replaced. Save its "
+            "rows as plain Parquet, or read all of the files with --format parquet."
+        )
     formats = {file: format_of(file) for file in _without_descriptions(listing).files}
     # In a folder, an array is more often one item than many.
     data = [file for file, name in formats.items() if name and (file in listing.named or name not in ("npy", "npz"))]

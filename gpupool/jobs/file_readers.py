@@ -27,7 +27,15 @@ import pyarrow.parquet as pq
 from gpupool.digests import stamps_of
 from gpupool.errors import JobError
 from gpupool.jobs.arrow import without_views
-from gpupool.jobs.csv_layout import NO_HEADER, CsvLayout, find_layout, read_csv_rows, separator_of_table, trimmed
+from gpupool.jobs.csv_layout import (
+    NO_HEADER,
+    CsvLayout,
+    find_layout,
+    read_csv_rows,
+    separator_of_table,
+    trimmed,
+    with_quoting,
+)
 from gpupool.jobs.input_files import InputFile, open_unchecked
 from gpupool.jobs.items import BUNDLE_BYTES, Bundle, Indexes
 from gpupool.jobs.names import Format
@@ -145,7 +153,10 @@ class DataFile:
     @cached_property
     def layout(self) -> CsvLayout:
         format = self.format
-        return find_layout(self.lines, format.name, format.separator, format.header, asks=not self.is_format_2)
+        layout = find_layout(self.lines, format.name, format.separator, format.header, asks=not self.is_format_2)
+        if format.quoted or layout.separator != "\t":
+            return replace(layout, is_quoted=format.quoted != "no")
+        return with_quoting(self.lines, layout, asks=not self.is_format_2)
 
     def require_json_lines(self, lines: list[str], is_whole: bool) -> None:
         """Refuses one JSON document, given the first lines that are not blank, and whether there are no more."""

@@ -41,6 +41,7 @@ class Format:
     header: int | None = None  # the line that names the columns, from 1
     separator: str | None = None
     encoding: str | None = None
+    quoted: str | None = None  # "yes" or "no"
 
     @classmethod
     def parse(cls, text: str) -> "Format":
@@ -54,6 +55,8 @@ class Format:
             value = "\t" if value in ("tab", r"\t") else value
             if is_table and option == "sep" and len(value) == 1:
                 parsed = replace(parsed, separator=value)
+            elif is_table and option == "quoted" and value in ("yes", "no"):
+                parsed = replace(parsed, quoted=value)
             elif is_table and option == "header" and (value.lower() == "none" or value.isdecimal()):
                 if value.isdecimal() and not int(value):
                     raise WrongOption("header counts lines from 1. For a file without one, write header=none")
@@ -65,13 +68,13 @@ class Format:
                 except LookupError:
                     raise WrongOption(f"there is no encoding {value!r}. Some are cp1252, utf-16-le and gbk") from None
             else:
-                example = "csv:header=2:sep=;:encoding=cp1252"
+                example = "csv:header=2:sep=;:quoted=no:encoding=cp1252"
                 raise WrongOption(f"csv and tsv have options as in {example}, and other texts the last. Not {text!r}")
         return parsed
 
     def __str__(self) -> str:
         header = "none" if self.header == NO_HEADER else self.header
-        options = {"header": header, "sep": self.separator, "encoding": self.encoding}
+        options = {"header": header, "sep": self.separator, "quoted": self.quoted, "encoding": self.encoding}
         return self.name + "".join(f":{name}={value}" for name, value in options.items() if value)
 
 

@@ -65,12 +65,13 @@ def _members(file: InputFile) -> Iterator[tuple[str, str, Any, int]]:
     mode: Any = "r|" if file.codec else "r:"
     # `ignore_zeros` reads on where several tar files were joined.
     with file.open() as stream, tarfile.open(None, mode, stream, ignore_zeros=True, tarinfo=_Member) as tar:
-        end = 0
+        end, top = 0, None
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]
             path, end = posixpath.normpath(member.name), tar.offset
             folder, name = posixpath.split(path)
-            if member.isdir() or is_litter(name):
+            top = top or f"{path if member.isdir() else folder}/"  # what was packed may itself be in a hidden folder
+            if member.isdir() or is_litter(path.removeprefix(top)):
                 continue
             if not member.isfile() or member.issparse():
                 raise ValueError(f"{path} is a link or is sparse. Pack it with tar --dereference --hard-dereference")

@@ -56,7 +56,6 @@ def test_records_as_people_save_them(name, contents):
         ("a.tsv", "n\tlast, first\na\tb, c", [{"n": "a", "last, first": "b, c"}]),
         ("a.tsv", "text\nhello, big; world", [{"text": "hello, big; world"}]),
         ("a.tsv", 'n\tt\n1\t"Hi" she said\n2\t"b"', [{"n": "1", "t": '"Hi" she said'}, {"n": "2", "t": '"b"'}]),
-        ("a.tsv", 'n\tt\n1\t"open\n2\t5"\n', [{"n": "1", "t": '"open'}, {"n": "2", "t": '5"'}]),
         ("a.tsv", 'n\tt\n1\t"two\n""lines"""\n', [{"n": "1", "t": 'two\n"lines"'}]),
         ("a.csv", 'n;"Name, first, last"\n1;Ann', [{"n": "1", "Name, first, last": "Ann"}]),
         ("a.csv", "a;b\n1,5;2,5\n3,5;4,5\n", [{"a": "1,5", "b": "2,5"}, {"a": "3,5", "b": "4,5"}]),
