@@ -6,11 +6,11 @@ The caller, the coordinator and a worker's own session all pack by these rules. 
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gpupool.protocol.messages import MAX_CHUNK, BatchKey, BatchSize
 
-T = TypeVar("T")
+Batch = TypeVar("Batch", list[Any], range)
 
 _FIRST_BUDGET = 32.0  # cells of padding, until the costs have been measured
 _MEMORY = 0.98  # the share of its weight that a measurement keeps as each later one comes
@@ -166,7 +166,7 @@ def size_of(keys: Sequence[BatchKey]) -> BatchSize:
     return BatchSize(len(keys), rows, cells, cells - sum([key.rows * key.length for key in keys]))
 
 
-def halves(batch: list[T]) -> tuple[list[T], list[T]]:
+def halves(batch: Batch) -> tuple[Batch, Batch]:
     """Halves a batch that failed. Each half is tried, and so on until the bad call fails alone."""
     return batch[: len(batch) // 2], batch[len(batch) // 2 :]
 

@@ -2,7 +2,8 @@
 
 The way of one item, such as a line of a text file:
 
-1. `run.py` checks the options, and `job.py` makes sure that the output folder holds this job or none.
+1. `run.py` checks the options and records them in a *plan* (`plan.py`). `job.py` makes sure that the output folder
+   holds this job or none.
 2. `inputs.py` opens the input. `file_finder.py` finds its files, and `names.py` says what their names mean.
    `file_readers.py` reads them in *bundles* of numbered items (`items.py`), from the bytes that `input_files.py` gives.
 3. `resuming.py` leaves out the items that the folder has already. It knows each by its *stamp*, a digest of its

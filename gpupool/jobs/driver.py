@@ -213,8 +213,7 @@ class Driver:
 
     def _fail(self, failure: Failure) -> None:
         self._first_error = self._first_error or f"{failure.key!r:.80}: {failure.error}"
-        record = {"index": failure.index, "key": failure.key, "error": failure.error}
-        self._errors += json.dumps(record, default=str, skipkeys=True).encode() + b"\n"
+        self._errors += json.dumps(vars(failure), default=str, skipkeys=True).encode() + b"\n"
         self._progress.failed += 1
 
     def _give_up_if_hopeless(self, message: str) -> None:

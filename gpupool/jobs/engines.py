@@ -24,7 +24,8 @@ from gpupool.errors import JobError
 from gpupool.jobs import identity
 from gpupool.jobs.errors import describe, import_extra
 from gpupool.jobs.items import Block
-from gpupool.jobs.steps import BlockResult, Limits, Plan, make_steps
+from gpupool.jobs.plan import Plan
+from gpupool.jobs.steps import BlockResult, Limits, Steps
 from gpupool.protocol.messages import CALLS, MODULES
 
 _FOR_BOTH_POOLS = {"env", "startup_timeout", "max_memory"}  # any other option is for the model's pool alone
@@ -125,7 +126,7 @@ class _LocalEngine:
         self._readers = self._pools if plan.is_factory else [cpus]
         own = () if plan.is_factory else models._files_read()
         self._ignored = {source.path for source in own if source.owner not in (MODULES, CALLS)}
-        self._steps = cpus.load(make_steps, plan, model, self._is_merged)
+        self._steps = cpus.load(Steps, plan, model, self._is_merged)
         self._workers = len(cpus.stats().workers)
 
     def submit(self, block: Block, limits: Limits) -> Future[BlockResult]:

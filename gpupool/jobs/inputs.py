@@ -28,6 +28,7 @@ from gpupool.jobs.input_files import REQUESTS_AT_ONCE, download
 from gpupool.jobs.items import Bundle, Labels, PathLabels, fetched, first_items, in_runs, own_copy, rough_bytes
 from gpupool.jobs.locations import Location
 from gpupool.jobs.names import PATHS, Format, format_of, is_beside_items, is_litter
+from gpupool.jobs.plan import Plan
 
 _SAMPLED_ITEMS = 100  # that are read to find the columns
 _ITEMS_IN_EDITION = 8
@@ -40,39 +41,6 @@ _UNNAMED_INDEX = re.compile(r"|__index_level_\d+__")  # pandas' names for its co
 
 Needs = Callable[[Bundle], bool]  # says, from their indexes and origins, whether some of a bundle's items are needed
 ChooseLabels = Callable[[list[Any], Sequence[str]], Labels]  # from the first items, and the columns of pandas' index
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """The options that say how to read the input."""
-
-    format: Format | None = None
-    key: str | None = None  # the column that names each item
-    keep: tuple[str, ...] = ()  # the columns that are copied to the output
-    columns: tuple[str, ...] = ()  # the only other columns to read, if any are named
-    is_format_2: bool = False  # a folder of that format goes on with the items that its own release found
-
-    @property
-    def named(self) -> tuple[str, ...]:
-        """All the columns that these options name."""
-        return tuple(dict.fromkeys([*self.columns, *([self.key] if self.key else []), *self.keep]))
-
-    def labels(self, sample: list[Any], index: Sequence[str]) -> Labels:
-        """Checks the options against the columns of the first items, and chooses the key and the features."""
-        names = list(dict.fromkeys(name for value in sample if isinstance(value, Mapping) for name in value))
-        if missing := [name for name in self.named if name not in names]:
-            found = f"its columns are {names}" if names else "its items have no columns"
-            raise JobError(f"the input has no column {missing[0]!r}; {found}")
-        unnamed = [] if self.is_format_2 else [name for name in names if _UNNAMED_INDEX.fullmatch(str(name))]
-        keys = [name for name in names if str(name).lower() in ("key", "id") or (name in index and name not in unnamed)]
-        if self.key or self.format == Format("webdataset"):
-            keys = [self.key] if self.key else []
-        if len(keys) > 1:
-            raise JobError(f"which column is the key, {' or '.join(map(repr, keys))}? Name it with --key.")
-        key = keys[0] if keys else None
-        columns = replace(self, key=key).named if self.columns else ()
-        features = self.columns or [name for name in names if name not in (key, *self.keep, *index, *unnamed)]
-        return Labels(key, self.keep, columns, columns or tuple(names), tuple(features))
 
 
 @dataclass
@@ -154,42 +122,60 @@ def as_items(inputs: Any) -> Any:
     return pa.table(inputs) if hasattr(inputs, "columns") else inputs
 
 
-def open_inputs(inputs: Any, out: Location, reading: ReadOptions) -> Source:
+def _choose_labels(plan: Plan, sample: list[Any], index: Sequence[str]) -> Labels:
+    """Checks the options against the columns of the first items, and chooses the key and the features."""
+    names = list(dict.fromkeys(name for value in sample if isinstance(value, Mapping) for name in value))
+    if missing := [name for name in plan.named_columns if name not in names]:
+        found = f"its columns are {names}" if names else "its items have no columns"
+        raise JobError(f"the input has no column {missing[0]!r}; {found}")
+    unnamed = [name for name in names if plan.version > 2 and _UNNAMED_INDEX.fullmatch(str(name))]
+    keys = [name for name in names if str(name).lower() in ("key", "id") or (name in index and name not in unnamed)]
+    if plan.key or plan.format == Format("webdataset"):
+        keys = [plan.key] if plan.key else []
+    if len(keys) > 1:
+        raise JobError(f"which column is the key, {' or '.join(map(repr, keys))}? Name it with --key.")
+    key = keys[0] if keys else None
+    columns = replace(plan, key=key).named_columns if plan.columns else ()
+    features = plan.columns or [name for name in names if name not in (key, *plan.keep, *index, *unnamed)]
+    return Labels(key, plan.keep, columns, columns or tuple(names), tuple(features))
+
+
+def open_inputs(inputs: Any, out: Location, plan: Plan) -> Source:
     """The source for these inputs. The output folder `out` is no part of them, even if it lies inside one."""
     if (names := as_paths(inputs)) is not None:
-        return _open_files(file_finder.list_files(names, out), reading)
-    if reading.format is not None:
+        return _open_files(file_finder.list_files(names, out), plan)
+    if plan.format is not None:
         raise WrongOption("format is for files, and these inputs are Python objects")
     if hasattr(inputs, "itertuples"):
-        return _pandas_frame(inputs, reading)
+        return _pandas_frame(inputs, plan)
     items = as_items(inputs)
-    return _table(items, reading) if isinstance(items, pa.Table) else objects(items, reading.labels)
+    return _table(items, plan) if isinstance(items, pa.Table) else objects(items, partial(_choose_labels, plan))
 
 
 # Files
 
 
-def _open_files(found: Listing, reading: ReadOptions) -> Source:
-    is_new = not reading.is_format_2
+def _open_files(found: Listing, plan: Plan) -> Source:
+    is_new = plan.version > 2
     found = found.without(is_litter) if is_new else found
-    format = reading.format or file_finder.choose_format(found)
+    format = plan.format or file_finder.choose_format(found)
     if format == Format(PATHS):
-        if reading.named:
-            raise JobError(f"the input has no column {reading.named[0]!r}; its items are the paths of files")
+        if plan.named_columns:
+            raise JobError(f"the input has no column {plan.named_columns[0]!r}; its items are the paths of files")
         return files_as_paths(found.without(is_beside_items) if is_new else found, PathLabels())
     found = file_finder.data_files(found, format)
     files: list[DataFile] = []
     partitions = file_finder.partitions(list(found.files), keeps_zeros=is_new)
     for name, partition in zip(found.files, partitions, strict=True):
         own = format or Format(format_of(name) or "")
-        file = DataFile(found.file(name), own, partition, reading.is_format_2, required=reading.named)
-        if is_new and reading.format is None:  # a folder's first file speaks for the others
+        file = DataFile(found.file(name), own, partition, not is_new, required=plan.named_columns)
+        if is_new and plan.format is None:  # a folder's first file speaks for the others
             file.format = files[0].format if files and name not in found.named else file.confirmed_format()
         files.append(file)
     format = files[0].format if all(file.format == files[0].format for file in files) else None
-    source = rows_of_files(files, replace(reading, format=format).labels)
+    source = rows_of_files(files, partial(_choose_labels, replace(plan, format=format)))
     for file in files:  # now that the key is known
-        file.columns, file.required = source.labels.columns, replace(reading, key=source.labels.key).named
+        file.columns, file.required = source.labels.columns, replace(plan, key=source.labels.key).named_columns
     return replace(source, format=format, ignored_files=found.ignored)
 
 
@@ -308,27 +294,27 @@ def objects(
     return Source(read, labels, edition, total, can_repeat=total is not None)
 
 
-def _pandas_frame(frame: Any, reading: ReadOptions) -> Source:
+def _pandas_frame(frame: Any, plan: Plan) -> Source:
     """The rows of a data frame. Its cells may be any objects, so only kept columns become Arrow's."""
-    levels = () if reading.is_format_2 else frame.index.names
+    levels = frame.index.names if plan.version > 2 else ()
     index = [name for name in levels if name is not None and name not in frame.columns]
     frame = frame.reset_index(index) if index else frame
-    source = objects(as_items(frame), reading.labels, index=index)
-    if not reading.keep:
+    source = objects(as_items(frame), partial(_choose_labels, plan), index=index)
+    if not plan.keep:
         return source
     try:
-        kept = without_views(pa.table({name: pa.array(frame[name]) for name in reading.keep}))
+        kept = without_views(pa.table({name: pa.array(frame[name]) for name in plan.keep}))
     except CONVERSION_ERRORS as error:
-        raise JobError(f"one of the columns {list(reading.keep)} cannot be stored: {error}") from None
+        raise JobError(f"one of the columns {list(plan.keep)} cannot be stored: {error}") from None
     return replace(source, read=lambda *_: (replace(each, typed=kept.take(each.indexes)) for each in source.bundles()))
 
 
-def _table(table: pa.Table, reading: ReadOptions) -> Source:
+def _table(table: pa.Table, plan: Plan) -> Source:
     """An Arrow table, whose columns keep their types."""
-    index = {} if reading.is_format_2 else pandas_index(table.schema, table.__len__)
+    index = pandas_index(table.schema, table.__len__) if plan.version > 2 else {}
     for name, values in index.items():
         table = table if values is None else table.append_column(name, pa.array(values, pa.int64()))
-    labels = reading.labels([dict.fromkeys(table.column_names)], list(index))
+    labels = _choose_labels(plan, [dict.fromkeys(table.column_names)], list(index))
     table = without_views(table.replace_schema_metadata().select(labels.names))
 
     def read(*_: object) -> Iterator[Bundle]:

@@ -29,14 +29,14 @@ from gpupool.jobs.driver import Driver
 from gpupool.jobs.engines import Inspection, local_engine, ray_engine
 from gpupool.jobs.file_readers import Outline
 from gpupool.jobs.folder import FORMAT_VERSION, Folder, Manifest
-from gpupool.jobs.inputs import ReadOptions, Source, as_paths, open_inputs
+from gpupool.jobs.inputs import Source, as_paths, open_inputs
 from gpupool.jobs.items import Bundle
 from gpupool.jobs.locations import Location
 from gpupool.jobs.names import PATHS, Format
 from gpupool.jobs.parts import INDEX, MergedRowsAreWrong, Parts, without_doubles
+from gpupool.jobs.plan import Plan
 from gpupool.jobs.progress import JobSummary, Progress
 from gpupool.jobs.resuming import Resumption
-from gpupool.jobs.steps import Plan
 
 _logger = logging.getLogger("gpupool")
 _OUTLINES = msgspec.msgpack.Decoder(dict[int, Outline])
@@ -47,7 +47,7 @@ class Job:
     """A job in its folder. The constructor opens the input, and refuses a folder that holds another job's results."""
 
     def __init__(self, plan: Plan, inputs: Any, out: Location) -> None:
-        self._plan, self._out = plan, out
+        self._out = out
         self._started = time.monotonic()
         self._remade = 0  # items whose rows were removed because a check of batching failed
         self._outlines_saved = 0
@@ -58,8 +58,9 @@ class Job:
         fingerprint = partial(identity.function_fingerprint, version=version)
         fingerprints = {"model": fingerprint(plan.model) if plan.is_factory else identity.model_fingerprint(plan.model)}
         fingerprints |= {role: fingerprint(getattr(plan, role)) for role in ("preprocess", "collate", "postprocess")}
-        self._source, of_inputs = self._open(inputs, stored)
-        self._plan = replace(plan, version=version, fingerprints=fingerprints, labels=self._source.labels)
+        plan = replace(plan, version=version, fingerprints=fingerprints)
+        self._source, of_inputs = _open(plan, inputs, out, stored)
+        self._plan = replace(plan, labels=self._source.labels)
         self._manifest = self._new_manifest(inputs, of_inputs)
         if stored:
             self._require_same_job(stored)
@@ -91,22 +92,6 @@ class Job:
         features = list(map(str, plan.labels.features))
         manifest = {"gpupool_format": plan.version, "job": job, "features": features, "given": given}
         return dict(json.loads(json.dumps(manifest)))  # as it would be read back
-
-    def _open(self, inputs: Any, stored: Manifest | None) -> tuple[Source, dict[str, Any]]:
-        """The source, and the manifest's fields for it. A stored job's format and key need not be given again."""
-        plan, out = self._plan, self._out
-        format, key = plan.format, plan.key
-        if stored and stored["gpupool_format"] == 1:
-            source, fingerprint = format_1.open_inputs(inputs, out, plan.shards > 1)
-            format = None if format == source.format else format
-            return source, {"inputs": fingerprint, "format": format and str(format), "key": key}
-        if stored and as_paths(inputs) and stored["job"]["format"]:
-            format = format or Format.parse(stored["job"]["format"])
-        if stored and format != Format(PATHS):
-            key = key or stored["job"]["key"]
-        is_format_2 = stored is not None and stored["gpupool_format"] == 2
-        source = open_inputs(inputs, out, ReadOptions(format, key, plan.keep, plan.columns, is_format_2))
-        return source, {"format": source.format and str(source.format), "key": source.labels.key}
 
     def _require_same_job(self, recorded: Manifest) -> None:
         job = self._manifest["job"]
@@ -258,6 +243,20 @@ class Job:
             progress.start(plan.progress, engine.workers())
             with closing(progress), self._source.helped_by(engine.call, engine.workers()):
                 Driver(engine, folder, parts, plan.labels, progress, has_results, verify).run(items)
+
+
+def _open(plan: Plan, inputs: Any, out: Location, stored: Manifest | None) -> tuple[Source, dict[str, Any]]:
+    """The source, and the manifest's fields for it. A stored job's format and key need not be given again."""
+    if plan.version == 1:
+        source, fingerprint = format_1.open_inputs(inputs, out, plan.shards > 1)
+        format = None if plan.format == source.format else plan.format
+        return source, {"inputs": fingerprint, "format": format and str(format), "key": plan.key}
+    if stored and as_paths(inputs) and stored["job"]["format"]:
+        plan = replace(plan, format=plan.format or Format.parse(stored["job"]["format"]))
+    if stored and plan.format != Format(PATHS):
+        plan = replace(plan, key=plan.key or stored["job"]["key"])
+    source = open_inputs(inputs, out, plan)
+    return source, {"format": source.format and str(source.format), "key": source.labels.key}
 
 
 def _has_results(folder: Folder, manifest: Manifest) -> bool:

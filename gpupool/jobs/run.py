@@ -81,7 +81,7 @@ def run_job(
     from gpupool.jobs.job import Job
     from gpupool.jobs.locations import locate
     from gpupool.jobs.names import Format
-    from gpupool.jobs.steps import Plan
+    from gpupool.jobs.plan import Plan
 
     index, shards = _parse_shard(shard)
     is_factory = callable(model) or (

@@ -1,7 +1,7 @@
 """What a CPU worker does with a block of items: the three steps of a job, and then row sets of what they gave.
 
-`Plan` says what the steps are. `Steps` runs them, and `CollatingSteps` does so where a `collate` function makes the
-batches.
+Items are prepared in *groups*, each of which becomes one argument for the model. `collate` makes a feed of up to a
+whole batch of items, and `preprocess` is `collate` for a group of one.
 """
 
 import faulthandler
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, takewhile
+from operator import itemgetter
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -25,55 +26,17 @@ from gpupool.jobs import arrow, named_files
 from gpupool.jobs.arrow import Row, Shape
 from gpupool.jobs.errors import describe
 from gpupool.jobs.feeds import Feeder
-from gpupool.jobs.folder import FORMAT_VERSION
 from gpupool.jobs.input_files import changed_in_mid_run
-from gpupool.jobs.items import Block, Bundle, Labels, PathLabels, count_items, fetched, own_copy, rough_bytes
-from gpupool.jobs.names import Format
+from gpupool.jobs.items import Block, Bundle, PathLabels, count_items, fetched, own_copy, rough_bytes
 from gpupool.jobs.parts import STAMP, Ledger, RowSet, joined, those_that_fit
+from gpupool.jobs.plan import Plan
 from gpupool.model.interface import NodeArg
 
 PREPROCESSING, MODEL, POSTPROCESSING = STEPS = "pre-processing", "the model", "post-processing"
 FATAL = (gpupool.StartupError, gpupool.PoolBroken, JobError)  # errors that stop the job, as no item is to blame
 
-Function = Callable[..., Any] | str | None  # a string is "module:name"
 Outcome = list[Row] | str  # an item's rows, or what went wrong. It is "" while the item waits for the model.
-Prepared = dict[Any, Any]  # the model's arguments, by their item's position, or with `collate` by a tuple of those
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A job, apart from its input and its folder. The first fields are the options of `run_job`."""
-
-    model: Any
-    is_factory: bool  # whether `model` builds a Python object, and is no ONNX model
-    preprocess: Function
-    collate: Function
-    postprocess: Function
-    outputs: list[str] | None
-    batch: int | None
-    pad: dict[str, Any] | None
-    providers: list[Any] | None
-    sess_options: gpupool.SessionOptions | None
-    shapes: dict[str, Shape]
-    format: Format | None
-    key: str | None
-    keep: tuple[str, ...]
-    columns: tuple[str, ...]
-    limit: int | None
-    shard: int
-    shards: int
-    ray: str | None
-    cpu_processes: int | None
-    progress: bool
-    pool_options: dict[str, Any]
-    # From the folder and the input:
-    version: int = FORMAT_VERSION  # the folder's format
-    fingerprints: dict[str, Any] = field(default_factory=dict)  # for the model and each function
-    labels: Labels = field(default_factory=Labels)
-
-    @property
-    def max_batch(self) -> int:
-        return self.batch or 32
+Prepared = dict[range, Any]  # the model's arguments, by the positions of each one's group of items
 
 
 class Limits(NamedTuple):
@@ -137,16 +100,17 @@ class Steps:
         self._plan = plan
         self._model = model
         self._is_merged = is_merged
-        self._preprocess = _function(plan, "preprocess")
+        self._prepare_group = _function(plan, "collate") or _for_one(_function(plan, "preprocess"))
         self._postprocess = _function(plan, "postprocess")
         self._own_columns = {"index", "key", *plan.labels.keep}
         # It turns what was prepared into the model's argument, with a copy of whatever a function made.
-        self._as_argument: Callable[[Any], Any] = _itself if self._preprocess is None else own_copy
+        self._as_argument: Callable[[Any], Any] = own_copy if plan.preprocess else lambda item: item
         self._shapes = arrow.Shapes(plan.shapes)
         if not plan.is_factory:
             features = () if plan.preprocess or plan.collate else plan.labels.features
             self._as_argument = Feeder(model.get_inputs(), features).feed
             self._plan_outputs(model.get_inputs(), {each.name: each for each in model.get_outputs()})
+        gc.freeze()  # a block's many small objects set off collections, which need not visit the libraries each time
 
     def _plan_outputs(self, inputs: list[NodeArg], outputs: dict[str, NodeArg]) -> None:
         """Finds the column for each of an ONNX model's outputs, and the axes that the model fixes."""
@@ -211,25 +175,34 @@ class Steps:
     def _prepare(self, work: _Work) -> Prepared:
         """Pre-processes the next items, until enough bytes or time have gone into them."""
         values, outcomes, size = work.values, work.outcomes, 0
-        preprocess, as_argument, batch = self._preprocess, self._as_argument, self._plan.max_batch
-        prepare_until, most_bytes = work.prepare_until, work.limits.size
+        batch, prepare_until, most_bytes = self._plan.max_batch, work.prepare_until, work.limits.size
+        step = batch if self._plan.collate else 1
         prepared: Prepared = {}
-        for position in range(len(outcomes), len(values)):
-            try:
-                if isinstance(value := values[position], Exception):
-                    raise value
-                prepared[position] = value = as_argument(value if preprocess is None else preprocess(value))
-                size += rough_bytes(value)
-                outcomes.append("")
-            except (Exception, SystemExit) as error:
-                outcomes.append(describe(error))
+        starts = range(len(outcomes), len(values), step)
+        outcomes += [""] * (len(values) - len(outcomes))
+        for group in map(range, starts, [*starts[1:], len(values)]):
+            size += self._add_group(work, group, prepared)
             # A lot may be larger than the limit to fill its last batch, and smaller if that is full.
-            if (
-                size >= (2 * most_bytes if len(prepared) % batch else most_bytes // 2)
-                or time.monotonic() > prepare_until
-            ):
+            is_full = size >= most_bytes // 2 and (len(prepared) * step % batch == 0 or size >= 2 * most_bytes)
+            if is_full or time.monotonic() > prepare_until:
+                del outcomes[group.stop :]
                 break
         return prepared
+
+    def _add_group(self, work: _Work, group: range, prepared: Prepared) -> int:
+        """Adds the model's argument for a group of items, and returns its bytes. A group that fails is halved."""
+        items = work.values[group.start : group.stop]
+        try:
+            for item in items:
+                if isinstance(item, Exception):  # it could not be read
+                    raise item
+            prepared[group] = argument = self._as_argument(self._prepare_group(items))
+        except (Exception, SystemExit) as error:
+            if len(group) > 1:
+                return sum(self._add_group(work, half, prepared) for half in halves(group))
+            work.outcomes[group.start] = describe(error)
+            return 0
+        return rough_bytes(argument)
 
     def _run_prepared(self, work: _Work, prepared: Prepared) -> None:
         """Has the model run the prepared items, and post-processes each until time or room runs out."""
@@ -256,7 +229,26 @@ class Steps:
             answers = gpupool.imap(self._model, list(prepared.values()), return_exceptions=True)
         else:
             answers = self._model.map(list(prepared.values()), self._outputs, return_exceptions=True)
-        return zip(prepared, answers, strict=True)
+        for group, answer in zip(prepared, answers, strict=True):
+            if self._plan.collate and not isinstance(answer, Exception):
+                yield from zip(group, self._by_item(answer, len(group)), strict=True)
+            elif len(group) == 1 or isinstance(answer, FATAL):
+                yield group.start, answer
+            else:  # the model has refused one of the group's items
+                again: Prepared = {}
+                for half in halves(group):
+                    self._add_group(work, half, again)
+                yield from self._answers(work, again)
+
+    def _by_item(self, outputs: list[Any], items: int) -> list[list[Any]]:
+        """Cuts the outputs for a feed from `collate` into each item's row."""
+        for name, output in zip(self._outputs, outputs, strict=True):
+            if (found := len(output) if getattr(output, "ndim", 1) else 0) != items:
+                raise JobError(
+                    f"with collate, each output needs a row for each item, but {name!r} has {found} for "
+                    f"{items}. Return one row for each item, or leave that output out with --outputs."
+                )
+        return [[output[row : row + 1] for output in outputs] for row in range(items)]
 
     def _finish(self, value: Any, answer: Any) -> Outcome:
         """Post-processes one item, given what the model gave for it."""
@@ -344,64 +336,6 @@ class Steps:
         return {"key": keys} | arrow.to_columns(kept, arrow.Shapes())
 
 
-class CollatingSteps(Steps):
-    """The steps of a job whose `collate` function makes each batch's feed, which saves work for each item."""
-
-    def __init__(self, plan: Plan, model: Any, is_merged: bool) -> None:
-        super().__init__(plan, model, is_merged)
-        self._collate: Any = _function(plan, "collate")
-
-    def _prepare(self, work: _Work) -> Prepared:
-        values, outcomes, size = work.values, work.outcomes, 0
-        prepared: Prepared = {}
-        while len(outcomes) < len(values) and size < work.limits.size // 2:
-            batch = range(len(outcomes), min(len(outcomes) + self._plan.max_batch, len(values)))
-            outcomes += [describe(values[n]) if isinstance(values[n], Exception) else "" for n in batch]
-            feeds = self._feeds(work, [position for position in batch if not outcomes[position]])
-            prepared |= feeds
-            size += rough_bytes(feeds)
-            if prepared and time.monotonic() > work.prepare_until:
-                break
-        return prepared
-
-    def _feeds(self, work: _Work, batch: list[int]) -> Prepared:
-        """One feed for the items at these positions. If `collate` raises, each half of them is tried apart."""
-        try:
-            return {tuple(batch): self._as_argument(self._collate([work.values[n] for n in batch]))} if batch else {}
-        except (Exception, SystemExit) as error:
-            if len(batch) > 1:
-                return self._halved(work, batch)
-            work.outcomes[batch[0]] = describe(error)
-            return {}
-
-    def _halved(self, work: _Work, batch: list[int]) -> Prepared:
-        first, second = halves(batch)
-        return self._feeds(work, first) | self._feeds(work, second)
-
-    def _answers(self, work: _Work, prepared: Prepared) -> Iterator[tuple[int, Any]]:
-        """Cuts each batch's outputs into its items' rows. A batch that the model refuses is halved."""
-        batch: Any
-        for batch, outputs in super()._answers(work, prepared):
-            if not isinstance(outputs, Exception):
-                for name, output in zip(self._outputs, outputs, strict=True):
-                    if (found := len(output) if getattr(output, "ndim", 1) else 0) != len(batch):
-                        raise JobError(
-                            f"with collate, each output needs a row for each item, but {name!r} has {found} for "
-                            f"{len(batch)}. Return one row for each item, or leave that output out with --outputs."
-                        )
-                yield from [(n, [output[row : row + 1] for output in outputs]) for row, n in enumerate(batch)]
-            elif len(batch) == 1 or isinstance(outputs, FATAL):
-                yield batch[0], outputs
-            else:
-                yield from self._answers(work, self._halved(work, list(batch)))
-
-
-def make_steps(plan: Plan, model: Any, is_merged: bool) -> Steps:
-    steps = (Steps if plan.collate is None else CollatingSteps)(plan, model, is_merged)
-    gc.freeze()  # a block's many small objects set off collections, which need not visit the libraries each time
-    return steps
-
-
 def explain_loss(error: BaseException) -> str:
     """Describes the error that cost a block. A worker that `_call_within` ended counts as a timeout."""
     if isinstance(error, gpupool.WorkerLost) and (found := re.search(r"^Timeout \((.+)\)!$", str(error), re.MULTILINE)):
@@ -431,5 +365,6 @@ def _call_within(timeout: float, function: Callable[..., Any], *args: Any) -> An
         faulthandler.cancel_dump_traceback_later()
 
 
-def _itself(value: Any) -> Any:
-    return value
+def _for_one(preprocess: Callable[[Any], Any] | None) -> Callable[[list[Any]], Any]:
+    """`preprocess` as a function of a group that has one item."""
+    return itemgetter(0) if preprocess is None else lambda items: preprocess(items[0])

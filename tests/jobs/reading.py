@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from gpupool.jobs.inputs import ReadOptions, open_inputs
+from gpupool.jobs.inputs import open_inputs
 from gpupool.jobs.items import fetched
 from gpupool.jobs.locations import locate
 from gpupool.jobs.names import Format
+from gpupool.jobs.plan import Plan
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +35,7 @@ def tar_of(contents_by_name, format=tarfile.PAX_FORMAT):
 
 
 def source_of(inputs, format=None, out="out", **reading):
-    source = open_inputs(inputs, locate(out), ReadOptions(format and Format.parse(format), **reading))
+    source = open_inputs(inputs, locate(out), Plan(format=format and Format.parse(format), **reading))
     assert source.count(0, 1, None) in (None, sum(map(len, source.bundles())))
     return source
 

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 
 import gpupool
 from gpupool.jobs.folder import Folder
-from gpupool.jobs.inputs import ReadOptions, open_inputs
+from gpupool.jobs.inputs import open_inputs
 from gpupool.jobs.locations import locate
 from gpupool.jobs.parts import Parts, RowSet
+from gpupool.jobs.plan import Plan
 from gpupool.jobs.resuming import Resumption
 from tests.support.properties import examples
 
@@ -24,7 +25,7 @@ def run(home, lines, limit=None):
     """Returns the lines that ran. Each gives a row for each of its letters, and each part has three items."""
     (home / "a.txt").write_text("\n".join(lines))
     folder, ran = Folder(locate(home / "out")), []
-    source = open_inputs(home / "a.txt", folder.location, ReadOptions())
+    source = open_inputs(home / "a.txt", folder.location, Plan())
     resumption = Resumption(source, Parts(folder, 3), 0, 1)
     with folder.claim.held("any"):
         folder.update(lambda manifest: manifest.update(gpupool_format=3, job={}))

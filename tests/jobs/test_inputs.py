@@ -236,15 +236,15 @@ def test_a_file_whose_name_is_not_utf_8_or_has_brackets_is_read():
 
 def test_a_folder_of_format_2_goes_on_with_the_items_that_it_began_with():
     def old(inputs):
-        return values(inputs, is_format_2=True)
+        return values(inputs, version=2)
 
     assert old(save("a.csv", "Export, of May;\nby me;\n;\nid;text\n1;a, b\n2;c"))[-1] == {"id": "2", "text": "c"}
     assert old(save("b.csv", "1,good\n2,bad")) == [{"1": "2", "good": "bad"}]
     assert old(save("set/month=01/a.csv", "a\nb") and "set") == [{"a": "b", "month": 1}]
     pd.DataFrame({"a": [1]}, index=pd.RangeIndex(5, 6, name="id")).to_parquet("a.parquet")
-    assert items("a.parquet", is_format_2=True) == [(0, 0, {"a": 1})]
+    assert items("a.parquet", version=2) == [(0, 0, {"a": 1})]
     save("photos/README.md", "x"), save("photos/a.jpg", b"\0")
-    assert keys("photos", is_format_2=True) == ["README.md", "a.jpg"]
+    assert keys("photos", version=2) == ["README.md", "a.jpg"]
 
 
 def test_json_files_that_are_named_one_by_one_may_be_arrays_or_lines():

@@ -12,9 +12,10 @@ import pyarrow as pa
 import pytest
 
 import gpupool
-from gpupool.jobs.inputs import ReadOptions, open_inputs
+from gpupool.jobs.inputs import open_inputs
 from gpupool.jobs.items import fetched
 from gpupool.jobs.locations import locate
+from gpupool.jobs.plan import Plan
 from tests.jobs.reading import in_a_folder_of_its_own, items, keys, save, source_of, tar_of, values  # noqa: F401
 
 LONG = "é" * 90
@@ -121,7 +122,7 @@ def test_a_bundle_travels_without_its_bytes_and_any_part_of_it_can_be_fetched(fo
 def test_a_worker_that_looks_through_a_shard_never_returns_its_rows():
     for name, writer in {"a": pa.ipc.new_stream, "b": pa.ipc.new_file, "c": pa.ipc.new_stream}.items():
         save_arrow(f"set/{name}.arrow", TABLE, writer)
-    source, surveys = open_inputs("set", locate("out"), ReadOptions()), []
+    source, surveys = open_inputs("set", locate("out"), Plan()), []
     with ThreadPoolExecutor(1) as worker:
 
         def call(*args):
