@@ -8,33 +8,43 @@ import gc
 import inspect
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterable
-from types import AsyncGeneratorType, BuiltinMethodType, CodeType, FrameType, GeneratorType, MethodType
+from types import AsyncGeneratorType, BuiltinMethodType, CellType, CodeType, FrameType, GeneratorType, MethodType
 from typing import Any
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore)
 _TAKING = ("acquire", "__enter__")
+_PARTS_OF_A_CALL = ("CALL", "LOAD_CONST", "KW_NAMES")  # instructions that follow the name in `acquire(blocking=True)`
 _MOST_DOTS = 3  # in the name of a lock, such as `self.predictor.lock`
 
 
 def held_by(generator: Any) -> set[Any]:
-    """The locks that a paused generator holds, or any generator that it is reading."""
-    locks, seen, unseen = set(), set(), [generator]
+    """The locks that a paused generator holds, or any generator that it is reading, as through `enumerate`."""
+    locks, unseen = set(), [generator]
+    seen: dict[int, object] = {}
     while unseen:
         value = unseen.pop()
+        is_entered = False
         if type(value) in (MethodType, BuiltinMethodType):  # a `with` block keeps its object's `__exit__`
-            value = value.__self__
+            is_entered, value = getattr(value, "__name__", "") in ("__exit__", "__aexit__"), value.__self__
         if _is_lock(value):
             locks.add(value)
-            continue
-        value = inspect.getattr_static(value, "gen", value)  # that of a `contextmanager`
-        if type(value) in (GeneratorType, AsyncGeneratorType) and value not in seen:
-            seen.add(value)
-            unseen += gc.get_referents(value)  # its variables and its stack
-            frame = value.gi_frame if type(value) is GeneratorType else value.ag_frame
-            if frame is not None and "release" in frame.f_code.co_names:
-                locks |= _named_in(frame)
+        elif (is_entered or _may_lead_to_generator(type(value))) and id(value) not in seen:
+            seen[id(value)] = value
+            parts = gc.get_referents(value)  # of a generator, its variables and its stack
+            if type(value) in (GeneratorType, AsyncGeneratorType):
+                frame = value.gi_frame if type(value) is GeneratorType else value.ag_frame
+                if frame is not None and "release" in frame.f_code.co_names:
+                    locks |= _named_in(frame)
+            else:  # an object may keep its attributes in a dict
+                parts += gc.get_referents(*[each for each in parts if type(each) is dict])
+            unseen += parts
     return locks
+
+
+def _may_lead_to_generator(kind: type) -> bool:
+    return kind in (tuple, deque, CellType) or hasattr(kind, "__next__") or hasattr(kind, "__anext__")
 
 
 def awaited_by(threads: Iterable[int | None]) -> set[tuple[object, Any]]:
@@ -56,7 +66,8 @@ def is_awaited_by_task(lock: object) -> bool:
 
 def _takes_lock(code: CodeType, offset: int) -> bool:
     """Whether the instruction at `offset` enters a `with` block, or calls `acquire()`."""
-    steps = [each for each in dis.get_instructions(code) if each.offset <= offset and "CALL" not in each.opname]
+    steps = [each for each in dis.get_instructions(code) if each.offset <= offset]
+    steps = [each for each in steps if not any(word in each.opname for word in _PARTS_OF_A_CALL)]
     return bool(steps) and (steps[-1].opname == "BEFORE_WITH" or steps[-1].argrepr.split(" ")[0] in _TAKING)
 
 
