@@ -317,6 +317,18 @@ def flood(world):
         world.step()
 
 
+def test_a_closed_pool_does_not_wait_for_the_reader_of_another_callers_map():
+    with closing(World(1)) as world:
+        other = world.join()
+        for _ in range(3):
+            world.submit(other, size=3, map_id=1)
+        flood(world)
+        assert world.core.calls.paused
+        world.tell(world.core.owner, m.Close())
+        flood(world)
+        assert world.core.is_ending
+
+
 def test_a_map_that_is_out_of_credit_runs_only_what_its_reader_waits_for():
     with closing(World(1)) as world:
         caller = world.join()

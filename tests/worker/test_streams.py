@@ -191,6 +191,19 @@ class Detector:
         for frame in inner():  # noqa: UP028 (as a decorator would)
             yield frame
 
+    def video_by_iterators(self):
+        for _, (frame, _) in enumerate(zip(self.video(), "abc", strict=True)):
+            yield frame
+
+    def video_by_closure(self):
+        frames = self.video()
+        return (next(frames) for _ in range(3))
+
+    def video_by_exit_stack(self):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.lock)
+            yield from range(3)
+
     def video_by_semaphore(self):
         with self.slots:
             yield from range(3)
@@ -202,7 +215,7 @@ class Detector:
 
     async def image(self):
         with self.lock:
-            self.slots.acquire()
+            self.slots.acquire(blocking=True)
             self.slots.release()
         async with self.async_lock:
             return "boxes"
@@ -215,11 +228,11 @@ class Detector:
             return "waited"
 
 
-@pytest.mark.parametrize("way", ["", "_by_acquire", "_by_wrapper", "_by_semaphore", "_by_asyncio"])
+@pytest.mark.parametrize("way", [name for name in vars(Detector) if name.startswith("video")])
 def test_a_stream_whose_lock_another_call_needs_is_closed_and_says_why(way):
     with gpupool.Pool(1, devices="cpu") as pool:
         detector = pool.load(Detector)
-        stream, innocent = getattr(detector, f"video{way}")(), pool.load(Detector).video()
+        stream, innocent = getattr(detector, way)(), pool.load(Detector).video()
         assert (next(stream), next(innocent), detector.image()) == (0, 0, "boxes")
         with pytest.raises(gpupool.GpuPoolError, match=r"deadlock: .* Yield outside the lock"):
             next(stream)
@@ -239,3 +252,13 @@ def test_a_stream_on_its_own_thread_gets_the_lock_that_a_paused_one_holds():
         assert (next(first), list(detector.video())) == (0, [0, 1, 2])
         with pytest.raises(gpupool.GpuPoolError, match="deadlock"):
             next(first)
+
+
+def test_streams_that_wait_to_be_closed_do_not_count_against_max_pending():
+    with gpupool.Pool(1, devices="cpu", max_pending=1) as pool:
+        call = pool.load(lambda: lambda function, *args: function(*args))
+        streams = [call(lambda: (n for n in range(3))) for _ in range(5)]
+        running = gpupool.submit(call, time.sleep, 0.3)
+        wait_until(lambda: running.running() or running.done())
+        streams.clear()
+        assert call(abs, -1) == 1

@@ -101,7 +101,7 @@ class Calls:
         self._pool = pool
         self._outbox = pool.outbox
         self._most_single_calls = pool.limits.max_pending + seats
-        self._single_calls = 0  # that are open
+        self._single_calls = 0  # that are open, and that callers have made
         self._last_caller = 0
         self._lone_calls = 0
         # Only then is polling worthwhile. With more calls, it would take time from the work on them.
@@ -123,16 +123,17 @@ class Calls:
         self._last_caller, self.has_lone_caller = caller.peer, self._lone_calls >= _LONE_AFTER
         resident, size, key = request.target.resident, len(request.items), request.key
 
+        is_close = request.target.call_kind is m.CallKind.CLOSE
         if request.map_id is None:
             its_map = None
             if self._single_calls >= self._most_single_calls and request.target.call_kind not in _STEPS:
                 refusal = refusal or m.overloaded(self._pool.limits.max_pending)
-            self._single_calls += 1
+            self._single_calls += not is_close
         else:
             its_map = caller.maps[request.map_id]
             its_map.preludes += request.preludes
 
-        pin, is_close = None, request.target.call_kind is m.CallKind.CLOSE
+        pin = None
         if request.pin is not None:
             pin = caller.pins.get(request.pin)
             if pin is not None and (is_close or not pin.is_closed):
@@ -289,7 +290,7 @@ class Calls:
         if others := self.in_use.pop(call.resident) - 1:
             self.in_use[call.resident] = others
         if call.map is None:
-            self._single_calls -= 1
+            self._single_calls -= not call.is_close
         else:
             del call.map.calls[call]
         if call.request.queue_timeout is not None:

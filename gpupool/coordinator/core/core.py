@@ -357,6 +357,10 @@ class Core:
 
     def _watch_callers(self, now: float) -> float:
         """Sees off callers that have closed, and lets go of what nobody holds. Returns when to look again."""
+        if self.owner in self._closing:  # its `join` must not wait for the reader of another process's map
+            for call in [call for its_map in self.calls.paused for call in its_map.calls if call.aside]:
+                if call.caller is not self.owner:
+                    self.calls.fail_waiting(call, _CLOSED)
         for caller in [c for c in self._closing if c is not self.owner and not c.calls and not c.maps]:
             self._closing.remove(caller)
             self.outbox.append(Send(caller.peer, m.Goodbye()))
