@@ -1,6 +1,6 @@
 import asyncio
+import contextlib
 import gc
-import pickle
 import random
 import signal
 import threading
@@ -105,6 +105,15 @@ def test_a_paused_map_holds_up_neither_unload_nor_join(scarce):
         pool.close()
         pool.join()
         assert [result[0] for result in chunks] == list(range(150))
+
+
+def test_an_imap_that_an_error_has_left_is_dropped_without_the_collector(pool):
+    results = pool.imap(lambda n: 1 / n, range(10_000))
+    dropped = weakref.ref(results)
+    with contextlib.suppress(ZeroDivisionError):
+        next(results)
+    del results
+    assert dropped() is None
 
 
 def test_a_closed_imap_keeps_no_results(pool, tmp_path):

@@ -154,9 +154,12 @@ class IMapIterator(Generic[T]):
         if succeeded or self._return_exceptions:
             result: T = value
             return result
-        if isinstance(value, StopIteration):  # it would end the caller's loop in silence
-            raise RuntimeError("the mapped function raised StopIteration") from value
-        raise value
+        try:
+            if isinstance(value, StopIteration):  # it would end the caller's loop in silence
+                raise RuntimeError("the mapped function raised StopIteration") from value
+            raise value
+        finally:
+            del value  # or the traceback and the exception would hold each other, and keep a dropped map going
 
     __next__ = next
 
