@@ -6,6 +6,7 @@ by which a child drops what belongs to its parent. A parent that must know of it
 
 import _thread
 import os
+import posix
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -85,7 +86,7 @@ class _Witness:
     def is_held_by_child(self) -> bool:
         """Closes this process's writing end, and so says nothing of later forks."""
         with suppress(IndexError):
-            os.close(self._unclosed_writer.pop())
+            posix.close(self._unclosed_writer.pop())  # gevent's `os.close` would put it off
         try:
             os.read(self._reader, 1)
         except BlockingIOError:
@@ -95,4 +96,4 @@ class _Witness:
     @unless_exiting
     def __del__(self) -> None:
         if self._reader >= 0:
-            os.close(self._reader)
+            posix.close(self._reader)

@@ -2,16 +2,16 @@
 
 import _thread
 import os
-import queue
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
 
-from gpupool.reentry import Latch, start_thread
+from gpupool.reentry import Bell, Latch, start_thread
 
 Job = Callable[[], object]
 
@@ -35,8 +35,8 @@ class Background:
 
     def __init__(self) -> None:
         # Each job lies in a list of its own, so that taking it out claims it in one step.
-        # The class is looked up only now, so that gevent's replacement is used.
-        self._jobs: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
+        self._jobs: deque[list[Job]] = deque()
+        self._posted = Bell()  # a `SimpleQueue` would block the hub, if gevent's patches came after it
         self._is_open = True
         self._is_started = False
         self._thread: dict[None, int] = {}  # of several that start at once, `setdefault` picks one
@@ -53,13 +53,14 @@ class Background:
                 self.start()
         unclaimed = [job]
         if self._is_started:
-            self._jobs.put(unclaimed)
+            self._jobs.append(unclaimed)
+            self._posted.ring()
         if not (self._is_started and self._is_open):
             _do_unless_claimed(unclaimed)
 
     def close(self) -> None:
         self._is_open = False
-        self._jobs.put(None)
+        self._posted.ring()
 
     def join(self) -> None:
         if self._is_started and not self.is_current():
@@ -71,8 +72,10 @@ class Background:
     def _work(self) -> None:
         me = _thread.get_ident()
         if self._thread.setdefault(None, me) == me and not self._ended.is_set:
-            while (unclaimed := self._jobs.get()) is not None:
-                _do_unless_claimed(unclaimed)
+            while self._is_open or self._jobs:
+                self._posted.wait_for(lambda: self._jobs or not self._is_open)
+                while self._jobs:
+                    _do_unless_claimed(self._jobs.popleft())
             self._ended.set()
 
 
