@@ -423,7 +423,7 @@ class Broadcast(Record):
 
     request: int
     resident: int
-    method: str
+    method: str  # it replaces the last broadcast that had this name
     recipe: int  # the key of a deposit, which holds the method's name and its arguments
 
 

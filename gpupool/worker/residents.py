@@ -293,8 +293,14 @@ def _describe(resident: object) -> Description:
     }
     generators = tuple(name for name, member in members.items() if _is_generator(member))
     module = getattr(sys.modules.get("torch.nn"), "Module", ())
-    mode_setters = _TORCH_MODE_SETTERS if issubclass(type(resident), module) else ()
+    names = _TORCH_MODE_SETTERS if issubclass(type(resident), module) else ()
+    mode_setters = tuple(name for name in names if name == "to" or not _needs_arguments(members.get(name)))
     return Description(type(resident).__qualname__, methods, None, batchable, manuals, generators, mode_setters)
+
+
+def _needs_arguments(member: Any) -> bool:
+    """Tells a method of the user's own, such as `eval(self, batch)`, from the mode setter whose name it has."""
+    return inspect.isfunction(member) and member.__code__.co_argcount - len(member.__defaults__ or ()) > 1
 
 
 def _is_generator(member: Any) -> bool:

@@ -10,6 +10,7 @@ from gpupool.client.calls.encoding import Work
 from gpupool.client.connection.imports import tell_of_imports
 from gpupool.client.connection.logs import logger
 from gpupool.protocol.messages import Broadcast, Failure, Returned
+from gpupool.values.digest import Hasher
 from gpupool.values.exceptions import exception_for
 from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.recipes import Recipe, pickle_recipe, recipe_file
@@ -22,9 +23,12 @@ def call_in_all_workers(work: Work, args: tuple[Any, ...], kwargs: Mapping[str, 
         raise ValueError("a pinned handle reaches one worker; broadcast through the original handle")
     definitions = Definitions()  # which holds the classes that results may be instances of
     tell_of_imports(work.connection)
-    with recipe_file(pickle_recipe(Recipe(work.method, args, dict(kwargs)), definitions)) as fd:
+    recipe = Recipe(work.method, args, dict(kwargs))
+    with recipe_file(pickle_recipe(recipe, definitions)) as fd:
         key = work.connection.deposit(fd)
-    answer = work.connection.ask(partial(Broadcast, resident=work.resident, method=work.method, recipe=key))
+    # `to(dtype)` does not undo `to(device)`, so new workers must repeat both.
+    name = work.method + Hasher().hexdigest(recipe) if work.sets_mode else work.method
+    answer = work.connection.ask(partial(Broadcast, resident=work.resident, method=name, recipe=key))
     results = []
     for index, packed in enumerate(msgspec.msgpack.decode(answer, type=list[bytes])):
         sent = msgspec.msgpack.decode(packed, type=Returned | Failure)
