@@ -5,9 +5,12 @@ import dataclasses
 import inspect
 import os
 import pickle
+import signal
+import sys
 import threading
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -197,6 +200,18 @@ def test_two_pools_that_wait_on_each_other_raise(tmp_path):
         assert others in ([], [1])  # one may go on, once the other has failed
 
 
+def test_a_broadcast_that_waits_for_a_worker_which_waits_for_it_is_a_deadlock(tmp_path):
+    gate = Gate(tmp_path)
+    with gpupool.Pool(1, devices="cpu") as first, gpupool.Pool(1, devices="cpu") as second:
+        here, there = first.load(lambda: abs), second.load(lambda: abs)
+        broadcast = first.submit(lambda: gpupool.broadcast(there, gate(-1)))
+        call = second.submit(lambda: here(gate(-1)))
+        gate.arrived(2)
+        gate.open()
+        assert "deadlock" in str(call.exception(20))
+        assert broadcast.result(20) == [1]
+
+
 def test_a_worker_that_computes_beside_a_call_back_into_its_pool_is_no_deadlock():
     def start_and_compute(there, here):
         future = gpupool.submit(there, lambda: pickle.loads(here)(abs, -1))
@@ -234,6 +249,55 @@ def test_a_method_that_returns_its_own_object_returns_the_handle(pool, caplog):
     assert chat.configure() is gpupool.submit(chat.configure).result() is chat
     wait_until(lambda: "configure() returned its own object, but ran in only one of 2 workers" in caplog.text)
     assert list(pool.load(Chat).configure().reply("still here")) == ["still", "here"]
+
+
+def test_new_workers_repeat_each_setting_of_a_mode_and_no_method_that_only_has_its_name():
+    class Net:
+        def __init__(self):
+            self.modes, self.batches = {}, []
+            sys.modules["torch.nn"] = SimpleNamespace(Module=Net)
+
+        def to(self, **modes):
+            self.modes |= modes
+            return self
+
+        def eval(self, batch):
+            self.batches.append(batch)
+
+    with gpupool.Pool(1, devices="cpu") as pool:
+        net = pool.load(Net).to(dtype="half").to(device="gpu").to(dtype="double").to(dtype="half")
+        net.eval("batch")
+        pool.reload()
+        assert (net.modes, net.batches) == ({"dtype": "half", "device": "gpu"}, [])
+
+
+def test_a_load_that_a_signal_handler_ends_is_freed(pool):
+    def build_slowly(caller):
+        if gpupool.current_worker().index == 0:
+            os.kill(caller, signal.SIGUSR1)
+        time.sleep(0.3)
+
+    usual = signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+    try:
+        with pytest.raises(ZeroDivisionError):
+            pool.load(build_slowly, os.getpid())
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    wait_until(lambda: "build_slowly" not in str(pool.stats().residents))
+
+
+def test_gevents_patches_keep_no_model_and_block_no_callback_even_after_a_load(scripts):
+    source = """
+        import gpupool
+        with gpupool.Pool(1, devices="cpu") as pool:
+            model = pool.load(dict)
+            from gevent import monkey
+            monkey.patch_all(ssl=False)
+            pool.apply_async(abs, [-1], callback=print).get()
+            del model
+            print(pool.stats().residents)
+        """
+    assert scripts.run(source) == ["1", "[]"]
 
 
 def test_a_generator_method_looks_like_one(pool):

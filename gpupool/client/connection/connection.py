@@ -303,7 +303,8 @@ class Connection:
                 self.receiver.call()
 
     def open_calls(self) -> set[int]:
-        return set(self._pending)
+        """Loads and broadcasts count, as they wait for workers too."""
+        return {*self._pending, *self._questions}
 
     def give_up(self, failure: m.Failure) -> None:
         """Fails the calls and maps that are under way, and cancels what has not begun."""

@@ -190,8 +190,9 @@ def load(
         answer = connection.ask(
             partial(Load, resident=key, name=printable, token=token, variables=variables, likeness=likeness)
         )
-    except KeyboardInterrupt:
-        connection.send(Unload(0, key))  # there will be no handle to unload it by
+    except BaseException as error:
+        if token is None or isinstance(error, KeyboardInterrupt):  # a server's load may be tried again after a timeout
+            connection.send(Unload(0, key))  # there will be no handle to unload it by
         raise
     return msgspec.msgpack.decode(answer, type=Loaded)
 
