@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import gc
+import pickle
 import random
 import signal
 import threading
