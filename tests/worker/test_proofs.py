@@ -431,6 +431,21 @@ def test_a_stride_is_found_out_although_the_first_lengths_are_multiples_of_it(st
     assert session.merger.refusal is None
 
 
+@pytest.mark.parametrize("stride", [32, 64, 160])
+def test_a_long_stride_is_found_out_although_only_its_later_remainders_go_wrong(stride):
+    """A frame counts if the middle of its window is real, so padding adds one to a row that ends past a middle."""
+    middle = [int(place == stride // 2) for place in range(stride)]
+    body = f"""a = Unsqueeze(x, along) b = Unsqueeze(mask, along)
+        middle = Constant<value=float[1,1,{stride}] {{{str(middle)[1:-1]}}}>()
+        frames = MaxPool<kernel_shape=[{stride}], strides=[{stride}]>(a) marks = Conv<strides=[{stride}]>(b, middle)
+        kept = Mul(frames, marks) y = ReduceSum<keepdims=0>(kept, last)"""
+    model = graph(body, "(float[N,L] x, float[N,L] mask) => (float[N,1] y)")
+    session, reference = local(model, pad={"x": 0, "mask": 0}), plain(model)
+    for length in (4 * stride, 5 * stride - 16, 4 * stride + 2, 5 * stride - 14):  # in pairs of one remainder of 16
+        merges_rightly(session, reference, random_rows([length, 8 * stride], mask=True))
+    assert session.merger.refusal is None
+
+
 def test_a_length_with_a_new_remainder_is_checked_before_its_answer_is_used():
     """This model's fault is at one remainder, which the proof does not reach."""
     body = f"""{MASKED_SUM} n = ReduceSum<keepdims=0>(mask, along) period = Constant<value=float {{16}}>()
@@ -609,7 +624,7 @@ def test_a_lone_call_on_a_device_is_rounded_up_only_as_far_as_is_proved(pool, bo
     answers, shapes = pool.apply(shapes_run_for, (session, feeds))
     np.testing.assert_allclose(answers, [plain(graph(body)).run(None, feed) for feed in feeds], atol=1e-5)
     assert shapes[-1] == last_shape
-    assert set(shapes) <= {(2, 16), (4, 16), (3, 5), (4, 5), *[(1, length) for length in (*range(1, 13), 16)]}
+    assert set(shapes) <= {(2, 16), (4, 16), (3, 5), (4, 5), *[(1, length) for length in range(1, 17)]}
 
 
 @pytest.mark.gpu

@@ -181,6 +181,9 @@ class Prover:
             variants = self._variants(self._resized(real, its_size))
             for row in variants if extra < 2 else [variants[extra % len(variants)]]:
                 self._compare_padded(row, its_size, longer, columns)
+        for _ in range(_LENGTHS):  # a long stride may go wrong only far from those
+            its_size = (1, *self._random.integers(size[1:], longer[1:], endpoint=True).tolist())
+            self._compare_padded(self._resized(real, its_size), its_size, longer, columns)
         for length in range(1, _LENGTHS + 1) if self._may_shorten(real) else ():
             its_size, short = (1, *[length] * len(size[1:])), (1, *[2 * _LENGTHS] * len(size[1:]))
             for row in self._variants(self._resized(real, its_size))[length % 2 :: 2]:
