@@ -11,7 +11,7 @@ import msgspec
 from gpupool.client.connection.connection import Connection
 from gpupool.client.connection.link import join
 from gpupool.protocol import control
-from gpupool.protocol.messages import AskReady, AskStats
+from gpupool.protocol.messages import Ask
 from gpupool.protocol.stats import PoolStats
 from gpupool.reentry import Latch, start_thread
 
@@ -22,7 +22,7 @@ _NAMED = (FunctionType, BuiltinFunctionType, MethodType, type)
 
 
 def pool_stats(connection: Connection) -> PoolStats:
-    return msgspec.msgpack.decode(connection.ask(AskStats), type=PoolStats)
+    return msgspec.msgpack.decode(connection.ask(partial(Ask, topic="stats")), type=PoolStats)
 
 
 @contextmanager
@@ -70,7 +70,8 @@ class _Check:
     def run(self, connections: Callable[[], list[Connection]]) -> None:
         try:
             with suppress(Exception):  # whatever keeps this from the pool would keep a call from it too
-                self.is_ready = all(msgspec.msgpack.decode(each.ask(AskReady)) for each in connections())
+                answers = (each.ask(partial(Ask, topic="readiness")) for each in connections())
+                self.is_ready = all(map(msgspec.msgpack.decode, answers))
         finally:
             self.ended.set()
 

@@ -14,7 +14,7 @@ from gpupool.checks import public, whole
 from gpupool.client import server, settings
 from gpupool.client.connection.link import OwnedLink
 from gpupool.errors import GpuPoolError
-from gpupool.protocol.messages import AskFiles, CallKind, Reading, Reload, Source
+from gpupool.protocol.messages import Ask, CallKind, Reading, Reload, Source
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -313,7 +313,8 @@ class Pool:
 
     def _files_read(self) -> dict[Source, Reading]:
         """Gives the coordinator's list of the files that the workers have read. It waits behind no call."""
-        return msgspec.msgpack.decode(self._link.connection().ask(AskFiles), type=dict[Source, Reading])
+        answer = self._link.connection().ask(partial(Ask, topic="files"))
+        return msgspec.msgpack.decode(answer, type=dict[Source, Reading])
 
     def _serving_connections(self) -> list[Connection]:
         """Gives the connections that this pool's calls go over. Making them may take long."""

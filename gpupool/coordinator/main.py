@@ -143,7 +143,7 @@ class EventLoop:
                     continue
                 if type(message) is m.CheckSources:
                     self._send(caller.peer, m.Answer(message.request, os.fsencode(self._check_sources(message))))
-                elif type(message) is m.AskTraits:
+                elif type(message) is m.Ask and message.topic == "traits":
                     traits = self._setup.sharing.traits if self._setup.sharing else {}
                     self._send(caller.peer, m.Answer(message.request, m.pack(traits)))
                 else:

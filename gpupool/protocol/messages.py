@@ -338,7 +338,7 @@ class AwaitReady(Record):
 
 
 class Likeness(NamedTuple):
-    """By what a pool knows equal loads of a pure session, which get one copy."""
+    """What a pool compares to find equal loads of a pure session, which get one copy."""
 
     digest: str  # of the model's path or bytes, and of its options; in a shared pool it is also the token
     version: str  # of the model's file, as the caller has found it
@@ -434,28 +434,17 @@ class Returned(Record):
     buffers: list[bytearray]  # the pickle's out-of-band buffers
 
 
-class AskStats(Record):
-    """Asks for a `PoolStats`."""
+class Ask(Record):
+    """Asks a question that the coordinator answers at once, and that changes nothing.
+
+    stats      a `PoolStats`
+    files      a dict of each `Source` that the pool has read, and its `Reading`
+    traits     a shared pool's `Traits`
+    readiness  whether calls can be served now
+    """
 
     request: int
-
-
-class AskFiles(Record):
-    """Asks for the files that the pool has read. The answer is a dict of each `Source` and its `Reading`."""
-
-    request: int
-
-
-class AskTraits(Record):
-    """Asks for a shared pool's `Traits`."""
-
-    request: int
-
-
-class AskReady(Record):
-    """Asks whether calls can be served now. The answer is a bool."""
-
-    request: int
+    topic: Literal["stats", "files", "traits", "readiness"]
 
 
 class Label(Record):
@@ -513,10 +502,7 @@ FromCaller = (
     | Describe
     | Reload
     | Broadcast
-    | AskStats
-    | AskFiles
-    | AskTraits
-    | AskReady
+    | Ask
     | Label
     | Listener
     | Waiting

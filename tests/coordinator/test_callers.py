@@ -81,7 +81,7 @@ def test_a_bad_message_harms_no_other_caller(pool, tmp_path, data):
         with zeromq.connect_dealer(context, address, joined.peer) as dealer:
             dealer.send(data)
             with suppress(zmq.Again):  # it has been cut off already
-                dealer.send(m.pack({2: m.AskStats(7)}), zmq.DONTWAIT)
+                dealer.send(m.pack({2: m.Ask(7, "stats")}), zmq.DONTWAIT)
             if len(data) <= m.MAX_MESSAGE:  # or else ZeroMQ itself drops the connection, and tells nobody
                 wait_until(lambda: dealer.poll(0) or select.select([lifeline], [], [], 0)[0])
         with control.connect(address) as link:

@@ -400,7 +400,7 @@ class Connection:
             forget_unused()
 
     def _read_reply(self, reply: m.Reply | m.BatchReply) -> None:
-        """Delivers a reply, unless another thread has done so: its slot may then hold anything."""
+        """Delivers a reply, unless another thread has done so. After that the reply's slot may hold anything."""
         try:
             copy_out = self._replies.copy_out if type(reply) is m.Reply else self._replies.copy_out_share
             outcomes, size = copy_out(reply)  # type: ignore[arg-type]
@@ -420,7 +420,7 @@ class Connection:
             self._release(reply.loan, size)  # the coordinator ignores a second release
 
     def _settle(self, message: m.ToCaller) -> None:
-        """Acts on a message that somebody may be waiting for. That is harmless to repeat."""
+        """Acts on the messages that a thread may be waiting for. Acting on one twice does no harm."""
         match message:
             case m.Failed():
                 self._deliver(message.call, message.first, [message.failure] * message.count, 0.0, 0)

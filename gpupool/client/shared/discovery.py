@@ -9,6 +9,7 @@ import errno
 import os
 import time
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -30,7 +31,7 @@ from gpupool.client.shared.traits import (
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.protocol import control
 from gpupool.protocol.host import naming_limits
-from gpupool.protocol.messages import AskTraits, AwaitReady, PoolSetup, Sharing, Traits, Variables
+from gpupool.protocol.messages import Ask, AwaitReady, PoolSetup, Sharing, Traits, Variables
 from gpupool.reentry import LenientLock, Reentered
 from gpupool.values.pickling import Pickled
 
@@ -154,7 +155,7 @@ class SharedLink(Link):
             with observe_pools(sorted(others)) as (connections, _):
                 for connection in connections:
                     with suppress(PoolBroken):
-                        theirs = msgspec.msgpack.decode(connection.ask(AskTraits), type=Traits)
+                        theirs = msgspec.msgpack.decode(connection.ask(partial(Ask, topic="traits")), type=Traits)
                         found.append(differences(self._traits, theirs))
         if names := min(filter(None, found), key=len, default=None):
             logger.warning("this process has started a second pool, as %s.", explain(names))

@@ -178,7 +178,7 @@ class Calls:
             self.push(piece, next_in_line=True)
 
     def _obstacle(self, call: OpenCall) -> m.Failure | None:
-        """Returns why no worker will run the call, if none will. A retired worker still serves its pins."""
+        """Returns why the call can never run, or None if it can. A retired worker still serves its pins."""
         pin, pool = call.pin, self._pool
         if call.cancelled:
             return CANCELLED
@@ -189,7 +189,7 @@ class Calls:
         return pool.failures.get(call.resident)
 
     def follow_credit(self, its_map: MapState) -> None:
-        """Queues a map's waiting items afresh, the earliest first, or sets aside those that it has no credit for."""
+        """Queues a map's waiting items again, the earliest first. Those that it has no credit for go aside."""
         pieces: list[Piece] = []
         for call in its_map.calls:
             pieces += call.queued + call.aside
@@ -199,6 +199,9 @@ class Calls:
         self.paused.discard(its_map)
         for piece in sorted(pieces, key=_position):
             self.push(piece)
+
+    def awaiting_credit(self) -> list[OpenCall]:
+        return [call for its_map in self.paused for call in its_map.calls if call.aside]
 
     def push(self, piece: Piece, next_in_line: bool = False) -> None:
         """Queues a piece, or sets it aside if its map has no credit for it."""
@@ -251,6 +254,19 @@ class Calls:
             self.loans.lend(worker, replies, loan)
         if call.map is not None:
             call.map.charge(len(harvest.outcomes) + harvest.lends)
+
+    def tell_timings(self, worker: Worker, flight: Flight, report: m.Finished) -> None:
+        """Tells each recorded call of a dispatch where its time has gone. A map hears once, for all of its calls."""
+        sends: dict[object, Send] = {}
+        name, calls = None, report.runs * len(flight.pieces) * flight.call.weight
+        for piece in flight.pieces:
+            call, trace = piece.call, piece.call.request.trace
+            if trace is not None and trace.is_recorded and not call.caller.gone:
+                name = name or self._name_of(call.resident)
+                seconds = flight.page.claimed_at() - call.arrived, report.copy_seconds, report.run_seconds
+                timing = m.Timing(call.request.call, name, worker.index, worker.device, report.runs, calls, *seconds)
+                sends.setdefault(call.map or call, Send(call.caller.peer, timing))
+        self._outbox += sends.values()
 
     def fail(self, call: OpenCall, start: int, items: int, failure: m.Failure) -> None:
         """Fails items of a call that are in no queue and no flight."""

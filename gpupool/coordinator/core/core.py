@@ -24,7 +24,6 @@ from gpupool.coordinator.core.state import (
 )
 from gpupool.coordinator.core.stats import distinct_names, worker_stats
 from gpupool.coordinator.core.supervisor import Supervisor
-from gpupool.coordinator.core.timings import timings
 from gpupool.protocol import messages as m
 from gpupool.protocol.stats import PoolStats
 
@@ -186,11 +185,11 @@ class Core:
             case m.AskStarted():
                 call = caller.calls.get(request.call)
                 self.outbox.append(asker.answer(m.pack(call is not None and self.scheduler.has_started(call))))
-            case m.AskStats():
+            case m.Ask(topic="stats"):
                 self.outbox.append(asker.answer(m.pack(self._stats(now))))
-            case m.AskFiles():
+            case m.Ask(topic="files"):
                 self.outbox.append(asker.answer(m.pack(supervisor.versions.files_read())))
-            case m.AskReady():
+            case m.Ask(topic="readiness"):
                 self.outbox.append(asker.answer(m.pack(self._is_ready())))
             case m.Label():
                 if resident := self.residents.all.get(request.resident):
@@ -213,7 +212,7 @@ class Core:
             case m.Unload():
                 if self.residents.unload(asker, request.share):
                     supervisor.revive()  # it may be what kept workers from starting
-        self._unsettled |= not isinstance(request, m.AskStarted | m.AskStats | m.AskFiles | m.AskReady)
+        self._unsettled |= not isinstance(request, m.AskStarted | m.Ask)
 
     def why_outdated(self, check: m.CheckSources) -> str | None:
         """Names a file or a variable that the workers have read in another version than a new load would.
@@ -278,8 +277,6 @@ class Core:
         supervisor = self.supervisor
         match message:
             case m.Finished():
-                if self.calls.has_traces:
-                    self.outbox += timings(worker, message, self._name_of)
                 self.scheduler.finished(worker, message, now)
                 supervisor.seats[worker.index].failures = 0
                 if message.retire is None:
@@ -345,7 +342,7 @@ class Core:
         bridged_until, sleep_at = self._watch_callers(now), self._watch_idleness(now)
         if self._unsettled or now >= self._reconcile_at:
             if self.residents.is_any_unloading:  # an unload must not wait for a map's reader
-                for call in [call for its_map in self.calls.paused for call in its_map.calls if call.aside]:
+                for call in self.calls.awaiting_credit():
                     if call.resident is not None and not self.residents.is_usable(call.resident):
                         self.calls.fail_waiting(call, UNLOADED)
             self._reconcile_at = self.supervisor.reconcile(now)
@@ -358,7 +355,7 @@ class Core:
     def _watch_callers(self, now: float) -> float:
         """Sees off callers that have closed, and lets go of what nobody holds. Returns when to look again."""
         if self.owner in self._closing:  # its `join` must not wait for the reader of another process's map
-            for call in [call for its_map in self.calls.paused for call in its_map.calls if call.aside]:
+            for call in self.calls.awaiting_credit():
                 if call.caller is not self.owner:
                     self.calls.fail_waiting(call, _CLOSED)
         for caller in [c for c in self._closing if c is not self.owner and not c.calls and not c.maps]:

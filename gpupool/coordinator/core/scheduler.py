@@ -120,6 +120,8 @@ class Scheduler:
         flights.remove(flight)
         call = flight.call
         worker.busy_seconds += seconds
+        if self._calls.has_traces and report.runs and report.batch_raised is None:  # or else its calls wait again
+            self._calls.tell_timings(worker, flight, report)
         if flight.excused:
             report.run_seconds = max(report.run_seconds - flight.excused, _LEAST_RUN)
         if flight.lane is not None:
