@@ -809,6 +809,7 @@ class Verdict(Record):
     resident: int | None = None  # None for a session inside another resident
     used: frozenset[str] = frozenset()  # the claims that answers have relied on
     refuted: dict[str, str] = {}  # the claims that have turned out false, and how
+    too_large: int = 0  # batches of the worker's own making that have just failed although their halves succeeded
 
 
 Update = Apply | Rebuild | Switch  # the orders that change a resident

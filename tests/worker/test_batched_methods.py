@@ -221,12 +221,15 @@ def cramp(session):
 def test_a_session_that_runs_out_of_memory_goes_on_with_smaller_batches(pool, caplog, is_in_worker):
     session = pool.session(models.add(1 + is_in_worker), batching=gpupool.Batching(16))
     pool.apply(cramp, [session])
+    before = pool.stats().batches
 
     def answers():
         return [y.item() for (y,) in session.map([{"x": np.full(1, n, "f4")} for n in range(1000)])]
 
     assert (pool.apply(answers) if is_in_worker else answers()) == [n + 1 + is_in_worker for n in range(1000)]
     assert pool.apply(lambda: session.failures) < 30 and session.why_unbatched() is None
+    after = pool.stats().batches
+    assert after.too_large > before.too_large and after.failed_checks == before.failed_checks
     wait_until(lambda: "for now: RuntimeError: CUDA failure 2: out of memory" in caplog.text)
 
 

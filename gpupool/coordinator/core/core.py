@@ -297,6 +297,7 @@ class Core:
                 supervisor.versions.record(worker, message)
             case m.Verdict():
                 self.calls.findings.note_verdict(worker, message, supervisor.generation)
+                self.calls.meters.too_large += message.too_large
             case m.ChoreDone():
                 supervisor.chore_done(worker, message, now)
             case m.Hello():

@@ -8,7 +8,7 @@ from gpupool import context
 from gpupool.batching import packing
 from gpupool.batching.layout import Form, Forms
 from gpupool.batching.merging import cut_copies
-from gpupool.protocol.messages import BatchKey
+from gpupool.protocol.messages import BatchKey, Verdict
 from gpupool.worker.health import broke_device
 from gpupool.worker.onnx.merger import by_call
 from gpupool.worker.onnx.runs import Runs, prepare_feed
@@ -89,6 +89,8 @@ class LocalBatches:
                 failure = f"{type(error).__name__}: {error}"
         results = [result for half in packing.halves(calls) for result in self._run(names, half)]
         is_size_to_blame = rows <= self._limit.rows and not any(isinstance(each, Exception) for each in results)
-        if failure and is_size_to_blame and (warning := self._limit.lower(rows, failure)):
-            context.warn(warning)
+        if failure and is_size_to_blame:
+            context.report(Verdict(too_large=1))
+            if warning := self._limit.lower(rows, failure):
+                context.warn(warning)
         return results
