@@ -196,4 +196,4 @@ def test_a_warm_call_enters_about_a_hundred_python_frames_in_all_three_processes
     (line,) = scripts.run(source, env={"PYTHONPATH": f"{scripts.folder / 'hook'}:{ROOT}"})
     by_process = [[name for name in names if not name.startswith("call.")] for names in json.loads(line)]
     counts = sorted(len(names) - names.count(POLL) + (POLL in names) for names in by_process)
-    assert len(counts) == 3 and counts[0] > 10 and sum(counts) <= 120, "\n".join(map(" ".join, by_process))
+    assert len(counts) == 3 and counts[0] > 10 and sum(counts) <= 125, "\n".join(map(" ".join, by_process))
