@@ -93,7 +93,7 @@ class Driver:
         self._save()
 
     def _save(self, growth: float = 1.0) -> None:
-        """The list of failed items is written whole, and so only if it has grown by this factor."""
+        """Saves the rows. It rewrites the list of failed items only once that has grown by the factor `growth`."""
         self._parts.save()
         if len(self._errors) > growth * self._errors_saved:
             self._folder.claim.write(self._folder.errors, bytes(self._errors))
@@ -112,7 +112,7 @@ class Driver:
             self._give_up_if_hopeless("all {} items failed")
 
     def _supply(self, items: Iterator[Bundle]) -> Future[BlockResult] | None:
-        """Starts blocks while there is room, and returns the future of the one whose turn it is."""
+        """Starts blocks while there is room, and returns the future of the earliest block that is not stored."""
         entries, self._workers = self._entries, self._engine.workers()
         room = self._most_in_flight - sum(entry.future is not None for entry in entries)
         # Later blocks may have used up the room before the first was cut short. What is left of it must still go on.

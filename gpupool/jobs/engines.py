@@ -54,7 +54,10 @@ class Engine(Protocol):
         """How many items it takes to fill the model's batches."""
 
     def inspect(self, result: BlockResult | None, running: list[Block]) -> Inspection:
-        """Inspects the pools after a block has finished, or with None before the first. `running` includes it."""
+        """Inspects the pools when a block has given `result`, or with None before the first block.
+
+        `running` has the blocks that are started and not yet stored, with the one that has just finished.
+        """
 
 
 def _require_same_code(plan: Plan) -> None:

@@ -6,7 +6,6 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import takewhile
@@ -16,8 +15,8 @@ from urllib.parse import unquote
 from pyarrow.fs import FileType
 
 from gpupool.errors import JobError
-from gpupool.jobs.input_files import REQUESTS_AT_ONCE, InputFile, Version, version_of
-from gpupool.jobs.locations import Location, locate_all
+from gpupool.jobs.input_files import InputFile, Version, version_of
+from gpupool.jobs.locations import Location, in_parallel, locate_all
 from gpupool.jobs.names import PATHS, Format, format_of, is_beside_items, is_beside_rows, is_hidden
 
 Found = dict[str, Version | None]  # paths, with their versions if listing them gives those, as a store's does
@@ -61,8 +60,7 @@ def list_files(names: Sequence[str], out: Location, is_format_1: bool = False) -
     found: Found = {}
     folders: set[str] = set()
     named, ignored = set(), 0
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-        listed = list(map(_on_disk, locations) if locations[0].is_local else threads.map(_in_store, locations))
+    listed = map(_on_disk, locations) if locations[0].is_local else in_parallel(_in_store, locations)
     for name, location, (folder, files, hidden) in zip(names, locations, listed, strict=True):
         if location.path in files:
             named.add(location.path)

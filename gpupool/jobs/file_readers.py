@@ -36,7 +36,7 @@ from gpupool.jobs.csv_layout import (
     trimmed,
     with_quoting,
 )
-from gpupool.jobs.input_files import InputFile, open_unchecked
+from gpupool.jobs.input_files import InputFile
 from gpupool.jobs.items import BUNDLE_BYTES, Bundle, Indexes
 from gpupool.jobs.names import Format
 from gpupool.jobs.tar_samples import read_samples
@@ -95,7 +95,7 @@ class DataFile:
 
     @property
     def is_quick_to_count(self) -> bool:
-        """Else a count before the job would take as long as reading the items, or be paid for by the byte."""
+        """Whether to count its items before the job. A shard takes long to count, and a store charges by the byte."""
         return self.format.name == "parquet" or (self.bytes.location.is_local and not self.is_shard)
 
     def bundles(self, outlines: dict[int, Outline]) -> Iterator[Bundle]:
@@ -213,7 +213,7 @@ def _json_array(file: DataFile) -> Iterator[Bundle]:
     if not isinstance(items, list):
         raise ValueError(f"it holds no array. {_JSON}")
     item_bytes = len(text) / max(len(items), 1)
-    for start in range(0, len(items), step := _rows_in_bundle(item_bytes)):
+    for start in range(0, len(items), step := rows_in_bundle(item_bytes)):
         some = items[start : start + step]
         yield Bundle(np.arange(start, start + len(some)), some, int(item_bytes * len(some)))
 
@@ -317,7 +317,7 @@ class _Columns:
 def _open_parquet(file: DataFile) -> Iterator[tuple[pq.ParquetFile, _Columns]]:
     # Spark's INT96 dates overflow in nanoseconds. The buffer keeps a large row group from being read whole.
     options = {"coerce_int96_timestamp_unit": "us", "pre_buffer": False, "buffer_size": 1 << 20}
-    with open_unchecked(file.bytes.location) as stream:
+    with file.bytes.location.open() as stream:
         parquet = pq.ParquetFile(stream, **options)
         yield parquet, _Columns.of(file, parquet.schema_arrow, lambda: parquet.metadata.num_rows)
     file.bytes.require_unchanged()
@@ -330,7 +330,7 @@ def _parquet(file: DataFile) -> Iterator[Bundle]:
             stored = parquet.metadata.row_group(group)
             # Counting values as well, as a dictionary may store a large tensor in a few bytes.
             values = sum(stored.column(column).num_values for column in range(stored.num_columns))
-            rows = _rows_in_bundle(max(stored.total_byte_size, 4 * values) / max(stored.num_rows, 1))
+            rows = rows_in_bundle(max(stored.total_byte_size, 4 * values) / max(stored.num_rows, 1))
             for batch in parquet.iter_batches(rows, [group], columns.stored, use_threads=False):
                 file.bytes.require_unchanged()  # and not after each read, as each column has its own
                 table = columns.table(batch, start)
@@ -348,7 +348,7 @@ def _arrow(file: DataFile) -> Iterator[Bundle]:
     for batch, ranges in _record_batches(file.bytes):
         columns = columns or _Columns.of(file, batch.schema, count_rows)
         row_bytes = batch.nbytes / max(len(batch), 1)
-        for first in range(0, len(batch), step := _rows_in_bundle(row_bytes)):
+        for first in range(0, len(batch), step := rows_in_bundle(row_bytes)):
             rows = np.arange(first, min(first + step, len(batch)))
             data = range(first, first + len(rows)) if ranges else columns.table(batch, start, rows)
             fetch = partial(_fetch_rows, file.bytes, ranges, columns, start) if ranges else None
@@ -401,7 +401,7 @@ def _arrays(file: DataFile) -> Iterator[Bundle]:
         if len(set(counts.values())) > 1:
             raise ValueError(f"its arrays must have the same number of rows, but have {counts}")
         total, row_bytes = max(counts.values(), default=0), sum(array.row_bytes for array in arrays.values())
-        for start in range(0, total, step := _rows_in_bundle(row_bytes)):
+        for start in range(0, total, step := rows_in_bundle(row_bytes)):
             rows = min(step, total - start)
             windows = [array.read(start, rows) for array in arrays.values()]
             records = (dict(zip(arrays, row, strict=True)) for row in zip(*windows, strict=True))
@@ -430,7 +430,7 @@ class _StoredArray:
         return np.frombuffer(data, self._dtype).reshape(rows, *self._row_shape)
 
 
-def _rows_in_bundle(row_bytes: float) -> int:
+def rows_in_bundle(row_bytes: float) -> int:
     return max(1, min(int(BUNDLE_BYTES / max(row_bytes, 1)), _BUNDLE_ROWS))
 
 

@@ -71,7 +71,7 @@ class Folder:
         location = self.location / name
         with suppress(FileNotFoundError):
             while True:
-                with location.files.open_input_file(location.path) as file:
+                with location.open() as file:
                     size = file.size()
                     try:
                         return parse(file)

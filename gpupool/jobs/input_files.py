@@ -8,7 +8,6 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,11 +18,10 @@ from pyarrow import fs
 
 from gpupool.errors import JobError
 from gpupool.jobs.items import Bundle
-from gpupool.jobs.locations import Location
+from gpupool.jobs.locations import Location, in_parallel
 from gpupool.protocol.host import file_version
 
 CODECS = {"gz": "gzip", "tgz": "gzip", "bz2": "bz2", "zst": "zstd", "zstd": "zstd", "lz4": "lz4", "xz": "xz"}
-REQUESTS_AT_ONCE = 16
 
 _REQUEST_BYTES = 4 << 20
 _TEXT_BYTES = 1 << 18
@@ -97,13 +95,9 @@ class InputFile:
 
     def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """The bytes from each start to its end."""
-        with (
-            _reading(self.location),
-            open_unchecked(self.location) as file,
-            ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads,
-        ):
+        with _reading(self.location), self.location.open() as file:
             try:
-                return list(threads.map(lambda each: file.read_at(each[1] - each[0], each[0]), ranges))
+                return in_parallel(lambda each: file.read_at(each[1] - each[0], each[0]), ranges)
             finally:
                 self.require_unchanged()
 
@@ -123,7 +117,7 @@ class InputFile:
 
 class _CheckedReads(io.RawIOBase):
     def __init__(self, file: InputFile) -> None:
-        self._file, self._bytes = file, open_unchecked(file.location)
+        self._file, self._bytes = file, file.location.open()
 
     def readable(self) -> bool:
         return True
@@ -147,10 +141,6 @@ class _LargeReads(io.BufferedReader):
     read1 = io.BufferedReader.read
 
 
-def open_unchecked(location: Location) -> Any:
-    return location.files.open_input_file(os.fsencode(location.path))
-
-
 @contextmanager
 def _reading(location: Location) -> Iterator[None]:
     """A store that fails stops the job, as no item is to blame."""
@@ -170,30 +160,25 @@ def download(root: Location, bundle: Bundle, cleanup: ExitStack) -> Bundle:
     def copy(place: int, name: str) -> str:
         # The path ends as the address does, as functions may read a label or a format from it.
         path = Path(f"{folder}/{place}/{os.path.basename(root.path)}/{name}")
-        with _reading(root / name), open_unchecked(root / name) as remote:
+        with _reading(root / name), (root / name).open() as remote:
             path.parent.mkdir(parents=True)
             with open(path, "wb") as local:
                 shutil.copyfileobj(remote, local, _REQUEST_BYTES)
         return str(path)
 
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-        return replace(bundle, data=list(threads.map(copy, range(len(bundle)), bundle.data)))
+    return replace(bundle, data=in_parallel(copy, range(len(bundle)), bundle.data))
 
 
 @contextmanager
 def _folder_for_copies() -> Iterator[str]:
-    """A folder that is locked before it is filled. So one that has files and no lock was left by a killed worker."""
+    """Makes and locks a folder for downloads. It first deletes killed workers' folders: filled, and not locked."""
     for other in Path(tempfile.gettempdir()).glob(f"{_COPIES}*"):
         with suppress(OSError):
             if os.listdir(other):
                 with _locked(other):
                     shutil.rmtree(other)
-    folder = tempfile.mkdtemp(prefix=_COPIES)
-    with _locked(folder):
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=_COPIES, ignore_cleanup_errors=True) as folder, _locked(folder):
+        yield folder
 
 
 @contextmanager

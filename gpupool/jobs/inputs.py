@@ -5,9 +5,8 @@ Each kind of input has a function that makes its source: `rows_of_files`, `files
 
 import os
 import re
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,10 +22,10 @@ from gpupool.jobs import file_finder
 from gpupool.jobs.arrow import CONVERSION_ERRORS, without_views
 from gpupool.jobs.errors import Paths, WrongOption, describe
 from gpupool.jobs.file_finder import Listing
-from gpupool.jobs.file_readers import DataFile, Outline, pandas_index
-from gpupool.jobs.input_files import REQUESTS_AT_ONCE, download
-from gpupool.jobs.items import Bundle, Labels, PathLabels, fetched, first_items, in_runs, own_copy, rough_bytes
-from gpupool.jobs.locations import Location
+from gpupool.jobs.file_readers import DataFile, Outline, pandas_index, rows_in_bundle
+from gpupool.jobs.input_files import download
+from gpupool.jobs.items import Bundle, Labels, PathLabels, bundled, fetched, first_items, own_copy, rough_bytes
+from gpupool.jobs.locations import Location, in_parallel
 from gpupool.jobs.names import PATHS, Format, format_of, is_beside_items, is_litter
 from gpupool.jobs.plan import Plan
 
@@ -35,7 +34,6 @@ _ITEMS_IN_EDITION = 8
 _MOST_SURVEYS = 16
 _BUNDLE_ITEMS = 1024
 _BUNDLE_DOWNLOADS = 64  # few, as a worker waits for its block's first bundle
-_BUNDLE_BYTES = 1 << 20
 _BUNDLE_SECONDS = 0.05  # an iterable may be slow to give its items
 _UNNAMED_INDEX = re.compile(r"|__index_level_\d+__")  # pandas' names for its column, in CSV and in Arrow
 
@@ -75,7 +73,7 @@ class Source:
 
     @property
     def kind(self) -> str:
-        """What the command calls its items."""
+        """Describes the items, for the line with which the command begins."""
         if self.labels.names:
             return f"records with the columns {', '.join(map(str, self.labels.names))}"
         return "files, as paths" if self.format == Format(PATHS) else "items"
@@ -87,8 +85,7 @@ class Source:
 
     def require_unchanged(self) -> None:
         """Raises if the input has changed since it was opened."""
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-            list(threads.map(lambda file: file.bytes.require_unchanged(), self.files))
+        in_parallel(lambda file: file.bytes.require_unchanged(), self.files)
 
     def count(self, shard: int, shards: int, limit: int | None) -> int | None:
         """How many of the first `limit` items are the shard's. None if that cannot be known ahead."""
@@ -98,8 +95,7 @@ class Source:
             return None
         if limit is None:
             tables = [file for file in self.files if file.format.name == "parquet" and file.origin not in self.outlines]
-            with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-                self.outlines.update(threads.map(lambda file: (file.origin, file.parquet_outline()), tables))
+            self.outlines.update(in_parallel(lambda file: (file.origin, file.parquet_outline()), tables))
         bundles = first_items(self.bundles(lambda _: False), limit)
         return sum(int(np.count_nonzero(bundle.indexes % shards == shard)) for bundle in bundles)
 
@@ -235,16 +231,13 @@ def files_as_paths(found: Listing, labels: PathLabels) -> Source:
     root, files = found.root, found.files
 
     def read(*_: object) -> Iterator[Bundle]:
-        start, most = 0, _BUNDLE_ITEMS if root.is_local else _BUNDLE_DOWNLOADS
-        for run, size in in_runs(files.items(), lambda file: file[1].size if file[1] else 100, most):
-            names = [name for name, _ in run]
-            bundle = Bundle(np.arange(start, start + len(run)), names, size, names=names)
+        most = _BUNDLE_ITEMS if root.is_local else _BUNDLE_DOWNLOADS
+        for bundle in bundled(files, lambda name: getattr(files[name], "size", 100), most):
             if root.is_local:
-                yield replace(bundle, decode=partial(os.path.join, root.path))
+                yield replace(bundle, names=bundle.data, decode=partial(os.path.join, root.path))
             else:
-                origins = stamps_of([(str(root), name, *(version or ())) for name, version in run])
-                yield replace(bundle, origins=origins, fetch=partial(download, root))
-            start += len(run)
+                origins = stamps_of([(str(root), name, *(files[name] or ())) for name in bundle.data])
+                yield replace(bundle, names=bundle.data, origins=origins, fetch=partial(download, root))
 
     edition = int(stamps_of([os.fsencode("\0".join(files))])[0])
     return Source(
@@ -271,20 +264,9 @@ def objects(
     def read(*_: object) -> Iterator[Bundle]:
         # Any other iterable may fill the same array for each item.
         each = iter(items) if type(items) in (list, tuple, range) else map(_copy_or_error, items)
-        start = 0
-        while True:
-            values, size, deadline = [], 0, time.monotonic() + _BUNDLE_SECONDS
-            for value in islice(each, _BUNDLE_ITEMS):
-                values.append(value)
-                size += rough_bytes(value)
-                if size >= _BUNDLE_BYTES or time.monotonic() > deadline:
-                    break
-            if not values:
-                return
-            bundle = Bundle(np.arange(start, start + len(values)), values, size)
+        for bundle in bundled(each, rough_bytes, _BUNDLE_ITEMS, _BUNDLE_SECONDS):
             values = labels.values(bundle)
             yield replace(bundle, data=values, stamps=_stamps_or_errors(values, stamp))
-            start += len(values)
 
     def edition() -> Any:
         if total is None:
@@ -318,7 +300,7 @@ def _table(table: pa.Table, plan: Plan) -> Source:
     table = without_views(table.replace_schema_metadata().select(labels.names))
 
     def read(*_: object) -> Iterator[Bundle]:
-        step = max(1, min(_BUNDLE_ITEMS, _BUNDLE_BYTES * len(table) // max(table.nbytes, 1)))
+        step = rows_in_bundle(table.nbytes / max(len(table), 1))
         for start in range(0, len(table), step):
             rows = table.slice(start, step)
             rows = rows.take(np.arange(len(rows)))  # a slice would be pickled with the whole table

@@ -5,11 +5,14 @@ Decoding an item, and finding its key and stamp, are left to the worker so that 
 
 import copy
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from itertools import islice
+from math import inf
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +21,6 @@ from numpy.typing import NDArray
 from gpupool.digests import NO_STAMP, Stamps, file_stamps, stamps_of
 from gpupool.protocol.host import file_version
 
-T = TypeVar("T")
 Indexes = NDArray[np.int64]
 
 BUNDLE_BYTES = 4 << 20
@@ -105,17 +107,20 @@ def fetched(block: Block) -> Iterator[Iterator[Block]]:
             thread.shutdown(cancel_futures=True)
 
 
-def in_runs(entries: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterator[tuple[list[T], int]]:
-    """The entries in lists that each make a bundle, with their bytes."""
-    run, size = [], 0
-    for entry in entries:
-        run.append(entry)
-        size += size_of(entry)
-        if size >= BUNDLE_BYTES or len(run) >= most:
-            yield run, size
-            run, size = [], 0
-    if run:
-        yield run, size
+def bundled(entries: Iterable[Any], size_of: Callable[..., int], most: int, seconds: float = inf) -> Iterator[Bundle]:
+    """Numbers the entries from 0, in bundles that end at `most` entries, at `BUNDLE_BYTES` or after `seconds`."""
+    rest, start = iter(entries), 0
+    while True:
+        run, size, deadline = [], 0, time.monotonic() + seconds
+        for entry in islice(rest, most):
+            run.append(entry)
+            size += size_of(entry)
+            if size >= BUNDLE_BYTES or time.monotonic() > deadline:
+                break
+        if not run:
+            return
+        yield Bundle(np.arange(start, start + len(run)), run, size)
+        start += len(run)
 
 
 def count_items(block: Block) -> int:

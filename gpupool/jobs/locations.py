@@ -7,17 +7,21 @@ as it is written, as the stores' own tools take it: `%`, `#` and spaces stand fo
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
 from gpupool.errors import JobError
 
+T = TypeVar("T")
+
+_REQUESTS_AT_ONCE = 16
 _ADDRESS = re.compile(r"(?P<store>[a-zA-Z][\w+.-]*://[^/?]*)(?P<path>.*?)(?P<options>\?\w+=[^?]*)?", re.DOTALL)
 
 
@@ -51,9 +55,14 @@ class Location:
         selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         return list(self.files.get_file_info(selector))
 
-    def read(self) -> bytes:
-        with self.files.open_input_file(self.path) as file:
-            return bytes(file.read())
+    def open(self) -> Any:
+        return self.files.open_input_file(os.fsencode(self.path))
+
+
+def in_parallel(request: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
+    """Like `map`, with several requests under way at once, as a store is slow to answer each."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+        return list(threads.map(request, *arguments))
 
 
 def locate(name: str | os.PathLike[str]) -> Location:

@@ -13,7 +13,6 @@ import secrets
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -27,6 +26,7 @@ from gpupool.errors import JobError
 from gpupool.jobs import arrow, named_files
 from gpupool.jobs.folder import Folder
 from gpupool.jobs.items import Indexes
+from gpupool.jobs.locations import in_parallel
 from gpupool.jobs.named_files import NamedFile
 
 T = TypeVar("T")
@@ -39,7 +39,6 @@ _PART_ON_ITS_OWN = 2 << 20  # bytes from which a CPU worker encodes a row set, t
 _PART_BYTES = 8 << 20  # at which a part is large enough
 _PART_ITEMS = 50_000
 _SAVE_INTERVAL = 1.0  # seconds
-_READERS = 8  # threads, as a store is slow to answer each request
 _SCHEMA = "_schema"  # the file that holds the parts' schema
 
 # Keys in a part's metadata
@@ -180,7 +179,7 @@ class Parts:
     def renumber(self, find_places: Callable[[Ledger], Indexes], is_keyed_by_index: bool = False) -> Ledger:
         """Gives the finished items the indexes that `find_places` has for them, and returns their new ledger.
 
-        Those with `DROPPED` are removed first. If a kill interrupts this, the next run has only the others to find.
+        Items that get `DROPPED` are removed first, so that after a kill the next run finds every item that is left.
         """
         ledger = self.ledger()
         if (find_places(ledger) == ledger[INDEX]).all():
@@ -265,7 +264,10 @@ class Parts:
         return f"part-{row_set.ledger[INDEX, 0]:012}{suffix}.parquet"
 
     def _save(self, name: str, row_set: RowSet) -> None:
-        """Writes a part. It looks afterwards too, as another shard may change the folder while a store is moving it."""
+        """Writes a part in the folder's schema, unless a failed check of batching has made its rows wrong.
+
+        Both are checked again after the write, as another shard may change them while a store is moving the file.
+        """
         written = None
         while True:
             if row_set.is_merged and "unbatched" in (self._folder.manifest() or {}):
@@ -350,8 +352,7 @@ def _read_all(folder: Folder, names: Iterable[str], parse: Callable[[pa.NativeFi
             path = folder.location / name
             raise JobError(f"{path} is damaged ({error}): delete it, and its items will be run again") from None
 
-    with ThreadPoolExecutor(_READERS) as threads:
-        return {name: found for name, found in threads.map(read, names) if found is not None}
+    return {name: found for name, found in in_parallel(read, names) if found is not None}
 
 
 def _read(folder: Folder, name: str) -> RowSet | None:

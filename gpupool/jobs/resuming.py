@@ -22,7 +22,7 @@ class Resumption:
     """One shard's view of what is done. Call `settle` under a claim, and then ask what remains."""
 
     def __init__(self, source: Source, parts: Parts, shard: int, shards: int) -> None:
-        """It refuses an input that has changed too much, before a run that is under way has been displaced."""
+        """Raises if the input has changed too much. No claim is taken yet, so a refused run stops no other."""
         self._source, self._parts, self._shard, self._shards = source, parts, shard, shards
         self._ledger = parts.ledger()  # all the folder's finished items
         self._is_done: NDArray[np.bool_] = np.zeros(0, bool)  # by index
@@ -100,7 +100,7 @@ class Resumption:
             raise _changed(f"they end before item {last}, which is done")
 
     def _current_stamps(self, ledger: Ledger) -> Stamps:
-        """The input's stamps at the finished items' indexes. Only if one differs are those of the others found too."""
+        """The input's stamps by index. Unfinished items are stamped only if a finished one has changed or moved."""
         for is_all in (False, True):
             if not self._has_all_stamps and (self._stamps.take(ledger[INDEX], mode="clip") != ledger[STAMP]).any():
                 self._stamps, self._has_all_stamps = _find_stamps(self._source, ledger, is_all), is_all
@@ -126,7 +126,7 @@ class Resumption:
         is_orphan = (places == DROPPED) & ~is_in_place
         self.replaced = int(is_orphan.sum())
         if self.replaced:
-            gone = old[is_orphan & ~is_free.take(_beside_neighbours(old, places), mode="clip")]
+            gone = old[is_orphan & ~is_free.take(_expected_places(old, places), mode="clip")]
             if len(gone):
                 raise _changed(f"item {gone.min()}, which is done, is gone or cannot be read")
             if not self._source.may_be_edited:
@@ -187,8 +187,11 @@ def _pair(wanted: Stamps, stamps: Stamps, free: Indexes) -> Indexes:
     return np.where(stamps[found] == wanted, found, DROPPED)
 
 
-def _beside_neighbours(old: Indexes, places: Indexes) -> Indexes:
-    """Where each item would be if it had moved as far as the nearest earlier one that was found."""
+def _expected_places(old: Indexes, places: Indexes) -> Indexes:
+    """The index at which to expect each finished item after an edit of the input.
+
+    An insertion moves all later items alike, so an item moves as far as the last one before it that was found again.
+    """
     found = np.flatnonzero(places != DROPPED)
     found = found[np.argsort(old[found])]
     return old + np.append(0, (places - old)[found])[np.searchsorted(old[found], old)]  # type: ignore[no-any-return]

@@ -14,10 +14,8 @@ from functools import partial
 from itertools import groupby
 from typing import Any, Self
 
-import numpy as np
-
 from gpupool.jobs.input_files import InputFile
-from gpupool.jobs.items import Bundle, in_runs
+from gpupool.jobs.items import Bundle, bundled
 from gpupool.jobs.names import is_beside_items, is_litter
 
 Spans = dict[str, tuple[int, int]]  # by ending, where a member's bytes start and end
@@ -39,12 +37,10 @@ class _Member(tarfile.TarInfo):
 
 
 def read_samples(file: InputFile) -> Iterator[Bundle]:
-    start = 0
-    for run, size in in_runs(_samples(file), lambda sample: sample[2], 1024):
-        names, samples, _ = map(list, zip(*run, strict=True))
-        fetch = None if file.codec else partial(_fetch, file)
-        yield Bundle(np.arange(start, start + len(run)), samples, size, names=names, fetch=fetch)
-        start += len(run)
+    fetch = None if file.codec else partial(_fetch, file)
+    for bundle in bundled(_samples(file), lambda sample: sample[2], 1024):
+        names, samples, _ = map(list, zip(*bundle.data, strict=True))
+        yield replace(bundle, data=samples, names=names, fetch=fetch)
 
 
 def _samples(file: InputFile) -> Iterator[tuple[str, dict[str, Any], int]]:

@@ -78,7 +78,7 @@ def run(location, shard, saved, edition="same"):
 
 
 def parts_of(location):
-    return [pq.read_table(pa.py_buffer((location / name).read())) for name in Folder(location).parts()]
+    return [pq.read_table(pa.py_buffer((location / name).open().read())) for name in Folder(location).parts()]
 
 
 def assert_each_once(location, saved):

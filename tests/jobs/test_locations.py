@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 import gpupool
-from gpupool.jobs.locations import Location, locate
+from gpupool.jobs.locations import locate
 
 
 def test_a_path_and_a_file_address_are_one_place_on_the_disk(tmp_path, monkeypatch):
@@ -12,7 +12,7 @@ def test_a_path_and_a_file_address_are_one_place_on_the_disk(tmp_path, monkeypat
     (tmp_path / "a: 50%.txt").write_text("here")
     for name in ("a: 50%.txt", "~/a: 50%.txt", f"file://{tmp_path}/a: 50%.txt", tmp_path / "a: 50%.txt"):
         location = pickle.loads(pickle.dumps(locate(name)))
-        assert (location.is_local, str(location), location.read()) == (True, f"{tmp_path}/a: 50%.txt", b"here")
+        assert (location.is_local, str(location), location.open().read()) == (True, f"{tmp_path}/a: 50%.txt", b"here")
 
 
 def test_an_address_is_taken_as_written_and_works_in_a_worker(store):
@@ -23,14 +23,14 @@ def test_an_address_is_taken_as_written_and_works_in_a_worker(store):
     assert {each.base_name for each in locate(store.address("in/")).listing()} == set(names)
     assert locate(store.address("nothing")).listing() == []
     with gpupool.Pool(1, devices="cpu") as pool:
-        assert pool.map(Location.read, locations) == [name.encode() for name in names]
+        assert pool.map(lambda each: each.open().read(), locations) == [name.encode() for name in names]
 
 
 def test_an_address_may_have_keys_and_options_which_are_never_shown(store, monkeypatch):
     address = store.write("a.txt", "here")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     location = locate(address.replace("//", "//writer:not-a-secret@") + "?region=us-east-1")
-    assert (str(location), location.read()) == (address, b"here")
+    assert (str(location), location.open().read()) == (address, b"here")
     assert "secret" not in repr(location)
 
 

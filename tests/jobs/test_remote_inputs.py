@@ -19,6 +19,7 @@ import pytest
 import gpupool
 from gpupool.jobs.errors import Paths
 from gpupool.jobs.items import BUNDLE_BYTES
+from gpupool.jobs.locations import Location
 from tests.jobs.conftest import SMALL
 from tests.jobs.reading import in_a_folder_of_its_own, items, keys, save, source_of, tar_of  # noqa: F401
 from tests.jobs.test_ray import ISOLATED
@@ -177,9 +178,7 @@ def test_workers_read_the_shards_and_each_shard_of_a_job_gets_its_own_samples(st
         store.write(f"set/{shard}.tar", tar_of({f"{shard}-{n}.bin": bytes([n]) * 9000 for n in range(100)}))
     store.relay.requests.clear()
     here = []
-    monkeypatch.setattr(
-        "gpupool.jobs.input_files.open_unchecked", recording(gpupool.jobs.input_files.open_unchecked, here)
-    )
+    monkeypatch.setattr(Location, "open", recording(Location.open, here))
     for shard in range(2):
         options = {"format": "webdataset", "preprocess": lambda sample: sample["bin"], "shard": (shard, 2), **SMALL}
         gpupool.run_job(lambda: max, store.address("set"), store.address("out"), **options)
