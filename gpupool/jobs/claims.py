@@ -35,7 +35,7 @@ class Displaced(JobError):
 
 
 class _Id(NamedTuple):
-    """Names a run. That of a newer run is greater."""
+    """Names a run. A newer run has a greater id."""
 
     number: int
     shard: int
@@ -50,7 +50,7 @@ class Claim:
         self._folder, self._runs = folder, folder / "_runs"
         self._id = _Id(0, shard, "", secrets.token_hex(4))
         self._has_lock = False
-        self.has_cut_off_a_write = False  # which a store may yet finish, if it had begun to move the draft
+        self.has_cut_off_a_write = False  # a store may yet finish moving the deleted draft, and double rows
 
     def shards_claimed(self) -> set[int]:
         """The shards that are running, or were killed."""

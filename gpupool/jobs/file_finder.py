@@ -161,7 +161,7 @@ def _looks_like_data(file: InputFile) -> bool:
 
 
 def _on_disk(location: Location) -> tuple[str, Found, int]:
-    """A broken link stays in, so that it is recorded as a bad item and not passed over."""
+    """Lists a file, folder or glob on a disk. A broken link is listed too, so that it is recorded as a bad item."""
     path = location.path
     if os.path.isfile(path):
         return os.path.dirname(path), {path: None}, 0

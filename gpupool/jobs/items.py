@@ -38,7 +38,7 @@ class Bundle:
     stamps: Stamps | None = None  # for Python objects, which pickling might change before a worker stamps them
     typed: pa.Table | None = None  # the kept columns of a data frame, whose rows have lost their types
     names: list[str] | None = None  # for files and samples, whose keys are no part of their values
-    origins: Stamps | None = None  # `Labels` says what they are
+    origins: Stamps | None = None  # each item's place in one version of its file
     # If the entries only say where the items lie, this reads them. Files that it makes last as long as the stack.
     fetch: Callable[["Bundle", ExitStack], "Bundle"] | None = None
 
@@ -204,7 +204,7 @@ class Labels:
         return np.stack([bundle.indexes, stamps, self.notes(bundle, keys, stamps), self.origins(bundle)])
 
     def changed(self, bundle: Bundle, ledger: NDArray[np.int64]) -> str | None:
-        """The path of an item that has changed since its ledger was made. Only a file can."""
+        """The path of an item that has changed since its ledger was made. Items that are not files never change."""
         return None
 
 
@@ -216,7 +216,7 @@ class PathLabels(Labels):
         return file_stamps(bundle.names or (), values)
 
     def origins(self, bundle: Bundle) -> Stamps:
-        """A store's listing gives them. On a disk the workers ask, as that takes long on a network's."""
+        """A store's listing gives the origins. For a disk the workers find them, as `stat` is slow over a network."""
         if bundle.origins is not None:
             return bundle.origins
         return stamps_of(list(zip(bundle.names or (), map(file_version, bundle.values()), strict=True)))

@@ -40,7 +40,7 @@ Prepared = dict[range, Any]  # the model's arguments, by the positions of each o
 
 
 class Limits(NamedTuple):
-    """Where a worker stops in a block whose items turn out slow or large, and leaves the rest."""
+    """The time and bytes at which a worker returns early from a block. The driver sends the rest again."""
 
     seconds: float  # of which the first half may go into preparing items
     size: int  # the bytes of the rows. Prepared items go to the model in lots of about as many.
@@ -103,7 +103,7 @@ class Steps:
         self._prepare_group = _function(plan, "collate") or _for_one(_function(plan, "preprocess"))
         self._postprocess = _function(plan, "postprocess")
         self._own_columns = {"index", "key", *plan.labels.keep}
-        # It turns what was prepared into the model's argument, with a copy of whatever a function made.
+        # What a function returns is copied, as the function may fill the same array again.
         self._as_argument: Callable[[Any], Any] = own_copy if plan.preprocess else lambda item: item
         self._shapes = arrow.Shapes(plan.shapes)
         if not plan.is_factory:
