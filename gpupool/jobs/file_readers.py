@@ -74,6 +74,7 @@ class DataFile:
     columns: Sequence[str] = ()  # the only ones that are needed, if any are named
     required: Sequence[str] = ()  # columns that it must have
     # Its reader sets these:
+    first_header: list[str] = field(default_factory=list)  # of the input's first CSV file. Its files share this list.
     index_columns: Sequence[str] = ()  # those that hold the index of a pandas data frame
     places: int = 0  # the indexes that it takes up, if blank lines may follow its last item
     blank: int = 0
@@ -228,6 +229,12 @@ def _csv(file: DataFile) -> Iterator[Bundle]:
     else:
         names = _column_names(first[1])
     file.require_columns(names)
+    file.first_header[:] = usual = file.first_header or names
+    if file.format.header is None and not (file.is_format_2 or {*names} <= {*usual} or {*names} >= {*usual}):
+        raise ValueError(
+            f"it begins with {names}, and an earlier file with {usual}. Use --format {file.format.name}:header=1 "
+            "if these are headers, or else header=none"
+        )
     start = blank = 0
     while True:
         entries, is_item, size = [], [], 0

@@ -77,8 +77,8 @@ class InputFile:
         return CODECS.get(self.location.path.rpartition(".")[2].lower())
 
     def require_unchanged(self) -> None:
-        now = version_of(self.location)
-        if now is None or now._replace(ctime=self.version.ctime) != self.version:
+        answers = (version_of(self.location) for _ in range(2))  # a lost connection may cut a store's answer short
+        if not any(now and now._replace(ctime=self.version.ctime) == self.version for now in answers):
             raise changed_in_mid_run(self.location)
 
     @contextmanager
@@ -132,6 +132,8 @@ class _CheckedReads(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = int(self._bytes.readinto(buffer))
         self._file.require_unchanged()
+        if not count and self._bytes.tell() < self._file.version.size:
+            raise OSError("its store's answer was cut short. The same command resumes")
         return count
 
 

@@ -35,7 +35,7 @@ _MOST_SURVEYS = 16
 _BUNDLE_ITEMS = 1024
 _BUNDLE_DOWNLOADS = 64  # few, as a worker waits for its block's first bundle
 _BUNDLE_SECONDS = 0.05  # an iterable may be slow to give its items
-_UNNAMED_INDEX = re.compile(r"|__index_level_\d+__")  # pandas' names for its column, in CSV and in Arrow
+_UNNAMED_INDEX = re.compile(r"|__index_level_\d+__|__null_dask_index__")  # in CSV, in Arrow, and from Dask
 
 Needs = Callable[[Bundle], bool]  # says, from their indexes and origins, whether some of a bundle's items are needed
 ChooseLabels = Callable[[list[Any], Sequence[str]], Labels]  # from the first items, and the columns of pandas' index
@@ -165,6 +165,7 @@ def _open_files(found: Listing, plan: Plan) -> Source:
     for name, partition in zip(found.files, partitions, strict=True):
         own = format or Format(format_of(name) or "")
         file = DataFile(found.file(name), own, partition, not is_new, required=plan.named_columns)
+        file.first_header = files[0].first_header if files else []
         if is_new and plan.format is None:  # a folder's first file speaks for the others
             file.format = files[0].format if files and name not in found.named else file.confirmed_format()
         files.append(file)

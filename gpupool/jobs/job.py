@@ -247,6 +247,8 @@ class Job:
 
 def _open(plan: Plan, inputs: Any, out: Location, stored: Manifest | None) -> tuple[Source, dict[str, Any]]:
     """The source, and the manifest's fields for it. A stored job's format and key need not be given again."""
+    if plan.version < 3 and plan.format == Format("json"):  # which was another name for it
+        plan = replace(plan, format=Format("jsonl"))
     if plan.version == 1:
         source, fingerprint = format_1.open_inputs(inputs, out, plan.shards > 1)
         format = None if plan.format == source.format else plan.format

@@ -101,6 +101,18 @@ def test_reads_that_lose_their_connections_give_the_same_items(store):
     assert len(dropped) == 4
 
 
+@pytest.mark.parametrize("lost", range(4))
+def test_a_reply_that_ends_within_its_headers_neither_empties_a_file_nor_changes_it(store, lost):
+    source, replies = source_of(store.write("a.txt", "line\n" * 3)), itertools.count()
+    store.relay.cut_at = len(b"HTTP/1.1 200 OK\r\n")
+    store.relay.drops = lambda line, is_reply: is_reply and next(replies) == lost
+    try:
+        assert sum(map(len, source.bundles())) == 3
+    except gpupool.JobError as error:
+        assert "cut short" in str(error)
+    assert next(replies) > lost
+
+
 def test_a_file_that_is_replaced_in_its_store_gives_no_more_items(store):
     bundles = source_of(store.write("a.txt", "old line\n" * 600_000)).bundles()
     next(bundles)

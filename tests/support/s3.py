@@ -124,6 +124,7 @@ class Relay(socketserver.ThreadingTCPServer):
         self.port, self._server_port = self.server_address[1], server_port
         self.requests = []
         self.drops = lambda line, is_reply: False
+        self.cut_at = None  # how many bytes go, in place of half
         self._connections = []
         threading.Thread(target=self.serve_forever, args=(0.02,)).start()
 
@@ -138,7 +139,7 @@ class Relay(socketserver.ThreadingTCPServer):
                         line = piece.partition(b" HTTP/")[0].decode()
                         self.requests.append(line)
                     if self.drops(line, is_reply):
-                        sink.sendall(piece[: len(piece) // 2])
+                        sink.sendall(piece[: self.cut_at or len(piece) // 2])
                         break
                     sink.sendall(piece)
             _cut(source, sink)
