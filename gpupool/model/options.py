@@ -146,6 +146,15 @@ class SessionOptions(Options):
     def has_providers(self) -> bool:
         return bool(self.added_providers)
 
+    def _copy(self) -> "SessionOptions":
+        copy = SessionOptions(**self.changed())
+        copy.calls = list(self.calls)
+        return copy
+
+    @property
+    def _has_initializers(self) -> bool:
+        return any(method in ("add_initializer", "add_external_initializers") for method, _ in self.calls)
+
     @property
     def has_own_operators(self) -> bool:
         return any(method == "register_custom_ops_library" for method, _ in self.calls)

@@ -115,6 +115,25 @@ def test_a_load_gets_the_file_as_it_is_now_and_a_reload_reaches_every_equal_sess
         either.session(path)
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_load_gets_the_file_as_it_is_now_while_the_workers_sleep(path, is_shared):
+    options = {"devices": "cpu", "idle_timeout": 0.2}
+    with gpupool.shared(f"asleep-{os.getpid()}", **options) if is_shared else gpupool.Pool(1, **options) as pool:
+        _first = pool.session(path)
+        wait_until(lambda: not pool.stats().workers)
+        path.write_bytes(models.model_bytes("g (float[N] z) => (float[N] y) { y = Neg(z) }"))
+        second = pool.session(path)
+        assert (second.get_inputs()[0].name, second.run(None, {"z": [1]})[0][0]) == ("z", -1)
+        wait_until(lambda: not pool.stats().workers)
+        path.write_bytes(b"no model")
+        with pytest.raises(gpupool.StartupError):
+            added(pool.session(path))
+        if not is_shared:
+            path.unlink()
+            with pytest.raises(gpupool.StartupError, match="no model file"):
+                pool.session(path)
+
+
 def test_two_programs_in_a_named_pool_share_a_copy_whatever_other_variables_they_set(scripts, path, monkeypatch):
     with gpupool.shared(name := f"programs-{os.getpid()}", devices="cpu") as pool:
         session = pool.session(path)

@@ -155,6 +155,29 @@ def test_a_file_that_is_overwritten_in_place_is_never_served_by_mistake(idling, 
     assert added(session) == 2
 
 
+class ReusesOptions:
+    def __init__(self):
+        model = models.model("g (float[N] x) => (float[N] y) { y = Add(x, k) }")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([1]), "k"))
+        options, k = gpupool.SessionOptions(), np.float32([2])
+        self.sessions = [gpupool.InferenceSession(model.SerializeToString(), options)]
+        options.add_initializer("k", k)
+        self.sessions.append(gpupool.InferenceSession(model.SerializeToString(), options))
+
+    def are_loaded(self):
+        return [session._engine.is_loaded for session in self.sessions]
+
+    def answers(self):
+        return list(map(added, self.sessions))
+
+
+def test_a_freed_session_comes_back_with_the_options_that_it_had(idling):
+    resident = idling.load(ReusesOptions)
+    _later = idling.session(models.add(1))
+    wait_until_freed(idling)
+    assert (resident.are_loaded(), resident.answers()) == ([False, True], [1, 2])
+
+
 def runs_of_a_batch(session):
     from unittest import mock
 

@@ -373,7 +373,7 @@ def _twin(options: object) -> SessionOptions | None:
         options = twin_of(settings._replace(calls=[(method, _plain(args)) for method, args in settings.calls]))
     if options is not None and not isinstance(options, SessionOptions):
         raise TypeError(f"sess_options must be a SessionOptions, not {type(options).__name__}")
-    return options
+    return options and options._copy()  # the session may be built again, after the program has changed them
 
 
 def _plain(value: Any) -> Any:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpupool.coordinator.core.state import ENDING, UP, Discard, Keep, PoolState, ProtocolError, Send, Worker
+from gpupool.protocol.files import MISSING
 from gpupool.protocol.messages import INITIALIZER, Answer, Failure, Hold, Likeness, Load, Loaded, Variables, pack
 
 UNLOADED = Failure("invalid", "this resident has been unloaded")
@@ -135,7 +136,7 @@ class Residents:
         share = request.resident if isinstance(request, Load) else next(self._keys)
         if isinstance(request, Load):
             self.take_deposit(asker.peer, request.resident)
-            if request.token is None and request.likeness is not None:
+            if request.token is None and request.likeness is not None and request.likeness.version != MISSING:
                 resident = self._find_alike(request.likeness, is_current)
             if resident is None:
                 resident = self.all[share] = Resident(share, request.name, request.token, likeness=request.likeness)
@@ -243,6 +244,14 @@ class Residents:
             if other.state not in ENDING
         )
 
+    def _can_answer_loaders(self, resident: Resident, seats: set[int]) -> bool:
+        if not resident.is_loaded:
+            return bool(seats) and seats <= resident.seats
+        if not resident.loaders or resident.likeness is None or resident.key in self.failures or not seats:
+            return bool(resident.loaders)
+        # While no worker has a session, as after `idle_timeout`, the next may find a file with other inputs.
+        return any(worker.state in UP and resident.key in worker.built for worker in self._workers.values())
+
     def settle(self, seats: set[int], generation: int, in_use: Container[int | None]) -> bool:
         """Answers the loads and unloads that are complete. Returns whether any state changed.
 
@@ -250,7 +259,6 @@ class Residents:
         """
         changed = False
         for resident in list(self.all.values()):
-            is_built_everywhere = seats and seats <= resident.seats
             if resident.dropping:
                 if not any(resident.key in w.built or w.chore == resident.key for w in self._workers.values()):
                     del self.all[resident.key]
@@ -264,7 +272,7 @@ class Residents:
             elif resident.unloading:
                 resident.dropping = resident.key not in in_use
                 changed |= resident.dropping
-            elif (resident.loaders and resident.is_loaded) or (is_built_everywhere and not resident.is_loaded):
+            elif self._can_answer_loaders(resident, seats):
                 description = resident.description(generation)
                 for position, (share, loader) in enumerate(resident.loaders.items()):
                     is_first = not position and not resident.is_loaded

@@ -109,6 +109,7 @@ class Engine(Freeable):
         self._outputs: weakref.WeakSet[Any] = weakref.WeakSet()  # the OrtValues that lie in the session's memory
         self._is_random = purity.is_random(model)
         self._must_stay = purity.uses_other_files(model, recorded) or (self._is_random and purity.names_a_seed(model))
+        self._must_stay |= recorded._has_initializers  # the program may refill those arrays
         self._must_stay |= isinstance(self._model, HeldModel) and not self._model.is_in_place()
         room.add(self)
 

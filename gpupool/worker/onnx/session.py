@@ -194,10 +194,7 @@ class LocalSession(SessionBase, ResidentWithStages):
 
     def get_session_options(self) -> SessionOptions:
         """A copy of the options that the session was given."""
-        given = self._arguments[1] or SessionOptions()
-        options = replace(given)
-        options.calls = list(given.calls)
-        return options
+        return (self._arguments[1] or SessionOptions())._copy()
 
     def get_provider_graph_assignment_info(self) -> list[AssignedSubgraph]:
         return [
@@ -222,9 +219,6 @@ class LocalSession(SessionBase, ResidentWithStages):
             if name.startswith("_") or not hasattr(type(self._engine.session), name):
                 raise AttributeError(f"'InferenceSession' object has no attribute {name!r}")
             return getattr(self._engine.lend_session(), name)
-
-    def end_profiling(self) -> str:
-        return str(self._engine.lend_session().end_profiling())
 
     def __reduce__(self) -> Any:
         raise TypeError("a session cannot leave its worker. Return its outputs, not the session.")
