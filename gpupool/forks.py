@@ -81,11 +81,12 @@ class _Witness:
     _reader = -1  # for the finaliser of one that was never opened
 
     def __init__(self) -> None:
+        self._closing = _thread.RLock()  # an end that another thread has yet to close would pass for a child's
         self._reader, *self._unclosed_writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
 
     def is_held_by_child(self) -> bool:
         """Closes this process's writing end, and so says nothing of later forks."""
-        with suppress(IndexError):
+        with self._closing, suppress(IndexError):
             posix.close(self._unclosed_writer.pop())  # gevent's `os.close` would put it off
         try:
             os.read(self._reader, 1)

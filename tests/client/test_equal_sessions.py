@@ -68,6 +68,12 @@ def test_the_copy_lives_until_the_last_of_its_objects_has_gone(either, path):
     assert added(either.session(path)) == 1
 
 
+def test_the_copy_goes_with_connections_that_come_and_go_on_several_threads(path):
+    with gpupool.Pool(1, devices="cpu") as pool, ThreadPoolExecutor(8) as threads:
+        assert set(threads.map(lambda _: added(pool.session(path)), range(200))) == {1}
+        wait_until(lambda: copies(pool) == 0)
+
+
 def test_a_pickled_handle_unloads_only_its_own_share(path):
     with gpupool.Pool(1, devices="cpu") as pool:
         first, second = pool.session(path), pool.session(path)
