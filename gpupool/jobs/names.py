@@ -69,7 +69,9 @@ class Format:
                     raise WrongOption(f"there is no encoding {value!r}. Some are cp1252, utf-16-le and gbk") from None
             else:
                 example = "csv:header=2:sep=;:quoted=no:encoding=cp1252"
-                raise WrongOption(f"csv and tsv have options as in {example}, and other texts the last. Not {text!r}")
+                raise WrongOption(
+                    f"{text!r} has a wrong option. CSV and TSV take those in {example}; other texts take only encoding"
+                )
         return parsed
 
     def __str__(self) -> str:

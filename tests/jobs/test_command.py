@@ -31,7 +31,7 @@ def invoke(monkeypatch):
         ("m.onnx --limit 0", "--limit"),
         ("m.onnx --format xml", "format must be one of"),
         ("m.onnx --format csv:header=0", "header=none"),
-        ("m.onnx --format jsonl:sep=,", "only csv and tsv"),
+        ("m.onnx --format jsonl:sep=,", "other texts take only"),
         ("m.onnx --keep id,index", "the job's own column"),
         ("m.onnx --shape y=wide", "embedding=384"),
         ("m.onnx --shape y=0", "must be a size"),

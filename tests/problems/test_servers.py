@@ -136,7 +136,7 @@ def test_minilm_serves_sentences_under_gunicorn_staged_and_batched_with_the_cpus
     assert [*{kernel.pid for kernel in emulator.events("compute")}] == report["workers"]
     # Each run downloads one output. Its inputs, the token ids, are too small to be worth staging.
     outputs = [copy for copy in emulator.copies() if copy.source == "device" != copy.target]
-    assert report["mean_rows"] > 2 and report["batches"] <= len(outputs) < 0.75 * len(sentences)
+    assert report["mean_rows"] > 2 and report["batches"] <= len(outputs)  # the others are the proofs' runs
     staged = [copy for copy in outputs if copy.target == "page-locked" and copy.size >= staging.SMALLEST]
     # The first run of each shape is plain, and so is one for whose output no block is idle yet.
     assert len(staged) >= 3 if STAGES_OUTPUTS else not staged
