@@ -78,7 +78,7 @@ class Namespace:
             is_set_up = name in self._initializer.names
             if (is_set_up and is_guess) or not (is_finished or (replica is not None and not is_set_up)):
                 continue
-            key = name, times_rebound, id(replica), part
+            key = name, times_rebound, (replica and replica.state) or id(replica), part
             binding = scope.bindings[name] = self._bindings.setdefault(key, Binding(times_rebound, replica, part))
             # Until the end the former version is held, as new entries may yet take objects from it.
             if is_finished and binding.age >= self._latest.get(name, binding).age:
@@ -142,7 +142,7 @@ class Namespace:
 
     def _apply(self, scope: Scope) -> None:
         for keyed in scope.keyed:
-            if keyed.current is not None:
+            if keyed.current is not None and keyed.current.state is not keyed.state:
                 self._initializer.make_current(keyed)
         for replica in scope.imported:
             self._imported.give(replica)

@@ -92,3 +92,20 @@ def test_classes_behave_as_in_the_caller(scripts):
             print((type(back), repr(back)) == (type(value), repr(value)) or back)
         """
     assert in_pool(scripts, DEFINITIONS, body) == ["True"] * 19
+
+
+def test_an_unchanged_class_that_a_resident_and_an_argument_both_bring_sets_no_profile_hook(scripts):
+    source = """
+        import sys, typing, gpupool
+
+        class Request(typing.NamedTuple):
+            make: typing.Callable[[int], typing.Any]
+
+        class Model:
+            def is_profiled(self, request: Request):
+                return sys.getprofile() is not None
+
+        with gpupool.Pool(1, devices="cpu") as pool:
+            print(pool.load(Model).is_profiled(Request(abs)))
+        """
+    assert scripts.run(source) == ["False"]
