@@ -161,7 +161,7 @@ def test_a_resident_that_another_was_built_from_stays_until_that_one_goes(tmp_pa
 
 
 def test_each_load_builds_once_in_every_worker(pool, tmp_path):
-    pool.load(Model, log=tmp_path / "log")
+    _kept = pool.load(Model, log=tmp_path / "log")  # a resident is freed with its last handle
     assert sorted(notes(tmp_path / "log")) == sorted(f"built {worker.pid}" for worker in pool.stats().workers)
 
 
