@@ -12,7 +12,7 @@ A field with one of these names means the same in every record, unless its own l
     resident   the key of a resident, which is also that of its recipe
     call       a caller's number for one `Submit`; `map_id` and `pin` are its numbers for a map and a pin
     request    a caller's number for a question, which the `Answer` repeats
-    origin     a random number for a calling process, whose own classes need not be sent back to it
+    origin     a random number that names a calling process, so that its own classes are not sent back to it
     token      in a shared pool, the identity of a load: loads with equal tokens get one resident
     share      the number of one load's claim on a resident; for a `Load`, it is the key of its recipe
     address    the name of a pool's control socket
@@ -26,22 +26,22 @@ from msgspec import Meta, Struct, msgpack
 
 MAX_MESSAGE = 4 << 20  # bytes in one ZeroMQ message from a caller
 MAX_CHUNK = 1024  # items in one `Submit`
-LOAN_SLICE = 8 << 20  # bytes of large results, beyond which a chunk ends
+LOAN_SLICE = 8 << 20  # a worker ends a chunk early once its large results take this many bytes
 MAX_WAIT = 60.0  # the largest `max_wait`, in seconds
 MOST_RUNS_AT_ONCE = 4  # in one worker; each run holds its own intermediate tensors
 MAP_PRIORITY = -1  # of the items of maps; single calls have 0
-MOST_PRIORITY = 100  # and the least is its negative
+MOST_PRIORITY = 100  # priorities go from -MOST_PRIORITY to MOST_PRIORITY
 INITIALIZER = 0  # the resident that stands for the pool's initializer
 
 Count = Annotated[int, Meta(ge=0)]
 Size = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0)]
 Variables = dict[bytes, bytes | None]  # changes to an environment, where None removes a variable
-Traits = dict[str, bytes]  # by name, each thing that must be the same in processes that share a pool, packed
+Traits = dict[str, bytes]  # the packed values, by name, that must be equal in processes that share a pool
 
 
 class Record(Struct, array_like=True, tag=True, gc=False):
-    """The base of all messages. One travels as an array of its class's name and its fields."""
+    """The base of all messages. A message travels as an array of its class's name and its fields."""
 
 
 class Failure(Record):
@@ -94,7 +94,7 @@ class Server(Record):
     executable: bytes  # `sys.executable`
     directory: bytes  # the working directory
     path: list[bytes]  # `sys.path`
-    empty_folders: list[bytes]  # those of its entries that hold no modules, and so keep no pools apart
+    empty_folders: list[bytes]  # the entries of `path` that hold no modules; processes may differ in these
     environment: dict[bytes, bytes]
 
 
@@ -110,7 +110,7 @@ class Sharing(Record):
     """What only a shared pool is started with."""
 
     key: str  # the processes that compute this key share the pool
-    traits: Traits  # for saying why another process does not
+    traits: Traits  # lets a process that starts a second pool say how the two differ
     name: str | None  # as given to `shared()`
     rendezvous_fd: int  # the socket at which the server's other processes find the pool
 
@@ -153,11 +153,11 @@ class WorkerSetup(Record):
 
 
 class Join(Record):
-    """Asks to become a caller. The socket then stays open as its lifeline, whose closing shows that it has gone."""
+    """Asks to become a caller. The socket stays open as the caller's lifeline, and closes when the caller goes."""
 
-    origin: int  # identifies the calling process, whose own classes need not be sent back to it
-    parent: tuple[int, int] | None = None  # a process that would restart this one, and when it started
-    is_observer: bool = False  # it only looks, and keeps no pool alive
+    origin: int
+    parent: tuple[int, int] | None = None  # the pid and start time of a process that would restart the caller
+    is_observer: bool = False  # an observer, such as `gpupool status`, does not keep the pool alive
 
 
 class Joined(Record):
@@ -196,7 +196,7 @@ ControlAnswer = Joined | Granted | Failure
 
 
 class Hello(Record):
-    """A caller's or a worker's first message. A caller gets it back, which shows that replies can reach it."""
+    """A caller's or a worker's first message. The coordinator echoes a caller's, to show that replies arrive."""
 
 
 class CallKind(IntEnum):
@@ -207,7 +207,7 @@ class CallKind(IntEnum):
     FULL = 2  # f(*item[0], **item[1])
     ATTRIBUTE = 3  # no call: read the resident's attribute
     NEXT = 4  # advance the stream that the call is pinned to
-    CLOSE = 5  # free what the worker keeps for the pin: a generator, or an old version. Only the pool calls so.
+    CLOSE = 5  # free a pin's generator, or its old version of a resident; only the coordinator sends this
 
 
 class Target(Record):
@@ -215,8 +215,8 @@ class Target(Record):
 
     call_kind: CallKind
     resident: int | None = None
-    method: str = ""  # with no resident it is the function's name, which is only shown
-    variables: Variables | None = None  # for a function in a shared pool: those of its caller's last load
+    method: str = ""  # with no resident, the function's name, for statistics and messages
+    variables: Variables | None = None  # for a function in a shared pool: the variables of its caller's last load
 
 
 class BatchKey(NamedTuple):
@@ -250,7 +250,7 @@ class Trace(Record):
     span_id: int
     flags: int
     state: str
-    is_recorded: bool  # so its caller wants a `Timing`
+    is_recorded: bool  # if so, the caller wants a `Timing`
 
 
 class Submit(Record):
@@ -267,8 +267,8 @@ class Submit(Record):
     divisible: bool = False  # the user asked for no chunk size, so the chunk may be split
     pin: int | None = None
     batching: BatchLimits | None = None  # set with `key` or `packed`
-    key: BatchKey | None = None  # with `batching`: its one item may join other calls in a batch
-    packed: BatchSize | None = None  # its one item is a whole batch, which the caller has made
+    key: BatchKey | None = None  # if set, the call's one item may join other calls in a batch
+    packed: BatchSize | None = None  # if set, the call's one item is a whole batch that the caller has made
     priority: Annotated[int, Meta(ge=-MOST_PRIORITY, le=MOST_PRIORITY)] = 0  # a higher one goes first
     queue_timeout: Seconds | None = None  # the call fails if it has not begun by then
     trace: Trace | None = None
@@ -288,11 +288,11 @@ class CloseMap(Record):
 
 
 class Credit(Record):
-    """Replaces what is left of a map's credit, as its reader has taken results."""
+    """Sets a map's credit anew, after its reader has taken results."""
 
     map_id: int
     credit: float  # as in `OpenMap`
-    received: int  # the outcomes that it takes account of
+    received: int  # how many outcomes the caller had received when it worked out `credit`
     awaited: int  # the position of the item that the reader needs next, which may run without credit
 
 
@@ -323,9 +323,9 @@ class AskStarted(Record):
 
 
 class Release(Record):
-    """Says that the caller has copied replies out of workers' segments. It is passed on to those workers.
+    """Says that the caller has copied replies out of workers' segments. The coordinator tells those workers.
 
-    To save waking anybody, it waits for the caller's next message, and rides on in a `Run` if it can.
+    So that no process is woken just for this, it goes with the caller's next message, and then in a `Run` if possible.
     """
 
     loans: list[int]  # as numbered in the replies
@@ -341,7 +341,7 @@ class Likeness(NamedTuple):
     """What a pool compares to find equal loads of a pure session, which get one copy."""
 
     digest: str  # of the model's path or bytes, and of its options; in a shared pool it is also the token
-    version: str  # of the model's file, as the caller has found it
+    version: str  # of the model's file, as the caller saw it
 
 
 class Load(Record):
@@ -351,7 +351,7 @@ class Load(Record):
     resident: int  # the key of the deposited recipe
     name: str  # for metrics and messages
     token: str | None = None  # in a shared pool, loads with equal tokens get one resident
-    variables: Variables | None = None  # as in `CheckSources`; with None the resident gets all that the pool has
+    variables: Variables | None = None  # as in `CheckSources`; with None the resident gets all the pool's variables
     likeness: Likeness | None = None
 
 
@@ -374,7 +374,8 @@ class Loaded(Record):
 class CheckSources(Record):
     """Asks whether a shared pool has the code and files that the caller would load.
 
-    The answer is empty if so. If not, it says why, and the pool gives up its name so that the caller starts a new one.
+    If so, the answer is empty. If not, the answer says why, and the pool gives up its socket's name so that the caller
+    starts a new pool.
     """
 
     request: int
@@ -384,7 +385,7 @@ class CheckSources(Record):
     since: float  # when the load began: a worker that started later is new enough, whatever has changed since
     token: str | None = None
     variables: Variables | None = None  # what the caller has set since it chose its pool, for the pool to take on
-    latest: Variables = {}  # the same as of its last load, as this one may be repeating an earlier load
+    latest: Variables = {}  # `variables` at the caller's newest load; this request may repeat an older load
 
 
 class Imported(Record):
@@ -412,7 +413,7 @@ class Reload(Record):
 
     request: int
     resident: int | str | None = None  # its key or its name; None is for the whole pool
-    token: str | None = None  # names a resident instead, which this pool need not have
+    token: str | None = None  # names the resident in place of `resident`; a pool that lacks it does nothing
 
 
 class Broadcast(Record):
@@ -423,7 +424,7 @@ class Broadcast(Record):
 
     request: int
     resident: int
-    method: str  # it replaces the last broadcast that had this name
+    method: str  # this broadcast replaces the last one of the same method
     recipe: int  # the key of a deposit, which holds the method's name and its arguments
 
 
@@ -461,18 +462,18 @@ class Listener(Record):
     levels: dict[str, int]  # of the loggers that have one; the root's is under ""
     disabled_up_to: int  # the level that was given to `logging.disable`
     terminal: bytes | None  # the path of the caller's terminal, if it has one
-    has_threads: bool = True  # or else it reads only while it waits for an answer
+    has_threads: bool = True  # a caller with no threads reads records only while it waits for an answer
 
 
 class Waiting(Record):
-    """Says that one of this pool's workers has long been waiting on a pool. It serves to find deadlocks."""
+    """Says that one of this pool's workers has waited a long time for a pool, so that deadlocks can be found."""
 
     worker: int  # its peer number
     address: str | None  # of the pool that it waits on, or None once the wait is over
 
 
 class Receipt(Record):
-    """Follows each megabyte of log records to a caller, who sends it back to show that it is reading them."""
+    """Follows each megabyte of log records. The caller sends the receipt back, to show that it is keeping up."""
 
     total: int  # the bytes of all the records before it
 
@@ -521,9 +522,9 @@ class Reply(Record):
     first: int  # the first item's position in its map, or 0
     outcomes: bytes  # a msgpack array of payloads
     seconds: float  # since the worker claimed the dispatch
-    segment: int  # the worker's, where large outcomes lie
-    loan: int | None  # set if any do; the caller must then `Release` it
-    poll_after: bool = False  # its caller is the pool's only one, and so should poll for the next reply
+    segment: int  # the worker's, which holds the large outcomes
+    loan: int | None  # set if there are large outcomes; the caller must then `Release` the loan
+    poll_after: bool = False  # the caller is the pool's only one, and so should poll for its next reply
 
 
 class BatchReply(Record):
@@ -546,14 +547,14 @@ class Failed(Record):
 
 
 class Timing(Record):
-    """Precedes the answer to a call whose span is recorded. One that precedes a `Failed` has only a name."""
+    """Precedes the answer to a call whose span is recorded. Before a `Failed`, only `call` and `resident` are set."""
 
     call: int
     resident: str  # its name in the statistics; empty for a plain function
     worker: int | None = None  # its index
     device: str = ""
     runs: int = 0  # as in `Finished`
-    calls: int = 0  # that those runs were for, other callers' included
+    calls: int = 0  # how many calls those runs served, other callers' included
     queue_seconds: float = 0.0
     copy_seconds: float = 0.0
     model_seconds: float = 0.0
@@ -587,8 +588,8 @@ class Log(Record):
     fields: dict[str, str | int | float | bool | None]  # the attributes of the `LogRecord`
     last_logger: str | None  # the name of the logger that stopped its propagation in the worker, if any did
     written: list[str]  # the destinations that the worker's own handlers have written it to
-    had_handlers: bool  # the worker has handlers of its own on the record's way
-    call: int | None = None  # that made it, if one call or map did
+    had_handlers: bool  # the record has passed at least one of the worker's own handlers
+    call: int | None = None  # the call or map that logged the record, if known
 
 
 class Reloaded(Record):
@@ -639,20 +640,20 @@ class Part(Record):
 class Run(Record):
     """A dispatch: items that one worker is to run."""
 
-    ticket: int  # the worker claims it by this number, which is also that of its loan
+    ticket: int  # the number by which the worker claims the dispatch; its loan has the same number
     page: int  # its place in the journal
     target: Target
     parts: list[Part]
-    is_batch: bool  # if not, it has one part, whose items run one by one
+    is_batch: bool  # if not, the dispatch has one part, whose items run one by one
     divisible: bool  # as in `Submit`
     released: list[int]  # loans, as in `Release`
-    call: int  # that of its first item, which also names the stream that it may open
+    call: int  # the first item's call; a stream that the item opens gets the same number
     pin: int | None
-    poll_after: bool  # its caller is alone and may call again at once, so the worker should poll for that
-    runs_at_once: int  # how many runs may overlap; with 1 only other stages may, and with 0 it has the worker to itself
+    poll_after: bool  # the pool's only caller may call again at once, so the worker should poll for that call
+    runs_at_once: int  # how many runs may overlap; with 1, only preparing and finishing may; with 0, nothing may
     rank: int  # its calls' place in the queue's order; a higher one goes first
     gives_way: bool  # dispatches of a higher rank may run between its runs of the model
-    trace: Trace | None = None  # that of its first item
+    trace: Trace | None = None  # the first item's span
 
 
 class DropMap(Record):
@@ -668,11 +669,11 @@ class Build(Record):
     resident: int
     token: str | None
     variables: Variables = {}  # the changes to the environment that the resident was loaded with
-    kept: dict[bytes, int] = {}  # by path, the key of each of its sessions' files that the coordinator keeps open
+    kept: dict[bytes, int] = {}  # the keys, by path, of the resident's model files that the coordinator keeps open
 
 
 class Unavailable(Record):
-    """Says why the worker lacks a resident, for any code there that uses its handle."""
+    """Says why a resident could not be built, so that code in the worker that uses its handle can raise the cause."""
 
     resident: int
     token: str | None
@@ -726,13 +727,13 @@ class Finished(Record):
     device_error: Failure | None = None  # what the unfinished item raised as it broke the device
     opened_stream: bool = False  # the call returned a generator, which stays in this worker
     batch_raised: str | None = None  # the text of an error that has left a whole batch with no outcome
-    runs: int = 0  # how many items it began; a batch is one
+    runs: int = 0  # how many items the worker began; a batch counts as one
     run_seconds: float = 0.0  # spent on those items in the model or the user's code
     copy_seconds: float = 0.0  # spent reading their arguments and writing their results
     raised: int = 0  # how many calls have an exception as their outcome
 
 
-# A source that no resident's factory or broadcast has read has one of these as its owner.
+# The owners of sources that were read by neither a factory nor a broadcast.
 MODULES = "modules"  # read by an import
 CALLS = "calls"  # read by a call
 
@@ -757,16 +758,16 @@ class Source(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """What a worker had of a source, and how."""
+    """The version of a source that a worker has read, and how the worker used the file."""
 
     version: str
     use: Use
 
 
 class Sources(Record):
-    """What has changed among a worker's sources. It precedes the answer or the build that they went into."""
+    """What has changed among a worker's sources. It is sent before the answer or the build that depends on them."""
 
-    readings: dict[Source, Reading | None] = {}  # None withdraws one
+    readings: dict[Source, Reading | None] = {}  # None takes a source off the list
     data: set[bytes] = set()  # files that the worker writes, or that its calls read as they change
     databases: set[bytes] = set()  # files that the worker may change in place, with links followed
     made: dict[bytes, str] = {}  # files that were written during a build, with their versions
@@ -783,19 +784,19 @@ class Overlap(Record):
 class ChoreDone(Record):
     """Answers a `Chore`."""
 
-    value: bytes = b""  # the description of what it has built, as in `Loaded`, or a broadcast's result
+    value: bytes = b""  # the new resident's description, as in `Loaded`, or a broadcast's result
     failure: Failure | None = None  # what the factory or the method raised
     is_half_done: bool = False  # a broadcast's method raised, and may have changed the resident first
-    needs: set[int] = set()  # the residents that it has used
+    needs: set[int] = set()  # the other residents that the factory or the method has used
     broke_device: bool = False  # the worker's GPU context is unusable now, so it must be replaced
     overlaps: dict[str, Overlap] = {}  # for each method that runs in stages
-    models: list[bytes] = []  # the files of the sessions that it has built, for the coordinator to keep open
+    models: list[bytes] = []  # the files of the sessions that were built, for the coordinator to keep open
 
 
 class Freed(Record):
-    """Says which sessions the worker has freed. It comes whenever that changes, and as one begins to load again."""
+    """Lists the sessions that the worker has freed. It is sent when the list changes, and when a session reloads."""
 
-    residents: dict[int, float] = {}  # those that lack a session, with the seconds that its last load took
+    residents: dict[int, float] = {}  # each resident that lacks a session, and the seconds of that session's last load
     is_loading: bool = False
     reloaded: tuple[int | None, float] | None = None  # the resident whose session has just come back, and the seconds
 
@@ -804,12 +805,12 @@ MERGING = "merging"  # the claim that a session's rows do not affect each other
 
 
 class Verdict(Record):
-    """What the checks of one session's batching have found. Workers report it, and hear what others refuted."""
+    """What the checks of one session's batching have found. The coordinator passes refutations on to all workers."""
 
     resident: int | None = None  # None for a session inside another resident
     used: frozenset[str] = frozenset()  # the claims that answers have relied on
     refuted: dict[str, str] = {}  # the claims that have turned out false, and how
-    too_large: int = 0  # batches of the worker's own making that have just failed although their halves succeeded
+    too_large: int = 0  # how many of the worker's own batches have just failed although their halves succeeded
 
 
 Update = Apply | Rebuild | Switch  # the orders that change a resident
