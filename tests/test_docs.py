@@ -103,7 +103,7 @@ def test_the_architecture_page_names_real_files():
 def test_the_troubleshooting_page_quotes_real_messages():
     nodes = (node for path in (ROOT / "gpupool").rglob("*.py") for node in ast.walk(ast.parse(path.read_text())))
     strings = "\0".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
-    own = (DOCS / "troubleshooting.md").read_text().partition("## Starting")[2]  # CUDA's messages come before
+    own = (DOCS / "troubleshooting.md").read_text().partition("## From gpupool")[2]  # CUDA's messages come before
     pieces = [
         piece for text in re.findall(r"^\| `(.*?)` \|", own, re.MULTILINE) for piece in re.split(" … |`, `", text)
     ]
