@@ -1,10 +1,18 @@
-"""What all three processes know of files: their versions, which hold weights, and which a process has open."""
+"""What callers, the coordinator and workers all know of files: their versions, their kinds, and which are open.
+
+A file's version is its inode, size and time of modification. The ctime is left out, as a chown or a rename changes it.
+But a retrained model has the same size, and a reproducible build gives it the same time. So the versions of weights,
+arrays, settings and the user's modules also have a checksum: of the whole file up to 1 MiB, and otherwise of 1 MiB
+in pieces from its start to its end. To read all of a large file would hold up the coordinator for seconds.
+"""
 
 import fcntl
 import os
 import stat
+import time
 import zlib
 from contextlib import suppress
+from functools import lru_cache
 from importlib.machinery import PathFinder
 from typing import NamedTuple
 
@@ -17,16 +25,17 @@ SETTINGS_ENDINGS = (".json", ".yaml", ".yml")
 # Logs, locks, SQLite's journals and Python's caches, which come and go beside the files that matter.
 LITTER_ENDINGS = (".log", ".lock", "-wal", "-shm", "-journal", "__pycache__")
 
-_SAMPLE = 4096  # bytes
-# A file that may be a database is never sampled, as closing it would drop this process's locks on it.
-_SAMPLED = tuple({*WEIGHTS_ENDINGS, *ARRAY_ENDINGS, *SETTINGS_ENDINGS} - {"_data", ".data", ".bin"})
-_SAMPLED += (".onnx_data", ".onnx.data", "model.bin")
+# A file that may be a database or a lock is never opened, as closing it would drop this process's locks on it.
+_CHECKSUMMED = tuple({*WEIGHTS_ENDINGS, *ARRAY_ENDINGS, *SETTINGS_ENDINGS} - {"_data", ".data", ".bin"})
+_CHECKSUMMED += (".onnx_data", ".onnx.data", "model.bin", ".pkl", ".pickle", ".toml", ".py")
+_PIECES, _PIECE_SIZE = 16, 64 << 10
+_COARSEST_TICK = 2.0  # seconds; two writes within one tick of a file system's clock get the same ctime
 
 
 def source_version(path: bytes, kind: str, found_at: bytes | None = None) -> str:
     """Returns a string that changes with a "file", the names in a "folder", or where a "link" points.
 
-    For a file or a folder, links are followed. A file that has lost its name can still be `found_at` a descriptor.
+    For a file or a folder, links are followed. A deleted file can be read through `found_at`, a path in /proc.
     """
     try:
         if kind == "link":
@@ -37,15 +46,24 @@ def source_version(path: bytes, kind: str, found_at: bytes | None = None) -> str
         info = os.stat(found_at or path)
         if not stat.S_ISREG(info.st_mode):
             return MISSING
-        # Not the ctime, which a chown changes too.
         version = f"{info.st_ino}:{info.st_size}:{info.st_mtime_ns}"
-        if not os.fsdecode(path).endswith(_SAMPLED):
+        is_installed_module = path.endswith(b".py") and b"-packages/" in path  # there are thousands of these
+        if is_installed_module or not os.fsdecode(path).endswith(_CHECKSUMMED):
             return version
-        # One model's weights always have the same size, and an archive may give them all the same time.
-        with open(found_at or path, "rb", buffering=0) as file:
-            return f"{version}:{zlib.crc32(os.pread(file.fileno(), _SAMPLE, info.st_size // 2 // _SAMPLE * _SAMPLE))}"
+        checksum = _checksum if info.st_ctime < time.time() - _COARSEST_TICK else _checksum.__wrapped__
+        return f"{version}:{checksum(found_at or path, info.st_size, (info.st_ino, info.st_ctime_ns))}"
     except (OSError, ValueError):
         return MISSING
+
+
+@lru_cache(4096)
+def _checksum(path: bytes, size: int, last_change: object) -> int:
+    """`last_change` is only the cache's key, so that a file is read again after any change to it."""
+    checksum, last_start = 0, max(size - _PIECE_SIZE, 0)
+    with open(path, "rb", buffering=0) as file:
+        for start in (*range(0, last_start, max(size // _PIECES, _PIECE_SIZE)), last_start):
+            checksum = zlib.crc32(os.pread(file.fileno(), _PIECE_SIZE, start), checksum)
+    return checksum
 
 
 def is_weights(path: bytes) -> bool:
@@ -63,7 +81,9 @@ def locate(kind: str, name: bytes, search_path: list[bytes]) -> bytes:
 
 
 class OpenFile(NamedTuple):
-    place: bytes  # its descriptor or its addresses, which tell a second use of a file from the first
+    """A file that this process has open or mapped."""
+
+    place: bytes  # the descriptor or the mapping's addresses, which tell two uses of one file apart
     path: bytes  # with links followed
     flags: int  # as for `os.open`
 
