@@ -1,13 +1,15 @@
 """Finds the server's pool, or starts it.
 
-The pool listens at a name made from the user and a key. Binding that name is the election: one process can,
-and the others connect to it and wait. The kernel frees the name when the pool dies or gives it up.
+The pool listens on a socket whose name is made from the user and the pool's key. Only one process can bind that name.
+That process starts the pool, and the others connect and wait. The kernel frees the name when the pool dies, or when
+the pool closes the socket because it is outdated.
 """
 
 import _thread
 import errno
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -19,15 +21,7 @@ from gpupool.client.connection.link import Link, join, launch_coordinator, requi
 from gpupool.client.connection.logs import logger
 from gpupool.client.monitoring import observe_pools
 from gpupool.client.server import variables_set_since
-from gpupool.client.shared.traits import (
-    SERVER_PREFIX_LENGTH,
-    USER,
-    differences,
-    explain,
-    pool_key,
-    traits_of,
-    with_program,
-)
+from gpupool.client.shared import traits
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
 from gpupool.protocol import control
 from gpupool.protocol.host import naming_limits
@@ -37,7 +31,7 @@ from gpupool.values.pickling import Pickled
 
 _ATTEMPTS = 50
 
-_joining: set[tuple[str, int]] = set()  # names, and the threads that are joining or starting their pools
+_joining: set[tuple[str, int]] = set()  # a socket name and a thread, while that thread joins or starts that pool
 
 
 class SharedLink(Link):
@@ -49,14 +43,15 @@ class SharedLink(Link):
         self.setup = setup
         self.initializer = initializer
         self.server = setup.inheritance.server  # as it was when this process chose the pool
-        traits = traits_of(setup, self.server.environment)
-        self.key, self._traits = pool_key(name, setup, traits), with_program(traits, setup)
+        own_traits = traits.traits_of(setup, self.server.environment)
+        self.key = traits.pool_key(name, setup, own_traits)
+        self._traits = traits.with_program(own_traits, setup)
         self._user = os.geteuid()  # a process that changes its user needs that user's pool
         self.variables: Variables = {}  # as of the last load
         self._finding = LenientLock(patience=None)
 
     def note_variables(self) -> Variables:
-        """The variables for a load to bring along: those set since the pool was chosen, unless `env` has them."""
+        """Returns the variables to send with a load: those set since the pool was chosen, unless `env=` fixes them."""
         changed = variables_set_since(self.server, self.variables)
         self.variables = {name: value for name, value in changed.items() if name not in self.setup.env}
         return self.variables
@@ -70,29 +65,27 @@ class SharedLink(Link):
     def current(self) -> Connection | None:
         """The connection that this process has to the pool, if it is still good."""
         connection = self._connection
-        return connection if connection is not None and connection.is_usable() and self._user == os.geteuid() else None
+        is_good = connection is not None and connection.is_usable() and self._user == os.geteuid()
+        return connection if is_good else None
 
     def connection(self, may_start: bool = True) -> Connection:
-        """Without `may_start`, it raises `PoolBroken` where there is no pool to join."""
+        """Joins the pool, or starts one. If none is running and `may_start` is false, raises `PoolBroken`."""
         return self.current or self._finding.run(lambda: self.current or self._find(may_start))
 
     def move_on(self, outdated: Connection) -> None:
-        """Makes the next use find another pool than this one, whose files are out of date."""
+        """Marks a pool as outdated, so that the next use of this link finds or starts another."""
         outdated.is_outdated = True
         if self._connection is outdated:
             self._connection = None
-
-    def _name_prefix(self) -> str:
-        """Gives the start of the pool's socket name. A number follows: the first that no other user has taken."""
-        return f"gpupool-{os.geteuid()}-shared-{self.key}-"
 
     @naming_limits()
     def _find(self, may_start: bool) -> Connection:
         require_main_hub()
         taken_by_others, reason = 0, None
         for _ in range(_ATTEMPTS):
+            # Any user can bind any name, so the name ends in the first number that no other user has taken.
+            name = f"gpupool-{os.geteuid()}-shared-{self.key}-{taken_by_others}"
             try:
-                name = f"{self._name_prefix()}{taken_by_others}"
                 connection = self._join_unless_reentered(name, may_start)
                 try:
                     connection.ask(AwaitReady)
@@ -101,7 +94,7 @@ class SharedLink(Link):
                     raise
             except PermissionError as error:
                 taken_by_others, reason = taken_by_others + 1, error
-            except (ConnectionError, PoolBroken) as error:  # it was just starting, or just ending
+            except (ConnectionError, PoolBroken) as error:  # the pool was just starting, or just ending
                 if not may_start:
                     raise PoolBroken("the server's pool is not running") from error
                 reason = error  # type: ignore[assignment]
@@ -112,7 +105,9 @@ class SharedLink(Link):
         raise GpuPoolError(f"could neither join nor start the server's pool: {reason}") from reason
 
     def _join_unless_reentered(self, name: str, may_start: bool) -> Connection:
-        if (joiner := (name, _thread.get_ident())) in _joining:  # it may have bound the name, and not yet be serving it
+        """Refuses a signal handler or finaliser that has interrupted a join, as it could wait for itself."""
+        joiner = name, _thread.get_ident()
+        if joiner in _joining:
             raise Reentered("the start of the server's pool")
         try:
             _joining.add(joiner)
@@ -141,21 +136,26 @@ class SharedLink(Link):
         except ConnectionError:
             launched.wait()
             raise StartupError("the coordinator ended as it started: see stderr") from None
-        if self.name is None:
-            self._tell_why_apart()
+        self._tell_why_apart()
         return connection
 
     def _tell_why_apart(self) -> None:
-        """Logs how the pool that this process has started differs from the most alike of its server's others."""
+        """If this server or name has other pools, logs how the new pool differs from the most similar one."""
         found = []
         with suppress(OSError):
             if self._user != os.geteuid() and control.addresses(f"shared-{self.key}-", self._user):
-                found.append([USER])
-            others = set(control.addresses(self.key[:SERVER_PREFIX_LENGTH])) - set(control.addresses(self.key))
-            with observe_pools(sorted(others)) as (connections, _):
-                for connection in connections:
-                    with suppress(PoolBroken):
-                        theirs = msgspec.msgpack.decode(connection.ask(partial(Ask, topic="traits")), type=Traits)
-                        found.append(differences(self._traits, theirs))
+                found.append([traits.USER])
+            others = set(control.addresses(self.key[: traits.KEY_PREFIX_LENGTH])) - set(control.addresses(self.key))
+            if self.name is None:
+                found += [traits.differences(self._traits, theirs) for theirs in _ask_for_traits(sorted(others))]
+            elif others:
+                found.append([traits.CONTAINER])
         if names := min(filter(None, found), key=len, default=None):
-            logger.warning("this process has started a second pool, as %s.", explain(names))
+            logger.warning("this process has started a second pool, as %s.", traits.explain(names))
+
+
+def _ask_for_traits(addresses: list[str]) -> Iterator[Traits]:
+    with observe_pools(addresses) as (connections, _):
+        for connection in connections:
+            with suppress(PoolBroken):
+                yield msgspec.msgpack.decode(connection.ask(partial(Ask, topic="traits")), type=Traits)
