@@ -1,10 +1,12 @@
 """Builds, finds, updates and frees this worker's residents."""
 
+import dis
 import gc
 import inspect
 import sys
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from types import CoroutineType, FunctionType, MethodDescriptorType
 from typing import Any, NamedTuple, cast
 
@@ -43,8 +45,8 @@ from gpupool.worker.streams import GENERATORS, complete, drain
 from gpupool.worker.transfer import pickle_result
 from gpupool.worker.variables import Environment
 
-# A PyTorch module's methods that change how it computes. `train` is left out, as it often means something else.
-_TORCH_MODE_SETTERS = ("eval", "to", "cuda", "cpu", "half", "bfloat16", "float", "double", "requires_grad_")
+# The methods that change how a PyTorch module computes. `train` is left out, as it often means something else.
+_MODE_SETTERS = ("eval", "to", "cuda", "cpu", "half", "bfloat16", "float", "double", "requires_grad_")
 _MOST_MANUAL_BYTES = 32 << 10
 _BINDABLE = (FunctionType, MethodDescriptorType, classmethod, staticmethod)  # binding these runs no code of the user's
 
@@ -293,9 +295,21 @@ def _describe(resident: object) -> Description:
     }
     generators = tuple(name for name, member in members.items() if _is_generator(member))
     module = getattr(sys.modules.get("torch.nn"), "Module", ())
-    names = _TORCH_MODE_SETTERS if issubclass(type(resident), module) else ()
+    names = [name for name in _MODE_SETTERS if issubclass(type(resident), module) or _returns_self(members.get(name))]
     mode_setters = tuple(name for name in names if name == "to" or not _needs_arguments(members.get(name)))
     return Description(type(resident).__qualname__, methods, None, batchable, manuals, generators, mode_setters)
+
+
+def _returns_self(member: Any) -> bool:
+    """Whether a method's code says `return self`, as does the `to` of a class that wraps PyTorch modules."""
+    if not inspect.isfunction(member) or not inspect.isfunction(function := inspect.unwrap(member)):
+        return False
+    first_parameter = function.__code__.co_varnames[:1]
+    return any(
+        load.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and (load.argval,) == first_parameter
+        for load, following in pairwise(dis.get_instructions(function))
+        if following.opname == "RETURN_VALUE"
+    )
 
 
 def _needs_arguments(member: Any) -> bool:

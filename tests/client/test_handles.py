@@ -212,6 +212,39 @@ def test_a_broadcast_that_waits_for_a_worker_which_waits_for_it_is_a_deadlock(tm
         assert broadcast.result(20) == [1]
 
 
+def test_two_broadcasts_that_wait_for_each_other_are_a_deadlock(tmp_path):
+    gate = Gate(tmp_path)
+    with gpupool.Pool(2, devices="cpu") as first, gpupool.Pool(1, devices="cpu") as second:
+        here, there = first.load(lambda: abs), second.load(lambda: abs)
+        futures = [
+            first.submit(lambda: gpupool.broadcast(there, gate(-1))),
+            second.submit(lambda: gpupool.broadcast(here, gate(-1))),
+        ]
+        gate.arrived(2)
+        gate.open()
+        assert "deadlock" in str([future.exception(60) for future in futures])
+        assert (here(-1), there(-1)) == (1, 1)
+
+
+def test_a_pinned_call_to_a_waiting_worker_is_a_deadlock_beside_an_idle_one(tmp_path):
+    gate = Gate(tmp_path)
+
+    def pin_to_both_workers(here):
+        with gpupool.pinned(here) as one, gpupool.pinned(here) as other:
+            one(0), other(0)
+            gate()
+            return one(-1), other(-1)
+
+    with gpupool.Pool(2, devices="cpu") as first, gpupool.Pool(1, devices="cpu") as second:
+        here, there = first.load(lambda: abs), second.load(lambda: abs)
+        futures = [second.submit(pin_to_both_workers, here)]
+        gate.arrived()
+        futures.append(first.submit(lambda: there(gate(-1))))
+        gate.arrived(2)
+        gate.open()
+        assert "deadlock" in str([future.exception(60) for future in futures])
+
+
 def test_a_worker_that_computes_beside_a_call_back_into_its_pool_is_no_deadlock():
     def start_and_compute(there, here):
         future = gpupool.submit(there, lambda: pickle.loads(here)(abs, -1))
@@ -239,16 +272,45 @@ class Chat:
         return (word for word in audio.split()), "en"
 
 
-def test_a_method_that_returns_its_own_object_returns_the_handle(pool, caplog):
+def test_a_method_that_returns_its_own_object_returns_the_handle(pool):
     chat = pool.load(Chat)
     with gpupool.pinned(chat) as one:
         assert one.configure() is one
+        assert list(gpupool.imap(one.configure, range(2))) == [one, one]
     assert gpupool.broadcast(chat.configure) == [chat, chat]
-    assert list(gpupool.imap(chat.configure, range(2))) == [chat, chat]
     assert pool.load(bytes, b"value").strip() == b"value"
-    assert chat.configure() is gpupool.submit(chat.configure).result() is chat
-    wait_until(lambda: "configure() returned its own object, but ran in only one of 2 workers" in caplog.text)
-    assert list(pool.load(Chat).configure().reply("still here")) == ["still", "here"]
+    with gpupool.Pool(1, devices="cpu") as single:
+        chat = single.load(Chat)
+        assert chat.configure() is gpupool.submit(chat.configure).result() is chat
+        assert list(single.load(Chat).configure().reply("still here")) == ["still", "here"]
+
+
+def test_a_method_that_returns_one_of_several_copies_raises(pool):
+    chat = pool.load(Chat)
+    future, results = gpupool.submit(chat.configure), gpupool.imap(chat.configure, [1])
+    for call in (chat.configure, future.result, results.next):
+        with pytest.raises(gpupool.GpuPoolError, match=r"only one of 2 workers.*broadcast\(handle\.configure"):
+            call()
+
+
+def test_a_mode_setter_of_any_class_reaches_every_worker_if_it_returns_its_object(pool):
+    class Pipeline:
+        device, readings = "cpu", 0
+
+        def to(self, device):
+            self.device = device
+            return self
+
+        def cpu(self):
+            self.readings += 1
+            return self.readings
+
+        def state(self):
+            return self.device, self.readings
+
+    pipeline = pool.load(Pipeline)
+    assert (pipeline.to("gpu"), pipeline.cpu()) == (pipeline, 1)
+    assert sorted(gpupool.broadcast(pipeline.state)) == [("gpu", 0), ("gpu", 1)]
 
 
 def test_new_workers_repeat_each_setting_of_a_mode_and_no_method_that_only_has_its_name():

@@ -107,9 +107,11 @@ class Call:
                 if self._resolved[0][1] is not stream:
                     stream.disown()
             elif type(outcome) is Itself and work is not None:
-                self._resolved.append((True, work.keeper))
-                _warn_if_one_of_several(work)
-            elif isinstance(outcome, ERRORS):
+                outcome = work.own_object()
+                if outcome is work.keeper:
+                    self._resolved.append((True, outcome))
+                    outcome = None
+            if isinstance(outcome, ERRORS):
                 self.has_failed, self.is_cancelled = True, type(outcome) is Failure and outcome.kind == "cancelled"
                 if self.span is not None:
                     self.span.note_error(outcome)
@@ -128,8 +130,8 @@ class Call:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits for a call that has an `on_done`."""
-        if not self.is_done and not self.connection.is_usable() and self.connection.inherited:
-            self.connection.raise_if_ended()
+        if not self.is_done:
+            self.connection.raise_if_inherited()
         return self.is_done or self._done.wait(timeout)
 
     def resolve(self) -> tuple[bool, Any]:
@@ -158,15 +160,6 @@ class Call:
             raise value
         finally:
             del self, value  # or the traceback and the exception would hold each other
-
-
-def _warn_if_one_of_several(work: Work) -> None:
-    """A method that returns its own object has usually changed it, but only in the one worker that ran it."""
-    if work.pin is None and (workers := work.connection.pool.processes) > 1:
-        work.connection.logs.warn_once(
-            f"{work.method or '__call__'}() returned its own object, but ran in only one of {workers} workers. "
-            "To change every copy, call it in the factory or with gpupool.broadcast."
-        )
 
 
 class Stream:

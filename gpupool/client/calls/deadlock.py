@@ -1,10 +1,12 @@
 """Fails the calls of a worker that waits on itself through other pools, where it would otherwise wait for ever.
 
 A worker *waits on* a pool while it has a call open there and computes nothing. That covers every way of waiting.
-A thread tells the worker's own coordinator of that, and follows such notes from pool to pool. If they lead back to
-its own pool, and every worker on the way is waiting too, nothing can end.
+A thread in the worker reports the wait to the worker's own coordinator, and follows other workers' reports from pool
+to pool. It is a deadlock if they lead back to this worker, and every worker on the way is waiting or idle. An idle
+worker is no help: it would have taken the call by now, unless that is pinned elsewhere or needs every worker.
 """
 
+import os
 import time
 from contextlib import suppress
 from functools import cache, partial
@@ -21,11 +23,12 @@ from gpupool.reentry import start_thread
 _ROUND = 0.5  # seconds between looks
 _ROUNDS_STUCK = 3  # in a row, before it counts as a deadlock
 _MOST_COMPUTING = 0.25  # the share of a core below which a worker counts as waiting
-_DEADLOCK = Failure(
-    "deadlock",
-    "deadlock: this call waits for a pool whose workers are all waiting, directly or through other pools, for this "
-    "worker's own pool. Let calls between pools go one way only.",
+_CYCLE = (
+    "deadlock: this call waits for a pool whose workers are waiting, directly or through other pools, for this "
+    "worker's own pool. Let calls between pools go one way only."
 )
+_CALL_IS_STUCK = Failure("deadlock", _CYCLE)
+_QUESTION_IS_STUCK = Failure("deadlock", f"{_CYCLE} A broadcast still takes effect once those workers are free.")
 
 
 @cache
@@ -36,20 +39,22 @@ def watch_for_deadlocks() -> None:
 
 
 def _watch(worker: context.WorkerContext) -> None:
-    told = None
-    rounds: list[dict[str, list[WorkerStats]] | None] = []
+    reported, stuck_before, rounds_stuck = None, None, 0
     while True:
         waited_on = _wait_a_round()
         with suppress(PoolBroken, OSError):
             address = waited_on.address if waited_on else None
-            if address != told:
+            if address != reported:
                 connection_to(worker.address).send(Waiting(worker.peer, address))
-                told = address
+                reported = address
             stuck = _stuck_workers(waited_on.address, worker.address) if waited_on else None
-            rounds = [*rounds, stuck][-_ROUNDS_STUCK:]
-            if waited_on and stuck and rounds == [stuck] * _ROUNDS_STUCK:
-                waited_on.give_up(_DEADLOCK)
-                rounds = []
+            rounds_stuck = rounds_stuck + 1 if stuck == stuck_before else 1
+            stuck_before = stuck
+            if waited_on and stuck and rounds_stuck % _ROUNDS_STUCK == 0:
+                waited_on.fail_calls(_CALL_IS_STUCK)
+                # A broadcast cannot be taken back, so it fails only if failing the calls has freed no worker.
+                if rounds_stuck > _ROUNDS_STUCK:
+                    waited_on.fail_questions(_QUESTION_IS_STUCK)
 
 
 def _wait_a_round() -> Connection | None:
@@ -61,20 +66,21 @@ def _wait_a_round() -> Connection | None:
     return next((each for each, calls in before.items() if calls & each.open_calls()), None)
 
 
-def _stuck_workers(start: str, own: str) -> dict[str, list[WorkerStats]] | None:
-    """Gives the workers of each pool on the way from `start` back to `own`, or None if any of them can still go on."""
+def _stuck_workers(start: str, own_pool: str) -> dict[str, list[WorkerStats]] | None:
+    """Gives the workers of each pool on the way from `start` back to this worker, or None if any of them can go on."""
     seen: dict[str, list[WorkerStats]] = {}
-    unvisited = {start}
+    unvisited, leads_here = {start}, False
     while unvisited:
         address = unvisited.pop()
         try:
             seen[address] = pool_stats(connection_to(address)).workers
         except PoolBroken:
             return None
-        if not seen[address]:
-            return None
         for worker in seen[address]:
+            if worker.state == "idle":
+                continue
             if worker.waiting_on is None or worker.state not in ("busy", "loading"):
                 return None
+            leads_here |= address == own_pool and worker.pid == os.getpid()
             unvisited |= {worker.waiting_on} - seen.keys()
-    return seen if own in seen else None
+    return seen if leads_here else None

@@ -15,6 +15,7 @@ from gpupool.client.calls.deadlock import watch_for_deadlocks
 from gpupool.client.connection.connection import Connection
 from gpupool.client.connection.tracing import Span
 from gpupool.description import Batchable
+from gpupool.errors import GpuPoolError
 from gpupool.protocol.messages import MAP_PRIORITY, BatchKey, CallKind, Submit, Target, Variables
 from gpupool.values import payloads
 from gpupool.values.constants import constant_preludes
@@ -110,6 +111,21 @@ class Work(Struct):
         request.queue_timeout = usual_wait if self.queue_timeout is ... else self.queue_timeout
         request.batching = None if self.batcher is None else self.batcher.described.limits
         return request
+
+    def own_object(self) -> Any:
+        """Gives the outcome of a method that has returned its resident: the handle, or else an error.
+
+        Such a method has usually changed the resident. A handle that also leads to unchanged copies would give
+        answers that depend on the worker.
+        """
+        workers = self.connection.pool.processes
+        if self.pin is not None or workers == 1:
+            return self.keeper
+        name = self.method or "__call__"
+        return GpuPoolError(
+            f"{name}() returned its own object, but ran in only one of {workers} workers, whose copies may now differ. "
+            f"To change every copy, call it in the factory, or write gpupool.broadcast(handle.{name}, ...)."
+        )
 
 
 class Encoder:

@@ -241,6 +241,7 @@ class Connection:
             raise exception_for(self.failure)
 
     def raise_if_inherited(self) -> None:
+        notice_fork()
         if self.inherited:
             self.raise_if_ended()
 
@@ -306,7 +307,7 @@ class Connection:
         """Loads and broadcasts count, as they wait for workers too."""
         return {*self._pending, *self._questions}
 
-    def give_up(self, failure: m.Failure) -> None:
+    def fail_calls(self, failure: m.Failure) -> None:
         """Fails the calls and maps that are under way, and cancels what has not begun."""
         for owner in self.maps.copy().values():
             owner.abort(failure)
@@ -317,6 +318,12 @@ class Connection:
             if self.failure is failure:  # or else its slots are still in use
                 self._pending.pop(call, None)
         self._call_after_replies()
+
+    def fail_questions(self, failure: m.Failure) -> None:
+        for request, question in self._questions.copy().items():
+            if not question.answered.is_set:
+                question.answer = m.Answer(request, failure=failure)
+            question.answered.set()
 
     def disown(self) -> None:
         """Gives the connection up in a forked child, where its sockets deliver nothing and its threads are gone."""
@@ -343,11 +350,8 @@ class Connection:
         self._lifeline.close()
         self._unmap_all()
         self.backlog.sizes.clear()
-        self.give_up(failure)
-        for request, question in self._questions.copy().items():
-            if not question.answered.is_set:
-                question.answer = m.Answer(request, failure=failure)
-            question.answered.set()
+        self.fail_calls(failure)
+        self.fail_questions(failure)
         for thread in (self.callbacks, self.logs.thread):
             thread.close()
         self._greeted.set()

@@ -77,7 +77,7 @@ class Map:
         self.is_over = False  # nothing more will join the output
         self.end_error: Outcome = None  # what ended it early, to be raised after the last outcome
         self._id = self.connection.new_id()
-        self._keeper = work.keeper
+        self._work: Work | None = work  # which keeps the pool and the resident alive
         self._input = source
         self._events = _Events()
         self._readers, self._room = Bell(), Bell()  # wake the readers, and the feeder
@@ -228,7 +228,7 @@ class Map:
         self._input.end()
         if not self._is_closed:
             self.connection.close_map(self._id, is_urgent=self._flow.has_input or self._flow.calls > 0)
-        self._is_closed, self._keeper = True, None
+        self._is_closed, self._work = True, None
         self._events.put(_Note.CLOSED)
         self._readers.ring()
         self._room.ring()
@@ -379,7 +379,8 @@ class Map:
             return
         outcomes: list[Any] = reply.outcomes
         if Itself in map(type, outcomes):
-            outcomes = [self._keeper if type(outcome) is Itself else outcome for outcome in outcomes]
+            own_object = work.own_object() if (work := self._work) else None
+            outcomes = [own_object if type(outcome) is Itself else outcome for outcome in outcomes]
         parcel.answered.add(reply.first)
         parcel.owed -= len(outcomes)
         self._received += len(outcomes)
