@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from gpupool import exiting as exiting  # importing it registers its handler
 from gpupool import ort_watch as _ort_watch
 
 _ort_watch.start()

@@ -1,5 +1,9 @@
 """What `Pool`'s methods are made of. Importing these is slow, so a new pool does it while its processes start."""
 
+# Every name here is imported for `Pool` to use.
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
 from gpupool.client.calls.call import Call
 from gpupool.client.calls.encoding import Work
 from gpupool.client.calls.futures import CallFuture
@@ -13,9 +17,3 @@ from gpupool.client.maps.readers import IMapIterator, MapResult, gather
 from gpupool.client.monitoring import Readiness, checked_name, function_name, pool_stats
 from gpupool.values.recipes import Recipe
 from gpupool.values.script import Copies
-
-__all__ = [
-    "ApplyResult", "Call", "CallFuture", "Copies", "Handle", "IMapIterator", "MapResult", "Readiness", "Recipe", "Work",
-    "checked_name", "chunked_map", "function_name", "gather", "likeness_of",
-    "load_own", "load_session", "make_handle", "pool_stats", "session_recipe", "tell_of_imports",
-]  # fmt: skip

@@ -348,6 +348,15 @@ def test_close_and_join_finish_calls_and_callbacks():
     wait_until_gone(pids, timeout=0)
 
 
+def test_an_exit_handler_from_before_the_first_pool_can_use_it(scripts):
+    source = """
+        import atexit, gpupool
+        atexit.register(lambda: print(pool.apply(abs, [-1]), handle.get("a")))
+        pool, handle = gpupool.Pool(1, devices="cpu"), gpupool.shared(devices="cpu").load(dict, a=2)
+        """
+    assert scripts.run(source) == ["1 2"]
+
+
 def test_terminate_fails_what_is_pending(tmp_path):
     gate = Gate(tmp_path)
     with gpupool.Pool(1, devices="cpu") as pool:

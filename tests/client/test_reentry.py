@@ -187,6 +187,32 @@ def test_a_program_whose_objects_outlive_its_modules_exits_in_silence(scripts):
     assert scripts.run(source) == ["done"]
 
 
+@pytest.mark.parametrize("make", ["Pool(1, devices='cpu')", "shared(devices='cpu')"])
+def test_a_resident_whose_handles_finaliser_was_interrupted_goes_at_the_next_load(scripts, make):
+    source = f"""
+        import sys, gpupool
+        from tests.support.processes import wait_until
+
+        def interrupt(frame, event, _):
+            if frame.f_code.co_name == "__del__":
+                raise KeyboardInterrupt
+
+        def load():
+            return pool.load(list)
+
+        pool, sys.unraisablehook = gpupool.{make}, lambda lost: print(lost.exc_type.__name__)
+        handle = load()
+        handle.append(1)
+        sys.settrace(interrupt)
+        del handle
+        sys.settrace(None)
+        handle = load()
+        wait_until(lambda: len(pool.stats().residents) == 1)
+        print(handle.copy())
+    """
+    assert scripts.run(source) == ["KeyboardInterrupt", "[]"]
+
+
 def test_a_pickled_array_may_be_collected_in_a_cycle_as_after_ctrl_c(scripts):
     source = """
         import gc, numpy as np

@@ -26,6 +26,7 @@ from gpupool import forks
 from gpupool.client.connection.threads import CANNOT_START, Job, is_in_gevents_thread_pool
 from gpupool.client.server import restarting_parent
 from gpupool.errors import GpuPoolError, PoolBroken, StartupError
+from gpupool.exiting import at_exit
 from gpupool.forks import after_fork, notice_fork
 from gpupool.protocol import control
 from gpupool.protocol.host import naming_limits
@@ -147,21 +148,11 @@ def launch_coordinator(
     return process, lifeline
 
 
-def _after_fork() -> None:
+@after_fork
+def _disown_connections() -> None:
     while _connections:
         _inherited.append(_connections.popitem()[1])
         _inherited[-1].disown()
-
-
-def _at_exit() -> None:
-    notice_fork()
-    for connection in list(_connections.values()):
-        connection.hang_up("this process is exiting")
-        connection.ended.wait(1)
-
-
-after_fork(_after_fork)
-atexit.register(_at_exit)
 
 
 class OwnedLink(Link):
@@ -262,12 +253,19 @@ def _collect(process: Popen[bytes], options: int = 0) -> bool:
 
 
 @atexit.register
-def _end_owned_pools() -> None:
-    links = [link for link in _owned if link.is_owner]
-    # Executors first: their calls may still need the handles of other pools.
-    for link in links:
+def _finish_executors() -> None:
+    """Waits for the calls of executors, as the standard library does. They may still need the other pools."""
+    for link in list(_owned):
         if link.finishes_at_exit and getattr(sys, "last_type", None) is not KeyboardInterrupt:
             link.close()
             link.join()
-    for link in links:
+
+
+@at_exit
+def _leave_all_pools() -> None:
+    for link in list(_owned):
         link.terminate()
+    notice_fork()
+    for connection in list(_connections.values()):
+        connection.hang_up("this process is exiting")
+        connection.ended.wait(1)

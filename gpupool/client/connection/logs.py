@@ -4,7 +4,6 @@ Handlers run on a thread of their own, so that no handler or filter can delay a 
 has made no call has no threads: there they run on the thread that is loading.
 """
 
-import atexit
 import logging
 import os
 import sys
@@ -17,6 +16,7 @@ from typing import Any
 
 from gpupool import context
 from gpupool.client.connection.threads import Background
+from gpupool.exiting import at_exit
 from gpupool.forks import after_fork
 from gpupool.protocol.logs import destination, propagation
 from gpupool.protocol.messages import Event, Joined, Listener, Log, Record
@@ -44,7 +44,6 @@ class Logs:
         self._address = pool.address
         self._key = pool.address, pool.peer
         self._send = send
-        self._warnings: set[str] = set()
 
     def tell_of_levels(self, has_threads: bool) -> None:
         """Sends this process's log levels, if they have changed."""
@@ -69,11 +68,6 @@ class Logs:
         _waiting.append((message, variables))
         self.thread.post(_handle_on_own_thread) if has_threads else _handle_waiting(Exception)
 
-    def warn_once(self, text: str) -> None:
-        if text not in self._warnings:
-            self._warnings.add(text)
-            self.receive(Event(logging.WARNING, text))
-
     def run_callback(self, callback: Callable[[Any], object], value: object, log: logging.Logger = logger) -> None:
         """Calls one of the user's callbacks, and logs what it raises."""
         try:
@@ -87,7 +81,7 @@ class Logs:
             self.receive(logging.makeLogRecord({**fields, "msg": text}))
 
 
-@atexit.register
+@at_exit
 def _handle_on_own_thread() -> None:
     _handle_waiting(BaseException)
 

@@ -1,7 +1,6 @@
 """A handle's reference knows how to reach its resident, and keeps a ready-made request for each method."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,8 +10,9 @@ from gpupool import context
 from gpupool.client.calls.encoding import Batcher, Work
 from gpupool.client.connection.connection import Connection
 from gpupool.client.connection.link import Link
+from gpupool.client.handles import shares
 from gpupool.description import Description
-from gpupool.forks import after_fork, notice_children, notice_fork, when_forking
+from gpupool.forks import notice_fork
 from gpupool.protocol.messages import ClosePin, Describe, Label, Likeness, Load, Loaded, Unload, Variables
 from gpupool.reentry import unless_exiting
 from gpupool.values.exceptions import exception_for
@@ -23,10 +23,6 @@ from gpupool.values.script import Definitions
 REMOTE = object()  # stands in for the local object everywhere but in the resident's own workers
 _GONE = -1  # the key of no resident
 
-_only_references: set[tuple[str, int] | None] = set()  # the loads whose handles have never left this process
-when_forking(_only_references.clear)
-after_fork(_only_references.clear)  # a fork from C runs no hook beforehand
-
 
 class Reference:
     """Leads to a resident of a private pool. When that pool ends, so does the resident.
@@ -35,7 +31,7 @@ class Reference:
     """
 
     pin: int | None = None
-    _own_share: tuple[str, int] | None = None  # if a load gave it: its pool's address and its share
+    _own_share: shares.Share | None = None  # in the reference that a load gave
 
     def __init__(self, link: Link, resident: int, description: Description, share: int = _GONE) -> None:
         self.link = link
@@ -121,7 +117,8 @@ class Reference:
 
     def reduce(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """Says how another process builds the same reference, in the manner of `__reduce__`."""
-        _only_references.discard(self._own_share)
+        if self._own_share is not None:
+            shares.keep(self._own_share)
         return _rebuild, (self.link.address, self.resident, self.description.brief(), self.share)
 
     def in_own_worker(self) -> Any:
@@ -135,11 +132,8 @@ class Reference:
 
     @unless_exiting
     def __del__(self) -> None:
-        if self._own_share in _only_references and (connection := self.ready_connection()):
-            with suppress(OSError, KeyError):
-                notice_children()  # a fork from C has the handle too
-                _only_references.remove(self._own_share)
-                connection.send(Unload(0, self.share))
+        if self._own_share is not None:
+            shares.give_up(self._own_share)
 
 
 class PinnedReference(Reference):
@@ -183,6 +177,7 @@ def load(
     variables: Variables | None = None,
 ) -> Loaded:
     """Has every worker build a resident, and waits until they have."""
+    shares.give_up_dropped()
     with recipe_file(recipe) as fd:
         key = connection.deposit(fd)
     printable = name.encode(errors="backslashreplace").decode()
@@ -202,10 +197,8 @@ def load_own(link: Link, connection: Connection, recipe: Recipe, name: str, like
     definitions = Definitions()
     loaded = load(connection, pickle_recipe(recipe, definitions), name, likeness)
     reference = Reference(link, loaded.resident, Description(name, []), loaded.share)
-    reference._own_share = link.address, loaded.share
-    with suppress(OSError):  # with no descriptor left to watch for forks by, the resident stays
-        notice_children()
-        _only_references.add(reference._own_share)
+    reference._own_share = connection, loaded.share
+    shares.hold_private(reference._own_share, reference)
     reference.set_description(loaded.description, connection.reloads)
     reference.classes = definitions.classes
     return reference

@@ -24,6 +24,7 @@ from gpupool.client import server
 from gpupool.client.connection.connection import Connection
 from gpupool.client.connection.link import connection_to
 from gpupool.client.connection.logs import logger
+from gpupool.client.handles import shares
 from gpupool.client.handles.references import REMOTE, Reference, load
 from gpupool.client.handles.session import identity_of, likeness_of
 from gpupool.client.settings import inheritance
@@ -161,7 +162,7 @@ class SharedReference(Reference):
     def __del__(self) -> None:
         if connection := self.ready_connection():
             self._held_at = None
-            connection.send(Unload(0, self.share))
+            shares.give_up((connection, self.share))
             _leave_if_unused(connection)
 
     @naming_limits()
@@ -170,6 +171,7 @@ class SharedReference(Reference):
         if self._is_unloaded:
             raise ValueError("this resident has been unloaded")
         connection, loaded = self._hold_again() or self._load()
+        shares.hold_shared((connection, loaded.share), self)
         self.resident, self.share, self._last_seen = loaded.resident, loaded.share, (os.geteuid(), connection.address)
         self.set_description(loaded.description, connection.reloads)
         self._held_at = connection
