@@ -27,6 +27,7 @@ Axes = tuple[int, ...]
 ROWS, WHOLE = 0, -1
 
 _MOST_FORMS = 4096
+_OF_AN_UNREADABLE_GRAPH: Facts = dict.fromkeys([Fact.OPAQUE, Fact.UNSHOWN, Fact.STRIDED], "unreadable .ort graph")
 
 
 @dataclass(frozen=True)
@@ -169,13 +170,13 @@ def plan_layout(
     structure = read_structure(model, shapes, inputs, padded, unasked)
     singly, unpadded = [], []  # the reasons, for each output that cannot be batched or cannot be padded
     for each in signature.outputs:
-        found = structure.get(each.name, dict.fromkeys([Fact.OPAQUE, Fact.UNSHOWN], "format"))
+        found = structure.get(each.name, _OF_AN_UNREADABLE_GRAPH)
         axes = tuple(places.get(size, WHOLE) for size in each.shape)
         unexplained = _unexplained(each, rows, others)
-        if reason := _why_singly(each, found, axes, unexplained):
+        is_label = Fact.STEPPED in found or getattr(element_dtype(each.type), "kind", None) != "f"
+        if reason := _why_singly(each, found, is_label, axes, unexplained):
             singly.append(reason)
             continue
-        is_label = Fact.STEPPED in found or getattr(element_dtype(each.type), "kind", None) != "f"
         if is_label and Fact.UNSHOWN in found and each.name in unasked:
             raise Unbatchable(
                 f"its output {each.name!r} is a label, and its {found[Fact.UNSHOWN]} is not known to work row by row; "
@@ -223,7 +224,7 @@ def _unexplained(output: NodeArg, rows: set[str], others: set[str]) -> int:
     return sum(not (terms := _terms(size)) or not terms <= others for size in sizes)
 
 
-def _why_singly(output: NodeArg, found: Facts, axes: Axes, unexplained: int) -> str | None:
+def _why_singly(output: NodeArg, found: Facts, is_label: bool, axes: Axes, unexplained: int) -> str | None:
     name = f"its output {output.name!r}"
     if Fact.RANDOM in found:
         return f"{name} is random, from its {found[Fact.RANDOM]}"
@@ -240,6 +241,8 @@ def _why_singly(output: NodeArg, found: Facts, axes: Axes, unexplained: int) -> 
     # Runs can find the axis of rows, but they cannot show that no other input would change a size.
     if (unexplained and Fact.RAGGED in found) or (unexplained > 1 - named and Fact.OPAQUE in found):
         return f"the shape of {name} ({output.shape}) may depend on the inputs' values"
+    if is_label and Fact.CROSSED in found:  # in any other output, runs would show whether the rows do mix
+        return f"{name} is a label, and its {found[Fact.CROSSED]} may work across the rows of a batch"
     return None
 
 
@@ -254,6 +257,8 @@ def _why_unpadded(
         return f"its output {output.name!r} is a label, which could hide the effect of padding"
     if Fact.STRETCHED in found:
         return f"its output {output.name!r} depends on the padded length, at its {found[Fact.STRETCHED]}"
+    if Fact.STRIDED in found:  # padding may add a frame at only a few lengths, which runs could miss
+        return f"its output {output.name!r} may pass through a stride over the padding, in its {found[Fact.STRIDED]}"
     return None
 
 

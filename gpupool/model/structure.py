@@ -22,13 +22,16 @@ class Fact(Enum):
 
     VALUES = auto()  # it depends on the values in the rows
     MIXED = auto()  # one row's part of it depends on the other rows, or on how many there are
-    RANDOM = auto()
+    CROSSED = auto()  # an operator has worked along an axis that may be the rows, so it may be MIXED
+    RANDOM = auto()  # it comes from a random operator
     RAGGED = auto()  # its shape depends on the values in the rows
     OPAQUE = auto()  # it has passed through an operator that this file knows nothing of
     COMBINED = auto()  # each of its values may come from several of an input's, as a mask's values do not
     STEPPED = auto()  # combined floats have been turned into labels or flags, which hide small changes
     UNSHOWN = auto()  # the graph does not show that each of its rows is worked out from one row of the inputs
+    PADDED = auto()  # it depends on an input that may be padded
     STRETCHED = auto()  # its values depend on the length that its row was padded to
+    STRIDED = auto()  # a window has moved in steps along an axis that may be padded
     ROW_COUNT = auto()  # it is a number that is computed from the number of rows
     LENGTH = auto()  # it is a number that is computed from a padded length
 
@@ -62,6 +65,7 @@ _ROW_BY_ROW = {"ArgMax", "ArgMin", "Gather", "Squeeze", "Unsqueeze", "ReduceMax"
 _ROW_BY_ROW_IF_FIRST = {"MatMul", "Gemm", "Conv", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
 _ROW_BY_ROW_IF_FIRST |= {"BatchNormalization", "Concat", "Transpose", "ReduceSum", "ReduceMean", "ReduceL2"}
 _ROW_BY_ROW_IF_FIRST |= {*_ROW_BY_ROW, *_RESHAPES, *_ALONG_AN_AXIS}
+STANDARD_DOMAINS = "", "ai.onnx"
 _CLASSIC_MODELS = "ai.onnx.ml"  # the domain of tree ensembles and the like, which all work row by row
 _AVERAGES = {"ReduceMean", "GlobalAveragePool"}
 _NUMBERS = Fact.ROW_COUNT, Fact.LENGTH
@@ -108,7 +112,10 @@ def read_structure(
     symbols = {size for shape in shapes.values() for size in shape if isinstance(size, str)}
     walk = _Walk(symbols, padded)
     walk.proved = {each.name for each in parsed.graph.output if each.type.tensor_type.elem_type in _FLOATS} & {*asked}
-    walk.found.update({name: {Fact.VALUES: name} for name in with_rows})
+    for name in with_rows:
+        walk.found[name] = {Fact.VALUES: name}
+        if any(size in padded for size in shapes[name]):
+            walk.found[name][Fact.PADDED] = name
     return dict(zip([output.name for output in parsed.graph.output], walk.through(*graphs), strict=True))
 
 
@@ -148,6 +155,10 @@ def _bodies(node: Any) -> Iterator[Any]:
 
 def _attribute(node: Any, name: str, default: int) -> int:
     return next((attribute.i for attribute in node.attribute if attribute.name == name), default)
+
+
+def _list_attribute(node: Any, name: str) -> list[int]:
+    return next((list(attribute.ints) for attribute in node.attribute if attribute.name == name), [])
 
 
 class _Walk:
@@ -194,10 +205,12 @@ class _Walk:
     def _reads_sizes(self, node: Any) -> bool:
         """Follows a node that reads a shape, or picks from one, and says whether it was such a node."""
         operator, source = node.op_type, node.input[0] if node.input else ""
-        picks = [np.ravel(self._constants.get(name, [])).tolist() for name in node.input[1:]]
+        if operator not in ("Shape", "Size") and source not in self._sizes:
+            return False
+        picks = [self._numbers_in(node, place) for place in range(1, len(node.input))]
         if operator in ("Shape", "Size"):
             sizes = self._kinds_of_size(source)[_attribute(node, "start", 0) : _attribute(node, "end", 99)]
-        elif source not in self._sizes or (operator in ("Gather", "Slice") and not all(picks)):
+        elif operator in ("Gather", "Slice") and not all(picks):
             return False
         elif operator == "Gather":
             sizes = [size for pick in picks[0] for size in self._sizes[source][pick:][:1]]
@@ -256,8 +269,14 @@ class _Walk:
             return
         source = node.input[0] if node.input else ""
         sizes = self._kinds_of_size(source)
-        if operator in _SCALED_BY_THE_BATCH or Fact.ROW_COUNT in self._mixed_along(node, sizes):
+        axes = self._axes_worked_along(node)
+        is_along_rows = any(sizes[axis:][:1] == [Fact.ROW_COUNT] for axis in axes)
+        if operator in _SCALED_BY_THE_BATCH or (is_along_rows and operator in (*_ALONG_AN_AXIS, "CumSum")):
             yield Fact.MIXED
+        if is_along_rows or (0 in axes and self._size_at(source, 0) is None):
+            yield Fact.CROSSED
+        if Fact.PADDED in found and self._may_stride_over_padding(node):
+            yield Fact.STRIDED
         if operator in _ARITHMETIC or operator in _COMPARISONS:
             if Fact.ROW_COUNT in found:
                 yield Fact.MIXED
@@ -269,7 +288,7 @@ class _Walk:
         shaping_inputs = inputs[_SHAPED_BY[operator] :] if operator in _SHAPED_BY else []
         if operator in RAGGED or any(Fact.VALUES in each for each in shaping_inputs):
             yield Fact.RAGGED
-        if node.domain not in ("", "ai.onnx") or operator == "Loop":
+        if node.domain not in STANDARD_DOMAINS or operator == "Loop":
             yield Fact.OPAQUE
         is_step = operator in _STEPS or (operator == "Cast" and _attribute(node, "to", 0) not in _FLOATS)
         # After an operator that onnx does not know, types are unknown. A cast there may only widen a mask's integers.
@@ -284,9 +303,9 @@ class _Walk:
     def _is_row_by_row(self, node: Any) -> bool:
         """Whether each row of the node's outputs surely comes from the same row of its inputs."""
         with_rows = [name for name in node.input if Fact.VALUES in self.found.get(name, {})]
-        if node.domain not in ("", "ai.onnx"):
+        if node.domain not in STANDARD_DOMAINS:
             return node.domain == _CLASSIC_MODELS and len(with_rows) == 1
-        flattens = node.op_type == "Reshape" and np.ravel(self._constants.get(node.input[1], [])).tolist() == [-1]
+        flattens = node.op_type == "Reshape" and self._numbers_in(node, 1) == [-1]
         if len(with_rows) == 1 and (node.op_type in _ROW_BY_ROW or flattens):
             return True
         if node.op_type not in _ROW_BY_ROW_IF_FIRST or (node.op_type == "Gather" and len(with_rows) > 1):
@@ -296,13 +315,34 @@ class _Walk:
     def _has_rows_first(self, name: str) -> bool:
         return [*self._few.get(name, ())[:1], *self._many.get(name, ())[:1]] == [_FEW, _MANY]
 
-    def _mixed_along(self, node: Any, sizes: list[Fact | None]) -> list[Fact | None]:
-        """The kind of the axis along which the node mixes, in a list that is empty if there is none."""
+    def _size_at(self, name: str, axis: int) -> int | str | None:
+        shape = self._few.get(name, ())
+        return shape[axis] if axis < len(shape) else None
+
+    def _numbers_in(self, node: Any, place: int) -> list[int]:
+        """The numbers in one of a node's inputs. The list is empty if that input is absent or is no constant."""
+        name = node.input[place] if place < len(node.input) else ""
+        return list(np.ravel(self._constants.get(name, [])).tolist())
+
+    def _axes_worked_along(self, node: Any) -> list[int]:
+        """The axes along which a node combines or moves values. A slice or a reduction that names none has axis 0."""
         if node.op_type in _ALONG_AN_AXIS:
-            axes = [_attribute(node, "axis", _ALONG_AN_AXIS[node.op_type])]
-        else:
-            axes = np.ravel(self._constants.get(node.input[1], [])).tolist() if node.op_type == "CumSum" else []
-        return [size for axis in axes for size in sizes[axis:][:1]]
+            return [_attribute(node, "axis", _ALONG_AN_AXIS[node.op_type])]
+        if node.op_type == "CumSum":
+            return self._numbers_in(node, 1)
+        if node.op_type == "Slice" or node.op_type.startswith("Reduce"):
+            place = 3 if node.op_type == "Slice" else 1  # older operator sets have the axes as an attribute
+            return self._numbers_in(node, place) or _list_attribute(node, "axes") or [0]
+        return []
+
+    def _may_stride_over_padding(self, node: Any) -> bool:
+        """Whether a convolution, a pooling or an STFT moves its window in steps along an axis of varying size."""
+        # The strides are for the axes after the rows and the channels. Other domains may put the channels last.
+        return node.op_type == "STFT" or any(
+            node.domain not in STANDARD_DOMAINS or not isinstance(self._size_at(node.input[0], axis), int)
+            for axis, stride in enumerate(_list_attribute(node, "strides"), 2)
+            if stride > 1
+        )
 
     def _is_out_of_proportion(self, name: str) -> bool:
         """Whether the tensor's size is known, and does not grow in step with the number of rows."""

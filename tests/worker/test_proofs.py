@@ -39,8 +39,11 @@ MASKED_SUM = "kept = Mul(x, mask) sum = ReduceSum<keepdims=0>(kept, along)"
 BOXED = "nothing = Mul({x}, zero) corners = Add(nothing, box) y = Concat<axis=1>(corners, {x})"
 # Quiet rows never meet, and the graph's shapes do not show that loud ones do.
 LOUD_ROWS_MEET = "flipped = Slice(x, back, far, rows, back) size = Abs(flipped) peak = Max(size, one) y = Div(x, peak)"
+# The rows in reverse order, by operators in which the graph's reader sees nothing.
+FLIPPED_UNSEEN = """{y}s = Shape({x}) {y}n = Gather({y}s, first) {y}i = Range(first, {y}n, second)
+    {y}r = Slice({y}i, back, far, rows, back) {y} = Gather({x}, {y}r)"""
 # Rows meet only where one holds 7 exactly, which no proof tries.
-SEVENS_MEET = """flipped = Slice(x, back, far, rows, back) seven = Constant<value=float {7}>()
+SEVENS_MEET = f"""{FLIPPED_UNSEEN.format(x="x", y="flipped")} seven = Constant<value=float {{7}}>()
     is_seven = Equal(flipped, seven) extra = Cast<to=1>(is_seven) y = Add(x, extra)"""
 
 
@@ -142,7 +145,10 @@ def test_only_the_calls_that_ask_for_an_output_that_mixes_run_singly():
     ("kind", "ending"), [("float", "Identity(z)"), ("float", "Relu(z)"), ("bool", "Greater(z, high)")]
 )
 def test_rows_that_meet_only_when_one_is_loud_never_merge(first_batch, kind, ending):
-    model = graph(f"{LOUD_ROWS_MEET.replace('y =', 'z =')} y = {ending}", f"(float[N,L] x) => ({kind}[N,L] y)")
+    body = LOUD_ROWS_MEET.replace(
+        "flipped = Slice(x, back, far, rows, back)", FLIPPED_UNSEEN.format(x="x", y="flipped")
+    )
+    model = graph(f"{body.replace('y =', 'z =')} y = {ending}", f"(float[N,L] x) => ({kind}[N,L] y)")
     session, reference = local(model), plain(model)
     assert session.why_unbatched() is None
     assert not merges_rightly(session, reference, rows_of(*first_batch))
@@ -260,7 +266,7 @@ BEST = "ArgMax<axis=1, keepdims=0>"
         ("int64[N] y, float[N,4] z", f"{HIDDEN} z = Neg(h) y = {BEST}(h)", ["z"], None),
         ("int64[N] y, float[N,4] z", f"{HIDDEN} z = Neg(h) y = {BEST}(z)", ["y"], "Reshape"),
         ("int64[N] y, float[N,4] z", f"{HIDDEN} z = Neg(x) y = {BEST}(h)", None, "Reshape"),
-        ("int64[N] y", f"f = Slice(x, back, far, rows, back) a = Add(x, f) y = {BEST}(a)", None, "Slice node 'f'"),
+        ("int64[N] y", f"{FLIPPED_UNSEEN.format(x='x', y='f')} a = Add(x, f) y = {BEST}(a)", None, "node 'fn'"),
         ("float[N,4] y", f"{HIDDEN} a = Softmax(h) y = Round(a)", None, "Reshape"),
     ],
     ids=range(8),
@@ -271,6 +277,15 @@ def test_unasked_a_label_is_batched_only_if_the_graph_shows_that_it_is_made_row_
     assert run_batch(session, rows_of(0.2, 0.9, lengths=[4]), asked)[1] == (obstacle is None)
     assert obstacle is None or re.search(f"'y' is a label.*{obstacle}", session.why_unbatched())
     assert local(model).why_unbatched() is None
+
+
+@pytest.mark.parametrize(
+    "step", ["Slice(h, back, far, rows, back)", "Softmax<axis=0>(h)", "CumSum(h, first)", "ReduceMax(h, rows)"]
+)
+def test_a_label_is_never_batched_after_a_step_along_an_axis_that_may_be_the_rows(step):
+    body = f"s = Shape(x) unknown = Abs(s) h = Reshape(x, unknown) a = {step} b = Add(a, x) y = Greater(b, high)"
+    reason = local(graph(body, "(float[N,L] x) => (bool[N,L] y)")).why_unbatched()
+    assert re.search("'y' is a label, and its .* node 'a' may work across the rows", reason)
 
 
 @pytest.mark.parametrize("batch", [None, 8])
@@ -410,12 +425,15 @@ def test_a_wrong_score_beside_large_coordinates_is_found_by_running():
     assert not merges_rightly(session, plain(model), rows_of(0.1, 0.2, 0.3, lengths=(6, 7)))
 
 
-def pooled_mean(stride):
-    """A masked mean of frames. Padding gives one more frame to a row whose length is no multiple of the stride."""
-    pool = f"MaxPool<kernel_shape=[{stride}], strides=[{stride}]>"
-    body = f"""kept = Mul(x, mask) a = Unsqueeze(kept, along) b = Unsqueeze(mask, along)
-        frames = {pool}(a) marks = {pool}(b) sum = ReduceSum<keepdims=0>(frames, last)
-        count = ReduceSum<keepdims=0>(marks, last) y = Div(sum, count)"""
+def sum_of_frames(stride, place):
+    """Each whole window is a frame, which counts if the mask is set at `place` in it. Slices hide this stride.
+
+    So padding adds a frame to a row that ends inside a window, past that place.
+    """
+    numbers = {"step": stride, "end": 1 - stride, "mark": place, "mark_end": place + 1 - stride}
+    constants = " ".join(f"{name} = Constant<value_ints=[{number}]>()" for name, number in numbers.items())
+    body = f"""{constants} frames = Slice(x, rows, end, along, step) marks = Slice(mask, mark, mark_end, along, step)
+        kept = Mul(frames, marks) y = ReduceSum(kept, along)"""
     return graph(body, "(float[N,L] x, float[N,L] mask) => (float[N,1] y)")
 
 
@@ -426,36 +444,58 @@ def random_rows(lengths, mask=False):
 
 @pytest.mark.parametrize("stride", [2, 3, 8, 32])
 def test_a_stride_is_found_out_although_the_first_lengths_are_multiples_of_it(stride):
-    session, reference = local(pooled_mean(stride), pad={"x": 0, "mask": 0}), plain(pooled_mean(stride))
+    model = sum_of_frames(stride, 0)
+    session, reference = local(model, pad={"x": 0, "mask": 0}), plain(model)
+    assert session.merger.forms.layout.can_pad(None)
     assert not merges_rightly(session, reference, random_rows([2 * stride, 4 * stride], mask=True))
     assert session.merger.refusal is None
 
 
 @pytest.mark.parametrize("stride", [32, 64, 160])
 def test_a_long_stride_is_found_out_although_only_its_later_remainders_go_wrong(stride):
-    """A frame counts if the middle of its window is real, so padding adds one to a row that ends past a middle."""
-    middle = [int(place == stride // 2) for place in range(stride)]
-    body = f"""a = Unsqueeze(x, along) b = Unsqueeze(mask, along)
-        middle = Constant<value=float[1,1,{stride}] {{{str(middle)[1:-1]}}}>()
-        frames = MaxPool<kernel_shape=[{stride}], strides=[{stride}]>(a) marks = Conv<strides=[{stride}]>(b, middle)
-        kept = Mul(frames, marks) y = ReduceSum<keepdims=0>(kept, last)"""
-    model = graph(body, "(float[N,L] x, float[N,L] mask) => (float[N,1] y)")
+    model = sum_of_frames(stride, stride // 2)
     session, reference = local(model, pad={"x": 0, "mask": 0}), plain(model)
     for length in (4 * stride, 5 * stride - 16, 4 * stride + 2, 5 * stride - 14):  # in pairs of one remainder of 16
         merges_rightly(session, reference, random_rows([length, 8 * stride], mask=True))
     assert session.merger.refusal is None
 
 
+@pytest.mark.parametrize("is_readable", [True, False], ids=["onnx", "ort"])
+def test_a_strided_window_is_never_padded_as_it_may_go_wrong_at_one_remainder_in_many(tmp_path, is_readable):
+    """A frame counts if the last value but one of its window is real, so only a length of 160n - 1 goes wrong."""
+    weights = [int(place == 158) for place in range(160)]
+    body = f"""a = Unsqueeze(x, along) b = Unsqueeze(mask, along)
+        late = Constant<value=float[1,1,160] {{{str(weights)[1:-1]}}}>()
+        frames = MaxPool<kernel_shape=[160], strides=[160]>(a) marks = Conv<strides=[160]>(b, late)
+        kept = Mul(frames, marks) y = ReduceSum<keepdims=0>(kept, last)"""
+    model, options = graph(body, "(float[N,L] x, float[N,L] mask) => (float[N,1] y)"), ort.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "model.ort"), 3
+    reference = ort.InferenceSession(model, options)
+    session = local(model if is_readable else options.optimized_model_filepath, pad={"x": 0, "mask": 0})
+    for length in (463, 479):  # which leave one remainder of 16, so that no spot check would take the second
+        assert not merges_rightly(session, reference, random_rows([length, 640], mask=True))
+    assert merges_rightly(session, reference, random_rows([479, 479], mask=True))
+
+
+def test_a_stride_along_another_axis_or_in_another_input_does_not_prevent_padding():
+    body = """pooled = MaxPool<kernel_shape=[2, 1], strides=[2, 1]>(x)
+        small = MaxPool<kernel_shape=[2], strides=[2]>(image) brightest = ReduceMax(small, last)
+        sum = ReduceSum<keepdims=0>(pooled, back) y = Add(sum, brightest)"""
+    model = graph(body, "(float[N,1,4,L] x, float[N,1,W] image) => (float[N,1,2] y)")
+    feeds = [{"x": np.ones((1, 1, 4, n), "f4"), "image": np.full((1, 1, 6), n, "f4")} for n in (3, 5)]
+    assert merges_rightly(local(model, pad={"x": 0}), plain(model), feeds)
+
+
 def test_a_length_with_a_new_remainder_is_checked_before_its_answer_is_used():
-    """This model's fault is at one remainder, which the proof does not reach."""
-    body = f"""{MASKED_SUM} n = ReduceSum<keepdims=0>(mask, along) period = Constant<value=float {{16}}>()
+    """This model's fault is at the length 63, which the proof does not reach."""
+    body = f"""{MASKED_SUM} n = ReduceSum<keepdims=0>(mask, along) period = Constant<value=float {{64}}>()
         rest = Mod<fmod=1>(n, period) top = Sub(period, one) off = Sub(rest, top)
         size = Abs(off) near = Sub(one, size) is_one = Relu(near)
         lowest = ReduceMin<keepdims=0>(mask, along) error = Mul(is_one, lowest) y = Add(sum, error)"""
     model = graph(body, MASKED.replace("bool", "float"))
     session, reference = local(model, pad={"x": 0, "mask": 0}), plain(model)
     assert merges_rightly(session, reference, random_rows([20, 30], mask=True))
-    assert not merges_rightly(session, reference, random_rows([20, 31, 34], mask=True))
+    assert not merges_rightly(session, reference, random_rows([20, 63, 66], mask=True))
 
 
 @pytest.mark.parametrize(
@@ -567,10 +607,11 @@ def test_any_small_graph_is_refused_or_gives_its_unbatched_answers(steps, ending
 
 
 def test_a_flag_of_rows_that_meet_is_refused_or_right_in_a_fixed_sample_of_graphs():
-    """The sample is fixed, as the proofs miss one such graph in a thousand: no row that they try moves the flag."""
+    """The sample is fixed, as the proofs miss a graph if it hides how its rows meet and no trial moves the flag."""
     # In these two another row moves a value by 1 at most, so only a row at the edge between the flags can show it.
-    check_graph([OWN_LENGTH[3], OTHER_ROWS[6], OWN_LENGTH[2], OWN_ROW[2]], FLAGS[0], False, 43)
-    check_graph([OTHER_ROWS[6], OWN_ROW[0], OWN_LENGTH[0], OWN_ROW[4]], FLAGS[0], False, 56)
+    damped = OTHER_ROWS[6].replace("{y}f = Slice({x}, back, far, rows, back)", FLIPPED_UNSEEN.replace("{y}", "{y}f"))
+    check_graph([OWN_LENGTH[3], damped, OWN_LENGTH[2], OWN_ROW[2]], FLAGS[0], False, 43)
+    check_graph([damped, OWN_ROW[0], OWN_LENGTH[0], OWN_ROW[4]], FLAGS[0], False, 56)
     draw = Random(0)
     for seed in range(50):
         steps = [draw.choice(OTHER_ROWS), *draw.choices(OWN_ROW + OWN_LENGTH + OTHER_ROWS, k=seed % 4)]
@@ -590,7 +631,7 @@ def check_graph(steps, ending, is_padded, seed):
 
     for loudness in ([0.01], [1, 5], [1, 5]):  # a quiet start shows the least
         merges = merges_rightly(session, reference, feeds(loudness, [4] * 5))
-        assert merges or not set(steps).isdisjoint(OTHER_ROWS)
+        assert merges or not set(steps) <= {*OWN_ROW, *OWN_LENGTH}
         merges_rightly(session, reference, feeds(loudness, [12, 24, 12]))  # which every stride divides
         merges_rightly(session, reference, feeds(loudness, random.integers(4, 30, 5)))
     oversized = {"x": np.concatenate([feed["x"] for feed in feeds([1, 5], [4] * 20)])}

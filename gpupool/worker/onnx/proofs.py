@@ -5,6 +5,7 @@ the model with extreme values. They run one or two rows at a time.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -175,28 +176,43 @@ class Prover:
         if (plain := self._attempt(real)) is None:
             raise Undecided("a single row failed")
         self._require_numbers(plain)
-        longer = self._pad_far(real, size, totals)
-        for extra in range(_LENGTHS):  # most strides show at one of two lengths, so the first two get every variant
-            its_size = (1, *[min(length + extra, most) for length, most in zip(size[1:], longer[1:], strict=True)])
-            variants = self._variants(self._resized(real, its_size))
-            for row in variants if extra < 2 else [variants[extra % len(variants)]]:
-                self._compare_padded(row, its_size, longer, columns)
-        for _ in range(_LENGTHS):  # a long stride may go wrong only far from those
-            its_size = (1, *self._random.integers(size[1:], longer[1:], endpoint=True).tolist())
-            self._compare_padded(self._resized(real, its_size), its_size, longer, columns)
-        for length in range(1, _LENGTHS + 1) if self._may_shorten(real) else ():
-            its_size, short = (1, *[length] * len(size[1:])), (1, *[2 * _LENGTHS] * len(size[1:]))
-            for row in self._variants(self._resized(real, its_size))[length % 2 :: 2]:
-                self._compare_padded(row, its_size, short, columns)
+        longer = self._pad_far(real, size, totals, plain, columns)
+
+        def stretched(extra: int) -> Sizes:
+            return 1, *[min(length + extra, most) for length, most in zip(size[1:], longer[1:], strict=True)]
+
+        for extra in range(_LENGTHS):
+            variants = self._variants(self._resized(real, stretched(extra)))
+            if extra == 0:
+                variants = variants[1:]  # the first is the real row, which `_pad_far` has compared
+            elif extra > 1:  # most strides show at one of two lengths, so only the first two get every variant
+                variants = [variants[extra % len(variants)]]
+            for row in variants:
+                self._compare_padded(row, stretched(extra), longer, columns)
+        further = range(_LENGTHS, max(most - length for length, most in zip(size, longer, strict=True)))
+        for extra in Random(0).sample(further, min(len(further), _LENGTHS)):  # a long stride may go wrong only here
+            self._compare_padded(self._resized(real, stretched(extra)), stretched(extra), longer, columns)
+        if self._may_shorten(real):
+            dimensions = len(size) - 1
+            for length in range(1, _LENGTHS + 1):
+                short, padded = (1, *[length] * dimensions), (1, *[2 * _LENGTHS] * dimensions)
+                for row in self._variants(self._resized(real, short))[length % 2 :: 2]:
+                    self._compare_padded(row, short, padded, columns)
         return longer
 
     def _compare_padded(self, row: Feed, size: Sizes, longer: Sizes, columns: Columns) -> None:
         """Requires the same results of a row with padding as without, if the model takes it in both ways."""
         alone = None if size == longer else self._attempt(row)
-        if alone is None or (padded := self._attempt(self._padded(row, size, longer))) is None:
-            return
+        padded = alone and self._attempt(self._padded(row, size, longer))
+        if alone and padded:
+            self._require_match(alone, padded, size, longer, columns)
+
+    def _require_match(self, alone: Outputs, padded: Outputs, size: Sizes, longer: Sizes, columns: Columns) -> None:
         problem = misfit(self._names, padded, columns.axes, longer)
-        if problem := problem or difference(cut(Merged(padded, columns.axes, [size]))[0], alone, self._on_cpu, columns):
+        if problem is None:
+            (trimmed,) = cut(Merged(padded, columns.axes, [size]))
+            problem = difference(trimmed, alone, self._on_cpu, columns)
+        if problem is not None:
             raise Refuted(f"a padded row did not match the same row run alone: {problem}")
 
     def _may_shorten(self, row: Feed) -> bool:
@@ -206,13 +222,17 @@ class Prover:
             for name, axes in self._layout.inputs.items()
         )
 
-    def _pad_far(self, row: Feed, size: Sizes, totals: Sizes) -> Sizes:
-        """Sizes of twice a row's length or more. If the model takes nothing so long, the batch's sizes serve."""
+    def _pad_far(self, row: Feed, size: Sizes, totals: Sizes, alone: Outputs, columns: Columns) -> Sizes:
+        """Pads a row to twice its length or more, requires the outputs that it gave `alone`, and returns those sizes.
+
+        If the model takes nothing so long, the row is padded only to the batch's `totals`.
+        """
         far = [
             max(total, length_bucket(max(2 * n, n + _LENGTHS))) for n, total in zip(size[1:], totals[1:], strict=True)
         ]
         for longer in dict.fromkeys([(1, *far), (1, *totals[1:])]):
-            if self._attempt(self._padded(row, size, longer)) is not None:
+            if padded := self._attempt(self._padded(row, size, longer)):
+                self._require_match(alone, padded, size, longer, columns)
                 return longer
         raise Undecided("a padded row failed")
 
