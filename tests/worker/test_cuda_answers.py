@@ -91,6 +91,21 @@ def test_an_ort_value_that_is_also_an_output_comes_back_as_given(pool, method):
     assert pool.map(work, [1, 2, 3]) == [{1}, {2}, {3}]
 
 
+def test_a_bound_input_that_is_also_an_output_comes_back_as_given(pool):
+    session = pool.session(models.model_bytes("g (float[N] x) => (float[N] x, float[N] y) { y = Neg(x) }"))
+
+    def work(n):
+        binding = session.io_binding()
+        binding.bind_cpu_input("x", np.full(30_000, n, "f4"))
+        binding.bind_output("x"), binding.bind_output("y")
+        session.run_with_iobinding(binding)
+        return [set(array) for array in binding.copy_outputs_to_cpu()]
+
+    assert pool.map(work, [1, 2, 3]) == [[{n}, {-n}] for n in (1, 2, 3)]
+    with pytest.raises(ValueError, match="'x' is an input too"):
+        pool.apply(lambda: session.run_with_ortvaluevector(None, ["x"], None, ["x", "y"], None, None))
+
+
 def zero_on_a_stream_of_its_own(tensor):
     """Does what another library does to a tensor that it shares, and does not wait."""
     runtime, stream = ctypes.CDLL(wheels.RUNTIME), ctypes.c_void_p()

@@ -1,5 +1,6 @@
 """Graph capture, on the CUDA provider over the emulated device. No real GPU."""
 
+import ctypes
 import os
 import signal
 import time
@@ -14,7 +15,7 @@ from gpupool.worker.onnx.engine import Engine
 from tests.emulator import break_context
 from tests.support import models
 from tests.support.processes import note, notes, wait_until
-from tests.support.wheels import needs_cuda_graphs
+from tests.support.wheels import RUNTIME, needs_cuda_graphs
 
 pytestmark = [pytest.mark.gpu, needs_cuda_graphs]
 
@@ -249,14 +250,31 @@ def test_one_workers_death_in_a_capture_spares_the_others(emulator, tmp_path):
         assert len(notes(tmp_path / "log")) == 1
 
 
-def test_a_capture_whose_buffers_do_not_fit_ends_graphs_and_costs_no_worker(emulator, caplog):
+def test_graphs_give_way_on_a_full_device_and_cost_no_call_or_worker(emulator, caplog):
     with gpupool.Pool(env=emulator.env()) as pool:
         session, size = pool.session(models.add(1), graphs=True), 1 << 20
         for n in range(8):
             assert (session.run(None, {"x": np.full(size, n, "f4")})[0] == n + 1).all()
             pool.apply(os.putenv, ["CUDA_EMU_MIB", "0"])  # the arena now has all that plain runs need
-        assert (pool.stats().restarts, emulator.errors(), emulator.events("launch-graph")) == (0, [2], [])
-        wait_until(lambda: "graph capture is off, as it failed" in caplog.text)
+        assert (pool.stats().restarts, set(emulator.errors())) == (0, {2})
+        wait_until(lambda: "graph capture is off, as a run found no memory" in caplog.text)
+
+
+def test_freeing_a_session_gives_its_graphs_buffers_back_to_the_device(emulator):
+    def free_bytes():
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        assert ctypes.CDLL(RUNTIME).cudaMemGetInfo(ctypes.byref(free), ctypes.byref(total)) == 0
+        return free.value
+
+    def work(size):
+        add = Adder(warm=[size])
+        ways, engine = add(size, size), add.engine
+        del add
+        assert (ways, engine.free()) == ("pr", True)
+        return free_bytes()
+
+    with gpupool.Pool(env=emulator.env()) as pool:
+        assert pool.apply(work, [4]) == pool.apply(work, [1 << 20])
 
 
 def test_a_cuda_replay_fills_page_locked_memory_and_device_outputs_end_replays(emulator):

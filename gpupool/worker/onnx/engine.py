@@ -172,11 +172,17 @@ class Engine(Freeable):
                         return action()
                     except Exception as error:
                         self._note_failure(error, feed)
-                        if not (self.is_on_device and room.frees_for(error) and may_repeat):
+                        if not (self.is_on_device and self._frees_memory_for(error) and may_repeat):
                             raise
             finally:
                 self.used_at = time.monotonic()
                 self._users.pop()
+
+    def _frees_memory_for(self, error: Exception) -> bool:
+        """After a lack of memory, frees another session, or else this one's graphs. Returns whether it freed any."""
+        if room.frees_for(error):
+            return True
+        return self._graphs is not None and is_out_of_memory(error) and self._graphs.give_up_memory()
 
     def _open(self, model: str | bytes, chosen: Providers) -> Any:
         """Builds a session on these providers, with graphs if they are asked for and can be had."""
@@ -329,17 +335,16 @@ class Engine(Freeable):
         self._outputs.update(tensor._value for tensor in tensors)
         return tensors
 
-    def run_directly(self, method: str, run_options: Any, call: Callable[[Any, Any], T]) -> T:
+    def run_directly(self, method: str, run_options: Any, run: Callable[[Any, Any], T], may_repeat: bool = False) -> T:
         """Guards a run by one of ONNX Runtime's own methods, on values that gpupool does not see.
 
-        `call` is given that method, and the run options to use.
+        `run` is given ONNX Runtime's session and run options. By default it is not repeated after a full device, as
+        the failed run may have written to a buffer that is also one of its inputs.
         """
-        bound = getattr(self.lend_session(), method)
+        session = self.lend_session()
         if self._graphs is not None:
             self._graphs.stop(f"{method} is used, whose values a replay could overwrite")
-        # A run that has failed may have written to a buffer that is also one of its inputs.
-        is_pure = method == "run_with_ort_values"
-        return self._use(lambda: call(bound, self._run_options(run_options)), {}, may_repeat=is_pure)
+        return self._use(lambda: run(session, self._run_options(run_options)), {}, may_repeat)
 
     def to_device(self, array: Any) -> DeviceTensor:
         """Uploads a constant once, for any number of runs."""

@@ -97,9 +97,18 @@ class CapturedGraphs:
             self.stop(reason)
 
     def stop(self, reason: str) -> None:
+        """Turns graphs off for this session, and frees their buffers."""
         if self._is_on:
             self._is_on = False
+            self._graphs.clear()
             warn_that_capture_is_off(reason)
+
+    def give_up_memory(self) -> bool:
+        """Stops if any graph holds buffers, as a run needs that memory. Returns whether any did."""
+        has_buffers = any(self._graphs.values())
+        if has_buffers:
+            self.stop("a run found no memory beside the graphs' buffers")
+        return has_buffers
 
     def run(
         self,
@@ -194,9 +203,9 @@ class CapturedGraphs:
                     os._exit(1)
 
     def _capture(self, names: Sequence[str], feed: dict[str, Any], expected: list[Any]) -> _Graph:
-        upload, binding = self._ort.OrtValue.ortvalue_from_numpy, self._session.io_binding()
-        inputs = {name: upload(np.asarray(array, order="C"), self._device) for name, array in feed.items()}
-        outputs = [upload(np.zeros(array.shape, array.dtype), self._device) for array in expected]
+        binding = self._session.io_binding()
+        inputs = {name: self._buffer_with(np.asarray(array, order="C")) for name, array in feed.items()}
+        outputs = [self._buffer_with(np.zeros(array.shape, array.dtype)) for array in expected]
         for name, value in inputs.items():
             binding.bind_ortvalue_input(name, value)
         for name, value in zip(names, outputs, strict=True):
@@ -206,6 +215,19 @@ class CapturedGraphs:
         for _ in range(_RUNS_TO_CAPTURE):
             self._session.run_with_iobinding(binding, run_options)
         return _Graph(binding, inputs, outputs, [(array.shape, array.dtype) for array in expected], run_options)
+
+    def _buffer_with(self, array: NDArray[Any]) -> Any:
+        """A copy of the array on the device, for a graph's input or output.
+
+        ONNX Runtime's shared CUDA allocator never gives memory back, so the buffer comes from the session's own. It may
+        then lie in an earlier graph's scratch memory. That is harmless: a replay has the device to itself from filling
+        its inputs to reading its outputs, and needs nothing in them before or after.
+        """
+        if self._device != "cuda":
+            return self._ort.OrtValue.ortvalue_from_numpy(array, self._device)
+        buffer = self._session.create_ortvalue_from_shape_and_type(array.shape, array.dtype, "cuda")
+        buffer.update_inplace(array)
+        return buffer
 
     def _check(
         self,

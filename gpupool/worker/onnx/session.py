@@ -169,28 +169,49 @@ class LocalSession(SessionBase, ResidentWithStages):
             outputs, message = [], str(error)
         callback(outputs, user_data, message)
 
+    # ONNX Runtime downloads an input that is also an output without waiting for its upload, and so may give stale
+    # values. Each of the next three methods prevents that in its own way.
+
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
+        engine = self._engine
+
+        def run(session: Any, options: Any) -> None:
+            if not engine.input_types.keys().isdisjoint(engine.output_types):
+                iobinding.synchronize_inputs()  # the uploads began when the inputs were bound
+            session.run_with_iobinding(iobinding, options)
+
         with self._lock:
-            self._engine.run_directly("run_with_iobinding", run_options, lambda run, options: run(iobinding, options))
+            engine.run_directly("run_with_iobinding", run_options, run)
 
     def run_with_ort_values(
         self, output_names: Sequence[str] | None, input_dict_ort_values: Feed, run_options: Any = None
     ) -> list[Any]:
+        def run(session: Any, options: Any) -> Any:
+            return session.run_with_ort_values(output_names, input_dict_ort_values, options)
+
         with self._lock:
-            outputs = self._engine.run_directly(
-                "run_with_ort_values",
-                run_options,
-                lambda run, options: run(output_names, input_dict_ort_values, options),
-            )
-        # As in `Engine.run`, an input that is also an output is not taken back from the device.
+            outputs = self._engine.run_directly("run_with_ort_values", run_options, run, may_repeat=True)
         names = self._runs.names(output_names)
         return [input_dict_ort_values.get(name, output) for name, output in zip(names, outputs, strict=True)]
 
-    def run_with_ortvaluevector(self, run_options: Any, *args: Any, **kwargs: Any) -> None:
+    def run_with_ortvaluevector(
+        self,
+        run_options: Any,
+        feed_names: Sequence[str],
+        feeds: Any,
+        fetch_names: Sequence[str],
+        fetches: Any,
+        fetch_devices: Any,
+    ) -> None:
+        both = sorted({*feed_names} & {*fetch_names})
+        if both and self._engine.device == "cuda":
+            raise ValueError(f"{both[0]!r} is an input too, and could come back stale. Leave it out of fetch_names.")
+
+        def run(session: Any, options: Any) -> None:
+            session.run_with_ortvaluevector(options, feed_names, feeds, fetch_names, fetches, fetch_devices)
+
         with self._lock:
-            self._engine.run_directly(
-                "run_with_ortvaluevector", run_options, lambda run, options: run(options, *args, **kwargs)
-            )
+            self._engine.run_directly("run_with_ortvaluevector", run_options, run)
 
     def get_session_options(self) -> SessionOptions:
         """A copy of the options that the session was given."""
