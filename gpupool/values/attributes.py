@@ -16,9 +16,8 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpupool.values.pickling import read_only
+from gpupool.values.pickling import Reduced, read_only
 
 _UNCHANGEABLE = (
     type(None), str, bytes, range, numbers.Number, pathlib.PurePath, np.generic, np.dtype,
@@ -56,27 +55,8 @@ class ReadOnlyRecord(SimpleNamespace):
     __delattr__ = __setattr__ = _refuse
 
 
-class ReadOnlyArray:
-    """Unpickles as the array, made read-only."""
-
-    def __init__(self, array: NDArray[Any]) -> None:
-        self._array = array
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return read_only, (self._array,)
-
-
-class EnumMember:
-    """Unpickles as the member where its module has been imported, and elsewhere as its value."""
-
-    def __init__(self, member: Enum, value: object) -> None:
-        self._parts = type(member).__module__, type(member).__qualname__, value
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _member, self._parts
-
-
 def _member(module: str, name: str, value: object) -> object:
+    """An enum's member if this process has imported its module, and otherwise the member's value."""
     try:
         return attrgetter(name)(sys.modules[module])(value)
     except (KeyError, AttributeError):
@@ -99,11 +79,11 @@ def read_attribute(resident: object, name: str) -> Any:
 
 def _freeze(value: Any) -> Any:
     if isinstance(value, Enum):
-        return EnumMember(value, _freeze(value.value))
+        return Reduced(_member, (type(value).__module__, type(value).__qualname__, _freeze(value.value)))
     if isinstance(value, _UNCHANGEABLE):
         return value
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return ReadOnlyArray(value)
+        return Reduced(read_only, (value,))
     if isinstance(value, Mapping):
         return FrozenDict({_freeze(key): _freeze(item) for key, item in value.items()})
     if isinstance(value, list):

@@ -324,7 +324,10 @@ class _DefinitionPickler(ScriptPickler):
 
     def __init__(self, collector: Collector, record: Record) -> None:
         super().__init__(collector.wants)
-        self._collector, self._record, self._mine = collector, record, weakref.ref(record)
+        self._collector, self._record = collector, record
+        # An empty class may come with copies of its methods. To refer to them in its entries, once those own them,
+        # would change its pickle, and so give an unchanged class a new version.
+        self._mine = weakref.ref(record.entries if record.is_class and record.entries else record)
         self.found: list[object] = []  # the objects that it has copied and that others might share, as often as met
         self.places: dict[int, _Place] = {}  # by id, the objects that it refers to
         self._references: dict[int, int | None] = {}  # by id, the position of each among the places, or else None

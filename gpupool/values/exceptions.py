@@ -13,7 +13,8 @@ from gpupool import errors
 from gpupool.checks import public
 from gpupool.protocol.messages import Failure, pack
 from gpupool.values.modules import MAIN_NAMES
-from gpupool.values.pickling import Pickled, Pickler, is_from_onnxruntime, unpickle
+from gpupool.values.pickling import Pickled, Pickler, Reduced, is_from_onnxruntime, unpickle
+from gpupool.values.script import withdrawn
 
 _GPU_LIBRARIES = ("onnxruntime", "torch", "cupy")
 # The error for each kind of `Failure`.
@@ -57,6 +58,11 @@ def standing_for(ort_class: str, error: Exception) -> Exception:
 
 
 def pack_exception(error: BaseException, recipient: int | None) -> bytes:
+    if isinstance(error, NameError) and error.name in withdrawn:
+        error.add_note(
+            f"The script has deleted {error.name!r} or given it a new value, so the worker has dropped the old one. "
+            "For a call to bring the new value, its function must refer to that global."
+        )
     return pack(_pack(error, recipient))
 
 
@@ -146,7 +152,8 @@ def _faithful_pickle(error: BaseException, recipient: int | None) -> Pickled | N
     if not isinstance(error, Exception) or is_theirs:
         return None
     loadable = None
-    for candidate in (error, _WithoutConstructor(error)):
+    # The second way skips the constructor, which may not take the exception's own `args`.
+    for candidate in (error, Reduced(_rebuild, (type(error), error.args, vars(error)))):
         try:
             pickled = Pickler(recipient).pickle(candidate)
             copy = unpickle(pickled)
@@ -156,16 +163,6 @@ def _faithful_pickle(error: BaseException, recipient: int | None) -> Pickled | N
             return pickled
         loadable = loadable or pickled  # its message may only differ in an object's address
     return loadable
-
-
-class _WithoutConstructor:
-    """Unpickles as the exception, but skips its constructor, which may not take the exception's own `args`."""
-
-    def __init__(self, error: Exception) -> None:
-        self._error = error
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self._error), self._error.args, vars(self._error))
 
 
 def _rebuild(kind: type[Exception], args: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:

@@ -46,6 +46,8 @@ class Prelude(NamedTuple):
 
 # In a worker: the definitions that it has unpickled. See gpupool.worker.replicas.
 replicas: weakref.WeakValueDictionary[Version, Any] = weakref.WeakValueDictionary()
+# In a worker: the globals that it has unbound, as their values were out of date. See gpupool.worker.namespace.
+withdrawn: set[str] = set()
 
 # Two threads that met a new object at once would each give it a version, and so a worker would start it afresh.
 _defining = LenientLock()

@@ -21,7 +21,7 @@ from gpupool.values import modules
 from gpupool.values.objects import ABSENT
 from gpupool.values.originals import main_namespace
 from gpupool.values.pickling import Pickled, Unpickler
-from gpupool.values.script import Prelude
+from gpupool.values.script import Prelude, withdrawn
 from gpupool.worker.imported import ImportedObjects
 from gpupool.worker.initializer import InitializerWork
 from gpupool.worker.loading import Loading
@@ -37,7 +37,7 @@ class Namespace:
         self._worker = worker
         self._globals = main_namespace()
         self._initializer, self._imported = InitializerWork(worker), ImportedObjects()
-        self._initializers_scope: Scope | None = None
+        self._initializers_scope = Scope()
         self._bindings = weakref.WeakValueDictionary[object, Binding]()  # all that anything holds
         self._bound: dict[str, Binding] = {}  # those in force
         self._latest: dict[str, Binding] = {}  # each name's newest, held while an older one is in force
@@ -58,9 +58,8 @@ class Namespace:
             self._imported.await_import(home)
         for module in prelude.imports:
             importlib.import_module(module)
-        residents = (each for each in self._residents.values() if each is not self._initializers_scope)
         loading = Loading(prelude, self._worker, self._initializer, self._imported)
-        residents_objects = {id(keyed.value) for each in residents for keyed in each.keyed}
+        residents_objects = {id(keyed.value) for each in self._loaded_scopes() for keyed in each.keyed}
         loading.run(residents_objects, partial(self._bind_arrived, prelude, scope))
         scope.definitions = loading.finished
         self._bind_arrived(prelude, scope, loading, is_finished=True)
@@ -78,7 +77,7 @@ class Namespace:
             is_set_up = name in self._initializer.names
             if (is_set_up and is_guess) or not (is_finished or (replica is not None and not is_set_up)):
                 continue
-            key = name, times_rebound, (replica and replica.state) or id(replica), part
+            key = name, times_rebound, id(replica), part
             binding = scope.bindings[name] = self._bindings.setdefault(key, Binding(times_rebound, replica, part))
             # Until the end the former version is held, as new entries may yet take objects from it.
             if is_finished and binding.age >= self._latest.get(name, binding).age:
@@ -100,8 +99,8 @@ class Namespace:
     def enter(self, scope: Scope) -> None:
         """Binds a scope's globals. It raises `GpuPoolError` if that would undo the initializer's work."""
         self._running = None
-        if scope.rebindings and scope.has_function:
-            self._unbind_outdated(scope)
+        if scope.has_function and (scope.rebindings or withdrawn):
+            self._withdraw_outdated(scope)
         self._apply(scope)
         self._running = weakref.ref(scope)
         if self.switcher or scope.residents or scope.obtained or self._referred_to or not scope.has_function:
@@ -120,7 +119,7 @@ class Namespace:
 
     def settle(self, scope: Scope, resident: object) -> None:
         """Makes `scope` that of a resident, which has been built in it."""
-        scope.rebindings, self._running = {}, None
+        self._running = None
         self._referred_to |= scope.residents
         if scope.definitions or scope.bindings:
             self._residents[id(resident)], scope.methods = scope, Methods(resident)
@@ -142,7 +141,7 @@ class Namespace:
 
     def _apply(self, scope: Scope) -> None:
         for keyed in scope.keyed:
-            if keyed.current is not None and keyed.current.state is not keyed.state:
+            if keyed.current is not None:
                 self._initializer.make_current(keyed)
         for replica in scope.imported:
             self._imported.give(replica)
@@ -153,6 +152,7 @@ class Namespace:
     def _bind(self, name: str, new: Binding) -> None:
         """Puts a binding in force. What the worker has assigned to the name stays with the former one."""
         old, own = self._bound.get(name), self._globals.get(name, ABSENT)
+        withdrawn.discard(name)
         if self._initializer.keeps_name(name, own, new) or old is new or (old is None and new.sent is ABSENT):
             new.own = own
         if old is not None:
@@ -163,15 +163,27 @@ class Namespace:
         else:
             self._globals[name] = value
 
-    def _unbind_outdated(self, scope: Scope) -> None:
-        """Removes the names that the caller has bound anew or deleted, but for those that a resident may be using."""
+    def _withdraw_outdated(self, scope: Scope) -> None:
+        """Unbinds the names that the script has deleted or bound anew, so that no code reads an old value in silence.
+
+        A name stays if the initializer has assigned it, or if a resident was loaded with it.
+        """
         for name, times in scope.rebindings.items():
             if name in self._latest and self._latest[name].times_rebound < times:
                 del self._latest[name]
             is_outdated = name in self._bound and self._bound[name].times_rebound < times
             may_go = is_outdated and name not in self._initializer.names
-            if may_go and not any(name in each.bindings for each in (scope, *self._residents.values())):
+            if may_go and not any(name in each.bindings for each in (scope, *self._loaded_scopes())):
                 self._bind(name, Binding(times))
+                withdrawn.add(name)
+        # The initializer's values are still right for a call that was made before the change, or by another process.
+        for name in (self._initializers_scope.bindings.keys() & withdrawn).difference(scope.bindings):
+            binding = self._initializers_scope.bindings[name]
+            if scope.rebindings.get(name, 0) <= binding.times_rebound:
+                self._bind(name, binding)
+
+    def _loaded_scopes(self) -> list[Scope]:
+        return [each for each in self._residents.values() if each is not self._initializers_scope]
 
     # Residents that are called from inside this worker
 

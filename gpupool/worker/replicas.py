@@ -37,7 +37,6 @@ class Replica:
     origin: Export | None = None
     serials: dict[Any, int] = field(default_factory=dict)  # see `Reading.serials`
     is_handle: bool = False
-    state: object = None  # of a keyed object: the same for all of a class's versions that have the same entries
 
     def part(self, number: int | None) -> Any:
         return self.value if number is None else self.parts[number]
@@ -96,15 +95,7 @@ class KeyedReplica(Replica):
         self.current = next((each.current or each for each in self.versions), None)
         if self.current is None or self.current.value is not self.value:
             self._write({})
-        # A class's pickle can differ although it has not changed. Equal versions need no switching between them.
-        self.state = next((each.state for each in self.versions if self._is_same_class(each)), object())
         self.versions.add(self)
-
-    def _is_same_class(self, other: "KeyedReplica") -> bool:
-        if not isinstance(self.value, type) or self.value is not other.value:
-            return False
-        keys = self.entries.value.keys() | other.entries.value.keys()
-        return self.entries.serials == other.entries.serials and all(self.is_same_at(key, other) for key in keys)
 
     def assigned(self) -> dict[Any, Any]:
         """The entries that this worker has assigned, and `ABSENT` for each that it has deleted."""

@@ -89,5 +89,5 @@ def disputed_names(scopes: Iterable[Scope]) -> set[str]:
     names = set()
     for scope in scopes:
         names |= {name for name, binding in scope.bindings.items() if first.setdefault(name, binding) is not binding}
-        names |= {each.name for each in scope.keyed if first.setdefault(each.lineage, each.state) is not each.state}
+        names |= {each.name for each in scope.keyed if first.setdefault(each.lineage, each) is not each}
     return names

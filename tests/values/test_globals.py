@@ -316,6 +316,30 @@ def test_an_object_that_a_task_has_left_still_finds_the_globals_that_it_uses(scr
     assert in_pool(scripts, definitions, "pool.apply(build); print(pool.apply(lambda: model.run()))") == ["3"]
 
 
+def test_an_object_that_the_initializer_has_built_never_reads_a_global_that_has_been_bound_anew(scripts):
+    definitions = f"""
+        SCALE = 3
+        class Model:
+            def run(self): return SCALE
+        class Loaded:
+            def run(self): return model.run()
+        def start():
+            global model
+            model = Model()
+        {REFUSAL}"""
+    body = """
+        earlier = pool.load(Loaded)
+        print(pool.apply(lambda: model.run()))
+        SCALE = 4
+        print(refusal(lambda: model.run()), *pool.submit(lambda: model.run()).exception().__notes__)
+        print(earlier.run(), type(gpupool.submit(pool.load(Loaded).run).exception()).__name__)
+        print(pool.apply(lambda: (SCALE, model.run())))
+        """
+    before, refused, *after = in_pool(scripts, definitions, body, "1, start")
+    assert (before, after) == ("3", ["3 NameError", "(4, 4)"])
+    assert refused.startswith("NameError: name 'SCALE' is not defined The script has deleted 'SCALE' or given it")
+
+
 def test_an_entry_is_kept_beside_changed_ones_whatever_constants_they_have_in_common(scripts):
     definitions = """
         import datetime, enum, logging, pathlib, re, threading, numpy as np, pandas as pd
