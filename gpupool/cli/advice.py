@@ -1,12 +1,15 @@
-"""Says in a line what limits a resident, and which setting would help, if the numbers show that."""
+"""Says in a line what limits a resident, and which setting would help, if the numbers show that.
+
+A queue is blamed only while calls wait for busy workers, and the model or the copies only after ten runs.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpupool.protocol.stats import FUNCTIONS, ResidentStats
 
-_FEWEST_RUNS = 10  # the means of fewer say more about the first call than about the rest
-_SHORTEST_COPY = 1e-3  # seconds; less is the cost of any call, whatever it sends
+_FEWEST_RUNS = 10  # with fewer runs, a slow first call would decide the means
+_SHORTEST_COPY = 1e-3  # seconds; a shorter copy is the fixed cost of any call, whatever it sends
 _LONG_QUEUE = "the queue. Add workers with processes=, or shed load with queue_timeout=."
 
 
@@ -20,7 +23,7 @@ class Watched(NamedTuple):
 
 
 def what_limits(name: str, whole_life: ResidentStats, watched: Watched) -> str | None:
-    """The end of the sentence "NAME is limited by ...", or None."""
+    """Returns the end of the sentence "NAME is limited by ...", or None if the numbers show no limit."""
     recent = watched.residents[name]
     own = recent if recent.model_time.count >= _FEWEST_RUNS else whole_life
     copies, model = own.copy_time.mean, own.model_time.mean
@@ -29,11 +32,12 @@ def what_limits(name: str, whole_life: ResidentStats, watched: Watched) -> str |
     if recent.reload_time.count > 1 and recent.reload_time.seconds > recent.model_time.seconds:
         return "reloads, which take longer than its runs. Serve fewer models on each GPU, or raise unload_after=."
 
-    # Time in the queue is also a worker's waking up, its loading, or a `max_wait`. So a queue needs busy workers too.
+    # Queue time includes a worker's waking up, its loading and any `max_wait`. So the workers must also be busy.
     is_waiting = recent.queue_time.mean > copies + model if recent.model_time.count else recent.queued > 0
     is_queueing = is_waiting and watched.busy_share > 0.5
     others_work = sum(_work(each, watched) for other, each in watched.residents.items() if other != name)
-    if is_queueing and others_work > max(2 * _work(recent, watched), watched.seconds * watched.workers / 2):
+    half_of_all_time = watched.seconds * watched.workers / 2
+    if is_queueing and others_work > max(2 * _work(recent, watched), half_of_all_time):
         return "the queue, behind other work. Raise it with options(priority=), or give it a pool of its own."
 
     has_means = own.model_time.count >= _FEWEST_RUNS
@@ -52,7 +56,7 @@ def what_limits(name: str, whole_life: ResidentStats, watched: Watched) -> str |
 
 
 def _work(recent: ResidentStats, watched: Watched) -> float:
-    """The workers' seconds that a resident has taken. If none of its runs has ended, those under way count."""
+    """The seconds that workers have spent on a resident. If no run has ended, the runs under way count."""
     if recent.model_time.count:
         return recent.copy_time.seconds + recent.model_time.seconds + recent.reload_time.seconds
     return min(recent.running, watched.workers) * watched.seconds

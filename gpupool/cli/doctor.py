@@ -33,10 +33,12 @@ def doctor(model: str | None, provider: str | None) -> None:
     """
     has_problem = False
     for finding in _findings(model, provider):
-        verdict = "ok" if finding.fix is None else "PROBLEM" if finding.is_fatal else "note"
-        has_problem |= verdict == "PROBLEM"
-        click.secho(f"{verdict:8}", nl=False, fg={"ok": "green", "note": "yellow"}.get(verdict, "red"))
-        click.echo(finding.text + (f"\n{'':8}Fix: {finding.fix}" if finding.fix else ""))
+        if finding.fix is None:
+            click.echo(click.style("ok      ", fg="green") + finding.text)
+        else:
+            label, colour = ("PROBLEM ", "red") if finding.is_fatal else ("note    ", "yellow")
+            click.echo(f"{click.style(label, fg=colour)}{finding.text}\n        Fix: {finding.fix}")
+            has_problem |= finding.is_fatal
     raise SystemExit(int(has_problem))
 
 
@@ -45,7 +47,7 @@ def _findings(model: str | None, provider: str | None) -> Iterator[Finding]:
     try:
         pool = Pool(devices="cuda", timeout=_PATIENCE)
     except StartupError:
-        try:  # with no GPU at all, this one runs on the CPU
+        try:  # on a machine with no GPU, this pool runs on the CPU
             pool = Pool(1, timeout=_PATIENCE)
         except StartupError as error:  # there is a driver, but it does not work
             yield Finding(str(error), "After a driver update, reboot. In a container, start it again with --gpus all.")
@@ -55,7 +57,7 @@ def _findings(model: str | None, provider: str | None) -> Iterator[Finding]:
         each_worker = [pins.enter_context(pinned(examiner)) for _ in pool.stats().workers]
         try:
             yield from (worker.device() for worker in each_worker)
-            # GPUs may differ in what they can run.
+            # GPUs may differ in what they can run, so ask each worker, and drop repeated findings.
             findings = dict.fromkeys(each for worker in each_worker for each in worker.runtime(provider))
             yield from findings
             if model is not None:

@@ -3,16 +3,13 @@
 import dataclasses
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import starmap
 from typing import Any
 
 import click
 import msgspec
-from rich.console import Console, Group
-from rich.table import Column, Table
-from rich.text import Text
 
 from gpupool.cli.advice import Watched, what_limits
 from gpupool.client.connection.connection import Connection
@@ -33,11 +30,10 @@ Report = dict[str, Any]  # a pool's statistics, or a part of them, as `--json` p
 def status(pool: str | None, watch: bool, as_json: bool) -> None:
     """Show the pools that you have running on this machine: their workers, their calls, and what limits each model.
 
-    POOL picks one, by the name or the number that this command shows. Its residents are the models and other
-    objects that its workers have loaded. Their rows and times are means: rows in a batch, time in the queue, time for
+    POOL picks one, by the name or the number that this command shows. Residents are the models and other objects
+    that the workers have loaded. A resident's rows and times are means: rows in a batch, time in the queue, time for
     copies, and time in the model.
     """
-    console = Console(highlight=False)
     while True:
         reports = _measure(pool, 2.0 if watch else 0.5)
         if pool is not None and not reports and not watch:
@@ -46,8 +42,9 @@ def status(pool: str | None, watch: bool, as_json: bool) -> None:
             click.echo(json.dumps(reports))
         else:
             if watch:
-                console.clear()
-            console.print(Group(*map(_render, reports)) if reports else "This user has no pool running.")
+                click.clear()
+            lines = [line for report in reports for line in _lines(report)]
+            click.echo("\n".join(lines) or "This user has no pool running.")
         if not watch:
             return
 
@@ -73,7 +70,8 @@ def reload(pool: str | None, everything: bool, resident: str | None) -> None:
             if (stats.is_shared if pool is None else _is_called(stats, pool))
         }
         if not chosen:
-            raise click.ClickException(f"no {'shared pool' if pool is None else f'pool {pool!r}'} is running")
+            wanted = "shared pool" if pool is None else f"pool {pool!r}"
+            raise click.ClickException(f"no {wanted} is running")
         if resident is not None:
             chosen = {connection: stats for connection, stats in chosen.items() if resident in stats.by_resident}
             if not chosen:
@@ -86,11 +84,12 @@ def reload(pool: str | None, everything: bool, resident: str | None) -> None:
                 connection.ask(partial(Reload, resident=resident))
             except (GpuPoolError, ValueError) as error:
                 raise click.ClickException(f"pool {stats.coordinator_pid} was not reloaded: {error}") from None
-            click.echo(f"Reloaded {f'{resident} in ' if resident else ''}pool {stats.coordinator_pid} ({stats.name})")
+            what = f"{resident} in pool" if resident else "pool"
+            click.echo(f"Reloaded {what} {stats.coordinator_pid} ({stats.name})")
 
 
 def _addresses(name: str | None) -> list[str]:
-    """The pools to ask. Given a name, the others are left alone, as one that is frozen would hold the command up."""
+    """The pools to ask. With a name, no other pool is asked, as a frozen pool would hold the command up."""
     return [address for address in control.addresses() if not name or control.may_be_called(address, name)]
 
 
@@ -126,7 +125,7 @@ def _measure(name: str | None, seconds: float) -> list[Report]:
 
 
 def _report(before: PoolStats, stats: PoolStats, elapsed: float) -> Report:
-    """A pool's statistics, with what follows from their change since `before`.
+    """A pool's statistics, with the means and the advice that follow from their change since `before`.
 
     A resident that has had no calls meanwhile gets its means from the pool's whole life.
     """
@@ -154,59 +153,60 @@ def _report(before: PoolStats, stats: PoolStats, elapsed: float) -> Report:
     return report
 
 
-def _render(report: Report) -> Group:
+def _lines(report: Report) -> Iterator[str]:
+    """Yields the text that `gpupool status` prints for one pool."""
     kind = "Shared pool" if report["is_shared"] else "Pool"
-    batches = report["batches"]
+    yield click.style(f"{kind} {report['coordinator_pid']}: {report['name']}", bold=True)
     counts = ("callers", "queued", "running", "completed", "failed", "restarts")
-    lines = {
-        "latency": "  ".join(f"{rank} {seconds * 1000:.1f} ms" for rank, seconds in report["latency"].items()),
-        "batches": batches["count"]
-        and f"{batches['count']:,}, of {batches['mean_rows']:.1f} rows on average and "
-        f"{max(batches['sizes'])} at most; {batches['padding_share']:.0%} padding",
-        "lost devices": ", ".join(report["lost_devices"]),
-    }
+    yield "  ".join(f"{name} {report[name]:,}" for name in counts)
+    if latency := report["latency"]:
+        yield "latency: " + "  ".join(f"{rank} {seconds * 1000:.1f} ms" for rank, seconds in latency.items())
+    batches = report["batches"]
+    if batches["count"]:
+        rows = f"{batches['mean_rows']:.1f} rows on average and {max(batches['sizes'])} at most"
+        yield f"batches: {batches['count']:,}, of {rows}; {batches['padding_share']:.0%} padding"
+    if report["lost_devices"]:
+        yield "lost devices: " + ", ".join(report["lost_devices"])
+    for name, cause in report["failed_residents"].items():
+        yield f"{name} has failed: {cause}"
+    yield from map(_gpu_line, report["gpus"])
+    yield from _table("worker pid device state busy completed memory", map(_worker_row, report["workers"]))
+    for worker in report["workers"]:
+        if worker["running"]:
+            verb = "running" if worker["state"] == "busy" else "loading"
+            yield f"worker {worker['index']} has been {verb} {worker['running']} for {worker['running_seconds']:.1f} s"
+    yield from _resident_lines(report)
+    yield ""
+
+
+def _resident_lines(report: Report) -> Iterator[str]:
     residents = {
         name: each
         for name, each in report["by_resident"].items()
         if name != FUNCTIONS or each["calls"] or each["queued"] or each["running"]
     }
+    if residents:
+        header = "resident calls errors queued rows queue copies model"
+        yield from _table(header, starmap(_resident_row, residents.items()))
     seats = {worker["index"] for worker in report["workers"]}
-    return Group(
-        Text(f"{kind} {report['coordinator_pid']}: {report['name']}", style="bold"),
-        Text("  ".join(f"{name} {report[name]:,}" for name in counts)),
-        *(Text(f"{name}: {text}") for name, text in lines.items() if text),
-        *(Text(f"{name} has failed: {cause}") for name, cause in report["failed_residents"].items()),
-        *map(_gpu_line, report["gpus"]),
-        _table("worker pid device state busy completed memory", map(_worker_row, report["workers"])),
-        *(_activity_line(worker) for worker in report["workers"] if worker["running"]),
-        _table("resident calls errors queued rows queue copies model", starmap(_resident_row, residents.items()))
-        if residents
-        else "",
-        *(
-            _loading_line(name, each)
-            for name, each in residents.items()
-            if set(each["loaded_in"]) != seats or each["reload_time"]["seconds"]
-        ),
-        *(Text(f"{name} is limited by {each['limited_by']}") for name, each in residents.items() if each["limited_by"]),
-        "",
-    )
+    for name, resident in residents.items():
+        loaded_in, reloads = resident["loaded_in"], resident["reload_time"]
+        if set(loaded_in) != seats or reloads["seconds"]:
+            where = ", ".join(f"worker {index}" for index in loaded_in) or "no worker"
+            yield f"{name} is loaded in {where}; reloads: {sum(reloads['counts']):,}, in {reloads['seconds']:.2f} s"
+        if resident["limited_by"]:
+            yield f"{name} is limited by {resident['limited_by']}"
 
 
-def _table(header: str, rows: Iterable[Iterable[object]]) -> Table:
-    table = Table(*(Column(name, overflow="fold") for name in header.split()), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
-    return table
+def _table(header: str, rows: Iterable[Iterable[object]]) -> Iterator[str]:
+    cells = [header.split(), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def _worker_row(worker: Report) -> list[object]:
     share, memory = f"{worker['busy_share']:.0%}", f"{worker['memory'] / 1e6:,.0f} MB"
     return [worker["index"], worker["pid"], worker["device"], worker["state"], share, worker["completed"], memory]
-
-
-def _activity_line(worker: Report) -> Text:
-    doing = f"{'running' if worker['state'] == 'busy' else 'loading'} {worker['running']}"
-    return Text(f"worker {worker['index']} has been {doing} for {worker['running_seconds']:.1f} s")
 
 
 def _resident_row(name: str, resident: Report) -> list[object]:
@@ -216,14 +216,7 @@ def _resident_row(name: str, resident: Report) -> list[object]:
     return [name, f"{resident['calls']:,}", errors, resident["queued"], f"{means['rows'] or 1:.1f}", *times]
 
 
-def _loading_line(name: str, resident: Report) -> Text:
-    """Says where a resident is loaded, and what its reloads have cost."""
-    workers, reloads = resident["loaded_in"], resident["reload_time"]
-    where = f"worker{'s' * (len(workers) > 1)} {', '.join(map(str, workers))}" if workers else "no worker"
-    return Text(f"{name} is loaded in {where}; reloads: {sum(reloads['counts']):,}, in {reloads['seconds']:.2f} s")
-
-
-def _gpu_line(gpu: Report) -> Text:
+def _gpu_line(gpu: Report) -> str:
     used, total, share = gpu["memory_used"], gpu["memory_total"], gpu["utilization"]
     memory = "memory unknown" if used is None or total is None else f"{used / 1e9:.1f} of {total / 1e9:.1f} GB"
-    return Text(f"{gpu['device']}: {memory}" + ("" if share is None else f", {share:.0%} in use"))
+    return f"{gpu['device']}: {memory}" + ("" if share is None else f", {share:.0%} in use")

@@ -21,13 +21,13 @@ from typing import NamedTuple
 
 from gpupool.reentry import NO_THREAD
 
-ROOT = Path("/")  # where /proc and /sys are read for free memory; a test or a benchmark may point it elsewhere
+ROOT = Path("/")  # where the limits in /proc and /sys are read; a test or a benchmark may point it elsewhere
 
-ALWAYS_FITS = 4 << 20  # so little that a queue may hold it whatever memory is free
-_RESERVE = 16 << 20  # of free memory, for all that is too small to ask about
+ALWAYS_FITS = 4 << 20  # bytes that a queue may hold however little memory is free
+_RESERVE = 16 << 20  # bytes that are left free for small allocations, which are not checked
 _FRESH_FOR = 0.5  # seconds; reading the free memory costs about as much as copying a few megabytes
 
-_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")  # what a cgroup uses, and gives up when asked
+_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")  # counted as used, but freed on demand
 
 _FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
 _MFD_CLOEXEC = 1
@@ -44,10 +44,10 @@ _ADVICE: dict[int | None, str] = {
 }
 
 
-def usable_cores(root: Path = Path("/")) -> int:
+def usable_cores() -> int:
     """Returns the affinity mask's size, capped by any cgroup's quota rounded up."""
     cores = len(os.sched_getaffinity(0))
-    for group in _cgroups("cpu", root):
+    for group in _cgroups("cpu"):
         quota = _words(group / "cpu.max")
         quota = quota or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if quota and quota[0].isdigit():
@@ -59,14 +59,14 @@ def free_memory() -> int:
     """Returns the bytes that can be taken without waking the out-of-memory killer."""
     meminfo = _words(ROOT / "proc/meminfo")  # empty when this process has no descriptor left
     free = int(meminfo[meminfo.index("MemAvailable:") + 1]) << 10 if meminfo else sys.maxsize
-    for group in _cgroups("memory", ROOT):
+    for group in _cgroups("memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if not limit or not limit[0].isdigit() or int(limit[0]) >= 1 << 62:  # which is how v1 says "max"
             continue
         if used := _words(group / "memory.current") or _words(group / "memory.usage_in_bytes"):
             stat = _words(group / "memory.stat")
             sizes = dict(zip(stat[::2], stat[1::2], strict=True))
-            cache = (sizes.get(f"total_{key}", sizes.get(key, 0)) for key in _RECLAIMABLE)
+            cache = (sizes.get(f"total_{key}", sizes.get(key, 0)) for key in _RECLAIMABLE)  # v1's name, or v2's
             free = min(free, int(limit[0]) - int(used[0]) + sum(map(int, cache)))
     return max(free, 0)
 
@@ -76,7 +76,7 @@ class _Reading:
     """The free memory as last read. Threads may miscount `taken`, which only puts off the next reading a little."""
 
     free: int = 0
-    taken: int = 0  # by this process since then
+    taken: int = 0  # bytes that this process has asked for since that reading
     stale_at: float = 0.0
 
 
@@ -84,14 +84,14 @@ _reading = _Reading()
 
 
 def _recent_free_memory(size: int = 0) -> int:
-    """Returns `free_memory`, read again only if the reading is old, or `size` more would use up much of it."""
+    """Returns the free memory. It is read again if the last reading is old, or if a sixteenth of it would be used."""
     if _reading.taken + size > _reading.free // 16 or time.monotonic() > _reading.stale_at:
         _reading.free, _reading.taken, _reading.stale_at = free_memory(), 0, time.monotonic() + _FRESH_FOR
     return _reading.free - _reading.taken
 
 
 def memory_share(held: int) -> int:
-    """Returns the most that a queue of `held` bytes may hold: a quarter of what would be free without it."""
+    """Returns the limit of a queue that now has `held` bytes: a quarter of what would be free if it were empty."""
     return max((_recent_free_memory() + held) // 4, ALWAYS_FITS)
 
 
@@ -111,17 +111,17 @@ def private_memory() -> int:
     _, resident, shared, *_ = map(int, _words(Path("/proc/self/statm")) or "000")
     if shared:
         return (resident - shared) * mmap.PAGESIZE
-    words = _words(Path("/proc/self/smaps"))  # slow, but gVisor tells what is shared nowhere else
+    words = _words(Path("/proc/self/smaps"))  # slow, but gVisor's statm shows nothing as shared
     return sum(int(size) for name, size in pairwise(words) if name == "Anonymous:") << 10
 
 
-def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """Yields this process's group and those above it, in cgroup v1 and v2, as a limit on any of them binds."""
-    for line in _words(root / "proc/self/cgroup"):
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Yields this process's group and those above it, in cgroup v1 and v2, as the limits of all of them apply."""
+    for line in _words(ROOT / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / step for step in (group, *group.parents))
+            yield from (ROOT / "sys/fs/cgroup" / controllers / step for step in (group, *group.parents))
 
 
 def _words(path: Path) -> list[str]:
@@ -159,7 +159,7 @@ def create_memfd(name: str) -> int:
 
 
 def require_threads(count: int) -> None:
-    """Raises unless `count` more threads can run now. It tries the system's own, as gevent replaces Python's."""
+    """Raises unless `count` more threads can run now. It starts C threads, as gevent replaces Python's."""
     libc, gate = ctypes.CDLL(None), (ctypes.c_long * 16)()
     libc.sem_init(gate, 0, 0)
     with ExitStack() as joins, ExitStack() as releases:
@@ -172,7 +172,7 @@ def require_threads(count: int) -> None:
 
 
 def file_version(path: str | bytes) -> tuple[int, ...] | None:
-    """A file's version, which differs after any write to it. It is None if the file is gone."""
+    """Returns a value that changes with any write to a file, and with a chown too. None means the file is gone."""
     try:
         info = os.stat(path)
     except OSError:
@@ -202,7 +202,7 @@ def process_info(pid: int) -> ProcessInfo | None:
 
 
 def _began_alike(pid: int, other: int) -> bool:
-    """Tells a fork under gVisor, which shows no flags. An exec gets new random addresses, and a fork keeps them."""
+    """Detects a fork under gVisor, which shows no flags. An exec gets new random addresses, and a fork keeps them."""
     with suppress(OSError):
         return Path(f"/proc/{pid}/auxv").read_bytes() == Path(f"/proc/{other}/auxv").read_bytes()
     return False
@@ -210,9 +210,5 @@ def _began_alike(pid: int, other: int) -> bool:
 
 def resident_memory(pid: int) -> int:
     """Returns a process's resident bytes, or 0 if it has gone."""
-    import psutil  # slow to import, and only monitoring needs it
-
-    try:
-        return int(psutil.Process(pid).memory_info().rss)
-    except psutil.Error:
-        return 0
+    pages = _words(Path(f"/proc/{pid}/statm"))
+    return int(pages[1]) * mmap.PAGESIZE if pages else 0

@@ -31,7 +31,8 @@ V1, V2 = "4:cpu,cpuacct:/a/b\n3:memory:/a/b\n", "0::/a/b\n"
 def test_a_quota_caps_64_cores(tmp_path, monkeypatch, groups, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)))
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    assert usable_cores(machine(tmp_path, {"proc/self/cgroup": groups, **files})) == cores
+    monkeypatch.setattr(host, "ROOT", machine(tmp_path, {"proc/self/cgroup": groups, **files}))
+    assert usable_cores() == cores
 
 
 @pytest.mark.parametrize(("limit", "free"), [("5000", 1570), ("max", 1024_000)])
