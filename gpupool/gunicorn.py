@@ -36,7 +36,7 @@ def when_ready(server: Any) -> None:
             "error 3. Even torch.cuda.is_available() does this. Move that code into gpupool.preload(factory)."
         )
     if server.cfg.uid != os.geteuid():
-        # Web workers get a pool of their own user's, and nobody would ever call this one.
+        # The web workers will start a pool as their own user, so nobody would ever call the master's.
         detach_all()
         _has_released = True
 
@@ -47,7 +47,7 @@ def post_worker_init(worker: Any) -> None:
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             loading = thread.submit(lambda: [reference.connect() for reference in list(references.values())])
             while concurrent.futures.wait([loading], timeout=0.5).not_done:
-                worker.notify()
+                worker.notify()  # or gunicorn's timeout would kill this web worker during a long load
             loading.result()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 Place = tuple[str | None, list[str] | None]  # a module's file, and a package's folders
 
-observers: list[Callable[[str], None]] = []  # each is given the name of every module that is looked for, or reloaded
+observers: list[Callable[[str], None]] = []  # called with the name of each module that is imported or reloaded
 places: dict[str, Place] = {}  # by name, the modules that `sys.path` does not lead to
 
 _listeners: dict[str, list[Callable[[Any], None]]] = {}  # by the name of the module that they are waiting for
@@ -24,7 +24,7 @@ def when_imported(name: str, listener: Callable[[Any], None]) -> None:
 
 
 def found_by_others(name: str, path: Any = None, but: object = None) -> ModuleSpec | None:
-    """What the finders after this hook make of a name. One ahead of it might ask this hook again."""
+    """Asks the finders after this hook, except `but`. An earlier finder is not asked, as it might call this hook."""
     later = sys.meta_path[sys.meta_path.index(_Finder) + 1 :] if _Finder in sys.meta_path else sys.meta_path
     finders = [finder for finder in later if finder is not but and hasattr(finder, "find_spec")]
     return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
@@ -36,12 +36,15 @@ class _Finder:
         for observer in observers:
             observer(name)
         spec = _at_its_place(name, path) if places else None
-        if _listeners.get(name) and (spec := spec or found_by_others(name, path)) and spec.loader is not None:
+        if not _listeners.get(name):
+            return spec
+        spec = spec or found_by_others(name, path)
+        if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
             def execute_and_tell(module: ModuleType) -> None:
                 execute(module)
-                while module.__name__ == name and _listeners[name]:
+                while module.__name__ == name and _listeners[name]:  # a zip file's loader also loads other modules
                     _listeners[name].pop(0)(module)
 
             spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]

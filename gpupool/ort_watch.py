@@ -1,7 +1,7 @@
 """Watches ONNX Runtime in a process whose own code imports it. Nothing here imports it.
 
-Its option objects cannot list their config entries or their libraries. So from `import gpupool` on, each new one has
-its calls noted, and a worker can then make the same object again.
+ONNX Runtime's option objects cannot list their config entries or their libraries. So after `import gpupool`, the
+method calls on each new option object are recorded, and a worker repeats them to make an equal object.
 """
 
 import functools
@@ -15,7 +15,7 @@ from gpupool import importing
 
 _OPTION_CLASSES = ("SessionOptions", "RunOptions")
 
-# The calls whose arguments can travel. Others take devices, callbacks or adapters, which are of one process.
+# The methods whose arguments can be pickled. The others take devices, callbacks or adapters, which cannot.
 _REPEATABLE = {
     "add_external_initializers",
     "add_external_initializers_from_files_in_memory",
@@ -59,7 +59,7 @@ def start() -> None:
 
 
 def settings_of(options: object) -> Settings | None:
-    """What an ONNX Runtime option object holds, or None for any other. Raises TypeError if it cannot be made again."""
+    """Reads an ONNX Runtime option object, or gives None for any other. Raises TypeError if a worker cannot copy it."""
     ort = imported()
     name = ort and next((name for name in _OPTION_CLASSES if isinstance(options, getattr(ort, name))), None)
     if not name:
@@ -85,8 +85,8 @@ def _note_calls(ort: Any) -> None:
     """Wraps the constructors of the option classes, and each of their methods that changes something."""
     for kind in (getattr(ort, name) for name in _OPTION_CLASSES):
         for name in list(vars(kind)):
-            is_public = name == "__init__" or not name.startswith(("_", "get_", "has_"))
-            if is_public and callable(method := getattr(kind, name)):
+            may_change = name == "__init__" or not name.startswith(("_", "get_", "has_"))
+            if may_change and callable(method := getattr(kind, name)):
                 setattr(kind, name, _noting(name, method))
         kind._gpupool_settings = settings_of  # for gpupool.digests, which imports nothing of gpupool's
 
@@ -107,10 +107,11 @@ def _noting(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call_and_note(options: object, /, *args: Any, **kwargs: Any) -> Any:
         result = method(options, *args, **kwargs)
-        with suppress(KeyError):  # it is older than the watch
+        with suppress(KeyError):  # the object was made before the watch began
             if name == "__init__":
                 _calls[options] = []
             else:
+                # ONNX Runtime has copied these, so a later change to the user's list must not reach a worker.
                 copies = (each.copy() if type(each) in (list, dict) else each for each in (*args, *kwargs.values()))
                 _calls[options].append((name, tuple(copies)))
         return result

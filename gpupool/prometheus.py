@@ -9,7 +9,7 @@ from gpupool.client.pool import Pool
 from gpupool.client.shared.pool import SharedPool, shared_pools
 from gpupool.errors import GpuPoolError
 from gpupool.protocol.host import resident_memory
-from gpupool.protocol.stats import Histogram, PoolStats, ResidentStats
+from gpupool.protocol.stats import ResidentStats
 
 try:
     from prometheus_client.core import Metric
@@ -51,7 +51,7 @@ _FAMILIES = {
 }
 
 Labels = dict[str, str]
-Sample = tuple[str, str, Labels, float]  # the family, the suffix, the labels and the value
+Sample = tuple[str, str, Labels, float | None]  # the family, the suffix, the labels, and the value if it is known
 
 _given_names: weakref.WeakKeyDictionary[Pool, str] = weakref.WeakKeyDictionary()
 
@@ -61,13 +61,17 @@ class PoolCollector(Collector):
 
     The figures are the whole pool's, so it does not matter which web worker is scraped. Neither registering nor
     scraping starts a pool.
+
+    The `pool` label is a shared pool's name, or the dict's key. Pools with no name get "default", "pool 2" and so on.
+    Prefer one collector to several: each repeats the metrics' headers, which strict parsers refuse.
     """
 
     def __init__(self, pools: Pool | Mapping[str, Pool] | None = None) -> None:
         named = {_name_of(pools): pools} if isinstance(pools, Pool) else pools
-        if named is not None and not (
-            isinstance(named, Mapping) and all(isinstance(k, str) and isinstance(v, Pool) for k, v in named.items())
-        ):
+        is_valid = isinstance(named, Mapping) and all(
+            isinstance(name, str) and isinstance(pool, Pool) for name, pool in named.items()
+        )
+        if named is not None and not is_valid:
             raise TypeError(f"PoolCollector takes a pool, or a dict of pools by name, not {pools!r}")
         self._pools = None if named is None else dict(named)
 
@@ -80,10 +84,10 @@ class PoolCollector(Collector):
         pools = {_name_of(pool): pool for pool in shared_pools()} if self._pools is None else self._pools
         for name, pool in pools.items():
             for family, suffix, labels, value in _samples(pool):
-                is_bare = name == _DEFAULT and not family.startswith(("resident_", "gpu_"))
-                families[family].add_sample(
-                    f"gpupool_{family}{suffix}", labels if is_bare else {"pool": name, **labels}, value
-                )
+                if name != _DEFAULT or family.startswith(("resident_", "gpu_")):  # the default's totals have no label
+                    labels = {"pool": name, **labels}
+                if value is not None:
+                    families[family].add_sample(f"gpupool_{family}{suffix}", labels, value)
         return (family for family in families.values() if family.samples)
 
 
@@ -106,15 +110,9 @@ def _samples(pool: Pool) -> Iterator[Sample]:
     try:
         stats = pool._stats_unless_ended()
     except GpuPoolError:
-        stats = None
-    yield "up", "", {}, int(stats is not None)
-    if stats is not None:
-        yield from _pool_samples(stats)
-        for name, resident in stats.by_resident.items():
-            yield from _resident_samples({"resident": name}, resident)
-
-
-def _pool_samples(stats: PoolStats) -> Iterator[Sample]:
+        yield "up", "", {}, 0
+        return
+    yield "up", "", {}, 1
     yield "queued", "", {}, stats.queued
     yield "running", "", {}, stats.running
     yield "lost_workers", "", {}, len(stats.lost_devices)
@@ -131,12 +129,11 @@ def _pool_samples(stats: PoolStats) -> Iterator[Sample]:
         yield "worker_busy_seconds", "_total", labels, worker.busy_seconds
         yield "worker_memory_bytes", "", labels, resident_memory(worker.pid)
     for gpu in stats.gpus:
-        figures = {
-            "gpu_memory_used_bytes": gpu.memory_used,
-            "gpu_memory_total_bytes": gpu.memory_total,
-            "gpu_utilization_ratio": gpu.utilization,
-        }
-        yield from ((name, "", {"device": gpu.device}, value) for name, value in figures.items() if value is not None)
+        yield "gpu_memory_used_bytes", "", {"device": gpu.device}, gpu.memory_used
+        yield "gpu_memory_total_bytes", "", {"device": gpu.device}, gpu.memory_total
+        yield "gpu_utilization_ratio", "", {"device": gpu.device}, gpu.utilization
+    for name, resident in stats.by_resident.items():
+        yield from _resident_samples({"resident": name}, resident)
 
 
 def _resident_samples(labels: Labels, stats: ResidentStats) -> Iterator[Sample]:
@@ -149,8 +146,8 @@ def _resident_samples(labels: Labels, stats: ResidentStats) -> Iterator[Sample]:
     sizes = stats.batch_sizes.items()
     buckets = {bound: sum(times for rows, times in sizes if rows <= bound) for bound in _ROW_BOUNDS}
     yield from _histogram("resident_batch_rows", labels, buckets, sum(rows * times for rows, times in sizes))
-    times: dict[str, Histogram] = {"queue": stats.queue_time, "copy": stats.copy_time, "model": stats.model_time}
-    for stage, histogram in {**times, "reload": stats.reload_time}.items():
+    times = {"queue": stats.queue_time, "copy": stats.copy_time, "model": stats.model_time, "reload": stats.reload_time}
+    for stage, histogram in times.items():
         yield from _histogram(f"resident_{stage}_seconds", labels, histogram.buckets, histogram.seconds)
 
 

@@ -1,7 +1,7 @@
 """How the coordinator and a worker talk: length-prefixed messages on a socket pair, and polling for the next one.
 
-This leg does without ZeroMQ: its I/O threads would add four thread switches to every call, and a message
-that is still in their queue dies with the worker.
+ZeroMQ is not used here, as it measured slower: its I/O threads add four thread switches to every call. Also, a message
+that was still in their queue would die with the worker.
 """
 
 import os
@@ -18,9 +18,9 @@ Events = list[tuple[int, int]]
 
 # Seconds of polling before a sleep: for a caller's next call, and for the answer to a call.
 CALL_WINDOW, ANSWER_WINDOW = 500e-6, 1e-3
-_SHORT_WAITS_NEEDED = 4
-_FIRST_REST, _LONGEST_REST = 0.01, 1.0
-_POLLS_TO_FORGIVE = 30  # about as many as gain back what one lost time slice costs
+_SHORT_WAITS_NEEDED = 4  # in a row, before polling begins; a wait is short if it takes under twice the window
+_FIRST_REST, _LONGEST_REST = 0.01, 1.0  # seconds
+_POLLS_TO_FORGIVE = 30  # about this many good polls gain back the cost of one lost time slice
 
 
 class Channel:
@@ -55,7 +55,7 @@ class Channel:
         if not data:
             raise ConnectionResetError("the other side has gone")
         received, messages = self._received, []
-        if not received and len(data) == _PREFIX + int.from_bytes(data[:_PREFIX]):
+        if not received and len(data) == _PREFIX + int.from_bytes(data[:_PREFIX]):  # just one message, as is usual
             return [data[_PREFIX:]]
         received += data
         while len(received) >= (end := _PREFIX + int.from_bytes(received[:_PREFIX])):
@@ -67,9 +67,9 @@ class Channel:
 class Poller:
     """Waits for events, and polls for a moment first if the last few waits were all short.
 
-    On a virtual machine, waking a sleeping core costs more than the rest of a small call. Polling yields to any other
-    work, but may then lose its core for a whole time slice, where a sleeper would be woken at once. So it rests after
-    each such loss: for 10 ms, or, if the last loss was under 30 polls ago, for twice as long as then, up to 1 s.
+    On a virtual machine, waking a sleeping core costs more than the rest of a small call. A polling thread yields to
+    any other work, and may then lose its core for a whole time slice, where a sleeping thread would be woken at once.
+    So after such a loss there is a *rest* of 10 ms with no polling. While the losses go on, the rest doubles up to 1 s.
     """
 
     def __init__(self, poll: Callable[[float], Events], window: float = CALL_WINDOW) -> None:
@@ -81,7 +81,7 @@ class Poller:
         self._rest_until = 0.0
 
     def wait(self, timeout: float, is_worthwhile: bool = True) -> Events:
-        """`timeout` is in the units of `poll`, and negative for none. Unless `is_worthwhile`, it only sleeps."""
+        """`timeout` is in the units of `poll`, and negative for none. With `is_worthwhile` false, nothing is polled."""
         poll = self._poll
         if not (is_worthwhile and timeout):
             return poll(timeout)
@@ -90,11 +90,11 @@ class Poller:
             while not (events := poll(0)) and time.monotonic() < began + window:
                 os.sched_yield()
             self._polls_since_loss += 1
-            if (now := time.monotonic()) > began + 2 * window:
+            if (now := time.monotonic()) > began + 2 * window:  # the core was lost
                 is_repeated = self._polls_since_loss < _POLLS_TO_FORGIVE
                 self._rest = min(2 * self._rest, _LONGEST_REST) if is_repeated else _FIRST_REST
                 self._rest_until, self._polls_since_loss = now + self._rest, 0
         events = events or poll(timeout)
-        is_short = time.monotonic() < began + 2 * window  # twice, as waits are longer until the polling has begun
+        is_short = time.monotonic() < began + 2 * window  # twice the window, as a wait that sleeps takes longer
         self._short_waits = self._short_waits + 1 if is_short else 0
         return events

@@ -1,7 +1,9 @@
 """The control socket: a Unix socket beside ZeroMQ. It passes descriptors, proves the peer's user, and is the lifeline.
 
-Both sockets have abstract names, so there is no file to leak or to be cleaned away. Such names have no
-permissions: each side checks the other's user id instead.
+A lifeline is a caller's open control socket: when it closes, each side knows that the other has gone.
+
+This socket and ZeroMQ's have abstract names, so there is no file to leak or to be cleaned away. Such names have no
+permissions, so each side checks the other's user id.
 """
 
 import errno
@@ -25,19 +27,24 @@ MAX_PACKET = 64 << 10
 
 _decode_answer = msgpack.Decoder(ControlAnswer).decode
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-# Sockets for a coordinator, each with the thread that is about to start it. Under gevent that start runs the fork
-# hooks too, which must leave them open.
+# Sockets that a new coordinator will inherit, each with the thread that is starting that coordinator. Under gevent,
+# starting a process runs the fork hooks, which must leave that thread's sockets open.
 _to_pass_on: weakref.WeakKeyDictionary[socket.socket, int] = weakref.WeakKeyDictionary()
 
 
 def pool_name(setup: PoolSetup) -> str:
     """Returns a shared pool's name, or else the command line of the program that started the pool."""
-    program = b" ".join([*map(os.path.basename, setup.inheritance.argv[:1]), *setup.inheritance.argv[1:]])
+    argv = setup.inheritance.argv
+    program = b" ".join([*map(os.path.basename, argv[:1]), *argv[1:]])
     return (setup.sharing and setup.sharing.name) or program.decode(errors="backslashreplace")[:80]
 
 
 def new_address(setup: PoolSetup) -> str:
-    """A shared pool's address holds its key, by which it can be found even after it has given up its name."""
+    """Makes a pool's address, which is the name of its control socket.
+
+    A shared pool's address contains its key, so that it can still be found once it is outdated. Every address ends in a
+    checksum of the pool's name, for `may_be_called`.
+    """
     key = setup.sharing.key if setup.sharing else ""
     return f"gpupool-{os.geteuid()}-{key}{os.urandom(8).hex()}{_checksum(pool_name(setup))}"
 
@@ -154,7 +161,8 @@ def fetch(address: str, peer: int, key: int) -> int:
 
 def _close_inherited() -> None:
     """Closes the sockets in a forked child, which would otherwise keep its dead parent's lifelines open."""
-    for link in [*_open_sockets, *(link for link, thread in _to_pass_on.items() if thread != threading.get_ident())]:
+    of_other_threads = [link for link, thread in _to_pass_on.items() if thread != threading.get_ident()]
+    for link in [*_open_sockets, *of_other_threads]:
         link.close()
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 # NVML is asked through `nvidia-smi`, so that no NVIDIA library enters this process.
 _QUERY = ["nvidia-smi", "--query-gpu=uuid,memory.used,memory.total,utilization.gpu", "--format=csv,noheader,nounits"]
-_PATIENCE = 5.0
+_UNITS = (2**20, 2**20, 0.01)  # it answers in MiB, MiB and percent
+_PATIENCE = 5.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -20,19 +21,16 @@ class GpuStats:
 
 
 def read_gpus(uuids: Mapping[str, str]) -> list[GpuStats]:
-    """Asks about the GPUs with these UUIDs, which are given by device. NVML need not number them as CUDA does."""
+    """Takes each device's UUID, as NVML may number the GPUs differently from CUDA."""
     if not uuids:
         return []
     try:
         output = subprocess.run(_QUERY, capture_output=True, text=True, timeout=_PATIENCE, check=False).stdout
     except (OSError, subprocess.TimeoutExpired):
         return []
-    rows = {row[0]: row[1:] for line in output.splitlines() if len(row := line.split(", ")) == 4}
-    return [
-        GpuStats(device, *map(_figure, rows[uuid], (2**20, 2**20, 0.01)))
-        for device, uuid in uuids.items()
-        if uuid in rows
-    ]
+    rows = [line.split(", ") for line in output.splitlines()]
+    figures = {row[0]: list(map(_figure, row[1:], _UNITS)) for row in rows if len(row) == 4}
+    return [GpuStats(device, *figures[uuid]) for device, uuid in uuids.items() if uuid in figures]
 
 
 def _figure(text: str, unit: float) -> float | None:

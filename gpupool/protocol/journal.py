@@ -2,13 +2,14 @@
 
 Each dispatch has a page. The worker marks the item that it is running and appends each outcome there, and
 the coordinator reads the page whether the worker finished or died. So a crash loses no finished item, and
-blames only the running one.
+blames only the running one. The coordinator also finds a timeout there, with no help from the worker.
 
 - A page's progress is one aligned word, stored after the outcome that it counts: a kill cannot tear it.
 - A page's ticket lies in an eventfd. Whoever reads it first has the dispatch: the worker to run it, or
   the coordinator to take it back. Neither ever waits for the other.
-- A worker never reads the ticket of a later dispatch. It marks the page while it claims, and reads only if the page
-  still offers its ticket. The coordinator withdraws the offer first, and puts no new one on a marked page.
+- Pages are reused, and a worker must not read the ticket of a later dispatch. So the worker marks the page while it
+  claims, and reads the eventfd only if the page still offers its own ticket. The coordinator withdraws the offer before
+  it takes a ticket back, and makes no new offer on a marked page.
 - A session's item may be deferred: it has run, and its outcome is recorded while the next item runs.
 - While `halt` is set the worker begins no item, so it can be killed for the item that it is in, or be told
   where to stop.
@@ -18,7 +19,8 @@ The coordinator reads a page while the worker writes it, so the order in which s
 - The worker stores an outcome or a time before the progress that tells of it, and the coordinator loads them in
   the opposite order. x86 keeps both orders by itself. ARM needs a fence between the two, on each side.
 - The worker stores its progress and then loads `halt`; the coordinator stores `halt` and then loads the progress.
-  Every processor may let such a load overtake the store, so both sides need a fence. Then one sees the other.
+  Every processor may let such a load overtake the store, so both sides need a fence. Then at least one side sees
+  the other's store.
   On x86 the coordinator has the kernel fence the worker, where it can, which spares each item a tenth of its cost.
 - The mark and the offer are fenced in the same way, always by each side itself.
 - `halt` and the place to stop share a word, so the worker cannot see one without the other.
@@ -42,7 +44,7 @@ from msgspec import Struct
 from gpupool.protocol.host import create_memfd
 from gpupool.protocol.messages import MOST_RUNS_AT_ONCE, packed_array
 
-PAGES = MOST_RUNS_AT_ONCE + 2  # those that run, one that is staged, and one that may be marked
+PAGES = MOST_RUNS_AT_ONCE + 2  # for the running dispatches, a staged one, and a spare in place of a marked page
 _PAGE_SIZE = 10 << 20  # MAX_CHUNK outcomes of the largest inline size; only what is written takes memory
 _HEADER = 64
 _BLANK = bytes(_HEADER)
@@ -51,6 +53,8 @@ _PROGRESS, _SINCE, _LENDS, _CLAIMED, _CLAIMING, _OFFERED, _ORDERS = range(7)
 _HALT = 1  # the lowest bit of the coordinator's orders; above it is the number of items to stop at, or 0
 # The progress word, from its lowest bit: the phase, the items done, the items deferred, and the bytes used.
 _ONE_DONE, _ONE_DEFERRED, _USED_SHIFT = 1 << 2, 1 << 16, 32
+_PHASE_BITS, _DONE_BITS, _DEFERRED_BITS = 3, 0xFFFC, 0xFFFF0000
+_ALL_BUT_PHASE = ~_PHASE_BITS
 _REORDERS_FREELY = os.uname().machine != "x86_64"
 # The number of the membarrier system call, and its commands GLOBAL_EXPEDITED and REGISTER_GLOBAL_EXPEDITED.
 _MEMBARRIER_ON_X86, _FENCE_THOSE_ENROLLED, _ENROL = 324, 2, 4
@@ -106,7 +110,7 @@ class Harvest(Struct):
 
     done: int  # outcomes in the page so far
     used: int  # the bytes that they take there
-    new: int  # how many of them came since the earlier harvest
+    new: int  # how many of those outcomes have come since the earlier harvest
     outcomes: bytes  # the new ones, as a msgpack array
     lends: int  # the bytes that all the page's outcomes have in the worker's segment
     claimed_at: float  # 0 if the worker has not claimed the dispatch
@@ -124,7 +128,7 @@ class Page:
         self._body = memory[_HEADER:]
         self._ticket_fd = ticket_fd
         self._fences_itself = not is_enrolled
-        held = allocate_lock()  # for the fence that each item needs
+        held = allocate_lock()  # releasing this lock and taking it again is a cheaper `_fence`
         held.acquire()
         self._release, self._acquire = held.release, held.acquire
 
@@ -142,7 +146,7 @@ class Page:
     # The coordinator's side
 
     def offer(self, ticket: int, spare: "Page") -> "Page":
-        """Offers a new dispatch on this free page, or on the spare if the worker has marked this one. Returns which."""
+        """Offers a dispatch on this free page, or on `spare` if the worker has marked this one. Returns the page."""
         page = spare if self._words[_CLAIMING] else self
         page._header[:] = _BLANK
         page._words[_OFFERED] = ticket
@@ -177,14 +181,15 @@ class Page:
         word = self._words[_PROGRESS]
         if _REORDERS_FREELY:
             _fence()
-        return Position((word & 0xFFFF) >> 2, word >> 16 & 0xFFFF, word & 3, self._times[_SINCE])
+        done, deferred = (word & _DONE_BITS) >> 2, (word & _DEFERRED_BITS) >> 16
+        return Position(done, deferred, word & _PHASE_BITS, self._times[_SINCE])
 
     def harvest(self, earlier: Harvest | None = None) -> Harvest:
         """Reads the outcomes, or only those since an earlier harvest."""
         word = self._words[_PROGRESS]
         if _REORDERS_FREELY:
             _fence()
-        done, used = (word & 0xFFFF) >> 2, word >> _USED_SHIFT
+        done, used = (word & _DONE_BITS) >> 2, word >> _USED_SHIFT
         new, start = (done, 0) if earlier is None else (done - earlier.done, earlier.used)
         outcomes = packed_array(new, self._body[start:used])
         return Harvest(done, used, new, outcomes, self._words[_LENDS], self._times[_CLAIMED])
@@ -208,12 +213,12 @@ class Page:
         self._times[_SINCE] = time.monotonic()
         if _REORDERS_FREELY:
             _fence()
-        words[_PROGRESS] = words[_PROGRESS] & ~3 | phase
+        words[_PROGRESS] = words[_PROGRESS] & _ALL_BUT_PHASE | phase
         if self._fences_itself:
             self._release()  # as `_fence`, but cheaper
             self._acquire()
-        if words[_ORDERS] and 0 < self._await_orders() <= self.progress().item:
-            words[_PROGRESS] &= ~3
+        if words[_ORDERS] and 0 < self._await_orders() <= self.progress().item:  # the dispatch was cut short
+            words[_PROGRESS] &= _ALL_BUT_PHASE
             return False
         return True
 
@@ -230,18 +235,18 @@ class Page:
         return orders >> 1
 
     def pause(self) -> None:
-        """Lets the running item wait for other dispatches, with no blame and no timeout, until `begin` resumes it."""
+        """Pauses the running item while other dispatches run. Until `begin`, no crash or timeout counts against it."""
         self._times[_SINCE] = math.inf
         if _REORDERS_FREELY:
             _fence()
-        self._words[_PROGRESS] &= ~3
+        self._words[_PROGRESS] &= _ALL_BUT_PHASE
 
     def defer(self) -> None:
         """Notes that the running item has run, and that `record` will follow."""
         self._times[_SINCE] = time.monotonic()
         if _REORDERS_FREELY:
             _fence()
-        self._words[_PROGRESS] = (self._words[_PROGRESS] & ~3) + _ONE_DEFERRED
+        self._words[_PROGRESS] = (self._words[_PROGRESS] & _ALL_BUT_PHASE) + _ONE_DEFERRED
 
     def lent(self) -> int:
         """Returns the bytes that the page's outcomes have in the worker's segment."""
@@ -254,7 +259,7 @@ class Page:
         """
         words = self._words
         word = words[_PROGRESS]
-        word = word - _ONE_DEFERRED if word & 0xFFFF0000 else word & ~3
+        word = word - _ONE_DEFERRED if word & _DEFERRED_BITS else word & _ALL_BUT_PHASE
         start = word >> _USED_SHIFT
         end = start + len(outcome)
         self._body[start:end] = outcome
@@ -281,7 +286,7 @@ def open_journal(fds: list[int], as_worker: bool = False) -> list[Page]:
 
 @dataclass(frozen=True)
 class CaptureNote:
-    """How a pool learns that a worker died capturing a graph, so that no other dies the same way.
+    """Records that a worker died while capturing a CUDA graph, so that no other worker dies the same way.
 
     It is a sparse file that all of a pool's workers share. A worker sets the byte at its pid while it captures. If
     that is still set after its death, the coordinator sets byte 0, which forbids captures as long as the pool lives.

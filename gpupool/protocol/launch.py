@@ -23,7 +23,7 @@ def launch(
     require_gil()
     python = _interpreter()
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    flags += ["-X", "gil=1"] if "t" in sys.abiflags else []  # this process may have the GIL only through an import
+    flags += ["-X", "gil=1"] if "t" in sys.abiflags else []  # here, an import may have turned the GIL on
     program = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
     path = path or [entry for entry in sys.path if isinstance(entry, str)]
     # A file, not arguments: the setup holds secrets, and any user can read a command line.
@@ -49,7 +49,7 @@ def _interpreter() -> str:
     name = "python{}.{}{}".format(*sys.version_info[:2], sys.abiflags)
     installed = [os.path.join(prefix, "bin", name) for prefix in (sys.exec_prefix, sys.base_exec_prefix)]
     is_python = "python" in os.path.basename(os.path.realpath(sys.executable or os.devnull))
-    for candidate in [sys.executable] * is_python + installed:
+    for candidate in [sys.executable, *installed] if is_python else installed:
         if os.access(candidate, os.X_OK):
             return candidate
     raise StartupError(

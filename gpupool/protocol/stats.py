@@ -20,7 +20,7 @@ FUNCTIONS = "functions"  # the name under which the calls that go to no resident
 class Histogram:
     """How long a number of events took, counted in the buckets of `BOUNDS`."""
 
-    counts: list[int]  # for each of BOUNDS: how many were above the bound before it, and no more than this one
+    counts: list[int]  # for each of BOUNDS, the events that took longer than the previous bound, and at most this one
     seconds: float  # the sum of all the times
 
     @property
@@ -55,7 +55,7 @@ class ResidentStats:
     queue_time: Histogram  # of each call, from reaching the coordinator until a worker took it
     copy_time: Histogram  # of each call or batch: the worker's reading of arguments and writing of results
     model_time: Histogram  # of each call or batch: the model's run, or the user's code
-    loaded_in: list[int]  # at this moment, the indices of the workers that have it, and have freed no session of it
+    loaded_in: list[int]  # the indices of the workers that now have the resident, with none of its sessions freed
     reload_time: Histogram  # of each time that a worker has loaded a freed session again
 
     @property
@@ -87,11 +87,11 @@ class WorkerStats:
     pid: int
     device: str
     state: str  # starting, loading, idle, busy or stopping
-    completed: int  # items that have returned or raised in it
+    completed: int  # items that have returned or raised in this worker
     busy_seconds: float = field(compare=False)  # spent with calls in hand
     # The address of the pool that this worker has been waiting on for a while, if any.
     waiting_on: str | None
-    running: str | None  # the method or function that it is in, or the resident that it is building
+    running: str | None  # the method or function that the worker is running, or the resident that it is building
     running_seconds: float = field(compare=False)  # spent so far in `running`
 
 
@@ -121,7 +121,7 @@ class PoolStats:
     lost_devices: list[str]  # one for each worker that was given up after it kept failing to start
     name: str  # a shared pool's, or else the program that started it
     is_shared: bool
-    callers: int  # processes that are connected to it
+    callers: int  # processes that are connected to the pool
     residents: list[str]  # their names
     # Seconds from reaching the coordinator to being answered, over the last 1,000 calls: p50, p95 and p99.
     latency: dict[str, float]
@@ -142,6 +142,7 @@ def mean_rows_of(sizes: dict[int, int]) -> float:
 
 
 def sum_counts(counts: dict[K, int], others: dict[K, int], times: int = 1) -> dict[K, int]:
+    """Adds `others` to `counts`, or with `times=-1` subtracts them. Keys with no count left are dropped."""
     total = Counter(counts)
     total.update({key: times * count for key, count in others.items()})
     return dict(sorted((+total).items()))

@@ -1,7 +1,7 @@
 """The ZeroMQ sockets: one ROUTER in the coordinator, and callers' DEALERs, named by peer number.
 
-High-water marks are off, because a ROUTER would drop messages in silence beyond them. What bounds the
-queues is `max_pending`, each caller's `Backlog` and each map's read-ahead.
+High-water marks are off, because a ROUTER would drop messages in silence beyond them. The queues are
+bounded instead by `max_pending`, each caller's `Backlog` and each map's credit.
 """
 
 import ctypes
@@ -27,11 +27,11 @@ Context: TypeAlias = "zmq.Context[Socket]"
 _POLLIN, _SNDMORE, _DONTWAIT = int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.DONTWAIT)
 _PEER_BYTES = 8
 
-# What a context with two connected sockets takes, with the two descriptors that wake its readers.
+# The needs of a context with two connected sockets, including two descriptors that wake the reading threads.
 _DESCRIPTORS, _THREADS = 11, 2
 
-# The library that pyzmq has loaded, for calls that keep the GIL. A socket must have one user at a time, and a
-# lock could be found held. None of these calls waits.
+# A caller uses pyzmq's library through `PyDLL`, whose calls keep the GIL, so that only one thread is in a socket at a
+# time. A lock would not do: a signal handler that calls the pool could find it held. None of these calls waits.
 _library = ctypes.PyDLL(sys.modules[_Backend.__module__].__file__)
 _library.zmq_msg_data.restype = ctypes.c_void_p
 _send, _receive = _library.zmq_send, _library.zmq_msg_recv
@@ -39,7 +39,7 @@ _DID_NOT_FAIL = (-1).__ne__
 
 
 def require_room(more_threads: int) -> None:
-    """Raises unless ZeroMQ's descriptors and threads, and `more_threads`, can be had. ZeroMQ would abort instead."""
+    """Raises unless there is room for ZeroMQ and for `more_threads`. Without room, ZeroMQ aborts the process."""
     require_threads(_THREADS + more_threads)
     require_descriptors(_DESCRIPTORS)
 
@@ -53,14 +53,15 @@ class Frame(ctypes.Structure):
         me = ctypes.byref(self)
         return ctypes.string_at(_library.zmq_msg_data(me), _library.zmq_msg_size(me))
 
-    def __del__(self, close: Any = _library.zmq_msg_close, byref: Any = ctypes.byref) -> None:  # bound, for the exit
+    def __del__(self, close: Any = _library.zmq_msg_close, byref: Any = ctypes.byref) -> None:
+        """The functions are bound as defaults, as the module's globals may be gone at exit."""
         close(byref(self))
 
 
 class Dealers:
     """A caller's two sockets. Sending and receiving are single steps, which any thread may take at any time.
 
-    One socket would not do: a send may swallow the signal that its descriptor gives for an arrival.
+    One sends and one receives, as a send on the receiving socket could clear its descriptor's signal of a new message.
     """
 
     def __init__(self, address: str, peer: int, more_threads: int) -> None:
@@ -74,7 +75,7 @@ class Dealers:
         self._arrived: list[Frame] = []
 
     def greet(self, data: bytes) -> bool:
-        """Sends from the socket that receives, so that the coordinator's answer shows it to be connected."""
+        """Sends from the socket that receives, so that the coordinator's answer proves that socket connected."""
         return _send_from(self._inbox, data)
 
     def send(self, data: bytes) -> bool:
@@ -85,7 +86,8 @@ class Dealers:
         """Returns the oldest message that has not been discarded. After None, `descriptor` signals the next."""
         if not self._arrived:
             frame = Frame()
-            _library.zmq_msg_init(place := ctypes.byref(frame))
+            place = ctypes.byref(frame)
+            _library.zmq_msg_init(place)
             # This says "receive into the frame, and append it unless that failed" as one call into C, so that no
             # thread can be stopped holding a message that others cannot see.
             self._arrived.extend(
@@ -97,7 +99,7 @@ class Dealers:
     def discard(self, frame: Frame) -> None:
         try:  # noqa: SIM105 (`suppress` would cost more than the rest)
             self._arrived.remove(frame)
-        except ValueError:  # another thread has
+        except ValueError:  # another thread has discarded it
             pass
 
     def close(self) -> None:
@@ -126,7 +128,7 @@ def bind_router(address: str) -> Socket:
 def connect_dealer(context: Context, address: str, peer: int, send_only: bool = False) -> Socket:
     dealer = _open(context, zmq.DEALER)
     dealer.set(zmq.ROUTING_ID, _route(peer) + b">" * send_only)
-    # Once the coordinator has gone, anybody could take its name.
+    # Never reconnect: once the coordinator has gone, any user could bind its socket's name.
     dealer.set(zmq.RECONNECT_IVL, -1)
     dealer.set(zmq.IMMEDIATE, send_only)  # or else messages would queue for a connection that may never be made
     dealer.connect(zmq_endpoint(address))

@@ -1,7 +1,7 @@
 """Makes the sessions that libraries build live in a pool.
 
 ONNX Runtime's class stays in its place, so it does not matter who has imported or subclassed it, or when. While a
-patch is on, asking it for an instance gives one of a subclass whose methods are gpupool's.
+patch is on, the class's `__new__` returns an instance of a subclass whose methods are gpupool's.
 """
 
 import functools
@@ -17,7 +17,7 @@ from gpupool.client.handles.session import ORT_KEYWORDS, Session, load_session, 
 from gpupool.client.pool import Pool
 from gpupool.client.shared.pool import SharedPool, shared
 
-_patches: list["Patch"] = []  # the last one counts
+_patches: list["Patch"] = []  # the patches that are on; new sessions follow the last
 
 
 class Patch:
@@ -39,7 +39,9 @@ class Patch:
 def patch(providers: Sequence[Any] | None = None, batching: Batching | None = None, pool: Pool | None = None) -> Patch:
     """From now on, the ONNX Runtime sessions that any library builds in this process live in the server's pool.
 
-    As a context manager, it ends with its block. Sessions that were built meanwhile stay in the pool.
+    It applies to all threads, and not to sessions that exist already. Call it before ONNX Runtime is imported, so that
+    it can turn off the telemetry thread, which makes a forked process hang at exit. As a context manager, the patch
+    ends with its block. Sessions that were built meanwhile stay in the pool.
 
     Args:
         providers: Replace those that a library asks for, as when it has hard-coded the CPU.
@@ -85,16 +87,17 @@ class _Pooled(Session):
         if settings.batching is not None:
             recipe.kwargs["batches_if_it_can"] = True
         pool = settings.pool or shared()
-        # A worker of the pool has the resident that its callers share. Any other builds a session for itself.
-        is_apart = context.worker is not None and not (isinstance(pool, SharedPool) and pool._link.is_own_pool)
-        self._adopt(recipe.build() if is_apart else load_session(pool, recipe, None))
+        # A worker of this pool uses the resident that the callers share. Another pool's worker builds its own session.
+        is_in_own_pool = isinstance(pool, SharedPool) and pool._link.is_own_pool
+        builds_here = context.worker is not None and not is_in_own_pool
+        self._adopt(recipe.build() if builds_here else load_session(pool, recipe, None))
 
     def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
         if self._patch.providers is None:
             Session.set_providers(self, providers, provider_options)
 
     def _blank(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """How a pickle makes the empty object. That imports ONNX Runtime only if a library's subclass needs it."""
+        """Says how unpickling makes the empty object, without ONNX Runtime unless a library's subclass needs it."""
         if self._asked_for is ort_watch.imported().InferenceSession:
             return object.__new__, (Session,)
         return _new_pooled, (self._asked_for, Patch(self._patch.providers, self._patch.batching, None))
@@ -103,14 +106,16 @@ class _Pooled(Session):
 @functools.cache
 def _pooled_class(asked_for: type) -> type:
     """A subclass of `asked_for`, with the same name, that has `_Pooled` ahead of ONNX Runtime's own class."""
-    root = next(base for base in reversed(asked_for.__mro__) if _is_onnxruntimes_session(base))
+    root = _onnxruntimes_class(asked_for)
     bases = (_Pooled, root) if asked_for is root else (asked_for, _pooled_class(root))
     members = {"_asked_for": asked_for, "__module__": asked_for.__module__, "__qualname__": asked_for.__qualname__}
     return type(asked_for)(asked_for.__name__, bases, members)
 
 
-def _is_onnxruntimes_session(kind: type) -> bool:
-    return kind.__name__ == "InferenceSession" and kind.__module__.startswith("onnxruntime.")
+def _onnxruntimes_class(kind: type) -> Any:
+    """Finds ONNX Runtime's own session class among the bases, as a library may have replaced the module's name."""
+    namesakes = (base for base in reversed(kind.__mro__) if base.__name__ == "InferenceSession")
+    return next(base for base in namesakes if base.__module__.startswith("onnxruntime."))
 
 
 def _new_pooled(asked_for: Any, settings: Patch) -> _Pooled:
@@ -122,10 +127,10 @@ def _new_pooled(asked_for: Any, settings: Patch) -> _Pooled:
 @functools.cache
 def _install(ort: Any) -> None:
     """Changes ONNX Runtime's session and binding classes for good. They act as before while no patch is on."""
-    root = next(filter(_is_onnxruntimes_session, reversed(ort.InferenceSession.__mro__)))
+    root = _onnxruntimes_class(ort.InferenceSession)
 
     def new_session(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        for settings in _patches[-1:]:
+        for settings in _patches[-1:]:  # one read, as another thread may end the patch at any moment
             return _new_pooled(cls, settings)
         return _new_pooled(cls, Patch(None, None, None)) if issubclass(cls, _Pooled) else object.__new__(cls)
 

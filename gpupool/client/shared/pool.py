@@ -18,7 +18,7 @@ from gpupool.client.monitoring import observe_pools, pool_stats
 from gpupool.client.pool import Pool
 from gpupool.client.shared.discovery import SharedLink
 from gpupool.client.shared.resident import SharedReference, current_connection, held_through, is_importing
-from gpupool.client.shared.totals import combine
+from gpupool.client.shared.totals import with_outdated
 from gpupool.client.shared.traits import pool_key, traits_of
 from gpupool.errors import PoolBroken, StartupError
 from gpupool.model.interface import SessionBase
@@ -34,7 +34,7 @@ from gpupool.values.script import Definitions
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# The keys here leave the environment out, so a process keeps its pool whatever variables are set later.
+# These keys leave out all variables but those that choose GPUs, so a process that sets one later keeps its pool.
 _pools: dict[str, "SharedPool"] = {}
 
 
@@ -53,8 +53,8 @@ class SharedPool(Pool):
     def __init__(self, link: SharedLink, key: str) -> None:
         self._link = link
         self._key = key  # in `_pools`
-        self._checked: Connection | None = None  # the last one whose pool was found to have the files on disk
-        self._readiness = parts.Readiness()  # importing `parts` is also what `Pool`'s methods need
+        self._checked: Connection | None = None  # the last connection whose pool was found to be up to date
+        self._readiness = parts.Readiness()  # `Pool`'s methods also rely on this module's import of `parts`
         self._is_running = True
 
     def label(self, handle: object, name: str) -> None:
@@ -113,26 +113,24 @@ class SharedPool(Pool):
             raise ValueError(f"{handle!r} is not a handle of this pool")
         return reference
 
-    def _outdated_connections(self) -> set[Connection]:
-        held = (reference.ready_connection() for reference in held_through(self._link))
-        return {each for each in held if each is not None and each is not self._link.current}
-
     def _serving_connections(self) -> list[Connection]:
-        """Starts a pool that has died, and loads its models: a server that is not ready gets no call that would."""
-        return list({*(each.connect()[0] for each in held_through(self._link)), self._link.connection()})
+        """Restarts a dead pool and loads its models. No call would do so, as a server that is not ready gets none."""
+        of_residents = {reference.connect()[0] for reference in held_through(self._link)}
+        return list(of_residents | {self._link.connection()})
 
     def _stats_unless_ended(self) -> PoolStats:
         return self._stats_over(self._link.connection(may_start=False))
 
     def _stats_over(self, connection: Connection) -> PoolStats:
-        found = [pool_stats(connection)]
-        for outdated in self._outdated_connections():
-            with suppress(PoolBroken):
-                found.append(pool_stats(outdated))
-        return combine(found)
+        stats = pool_stats(connection)
+        for held_at in {reference.ready_connection() for reference in held_through(self._link)}:
+            if held_at is not None and held_at is not connection:
+                with suppress(PoolBroken):
+                    stats = with_outdated(stats, pool_stats(held_at))
+        return stats
 
     def _current_connection(self) -> Connection:
-        """Checks the pool's files at the first use, so that a process which loads nothing gets today's code too."""
+        """Checks the pool's files at the first use, so that a process that loads nothing gets the newest code too."""
         if self._checked is not self._link.connection():
             self._checked = current_connection(self._link)
         connection = self._checked
@@ -152,7 +150,7 @@ class SharedPool(Pool):
             try:
                 reference.connect()
             except BaseException:
-                reference.unload()  # so that another try is not taken for a second resident
+                reference.unload()  # or a second try of this load would count as a second resident
                 raise
         return make_handle(kind, reference)
 
@@ -167,8 +165,9 @@ def shared(
     """The one pool of this server, which is started if this process is the first to ask.
 
     A server's processes share a pool when their user, directory, options and environment at the first call agree.
-    With a `name`, all of this user's processes that give that name share it. The options are `Pool`'s, and the
-    variables GPUPOOL_PROCESSES and GPUPOOL_DEVICES set their defaults.
+    With a `name`, all of this user's processes in one container that give that name share it, and get the options and
+    environment of the first. The options are `Pool`'s, and the variables GPUPOOL_PROCESSES and GPUPOOL_DEVICES set
+    their defaults.
     """
     if name is not None and not isinstance(name, str):
         raise TypeError(f"a pool's name must be a string, not {name!r}; give other options by keyword")
@@ -180,7 +179,8 @@ def shared(
     survey.note_new_pool()
     recipe = None if initializer is None else Recipe(initializer, tuple(initargs), {})
     setup.initializer_digest = "" if recipe is None else Hasher().hexdigest(recipe)
-    if (pool := _pools.get(key := pool_key(name, setup, traits_of(setup, server.PLACEMENT)))) is None:
+    key = pool_key(name, setup, traits_of(setup, server.PLACEMENT))
+    if (pool := _pools.get(key)) is None:
         link = SharedLink(name, setup, None if recipe is None else pickle_recipe(recipe, Definitions()))
         pool = _pools.setdefault(key, SharedPool(link, key))
     server.last_used = pool._link.server
@@ -196,7 +196,9 @@ def preload(factory: str, /, *args: Any, **kwargs: Any) -> Any: ...
 def preload(factory: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Builds `factory(*args, **kwargs)` in the server's pool, once for all its processes, and returns a handle.
 
-    The factory may be a string such as "module:Class", so that only the workers import that module.
+    The factory may be a string such as "module:Class", so that only the workers import that module. Two processes share
+    a resident if they load it from the same line, with the same factory and equal arguments. In a worker, a factory or
+    a task gets the object itself, and a module's top level gets a handle.
     """
     return shared().load(factory, *args, **kwargs)
 
@@ -213,9 +215,8 @@ def detach_all() -> None:
 
 
 def _defaults(environment: dict[bytes, bytes]) -> dict[str, Any]:
-    processes, devices = (
-        os.fsdecode(environment.get(b"GPUPOOL_" + name, b"")).strip() for name in (b"PROCESSES", b"DEVICES")
-    )
+    processes = os.fsdecode(environment.get(b"GPUPOOL_PROCESSES", b"")).strip()
+    devices = os.fsdecode(environment.get(b"GPUPOOL_DEVICES", b"")).strip()
     if processes and not processes.isdecimal():
         raise ValueError(f"GPUPOOL_PROCESSES must be a whole number, not {processes!r}")
     return {
@@ -231,7 +232,7 @@ class _SessionType(ABCMeta):
         return shared().session(*args, **kwargs) if cls is InferenceSession else super().__call__(*args, **kwargs)
 
     def __instancecheck__(cls, instance: object) -> bool:
-        """Any pool's session passes for one, and so does the local session that it turns into in a worker."""
+        """Any pool's session is an `InferenceSession`, and so is the local session that it becomes in a worker."""
         return isinstance(instance, SessionBase) if cls is InferenceSession else super().__instancecheck__(instance)
 
 

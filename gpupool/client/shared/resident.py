@@ -1,8 +1,10 @@
 """The residents of the server's pool. A reference to one carries its recipe, and so outlives any one pool.
 
-Loads share a resident when they have the same token: a digest of the recipe and, but for a pure session, of the load's
-place in the code. Before a load, the caller asks whether the pool has the files that it would read itself. If not, that
-pool is outdated: it goes on serving the residents that it has, and the load goes to a new one.
+Loads share a resident when they have the same token. A pure session's token is a digest of its recipe. Any other token
+also covers the line of code that loads the resident, and how often this process has made that load.
+
+Before a load, the caller asks whether the pool has read the files that are on disk now. If not, the pool is outdated:
+it goes on serving the residents that it has, and the load goes to a new pool.
 """
 
 import linecache
@@ -44,19 +46,19 @@ from gpupool.values.script import Definitions
 
 _ATTEMPTS = 5
 
-# By a pool's key and an order's, so that a handle which is unpickled again and again takes only one share.
+# By the pool's key and the order's key, so that a handle that is unpickled many times takes only one share.
 references: weakref.WeakValueDictionary[tuple[str, str], "SharedReference"] = weakref.WeakValueDictionary()
 
 
 class _Order(NamedTuple):
     """All that any pool needs to load a resident."""
 
-    key: str  # which no other load in the same process has
+    key: str  # unique among the loads of one process
     likeness: Likeness | None
     name: str  # for statistics and errors
     recipe: Pickled
     sources: list[tuple[str, bytes, bytes]]  # each is "module" or "path", its name, and that name made absolute
-    variables: Variables | None  # None in a worker and after pickling, where the pool's own serve
+    variables: Variables | None  # None in a worker and after pickling; the resident then gets the pool's variables
 
     @property
     def token(self) -> str:
@@ -68,15 +70,15 @@ class SharedReference(Reference):
     """Reaches a shared resident, and loads it again if its pool has ended."""
 
     link: SharedLink
-    _held_at: Connection | None = None  # to the pool that has it; a default, as Ctrl-C may cut `__init__` short
+    _held_at: Connection | None = None  # to the resident's pool; set here, as Ctrl-C may cut `__init__` short
     recipe: Recipe | None = None  # as it was given, in the process that made the load
 
     def __init__(self, link: SharedLink, order: _Order) -> None:
         super().__init__(link, 0, Description(order.name, []))
         self._order = order
         self.token = order.token
-        self._claims = count()  # the first load in this process that has its key takes it, and no later one
-        self._last_seen: tuple[int, str] | None = None  # a user, and a pool of theirs that has had it
+        self._claims = count()  # the load that draws 0 gets this reference; drawing is atomic
+        self._last_seen: tuple[int, str] | None = None  # the user and the address of the resident's last pool
         self._is_unloaded = False
         self._attaching = LenientLock(patience=None)
 
@@ -89,11 +91,11 @@ class SharedReference(Reference):
         identity = likeness.digest if likeness else hasher.hexdigest([_place_of_load(), identity_of(recipe)])
         variables = link.note_variables() if context.worker is None else None
         order = _Order("", likeness, name, pickled, _sources(recipe, hasher.modules), variables)
-        # The second such load in one process has a reference of its own, as a second constructor call would have.
+        # A second equal load in one process gets its own reference, as a second constructor call would.
         for ordinal in count():
             key = f"{identity}-{ordinal}"
             reference = references.setdefault((link.key, key), cls(link, order._replace(key=key)))
-            if next(reference._claims) == 0:  # it may have arrived in a pickle before its module was imported
+            if next(reference._claims) == 0:  # it is new, or came in a pickle before its module was imported
                 break
         reference.classes, reference.recipe = definitions.classes, recipe
         return reference
@@ -105,7 +107,8 @@ class SharedReference(Reference):
     def local(self) -> Any:
         if context.worker is None or not self.link.is_own_pool:
             return REMOTE
-        if self.token not in context.worker.tokens and (failure := context.worker.failures.get(self.token)):
+        failure = context.worker.failures.get(self.token)
+        if failure is not None and self.token not in context.worker.tokens:
             raise exception_for(failure)
         resident = context.worker.shared_resident(self.token, self._order.recipe)
         context.worker.lend(resident)
@@ -127,7 +130,7 @@ class SharedReference(Reference):
         return connection, self.resident
 
     def describe(self) -> Description:
-        if self._last_seen is None:  # it was made as a worker imported its module
+        if self._last_seen is None:  # a worker made this reference as it imported a module, and did not connect
             self.connect()
         return super().describe()
 
@@ -148,15 +151,8 @@ class SharedReference(Reference):
         # The environment stays behind: a pickle may end up in a task queue or on a disk.
         options = msgspec.structs.replace(self.link.setup, inheritance=None)
         order = self._order._replace(variables=None)
-        return _rebuild, (
-            self.link.key,
-            self.link.name,
-            options,
-            self.link.initializer,
-            order,
-            self._last_seen,
-            self.description.brief(),
-        )
+        pool = self.link.key, self.link.name, options, self.link.initializer
+        return _rebuild, (*pool, order, self._last_seen, self.description.brief())
 
     @unless_exiting
     def __del__(self) -> None:
@@ -167,7 +163,7 @@ class SharedReference(Reference):
 
     @naming_limits()
     def _attach(self) -> Connection:
-        """Makes this process a holder of the resident, in the pool that had it before or else in the current one."""
+        """Takes a share in the resident, in the pool that had it before or else in the current pool."""
         if self._is_unloaded:
             raise ValueError("this resident has been unloaded")
         connection, loaded = self._hold_again() or self._load()
@@ -202,12 +198,17 @@ class SharedReference(Reference):
 
 
 def held_through(link: SharedLink) -> list[SharedReference]:
-    """The references of this process to that server's pool, and to its outdated predecessors."""
-    return [each for each in (weak() for weak in references.valuerefs()) if each and each.link.key == link.key]
+    """This process's references to the residents of a link's pool, and of the outdated pools before it."""
+    return [reference for reference in _all_references() if reference.link.key == link.key]
+
+
+def _all_references() -> Iterator[SharedReference]:
+    """Goes through a copy, as another thread may add a reference meanwhile."""
+    return filter(None, (weak() for weak in references.valuerefs()))
 
 
 def current_connection(link: SharedLink) -> Connection:
-    """A connection to a pool whose files are as they are on disk, unless this process is bound to a version."""
+    """Connects to a pool that has the files now on disk. A process that holds a resident keeps its pool."""
     connection = link.connection()
     if held_through(link):
         return connection
@@ -221,6 +222,7 @@ def current_connection(link: SharedLink) -> Connection:
 
 def _is_current(link: SharedLink, connection: Connection, since: float, order: _Order | None) -> bool:
     """Whether the pool has the files that a load which began at `since` would read. If not, it becomes outdated."""
+    # A file that this process appends to is a log, whose changes do not count.
     logs = {file.path for file in open_files() if file.flags & os.O_APPEND}
     check = partial(CheckSources, sources=[], argv=link.setup.inheritance.argv, logs=logs, since=since)
     if order is not None:
@@ -235,8 +237,7 @@ def _is_current(link: SharedLink, connection: Connection, since: float, order: _
 
 def _leave_if_unused(connection: Connection) -> None:
     """Leaves an outdated pool in which this process holds no resident. That pool ends with its last caller."""
-    holders = (reference() for reference in references.valuerefs())
-    if connection.is_outdated and not any(holder and holder._held_at is connection for holder in holders):
+    if connection.is_outdated and not any(reference._held_at is connection for reference in _all_references()):
         connection.close()
 
 
@@ -244,11 +245,13 @@ def _sources(recipe: Recipe, modules: set[str]) -> list[tuple[str, bytes, bytes]
     """The modules and paths that a recipe names. In a pool that another app started, they may mean other files."""
     named = [recipe.factory.partition(":")[0]] if isinstance(recipe.factory, str) else []
     packages = {module.partition(".")[0] for module in (*modules, *named)}
-    names = [("module", os.fsencode(each)) for each in sorted(packages - {*MAIN_NAMES, *sys.stdlib_module_names})]
+    packages -= {*MAIN_NAMES, *sys.stdlib_module_names}
+    sources = [("module", name, name) for name in map(os.fsencode, sorted(packages))]
     for argument in (*recipe.args, *recipe.kwargs.values()):
         if isinstance(argument, str | os.PathLike) and os.path.exists(argument):
-            names.append(("path", os.fsencode(argument)))
-    return [(kind, name, os.path.join(os.getcwdb(), name) if kind == "path" else name) for kind, name in names]
+            path = os.fsencode(argument)
+            sources.append(("path", path, os.path.join(os.getcwdb(), path)))
+    return sources
 
 
 def _rebuild(
@@ -266,7 +269,7 @@ def _rebuild(
         setup = msgspec.structs.replace(options, inheritance=inheritance(server.this_server()))
         survey.note_new_pool()
         link = SharedLink(name, setup, initializer)
-        if context.worker is not None:  # which has its caller's server, or one that differs only in detail
+        if context.worker is not None:  # a worker belongs to its caller's server, but might compute another key
             link.key = key
         reference = SharedReference(link, order)
         reference._last_seen, reference.description = last_seen, description
@@ -277,8 +280,8 @@ def _rebuild(
 def _place_of_load() -> list[tuple[str, str, str]]:
     """The line that calls gpupool, and the line of the module whose import has led there, if any.
 
-    The lines in between would differ with the request or the signal that a server happens to be handling. A line
-    goes by its text, so that an edit above it does not make a worker build a second copy.
+    The lines in between would differ with the request or the signal that a server happens to be handling. A line is
+    known by its text and not its number, so that an edit above it does not make a worker build a second copy.
     """
     frames = list(_users_frames())
     importing = [frame for frame in frames if _is_top_level(frame)][:1]
@@ -294,7 +297,10 @@ def is_importing() -> bool:
 def _users_frames() -> Iterator[FrameType]:
     """The stack outwards from here, without gpupool's own frames. In a worker it ends at the factory or task."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and not (module := str(frame.f_globals.get("__name__"))).startswith("gpupool.worker."):
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("gpupool.worker."):
+            return
         if not module.startswith("gpupool."):
             yield frame
         frame = frame.f_back

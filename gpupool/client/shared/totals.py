@@ -1,18 +1,12 @@
 """The statistics of several pools as one."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 
 from gpupool.protocol.stats import BatchStats, PoolStats, mean_rows_of, sum_counts
 
 
-def combine(pools: Sequence[PoolStats]) -> PoolStats:
-    """Adds up a shared pool, which comes first, and the outdated ones that still serve some of its residents."""
-    return reduce(_with_older, pools)
-
-
-def _with_older(new: PoolStats, old: PoolStats) -> PoolStats:
+def with_outdated(new: PoolStats, old: PoolStats) -> PoolStats:
+    """Adds to a shared pool's statistics those of an outdated pool that still serves some of its residents."""
     sizes = sum_counts(new.batches.sizes, old.batches.sizes)
     count = sum(sizes.values())
     padding = sum(each.padding_share * each.count for each in (new.batches, old.batches)) / max(count, 1)
