@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 from minilm import REPOSITORY
 from voice import download_voice
 
-from gpupool.client.monitoring import observe_pools, pool_stats
+from tests.cli.test_pools import command
 
 APP = """
     import gc, json, os, time
@@ -85,6 +85,5 @@ def test_three_web_workers_share_one_copy_of_each_model_and_answer_as_without_gp
 
 def resident_count(servers):
     (coordinator,) = servers.with_command("gpupool.coordinator.main")
-    with observe_pools() as (connections, _):
-        (stats,) = [each for each in map(pool_stats, connections) if each.coordinator_pid == coordinator]
-    return len(stats.residents)
+    (report,) = json.loads(command("status", "--json", coordinator).stdout)
+    return len(report["residents"])

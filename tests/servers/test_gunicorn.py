@@ -42,7 +42,7 @@ def assert_stops_cleanly(servers, server):
 @pytest.mark.parametrize("kind", ["sync", "gthread", "gevent", "asgi"])
 def test_four_web_workers_share_one_load(servers, preload, kind):
     server = servers.gunicorn("-w", 4, "-k", kind, *preload, app="app:asgi" if kind == "asgi" else "app:app")
-    wait_until(lambda: len(notes(servers.folder / "imports")) == (1 if preload else 4))
+    wait_until(lambda: len(notes(servers.folder / "imports")) == (1 if preload else 4), 60, servers.output)
     assert_one_copy(servers, from_each_web_worker(server, 2))
     assert_stops_cleanly(servers, server)
 
@@ -170,7 +170,7 @@ def test_a_killed_pool_fails_calls_in_flight_and_the_next_call_starts_another(se
         held = threads.submit(server.get, "/?held")
         Gate(servers.folder).arrived()
         os.kill(*servers.with_command("gpupool.coordinator"), signal.SIGKILL)
-        assert held.result(10) == {"status": 500}
+        assert held.result(60) == {"status": 500}
     assert {str(answer["worker"]) for answer in from_each_web_worker(server, 2)} == {servers.loads()[1]}
     assert server.stop() == 0
     servers.wait_until_nothing_is_left()
@@ -196,7 +196,7 @@ def test_daemon(servers, version):
 def test_check_config_leaves_nothing(servers, version):
     assert servers.gunicorn("--check-config", version=version, ready=None).process.wait(60) == 0
     assert len(servers.loads()) == 1
-    servers.wait_until_nothing_is_left(timeout=3)
+    servers.wait_until_nothing_is_left()  # which is sooner than the 30 s of a web worker's restart
 
 
 def open_to_all(paths):

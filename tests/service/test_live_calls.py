@@ -31,6 +31,9 @@ class Recorder:
     def record(self, item):
         self.seen.append(item)
 
+    def history(self):
+        return self.seen
+
 
 @pytest.fixture(scope="module")
 def pool(_nothing_outlives_the_module):
@@ -39,10 +42,13 @@ def pool(_nothing_outlives_the_module):
 
 
 def test_a_map_gets_short_batches_only_while_live_calls_arrive(pool):
-    recorder = pool.load(Recorder)
+    recorder, earlier = pool.load(Recorder), pool.stats()
     with ThreadPoolExecutor(1) as threads:
         results = threads.submit(lambda: list(gpupool.imap(recorder.embed, range(200))))
-        wait_until(lambda: pool.stats().batches.count >= 3)
+        wait_until(lambda: pool.stats().batches.count >= earlier.batches.count + 3)
+        first = gpupool.submit(recorder.embed, "live")
+        ended_by_then = pool.stats().batches.count - earlier.batches.count
+        assert first.result() == "live"
         while not results.done():
             assert recorder.embed("live") == "live"
             time.sleep(0.03)
@@ -50,9 +56,9 @@ def test_a_map_gets_short_batches_only_while_live_calls_arrive(pool):
     seen = recorder.seen
     first_live = seen.index(["live"])
     assert [len(batch) for batch in seen[:3]] == [16] * 3
-    assert first_live <= 6 and max(map(len, seen[first_live:])) <= 4
+    assert first_live <= ended_by_then + 2 and max(map(len, seen[first_live:])) <= 4
     assert sorted(item for batch in seen for item in batch if item != "live") == list(range(200))
-    assert pool.stats().failed == 0
+    assert pool.stats().failed == earlier.failed
 
 
 def test_priorities_order_single_calls_and_maps(pool, tmp_path):
@@ -86,7 +92,7 @@ def test_queue_timeout_of_a_pool_and_of_a_method(tmp_path):
     gate, ran = Gate(tmp_path), tmp_path / "ran"
     with gpupool.Pool(1, devices="cpu", queue_timeout=0.3) as pool:
         recorder = pool.load(Recorder)
-        running = pool.submit(gate, "ran long")
+        running = pool.submit(gpupool.options(gate, queue_timeout=None), "ran long")
         gate.arrived()
         patient = gpupool.submit(gpupool.options(recorder.record, queue_timeout=None), "patient")
         mapped = pool.map_async(abs, [-1, -2])
@@ -96,7 +102,7 @@ def test_queue_timeout_of_a_pool_and_of_a_method(tmp_path):
         assert [type(result) for result in hurried] == [gpupool.Overloaded] * 40
         gate.open()
         assert (running.result(), patient.result(), mapped.get()) == ("ran long", None, [1, 2])
-        assert (recorder.seen, notes(ran)) == (["patient"], [])
+        assert (gpupool.options(recorder.history, queue_timeout=None)(), notes(ran)) == (["patient"], [])
 
 
 @pytest.mark.parametrize(

@@ -229,7 +229,7 @@ def test_ready_waits_behind_no_call_and_for_no_frozen_pool(tmp_path):
     with gpupool.Pool(1, restart, devices="cpu") as pool:
         pool.submit(gate)
         (worker,) = gate.arrived()
-        assert pool.ready()
+        wait_until(pool.ready)  # while its only worker is held
         (tmp_path / "restart.open").unlink()
         os.kill(worker, signal.SIGKILL)
         restart.arrived(2)

@@ -102,10 +102,18 @@ class Model:
 @traced
 def test_a_call_is_a_span_of_the_current_trace_and_the_worker_is_inside_it(spans, pool):
     pool.label(model := pool.load(Model), "voice")
-    session = pool.session(models.add(1), name="adder")
+    session, gate = pool.session(models.add(1), name="adder"), Gate(Path.cwd())
+
+    def keep_the_next_call_waiting():
+        wait_until(lambda: pool.stats().queued)
+        time.sleep(0.3)
+        gate.open()
+
     with spans.inside("request") as request:
         seen = {"current": pool.apply(current), "later voice": model.later()}
-        ahead = pool.submit(time.sleep, 0.3)
+        ahead = pool.submit(gate)
+        gate.arrived()
+        threading.Thread(target=keep_the_next_call_waiting).start()
         seen["nap voice"] = model.nap(0.05)
         assert session.run(None, {"x": np.ones(1, "f4")})[0] == 2
     for name in [*seen, "run adder"]:
@@ -117,20 +125,20 @@ def test_a_call_is_a_span_of_the_current_trace_and_the_worker_is_inside_it(spans
     assert found["queue_seconds"] > 0.1 and found["model_seconds"] >= 0.05
     assert found["queue_seconds"] + found["model_seconds"] < (span.end_time - span.start_time) / 1e9
     assert own(spans.named("run adder")[0])["model_seconds"] > 0
-    assert own(spans.awaited("sleep")[0])["model_seconds"] >= 0.3 and ahead.done()  # which nobody has asked for
+    assert own(spans.awaited("Gate")[0])["model_seconds"] >= 0.3 and ahead.done()  # which nobody has asked for
 
 
 @traced
 def test_each_call_of_a_batch_has_its_own_span_and_its_own_wait(spans, pool):
     model, gate = pool.load(Model), Gate(Path.cwd())
 
-    async def request(number):
-        await asyncio.sleep(number / 20)
+    async def request(place, number):
+        await asyncio.to_thread(wait_until, lambda: pool.stats().queued == place)
         with spans.inside(f"request {number}"):
             return await gpupool.acall(model.together, number)
 
     async def main():
-        results = asyncio.gather(*map(request, [1, 2, 4]))
+        results = asyncio.gather(*map(request, range(3), [1, 2, 4]))
         await asyncio.to_thread(wait_until, lambda: pool.stats().queued == 3)
         gate.open()
         return await results
@@ -192,8 +200,11 @@ def test_a_map_is_one_span_with_its_totals(spans, pool):
     next(gpupool.imap(model.where, range(10**6)))
     assert spans.awaited("map where Model")[0].status.is_ok
     with gpupool.Pool(2, devices="cpu") as two:
-        two.map(time.sleep, [0.05] * 8)
-    assert own(spans.named("map sleep")[0])["workers"] == (0, 1)
+        both = two.map_async(gate := Gate(Path.cwd()), range(2), 1)
+        gate.arrived(2)
+        gate.open()
+        both.get()
+    assert own(spans.awaited("map Gate")[0])["workers"] == (0, 1)
 
 
 @traced

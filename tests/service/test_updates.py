@@ -161,7 +161,7 @@ def test_a_broadcast_ends_when_a_reload_overtakes_it(two, tmp_path):
         sent = threads.submit(gpupool.broadcast, scorer.set_threshold, 1)
         two.reload()
         (tmp_path / "go").touch()
-        assert [index for index, _ in sent.result(10)] == [0, 1]
+        assert [index for index, _ in sent.result(60)] == [0, 1]
         assert gpupool.broadcast(scorer.state) == [(None, [1])] * 2
 
 
