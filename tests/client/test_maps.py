@@ -2,6 +2,7 @@ import itertools
 import multiprocessing
 import os
 import queue
+import sys
 import threading
 import time
 from collections import Counter
@@ -68,6 +69,44 @@ def test_an_input_that_fails_loses_no_earlier_item(pool):
     assert list(itertools.islice(results, 500)) == list(range(500))
     with pytest.raises(OSError, match="disk"):
         next(results)
+
+
+def read_with_one_interrupt(results, place):
+    """Ctrl-C strikes where CPython looks for signals: as a function begins, and after a call to C."""
+    found, places = [], itertools.count()
+
+    def strike(frame, event, _):
+        if event in ("call", "c_return") and frame.f_code.co_filename != __file__ and next(places) == place:
+            raise KeyboardInterrupt
+
+    sys.setprofile(strike)
+    try:
+        while True:
+            try:
+                for each in results:
+                    found.append(each)
+                return found, next(places) > place
+            except KeyboardInterrupt:
+                pass
+            except (TypeError, OSError) as error:
+                found.append(type(error))
+    finally:
+        sys.setprofile(None)
+
+
+def test_ctrl_c_costs_an_imap_no_result_and_no_error(pool):
+    def items():
+        yield from ([1], None, [2, 3])
+        raise OSError("disk")
+
+    for place in itertools.count():
+        results = pool.imap(set, items())
+        wait_until(lambda: results.wait() and not map_threads())  # noqa: B023
+        found, was_interrupted = read_with_one_interrupt(results, place)
+        assert found == [{1}, TypeError, {2, 3}, OSError]
+        if not was_interrupted:
+            break
+    assert place > 20
 
 
 @pytest.mark.parametrize("method", ["map", "imap"])

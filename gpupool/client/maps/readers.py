@@ -87,6 +87,12 @@ def _values_of(outcomes: deque[Outcome]) -> tuple[list[Any], list[BaseException]
     return [value for _, value in resolved], [value for succeeded, value in resolved if not succeeded]
 
 
+def _disguised(stop: StopIteration) -> RuntimeError:
+    error = RuntimeError("the mapped function raised StopIteration")
+    error.__cause__ = stop
+    return error
+
+
 class MapResult(AsyncResult[list[T]]):
     """What `map_async` returns."""
 
@@ -125,15 +131,17 @@ class MapResult(AsyncResult[list[T]]):
 
 
 class IMapIterator(Generic[T]):
-    """What `imap` returns. An item's exception is raised in its turn, and later items can still be read.
+    """What `imap` returns. An item's exception is raised in place of its result, and later items can still be read.
 
-    Each outcome leaves the output in a single step, so several threads may read, and Ctrl-C loses one at most.
+    Each outcome leaves the output in a single step, so several threads may read. If Ctrl-C interrupts `next`, the
+    outcome that it had taken is put back, and the following `next` returns it.
     """
 
     def __init__(self, source: Map, in_order: bool, return_exceptions: bool, progress: bool) -> None:
         self._source = source
         self._return_exceptions = return_exceptions
         self._outcomes: deque[Outcome] = deque()  # of the arrival that is being read
+        self._put_back: deque[Outcome] = deque()  # by a `next` that was interrupted; these are read first
         self._is_closed = False
         self._bar = _progress_bar(source, progress)
         try:
@@ -148,24 +156,30 @@ class IMapIterator(Generic[T]):
         return self
 
     def next(self, timeout: float | None = None) -> T:
-        succeeded, value = resolve(self._next_outcome(timeout))
-        if self._bar is not None:
-            self._bar.update()
-        if succeeded or self._return_exceptions:
-            result: T = value
-            return result
+        taken: list[Outcome] = []
         try:
+            self._take_outcome(taken, timeout)
+            succeeded, value = resolve(taken[0])
+            if self._bar is not None:
+                self._bar.update()
+            if succeeded or self._return_exceptions:
+                result: T = value
+                return result
             if isinstance(value, StopIteration):  # it would end the caller's loop in silence
-                raise RuntimeError("the mapped function raised StopIteration") from value
-            raise value
+                value = _disguised(value)
+        except BaseException:
+            self._put_back += taken
+            raise
+        try:
+            raise value  # nothing is called between the block above and this line, so Python runs no signal handler
         finally:
-            del value  # or the traceback and the exception would hold each other, and keep a dropped map going
+            del value, taken  # or the traceback and the exception would hold each other, and keep a dropped map going
 
     __next__ = next
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether `next` can now return or raise without waiting."""
-        return self._first_arrival() is not None or self._source.wait(timeout)
+        return bool(self._put_back or self._first_arrival()) or self._source.wait(timeout)
 
     @unless_exiting
     def close(self) -> None:
@@ -175,6 +189,7 @@ class IMapIterator(Generic[T]):
             self._source.close()
         self._source.output.clear()
         self._outcomes.clear()
+        self._put_back.clear()
         if self._bar is not None:
             self._bar.close()
 
@@ -184,13 +199,15 @@ class IMapIterator(Generic[T]):
         if source is not None and not source.is_over and not source.connection.inherited:
             source.abandon()
 
-    def _next_outcome(self, timeout: float | None) -> Outcome:
+    def _take_outcome(self, taken: list[Outcome], timeout: float | None) -> None:
+        """Moves the next outcome into `taken`. At the map's end, raises the error that ended it, or `StopIteration`."""
         source = self._source
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             source.connection.raise_if_inherited()
             try:
-                return self._outcomes.popleft()
+                taken += map(deque.popleft, [self._put_back or self._outcomes])  # one step, which Ctrl-C cannot split
+                return
             except IndexError:
                 is_over = source.is_over
             if self._is_closed:
@@ -204,8 +221,14 @@ class IMapIterator(Generic[T]):
                 raise multiprocessing.TimeoutError
         if self._bar is not None:
             self._bar.close()
-        error, source.end_error = source.end_error, None
-        raise StopIteration if error is None else resolve(error)[1]
+        if (ending := source.end_error) is None:
+            raise StopIteration
+        ending = resolve(ending)[1]
+        source.end_error = None  # only now, so that Ctrl-C cannot make a map that failed look complete
+        try:
+            raise ending
+        finally:
+            del ending
 
     def _first_arrival(self) -> Arrival | None:
         """Gives the first arrival that has outcomes left, and removes those before it."""
