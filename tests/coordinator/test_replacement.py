@@ -27,7 +27,7 @@ def test_maxtasksperchild_holds_after_close(way, tmp_path, caplog):
     pool.join()
     pids = [pid for result in results for pid in result.get(0)]
     assert (len(pids), len(set(pids)), len(notes(tmp_path / "exits"))) == (10, 5, 5)
-    assert "it has run its 2 tasks" in caplog.text
+    wait_until(lambda: "it has run its 2 tasks" in caplog.text)
 
 
 def test_a_worker_over_max_memory_is_replaced_between_calls():
@@ -69,15 +69,17 @@ def test_a_reload_drops_no_call_and_a_bad_one_keeps_the_old_model(tmp_path):
     with gpupool.Pool(2, devices="cpu") as pool, ThreadPoolExecutor(3) as threads:
         session = pool.session(path)
 
-        def load():
-            deadline, answers = time.monotonic() + 60, []
+        def load(answers):
+            deadline = time.monotonic() + 120
             while not stop and time.monotonic() < deadline:
                 answers.append(session.run(None, {"x": [0]})[0][0])
                 time.sleep(0.002)
             return answers
 
-        loads = [threads.submit(load) for _ in range(3)]
+        seen = [[], [], []]
+        loads = [threads.submit(load, answers) for answers in seen]
         try:
+            wait_until(lambda: all(seen))
             assert session.get_modelmeta().graph_name == "add"
             old = pool_pids(pool)[1:]
             path.write_bytes(models.add(2).replace(b"add", b"new"))
@@ -88,6 +90,7 @@ def test_a_reload_drops_no_call_and_a_bad_one_keeps_the_old_model(tmp_path):
             with pytest.raises(gpupool.StartupError, match="INVALID_PROTOBUF"):
                 pool.reload()
             assert session.run(None, {"x": [0]})[0] == 2
+            wait_until(lambda: all(2 in answers for answers in seen))
         finally:
             stop.append(True)
         for answers in (future.result() for future in loads):
@@ -104,6 +107,17 @@ def test_a_reload_lets_a_running_call_finish(tmp_path):
         assert staged.result() != old
         gate.open()
         assert running.result() == "old"
+
+
+def test_residents_that_hold_on_to_each_other_are_freed_when_both_are_unloaded():
+    with gpupool.Pool(1, devices="cpu") as pool:
+        first, second = pool.load(list), pool.load(list)
+        gpupool.broadcast(first.append, second)
+        gpupool.broadcast(second.append, first)
+        pool.unload(first)
+        assert list(pool.stats().by_resident)[1:] == ["list", "list #2"]  # a new worker would need both
+        pool.unload(second)
+        wait_until(lambda: not list(pool.stats().by_resident)[1:])
 
 
 def test_the_first_worker_builds_a_resident_before_the_others_begin(tmp_path):

@@ -192,9 +192,20 @@ class Residents:
 
     # Decisions
 
+    def _users_of(self, resident: Resident) -> set[Resident]:
+        """Returns the residents that hold on to this one, directly or through others. Broadcasts can make a circle."""
+        users: set[Resident] = set()
+        unvisited = [resident]
+        while unvisited:
+            key = unvisited.pop().key
+            found = {other for other in self.all.values() if other.holds_on_to(key)} - users
+            users |= found
+            unvisited += found
+        return users
+
     def _is_needed(self, resident: Resident) -> bool:
-        """Returns whether a new worker would need this resident to build another."""
-        return any(other.holds_on_to(resident.key) for other in self.all.values())
+        """Returns whether a new worker would need this resident to build one that is still loaded."""
+        return any(not user.unloading for user in self._users_of(resident))
 
     def release_unheld(self, bridged: Set[int]) -> None:
         """Unloads the shared residents whose holders have all left, unless one of those is still `bridged`."""
@@ -225,7 +236,7 @@ class Residents:
 
     def next_chore(self, worker: Worker) -> Resident | None:
         """Returns a resident that the worker should drop or build now."""
-        for resident in self.all.values():
+        for resident in reversed(self.all.values()):  # a later resident may use an earlier one, and so goes first
             if resident.dropping and resident.key in worker.built:
                 return resident
         for resident in self.all.values():
@@ -270,7 +281,7 @@ class Residents:
                 self._outbox += [each.answer() for each in resident.unloaders]
                 resident.unloaders.clear()
             elif resident.unloading:
-                resident.dropping = resident.key not in in_use
+                resident.dropping = not any(each.key in in_use for each in (resident, *self._users_of(resident)))
                 changed |= resident.dropping
             elif self._can_answer_loaders(resident, seats):
                 description = resident.description(generation)
