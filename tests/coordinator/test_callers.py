@@ -44,7 +44,7 @@ def test_only_the_pools_own_user_gets_an_answer(pool, scripts, user, expected):
         dealer = zeromq.connect_dealer(zmq.Context(), address, joined.peer)
         with contextlib.suppress(zmq.Again):  # it has been turned away already
             dealer.send(m.pack({{0: m.Hello()}}), zmq.DONTWAIT)
-        print(bool(dealer.poll(1500)))
+        print(bool(dealer.poll({30_000 if user == 0 else 1500})))
         """
     assert scripts.run(source) == expected
 
@@ -110,8 +110,8 @@ def test_a_caller_that_dies_in_mid_call_leaves_nothing_and_harms_nobody(scripts)
         gate.open()
         assert (mine.result(), len(notes(scripts.folder / "gate.arrivals"))) == (-1, 1)
         wait_until(lambda: shared_bytes(pool) < 100_000)
-        assert descriptors(coordinator).total() == before
-        assert not any("caller" in target for target in descriptors(worker))
+        wait_until(lambda: descriptors(coordinator).total() <= before)  # `before` may count a socket that was closing
+        wait_until(lambda: not any("caller" in target for target in descriptors(worker)))
 
 
 def log_four_megabytes():

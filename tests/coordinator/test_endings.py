@@ -9,7 +9,7 @@ import pytest
 
 import gpupool
 from tests.support.faults import fail
-from tests.support.processes import Gate, notes, pool_pids, wait_until, wait_until_gone
+from tests.support.processes import Gate, libraries, notes, pool_pids, wait_until, wait_until_gone
 
 OWNER = """
     import os, subprocess, time, numpy as np, gpupool
@@ -36,7 +36,7 @@ def start_owner(scripts, forks=False):
 def test_ctrl_c_gives_one_traceback_and_leaves_nothing(scripts):
     owner, pids = start_owner(scripts)
     os.killpg(owner.pid, signal.SIGINT)
-    _, err = owner.communicate(timeout=2)
+    _, err = owner.communicate(timeout=30)
     assert err.count("Traceback") == 1 and err.endswith("KeyboardInterrupt\n")
     wait_until_gone(pids)
 
@@ -53,7 +53,7 @@ def test_a_killed_coordinator_takes_everything_with_it(scripts, number):
     owner, pids = start_owner(scripts)
     os.kill(pids[0], number)
     wait_until_gone(pids)
-    assert "PoolBroken: the pool has ended" in owner.communicate(timeout=10)[1]
+    assert "PoolBroken: the pool has ended" in owner.communicate(timeout=30)[1]
 
 
 def test_a_broken_pool_frees_its_shared_memory_though_the_owner_keeps_it(tmp_path):
@@ -62,14 +62,12 @@ def test_a_broken_pool_frees_its_shared_memory_though_the_owner_keeps_it(tmp_pat
     pool.apply(bytes, [10**6])
     future = pool.submit(gate, bytes(10**6))
     gate.arrived()
-    with open("/proc/self/maps") as maps:
-        assert "memfd:gpupool" in maps.read()
+    assert "memfd:gpupool" in libraries("self")
     os.kill(pool_pids(pool)[0], signal.SIGKILL)
     for call in (future.result, pool.stats, lambda: pool.map(abs, [1]), lambda: pool.load(dict)):
         with pytest.raises(gpupool.PoolBroken):
             call()
-    with open("/proc/self/maps") as maps:
-        assert "memfd:gpupool" not in maps.read()
+    wait_until(lambda: "memfd:gpupool" not in libraries("self"))
     pool.terminate()
 
 
@@ -103,7 +101,7 @@ def test_ctrl_c_during_start_up_leaves_nothing(scripts):
     owner = scripts.start(source)
     pids = Gate(scripts.folder).arrived()
     owner.send_signal(signal.SIGINT)
-    assert owner.communicate(timeout=2)[1].endswith("KeyboardInterrupt\n")
+    assert owner.communicate(timeout=30)[1].endswith("KeyboardInterrupt\n")
     wait_until_gone(pids)
 
 

@@ -269,9 +269,9 @@ def log_at_length_and_die(gate, count):
 
 
 def test_all_that_a_worker_logged_before_it_died_arrives(pool, caplog, tmp_path):
-    gate, (coordinator, worker) = Gate(tmp_path), pool_pids(pool)
+    gate, coordinator = Gate(tmp_path), pool.stats().coordinator_pid
     future = pool.submit(log_at_length_and_die, gate, 10)
-    gate.arrived()
+    (worker,) = gate.arrived()
     os.kill(coordinator, signal.SIGSTOP)  # so that the records are still in the socket when the worker has gone
     try:
         gate.open()

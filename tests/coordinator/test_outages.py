@@ -44,7 +44,8 @@ def test_a_resident_fails_alone_with_its_cause_and_a_reload_brings_it_back(path,
                 use()
         stats = pool.stats()
         assert (list(stats.failed_residents), stats.lost_devices, pool.ready()) == (["Table"], [], False)
-        assert cause in stats.failed_residents["Table"] and "serves without Table" in caplog.text
+        assert cause in stats.failed_residents["Table"]
+        wait_until(lambda: "serves without Table" in caplog.text)
         path.write_text("two")
         pool.reload(table)
         assert (table.look_up(), wrapper.look_up()) == ("two", "[two]")

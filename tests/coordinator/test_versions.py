@@ -194,7 +194,7 @@ def test_a_replacement_that_reads_new_weights_takes_the_whole_pool_with_it(folde
         if way != "key":  # whose first call in each worker answers from another file
             assert set(gpupool.imap(model, range(20))) == {2}
         wait_until_gone(others)
-    assert "changed, so the pool is moving to the new version" in caplog.text
+    wait_until(lambda: "changed, so the pool is moving to the new version" in caplog.text)
 
 
 @pytest.mark.parametrize("way", ["factory", "broadcast", "session"])
@@ -377,9 +377,9 @@ def test_a_file_that_every_factory_writes_and_reads_replaces_nobody(scripts, wri
         "maker.py", f"import os, time\ndef make(): time.sleep(0.02); {write}; return [open('scratch').read()]"
     )
     with gpupool.Pool(2, devices="cpu") as pool:
-        pool.load("maker:make")
+        made = pool.load("maker:make")
         replace_one_worker(pool)
-        assert pool.stats().restarts == 1
+        assert (len(made.copy()), pool.stats().restarts) == (1, 1)
 
 
 def test_a_file_that_never_stops_changing_is_given_up(folder, caplog):
@@ -390,6 +390,7 @@ def test_a_file_that_never_stops_changing_is_given_up(folder, caplog):
             pool.apply(abs, [1])
             if "counts as data" in caplog.text:
                 break
+    wait_until(lambda: "counts as data" in caplog.text)
     assert (caplog.text.count("moving to the new version"), caplog.text.count("counts as data")) == (MOST_MOVES, 1)
 
 
