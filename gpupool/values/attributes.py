@@ -1,6 +1,6 @@
 """Reads a resident's attribute for a handle.
 
-The caller gets a copy, and changing a copy would do nothing in silence. So only plain data is sent, and
+The caller gets a copy, and a change to a copy would be lost in silence. So only plain data is sent, and the copy is
 read-only.
 """
 

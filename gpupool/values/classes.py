@@ -4,7 +4,7 @@ With plain cloudpickle, an instance that comes back from a worker overwrites the
 the caller's own class. Here a class has an id, and only a copy is ever written to.
 
 A copy is made as a skeleton, which has the layout of the original, and is then given its attributes. The
-script's own metaclasses and `__init_subclass__` hooks do not run again, as what they did is among those attributes.
+script's own metaclasses and `__init_subclass__` hooks do not run again, as the attributes already hold their work.
 """
 
 import abc
@@ -39,7 +39,7 @@ versioned: weakref.WeakSet[type] = weakref.WeakSet()
 
 # Copies are made one at a time, as making one takes the hooks off its bases for a moment.
 _copying = LenientLock()
-_registering: dict[ClassId, type] = {}  # its `setdefault` is a single step, and a weak dictionary's is not
+_registering: dict[ClassId, type] = {}  # a dict's `setdefault` is atomic, and a weak dictionary's is not
 _serials = count()
 _ids: weakref.WeakKeyDictionary[type, ClassId] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[ClassId, type] = weakref.WeakValueDictionary()
@@ -140,7 +140,7 @@ def _skeleton(
     header: dict[str, Any],
     members: list[_Member],
 ) -> type:
-    """The class with this id. If this process has none, it makes one that has the layout and no attributes yet."""
+    """The class with this id. If this process has none, it gets a new class with the right layout and no attributes."""
 
     def make() -> type:
         if (cls := _classes.get(class_id)) is not None:
@@ -174,7 +174,7 @@ def _member_scaffolding(members: list[_Member]) -> dict[str, Any]:
 
 
 def _library_metaclass(metaclass: type) -> Any:
-    """The nearest of a metaclass and its bases that is not a copy."""
+    """The first metaclass in this one's MRO that is not a copy."""
     return next(each for each in metaclass.__mro__ if each not in _copies and issubclass(each, type))
 
 

@@ -1,4 +1,4 @@
-"""Spares pickling a function for each call, when it is quick to see that nothing that it refers to has changed."""
+"""Reuses a function's last prelude while its globals are small, plain and unchanged. Most calls then skip a pickle."""
 
 import pickle
 import sys
@@ -18,25 +18,27 @@ from gpupool.values.script import Definitions
 from gpupool.values.wants import names_used_by
 
 _MOST_CACHED = 64
-_MOST_BYTES = 8 * INLINE_LIMIT  # of the constants in a function that might still ride in a message
-_MOST_ENTRIES = 128  # of all its containers. Past that, a pickle is as quick as a look at each.
+_MOST_BYTES = 8 * INLINE_LIMIT  # of all a function's constants. More than that would never fit in a message.
+_MOST_ENTRIES = 128  # in all its containers. With more, pickling is as quick as checking each entry.
 
 
 class _Cached(NamedTuple):
     preludes: list[bytes]
-    # Another call may have sent a change to one of these, which the script has undone since.
+    # The versions in the prelude. They are outdated if another call has sent a change that the script has since undone.
     sent: list[tuple["weakref.ref[originals.Record]", object]]
 
 
-_cache: dict[object, _Cached] = {}  # by process, as a fork has its own, and by `_cache_key`
+_cache: dict[object, _Cached] = {}  # by process, as a forked child has versions of its own, and by `_cache_key`
 
 
 def constant_preludes(function: Callable[..., Any]) -> list[bytes]:
-    """A list of the function's encoded prelude. It is empty unless all that it refers to is small and plain."""
+    """A list with the function's encoded prelude, or an empty list unless its globals are all small and plain."""
     seen: set[int] = set()
-    if (key := _cache_key(function, seen)) is None:
+    key = _cache_key(function, seen)
+    if key is None:
         return []
-    cached = _cache.get((origin := forks.origin, key))
+    origin = forks.origin
+    cached = _cache.get((origin, key))
     if cached is None or any(getattr(record(), "sent", None) is not sent for record, sent in cached.sent):
         if len(_cache) >= _MOST_CACHED:
             _cache.clear()
@@ -49,7 +51,7 @@ def _encode(function: object, seen: set[int]) -> _Cached:
     stream = pickle.dumps(definitions.prelude_of(function)._replace(is_constant=True), 5)
     drafts = definitions.collector.drafts.values() if definitions.collector else ()
     changeable = [draft.record for draft in drafts if draft.has_state]
-    # One of the objects may lie in another global, which then comes along, and which the key says nothing of.
+    # An object may be a part of another global. That global is then in the prelude, but the key would miss its changes.
     if len(stream) >= INLINE_LIMIT or not seen.issuperset(id(each.value) for each in changeable):
         return _Cached([], [])
     return _Cached([pack(payloads.Short(stream))], [(weakref.ref(each), each.sent) for each in changeable])

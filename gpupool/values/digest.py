@@ -29,11 +29,11 @@ class Hasher(Format1Hasher):
 
     def __init__(self) -> None:
         super().__init__()
-        self._known: dict[int, tuple[bytes, object]] = {}  # by id; the object keeps its id its own
+        self._known: dict[int, tuple[bytes, object]] = {}  # by id, with the object so that its id is not reused
         self._open_sets = 0
 
     def digest(self, value: Any) -> bytes:
-        """Walks each object once. Those in a set are not remembered, as each process meets them in another order."""
+        """Caches each object's digest, except inside a set, whose members each process meets in another order."""
         if id(value) in self._known:
             return self._known[id(value)][0]
         is_set = type(value) in self.unordered

@@ -17,7 +17,6 @@ from gpupool.values.pickling import Pickled, Pickler, Reduced, is_from_onnxrunti
 from gpupool.values.script import withdrawn
 
 _GPU_LIBRARIES = ("onnxruntime", "torch", "cupy")
-# The error for each kind of `Failure`.
 
 
 @public
@@ -25,6 +24,7 @@ class WorkerLost(errors.GpuPoolError, BrokenProcessPool):
     """The worker died while it ran this call. The pool itself carries on."""
 
 
+# The error for each kind of `Failure`.
 _FAILURES: dict[str, type[Exception]] = {
     "startup": errors.StartupError,
     "lost": WorkerLost,
@@ -146,7 +146,7 @@ def _pack(error: BaseException, recipient: int | None) -> _Packed:
 
 
 def _faithful_pickle(error: BaseException, recipient: int | None) -> Pickled | None:
-    """A pickle that loads, and if possible with the same class and message. None if there is no safe one."""
+    """A pickle of the error that can be loaded, if possible with the same class and message. None if none is safe."""
     # SystemExit would end the caller, and unpickling ONNX Runtime's errors would import it there.
     is_theirs = any(map(is_from_onnxruntime, type(error).__mro__)) and _ORT_CLASS not in vars(error)
     if not isinstance(error, Exception) or is_theirs:

@@ -1,6 +1,7 @@
 """Finds the module that a global of the script came from, as in `from loguru import logger`.
 
-A worker has its own object of that name, and a second one beside it would part the script from the module.
+A worker imports the module, and so has an object of its own. A copy beside that one would leave the script and the
+module with different objects. gpupool.worker.imported keeps the two as one.
 """
 
 import sys
@@ -20,12 +21,12 @@ class Export(NamedTuple):
     """Says that one of the script's globals is also a module's global, which is its home."""
 
     home: ModuleGlobal
-    is_workers_own: bool  # no copy is sent: the object is a library's state in one process, or cannot be pickled
+    is_workers_own: bool  # no copy is sent, as the object is a library's own or cannot be pickled
     first_mark: object = None  # of the object, when it was first sent. See gpupool.worker.imported.
-    is_changed: bool = False  # since then, as of the version that is being sent
+    is_changed: bool = False  # the version that is being sent is not the first
 
     def is_still(self, *marks: object) -> bool:
-        """Whether the caller's object has had one of these marks all along."""
+        """Whether the caller's object is unchanged since it was first sent, and then had one of these marks."""
         return not self.is_changed and self.first_mark in marks
 
 
@@ -55,7 +56,8 @@ def imported_objects() -> list[ModuleGlobal]:
 
 
 @lru_cache(1)
-def _imported_objects(*_counts_of_modules_and_globals: int) -> list[ModuleGlobal]:
+def _imported_objects(*_counts: int) -> list[ModuleGlobal]:
+    """The search is slow, so it is repeated only when the number of modules or of globals changes."""
     script, homes = main_namespace().copy(), dict[str, ModuleGlobal]()
     for module_name, module in sys.modules.copy().items():
         contents = contents_of(module)
@@ -67,7 +69,7 @@ def _imported_objects(*_counts_of_modules_and_globals: int) -> list[ModuleGlobal
 
 
 def workers_own(home: ModuleGlobal, kind: str) -> Any:
-    """In a worker, the module's object. The script may have put one there that the module does not make itself."""
+    """In a worker, the module's own object. Its type is checked, as the caller may have replaced the module's."""
     value = find(*home)
     if type(value).__qualname__ != kind:
         raise TypeError(f"{'.'.join(home)} is a {kind} in the caller, which cannot be sent, and not so in the worker")

@@ -39,12 +39,13 @@ def is_library(module: str) -> bool:
 
 
 def _home(value: Any) -> ModuleType | None:
-    """The module in which a value is found by its own name. A module is its own home, and the script is nobody's."""
+    """The module in which a value is found by its own name, unless that is the script. For a module, itself."""
     if isinstance(value, ModuleType):
         return value if sys.modules.get(value.__name__) is value else None
     if value.__module__ in MAIN_NAMES:
         return None
-    found: Any = (home := sys.modules.get(value.__module__))
+    home = sys.modules.get(value.__module__)
+    found: Any = home
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
     return home if found is value else None
@@ -64,7 +65,8 @@ class _Survey:
         self._inherited = set(_folders())  # what every pool of this process has on its path
         self._has_pool = False
         self._seen: dict[str, tuple[int, Place | None]] = {}  # by name: the module's id, and its place if unusual
-        # The last answer, after what it holds for: the count of modules with `sys.path`, and the modules in `places`.
+        # The last answer, and what must stay the same for it to hold: the number of modules with `sys.path`, and the
+        # modules that its `places` name.
         self._latest: tuple[object, list[object], Whereabouts | None] = None, [], None
 
     def note_new_pool(self) -> None:

@@ -1,4 +1,4 @@
-"""Sorts objects by what a copy of one must keep: nothing but its value, its identity, or each of its entries."""
+"""Classifies objects by what a copy must preserve: only the value, the identity too, or each entry by itself."""
 
 import sys
 from collections import Counter, OrderedDict, defaultdict
@@ -34,7 +34,7 @@ ABSENT = object()  # in place of a missing global, key or attribute
 
 MAPPINGS = {dict, defaultdict, OrderedDict, Counter}
 PICKLE_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"}
-# Pickle finds these by name, or makes them only to carry something else, or they never change.
+# Objects of these types never change, or pickle finds them by name, or they only wrap another object.
 _STATELESS = (Enum, Logger, PickleBuffer, ModuleType, CellType, MappingProxyType, EllipsisType, tzinfo)
 
 
@@ -71,7 +71,7 @@ def is_same(one: Any, other: Any) -> bool:
 
 
 def has_state(value: Any) -> bool:
-    """Whether all who hold this object must get one and the same copy of it."""
+    """Whether an object can change, so that all its holders must get the same copy of it."""
     kind: Any = type(value)
     if kind is FunctionType:
         return value.__module__ not in HELPERS and not goes_by_name(value)
@@ -104,7 +104,7 @@ def _is_standard(kind: type) -> bool:
 def library_objects(kind: type) -> dict[int, object]:
     """By id, the attributes of a library's class and the globals of its module.
 
-    Unrelated instances have some of these in common, as all DataFrames have their class's `_metadata`.
+    Unrelated instances share some of these. For example, every DataFrame holds its class's `_metadata`.
     """
     bases = [base for base in kind.__mro__ if base.__module__ != "builtins" and is_library(base.__module__)]
     modules = {name for base in bases for name in (base.__module__, base.__module__.partition(".")[0])}
@@ -115,8 +115,8 @@ def library_objects(kind: type) -> dict[int, object]:
 def is_opaque(kind: Any) -> bool:
     """Whether this is a library's container of data, or a description of data: a DataFrame, a dtype, a time zone.
 
-    Independent ones share what they are made of, as a DataFrame and its copy share their index. The library never
-    changes such an object while it is shared, so a worker may have one for each.
+    Independent ones share their insides: a DataFrame and its copy share an index. The library never changes a shared
+    index, so a worker may have two. Tracking it would make a change to one DataFrame replace the other.
     """
     holds_data = hasattr(kind, "__array__") and not issubclass(kind, (np.ndarray, np.generic, torch_tensor_class()))
     return (holds_data or issubclass(kind, np.dtype | tzinfo)) and is_library(kind.__module__)
@@ -137,7 +137,7 @@ def is_keyed(value: Any) -> bool:
 
 
 def entries_of(value: Any) -> dict[Any, Any]:
-    """The entries of a keyed object. For any but a class, writing to them changes the object."""
+    """The entries of a keyed object. Writing to the result changes the object, unless the object is a class."""
     if type(value) in MAPPINGS:
         return value  # type: ignore[no-any-return]
     return classes.attributes(value) if isinstance(value, type) else vars(value)
@@ -149,7 +149,7 @@ def changeable_items(entries: dict[Any, Any]) -> list[Any]:
 
 
 def reached_from(start: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
-    """These, and all that follow them however indirectly."""
+    """The nodes of a graph that can be reached from `start`, including those in `start`."""
     reached = newest = set(start)
     while newest := {follower for each in newest for follower in following(each)} - reached:
         reached |= newest

@@ -1,10 +1,13 @@
 """What the caller remembers of the globals that it has sent, so that later calls send the same objects the same way.
 
-An `Original` lives while its object is a global, or while another object's pickle refers to it. The caller holds each
-entry, and each global that allows no weak reference. Once the script drops one, the caller lets go of it when a
-connection is idle or ends. A callback of the garbage collector could do that sooner, but could swallow a Ctrl-C.
+gpupool.values.definitions defines the words. A record lives while its object is a global, or while another definition
+refers to the object.
 
-Any thread may be stopped anywhere (see gpupool.reentry). So fields that belong together are one tuple.
+Records hold strong references to entries, and to globals that allow no weak reference. After the script drops one of
+those, `forget_unused` releases it when a connection is idle or ends. A callback of the garbage collector could do that
+sooner, but could swallow a Ctrl-C.
+
+A thread can be interrupted anywhere (see gpupool.reentry), so fields that must change together are one tuple.
 """
 
 import atexit
@@ -24,9 +27,9 @@ from gpupool.values.objects import ABSENT, ATOMS, entries_of, is_same, reached_f
 Version = int  # names one state of one object, in every process. A process's later versions are greater.
 
 _SERIAL_BITS = 40
-_GONE = object()  # in place of a value that has been let go
-_MOST_KEPT = 1024  # bytes of a constant that is remembered after its name or key has moved on
-_SWEEPING_SHARE = 0.01  # of an idle caller's time that looking for former entries may take
+_GONE = object()  # stands for a value that has been released
+_MOST_KEPT = 1024  # bytes. A smaller constant is remembered even after the script has replaced it.
+_SWEEPING_SHARE = 0.01  # the share of an idle caller's time that the search for dropped entries may take
 
 
 class Sent(NamedTuple):
@@ -34,9 +37,9 @@ class Sent(NamedTuple):
 
     version: Version
     digest: bytes  # of its pickle
-    stamps: list[object]  # for each object that it refers to, a value that changes when that object does
-    tokens: dict[Any, int]  # by each part's number in the pickle's memo: its token if it lies in an entry, or else 0
-    pickled_tokens: bytes
+    need_versions: list[object]  # for each object that the pickle refers to, a value that changes with that object
+    part_versions: dict[Any, Version]  # by each part's number in the pickle's memo. It is 0 outside an entry.
+    pickled_part_versions: bytes  # kept, as every call sends it
     is_first: bool
 
 
@@ -44,40 +47,41 @@ class Layout(NamedTuple):
     """Where a definition's parts lie in its pickle."""
 
     digest: bytes  # of that pickle
-    is_part: bytes  # for each object that the pickler came to, in order
-    ids: list[int]  # of those that are parts
+    is_part: bytes  # a flag for each object that the pickler found, in order
+    ids: list[int]  # of the flagged objects
     parts: dict[int, int]  # by id, each part's number in the pickle's memo
 
 
 class Marked(NamedTuple):
-    """What shows which entries have changed in place."""
+    """The last marks of a keyed object's entries, which show the entries that have since changed in place."""
 
-    marks: Collection[object]  # of the entries
-    tokens: dict[int, int]  # by id, for each part. A worker keeps its copy of a part while the token lasts.
+    marks: Collection[object]
+    versions: dict[int, Version]  # of the parts, by id
 
 
 class Reading(NamedTuple):
     """The entries of a keyed object at one time."""
 
     entries: dict[Any, Any]
-    serials: dict[Any, int]  # for each key that has had a new value. So a return to an earlier value is a change too.
+    # A new number each time that a key gets another value, so that a return to an earlier value is a change too.
+    serials: dict[Any, int]
 
 
 class Record:
     """One definition, as of the last time that it was sent."""
 
-    export: Any = None  # the module that the script has imported it from: see gpupool.values.exports
+    export: Any = None  # an `Export`, if the script has imported the object from a module
     entries: "OriginalEntries | None" = None  # if it is keyed
     is_class = False
     sent = Sent(0, b"", [], {}, b"", False)
     layout = Layout(b"", b"", [], {})
     marked = Marked((), {})
-    library_ids: Collection[int] = ()  # of the objects in it that are a library's own, and so are no parts
-    holds: Collection["Record"] = ()  # the definitions that it referred to as a whole, and so keeps alive
+    library_ids: Collection[int] = ()  # the objects in the pickle that are a library's own, and so are not parts
+    holds: Collection["Record"] = ()  # keeps alive the records of the whole objects that the pickle refers to
 
     def __init__(self, name: str, lineage: object) -> None:
         self.name = name  # for errors
-        self.lineage = lineage  # names the object in all its states
+        self.lineage = lineage
 
     @property
     def value(self) -> Any:
@@ -87,6 +91,10 @@ class Record:
     def original(self) -> Any:
         """The record of the whole object."""
         return self
+
+    @property
+    def kind(self) -> str:
+        return "keyed" if self.entries else "whole"
 
     def claim(self, ids: Collection[int]) -> None:
         owners.update(dict.fromkeys(ids, weakref.ref(self)))
@@ -110,6 +118,7 @@ class Original(Record):
         return self._value if self._weak is None else self._weak()
 
     def keep_while_global(self) -> None:
+        """Keeps this record while the object is a global, and holds the object weakly if its type allows that."""
         value = self.value
         _globals[id(value)] = self
         if self._weak is None and type(value).__weakrefoffset__:
@@ -119,6 +128,7 @@ class Original(Record):
 class OriginalEntries(Record):
     """The entries of a keyed object, which are a second definition."""
 
+    kind = "entries"
     _latest: Reading | None = None
 
     def __init__(self, keyed: Original) -> None:
@@ -135,7 +145,8 @@ class OriginalEntries(Record):
 
     def read(self) -> Reading:
         now = entries_of(self.value)
-        before, serials = self._latest = self._latest or Reading(dict(now), {})
+        self._latest = self._latest or Reading(dict(now), {})
+        before, serials = self._latest
         if not _are_identical(now, before):
             now = dict(now)
             changed = [key for key, entry in now.items() if not is_same(before.get(key, ABSENT), entry)]
@@ -144,7 +155,7 @@ class OriginalEntries(Record):
         return self._latest
 
     def forget_unused(self) -> None:
-        """Lets go of the entries that the script has deleted or replaced since they were read."""
+        """Releases the entries that the script has deleted or replaced since they were read."""
         latest, keyed = self._latest, self.value
         if latest is not None and keyed is not None and not _are_identical(entries_of(keyed), latest.entries):
             now, before = dict(entries_of(keyed)), latest.entries.items()
@@ -162,16 +173,16 @@ def _is_small(value: object) -> bool:
     return type(value) in ATOMS and sys.getsizeof(value) <= _MOST_KEPT
 
 
-# By id, the definition in whose pickle each object lies. An id may have passed to another object since, so this only
-# says which definition to pickle first.
+# The owner of each object, by id. A new object may have taken a dead one's id, so this is only a hint, which is
+# checked by pickling the owner.
 owners: dict[int, "weakref.ref[Record]"] = {}
 _globals: dict[int, Original] = {}  # by the id of the object
 # By name, for each global that has been sent: its namespace, its value, and how often it had been bound anew by then.
 _bindings: dict[str, tuple[dict[str, Any], Callable[[], object], int]] = {}
 _other_namespace: dict[str, Any] = {}  # see `note_namespace`
 _versions = count()
-_next_sweep = 0.0  # the time before which no entries are looked at
-_tidy_size = 0  # of `owners`, when it last had no dead ones
+_next_sweep = 0.0  # the earliest time for the next search for dropped entries
+_tidy_size = 0  # the size of `owners` when its dead records were last removed
 
 
 def new_version() -> Version:
@@ -199,11 +210,13 @@ def note_namespace(namespace: dict[str, Any]) -> None:
 
 
 def note_binding(namespace: dict[str, Any], name: str, value: object) -> int:
-    """Notes that a global is being sent, and returns how often it has been bound anew since it first was."""
+    """Notes that a global is being sent, and returns how often it has been bound anew since it was first sent."""
     _, held, number = _bindings.get(name) or (None, lambda: value, 0)
-    number += not is_same(held(), value)
-    is_weak = type(value).__weakrefoffset__
-    _bindings[name] = namespace, partial(_follow, weakref.ref(value)) if is_weak else lambda: value, number
+    if not is_same(held(), value):
+        number += 1
+    allows_weak_reference = type(value).__weakrefoffset__
+    held = partial(_follow, weakref.ref(value)) if allows_weak_reference else lambda: value
+    _bindings[name] = namespace, held, number
     return number
 
 
@@ -212,7 +225,10 @@ def sent_names() -> Collection[str]:
 
 
 def rebindings() -> dict[str, int]:
-    """What `note_binding` would return now for each name, if that is not 0. It lets go of the names' former values."""
+    """For each sent name that the script has bound anew, what `note_binding` would return now.
+
+    It also releases the old values of those names.
+    """
     numbers = {}
     for name, (namespace, held, number) in _bindings.copy().items():
         value = held()
@@ -226,7 +242,7 @@ def rebindings() -> dict[str, int]:
 
 
 def names_by_id() -> dict[int, str]:
-    """The first name of each of the script's globals. Objects that are no longer among them are forgotten."""
+    """The first name of each of the script's globals, by id. It also drops the records of former globals."""
     global _tidy_size
     names: dict[int, str] = {}
     for namespace in (main_namespace().copy(), _other_namespace.copy()):
@@ -241,12 +257,13 @@ def names_by_id() -> dict[int, str]:
 
 
 def forget_unused() -> None:
-    """Lets go of former globals and entries."""
+    """Releases the globals and entries that the script has dropped."""
     global _next_sweep
     if _bindings:
         rebindings()
         names_by_id()
-    if (started := time.monotonic()) >= _next_sweep:
+    started = time.monotonic()
+    if started >= _next_sweep:
         records: list[Record] = list(_globals.values())
         for record in reached_from(records, lambda each: (each.entries or each).holds):
             if record.entries is not None:

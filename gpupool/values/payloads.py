@@ -228,8 +228,10 @@ def _feed_header(outline: Outline) -> tuple[bytes, list[bool]]:
     header = pack((output_names, list(zip(names, [dtype.str for dtype in dtypes], shapes, strict=True))))
     room, inline = INLINE_LIMIT, []
     for dtype, shape in zip(dtypes, shapes, strict=True):
-        inline.append((size := math.prod(shape) * dtype.itemsize) < room or not size)
-        room -= size * inline[-1]
+        size = math.prod(shape) * dtype.itemsize
+        fits = size < room or not size
+        inline.append(fits)
+        room -= size if fits else 0
     is_numeric = all(dtype.kind in "fiub" and dtype.isbuiltin != 2 for dtype in dtypes)
     return header if is_numeric and len(header) < INLINE_LIMIT else b"", inline
 
@@ -294,7 +296,7 @@ def _place(array: NDArray[Any], room: int, segment: SegmentWriter, slots: list[i
 
 
 def _place_all(arrays: Collection[Any], segment: SegmentWriter, slots: list[int]) -> list[Array | Stored]:
-    """Places each of a few plain arrays. It places none where a pickle is needed, as to keep a repeated array one."""
+    """Places a few plain arrays. It returns [] if the list needs a pickle, as when one array is in it twice."""
     if len(arrays) > _MOST_ARRAYS or not all(map(is_plain, arrays)) or len(set(map(id, arrays))) < len(arrays):
         return []
     placed, room = [], INLINE_LIMIT

@@ -1,7 +1,7 @@
 """Pickles values so that they arrive as ordinary copies, with large arrays kept out of the stream.
 
-Nothing here waits for a module that is being imported. A thread that did would deadlock with a caller that
-makes a call at its module's top level.
+Nothing here waits for a module that is being imported. A module may call the pool at its top level, and the thread
+that unpickles the result would then deadlock with it.
 """
 
 import dataclasses
@@ -42,7 +42,7 @@ _INHERITED_ONLY = {
     f"multiprocessing.{name}" for name in ("connection", "heap", "queues", "sharedctypes", "synchronize")
 }
 
-# The modules whose functions and classes pickles are made of. They are always loaded, so they need no looking into.
+# The modules whose functions and classes pickles are made of. Every process has them, so they go by name.
 HELPERS = {
     "cloudpickle.cloudpickle",
     *(f"gpupool.values.{name}" for name in ("classes", "hints", "pickling", "script", "tensors", "wants")),
@@ -65,7 +65,7 @@ def reduce_special(value: Any) -> Any:
     kind = type(value)
     if kind is functools.cached_property:
         return kind, (value.func,), {"attrname": value.attrname}
-    if value is dataclasses.MISSING:  # fields are told from those with no default by its identity
+    if value is dataclasses.MISSING:  # dataclasses know it by its identity
         return find, ("dataclasses", "MISSING")
     if kind.__module__ in hints.MODULES:
         return hints.reduce_hint(value)
@@ -138,7 +138,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, recipient: int | None = None) -> None:
         self._recipient = recipient
-        self.script_classes: set[type] = set()  # those whose instances it has met, and which need no help
+        self.script_classes: set[type] = set()  # the script's classes whose instances need no special reduction
         self._frames: list[bytes] = []
         self._buffers: list[pickle.PickleBuffer] = []
         super().__init__(SimpleNamespace(write=self._frames.append), 5, self._buffers.append)
@@ -148,7 +148,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return Pickled(b"".join(self._frames), self._buffers[:])
 
     def start_again(self) -> None:
-        """Lets go of all that it has pickled."""
+        """Releases everything that has been pickled so far."""
         self.memo: Any = {}
         for held in (self._frames, self._buffers, self.globals_ref):
             held.clear()
@@ -220,7 +220,7 @@ class Reduced:
 
 
 class Unpickler(pickle.Unpickler):
-    """Waits for no import that it can do without."""
+    """Takes an object from a half-imported module if it is there already, and does not wait for the import."""
 
     def __init__(self, stream: bytes, buffers: Sequence[Any]) -> None:
         super().__init__(io.BytesIO(stream), buffers=buffers)
@@ -251,8 +251,8 @@ def has_simple_dtype(array: NDArray[Any]) -> bool:
 def reduce_by_name(value: Any) -> Any:
     """Reduces an imported function or class to a call of `find`, where pickle's own way will not do.
 
-    That way imports the module and its package, and so waits if either is being imported. It also fails for a module
-    that was loaded under a dotted name with no package.
+    Pickle's way imports the module and its package, and so waits if either is being imported. It also fails for a
+    module that was loaded under a dotted name with no package.
     """
     if isinstance(value, ModuleType):
         return NotImplemented
@@ -308,7 +308,7 @@ def reduce_to_file(array: NDArray[Any]) -> Any:
     path = os.fspath(whole.filename or "")
     inode = _inode_if_mapped(path, whole)
     if inode is None:
-        # A worker cannot open a file with no name. It can still read a copy, and a write to that one fails.
+        # A worker cannot open the file. It gets a read-only copy, so that a write fails and is not lost.
         return (read_only, (np.array(array),)) if array.flags.writeable else NotImplemented
     start = array.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
     extent = path, inode, whole.offset, whole.nbytes, array.flags.writeable
@@ -320,7 +320,7 @@ def _inode_if_mapped(path: str, whole: Any) -> int | None:
     try:
         inode = os.stat(path).st_ino
         if whole.base not in _mapped_inodes:
-            # By its name, as overlayfs shows another inode there. That of a replaced file ends in "(deleted)".
+            # The inode in /proc is wrong on overlayfs, so the name is used. A replaced file's name ends in "(deleted)".
             address = whole.__array_interface__["data"][0]
             with io.FileIO("/proc/self/maps") as maps:
                 rows = (line.split(maxsplit=5) for line in maps.readall().splitlines())

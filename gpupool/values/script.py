@@ -3,7 +3,7 @@
 A call's function and arguments are pickled as usual, but for the script's classes and named functions. Those, and the
 globals that functions use, become definitions (gpupool.values.definitions), which a prelude brings to the worker.
 
-This is the caller's side. gpupool.worker.namespace is the other, and states the rule that both keep.
+This file is the caller's side. gpupool.worker.namespace is the worker's, and states the rule that both keep.
 """
 
 import pickle
@@ -33,12 +33,12 @@ class Prelude(NamedTuple):
     """What a worker needs before it can run items."""
 
     definitions: dict[Version, tuple[Any, ...]]  # each has the fields of a `PickledDefinition`
-    # For names in `__main__`: how often the script has bound each anew, its value or None, and whether it is a guess.
+    # For names in `__main__`: how often the script has bound each anew, its value if any, and whether it is a guess.
     bindings: dict[str, tuple[int, Address | None, bool]]
     imports: list[str]
     whereabouts: Whereabouts | None  # of the modules that the worker would not find by itself
-    rebindings: dict[str, int]  # that count for every name that has been sent, by which a worker knows outdated ones
-    # The rest is only in a prelude that brings a function or a recipe, and not just what arguments need.
+    rebindings: dict[str, int]  # the same count for all names that were ever sent, which shows the outdated ones
+    # A prelude that only serves arguments has none of the rest.
     function: Pickled | None = None
     imported_objects: list[ModuleGlobal] | None = None  # what the script has imported from the user's modules
     is_constant: bool = False  # the same prelude will come again, so a worker may keep what it has made of it
@@ -49,7 +49,7 @@ replicas: weakref.WeakValueDictionary[Version, Any] = weakref.WeakValueDictionar
 # In a worker: the globals that it has unbound, as their values were out of date. See gpupool.worker.namespace.
 withdrawn: set[str] = set()
 
-# Two threads that met a new object at once would each give it a version, and so a worker would start it afresh.
+# Without this lock, two threads could each give a new object a version, and a worker would make two copies of it.
 _defining = LenientLock()
 
 
@@ -63,7 +63,7 @@ class Definitions:
         self._addresses: dict[int, Address] = {}  # by id; the collector keeps the objects alive
         self._unsent = Prelude({}, {}, [], None, {})
         self._has_sent_whereabouts = self._has_adopted = False
-        self._located = 0  # how many of the wanted modules the worker is known to find by itself
+        self._located = 0  # how many of the wanted modules `_needs_whereabouts` has looked at
 
     def pickle(self, value: object) -> Pickled:
         """Pickles a value, and collects the definitions that it refers to for the next prelude."""
@@ -96,7 +96,8 @@ class Definitions:
         """The prelude of what has been collected since the last one, or None if there is nothing to send."""
         unsent = self._unsent
         has_news = unsent.definitions or unsent.bindings or self._wants.submodules or self._has_adopted
-        return self._take(function) if has_news or function is not None or self._needs_whereabouts() else None
+        is_needed = has_news or function is not None or self._needs_whereabouts()
+        return self._take(function) if is_needed else None
 
     def prelude_of(self, function: object) -> Prelude:
         """The prelude of a function or a recipe, with all that it refers to."""
@@ -107,26 +108,28 @@ class Definitions:
         modules = self._wants.modules
         if self._has_sent_whereabouts or self._located == len(modules):
             return False
-        self._located, whereabouts = len(modules), survey.whereabouts()
+        self._located = len(modules)
+        whereabouts = survey.whereabouts()
         names = [*modules, *(name.partition(".")[0] for name in modules)]
         return whereabouts is not None and not whereabouts.places.keys().isdisjoint(names)
 
     def _take(self, function: Pickled | None) -> Prelude:
         wants, unsent = self._wants, self._unsent
         imports = unsent.imports + wants.submodules
-        if wants.has_exports:  # the worker must know from the start whether it has those objects too
+        if wants.has_exports:  # the worker must import these first, to find the objects that they share with the script
             imports += sorted(wants.modules)
         self._unsent, wants.submodules = Prelude({}, {}, [], None, {}), []
         self._has_sent_whereabouts, self._has_adopted = True, False
         definitions = unsent.definitions
         if self.collector is not None and self.collector.runs_script:
             definitions = in_loading_order(definitions)
-        whereabouts, imported = survey.whereabouts(), None if function is None else imported_objects()
+        whereabouts = survey.whereabouts()
+        imported = None if function is None else imported_objects()
         return Prelude(definitions, unsent.bindings, imports, whereabouts, originals.rebindings(), function, imported)
 
     def _bind(self, namespace: dict[str, Any], name: str, value: object, is_guess: bool) -> None:
-        """A guess that cannot be sent is unbound in the worker."""
-        if is_guess and not self._wants.names[name]:  # it has turned out to be certain
+        """Defines a global, and adds its name to the prelude. A guess that cannot be sent is given no value."""
+        if is_guess and not self._wants.names[name]:  # the name has since been bound as a certain one
             return
         self._wants.is_guessing, address = is_guess, None
         try:
@@ -180,11 +183,11 @@ class Copy:
 
     pickled: Pickled | Exception
     prelude: Prelude | None  # the definitions that no earlier item has needed
-    classes: list[Any]  # see `Definitions.classes`
+    classes: list[Any]  # see `Wants.classes`
 
 
 class Copies:
-    """The items of a map, copied now so that they can be sent later. They are read once, in order."""
+    """The items of a map, copied at once so that later changes do not reach them. They are read once, in order."""
 
     def __init__(self, items: Iterable[Any]) -> None:
         self._definitions = Definitions()
@@ -212,7 +215,8 @@ class Copies:
             pickled = definitions.pickle(item).detached()
         except Exception as error:
             return Copy(error, None, [])
-        if (prelude := definitions.take_prelude()) is not None:
+        prelude = definitions.take_prelude()
+        if prelude is not None:
             for version, (stream, buffers, *details) in prelude.definitions.items():
                 prelude.definitions[version] = *Pickled(stream, buffers).detached(), *details
         return Copy(pickled, prelude, definitions.classes)

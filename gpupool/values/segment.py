@@ -1,10 +1,10 @@
 """Shared memory for large values. Each sender has one segment: a memfd that grows as needed.
 
 A memfd has no name to leak and is not bound by the size of /dev/shm. Only the sender writes to it, in slots. A slot
-goes by its offset. It is freed only when every reader is done with it, because the next value overwrites it.
+is named by its offset. It is freed only when every reader is done with it, because the next value overwrites it.
 
 A finaliser or a signal handler may stop a thread in the midst of allocating. A value that cannot wait for that
-thread gets a spare: a memfd of its own, whose slot is minus the key that the coordinator holds it under.
+thread gets a *spare*: a memfd of its own. The coordinator holds a spare under a key, and its slot is that key negated.
 """
 
 import errno
@@ -92,7 +92,7 @@ class _Memory:
     """A segment's file and its mapping, with a record of which blocks have pages. One thread at a time may use it.
 
     - A block gets its pages before it is written to, as a write that finds no memory raises SIGBUS.
-    - A free block keeps them for one whole sweep, because fresh pages cost more than the copy that fills them.
+    - A free block keeps its pages for one whole sweep, because fresh pages cost more than the copy that fills them.
     """
 
     def __init__(self, fd: int) -> None:
@@ -145,7 +145,7 @@ class _Memory:
     def _take_pages(self, fd: int, first: int, stop: int) -> None:
         blocks = self.blocks
         if bare := stop - first - blocks.count(_IDLE, first, stop) - blocks.count(_USED, first, stop):
-            require_memory(bare * BLOCK)  # first, as even the record of a value that is refused may be huge
+            require_memory(bare * BLOCK)  # first, as `blocks` would itself be huge for an absurd size
             blocks += _BARE * (stop - len(blocks))
             for low, high in self._runs(_BARE, first, stop):
                 os.posix_fallocate(fd, low * BLOCK, (high - low) * BLOCK)

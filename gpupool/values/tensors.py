@@ -64,16 +64,16 @@ def copy_to_ort_value(ort: Any, array: NDArray[Any], device: str = "cpu") -> Any
 
 
 def torch_tensor_class() -> Any:
-    """`torch.Tensor`, or an empty tuple, which nothing is an instance of, unless this process has imported it."""
+    """`torch.Tensor` if PyTorch has been imported. Otherwise an empty tuple, which `isinstance` never matches."""
     kind = contents_of(sys.modules.get("torch")).get("Tensor")
     return kind if isinstance(kind, type) else ()
 
 
 def plain_tensor_as_array(tensor: Any) -> NDArray[Any] | None:
-    """A view of a `torch.Tensor`, if `tensor_from_array` would give back all that there is to it."""
+    """A tensor as a NumPy view, or None if `tensor_from_array` could not rebuild the whole tensor from that."""
     try:
         return tensor.numpy() if tensor.is_contiguous() and not vars(tensor) else None
-    except (TypeError, RuntimeError):  # for its device, layout or dtype, or as it requires a gradient
+    except (TypeError, RuntimeError):  # NumPy cannot take its device, layout or dtype, or it needs a gradient
         return None
 
 

@@ -1,6 +1,10 @@
 """Finds what a worker must have beside a pickle: the globals that its functions use, and the modules that it imports.
 
 The script's functions carry no globals of their own. In a worker they all share its `__main__`.
+
+A *guess* is a global that a function may read through a string, as with `eval` or pandas' `@name`. Only a global that
+has been sent before is guessed, because a worker may have an older value of it. If a guess cannot be sent, the call
+goes on without it.
 """
 
 import builtins
@@ -27,18 +31,20 @@ class Wants:
         # The globals that have yet to be defined, with their namespaces and values.
         self.unbound: list[tuple[dict[str, Any], str, object]] = []
         self.unbound_guesses: list[tuple[dict[str, Any], str, object]] = []
-        self.is_guessing = False  # a guess is being defined, so what that refers to is a guess too
+        self.is_guessing = False  # a guess is being defined, so any global that it refers to is a guess too
         self.modules: set[str] = set()  # those that the pickles import
-        self.submodules: list[str] = []  # that functions reach as attributes of a package
+        self.submodules: list[str] = []  # those that functions reach as attributes of a package
         self.has_exports = False  # some global is also a module's
         # Results name classes by id alone, so whoever will unpickle the results holds on to this list.
         self.classes: list[Any] = []
 
     def name(self, namespace: dict[str, Any], name: str, is_guess: bool = False) -> None:
+        """Asks for a global once, or again if it was a guess and is now certain."""
         is_guess |= self.is_guessing
         if name not in self.names or (self.names[name] and not is_guess):
             self.names[name] = is_guess
-            (self.unbound_guesses if is_guess else self.unbound).append((namespace, name, namespace.get(name, ABSENT)))
+            queue = self.unbound_guesses if is_guess else self.unbound
+            queue.append((namespace, name, namespace.get(name, ABSENT)))
 
     def module(self, name: str) -> None:
         if not name.startswith(("gpupool.", "builtins")):
@@ -59,7 +65,7 @@ class ScriptPickler(Pickler):
     def reduce_instance(self, value: Any) -> Any:
         kind: Any = type(value)
         if _pickles_its_cache(kind):
-            vars(value).setdefault("_cache", {}).clear()  # merely reading a DataFrame fills it, and that is no change
+            vars(value).setdefault("_cache", {}).clear()  # reading a DataFrame fills it, which must not be a change
         return super().reduce_instance(value)
 
     def reduce_memmap(self, array: Any) -> Any:
@@ -78,21 +84,19 @@ class ScriptPickler(Pickler):
             for name in names:
                 self._wants.name(namespace, name, is_guess)
         reduced, submodules = reduce_function_without_globals(self, function, _script_function)
-        self._wants.submodules += submodules  # outside the pickle, as they follow what the caller has imported
+        self._wants.submodules += submodules  # not in the pickle, or a later import would look like a change
         return reduced
 
 
 def names_used_by(function: FunctionType) -> tuple[list[str], list[str]]:
-    """The globals that a script's function names, whether or not they exist, and those that it is guessed to use.
-
-    A guess is a global that the function may read through a string. Only those that have been sent before matter, as a
-    worker may have older values of them.
-    """
+    """The globals that a script's function names, whether or not they exist, and its guesses."""
     namespace, sent = function.__globals__, originals.sent_names()
     named, quoted = _names_in(function.__code__)
     names = [name for name in named if name in namespace or name in sent or name not in vars(builtins)]
-    guesses = list(filter(sent.__contains__, quoted) if _READ_ANY_GLOBAL.isdisjoint(named) else sent)
-    return [*names, function.__qualname__] if is_named(function) else names, guesses
+    if is_named(function):
+        names.append(function.__qualname__)
+    guesses = filter(sent.__contains__, quoted) if _READ_ANY_GLOBAL.isdisjoint(named) else sent
+    return names, list(guesses)
 
 
 def is_named(function: FunctionType) -> bool:

@@ -1,7 +1,8 @@
 """A baseline is one of the worker's objects, with the marks that it had before the worker's code could change it.
 
-When the caller sends an object with those marks, the caller has changed nothing, and the worker goes on with its own.
-This stands in for versions where there are none to compare: for a module's object, and for another process's global.
+If the caller sends an object with the same marks, the caller has changed nothing, and the worker keeps its own object.
+Baselines serve where there are no versions to compare: for a module's object, and for the initializer's work, which
+another process of a shared pool may send again. Nowhere else does a worker compare contents.
 """
 
 from collections import defaultdict
@@ -41,16 +42,19 @@ class Baseline:
         then, now = self._then, _Snapshot(self.replica, self._stand_in)
         return {key for key, before, after in zip(then.keys, then.marks, now.marks, strict=True) if before != after}
 
-    def lend(self, new: Replica, keys: Container[Any] | None = None, is_unchanged: bool = False) -> set[int]:
-        """Gives a new replica the worker's own objects wherever the caller's are as they were, or only at `keys`.
+    def reuse_in(self, new: Replica, keys: Container[Any] | None = None, is_unchanged: bool = False) -> set[int]:
+        """Puts the worker's own objects into a new replica, in each entry that the caller has not changed.
 
-        If the replica is known to be unchanged, it gets all the entries. A copy's marks can differ from its original's.
-        It returns the ids of the worker's objects that are left behind, unless the caller has replaced their entry.
+        `keys` limits that to some entries. With `is_unchanged` it is done for every entry whatever the marks say, as a
+        copy's marks can differ from its original's.
+
+        It returns the ids of the worker's objects that the caller has changed in place, and that a copy now replaces.
         """
         own, callers = self._then, _Snapshot(new, self._stand_in)
         unpaired = defaultdict(list)
         for position, mark in reversed(list(enumerate(own.marks))):
             unpaired[mark].append(position)
+        # For each of the caller's unchanged items, the position of the worker's item with the same mark.
         pairs = {
             position: unpaired[mark].pop()
             for position, (key, mark) in enumerate(zip(callers.keys, callers.marks, strict=True))
@@ -58,6 +62,7 @@ class Baseline:
         }
         wanted = [position for position, key in enumerate(callers.keys) if keys is None or key in keys]
         changed = reached_from(set(range(len(callers.keys))) - pairs.keys(), callers.sharers)
+        # Each group is some of the caller's objects, and the worker's that replace them, in the same order.
         groups = list(zip(callers.items, own.items, strict=False)) if is_unchanged else []
         for position in reached_from(wanted, callers.sharers) - changed:
             groups += [(callers.items[position], own.items[pairs[position]])]

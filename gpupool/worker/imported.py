@@ -1,12 +1,13 @@
-"""The objects that the script has taken from the user's modules, as by `from m import obj`. A worker imports its own.
+"""Handles the objects that the script has imported from the user's modules, as by `from m import obj`.
 
-The script's global and the module's are one object, and the caller's value holds for both, as it would after a fork.
+A worker that imports `m` gets an `obj` of its own. The script's global and the module's must still be one object, and
+the caller's value holds for both, as it would after a fork.
 
-- Wherever the caller's object is as the worker imported it, the worker goes on with its own.
-- A keyed object takes the rest in place. Any other is replaced, under every name that the user's modules have for it.
-- If a module would still hold something that has been replaced, the call fails.
+- Where the caller's object equals the one that the worker imported, the worker keeps its own.
+- Otherwise a keyed object is updated in place. Any other is replaced, under all its names in the user's modules.
+- If a module would still hold an object that has been replaced, the call fails.
 
-No module is imported for this, as that may be slow or impossible. One that is imported later gets the object then.
+No module is imported for this, as that may be slow or impossible. A module that is imported later gets the object then.
 """
 
 import gc
@@ -36,7 +37,7 @@ class _Imported:
 
 
 class ImportedObjects:
-    """Each of a module's objects is an early version of the script's, whose lineage is the object's home."""
+    """Treats a module's object as an early version of the script's global. The lineage of both is the object's home."""
 
     def __init__(self) -> None:
         self.baselines: dict[object, Baseline] = {}  # by home
@@ -45,7 +46,7 @@ class ImportedObjects:
         self._imported: dict[ModuleGlobal, _Imported] = {}
         self._awaited: set[ModuleGlobal] = set()
         self._first_marks: dict[object, object] = {}  # by home and process
-        self._wanted = weakref.WeakValueDictionary[ModuleGlobal, Replica]()
+        self._wanted = weakref.WeakValueDictionary[ModuleGlobal, Replica]()  # what each module must be given
         self._fits = weakref.WeakKeyDictionary[Replica, bool]()  # whether it can take the place of the module's object
 
     def await_import(self, home: ModuleGlobal) -> None:
@@ -54,23 +55,23 @@ class ImportedObjects:
             self._awaited.add(home)
             when_imported(home[0], partial(self._note, home))
 
-    def lineage_of(self, origin: Export, lineage: Any) -> object:
-        """The home, unless the caller has since taken a different object from there, as after a reload."""
-        self.await_import(origin.home)
-        first_mark = self._first_marks.setdefault((origin.home, process_of(lineage)), origin.first_mark)
-        return origin.home if first_mark == origin.first_mark else lineage
+    def lineage_of(self, export: Export, lineage: Any) -> object:
+        """The object's home. A second object from the same home, as after a reload, keeps its own lineage."""
+        self.await_import(export.home)
+        first_mark = self._first_marks.setdefault((export.home, process_of(lineage)), export.first_mark)
+        return export.home if first_mark == export.first_mark else lineage
 
     def join(self, new: Replica) -> None:
         """Gives a new replica the module's own objects, wherever the script has not changed them."""
-        if new.origin is not None and new.lineage in self.baselines:
-            is_unchanged = new.origin.is_still(self._imported[new.origin.home].mark)
-            replaced = self.baselines[new.lineage].lend(new, is_unchanged=is_unchanged)
-            if isinstance(new, EntriesReplica) and not is_unchanged and self._is_any_held(replaced, new.origin.home):
-                raise _refusal(new.name, new.origin.home)
+        if new.export is not None and new.lineage in self.baselines:
+            is_unchanged = new.export.is_still(self._imported[new.export.home].mark)
+            replaced = self.baselines[new.lineage].reuse_in(new, is_unchanged=is_unchanged)
+            if isinstance(new, EntriesReplica) and not is_unchanged and self._is_any_held(replaced, new.export.home):
+                raise _refusal(new.name, new.export.home)
 
     def give(self, replica: Any) -> None:
-        """Makes a replica's object its module's too. If the two are equal and that cannot be done, they stay apart."""
-        home = replica.origin.home
+        """Puts a replica's object in its module. If that cannot be done, it raises unless the two objects are equal."""
+        home = replica.export.home
         self._wanted[home] = replica
         self.await_import(home)
         if home in self._imported:
@@ -79,12 +80,13 @@ class ImportedObjects:
     def _replace(self, own: _Imported, replica: Any) -> None:
         if own.value is replica.value:
             return
-        module, name = home = replica.origin.home
+        home = replica.export.home
+        module, name = home
         contents = contents_of(sys.modules.get(module))
         if replica not in self._fits:
-            old, new = _objects_in(own.value), _objects_in(replica.value)  # held, so that their ids stay their own
+            old, new = _objects_in(own.value), _objects_in(replica.value)  # kept, so that no id is reused
             fits = contents.get(name) is own.value and not self._is_any_held(old.keys() - new.keys(), home)
-            if not fits and not replica.origin.is_still(own.mark, Marker().mark(contents.get(name))):
+            if not fits and not replica.export.is_still(own.mark, Marker().mark(contents.get(name))):
                 raise _refusal(replica.name, home)
             self._fits[replica] = fits
         if self._fits[replica]:
@@ -93,7 +95,7 @@ class ImportedObjects:
             contents[name] = own.value = replica.value
 
     def _is_any_held(self, ids: set[int], home: ModuleGlobal) -> bool:
-        """Whether the user's modules reach any of these objects, other than through those that the script's replace."""
+        """Whether the user's modules hold any of these objects, other than inside a global that is being replaced."""
         if not ids:
             return False
         homes = {home, *self.arriving, *(set(self._wanted) - self._imported.keys())}
@@ -107,12 +109,14 @@ class ImportedObjects:
         return bool(level)
 
     def _note(self, home: ModuleGlobal, module: ModuleType) -> None:
+        """Runs once a module is imported. It gives the module the script's object, or records the module's own."""
         self._awaited.discard(home)
         contents, name = contents_of(module), home[1]
         if name not in contents:
             return
-        own = _Imported(value := contents[name], Marker().mark(value))
-        if (wanted := self._wanted.get(home)) is not None:
+        value, wanted = contents[name], self._wanted.get(home)
+        own = _Imported(value, Marker().mark(value))
+        if wanted is not None:
             self._replace(own, wanted)
         else:
             replica, stand_ins = Replica(value, name, home), {}
@@ -137,8 +141,9 @@ def _users_namespaces() -> list[dict[str, Any]]:
 
 
 def _may_hold_users_objects(value: Any) -> bool:
-    """False for what leads only to a library's own objects, and for gpupool's, which lead to all the worker's."""
-    if issubclass(kind := type(value), type):
+    """False for a library's class or opaque object, and for gpupool's objects, which lead to the whole worker."""
+    kind = type(value)
+    if issubclass(kind, type):
         return not is_library(str(value.__module__))
     return not is_opaque(kind) and not str(kind.__module__).startswith("gpupool.")
 

@@ -1,12 +1,12 @@
-"""Keeps what the initializer has done to the script's globals, as nothing would do that work again.
+"""Protects the initializer's changes to the script's globals, because the initializer never runs again.
 
 A call fails, and names the global, if the caller has changed:
 
 - a name, key or attribute that the initializer has assigned, or
 - an object that the initializer has changed in place. The caller may still delete it, or put another in its place.
 
-There is no conflict if both sides have arrived at equal values. Other processes of a shared pool have objects of their
-own, which count as the same globals if they have the same names.
+There is no conflict if both sides have arrived at equal values. Each process of a shared pool has its own objects,
+so globals from different processes are matched by name.
 """
 
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ from gpupool.worker.scopes import Binding, Scope
 
 
 class _Placeholder(NamedTuple):
-    """The caller's value of a name that the initializer has assigned."""
+    """The caller's value of a name that the initializer has assigned, such as the None in `model = None`."""
 
     binding: Binding
     mark: object
@@ -36,18 +36,18 @@ class _Placeholder(NamedTuple):
 class InitializerWork:
     def __init__(self, worker: WorkerContext) -> None:
         self._worker = worker
-        # The names that it has assigned. If its code does not name one, the first value to arrive is the placeholder.
+        # The names that the initializer has assigned. None means that the caller has sent no value for the name yet.
         self.names: dict[str, _Placeholder | None] = {}
-        # By lineage: the keys that it has assigned, those that it has changed in place, and the object before both.
+        # By lineage: the keys that it has assigned, the keys that it has changed in place, and the object beforehand.
         self._assigned: dict[object, set[Any]] = {}
         self._changed: dict[object, set[Any]] = {}
         self._baselines: dict[object, Baseline] = {}
-        self._by_name: dict[str, Replica] = {}  # the same objects
+        self._by_name: dict[str, Replica] = {}  # the replicas of those baselines
         self._rebindings: dict[str, int] = {}  # see `Prelude.rebindings`
 
     @contextmanager
     def watching(self, scope: Scope, bound: dict[str, Binding], imported: ImportedObjects) -> Iterator[None]:
-        """Notes what the initializer does inside the block. `bound` has the bindings that are in force."""
+        """Notes what the initializer does inside the block. `bound` has each name's present binding."""
         owners = {id(part): each for each in scope.definitions for part in (each.value, *each.parts.values())}
         residents = set(map(id, self._worker.residents.values()))
 
@@ -55,7 +55,8 @@ class InitializerWork:
             return key if key in residents or owners.get(key, replica) is not replica else None
 
         changeable = [each for each in scope.definitions if each.lineage and not isinstance(each, KeyedReplica)]
-        baselines, before = [Baseline(each, partial(stand_in, each)) for each in changeable], main_namespace().copy()
+        baselines = [Baseline(each, partial(stand_in, each)) for each in changeable]
+        before = main_namespace().copy()
         yield
         for name, value in main_namespace().copy().items():
             binding = bound.get(name)
@@ -71,16 +72,16 @@ class InitializerWork:
         self._rebindings = scope.rebindings
 
     def lineage_of(self, version: Version, definition: PickledDefinition, rebindings: dict[str, int]) -> object:
-        """A definition's lineage in this worker. Another process's global joins the initializer's of its name."""
+        """A definition's lineage here. Another process's global takes that of the initializer's global of that name."""
         name = definition.name
-        own = self._by_name.get(name) if name and definition.lineage and not definition.origin else None
+        own = self._by_name.get(name) if name and definition.lineage and not definition.export else None
         is_foreign = own is not None and process_of(own.version) != process_of(version)
         if own is not None and is_foreign and rebindings.get(name) == self._rebindings.get(name):
             return own.lineage
         return definition.lineage
 
     def keeps_name(self, name: str, own: object, new: Binding) -> bool:
-        """Whether the initializer's value of a name stands under a new binding. It raises if that value is lost."""
+        """Whether a name keeps the initializer's value, `own`. It raises if the new binding conflicts with that."""
         if name not in self.names:
             return False
         placeholder = self.names[name] = self.names[name] or _Placeholder(new, self._mark(new.sent))
@@ -106,13 +107,13 @@ class InitializerWork:
             return is_same_object and not is_constant(own[key]) and new.contents().get(key, own[key]) is not own[key]
 
         if replaced := set(filter(is_replaced, changed | self._assigned.get(new.lineage, set()))):
-            baseline.lend(new, replaced)
+            baseline.reuse_in(new, replaced)
         for key in list(filter(is_replaced, changed)):
             self._require_equal(own[key], new.contents()[key], new.name, key)
             changed.remove(key)
 
     def make_current(self, new: KeyedReplica) -> None:
-        """Moves the worker's entries to this version, or raises if one that the initializer has assigned is lost."""
+        """Makes a version current, or raises if that would replace an entry that the initializer has assigned."""
         old, keys = new.current, self._assigned.get(new.lineage, set())
         if old is not None:
             for key in [key for key in keys if not new.is_same_at(key, old)]:

@@ -1,4 +1,4 @@
-"""Unpickles those of a prelude's definitions that are new to this worker."""
+"""Unpickles the definitions of a prelude that this worker does not have yet."""
 
 import pickle
 from collections.abc import Callable, Container
@@ -23,13 +23,16 @@ class Loading:
     ) -> None:
         self._prelude, self._worker, self._initializer, self._imported = prelude, worker, initializer, imported
         self.finished: list[Replica] = [replicas[version] for version in prelude.definitions if version in replicas]
-        self._unfinished: dict[Version, Replica] = {}  # an error may leave these incomplete, so they are kept apart
+        self._unfinished: dict[Version, Replica] = {}  # not yet in `replicas`, as an error may leave them incomplete
 
     def run(self, residents_objects: Container[int], bind_arrived: Callable[["Loading"], None]) -> None:
-        """`bind_arrived` is called before each pickle that runs the script's code, which may read globals."""
+        """Loads every definition. `residents_objects` has the ids of the keyed objects that residents keep.
+
+        `bind_arrived` is called before each pickle that runs the script's code, as that code may read globals.
+        """
         self._residents_objects, self._bind_arrived = residents_objects, bind_arrived
         named = {version: PickledDefinition(*fields) for version, fields in self._prelude.definitions.items()}
-        self._imported.arriving = {each.origin[0] for each in named.values() if each.origin}
+        self._imported.arriving = {each.export[0] for each in named.values() if each.export}
         for version, definition in named.items():
             if version not in replicas:
                 try:
@@ -65,17 +68,20 @@ class Loading:
     def _unpickle(self, version: Version, definition: PickledDefinition, needs: list[Replica]) -> Replica:
         if definition.runs_script:
             self._bind_arrived(self)
-        worker, origin = self._worker, Export(*definition.origin) if definition.origin else None
+        worker = self._worker
+        export = Export(*definition.export) if definition.export else None
         worker.resolved.clear()
         unpickler = _DefinitionUnpickler(definition.stream, definition.buffers)
         unpickler.needs = [need.part(part) for need, (_, part) in zip(needs, definition.needs, strict=False)]
-        value, tokens = unpickler.load(), pickle.loads(definition.tokens)
-        memo: dict[int, Any] = unpickler.memo.copy() if tokens else {}
-        parts, residents = {number: memo[number] for number in tokens}, set(worker.resolved)
+        value = unpickler.load()
+        versions = pickle.loads(definition.part_versions)
+        memo: dict[int, Any] = unpickler.memo.copy() if versions else {}
+        parts = {number: memo[number] for number in versions}
+        residents = set(worker.resolved)
         lineage = self._initializer.lineage_of(version, definition, self._prelude.rebindings)
-        lineage = self._imported.lineage_of(origin, lineage) if origin else lineage
+        lineage = self._imported.lineage_of(export, lineage) if export else lineage
         kind = _KINDS[definition.kind]
-        new = kind(value, definition.name, lineage, version, needs, parts, tokens.values(), residents, origin)
+        new = kind(value, definition.name, lineage, version, needs, parts, versions.values(), residents, export)
         new.is_handle = any(worker.residents.get(key) is value for key in residents)
         if isinstance(new, EntriesReplica):
             new.value, new.serials = value

@@ -5,8 +5,10 @@ keeps its copy of each global, key or attribute until the caller changes it, or 
 the caller's value replaces it. If that would undo the initializer's work, the call fails and names the global.
 Loading a resident is a call too, so its methods see the globals of its load.
 
-Calls that were made at different times can alternate, so each binds its own scope before it runs. Other names stay
-bound, as an object that an earlier call has left may use them, until the caller gives them new values.
+Calls that were made at different times can alternate, so each binds its own scope before it runs. Names outside the
+scope stay bound, because an object that an earlier call has left may use them. Such a name is withdrawn once the script
+deletes it or binds it anew. A change in place is not noticed until a call refers to the global: to notice it sooner,
+every call would have to pickle every global that was ever sent.
 """
 
 import importlib
@@ -38,13 +40,13 @@ class Namespace:
         self._globals = main_namespace()
         self._initializer, self._imported = InitializerWork(worker), ImportedObjects()
         self._initializers_scope = Scope()
-        self._bindings = weakref.WeakValueDictionary[object, Binding]()  # all that anything holds
-        self._bound: dict[str, Binding] = {}  # those in force
-        self._latest: dict[str, Binding] = {}  # each name's newest, held while an older one is in force
+        self._bindings = weakref.WeakValueDictionary[object, Binding]()  # so that scopes with equal values share one
+        self._bound: dict[str, Binding] = {}  # the binding that each name has now
+        self._latest: dict[str, Binding] = {}  # each name's newest binding, kept while an older one is bound
         self._residents = weakref.WeakValueDictionary[int, Scope]()  # by the resident's id, if it uses the script
         self._referred_to: set[int] = set()  # the keys of residents that another resident or the initializer holds
-        self._running: weakref.ref[Scope] | None = None  # that of the running call
-        self._resumed: weakref.ref[Scope] | None = None  # that of the last resident to be called
+        self._running: weakref.ref[Scope] | None = None  # the scope of the running call
+        self._resumed: weakref.ref[Scope] | None = None  # the scope of the resident that was called last
         self.switcher: Switcher | None = None
         worker.lend = self._lend
 
@@ -68,18 +70,20 @@ class Namespace:
         return scope
 
     def _bind_arrived(self, prelude: Prelude, scope: Scope, loading: Loading, is_finished: bool = False) -> None:
-        """Adds to a scope the names whose values have arrived, and applies it."""
+        """Adds to a scope the names whose values have been unpickled so far, and binds them."""
         scope.keyed = [each for each in loading.finished if isinstance(each, KeyedReplica)]
-        scope.imported = [each for each in loading.finished if each.origin and not isinstance(each, EntriesReplica)]
+        scope.imported = [each for each in loading.finished if each.export and not isinstance(each, EntriesReplica)]
         for name, (times_rebound, address, is_guess) in prelude.bindings.items():
             version, part = address or (None, None)
             replica = None if version is None else loading.find(version)
             is_set_up = name in self._initializer.names
-            if (is_set_up and is_guess) or not (is_finished or (replica is not None and not is_set_up)):
+            if is_set_up and is_guess:  # a mere guess must not conflict with the initializer
+                continue
+            if not is_finished and (replica is None or is_set_up):
                 continue
             key = name, times_rebound, id(replica), part
             binding = scope.bindings[name] = self._bindings.setdefault(key, Binding(times_rebound, replica, part))
-            # Until the end the former version is held, as new entries may yet take objects from it.
+            # The former version is held until loading ends, as new entries may still take objects from it.
             if is_finished and binding.age >= self._latest.get(name, binding).age:
                 self._latest[name] = binding
         self._apply(scope)
@@ -103,11 +107,12 @@ class Namespace:
             self._withdraw_outdated(scope)
         self._apply(scope)
         self._running = weakref.ref(scope)
-        if self.switcher or scope.residents or scope.obtained or self._referred_to or not scope.has_function:
+        may_call_residents = scope.residents or scope.obtained or self._referred_to or not scope.has_function
+        if may_call_residents or self.switcher:
             self._watch(scope)
 
     def resume(self, scope: Scope) -> None:
-        """Enters a resident's scope. That never grows, so there is nothing to do while it is still bound."""
+        """Enters a resident's scope before a call of its method, unless it is still bound from the last call."""
         self._resumed = weakref.ref(scope)
         if self._running is not self._resumed or not scope.defined_names <= self._globals.keys():
             self.enter(scope)
@@ -118,14 +123,14 @@ class Namespace:
         return self._initializer.watching(scope, self._bound, self._imported)
 
     def settle(self, scope: Scope, resident: object) -> None:
-        """Makes `scope` that of a resident, which has been built in it."""
+        """Records that a resident has been built in this scope, which its methods will run in."""
         self._running = None
         self._referred_to |= scope.residents
         if scope.definitions or scope.bindings:
             self._residents[id(resident)], scope.methods = scope, Methods(resident)
 
     def forget(self, resident: int) -> None:
-        """Lets go of the globals that would keep an unloaded resident alive."""
+        """Drops the globals that would keep an unloaded resident alive."""
         self._running = None
         self._stop_watching()
         self._referred_to.discard(resident)
@@ -140,6 +145,7 @@ class Namespace:
     # Names
 
     def _apply(self, scope: Scope) -> None:
+        """Gives a scope's versions to its keyed objects, to the user's modules, and to the names in `__main__`."""
         for keyed in scope.keyed:
             if keyed.current is not None:
                 self._initializer.make_current(keyed)
@@ -150,14 +156,16 @@ class Namespace:
                 self._bind(name, binding)
 
     def _bind(self, name: str, new: Binding) -> None:
-        """Puts a binding in force. What the worker has assigned to the name stays with the former one."""
+        """Binds a name. A value that a task has assigned to the name is saved in the binding that it replaced."""
         old, own = self._bound.get(name), self._globals.get(name, ABSENT)
-        withdrawn.discard(name)
-        if self._initializer.keeps_name(name, own, new) or old is new or (old is None and new.sent is ABSENT):
+        is_workers_alone = old is None and new.sent is ABSENT  # the caller has never had this name
+        if self._initializer.keeps_name(name, own, new) or old is new or is_workers_alone:
             new.own = own
         if old is not None:
             old.own = own
-        self._bound[name], value, new.own = new, new.sent if new.own is ABSENT else new.own, ABSENT
+        value = new.sent if new.own is ABSENT else new.own
+        self._bound[name], new.own = new, ABSENT
+        withdrawn.discard(name)
         if value is ABSENT:
             self._globals.pop(name, None)
         else:
@@ -188,14 +196,14 @@ class Namespace:
     # Residents that are called from inside this worker
 
     def _lend(self, resident: object) -> None:
-        """Notes that the running code has got hold of a resident, and so may call its methods."""
+        """Notes that the running code has obtained a resident, and so may call its methods."""
         running = None if self._running is None else self._running()
         if running is not None and id(resident) in self._residents and id(resident) not in running.obtained:
             running.obtained.add(id(resident))
             self._watch(running)
 
     def _watch(self, running: Scope) -> None:
-        """Binds the globals of the residents within the running code's reach too, or switches to them as needed."""
+        """Binds the globals of the residents that the running code can call. If any differ, it starts a `Switcher`."""
         self._stop_watching()
         keys = running.residents | self._referred_to
         ids = running.obtained.union(id(self._worker.residents.get(key)) for key in keys)

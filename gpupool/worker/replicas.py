@@ -1,9 +1,11 @@
-"""A replica is one version of a definition, as this worker has it. It lives while a call, resident or name holds it.
+"""A replica is a worker's copy of one version of a definition. It lives while a call, resident or name holds it.
 
-What tasks do to a replica's object stays in that object, and so lasts as long as the version does. A keyed object lasts
-longer: it takes each version's entries in place, but for those that the caller has left alone. So references to it stay
-right. The exception is a dict or instance that a resident was loaded with. The resident keeps that object, and later
-versions get another, so that a task can pass its own version to the resident's method.
+A task's changes stay in the replica's object, and so last as long as the version does.
+
+The versions of a keyed object share one object in the worker, so that references to it stay right. Making a version
+*current* writes its entries into that object, except at the keys that the caller has left alone. But a resident keeps
+the dicts and instances that it was loaded with, and later versions get another object. A task can then pass its own
+version to the resident's method.
 """
 
 import weakref
@@ -30,11 +32,11 @@ class Replica:
     name: str
     lineage: object
     version: Version = 0
-    needs: list["Replica"] = field(default_factory=list)  # held, so that they are the same objects when they come again
+    needs: list["Replica"] = field(default_factory=list)  # kept alive, so that later preludes find the same objects
     parts: dict[int, Any] = field(default_factory=dict)  # by number
-    tokens: Collection[int] = ()  # of the parts, in order
-    residents: set[int] = field(default_factory=set)  # the keys of those that it holds
-    origin: Export | None = None
+    part_versions: Collection[Version] = ()  # in the order of `parts`
+    residents: set[int] = field(default_factory=set)  # the keys of the residents that the object holds
+    export: Export | None = None
     serials: dict[Any, int] = field(default_factory=dict)  # see `Reading.serials`
     is_handle: bool = False
 
@@ -42,11 +44,11 @@ class Replica:
         return self.value if number is None else self.parts[number]
 
     def contents(self) -> dict[Any, Any]:
-        """What the caller has sent, under the keys by which a worker keeps or replaces it."""
+        """What the caller has sent, as a dict. A worker keeps or replaces each of its values separately."""
         return {WHOLE: self.value}
 
     def substitute(self, twins: dict[int, object]) -> None:
-        """Puts other objects in the place of some of its own. `twins` has them by the ids of those they replace."""
+        """Replaces some of this replica's objects. `twins` maps the id of each to its replacement."""
         self.value = twins.get(id(self.value), self.value)
         self.parts = {number: twins.get(id(part), part) for number, part in self.parts.items()}
 
@@ -55,13 +57,15 @@ class EntriesReplica(Replica):
     """A keyed object's entries. Its value is a dict of them, as the caller has sent them."""
 
     def keep_unchanged_parts(self) -> None:
-        """Takes from the other versions the parts whose tokens are the same."""
+        """Takes each part that has kept its version from an earlier replica, with the tasks' changes to it."""
         self.versions = _versions.setdefault((EntriesReplica, self.lineage), weakref.WeakSet())
-        others: list[Any] = [each for each in self.versions if replicas.get(each.version) is each]
-        kept = {token: part for each in others for token, part in zip(each.tokens, each.parts.values(), strict=True)}
+        kept: dict[Version, object] = {}
+        for other in self.versions:
+            if replicas.get(other.version) == other:
+                kept.update(zip(other.part_versions, other.parts.values(), strict=True))
         if kept:
-            parts = zip(self.tokens, self.parts.values(), strict=True)
-            self.substitute({id(part): kept[token] for token, part in parts if token in kept})
+            parts = zip(self.part_versions, self.parts.values(), strict=True)
+            self.substitute({id(part): kept[version] for version, part in parts if version in kept})
         self.versions.add(self)
 
     def contents(self) -> dict[Any, Any]:
@@ -76,21 +80,22 @@ class EntriesReplica(Replica):
 class KeyedReplica(Replica):
     """A dict, a class or a plain object."""
 
-    current: "KeyedReplica | None" = None  # the version that has the worker's entries, unless this one has
+    current: "KeyedReplica | None" = None  # the current version, or None if this one is current
     attributes: Collection[tuple[str, Any]] = ()  # what a dict has beside its entries, such as a default factory
 
     def take_object(self, taken: Container[int], kind: Any = dict, attributes: Any = ()) -> None:
-        """Takes another version's object, unless its id is `taken`. Otherwise it makes an empty one."""
+        """Shares the object of another version, or makes an empty one. The objects in `taken` belong to residents."""
         others = (each.value for each in _versions.get((KeyedReplica, self.lineage), ()))
         self.value = next((each for each in others if type(each) is kind and id(each) not in taken), None)
-        if self.value is None:  # the script's own `__new__` does not run, as what that did is among the entries
+        if self.value is None:  # the script's own `__new__` is skipped, as the entries already hold its work
             base = next(each for each in kind.__mro__ if "__new__" in vars(each) and not classes.is_copy(each))
             self.value = base.__new__(kind)
         self.attributes = attributes
 
     def fill(self, entries: Replica) -> None:
+        """Gives this version its entries. They are written at once only if no other version uses the object."""
         self.entries, self.needs = entries, [*self.needs, entries]
-        self.own: dict[Any, Any] = {}  # what this worker had assigned or deleted, when it last left this version
+        self.own: dict[Any, Any] = {}  # what tasks had assigned or deleted, when this version was last current
         self.versions = _versions.setdefault((KeyedReplica, self.lineage), weakref.WeakSet())
         self.current = next((each.current or each for each in self.versions), None)
         if self.current is None or self.current.value is not self.value:
@@ -108,7 +113,7 @@ class KeyedReplica(Replica):
         return is_same(self.entries.value.get(key, ABSENT), other.entries.value.get(key, ABSENT))
 
     def make_current(self, always_kept: set[Any]) -> None:
-        """Takes over the worker's entries from the current version, but for the keys that the caller has changed."""
+        """Makes this version current. What tasks have assigned is kept, except at keys that the caller has changed."""
         old = self.current
         assert old is not None
 
@@ -124,7 +129,7 @@ class KeyedReplica(Replica):
         self.current, self.own = None, {}
 
     def _write(self, own: dict[Any, Any]) -> None:
-        """Gives the object the caller's entries, with these on top."""
+        """Writes the caller's entries into the object, and then the worker's `own`."""
         wanted, entries = self.entries.value, entries_of(self.value)
         if own:
             wanted = {key: entry for key, entry in (wanted | own).items() if entry is not ABSENT}
@@ -134,7 +139,7 @@ class KeyedReplica(Replica):
             return
         for name, attribute in self.attributes:
             setattr(self.value, name, attribute)
-        # A loop or a thread may be reading the object, so it is emptied only if that is needed to put its keys right.
+        # A loop or a thread may be reading the object, so it is emptied only if its keys would otherwise be wrong.
         if list(entries) != list(wanted)[: len(entries)] or not {str}.issuperset(map(type, entries)):
             entries.clear()
         update = dict.update if type(entries) is Counter else type(entries).update  # a Counter's own would add

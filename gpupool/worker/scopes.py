@@ -20,7 +20,7 @@ class Binding:
         self.replica = replica
         self.age = times_rebound, 0 if replica is None else replica.version  # greater for a caller's later bindings
         self.sent: Any = ABSENT if replica is None else replica.part(part)
-        self.own: Any = ABSENT  # what this worker had under the name, when it last left this binding
+        self.own: Any = ABSENT  # the name's value in this worker, when another binding last replaced this one
 
 
 class Methods:
@@ -30,7 +30,7 @@ class Methods:
         target = resident
         while type(target) in (partial, CachedFunction):
             target = target.func if type(target) is partial else target.__wrapped__
-        # A resident may be a function, or wrap one. Its frame does not show who has called it.
+        # A resident may be a function, or wrap one. Such a frame has no `self`, so only its code identifies it.
         self.own_code = target.__code__ if type(target) is FunctionType else None
         target = target.__self__ if type(target) is MethodType else target
         self._id, self._kind = id(target), type(target)
@@ -47,19 +47,19 @@ class Methods:
 
 
 class Scope:
-    """Holding a scope keeps its definitions."""
+    """The definitions and names that some preludes have brought. The definitions live as long as the scope does."""
 
     methods: Any = None  # the `Methods` of a resident that uses the script
 
     def __init__(self) -> None:
         self.definitions: list[Replica] = []
-        self.keyed: list[KeyedReplica] = []  # those of them that are keyed
-        self.imported: list[Replica] = []  # those that are a module's objects too
+        self.keyed: list[KeyedReplica] = []  # the keyed definitions
+        self.imported: list[Replica] = []  # the definitions that are also a module's objects
         self.bindings: dict[str, Binding] = {}
         self.rebindings: dict[str, int] = {}  # see `Prelude.rebindings`
-        self.residents: set[int] = set()  # the keys of those that its function or recipe refers to
-        self.obtained: set[int] = set()  # the ids of the residents that its code has got hold of while it ran
-        self.functions: list[FunctionType] = []  # those in the pickle of its function or recipe
+        self.residents: set[int] = set()  # the keys of the residents that its function or recipe refers to
+        self.obtained: set[int] = set()  # the ids of the residents that its code has obtained while it ran
+        self.functions: list[FunctionType] = []  # the functions in the pickle of its function or recipe
         self.has_function = False  # False for the scope of a method's arguments
 
     def absorb(self, other: "Scope") -> None:
@@ -77,7 +77,7 @@ class Scope:
 
     @cached_property
     def codes(self) -> set[int]:
-        """The ids of the code objects that it has brought."""
+        """The ids of the code objects of all the functions in this scope."""
         parts = (part for each in self.definitions if not each.is_handle for part in (each.value, *each.parts.values()))
         functions = [*self.functions, *(part for part in parts if type(part) is FunctionType)]
         return {id(code) for function in functions for code in nested_codes(function.__code__)}

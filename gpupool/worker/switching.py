@@ -4,7 +4,9 @@ In its own worker a handle is the resident itself, so nothing stands between a t
 sees such a call, and switches the globals as it starts and ends. The hook slows Python down, so it is set only while
 the running call and a resident within its reach need different values of one global.
 
-All threads have the same globals. So where the hook cannot switch them, or cannot tell to which, the call fails.
+All threads have the same globals. So the call fails if another thread needs a switch, if the task has replaced the
+hook, or if the hook cannot tell whose code is running. On Python 3.11 a thread that is older than the call cannot be
+given a hook. Such a thread can call a resident unnoticed, and then sees the call's globals.
 """
 
 import sys
@@ -28,9 +30,9 @@ class Switcher:
     def __init__(self, running: Scope, residents: list[Scope], apply: Callable[[Scope], None]) -> None:
         self._running, self._residents, self._apply = running, residents, apply
         self._script = main_namespace()
-        # Each frame that has switched the globals, and to which.
+        # Each frame that has switched the globals, with the scope that it switched to.
         self._stack: list[tuple[FrameType | None, Scope]] = [(None, running)]
-        self._candidates: dict[str, list[Scope]] = {}  # by a function's name, as nearly all have none
+        self._candidates: dict[str, list[Scope]] = {}  # by a function's name, the residents whose method it may be
         self._is_disputed: dict[CodeType, bool] = {}
         self._fault: tuple[set[str], str] | None = None  # the globals that had wrong values, and why
         self._is_stopped = False
@@ -43,7 +45,7 @@ class Switcher:
         sys.setprofile(None)
 
     def check(self) -> None:
-        """Raises if some code may have seen another's globals since the last check."""
+        """Raises if any code may have run with the wrong globals since the last check."""
         fault, self._fault = self._fault, None
         if sys.getprofile() != self._switch:
             fault = disputed_names([self._running, *self._residents]), "the call has set a profiler of its own"
@@ -66,7 +68,7 @@ class Switcher:
             self._apply(stack[-1][1])
 
     def _scope_of(self, frame: FrameType, callers: Scope) -> Scope:
-        """The scope that a frame must run in, given that of the code which calls it."""
+        """The scope that a frame must run in. `callers` is the scope of the frame that calls it."""
         code, running = frame.f_code, self._running
         name = code.co_qualname
         if name not in self._candidates:
@@ -76,7 +78,7 @@ class Switcher:
                 return resident
         if frame.f_globals is not self._script or (callers is not running and id(code) in callers.codes):
             return callers
-        # Any other function of the script belongs to whoever has brought it. The call's own come first.
+        # Any other function of the script runs in the scope that brought it. The call's scope has priority.
         if id(code) in running.codes:
             owners = [running, *(each for each in self._residents if each.methods.own_code is code)]
         else:
@@ -86,6 +88,7 @@ class Switcher:
         return owners[0]
 
     def _watch_thread(self, frame: FrameType, event: str, _: object) -> None:
+        """The hook of every other thread. It switches nothing, and only notes a fault for `check`."""
         if self._is_stopped:
             sys.setprofile(None)
         elif event == "call" and frame.f_globals is self._script and self._may_be_disputed(frame.f_code):

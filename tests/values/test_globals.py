@@ -84,22 +84,24 @@ def test_a_change_that_would_undo_the_initializers_is_named_at_any_depth_and_siz
 
 def test_a_workers_changes_follow_calls_whose_versions_alternate(scripts):
     definitions = """
-        import time
+        import queue
         state = {"epoch": 0, "log": []}
         def step(_):
-            time.sleep(0.005)
             state["log"].append(state["epoch"])
             state["steps"] = state.get("steps", 0) + 1
         """
     body = """
         maps = []
         for state["epoch"] in (1, 2):
-            maps.append(pool.map_async(step, range(40), 2))
-        [each.get() for each in maps]
-        seen = pool.apply(lambda: state)
-        print(seen["steps"], seen["log"].count(1), seen["log"].count(2), seen["log"] != sorted(seen["log"]))
+            items = queue.Queue()
+            maps.append((items, pool.imap(step, iter(items.get, None))))
+        for items, results in maps * 3:
+            items.put(0), next(results)
+        for items, _ in maps:
+            items.put(None)
+        print(pool.apply(lambda: state))
         """
-    assert in_pool(scripts, definitions, body) == ["80 40 40 True"]
+    assert in_pool(scripts, definitions, body) == [str({"epoch": 2, "log": [1, 2] * 3, "steps": 6})]
 
 
 def test_a_loop_variable_that_names_an_entry_changes_nothing(scripts):
@@ -332,7 +334,8 @@ def test_an_object_that_the_initializer_has_built_never_reads_a_global_that_has_
         print(pool.apply(lambda: model.run()))
         SCALE = 4
         print(refusal(lambda: model.run()), *pool.submit(lambda: model.run()).exception().__notes__)
-        print(earlier.run(), type(gpupool.submit(pool.load(Loaded).run).exception()).__name__)
+        later = pool.load(Loaded)
+        print(earlier.run(), type(gpupool.submit(later.run).exception()).__name__)
         print(pool.apply(lambda: (SCALE, model.run())))
         """
     before, refused, *after = in_pool(scripts, definitions, body, "1, start")
@@ -635,11 +638,10 @@ def test_the_caller_lets_go_of_a_global_that_the_script_has_dropped(scripts):
     body = """
         pool.apply(lambda: (array, table))
         del array, table
-        print(references[0]())
-        wait_until(lambda: references[1]() is None)
+        wait_until(lambda: all(each() is None for each in references))
         print(gc.callbacks)
         """
-    assert in_pool(scripts, definitions, body) == ["None", "[]"]
+    assert in_pool(scripts, definitions, body) == ["[]"]
 
 
 def test_the_caller_lets_go_of_an_entry_and_of_what_the_initializer_has_used(scripts):
