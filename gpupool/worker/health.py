@@ -1,9 +1,10 @@
-"""Decides when this worker must be replaced. It then claims no more work, so nothing runs on a bad one."""
+"""Decides when this worker must be replaced. A retiring worker claims no new work, so no call runs on a broken GPU."""
 
 import re
 
 from gpupool.errors import GpuPoolError
 from gpupool.protocol.host import private_memory
+from gpupool.protocol.journal import Page
 from gpupool.protocol.messages import Finished, Limits, Run
 from gpupool.values.exceptions import describe, failure_from
 from gpupool.worker import cuda
@@ -38,9 +39,14 @@ class Health:
         self.retiring: str | None = None  # why the worker must be replaced, once it must
         self._is_broken = False
 
-    def refuses(self, run: Run) -> bool:
-        """Whether a retiring worker leaves a dispatch to others. It still serves its pins, whose state is here."""
-        return self._is_broken or run.pin is None
+    def claim(self, run: Run, page: Page) -> bool:
+        """Claims a dispatch, unless the coordinator has taken it back or this worker must leave it to others.
+
+        A retiring worker whose device works still serves its pins, as their state is here.
+        """
+        if self.retiring and (self._is_broken or run.pin is None):
+            return False
+        return page.claim(run.ticket)
 
     def give_up_device(self, report: Finished, error: BaseException) -> None:
         """Retires the worker at once. The `error` that broke its device travels in the dispatch's report."""
@@ -54,7 +60,7 @@ class Health:
         self._tasks += task_ended
         if limits.max_tasks is not None and self._tasks >= limits.max_tasks:
             self.retiring = f"it has run its {limits.max_tasks} tasks (maxtasksperchild)"
-        # Segments and library code are shared, and a new worker would need them just the same.
+        # Only private memory counts, as a new worker would map the same segments and libraries.
         elif limits.max_memory is not None and (private := private_memory()) > limits.max_memory:
             self.retiring = f"it holds {private / 1e6:,.0f} MB, which is over max_memory"
         return self.retiring is not None
@@ -71,7 +77,7 @@ def broke_device(error: BaseException) -> bool:
     from_elsewhere = any(isinstance(e, GpuPoolError) or type(e).__name__ == "RemoteTraceback" for e in chain)
     if not from_elsewhere and any(_FATAL_TEXT.search(describe(link)) for link in chain):
         return True
-    # One fault can also show as a cuBLAS or cuDNN error, numbered their own way, so ask the device too.
+    # The same fault can show as a cuBLAS or cuDNN error, with other numbers, so ask the device too.
     return cuda.is_context_broken()
 
 

@@ -4,12 +4,17 @@
     assistant         prepare 2        finish 1         finish 2
                                        prepare 3        prepare 4
 
-- One lock guards all of the worker's state. The main thread holds it at all times, except while it
-  is inside a run or waits for an assistant's. So an assistant never works beside the user's code.
+- *Prepare* decodes and merges a call's inputs, *run* is the model, and *finish* encodes the outputs. An *assistant* is
+  a thread that prepares and finishes while the main thread is inside a run.
+- One lock guards all of the worker's state. The main thread releases it only while it is inside a run, or waits for an
+  assistant's run. So an assistant never works beside the user's code.
 - With nothing waiting, the main thread does all three stages itself, and no other thread wakes.
-- A dispatch is claimed as its first run begins. Until then the coordinator may take it back, prepared or not.
-- Where runs may overlap, as on the CPU, assistants run calls too.
-- A call that is split for its size pauses between its runs of the model, for dispatches of a higher rank.
+- A device's runs stay on the main thread, as a CUDA graph belongs to the thread that captured it. Where runs may
+  overlap, as on the CPU, assistants run calls too.
+- A dispatch is claimed as its first run begins. Until then the coordinator may take it back, even if it is prepared.
+  Its timeout has not started either, and a crash does not count against it.
+- A call that is too large for one batch runs the model several times. Between those runs it *gives way*: it pauses for
+  dispatches of a higher rank.
 """
 
 import logging
@@ -37,11 +42,13 @@ from gpupool.worker.mailbox import Inbox, Outbox
 from gpupool.worker.room import room
 from gpupool.worker.transfer import BYTE_SLICE, Transfer
 
-# Beside a shorter run, an assistant would take longer to wake than it could save.
+# Seconds. During a shorter run, an assistant would take longer to wake than it could save.
 _WORTH_ASSISTING = 250e-6
-_MOST_PAUSE = 4  # times as long as the paused call's last run of the model, so that it keeps a share
+# A call that gives way pauses for at most this many times the length of its last run, so that it never starves.
+_MOST_PAUSE = 4
 _RUNNING = int(Phase.RUNNING)
-# When the alarm wakes an assistant. The channel always has room to write, so asking for that wakes one at once.
+# Idle assistants wait on an epoll of the channel, the *alarm*. These are its settings: wake nobody, wake one now, or
+# wake one at the next message. The channel always has room to write, so EPOLLOUT fires at once.
 _NEVER = select.EPOLLONESHOT
 _NOW, _ON_MESSAGE = select.EPOLLOUT | select.EPOLLONESHOT, select.EPOLLIN | select.EPOLLONESHOT
 
@@ -54,8 +61,8 @@ class Stages(ABC):
     """
 
     overlap: m.Overlap
-    verdict: m.Verdict | None = None  # what its checks of batching have found, if it makes any
-    last_run_seconds = float("inf")  # kept by the pipeline
+    verdict: m.Verdict | None = None  # what the checks of its batching have found, if it is batched
+    last_run_seconds = float("inf")  # the pipeline sets this
 
     @abstractmethod
     def prepare(self, calls: list[Any] | Merged) -> Any:
@@ -74,17 +81,17 @@ class Stages(ABC):
 
 
 class ResidentWithStages(ABC):
-    """A resident that has methods with stages. The worker knows no more of it than this."""
+    """A resident that has methods with stages. This is all that the worker knows of a session."""
 
     _stages: dict[str, Stages]  # by method
 
     @abstractmethod
     def _describe(self, methods: list[str]) -> Description:
-        """Says what the resident's handles get to know of it."""
+        """Describes the resident for its handles."""
 
 
 def stages_of(resident: object) -> dict[str, Stages]:
-    """A resident's stages, by method. Its class decides, as a user's object may claim to have any attribute."""
+    """A resident's stages, by method. Only the class is asked, as a user's `__getattr__` may answer anything."""
     return resident._stages if ResidentWithStages in type(resident).__mro__ else {}  # type: ignore[attr-defined]
 
 
@@ -104,16 +111,16 @@ class _Dispatch:
     stages: Stages
     report: m.Finished  # filled in as it goes, and sent at its end
     steps: int  # how many runs it will have: one for a batch, or else one for each item
-    begun: int = 0  # of those steps
-    finished: int = 0
-    used: int = 0  # bytes of its page
-    prepared: _Value | None = None  # for the next run
-    resumed_at: float = 0.0  # if it gives way: when its last run of the model began
-    paused_seconds: float = 0.0  # for which it has given way
+    begun: int = 0  # how many of those steps have begun
+    finished: int = 0  # and how many have their outcome in the journal
+    used: int = 0  # the bytes of its page that those outcomes take
+    prepared: _Value | None = None  # the input of its next run
+    resumed_at: float = 0.0  # if it gives way: when its last pause ended
+    paused_seconds: float = 0.0  # how long it has given way in all
 
 
 class Pipeline:
-    """Takes in all of the worker's messages, and itself runs the dispatches that have stages."""
+    """Receives all of the worker's messages. It runs the dispatches that have stages, and hands on the rest."""
 
     def __init__(
         self,
@@ -131,14 +138,14 @@ class Pipeline:
         self._transfer = transfer
         self._health = health
         self._stages = stages  # by resident and method
-        self._obey = obey  # for what `next_message` would return, when it comes during a pause
+        self._obey = obey  # handles a message without stages while a call gives way
         self._lock = threading.Lock()
         self._lock.acquire()
         self._waiting: deque[_Dispatch | m.ToWorker] = deque()  # in the order received
         self._running: list[_Dispatch] = []
-        self._ran: deque[tuple[_Dispatch, _Value]] = deque()  # and not yet finished
+        self._ran: deque[tuple[_Dispatch, _Value]] = deque()  # steps that wait to be finished
         self._assistants = 0
-        self._alarm = select.epoll()  # which idle assistants wait on
+        self._alarm = select.epoll()
         self._alarm.register(inbox.fd, _NEVER)
         self._is_alarm_set = False
         self._is_main_waiting = False
@@ -146,7 +153,7 @@ class Pipeline:
     # The main thread
 
     def next_message(self) -> m.ToWorker:
-        """Works through the calls that have stages, until some other message is next and nothing is under way."""
+        """Runs the calls that have stages. Returns the next other message, once no such call is under way."""
         waiting = self._waiting
         while True:
             if time.monotonic() >= room.look_at:
@@ -177,7 +184,7 @@ class Pipeline:
         self._take_in(self._inbox.receive_now())
 
     def _give_way(self, paused: _Dispatch) -> None:
-        """Lets dispatches of a higher rank run between a split call's runs of the model. It is called unlocked."""
+        """Runs the dispatches that outrank a call, between two of its runs. It is called without the lock."""
         started = time.monotonic()
         until = started + _MOST_PAUSE * (started - (paused.resumed_at or started))
         with self._lock:
@@ -186,7 +193,7 @@ class Pipeline:
                 while self._is_outranked(paused) and time.monotonic() < until:
                     paused.page.pause()
                     self._do_next()
-            except BaseException:  # it must not pass for an error of the paused call
+            except BaseException:  # raised from here, it would be taken for the paused call's own error
                 _die()
             self._running.append(paused)
             self._call_for_help(is_needed_now=False)
@@ -204,7 +211,7 @@ class Pipeline:
     def _do_next(self) -> None:
         head = self._waiting[0]
         if isinstance(head, _Dispatch):
-            head.run.runs_at_once = 1  # the paused call will want the worker back
+            head.run.runs_at_once = 1  # so that no run is still under way when the paused call goes on
             self._run(head)
         else:
             self._waiting.popleft()
@@ -213,17 +220,18 @@ class Pipeline:
     # An assistant
 
     def _assist(self) -> None:
-        with suppress(OSError):  # as it wakes, it must not take the core of the thread that is starting a run
+        with suppress(OSError):  # a waking assistant must not take the core of the thread that starts a run
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         try:
             while self._alarm.poll():
                 with self._lock:
                     if self._running:
                         self._do_what_waits()
-        except BaseException:  # the main thread would wait for ever on what this one had begun
+        except BaseException:  # the main thread would wait for ever for this thread's work
             _die()
 
     def _do_what_waits(self) -> None:
+        """Finishes the steps that have run, runs the dispatches that may overlap, and prepares the next one."""
         while True:
             while self._ran:
                 self._finish()
@@ -250,7 +258,7 @@ class Pipeline:
                 self._waiting.append(message)
 
     def _in_stages(self, run: m.Run) -> _Dispatch | None:
-        """Gives None unless the run's method has stages, and reading its arguments runs no code of the user's."""
+        """Makes a `_Dispatch`, if the method has stages and decoding its arguments runs no code of the user's."""
         target = run.target
         if not run.runs_at_once or target.call_kind is not m.CallKind.STAR:
             return None
@@ -287,7 +295,7 @@ class Pipeline:
         self._is_alarm_set = events != _NEVER
 
     def _prepare(self, dispatch: _Dispatch) -> _Value:
-        """Prepares a dispatch's next run. If it has been taken back this may read rubbish, but its claim will fail."""
+        """Prepares a dispatch's next run. One that was taken back may give rubbish here, but then its claim fails."""
         run, stages, started = dispatch.run, dispatch.stages, time.monotonic()
         try:
             if run.is_batch:
@@ -305,7 +313,7 @@ class Pipeline:
         """Runs the next step of the first waiting dispatch, and leaves the result to be finished."""
         run, page, health = dispatch.run, dispatch.page, self._health
         outcome, dispatch.prepared = dispatch.prepared or self._prepare(dispatch), None
-        if not dispatch.begun and ((health.retiring and health.refuses(run)) or not page.claim(run.ticket)):
+        if not dispatch.begun and not health.claim(run, page):
             self._waiting.popleft()
             return
         must_stop = dispatch.begun and (health.retiring or dispatch.used > BYTE_SLICE or page.lent() > m.LOAN_SLICE)
@@ -317,13 +325,13 @@ class Pipeline:
         dispatch.begun += 1
         if dispatch.begun == dispatch.steps:
             self._waiting.popleft()
-        if health.has_limits:  # counted now, so that a run which overlaps with this one is not one too many
+        if health.has_limits:  # counted before the run, or a run that overlaps it could pass maxtasksperchild
             health.is_spent(run.divisible or dispatch.begun == dispatch.steps)
         if outcome.error is None:
             outcome = self._run_unlocked(dispatch, outcome.value)
         if outcome.error is not None and broke_device(outcome.error):
             health.give_up_device(dispatch.report, outcome.error)
-        if health.has_limits:
+        if health.has_limits:  # the run may have passed max_memory
             health.is_spent(task_ended=False)
         page.defer()
         self._ran.append((dispatch, outcome))
@@ -364,7 +372,8 @@ class Pipeline:
                 error = raised
             dispatch.report.copy_seconds += time.monotonic() - started
         # An error that broke the device is always the last of its dispatch, and travels in the report.
-        if error is not None and not (dispatch.report.device_error and dispatch.finished == dispatch.begun):
+        is_in_report = dispatch.report.device_error and dispatch.finished == dispatch.begun
+        if error is not None and not is_in_report:
             if run.is_batch:
                 dispatch.report.batch_raised = failure_from("raised", error).message
             else:

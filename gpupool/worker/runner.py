@@ -1,4 +1,7 @@
-"""Runs a dispatch that has the worker to itself: decodes each item, calls the function, and records the outcome."""
+"""Runs the user's code: decodes each item of a dispatch, calls the function, and records the outcome in the journal.
+
+Such a dispatch has the worker to itself. A session's calls come here only if pipeline.py cannot take them.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +25,7 @@ from gpupool.worker.scopes import Scope
 from gpupool.worker.streams import GENERATORS, Streams, drain
 from gpupool.worker.transfer import BYTE_SLICE, Transfer, read_items
 
-_MOST_CONSTANTS = 64
+_MOST_CONSTANTS = 64  # functions that stay unpickled between single calls
 _UNREADY = "the script's definitions could not be read"
 _PREPARING, _RUNNING = int(Phase.PREPARING), int(Phase.RUNNING)
 _OPENED = pack(payloads.Opened())
@@ -47,12 +50,13 @@ class Tasks:
         self._namespace = namespace
         self._transfer = transfer
         self._plain = Task()  # for a method call that brings no definitions
-        self._maps: dict[tuple[int, int], Task] = {}
-        self.constants: dict[bytes, tuple[Scope, Any]] = {}  # by prelude: functions that single calls keep sending
-        self._latest: dict[bytes, bytes] = {}  # the last of those preludes for each function's pickle
+        self._maps: dict[tuple[int, int], Task] = {}  # by caller and map
+        # A cache for the functions that single calls send again and again with unchanged globals.
+        self.constants: dict[bytes, tuple[Scope, Any]] = {}  # by prelude: its scope and its function
+        self._latest: dict[bytes, bytes] = {}  # by a function's pickle: the prelude under which it is cached
 
     def receive(self, part: Part) -> Task:
-        """The task of a part. Even one that was taken back must come here, as a map's preludes are sent only once."""
+        """Returns a part's task. Call it even for a part that was taken back, as a map sends each prelude once."""
         if part.map_id is None:
             if not part.preludes:
                 return self._plain
@@ -65,11 +69,11 @@ class Tasks:
         return task
 
     def drop_map(self, segment: int, map_id: int) -> None:
-        self._maps.pop((segment, map_id), None)  # the pipeline may have run all that this worker had of it
+        self._maps.pop((segment, map_id), None)  # a map that only the pipeline has run has no task
 
     def read(self, task: Task, segment: int) -> None:
         """Unpickles a task's new preludes, which may import modules and run the user's code."""
-        if task.unread and task.scope.bindings:  # the code that runs may read what earlier preludes have brought
+        if task.unread and task.scope.bindings:  # unpickling may read the globals of earlier preludes
             self._namespace.enter(task.scope)
         while task.unread:
             data = task.unread.pop(0)
@@ -98,6 +102,8 @@ class _DeviceBroken(BaseException):
 
 
 class Runner:
+    """Runs dispatches one at a time, on the main thread."""
+
     def __init__(self, transfer: Transfer, namespace: Namespace, residents: LocalResidents, health: Health) -> None:
         self._transfer = transfer
         self._namespace = namespace
@@ -107,9 +113,9 @@ class Runner:
         self.streams = Streams()
 
     def run(self, run: Run, page: Page) -> Finished | None:
-        """Runs a dispatch and gives its report, or None if it is not this worker's to run any more."""
+        """Runs a dispatch and returns its report, or None if this worker could not claim it."""
         tasks = list(map(self.tasks.receive, run.parts))
-        if (self._health.retiring and self._health.refuses(run)) or not page.claim(run.ticket):
+        if not self._health.claim(run, page):
             return None
         report = Finished(run.ticket)
         try:
@@ -140,6 +146,7 @@ class Runner:
             task.error = _packed(error, part.origin)
 
     def _run_items(self, run: Run, page: Page, task: Task, resident: Any, report: Finished) -> None:
+        """Runs a chunk's items in order. This loop is most of what a small item costs, so it makes few calls."""
         (part,), transfer, health, call_kind = run.parts, self._transfer, self._health, run.target.call_kind
         function, in_place = self._function(run, task, resident)
         if call_kind is CallKind.STAR or call_kind is CallKind.FULL:
@@ -165,22 +172,31 @@ class Runner:
                         namespace.switcher.check()
                     if type(result) in SCALARS and (scalar := encode_scalar(result)):  # too quick to be worth timing
                         outcome, lends = scalar, 0
-                    elif not (is_method and isinstance(result, GENERATORS)):
+                    elif is_method and isinstance(result, GENERATORS):
+                        bind_globals = partial(
+                            self._bind_globals, run.target.resident, part.segment, run.pin, task.scope
+                        )
+                        self.streams.open(part.segment, run.call, result, bind_globals)
+                        report.opened_stream, outcome, lends = True, _OPENED, 0
+                    else:
                         started = monotonic()
                         outcome, lends = transfer.encode(result, part.origin, run.ticket)
                         report.copy_seconds += monotonic() - started
-                    else:
-                        self.streams.open(part.segment, run.call, result, task.scope)
-                        report.opened_stream, outcome, lends = True, _OPENED, 0
-                    del result
+                    del result  # so that its memory is free before the next item runs
             except BaseException as error:
                 outcome, lends = transfer.encode_error(_packed(error, part.origin), run.ticket)
             used = page.record(outcome, lends)
             # As in multiprocessing, a chunk of the user's own size counts as one task.
-            if (has_limits and health.is_spent(run.divisible or position == len(items))) or used > BYTE_SLICE:
+            if has_limits and health.is_spent(run.divisible or position == len(items)):
                 break
-            if lends and page.lent() > LOAN_SLICE:
-                break
+            if used > BYTE_SLICE or (lends and page.lent() > LOAN_SLICE):
+                break  # the results so far go to the caller, and the coordinator sends the other items again
+
+    def _bind_globals(self, resident: int | None, caller: int, pin: int | None, scope: Scope) -> None:
+        """Binds again what a method's call had: the globals of its resident's load, and those of its arguments."""
+        if resident is not None and resident in self._residents.stages:  # it may have been unloaded
+            self._residents.enter(resident, caller, pin)
+        self._namespace.enter(scope)
 
     def _read(self, part: Part, item: Any, in_place: bool, report: Finished) -> Any:
         started = monotonic()
@@ -189,7 +205,7 @@ class Runner:
         return value
 
     def _run_batch(self, run: Run, page: Page, resident: Any, report: Finished) -> str | None:
-        """Runs a batch and records its one outcome, or else gives the text of what it raised."""
+        """Runs a batch and records its one outcome. If the batch raises, this returns the error's text instead."""
         page.begin(_RUNNING)
         stages, report.runs, started = stages_of(resident).get(run.target.method), 1, monotonic()
         try:
@@ -213,12 +229,11 @@ class Runner:
         return None
 
     def _function(self, run: Run, task: Task, resident: Any) -> tuple[Any, bool]:
-        """What to call, and whether it may read its arguments in the caller's segment."""
+        """Returns the function to call, and whether its arguments may be views of the caller's segment."""
         target, segment = run.target, run.parts[0].segment
         if target.resident is None:
             return task.function, False
         if target.call_kind is CallKind.NEXT:
-            self._namespace.enter(self.streams.scope(segment, run.pin))
             return partial(self.streams.advance, segment, run.pin), False
         if target.call_kind is CallKind.ATTRIBUTE:
             return partial(read_attribute, resident), False
@@ -244,6 +259,6 @@ def _call_batch(resident: Any, target: Target, items: list[Any]) -> list[Any]:
         return [call_method(resident, target.method, item, **keywords) for item in items]
     results = method.run(resident, items, keywords)
     if any(isinstance(result, GENERATORS) or result is resident for result in results):
-        # The batch is then halved, until each call has the result that it would have had alone.
+        # The coordinator halves a batch that raises, so in the end each call runs alone and gets its result.
         raise TypeError("a result is a generator or the object itself, which stay in the worker, and cannot be batched")
     return results

@@ -17,7 +17,7 @@ import pytest
 
 import gpupool
 from tests.support import models
-from tests.support.processes import wait_until
+from tests.support.processes import in_pool, wait_until
 
 local = threading.local()
 variable = contextvars.ContextVar("variable", default=None)
@@ -95,7 +95,7 @@ def test_modes_hold_for_the_whole_stream_and_reach_no_other_call(pool, method):
             assert model.modes() == pool.apply(modes) == PLAIN
     for stream in streams.values():
         stream.close()
-    wait_until(lambda: pool.apply(count_threads) == threads)
+    wait_until(lambda: pool.apply(count_threads) <= threads)  # an earlier test's thread may have ended too
     assert model.closed_in == [(5, 5, 5, "raise"), (7, 7, 7, "raise")]
     assert model.modes() == PLAIN
 
@@ -161,6 +161,27 @@ def test_a_stream_can_use_a_session_of_its_pool(pool):
     assert [(each, session.run(None, {"x": x})[0].tolist()) for each in steps] == [([n, n], [1, 1]) for n in (1, 2, 3)]
 
 
+def test_a_stream_that_is_closed_early_cleans_up_with_the_globals_of_its_load(scripts):
+    definitions = """
+        version = "loaded"
+        class Reader:
+            def stream(self):
+                try:
+                    yield
+                finally:
+                    print(version)
+    """
+    body = """
+        stream = pool.load(Reader).stream()
+        next(stream)
+        version = "later"
+        pool.apply(lambda: version)
+        stream.close()
+        pool.apply(abs, [0])
+    """
+    assert in_pool(scripts, definitions, body, "1") == ["loaded"]
+
+
 class Detector:
     """Each `video` holds a lock while it yields, in another way."""
 
@@ -198,6 +219,18 @@ class Detector:
     def video_by_closure(self):
         frames = self.video()
         return (next(frames) for _ in range(3))
+
+    def video_by_attribute(self):
+        self.sources = [self.video()]
+        for _ in range(3):
+            yield self.next_frame()
+
+    def next_frame(self):
+        return next(self.sources[0])
+
+    async def video_by_async_wrapper(self):
+        for frame in self.video():
+            yield frame
 
     def video_by_exit_stack(self):
         with contextlib.ExitStack() as stack:
@@ -239,10 +272,60 @@ def test_a_stream_whose_lock_another_call_needs_is_closed_and_says_why(way):
         assert list(innocent) == [1, 2]
 
 
+def test_a_stream_that_is_closed_for_its_lock_cleans_up_before_the_call_goes_on():
+    class Camera:
+        def __init__(self):
+            self.lock, self.database = threading.Lock(), sqlite3.connect(":memory:")
+            self.database.execute("create table log (event)")
+
+        def video(self):
+            try:
+                with self.lock:
+                    yield 0
+            finally:
+                time.sleep(0.1)  # the lock is free by now
+                self.database.execute("insert into log values ('closed')")  # which only the main thread may do
+
+        def image(self):
+            with self.lock:
+                return self.database.execute("select * from log").fetchall()
+
+    with gpupool.Pool(1, devices="cpu") as pool:
+        camera = pool.load(Camera)
+        stream = camera.video()
+        assert (next(stream), camera.image()) == (0, [("closed",)])
+
+
 def test_a_stream_keeps_a_lock_that_nobody_needs(pool):
     with gpupool.pinned(pool.load(Detector)) as detector:
         stream = detector.video()
         assert (next(stream), detector.wait_for_another_lock(), list(stream)) == (0, "waited", [1, 2])
+
+
+def test_a_methods_own_tasks_may_wait_for_each_others_lock_beside_a_stream(pool):
+    class Client:
+        def __init__(self):
+            self.lock = asyncio.Lock()
+
+        async def stream(self):
+            for number in range(2):
+                yield number
+
+        @contextlib.asynccontextmanager
+        async def locked(self):
+            async with self.lock:
+                yield
+
+        async def hold(self, seconds):
+            async with self.locked():
+                return await asyncio.sleep(seconds, self.lock.locked())
+
+        async def both(self):
+            return await asyncio.gather(self.hold(1.6), self.hold(0))
+
+    client = pool.load(Client)
+    stream = client.stream()
+    assert (next(stream), client.both(), list(stream)) == (0, [True, True], [1])
 
 
 def test_a_stream_on_its_own_thread_gets_the_lock_that_a_paused_one_holds():
