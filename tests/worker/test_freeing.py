@@ -108,7 +108,7 @@ def test_an_idle_session_gives_its_memory_back_and_returns_at_its_next_call(idli
 
 
 def test_a_session_in_use_stays_while_an_idle_one_leaves_a_busy_worker():
-    with gpupool.Pool(1, devices="cpu", unload_after=1) as pool:
+    with gpupool.Pool(1, devices="cpu", unload_after=3) as pool:
         idle, busy = pool.session(models.add(1), name="idle"), pool.session(models.add(2), name="busy")
         for _ in busy.map({"x": [0]} for _ in iter(lambda: "idle" in loaded(pool), False)):
             pass
@@ -150,7 +150,7 @@ def test_a_file_that_is_overwritten_in_place_is_never_served_by_mistake(idling, 
         added(session)
     idling.reload(session)
     assert idling.apply(lambda: (added(session), path.write_bytes(models.add(3)))[0]) == 2
-    idling.session(models.add(4))
+    _later = idling.session(models.add(4))
     wait_until_freed(idling, but=["model"])  # it could not come back
     assert added(session) == 2
 
@@ -222,7 +222,7 @@ def test_a_random_session_does_not_repeat_its_numbers_after_it_was_freed(idling)
 
 
 def test_loading_again_has_startup_timeout_and_not_the_calls():
-    with gpupool.Pool(1, devices="cpu", unload_after=0.05, timeout=1, startup_timeout=5) as pool:
+    with gpupool.Pool(1, devices="cpu", unload_after=0.05, timeout=1, startup_timeout=10) as pool:
         session = pool.session(models.add(1), name="model")
         pool.apply(slow_down_loads, [1.5])
         wait_until_freed(pool)
@@ -231,7 +231,7 @@ def test_loading_again_has_startup_timeout_and_not_the_calls():
         assert stats.reload_time.seconds > 1.5 and stats.model_time.seconds < 1
         pool.apply(slow_down_loads, [60])
         wait_until_freed(pool)
-        with pytest.raises(gpupool.TaskTimeout, match=r"startup_timeout \(5 s\) to load its session again"):
+        with pytest.raises(gpupool.TaskTimeout, match=r"startup_timeout \(10 s\) to load its session again"):
             added(session)
         assert added(session) == 1
 

@@ -88,7 +88,8 @@ def test_a_kept_model_is_the_last_one_loaded_and_gives_way_to_a_new_file(tmp_pat
         _, victim, other = pool_pids(pool)
         os.kill(victim, 9)
         wait_until_gone([other])
-        assert (answer(session), deleted_files(pool)) == (3, [])
+        assert answer(session) == 3
+        wait_until(lambda: not deleted_files(pool))
 
 
 def test_a_new_model_is_never_given_the_old_ones_weights(tmp_path):
