@@ -1,4 +1,4 @@
-"""All that a worker knows of CUDA in particular."""
+"""All that is particular to CUDA: its providers, its libraries, and calls to the driver through ctypes."""
 
 import ctypes
 import io
@@ -63,7 +63,7 @@ def toolkit_libraries(cuda_major: int) -> list[str]:
 
 
 def library_errors(names: Iterable[str]) -> list[str]:
-    """What the loader says of each of these libraries that does not load."""
+    """Tries to load each library, and returns the loader's error for each that fails."""
     errors = []
     for name in names:
         try:
@@ -117,14 +117,14 @@ def synchronize() -> None:
 
 
 def is_context_broken() -> bool:
-    """Whether waiting on this process's context fails twice running. With no context, nothing is broken."""
+    """Whether waiting on this process's context fails twice running. Only a fatal error outlasts being reported."""
     try:
         driver = _driver()
     except OSError:
         return False
     current, flags, is_active = ctypes.c_void_p(), ctypes.c_uint(), ctypes.c_int()
     if status := driver.cuCtxGetCurrent(ctypes.byref(current)):
-        return status in FATAL_ERRORS  # any other says that CUDA was never initialised
+        return status in FATAL_ERRORS  # any other status means that CUDA was never initialised
     if current.value:
         return bool(driver.cuCtxSynchronize() and driver.cuCtxSynchronize())
     # This thread has no context, but a task's threads may have used the primary one. Only the main thread checks

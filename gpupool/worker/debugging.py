@@ -17,6 +17,8 @@ _NO_TERMINAL = (
 
 
 class Debugging:
+    """Opens and closes the debugger. `audience` gives the callers that the running code works for."""
+
     def __init__(self, audience: Callable[[], list[tuple[int, Listener]]]) -> None:
         self._audience = audience
         self.session: ExitStack | None = None  # from a call's first breakpoint until that call ends
@@ -41,10 +43,8 @@ class Debugging:
         if terminal is None:
             raise RuntimeError(_NO_TERMINAL)
         self.session = session = ExitStack()
-        reader, writer = (
-            session.enter_context(open(terminal, mode, opener=lambda path, flags: os.open(path, flags | os.O_NOCTTY)))  # noqa: SIM115
-            for mode in "rw"
-        )
+        reader = session.enter_context(os.fdopen(os.open(terminal, os.O_RDONLY | os.O_NOCTTY)))
+        writer = session.enter_context(os.fdopen(os.open(terminal, os.O_WRONLY | os.O_NOCTTY), "w"))
         fcntl.flock(reader, fcntl.LOCK_EX)  # one worker's debugger at a time
         debugger = pdb.Pdb(stdin=reader, stdout=writer, skip=["gpupool.*"], nosigint=True)
         debugger.use_rawinput = False

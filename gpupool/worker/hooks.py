@@ -1,7 +1,8 @@
 """Shows a watcher the files that Python code in this process is about to import, read or write.
 
-It wraps the few functions that do so. An audit hook would see the same, but runs for every `id()` too, which makes
-a task such as `copy.deepcopy` twice as slow. A link that is being resolved has no audit event at all.
+It wraps the few functions that open, list and move files, and those of ONNX Runtime, safetensors and tokenizers. An
+audit hook would also run for every `id()`, which makes a task such as `copy.deepcopy` twice as slow, and it would not
+see a link being resolved.
 """
 
 import functools
@@ -18,11 +19,12 @@ from typing import Any, Protocol
 from gpupool.importing import when_imported
 from gpupool.protocol.messages import SourceKind
 
-_ABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks)  # which shutil consults
+# shutil looks functions up in these sets, so a wrapper must be in the same ones as the function that it replaces.
+_ABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks)
 
 
 class FileWatcher(Protocol):
-    """Is told of each use of a file, and of the `frame` of the code that uses it.
+    """The hooks tell a watcher of each use of a file, with the `frame` of the code that uses it.
 
     Paths are absolute, with links left as they are. A file that is opened for `updating` may never be written:
     that is how `numpy.memmap` opens one by default.
@@ -43,10 +45,12 @@ class _Builtin(staticmethod):  # type: ignore[type-arg]
 
 
 def _absolute(name: Any) -> str:
-    """Returns "" for a descriptor, and for a wrong name, which the program's own call will report."""
+    """The absolute path, or "" for a descriptor or an invalid name. The wrapped function reports an invalid name."""
     try:
         path = name if type(name) is str else os.fsdecode(name)
-        return "" if "\0" in path else os.path.normpath(path if path[0] == "/" else f"{os.getcwd()}/{path}")
+        if "\0" in path:
+            return ""
+        return os.path.normpath(path if path[0] == "/" else f"{os.getcwd()}/{path}")
     except (OSError, TypeError, IndexError):
         return ""
 
@@ -99,7 +103,7 @@ def install(watcher: FileWatcher) -> None:
         return move
 
     _replace(io, "open", open_file)
-    for module in list(sys.modules.values()):  # `builtins`, and those that have bound it already, such as bz2
+    for module in list(sys.modules.values()):  # `builtins`, and the modules that have a copy of `open`, such as bz2
         names = vars(module) if type(module) is ModuleType and module.__name__ != "_io" else {}
         names.update({name: io.open for name, value in names.items() if value is plain_open})
     _replace(os, "open", open_descriptor)
@@ -115,7 +119,7 @@ def install(watcher: FileWatcher) -> None:
 
 @contextmanager
 def watching_stat(looking_at: Callable[[str, FrameType], None]) -> Iterator[None]:
-    """Shows which paths `exists` and `isfile` ask about. It lasts only a while, as it makes `stat` much slower."""
+    """Reports the paths that `exists` and `isfile` ask about. It is only for a build, as it slows `stat` down."""
     plain = os.stat
 
     def stat(path: Any, **options: Any) -> Any:
@@ -134,7 +138,7 @@ def watching_stat(looking_at: Callable[[str, FrameType], None]) -> Iterator[None
 
 
 def watch_argv(on_read: Callable[[], None]) -> None:
-    """Tells of the first read of `sys.argv`. Until one, programs that differ only in their arguments share a pool."""
+    """Reports the first read of `sys.argv`. Until then, programs that differ only in arguments share a pool."""
     tell_once = functools.cache(on_read)
 
     def noted(method: Any) -> Any:
@@ -190,7 +194,7 @@ def _watch_onnxruntime(onnxruntime: Any, watcher: FileWatcher) -> None:
 
 
 def _watch_safetensors(safetensors: Any, watcher: FileWatcher) -> None:
-    """Gives `safe_open`, which `load_file` uses too, an `__init__`. It has none, as its `__new__` opens the file."""
+    """Adds an `__init__` to `safe_open`, which opens its file in `__new__`. `load_file` uses that class too."""
 
     def note_file(_: object, filename: Any, *args: Any, **kwargs: Any) -> None:
         if found := _absolute(filename):

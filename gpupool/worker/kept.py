@@ -1,7 +1,8 @@
 """Lets a session outlive its files.
 
-The coordinator keeps them open for a new worker that finds one deleted. Each session also keeps its own, so that after
-it has been freed it comes back as it was, whatever has their names by then.
+- `KeptModels`: the coordinator keeps each session's files open, and lends them to a new worker that finds one deleted.
+- `HeldModel`: each session also holds its own files open. So a freed session comes back in the same version, even if
+  other files have been renamed into their place. Only a file that is overwritten in place is lost.
 """
 
 import os
@@ -28,31 +29,30 @@ class KeptModels:
     def __init__(self, worker: WorkerContext, sources: SourceTracker) -> None:
         self._worker = worker
         self._sources = sources
-        self._keys: dict[bytes, int] = {}  # as in `Build`
-        self._files_of_build: list[bytes] | None = None  # by the running factory; None during a call
+        self._keys: dict[bytes, int] = {}  # by path: the coordinator's number for each file that it keeps
+        self._files_of_build: list[bytes] | None = None  # the running factory's model files; None during a call
 
     @contextmanager
     def building(self, keys: dict[bytes, int]) -> Iterator[list[bytes]]:
         """Gives a list, which gathers the files of the sessions that are built inside the block."""
-        outer = self._keys, self._files_of_build
         self._keys, self._files_of_build = keys, []
         try:
             yield self._files_of_build
         finally:
-            self._keys, self._files_of_build = outer
+            self._keys, self._files_of_build = {}, None
 
     @contextmanager
     def readable(self, model: str) -> Iterator[str]:
         """Gives a path from which the model can be read during the block: its own, unless a file has been deleted."""
         with ExitStack() as stack:
-            own = model if os.path.isfile(model) else self._fetch(model, stack)
-            if own is not None and self._files_of_build is not None:
-                paths = model_files(model, found_at=own)
+            found_at = model if os.path.isfile(model) else self._fetch(model, stack)
+            if found_at is not None and self._files_of_build is not None:
+                paths = model_files(model, found_at=found_at)
                 self._files_of_build += map(os.fsencode, paths)
                 if not all(map(os.path.exists, paths)):
                     found = {path: kept for path in paths if (kept := self._fetch(path, stack))}
-                    # A newer model must not be given an older one's weights.
-                    if len(found) == len(paths) and os.path.samefile(own, found[model]):
+                    # The model must be the kept one too, or a newer model would be given an older one's weights.
+                    if len(found) == len(paths) and os.path.samefile(found_at, found[model]):
                         for path, kept in found.items():
                             self._sources.note_kept(path, kept)
                         model = _restore(model, found, stack)
@@ -68,11 +68,11 @@ class KeptModels:
 
 
 class HeldModel:
-    """A model's files, in the versions that they have now."""
+    """Holds a model's files open, in the versions that they have when it is made."""
 
     def __init__(self, model: str) -> None:
         self._model = model
-        self._found: dict[str, str] = {}  # by path, where the file can be read whatever becomes of its name
+        self._found: dict[str, str] = {}  # by path: the descriptor's own path, which outlasts a deletion or a rename
         for path in filter(os.path.isfile, model_files(model)):
             fd = os.open(path, os.O_PATH)
             weakref.finalize(self, os.close, fd)
@@ -80,14 +80,15 @@ class HeldModel:
         self._versions = {path: _version(path, held) for path, held in self._found.items()}
 
     def overwritten(self) -> list[str]:
-        """The files whose contents have been changed in place, so that their earlier version is nowhere."""
+        """The files that have been changed in place, so that the held version no longer exists."""
         return [path for path, held in self._found.items() if _version(path, held) != self._versions[path]]
 
     def is_in_place(self) -> bool:
+        """Whether each path still leads to the held version."""
         return all(_version(path, path) == version for path, version in self._versions.items())
 
     def load(self, build: Callable[[str], T]) -> T:
-        """Gives what `build` makes of these versions. A file may change at any moment, so it looks again afterwards."""
+        """Calls `build` with a path to the held versions. They are checked again after it, as they may change."""
         if self.is_in_place():
             built = build(self._model)
             if self.is_in_place():
@@ -109,7 +110,7 @@ def _version(path: str, found_at: str) -> str:
 
 
 def _restore(model: str, found: dict[str, str], stack: ExitStack) -> str:
-    """Gives a path to a model whose files are `found` elsewhere, which serves until the stack closes."""
+    """Returns a path to a model whose files are `found` elsewhere. The path works until the stack closes."""
     if len(found) == 1 and not model.endswith(".ort"):
         return found[model]
     # ONNX Runtime wants external data in real files beside the model, and knows its own format by the ending.

@@ -16,11 +16,11 @@ from gpupool.protocol.messages import Listener, Log, Run
 
 # The budget for records, in characters. A record counts as at least `_LEAST_COST`, and so 1,000 a second can pass.
 _PER_SECOND, _BURST, _LEAST_COST = 1_000_000, 5_000_000, 1000
-_KEPT_FOR_WARNINGS = _BURST // 10
+_KEPT_FOR_WARNINGS = _BURST // 10  # records of a lower level cannot use this last part of the budget
 _LONGEST_TEXT = 16_000
 _NOBODY = 2**63  # a level above any record's
 _FORMATTER = logging.Formatter()
-# A call's code inherits this, but a thread that goes its own way does not.
+# True in the main thread, and in streams and coroutines, which copy its context. False in a task's own threads.
 _runs_calls = ContextVar("runs_calls", default=False)
 
 
@@ -32,22 +32,19 @@ class Forwarder:
         self.run: Run | None = None  # the dispatch that is running
         self.dropped: dict[int, int] = {}  # by caller: how many records were over the budget since it was last told
         self._send = send
-        self._listeners: dict[int, Listener] = {}
-        self._least_level = _NOBODY  # that any caller wants
+        self._listeners: dict[int, Listener] = {}  # by caller, with the oldest first
+        self._least_level = _NOBODY  # the lowest level that any caller wants
         self._budget, self._counted_at = float(_BURST), time.monotonic()
 
     def install(self) -> None:
         _runs_calls.set(True)
-        is_enabled, call_handlers, configure = (
-            logging.Logger.isEnabledFor,
-            logging.Logger.callHandlers,
-            logging.basicConfig,
-        )
+        is_enabled, call_handlers = logging.Logger.isEnabledFor, logging.Logger.callHandlers
+        configure = logging.basicConfig
 
         def is_enabled_anywhere(logger: logging.Logger, level: int) -> bool:
-            return is_enabled(logger, level) or (
-                level >= self._least_level and self._wanted_by(logger, level) is not None
-            )
+            if is_enabled(logger, level):
+                return True
+            return level >= self._least_level and self._wanted_by(logger, level) is not None
 
         def call_handlers_everywhere(logger: logging.Logger, record: logging.LogRecord) -> None:
             caller = self._wanted_by(logger, record.levelno)
@@ -55,16 +52,17 @@ class Forwarder:
                 call_handlers(logger, record)
                 return
             loggers = list(propagation(logger))
-            handlers = [each for one in loggers for each in one.handlers] if is_enabled(logger, record.levelno) else []
-            if handlers:
+            handlers = [handler for each in loggers for handler in each.handlers]
+            written = set()  # where the worker's own handlers put the record, so that the caller does not repeat it
+            if handlers and is_enabled(logger, record.levelno):
                 call_handlers(logger, record)
-            written = {destination(handler) for handler in handlers if record.levelno >= handler.level} - {None}
-            last = None if loggers[-1] is logging.root else loggers[-1].name
-            self._forward(caller, record, last, [*map(str, written)], any(one.handlers for one in loggers))
+                written = {destination(handler) for handler in handlers if record.levelno >= handler.level} - {None}
+            last = None if loggers[-1] is logging.root else loggers[-1].name  # where its propagation stops
+            self._forward(caller, record, last, [*map(str, written)], bool(handlers))
 
         @functools.wraps(configure)
         def configure_if_asked(**settings: Any) -> None:
-            """Ignores the bare call that `logging.warning` makes, whose handler would take records from the caller."""
+            """Ignores the bare call that `logging.warning` makes, which would add a handler for the worker's stderr."""
             if settings or not self._listeners:
                 configure(**settings)
 
@@ -74,9 +72,8 @@ class Forwarder:
 
     def listen(self, listeners: dict[int, Listener]) -> None:
         self._listeners = listeners
-        self._least_level = min(
-            (level for each in listeners.values() for level in each.levels.values()), default=_NOBODY
-        )
+        levels = [level for each in listeners.values() for level in each.levels.values()]
+        self._least_level = min(levels, default=_NOBODY)
 
     def audience(self) -> list[tuple[int, Listener]]:
         """The callers that the running code works for, with what each wants to hear. A batch may have several."""
@@ -105,7 +102,8 @@ class Forwarder:
     ) -> None:
         now = time.monotonic()
         self._budget, self._counted_at = min(self._budget + (now - self._counted_at) * _PER_SECOND, _BURST), now
-        if self._budget < (_KEPT_FOR_WARNINGS if record.levelno < logging.WARNING else 0):
+        reserve = _KEPT_FOR_WARNINGS if record.levelno < logging.WARNING else 0
+        if self._budget < reserve:
             self.dropped[caller] = self.dropped.get(caller, 0) + 1
             return
         try:
@@ -117,7 +115,7 @@ class Forwarder:
         self._send(Log(caller, fields, last, written, had_handlers, self._call_of(caller)))
 
     def _call_of(self, caller: int) -> int | None:
-        """The caller's call that is logging. A batch logs for none of its calls, unless they are one map's."""
+        """The number of the call that is logging. It is None in a batch, unless all its items are from one map."""
         run = self.run
         if run is None or not _runs_calls.get():
             return None

@@ -25,7 +25,7 @@ from gpupool.worker.transfer import Transfer
 
 
 class WorkerLoop:
-    """Builds the worker's parts, and passes each message that the pipeline has not dealt with to one of them."""
+    """Builds the worker's parts, and handles each message that the pipeline leaves to it."""
 
     def __init__(self, setup: m.WorkerSetup, worker: WorkerContext, sources: SourceTracker) -> None:
         self._sources = sources
@@ -86,7 +86,7 @@ class WorkerLoop:
                 self._residents.heed(message)
 
     def _answer(self, message: m.Record) -> None:
-        """Ends a piece of the user's code: its debugger closes, and what it printed goes ahead of the answer."""
+        """Sends the answer to a call or a chore, after closing its debugger and flushing what it has printed."""
         if self._debugging.session:
             self._debugging.end()
         _flush_output()
@@ -96,6 +96,7 @@ class WorkerLoop:
         self._outbox.send(message)
 
     def _close_pin(self, run: m.Run) -> None:
+        """Frees what a pin has here: the version of a resident from before a reload, or else a stream."""
         page, caller = self._pages[run.page], run.parts[0].segment
         if page.claim(run.ticket):
             page.begin(Phase.RUNNING)
@@ -105,9 +106,12 @@ class WorkerLoop:
             self._answer(m.Finished(run.ticket))
 
     def _do_chore(self, order: m.Chore, may_repeat: bool = True) -> m.ChoreDone:
-        """A factory that finds the device full runs once more, after all the sessions there have been freed."""
+        """Builds, updates or drops a resident.
+
+        If a factory finds the device full, all the sessions there are freed, and the factory runs once more.
+        """
         if isinstance(order, m.Switch | m.Drop):
-            self._runner.tasks.constants.clear()
+            self._runner.tasks.constants.clear()  # a cached function may refer to the resident that is going
         if isinstance(order, m.Drop):
             self._residents.drop(order.resident)
             room.tell()
@@ -131,10 +135,12 @@ class WorkerLoop:
             room.building = None
             room.tell()
         free_what_is_unused()  # only now, as the error's traceback held what was half built
-        return self._do_chore(order, may_repeat=False) if may_repeat and room.clear_device() else failed
+        if may_repeat and room.clear_device():
+            return self._do_chore(order, may_repeat=False)
+        return failed
 
     def _disown(self) -> None:
-        """Lets go of the pool, so that a task's forked child cannot answer in the worker's place."""
+        """Closes this process's connections to the pool, so that a forked child cannot answer in the worker's place."""
         self._logs.listen({})
         self._segment.close()
         self._channel.socket.close()

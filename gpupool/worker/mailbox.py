@@ -1,4 +1,4 @@
-"""The worker's end of its channel: what it hears from the coordinator, and all that it tells it."""
+"""The worker's end of its channel to the coordinator: an inbox and an outbox."""
 
 import logging
 import math
@@ -24,22 +24,22 @@ _decode = msgspec.msgpack.Decoder(m.ToWorker).decode
 
 
 class Inbox:
-    """Waits for the coordinator's messages, and gives the segment's idle pages back meanwhile."""
+    """Waits for the coordinator's messages, and meanwhile returns the segment's unused pages to the system."""
 
     def __init__(self, channel: Channel, segment: SegmentWriter) -> None:
         self.fd = channel.socket.fileno()
         self._channel = channel
         self._segment = segment
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        alone, self._with_bell = select.poll(), select.poll()
-        alone.register(self.fd, select.POLLIN)
-        for fd in (self.fd, self._bell):
-            self._with_bell.register(fd, select.POLLIN)
-        self._poller = Poller(alone.poll)
+        self._wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        message, self._message_or_wake = select.poll(), select.poll()
+        message.register(self.fd, select.POLLIN)
+        for fd in (self.fd, self._wake_fd):
+            self._message_or_wake.register(fd, select.POLLIN)
+        self._poller = Poller(message.poll)
         self._may_poll = False  # the last dispatch came from a lone caller, who may call again at once
 
     def receive(self) -> list[m.ToWorker]:
-        """Waits for messages. It returns none when it is time to look for idle pages or sessions again."""
+        """Waits for messages. It returns an empty list when it is time to free unused pages or idle sessions."""
         segment, seconds = self._segment, room.look_at - time.monotonic()
         if self._may_poll or segment.has_pages or seconds < math.inf:
             segment.trim()
@@ -53,12 +53,12 @@ class Inbox:
 
     def wait_or_be_woken(self) -> None:
         """Waits for a message or for `wake`. It changes no state, so other threads may receive meanwhile."""
-        self._with_bell.poll(TRIM_INTERVAL * 1000)
+        self._message_or_wake.poll(TRIM_INTERVAL * 1000)
         with suppress(BlockingIOError):
-            os.eventfd_read(self._bell)
+            os.eventfd_read(self._wake_fd)
 
     def wake(self) -> None:
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wake_fd, 1)
 
     def _decode(self, received: list[bytes] | list[bytearray]) -> list[m.ToWorker]:
         messages: list[m.ToWorker] = list(map(_decode, received))
@@ -81,7 +81,7 @@ class Outbox:
         self._unsent: deque[m.Record] = deque()
 
     def send(self, message: m.Record) -> None:
-        """Sends a message now. What the worker has learnt goes first, as an answer may depend on it."""
+        """Sends a message now. New sources, warnings and verdicts go first, as an answer may depend on them."""
         if self.logs.dropped:
             self.logs.tell_of_dropped()
         if self._sources.has_news and (report := self._sources.take_report()):
@@ -105,7 +105,7 @@ class Outbox:
         self._send_unless_busy()
 
     def _send_unless_busy(self) -> None:
-        """Sends what is unsent, unless the lock is held. Its holder then does so, after releasing it."""
+        """Sends the unsent records. If the lock is held, its holder sends them after releasing it."""
         while self._unsent and self._lock.acquire(blocking=False):
             try:
                 while self._unsent:

@@ -21,7 +21,7 @@ def main() -> None:
     for fd in (setup.tether_fd, setup.capture_note_fd, setup.channel_fd, setup.segment_fd, *setup.journal_fds):
         os.set_inheritable(fd, False)
     faulthandler.enable()
-    # Ctrl-C is the caller's business. SIG_IGN would be inherited by the programs that tasks start, unlike a handler.
+    # Only the caller reacts to Ctrl-C. This is a handler, as the programs that tasks start would inherit SIG_IGN.
     signal.signal(signal.SIGINT, lambda *_: None)
     sys.argv = [os.fsdecode(argument) for argument in setup.inheritance.argv]
     sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
@@ -37,7 +37,7 @@ def main() -> None:
         CaptureNote(setup.capture_note_fd),
     )
 
-    # Imported only now, so that a hang or a crash in these imports is tethered and traced too.
+    # Imported only now, so that a hang in these imports ends with the pool, and a crash prints its traceback.
     import multiprocessing
 
     from gpupool.worker import hooks
@@ -52,7 +52,7 @@ def main() -> None:
     if setup.shared_key:
         hooks.watch_argv(sources.note_argv_read)
     WorkerLoop(setup, context.worker, sources).serve()
-    atexit._run_exitfuncs()  # now, as the interpreter would first wait for any thread that a task has left
+    atexit._run_exitfuncs()  # the interpreter would first wait for any thread that a task has left running
 
 
 def _tether(fd: int) -> None:

@@ -1,24 +1,19 @@
-"""Builds, finds, updates and frees this worker's residents."""
+"""Builds, finds, updates and frees this worker's residents.
 
-import dis
+A reload builds a *candidate* beside its resident. Once every worker has one, the coordinator has them all switch. The
+resident keeps its key, as handles, other residents and the list of sources all name that key.
+"""
+
 import gc
 import inspect
-import sys
-from dataclasses import replace
-from functools import cached_property
-from itertools import pairwise
-from types import CoroutineType, FunctionType, MethodDescriptorType
-from typing import Any, NamedTuple, cast
+from types import CoroutineType
+from typing import Any, NamedTuple
 
-from gpupool.batching.methods import pickle_length
-from gpupool.batching.options import batched_method
 from gpupool.context import WorkerContext
-from gpupool.description import Batchable, Description, Manual
 from gpupool.protocol import control
 from gpupool.protocol.messages import (
     INITIALIZER,
     Apply,
-    BatchLimits,
     Build,
     ChoreDone,
     Overlap,
@@ -34,21 +29,17 @@ from gpupool.values.exceptions import failure_from
 from gpupool.values.payloads import Itself
 from gpupool.values.pickling import Pickled, unpickle
 from gpupool.values.recipes import read_recipe
+from gpupool.worker.describing import describe_resident
 from gpupool.worker.health import broke_device
 from gpupool.worker.kept import KeptModels
 from gpupool.worker.namespace import Namespace
-from gpupool.worker.pipeline import ResidentWithStages, Stages, stages_of
+from gpupool.worker.pipeline import Stages, stages_of
 from gpupool.worker.room import return_free_memory
 from gpupool.worker.scopes import Scope
 from gpupool.worker.sources import SourceTracker
 from gpupool.worker.streams import GENERATORS, complete, drain
 from gpupool.worker.transfer import pickle_result
 from gpupool.worker.variables import Environment
-
-# The methods that change how a PyTorch module computes. `train` is left out, as it often means something else.
-_MODE_SETTERS = ("eval", "to", "cuda", "cpu", "half", "bfloat16", "float", "double", "requires_grad_")
-_MOST_MANUAL_BYTES = 32 << 10
-_BINDABLE = (FunctionType, MethodDescriptorType, classmethod, staticmethod)  # binding these runs no code of the user's
 
 
 class _MethodCall(NamedTuple):
@@ -66,8 +57,8 @@ class LocalResidents:
         self._sources = sources
         self.stages: dict[int | None, dict[str, Stages]] = {}  # by resident and method, for the pipeline
         self._scopes: dict[int, Scope] = {}
-        self._owners: dict[int, str] = {}  # the name under which the files that each has read are noted
-        self._variables: dict[int, Variables] = {}  # that each was loaded with
+        self._owners: dict[int, str] = {}  # the name of each in `SourceTracker`
+        self._variables: dict[int, Variables] = {}  # the environment variables of each one's load
         self.environment = Environment()
         self._kept = KeptModels(worker, sources)
         # A shared pool's residents, by token. A module that uses a handle as it is imported builds that resident
@@ -85,7 +76,7 @@ class LocalResidents:
         with self._kept.building(order.kept) as models:
             resident, scope = self._make(owner, token, self._fetch(key))
         try:
-            description = pack(_describe(resident))
+            description = pack(describe_resident(resident))
         except BaseException:  # no `Drop` follows a failed build
             self._shared.pop(owner, None)
             self._sources.forget(owner)
@@ -104,7 +95,7 @@ class LocalResidents:
         self._worker.failures |= dict.fromkeys((news.resident, news.token), news.failure)
 
     def apply(self, order: Apply) -> ChoreDone:
-        """Calls a method for a broadcast. It raises only if the method has not begun, so that nothing has changed."""
+        """Calls a broadcast's method. This raises only if the method has not begun, and so has changed nothing."""
         resident = self.enter(order.resident)
         call, needs = self._unpickle_call(order)
         method = getattr(resident, call.method) if call.method else resident
@@ -117,7 +108,7 @@ class LocalResidents:
         try:
             stream, buffers = (b"", ()) if type(result) is Itself else pickle_result(order.origin, result)
             return ChoreDone(pack(Returned(stream, [bytearray(each.raw()) for each in buffers])), needs=needs)
-        except BaseException as error:  # the broadcast holds, so this is only its result, and no failure
+        except BaseException as error:  # the method has succeeded, so this error is sent as its result
             return ChoreDone(pack(failure_from("raised", error)), needs=needs)
 
     def rebuild(self, order: Rebuild) -> ChoreDone:
@@ -131,7 +122,7 @@ class LocalResidents:
             for broadcast in order.broadcasts:
                 self._namespace.resume(scope)
                 self._broadcast(owner, candidate, self._unpickle_call(broadcast)[0])
-            description = pack(_describe(candidate))
+            description = pack(describe_resident(candidate))
         except BaseException:
             self._sources.forget(owner)
             raise
@@ -139,7 +130,7 @@ class LocalResidents:
         return ChoreDone(description, needs=scope.residents, overlaps=_overlaps_of(candidate), models=models)
 
     def switch(self, order: Switch) -> ChoreDone:
-        """Puts a candidate in its resident's place, or frees it."""
+        """Puts a candidate in its resident's place, or frees the candidate if the reload has failed."""
         key, worker = order.resident, self._worker
         if order.to_candidate:
             for pin in order.pins:
@@ -174,6 +165,7 @@ class LocalResidents:
         free_what_is_unused()
 
     def drop_all(self) -> None:
+        """Frees the residents as the worker stops, so that their finalisers run."""
         self._worker.residents.clear()
         self.stages.clear()
         self._shared.clear()
@@ -181,7 +173,7 @@ class LocalResidents:
         self._pinned.clear()
 
     def enter(self, key: int, caller: int = 0, pin: int | None = None) -> Any:
-        """Binds the globals and variables of a resident's load, and returns it. A pin may have kept an old version."""
+        """Returns a resident, or the old version that a pin keeps, after binding the globals of its load."""
         resident, scope = self._worker.residents[key], self._scopes[key]
         if pin is not None:
             resident, scope = self._pinned.get((caller, pin), (resident, scope))
@@ -269,85 +261,10 @@ def _overlaps_of(resident: object) -> dict[str, Overlap]:
 
 
 def free_what_is_unused() -> None:
-    """Frees a resident that has gone, even one in a reference cycle, which would keep its GPU memory."""
+    """Collects garbage, as a dropped resident in a reference cycle would keep its GPU memory."""
     gc.collect()
     return_free_memory()
 
 
 def _verdicts_of(resident: object) -> list[Verdict]:
     return [stages.verdict for stages in stages_of(resident).values() if stages.verdict is not None]
-
-
-def _describe(resident: object) -> Description:
-    """Describes a resident for its handles. No attribute is evaluated, as a property may do anything."""
-    members = {name: member for name, member in inspect.getmembers_static(resident) if _is_method(member)}
-    methods = [name for name in members if not name.startswith("__")]
-    manuals = _manuals(resident, members)
-    if ResidentWithStages in type(resident).__mro__:
-        return replace(cast(ResidentWithStages, resident)._describe(methods), manuals=manuals)
-    batchable = {
-        "" if name == "__call__" else name: Batchable(
-            BatchLimits(int(method.max_batch), float(method.max_wait)),
-            length=pickle_length(method.length),
-        )
-        for name, member in members.items()
-        if (method := batched_method(member))
-    }
-    generators = tuple(name for name, member in members.items() if _is_generator(member))
-    module = getattr(sys.modules.get("torch.nn"), "Module", ())
-    names = [name for name in _MODE_SETTERS if issubclass(type(resident), module) or _returns_self(members.get(name))]
-    mode_setters = tuple(name for name in names if name == "to" or not _needs_arguments(members.get(name)))
-    return Description(type(resident).__qualname__, methods, None, batchable, manuals, generators, mode_setters)
-
-
-def _returns_self(member: Any) -> bool:
-    """Whether a method's code says `return self`, as does the `to` of a class that wraps PyTorch modules."""
-    if not inspect.isfunction(member) or not inspect.isfunction(function := inspect.unwrap(member)):
-        return False
-    first_parameter = function.__code__.co_varnames[:1]
-    return any(
-        load.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and (load.argval,) == first_parameter
-        for load, following in pairwise(dis.get_instructions(function))
-        if following.opname == "RETURN_VALUE"
-    )
-
-
-def _needs_arguments(member: Any) -> bool:
-    """Tells a method of the user's own, such as `eval(self, batch)`, from the mode setter whose name it has."""
-    return inspect.isfunction(member) and member.__code__.co_argcount - len(member.__defaults__ or ()) > 1
-
-
-def _is_generator(member: Any) -> bool:
-    function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
-    if not inspect.isfunction(function):
-        return False
-    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
-
-
-def _manuals(resident: object, members: dict[str, Any]) -> dict[str, Manual]:
-    """The methods' docstrings and signatures, for as long as there is room. Inherited methods come last."""
-    manuals: dict[str, Manual] = {}
-    room = _MOST_MANUAL_BYTES
-    own = _own_attributes(resident)
-    for name in dict.fromkeys([*own, *(name for kind in type(resident).__mro__ for name in vars(kind))]):
-        if name in members and (name == "__call__" or not name.startswith("__")):
-            member = members[name]
-            if name == "__call__" and inspect.isroutine(resident):
-                member = resident
-            elif name not in own and isinstance(member, _BINDABLE):
-                member = member.__get__(resident, type(resident))
-            manual = Manual.of(member)
-            if (size := len(pack(manual))) <= room:
-                manuals[name], room = manual, room - size
-    return manuals
-
-
-def _own_attributes(resident: object) -> dict[str, Any]:
-    try:
-        return dict(object.__getattribute__(resident, "__dict__"))
-    except AttributeError:
-        return {}
-
-
-def _is_method(member: object) -> bool:
-    return not isinstance(member, cached_property) and inspect.isroutine(member)

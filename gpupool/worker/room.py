@@ -1,7 +1,8 @@
 """Frees a worker's sessions when its device is full or they are idle, and tells the coordinator which are loaded.
 
-- The least recently used goes first. A session decides for itself whether it can go now, and loads itself again.
-- Idle sessions are freed on the main thread, between calls, as freeing breaks a capture that a task may be making.
+- The least recently used session goes first. Each session decides whether it can go now, and loads itself again at its
+  next call (onnx/engine.py).
+- Idle sessions are freed on the main thread, between calls, as freeing breaks a graph's capture that a task has begun.
 """
 
 import ctypes
@@ -20,15 +21,15 @@ from gpupool.worker.health import is_device_full
 class Freeable(ABC):
     """A session that can give its memory back."""
 
-    resident: int | None = None  # the one that it is part of; None if a call has built it
+    resident: int | None = None  # the key of the resident that it belongs to; None if a call has built it
     is_loaded = True
     is_on_device = False
     used_at = 0.0  # when its last load or run ended
-    load_seconds = 0.0  # that its last load took
+    load_seconds = 0.0  # how long its last load took
 
     @abstractmethod
     def free(self) -> bool:
-        """Gives its memory back, unless something depends on it. Returns whether it has. It never waits."""
+        """Frees the session, unless it is in use. Returns whether it was freed. This never waits."""
 
 
 class Room:
@@ -36,12 +37,12 @@ class Room:
 
     def __init__(self) -> None:
         self.unload_after = math.inf
-        self.look_at = math.inf  # when a session may have been idle for that long
-        self.building: int | None = None  # the resident whose factory is running
+        self.look_at = math.inf  # when `free_idle` is next due
+        self.building: int | None = None  # the key of the resident whose factory is running
         self.send: Callable[[Freed], None] = lambda _: None
         self._sessions: list[weakref.ref[Freeable]] = []
-        self._loading: list[Freeable] = []  # one entry for each load again that is under way
-        self._told = Freed()
+        self._loading: list[Freeable] = []  # the freed sessions that are being loaded again
+        self._told = Freed()  # the last message to the coordinator
         self._lock = threading.RLock()
 
     def add(self, session: Freeable) -> None:
@@ -52,7 +53,7 @@ class Room:
 
     @contextmanager
     def loading_again(self, session: Freeable) -> Iterator[None]:
-        """The block runs under `startup_timeout`, and does not count towards a call's `timeout`."""
+        """Tells the coordinator to time the block by `startup_timeout`, and not by the running call's `timeout`."""
         self._loading.append(session)
         self.tell()
         try:
@@ -76,9 +77,11 @@ class Room:
         idle = [session for session in self._loaded() if now >= session.used_at + self.unload_after]
         self._after_freeing(sum(session.free() for session in idle) > 0)
         for session in self._loaded():
-            self.look_at = min(self.look_at, (now if session in idle else session.used_at) + self.unload_after)
+            idle_since = now if session in idle else session.used_at  # one that could not go is tried again later
+            self.look_at = min(self.look_at, idle_since + self.unload_after)
 
     def tell(self, reloaded: Freeable | None = None) -> None:
+        """Tells the coordinator which residents have a freed session, if that has changed."""
         with self._lock:
             news = Freed(is_loading=bool(self._loading))
             for session in self._all():
@@ -94,6 +97,7 @@ class Room:
         return [session for each in self._sessions if (session := each()) is not None]
 
     def _loaded(self) -> list[Freeable]:
+        """The loaded sessions, with the least recently used first."""
         return sorted((session for session in self._all() if session.is_loaded), key=lambda session: session.used_at)
 
     def _note_loaded(self, session: Freeable) -> None:
@@ -111,6 +115,6 @@ room = Room()
 
 
 def return_free_memory() -> None:
-    """Gives freed pages back to the system. glibc would keep those of the parsed copy that loading a model makes."""
+    """Returns freed pages to the system. Loading a model makes a parsed copy of it, whose pages glibc would keep."""
     with suppress(AttributeError):  # other C libraries have no such call
         ctypes.CDLL(None).malloc_trim(0)

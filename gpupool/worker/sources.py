@@ -1,10 +1,25 @@
 """Tells the coordinator which files this worker's answers may depend on, and the version of each that it read.
 
-These *sources* are its modules and its sessions' models, whatever an import, a factory or a broadcast reads or names,
-and the first files that calls read. core/versions.py says what follows from each.
+A pool answers from one version of these *sources*. Workers only report, and coordinator/core/versions.py keeps the one
+list and decides. The sources are:
 
-A file is reported as *data* if this worker writes it, or if a call reads it again after it has changed.
-A source goes by the name that was used, so pointing a link elsewhere changes it.
+- the worker's modules, and the models of its sessions;
+- whatever an import or a *build* reads, names or leaves open. A build is a run of a factory or of a broadcast;
+- the first files that each resident's calls read: of those with one ending, 256 in a folder and 1,024 in all.
+
+protocol/files.py says what a file's version is, and which endings mean *weights*. A source goes by the name that was
+used, so pointing a link elsewhere is an edit.
+
+*Data* may change freely. A file is data in any of these cases, though the first two never apply to a module, a
+session's model, or weights that a build has read:
+
+- a worker writes it;
+- a call reads it again after it has changed, or was given its path and it ends as neither weights nor an array;
+- a build makes it and removes it, or every build makes it anew;
+- it ends in `.log` or `.lock`, or the process that loads a model has it open for appending;
+- it is a database that changes in place: an SQLite file, or one that a worker keeps open for writing or updates with
+  `r+`;
+- it has made the pool change version five times in a minute.
 """
 
 import math
@@ -29,10 +44,12 @@ from gpupool.worker.hooks import watching_stat
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/var/lib/sss/", "/var/cache/nscd/")  # the last two cache users' names
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _MOST_IN_A_FOLDER, _MOST_ALIKE = 256, 1024  # files with one ending that a resident's calls have read
-_MOST_REMEMBERED = 4096
-_COMPARE_EVERY = 0.01  # seconds; a `stat` for every read of the same few files would slow a task by a quarter
+_MOST_REMEMBERED = 4096  # paths that calls have written
+# Seconds between checks of a file that calls keep reading. A `stat` for every read would slow a task by a quarter.
+_COMPARE_EVERY = 0.01
 
-# Sources that are let go of together: their resident or MODULES, and which of its sources they are.
+# Sources that are withdrawn together. The first part is their owner: a resident, MODULES or CALLS. The second is "" for
+# a factory or an import, a broadcast's method, None for calls, or a number for a session that a call has built.
 Group = tuple[str, Hashable]
 
 
@@ -40,25 +57,31 @@ class SourceTracker:
     """Sorts the files that the hooks see into sources and data, and reports the changes."""
 
     def __init__(self) -> None:
-        self.called = CALLS  # the resident that the running call is for
+        self.called = CALLS  # the resident whose method is running, or CALLS for a function
         self.never_called = {CALLS}  # the residents whose first call has yet to end
-        self.has_news = False
-        self._held: defaultdict[Group, dict[Source, Reading]] = defaultdict(dict)
-        self._unreported: deque[Source] = deque()  # these have been noted or let go of since the last report
-        self._news = Sources()
-        self._build: Source | None = None  # while one runs: a source of that build, with no path
-        self._build_began = math.inf  # of the first build since the last report, in nanoseconds
-        self._listed: set[str] = set()  # the paths of the sources, but for modules
-        self._data: set[str] = set()  # the paths that have been reported as data
-        self._databases: set[str] = set()  # and those reported as databases
-        self._opened_for_update: dict[str, str] = {}  # by builds, with the version that each then had
-        self._compare_at: dict[str, float] = {}  # when to look again whether a file that calls read has changed
-        self._written: set[str] = set()  # by recent calls
-        self._read_by_calls: defaultdict[str, Counter[Hashable]] = defaultdict(Counter)  # by resident: how many files
-        self._in_use = unseen.files_in_use()  # when this worker last looked
-        self._sessions = count()
-        self._freed: deque[Group] = deque()  # of the sessions that have gone since the last report
+        self._held: defaultdict[Group, dict[Source, Reading]] = defaultdict(dict)  # all of this worker's sources
+        self._listed: set[str] = set()  # their paths, except those of modules
+        self._in_use = unseen.files_in_use()  # as of the last look
         self._thread = get_ident()
+
+        # The next report
+        self.has_news = False
+        self._news = Sources()
+        self._unreported: deque[Source] = deque()  # noted or withdrawn since the last report
+        self._freed: deque[Group] = deque()  # the groups of the sessions that have gone since then
+        self._data: set[str] = set()  # the paths that have been reported as data already
+        self._databases: set[str] = set()  # and as databases
+
+        # Builds
+        self._build: Source | None = None  # the running build's owner and broadcast, as a source with no path
+        self._build_began = math.inf  # when the first build since the last report began, in nanoseconds
+        self._opened_for_update: dict[str, str] = {}  # by path: its version when a build opened it with `r+`
+
+        # Calls
+        self._written: set[str] = set()  # the paths that recent calls have written
+        self._compare_at: dict[str, float] = {}  # by path: when to check again whether it has changed
+        self._read_by_calls: defaultdict[str, Counter[Hashable]] = defaultdict(Counter)  # by resident: how many files
+        self._sessions = count()  # numbers the sessions that calls build
 
     # Residents
 
@@ -66,7 +89,7 @@ class SourceTracker:
     def building(self, owner: str, broadcast: str = "") -> Iterator[None]:
         """Notes the sources of a resident's factory, or of the method that is being `broadcast` to it.
 
-        A broadcast's sources take the place of those of the method's last broadcast, unless it has none.
+        If a broadcast reads any files, they replace those of the same method's last broadcast.
         """
         group, outer = (owner, broadcast), self._build
         if outer is not None:
@@ -80,7 +103,7 @@ class SourceTracker:
             self._note_files_in_use()
             self.never_called.add(owner)
         except BaseException:
-            self._let_go([group])
+            self._withdraw([group])
             raise
         finally:
             self._build = outer
@@ -91,44 +114,45 @@ class SourceTracker:
             self.has_news = True
 
     def note_named(self, function: Any, arguments: list[object]) -> None:
-        """Counts the files that the running build names, as native code would open them unseen."""
+        """Notes the files that the running build names, as native code would open them unseen."""
         for path in unseen.named_files(function, arguments):
             self._note(os.path.abspath(path), "file", "named")
 
     def note_kept(self, path: str, found_at: str) -> None:
-        """Notes that the running build takes a deleted model from the coordinator. It keeps its version."""
+        """Notes that the running build reads a deleted model from the coordinator, in the version that it had."""
         version = source_version(os.fsencode(path), "file", os.fsencode(found_at))
         self._note(os.path.abspath(path), "file", "kept", version=version)
 
     def first_call_ended(self) -> None:
-        """A resident may leave its weights for its first call to load."""
+        """Notes the files that a resident's first call has left open, as many models load their weights only then."""
         self.never_called.discard(self.called)
         self._note_files_in_use()
 
     def _note_files_in_use(self) -> None:
-        """Counts the files that have been left open or mapped since the last look."""
+        """Notes the files that have been left open or mapped since the last look."""
         before, self._in_use = self._in_use, unseen.files_in_use()
         files = [file for file in self._in_use - before if os.path.isfile(file.path)]
         known = {reading.version for _, reading in self._all_held()} if files else ()
         for file in files:
             if file.flags & os.O_ACCMODE != os.O_RDONLY:
                 self._note_database(os.fsdecode(file.path))
-            elif source_version(file.path, "file") not in known:  # by another name
+            elif source_version(file.path, "file") not in known:  # a known file may be open under another name
                 self._note(os.fsdecode(file.path), "file", "named")
 
     def _note_updated_files(self) -> None:
+        """Takes a file for a database if a build has opened it for updating, and has in fact changed it."""
         while self._opened_for_update:
             path, version = self._opened_for_update.popitem()
             if source_version(os.fsencode(path), "file") != version:
                 self._note_database(path)
 
     def forget(self, owner: str) -> None:
-        self._let_go([group for group in list(self._held) if group[0] == owner])
+        self._withdraw([group for group in list(self._held) if group[0] == owner])
         self._read_by_calls.pop(owner, None)
         self.never_called.discard(owner)
 
     def hand_over(self, candidate: str, owner: str) -> None:
-        """Gives a rebuilt resident's sources the name of the resident that it replaces."""
+        """After a resident's reload, makes the sources of the new object those of the resident."""
         self.forget(owner)
         self.never_called.add(owner)
         for (holder, part), held in list(self._held.items()):
@@ -137,15 +161,15 @@ class SourceTracker:
                 self._unreported += self._held[owner, part]
         self.forget(candidate)
 
-    def _let_go(self, groups: Iterable[Group]) -> None:
+    def _withdraw(self, groups: Iterable[Group]) -> None:
         for group in groups:
             self._unreported += self._held.pop(group, ())
         self._compare_at.clear()
-        self._listed = {os.fsdecode(s.path) for s, reading in self._all_held() if reading.use != "module"}
+        self._listed = {os.fsdecode(source.path) for source, reading in self._all_held() if reading.use != "module"}
         self.has_news = True
 
     def _all_held(self) -> list[tuple[Source, Reading]]:
-        """It reads copies, as a task's thread may add a source meanwhile."""
+        """Every source with its reading. The dicts are copied first, as a task's thread may add a source meanwhile."""
         return [pair for held in list(self._held.values()) for pair in list(held.items())]
 
     # Reports
@@ -154,17 +178,17 @@ class SourceTracker:
         self._news.has_read_argv = self.has_news = True
 
     def take_report(self) -> Sources | None:
-        """Says what has changed since the last report. Only the thread that runs calls gets one."""
+        """Returns what has changed since the last report, or None on any thread but the main one."""
         if get_ident() != self._thread:
             return None
         if self._freed:
-            self._let_go([self._freed.popleft() for _ in range(len(self._freed))])
+            self._withdraw([self._freed.popleft() for _ in range(len(self._freed))])
         self.has_news = False
         report, self._news = self._news, Sources()
         groups = list(self._held.values())
         while self._unreported:
             source = self._unreported.popleft()
-            held = next((each for each in groups if source in each), {})  # of two versions, the older counts
+            held = next((each for each in groups if source in each), {})  # if two groups have it, the older counts
             if source in held and source.owner != CALLS and held[source].use != "module":
                 self._allow_for_builds_writes(source, held, report)
             report.readings[source] = held.get(source)
@@ -193,7 +217,7 @@ class SourceTracker:
         elif path in self._written:  # code that a task has generated
             self._note_data(path)
         else:
-            self._held[MODULES, ""].pop(Source(MODULES, os.fsencode(path), "file"), None)  # it may be a reload
+            self._held[MODULES, ""].pop(Source(MODULES, os.fsencode(path), "file"), None)  # the module may be reloaded
             self._note(path, "file", "module", is_import=True)
 
     def reading(self, path: str, kind: SourceKind, frame: FrameType) -> None:
@@ -208,7 +232,7 @@ class SourceTracker:
             self._note(path, kind, "read", is_import)
 
     def updating(self, path: str, frame: FrameType) -> None:
-        """It counts as read. What a build's or a call's own writes do to it is no new version."""
+        """A file that is opened for updating counts as read, but the worker's own writes make no new version of it."""
         self.reading(path, "file", frame)
         if self._build is not None:
             self._opened_for_update.setdefault(path, source_version(os.fsencode(path), "file"))
@@ -216,6 +240,7 @@ class SourceTracker:
             self._note_database(path)
 
     def writing(self, path: str, replaces_file: bool) -> None:
+        """What a call or a broadcast writes is data, as is its folder. So is a file that a factory adds to."""
         if self._build is None or self._build.broadcast:
             if len(self._written) >= _MOST_REMEMBERED:
                 self._written.clear()
@@ -223,7 +248,7 @@ class SourceTracker:
             for each in (path, path.rpartition("/")[0]):
                 if each in self._listed:
                     self._note_data(each)
-        elif replaces_file:  # it counts again once the build reads it
+        elif replaces_file:  # as in a download: the file becomes a source again when the factory reads it
             for group, source in (self._place(path, "file", False), self._place(path, "file", True)):
                 if self._held[group].pop(source, None):
                     self._unreported.append(source)
@@ -231,6 +256,7 @@ class SourceTracker:
             self._note_data(path)
 
     def opening_model(self, path: str, session: object, frame: FrameType) -> None:
+        """Notes a model's files. If a call builds the session, they are sources only while that session lives."""
         is_import, group = stack.is_importing(frame), None
         if self._build is None and not is_import:
             group = CALLS, next(self._sessions)
@@ -252,6 +278,7 @@ class SourceTracker:
             self._note(path, "file", "named", stack.is_importing(frame))
 
     def _read_in_call(self, path: str, kind: SourceKind, frame: FrameType) -> None:
+        """Notes a file that a call reads, unless it is one of the call's inputs, or one of too many alike."""
         if path in self._listed:
             if time.monotonic() < self._compare_at.get(path, 0):
                 return
@@ -265,7 +292,9 @@ class SourceTracker:
         # Files are counted by their ending and their folder, so that many inputs do not crowd out the weights.
         is_given_weights = path.endswith(WEIGHTS_ENDINGS) and stack.is_argument(path, frame)
         ending = path.rpartition(".")[2]
-        category = "given" if is_given_weights else ending if ending.isalpha() else ""
+        category = ending if ending.isalpha() else ""  # numbered endings, as of shards, count as one
+        if is_given_weights:
+            category = "given"
         counts, neighbours = self._read_by_calls[self.called], (category, path.rpartition("/")[0])
         if counts[neighbours] >= _MOST_IN_A_FOLDER or counts[category] >= _MOST_ALIKE or path in self._written:
             return
@@ -295,6 +324,7 @@ class SourceTracker:
         group: Group | None = None,
         version: str | None = None,
     ) -> None:
+        """Adds a source. If it is known already, its first version stays, and only a more exact `use` is noted."""
         if _is_ignored(path):
             return
         usual_group, source = self._place(path, kind, is_import)

@@ -19,7 +19,7 @@ def enter_trace(trace: Trace) -> Callable[[], None] | None:
 
 @cache
 def _opentelemetry() -> tuple[Any, Any] | None:
-    """Imports it ahead of the user's code, which may do so only in the midst of the call."""
+    """Imports OpenTelemetry before the call, as the user's code may import it only once the span must be current."""
     try:
         from opentelemetry import context, trace
     except ImportError:  # a named pool's callers may have other packages than its workers

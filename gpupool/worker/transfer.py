@@ -1,4 +1,4 @@
-"""Takes values out of callers' segments, and puts outcomes into this worker's."""
+"""Decodes arguments from the callers' segments, and encodes outcomes into this worker's segment."""
 
 import re
 import reprlib
@@ -26,15 +26,15 @@ _QUICK_TO_MEASURE = {*payloads.SCALARS, np.ndarray}
 
 
 class Transfer:
-    """Decodes arguments and encodes outcomes. Each `encode` method gives a payload, and the bytes of its slots.
+    """Each `encode` method returns a packed payload, and how many bytes of the segment that payload takes.
 
-    Those slots are on loan, under the ticket of their dispatch, until the coordinator releases them.
+    The payload's slots are on loan until the coordinator releases them. A loan's number is its dispatch's ticket.
     """
 
     def __init__(self, worker: WorkerContext, segment: SegmentWriter) -> None:
         self._segment = segment
         self.readers = SegmentReaders(worker.address, worker.peer)
-        self._loans: dict[int, list[int]] = {}  # the slots of each
+        self._loans: dict[int, list[int]] = {}  # by loan: its slots
         self.raised: dict[int, int] = {}  # by ticket: how many outcomes are exceptions, until that is reported
 
     def decode(self, segment: int, data: bytes, in_place: bool = False) -> Any:
@@ -70,7 +70,7 @@ class Transfer:
                 return payloads.encode_merged(results, self._segment, slots), self._segment.size_of(slots)
             origins = [part.origin for part in parts for _ in part.items]
             outcomes = []
-            for result, origin in zip(results, cycle(origins)):  # a caller's own batch is one item
+            for result, origin in zip(results, cycle(origins)):  # a batch that its caller packed has one origin
                 try:
                     outcomes.append(self.encode(result, origin, loan)[0])
                 except BaseException as error:
@@ -85,7 +85,7 @@ class Transfer:
                 del self._loans[loan]
 
     def encode(self, result: object, recipient: int | None, loan: int) -> tuple[bytes, int]:
-        """The outcome for a result. `recipient` is the calling process, whose own classes need not be sent back."""
+        """The outcome for a result. `recipient` is the calling process, which already has its own classes."""
         if type(result) in _QUICK_TO_MEASURE and (small := payloads.encode_small(result)):
             return small, 0
         if type(result) is payloads.Itself:
@@ -125,7 +125,7 @@ def pickle_result(recipient: int | None, result: object) -> Pickled:
         from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]  # slow to import
 
         error = MaybeEncodingError(reason, None)
-        error.value = reprlib.repr(result)  # not its own `repr`, which may be huge or fail
+        error.value = reprlib.repr(result)  # the plain `repr` may be huge, or fail
         error.args = (error.exc, error.value)
         if isinstance(reason, TypeError) and re.search(r"pickle '(async_)?generator'", str(reason)):
             error.add_note(_GENERATOR_ADVICE)

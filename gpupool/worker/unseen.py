@@ -1,4 +1,7 @@
-"""Finds the files that native code may read, as no hook sees it open them: those that are named, or left open."""
+"""Finds the files that native code may have read, which no hook sees: those that a build names, or that are left open.
+
+A path that is computed, and that native code opens, reads and closes, leaves no trace. It is never found.
+"""
 
 import gc
 import inspect
@@ -23,18 +26,26 @@ def files_in_use() -> set[OpenFile]:
     with open("/proc/self/maps", "rb") as maps:
         lines = [line for line in maps.read().split(b"\n") if not line.endswith(b".so") and b".so." not in line]
     rows = [line.split(maxsplit=5) for line in lines if b" /" in line]
-    opened = {file for file in open_files() if not file.flags & os.O_PATH}  # nothing can be read through those
-    return opened | {OpenFile(row[0], row[5], os.O_RDWR if row[1] == b"rw-s" else os.O_RDONLY) for row in rows}
+    opened = {file for file in open_files() if not file.flags & os.O_PATH}  # O_PATH gives no right to read
+    mapped = {
+        OpenFile(addresses, path, os.O_RDWR if rights == b"rw-s" else os.O_RDONLY)
+        for addresses, rights, *_, path in rows
+    }
+    return opened | mapped
 
 
 def named_files(function: Any, arguments: list[object]) -> Iterator[str]:
-    """The files that a function is given, or that its own code names. In a folder or a collection, only a model's."""
+    """The files that a function is given, or that its own code names.
+
+    Inside a folder or a collection, only weights and settings count, as the other files may be thousands of inputs.
+    """
     members = list(paths_among(islice(_members(arguments), _MOST_VALUES)))
     for folder in filter(os.path.isdir, paths_among(arguments)):
         with suppress(OSError):
             names = sorted(name for name in os.listdir(folder) if name.endswith(MODEL_ENDINGS))
             members += [os.path.join(folder, name) for name in names[:_MOST_MEMBERS]]
-    paths = [*paths_among(arguments + _constants(function)), *(p for p in members if p.endswith(MODEL_ENDINGS))]
+    paths = list(paths_among(arguments + _constants(function)))
+    paths += [path for path in members if path.endswith(MODEL_ENDINGS)]
     return filter(os.path.isfile, paths)
 
 
