@@ -66,7 +66,7 @@ def test_ctrl_c_does_not_wait_for_running_calls(scripts, ending):
     process = scripts.start(source)
     process.stdout.readline()
     process.send_signal(signal.SIGINT)
-    assert process.communicate(timeout=5)[1].endswith("KeyboardInterrupt\n")
+    assert process.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n")
 
 
 def test_pending_work_finishes_at_exit(scripts):

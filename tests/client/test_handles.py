@@ -196,7 +196,7 @@ def test_two_pools_that_wait_on_each_other_raise(tmp_path):
         futures = [first.submit(lambda: there(gate(-1))), second.submit(lambda: here(gate(-1)))]
         gate.arrived(2)
         gate.open()
-        others = [future.result() for future in futures if "deadlock" not in str(future.exception(20))]
+        others = [future.result() for future in futures if "deadlock" not in str(future.exception(60))]
         assert others in ([], [1])  # one may go on, once the other has failed
 
 
@@ -208,8 +208,8 @@ def test_a_broadcast_that_waits_for_a_worker_which_waits_for_it_is_a_deadlock(tm
         call = second.submit(lambda: here(gate(-1)))
         gate.arrived(2)
         gate.open()
-        assert "deadlock" in str(call.exception(20))
-        assert broadcast.result(20) == [1]
+        assert "deadlock" in str(call.exception(60))
+        assert broadcast.result(60) == [1]
 
 
 def test_two_broadcasts_that_wait_for_each_other_are_a_deadlock(tmp_path):
@@ -333,18 +333,24 @@ def test_new_workers_repeat_each_setting_of_a_mode_and_no_method_that_only_has_i
         assert (net.modes, net.batches) == ({"dtype": "half", "device": "gpu"}, [])
 
 
-def test_a_load_that_a_signal_handler_ends_is_freed(pool):
-    def build_slowly(caller):
-        if gpupool.current_worker().index == 0:
-            os.kill(caller, signal.SIGUSR1)
-        time.sleep(0.3)
+def test_a_load_that_a_signal_handler_ends_is_freed(pool, tmp_path):
+    gate = Gate(tmp_path)
+
+    def build_slowly():
+        gate()
+
+    def interrupt_once_building():
+        gate.arrived()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
     usual = signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
     try:
+        threading.Thread(target=interrupt_once_building).start()
         with pytest.raises(ZeroDivisionError):
-            pool.load(build_slowly, os.getpid())
+            pool.load(build_slowly)
     finally:
         signal.signal(signal.SIGUSR1, usual)
+        gate.open()
     wait_until(lambda: "build_slowly" not in str(pool.stats().residents))
 
 

@@ -55,10 +55,11 @@ def test_a_kept_argument_and_a_reused_result_buffer_are_copies():
 
 def test_segments_are_reused_and_given_back():
     with gpupool.Pool(1, devices="cpu") as pool:
-        array = np.ones(10_000_000, np.uint8)
+        array, most = np.ones(10_000_000, np.uint8), 0
         for _ in range(30):
             pool.apply(np.negative, [array])
-        assert 2 * array.nbytes <= shared_bytes(pool) < 4 * array.nbytes
+            most = max(most, shared_bytes(pool))
+        assert 2 * array.nbytes <= most < 4 * array.nbytes
         wait_until(lambda: shared_bytes(pool) == 0)
         assert pool.apply(np.sum, [array]) == array.size
 
@@ -195,6 +196,7 @@ def test_a_value_too_large_for_memory_is_refused(pool, wrap):
         ({"devices": []}, ValueError, "devices must be"),
         ({"devices": [-1]}, ValueError, "each of devices must be at least 0"),
         ({"threads": 0}, ValueError, "threads"),
+        ({"thread": 1}, TypeError, "unknown option .thread.; the options are devices, threads"),
         ({"env": {"A": 1}}, TypeError, "env must map strings to strings"),
         ({"timeout": float("nan")}, ValueError, "timeout must be more than 0"),
         ({"retries": -1}, ValueError, "retries"),

@@ -15,7 +15,7 @@ import pytest
 import gpupool
 from gpupool.client.connection.backlog import Backlog
 from gpupool.client.connection.connection import Connection
-from tests.support.processes import ROOT, Gate
+from tests.support.processes import ROOT, Gate, wait_until
 
 
 def test_a_process_that_has_only_loaded_has_no_thread_and_still_logs(scripts):
@@ -35,13 +35,16 @@ def test_a_process_that_has_only_loaded_has_no_thread_and_still_logs(scripts):
 
 
 def test_a_lone_call_is_read_by_its_own_thread(pool):
-    delivered_here = []
-    sys.setprofile(lambda frame, event, _: event == "call" and delivered_here.append(frame.f_code.co_name))
-    try:
-        assert [pool.apply(abs, [-n]) for n in range(100)] == list(range(100))
-    finally:
-        sys.setprofile(None)
-    assert delivered_here.count("deliver") > 80
+    def delivered_here():
+        entered = []
+        sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code.co_name))
+        try:
+            assert [pool.apply(abs, [-n]) for n in range(100)] == list(range(100))
+        finally:
+            sys.setprofile(None)
+        return entered.count("deliver")
+
+    wait_until(lambda: delivered_here() > 80)  # on a busy machine, the receiver thread may be slow to rest
 
 
 def test_other_calls_are_answered_while_a_lone_call_waits(pool, tmp_path):

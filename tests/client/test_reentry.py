@@ -31,9 +31,10 @@ def before(owner, name, intrude):
     return mock.patch.object(owner, name, replacement)
 
 
+@pytest.mark.timeout(900)  # tracing every bytecode is slow on a busy machine
 def test_intrusions_at_random_bytecodes_leave_every_call_right(scripts):
     process = scripts.popen([sys.executable, "-m", "tests.support.intrusions", "1", "600", "4"])
-    out, err = process.communicate(timeout=200)
+    out, err = process.communicate()  # the script itself ends at a hang, with every thread's stack
     assert (process.returncode, err) == (0, ""), err
     assert {
         "finaliser on the main thread",

@@ -22,7 +22,9 @@ from gpupool.reentry import start_thread
 
 _ROUND = 0.5  # seconds between looks
 _ROUNDS_STUCK = 3  # in a row, before it counts as a deadlock
-_MOST_COMPUTING = 0.25  # the share of a core below which a worker counts as waiting
+# The share of a core below which a worker counts as waiting. A loop that sleeps and polls takes less, and a worker
+# that computes gets more, even on a crowded machine.
+_MOST_COMPUTING = 0.1
 _CYCLE = (
     "deadlock: this call waits for a pool whose workers are waiting, directly or through other pools, for this "
     "worker's own pool. Let calls between pools go one way only."
