@@ -1,4 +1,4 @@
-"""What the public names share: their module, and checks of numeric options whose errors name the option."""
+"""Helpers for the public API: the module name of its classes, and checks whose errors name the wrong option."""
 
 import numbers
 from typing import Any, TypeVar
@@ -19,7 +19,8 @@ def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int | Non
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if not least <= int(value) <= most:
-        raise ValueError(f"{name} must be at {f'least {least}' if value < least else f'most {most}'}, not {value}")
+        bound = f"at least {least}" if value < least else f"at most {most}"
+        raise ValueError(f"{name} must be {bound}, not {value}")
     return int(value)
 
 

@@ -1,4 +1,4 @@
-"""What code needs to know if it runs in a worker. The worker fills it in, so nothing has to import the worker."""
+"""What code can learn of the worker that it runs in. The worker fills this in, so nothing has to import it."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,7 @@ from gpupool.protocol.messages import Failure, Server, Verdict
 class WorkerInfo:
     """Which of its pool's workers a process is."""
 
-    index: int  # from 0; a replacement has that of the worker that it replaces
+    index: int  # from 0; a replacement keeps the index of the worker that it replaces
     device: str  # "cpu", or "cuda:" and the GPU's entry in the owner's CUDA_VISIBLE_DEVICES
 
 
@@ -28,19 +28,19 @@ class WorkerContext:
     server: Server  # what `shared()` means here
     shared_key: str | None  # its pool's key, if that is a shared pool
     no_gpu_reason: str | None  # why the pool runs on the CPU, if it looked for a GPU
-    capture_note: CaptureNote  # where it notes the graph that it is capturing, in case that kills it
+    capture_note: CaptureNote  # names the graph that is being captured, in case the capture kills the worker
     warnings: dict[str, bool] = field(default_factory=dict)  # by message, whether it has been sent
-    verdicts: deque[Verdict] = field(default_factory=deque)  # those that have yet to be sent
-    # Returns the shared resident with a token, built from its pickled recipe if this worker does not have it yet.
+    verdicts: deque[Verdict] = field(default_factory=deque)  # not yet sent to the coordinator
+    # Takes a token and a pickled recipe. Returns that shared resident, and builds it if this worker does not have it.
     shared_resident: Callable[[str, Any], object] = field(init=False)
-    # Is told of each resident that code in this worker gets hold of through a handle.
+    # Is called with each resident that code in this worker reaches through a handle.
     lend: Callable[[object], None] = field(init=False)
     # Gives a path from which a session's model can be read, even if its files have been deleted.
     readable_model: Callable[[str], AbstractContextManager[str]] = field(init=False)
     tokens: dict[str, int] = field(default_factory=dict)  # by token, the number of each shared resident
     residents: dict[int, object] = field(default_factory=dict)  # by number
     failures: dict[int | str | None, Failure] = field(default_factory=dict)  # by number and token: why one is missing
-    # The residents that unpickled handles have turned into, since the worker last cleared this.
+    # The numbers of the residents that unpickled handles have become, since the worker last cleared this set.
     resolved: set[int] = field(default_factory=set)
 
 

@@ -26,7 +26,7 @@ class Batchable:
 
 @dataclass(frozen=True)
 class Finding:
-    """One line of a diagnosis. It is a problem if it has a fix."""
+    """One line of the doctor's diagnosis. A finding that has a `fix` is a problem."""
 
     text: str
     fix: str | None = None
@@ -51,7 +51,7 @@ class Manual:
     """A method's docstring and signature, as text."""
 
     doc: str | None = None
-    # The name, kind, default and annotation of each, with "" for none. None where the signature is unknown.
+    # Each parameter's name, kind, default and annotation, with "" for none. None if the signature is unknown.
     parameters: list[tuple[str, int, str, str]] | None = None
     returns: str = ""
 
@@ -89,12 +89,14 @@ def _annotation_text(annotation: object) -> str:
 
 
 def _default_text(default: object) -> str:
-    """The `repr` of a plain default, or else its type: another `repr` may be huge, or have to wait for a GPU."""
+    """Gives a plain default's `repr`, and any other's type, as its `repr` may be huge or may wait for a GPU."""
     if default is inspect.Parameter.empty:
         return ""
     parts = default if type(default) in (tuple, list) else [default]
     is_plain = all(each is None or type(each) in (bool, int, float, str, bytes) for each in parts)  # type: ignore[attr-defined]
-    return text if is_plain and len(text := repr(default)) <= _LONGEST_DEFAULT else f"<{type(default).__name__}>"
+    if is_plain and len(repr(default)) <= _LONGEST_DEFAULT:
+        return repr(default)
+    return f"<{type(default).__name__}>"
 
 
 def _default(text: str) -> object:
@@ -116,5 +118,5 @@ class Description:
     mode_setters: tuple[str, ...] = ()  # the methods whose calls must reach every worker, such as PyTorch's `eval`
 
     def brief(self) -> "Description":
-        """The description without its manuals, which would swell each call that passes a handle on."""
+        """Gives the description without its manuals, which would enlarge every call that carries a handle."""
         return replace(self, manuals={})

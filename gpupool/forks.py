@@ -10,17 +10,17 @@ import time
 from collections.abc import Callable
 
 _child_hooks: list[Callable[[], object]] = []
-_settled_pid = os.getpid()  # the last process in which the child's hooks have run, or had no need to
-_runners: dict[int, int] = {}  # by process, the thread that is running them
+_settled_pid = os.getpid()  # differs from this process's pid until the hooks have run in it
+_runners: dict[int, int] = {}  # by process, the thread that is running the hooks
 
 
 def after_fork(hook: Callable[[], object]) -> None:
-    """Has `hook` called in each forked child. It may be called more than once."""
+    """Registers `hook` to run in each forked child. Running it twice must do no harm."""
     _child_hooks.append(hook)
 
 
 def notice_fork() -> None:
-    """Runs the child's hooks if this process is a fork in which they have not run. Other threads wait for that."""
+    """Runs the hooks if this process is a fork in which they have not run. Other threads wait until they have."""
     while (pid := os.getpid()) != _settled_pid:
         me = _thread.get_ident()
         if _runners.setdefault(pid, me) != me:
@@ -28,7 +28,7 @@ def notice_fork() -> None:
             continue
         try:
             if pid != _settled_pid:
-                _run_child_hooks()  # a signal handler that interrupts them runs them again, which does no harm
+                _run_child_hooks()  # a signal handler that interrupts the hooks runs them again
         finally:
             _runners.pop(pid, None)
 

@@ -1,14 +1,16 @@
 """The rule that keeps a caller from hanging, and the tools that follow it.
 
-The user's code can cut in between any two bytecodes, on any thread: a finaliser or a signal handler, which may
-call the pool and wait, or an exception such as KeyboardInterrupt. So a thread may stop anywhere, for any time.
+The user's code can cut in between any two bytecodes, on any thread. It may be a finaliser or a signal handler, which
+may call the pool and wait. It may be an exception such as KeyboardInterrupt. So a thread may stop anywhere, for any
+time.
 
-**Nothing that a new call needs is ever held.** State that all calls share changes in single steps that are
-harmless to repeat, or else lies behind a `StateLock` and has a way round it. Only one map, or one first connection,
-can be held up, and a wait for that from the very thread that holds it up raises `Reentered`.
+**No thread ever holds anything that a new call needs.** State that all calls share changes in *single steps* that are
+harmless to repeat. A single step is one call to C that keeps the GIL, such as `dict.setdefault` or `deque.append`.
+Longer changes take a `StateLock`, and a thread that finds it taken must have another way to do its work. A stopped
+thread can then hold up only one map, or one first connection. Waiting for that on the same thread raises `Reentered`.
 
 So the caller's side uses no `Lock`, `Condition`, `Event` or `Thread`, which all hold a lock while Python code runs.
-A single step is one call to C that keeps the GIL, such as `dict.setdefault` or `deque.append`.
+`python -m tests.support.intrusions SEED COUNT` drives the public calls while such code cuts in at random bytecodes.
 """
 
 import _thread
@@ -27,7 +29,7 @@ from gpupool.errors import GpuPoolError
 
 T = TypeVar("T")
 
-_start_unpatched = _thread.start_new_thread  # a worker imports this file before any of the user's
+_start_unpatched = _thread.start_new_thread  # a worker imports this file before gevent can patch anything
 
 NO_THREAD = (
     "no room for another thread or process; raise the limit on them with `ulimit -u` or the cgroup's pids.max, "
@@ -62,7 +64,7 @@ class Bell:
                 pass
 
     def wait_for(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        """Waits until `condition` holds, or returns False at the timeout. Whoever makes it true must then ring."""
+        """Waits until `condition` holds, or returns False at the timeout. Call `ring` after making it true."""
         deadline = None if timeout is None else time.monotonic() + min(timeout, threading.TIMEOUT_MAX / 2)
         sleeper = threading.Lock()  # looked up only now, so that gevent's replacement is used
         sleeper.acquire()
@@ -71,7 +73,9 @@ class Bell:
             while not condition():
                 if deadline is None:
                     sleeper.acquire()
-                elif (left := deadline - time.monotonic()) <= 0 or not sleeper.acquire(timeout=left):
+                    continue
+                left = deadline - time.monotonic()
+                if left <= 0 or not sleeper.acquire(timeout=left):
                     return False
             return True
         finally:
@@ -106,14 +110,14 @@ class StateLock:
         self._holder: dict[None, int] = {}  # the thread that has the lock; `setdefault` takes it in one step
         self._posted: deque[Callable[[], object]] = deque()
         self._freed = Bell()
-        self._overdue: int | None = None  # a holder that one thread has given up on, so others do not wait
+        self._overdue: int | None = None  # a holder that has outlasted one thread's patience; no other waits for it
 
     @property
     def is_mine(self) -> bool:
         return self._holder.get(None) == _thread.get_ident()
 
     def post(self, job: Callable[[], object]) -> None:
-        """Does the job now if the lock is free. Otherwise it returns at once, and the holder does the job."""
+        """Does the job now if the lock is free. Otherwise returns at once, and leaves the job to the holder."""
         me, holder = _thread.get_ident(), self._holder
         if holder.get(None) == me:
             self._posted.append(job)
@@ -149,7 +153,7 @@ class StateLock:
             raise Taken
 
     def _leave(self, me: int) -> None:
-        """Does the posted jobs and frees the lock. It takes the lock again for a job that was posted just then."""
+        """Does the posted jobs and frees the lock. Takes the lock again if a job was posted as it was being freed."""
         holder, posted = self._holder, self._posted
         while True:
             while posted:
@@ -162,7 +166,7 @@ class StateLock:
             self._freed.ring()
 
     def _recover(self, me: int) -> None:
-        """Frees the lock after an exception, as other threads may have left their jobs to this one, or be waiting."""
+        """Frees the lock after an exception. Other threads may be waiting, or may have posted jobs for this one."""
         if self._holder.get(None) == me:
             self._mend()
         if self._holder.setdefault(None, me) == me:
@@ -177,7 +181,7 @@ class LenientLock:
 
     def __init__(self, patience: float | None = 1.0) -> None:
         self._patience = patience
-        self._locks: dict[int, StateLock] = {}  # by process, as a fork may find its parent's taken
+        self._locks: dict[int, StateLock] = {}  # by process, as a child may inherit a lock that is taken
 
     def run(self, job: Callable[..., T], *args: Any) -> T:
         pid = os.getpid()

@@ -33,7 +33,7 @@ async def acall(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         result = method(*args, **kwargs)
         return await result if inspect.iscoroutine(result) else result
     if (work := remote.ready_work()) is None:
-        # One at a time, or a load would take up all of the loop's threads.
+        # Tasks connect one at a time. Otherwise, while a model loads, they would fill the loop's thread pool.
         async with _connecting.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
             work = remote.ready_work() or await asyncio.to_thread(remote.work)
     call = Call(work)
@@ -49,8 +49,11 @@ async def astream(
     source = await acall(method, *args, **kwargs)
     if isinstance(source, Stream):
         try:
-            while (step := await _finish(source.connection, source.step))[0]:
-                yield step[1]
+            while True:
+                has_value, value = await _finish(source.connection, source.step)
+                if not has_value:
+                    break
+                yield value
         finally:
             source.close()
     elif isinstance(source, AsyncIterable):
@@ -62,7 +65,7 @@ async def astream(
 
 
 class _Bridge:
-    """Lies between one event loop and the pools. Calls that are ready together cross it together, each way."""
+    """Sends one event loop's calls in groups, and wakes the loop once for each group of replies."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
@@ -89,7 +92,8 @@ class _Bridge:
 
     def _resume_tasks(self) -> None:
         while self._ended:
-            if not (done := self._ended.popleft()).done():
+            done = self._ended.popleft()
+            if not done.done():  # its task may have been cancelled
                 done.set_result(None)
 
 
@@ -103,7 +107,7 @@ async def _finish(connection: Connection, start: Callable[[Callable[[], None], b
     call = start(partial(bridge.note_end, connection, done), True)
     try:
         bridge.flush_soon(connection)
-        if call.is_done:  # as when its arguments could not be sent, and no reply will come
+        if call.is_done:  # perhaps its arguments could not be sent, so that no reply will wake the loop
             bridge.wake()
         await done
     except BaseException as error:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @public
 class Executor(concurrent.futures.Executor):
-    """Takes ProcessPoolExecutor's arguments and `Pool`'s options. `pool` is there for loading residents.
+    """Takes ProcessPoolExecutor's arguments and `Pool`'s options. Use its `pool` to load residents.
 
     `mp_context` has no effect, as workers always start by exec. A worker that dies fails its own call and
     leaves the executor working.
@@ -38,7 +38,7 @@ class Executor(concurrent.futures.Executor):
         **options: Unpack[PoolOptions],
     ) -> None:
         if isinstance(max_workers, int) and max_workers <= 0:
-            raise ValueError("max_workers must be greater than 0")  # in the standard one's words
+            raise ValueError("max_workers must be greater than 0")  # as ProcessPoolExecutor words it
         workers, tasks = whole("max_workers", max_workers), whole("max_tasks_per_child", max_tasks_per_child)
         self.pool = Pool(workers, initializer, initargs, tasks, **options)
         self.pool._link.finishes_at_exit = True
@@ -60,17 +60,16 @@ class Executor(concurrent.futures.Executor):
         chunksize: int | None = None,
         buffersize: int | None = None,
     ) -> Iterator[T]:
-        """Yields `fn`'s results in order. Like the standard one, it reads all its input at once unless `buffersize` is
-        given.
-        """
+        """Yields `fn`'s results in order. As in the standard library, only `buffersize` makes it read lazily."""
         self._require_running()
         deadline = None if timeout is None else time.monotonic() + timeout
         call_kind = CallKind.ONE if len(iterables) == 1 else CallKind.STAR
         items: Iterable[Any] = iter(iterables[0]) if len(iterables) == 1 else zip(*iterables, strict=False)
         chunks = whole("buffersize", buffersize)
         if chunks is None:
-            items = list(items)
-        most = chunks and chunks * (whole("chunksize", chunksize) or 1)
+            items, most = list(items), None
+        else:
+            most = chunks * (whole("chunksize", chunksize) or 1)
         source = chunked_map(self.pool._work(fn), call_kind, items, chunksize, is_lazy=bool(chunks), most_ahead=most)
         self._maps[id(source)] = source
         return _results(IMapIterator(source, True, return_exceptions=False, progress=False), deadline)
@@ -81,7 +80,7 @@ class Executor(concurrent.futures.Executor):
         if cancel_futures:
             for source in _alive(self._maps):
                 source.cancel()
-            # Last first, or the workers would keep starting the very calls that are next to be cancelled.
+            # The newest first. Otherwise the workers would keep starting the calls that are next to be cancelled.
             for future in reversed(_alive(self._futures)):
                 future.cancel()
         if wait:
@@ -92,8 +91,10 @@ class Executor(concurrent.futures.Executor):
                 raise
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # Ctrl-C does not reach the workers, so it has to be passed on.
-        self.pool.terminate() if kind is KeyboardInterrupt else self.shutdown()
+        if kind is KeyboardInterrupt:  # Ctrl-C does not reach the workers by itself
+            self.pool.terminate()
+        else:
+            self.shutdown()
 
     def _require_running(self) -> None:
         if not self.pool._is_running:
@@ -101,7 +102,8 @@ class Executor(concurrent.futures.Executor):
 
 
 def _alive(objects: weakref.WeakValueDictionary[int, T]) -> list[T]:
-    return [each for reference in objects.valuerefs() if (each := reference()) is not None]
+    found = [reference() for reference in objects.valuerefs()]
+    return [each for each in found if each is not None]
 
 
 def _results(iterator: IMapIterator[T], deadline: float | None) -> Iterator[T]:

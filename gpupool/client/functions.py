@@ -49,7 +49,7 @@ def imap(
     """Yields `method(item)` for each item, in order, reading only a bounded way ahead."""
     if remote := remote_method(method):
         work = remote.work()
-        # A pin keeps its order, and a session's `run` takes two arguments.
+        # Not batched here: a pin's items, which must keep their order, and a session's `run`, which has its own `map`.
         is_batched = work.batcher is not None and work.pin is None and work.batcher.forms is None
         source = batched_map(work, items) if is_batched else chunked_map(work, CallKind.ONE, items, is_lazy=True)
         return IMapIterator(source, True, return_exceptions, progress)
@@ -67,15 +67,21 @@ def options(method: Callable[P, T], /, **settings: Unpack[CallOptions]) -> Calla
             raise TypeError(f"unknown option {name!r}; the options are {', '.join(CallOptions.__annotations__)}")
         if name == "priority":
             checked[name] = whole(name, value, least=-MOST_PRIORITY, most=MOST_PRIORITY)
+        elif name == "retries":
+            checked[name] = whole(name, value, least=0) or 0
         else:
-            checked[name] = whole(name, value, least=0) or 0 if name == "retries" else seconds(name, value)
+            checked[name] = seconds(name, value)
     remote = remote_method(method)
     return method if remote is None else remote.with_settings(checked)
 
 
 @contextmanager
 def pinned(handle: T) -> Iterator[T]:
-    """A handle whose calls go to one worker, in order. If that worker is lost, they raise `WorkerLost`."""
+    """Gives a handle whose calls go to one worker, in order. If that worker is lost, they raise `WorkerLost`.
+
+    The worker still serves other calls. `imap` sends its items only as its results are read, so a later call may run
+    between them. A pinned handle cannot be pickled.
+    """
     if not isinstance(handle, Handle) or handle.__gpupool__.local() is not REMOTE:
         yield handle
         return
@@ -95,6 +101,8 @@ def broadcast(method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> l
     A worker that starts later repeats the last broadcast of each method before it serves. If the method raises in
     any worker, so does this, and every worker in which it began is replaced: the broadcast then holds in none. A
     result that cannot be pickled or unpickled is no failure. Its error takes its place in the list, and is logged.
+
+    A generator method is run to its end. The time limit is the pool's `startup_timeout`.
     """
     remote = remote_method(method)
     if remote is None:

@@ -38,7 +38,7 @@ def observe_pools(addresses: Iterable[str] | None = None) -> Iterator[tuple[list
             except (TimeoutError, msgspec.DecodeError):
                 silent.append(address)
             except (ConnectionError, PermissionError):
-                pass  # it is just ending, or another user has only given a socket such a name
+                pass  # the pool is just ending, or the socket belongs to another user
             else:
                 stack.callback(connections[-1].ended.wait)
                 stack.callback(connections[-1].hang_up, "the observer has finished")
@@ -54,7 +54,7 @@ def checked_name(name: object) -> str:
 
 
 def function_name(function: object) -> str:
-    """Names a function for `gpupool status`. Any other callable might run code to answer, so it goes by its class."""
+    """Names a function for `gpupool status`. Other callables are named by class, as asking them might run code."""
     name = getattr(function if type(function) in _NAMED else type(function), "__qualname__", "")
     return name[:_LONGEST_NAME] if type(name) is str and name.isprintable() else ""
 
@@ -69,7 +69,7 @@ class _Check:
 
     def run(self, connections: Callable[[], list[Connection]]) -> None:
         try:
-            with suppress(Exception):  # whatever keeps this from the pool would keep a call from it too
+            with suppress(Exception):  # a call would meet the same error, so the pool is not ready
                 answers = (each.ask(partial(Ask, topic="readiness")) for each in connections())
                 self.is_ready = all(map(msgspec.msgpack.decode, answers))
         finally:

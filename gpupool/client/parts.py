@@ -1,4 +1,4 @@
-"""What `Pool`'s methods are made of. Importing these is slow, so a new pool does it while its processes start."""
+"""The names that `Pool`'s methods use. They are slow to import, so a pool imports them while its processes start."""
 
 # Every name here is imported for `Pool` to use.
 # ruff: noqa: F401

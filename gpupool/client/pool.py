@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, overload
 
 import msgspec
 
@@ -42,18 +42,19 @@ H = TypeVar("H", bound="Handle")
 class Pool:
     """A pool of freshly spawned workers, each on one device.
 
-    It returns when the workers are ready, or raises `StartupError` with the real cause.
+    The constructor returns when the workers are ready, or raises `StartupError` with the real cause. The pool ends
+    when no pool object, handle or unfinished call refers to it.
 
     Args:
-        processes: Workers in all, dealt round the devices. By default one per GPU, or one per usable core.
-        devices: "auto", "cuda", "cpu", or positions among the visible GPUs.
+        processes: The number of workers on all devices together. By default one per GPU, or one per usable core.
+        devices: "auto" (the default), "cuda", "cpu", or positions among the visible GPUs.
         threads: Compute threads per worker. By default the usable cores divided among the workers.
         env: Environment variables to set in the workers.
         timeout: Seconds that one item may run before its worker is replaced.
-        startup_timeout: Seconds for a worker to start, or to build one resident.
+        startup_timeout: Seconds for a worker to start, or to build one resident. By default 600.
         retries: Further attempts after a lost worker or a broken device. By default none, and one for
             `session.run`.
-        max_pending: Single calls that may wait. Beyond it they raise `Overloaded`; maps wait for room.
+        max_pending: Single calls that may wait, by default a million. One more raises `Overloaded`.
         queue_timeout: Seconds after which a single call that has not started raises `Overloaded`.
         max_memory: Bytes of private memory beyond which a worker is replaced, between items.
         idle_timeout: Seconds without a call after which the workers exit, until the next call.
@@ -66,18 +67,7 @@ class Pool:
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
         maxtasksperchild: int | None = None,
-        *,
-        devices: str | Sequence[int] = "auto",
-        threads: int | None = None,
-        env: Mapping[str, str] | None = None,
-        timeout: float | None = None,
-        startup_timeout: float = settings.STARTUP_TIMEOUT,
-        retries: int | None = None,
-        max_pending: int = settings.MAX_PENDING,
-        queue_timeout: float | None = None,
-        max_memory: int | None = None,
-        idle_timeout: float | None = None,
-        unload_after: float | None = None,
+        **options: Unpack[settings.PoolOptions],
     ) -> None:
         if context.worker is not None:
             raise GpuPoolError(
@@ -87,19 +77,6 @@ class Pool:
             )
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
-        options = settings.PoolOptions(
-            devices=devices,
-            threads=threads,
-            env=env,
-            timeout=timeout,
-            startup_timeout=startup_timeout,
-            retries=retries,
-            max_pending=max_pending,
-            queue_timeout=queue_timeout,
-            max_memory=max_memory,
-            idle_timeout=idle_timeout,
-            unload_after=unload_after,
-        )
         setup = settings.make_setup(processes, maxtasksperchild, options, server.last_used or server.this_server())
         self._link = OwnedLink(setup, initializer, initargs, meanwhile=partial(import_module, "gpupool.client.parts"))
         self._current_connection()
@@ -217,7 +194,11 @@ class Pool:
     def load(self, factory: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Any:
         """Builds `factory(*args, **kwargs)` in every worker, present and future, and returns its handle.
 
-        With a `factory` of the form "module:name", the caller imports nothing of it.
+        One worker builds the object before the others start to, so the factory may download files or fill a cache.
+        With a `factory` of the form "module:name", only the workers import that module.
+
+        The object is freed with its last handle. If the handle has been pickled or the process has forked, other
+        copies of the handle may exist, so a private pool then keeps the object until `unload`.
         """
         if not callable(factory) and not (isinstance(factory, str) and ":" in factory):
             raise TypeError(f"factory must be a callable or a string such as 'module:name', not {factory!r}")
@@ -244,10 +225,12 @@ class Pool:
         """
         arguments = path_or_bytes, sess_options, providers, provider_options, batching, warmup, graphs
         recipe = client.parts.session_recipe(*arguments, **keywords)
-        return client.parts.load_session(self, recipe, None if name is None else client.parts.checked_name(name))
+        if name is not None:
+            client.parts.checked_name(name)
+        return client.parts.load_session(self, recipe, name)
 
     def unload(self, handle: object) -> None:
-        """Frees a resident in every worker, once its calls have ended. Equal sessions' one copy goes with the last."""
+        """Frees a resident in every worker once its calls have ended, unless an equal session still uses it."""
         self._reference(handle).unload()
 
     def label(self, handle: object, name: str) -> None:
@@ -321,7 +304,7 @@ class Pool:
         return [self._link.connection()]
 
     def _stats_unless_ended(self) -> PoolStats:
-        """Like `stats`, but raises `PoolBroken` where that would first start a server's pool."""
+        """Like `stats`, but raises `PoolBroken` where `stats` would start a server's pool again."""
         return self.stats()
 
     def _work(self, function: Callable[..., Any]) -> Work:
@@ -334,7 +317,7 @@ class Pool:
         )
 
     def _current_connection(self) -> Connection:
-        """Gives the connection, having told the pool which modules this process has imported since it last did."""
+        """Gives the connection, after telling the pool of the modules that this process has newly imported."""
         connection = self._link.connection()
         client.parts.tell_of_imports(connection)
         return connection
@@ -360,7 +343,7 @@ class Pool:
         return result
 
     def _builds_here(self) -> bool:
-        """Whether a load is built in this process, and in no other."""
+        """Whether `load` builds the object in this process, as a server's pool does when a task calls it."""
         return False
 
     def _load(self, kind: type[H], recipe: Recipe, name: str) -> H:

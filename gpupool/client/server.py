@@ -23,25 +23,25 @@ _SERVERS_OWN = re.compile(
     | RQ_(JOB|WORKER|EXECUTION)_ID | LITSERVE_WORKER_ID | PYTEST_CURRENT_TEST""",
     re.VERBOSE,
 )
-# These mark a process that its parent has started by exec, and would start again.
+# These variables mark a web or task worker that its master has started by exec, and would restart.
 _CHILD_MARKERS = ("WERKZEUG_RUN_MAIN", "FORKED_BY_MULTIPROCESSING", "RQ_JOB_ID")
-_MOST_ENTRIES = 256  # that are looked at in one folder of `sys.path`
+_MOST_ENTRIES = 256  # the most files that are looked at in one folder of `sys.path`
 
 # These variables choose the GPUs, so it is no use to set them in a worker that is running.
 PLACEMENT = (b"CUDA_VISIBLE_DEVICES", b"CUDA_DEVICE_ORDER")
 
-# The server as of the last shared pool that was used. A private pool's workers get it, so that they find that pool.
+# The server of the shared pool that was last used. A private pool's workers get it, so as to find that shared pool.
 last_used: Server | None = None
-_with_modules: set[bytes] = set()  # the entries of `sys.path` that need not be looked into again
+_with_modules: set[bytes] = set()  # the entries of `sys.path` that are known to hold modules
 
 
 def this_server() -> Server:
-    """The server as this process sees it now. A worker belongs to that of its pool."""
+    """The server as this process sees it now. A worker belongs to its pool's server."""
     if context.worker is not None:
         return context.worker.server
     *_, top = _ancestry()
     path = dict.fromkeys(os.path.abspath(os.fsencode(entry)) for entry in sys.path if isinstance(entry, str))
-    _with_modules.add(directory := os.getcwdb())  # it always counts, as the server may soon write there
+    _with_modules.add(directory := os.getcwdb())  # even if empty, as the server may soon write there
     empty = [entry for entry in path if entry not in _with_modules and _holds_no_modules(entry)]
     _with_modules.update(path.keys() - empty)
     return Server((top.pid, top.started), os.fsencode(sys.executable), directory, list(path), empty, _environment())
@@ -65,7 +65,7 @@ def _may_be_code(entry: os.DirEntry[bytes]) -> bool:
 
 
 def variables_set_since(server: Server, earlier: Variables) -> Variables:
-    """The variables that differ from the server's now, or did `earlier`. One that has been deleted is None."""
+    """Gives the variables that now differ from the server's, and those in `earlier`. A deleted one is None."""
     then, now = server.environment, _environment()
     names = {*then, *now, *earlier}.difference(PLACEMENT)
     return {name: now.get(name) for name in names if now.get(name) != then.get(name) or name in earlier}
@@ -95,7 +95,8 @@ def _ancestry() -> list[ProcessInfo]:
     assert me is not None
     line = [me]
     # After USR2, gunicorn's old master is the new one's parent, but is about to go.
-    while (parent := process_info(line[-1].parent)) and str(parent.pid) != os.environ.get("GUNICORN_PID"):
+    old_master = os.environ.get("GUNICORN_PID")
+    while (parent := process_info(line[-1].parent)) and str(parent.pid) != old_master:
         try:
             is_kin = os.path.samefile(f"/proc/{parent.pid}/exe", "/proc/self/exe")
         except OSError:  # this process has changed user

@@ -10,8 +10,8 @@ from typing import Any, TypedDict
 from gpupool.checks import seconds, whole
 from gpupool.protocol.messages import Inheritance, Limits, PoolSetup, Server
 
-MAX_PENDING = 1_000_000
-STARTUP_TIMEOUT = 600.0
+_MAX_PENDING = 1_000_000
+_STARTUP_TIMEOUT = 600.0
 _MAX_PROCESSES = 4096
 
 
@@ -39,10 +39,10 @@ def make_setup(processes: int | None, maxtasksperchild: int | None, options: Poo
         max_tasks=whole("maxtasksperchild", maxtasksperchild),
         max_memory=whole("max_memory (in bytes)", options.get("max_memory")),
         timeout=seconds("timeout", options.get("timeout")),
-        startup_timeout=seconds("startup_timeout", options.get("startup_timeout", STARTUP_TIMEOUT)) or math.inf,
+        startup_timeout=seconds("startup_timeout", options.get("startup_timeout", _STARTUP_TIMEOUT)) or math.inf,
         idle_timeout=seconds("idle_timeout", options.get("idle_timeout")),
         retries=whole("retries", options.get("retries"), least=0),
-        max_pending=whole("max_pending", options.get("max_pending")) or MAX_PENDING,
+        max_pending=whole("max_pending", options.get("max_pending")) or _MAX_PENDING,
         queue_timeout=seconds("queue_timeout", options.get("queue_timeout")),
         unload_after=seconds("unload_after", options.get("unload_after")),
     )

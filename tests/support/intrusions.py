@@ -34,7 +34,7 @@ from tests.support import models
 MAIN = threading.get_ident()
 LARGE = np.arange(3000.0)  # which takes a slot
 DOUBLE = models.model_bytes("g (float[N,2] x) => (float[N,2] y) { y = Add(x, x) }")
-RECEIVER = Receiver._receive_until_relieved.__code__
+RECEIVER = Receiver._receive_until_replaced.__code__
 TRACED = os.path.dirname(gpupool.__file__), concurrent.futures._base.__file__
 
 
@@ -78,7 +78,7 @@ class Scenarios:
         told = []
         result = self.pool.apply_async(abs, [-1], callback=told.append)
         self.related = lambda: same(result.get(), 1)
-        same([result.get(), result.successful(), *told[:1]], [1] * (2 + len(told)))
+        assert (result.get(), result.successful()) == (1, True) and told in ([], [1])
 
     def try_errors(self):
         assert isinstance(self.pool.submit(int, "x").exception(), ValueError)
@@ -182,7 +182,7 @@ class Scenarios:
 
     def try_loading_in_the_servers_pool(self):
         handle = servers_pool().load(list)
-        handle.clear()  # an interrupt in an earlier handle's finaliser leaves its resident held
+        handle.clear()  # an earlier load that was interrupted may still hold this resident
         handle.append(1)
         same(handle.copy(), [1])  # an intruder's equal load is another resident
 
@@ -306,9 +306,8 @@ def run(seed, count, strikes=30, rare_share=0.002):
             faults.append(error)
 
     gc.disable()  # so that a collection which is wanted is never skipped for one that is under way
-    mock.patch(
-        "gpupool.client.connection.threads._TICK", 0.002
-    ).start()  # which also has receivers relieved that were only slow
+    # A short tick also replaces receivers that were only slow.
+    mock.patch("gpupool.client.connection.threads._TICK", 0.002).start()
     logging.getLogger("asyncio").disabled = True  # it reports each task that an interrupt ends
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     sys.unraisablehook = note_unraisable
@@ -346,7 +345,7 @@ def run(seed, count, strikes=30, rare_share=0.002):
         gc.collect()
         pool.close()
         pool.join()  # which would hang on anything that was left open
-    faulthandler.cancel_dump_traceback_later()
+    faulthandler.dump_traceback_later(40, exit=True)  # for a hang at exit
     return tally
 
 

@@ -21,12 +21,13 @@ def call_in_all_workers(work: Work, args: tuple[Any, ...], kwargs: Mapping[str, 
     """Does what `gpupool.broadcast` describes."""
     if work.pin is not None or work.resident is None:
         raise ValueError("a pinned handle reaches one worker; broadcast through the original handle")
-    definitions = Definitions()  # which holds the classes that results may be instances of
+    definitions = Definitions()  # keeps alive the classes that results may be instances of
     tell_of_imports(work.connection)
     recipe = Recipe(work.method, args, dict(kwargs))
     with recipe_file(pickle_recipe(recipe, definitions)) as fd:
         key = work.connection.deposit(fd)
-    # `to(dtype)` does not undo `to(device)`, so new workers must repeat both.
+    # New workers repeat the last broadcast of each name. `to(dtype)` does not undo `to(device)`, so each different
+    # call of a mode setter gets a name of its own.
     name = work.method + Hasher().hexdigest(recipe) if work.sets_mode else work.method
     answer = work.connection.ask(partial(Broadcast, resident=work.resident, method=name, recipe=key))
     results = []
@@ -35,7 +36,8 @@ def call_in_all_workers(work: Work, args: tuple[Any, ...], kwargs: Mapping[str, 
         try:
             if isinstance(sent, Failure):
                 raise exception_for(sent)
-            results.append(unpickle(Pickled(sent.stream, sent.buffers)) if sent.stream else work.keeper)
+            is_resident = not sent.stream  # the method has returned its own object
+            results.append(work.keeper if is_resident else unpickle(Pickled(sent.stream, sent.buffers)))
         except Exception as error:  # raising it would tell the caller that the broadcast does not hold
             logger.warning(
                 "the broadcast of %r holds, but worker %d's result could not be returned: %r", work.method, index, error

@@ -23,11 +23,11 @@ class Call:
 
     outcome: Outcome = None
     is_done = has_failed = is_cancelled = False
-    waited = 0.0  # seconds for which it has waited for room in memory
-    _own_span: Span | None = None  # its span, unless that is a stream's
-    _is_awaited = False  # somebody will call `result`, or else `end_span`
+    waited = 0.0  # seconds spent waiting for room in memory
+    _own_span: Span | None = None  # the span that this call must end; a stream ends its own
+    _is_awaited = False  # the caller will end the span, through `result` or `end_span`
     _on_done: Callable[[], None] | None = None
-    _classes: Sequence[type] = ()  # held, as the result may be an instance of one
+    _classes: Sequence[type] = ()  # kept alive, as the result may be an instance of one
 
     def __init__(self, work: Work) -> None:
         self.connection = connection = work.connection
@@ -37,7 +37,7 @@ class Call:
         self.variables: Context | None = copy_context()
         self.span = work.span
         self._work: Work | None = work
-        self._resolved: list[tuple[bool, Any]] = []  # if threads unpickle it at once, all get the first one's
+        self._resolved: list[tuple[bool, Any]] = []  # several threads may unpickle the result; the first entry counts
         self._done = Latch()
 
     def start(
@@ -49,7 +49,9 @@ class Call:
     ) -> "Call":
         """Waits for room in memory, and sends the arguments in their plainest form."""
         assert self._work is not None
-        if API in sys.modules and getattr(sys.modules[API], PROVIDER, True):  # which spares other callers a frame
+        if API in sys.modules and getattr(
+            sys.modules[API], PROVIDER, True
+        ):  # checked here to save untraced calls a frame
             self.span = self._own_span = start_span(self._work.method or "__call__", self.connection.logs)
             self._is_awaited = on_done is None or hold
         try:
@@ -69,7 +71,7 @@ class Call:
     def send(
         self, call_kind: CallKind, item: Any, on_done: Callable[[], None] | None = None, hold: bool = False
     ) -> "Call":
-        """Copies the arguments before it returns. If they cannot be sent, that is the call's outcome.
+        """Sends the call, and copies the arguments before returning. An error in encoding them is the call's outcome.
 
         `on_done` is called when the outcome arrives. Without one, this thread must go on to `result`. With `hold`, the
         call may stay in the outbox until the next flush, to travel with others.
@@ -81,8 +83,10 @@ class Call:
             encoder = Encoder(self._work, call_kind)
             payload, key = encoder.item(item, slots)
             own_slots, preludes = len(slots), encoder.preludes(slots)
-            # Calls merge if their preludes are equal, and one that lies in a slot says only where it lies.
-            request = encoder.request(self.id, [payload], preludes, key if len(slots) == own_slots else None)
+            # Only calls with equal preludes may merge, and a prelude that lies in a slot cannot be compared.
+            if len(slots) > own_slots:
+                key = None
+            request = encoder.request(self.id, [payload], preludes, key)
         except BaseException as error:
             self.connection.segment.free(slots)
             if not isinstance(error, Exception):
@@ -98,13 +102,15 @@ class Call:
         return self
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None:
+        """Takes the outcome, as the connection's `Sink`. It may be called again, or by two threads at once."""
         outcome, work = outcomes[0], self._work
         if not self.is_done:
             if type(outcome) is Opened and work is not None:
-                # Made now, so that it is closed even if nobody ever asks for this result.
-                self._resolved.append((True, stream := Stream(work, self.id, self.span)))
+                # The stream is made now, so that it closes the generator even if nobody asks for this result.
+                stream = Stream(work, self.id, self.span)
+                self._resolved.append((True, stream))
                 self._own_span = None
-                if self._resolved[0][1] is not stream:
+                if self._resolved[0][1] is not stream:  # another reading thread was first
                     stream.disown()
             elif type(outcome) is Itself and work is not None:
                 outcome = work.own_object()
@@ -112,7 +118,8 @@ class Call:
                     self._resolved.append((True, outcome))
                     outcome = None
             if isinstance(outcome, ERRORS):
-                self.has_failed, self.is_cancelled = True, type(outcome) is Failure and outcome.kind == "cancelled"
+                self.has_failed = True
+                self.is_cancelled = type(outcome) is Failure and outcome.kind == "cancelled"
                 if self.span is not None:
                     self.span.note_error(outcome)
             self.outcome = outcome
@@ -214,5 +221,5 @@ class Stream:
         return None if work.connection.inherited else work.span
 
     def disown(self) -> None:
-        """Ends this object without closing the generator, which another `Stream` reads."""
+        """Ends this stream without closing the generator, which another `Stream` reads."""
         self._work = None

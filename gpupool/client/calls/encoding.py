@@ -29,12 +29,12 @@ class Batcher:
 
     def __init__(self, described: Batchable) -> None:
         self.described = described
-        self.forms = None if described.layout is None else Forms(described.layout)  # a session's
+        self.forms = None if described.layout is None else Forms(described.layout)  # only a session has these
         self._lengths = Lengths(described.length)
         self.cost = Cost()  # of the batches that this process's maps have made
 
     def key(self, call_kind: CallKind, item: Any, outline: Outline | None) -> BatchKey | None:
-        """Gives a call's batch key, or None if it must run alone, as a malformed call must to get its own error."""
+        """Gives a call's batch key, or None if it must run alone. A malformed call must, to get its own error."""
         try:
             if self.forms is None:
                 return self._method_key(call_kind, item)
@@ -51,7 +51,9 @@ class Batcher:
     def _method_key(self, call_kind: CallKind, item: Any) -> BatchKey | None:
         if call_kind is CallKind.STAR:
             return None
-        (item,), keywords = item if call_kind is CallKind.FULL else ((item,), None)
+        keywords = None
+        if call_kind is CallKind.FULL:
+            (item,), keywords = item
         return BatchKey(kind_of_keywords(keywords) if keywords else 0, 1, self._lengths.of(item))
 
 
@@ -81,33 +83,34 @@ class Work(Struct):
     """What is to be called, in which pool, and with which options: all of a call but its arguments."""
 
     connection: Connection
-    keeper: object  # what keeps the pool and the resident alive until the work has ended: for a method, its handle
-    function: Callable[..., Any] | None = None  # or else a resident's method
+    keeper: object  # keeps the pool and the resident alive until the work has ended; for a method, it is the handle
+    function: Callable[..., Any] | None = None  # None for a resident's method
     resident: int | None = None
     method: str = ""
-    pin: int | None = None  # ties it to one worker
+    pin: int | None = None  # ties the work to one worker
     timeout: float | EllipsisType | None = ...  # by default the pool's
     retries: int | None = None  # by default the pool's, or else one for a session's `run`, which is pure
     priority: int | None = None  # by default 0 for a single call, and MAP_PRIORITY for a map
     queue_timeout: float | EllipsisType | None = ...  # by default the pool's for a single call, and none for a map
     batcher: Batcher | None = None  # if the method is batched
-    takes_feed: bool = False  # it is a session's `run`
-    sets_mode: bool = False  # it is one of its description's `mode_setters`
+    takes_feed: bool = False  # the method is a session's `run`
+    sets_mode: bool = False  # the method is in `Description.mode_setters`, so a plain call is a broadcast
     variables: Variables | None = None  # as in `Target`
-    request: Submit | None = None  # a single call's `blank_request`, if that is kept
-    span: Span | None = None  # a stream's, which its steps belong to
+    request: Submit | None = None  # `blank_request()`, kept so that each single call need not make it
+    span: Span | None = None  # for a stream's steps, the stream's span
 
     def blank_request(self, is_map: bool = False) -> Submit:
-        """Gives a request with all but what differs from call to call."""
+        """Gives a request that lacks only what differs from call to call: the id, the arguments and the batch key."""
         if context.worker is not None:
             watch_for_deadlocks()
         limits, target = self.connection.pool.limits, Target(CallKind.ONE, self.resident, self.method, self.variables)
         timeout = limits.timeout if self.timeout is ... else self.timeout
         usual_retries = int(self.takes_feed) if limits.retries is None else limits.retries
+        usual_priority = MAP_PRIORITY if is_map else 0
         usual_wait = None if is_map else limits.queue_timeout
         request = Submit(0, target, [], [], timeout, usual_retries if self.retries is None else self.retries)
         request.pin = self.pin
-        request.priority = MAP_PRIORITY * is_map if self.priority is None else self.priority
+        request.priority = usual_priority if self.priority is None else self.priority
         request.queue_timeout = usual_wait if self.queue_timeout is ... else self.queue_timeout
         request.batching = None if self.batcher is None else self.batcher.described.limits
         return request
@@ -131,7 +134,7 @@ class Work(Struct):
 class Encoder:
     """Encodes one call, or all the chunks of one map."""
 
-    # Plain values and methods need none of these.
+    # These are set only if a function or an argument has to be pickled.
     _definitions: Definitions | None = None
     _function: Pickled | None = None
     _unsent: list[bytes] | None = None
@@ -157,7 +160,7 @@ class Encoder:
         return payload, None if self._batcher is None else self._batcher.key(self._target.call_kind, item, outline)
 
     def preludes(self, slots: list[int]) -> list[bytes]:
-        """Gives what the items so far need and the worker has not been sent: the function, and definitions."""
+        """Gives the function and the definitions that the items so far need, unless an earlier call gave them."""
         preludes = self._unsent or []
         if self._definitions and (prelude := self._definitions.take_prelude(self._function)):
             preludes = [*preludes, payloads.encode(prelude, Pickler().pickle, self._segment, slots)]

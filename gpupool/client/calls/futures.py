@@ -22,8 +22,8 @@ class CallFuture(Future[T]):
     """A call's Future. Only the coordinator knows whether a call has started, so `cancel` and `running` ask it."""
 
     def __init__(self, work: Work, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        self._watchers: dict[object, Callable[[], object]] = {}  # whoever removes one calls it
-        self._seen: dict[int, list[str]] = {}  # by thread, the state as each `wait` that is under way first saw it
+        self._watchers: dict[object, Callable[[], object]] = {}  # the thread that removes a watcher calls it
+        self._seen: dict[int, list[str]] = {}  # by thread, the state in which each unfinished `wait` found this future
         self._call = Call(work)
         self._call.start(args, kwargs, self._tell_watchers)
 
@@ -106,14 +106,17 @@ class CallFuture(Future[T]):
         return seen[-1] if seen else self._present_state()
 
     def _present_state(self) -> str:
-        return PENDING if not self.done() else CANCELLED_AND_NOTIFIED if self.cancelled() else FINISHED
+        if not self.done():
+            return PENDING
+        return CANCELLED_AND_NOTIFIED if self.cancelled() else FINISHED
 
 
 class _Waits:
     """Stands for a future's lock and its list of waiters.
 
-    `wait` locks a future so that it cannot end between being counted as pending and being given a waiter. Here it
-    may end: that thread goes on seeing it as pending, and its waiter is then told at once.
+    `concurrent.futures.wait` locks a future, so that the future cannot end between being counted as pending and being
+    given a waiter. This stand-in locks nothing. It shows the waiting thread the state that the thread first saw, and
+    tells the waiter at once if the future has ended since.
     """
 
     def __init__(self, future: CallFuture[Any]) -> None:
@@ -136,5 +139,9 @@ class _Waits:
 
     def _tell(self, waiter: Any) -> None:
         call = self._future._call
-        tell = waiter.add_exception if call.has_failed else waiter.add_result
-        (waiter.add_cancelled if call.is_cancelled else tell)(self._future)
+        if call.is_cancelled:
+            waiter.add_cancelled(self._future)
+        elif call.has_failed:
+            waiter.add_exception(self._future)
+        else:
+            waiter.add_result(self._future)

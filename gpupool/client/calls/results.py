@@ -38,7 +38,7 @@ class AsyncResult(Generic[T]):
         if not self._connection.callbacks.is_current():
             self._ready.wait(timeout)
         elif self._ended.wait(timeout):
-            self._call_back()  # a callback is waiting here, so this one's turn would never come
+            self._call_back()  # this is the callbacks' thread, so a queued callback would never run
 
     def get(self, timeout: float | None = None) -> T:
         self.wait(timeout)
@@ -59,10 +59,11 @@ class AsyncResult(Generic[T]):
             self._connection.callbacks.post(self._call_back)
 
     def _call_back(self) -> None:
-        with suppress(IndexError):  # there are none, or they have been called
+        with suppress(IndexError):  # there are no callbacks, or another thread has taken them
             on_success, on_error = self._callbacks.pop()
             succeeded, value = self._resolve()
-            if callback := on_success if succeeded else on_error:
+            callback = on_success if succeeded else on_error
+            if callback:
                 self._connection.logs.run_callback(callback, value)
         self._ready.set()
 

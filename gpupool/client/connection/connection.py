@@ -3,8 +3,8 @@
 Any thread sends (`outbox.py`). The reading thread (`receiver.py` says which that is) copies replies out of shared
 memory, and hands them to the sink that waits for them. When the lifeline closes, all that is pending fails at once.
 
-If the reading thread is held up or interrupted, another takes over, beginning with the message that the first is in.
-So a message stays listed until it has been delivered, and delivering it again does no harm.
+If the reading thread is held up or interrupted, another thread takes over, and begins with the same message. So a
+message stays listed until it has been delivered, and delivering it again must do no harm.
 """
 
 import errno
@@ -38,8 +38,8 @@ from gpupool.values.segment import SegmentWriter
 
 _decode = msgspec.msgpack.Decoder(list[m.ToCaller]).decode
 
-_RELEASE_AT_ONCE = 2 << 20  # bytes; a slot that is reused soon is still in the CPU's cache
-_MOST_HELD = 32  # calls in the outbox (or one batch, if that is more), so that the pool need not wait for the rest
+_RELEASE_AT_ONCE = 2 << 20  # bytes of results, after which their slots are released while still in the CPU's cache
+_MOST_HELD = 32  # calls that the outbox may hold back, or one batch if that is more; more would leave workers idle
 _THREADS = 4  # the receiver, its watcher, and those for callbacks and log records
 _CONNECT_PATIENCE = 10.0
 _SLOWEST_COPY = 50e6  # bytes a second; a receiver that takes longer over a reply counts as held up
@@ -54,14 +54,14 @@ _GONE = m.Failure("broken", "the pool has ended: its owner terminated it or died
 class Sink(Protocol):
     """Takes a call's outcomes on the reading thread, and so must never block. It may be given the same ones again."""
 
-    variables: Context | None  # as they were when the call was made, for its log records
+    variables: Context | None  # the context variables when the call was made, for its log records
     span: Span | None
 
     def deliver(self, call: int, first: int, outcomes: list[Outcome], seconds: float, size: int) -> None: ...
 
 
 class MapOwner(Protocol):
-    """What a connection needs of a map that is under way. `Map` has the meaning of each method."""
+    """What a connection needs of a map that is under way. `maps.owner.Map` explains each method."""
 
     def abort(self, failure: m.Failure) -> None: ...
     def finish(self) -> None: ...
@@ -112,7 +112,8 @@ class Connection:
 
         self._lifeline = lifeline
         self._reason = _GONE
-        # Whoever adds to these three looks at `failure` afterwards, and `end` sets that before it empties them.
+        # A thread adds to these three and then checks `failure`, while `end` sets `failure` and then empties them.
+        # So nothing is left waiting on a connection that has ended.
         self._pending: dict[int, _Pending] = {}
         self._questions: dict[int, _Question] = {}
         self.maps: dict[int, MapOwner] = {}
@@ -132,18 +133,18 @@ class Connection:
         self._dealers.greet(m.pack({0: m.Hello()}))
         deadline = time.monotonic() + _CONNECT_PATIENCE
         while self.is_usable() and not self._dealers.send(m.pack({})):
-            if time.monotonic() > deadline:  # ZeroMQ gives up in silence if another thread took the last one
+            if time.monotonic() > deadline:  # ZeroMQ gives up in silence if it has no descriptor to connect with
                 raise OSError(errno.EMFILE, NO_DESCRIPTOR)
             time.sleep(0.0002)
-        if are_greenlets():  # now, as one that is started from gevent's thread pool would stop with that thread
-            for start in (self.receiver.call, self.callbacks.start, self.logs.thread.start):
+        if are_greenlets():  # start them here: a greenlet that gevent's thread pool starts later would stall
+            for start in (self.receiver.wake, self.callbacks.start, self.logs.thread.start):
                 start()
         self.receiver.wait(self._greeted)
 
     def is_usable(self) -> bool:
         """Whether new work may use the connection, as of now."""
         notice_fork()
-        if self.is_open and not self.receiver.relay.is_started:  # or else that thread watches the lifeline
+        if self.is_open and not self.receiver.relay.is_started:  # with no receiver thread, look for the pool's end
             self.receiver.catch_up()
         return self.is_open
 
@@ -163,10 +164,15 @@ class Connection:
             if is_single:
                 self.backlog.add(request, self.segment.size_of(slots) if slots else 0)
             if self.failure is None:
-                self.receiver.expect_waiter(is_call=True) if has_waiter else self.receiver.call()
+                if has_waiter:
+                    self.receiver.expect_waiter(is_call=True)
+                else:
+                    self.receiver.wake()
                 self.logs.tell_of_levels(self.receiver.relay.is_started)
-                most_held = max(_MOST_HELD, request.batching.max_batch) if request.batching else _MOST_HELD
-                self._outbox.post(request, most_held if hold and (len(self._pending) > 1 or not is_single) else 0)
+                most_held = 0
+                if hold and (len(self._pending) > 1 or not is_single):
+                    most_held = max(_MOST_HELD, request.batching.max_batch) if request.batching else _MOST_HELD
+                self._outbox.post(request, most_held)
                 pending.is_posted = True
                 return
         except BaseException:
@@ -178,7 +184,7 @@ class Connection:
     def abandon(self, call: int) -> None:
         """Cancels a call that nobody waits for any more, and leaves its outcome to the receiver thread."""
         self.send(m.Cancel(call))
-        self._call_receiver()
+        self._wake_receiver()
 
     def send(self, message: m.Record) -> None:
         """Sends a message that needs no answer, or drops it if the pool has ended. A finaliser may call it."""
@@ -193,11 +199,11 @@ class Connection:
     def open_map(self, map_id: int, owner: MapOwner, credit: float) -> None:
         self.maps[map_id] = owner
         self.raise_if_ended()
-        self.receiver.call()
+        self.receiver.wake()
         self._outbox.post(m.OpenMap(map_id, credit), _MOST_HELD)  # it goes with the next message
 
     def close_map(self, map_id: int, is_urgent: bool) -> None:
-        """Unless it is urgent or the pool waits for it, the message goes with the next one, or within a second."""
+        """Tells the pool now if `is_urgent` or closing, and otherwise with the next message or within a second."""
         if self.failure is None:
             self._outbox.post(m.CloseMap(map_id), _MOST_HELD)
         if is_urgent or not self.is_open:
@@ -251,12 +257,12 @@ class Connection:
         """Ends the connection once its calls have ended. From the owner, this ends the pool."""
         self.is_open = False
         self.send(m.Close())
-        self._call_receiver()
+        self._wake_receiver()
 
     def join(self) -> bool:
         """Closes the connection, waits for its calls, and returns whether it has ended.
 
-        It cannot end if this very thread was interrupted in the midst of a map, as by a signal handler.
+        The connection cannot end if this very thread was interrupted inside a map, as by a signal handler.
         """
         if self.inherited:
             return False
@@ -270,7 +276,7 @@ class Connection:
                 return False
             self.receiver.catch_up()  # in case no thread could be started
             pause = 0.1
-        while self.maps and not self._has_map_on_this_thread():  # after `terminate`, each has yet to tell its reader
+        while self.maps and not self._has_map_on_this_thread():  # after `terminate`, maps must still tell their readers
             time.sleep(0.001)
         if not self.maps and not self.logs.thread.is_current():
             self.callbacks.join()
@@ -294,17 +300,17 @@ class Connection:
         with suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_RDWR)
         if any(self._awaited):
-            self._call_receiver()
+            self._wake_receiver()
         elif self.failure is None and not self.receiver.relay.is_started:
             self.receiver.catch_up()
 
-    def _call_receiver(self) -> None:
+    def _wake_receiver(self) -> None:
         if self.failure is None:
             with suppress(*CANNOT_START):
-                self.receiver.call()
+                self.receiver.wake()
 
     def open_calls(self) -> set[int]:
-        """Loads and broadcasts count, as they wait for workers too."""
+        """Gives the ids of the unanswered calls and questions. Loads and broadcasts wait for workers too."""
         return {*self._pending, *self._questions}
 
     def fail_calls(self, failure: m.Failure) -> None:
@@ -315,7 +321,7 @@ class Connection:
             if pending.is_single:
                 pending.sink.deliver(call, pending.first, [failure], 0.0, 0)
                 self.send(m.Cancel(call))
-            if self.failure is failure:  # or else its slots are still in use
+            if self.failure is failure:  # unless the pool has ended, a worker may still read the call's slots
                 self._pending.pop(call, None)
         self._call_after_replies()
 
@@ -336,13 +342,13 @@ class Connection:
         self._replies.readers.unmap_all()
 
     def end_after(self, error: BaseException | None) -> None:
-        """Ends the connection because reading it has raised `error`, or has come to its end."""
+        """Ends the connection because reading has raised `error`, or with None because the pool has hung up."""
         if not self.inherited:
             self.end(m.Failure("broken", f"the connection to the pool failed: {error!r}") if error else self._reason)
             forget_unused()
 
     def end(self, failure: m.Failure) -> None:
-        """Fails all that is pending. Any thread may call it, and again if another has stopped halfway."""
+        """Fails all that is pending. Any thread may call this, also to finish what another thread has begun."""
         self.failure = failure = self.failure or failure
         self.is_open = False
         self._dealers.close()
@@ -361,11 +367,12 @@ class Connection:
     # Reading
 
     def read_arrived(self, most_awaited: float, has_hung_up: bool) -> bool:
-        """Delivers the messages that have arrived. It stops and returns False if more than so many are awaited."""
+        """Delivers the messages that have arrived. Stops and returns False if over `most_awaited` things await one."""
         dealers, relay = self._dealers, self.receiver.relay
         while self.failure is None and (frame := dealers.oldest()) is not None:
             if sum(map(len, self._awaited)) > most_awaited:
                 return False
+            # The list is kept on the frame, so that a thread which takes over sees what has yet to be delivered.
             unread = vars(frame).setdefault("unread", dict(enumerate(_decode(frame.read()))))
             for place, message in unread.copy().items():
                 if not self.receiver.is_resting:
@@ -375,7 +382,8 @@ class Connection:
                     self._read_reply(message)
                     unread.pop(place, None)
                 elif type(message) is m.Timing:
-                    if unread.pop(place, None) and (pending := self._pending.get(message.call)) and pending.sink.span:
+                    pending = self._pending.get(message.call)
+                    if unread.pop(place, None) and pending and pending.sink.span:
                         pending.sink.span.add(message)
                 elif type(message) is m.Goodbye:
                     self._reason, has_hung_up = _CLOSED, True
@@ -387,7 +395,7 @@ class Connection:
                 self._call_after_replies()
             dealers.discard(frame)
             if most_awaited == 1 and self.receiver.is_resting and not any(self._awaited) and not has_hung_up:
-                break  # a lone reader has its answer, and whoever reads next begins by looking for more
+                break  # the lone call has its answer, and the next thread to read begins by looking for messages
         if has_hung_up or self.failure is not None:
             self.end_after(None)
         return True
@@ -409,7 +417,7 @@ class Connection:
             copy_out = self._replies.copy_out if type(reply) is m.Reply else self._replies.copy_out_share
             outcomes, size = copy_out(reply)  # type: ignore[arg-type]
         except Exception:
-            if reply.outcomes is not _DELIVERED:
+            if reply.outcomes is not _DELIVERED:  # otherwise this thread has only read a slot that was reused
                 raise
         if reply.outcomes is _DELIVERED:
             size = 0
@@ -455,7 +463,8 @@ class Connection:
         if (pending := self._pending.get(call)) is None:
             return
         pending.answered[first] = len(outcomes)
-        if is_last := sum(pending.answered.copy().values()) >= pending.count:
+        is_last = sum(pending.answered.copy().values()) >= pending.count
+        if is_last:
             self.backlog.sizes.pop(call, None)
             if pending.slots:
                 self.segment.free(pending.slots)

@@ -1,5 +1,7 @@
-"""Tells a pool which modules this process has imported or reloaded since it last did, as a notebook does after an
-edit. The pool then replaces any worker that holds another version of one."""
+"""Tells a pool which modules this process has newly imported or reloaded, as a notebook does after an edit.
+
+The pool then replaces any worker that holds another version of one of those modules.
+"""
 
 import inspect
 import os

@@ -46,14 +46,14 @@ _inherited: list[Connection] = []
 # Idle workers get a second for their atexit handlers; after this the coordinator itself must be stuck.
 _TERMINATE_WAIT = 1.5
 
-# Each link's coordinator is held from here too, or the two would be finalised together when a cycle is collected.
+# Holds each link's `Popen` too. In a collected cycle it would otherwise be finalised before the link has reaped it.
 _owned: weakref.WeakKeyDictionary[OwnedLink, object] = weakref.WeakKeyDictionary()
 
 
 class Link:
     """The way to one pool. Pools, handles and unfinished calls each hold one."""
 
-    variables: Variables | None = None  # what the functions that are called through it see, as in `Target`
+    variables: Variables | None = None  # the environment variables that its function calls set, as in `Target`
 
     def __init__(self, address: str) -> None:
         self.address = address
@@ -107,13 +107,17 @@ def join(lifeline: socket.socket, is_observer: bool = False, meanwhile: Job | No
         connection = Connection(lifeline)
         connection.open()
     except BaseException:
-        lifeline.close() if connection is None else connection.end(Failure("broken", "connecting was interrupted"))
+        if connection is None:
+            lifeline.close()
+        else:
+            connection.end(Failure("broken", "connecting was interrupted"))
         raise
     if not is_observer:
         for address, other in _connections.copy().items():
             if not other.is_open:
                 _connections.pop(address, None)
-        if (first := _connections.setdefault(connection.address, connection)) is not connection:
+        first = _connections.setdefault(connection.address, connection)
+        if first is not connection:
             connection.hang_up("this process was connected already")
             return first
     return connection
@@ -142,7 +146,7 @@ def launch_coordinator(
 
             setup.initializer_fd = passed.enter_context(recipe_file(initializer))
             fds.append(setup.initializer_fd)
-        # Its own session keeps the terminal's Ctrl-C from it and its workers: the callers decide.
+        # In a session of its own, the pool does not get the terminal's Ctrl-C. The callers decide what that ends.
         process = launch("gpupool.coordinator.main", setup, pass_fds=fds, start_new_session=True, **options)
         on_error.pop_all()
     return process, lifeline
@@ -170,9 +174,9 @@ class OwnedLink(Link):
     ) -> None:
         """`meanwhile` is called while the pool's processes start."""
         super().__init__("")
-        self.finishes_at_exit = False
+        self.finishes_at_exit = False  # an executor's pool ends only after its calls
         if any(link._connection and link._connection.is_open for link in list(_owned)):
-            gc.collect()  # a pool that only a cycle refers to would keep its GPU memory from this one
+            gc.collect()  # a pool that only a cycle refers to would keep GPU memory that this one needs
         pickled = None if initializer is None else self._pickle(initializer, initargs)
         self._process, lifeline = launch_coordinator(setup, pickled)
         try:
@@ -219,6 +223,7 @@ class OwnedLink(Link):
             self._own.ended.wait(_TERMINATE_WAIT)
 
     def _reap(self) -> None:
+        """Waits for the coordinator to exit, and kills it if it is stuck."""
         deadline = time.monotonic() + _TERMINATE_WAIT
         while not _collect(self._process, os.WNOHANG):
             if time.monotonic() > deadline:
@@ -247,7 +252,7 @@ def _collect(process: Popen[bytes], options: int = 0) -> bool:
             pid, status = os.waitpid(process.pid, options)
             if pid:
                 process.returncode = os.waitstatus_to_exitcode(status)
-        except ChildProcessError:  # another thread has collected it, or gunicorn's master
+        except ChildProcessError:  # another thread has reaped it, or gunicorn's master has
             process.returncode = process.returncode or 0
     return process.returncode is not None
 

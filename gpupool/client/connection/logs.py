@@ -1,7 +1,7 @@
 """Tells a pool which log records this process wants, and gives those that arrive to its handlers.
 
 Handlers run on a thread of their own, so that no handler or filter can delay a result or a callback. A process that
-has made no call has no threads: there they run on the thread that is loading.
+has made no call has no threads, so its handlers run on the thread that is loading.
 """
 
 import logging
@@ -26,11 +26,11 @@ logger = logging.getLogger("gpupool")
 _Message = Log | Event | logging.LogRecord
 
 _STANDARD_FIELDS = vars(logging.LogRecord("", 0, "", 0, "", None, None)).keys()
-_MOST_WAITING = 10_000  # for handlers that are slower than the workers
+_MOST_WAITING = 10_000  # records; further ones are dropped, if handlers are slower than the workers
 _DROPPED = Event(logging.WARNING, "log records from workers were dropped, as this process's handlers could not keep up")
 
 # `logging` empties each logger's cache whenever any level changes, and has no public way to learn of that.
-# So a connection's key stays in here for just as long as its pool knows the levels.
+# So a connection's key is put in such a cache when its pool is told the levels, and vanishes when they change.
 _told: dict[Any, bool] = logging.getLogger("gpupool.levels")._cache  # type: ignore[attr-defined]
 _waiting: deque[tuple[_Message, Context | None]] = deque()
 _dropped: deque[tuple[Event, None]] = deque(maxlen=1)
@@ -51,7 +51,7 @@ class Logs:
             return
         _told[self._key] = has_threads
         if context.worker is not None and context.worker.address == self._address:
-            return  # its own records would go round for ever
+            return  # a worker that listened to its own pool would get its own records back, for ever
         loggers = list(logging.root.manager.loggerDict.items())
         levels = {name: each.level for name, each in loggers if isinstance(each, logging.Logger) and each.level}
         levels = {name: level for name, level in levels.items() if name.isprintable()} | {"": logging.root.level}
@@ -61,12 +61,15 @@ class Logs:
         self._send(Listener(levels, logging.root.manager.disable, terminal, has_threads))
 
     def receive(self, message: _Message, has_threads: bool = True, variables: Context | None = None) -> None:
-        """`variables` are those of the call that made the record."""
+        """Queues a record for the handlers. `variables` are the context variables of the call that made it."""
         if len(_waiting) >= _MOST_WAITING:
             _dropped.append((_DROPPED, None))
             return
         _waiting.append((message, variables))
-        self.thread.post(_handle_on_own_thread) if has_threads else _handle_waiting(Exception)
+        if has_threads:
+            self.thread.post(_handle_on_own_thread)
+        else:
+            _handle_waiting(Exception)
 
     def run_callback(self, callback: Callable[[Any], object], value: object, log: logging.Logger = logger) -> None:
         """Calls one of the user's callbacks, and logs what it raises."""
@@ -87,7 +90,7 @@ def _handle_on_own_thread() -> None:
 
 
 def _handle_waiting(contained: type[BaseException]) -> None:
-    """Gives the waiting records to their handlers. One that raises a `contained` exception costs only its record."""
+    """Gives the waiting records to their handlers. A handler's `contained` exception loses only that record."""
     while True:
         try:
             message, variables = (_waiting or _dropped).popleft()
@@ -96,7 +99,7 @@ def _handle_waiting(contained: type[BaseException]) -> None:
         try:
             if isinstance(message, Log) and variables is not None:
                 _drop_defaults(message.fields)
-                variables.copy().run(_handle, message)  # a copy, which no other thread can be in
+                variables.copy().run(_handle, message)  # a context can be entered by only one thread at a time
             elif isinstance(message, Log):
                 _handle(message)
             elif isinstance(message, Event):
@@ -109,7 +112,7 @@ def _handle_waiting(contained: type[BaseException]) -> None:
 
 
 def _drop_defaults(fields: dict[str, Any]) -> None:
-    """Drops what a factory of records adds where no variable is set, as in a worker. Here it can add the real value."""
+    """Drops the fields that a record factory filled with defaults in the worker, so that it fills them again here."""
     defaults = vars(Context().run(logging.makeLogRecord, {}))
     for name in defaults.keys() - _STANDARD_FIELDS:
         if name in fields and str(fields[name]) == str(defaults[name]):
@@ -117,6 +120,7 @@ def _drop_defaults(fields: dict[str, Any]) -> None:
 
 
 def _handle(message: Log) -> None:
+    """Gives a worker's record to this process's handlers, except those whose destination the worker has written to."""
     record = logging.makeLogRecord(message.fields)
     origin = logging.getLogger(record.name)
     if not message.had_handlers and message.last_logger is None:

@@ -11,9 +11,9 @@ from gpupool.protocol import messages as m
 class Outbox:
     """Sends a process's messages to the coordinator, and never waits for another thread.
 
-    A sender adds its message, and then sends all that are there. A message is removed only after it has been sent, so
-    one whose thread has stopped goes with the next, in order. It may thus be sent twice: the coordinator knows it by
-    its serial number, and acts on it once.
+    A thread adds its message, and then sends all the messages that are there. A message is removed only after it has
+    been sent. So if its thread is stopped, the next thread sends it, in order. A message may thus be sent twice, and
+    the coordinator drops the repeat by its serial number.
     """
 
     def __init__(self, send: Callable[[bytes], bool], on_lost: Callable[[], None]) -> None:
@@ -23,7 +23,7 @@ class Outbox:
         self._unsent: dict[int, msgspec.Raw] = {}
 
     def post(self, message: m.Record, most_held: int = 0) -> None:
-        """The message may wait for company until the next `flush`, or until `most_held` messages are waiting."""
+        """Adds a message. It is sent at the next `flush`, or once `most_held` messages are waiting."""
         packed = msgspec.Raw(m.pack(message))
         self._unsent[next(self._serials)] = packed
         if len(self._unsent) >= most_held:
@@ -33,8 +33,10 @@ class Outbox:
         if not (messages := self._unsent.copy()):
             return
         together = m.pack(messages)
-        fits = len(together) <= m.MAX_MESSAGE
-        for data in [together] if fits else [m.pack(dict([each])) for each in messages.items()]:
+        frames = [together]
+        if len(together) > m.MAX_MESSAGE:
+            frames = [m.pack({serial: message}) for serial, message in messages.items()]
+        for data in frames:
             if not self._send(data):
                 self._on_lost()
         for serial in messages:

@@ -4,8 +4,8 @@
   thread, and Ctrl-C there can harm no other call.
 - The receiver thread reads everything else. It starts at the first call, so a process that has only loaded models has
   no thread, and may fork from C.
-- After a few lone calls in a row the receiver *rests*: it leaves the socket alone until it is called, but for a look
-  each second. Whenever it stops resting, it wakes the lone reader, whose answer it may now take.
+- After a few lone calls in a row the receiver thread *rests*: it reads only once a second, or when it is woken.
+  Whenever it stops resting, it wakes any lone call's thread, as it may now read that call's answer.
 """
 
 import ctypes
@@ -25,14 +25,14 @@ from gpupool.protocol.messages import Failure
 from gpupool.reentry import Latch
 from gpupool.values.segment import TRIM_INTERVAL
 
-_LONE_CALLS_TO_REST = 3  # fewer would have two busy threads pass the reading to and fro
-_LONE_SLEEP = 100  # milliseconds; a reader that an interrupt has stopped may have swallowed the signal of an arrival
+_LONE_CALLS_TO_REST = 3  # with fewer, two busy threads would keep waking the receiver thread
+_LONE_SLEEP = 100  # milliseconds; ZeroMQ signals an arrival once, perhaps to a thread that was then interrupted
 
 _libc = ctypes.PyDLL(None)  # its calls keep the GIL, so a descriptor cannot be closed in the midst of one
 
 
 class Inbox(Protocol):
-    """What the reading threads need of a connection, which has the meaning of each member."""
+    """What the reading threads need of a connection. `Connection` explains each member."""
 
     failure: Failure | None
 
@@ -42,7 +42,7 @@ class Inbox(Protocol):
     def end_after(self, error: BaseException | None) -> None: ...
 
 
-class _Bell:
+class _PollBell:
     """A descriptor that wakes a thread from `poll`. Each use is a single step, and does nothing once it is closed."""
 
     def __init__(self) -> None:
@@ -76,15 +76,15 @@ class Receiver:
         self._awaited = awaited
         self._may_rest = not are_greenlets()  # under gevent, any greenlet's wait is cheap
         self._lone_calls = 0  # in a row
-        self.is_pools_only_caller = False  # as of its last reply; only then is polling worth its time
+        self.is_pools_only_caller = False  # as of the last reply; polling is worth its time only then
         self._last_waited = 0.0  # when the last lone wait ended
         self._poller = Poller(self._poll_alone, ANSWER_WINDOW)
-        self._bell, self._lone_readers_bell = _Bell(), _Bell()
+        self._bell, self._lone_readers_bell = _PollBell(), _PollBell()
 
     # Any thread
 
-    def call(self) -> None:
-        """Has the receiver thread read from now on."""
+    def wake(self) -> None:
+        """Makes the receiver thread do the reading from now on, and starts it if need be."""
         self._lone_calls = 0
         if not self.relay.is_started:
             self.relay.start()
@@ -94,19 +94,21 @@ class Receiver:
     def expect_waiter(self, is_call: bool) -> None:
         """Says that this thread is about to send a call or a question, and will then `wait` for the answer."""
         if sum(map(len, self._awaited)) > 1:
-            self.call()
+            self.wake()
         elif self.relay.is_started:
             self._lone_calls += 1
         elif is_call and not _forks_from_c():
-            with suppress(*CANNOT_START):  # it is wanted only for log records, and to give memory back
-                self.call()
+            with suppress(*CANNOT_START):  # a lone call needs the thread only for log records, and to free memory
+                self.wake()
 
     def wait(self, done: Latch) -> None:
         """Waits for an answer, after `expect_waiter`. If nothing else is awaited, this thread reads it itself."""
         ready: dict[int, int] = {}
-        # In a loop the coordinator and the worker poll, and a third process that did so would be in their way.
+        # Poll only after a pause. In a tight loop the coordinator and the worker poll, and need the cores.
         should_poll = self.is_pools_only_caller and time.monotonic() > self._last_waited + CALL_WINDOW
-        while self.is_resting and not done.is_set and self._read_here(1, self._lifeline in ready) and not done.is_set:
+        while self.is_resting and not done.is_set:
+            if not self._read_here(1, has_hung_up=self._lifeline in ready) or done.is_set:
+                break
             ready = dict(self._poller.wait(_LONE_SLEEP, should_poll))
             if self._lone_readers_bell.fd in ready:
                 self._lone_readers_bell.silence()
@@ -133,7 +135,7 @@ class Receiver:
         return poller.poll(milliseconds)
 
     def _read_here(self, most_awaited: int, has_hung_up: bool) -> bool:
-        """Reads the messages that have arrived. It returns False if it has left them to the receiver thread."""
+        """Reads the messages that have arrived. Returns False if they were left to the receiver thread."""
         has_read = False
         try:
             has_read = self._inbox.read_arrived(most_awaited, has_hung_up)
@@ -142,19 +144,19 @@ class Receiver:
             has_read = True
         finally:
             if not has_read:
-                self._bell.ring()  # even if it is not resting, as this thread has swallowed the signal of an arrival
-                self.call()
+                self._bell.ring()  # ZeroMQ has signalled the arrival to this thread, and will not do so again
+                self.wake()
         return has_read
 
     # The receiver thread
 
-    def _run(self, is_relieved: Callable[[], bool]) -> None:
+    def _run(self, is_replaced: Callable[[], bool]) -> None:
         try:
-            self._receive_until_relieved(is_relieved)
+            self._receive_until_replaced(is_replaced)
         except BaseException as error:
             self._inbox.end_after(None if isinstance(error, ConnectionError) else error)
 
-    def _receive_until_relieved(self, is_relieved: Callable[[], bool]) -> None:
+    def _receive_until_replaced(self, is_replaced: Callable[[], bool]) -> None:
         poller = select.poll()  # looked up only now, so that gevent's replacement is used
         inbox, relay, bell, ready = self._inbox, self.relay, self._bell, {self._arrivals: select.POLLIN}
         for fd in (self._arrivals, self._lifeline, bell.fd):
@@ -169,21 +171,22 @@ class Receiver:
             if inbox.failure is not None:
                 break
             inbox.tidy(is_idle=not ready)
-            if is_relieved():
-                bell.ring()  # its successor may have missed a call meanwhile
+            if is_replaced():
+                bell.ring()  # this thread may have silenced a ring that was meant for its replacement
                 return
-            if will_rest := self._lone_calls >= _LONE_CALLS_TO_REST and self._may_rest and not any(self._awaited):
+            will_rest = self._lone_calls >= _LONE_CALLS_TO_REST and self._may_rest and not any(self._awaited)
+            if will_rest:
                 self.is_resting = True
-                if any(self._awaited):  # whoever joined them before the last line has not called
+                if any(self._awaited):  # a thread that began to wait just now saw no need to wake this one
                     continue
                 poller.unregister(self._arrivals)
-            # Never for good, as a thread that was relieved may yet swallow the signal of an arrival.
+            # The sleep has a limit, as a thread that was replaced may still take ZeroMQ's signal of an arrival.
             relay.due = time.monotonic() + TRIM_INTERVAL
             ready = dict(poller.poll(TRIM_INTERVAL * 1000))
             relay.due = time.monotonic()
             if will_rest:
                 poller.register(self._arrivals, select.POLLIN)
-        inbox.end_after(None)  # again, as the thread that began to end it may have stopped halfway
+        inbox.end_after(None)  # the thread that began to end the connection may have stopped halfway
 
 
 def _forks_from_c() -> bool:

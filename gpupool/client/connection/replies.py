@@ -23,7 +23,7 @@ class WorkerRaised(NamedTuple):
     packed: payloads.Payload | payloads.Fetched
 
 
-# An exception stands for itself: it was raised in this process, on the way out or in.
+# A plain exception was raised in this process, as the call was sent or its reply was read.
 Outcome = payloads.Payload | payloads.Fetched | WorkerRaised | Failure | BaseException
 
 ERRORS = (WorkerRaised, Failure, BaseException)
@@ -65,9 +65,12 @@ class Replies:
         """Gives the outcomes of this caller's calls in a batch that it shared with others, and their size in bytes."""
         self.size = 0
         outcomes: Any = self._copy(payloads.read_outcomes(reply.outcomes)[0], reply.segment, reply.places)
-        return [outcomes] * len(reply.places) if is_error(outcomes) else outcomes, self.size
+        if is_error(outcomes):
+            outcomes = [outcomes] * len(reply.places)
+        return outcomes, self.size
 
     def _copy(self, outcome: Any, segment: int, places: list[int] | None = None) -> Any:
+        """Copies one outcome. Of a batch's outcome, it copies the items at `places`, or by default all."""
         kind = type(outcome)
         try:
             if kind is payloads.Raised:
@@ -76,9 +79,11 @@ class Replies:
             if kind is payloads.Several:
                 self.size += len(outcome.packed.data) if type(outcome.packed) is payloads.Array else outcome.packed.size
                 each = payloads.read_several(outcome, partial(self.readers.get, segment))
-                return [self._copy(one, segment) for one in (each if places is None else [each[n] for n in places])]
+                wanted = each if places is None else [each[place] for place in places]
+                return [self._copy(one, segment) for one in wanted]
             if slots := payloads.slots_of(outcome):
-                self.size += (size := sum([slot.size for slot in slots]))
+                size = sum([slot.size for slot in slots])
+                self.size += size
                 if kind is payloads.Merged:
                     require_memory(size)
                 outcome = payloads.fetch(outcome, self.readers.get(segment), in_place=kind is payloads.Merged)

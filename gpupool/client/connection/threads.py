@@ -16,7 +16,7 @@ from gpupool.reentry import Bell, Latch, start_thread
 Job = Callable[[], object]
 
 CANNOT_START = (OSError, RuntimeError)  # at the limit on threads, or as Python 3.12 exits
-_TICK = 0.025
+_TICK = 0.025  # seconds between a watcher's checks
 
 
 def are_greenlets() -> bool:
@@ -90,18 +90,19 @@ def _do_unless_claimed(unclaimed: list[Job]) -> None:
 class Relay:
     """Keeps a loop going when a finaliser holds its thread up, by starting it again on a fresh thread.
 
-    The loop keeps `due` up to date, and returns once its `is_relieved()` is true. Until then two threads may run it
-    at once, so it must be right for any number, and the timing here decides only how soon it goes on.
+    The loop keeps `due` up to date, and a watcher thread starts a replacement when `due` is long past. The old thread
+    returns once its `is_replaced()` is true. Until then both run the loop, so the loop must be right for any number of
+    threads. The timing here decides only how soon the loop goes on: usually within 0.1 s.
     """
 
     def __init__(self, loop: Callable[[Callable[[], bool]], None], allowance: Callable[[], float]) -> None:
         """`allowance` says how many seconds the loop's present step may take."""
-        self.due = 0.0  # when its present step began, or when its sleep will end
+        self.due = 0.0  # when the loop's present step began, or when its sleep will end
         self.is_started = False
         self._loop = loop
         self._allowance = allowance
         self._numbers = count(1)
-        self._runner = 0
+        self._runner = 0  # the number of the newest thread that runs the loop
         self._watcher: dict[None, int] = {}  # of several that start at once, `setdefault` picks one
         self._stopped = Latch()
 
@@ -122,7 +123,7 @@ class Relay:
         seen, pause, me = None, _TICK, _thread.get_ident()
         while self._watcher.setdefault(None, me) == me and not self._stopped.wait(pause):
             due, pause = self.due, _TICK
-            if due == seen:
+            if due == seen:  # the loop has not moved since the last check
                 late = time.monotonic() - due
                 pause = max(-late, _TICK)
                 if late > _TICK + self._allowance():

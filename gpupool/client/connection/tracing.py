@@ -15,7 +15,7 @@ from gpupool.protocol.messages import Timing, Trace
 
 API = "opentelemetry.trace"
 # Libraries such as FastAPI import the API in any case. This variable of it is None until tracing has been set up.
-# The public way to learn that would cost every call more; if the variable goes, calls only pay that.
+# The public way to ask is slower. If a later version drops the variable, every call starts a span, which is harmless.
 PROVIDER = "_TRACER_PROVIDER"
 
 
@@ -49,14 +49,14 @@ class Span:
     _errors = 0  # among a map's items
     _error: Outcome = None  # the first
     _total: Timing | None = None
-    _other_workers: frozenset[int] = frozenset()  # than the first
+    _other_workers: frozenset[int] = frozenset()  # besides the one in `_total`
 
     def __init__(self, span: Any, name: str, trace: Trace, logs: Logs, items: int | None) -> None:
         self.trace = trace
-        self._items = items  # how many a map has had answered; None for any other
+        self._items = items  # how many of a map's items have been answered; None if this is no map
         self._name = name
         self._logs = logs
-        self._unended = [span] if trace.is_recorded else []  # whoever takes it out ends it
+        self._unended = [span] if trace.is_recorded else []  # the thread that pops the span ends it
 
     def add(self, timing: Timing) -> None:
         total = self._total
@@ -89,7 +89,7 @@ class Span:
     def end(
         self, error: Outcome = None, ended_at: int | None = None, contained: type[BaseException] = Exception
     ) -> None:
-        """It is harmless to repeat. A `contained` exception from OpenTelemetry is only logged."""
+        """Ends the span, unless it has ended. A `contained` exception from OpenTelemetry is only logged."""
         try:
             span = self._unended.pop()
         except IndexError:

@@ -75,7 +75,7 @@ class IOBinding:
     def __init__(self, session: object) -> None:
         self._session = session
         self._inputs: dict[str, Callable[[], Any]] = {}
-        self._outputs: dict[str, NDArray[Any] | None] = {}  # their buffers, if they have any
+        self._outputs: dict[str, NDArray[Any] | None] = {}  # each output's buffer, if it is bound to one
         self._results: dict[str, Any] = {}
         self._given: dict[str, Any] = {}  # the outputs' OrtValues. As in ONNX Runtime, later runs fill them again.
 
@@ -118,7 +118,7 @@ class IOBinding:
         self._outputs[name], self._given[name] = buffer, ortvalue
 
     def synchronize_inputs(self) -> None:
-        """Host memory needs no waiting for."""
+        """Does nothing, as all that is bound lies in host memory."""
 
     synchronize_outputs = synchronize_inputs
 
@@ -170,8 +170,8 @@ def _refill(value: Any, output: Any) -> bool:
     """Copies an output into an OrtValue of the same shape, and returns whether it could."""
     if not value.is_tensor() or not isinstance(output, np.ndarray) or tuple(value.shape()) != output.shape:
         return False
-    is_host_value = isinstance(value, HostValue)
-    (value.numpy() if is_host_value else array_at(value.data_ptr(), output.dtype, output.shape))[...] = output
+    buffer = value.numpy() if isinstance(value, HostValue) else array_at(value.data_ptr(), output.dtype, output.shape)
+    buffer[...] = output
     return True
 
 

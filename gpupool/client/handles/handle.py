@@ -1,6 +1,6 @@
 """A handle is the caller's picklable stand-in for a resident. Its reference knows how to reach that resident.
 
-A handle reserves no names, so all of its own state lies under one dunder.
+Any ordinary name may belong to the resident, so a handle keeps all of its own state in `__gpupool__`.
 """
 
 import inspect
@@ -23,7 +23,14 @@ H = TypeVar("H", bound="Handle")
 
 
 class Handle:
-    """Stands for an object that lives in a pool's workers. Calling it or its methods calls that object."""
+    """Stands for an object that lives in a pool's workers. Calling it or its methods calls that object.
+
+    An attribute that is plain data is read as a copy. Operators such as `len` are not forwarded. A handle works from
+    any thread, and in any of the user's processes on this machine. In one of its own workers it becomes the object.
+
+    A method that returns its own object gives the handle, if the call has reached every copy that the handle leads to:
+    the pool has one worker, or the call is pinned or broadcast. Otherwise the call raises `GpuPoolError`.
+    """
 
     __slots__ = ("__gpupool__", "__weakref__")
     __gpupool__: Reference
@@ -66,7 +73,8 @@ class Handle:
 
 
 class Method:
-    # A resident's method, or with no name the resident itself, ready to be called. Its docstring is that method's.
+    # A resident's method, ready to be called. The name "" stands for the resident itself.
+    # This class has no docstring, as its `__doc__` gives the method's.
 
     __slots__ = ("_handle", "_name", "_settings")
 
@@ -117,7 +125,7 @@ class Method:
 
     @property
     def __code__(self) -> CodeType:
-        """With the next two, this makes a generator method pass `inspect.isgeneratorfunction`."""
+        """With the two names below, this makes a generator method pass `inspect.isgeneratorfunction`."""
         if self.__name__ not in self._handle.__gpupool__.description.generators:
             raise AttributeError("__code__")
         return _any_generator.__code__
@@ -125,7 +133,7 @@ class Method:
     __defaults__ = __kwdefaults__ = None
 
     def __get__(self, instance: object, owner: object = None) -> "Method":
-        """It is bound already. Having this makes `help` take it for a routine."""
+        """The method is bound already. `help` needs `__get__` to take it for a routine."""
         return self
 
     def _manual(self) -> Manual:

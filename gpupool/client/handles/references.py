@@ -25,10 +25,7 @@ _GONE = -1  # the key of no resident
 
 
 class Reference:
-    """Leads to a resident of a private pool. When that pool ends, so does the resident.
-
-    The reference that a load gave unloads its share when it is collected, unless it has been pickled or forked.
-    """
+    """Leads to a resident of a private pool. `shares.py` says when collecting it unloads the resident."""
 
     pin: int | None = None
     _own_share: shares.Share | None = None  # in the reference that a load gave
@@ -36,11 +33,11 @@ class Reference:
     def __init__(self, link: Link, resident: int, description: Description, share: int = _GONE) -> None:
         self.link = link
         self.resident = resident
-        self.share = share  # in that resident, which lives for as long as any load has one
+        self.share = share  # the resident lives for as long as any load has a share in it
         self.description = description
-        self.classes: list[type] = []  # the recipe's, which results may be instances of
+        self.classes: list[type] = []  # the recipe's classes, kept alive as results may be instances of them
         self.works: dict[str, Work] = {}  # by method; they have no keeper, as that would make a cycle
-        self.described_at = 0  # how many reloads its connection had seen
+        self.described_at = 0  # how many reloads the connection had seen when `description` was fetched
 
     @property
     def identity(self) -> object:
@@ -50,8 +47,8 @@ class Reference:
     def local(self) -> Any:
         """Gives the resident itself if it lives in this process, and otherwise `REMOTE`.
 
-        A handle that arrives in its own worker turns into the resident. One that arrived while that had failed finds it
-        here once it is back.
+        A handle that arrives in its own worker usually becomes the resident. It stays a handle if the resident has
+        failed to build, and then finds the resident here once a later build has succeeded.
         """
         if context.worker is None or context.worker.address != self.link.address:
             return REMOTE
@@ -81,8 +78,9 @@ class Reference:
         """Gives what all the calls of a method have in common, which is worked out once and kept in `works`."""
         connection, resident = self.connect()
         self.describe()
-        works, description = self.works, self.description  # in this order, so that no later call gets an older one
-        if (work := works.get(method)) is not None and work.connection is connection:
+        works, description = self.works, self.description  # `works` first, so no old work enters a new `works`
+        work = works.get(method)
+        if work is not None and work.connection is connection:
             return work
         work = Work(connection, None, None, resident, method, self.pin)
         work.takes_feed = description.signature is not None and method == "run"
@@ -98,7 +96,8 @@ class Reference:
         connection = self.ready_connection()
         if connection is not None and connection.is_usable():
             connection.receiver.catch_up()
-            if connection.is_open and (reloads := connection.reloads) != self.described_at:
+            reloads = connection.reloads
+            if connection.is_open and reloads != self.described_at:
                 self.set_description(connection.ask(partial(Describe, resident=self.resident)), reloads)
         return self.description
 
@@ -111,7 +110,7 @@ class Reference:
         connection.ask(partial(Label, resident=resident, name=name))
 
     def unload(self) -> None:
-        """Gives up its share. It then leads nowhere, even while an equal session keeps the resident."""
+        """Gives up the share. This reference then stops working, even if an equal session keeps the resident."""
         self.link.connection().ask(partial(Unload, share=self.share))
         self.resident, self.works = _GONE, {}
 
@@ -142,7 +141,7 @@ class PinnedReference(Reference):
     def __init__(self, original: Reference) -> None:
         self.connection, resident = original.connect()
         super().__init__(original.link, resident, original.describe(), original.share)
-        self._original = original  # held, as a resident may live only while its reference does
+        self._original = original  # kept alive, as collecting it may unload the resident
         self.pin: int = self.connection.new_id()
 
     @unless_exiting

@@ -121,7 +121,10 @@ class Session(Handle, SessionBase):
 
         def report(future: Future[list[Any]]) -> None:
             error = future.exception()
-            callback([] if error else future.result(), user_data, "" if error is None else str(error) or repr(error))
+            if error is None:
+                callback(future.result(), user_data, "")
+            else:
+                callback([], user_data, str(error) or repr(error))
 
         if (local := self.__gpupool__.local()) is not REMOTE:
             local.run_async(output_names, input_feed, callback, user_data, run_options)
@@ -236,6 +239,7 @@ class Session(Handle, SessionBase):
         return tensor
 
     def _local(self, method: str) -> Any:
+        """Gives the real session, for a `method` that works only in the session's own workers."""
         if (local := self.__gpupool__.local()) is REMOTE:
             raise RuntimeError(
                 f"{method} works only in the session's own workers, where its device is. Put the steps in a class "
@@ -245,7 +249,8 @@ class Session(Handle, SessionBase):
 
     def _current_signature(self) -> Signature:
         local = self.__gpupool__.local()
-        signature: Signature | None = (self.__gpupool__.describe() if local is REMOTE else local).signature
+        described = self.__gpupool__.describe() if local is REMOTE else local
+        signature: Signature | None = described.signature
         assert signature is not None
         return signature
 
@@ -270,11 +275,12 @@ class Session(Handle, SessionBase):
         blank, reference = self._blank(), self.__gpupool__.reduce()
         if blank == (object.__new__, (Session,)) and not vars(self):
             return arrive, (Session, *reference)
+        # The last value sets the state, so that a subclass's `__setstate__` or `__setattr__` is not called.
         return _arrive_wrapped, (*blank, *reference), vars(self) or None, None, None, _set_attributes
 
 
 def _arrive_wrapped(new: Callable[..., Session], given: tuple[Any, ...], *reference: Any) -> Session:
-    """Unpickles a subclass's object, or one with attributes. It keeps them even in its own worker."""
+    """Unpickles a session that has attributes or is of a subclass. Even in its own worker it stays a wrapper."""
     session = new(*given)
     session._adopt(arrive(Session, *reference))
     return session
@@ -288,12 +294,11 @@ def load_session(pool: _Loader, recipe: Recipe, name: str | None) -> Session:
     model, options, providers, provider_options, *_ = recipe.args
     if not pool._builds_here():
         refuse_addresses(providers_as_dict(providers, provider_options), options or SessionOptions())
-    session: Session = pool._load(
-        Session, recipe, name or f"a session of {model if isinstance(model, str) else 'bytes'}"
-    )
+    source = model if isinstance(model, str) else "bytes"
+    session: Session = pool._load(Session, recipe, name or f"a session of {source}")
     if isinstance(session, Session):  # in a task, the server's pool gives the local session
         session._loaded_by = pool, name
-        if name is not None:  # an equal session may have been there first
+        if name is not None:  # the resident may have been loaded before, under another name
             session.__gpupool__.label(name)
     return session
 
@@ -309,10 +314,11 @@ def session_recipe(
     **keywords: Any,
 ) -> Recipe:
     """Checks a session's arguments, and gives the recipe from which each worker builds it."""
-    for name in keywords.keys() - ORT_KEYWORDS:
-        raise TypeError(f"a session has no option {name!r}")
+    if unknown := keywords.keys() - ORT_KEYWORDS:
+        raise TypeError(f"a session has no option {min(unknown)!r}")
     keywords.pop("enable_fallback", None)  # either way, a session gets its provider or fails
-    if isinstance(disabled := keywords.pop("disabled_optimizers", None), str):
+    disabled = keywords.pop("disabled_optimizers", None)
+    if isinstance(disabled, str):
         raise TypeError(f"disabled_optimizers must be a list, such as [{disabled!r}]")
     if disabled:
         keywords["disabled_optimizers"] = sorted(disabled)
@@ -337,7 +343,7 @@ def session_recipe(
 
 
 def identity_of(recipe: Recipe) -> Recipe:
-    """What two loads must have in common to share a resident. Web workers with seeds of their own still do."""
+    """Gives what two loads must agree in to share a resident. The seed is left out, as web workers' seeds differ."""
     if not _is_session(recipe):
         return recipe
     model, options, providers, provider_options, *rest = recipe.args
@@ -361,7 +367,7 @@ def _is_session(recipe: Recipe) -> bool:
 
 
 def _depends_on_directory(model: str | bytes, options: SessionOptions | None) -> bool:
-    """Whether ONNX Runtime will open a relative path. Bytes have no folder of their own for their external data."""
+    """Whether ONNX Runtime will open a relative path, as it does for the external data of a model given as bytes."""
     if isinstance(model, bytes) and EXTERNAL_DATA_MARK in model:
         return True
     return options is not None and not all(map(os.path.isabs, options.paths))
