@@ -64,13 +64,14 @@ class ControlServer:
         return self._rendezvous is not None
 
     def give_up_name(self) -> None:
-        """Lets the next process that asks for the server's pool start a new one. This one keeps its callers."""
+        """Lets the next process that asks for the server's pool start a new pool. This pool keeps its callers."""
         if self._rendezvous is not None and self._core.linger is not None:
             self._core.linger.expect_nobody()
             self._hang_up(self._rendezvous)
             self._rendezvous = None
 
     def keep(self, key: int, path: bytes) -> None:
+        """Carries out a `Keep` command."""
         with suppress(OSError):
             earlier, self.files[key] = self.files.get(key), os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             if earlier is not None:
@@ -87,7 +88,7 @@ class ControlServer:
         """Disconnects a caller. If it is the owner, all the others go too."""
         self._core.leave(caller, time.monotonic())
         self._hang_up(self.lifelines.pop(caller.peer))
-        has_ended = self._core.is_ending and not self._core.workers  # then the others may still read their replies
+        has_ended = self._core.is_ending and not self._core.workers  # if so, the others may still read their replies
         if caller is self._core.owner and not has_ended:
             for other in list(self._core.callers.values()):
                 self.drop(other)
@@ -143,7 +144,7 @@ class ControlServer:
         self.files[caller.peer] = segment
         self.lifelines[caller.peer] = link
         self._watch.handlers[link.fileno()] = partial(self.drop, caller)
-        with suppress(OSError):  # then its end of file follows
+        with suppress(OSError):  # the caller has died, and its lifeline's closing will say so
             control.send(link, m.Joined(caller.peer, self._setup.address, seats, self._setup.limits), [segment])
 
     def _hang_up(self, link: socket.socket) -> None:

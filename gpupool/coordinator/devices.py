@@ -1,4 +1,4 @@
-"""Finds the GPUs, deals the workers round them, and makes each worker's environment."""
+"""Finds the GPUs, assigns the workers to them in rotation, and makes each worker's environment."""
 
 import json
 import os
@@ -47,7 +47,7 @@ class Placement:
 
 
 def place_workers(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Placement:
-    """`is_abandoned` says whether the process that asked for the pool has gone, which ends a wait for the driver."""
+    """Chooses each worker's device and environment. A wait for the driver ends once `is_abandoned()` is true."""
     gpus, uuids, reason = _choose_gpus(setup, is_abandoned)
     cores = usable_cores()
     processes = setup.processes or len(gpus) or (1 if setup.sharing else cores)
@@ -59,11 +59,11 @@ def place_workers(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Placeme
     environment = {b"ORT_DISABLE_TELEMETRY": b"1", **inherited, **setup.env}
     # So that CUDA is found by libraries that build their own sessions too. The user's own folders come first.
     found = (folder for entry in sys.path for pattern in _PIP_LIBRARIES for folder in Path(entry).glob(pattern))
-    if gpus and (folders := list(map(os.fsencode, found))):
+    folders = list(map(os.fsencode, found)) if gpus else []
+    if folders:
         environment[b"LD_LIBRARY_PATH"] = b":".join(filter(None, [environment.get(b"LD_LIBRARY_PATH"), *folders]))
-    return Placement(
-        devices, None if gpus else reason, environment, {each: uuids[each] for each in devices if each in uuids}
-    )
+    uuids = {device: uuids[device] for device in devices if device in uuids}
+    return Placement(devices, None if gpus else reason, environment, uuids)
 
 
 def _choose_gpus(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> tuple[list[str], dict[str, str], str]:

@@ -35,7 +35,7 @@ _from_worker = msgpack.Decoder(m.FromWorker).decode
 
 def main() -> None:
     faulthandler.enable()
-    # Workers are tethered to this process, so dying at once is a complete clean-up.
+    # The kernel kills the workers when this process dies (see process.py), so a signal needs no handler.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -75,7 +75,7 @@ class EventLoop:
         self._processes: dict[int, WorkerProcess] = {}  # by peer number
         self._why_nameless = "the running pool is broken or ending"
         self._watch = Watch()
-        # Apart, as answers may come quickly however long the rests between calls are.
+        # Two pollers, as a worker's answers may come quickly even if the pauses between calls are long.
         self._call_poller = Poller(self._watch.epoll.poll)
         self._answer_poller = Poller(self._watch.epoll.poll, ANSWER_WINDOW)
 
@@ -91,6 +91,7 @@ class EventLoop:
         self._watch.add(self._signals, self._reap)
 
     def serve(self) -> None:
+        """Runs until the pool has ended, and its callers have had time to read their last replies."""
         core = self._core
         while True:
             wake_at = core.step(time.monotonic())
@@ -111,7 +112,7 @@ class EventLoop:
 
     def _wait(self, until: float | None) -> None:
         """Waits for events, at most until that time, and passes them to the core."""
-        # ZeroMQ's descriptor signals only a change, and using the socket may swallow that signal.
+        # ZeroMQ's descriptor is edge-triggered, and any use of the socket may swallow the edge.
         was_used, self._router_was_used = self._router_was_used, False
         if was_used and self._is_readable():
             self._read_callers(_BURST)
@@ -126,7 +127,7 @@ class EventLoop:
     # Messages
 
     def _read_callers(self, most: int = 1) -> None:
-        """Reads up to `most` messages. After a sleep that is one, so that a lone call goes on at once."""
+        """Reads up to `most` messages. After a sleep it reads only one, so that a lone call is dispatched at once."""
         for _ in range(most):
             if not self._is_readable():
                 return
@@ -153,19 +154,20 @@ class EventLoop:
             self._core.pool.log(logging.WARNING, f"dropped a caller for a bad message: {error}")
 
     def _check_sources(self, check: m.CheckSources) -> str:
-        """Has a shared pool give up its name if it is outdated for this load, or broken.
+        """Has a shared pool give up its name if it is broken, or outdated for this load. The caller then starts
+        another.
 
         Returns why the pool has no name, or "" if it still has one and so suits the load.
         """
         core = self._core
-        if self._control.has_name and (reason := _why_unfit(core, self._setup.inheritance, check)):
-            self._why_nameless = reason
-            self._control.give_up_name()
-        elif core.pool.broken:
+        reason = _why_unfit(core, self._setup.inheritance, check) if self._control.has_name else None
+        if reason or core.pool.broken:
+            self._why_nameless = reason or self._why_nameless
             self._control.give_up_name()
         return "" if self._control.has_name else self._why_nameless
 
     def _serve_worker(self, process: WorkerProcess) -> None:
+        """Reads a worker's messages, and sends it those that did not fit in its socket before."""
         worker, channel = process.worker, process.channel
         try:
             for data in channel.receive():
@@ -176,7 +178,7 @@ class EventLoop:
             self._core.worker_hung_up(worker, time.monotonic())
             return
         if process.is_backlogged:
-            with suppress(OSError):  # it has died, and what it sent before that must still be read
+            with suppress(OSError):  # the worker has died, and its last messages must still be read
                 process.is_backlogged = not channel.flush()
                 self._watch.wait_for_room(channel.socket, process.is_backlogged)
 
@@ -186,10 +188,10 @@ class EventLoop:
     # Commands
 
     def _carry_out(self) -> None:
-        """Empties the core's outbox. A caller's messages go as one, as a batch answers many calls at once."""
+        """Empties the core's outbox. One caller's messages are sent together, as a batch answers many calls."""
         outbox = self._core.outbox
         for_callers: dict[int, list[m.Record]] = {}
-        for command in outbox:  # which may grow meanwhile
+        for command in outbox:  # the outbox may grow during this loop
             if type(command) is not Send:
                 self._execute(command)
             elif (process := self._processes.get(command.peer)) is None:
@@ -200,7 +202,7 @@ class EventLoop:
                         process.is_backlogged = True
                         self._watch.wait_for_room(process.channel.socket, True)
                 except OSError:
-                    pass  # it has died, and SIGCHLD will say so
+                    pass  # the worker has died, and SIGCHLD will say so
         outbox.clear()
         for peer, messages in for_callers.items():
             zeromq.send_routed(self._router, peer, m.pack(messages))
@@ -234,12 +236,12 @@ class EventLoop:
             os.read(self._signals, 4096)
         for peer, process in list(self._processes.items()):
             if process.has_exited():
-                self._read_last_words(process)
+                self._read_last_messages(process)
                 del self._processes[peer]
                 self._core.worker_gone(process.worker, process.bury(), time.monotonic())
                 process.close()
 
-    def _read_last_words(self, process: WorkerProcess) -> None:
+    def _read_last_messages(self, process: WorkerProcess) -> None:
         """Reads all that a dead worker has sent. The shutdown ends the stream, even if a child has the socket."""
         link = process.channel.socket
         with suppress(OSError):
@@ -252,13 +254,13 @@ class EventLoop:
 def _is_alive(process: tuple[int, int]) -> bool:
     try:
         info = process_info(process[0])
-    except OSError:  # out of descriptors, which says nothing of that process
+    except OSError:  # the coordinator is out of descriptors, which says nothing of that process
         return True
     return info is not None and info.started == process[1]
 
 
 def _why_unfit(core: Core, inherited: m.Inheritance, check: m.CheckSources) -> str | None:
-    """Names something that the workers hold in another version than the caller would load, and the way out."""
+    """Names something that the workers hold in another version than the caller would load, and how to avoid that."""
     for kind, name, found in check.sources:
         if locate(kind, name, inherited.server.path) != found:
             return (

@@ -35,13 +35,13 @@ class WorkerProcess:
         self.is_backlogged = False  # its channel is full, and has more to send
         self._tail = b""  # the end of its stderr
         self._capture_note = placement.capture_note
-        # What is `passed` is the worker's alone, and is closed here once it has started.
+        # The descriptors in `kept` stay open until `close`. Those in `passed` are closed once the worker has them.
         with ExitStack() as kept, ExitStack() as passed:
             journal_fds = create_journal()
             for fd in journal_fds:
                 kept.callback(os.close, fd)
             worker.pages[:] = open_journal(journal_fds)
-            # Never written to. When this process dies, its closing makes the kernel kill the worker.
+            # Nothing is written to this pipe. When the coordinator dies it closes, and the kernel kills the worker.
             tether_fd, held_end = os.pipe()
             passed.callback(os.close, tether_fd)
             kept.callback(os.close, held_end)
@@ -96,7 +96,7 @@ class WorkerProcess:
         return self._process.poll() is not None
 
     def bury(self) -> str:
-        """Ends what the worker left running, and says how it died."""
+        """Kills any processes that a dead worker has left running, and returns the cause of its death."""
         self.kill()
         self.worker.died_capturing = self._capture_note.record_death(self._process.pid)
         for relayed in self._relayed.values():
@@ -119,7 +119,7 @@ class WorkerProcess:
         self.worker.pages.clear()
 
     def _relay(self, pipe: IO[bytes], fd: int) -> None:
-        """Copies the worker's stdout or stderr to ours. It has a thread, so a full pipe stalls only that worker."""
+        """Copies the worker's stdout or stderr to ours, on a thread, so that a full pipe stalls only that worker."""
         with pipe:
             while data := pipe.read(65536):
                 if fd == 2:

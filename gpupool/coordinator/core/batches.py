@@ -1,8 +1,13 @@
-"""Chooses which waiting calls travel together, and keeps what their batches have shown of each resident.
+"""Chooses which waiting calls run as one batch, and keeps what batches have shown of each resident.
 
-Every waiting call is in the queue, whose order decides who goes next, so no length starves. It is also in a group of
-the calls that it can merge with, sorted by length. The call whose turn it is, the anchor, takes the rest of its batch
-from its neighbours there. A pinned call merges with those of the other pins on its worker.
+Every waiting call is in the queue, whose order decides which call goes next, so calls of a rare length never starve. A
+call is also in a *group* of the calls that it can merge with, sorted by length. The call whose turn it is, the
+*anchor*, takes the rest of its batch from its neighbours in that group. A pinned call merges with the calls of other
+pins on its worker.
+
+A map packs its own batches. But only the coordinator knows the model's speed, and whether calls of a higher rank are
+arriving. So it sends back a map's batch that would hold such calls up. The items then come singly, and are merged here
+into shorter batches.
 """
 
 import math
@@ -30,7 +35,7 @@ class Timings(NamedTuple):
 
 
 class Findings:
-    """What is known of each resident's batches: their times, and the workers' verdicts, which hold for all workers."""
+    """What is known of each resident's batches: their times, and the verdicts of the workers' checks."""
 
     def __init__(self, pool: PoolState) -> None:
         self._workers = pool.workers
@@ -38,7 +43,7 @@ class Findings:
         self._timings: dict[int | None, dict[str, Timings]] = {}  # by resident and method
         self._verdicts: dict[int, dict[int, Verdict]] = {}  # by resident and generation, as a reload may mend a model
         self.unbatchable: set[int | None] = set()  # the residents whose rows have turned out to affect each other
-        # The residents that gave answers in a way that was then refuted. None stands for sessions inside others.
+        # The residents whose answers relied on a claim that was refuted later. None stands for nested sessions.
         self.failed: set[int | None] = set()
 
     def timings(self, target: Target) -> Timings:
@@ -48,6 +53,7 @@ class Findings:
         return methods[target.method]
 
     def note_verdict(self, worker: Worker, verdict: Verdict, current_generation: int) -> None:
+        """Merges a worker's verdict into that of its generation, and passes new refutations to the other workers."""
         if (resident := verdict.resident) is not None:
             if MERGING in verdict.refuted and worker.generation == current_generation:
                 self.unbatchable.add(resident)
@@ -78,13 +84,13 @@ class FailedBatch(Struct):
 
     rows: int
     error: str
-    calls_left: int  # that have yet to succeed in a half
+    calls_left: int  # the calls that have yet to succeed in a half
 
 
 class Group(Struct, eq=False):
     """Waiting pieces that can merge with each other."""
 
-    name: object  # all that they have in common; None for half of a failed batch, which no other call may join
+    name: object  # what the pieces must agree in; None for half of a failed batch, which no other call may join
     limits: BatchLimits
     cost: Cost
     limit: RowLimit
@@ -93,7 +99,7 @@ class Group(Struct, eq=False):
     pieces: list[Piece] = []  # the shortest first, and equals in the order of their arrival
     keys: list[BatchKey] = []  # of those pieces
     order: list[tuple[int, int]] = []  # of those pieces: the length and serial number, to search by
-    rows: int = 0  # of them all
+    rows: int = 0  # of all the pieces
     held: dict[Piece, None] = {}  # those that wait out `max_wait`, the oldest first
 
     @property
@@ -114,6 +120,7 @@ class Batches:
         self._serials = count(1)
 
     def add(self, piece: Piece) -> Group:
+        """Puts a piece in its group, and returns that group. A half of a failed batch goes back to its own."""
         call, key = piece.call, piece.key
         request = call.request
         group: Group | None = piece.group
@@ -129,10 +136,11 @@ class Batches:
                 cost, limit, gatherings = self._findings.timings(target)
                 gathering = gatherings[worker.index if worker else None]
                 group = self._groups[name] = Group(name, request.batching, cost, limit, gathering)
-        if not piece.serial and call.map is None:  # it is new, and has a caller that waits for it
+        if not piece.serial and call.map is None:  # a single call that has just arrived
             group.gathering.call_arrived(call.arrived)
         piece.group, piece.serial = group, piece.serial or next(self._serials)
-        position = bisect_left(group.order, place := (key.length, piece.serial))
+        place = key.length, piece.serial
+        position = bisect_left(group.order, place)
         group.order.insert(position, place)
         group.keys.insert(position, key)
         group.pieces.insert(position, piece)
@@ -140,7 +148,7 @@ class Batches:
         return group
 
     def is_too_long(self, call: OpenCall, keeps_short: bool) -> bool:
-        """Returns whether a batch that its caller has packed would fail for its size, or is over twice a short one."""
+        """Returns whether a map's batch has more rows than the model can take, or over twice those of a short batch."""
         size, timings = call.request.packed, self._findings.timings(call.request.target)
         assert size is not None
         if size.rows > timings.limit.rows:
@@ -174,7 +182,7 @@ def keep_apart(pieces: list[Piece], failure: Failure) -> None:
     failed = FailedBatch(rows, failure.message, len(pieces)) if len(pieces) > 1 else None
     for half in halves(pieces):
         group = Group(None, whole.limits, Cost(), whole.limit, Gathering(), failed)
-        group.cost.padding_budget = math.inf  # they have been found fit to travel together
+        group.cost.padding_budget = math.inf  # the half must stay one batch, whatever its padding
         for piece in half:
             piece.group = group
 

@@ -1,21 +1,20 @@
-"""The calls that have not ended: where their items wait, and how each is answered.
+"""The calls that have not ended: where their items wait, and how each item is answered.
 
-- Every item is answered exactly once, by a reply or a `Failed`, and only when no worker can still read it.
-- A large result stays in its worker's segment, on loan, until its callers have copied it and sent a `Release`.
-- Closing a stream, or freeing the old version that a pin has kept, runs the user's code. So it is a call: the pin's
-  last, which goes ahead of all other ranks.
-- A map's caller cannot know the size of its results when it sends the items, so it gives the map a credit in bytes.
-  While that is used up, the map is paused: its items wait aside, but for the one that its reader is waiting for.
+- Every item is answered exactly once, by a reply or a `Failed`, and only when no worker can still read its arguments.
+- A large result stays in its worker's segment, on *loan*, until its callers have copied it and sent a `Release`.
+- Closing a stream runs the user's code, and so does freeing the old version of a resident that a pin has kept. So the
+  pool makes a call for that: the pin's last call, with the highest rank.
+- A map's caller cannot know the size of the results when it sends the items, so it gives the map a *credit* in bytes.
+  While the credit is used up, the map is *paused*: its items wait aside, except the one that its reader waits for.
+  Dispatches that workers already have still finish, so a map can overdraw its credit by their results.
 """
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
 from gpupool.coordinator.core.batches import Findings
 from gpupool.coordinator.core.queue import Deadlines, Queue
 from gpupool.coordinator.core.state import (
     Caller,
-    Command,
     Discard,
     Flight,
     MapState,
@@ -30,95 +29,86 @@ from gpupool.coordinator.core.stats import Meters
 from gpupool.protocol import messages as m
 from gpupool.protocol.journal import Harvest
 
-_LONE_AFTER = 8  # calls in a row, each from the same caller and with no other open
-_STEPS = (m.CallKind.NEXT, m.CallKind.CLOSE)  # a stream that has begun is never refused for the queue's length
+_LONE_AFTER = 8  # a caller counts as alone after this many calls in a row, each made while no other was open
+_STEPS = (m.CallKind.NEXT, m.CallKind.CLOSE)  # `max_pending` never refuses these, as that would end an open stream
 CANCELLED = m.Failure("cancelled", "the call was cancelled before it started")
 _UNPINNED = m.Failure("invalid", "this pinned handle's `with` block has ended")
 _STREAM_LOST = m.Failure("lost", "the worker that held this stream died as it opened it")
 
 
 class Loans:
-    """The slots of workers' segments that callers may still read, so that each is reused exactly on time."""
+    """Tracks the slots of workers' segments that callers may still read, so that a worker reuses none too early.
 
-    def __init__(self, outbox: list[Command]) -> None:
-        self._outbox = outbox
-        self._lenders: dict[int, dict[int, int]] = {}  # by caller and loan: the worker that lent
-        self._lent: Counter[int] = Counter()  # by worker: its loans that are still out
-        self._readers: Counter[int] = Counter()  # by loan: the callers that have yet to release it
-        self._dead_lenders: set[int] = set()
-        self.untold: dict[int, list[int]] = {}  # by worker: the released loans that it has yet to hear of
+    A loan has the number of its dispatch's ticket.
+    """
+
+    def __init__(self, pool: PoolState) -> None:
+        self._pool = pool
+        self._lenders: dict[int, Worker] = {}  # by loan
+        self._readers: dict[int, set[Caller]] = {}  # by loan: the callers that have yet to release it
+        self.released: dict[int, list[int]] = {}  # by worker: the released loans that it has yet to hear of
 
     def lend(self, worker: Worker, callers: Collection[Caller], loan: int) -> None:
-        self._lent[worker.peer] += 1
-        self._readers[loan] = len(callers)
+        self._lenders[loan], self._readers[loan] = worker, set(callers)
         for caller in callers:
-            self._lenders.setdefault(caller.peer, {})[loan] = worker.peer
             if caller.gone:
-                self.caller_gone(caller)
+                self.release(caller, [loan])
 
     def release(self, caller: Caller, loans: Iterable[int]) -> None:
         for loan in loans:
-            lender = self._lenders.get(caller.peer, {}).pop(loan, None)
-            if lender is None:
+            readers = self._readers.get(loan, set())
+            if readers != {caller}:
+                readers.discard(caller)
                 continue
-            self._readers[loan] -= 1
-            if not self._readers[loan]:
-                del self._readers[loan]
-                self._lent[lender] -= 1
-                if lender not in self._dead_lenders:
-                    self.untold.setdefault(lender, []).append(loan)
-                elif not self._lent[lender]:
-                    self._discard(lender)
+            del self._readers[loan]
+            lender = self._lenders.pop(loan)
+            if lender.peer in self._pool.workers:
+                self.released.setdefault(lender.peer, []).append(loan)
+            else:
+                self.worker_gone(lender)
 
     def tell_lenders(self) -> None:
-        while self.untold:
-            lender, loans = self.untold.popitem()
-            self._outbox.append(Send(lender, m.Release(loans)))
+        while self.released:
+            lender, loans = self.released.popitem()
+            self._pool.outbox.append(Send(lender, m.Release(loans)))
 
     def caller_gone(self, caller: Caller) -> None:
-        self.release(caller, list(self._lenders.get(caller.peer, ())))
-        self._lenders.pop(caller.peer, None)
+        self.release(caller, list(self._readers))
 
     def worker_gone(self, worker: Worker) -> None:
-        """A worker's segment outlives it until its last reply has been read."""
-        self._dead_lenders.add(worker.peer)
-        self.untold.pop(worker.peer, None)
-        if not self._lent[worker.peer]:
-            self._discard(worker.peer)
-
-    def _discard(self, lender: int) -> None:
-        self._dead_lenders.remove(lender)
-        del self._lent[lender]
-        self._outbox.append(Discard(lender))
+        """Discards a dead worker's segment, unless it still has a loan. Then `release` calls this again later."""
+        self.released.pop(worker.peer, None)
+        if worker not in self._lenders.values():
+            self._pool.outbox.append(Discard(worker.peer))
 
 
 class Calls:
     """Admits calls to the queue, and answers them. The scheduler moves them between the queue and the workers."""
 
     def __init__(self, pool: PoolState, seats: int, name_of: Callable[[int | None], str]) -> None:
-        self._name_of = name_of  # a resident
-        self.has_traces = False  # an open call may have one
+        self._name_of = name_of  # gives a resident's name, for traces
+        self.has_traces = False  # False only if no open call is traced
         self._pool = pool
         self._outbox = pool.outbox
         self._most_single_calls = pool.limits.max_pending + seats
-        self._single_calls = 0  # that are open, and that callers have made
+        self._single_calls = 0  # how many are open, not counting those that close pins
         self._last_caller = 0
         self._lone_calls = 0
-        # Only then is polling worthwhile. With more calls, it would take time from the work on them.
+        # Polling pays only for a lone caller. With more callers, it would take CPU time from the work on their calls.
         self.has_lone_caller = False
         self.open: set[OpenCall] = set()
-        self.in_use: dict[int | None, int] = {}  # by resident: how many of those are its own, if any are
+        self.in_use: dict[int | None, int] = {}  # by resident: its number of open calls, unless that is 0
         self.paused: set[MapState] = set()  # the maps that have items set aside
         self.findings = Findings(pool)
         self.queue = Queue(self.findings)
-        self.deadlines: Deadlines[OpenCall] = Deadlines()  # of the calls that have not been seen to begin
-        self.loans = Loans(pool.outbox)
+        self.deadlines: Deadlines[OpenCall] = Deadlines()  # the `queue_timeout` of calls that may not have begun
+        self.loans = Loans(pool)
         self.meters = Meters()
 
     # Waiting
 
     def admit(self, caller: Caller, request: m.Submit, refusal: m.Failure | None, now: float) -> Piece | None:
-        """Opens a call and returns its items, unless it fails with `refusal` or for a reason of its own."""
+        """Opens a call, and returns a piece with all its items. A call that is refused fails, and gives None."""
         self._lone_calls = self._lone_calls + 1 if caller.peer == self._last_caller and not self.open else 0
         self._last_caller, self.has_lone_caller = caller.peer, self._lone_calls >= _LONE_AFTER
         resident, size, key = request.target.resident, len(request.items), request.key
@@ -137,9 +127,11 @@ class Calls:
         if request.pin is not None:
             pin = caller.pins.get(request.pin)
             if pin is not None and (is_close or not pin.is_closed):
-                pin.resident, pin.timeout, refusal = resident, request.timeout, pin.lost or refusal
+                pin.resident, pin.timeout = resident, request.timeout
+                refusal = pin.lost or refusal
             else:
-                pin, refusal = None, _STREAM_LOST if request.target.call_kind is m.CallKind.NEXT else _UNPINNED
+                pin = None
+                refusal = _STREAM_LOST if request.target.call_kind is m.CallKind.NEXT else _UNPINNED
 
         is_split = False
         if key is not None:
@@ -189,7 +181,7 @@ class Calls:
         return pool.failures.get(call.resident)
 
     def follow_credit(self, its_map: MapState) -> None:
-        """Queues a map's waiting items again, the earliest first. Those that it has no credit for go aside."""
+        """Sorts a map's waiting pieces again after its credit has changed: each is queued or set aside, in order."""
         pieces: list[Piece] = []
         for call in its_map.calls:
             pieces += call.queued + call.aside
@@ -201,6 +193,7 @@ class Calls:
             self.push(piece)
 
     def awaiting_credit(self) -> list[OpenCall]:
+        """Returns the calls that have items set aside."""
         return [call for its_map in self.paused for call in its_map.calls if call.aside]
 
     def push(self, piece: Piece, next_in_line: bool = False) -> None:
@@ -220,7 +213,7 @@ class Calls:
     # Answers
 
     def reply(self, worker: Worker, flight: Flight, harvest: Harvest, now: float) -> None:
-        """Answers the items that the harvest has outcomes for. The flight's pieces then hold the rest."""
+        """Answers the items that the harvest has outcomes for, and removes those items from the flight's pieces."""
         pieces, call, meters = flight.pieces, flight.call, self.meters
         if call.is_close:
             self._end_items(call, 1)
@@ -256,7 +249,7 @@ class Calls:
             call.map.charge(len(harvest.outcomes) + harvest.lends)
 
     def tell_timings(self, worker: Worker, flight: Flight, report: m.Finished) -> None:
-        """Tells each recorded call of a dispatch where its time has gone. A map hears once, for all of its calls."""
+        """Sends a `Timing` for each call of a dispatch whose span is recorded. A map gets one for all its calls."""
         sends: dict[object, Send] = {}
         name, calls = None, report.runs * len(flight.pieces) * flight.call.weight
         for piece in flight.pieces:
@@ -270,7 +263,7 @@ class Calls:
 
     def fail(self, call: OpenCall, start: int, items: int, failure: m.Failure) -> None:
         """Fails items of a call that are in no queue and no flight."""
-        if failure.kind != "too long" and not call.is_close:  # or else its items will be sent again
+        if failure.kind != "too long" and not call.is_close:  # the items of a batch that is too long come again
             self.meters.count_failure(call.resident, failure.kind, items * call.weight)
         if not call.caller.gone and not call.is_close:
             if call.request.trace is not None:
@@ -295,6 +288,7 @@ class Calls:
                 self.fail_waiting(call, failure)
 
     def _end_items(self, call: OpenCall, items: int) -> None:
+        """Counts items as answered, and closes the call with its last item."""
         call.unfinished -= items
         if call.map is not None:
             call.map.answered += items
@@ -333,7 +327,7 @@ class Calls:
         self._end_if_over(pin, is_freed=False)
 
     def lose_pins(self, worker: Worker, cause: str) -> None:
-        """Fails the calls that are pinned to this worker, and all that its pins get from now on."""
+        """Fails the waiting calls that are pinned to this worker, and all later calls of those pins."""
         lost = m.Failure("lost", f"the state that this call was pinned to is gone: {worker} {cause}")
         while worker.pins:
             pin = worker.pins.pop()
@@ -343,15 +337,15 @@ class Calls:
         self.queue.forget(worker)
 
     def _end_if_over(self, pin: Pin, is_freed: bool) -> None:
-        """Ends a closed pin that has no open call, once its worker has freed what it kept for the pin."""
+        """Ends a closed pin that has no open call. If its worker keeps an object for it, a call frees that first."""
         if pin.calls or not pin.is_closed:
             return
         worker = None if pin.lost else pin.worker
-        if worker and not is_freed and (pin.is_stream or pin.version < worker.versions.get(pin.resident, 0)):
+        keeps_object = worker and (pin.is_stream or pin.version < worker.versions.get(pin.resident, 0))
+        if keeps_object and not is_freed:
             target = m.Target(m.CallKind.CLOSE, pin.resident, "(closing)")
-            close = m.Submit(
-                ~pin.key, target, [m.pack(None)], [], pin.timeout, 0, pin=pin.key, priority=m.MOST_PRIORITY
-            )
+            number = ~pin.key  # below 0, so that no call of the caller's has it
+            close = m.Submit(number, target, [m.pack(None)], [], pin.timeout, 0, pin=pin.key, priority=m.MOST_PRIORITY)
             if (piece := self.admit(pin.caller, close, None, 0.0)) is not None:
                 self.push(piece)
             return
@@ -368,7 +362,8 @@ def _position(piece: Piece) -> int:
 def _batch_replies(pieces: list[Piece], outcomes: bytes, segment: int, loan: int | None) -> dict[Caller, m.BatchReply]:
     replies: dict[Caller, m.BatchReply] = {}
     for place, piece in enumerate(pieces):
-        if (reply := replies.get(caller := piece.call.caller)) is None:
+        caller = piece.call.caller
+        if (reply := replies.get(caller)) is None:
             reply = replies[caller] = m.BatchReply([], [], outcomes, segment, loan)
         reply.calls.append(piece.call.request.call)
         reply.places.append(place)

@@ -1,4 +1,4 @@
-"""The core's entrance. It hands each event to the part that it concerns, and decides when the pool sleeps and ends."""
+"""The core's entry point. It hands each event to the right part, and decides when the pool sleeps or ends."""
 
 import logging
 import math
@@ -30,7 +30,7 @@ from gpupool.protocol.stats import PoolStats
 _TERMINATE_GRACE = 1.0  # seconds for an idle worker to exit, when the pool is ended at once
 _REVIVE_AFTER = 5.0  # seconds after which a call makes a broken shared pool try again
 _BRIDGE_SECONDS = 30.0  # how long a shared pool waits for a web worker's successor
-_LOOK_EVERY = 0.2  # how often it checks meanwhile that the server is still alive
+_LOOK_EVERY = 0.2  # seconds between checks, meanwhile, that the server is still alive
 
 _CLOSED = m.Failure("invalid", "Pool not running")
 
@@ -38,11 +38,14 @@ Process = tuple[int, int]  # a pid, and when that process started
 
 
 class Linger:
-    """Keeps a shared pool and a caller's residents for a while after it has left, to bridge a web worker's restart."""
+    """Keeps a shared pool, and the residents of a caller that has left, until that caller's successor can arrive.
+
+    Such a wait is a *bridge*. Without it, each restart of a web worker could load every model again.
+    """
 
     def __init__(self, is_alive: Callable[[Process], bool]) -> None:
         self._is_alive = is_alive
-        self.bridges: dict[int, tuple[Process, float]] = {}  # by caller that left: who may restart it, and until when
+        self.bridges: dict[int, tuple[Process, float]] = {}  # by caller that has left: its parent, and a deadline
         self.look_at = math.inf  # when the bridges must be checked
         self._can_be_found = True  # a restarted web worker would come back to this pool
 
@@ -57,10 +60,11 @@ class Linger:
             self.bridges[caller.peer] = caller.parent, now + _BRIDGE_SECONDS
 
     def look(self, now: float) -> None:
-        """Gives up on the callers whose time is over, or whose parent has died."""
+        """Ends the bridges whose time is over, or whose parent process has died."""
         alive = set(filter(self._is_alive, {parent for parent, _ in self.bridges.values()}))
-        bridges = self.bridges.items()
-        self.bridges = {peer: (parent, until) for peer, (parent, until) in bridges if now < until and parent in alive}
+        for peer, (parent, until) in list(self.bridges.items()):
+            if now >= until or parent not in alive:
+                del self.bridges[peer]
         self.look_at = now + _LOOK_EVERY if self.bridges else math.inf
 
 
@@ -70,7 +74,7 @@ class Core:
     def __init__(
         self, devices: list[str], limits: m.Limits, has_initializer: bool, linger: Linger | None = None
     ) -> None:
-        """A shared pool has a `linger`, and any other has an owner: its first caller."""
+        """A shared pool has a `linger`. A private pool has an owner instead: its first caller."""
         self.pool = pool = PoolState(limits)
         self.outbox, self.workers, self.callers = pool.outbox, pool.workers, pool.callers
         self.owner: Caller | None = None
@@ -83,10 +87,10 @@ class Core:
         self.calls = Calls(pool, len(devices), self._name_of)
         self.scheduler = Scheduler(pool, self.calls)
         self.supervisor = Supervisor(pool, devices, self.calls, self.scheduler, self.residents)
-        self._closing: set[Caller] = set()  # they have sent `Close`, and wait for their `Goodbye`
-        self._unsettled = True  # the supervisor has something to look at
-        self._reconcile_at = math.inf  # when it must look in any case
-        self._supervise_at = math.inf  # the same for all that `_supervise` sees to
+        self._closing: set[Caller] = set()  # the callers that have sent `Close`, and wait for their `Goodbye`
+        self._unsettled = True  # something has changed that the supervisor must look at
+        self._reconcile_at = math.inf  # when the supervisor must look, even if nothing changes
+        self._supervise_at = math.inf  # the same for `_supervise` as a whole
         self._idle_since: float | None = None
 
     # Callers
@@ -179,7 +183,7 @@ class Core:
                 self._answer(caller, Asker(caller.peer, message.request), message, now)
 
     def _answer(self, caller: Caller, asker: Asker, request: m.FromCaller, now: float) -> None:
-        """Answers a request at once, or passes it to the part that will."""
+        """Answers a request at once, or passes it to the part that will answer later."""
         supervisor = self.supervisor
         match request:
             case m.AskStarted():
@@ -211,7 +215,7 @@ class Core:
                 self._reload(asker, request)
             case m.Unload():
                 if self.residents.unload(asker, request.share):
-                    supervisor.revive()  # it may be what kept workers from starting
+                    supervisor.revive()  # that resident may be what kept workers from starting
         self._unsettled |= not isinstance(request, m.AskStarted | m.Ask)
 
     def why_outdated(self, check: m.CheckSources) -> str | None:
@@ -243,25 +247,27 @@ class Core:
         if self.pool.broken and self.linger is not None and now >= supervisor.broken_at + _REVIVE_AFTER:
             supervisor.revive()  # a server has nobody to call `reload`, and the cause may have passed
             self._unsettled = True
-        if key is not None and ((resident := self.residents.all.get(key)) is None or resident.unloading):
+        if key is not None and (key not in self.residents.all or self.residents.all[key].unloading):
             return UNLOADED
         if self.pool.broken and request.pin in caller.pins and caller.pins[request.pin].worker is not None:
             return None  # a retired worker still serves its pins
         return self.pool.broken
 
     def _reload(self, asker: Asker, request: m.Reload) -> None:
+        """Starts a reload of the resident that is named by its token, key or name, or else of the whole pool."""
         keys = {name: key for key, name in distinct_names(self.residents.all.values()).items() if key}
-        resident = request.resident
         if found := self.residents.find(request.token):
             self.supervisor.reload_resident(asker, found.key)
-        elif request.token is not None:
+        elif request.token is not None:  # an older pool of a server need not have that resident
             self.outbox.append(asker.answer())
-        elif resident is None:
+        elif request.resident is None:
             self.supervisor.awaiting_reload.append(asker)
-        elif isinstance(resident, int) or resident in keys:
-            self.supervisor.reload_resident(asker, resident if isinstance(resident, int) else keys[resident])
+        elif isinstance(request.resident, int):
+            self.supervisor.reload_resident(asker, request.resident)
+        elif request.resident in keys:
+            self.supervisor.reload_resident(asker, keys[request.resident])
         else:
-            self.outbox.append(asker.answer(failure=m.Failure("invalid", f"it has no resident {resident!r}")))
+            self.outbox.append(asker.answer(failure=m.Failure("invalid", f"it has no resident {request.resident!r}")))
 
     def _tell_of_listeners(self, workers: Iterable[Worker]) -> None:
         """Lets workers know which log records each caller wants."""
@@ -306,9 +312,9 @@ class Core:
         self._unsettled = True
 
     def worker_hung_up(self, worker: Worker, now: float) -> None:
-        """Notes that a worker's channel has closed. It gets a moment to exit, as its status tells the cause."""
+        """Notes that a worker's channel has closed. It is not killed at once, as its exit status tells the cause."""
         if worker.state not in ENDING:
-            worker.mute_since, self._unsettled = now, True
+            worker.hung_up_at, self._unsettled = now, True
 
     def worker_gone(self, worker: Worker, cause: str, now: float) -> None:
         if worker.peer in self.workers:
@@ -329,7 +335,7 @@ class Core:
         wake_at = self._supervise_at
         if calls.queue.size or calls.deadlines.pending or has_staged or self.scheduler.freed.standing_by:
             wake_at = min(wake_at, self.scheduler.assign(now))
-        if calls.loans.untold:
+        if calls.loans.released:
             calls.loans.tell_lenders()
         for worker in workers:
             if worker.flights and worker.state is not KILLED:
@@ -342,10 +348,9 @@ class Core:
         """Makes the decisions that are not about single calls. Returns when to look again."""
         bridged_until, sleep_at = self._watch_callers(now), self._watch_idleness(now)
         if self._unsettled or now >= self._reconcile_at:
-            if self.residents.is_any_unloading:  # an unload must not wait for a map's reader
-                for call in self.calls.awaiting_credit():
-                    if call.resident is not None and not self.residents.is_usable(call.resident):
-                        self.calls.fail_waiting(call, UNLOADED)
+            for call in self.calls.awaiting_credit():  # an unload must not wait for the reader of a paused map
+                if call.resident is not None and not self.residents.is_usable(call.resident):
+                    self.calls.fail_waiting(call, UNLOADED)
             self._reconcile_at = self.supervisor.reconcile(now)
             self._unsettled = self.residents.are_changing
             sleep_at = self._watch_idleness(now)
@@ -354,8 +359,12 @@ class Core:
         return min(bridged_until, sleep_at, self._reconcile_at)
 
     def _watch_callers(self, now: float) -> float:
-        """Sees off callers that have closed, and lets go of what nobody holds. Returns when to look again."""
-        if self.owner in self._closing:  # its `join` must not wait for the reader of another process's map
+        """Says `Goodbye` to callers that have closed, and frees the residents, or the shared pool, that no caller
+        holds.
+
+        Returns when to look again.
+        """
+        if self.owner in self._closing:  # the owner's `join` must not wait for the reader of another process's map
             for call in self.calls.awaiting_credit():
                 if call.caller is not self.owner:
                     self.calls.fail_waiting(call, _CLOSED)
@@ -373,13 +382,17 @@ class Core:
         return linger.look_at
 
     def _watch_idleness(self, now: float) -> float:
-        """Puts the workers to sleep, wakes them, or ends a closed pool. Returns when to look again."""
+        """Decides whether workers are wanted: not after `idle_timeout`, nor once a closed pool has no work left.
+
+        Returns when to look again.
+        """
         supervisor, sleep_at = self.supervisor, math.inf
         has_calls = self.calls.queue.size or any(worker.flights for worker in self.workers.values())
         has_work = has_calls or self.residents.are_changing or supervisor.is_reloading
         if self.owner in self._closing and not (has_work or self.calls.open or self.owner.maps):
             self.is_ending = True
-        if has_work or not self._idle_timeout or not supervisor.started or any(w.pins for w in self.workers.values()):
+        has_pins = any(worker.pins for worker in self.workers.values())
+        if has_work or has_pins or not self._idle_timeout or not supervisor.started:
             self._idle_since = None
         else:
             if self._idle_since is None:
@@ -413,7 +426,7 @@ class Core:
             latency=meters.read_latency(),
             batches=meters.read_batches(len(self.calls.findings.failed)),
             by_resident=by_resident,
-            failed_residents={names[r.key]: self.residents.failures[r.key].message for r in self.residents.failed()},
+            failed_residents={names[r.key]: self.pool.failures[r.key].message for r in self.residents.failed()},
             gpu_uuids=self.gpu_uuids,
         )
 

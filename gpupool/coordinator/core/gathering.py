@@ -1,15 +1,15 @@
-"""Lets a batch wait for the callers that the last one has just answered.
+"""Lets a batch wait briefly for the callers that the previous batch has just answered.
 
-On a GPU a small batch takes as long as a full one. Callers that loop would settle into two groups that take turns,
-as each batch would leave just before the last one's callers were back. So after a batch there is a short window, in
-which the next one waits until as many calls have arrived as were answered. A caller that is alone, and makes one
-call at a time, never waits: its own call is the one that is awaited.
+On a GPU a small batch takes as long as a full one. Callers that loop would settle into two groups that alternate, as
+each batch would leave just before the previous batch's callers were back. So the end of a batch opens a short *window*,
+in which the next batch waits until as many calls have arrived as were answered. A lone caller never waits, as its own
+next call is the only one awaited.
 
-- The window is a share of what any batch costs, whatever its size. That is all that a fuller batch can save. The share
-  shrinks as rows get dearer, so the window is next to nothing on a CPU.
-- Nothing waits unless callers have been coming back within the window. Calls that arrive at random are as frequent
-  just before a batch ends as just after it, so only the excess counts. It is measured whether or not a batch waits.
-- A pin that has been closed is awaited no longer, so the user who has its last token holds up nobody.
+- The window is a share of a batch's fixed cost, as that cost is all that a fuller batch can save. The share shrinks as
+  rows get more expensive, so on a CPU the window is next to nothing.
+- No batch waits unless callers have been coming back within the window. Calls that arrive at random are as frequent
+  just before a batch ends as just after, so only the excess counts. It is measured whether or not a batch waits.
+- A pin that has been closed is no longer awaited, so a user who has had the last token holds up nobody.
 """
 
 from collections import deque
@@ -19,7 +19,7 @@ from gpupool.coordinator.core.state import OpenCall, Pin
 
 _WINDOW = 0.5  # of a batch's fixed cost, where rows cost nothing
 _LEAST_RETURNING = 0.5  # the share of the answered callers that must be coming back, for a wait to pay
-_MEMORY = 0.95  # the share of its weight that a window's count keeps as each later one comes
+_MEMORY = 0.95  # each new window multiplies the counts of the earlier windows by this
 _MOST_ARRIVALS = 4096  # that are remembered
 
 
@@ -30,11 +30,11 @@ class Gathering:
         self._group: object = None  # the name of the group whose batch opened the window
         self._until = 0.0  # when the window closes
         self._awaited = 0  # callers that were answered in this window, and are not back yet
-        self._overdue = 0  # those of the window before, as when a caller waits for calls in two batches
+        self._overdue = 0  # the same for the previous window, as a caller may wait for calls in two batches
         self._pins: list[Pin] = []  # of the callers that were answered in this window
         self._may_count = 0  # further arrivals in this window that can be returning callers
         self._arrivals: deque[float] = deque(maxlen=_MOST_ARRIVALS)  # the times of the latest calls
-        self._answered = 4.0  # in recent windows; it starts above 0, so that a few lucky arrivals prove nothing
+        self._answered = 4.0  # calls in recent windows; it starts above 0, so that a few lucky arrivals prove nothing
         self._returned = 0.0  # how many more calls arrived in those windows than just before them
 
     def call_arrived(self, now: float) -> None:
@@ -48,7 +48,7 @@ class Gathering:
             self._returned += 1
 
     def batch_ended(self, group: object, calls: list[OpenCall], cost: Cost, cells: int, now: float) -> None:
-        """Opens a window. If another worker's batch has opened one already, these callers are awaited in that."""
+        """Opens a window, in which these calls' callers are awaited. Another worker's batch may have opened it."""
         self._drop_closed_pins()
         if now >= self._until:
             window, arrivals = _window(cost, cells), self._arrivals
@@ -72,8 +72,9 @@ class Gathering:
         """Returns until when a batch of this group should wait for more calls, or 0."""
         if self._pins:
             self._drop_closed_pins()
-        is_repaid = self._returned >= _LEAST_RETURNING * self._answered
-        return self._until if (self._awaited or self._overdue) and is_repaid and group == self._group else 0
+        callers_return = self._returned >= _LEAST_RETURNING * self._answered
+        is_any_missing = self._awaited or self._overdue
+        return self._until if is_any_missing and callers_return and group == self._group else 0
 
 
 def _window(cost: Cost, cells: int) -> float:

@@ -1,10 +1,11 @@
 """The pool's residents, and which worker must build or drop which.
 
-A caller deposits a recipe, and then loads it. Once every seat has built it, the resident is *loaded*, and the load is
-answered. From its unload on it is *unloading*, and refuses new calls. When its last call has ended it is *dropping*,
-and when no worker has it any more it is forgotten, and the unload is answered.
+A caller deposits a recipe, and then loads it. Once every seat has built the resident, it is *loaded*, and the load is
+answered. From its unload on, the resident is *unloading*, and refuses new calls. When its last call has ended it is
+*dropping*. When no worker has it any more it is forgotten, and the unload is answered.
 
-Several loads can get one resident. Each then has a *share* in it, and it is unloaded with the last.
+- Several loads can get one resident. Each load then has a *share* in it, and giving up the last share unloads it.
+- An unloading resident stays in the workers while a loaded one holds on to it, as a new worker must build both.
 """
 
 from collections.abc import Callable, Container, Set
@@ -17,7 +18,7 @@ from gpupool.protocol.files import MISSING
 from gpupool.protocol.messages import INITIALIZER, Answer, Failure, Hold, Likeness, Load, Loaded, Variables, pack
 
 UNLOADED = Failure("invalid", "this resident has been unloaded")
-AT_ONCE = -1.0  # as a `retry_at`
+AT_ONCE = -1.0  # the `retry_at` of a failed resident that is to be tried without a pause
 
 
 class Asker(NamedTuple):
@@ -39,22 +40,23 @@ class Resident(Struct, eq=False):
     variables: Variables = {}  # as in `Build`
     likeness: Likeness | None = None  # as in its first `Load`
     is_loaded: bool = False  # from then on, no worker serves without it, unless it has failed
-    loaders: dict[int, Asker] = {}  # by share: who waits for it to be loaded
-    shares: dict[int, int] = {}  # with the caller that has taken each
-    leavers: set[int] = set()  # those that have left without unloading it, while their successors may yet come
-    # By generation. An entry also shows that one worker has built it, and so has filled any cache on disk.
+    loaders: dict[int, Asker] = {}  # by share: the loads that have not been answered
+    shares: dict[int, int] = {}  # by share: the caller that has it
+    leavers: set[int] = set()  # callers that had a share and have left, while their successors may yet come
+    # By generation. An entry also shows that a worker has built the resident, and so has filled any cache on disk.
     descriptions: dict[int, bytes] = {}
-    seats: set[int] = set()  # where it has been built
+    seats: set[int] = set()  # the seats in which it has been built
     needs: set[int] = set()  # the residents that it was built from
-    broadcast_needs: dict[int, set[int]] = {}  # by recipe: the residents in each broadcast that is repeated
+    broadcast_needs: dict[int, set[int]] = {}  # by recipe: the residents that each kept broadcast has as arguments
     unloading: bool = False
     dropping: bool = False
-    unloaders: list[Asker] = []  # who waits for it to be gone
+    unloaders: list[Asker] = []  # the unloads that have not been answered
     kept: dict[bytes, int] = {}  # as in `Build`
-    pause: float = 0.0  # seconds between attempts to build it, from when it fails until it is back
+    pause: float = 0.0  # while it has failed: the seconds between attempts to build it
     retry_at: float = 0.0
 
     def holds_on_to(self, key: int) -> bool:
+        """Returns whether this resident was built from that one, or was sent it by a broadcast."""
         return key != self.key and any(key in needs for needs in (self.needs, *self.broadcast_needs.values()))
 
     def description(self, generation: int) -> bytes:
@@ -69,9 +71,9 @@ class Residents:
         self._workers = pool.workers
         self._keys = pool.keys
         self._outbox = pool.outbox
-        self._deposits: dict[int, int] = {}  # the recipes that no request has named yet, and whose each is
+        self._deposits: dict[int, int] = {}  # by key: the caller of each recipe that no request has named yet
         self.all: dict[int, Resident] = {}  # in the order loaded, as a later one may use an earlier one
-        self.failures = pool.failures
+        self._failures = pool.failures
         self._variables: Variables = {}  # all that a shared pool has taken on from its callers' loads
         if has_initializer:
             self.all[INITIALIZER] = Resident(INITIALIZER, "the initializer", is_loaded=True)
@@ -81,7 +83,7 @@ class Residents:
 
     def refusal(self, key: int) -> Failure | None:
         """Returns why a resident cannot be called or updated, if it cannot."""
-        return self.failures.get(key) if self.is_usable(key) else UNLOADED
+        return self._failures.get(key) if self.is_usable(key) else UNLOADED
 
     def find(self, token: str | None) -> Resident | None:
         return next((r for r in self.all.values() if token and r.token == token and not r.unloading), None)
@@ -100,13 +102,15 @@ class Residents:
         del self._deposits[key]
 
     def take_on(self, token: str, variables: Variables, latest: Variables) -> bytes | None:
-        """Takes on a load's variables. If workers may have read another value of one, returns its name instead.
+        """Takes on the environment variables of a shared pool's load, and returns None.
 
-        A module keeps what it read as it was imported, so a new resident's caller must have all that the pool has.
-        A pure session may have read only ONNX Runtime's own.
+        If the workers may have read another value of some variable, returns that variable's name instead. A module
+        keeps what it read at its import, so the caller of a new resident must have every variable that the pool has. A
+        pure session that is loaded already can have read only ONNX Runtime's variables.
         """
         resident = self.find(token)
-        if resident and (resident.likeness is None or _onnxruntimes(resident.variables) != _onnxruntimes(variables)):
+        is_pure = resident is not None and resident.likeness is not None
+        if resident and not (is_pure and _of_onnxruntime(resident.variables) == _of_onnxruntime(variables)):
             theirs = resident.variables
         else:
             set_later = latest.keys() - variables.keys()
@@ -120,7 +124,7 @@ class Residents:
         """In a private pool, finds a session that is just what a new load would build."""
         for each in self.all.values():
             is_alike = each.likeness and each.likeness.digest == likeness.digest and self.refusal(each.key) is None
-            # Until it is loaded, no worker has said which version it has read.
+            # Until the session is loaded, no worker has reported its file's version, so the loaders' must agree.
             if is_alike and (is_current(str(each.key)) if each.is_loaded else each.likeness == likeness):
                 return each
         return None
@@ -128,9 +132,9 @@ class Residents:
     def load(
         self, asker: Asker, request: Load | Hold, refusal: Failure | None, is_current: Callable[[str], bool]
     ) -> None:
-        """Gives the asker a share in a new resident or an equal one. `settle` answers once it is loaded.
+        """Gives the asker a share in a new resident, or in an equal one. `settle` answers once the resident is loaded.
 
-        A resident that is not loaded yet fails with `refusal`. `is_current` is `Versions.is_current`.
+        If there is a `refusal`, a resident that is not loaded yet fails with it. `is_current` is `Versions.is_current`.
         """
         resident = self.find(request.token)
         share = request.resident if isinstance(request, Load) else next(self._keys)
@@ -157,9 +161,9 @@ class Residents:
             self._outbox.append(asker.answer(failure=UNLOADED))
 
     def unload(self, asker: Asker, share: int) -> bool:
-        """Gives up a share. Returns whether it was a loaded resident's last, so that the resident is unloading."""
+        """Gives up a share. Returns whether that was the last share in a loaded resident, which is now unloading."""
         if resident := next((each for each in self.all.values() if share in each.shares), None):
-            self._let_go(resident, share)
+            self._drop_share(resident, share)
             if resident.is_loaded and not resident.shares:
                 resident.unloading = True
                 resident.unloaders.append(asker)
@@ -176,16 +180,16 @@ class Residents:
             for share in [share for share, its_peer in resident.shares.items() if its_peer == peer]:
                 if resident.token is not None:
                     resident.leavers.add(peer)
-                if resident.token is not None or share in resident.loaders:  # a private handle may have copies
-                    self._let_go(resident, share)
+                if resident.token is not None or share in resident.loaders:  # a private handle's copies keep its share
+                    self._drop_share(resident, share)
 
     def _discard_deposit(self, key: int) -> None:
         del self._deposits[key]
         self._outbox.append(Discard(key))
 
-    def _let_go(self, resident: Resident, share: int) -> None:
+    def _drop_share(self, resident: Resident, share: int) -> None:
         del resident.shares[share]
-        resident.loaders.pop(share, None)  # its loader was interrupted
+        resident.loaders.pop(share, None)  # if the load is still waiting, its caller has been interrupted or has left
         # A shared load goes on: its loader may be a web worker that timed out, whose successor will want it.
         if not resident.is_loaded and not resident.loaders and resident.token is None:
             resident.unloading = resident.dropping = True
@@ -208,7 +212,7 @@ class Residents:
         return any(not user.unloading for user in self._users_of(resident))
 
     def release_unheld(self, bridged: Set[int]) -> None:
-        """Unloads the shared residents whose holders have all left, unless one of those is still `bridged`."""
+        """Unloads the shared residents whose callers have all left. `bridged` callers may yet get a successor."""
         for resident in self.all.values():
             resident.leavers &= bridged
             resident.unloading |= resident.token is not None and not resident.shares and not resident.leavers
@@ -219,17 +223,19 @@ class Residents:
         resident.unloading = resident.dropping = True
 
     def keep_models(self, resident: Resident, paths: list[bytes]) -> None:
-        """Keeps the files of a resident's sessions open, in place of any earlier ones."""
+        """Keeps the files of a resident's sessions open, so that new workers can build them after a deletion."""
         earlier = resident.kept
         resident.kept = {path: earlier.pop(path, 0) or next(self._keys) for path in dict.fromkeys(paths)}
         self._outbox += [Keep(key, path) for path, key in resident.kept.items()]
         self._outbox += map(Discard, earlier.values())
 
     def failed(self) -> list[Resident]:
-        return [r for r in self.all.values() if r.key in self.failures and not r.unloading] if self.failures else []
+        """Returns the residents that cannot be built again: see outages.py."""
+        return [r for r in self.all.values() if r.key in self._failures and not r.unloading] if self._failures else []
 
     def is_required(self, key: int) -> bool:
-        return self.all[key].is_loaded and key not in self.failures
+        """Returns whether a worker must have this resident before it serves."""
+        return self.all[key].is_loaded and key not in self._failures
 
     def has_all_loaded(self, worker: Worker) -> bool:
         return all(key in worker.built for key, r in self.all.items() if self.is_required(key) and not r.dropping)
@@ -240,17 +246,20 @@ class Residents:
             if resident.dropping and resident.key in worker.built:
                 return resident
         for resident in self.all.values():
-            is_wanted = not resident.dropping and resident.key not in self.failures
+            is_wanted = not resident.dropping and resident.key not in self._failures
             if worker.state in UP and is_wanted and resident.key not in worker.built:
                 return None if self._must_wait(worker, resident) else resident
         return None
 
     def _must_wait(self, worker: Worker, resident: Resident) -> bool:
-        """Returns whether the resident's first build is under way. That runs alone: it may fill a cache, or crash."""
+        """Returns whether another worker is making the resident's first build.
+
+        That build runs alone, as it may fill a cache on disk, or crash its worker.
+        """
         if resident.key == INITIALIZER or worker.generation in resident.descriptions:
             return False
         return any(
-            other.chore == resident.key and other.generation == worker.generation
+            other.chore_resident == resident.key and other.generation == worker.generation
             for other in self._workers.values()
             if other.state not in ENDING
         )
@@ -258,9 +267,10 @@ class Residents:
     def _can_answer_loaders(self, resident: Resident, seats: set[int]) -> bool:
         if not resident.is_loaded:
             return bool(seats) and seats <= resident.seats
-        if not resident.loaders or resident.likeness is None or resident.key in self.failures or not seats:
+        if not resident.loaders or resident.likeness is None or resident.key in self._failures or not seats:
             return bool(resident.loaders)
-        # While no worker has a session, as after `idle_timeout`, the next may find a file with other inputs.
+        # A later load of a session waits until some worker has it, as after `idle_timeout`. The file may have changed
+        # meanwhile, and the loader must get the description of what is built.
         return any(worker.state in UP and resident.key in worker.built for worker in self._workers.values())
 
     def settle(self, seats: set[int], generation: int, in_use: Container[int | None]) -> bool:
@@ -271,13 +281,13 @@ class Residents:
         changed = False
         for resident in list(self.all.values()):
             if resident.dropping:
-                if not any(resident.key in w.built or w.chore == resident.key for w in self._workers.values()):
+                if not any(resident.key in w.built or w.chore_resident == resident.key for w in self._workers.values()):
                     del self.all[resident.key]
-                    self.failures.pop(resident.key, None)
+                    self._failures.pop(resident.key, None)
                     self.keep_models(resident, [])
                     changed = True
                     self._outbox += [Discard(resident.key), *(each.answer() for each in resident.unloaders)]
-            elif resident.unloading and self._is_needed(resident):  # it stays, but its unload need not wait
+            elif resident.unloading and self._is_needed(resident):  # it stays for its users; the unload need not wait
                 self._outbox += [each.answer() for each in resident.unloaders]
                 resident.unloaders.clear()
             elif resident.unloading:
@@ -293,14 +303,10 @@ class Residents:
         return changed
 
     @property
-    def is_any_unloading(self) -> bool:
-        return any(r.unloading and not r.dropping for r in self.all.values())
-
-    @property
     def are_changing(self) -> bool:
         """Whether a load or an unload is under way."""
         return any(r.loaders or not r.is_loaded or (r.unloading and not self._is_needed(r)) for r in self.all.values())
 
 
-def _onnxruntimes(variables: Variables) -> Variables:
+def _of_onnxruntime(variables: Variables) -> Variables:
     return {name: value for name, value in variables.items() if name.startswith(b"ORT_")}

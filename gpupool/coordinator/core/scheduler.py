@@ -2,18 +2,19 @@
 
 The rules that it keeps:
 
-- An item that has begun is never dispatched again, unless its call has retries left or it was in a batch.
-- A worker has one dispatch running, or a few where their runs may overlap, and one staged. A device
-  may have a third, which is being finished or waits to be prepared.
-- A batch that must wait behind a run is sent only when it is full. The last idle worker may wait for a batch to fill
-  too, as gathering.py says.
-- Staged work has not begun, even if the worker has prepared it. It can be cancelled, carries no blame and starts no
-  timeout. It is taken back if another worker could start it, or if other work outranks it.
-- Nothing is staged behind a higher rank, unless it is owed a turn.
-- Calls go to a worker that has their session loaded, as freed.py says.
+- An item that has begun is never dispatched again, unless its call has retries left or the item was in a batch.
+- A worker has one dispatch running, or a few if their runs may overlap, and one staged. A worker with a device may have
+  a third, which is being finished or waits to be prepared.
+- A batch that must wait behind a run is sent only when it is full, as a smaller batch would gain from the calls that
+  arrive meanwhile. The last idle worker may wait for a batch to fill too: see gathering.py.
+- Staged work has not begun, even if the worker has prepared it. It can be cancelled, is not blamed for a crash and
+  starts no timeout. It is taken back if another worker could start it, or if other work outranks it.
+- Nothing is staged behind a higher rank, unless its lane is owed a turn.
+- Calls go to a worker that has their session loaded: see freed.py.
 - A call that is split for its size lets higher ranks run between its parts.
 - A call whose `queue_timeout` passes before it has begun fails, and never runs.
-- A worker that dies with several items under way blames none. Each is a session's, and runs again by itself.
+- If a worker dies with several items under way, no item is blamed. Only a session's runs overlap, and those are pure,
+  so each item runs again by itself.
 """
 
 import logging
@@ -34,19 +35,17 @@ from gpupool.coordinator.core.state import (
     Discard,
     Flight,
     OpenCall,
-    Overdue,
     Piece,
     PoolState,
     Send,
     Worker,
 )
-from gpupool.protocol.journal import Phase, Position
+from gpupool.coordinator.core.timeouts import check_load, check_timeout
+from gpupool.protocol.journal import Position
 from gpupool.protocol.messages import LOAN_SLICE, DropMap, Failure, Finished, Part, Run, waited_too_long
 
 _STUCK_AFTER = 0.02  # a staged dispatch that has waited this many seconds, while a later one has finished, is stuck
 _SLOW_CHUNK = 0.04  # a chunk that has run for this many seconds is broken up
-# Time outside an item is gpupool's own and should be next to nothing; this grace only catches a frozen worker.
-_BETWEEN_GRACE = 2.0
 _LEAST_RUN = 1e-6  # seconds
 _MOST_BESIDE_RUNS = 2  # dispatches that a worker holds beside its runs: one being finished, and one staged
 
@@ -73,11 +72,11 @@ class Scheduler:
         for call in list(caller.maps[key].calls):
             self.cancel(call)
         self._calls.paused.discard(caller.maps[key])
-        for peer in caller.maps.pop(key).told.keys() & self._workers.keys():
+        for peer in caller.maps.pop(key).preludes_sent.keys() & self._workers.keys():
             self._outbox.append(Send(peer, DropMap(caller.peer, key)))
 
     def cancel(self, call: OpenCall, may_refuse: bool = False) -> None:
-        """Fails the call's items that have not begun. With `may_refuse`, one that has begun keeps its retries."""
+        """Fails the call's items that have not begun. With `may_refuse`, a call that has begun keeps its retries."""
         was_cancelled, call.cancelled = call.cancelled, True
         for worker, flight in self._flights_of(call):
             self._take_back(worker, flight)
@@ -89,10 +88,10 @@ class Scheduler:
         return any(flight.page.claimed_at() for _, flight in self._flights_of(call))
 
     def caller_gone(self, caller: Caller) -> None:
-        caller.gone = True  # first, as it may still be reading, and must not hear that its calls were cancelled
+        caller.gone = True  # set first: the caller may still be reading, and must not hear of cancellations
         for pin in list(caller.pins.values()):
             self._calls.close_pin(pin)
-        if not caller.calls:  # or else its segment is discarded after the last of them
+        if not caller.calls:  # otherwise the caller's segment is discarded when its last call ends
             self._outbox.append(Discard(caller.peer))
         for call in list(caller.calls.values()):
             if not call.is_close:
@@ -112,18 +111,19 @@ class Scheduler:
     # Events from workers
 
     def finished(self, worker: Worker, report: Finished, now: float) -> None:
+        """Settles the dispatch that a worker has reported as finished."""
         flights = worker.flights
-        seconds = now - flights[0].since
         flight = flights[0]
+        seconds = now - flight.since
         if flight.ticket != report.ticket:  # runs that overlap may end in any order
             (flight,) = [each for each in flights if each.ticket == report.ticket]
         flights.remove(flight)
         call = flight.call
         worker.busy_seconds += seconds
-        if self._calls.has_traces and report.runs and report.batch_raised is None:  # or else its calls wait again
+        if self._calls.has_traces and report.runs and report.batch_raised is None:  # a failed batch runs again
             self._calls.tell_timings(worker, flight, report)
-        if flight.excused:
-            report.run_seconds = max(report.run_seconds - flight.excused, _LEAST_RUN)
+        if flight.loading_seconds:
+            report.run_seconds = max(report.run_seconds - flight.loading_seconds, _LEAST_RUN)
         if flight.lane is not None:
             self._queue.note_served(flight.lane, worker, report.run_seconds or seconds)
         self._calls.meters.count_runs(call.resident, report)
@@ -146,7 +146,7 @@ class Scheduler:
         self._just_ended = worker, flight.ticket, call.rank
 
     def worker_gone(self, worker: Worker, cause: str, now: float) -> bool:
-        """Settles a dead worker's flights. Returns whether an item may be to blame."""
+        """Settles a dead worker's flights. Returns whether any item was under way, and so may have killed it."""
         self._calls.lose_pins(worker, cause)
         overdue = worker.overdue
         under_way = sum(_under_way(flight, flight.page.progress()) for flight in worker.flights)
@@ -168,8 +168,8 @@ class Scheduler:
     def _settle(
         self, worker: Worker, flight: Flight, failure: Failure | None, now: float, run_seconds: float = 0.0
     ) -> None:
-        """Answers the finished items, gives `failure` to the next one, and queues the rest again."""
-        pieces, harvest = flight.pieces, flight.page.harvest(flight.harvested)
+        """Answers a flight's finished items, blames the next item for `failure` if any, and queues the rest again."""
+        pieces, harvest = flight.pieces, flight.page.harvest(flight.early_harvest)
         first = pieces[0]
         if harvest.new:
             if flight.call.request.batching is not None:
@@ -182,20 +182,22 @@ class Scheduler:
             if failure is not None and len(pieces) > 1:
                 keep_apart(pieces, failure)
             elif failure is not None and flight.call.request.packed is not None:
-                self._blame(first, _TOO_LONG)  # its calls come back singly, and so can be told apart
+                self._blame(first, _TOO_LONG)  # the map sends the items again singly, so the bad one can be found
             elif failure is not None:
                 self._blame(first, failure)
-        # The rest of a chunk that has stopped for the size of its results is shared out, so that they come in order.
+        # A chunk stops early if its results are large. Its rest is then dealt out in smaller pieces, so that the
+        # results arrive roughly in order, and few have to wait in memory for an earlier one.
         is_too_large = first.start < first.stop and harvest.lends > LOAN_SLICE and flight.call.pin is None
         if is_too_large:
             first.limit = max(harvest.done, 1)
         if first.start < first.stop or flight.call.pin is not None:
-            self._land(flight)
-        if (its_map := flight.call.map) is not None and (is_too_large or its_map.credit <= 0):
+            self._requeue_rest(flight)
+        its_map = flight.call.map
+        if its_map is not None and (is_too_large or its_map.credit <= 0):
             self._calls.follow_credit(its_map)
 
-    def _land(self, flight: Flight) -> None:
-        """Queues the unanswered items of a flight that is over, and lets each of its pins send its next piece."""
+    def _requeue_rest(self, flight: Flight) -> None:
+        """Queues the unanswered items of a flight that is over, and lets each of its pins queue its next piece."""
         for piece in reversed(flight.pieces):
             if piece.start < piece.stop:
                 self._calls.requeue(piece)
@@ -213,14 +215,15 @@ class Scheduler:
             self._calls.meters.count_batch(request, size)
         elif request.packed is not None:
             findings.timings(request.target).cost.observe(request.packed.cells, seconds)
-            if flight.call.resident not in findings.unbatchable:  # or else the worker has run its calls one by one
+            if flight.call.resident not in findings.unbatchable:  # otherwise the worker has run the calls one by one
                 self._calls.meters.count_batch(request, request.packed)
 
     def _note_success(self, flight: Flight) -> None:
-        """Lowers a method's limit of rows if this batch was the last half of one that failed."""
+        """Notes a batch that has succeeded. If both halves of a failed batch now have, the limit of rows is lowered."""
         group, target = flight.pieces[0].group, flight.call.request.target
         limit = self._calls.findings.timings(target).limit
-        if group is None or (failed := group.half_of) is None:
+        failed = None if group is None else group.half_of
+        if failed is None:
             limit.note_success()
             return
         failed.calls_left -= len(flight.pieces)
@@ -238,14 +241,14 @@ class Scheduler:
             piece.start += 1
             piece.attempts = 0
         elif piece.key is not None:
-            keep_apart([piece], failure)  # its retry takes no other call down with it
+            keep_apart([piece], failure)  # so that another failure harms no other call
 
     # Sending work out
 
     def start_at_once(self, piece: Piece, now: float) -> bool:
         """Sends a new single call to an idle worker, if nothing waits and no batch could form. Returns whether it went.
 
-        The queue would do the same, but a call that follows a rest pays dearly for each line that it runs.
+        The queue would choose the same. But after an idle time the CPU's caches are cold, so each line adds latency.
         """
         call, pin = piece.call, piece.call.pin
         if self._queue.size or piece.key is not None or call.map is not None or (pin and pin.current is not None):
@@ -266,8 +269,8 @@ class Scheduler:
         wake_at = self._expire(now) if deadlines.pending else math.inf
         if self.freed.are_any:
             self.freed.begin_round(now)
-        if queue.unplaced and (serving := [worker for worker in self._workers.values() if worker.state is SERVING]):
-            queue.place_pins(serving)
+        if queue.unplaced:
+            queue.place_pins([worker for worker in self._workers.values() if worker.state is SERVING])
         if queue.held.pending:
             queue.release_held(now)
         if queue.ready:
@@ -283,9 +286,9 @@ class Scheduler:
         return wake_at
 
     def _serve_idle(self, now: float) -> float:
-        """Sends each idle worker a dispatch. Returns until when one of them waits for a batch to fill."""
+        """Sends each idle worker a dispatch. Returns when to look again, as one may wait for a batch to fill."""
         idle = [worker for worker in self._workers.values() if worker.state in SERVES_PINS and not worker.flights]
-        idle.sort(key=attrgetter("loaded_at"))  # so they take turns to load a session that none has
+        idle.sort(key=attrgetter("loaded_at"))  # so that the loading of freed sessions is spread over the workers
         wake_at = math.inf
         for position, worker in enumerate(idle):
             if lane := self._next_lane(worker, now):
@@ -299,19 +302,15 @@ class Scheduler:
         return wake_at
 
     def _stage(self, now: float) -> float:
-        """Deals dispatches round the busy workers, the least busy first. Staged work makes way for a higher rank.
+        """Stages dispatches in the busy workers, the least busy first. Staged work makes way for a higher rank.
 
-        Returns until when a batch waits to fill.
+        Returns when to look again, as a batch may wait to fill.
         """
         wake_at, before = math.inf, None
         while self._queue.ready and before != self._last_ticket:
-            before, top = self._last_ticket, max([lane.rank for lane in self._queue.ready])
-            takers = [
-                worker
-                for worker in self._workers.values()
-                if (flights := worker.flights)
-                and (len(flights) < flights[0].runs_at_once + _MOST_BESIDE_RUNS or flights[-1].call.rank < top)
-            ]
+            before = self._last_ticket  # the loop ends after a round that has sent nothing
+            top_rank = max([lane.rank for lane in self._queue.ready])
+            takers = [worker for worker in self._workers.values() if worker.flights and _has_room(worker, top_rank)]
             for worker in sorted(takers, key=lambda worker: (len(worker.flights), worker.flights[0].ticket)):
                 if (lane := self._next_lane(worker, now)) is None:
                     continue
@@ -327,7 +326,7 @@ class Scheduler:
         return wake_at
 
     def _next_lane(self, worker: Worker, now: float) -> Lane | None:
-        """Returns the lane to serve. First, packed batches that would hold up a higher rank go back to their maps."""
+        """Returns the lane that a worker should serve. A batch at its head that is too long goes back to its map."""
         queue = self._queue
         while lane := queue.next_lane(worker, self.freed.shuns):
             call = lane.first().call
@@ -346,11 +345,12 @@ class Scheduler:
         return until if until and until < self._calls.deadlines.next_due() else 0
 
     def _dispatch(self, worker: Worker, lane: Lane, takers: int, now: float) -> None:
-        is_owed = lane.is_owed  # which taking the turn changes
+        is_owed = lane.is_owed  # read first, as `pop` clears it
         self._send(worker, self._queue.pop(lane, takers, now), lane, is_owed, now)
 
     def _send(self, worker: Worker, pieces: list[Piece], lane: Lane | None, is_owed: bool, now: float) -> None:
-        flights, free, worker.stood_by = worker.flights, worker.pages, 0.0
+        worker.stood_by = 0.0
+        flights, free = worker.flights, worker.pages
         if flights:
             taken = [flight.page for flight in flights]
             free = [each for each in free if each not in taken]
@@ -366,7 +366,7 @@ class Scheduler:
             parts=_parts(pieces, worker),
             is_batch=len(pieces) > 1 or request.packed is not None,
             divisible=request.divisible,
-            released=self._calls.loans.untold.pop(worker.peer, []),
+            released=self._calls.loans.released.pop(worker.peer, []),
             call=request.call,
             pin=request.pin,
             poll_after=self._calls.has_lone_caller,
@@ -390,7 +390,7 @@ class Scheduler:
         if not flight.page.take_back():
             return False
         worker.flights.remove(flight)
-        self._land(flight)
+        self._requeue_rest(flight)
         for piece in reversed(flight.pieces):
             piece.stageable &= stageable
             self._queue.give_turn_back(piece)
@@ -399,19 +399,21 @@ class Scheduler:
     def _move_staged(self, now: float) -> bool:
         """Takes back staged work that another worker could start, the oldest first. Returns whether there was any.
 
-        That is a worker which has nothing to do, or which has just ended a dispatch that should have gone later.
+        That other worker is idle, or has just ended a dispatch that should have run after the staged one. In the second
+        case the staged work is stuck behind a slow call, and is not staged again.
         """
         ended, self._just_ended = self._just_ended, None
-        staged, idle, size, shuns = [], [], self._queue.size, self.freed.shuns
+        size, shuns = self._queue.size, self.freed.shuns
+        staged, idle = [], []
         for worker in self._workers.values():
             if len(worker.flights) > 1:
                 staged.append((worker.flights[-1].ticket, worker, worker.flights[-1]))
             elif worker.state is SERVING and not worker.flights and self._queue.next_lane(worker, shuns) is None:
                 idle.append(worker)
         for _, worker, flight in sorted(staged):
-            takers = idle and [each for each in idle if not shuns(each, flight.call.resident)]
             if flight.call.pin is not None:
                 continue
+            takers = idle and [each for each in idle if not shuns(each, flight.call.resident)]
             if takers:
                 if self._take_back(worker, flight):
                     idle.remove(takers[0])
@@ -422,7 +424,7 @@ class Scheduler:
                     self._take_back(worker, flight, stageable=False)
         return self._queue.size > size
 
-    # Time
+    # Deadlines and slow chunks
 
     def _expire(self, now: float) -> float:
         """Fails the calls that have waited past their `queue_timeout`. Returns when to look again."""
@@ -431,8 +433,9 @@ class Scheduler:
             call = deadlines.take_first()
             for worker, flight in [] if call.queued else self._flights_of(call):
                 self._take_back(worker, flight)
-                wake_at = now  # the worker sends no word, and may now be free for a chore
-            if sum(map(len, call.queued + call.aside)) == len(call.request.items):
+                wake_at = now  # the worker may now be free for a chore, and will send no message to say so
+            has_not_begun = sum(map(len, call.queued + call.aside)) == len(call.request.items)
+            if has_not_begun:
                 self._calls.fail_waiting(call, waited_too_long(call.request.queue_timeout or 0))
         return min(wake_at, deadlines.next_due())
 
@@ -440,20 +443,21 @@ class Scheduler:
         """Looks for a slow chunk and for timeouts in a busy worker. Returns when to look again."""
         wake_at = self._share_out(worker, now) if worker.flights[0].call.request.divisible else math.inf
         for flight in worker.flights:
+            timeout = flight.call.request.timeout
             if worker.loading_since is not None:
-                wake_at = min(wake_at, self._check_load(worker, flight, worker.loading_since, now))
-            elif (timeout := flight.call.request.timeout) is not None and worker.overdue is None:
-                wake_at = min(wake_at, self._check_timeout(worker, flight, timeout, now))
+                wake_at = min(wake_at, check_load(worker, flight, worker.loading_since, self._startup_timeout, now))
+            elif timeout is not None and worker.overdue is None:
+                wake_at = min(wake_at, check_timeout(worker, flight, timeout, self._startup_timeout, now))
         return wake_at
 
     def _share_out(self, worker: Worker, now: float) -> float:
-        """Breaks up a chunk that has turned out slow, so that one slow item holds back no other.
+        """Cuts a busy worker's chunk short if it has turned out slow, so that one slow item holds back no other.
 
-        Returns when to look again.
+        The items that have not begun are queued again. Returns when to look again.
         """
         flight = worker.flights[0]
         piece, page = flight.pieces[0], flight.page
-        if len(piece) < 2 or flight.harvested is not None:
+        if len(piece) < 2 or flight.early_harvest is not None:
             return math.inf
         if now < flight.since + _SLOW_CHUNK:
             return flight.since + _SLOW_CHUNK
@@ -464,53 +468,20 @@ class Scheduler:
             rest.limit = kept
             self._calls.requeue(rest)
         harvest = page.harvest()
-        # A loan covers a whole dispatch, so large outcomes wait for its end. So does the last outcome.
+        # Finished items are answered now. But a loan covers a whole dispatch, so large outcomes wait for its end.
+        # The last outcome waits too, so that the flight still has an item when the worker reports.
         if harvest.lends or not 0 < harvest.done < len(piece):
-            flight.harvested = replace(harvest, done=0, used=0)
+            flight.early_harvest = replace(harvest, done=0, used=0)
         else:
-            flight.harvested = harvest
+            flight.early_harvest = harvest
             self._calls.reply(worker, flight, harvest, now)
         return now
 
-    def _check_load(self, worker: Worker, flight: Flight, since: float, now: float) -> float:
-        """While a worker loads a freed session again, only `startup_timeout` runs. Returns when to look again."""
-        if now < (due := since + self._startup_timeout):
-            return due
-        if worker.overdue is None and (position := flight.page.progress()).phase != Phase.BETWEEN:
-            what = f"took longer than startup_timeout ({self._startup_timeout:g} s) to load its session again"
-            worker.overdue = Overdue(flight.ticket, position.item, what)
-        return now + self._startup_timeout
 
-    def _check_timeout(self, worker: Worker, flight: Flight, timeout: float, now: float) -> float:
-        """Sets `worker.overdue` and halts the worker if an item has run too long. Returns when to look again.
-
-        The check reads the journal, and so needs no help from a worker that is stuck in C.
-        """
-        position = flight.page.progress()
-        if position.phase == Phase.RUNNING:
-            excused = flight.excused if position.since <= worker.loaded_at else 0.0
-            due, what = position.since + timeout + excused, f"ran past its timeout of {timeout:g} s"
-        elif position.phase == Phase.PREPARING:
-            due = position.since + self._startup_timeout
-            what = f"took longer than startup_timeout ({self._startup_timeout:g} s) to import and unpickle its function"
-        elif flight is worker.flights[0]:
-            due, what = max(position.since, flight.since) + timeout + _BETWEEN_GRACE, "stopped answering"
-        else:
-            return now + timeout
-        if now < due:
-            return min(due, now + timeout)
-
-        # The item may end at this very moment, and the next one must not be killed in its place.
-        pages = [each.page for each in worker.flights]
-        for page in pages:
-            page.halt(True)
-        has_moved_on = position.phase == Phase.BETWEEN and any(page.claimed_at() for page in pages[1:])
-        if flight.page.progress() == position and not has_moved_on:
-            worker.overdue = Overdue(flight.ticket, position.item, what)
-            return now
-        for page in pages:
-            page.halt(False)
-        return now + min(timeout, 0.05)
+def _has_room(worker: Worker, rank: int) -> bool:
+    """Returns whether a busy worker can hold another dispatch, or has one that would make way for this rank."""
+    flights = worker.flights
+    return len(flights) < flights[0].runs_at_once + _MOST_BESIDE_RUNS or flights[-1].call.rank < rank
 
 
 def _may_stage(worker: Worker, lane: Lane) -> bool:
@@ -527,24 +498,26 @@ def _may_stage(worker: Worker, lane: Lane) -> bool:
         return True
     # A device's next dispatch must be there as a run begins, when the one before is still being finished.
     overlap = worker.overlaps.get(piece.call.resident, {}).get(piece.call.request.target.method)
-    most = runs + _MOST_BESIDE_RUNS if runs and overlap is not None and overlap.is_on_device else max(runs, 1) + 1
+    is_on_device = runs and overlap is not None and overlap.is_on_device
+    most = runs + _MOST_BESIDE_RUNS if is_on_device else max(runs, 1) + 1
     return len(flights) < most and piece.stageable and (piece.key is None or piece.group.is_full)
 
 
 def _parts(pieces: list[Piece], worker: Worker) -> list[Part]:
-    """Makes as few parts of the pieces as will do, as the device waits while the worker reads them."""
+    """Turns pieces into as few `Part`s as possible, as the device idles while the worker decodes them."""
     parts: list[Part] = []
     last = None
     for piece in pieces:
         caller, request, its_map = piece.call.caller, piece.call.request, piece.call.map
         items, preludes = request.items[piece.start : piece.stop], request.preludes
         if its_map is not None:
-            preludes = its_map.preludes[its_map.told.get(worker.peer, 0) :]
-            its_map.told[worker.peer] = len(its_map.preludes)
+            preludes = its_map.preludes[its_map.preludes_sent.get(worker.peer, 0) :]
+            its_map.preludes_sent[worker.peer] = len(its_map.preludes)
         if last and last.segment == caller.peer and last.map_id == request.map_id and not (preludes or last.preludes):
             last.items += items
         else:
-            parts.append(last := Part(caller.peer, caller.origin, request.map_id, preludes, items))
+            last = Part(caller.peer, caller.origin, request.map_id, preludes, items)
+            parts.append(last)
     return parts
 
 

@@ -28,7 +28,7 @@ class Times:
         self.seconds += seconds * count
 
     def add_since(self, starts: list[float], end: float) -> None:
-        """Counts events that began at `starts` and ended together, a bucket at a time. It sorts `starts`."""
+        """Counts events that began at `starts` and all ended at `end`, a bucket at a time. It sorts `starts`."""
         starts.sort()
         left, bucket = len(starts), bisect_left(BOUNDS, end - starts[-1])  # from the shortest event's bucket up
         self.seconds += end * left - sum(starts)
@@ -62,7 +62,7 @@ class Meter:
 
 
 class Meters:
-    """All the pool's counts. A dispatch is counted as a whole where it can be, as every call pays for this."""
+    """All the pool's counts. They count whole dispatches where they can, as each step here slows every call."""
 
     def __init__(self) -> None:
         self.by_resident: defaultdict[int | None, Meter] = defaultdict(Meter)
@@ -71,7 +71,7 @@ class Meters:
         self.latencies: deque[float] = deque(maxlen=1000)
         self._batch_sizes: Counter[int] = Counter()
         self._cells = self._padding = 0
-        self.too_large = 0  # batches
+        self.too_large = 0  # batches that failed although their halves succeeded
 
     def count_runs(self, resident: int | None, report: Finished) -> None:
         meter = self.by_resident[resident]
@@ -141,16 +141,21 @@ def distinct_names(residents: Iterable[Resident]) -> Names:
     for resident in residents:
         name, number = resident.name, 1
         while name in keys:
-            name = f"{resident.name} #{(number := number + 1)}"
+            number += 1
+            name = f"{resident.name} #{number}"
         keys[name] = resident.key
     return {key: name for name, key in keys.items()}
 
 
 def worker_stats(worker: Worker, names: Names, now: float) -> WorkerStats:
-    if worker.state is STARTING or worker.state in ENDING:
-        state = "starting" if worker.state is STARTING else "stopping"
+    if worker.state is STARTING:
+        state = "starting"
+    elif worker.state in ENDING:
+        state = "stopping"
+    elif worker.flights:
+        state = "busy"
     else:
-        state = "busy" if worker.flights else "idle" if worker.state in SERVES_PINS else "loading"
+        state = "idle" if worker.state in SERVES_PINS else "loading"
     busy = worker.busy_seconds + (now - worker.flights[0].since if worker.flights else 0)
     what, since = _activity(worker, names, now)
     return WorkerStats(
@@ -160,9 +165,9 @@ def worker_stats(worker: Worker, names: Names, now: float) -> WorkerStats:
 
 def _activity(worker: Worker, names: Names, now: float) -> tuple[str | None, float]:
     """Returns what the worker is doing, and since when."""
-    if worker.chore is not None:
-        note = " (an update)" if isinstance(worker.order, Update) else ""
-        return f"{names.get(worker.chore)}{note}", worker.chore_since
+    if worker.chore_resident is not None:
+        note = " (an update)" if isinstance(worker.chore, Update) else ""
+        return f"{names.get(worker.chore_resident)}{note}", worker.chore_since
     if not worker.flights:
         return None, now
     positions = [(flight, flight.page.progress()) for flight in worker.flights]

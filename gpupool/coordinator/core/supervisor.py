@@ -1,13 +1,14 @@
 """Decides which workers should exist, and what each must build before it serves.
 
-Each seat (an index and its device) has one worker of the current generation. Events only record what has
-happened; `reconcile` then compares that with what should be, and gives the commands.
+Each seat has one worker of the current generation. Events only record what has happened; `reconcile` then compares that
+with what should be, and gives the commands.
 
-- A replacement starts when its predecessor has exited, so the GPU never holds both.
-- A reload starts the next generation beside the current one, which serves until all of the new are ready.
-- Workers that hold an outdated file are replaced as soon as one that holds the new version can serve.
-- A seat whose workers keep failing to start backs off, and is then given up.
-- If they fail at a resident that no other worker has, that resident is given up instead: see outages.py.
+- A replacement starts when its predecessor has exited, so the GPU never holds both. The exception is a retired worker
+  that still serves pins.
+- A reload starts the next generation beside the current one, which serves until all the new workers are ready.
+- Workers that hold an outdated file are replaced as soon as a worker that holds the new version can serve.
+- If a seat's workers keep failing to start, the pauses between them grow, and then the seat is given up.
+- If they fail to build a resident that no other worker has, that resident is given up instead: see outages.py.
 """
 
 import logging
@@ -45,10 +46,10 @@ from gpupool.protocol import messages as m
 from gpupool.protocol.messages import INITIALIZER, Failure
 
 START_ATTEMPTS = 5  # in a row, before a seat is given up
-BUILD_ATTEMPTS = 3  # before a resident fails. The others wait meanwhile.
+BUILD_ATTEMPTS = 3  # before a resident fails alone; calls to the other residents may be waiting meanwhile
 _FIRST_BACKOFF = 0.1  # seconds; it doubles with each attempt
-_STOP_GRACE = 10.0  # for a worker's atexit handlers
-_MUTE_GRACE = 2.0  # for a worker whose channel has closed to exit by itself
+_STOP_GRACE = 10.0  # seconds for a worker's atexit handlers
+_HANG_UP_GRACE = 2.0  # seconds for a worker whose channel has closed to exit by itself
 _KILL_GRACE = 5.0  # a process that is stuck in a driver cannot be reaped, but will never run again
 
 
@@ -56,10 +57,10 @@ class Seat(Struct):
     """A place for one worker, which its replacement takes over."""
 
     device: str
-    failures: int = 0  # of its workers to start, in a row
+    failures: int = 0  # how many of its workers in a row have failed to start
     not_before: float = 0.0  # when its next worker may start
     lost: Failure | None = None  # why it has been given up
-    is_retried: bool = False  # it was given up for a resident's sake, and still gets a worker now and then
+    is_retried: bool = False  # it was given up because a resident's build failed, so it is tried again now and then
 
 
 class Supervisor:
@@ -78,16 +79,16 @@ class Supervisor:
         self.versions = Versions(pool.workers.values())
         self.updates = Updates(pool, residents, partial(self.retire, level=logging.WARNING), self._rebuilt)
         self.outages = Outages(pool, residents, self.updates, calls)
-        self.generation = 0  # the one that serves
+        self.generation = 0  # the generation that serves
         self.restarts = 0
         self._restarts_for_files = 0
         self.started = False  # every seat has had a ready worker
         self.wanted = True  # False while the pool sleeps or ends
         self.broken_at = 0.0
-        self.awaiting_start: list[Asker] = []  # who waits for `started`
-        self.awaiting_reload: list[Asker] = []  # who has asked for a reload that has not begun
-        self._reloading: list[Asker] = []  # who waits for the generation that is being built
-        self._newest_generation = 0  # that has been started, though it may have failed
+        self.awaiting_start: list[Asker] = []  # the callers that wait for `started`
+        self.awaiting_reload: list[Asker] = []  # the callers whose reload has not begun
+        self._reloading: list[Asker] = []  # the callers that wait for the generation that is being built
+        self._newest_generation = 0  # the last to be started, though it may have failed
 
     # Events
 
@@ -98,32 +99,32 @@ class Supervisor:
             self.outages.tell([worker])
 
     def chore_done(self, worker: Worker, report: m.ChoreDone, now: float) -> None:
-        if worker.state in ENDING or (order := worker.order) is None:
+        chore, failure = worker.chore, report.failure
+        if worker.state in ENDING or chore is None:
             return
-        worker.order, is_up_to_date = None, True
-        if isinstance(order, m.Drop):
-            self._dropped(worker, order.resident)
-        elif isinstance(order, m.Build) and report.failure is None:
-            self._built(worker, self._residents.all[order.resident], report)
-        elif isinstance(order, m.Build) and report.failure is not None:
-            self._start_failed(worker, f"raised {report.failure.message}", report.failure.cause, now)
-        elif isinstance(order, m.Update):
-            is_up_to_date = self.updates.ended(worker, order, report)
-        if not is_up_to_date and report.failure is not None:
-            what = f"repeated a broadcast, which raised {report.failure.message}"
-            self._start_failed(worker, what, report.failure.cause, now)
-        worker.chore = None
+        worker.chore, is_up_to_date = None, True
+        if isinstance(chore, m.Drop):
+            self._dropped(worker, chore.resident)
+        elif not isinstance(chore, m.Build):
+            is_up_to_date = self.updates.ended(worker, chore, report)
+        elif failure is None:
+            self._built(worker, self._residents.all[chore.resident], report)
+        else:
+            self._start_failed(worker, f"raised {failure.message}", failure.cause, now)
+        if not is_up_to_date and failure is not None:
+            self._start_failed(worker, f"repeated a broadcast, which raised {failure.message}", failure.cause, now)
+        worker.chore_resident = None
         if worker.state in ENDING:
             return
         worker.deadline = None
         if not is_up_to_date and worker.state in UP:  # the resident has failed alone
-            # A ready worker drops the resident. A new one stops, as it may have built others from it.
+            # A ready worker drops the resident. A new worker stops, as it may have built others from that one.
             if worker.was_ready:
-                self._begin_chore(worker, m.Drop(order.resident), now)
+                self._begin_chore(worker, m.Drop(chore.resident), now)
             else:
                 self.stop(worker, now)
         if report.broke_device and worker.state not in ENDING:
-            culprit = "a factory" if isinstance(order, m.Build) else "an update"
+            culprit = "a factory" if isinstance(chore, m.Build) else "an update"
             self.replace(worker, now, f"{culprit} broke its GPU context")
 
     def _built(self, worker: Worker, resident: Resident, report: m.ChoreDone) -> None:
@@ -133,7 +134,7 @@ class Supervisor:
         resident.needs |= report.needs
         resident.seats.add(worker.index)
         self._residents.keep_models(resident, report.models)
-        # Only the current generation's description is kept beside this one.
+        # During a reload two generations have a description. Older ones are dropped.
         resident.descriptions = {g: text for g, text in resident.descriptions.items() if g == self.generation}
         resident.descriptions[worker.generation] = report.value
 
@@ -163,10 +164,10 @@ class Supervisor:
         if worker.died_capturing:
             cause = f"died while it captured a graph, so the pool goes on without. It {cause}"
         elif not worker.was_ready or (had_work and not blamed and not worker.completed):
-            # It never did anything. Starting another without a bound could leave its calls waiting for ever.
+            # This counts as a failed start. If such workers were replaced without limit, calls could wait for ever.
             self._start_failed(worker, cause, None, now)
             return
-        elif worker.chore is not None and not self._residents.is_required(worker.chore):
+        elif worker.chore_resident is not None and not self._residents.is_required(worker.chore_resident):
             self._start_failed(worker, cause, None, now)
         self.restarts += 1
         seat.failures, seat.not_before = 0, worker.born + 2 * _FIRST_BACKOFF
@@ -179,7 +180,7 @@ class Supervisor:
             seat.lost, seat.failures, seat.not_before = None, 0, 0.0
 
     def reload_resident(self, asker: Asker, key: int) -> None:
-        if key in self._residents.failures:
+        if key in self._pool.failures:
             self.outages.retry_now(asker, key)
         else:
             self.updates.rebuild(asker, key)
@@ -196,11 +197,11 @@ class Supervisor:
         self._outbox.append(Kill(worker))
 
     def stop(self, worker: Worker, now: float, grace: float = _STOP_GRACE) -> None:
-        """Ends an idle worker in good order, and any other at once."""
-        is_running = any(not flight.call.is_close for flight in worker.flights)  # closing streams is part of stopping
+        """Asks an idle worker to exit within `grace` seconds, and kills a busy one at once."""
+        is_running = any(not flight.call.is_close for flight in worker.flights)  # closing a stream may still finish
         if worker.state in ENDING:
             worker.deadline = min(worker.deadline or now, now + grace)
-        elif worker.state is STARTING or worker.chore is not None or is_running:
+        elif worker.state is STARTING or worker.chore_resident is not None or is_running:
             self._kill(worker, now, "it was busy when it had to stop")
         else:
             worker.move_to(STOPPING)
@@ -219,15 +220,15 @@ class Supervisor:
         for worker in list(self._workers.values()):
             if worker.deadline is not None and now >= worker.deadline:
                 self._expire(worker, now)
-            elif worker.mute_since is not None and now >= worker.mute_since + _MUTE_GRACE:
-                worker.mute_since, worker.killed_for = None, "it had closed its connection to the pool"
+            elif worker.hung_up_at is not None and now >= worker.hung_up_at + _HANG_UP_GRACE:
+                worker.hung_up_at, worker.killed_for = None, "it had closed its connection to the pool"
                 self._outbox.append(Kill(worker))
-        if not self.wanted:  # the next call wakes new workers, and waits while they try
-            self._residents.failures.clear()
+        if not self.wanted:  # a call that wakes the pool must wait for a new attempt, and not get an old failure
+            self._pool.failures.clear()
         while True:
             self._advance_reload(now)
             self.outages.settle(self.generation, self._pool.broken is not None, now)
-            # Idle workers come first, so that one of them is the first to build a new resident. They take turns.
+            # The first worker makes a new resident's first build. Best is an idle one that has long had no chore.
             for worker in sorted(self._workers.values(), key=lambda worker: (len(worker.flights), worker.chore_since)):
                 self._direct(worker, now)
             if not self.updates.is_switching and self._replace_outdated(now):
@@ -239,16 +240,14 @@ class Supervisor:
                 break
         self._answer_start()
         wake_at = [worker.deadline for worker in self._workers.values() if worker.deadline is not None]
-        wake_at += [w.mute_since + _MUTE_GRACE for w in self._workers.values() if w.mute_since is not None]
+        wake_at += [w.hung_up_at + _HANG_UP_GRACE for w in self._workers.values() if w.hung_up_at is not None]
         wake_at += [resident.retry_at for resident in self._residents.failed() if resident.retry_at > now]
         return min([*wake_at, *self._fill_seats(now)], default=math.inf)
 
     def _replace_outdated(self, now: float) -> bool:
         """Retires the workers that hold an outdated file, and returns whether there were any."""
-        serving = [w for w in self._workers.values() if w.state in UP and w.generation == self.generation]
-        moves = list(
-            self.versions.moves([worker for worker in serving if worker.was_ready], self.updates.is_broadcasting, now)
-        )
+        ready = [worker for worker in self._alive_in(self.generation) if worker.state in UP and worker.was_ready]
+        moves = list(self.versions.moves(ready, self.updates.is_broadcasting, now))
         if not moves:
             return False
         names = sorted({ascii(move.name)[1:-1] for move in moves})
@@ -268,34 +267,37 @@ class Supervisor:
         return any(move.outdated for move in moves)
 
     def _rebuilt(self, key: int) -> None:
+        """Notes that every worker has switched to a new object for this resident."""
         self.versions.reloaded([worker for worker in self._workers.values() if worker.state in UP])
         self._calls.findings.forget(key)
         self._pool.announce(m.Reloaded())
 
     def _lose_update(self, worker: Worker, kind: Literal["lost", "timeout"], cause: str) -> None:
         """Fails the update that a dead worker was making, if any."""
-        if isinstance(order := worker.order, m.Update):
-            worker.order, failure = None, Failure(kind, f"the update was given up: {worker} {cause}")
-            self.updates.ended(worker, order, m.ChoreDone(failure=failure))
+        chore = worker.chore
+        if isinstance(chore, m.Update):
+            worker.chore = None
+            failure = Failure(kind, f"the update was given up: {worker} {cause}")
+            self.updates.ended(worker, chore, m.ChoreDone(failure=failure))
 
     def _expire(self, worker: Worker, now: float) -> None:
         """Deals with a worker whose deadline has passed."""
         if worker.state is KILLED:
             self.gone(worker, f"was killed by the pool, as {worker.killed_for}.", now)
             return
-        if worker.state in ENDING:
+        if worker.state is STOPPING:
             self._kill(worker, now, "it did not exit when it was told to")
             return
         what = f"took longer than startup_timeout ({self._pool.limits.startup_timeout:g} s)"
         self._kill(worker, now, f"it {what}")
         self.restarts += worker.was_ready
         self._lose_update(worker, "timeout", what)
-        if worker.chore is None or not self._residents.all[worker.chore].dropping:
+        if worker.chore_resident is None or not self._residents.all[worker.chore_resident].dropping:
             self._start_failed(worker, what, None, now)
 
     def _direct(self, worker: Worker, now: float) -> None:
         """Decides whether a worker serves, stops or begins a chore."""
-        if worker.chore is not None:
+        if worker.chore_resident is not None:
             return
         if not self.wanted or (worker.state in RETIRED and not worker.flights and not worker.pins):
             self.stop(worker, now)
@@ -310,7 +312,7 @@ class Supervisor:
                 self._pool.log(logging.INFO, f"{worker} is ready")
         is_current = worker.state in UP and worker.generation == self.generation
         resident = self._residents.next_chore(worker)
-        if resident is None and self._residents.failures and is_current and worker.was_ready:
+        if resident is None and self._pool.failures and is_current and worker.was_ready:
             resident = self.outages.next_attempt(now)
         update = None if resident is not None else self.updates.next_chore(worker)
         is_free = resident is None and update is None
@@ -318,7 +320,7 @@ class Supervisor:
             worker.move_to(DRAINING if is_free else TIDYING)
         else:
             worker.move_to(SERVING if is_free and ready and is_current else LOADING)
-        if update is not None:  # first, as a worker that is left with nothing sends no word
+        if update is not None:  # before the test below, as a worker whose flights are taken back sends no message
             self._scheduler.take_back_all(worker)
         if worker.flights:
             return
@@ -329,23 +331,24 @@ class Supervisor:
         elif update is not None:
             self._begin_chore(worker, update, now)
 
-    def _begin_chore(self, worker: Worker, order: m.Chore, now: float) -> None:
-        if isinstance(order, m.Switch) and order.to_candidate:
-            worker.versions[order.resident] = worker.versions.get(order.resident, 0) + 1
-        worker.order = order
-        worker.chore, worker.chore_since, worker.deadline = order.resident, now, now + self._pool.limits.startup_timeout
-        self._outbox.append(Send(worker.peer, order))
+    def _begin_chore(self, worker: Worker, chore: m.Chore, now: float) -> None:
+        if isinstance(chore, m.Switch) and chore.to_candidate:
+            worker.versions[chore.resident] = worker.versions.get(chore.resident, 0) + 1
+        worker.chore, worker.chore_resident, worker.chore_since = chore, chore.resident, now
+        worker.deadline = now + self._pool.limits.startup_timeout
+        self._outbox.append(Send(worker.peer, chore))
 
     def _is_complete(self, worker: Worker) -> bool:
         """Returns whether the worker has every loaded resident and every broadcast."""
         return self._residents.has_all_loaded(worker) and self.updates.is_up_to_date(worker)
 
     def _drain(self, worker: Worker) -> None:
+        """Retires a worker, and moves its staged work to other workers."""
         worker.move_to(DRAINING if worker.state is SERVING else TIDYING)
         self._scheduler.take_back_all(worker)
 
     def _fill_seats(self, now: float) -> Iterator[float]:
-        """Spawns what is missing, and yields the times at which it must act again."""
+        """Starts a worker in each empty seat, and yields the times at which to look again."""
         # Pins may keep a retired worker for long, and other calls must not wait for that.
         seated = [w for w in self._workers.values() if not (w.state in RETIRED and w.pins)]
         taken = {(worker.index, worker.generation) for worker in seated}
@@ -358,8 +361,8 @@ class Supervisor:
 
     def _spawn(self, index: int, generation: int, now: float) -> float:
         """Starts a worker, and returns its deadline."""
-        era = self.restarts - self._restarts_for_files
-        worker = Worker(next(self._pool.keys), index, self.seats[index].device, generation, now, era)
+        restarts = self.restarts - self._restarts_for_files
+        worker = Worker(next(self._pool.keys), index, self.seats[index].device, generation, now, restarts)
         worker.deadline = now + self._pool.limits.startup_timeout
         self._workers[worker.peer] = worker
         self._outbox.append(Spawn(worker))
@@ -373,7 +376,7 @@ class Supervisor:
             self.awaiting_start.clear()
 
     def _advance_reload(self, now: float) -> None:
-        """Lets a new generation take over once it is ready, and starts the next that was asked for."""
+        """Lets a new generation take over once it is ready, and starts the next reload if one is waiting."""
         new = self._alive_in(self._newest_generation)
         if self._reloading and all(w.state in UP and self._is_complete(w) for w in new):
             for worker in self._workers.values():
@@ -392,7 +395,7 @@ class Supervisor:
             self._reloading = []
             self._pool.log(logging.INFO, "new workers have taken over")
         if self.awaiting_reload and not self._reloading:
-            # One that is asked for during another gets its own turn: files may have changed in between.
+            # A reload that is asked for during another runs afterwards, as files may have changed in between.
             self._reloading, self.awaiting_reload = self.awaiting_reload, []
             self._newest_generation += 1
             for index in range(len(self.seats)):
@@ -406,21 +409,21 @@ class Supervisor:
 
         `what` says what the worker did, and `cause` is its packed exception.
         """
-        resident = None if worker.chore is None else self._residents.all[worker.chore]
+        resident = None if worker.chore_resident is None else self._residents.all[worker.chore_resident]
         doing = "as it started" if resident is None else f"as it built {resident.name}"
         failure = Failure("startup", f"{doing}, {worker} {what}", cause)
         if resident is not None and (not resident.is_loaded or resident.dropping):
             self._residents.fail_load(resident, failure)
-            # The fault is that resident's, not the seat's. But a reload cannot go on without one of its workers.
+            # The fault is the resident's, and not the seat's. But a reload fails if one of its new workers has died.
             died = worker.peer not in self._workers or worker.state in ENDING
             if not died or worker.generation <= self.generation:
                 return
         elif resident is not None and self._fails_alone(resident, worker):
-            if resident.key not in self._residents.failures:
+            if resident.key not in self._pool.failures:
                 self.revive()
             self.outages.fail(resident, worker, failure, now)
             return
-        worker.chore = None
+        worker.chore_resident = None
         if worker.peer in self._workers:
             self.stop(worker, now)
         if worker.generation > self.generation:
@@ -434,14 +437,18 @@ class Supervisor:
                 seat.not_before = now + pause_after(now - worker.born)
 
     def _fails_alone(self, resident: Resident, worker: Worker) -> bool:
-        """Returns whether the fault is the resident's. If another worker has it, the device may be at fault."""
+        """Returns whether to give up the resident rather than the seat.
+
+        If another worker has the resident, this worker's device may be at fault, so the seat is charged.
+        """
         if resident.key == INITIALIZER or worker.generation != self.generation:
             return False
-        was_expected = resident.pause > 0 or not resident.needs.isdisjoint(self._residents.failures)
+        was_expected = resident.pause > 0 or not resident.needs.isdisjoint(self._pool.failures)
         is_last_attempt = was_expected or self.seats[worker.index].failures + 1 >= BUILD_ATTEMPTS
         return is_last_attempt and not self.outages.is_served(resident.key, self.generation)
 
     def _reload_failed(self, worker: Worker, failure: Failure, now: float) -> None:
+        """Stops the new generation, and answers the reload with the failure."""
         others = self._alive_in(worker.generation)
         if self.seats[worker.index].lost and others:
             return  # a GPU that was lost already does not hold the others back
@@ -452,7 +459,7 @@ class Supervisor:
         self._pool.log(logging.WARNING, f"the reload failed, and the old workers carry on: {failure.message}")
 
     def _seat_failed(self, seat: Seat, failure: Failure, now: float) -> None:
-        """Backs off, or gives the seat up. During the pool's first start, one failure gives up all."""
+        """Delays the seat's next worker, or gives the seat up. In the pool's first start, a failure ends every seat."""
         seat.failures += 1
         if self.started and seat.failures < START_ATTEMPTS:
             delay = _FIRST_BACKOFF * 2 ** (seat.failures - 1)

@@ -1,13 +1,15 @@
-"""Changes one resident in the workers that have it: by a broadcast, or by building it again.
+"""Changes one resident in the workers that have it. An *update* is a broadcast, or a *rebuild* for `reload(handle)`.
 
-Updates take turns, and each holds in every worker or in none:
+Updates run one at a time, as chores, and each holds in every worker or in none:
 
-- A worker that has yet to take an update on serves nothing, so no call gets the old state after another got the new.
-- If a broadcast fails anywhere, the workers in which its method began are replaced.
-- A rebuild goes through the workers one at a time, while the others serve. Each builds a candidate beside the old
-  object, and only when all have one do they switch. Each then reports its new files, and the rebuild ends with the
-  last report: until then, versions.py would take the workers that have yet to report for outdated.
-- A new worker, and a candidate, repeats the last broadcast of each method before it serves.
+- A worker that has yet to apply an update serves nothing, so no call sees the old state after another has seen the new.
+- If a broadcast fails in any worker, every worker in which its method began is replaced.
+- A rebuild goes through the workers one at a time, while the others serve. Each worker builds a *candidate* beside the
+  old object, and the workers switch only when all have a candidate.
+- A rebuilt resident keeps its key, as handles, other residents and the versions of files all name that key. Each worker
+  reports its new files as it switches, and the rebuild ends with the last report. Until then, versions.py must not act:
+  it would take the workers that have yet to report for outdated.
+- A new worker repeats the last broadcast of each method before it serves, and so does a candidate.
 """
 
 from collections import deque
@@ -26,7 +28,7 @@ class _Broadcast(Struct, eq=False):
     asker: Asker
     resident: int
     method: str
-    order: m.Apply  # what each worker is sent
+    chore: m.Apply  # what each worker is sent
     results: dict[tuple[int, int], bytes] = {}  # by generation and seat
     failure: m.Failure | None = None  # the first that any worker had
 
@@ -36,7 +38,7 @@ class _Rebuild(Struct, eq=False):
 
     asker: Asker
     resident: int
-    unbuilt: list[Worker] | None = None  # those that hold the old version and no candidate; None until its turn
+    unbuilt: list[Worker] | None = None  # the workers that have no candidate yet; None until the rebuild begins
     candidates: dict[Worker, m.ChoreDone] = {}  # the reports of the workers that have built one and have yet to switch
     is_switching: bool = False  # every worker has its candidate, so the rebuild can no longer fail
     failure: m.Failure | None = None
@@ -55,6 +57,7 @@ class Updates:
         self._workers = pool.workers
         self._residents = residents
         self._outbox = pool.outbox
+        self._failures = pool.failures
         self._retire = retire
         self._on_rebuilt = on_rebuilt
         self._waiting: deque[_Broadcast | _Rebuild] = deque()  # the first is under way
@@ -71,8 +74,8 @@ class Updates:
 
     @property
     def is_switching(self) -> bool:
-        """Whether a rebuild is ending. Workers then differ in their files, but only those with the new serve."""
-        return isinstance(change := self._current, _Rebuild) and change.is_switching
+        """Whether workers are switching to their candidates. Only those that have switched serve meanwhile."""
+        return isinstance(update := self._current, _Rebuild) and update.is_switching
 
     @property
     def is_broadcasting(self) -> bool:
@@ -81,138 +84,141 @@ class Updates:
     # Events
 
     def broadcast(self, asker: Asker, request: m.Broadcast, origin: int) -> None:
-        order = m.Apply(request.resident, request.recipe, origin)
-        self._waiting.append(_Broadcast(asker, request.resident, request.method, order))
-        if (request.resident, request.method) in self._last and request.resident in self._residents.failures:
+        chore = m.Apply(request.resident, request.recipe, origin)
+        self._waiting.append(_Broadcast(asker, request.resident, request.method, chore))
+        if (request.resident, request.method) in self._last and request.resident in self._failures:
             self._residents.all[request.resident].retry_at = AT_ONCE  # the last broadcast may be why it has failed
 
     def rebuild(self, asker: Asker, key: int) -> None:
         self._waiting.append(_Rebuild(asker, key))
 
     def ended(self, worker: Worker, chore: m.Update, report: m.ChoreDone) -> bool:
-        """Takes the outcome of the worker's chore. Returns False if the worker cannot be brought up to date."""
-        change = self._current
+        """Takes the outcome of a worker's chore. Returns False if the worker has failed to repeat a broadcast."""
+        update = self._current
         if isinstance(chore, m.Apply):
             if report.failure is None:
                 worker.broadcasts.add(chore.recipe)
-            if not isinstance(change, _Broadcast) or change.order is not chore:  # it has repeated an earlier one
+            if not isinstance(update, _Broadcast) or update.chore is not chore:  # the repeat of an earlier broadcast
                 return report.failure is None or chore not in self._last.values()
             if report.is_half_done:
-                worker.broadcasts.add(chore.recipe)  # so that it is replaced with those that took it on
-            change.failure = change.failure or report.failure
-            change.results[worker.generation, worker.index] = report.value
-            self._residents.all[change.resident].broadcast_needs.setdefault(chore.recipe, set()).update(report.needs)
-        elif isinstance(chore, m.Rebuild) and isinstance(change, _Rebuild):
-            change.failure = change.failure or report.failure
+                worker.broadcasts.add(chore.recipe)  # the method may have changed this worker, so it is replaced too
+            update.failure = update.failure or report.failure
+            update.results[worker.generation, worker.index] = report.value
+            self._residents.all[update.resident].broadcast_needs.setdefault(chore.recipe, set()).update(report.needs)
+        elif isinstance(chore, m.Rebuild) and isinstance(update, _Rebuild):
+            update.failure = update.failure or report.failure
             if report.failure is None:
-                change.candidates[worker] = report
-                self._residents.all[change.resident].needs |= report.needs
-        elif isinstance(chore, m.Switch) and isinstance(change, _Rebuild):
-            built = change.candidates.pop(worker)
+                update.candidates[worker] = report
+                self._residents.all[update.resident].needs |= report.needs
+        elif isinstance(chore, m.Switch) and isinstance(update, _Rebuild):
+            built = update.candidates.pop(worker)
             if chore.to_candidate and report.failure is None:
-                worker.overlaps[change.resident] = built.overlaps
-                self._residents.all[change.resident].descriptions[worker.generation] = built.value
-                self._residents.keep_models(self._residents.all[change.resident], built.models)
+                worker.overlaps[update.resident] = built.overlaps
+                self._residents.all[update.resident].descriptions[worker.generation] = built.value
+                self._residents.keep_models(self._residents.all[update.resident], built.models)
         return True
 
     def dropped(self, worker: Worker, key: int) -> None:
-        worker.broadcasts -= {order.recipe for order in self._last.values() if order.resident == key}
+        """Notes that a worker has dropped a resident, and with it that resident's broadcasts."""
+        worker.broadcasts -= {chore.recipe for chore in self._last.values() if chore.resident == key}
 
     # Decisions
 
     def is_up_to_date(self, worker: Worker, key: int | None = None) -> bool:
         """Returns whether the worker has repeated the broadcasts to one resident, or by default to all."""
-        return not any(key in (None, order.resident) for order in self._lacking(worker))
+        return not any(key in (None, chore.resident) for chore in self._lacking(worker))
 
     def next_chore(self, worker: Worker) -> m.Update | None:
+        """Returns the update that the worker must make before it serves again, if any."""
         if worker.state not in UP:
             return None
-        change = self._current
+        update = self._current
         if lacking := next(self._lacking(worker), None):
             return lacking
-        if change is None or change.resident not in worker.built:
+        if update is None or update.resident not in worker.built:
             return None
-        if isinstance(change, _Broadcast):
-            return None if change.failure or change.order.recipe in worker.broadcasts else change.order
-        if worker in change.candidates and (change.is_switching or change.failure):
-            pins = [pin for pin in worker.pins if pin.resident == change.resident and not pin.is_stream]
-            return m.Switch(change.resident, change.is_switching, [(pin.caller.peer, pin.key) for pin in pins])
-        if change.unbuilt and change.unbuilt[0] is worker and worker not in change.candidates and not change.failure:
-            return m.Rebuild(
-                change.resident, [order for order in self._last.values() if order.resident == change.resident]
-            )
+        if isinstance(update, _Broadcast):
+            return None if update.failure or update.chore.recipe in worker.broadcasts else update.chore
+        if worker in update.candidates and (update.is_switching or update.failure):
+            pins = [pin for pin in worker.pins if pin.resident == update.resident and not pin.is_stream]
+            return m.Switch(update.resident, update.is_switching, [(pin.caller.peer, pin.key) for pin in pins])
+        is_next = update.unbuilt and update.unbuilt[0] is worker and worker not in update.candidates
+        if is_next and not update.failure:
+            repeats = [chore for chore in self._last.values() if chore.resident == update.resident]
+            return m.Rebuild(update.resident, repeats)
         return None
 
     def settle(self, seats: Collection[int], generation: int, refusal: m.Failure | None) -> bool:
         """Advances the current update, or fails it with `refusal`. Returns whether any state changed."""
         for name in [name for name in self._last if name[0] not in self._residents.all]:
             self._forget(self._last.pop(name))
-        if (change := self._current) is None:
+        if (update := self._current) is None:
             return False
         if not self.is_switching:
-            change.failure = change.failure or refusal
-            if not self._waits_for_attempt(change):
-                change.failure = change.failure or self._residents.refusal(change.resident)
-        if isinstance(change, _Rebuild):
-            return self._settle_rebuild(change)
-        return self._settle_broadcast(change, [(generation, seat) for seat in sorted(seats)])
+            update.failure = update.failure or refusal
+            if not self._waits_for_attempt(update):
+                update.failure = update.failure or self._residents.refusal(update.resident)
+        if isinstance(update, _Rebuild):
+            return self._settle_rebuild(update)
+        return self._settle_broadcast(update, [(generation, seat) for seat in sorted(seats)])
 
     def _lacking(self, worker: Worker) -> Iterator[m.Apply]:
         """Yields the broadcasts that the worker has yet to repeat, except one that the current update replaces."""
-        change = self._current
-        replaced = (change.resident, change.method) if isinstance(change, _Broadcast) and not change.failure else None
-        for name, order in self._last.items():
-            if order.resident in worker.built and order.recipe not in worker.broadcasts and name != replaced:
-                yield order
+        update = self._current
+        replaced = (update.resident, update.method) if isinstance(update, _Broadcast) and not update.failure else None
+        for name, chore in self._last.items():
+            if chore.resident in worker.built and chore.recipe not in worker.broadcasts and name != replaced:
+                yield chore
 
-    def _waits_for_attempt(self, change: _Broadcast | _Rebuild) -> bool:
+    def _waits_for_attempt(self, update: _Broadcast | _Rebuild) -> bool:
         """Returns whether a broadcast waits for one more attempt to build its resident, which has failed."""
-        is_possible = isinstance(change, _Broadcast) and self._residents.is_usable(change.resident)
-        return is_possible and self._residents.all[change.resident].retry_at == AT_ONCE
+        is_possible = isinstance(update, _Broadcast) and self._residents.is_usable(update.resident)
+        return is_possible and self._residents.all[update.resident].retry_at == AT_ONCE
 
-    def _settle_broadcast(self, change: _Broadcast, places: list[tuple[int, int]]) -> bool:
+    def _settle_broadcast(self, update: _Broadcast, places: list[tuple[int, int]]) -> bool:
         """Answers a broadcast that has failed, or has a result for each generation and seat in `places`."""
         workers = self._workers.values()
-        if change.failure is not None:
-            changed = [worker for worker in workers if change.order.recipe in worker.broadcasts]
+        if update.failure is not None:
+            changed = [worker for worker in workers if update.chore.recipe in worker.broadcasts]
             for worker in changed:
-                worker.broadcasts.remove(change.order.recipe)
+                worker.broadcasts.remove(update.chore.recipe)
                 self._retire(worker, "a broadcast that failed may have changed it")
-            if any(worker.order is change.order for worker in workers):
+            if any(worker.chore is update.chore for worker in workers):
                 return bool(changed)
-            self._forget(change.order)
-            self._outbox.append(change.asker.answer(failure=change.failure))
-        elif change.results.keys() >= set(places):
-            if earlier := self._last.pop((change.resident, change.method), None):
+            self._forget(update.chore)
+            self._outbox.append(update.asker.answer(failure=update.failure))
+        elif update.results.keys() >= set(places):
+            if earlier := self._last.pop((update.resident, update.method), None):
                 self._forget(earlier)
-            self._last[change.resident, change.method] = change.order
-            self._outbox.append(change.asker.answer(m.pack([change.results[place] for place in places])))
+            self._last[update.resident, update.method] = update.chore
+            self._outbox.append(update.asker.answer(m.pack([update.results[place] for place in places])))
         else:
             return False
         self._waiting.popleft()
         return True
 
-    def _settle_rebuild(self, change: _Rebuild) -> bool:
-        key, workers, before = change.resident, self._workers.values(), change.unbuilt
-        holders = [worker for worker in workers if worker.state in UP and key in (worker.chore, *worker.built)]
-        if before is None and change.failure is None:
-            change.failure = self._objection(key)
-        # A worker that builds the resident from now on reads the new files by itself.
-        change.unbuilt = [worker for worker in (holders if before is None else before) if worker in holders]
-        change.unbuilt = [worker for worker in change.unbuilt if worker not in change.candidates]
-        if change.unbuilt != before:
+    def _settle_rebuild(self, update: _Rebuild) -> bool:
+        """Advances a rebuild through its stages: building, switching, and the answer. Returns whether it advanced."""
+        key, workers, before = update.resident, self._workers.values(), update.unbuilt
+        holders = [worker for worker in workers if worker.state in UP and key in (worker.chore_resident, *worker.built)]
+        if before is None and update.failure is None:
+            update.failure = self._objection(key)
+        # The list only shrinks, as a worker that builds the resident from now on reads the new files by itself.
+        expected = holders if before is None else before
+        update.unbuilt = [worker for worker in expected if worker in holders and worker not in update.candidates]
+        if update.unbuilt != before:
             return True
-        if not change.is_switching and change.failure is None:
-            change.is_switching = not change.unbuilt and any(worker.was_ready for worker in holders)
-            return change.is_switching
-        if any(isinstance(worker.order, m.Rebuild | m.Switch) for worker in workers):
+        if not update.is_switching and update.failure is None:
+            update.is_switching = not update.unbuilt and any(worker.was_ready for worker in holders)
+            return update.is_switching
+        if any(isinstance(worker.chore, m.Rebuild | m.Switch) for worker in workers):
             return False
-        if any(worker in change.candidates for worker in holders):
+        if any(worker in update.candidates for worker in holders):
             return False
         self._waiting.popleft()
-        if change.is_switching:
+        if update.is_switching:
             self._on_rebuilt(key)
-        self._outbox.append(change.asker.answer(failure=None if change.is_switching else change.failure))
+        self._outbox.append(update.asker.answer(failure=None if update.is_switching else update.failure))
         return True
 
     def _objection(self, key: int) -> m.Failure | None:
@@ -225,10 +231,10 @@ class Updates:
             "invalid", f"{users[0]} holds on to {name}, and would keep its old version. Reload the whole pool instead."
         )
 
-    def _forget(self, order: m.Apply) -> None:
-        """Lets go of a broadcast that no worker need repeat."""
-        self._outbox.append(Discard(order.recipe))
-        if resident := self._residents.all.get(order.resident):
-            resident.broadcast_needs.pop(order.recipe, None)
+    def _forget(self, chore: m.Apply) -> None:
+        """Frees a broadcast that no worker will have to repeat."""
+        self._outbox.append(Discard(chore.recipe))
+        if resident := self._residents.all.get(chore.resident):
+            resident.broadcast_needs.pop(chore.recipe, None)
         for worker in self._workers.values():
-            worker.broadcasts.discard(order.recipe)
+            worker.broadcasts.discard(chore.recipe)

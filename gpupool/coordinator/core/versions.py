@@ -1,10 +1,14 @@
 """The pool's one list of the files that it has read, and the workers that must go so that all hold the same versions.
 
-worker/sources.py says which files are listed. A file that merely changes on disk replaces nobody: the pool moves only
-when a worker that is ready has read another version, or a caller has imported one.
+worker/sources.py says which files, or *sources*, are listed. A file that merely changes on disk replaces no worker. The
+pool *moves* to a new version only when a ready worker has read that version, or a caller has imported it.
 
-A file is *in doubt* if it may as well be data. Workers may differ in such a file until one of them is replaced for
-some other cause. So data replaces nobody while all goes well, and each worker at most once after a crash.
+- *Data* may change freely: a file that a worker reports as data, or that every build makes anew. A module, a session's
+  model or weights that a build has read are never data merely because a worker says so.
+- A database that changes in place keeps its version.
+- A file is *in doubt* if it could be either data or part of a model. Workers may differ in such a file until one of
+  them is replaced for some other cause. So such files replace no worker while all goes well, and each worker at most
+  once after a crash.
 """
 
 import os
@@ -18,10 +22,10 @@ from gpupool.protocol.messages import CALLS, MODULES, CheckSources, Reading, Sou
 
 # A file that moves the pool this often is being written to, and no set of workers would ever agree on it.
 MOST_MOVES = 5
-MOVES_WITHIN = 60.0
-_SQLITE = b"SQLite format 3\0"  # how its files begin
-_COMMIT_LENGTH = 40
-_MOST_UNHELD = 50_000  # new sources, after which those that no worker holds any more are forgotten
+MOVES_WITHIN = 60.0  # seconds
+_SQLITE = b"SQLite format 3\0"  # how an SQLite file begins
+_COMMIT_LENGTH = 40  # of a commit's hash, in the Hugging Face Hub's cache
+_MOST_UNHELD = 50_000  # after this many new sources, those that no worker holds any more are forgotten
 
 
 class Move(NamedTuple):
@@ -29,7 +33,7 @@ class Move(NamedTuple):
 
     name: str  # of the file that has changed
     outdated: list[Worker]  # the workers that must go
-    is_last: bool  # the pool will not follow this file again
+    is_last: bool  # the file has changed too often, and will replace no more workers
 
 
 class Versions:
@@ -38,7 +42,7 @@ class Versions:
     def __init__(self, workers: Collection[Worker]) -> None:
         self._workers = workers
         self._current: dict[Source, Reading] = {}
-        self._disputed: set[Source] = set()  # some worker may hold another version than the current one
+        self._disputed: set[Source] = set()  # the sources of which some worker may hold another version
         self._data: set[bytes] = set()  # as in `Sources`
         self._scratch: set[bytes] = set()  # the files that every build makes anew
         self._databases: set[bytes] = set()  # as in `Sources`
@@ -59,10 +63,13 @@ class Versions:
     # Events
 
     def record(self, worker: Worker, report: Sources) -> None:
+        """Takes a worker's report of what it has read. `moves` decides later what follows from that."""
         self.has_read_argv |= report.has_read_argv
         self._data |= report.data
         self._databases |= report.databases
-        self._scratch |= {path for path, made in report.made.items() if self._made.setdefault(path, made) != made}
+        for path, version in report.made.items():
+            if self._made.setdefault(path, version) != version:
+                self._scratch.add(path)
         for source, reading in report.readings.items():
             if reading is None:
                 worker.sources.pop(source, None)
@@ -92,38 +99,41 @@ class Versions:
                 self._current[source] = Reading(held.pop(), self._current[source].use)
 
     def _want(self, source: Source, reading: Reading) -> None:
+        """Makes a version current, so that the workers which hold another will be replaced."""
         self._current[source] = reading
         self._disputed.add(source)
 
     # Decisions
 
     def moves(self, serving: list[Worker], is_broadcasting: bool, now: float) -> Iterator[Move]:
-        """Settles each source in which a serving worker differs from the current version.
+        """Settles each source in which a serving worker differs from the current version, and yields the moves.
 
-        While a broadcast is under way, workers rightly differ in what broadcasts have read.
+        While a broadcast is under way, workers rightly differ in the files that broadcasts have read.
         """
         coming = [worker for worker in self._workers if worker.state in UP and worker not in serving]
         for source in [source for source in self._disputed if not (is_broadcasting and source.broadcast)]:
             holders = [worker for worker in serving if source in worker.sources]
-            if holders and self._is_followed(source) and (move := self._settle(source, holders, now)):
+            move = self._settle(source, holders, now) if holders and self._is_followed(source) else None
+            if move is not None:
                 yield move
-            if not _versions_in(coming, source):
+            if not _versions_in(coming, source):  # otherwise it is settled again once those workers serve
                 self._disputed.remove(source)
 
     def _settle(self, source: Source, holders: list[Worker], now: float) -> Move | None:
+        """Chooses a source's current version, the one on disk if any worker has that, and finds who differs."""
         was, held = self._current[source], _versions_in(holders, source)
         if held == {was.version}:
             return None
         wanted = source_version(source.path, source.kind)
-        if wanted not in (was.version, *held):  # it has changed yet again, or has been deleted
+        if wanted not in (was.version, *held):  # the file has changed yet again, or has been deleted
             wanted = holders[-1].sources[source]
         self._current[source] = Reading(wanted, was.use)
         outdated = [worker for worker in holders if self._differ(source.path, worker.sources[source], wanted)]
         if _is_in_doubt(source, was):
-            latest = max(worker.era for worker in holders)
-            outdated = [worker for worker in outdated if worker.era < latest]
+            latest = max(worker.restarts_before for worker in holders)
+            outdated = [worker for worker in outdated if worker.restarts_before < latest]
         is_new = self._differ(source.path, was.version, wanted)
-        was_rebuilt = is_new and source.owner != CALLS and not source.broadcast  # and so may have other methods now
+        was_rebuilt = is_new and source.owner != CALLS and not source.broadcast  # so its methods may have changed
         if not outdated and not was_rebuilt:
             return None
         if is_new:
@@ -134,8 +144,9 @@ class Versions:
     def changed_on_disk(self, check: CheckSources) -> bytes | None:
         """Returns a file that a new pool would read in another version than the workers did.
 
-        One that is gone counts only for modules and for the resident being loaded, which might do without it. A new
-        pool would lack the broadcasts, so for a broadcast's file this pool replaces its workers instead.
+        A deleted file counts only for modules and for the resident being loaded, which might be built without that
+        file. A new pool would lack the broadcasts, so if a broadcast's file has changed, this pool replaces its workers
+        instead.
         """
         older = (worker for worker in self._workers if worker.state in UP and worker.born < check.since)
         for source, version in {pair for worker in older for pair in worker.sources.items()}:
@@ -151,6 +162,7 @@ class Versions:
         return None
 
     def _is_followed(self, source: Source) -> bool:
+        """Whether a change to this source still replaces workers."""
         return not self._is_data(source) and len(self._moves.get(source.path, ())) < MOST_MOVES
 
     def _is_data(self, source: Source) -> bool:
@@ -161,7 +173,7 @@ class Versions:
         return source.path in self._scratch or (source.path in self._data and not is_loaded)
 
     def _differ(self, path: bytes, version: str, other: str) -> bool:
-        """Whether a worker would answer differently from two versions. A database that changes in place is one."""
+        """Whether two versions of a file count as different. A database that has changed in place does not."""
         if version == other:
             return False
         if _is_same_inode(version, other) and self._is_database(path):
@@ -172,7 +184,7 @@ class Versions:
         return os.path.realpath(path) in self._databases or _beginning(path, len(_SQLITE)) == _SQLITE
 
     def _is_hub_commit_of_same_files(self, path: bytes) -> bool:
-        """Whether this is a branch in the Hub's cache, whose commit has the same files that the pool has read."""
+        """Whether this names a branch in the Hub's cache, whose new commit has the files that the pool has read."""
         if b"/refs/" not in path:
             return False
         snapshots = path.partition(b"/refs/")[0] + b"/snapshots/"
@@ -200,7 +212,7 @@ def _beginning(path: bytes, size: int) -> bytes:
 
 
 def _is_in_doubt(source: Source, reading: Reading) -> bool:
-    """Whether a file may be data: a call was given its path, or it is no weights and no build was seen to read it."""
+    """Whether a file could be data: a call was given its path, or it is not weights and no build has read it."""
     if reading.use == "given":
         return True
     is_unproved = reading.use == "named" or (reading.use == "read" and source.owner == CALLS)
