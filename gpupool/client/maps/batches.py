@@ -1,11 +1,13 @@
 """Cuts a map over a batched method into batches. `_Feeds` runs where the input is read, and `Batches` on the owner.
 
-It reads a window of items, sorts and packs them, and sends each batch as one item with one reply. A session's
-feeds are merged straight into the segment. So the coordinator and the worker do nothing for each item.
+The map reads a *window* of items, sorts them by length and packs them. Each batch is sent as one item, and gets one
+reply. A session's feeds are merged straight into the segment. So the coordinator and the worker do nothing for each
+item.
 
-- The larger a window, the closer the lengths in each of its batches.
-- A batch comes back if it fails, is too large or would hold live calls up. Its items go singly, for the pool to merge.
-- A window that would not fill one batch goes as single calls, which can still meet other callers' calls.
+- The larger a window, the closer the lengths in each of its batches, and the less padding.
+- The coordinator sends a batch back if it fails, is too large, or would hold up calls of a higher priority. Its items
+  are then sent singly, and the coordinator merges them.
+- A window that would not fill one batch is sent as single calls, which can still merge with other callers' calls.
 """
 
 import time
@@ -29,15 +31,15 @@ from gpupool.protocol.messages import BatchSize, CallKind, Failure, Submit
 from gpupool.values import payloads
 
 _BATCHES_SENT = 8  # for each worker; more would only wait, and take memory
-_HOLD = 0.005  # how long a window may go on filling while a worker lacks work
-_WINDOW_BATCHES = 32
-_WINDOWS_AHEAD = 3  # being taken, running, and being read
-_WINDOWS_IN_CREDIT = 8  # larger windows' results would leave the CPU's cache before they were taken
+_HOLD = 0.005  # for how many seconds a window may go on filling while a worker lacks work
+_WINDOW_BATCHES = 32  # the most batches in one window
+_WINDOWS_AHEAD = 3  # one being taken, one running, and one being read
+_WINDOWS_IN_CREDIT = 8  # at least; the results of a larger window would leave the CPU's cache before they were taken
 _MOST_AHEAD = 8192  # items
 
 
 def batched_map(work: Work, items: Iterable[Any], output_names: Any = None) -> Map:
-    """If the method is a session's `run`, the items are its feeds."""
+    """Makes a map over a batched method. If the method is a session's `run`, the items are its feeds."""
     assert work.batcher is not None
     output_names = list(output_names) if isinstance(output_names, list | tuple) else output_names
     flow = Flow(work.connection.pool.processes, is_lazy=True, batch=work.batcher.described.limits.max_batch)
@@ -49,7 +51,7 @@ def batched_map(work: Work, items: Iterable[Any], output_names: Any = None) -> M
 
 
 class _Feeds(Input):
-    """Leaves unencoded each feed that this process can merge: one of plain arrays, which leaves room in a batch."""
+    """An input that leaves a feed unencoded if the caller can merge it: numeric arrays, of half a batch at most."""
 
     def __init__(self, work: Work, feeds: Iterable[Any], output_names: Any) -> None:
         assert work.batcher is not None and work.batcher.forms is not None
@@ -80,14 +82,14 @@ class Batches:
         self._output_names = output_names
         self._segment = work.connection.segment
         self._encoder = Encoder(work, CallKind.ONE if self._forms is None else CallKind.STAR, is_map=True)
-        self._ahead = min(self._max_batch * flow.workers, _MOST_AHEAD)  # until the size of results is known
+        self._ahead = min(self._max_batch * flow.workers, _MOST_AHEAD)  # items to read ahead; results will change it
         self._window_size = min(self._max_batch, self._ahead)
 
         self._window: list[Entry] = []
         self._rows = self._bytes = 0  # of that window
-        self._due = 0.0  # when it has been held long enough
+        self._due = 0.0  # when that window has been held long enough
         self._batches: deque[Parcel] = deque()  # in the order in which the reader needs them
-        self._urgent: deque[Parcel] = deque()  # single items, which others may be waiting to merge with
+        self._urgent: deque[Parcel] = deque()  # single items; they go first, as other calls may wait to merge with them
         self._batches_sent = 0
 
     def add(self, entry: Entry) -> None:
@@ -95,16 +97,17 @@ class Batches:
             self._urgent.append(Parcel([entry]))
             return
         if not self._window:
-            is_lone = entry.position == self._flow.taken
+            is_lone = entry.position == self._flow.taken  # the input may be waiting for this item's result
             self._due = 0 if is_lone else time.monotonic() + _HOLD
         self._window.append(entry)
         self._rows += entry.key.rows
         self._bytes += entry.size
-        most_bytes = MOST_SENT_BYTES if self._rows % self._max_batch else SENT_BYTES  # so it ends with a whole batch
+        most_bytes = MOST_SENT_BYTES if self._rows % self._max_batch else SENT_BYTES  # to end on a whole batch
         if len(self._window) >= self._window_size or self._bytes >= most_bytes:
             self._pack()
 
     def _pack(self) -> None:
+        """Turns the window into batches, or into single calls if it would not fill one batch."""
         window, rows = self._window, self._rows
         self._window, self._rows, self._bytes = [], 0, 0
         if rows < self._max_batch:
@@ -115,7 +118,7 @@ class Batches:
             self._batches.append(Parcel([window[place] for place in places]))
 
     def most_read(self) -> int:
-        """Reading goes by whole windows, and one that has been begun may be filled."""
+        """Reading goes by whole windows. A window that has been begun may always be filled."""
         flow = self._flow
         start = flow.read - len(self._window)
         windows = (flow.passed + self._ahead - start) // self._window_size
@@ -146,7 +149,7 @@ class Batches:
         return parcel
 
     def _may_send(self, batch: Parcel) -> bool:
-        """Whether few batches are under way. The one that the reader waits for always goes: the rest may be paused."""
+        """Whether few batches are under way. The one that the reader waits for always goes: others may be paused."""
         flow = self._flow
         return self._batches_sent < _BATCHES_SENT * flow.workers or _first_of(batch) == flow.ready
 
@@ -167,6 +170,7 @@ class Batches:
         return request
 
     def _merge(self, forms: Forms, batch: list[Entry], slots: list[int]) -> bytes:
+        """Merges the feeds into arrays that lie in the segment already, and returns the payload that names them."""
         stored: dict[int, payloads.Stored] = {}
 
         def reserve(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -200,6 +204,7 @@ class Batches:
         return True
 
     def _resize_window(self) -> None:
+        """Fits the window and the read-ahead to the credit, now that the size of results is known."""
         flow, max_batch = self._flow, self._max_batch
         most = max_batch * (_WINDOWS_AHEAD * _WINDOW_BATCHES + 2 * flow.workers)
         self._ahead = min(flow.capacity, most, _MOST_AHEAD)

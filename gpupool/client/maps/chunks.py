@@ -1,7 +1,7 @@
-"""Cuts a map into chunks, whose items run one by one. It runs on the owner.
+"""Cuts a map into chunks, whose items run one by one. The owner runs this.
 
-With no `chunksize`, chunks grow while their items prove quick and small. One goes out part-filled while a worker lacks
-work, so an input that trickles in is never held back.
+With no `chunksize`, chunks start at one item, and grow while their items prove quick and small. A chunk that is not
+full is sent if a worker lacks work, so an input that trickles in is never held back.
 """
 
 import math
@@ -18,16 +18,17 @@ from gpupool.client.maps.inputs import Entry, Input
 from gpupool.client.maps.owner import Map
 from gpupool.protocol.messages import LOAN_SLICE, MAX_CHUNK, CallKind, Submit
 
-# Long enough to hide a round trip; short enough for even shares, prompt results and fair turns.
+# How long a chunk should run: long enough to hide a round trip, and short enough to share the work evenly, to give
+# prompt results, and not to hold up other calls.
 _TARGET_SECONDS = 0.01
-_SHRINKING = 20  # how many times as short the last chunks may be, which is about a round trip
-_GROWTH = 8  # how many times as large as the last a chunk may be
-_MESSAGE_BYTES = 1 << 20
+_SHRINKING = 20  # a map's last chunks may be this many times shorter, which is about one round trip
+_GROWTH = 8  # a chunk may have this many times the items of the last chunk that was timed
+_MESSAGE_BYTES = 1 << 20  # a chunk ends once its message is this large
 _MOST_AT_ONCE = 256  # small items that join a chunk together; they can add two megabytes to its message
 
 _CHUNKS_PER_WORKER = 3  # running, staged, and on its way
 _CHUNKS_PER_SESSION = 5  # and one being finished, and one being prepared
-_ITEMS_PER_WORKER = 16  # read-ahead that lets the others carry on past one slow item
+_ITEMS_PER_WORKER = 16  # the least read-ahead, which lets the other workers carry on past one slow item
 
 
 def chunked_map(
@@ -40,10 +41,13 @@ def chunked_map(
     wrap: Callable[[Any], Any] | None = None,
     most_ahead: int | None = None,
 ) -> Map:
-    """`most_ahead` bounds the items that are read but not taken, and must be a multiple of `chunksize`."""
+    """Makes a map whose items run one by one.
+
+    `most_ahead` bounds the items that are read but not taken, and must be a multiple of `chunksize`.
+    """
     pool = work.connection.pool
     chunksize = whole("chunksize", chunksize)
-    if chunksize == 1:  # quick items may still travel together: the coordinator parts them if one turns out slow
+    if chunksize == 1:  # quick items may still travel together: the coordinator splits a chunk that turns out slow
         chunksize = None
     per_worker = _CHUNKS_PER_SESSION if work.takes_feed else _CHUNKS_PER_WORKER
     most_calls = min(per_worker * pool.processes, pool.processes + pool.limits.max_pending)
@@ -63,7 +67,7 @@ class Chunks:
         self._most_calls = most_calls
         self._most_ahead = most_ahead
         self._most_bytes = SENT_BYTES if flow.chunksize is None else MOST_SENT_BYTES
-        self._size = self._least_size = 1  # of a chunk, as the items have run so far
+        self._size = self._least_size = 1  # items in a chunk: usually, and at the map's end; `settle` adapts both
 
         self._full: deque[Parcel] = deque()
         self._filling: list[Entry] = []
@@ -71,19 +75,20 @@ class Chunks:
         self._bytes = self._message_bytes = 0
 
     def add(self, entry: Entry) -> None:
-        if entry.position != self._next:  # an item between them could not be encoded
+        if entry.position != self._next:  # an item could not be encoded, and a chunk must have no gap
             self._end_chunk()
         if entry.count == 1:
             self._fill(entry)
             return
         position = entry.position
-        while (start := position - entry.position) < entry.count:
-            part = entry.payloads[start : start + min(self._end_from(position) - position, _MOST_AT_ONCE)]
+        while position < entry.position + entry.count:
+            start, room = position - entry.position, self._end_from(position) - position
+            part = entry.payloads[start : start + min(room, _MOST_AT_ONCE)]
             self._fill(Entry(position, part, [], sum(map(len, part)), len(part)))
             position = self._next
 
     def _end_from(self, position: int) -> int:
-        """Where the chunk will be full that the item at `position` joins."""
+        """Returns the position at which the chunk ends that the item at `position` joins."""
         return self._end if self._filling else position + self._size_at(position)
 
     def _fill(self, entry: Entry) -> None:
@@ -102,6 +107,7 @@ class Chunks:
             self._filling, self._bytes, self._message_bytes = [], 0, 0
 
     def _size_at(self, position: int) -> int:
+        """Returns how many items a chunk should have that begins at `position`."""
         if self._chunksize is not None:
             by_bytes = max(int(LOAN_SLICE / (self._flow.result_size or 1)), 1)
             return min(self._chunksize - position % self._chunksize, by_bytes, MAX_CHUNK)
@@ -116,7 +122,7 @@ class Chunks:
         start = self._filling[0].position if self._filling else flow.read
         most = start + (self._most_calls - flow.calls - len(self._full)) * self._size_at(start)
         if flow.is_lazy:
-            # With no `chunksize` it grows with what has been taken, so a reader that stops early wastes little.
+            # With no `chunksize` the read-ahead grows with the items taken, so a reader that stops early wastes little.
             ahead = self._most_calls * unit if self._chunksize else min(self._most_calls * self._size, flow.taken)
             ahead = max(ahead, _ITEMS_PER_WORKER * flow.workers)
             most = min(most, (flow.taken + min(ahead, self._most_ahead or ahead)) // unit * unit)
@@ -138,7 +144,7 @@ class Chunks:
             return None
         if self._chunksize is None:
             is_due = flow.is_stalled or flow.calls < flow.workers
-        else:  # as in multiprocessing, an input that fails takes its chunk with it
+        else:  # as in multiprocessing, the chunk in which the input fails is never sent
             is_due = flow.is_stalled and not flow.has_input_failed
         if not self._full and (is_due or flow.read != self._next):
             self._end_chunk()

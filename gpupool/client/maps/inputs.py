@@ -1,6 +1,6 @@
-"""Reads a map's input, and encodes each item as soon as it is read, as the input may reuse an array.
+"""Reads a map's input. Each item is encoded as soon as it is read, as the input may reuse one array for all items.
 
-It runs on the feeder, or on the owner if the input is in memory. The owner sets the limits, and collects the entries.
+The feeder runs this, or the owner if the input is in memory. The owner sets the limits, and collects the entries.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -17,7 +17,7 @@ from gpupool.values.script import Copies
 from gpupool.values.segment import SegmentWriter
 
 _MOST_SMALL_ITEMS = 1024  # that are encoded in one go
-_STINT_BYTES = 1 << 20  # that are read before the owner has a look
+_BYTES_PER_READ = 1 << 20  # after which `read` returns, so that the owner can update the credit
 
 
 class Entry(Struct):
@@ -49,6 +49,8 @@ class Unsendable(Struct):
 
 
 class Input:
+    """A map's input, and the entries that have been read from it and not yet collected."""
+
     def __init__(
         self,
         items: Iterable[Any],
@@ -64,18 +66,18 @@ class Input:
         self._encoder = encoder
         self._segment = segment
         self._wrap = wrap
-        self.has_small_items = wrap is None and not is_batched  # so far
-        self._fresh: list[bytes | Entry | Preludes | Unsendable] = []  # a small item is only its payload
+        self.has_small_items = wrap is None and not is_batched  # every item so far has been a small scalar
+        self._fresh: list[bytes | Entry | Preludes | Unsendable] = []  # not yet collected; `bytes` is a small item
         self._small_count = 0  # of the small items collected
 
         self.count = 0  # of the items read
         self.size = 0  # their bytes
         self.has_ended = False
-        self.error: BaseException | None = None  # that the input raised
+        self.error: BaseException | None = None  # what the input has raised, if anything
 
         # The owner sets these.
         self.most_count = self.most_size = 0
-        self.goal = 0  # the count at which it has something to send
+        self.goal = 0  # the `count` at which the owner has something to send
 
     def has_room(self) -> bool:
         return self.count < self.most_count and self.size < self.most_size and not self.has_ended
@@ -84,10 +86,10 @@ class Input:
         self.error, self.has_ended, self.goal = error, True, 0
 
     def read(self) -> None:
-        """Reads as far as the goal, or until the owner should look at the bytes. There must be room for one item."""
-        enough = min(self.size + _STINT_BYTES, self.most_size)
+        """Reads up to the goal, or fewer items if they are large. `has_room()` must be true."""
+        enough = min(self.size + _BYTES_PER_READ, self.most_size)
         if self.is_in_memory and self.has_small_items and self._read_small_items() and self.count != self.total:
-            return
+            return  # after the last item, the loop below finds the end
         try:
             for item in self._items:
                 if self.has_small_items and (payload := encode_small(item)):
@@ -127,6 +129,7 @@ class Input:
             self.size += entry.size
 
     def encode(self, item: Any) -> Entry:
+        """Encodes an item, after any preludes that it needs. If that fails, no slot stays taken."""
         slots: list[int] = []
         try:
             payload, key = self._encoder.item(item if self._wrap is None else self._wrap(item), slots)
@@ -134,10 +137,12 @@ class Input:
         except BaseException:
             self._segment.free(slots)
             raise
-        return Entry(self.count, [payload], slots, size + self._segment.size_of(slots) if slots else size, 1, key)
+        if slots:
+            size += self._segment.size_of(slots)
+        return Entry(self.count, [payload], slots, size, 1, key)
 
     def add_preludes(self) -> int:
-        """Adds what the items so far need and has not been added. Returns the bytes that it takes in a message."""
+        """Adds any new preludes that the items so far need. Returns the bytes that those take in a message."""
         slots: list[int] = []
         try:
             if not (payloads := self._encoder.preludes(slots)):
@@ -149,18 +154,18 @@ class Input:
         return sum(map(len, payloads))
 
     def collect(self) -> Iterator[Entry | Preludes | Unsendable]:
-        """Gives the owner what has been read since it last asked."""
+        """Yields what has been read since the last call. Consecutive small items become one entry."""
         fresh = self._fresh[:]
         del self._fresh[: len(fresh)]
         for kind, group in groupby(fresh, type):
             entries: list[Any] = list(group)
-            if kind is bytes:  # these come before all other items
+            if kind is bytes:  # small items come before all others, so their count is their position
                 entries = [Entry(self._small_count, entries, [], sum(map(len, entries)), len(entries))]
                 self._small_count += entries[0].count
             yield from entries
 
     def discard(self) -> None:
-        """Frees what nobody will collect. The feeder and the owner may do so at the same time."""
+        """Frees the slots of entries that will never be collected. The feeder and the owner may both do so at once."""
         for entry in self._fresh[:]:
             if isinstance(entry, Entry | Preludes):
                 self._segment.free(entry.slots)

@@ -1,7 +1,7 @@
-"""One map on its way. Its owner takes events from a queue, changes the map's state, and sends what may go.
+"""One map that is running. Its owner takes events from a queue, changes the map's state, and sends what may go.
 
 The headings below say which threads run what. An exception such as KeyboardInterrupt can reach the owner only in a
-blocking map, which it ends. So a change that is left half done never has to be mended.
+blocking map, and then ends that map. So a change that is left half done never has to be mended.
 """
 
 import _thread
@@ -33,6 +33,8 @@ _JOINED_IN_PART = (
 
 
 class _Replied(NamedTuple):
+    """A reply to one of the map's calls. `first` is the position of its first outcome, and `size` is in bytes."""
+
     call: int
     first: int
     outcomes: list[Outcome]
@@ -40,8 +42,9 @@ class _Replied(NamedTuple):
     size: int
 
 
-_Note = Enum("_Note", "READ JOINED ABANDONED CANCELLED CLOSED")
-_Event = _Replied | Arrival | Failure | _Note  # an arrival has been taken, and a failure has ended the pool
+_Note = Enum("_Note", "READ JOINED ABANDONED CANCELLED CLOSED")  # READ and CLOSED only wake the owner
+# As an event, an `Arrival` says that a reader has taken it, and a `Failure` says that the pool has ended.
+_Event = _Replied | Arrival | Failure | _Note
 
 
 class _Events(Bell):
@@ -69,21 +72,25 @@ class _Sink:
 
 
 class Map:
+    """Joins a map's input, cutter and flow to the connection. A reader from readers.py opens it and starts it."""
+
     def __init__(self, work: Work, source: Input, flow: Flow, cutter: Cutter) -> None:
         self.connection = work.connection
         self.connection.raise_if_ended()
         self.total = source.total
         self.output = flow.output
         self.is_over = False  # nothing more will join the output
-        self.end_error: Outcome = None  # what ended it early, to be raised after the last outcome
+        self.end_error: Outcome = None  # what ended the map early, to be raised after the last outcome
         self._id = self.connection.new_id()
-        self._work: Work | None = work  # which keeps the pool and the resident alive
+        self._work: Work | None = work  # it keeps the pool and the resident alive
         self._input = source
         self._events = _Events()
-        self._readers, self._room = Bell(), Bell()  # wake the readers, and the feeder
+        self._readers = Bell()  # rings when there is output
+        self._room = Bell()  # rings when more input may be read
         self._owner = self._feeder = _thread.get_ident()
         self._is_closed = self._is_cancelled = self._is_freed = False
-        self._has_owner_thread = self._may_read_singly = False
+        self._has_owner_thread = False
+        self._may_read_singly = False  # the owner reads an input that may block, as each item is sent at once
         flow.span = start_span(f"map {work.method or '__call__'}", self.connection.logs, items=0)
         self._span = flow.span
 
@@ -92,22 +99,22 @@ class Map:
         self._cutter = cutter
         self._sink = _Sink(self._events, self._span)
         self._sent: dict[int, Parcel] = {}  # by call
-        self._preludes: deque[Preludes] = deque()  # that no call has carried yet
+        self._preludes: deque[Preludes] = deque()  # those that no call has carried yet
         self._prelude_slots: list[int] = []
         self._has_reader = True
-        self._received = 0  # outcomes from the pool
+        self._received = 0  # how many outcomes have come from the pool
 
     # On the thread that makes the map
 
     def open(self, in_order: bool) -> None:
-        """Makes the map known to the pool, whose `join` now waits for it. So `leave` it on any exception."""
+        """Makes the map known to the pool, whose `join` then waits for it. After any exception, call `leave`."""
         self._flow.in_order = in_order
         self._input.add_preludes()
         self._set_limits()
         self.connection.open_map(self._id, self, self._flow.grant())
 
     def start(self, job: Callable[[], object] | None = None) -> None:
-        """Starts the map's threads. The owner does `job`, which must `step` until the map is over."""
+        """Starts the map's threads. The owner runs `job`, which must call `step` until the map is over."""
         if self._input.is_in_memory:
             self.step()  # so that the first call is under way while the thread starts
         self._start_owner(job)
@@ -117,8 +124,9 @@ class Map:
     def _start_owner(self, job: Callable[[], object] | None = None) -> None:
         self._has_owner_thread = True
         if is_in_gevents_thread_pool():
+            # A greenlet that began here would stop when this thread falls idle, so the main thread starts the owner.
             self._owner = 0
-            self.connection.callbacks.post(partial(self._start_owner, job))  # which runs on the main thread
+            self.connection.callbacks.post(partial(self._start_owner, job))
             return
         try:
             self._owner = start_thread(partial(self._own, job or self._step_to_the_end))
@@ -127,9 +135,9 @@ class Map:
             raise
 
     def drive(self) -> None:
-        """Takes one step of a blocking map, on its caller's thread, which reads the input and the output.
+        """Takes one step of a blocking map on the calling thread, which reads both the input and the output.
 
-        That thread is the owner too, until a chunk would have to wait for an input that may block.
+        That thread is also the owner, until an item would have to wait in a chunk while the input blocks.
         """
         self.connection.raise_if_inherited()
         if self._has_owner_thread:
@@ -138,14 +146,14 @@ class Map:
             return
         self._may_read_singly = True
         self.step()
-        while self._may_read_singly and self._input.has_room() and not self.is_over:  # before unpickling any result
+        while self._may_read_singly and self._input.has_room() and not self.is_over:  # feed the workers first
             self.step()
         if not self._may_read_singly and not self.is_over:
-            self._room = self._readers
+            self._room = self._readers  # this thread waits for either
             self._start_owner()
 
     def leave(self) -> None:
-        """Ends a map that its maker will not go on with."""
+        """Ends the map, from the thread that made it. If there is no owner thread to free its memory, this does so."""
         self.close()
         if not self._has_owner_thread:
             self._free_all()
@@ -167,13 +175,13 @@ class Map:
     def _feed(self) -> None:
         if self._input.has_room():
             self._input.read()
-            self._input.goal = self._input.most_count  # until the owner wakes, and sets the next
+            self._input.goal = self._input.most_count  # keep reading, until the owner wakes and sets the next goal
             self._events.put(_Note.READ)
 
     # On any thread
 
     def take(self, arrival: Arrival) -> None:
-        """Says that a reader has begun on an arrival. Saying so again does no harm."""
+        """Tells the owner that a reader has begun to read an arrival. It is harmless to repeat."""
         self._events.put(arrival)
 
     def wait(self, timeout: float | None) -> bool:
@@ -191,7 +199,10 @@ class Map:
         return self._readers.wait_for(is_ready, timeout)
 
     def _would_wait_for_itself(self) -> bool:
-        """Whether the next outcome needs this thread. The feeder is not needed for chunks that it has filled."""
+        """Whether the next outcome can come only if this thread goes on, as when a finaliser has interrupted the map.
+
+        An input may read its own map's results, so the feeder may wait for the chunks that it has already filled.
+        """
         if _thread.get_ident() != self._feeder or self._input.is_in_memory:
             return self.needs_this_thread()
         self._events.put(_Note.READ)
@@ -199,7 +210,7 @@ class Map:
         return self.needs_this_thread() and self._flow.ready >= self._input.count // unit * unit
 
     def needs_this_thread(self) -> bool:
-        """Whether the map cannot end without this thread, which therefore must not wait for that."""
+        """Whether the map cannot end without this thread. If so, this thread must not wait for the map's end."""
         thread = _thread.get_ident()
         is_feeder = thread == self._feeder and not self._input.is_in_memory and not self._input.has_ended
         return (thread == self._owner or is_feeder) and not self._is_closed
@@ -213,7 +224,7 @@ class Map:
         self._events.put(_Note.ABANDONED)
 
     def cancel(self) -> None:
-        """Skips all that has not started. The reader gets the rest, and then `CancelledError`."""
+        """Skips the items that have not started. The reader gets the other results, and then `CancelledError`."""
         self._is_cancelled = True
         self._events.put(_Note.CANCELLED)
         self.connection.send(CloseMap(self._id))
@@ -223,7 +234,7 @@ class Map:
         self._events.put(_CANCELLED if self._is_cancelled else failure)
 
     def close(self) -> None:
-        """Skips all that has not started, and lets the map's threads end. It is harmless to repeat."""
+        """Skips the items that have not started, and lets the map's threads end. It is harmless to repeat."""
         self.is_over = True
         self._input.end()
         if not self._is_closed:
@@ -252,7 +263,10 @@ class Map:
             self.end_error = error
 
     def step(self) -> None:
-        """Handles the events, or waits for one if there is nothing to read. Then it sends all that may go."""
+        """Handles the events, reads the input, sends what may go, and hands out the outcomes.
+
+        It first waits for an event, unless there are items to read or to collect.
+        """
         source, flow = self._input, self._flow
         is_reading = source.is_in_memory or self._may_read_singly
         has_items = source.has_room() if is_reading else source.count >= source.goal
@@ -266,6 +280,7 @@ class Map:
         self._hand_out()
 
     def _read(self) -> None:
+        """Reads the input on the owner. An input that may block is read only while no item would wait for the next."""
         source = self._input
         if not source.is_in_memory and (source.goal > source.count + 1 or self._cutter.unsent()):
             self._may_read_singly = False
@@ -303,6 +318,7 @@ class Map:
                 self._stop_reading(_CANCELLED)
 
     def _set_limits(self) -> None:
+        """Tells the input how far it may read, and at which item there will be something to send."""
         source, flow = self._input, self._flow
         if not flow.has_input:
             flow.is_stalled = True
@@ -312,7 +328,7 @@ class Map:
         flow.is_stalled = flow.read >= source.most_count or flow.read_bytes >= source.most_size
 
     def _collect(self) -> None:
-        """Gives the cutter what has been read."""
+        """Gives the cutter the entries that have been read, and notes the end of the input."""
         source, flow = self._input, self._flow
         if not flow.has_input:
             return
@@ -335,6 +351,7 @@ class Map:
             self.end_error = source.error
 
     def _stop_reading(self, error: Outcome) -> None:
+        """Reads no more of the input. If that cuts the input short, the map ends with `error`."""
         self._collect()
         if self._flow.has_input:
             self._flow.has_input, self.end_error = False, error
@@ -353,7 +370,7 @@ class Map:
             self.connection.flush()
 
     def _send(self, parcel: Parcel) -> bool:
-        """Sends a parcel. Returns whether its message may still be in the outbox, held for others to merge with."""
+        """Sends a parcel. Returns whether the outbox needs a flush, as calls that can merge are held there."""
         call, slots = self.connection.new_id(), list[int]()
         try:
             request = self._cutter.request(parcel, call, slots)
@@ -369,17 +386,19 @@ class Map:
         self._flow.calls += 1
         while self._preludes and self._preludes[0].position <= max(entry.position for entry in parcel.entries):
             request.preludes += self._preludes.popleft().payloads
-        with suppress(PoolBroken):  # `abort` follows
+        with suppress(PoolBroken):  # the connection then calls `abort`
             self.connection.submit(request, self._sink, slots, hold=request.key is not None)
         return request.key is not None
 
     def _settle(self, reply: _Replied) -> None:
+        """Gives a reply to the cutter, and frees the parcel's arguments after its last reply."""
         parcel = self._sent.get(reply.call)
         if parcel is None or reply.first in parcel.answered:
             return
         outcomes: list[Any] = reply.outcomes
         if Itself in map(type, outcomes):
-            own_object = work.own_object() if (work := self._work) else None
+            work = self._work  # read once, as `close` clears it on any thread
+            own_object = work.own_object() if work else None
             outcomes = [own_object if type(outcome) is Itself else outcome for outcome in outcomes]
         parcel.answered.add(reply.first)
         parcel.owed -= len(outcomes)
@@ -411,7 +430,7 @@ class Map:
             self._room.ring()
 
     def _free_all(self) -> None:
-        """Lets go of all but the output. The slots wait for the calls under way, as a worker may still read them."""
+        """Frees all but the output. Slots are freed only after the open calls end, as a worker may still read them."""
         if self._is_freed:
             return
         self._is_freed = True
@@ -420,5 +439,5 @@ class Map:
         if slots := {*self._prelude_slots, *(slot for entry in entries for slot in entry.slots)}:
             weakref.finalize(self._sink, self.connection.segment.free, list(slots)).atexit = False
         self._flow.early.clear()
-        self._events.waiting = deque(maxlen=0)  # which drops the replies that are still to come
+        self._events.waiting = deque(maxlen=0)  # this drops the replies that are still to come
         del self._sink, self._sent, self._cutter

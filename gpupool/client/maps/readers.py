@@ -32,7 +32,7 @@ def _progress_bar(source: Map, wanted: bool) -> Any:
 
 
 def gather(source: Map, return_exceptions: bool, progress: bool) -> list[Any]:
-    """Runs a blocking map."""
+    """Runs a blocking map, and returns its results."""
     bar = _progress_bar(source, progress)
     try:
         source.open(in_order=False)
@@ -54,7 +54,10 @@ def gather(source: Map, return_exceptions: bool, progress: bool) -> list[Any]:
 
 
 def _collect(source: Map, step: Callable[[], None], return_exceptions: bool, bar: Any) -> tuple[bool, Any]:
-    """Gives (True, the results) or (False, the exception). As in multiprocessing, all items run even if one fails."""
+    """Calls `step` until the map is over. Returns (True, the results) or (False, the exception).
+
+    As in multiprocessing, all items run even if one fails, and the exception is that of the earliest item.
+    """
     parts: dict[int, list[Any]] = {}
     first_error: tuple[int, BaseException] | None = None
     is_over = False
@@ -79,7 +82,7 @@ def _collect(source: Map, step: Callable[[], None], return_exceptions: bool, bar
 
 
 def _values_of(outcomes: deque[Outcome]) -> tuple[list[Any], list[BaseException]]:
-    """Gives each outcome's result or exception, and the exceptions by themselves."""
+    """Returns each outcome's result or exception, and a second list with only the exceptions."""
     kinds = set(map(type, outcomes))
     if kinds <= _PLAIN:
         return list(outcomes if kinds <= SCALARS else map(decode, outcomes)), []
@@ -123,6 +126,7 @@ class MapResult(AsyncResult[list[T]]):
         super().wait(timeout)
 
     def end(self, succeeded: bool, value: Any) -> None:
+        """Sets the result, or with `succeeded` false the exception, and has the callback run."""
         self._ending = succeeded, value
         self._end()
 
@@ -195,7 +199,7 @@ class IMapIterator(Generic[T]):
 
     @unless_exiting
     def __del__(self) -> None:
-        source = vars(self).get("_source")  # Ctrl-C can leave it without one
+        source = vars(self).get("_source")  # it is missing if Ctrl-C has interrupted `__init__`
         if source is not None and not source.is_over and not source.connection.inherited:
             source.abandon()
 
@@ -231,7 +235,7 @@ class IMapIterator(Generic[T]):
             del ending
 
     def _first_arrival(self) -> Arrival | None:
-        """Gives the first arrival that has outcomes left, and removes those before it."""
+        """Returns the first arrival that has outcomes left, and removes the empty arrivals before it."""
         output = self._source.output
         while output:
             with suppress(IndexError, ValueError):  # another reader has removed it
