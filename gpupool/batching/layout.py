@@ -1,6 +1,10 @@
 """Which of a model's axes are rows and which may be padded, as read from its dimensions and its graph.
 
-A worker plans the layout, or says why there is none. Callers use it to say which calls can merge.
+A worker plans the layout at load, or says why there is none. Callers use the layout to say which calls can merge: those
+with the same output names, dtypes, shared inputs and unpadded dimensions.
+
+The plan refuses what the model's signature and graph show to be unsafe: `_why_singly` and `_why_unpadded` have the
+rules. The worker then proves the rest by running the model.
 """
 
 import hashlib
@@ -36,7 +40,7 @@ class OutputLayout:
 
     axes: Axes  # as far as the model names them; a worker finds the axis of rows by running it
     survives_padding: bool  # nothing that is known at load speaks against padding it
-    is_label: bool  # it moves in steps, as a class index does, and so can match by luck
+    is_label: bool  # it changes in steps, as a class index does, and so can match by luck
 
 
 @dataclass(frozen=True)
@@ -53,12 +57,11 @@ class Layout:
         return [self.inputs.get(name, ()) for name in input_names]
 
     def can_pad(self, output_names: Sequence[str] | None) -> bool:
-        return all(
-            (output := self.outputs.get(name)) and output.survives_padding for name in output_names or self.outputs
-        )
+        outputs = map(self.outputs.get, output_names or self.outputs)
+        return all(output is not None and output.survives_padding for output in outputs)
 
     def totals(self, sizes: Sequence[Sizes], may_pad: bool) -> Sizes:
-        """The sizes at which calls run as one. A device gets few, as it plans afresh for each shape."""
+        """The sizes at which calls run as one. A device gets a bucket, as it makes a slow plan for each new shape."""
         rows, *lengths = exact = totals_of(sizes)
         if self.largest_bucket is None:
             return exact
@@ -83,7 +86,7 @@ class Form(NamedTuple):
 
 
 class Forms:
-    """Finds the form of each call to one session. It follows from names, dtypes and shapes, which recur."""
+    """Finds the form of each call to one session. Forms are cached, as they follow from names, dtypes and shapes."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -104,6 +107,7 @@ class Forms:
             form = self._known[outline] = self._work_out(output_names, feed)
         if form is None or not self.layout.shared:
             return form
+        # Calls merge only if their shared inputs have equal values, so those become part of the key.
         shared = [feed[name] for name in self.layout.shared]
         values = [each.tolist() if each.dtype.hasobject else kind_of(each.tobytes()) for each in shared]
         return form._replace(key=form.key._replace(kind=kind_of(repr((form.key.kind, values)).encode())))
@@ -113,17 +117,20 @@ class Forms:
         outputs = [layout.outputs.get(name) for name in output_names or layout.outputs]
         if None in outputs or feed.keys() != {*layout.inputs, *layout.shared}:
             return None
-        free = range(ROWS, sys.maxsize if layout.can_pad(output_names) else ROWS + 1)  # sizes that may differ
+        can_pad = layout.can_pad(output_names)
+        # All that calls must have in common to merge. A size that may differ between them is written as 0.
         kind: list[object] = [list(output_names or ()), [(feed[n].dtype.str, feed[n].shape) for n in layout.shared]]
-        sizes: dict[int, int] = {}
+        sizes: dict[int, int] = {}  # by their index in `Sizes`
         for name, axes in layout.inputs.items():
             array = feed[name]
             if array.ndim != len(axes) or not array.size:
                 return None
-            pairs = list(zip(axes, array.shape, strict=True))
-            if any(axis != WHOLE and sizes.setdefault(axis, size) != size for axis, size in pairs):
-                return None  # its inputs disagree, and padding would hide that mistake
-            kind += array.dtype.str, [0 if axis in free else size for axis, size in pairs]
+            kind.append(array.dtype.str)
+            for axis, size in zip(axes, array.shape, strict=True):
+                if axis != WHOLE and sizes.setdefault(axis, size) != size:
+                    return None  # the call's inputs disagree, and padding would hide that mistake
+                may_differ = axis == ROWS or (can_pad and axis != WHOLE)
+                kind.append(0 if may_differ else size)
         rows, *lengths = (sizes[axis] for axis in range(len(sizes)))
         key = BatchKey(kind_of(repr(kind).encode()), rows, math.prod(lengths))
         size = sum(each.nbytes for each in feed.values())
@@ -144,7 +151,8 @@ def plan_layout(
     model: str | bytes, signature: Signature, batching: Batching, on_cpu: bool, warn: Callable[[str], None]
 ) -> Layout:
     """Plans a model's layout. It raises `ValueError` for a wrong option, and `Unbatchable` for an unfit model."""
-    shapes, pad = {each.name: _named_shape(each) for each in signature.inputs}, batching.pad or {}
+    shapes = {each.name: _named_shape(each) for each in signature.inputs}
+    pad = batching.pad or {}
     _check_options(shapes, batching)
     inputs = {name: shape for name, shape in shapes.items() if name not in batching.shared}
     for each in signature.inputs:
@@ -153,6 +161,7 @@ def plan_layout(
                 f"its input {each.name!r} ({each.type}, {each.shape}) has no batch axis. If that input is a "
                 f"setting for the whole call, pass Batching(shared=[{each.name!r}])"
             )
+    # The names of the batch dimension, and of every other dimension of the inputs.
     rows = _names(shape[0] for shape in inputs.values())
     others = _names(size for name, shape in shapes.items() for size in (shape[1:] if name in inputs else shape))
     if rows & others:
@@ -163,7 +172,8 @@ def plan_layout(
         missing = [name for name, shape in shapes.items() if name not in pad and _names(shape) & others]
         warn(f"calls of different lengths will not be padded, as pad has no fill value for {missing}")
 
-    places: dict[object, int] = dict.fromkeys(rows, ROWS) | {name: n for n, name in enumerate(sorted(padded), ROWS + 1)}
+    places: dict[object, int] = dict.fromkeys(rows, ROWS)  # for each dimension's name, its index in `Sizes`
+    places.update({name: index for index, name in enumerate(sorted(padded), ROWS + 1)})
     outputs: dict[str, OutputLayout | None] = dict.fromkeys(each.name for each in signature.outputs)
     # The outputs that a job asks for, if its user has not asked for batches.
     unasked = (batching.outputs or outputs) if isinstance(batching, UnaskedBatching) else ()
@@ -225,6 +235,7 @@ def _unexplained(output: NodeArg, rows: set[str], others: set[str]) -> int:
 
 
 def _why_singly(output: NodeArg, found: Facts, is_label: bool, axes: Axes, unexplained: int) -> str | None:
+    """Why calls that ask for this output cannot merge, or None if nothing that is known at load forbids it."""
     name = f"its output {output.name!r}"
     if Fact.RANDOM in found:
         return f"{name} is random, from its {found[Fact.RANDOM]}"
@@ -235,11 +246,12 @@ def _why_singly(output: NodeArg, found: Facts, is_label: bool, axes: Axes, unexp
         )
     if Fact.MIXED in found:
         return f"{name} mixes the rows of a batch, at its {found[Fact.MIXED]}"
-    named = axes.count(ROWS)
-    if not output.type.startswith("tensor(") or named > 1 or not (named or unexplained):
+    row_axes = axes.count(ROWS)
+    if not output.type.startswith("tensor(") or row_axes > 1 or not (row_axes or unexplained):
         return f"{name} ({output.type}, {output.shape}) has no one axis of rows"
-    # Runs can find the axis of rows, but they cannot show that no other input would change a size.
-    if (unexplained and Fact.RAGGED in found) or (unexplained > 1 - named and Fact.OPAQUE in found):
+    # Runs can find an unnamed axis of rows, but they cannot show that no other values would change a size.
+    unexplained_beside_rows = unexplained if row_axes else unexplained - 1
+    if (unexplained and Fact.RAGGED in found) or (unexplained_beside_rows and Fact.OPAQUE in found):
         return f"the shape of {name} ({output.shape}) may depend on the inputs' values"
     if is_label and Fact.CROSSED in found:  # in any other output, runs would show whether the rows do mix
         return f"{name} is a label, and its {found[Fact.CROSSED]} may work across the rows of a batch"
@@ -249,6 +261,7 @@ def _why_singly(output: NodeArg, found: Facts, is_label: bool, axes: Axes, unexp
 def _why_unpadded(
     output: NodeArg, found: Facts, is_label: bool, unexplained: int, places: Mapping[object, int]
 ) -> str | None:
+    """Why calls that ask for this output cannot be padded, or None if nothing that is known at load forbids it."""
     has_named_rows = any(places.get(size) == ROWS for size in output.shape)
     derived = [size for size in output.shape if isinstance(size, str) and size not in places]  # such as "length / 2"
     if unexplained > (0 if has_named_rows else 1) or any(_terms(size) & places.keys() for size in derived):

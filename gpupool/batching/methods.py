@@ -31,7 +31,7 @@ def kind_of_keywords(keywords: Mapping[str, Any]) -> int:
 
 
 class Lengths:
-    """Measures items in a caller. Where that fails it says so once, and the items merge as if they were short."""
+    """Measures items in a caller, with the function that `pickle_length` sent. If that fails, the length is 1."""
 
     def __init__(self, pickles: list[bytes]) -> None:
         self._pickles = pickles
@@ -51,7 +51,7 @@ class Lengths:
 
     @cached_property
     def _function(self) -> Any:
-        """The first version of the function that needs no import."""
+        """The function, from the first of its pickles that needs no import."""
         for data in self._pickles[:-1]:
             with suppress(ImportError):
                 return _WithoutImports(io.BytesIO(data)).load()

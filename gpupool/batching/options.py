@@ -29,8 +29,10 @@ class Batching:
 
     Args:
         max_batch: The most rows that the model gets at once. A call with more is split.
-        max_wait: Seconds that a call may wait for company. It is seldom needed, as batches fill themselves.
-        pad: The fill value of each input whose length may differ between calls.
+        max_wait: Seconds, up to 60, that a call may wait for others to join it. It is seldom needed, as calls merge
+            while a worker is busy.
+        pad: The fill value of each input whose length may differ between calls. A dimension is padded only if every
+            input that has it has a fill value.
         shared: Inputs with no batch axis. Calls merge only where these are equal.
     """
 
@@ -94,13 +96,16 @@ def batched(max_batch: Any = 32, max_wait: float = 0.0, length: Callable[[Any], 
     """Lets calls to a resident's method merge. The method takes a list and returns a list of the same length.
 
     Callers pass one item and get one result. Keyword arguments reach the method as they are, and calls merge only
-    where those are equal. The method must be safe to repeat, as a batch that fails is halved until the bad item fails
-    alone.
+    where those pickle alike. The method must be safe to repeat, as a batch that fails is halved until the bad item
+    fails alone. Nothing checks that its results are independent of each other.
 
     Args:
         max_batch: The most items that the method gets at once.
-        max_wait: Seconds that a call may wait for company. It is seldom needed, as batches fill themselves.
-        length: A function of one item, which runs in the caller. Items of like length are then batched together.
+        max_wait: Seconds, up to 60, that a call may wait for others to join it. It is seldom needed, as calls merge
+            while a worker is busy.
+        length: A function of one item, so that items of similar length can be batched together. It runs in the caller,
+            which imports nothing for it outside the standard library. If it fails there, that is logged, and items
+            merge whatever their lengths.
     """
     if callable(max_batch):
         return batched()(max_batch)

@@ -14,26 +14,26 @@ Batch = TypeVar("Batch", list[Any], range)
 
 _FIRST_BUDGET = 32.0  # cells of padding, until the costs have been measured
 _MEMORY = 0.98  # the share of its weight that a measurement keeps as each later one comes
-_WARM_UP = 4  # batches
+_WARM_UP = 4  # batches whose times are left out of the fit
 _SHORT_SECONDS = 0.01  # the time that a short batch aims at
 _MOST_WASTE = 4 / 3  # what a row may cost in a short batch, as a multiple of its cost in a full one
 _LEAST_PATIENCE, _MOST_PATIENCE = 16, 1024  # batches that must succeed before a lowered limit is doubled
 
-HELD_BYTES = 256 << 20  # of a map's results that may wait for their turn
+HELD_BYTES = 256 << 20  # of a map's results that may be ready before its reader reaches them
 
 
 class Cost:
     """Fits `seconds = fixed + cells * each` to recent batches, where cells are rows times their padded length.
 
-    On a GPU `fixed` is large, so padding pays.
+    The fit says how much padding costs less than a separate run. On a GPU `fixed` is large, so padding pays.
     """
 
     def __init__(self) -> None:
         self._sums = [0.0] * 5  # weighted, of 1, cells, seconds, cells², and cells * seconds
         self._batches = 0
-        self._each = 0.0
+        self._each = 0.0  # seconds for each cell
         self._is_fitted = False  # the batches have varied enough in size to tell the two costs apart
-        self._least_a_cell = math.inf  # seconds, in any batch
+        self._least_a_cell = math.inf  # the fewest seconds for each cell that any batch has taken
         self.padding_budget = _FIRST_BUDGET  # the cells of padding that cost as much as one more batch
 
     def predict(self, cells: int) -> float:
@@ -42,25 +42,28 @@ class Cost:
         return max(y / n + self._each * (cells - x / n), 0) if n else 0
 
     def short_rows(self, length: int, most: int) -> int:
-        """The rows of a batch that should hold others up only briefly, but must not waste the device.
+        """How many rows of this length make a batch that holds other calls up only briefly, yet wastes little.
 
-        Until the line is fitted, all the cost is put down to the cells, and every other batch is doubled to fit it.
+        `most` is the rows of a full batch. Until the line is fitted, all the cost is put down to the cells, and every
+        other batch is doubled, so that the sizes vary enough for a fit.
         """
-        fixed, a_row = (self.predict(0), self._each * length) if self._is_fitted else (0, self._least_a_cell * length)
+        fixed = self.predict(0) if self._is_fitted else 0
+        a_row = length * (self._each if self._is_fitted else self._least_a_cell)  # seconds
         if not 0 < a_row < math.inf:
             return most
-        in_time = (_SHORT_SECONDS - fixed) / a_row
+        most_in_time = int((_SHORT_SECONDS - fixed) / a_row)
         dearest_row = _MOST_WASTE * (fixed / most + a_row)
-        not_wasteful = fixed / (dearest_row - a_row)
-        rows = max(int(in_time), 2 ** math.ceil(math.log2(max(not_wasteful, 1))))  # a device rounds rows up as well
+        least_without_waste = max(fixed / (dearest_row - a_row), 1)
+        rows = max(most_in_time, 2 ** math.ceil(math.log2(least_without_waste)))  # a device rounds rows up as well
         return min(rows if self._is_fitted or self._batches % 2 else 2 * rows, most)
 
     def observe(self, cells: int, seconds: float) -> None:
+        """Adds one batch's time to the fit."""
         self._batches += 1
         self._least_a_cell = min(self._least_a_cell, seconds / cells)
         if self._batches <= _WARM_UP:  # a model's first runs are slow, and each worker checks its first batches
             return
-        # Noise grows with a batch's time, and would drown `fixed` if the error were not measured as a share of it.
+        # Noise grows with a batch's time, and would drown `fixed`. So each error counts as a share of that time.
         seconds = max(seconds, 1e-6)
         expected = self.predict(cells) or seconds
         weight = max(seconds, expected) ** -2
@@ -79,11 +82,11 @@ class Cost:
 
 
 class ResultSize:
-    """Follows the larger of a map's recent results, to say how far it may run ahead of its reader."""
+    """Follows the size of a map's largest recent results, to say how far the map may run ahead of its reader."""
 
     def __init__(self) -> None:
         self._bytes = 0.0
-        self.most_held = 0  # how many results may wait for their turn; 0 until one has been seen
+        self.most_held = 0  # how many results fit in `HELD_BYTES`; 0 until one has been seen
 
     def observe(self, size: float) -> None:
         self._bytes = max(size, 0.99 * self._bytes, 1)
@@ -93,8 +96,8 @@ class ResultSize:
 class RowLimit:
     """The most rows that one method's batches may have, where larger ones have failed for their size.
 
-    The cause may pass, as when another program frees a GPU's memory. So the limit doubles after a run of successes,
-    which must be longer each time that doubling turns out to be too soon.
+    The cause may pass, as when another program frees a GPU's memory. So the limit doubles after 16 batches have
+    succeeded. Each further failure doubles that wait, up to 1,024 batches.
     """
 
     def __init__(self) -> None:
@@ -125,21 +128,23 @@ class RowLimit:
 def pack(keys: Sequence[BatchKey], anchor: int, room: int, padding_budget: float, floor: int = 0) -> tuple[int, int]:
     """The range of `keys` that makes a batch with `keys[anchor]`. They are sorted by length.
 
-    The anchor takes its nearest neighbours from `floor` up, while they fit in `room` rows and padding them costs
-    less than another batch would.
+    The batch grows from the anchor, each time by the neighbour that adds less padding. It stops at `room` rows, or when
+    its padding would pass the budget, which is what another batch would cost. It takes no key below `floor`.
     """
     low, high, count = anchor, anchor + 1, len(keys)
     rows, longest, padding = keys[anchor].rows, keys[anchor].length, 0
     while high - low < MAX_CHUNK:
         shorter = longer = None  # the padding that each neighbour would add
-        if low > floor and rows + (below := keys[low - 1]).rows <= room:
-            shorter = below.rows * (longest - below.length)
-        if high < count and rows + (above := keys[high]).rows <= room:
-            longer = rows * (above.length - longest)
+        if low > floor and rows + keys[low - 1].rows <= room:
+            shorter = keys[low - 1].rows * (longest - keys[low - 1].length)
+        if high < count and rows + keys[high].rows <= room:
+            longer = rows * (keys[high].length - longest)
         if longer is not None and (shorter is None or longer <= shorter) and padding + longer <= padding_budget:
-            high, rows, padding, longest = high + 1, rows + above.rows, padding + longer, above.length
+            rows, padding, longest = rows + keys[high].rows, padding + longer, keys[high].length
+            high += 1
         elif shorter is not None and padding + shorter <= padding_budget:
-            low, rows, padding = low - 1, rows + below.rows, padding + shorter
+            low -= 1
+            rows, padding = rows + keys[low].rows, padding + shorter
         else:
             break
     return low, high
@@ -172,7 +177,7 @@ def halves(batch: Batch) -> tuple[Batch, Batch]:
 
 
 def row_bucket(rows: int, max_batch: int) -> int:
-    """Rounds up to 1, 2, 4, 8, 12, 16, 24, 32, 48 and so on, but not past `max_batch`."""
+    """Rounds up to 1, 2, 4, 8, 12, 16, 24, 32, 48 and so on, but not past `max_batch`. The CPU needs no buckets."""
     return min(_round_up(rows, least_step=4), max(rows, max_batch))
 
 

@@ -59,10 +59,10 @@ def download(address: str) -> str:
 
 
 def _gathered(model: Path, external_names: list[str]) -> Path:
-    """A path to the model at which its external data lies in its own folder, even once links are followed.
+    """A path to the model whose folder also holds its external data, even once symbolic links are followed.
 
-    ONNX Runtime before 1.32 refuses any other, and the Hub's cache may spread a model's files over several folders.
-    Hard links take no space, and inside the snapshot they are deleted with it.
+    ONNX Runtime before 1.32 requires that, but the Hub's cache may spread a model's files over several folders. So they
+    are gathered by hard links. Those take no space, and lie inside the cache's snapshot, so they are deleted with it.
     """
     targets = {name: (model.parent / name).resolve() for name in (model.name, *external_names)}
     if all(target.is_relative_to(targets[model.name].parent) for target in targets.values()):
@@ -96,15 +96,16 @@ def model_files(model: str, found_at: str | None = None) -> list[str]:
 
 @lru_cache(64)
 def _names_in(model: str, version: str) -> list[str]:
-    """It is cached by `version`, as finding the names takes a pass over the model."""
+    """The names of a model's external data. They are cached by `version`, as finding them reads the whole model."""
     return [] if version == MISSING else external_data_names(model)
 
 
 def model_identity(model: str | bytes) -> object:
-    """What is equal for two paths of one model. The Hub's cache gives the same files another path at each commit."""
+    """A value that is equal for two paths of one model. The Hub's cache gives a file another path at each commit."""
     if isinstance(model, bytes):
         return model
-    if not _SNAPSHOT.search(model := str(Path(model))):
+    model = str(Path(model))
+    if not _SNAPSHOT.search(model):
         return model
     return _SNAPSHOT.sub("/", model), [source_version(os.fsencode(path), "file") for path in model_files(model)]
 

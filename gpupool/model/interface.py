@@ -77,7 +77,7 @@ class DeviceTensor:
         return array.copy() if self.device == "cpu" else array
 
     def _finished_value(self) -> Any:
-        """The OrtValue, once no other library is writing to it. Whoever reads its elements gets it here."""
+        """The OrtValue, once no other library is writing to it. All code that reads its elements must use this."""
         if self._is_shared and self.device == "cuda":
             self._wait_for_gpu()
         return self._value
@@ -90,7 +90,7 @@ class DeviceTensor:
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
-        """Shares the tensor in place, unless a copy is asked for, or the CPU is and the tensor lies elsewhere."""
+        """Shares the tensor in place. It is copied if `copy` is set, or if it is wanted on the CPU and is not there."""
         own = _DLPACK_DEVICES.get(self.device)
         wanted = own if dl_device is None else tuple(dl_device)
         if wanted != own and (copy is False or wanted != _DLPACK_CPU):

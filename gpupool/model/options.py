@@ -1,6 +1,6 @@
 """Picklable twins of ONNX Runtime's option objects, which record what was set for a worker to replay.
 
-ONNX Runtime's own cannot be pickled. They turn into these where `ort_watch` knows all that they hold.
+ONNX Runtime's own objects cannot be pickled. `twin_of` converts one, if `ort_watch` has seen all that was set on it.
 """
 
 import os
@@ -218,7 +218,7 @@ def providers_as_dict(providers: Sequence[Any] | None, options: Sequence[Mapping
 
 
 def refuse_addresses(providers: Providers, options: SessionOptions) -> None:
-    """Raises if a session that another process will build is given an address in this one. It allows 0."""
+    """Raises if an option holds an address other than 0, which would mean nothing in the worker's process."""
     for settings in (*providers.values(), *options.added_providers.values(), options.config_entries):
         for key, value in settings.items():
             is_address = str(key).endswith(_ADDRESSES) and not key.endswith("has_user_compute_stream")

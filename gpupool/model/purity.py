@@ -1,4 +1,7 @@
-"""Finds the few sessions that have a state of their own. Any other can be shared or freed with nobody seeing it."""
+"""Finds the few sessions that have a state of their own: those with random operators, and those that use other files.
+
+Any other session is *pure*. It can be shared, or freed and opened again, with no change to its answers.
+"""
 
 import mmap
 import os
@@ -23,6 +26,7 @@ def uses_other_files(model: str | bytes, options: SessionOptions | None) -> bool
 
 
 def is_random(model: str | bytes) -> bool:
+    """Whether a model may draw random numbers."""
     return _mentions(model, [*RANDOM, "Dropout", "Sampling"])
 
 
@@ -31,7 +35,10 @@ def names_a_seed(model: str | bytes) -> bool:
 
 
 def _mentions(model: str | bytes, names: list[str]) -> bool:
-    """Whether a model has one of these names for an operator, or for anything else. Parsing would copy its weights."""
+    """Whether a model calls an operator, or anything else, by one of these names.
+
+    The model's bytes are searched, as parsing them would copy all its weights.
+    """
     if isinstance(model, bytes):
         return _holds(model, names)
     if not (os.path.isfile(model) and os.access(model, os.R_OK) and os.path.getsize(model)):
@@ -41,6 +48,7 @@ def _mentions(model: str | bytes, names: list[str]) -> bool:
 
 
 def _holds(data: Contents, names: list[str]) -> bool:
+    """Searches for each name as its format stores a string. In an ONNX file, the weights are skipped."""
     if data[4:8] == _ORT_FORMAT:
         return any(data.find(b"\0%b\0" % name.encode()) >= 0 for name in names)
     graphs = _fields(data, _GRAPH, 0, len(data))
@@ -51,7 +59,7 @@ def _holds(data: Contents, names: list[str]) -> bool:
 
 
 def _fields(data: Contents, number: int, start: int, end: int) -> Iterator[tuple[int, int]]:
-    """Where each field with this number starts and ends, in a protobuf message. It stops at anything else."""
+    """Where each field with this number starts and ends in a protobuf message. The search ends at malformed bytes."""
     while start < end <= len(data):
         tag, start = _varint(data, start)
         length, start = _varint(data, start)

@@ -1,8 +1,9 @@
 """Reads from a model's graph what could make a batch's answers differ from those of its rows run alone.
 
-Shapes are inferred for two numbers of rows, and facts flow from each node to all that is computed from it.
-`Shape` and `Size` cut that flow, as they read no values. A size that stays unknown shows nothing, so a clean
-graph is only half a proof: the worker makes the other half by running the model.
+Shapes are inferred twice, for few rows and for many, which shows the axes that grow with the rows. A *fact* arises at
+a node, and then holds for all that is computed from that node. `Shape` and `Size` pass few facts on, as they read no
+values. A size that stays unknown shows nothing, so a clean graph is only half a proof: the worker makes the other half
+by running the model.
 """
 
 import math
@@ -28,7 +29,7 @@ class Fact(Enum):
     OPAQUE = auto()  # it has passed through an operator that this file knows nothing of
     COMBINED = auto()  # each of its values may come from several of an input's, as a mask's values do not
     STEPPED = auto()  # combined floats have been turned into labels or flags, which hide small changes
-    UNSHOWN = auto()  # the graph does not show that each of its rows is worked out from one row of the inputs
+    UNSHOWN = auto()  # the graph does not show that each of its rows comes from one row of the inputs
     PADDED = auto()  # it depends on an input that may be padded
     STRETCHED = auto()  # its values depend on the length that its row was padded to
     STRIDED = auto()  # a window has moved in steps along an axis that may be padded
@@ -61,7 +62,7 @@ _ELEMENTWISE |= {"Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Tanh", "Sigmoid",
 _RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand"}
 # Given one tensor with its rows first, these keep the rows apart, or else leave no axis of rows, which a run shows.
 _ROW_BY_ROW = {"ArgMax", "ArgMin", "Gather", "Squeeze", "Unsqueeze", "ReduceMax", "ReduceMin", *_ELEMENTWISE}
-# These keep the rows apart if the rows come first both before and after. Those that mix along the rows are found out.
+# These keep the rows apart if their inputs and outputs all have the rows first, unless they are found to be MIXED.
 _ROW_BY_ROW_IF_FIRST = {"MatMul", "Gemm", "Conv", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
 _ROW_BY_ROW_IF_FIRST |= {"BatchNormalization", "Concat", "Transpose", "ReduceSum", "ReduceMean", "ReduceL2"}
 _ROW_BY_ROW_IF_FIRST |= {*_ROW_BY_ROW, *_RESHAPES, *_ALONG_AN_AXIS}
@@ -83,8 +84,8 @@ def read_structure(
     """The facts for each output, or none at all for a model in another format than ONNX.
 
     `shapes` has the shape of each input, with a name for every size that may vary. The inputs `with_rows` have
-    them along their first axis, and `padded` names the sizes that padding may enlarge. Runs will prove the rows
-    of those outputs `asked` for that are no labels.
+    rows along their first axis, and `padded` names the sizes that padding may enlarge. The outputs that are `asked` for
+    will be proved by runs, unless they are labels. So they pass on neither UNSHOWN nor CROSSED.
     """
     from google.protobuf.message import DecodeError
     from onnx import inliner, load_model_from_string, shape_inference
@@ -111,7 +112,8 @@ def read_structure(
             graphs.append(parsed.graph)
     symbols = {size for shape in shapes.values() for size in shape if isinstance(size, str)}
     walk = _Walk(symbols, padded)
-    walk.proved = {each.name for each in parsed.graph.output if each.type.tensor_type.elem_type in _FLOATS} & {*asked}
+    float_outputs = {each.name for each in parsed.graph.output if each.type.tensor_type.elem_type in _FLOATS}
+    walk.proved = float_outputs.intersection(asked)
     for name in with_rows:
         walk.found[name] = {Fact.VALUES: name}
         if any(size in padded for size in shapes[name]):
@@ -162,7 +164,7 @@ def _list_attribute(node: Any, name: str) -> list[int]:
 
 
 class _Walk:
-    """Goes through one graph, with its shapes for few rows beside those for many."""
+    """Visits one graph's nodes in order, and finds each tensor's facts. A loop's body has a walk of its own."""
 
     def __init__(self, symbols: Collection[str], padded: Collection[str], outer: "_Walk | None" = None) -> None:
         def scope(name: str) -> MutableMapping[str, Any]:
@@ -170,12 +172,13 @@ class _Walk:
 
         self._symbols, self._padded = symbols, padded
         self.proved: Collection[str] = ()  # the outputs of floats whose rows a run will prove, unless they are stepped
-        self.found: MutableMapping[str, Facts] = scope("found")  # by tensor, as are the rest
+        self.found: MutableMapping[str, Facts] = scope("found")  # by the tensor's name, as are the mappings below
         self._few: MutableMapping[str, Shape] = scope("_few")  # its shape for few rows
         self._many: MutableMapping[str, Shape] = scope("_many")
         self._types: MutableMapping[str, int] = scope("_types")
         self._constants: MutableMapping[str, Any] = scope("_constants")
-        self._sizes: MutableMapping[str, list[Fact | None]] = scope("_sizes")  # if it holds a shape: each size's kind
+        # For a tensor that holds a shape, the kind of each size in it.
+        self._sizes: MutableMapping[str, list[Fact | None]] = scope("_sizes")
         self._is_in_loop: bool = outer is not None and outer._is_in_loop
 
     def through(self, few: Any, many: Any) -> list[Facts]:
@@ -184,7 +187,8 @@ class _Walk:
 
         for graph, shapes in ((few, self._few), (many, self._many)):
             for value in (*graph.input, *graph.value_info, *graph.output):
-                self._types[value.name] = (tensor := value.type.tensor_type).elem_type
+                tensor = value.type.tensor_type
+                self._types[value.name] = tensor.elem_type
                 if tensor.HasField("shape"):
                     shapes[value.name] = list(map(self._size_of, tensor.shape.dim))
         self._constants.update({tensor.name: numpy_helper.to_array(tensor) for tensor in few.initializer})
@@ -203,7 +207,7 @@ class _Walk:
         return dim.dim_param if dim.dim_param in self._symbols else None
 
     def _reads_sizes(self, node: Any) -> bool:
-        """Follows a node that reads a shape, or picks from one, and says whether it was such a node."""
+        """If a node reads a shape or picks sizes from one, notes which kinds of size it gives, and returns True."""
         operator, source = node.op_type, node.input[0] if node.input else ""
         if operator not in ("Shape", "Size") and source not in self._sizes:
             return False
@@ -231,15 +235,18 @@ class _Walk:
 
     def _kinds_of_size(self, name: str) -> list[Fact | None]:
         """For each axis of a tensor: LENGTH if it is padded, ROW_COUNT if it grows with the rows, or else None."""
-        return [
-            Fact.LENGTH if few in self._padded else Fact.ROW_COUNT if few and many and few != many else None
-            for few, many in zip(self._few.get(name, ()), self._many.get(name, ()), strict=False)
-        ]
+        return list(map(self._kind_of_size, self._few.get(name, ()), self._many.get(name, ())))
+
+    def _kind_of_size(self, few: int | str | None, many: int | str | None) -> Fact | None:
+        if few in self._padded:
+            return Fact.LENGTH
+        return Fact.ROW_COUNT if few and many and few != many else None
 
     def _visit(self, node: Any, twin: Any) -> None:
         """Works out the facts of a node's outputs. `twin` is the same node in the graph for many rows."""
         operator, found = node.op_type, Facts()
-        inputs = [self.found.get(name, {}) for name in (node.input[:1] if operator == "CastLike" else node.input)]
+        sources = node.input[:1] if operator == "CastLike" else node.input  # CastLike reads only its second's type
+        inputs = [self.found.get(name, {}) for name in sources]
         for each in inputs:
             found = each | found
         if operator == "Reshape" and Fact.UNSHOWN not in inputs[0] and self._has_rows_first(node.output[0]):
@@ -250,17 +257,20 @@ class _Walk:
             inner.found.update(dict.fromkeys([value.name for value in body.input], found))
             for each in inner.through(body, its_twin):
                 found = each | found
-        arisen = list(self._arise(node, found, inputs))
+        new_facts = list(self._new_facts(node, found, inputs))
         if Fact.VALUES in found or operator not in _KEEP_NUMBERS:
             found = {kind: where for kind, where in found.items() if kind not in _NUMBERS}
         where = f"{operator} node {node.name or node.output[0]!r}"
         for name in filter(None, node.output):
             is_mixed = Fact.VALUES in found and not self._is_in_loop and self._is_out_of_proportion(name)
-            self.found[name] = dict.fromkeys([*arisen, Fact.MIXED] if is_mixed else arisen, where) | found
+            self.found[name] = dict.fromkeys(new_facts, where) | found
+            if is_mixed:
+                self.found[name].setdefault(Fact.MIXED, where)
             if name in self.proved and Fact.STEPPED not in self.found[name]:
                 self.found[name].pop(Fact.UNSHOWN, None)
+                self.found[name].pop(Fact.CROSSED, None)
 
-    def _arise(self, node: Any, found: Facts, inputs: list[Facts]) -> Iterator[Fact]:
+    def _new_facts(self, node: Any, found: Facts, inputs: list[Facts]) -> Iterator[Fact]:
         """The facts that start at this node, given those of its inputs."""
         operator = node.op_type
         if operator in RANDOM:
@@ -331,8 +341,10 @@ class _Walk:
         if node.op_type == "CumSum":
             return self._numbers_in(node, 1)
         if node.op_type == "Slice" or node.op_type.startswith("Reduce"):
-            place = 3 if node.op_type == "Slice" else 1  # older operator sets have the axes as an attribute
-            return self._numbers_in(node, place) or _list_attribute(node, "axes") or [0]
+            place = 3 if node.op_type == "Slice" else 1
+            if any(node.input[place : place + 1]):
+                return self._numbers_in(node, place)
+            return _list_attribute(node, "axes") or [0]  # older operator sets have the axes as an attribute
         return []
 
     def _may_stride_over_padding(self, node: Any) -> bool:

@@ -383,7 +383,7 @@ class Words:
 def test_one_bad_item_of_a_method_fails_alone_even_if_it_kills_its_worker(pool, tmp_path, word, kind, message):
     words = pool.load(Words, tmp_path / "log")
     items = ["a", "bb", word, "ccc", "dddd", "e"]
-    shout = gpupool.options(words.shout, timeout=0.5 if word == "hang" else None)
+    shout = gpupool.options(words.shout, timeout=2 if word == "hang" else None)
     results = together(pool, tmp_path, shout, [(item,) for item in items])
     error = results.pop(2)
     assert (type(error), message in str(error), results) == (kind, True, ["A", "BB", "CCC", "DDDD", "E"])

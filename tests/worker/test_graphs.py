@@ -144,7 +144,7 @@ def test_auto_keeps_a_graph_only_if_it_is_faster(pool, slow, last):
     def work():
         add = Adder("auto", warm=[4])
         method = getattr(add.engine.session, slow)
-        setattr(add.engine.session, slow, lambda *args: time.sleep(0.05) or method(*args))
+        setattr(add.engine.session, slow, lambda *args: time.sleep(0.3) or method(*args))
         return add(*[4] * (graphs.TIMINGS + 2))
 
     assert pool.apply(work) == "p" * graphs.TIMINGS + 2 * last

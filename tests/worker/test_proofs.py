@@ -688,10 +688,12 @@ def test_each_run_of_a_proof_has_its_own_timeout():
         run = session._engine.run
         session._engine.run = lambda *args, **kwargs: time.sleep(0.2) or run(*args, **kwargs)
 
-    with gpupool.Pool(1, devices="cpu", timeout=1) as pool:
+    with gpupool.Pool(1, devices="cpu", timeout=3) as pool:
         session = pool.session(graph("y = Neg(x)"), batching=Batching(4))
         pool.apply(slow_down, (session,))
+        started = time.monotonic()
         assert [y[0, 0] for (y,) in session.map(rows_of(1, 2, 3, 4))] == [-1, -2, -3, -4]
+        assert time.monotonic() - started > 3  # so one timeout for all the runs would have ended the worker
         assert (pool.stats().restarts, pool.stats().batches.sizes) == (0, {4: 1})
 
 

@@ -23,8 +23,9 @@ def has_numbers(value: object) -> TypeGuard[NDArray[Any]]:
 
 
 def shape_key(names: Sequence[str], feed: Mapping[str, Any]) -> Hashable | None:
-    """What runs must share to use buffers of the same shapes. It is None for a run that cannot use fixed buffers."""
-    if not all(map(has_numbers, feed.values())) or len({*names, *feed}) != len(names) + len(feed):
+    """A key that is equal for runs that can use the same buffers, or None for a run that cannot use fixed buffers."""
+    repeats_a_name = len({*names, *feed}) < len(names) + len(feed)
+    if repeats_a_name or not all(map(has_numbers, feed.values())):
         return None
     return tuple(names), frozenset([(name, array.shape, array.dtype) for name, array in feed.items()])
 
@@ -48,7 +49,7 @@ def upload(ort: Any, value: Any, device: str) -> DeviceTensor:
     array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
     if device != "cpu":
         return _tensor(ort.OrtValue.ortvalue_from_numpy(array, device))
-    # On the CPU that would be a mere view of the array, which a DLPack capsule does not keep alive.
+    # On the CPU, `ortvalue_from_numpy` gives a mere view of the array, which a DLPack capsule does not keep alive.
     owned = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype)
     owned.update_inplace(array)
     return _tensor(owned)
@@ -61,32 +62,31 @@ def host_copy(value: Any) -> NDArray[Any]:
 
 def as_inputs(feed: Mapping[str, Any], device: str) -> dict[str, Any]:
     """The feed with each `DeviceTensor` unwrapped. One on a device that the session cannot reach is downloaded."""
-    return {
-        name: (value._finished_value() if value.device in (device, "cpu") else value.numpy())
-        if isinstance(value, DeviceTensor)
-        else value
-        for name, value in feed.items()
-    }
+    inputs = dict(feed)
+    for name, value in feed.items():
+        if isinstance(value, DeviceTensor):
+            inputs[name] = value._finished_value() if value.device in (device, "cpu") else value.numpy()
+    return inputs
 
 
 def run_with_bfloat16(
-    ort: Any, session: Any, names: Sequence[str], inputs: Mapping[str, Any], gives_it: bool, run_options: Any
+    ort: Any, session: Any, names: Sequence[str], inputs: Mapping[str, Any], gives_bfloat16: bool, run_options: Any
 ) -> list[Any]:
     """Runs a model that takes or gives bfloat16, which ONNX Runtime passes only as OrtValues.
 
-    It gives OrtValues only if every input is one, so with `gives_it` all inputs are converted.
+    ONNX Runtime returns OrtValues only if every input is one, so with `gives_bfloat16` all inputs are converted.
     """
-    feed = {
-        name: to_ort_value(ort, value) if is_bfloat16(value) or (gives_it and is_numeric(value)) else value
-        for name, value in inputs.items()
-    }
-    if not gives_it:
+    if not gives_bfloat16:
+        feed = {name: to_ort_value(ort, value) if is_bfloat16(value) else value for name, value in inputs.items()}
         return list(session.run(names, feed, run_options))
-    feed = {name: value for name, value in feed.items() if value is not None}
-    for name, value in feed.items():
-        if not hasattr(value, "data_ptr"):
+    feed = {}
+    for name, value in inputs.items():
+        if is_bfloat16(value) or is_numeric(value):
+            feed[name] = to_ort_value(ort, value)
+        elif hasattr(value, "data_ptr"):  # an OrtValue, or the native object inside one
+            feed[name] = value if isinstance(value, ort.OrtValue) else ort.OrtValue(value)
+        elif value is not None:
             raise TypeError(f"ONNX Runtime gives bfloat16 only where each input is a numeric tensor, unlike {name!r}")
-    feed = {name: value if isinstance(value, ort.OrtValue) else ort.OrtValue(value) for name, value in feed.items()}
     outputs = session.run_with_ort_values(names, feed, run_options)
     return [np.array(from_ort_value(output)) if output.has_value() else None for output in outputs]
 
@@ -96,7 +96,8 @@ def run_bound(
 ) -> list[DeviceTensor]:
     """Runs the model, and leaves its outputs on the device."""
     # A new binding each time: an old one would overwrite its last outputs, and refuse a new shape.
-    binding, kept = session.io_binding(), dict[str, Any]()
+    binding = session.io_binding()
+    kept: dict[str, Any] = {}  # the binding does not keep its inputs' arrays alive
     for name, value in as_inputs(feed, device).items():
         # An array is bound as an OrtValue, since `bind_cpu_input` knows no overridable initializer.
         kept[name] = to_ort_value(ort, value) if isinstance(value, np.ndarray) else value

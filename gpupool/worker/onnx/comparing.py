@@ -3,6 +3,11 @@
 Rounding changes with shapes, and is large beside a value that happens to lie near zero. So a value is judged by the
 usual size of its column, which is the values that share its index on one axis. Box coordinates in the hundreds then
 excuse nothing in the scores beside them.
+
+A value may differ by its own size times the *precision*, and by ten times the precision of its column's median size,
+taken over this call and a few recent ones. The latter is 0.1% on the CPU, 3% on a GPU and 10% for float16. A value may
+also differ by four times the rounding that is seen elsewhere in its output, up to 0.0004, 0.012 and 0.04 in those three
+cases. That excuses a column which is tiny beside the others, as in a softmax.
 """
 
 import math
@@ -14,6 +19,8 @@ from numpy.typing import NDArray
 
 from gpupool.batching.layout import WHOLE, Axes
 
+# GPUs multiply float32 matrices in TF32, which is little finer than float16.
+_CPU_PRECISION, _GPU_PRECISION, _FLOAT16_PRECISION = 1e-4, 3e-3, 1e-2
 _MOST_RECENT_CELLS = 32
 _MOST_RECENT_VALUES = 1 << 18  # of one output
 
@@ -23,14 +30,15 @@ class Columns:
 
     def __init__(self, axes: list[Axes]) -> None:
         self.axes = axes  # of each output
-        self._recent: dict[int, NDArray[Any]] = {}  # by output
+        self._recent: dict[int, NDArray[Any]] = {}  # the latest cells, by the output's place in the list
 
     def note(self, outputs: Sequence[NDArray[Any]]) -> None:
         """Adds one call's outputs, which must have no padding."""
         for place, array in enumerate(outputs):
             if array.dtype.kind == "f" and array.size:
                 table = self.table(place, array)
-                self._recent[place] = table[: min(_MOST_RECENT_CELLS, _MOST_RECENT_VALUES // table[0].size)].copy()
+                count = min(_MOST_RECENT_CELLS, _MOST_RECENT_VALUES // table[0].size)
+                self._recent[place] = table[:count].copy()
 
     def cells(self, place: int, array: NDArray[Any]) -> NDArray[Any]:
         """An output with its rows and padded axes joined into one first axis. The other axes have its columns."""
@@ -46,6 +54,7 @@ class Columns:
 
 def difference(got: Sequence[Any], expected: Sequence[Any], on_cpu: bool, columns: Columns | None = None) -> str | None:
     """Says how two lists of outputs differ, or gives None if it is only by rounding."""
+    usual_precision = _CPU_PRECISION if on_cpu else _GPU_PRECISION
     for place, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
         if ours.shape != theirs.shape:
             return f"output {place} has the shape {ours.shape}, not {theirs.shape}"
@@ -57,8 +66,7 @@ def difference(got: Sequence[Any], expected: Sequence[Any], on_cpu: bool, column
             ours, table = np.atleast_1d(ours), np.atleast_1d(theirs)
         else:
             ours, table = columns.cells(place, ours), columns.table(place, theirs)
-        # GPUs multiply float32 matrices in TF32, which is no finer than float16.
-        precision = 1e-2 if theirs.dtype == np.float16 else 1e-4 if on_cpu else 3e-3
+        precision = _FLOAT16_PRECISION if theirs.dtype == np.float16 else usual_precision
         if gap := _widest_wrong_gap(ours, table, precision):
             return f"output {place} differs by up to {gap:.3g}"
     return None
@@ -68,24 +76,26 @@ def _widest_wrong_gap(ours: NDArray[Any], table: NDArray[Any], precision: float)
     """The widest gap between `ours` and the table's first rows that rounding does not explain, or else 0."""
     gaps = _gaps(ours, table[: len(ours)])
     sizes = np.abs(np.nan_to_num(table.astype(gaps.dtype), posinf=0, neginf=0))
-    excess = gaps - precision * sizes[: len(ours)]
-    # A column may be tiny in every row, as in a softmax. It is allowed the gaps that rounding has made elsewhere in
-    # the output, but none wider than suit a value of 1: a -1e9 that marks a masked score must excuse nothing.
+    excess = gaps - precision * sizes[: len(ours)]  # the part of each gap that is not yet explained
+    # The rounding seen elsewhere counts only up to that of a value of 1, so a masked score of -1e9 excuses nothing.
     most = precision * min(float(sizes.max()), 1)
-    excess -= 4 * np.clip(gaps[excess <= 0].max(initial=0), most / 400, most)
+    rounding_seen = gaps[excess <= 0].max(initial=0)
+    excess -= 4 * np.clip(rounding_seen, most / 400, most)
     doubtful = np.nonzero(excess > 0)
     if not doubtful[0].size:
         return 0
+    # A value has a column on each axis. Its scale is the least of their medians and that of the whole table.
     scales = _medians(sizes.reshape(1, -1))
     for axis in range(1, sizes.ndim):
         indices, places = np.unique(doubtful[axis], return_inverse=True)
         its_columns = np.moveaxis(sizes, axis, 0)[indices].reshape(len(indices), -1)
         scales = np.minimum(scales, _medians(its_columns)[places])
-    return float(gaps[doubtful][excess[doubtful] > 10 * precision * scales].max(initial=0))
+    is_wrong = excess[doubtful] > 10 * precision * scales
+    return float(gaps[doubtful][is_wrong].max(initial=0))
 
 
 def _medians(sizes: NDArray[Any]) -> NDArray[Any]:
-    """The median of each row's sizes that are not 0. Of two in the middle, it is the larger."""
+    """For each row, the median of its values that are not 0. Where two are in the middle, the larger is taken."""
     middles = sizes.shape[1] - 1 - np.maximum(np.count_nonzero(sizes, axis=1) - 1, 0) // 2
     return np.asarray(np.sort(sizes)[np.arange(len(sizes)), middles])
 
@@ -99,7 +109,7 @@ def _gaps(ours: NDArray[Any], theirs: NDArray[Any]) -> NDArray[Any]:
 
 
 def distance(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
-    """The widest gap between two arrays of one shape. It is 0 only if they are equal, and labels are never near."""
+    """The widest gap between two arrays of one shape. It is infinite if they differ and are not floats."""
     if np.array_equal(ours, theirs):
         return 0.0
     return float(_gaps(ours, theirs).max()) if theirs.dtype.kind == "f" else math.inf

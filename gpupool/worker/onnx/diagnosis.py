@@ -29,7 +29,7 @@ def version_of(ort: Any) -> tuple[int, ...]:
 
 
 def causes(ort: Any, provider: str, error: Exception | None = None) -> list[Finding]:
-    """The problems of this machine that could have made a provider fail, with `error` if it raised one."""
+    """The problems of this machine that could have made a provider fail. `error` is what it raised, if anything."""
     if error is not None and is_out_of_memory(error):
         return [_NO_MEMORY]
     problems = [finding for finding in examine(ort, provider) if finding.fix]
@@ -47,7 +47,7 @@ def explain(ort: Any, provider: str, error: Exception) -> None:
 
 
 def import_onnxruntime() -> Any | Finding:
-    """Imports ONNX Runtime, or says what is wrong with it. Removing one of two wheels leaves the other in pieces."""
+    """Imports ONNX Runtime, or says what is wrong. Its two wheels share a folder, so removing one damages the other."""
     try:
         import onnxruntime
 
@@ -85,13 +85,14 @@ def examine(ort: Any, provider: str) -> Iterator[Finding]:
     elif not needs_cuda or no_gpu_reason is None:
         plugin = plugins.KNOWN[provider]
         if find_spec(plugin.module):
-            yield Finding(f"{plugins.register(ort, provider) or f'{plugin.title} found no adapter'}.", plugin.fix)
+            problem = plugins.register(ort, provider) or f"{plugin.title} found no adapter"
+            yield Finding(f"{problem}.", plugin.fix)
         else:
             yield Finding(f"The {plugin.title} provider is not installed.", f"pip install {plugin.package}")
 
 
 def _examine_absent(ort: Any, provider: str) -> Iterator[Finding]:
-    """Says why ONNX Runtime lacks a provider that is no known plugin's."""
+    """Says why ONNX Runtime lacks a provider that does not come from a known plugin."""
     absent = f"The live wheel, {ort.package_name}, has no {provider}."
     if provider in cuda.PROVIDERS:
         yield Finding(absent, _reinstall(for_gpu=True))
@@ -118,14 +119,14 @@ def _examine_compute_mode() -> Iterator[Finding]:
 
 
 def _examine_cuda(ort: Any, provider: str) -> Iterator[Finding]:
-    needed, (major, minor) = int(ort.cuda_version.partition(".")[0]), cuda.driver_version()
+    needed = int(ort.cuda_version.partition(".")[0])
+    major, minor = cuda.driver_version()
     update = f"Update the driver to {_FIRST_DRIVERS.get(needed, f'one for CUDA {needed}')} or later"
     fix = None
     if major < needed:
         fix = f"{update}, or: pip install {_CUDA_12_WHEEL}" if major == 12 else f"{update}."
     yield Finding(
-        f"The driver supports CUDA {major}.{minor}, and this wheel was built for CUDA {ort.cuda_version}.",
-        fix,
+        f"The driver supports CUDA {major}.{minor}, and this wheel was built for CUDA {ort.cuda_version}.", fix
     )
     yield from _examine_kernels(ort)
     cuda.preload_libraries(ort)
@@ -133,7 +134,8 @@ def _examine_cuda(ort: Any, provider: str) -> Iterator[Finding]:
         yield Finding(f"TensorRT did not load: {'; '.join(errors)}.", f"pip install 'tensorrt-cu{needed}==10.*'")
     errors, cudnn_errors = cuda.library_errors(cuda.toolkit_libraries(needed)), cuda.library_errors([cuda.CUDNN])
     fix = f"pip install {gpu_wheel()}"
-    if errors or (cudnn_errors and (provider == cuda.TENSORRT or version_of(ort) < (1, 32))):
+    needs_cudnn = provider == cuda.TENSORRT or version_of(ort) < (1, 32)  # whatever the model's operators
+    if errors or (cudnn_errors and needs_cudnn):
         yield Finding(f"NVIDIA's libraries did not load: {'; '.join(errors + cudnn_errors)}.", fix)
     elif cudnn_errors:
         text = f"The CUDA {needed} libraries load. Some operators, such as Conv, also need cuDNN: {cudnn_errors[0]}."

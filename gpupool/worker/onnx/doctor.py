@@ -12,12 +12,15 @@ from gpupool.model.interface import NodeArg, element_dtype
 from gpupool.model.options import SessionOptions
 from gpupool.worker import cuda
 from gpupool.worker.onnx import diagnosis, plugins, providers
-from gpupool.worker.onnx.engine import RECORD_NODES, Engine
+from gpupool.worker.onnx.engine import Engine
+from gpupool.worker.onnx.options import RECORD_NODES
 
 _MADE_UP_SIZES = (2, 64)  # for a first axis, and for any other, whose size the model leaves open
 
 
 class Doctor:
+    """Examines the worker that it is loaded in: its device, its ONNX Runtime, and how a model loads there."""
+
     def __init__(self) -> None:
         assert context.worker is not None
         self._device, self._no_gpu_reason = context.worker.info.device, context.worker.no_gpu_reason
@@ -46,7 +49,10 @@ class Doctor:
             if not causes:
                 raise
             return [Finding(f"The model did not load: {str(error).splitlines()[0]}", causes[0].fix)]
-        first, nodes = engine.signature.providers[0], engine.nodes_by_provider()
+        first = engine.signature.providers[0]
+        nodes: dict[str, list[str]] = {}  # the operators that each provider runs
+        for part in engine.session.get_provider_graph_assignment_info():
+            nodes.setdefault(part.ep_name, []).extend(node.op_type for node in part.get_nodes())
         counts = ", ".join(f"{len(kinds)} on {name}" for name, kinds in nodes.items())
         findings = [Finding(f"The model loads. Its nodes: {counts}.")]
         if first != providers.CPU and providers.CPU in nodes:

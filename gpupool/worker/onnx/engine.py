@@ -1,7 +1,7 @@
 """Opens an ONNX Runtime session on the right provider, and runs it in the fastest way that is safe there.
 
-An engine outlives its session. It frees that when worker/room.py asks, unless it is running or something depends on it,
-and opens it again when it is next used.
+An engine outlives its session. When worker/room.py asks, the engine frees the session, unless a run, a device tensor
+or the session's own state depends on it. The engine's next use opens the session again.
 """
 
 import inspect
@@ -24,30 +24,23 @@ from gpupool.description import Finding
 from gpupool.errors import StartupError
 from gpupool.model import purity
 from gpupool.model.interface import DeviceTensor, ModelMetadata, NodeArg, Signature, SparseTensor, element_dtype
-from gpupool.model.options import Graphs, Options, Providers, RunOptions, SessionOptions
+from gpupool.model.options import Graphs, Providers, SessionOptions
 from gpupool.protocol.messages import MOST_RUNS_AT_ONCE
 from gpupool.values.exceptions import standing_for
-from gpupool.values.tensors import to_ort_value
 from gpupool.worker.health import broke_device, is_out_of_memory
 from gpupool.worker.kept import HeldModel
-from gpupool.worker.onnx import binding, diagnosis, providers
-from gpupool.worker.onnx.graphs import NO_GRAPH, CapturedGraphs, warn_that_capture_is_off
+from gpupool.worker.onnx import binding, diagnosis, options, providers
+from gpupool.worker.onnx.graphs import CapturedGraphs, warn_that_capture_is_off
 from gpupool.worker.onnx.staging import OutputBuffers, Staging, worker_staging
 from gpupool.worker.room import Freeable, return_free_memory, room
 
 T = TypeVar("T")
 
-# A worker's sessions take turns on its device. Several GPU operators are not thread-safe, and an allocation
+# One of a worker's sessions uses its device at a time. Several GPU operators are not thread-safe, and an allocation
 # breaks a capture that another thread is making.
-_DEVICE_TURN = threading.RLock()
+_DEVICE_LOCK = threading.RLock()
 
 OWNED_BY_ENGINE = "_gpupool_engine"  # an attribute, which tells an engine's session from a library's own
-RECORD_NODES = "session.record_ep_graph_assignment_info"  # with this config entry, a session can list its nodes
-
-_SPINNING = "session.intra_op.allow_spinning"
-_SKIP_THE_WAIT = "disable_synchronize_execution_providers"
-# The run options that would break graphs, each with its one harmless value.
-_BAD_FOR_GRAPHS = {"gpu_graph_id": NO_GRAPH, "memory.enable_memory_arena_shrinkage": ""}
 
 
 class Engine(Freeable):
@@ -82,7 +75,8 @@ class Engine(Freeable):
         self._output_buffers: OutputBuffers | None = None
         self._construct = ort.InferenceSession.__init__
         self._model = model if isinstance(model, bytes) else HeldModel(model)
-        self._recorded, self._graphs_asked_for = recorded, graphs
+        self._recorded = recorded
+        self._graphs_asked_for = graphs
         started = time.monotonic()
         with nullcontext() if directory is None else chdir(directory):
             self.session = providers.start(ort, asked or recorded.added_providers, partial(self._open, model))
@@ -90,27 +84,28 @@ class Engine(Freeable):
         self.is_on_device = self.session.get_providers()[0] != providers.CPU
         self.device = providers.device_of(self.session.get_providers())
         self.signature = _signature(self.session)
-        self.input_types = {
-            arg.name: arg.type for arg in self.signature.inputs + self.signature.overridable_initializers
-        }
-        self.output_types = {arg.name: arg.type for arg in self.signature.outputs}
-        self.has_bfloat16 = any(
-            "bfloat16" in each for each in (*self.input_types.values(), *self.output_types.values())
-        )
-        self._turn: AbstractContextManager[Any] = nullcontext() if self.device == "cpu" else _DEVICE_TURN
+        inputs, outputs = self.signature.inputs + self.signature.overridable_initializers, self.signature.outputs
+        self.input_types = {arg.name: arg.type for arg in inputs}
+        self.output_types = {arg.name: arg.type for arg in outputs}
+        self.has_bfloat16 = any("bfloat16" in arg.type for arg in inputs + outputs)
+        self._device_lock: AbstractContextManager[Any] = nullcontext() if self.device == "cpu" else _DEVICE_LOCK
         self.runs_at_once = _runs_at_once(self.session, recorded)
         self._take_staging()
 
-        # The worker's list of sources has the model for as long as the first session's object lives. So that object
-        # stays, and later ones pass the hook that would list the model again.
-        self._first_session, self._construct = self.session, inspect.unwrap(self._construct)
+        # The worker's hook on the constructor lists the model as a source for as long as the session's object lives.
+        # So the first object is kept, and later ones are built without the hook, which would list the model again.
+        self._first_session = self.session
+        self._construct = inspect.unwrap(self._construct)
         self._loading = threading.RLock()  # held to load or free the session, and to add to `_users`
         self._users: list[None] = []  # one entry for each run that is under way
         self._outputs: weakref.WeakSet[Any] = weakref.WeakSet()  # the OrtValues that lie in the session's memory
         self._is_random = purity.is_random(model)
-        self._must_stay = purity.uses_other_files(model, recorded) or (self._is_random and purity.names_a_seed(model))
-        self._must_stay |= recorded._has_initializers  # the program may refill those arrays
-        self._must_stay |= isinstance(self._model, HeldModel) and not self._model.is_in_place()
+        self._must_stay = (  # opening the session again would not give the same session
+            purity.uses_other_files(model, recorded)
+            or (self._is_random and purity.names_a_seed(model))
+            or recorded._has_initializers  # the program may refill those arrays
+            or (isinstance(self._model, HeldModel) and not self._model.is_in_place())
+        )
         room.add(self)
 
     def _take_staging(self) -> None:
@@ -125,14 +120,15 @@ class Engine(Freeable):
         if isinstance(self._model, HeldModel) and self._model.overwritten():
             return False
         with ExitStack() as taken:
-            for lock in (_DEVICE_TURN, self._loading) if self.is_on_device else (self._loading,):
+            for lock in (_DEVICE_LOCK, self._loading) if self.is_on_device else (self._loading,):
                 if not lock.acquire(blocking=False):
                     return False
                 taken.callback(lock.release)
             if self._users or self._outputs or not self.is_loaded:
                 return False
-            self.is_loaded, self._graphs, self._output_buffers, self._staging = False, None, None, None
-            vars(self.session).clear()  # whoever still refers to that object, as a traceback may
+            self.is_loaded = False
+            self._graphs = self._output_buffers = self._staging = None
+            vars(self.session).clear()  # frees the memory even if a traceback still refers to this object
             self._kept.clear()
         return True
 
@@ -160,8 +156,8 @@ class Engine(Freeable):
         return self._use(lambda: self.session, {})
 
     def _use(self, action: Callable[[], T], feed: Mapping[str, Any], may_repeat: bool = True) -> T:
-        """Does something with the session loaded. Each time that the device is full, it frees another and repeats."""
-        with self._turn:
+        """Calls `action` with the session loaded, and again for as long as it lacks memory and some can be freed."""
+        with self._device_lock:
             with self._loading:
                 if not self.is_loaded:
                     self._load_again()
@@ -186,15 +182,15 @@ class Engine(Freeable):
 
     def _open(self, model: str | bytes, chosen: Providers) -> Any:
         """Builds a session on these providers, with graphs if they are asked for and can be had."""
-        self._chosen, first, recorded = chosen, next(iter(chosen)), self._recorded
+        self._chosen = chosen
+        first = next(iter(chosen))
         graphs = first != providers.CPU and providers.graphs_asked_for(chosen, self._graphs_asked_for)
         if not graphs:
-            return self._build(model, recorded, chosen, captures=False)
-        shares_allocators = recorded.config_entries.get("session.use_env_allocators") == "1"
-        obstacle = providers.why_no_capture(self._ort, first, shares_allocators)
+            return self._build(model, chosen, captures=False)
+        obstacle = providers.why_no_capture(self._ort, first, self._recorded)
         if obstacle is None:
             try:
-                session = self._build(model, recorded, chosen, captures=True)
+                session = self._build(model, chosen, captures=True)
             except Exception as error:
                 if broke_device(error) or is_out_of_memory(error):
                     raise
@@ -203,32 +199,24 @@ class Engine(Freeable):
                 if session.get_providers()[0] == first:
                     self._graphs = CapturedGraphs(self._ort, session, only_if_faster=graphs == "auto")
                 return session
-        session = self._build(model, recorded, chosen, captures=False)
+        session = self._build(model, chosen, captures=False)
         warn_that_capture_is_off(obstacle)
         return session
 
-    def _build(self, model: str | bytes, recorded: SessionOptions, chosen: Providers, captures: bool) -> Any:
-        ort, is_on_cpu = self._ort, next(iter(chosen)) == providers.CPU
-        options = replay(ort, recorded, ort.SessionOptions(), self._kept)
-        if not options.intra_op_num_threads:
-            # An explicit count also stops it from pinning its threads to cores that others are using.
-            options.intra_op_num_threads = int(os.environ.get("ORT_INTRA_OP_NUM_THREADS", 0))
-        if is_on_cpu and _SPINNING not in recorded.config_entries:
-            options.add_session_config_entry(_SPINNING, "0")  # a spinning thread takes a core from another run
-        if captures:
-            options.enable_mem_pattern = False
-            if recorded.config_entries.get(RECORD_NODES) != "1":
-                options.add_session_config_entry(RECORD_NODES, "1")
+    def _build(self, model: str | bytes, chosen: Providers, captures: bool) -> Any:
+        """Calls ONNX Runtime's constructor, and again for as long as the device is full and a session can be freed."""
+        ort, on_cpu = self._ort, next(iter(chosen)) == providers.CPU
+        settings = options.for_session(ort, self._recorded, self._kept, on_cpu, captures)
         listed = list(providers.with_capture(chosen, captures).items())
-        with nullcontext() if is_on_cpu else _DEVICE_TURN:
+        with nullcontext() if on_cpu else _DEVICE_LOCK:
             while True:
                 session = object.__new__(ort.InferenceSession)  # under `patch`, calling the class gives one of ours
                 setattr(session, OWNED_BY_ENGINE, True)
                 try:
-                    self._construct(session, model, options, listed, enable_fallback=False, **self._keywords)
+                    self._construct(session, model, settings, listed, enable_fallback=False, **self._keywords)
                     break
                 except Exception as error:
-                    if is_on_cpu or not room.frees_for(error):
+                    if on_cpu or not room.frees_for(error):
                         raise
         session.disable_fallback()
         return session
@@ -256,8 +244,8 @@ class Engine(Freeable):
         """Runs the model once.
 
         With `uses_staging`, outputs may lie in page-locked staging. They stay valid for as long as any view of them
-        lives, but no other run can use that memory meanwhile. So it is for the pipeline, which copies them out and
-        drops them, and not for outputs that reach a user's code.
+        lives, but no other run can use that memory meanwhile. So staging suits the pipeline, which copies the outputs
+        and drops them, and not a user's code, which may keep them.
 
         With `capture_now`, a session that has graphs captures this feed's shapes without waiting for them to recur.
         """
@@ -278,43 +266,44 @@ class Engine(Freeable):
     def warm_up(self, names: Sequence[str], feed: dict[str, Any]) -> None:
         self.run(names, feed, uses_staging=True, capture_now=True)
 
-    def _run_plainly(self, names: Sequence[str], feed: dict[str, Any], options: Any, uses_staging: bool) -> list[Any]:
-        """Runs the model with no graph."""
-        if options is not None or self._graphs is not None:
-            options = self._run_options(options)
+    def _run_plainly(self, names: Sequence[str], feed: dict[str, Any], given: Any, uses_staging: bool) -> list[Any]:
+        """Runs the model with no graph, and with the run options that were `given`."""
+        run_options = None if given is None and self._graphs is None else self._run_options(given)
         if self.has_bfloat16:
             inputs = binding.as_inputs(feed, self.device)
-            gives_it = any("bfloat16" in self.output_types.get(name, "") for name in names)
-            outputs = binding.run_with_bfloat16(self._ort, self.session, names, inputs, gives_it, options)
+            gives_bfloat16 = any("bfloat16" in self.output_types.get(name, "") for name in names)
+            outputs = binding.run_with_bfloat16(self._ort, self.session, names, inputs, gives_bfloat16, run_options)
         elif uses_staging and self._output_buffers is not None:
-            outputs = self._run_into_staging(self._output_buffers, names, feed, options)
+            outputs = self._run_into_staging(self._output_buffers, names, feed, run_options)
         else:
-            outputs = self._run_unbound(names, feed, options)
+            outputs = self._run_unbound(names, feed, run_options)
         # ONNX Runtime downloads an input that is also an output without waiting for its upload.
         for place, name in enumerate(names):
             if name in feed and isinstance(outputs[place], np.ndarray):
                 outputs[place] = binding.host_copy(feed[name])
         return outputs
 
-    def _run_unbound(self, names: Sequence[str], feed: dict[str, Any], options: Any) -> list[Any]:
+    def _run_unbound(self, names: Sequence[str], feed: dict[str, Any], run_options: Any) -> list[Any]:
+        """Runs the model into arrays that ONNX Runtime allocates."""
         if DeviceTensor in map(type, feed.values()):
             feed = binding.as_inputs(feed, self.device)
-        return list(map(_picklable, self.session.run(names, feed, options)))
+        return list(map(_picklable, self.session.run(names, feed, run_options)))
 
     def _run_into_staging(
-        self, known: OutputBuffers, names: Sequence[str], feed: dict[str, Any], options: Any
+        self, known: OutputBuffers, names: Sequence[str], feed: dict[str, Any], run_options: Any
     ) -> list[Any]:
+        """Runs the model into page-locked arrays if its outputs' shapes are `known`, and otherwise learns them."""
         key = binding.shape_key(names, feed)
         if key is None:
-            return self._run_unbound(names, feed, options)
+            return self._run_unbound(names, feed, run_options)
         if (outputs := known.buffers(key)) is not None:
             try:
-                if binding.run_into(self._ort, self.session, names, feed, outputs, options):
+                if binding.run_into(self._ort, self.session, names, feed, outputs, run_options):
                     return outputs
             except Exception as error:  # perhaps an output has another shape this time
                 if broke_device(error):
                     raise
-        outputs = self._run_unbound(names, feed, options)
+        outputs = self._run_unbound(names, feed, run_options)
         known.learn(key, names, feed, outputs)
         return outputs
 
@@ -350,80 +339,22 @@ class Engine(Freeable):
         """Uploads a constant once, for any number of runs."""
         return self._use(partial(binding.upload, self._ort, array, self.device), {})
 
-    def nodes_by_provider(self) -> dict[str, list[str]]:
-        """The operators that each provider runs. It needs the entry `RECORD_NODES`."""
-        nodes: dict[str, list[str]] = {}
-        for part in self.session.get_provider_graph_assignment_info():
-            nodes.setdefault(part.ep_name, []).extend(node.op_type for node in part.get_nodes())
-        return nodes
-
     def _note_failure(self, error: Exception, feed: Mapping[str, Any]) -> None:
         """Tells the graphs of a failed run, and adds its likely causes to its error."""
         if self._graphs is not None:
             self._graphs.note_failure()
-        for mismatch in _dtype_mismatches(feed, self.input_types):
-            error.add_note(mismatch)
+        for name, value in feed.items():  # ONNX Runtime's own message does not say which input has a wrong dtype
+            wanted = element_dtype(self.input_types[name]) if isinstance(value, np.ndarray) else None
+            if wanted is not None and value.dtype != wanted and value.dtype.kind not in "OU":
+                fix = f"convert it with .astype('{wanted}')"
+                error.add_note(f"Input {name!r} is {value.dtype}, but the model takes {wanted}: {fix}.")
         # cuDNN and kernels load only when they are first needed.
         lacks_library = re.search("cudnn|no kernel image", str(error), re.IGNORECASE)
         if self.device == "cuda" and (lacks_library or is_out_of_memory(error)):
             diagnosis.explain(self._ort, self.signature.providers[0], error)
 
     def _run_options(self, given: Any) -> Any:
-        """ONNX Runtime's own options for a run that is no replay. Those that would give wrong outputs are refused."""
-        if isinstance(given, RunOptions):
-            given = replay(self._ort, given, self._ort.RunOptions(), self._kept)
-        if given is not None and _entry(given.get_run_config_entry, _SKIP_THE_WAIT) not in (None, "0"):
-            raise ValueError(f"the run option {_SKIP_THE_WAIT} is refused, as outputs would be read unfinished")
-        if self._graphs is None:
-            return given
-        given = given or self._ort.RunOptions()
-        for key, harmless in _BAD_FOR_GRAPHS.items():
-            if _entry(given.get_run_config_entry, key) not in (None, harmless):
-                raise ValueError(
-                    f"the run option {key} is refused, as it would break this session's graphs. "
-                    "Leave it out, or pass graphs=False."
-                )
-        if _entry(given.get_run_config_entry, "gpu_graph_id") is None:
-            # Otherwise the run would be captured, and later ones would get its outputs.
-            given.add_run_config_entry("gpu_graph_id", NO_GRAPH)
-        return given
-
-
-def _dtype_mismatches(feed: Mapping[str, Any], types: Mapping[str, str]) -> list[str]:
-    """A note for each input that has the wrong dtype. ONNX Runtime's own message does not say which it means."""
-    return [
-        f"Input {name!r} is {value.dtype}, but the model takes {wanted}: convert it with .astype('{wanted}')."
-        for name, value in feed.items()
-        if isinstance(value, np.ndarray) and (wanted := element_dtype(types[name])) is not None
-        if value.dtype != wanted and value.dtype.kind not in "OU"
-    ]
-
-
-def _entry(get_config_entry: Callable[[str], str], key: str) -> str | None:
-    try:
-        return get_config_entry(key)
-    except RuntimeError:
-        return None
-
-
-def replay(ort: Any, recorded: Options, options: Any, kept: list[Any]) -> Any:
-    """Sets on ONNX Runtime's own `options` what was `recorded`. Whatever they go on pointing at is added to `kept`."""
-
-    def convert(argument: Any) -> Any:
-        if isinstance(argument, list):
-            return [convert(element) for element in argument]
-        if isinstance(argument, np.ndarray):
-            argument = to_ort_value(ort, argument)
-        if not isinstance(argument, str | int):
-            kept.append(argument)
-        return argument
-
-    for name, value in recorded.changed().items():
-        setattr(options, name, type(getattr(options, name))(value))
-    for method, args in recorded.calls:
-        if method != "add_provider":  # those go through the same checks as any other provider
-            getattr(options, method)(*map(convert, args))
-    return options
+        return options.for_plain_run(self._ort, given, has_graphs=self._graphs is not None)
 
 
 def _runs_at_once(session: Any, recorded: SessionOptions) -> int:
@@ -449,7 +380,7 @@ def _signature(session: Any) -> Signature:
 
 
 def _picklable(output: Any) -> Any:
-    """An output as it can travel. Only ONNX Runtime's sparse tensors need replacing."""
+    """An output in a form that pickles. Only ONNX Runtime's sparse tensors need replacing."""
     if type(output).__name__ != "SparseTensor":
         return output
     return SparseTensor(output.values().copy(), output.get_coo_data().indices().copy(), output.dense_shape())

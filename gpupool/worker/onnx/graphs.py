@@ -1,9 +1,14 @@
 """Captures a session's runs as graphs, and replays those that are shown to be right.
 
-A graph replays on the buffers that it was captured with, and ignores any others in silence. So each set of shapes
-gets buffers of its own, and inputs are copied into them. A graph may also point at scratch memory that a run of
-another shape frees. So a graph answers calls only once its replay has matched a plain run on new data, and must do so
-again after the first run of another shape, and after any run that is larger than all before it, in all or on one axis.
+Each combination of input shapes and output names has its own graph. It is captured once it recurs (see `SIGHTINGS`),
+or at once in a warm-up. These run plainly: calls with run options, calls that override an initializer, and calls from
+another thread than the one that built the session.
+
+A graph replays on the buffers that it was captured with, and ignores any others in silence. So each graph gets buffers
+of its own, and inputs are copied into them. A graph may also point at scratch memory that a run of another shape frees.
+So a graph answers calls only once its replay has matched a plain run on new data: if every call has the same input, it
+never does. It is checked again after the first run of another shape, and after any run with an input that is larger
+than ever before, in all or on one axis. A shape whose check fails runs plainly from then on.
 
 A replay repeats only the device's work. Whatever the host read or computed during the capture is frozen into the graph,
 and a check can miss that by luck. So a run is captured only if all that the host sees follows from the inputs' shapes.
@@ -14,7 +19,7 @@ import os
 import threading
 import time
 import traceback
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -24,23 +29,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool import context
-from gpupool.model.structure import RAGGED, RANDOM
+from gpupool.model.structure import RAGGED, RANDOM, STANDARD_DOMAINS
 from gpupool.worker.health import broke_device, is_out_of_memory
 from gpupool.worker.onnx.binding import has_numbers, shape_key
 from gpupool.worker.onnx.comparing import difference
+from gpupool.worker.onnx.options import GRAPH_ID
 from gpupool.worker.onnx.providers import device_of
 from gpupool.worker.onnx.staging import Staging
 
 # CUDA cannot free a graph, so these bound all that a session has ever captured. Further shapes run plainly.
 MOST_GRAPHS = 64
 MOST_BYTES = 512 << 20  # of their inputs and outputs
-# A shape recurs if it has been seen this often among the latest runs.
+# A shape recurs if it has been seen this often among the latest runs that had no graph.
 SIGHTINGS, LATEST_RUNS = 3, 128
-TIMINGS = 3  # of each way, before "auto" chooses one
-NO_GRAPH = "-1"
+TIMINGS = 3  # of a plain run and of a replay, before graphs="auto" chooses the faster
 _RUNS_TO_CAPTURE = 3  # providers first make plain runs, to settle their allocations
+# While calls repeat their data, a check can show nothing. After a few such calls, a check is tried only now and then.
+_EAGER_CHECKS, _CHECK_EVERY = 4, 16
 
-_STANDARD_DOMAINS = ("", "ai.onnx", "com.ms.internal.nhwc")  # the last has standard operators in another layout
+_STANDARD_DOMAINS = *STANDARD_DOMAINS, "com.ms.internal.nhwc"  # which has standard operators in another layout
 # The host reads these operators' values to size their outputs, or draws their random numbers' seeds.
 _STANDARD_ON_HOST = {*RAGGED, *RANDOM, "Dropout"}
 # Any other operator may do anything, except for these, into which ONNX Runtime's tools fuse standard ones.
@@ -66,7 +73,7 @@ class _Graph:
     run_options: Any  # which name this graph to ONNX Runtime
     is_trusted: bool = False  # it may answer calls
     is_undisturbed: bool = True  # no other shape has run since its capture
-    fruitless: int = 0  # calls in a row that had no new data to check it on
+    repeats: int = 0  # calls in a row that had no new data to check the graph on
     timings: list[tuple[float, float]] = field(default_factory=list)  # seconds for a plain run and for a replay
 
 
@@ -84,12 +91,11 @@ class CapturedGraphs:
         # The session does not tell where it reads these, so a run that overrides one is never captured.
         self._initializers = {arg.name for arg in session.get_overridable_initializers()}
         self._only_if_faster = only_if_faster
-        self._note = context.worker and context.worker.capture_note
+        self._note = context.worker and context.worker.capture_note  # tells the pool if a capture kills this worker
         self._thread = threading.current_thread()  # a CUDA graph belongs to the thread that captured it
         self._graphs: dict[Hashable, _Graph | None] = {}  # None for one that was wrong or slow
         self._bytes = 0  # of all graphs' inputs and outputs
-        self._latest: deque[Hashable] = deque()  # the keys of the latest runs that had no graph
-        self._sightings: Counter[Hashable] = Counter()
+        self._latest: deque[Hashable] = deque(maxlen=LATEST_RUNS)  # the keys of the latest runs that had no graph
         self._largest: dict[tuple[str, int], int] = {}  # by input: its size, and then each axis's
         self._is_on = True
         self.replays = 0  # that have answered a call
@@ -119,11 +125,11 @@ class CapturedGraphs:
         capture_now: bool = False,
     ) -> list[Any]:
         """Answers by a replay if there is a trusted graph, and otherwise by `run_plainly`."""
-        is_ours = self._is_on and threading.current_thread() is self._thread
-        if is_ours and not self._initializers.isdisjoint(feed):
-            is_ours = False
+        may_use_graph = self._is_on and threading.current_thread() is self._thread
+        if may_use_graph and not self._initializers.isdisjoint(feed):
+            may_use_graph = False
             context.warn("graph capture is off for runs that override an initializer, which the host may read")
-        key = shape_key(names, feed) if is_ours else None
+        key = shape_key(names, feed) if may_use_graph else None
         self.note_run(feed, key)
         graph = self._graphs.get(key)
         if graph is not None and graph.is_trusted:
@@ -136,7 +142,9 @@ class CapturedGraphs:
             with self._trying(run_plainly):
                 self._check(key, graph, feed, staging, expected, seconds)
         elif key is not None and key not in self._graphs:
-            is_wanted = (self._recurs(key) or capture_now) and all(map(has_numbers, expected))
+            self._latest.append(key)
+            recurs = self._latest.count(key) >= SIGHTINGS
+            is_wanted = (recurs or capture_now) and all(map(has_numbers, expected))
             if is_wanted and self._may_try() and self._reserve([*feed.values(), *expected]):
                 with self._trying(run_plainly):
                     self._graphs[key] = self._capture(names, feed, expected)
@@ -160,17 +168,11 @@ class CapturedGraphs:
                 graph.is_trusted = graph.is_undisturbed = False
 
     def note_failure(self) -> None:
-        """Forgets the largest sizes. A run that failed may not have taken its memory, so a later one still can."""
+        """Forgets the largest sizes. A failed run may not have grown the scratch memory, so a later one still can."""
         self._largest.clear()
 
-    def _recurs(self, key: Hashable) -> bool:
-        self._latest.append(key)
-        self._sightings[key] += 1
-        if len(self._latest) > LATEST_RUNS:
-            self._sightings -= Counter([self._latest.popleft()])
-        return self._sightings[key] >= SIGHTINGS
-
     def _reserve(self, arrays: list[NDArray[Any]]) -> bool:
+        """Counts a new graph's inputs and outputs towards the limits, or returns False if they would pass one."""
         total = self._bytes + sum(array.nbytes for array in arrays)
         if len(self._graphs) >= MOST_GRAPHS or total > MOST_BYTES:
             context.warn(
@@ -190,8 +192,7 @@ class CapturedGraphs:
     def _trying(self, run_plainly: RunPlainly) -> Iterator[None]:
         """Guards a capture or a check. After a failure the session goes on without graphs, or else the worker ends.
 
-        The pool treats that ending like any crash in this block: it forbids captures, and runs the call or the load
-        again.
+        If the worker ends or crashes in this block, the pool forbids captures, and runs the call or the load again.
         """
         with self._note.capturing() if self._note else nullcontext():
             try:
@@ -211,7 +212,7 @@ class CapturedGraphs:
         for name, value in zip(names, outputs, strict=True):
             binding.bind_ortvalue_output(name, value)
         run_options = self._ort.RunOptions()
-        run_options.add_run_config_entry("gpu_graph_id", str(len(self._graphs) + 1))
+        run_options.add_run_config_entry(GRAPH_ID, str(len(self._graphs) + 1))
         for _ in range(_RUNS_TO_CAPTURE):
             self._session.run_with_iobinding(binding, run_options)
         return _Graph(binding, inputs, outputs, [(array.shape, array.dtype) for array in expected], run_options)
@@ -239,19 +240,20 @@ class CapturedGraphs:
         plain_seconds: float,
     ) -> None:
         """Compares a replay with a plain run's outputs, and then trusts the graph, drops it, or waits for more."""
-        graph.fruitless += 1
-        if graph.fruitless > 4 and graph.fruitless % 16:  # calls that repeat their data should not pay for this
+        graph.repeats += 1
+        if graph.repeats > _EAGER_CHECKS and graph.repeats % _CHECK_EVERY:
             return
         if not difference(graph.binding.copy_outputs_to_cpu(), expected, on_cpu=False):
-            return  # a replay that did nothing would pass
-        graph.fruitless, start = 0, time.perf_counter()
+            return  # the buffers hold this answer already, so a replay that did nothing would pass
+        graph.repeats = 0
+        start = time.perf_counter()
         replayed = self._replay(graph, feed, staging)
         graph.timings.append((plain_seconds, time.perf_counter() - start))
-        plain, replay = map(min, zip(*graph.timings, strict=True))
+        best_plain, best_replay = map(min, zip(*graph.timings, strict=True))
         if problem := difference(replayed, expected, on_cpu=False):
             self._graphs[key] = None
             context.warn(f"graph capture is off for one input shape, as its replay was wrong: {problem}")
-        elif not self._only_if_faster or (len(graph.timings) >= TIMINGS and replay < plain):
+        elif not self._only_if_faster or (len(graph.timings) >= TIMINGS and best_replay < best_plain):
             graph.is_trusted = True
         elif len(graph.timings) >= TIMINGS:
             self._graphs[key] = None
@@ -285,7 +287,7 @@ def _why_it_would_freeze(session: Any) -> str | None:
 
 
 def _still_works(run: RunPlainly) -> bool:
-    """Whether the session has survived a failed capture. Running out of memory is no sign that it has not."""
+    """Whether the session can still run after a failed capture. A lack of memory does not count against it."""
     try:
         run()
     except Exception as error:

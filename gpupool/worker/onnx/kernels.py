@@ -1,4 +1,8 @@
-"""Reads which GPUs a CUDA library has kernels for. A wheel records that nowhere but in the library itself."""
+"""Reads which GPUs a CUDA library has kernels for. A wheel records that nowhere but in the library itself.
+
+A trial run could not tell as much. It needs the driver and NVIDIA's libraries to work, and they may be missing, or may
+refuse an old GPU first, just when the doctor should say to install another wheel.
+"""
 
 import mmap
 import struct
@@ -26,7 +30,10 @@ class Target(NamedTuple):
 
 
 def targets_of(library: Path) -> list[Target]:
-    """The targets of a library's ordinary kernels, or none if it cannot be read. Special kernels have fewer."""
+    """The GPUs that a library's kernels were built for, or none if it cannot be read.
+
+    A few special kernels are built for fewer GPUs than the rest, so the longest list counts.
+    """
     try:
         with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return max(_bundles(data), key=len, default=[])

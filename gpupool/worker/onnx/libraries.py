@@ -9,24 +9,20 @@ from gpupool.model.options import providers_as_dict, twin_of
 from gpupool.ort_watch import Settings
 from gpupool.worker import cuda
 from gpupool.worker.onnx import diagnosis, providers
-from gpupool.worker.onnx.engine import OWNED_BY_ENGINE, replay
+from gpupool.worker.onnx.engine import OWNED_BY_ENGINE
+from gpupool.worker.onnx.options import replay
 
 
 def rebuild_options(settings: Settings) -> Any:
     """Makes ONNX Runtime's own SessionOptions or RunOptions from the settings that a caller has sent."""
     import onnxruntime
 
-    recorded = twin_of(settings)
     # Nothing need be kept here: `ort_watch` notes these calls, and so keeps their arguments alive.
-    options = replay(onnxruntime, recorded, getattr(onnxruntime, settings.class_name)(), kept=[])
-    for method, args in recorded.calls:
-        if method == "add_provider":
-            options.add_provider(*args)
-    return options
+    return replay(onnxruntime, twin_of(settings), kept=[], with_providers=True)
 
 
 def guard_sessions(ort: Any) -> None:
-    """On a GPU worker, a session that asks for CUDA finds pip's NVIDIA libraries, and gets the GPU or fails."""
+    """On a GPU worker, makes a session that asks for CUDA find pip's NVIDIA libraries, and get the GPU or fail."""
     if cuda.has_gpu():
         for name in ("__init__", "set_providers"):
             setattr(ort.InferenceSession, name, _guarded(ort, getattr(ort.InferenceSession, name)))

@@ -6,11 +6,11 @@ from typing import Any
 
 from gpupool import context
 from gpupool.batching import packing
-from gpupool.batching.layout import Form, Forms
+from gpupool.batching.layout import Form
 from gpupool.batching.merging import cut_copies
 from gpupool.protocol.messages import BatchKey, Verdict
 from gpupool.worker.health import broke_device
-from gpupool.worker.onnx.merger import by_call
+from gpupool.worker.onnx.merger import Merger, by_call
 from gpupool.worker.onnx.runs import Runs, prepare_feed
 
 Call = tuple[dict[str, Any], Form | None]  # a prepared feed, and its form
@@ -20,10 +20,10 @@ Result = list[Any] | Exception
 class LocalBatches:
     """Packs a list of feeds a window at a time, by the same rules as a caller's map."""
 
-    def __init__(self, runs: Runs, forms: Forms, max_batch: int, input_types: Mapping[str, str]) -> None:
+    def __init__(self, runs: Runs, merger: Merger, input_types: Mapping[str, str]) -> None:
         self._runs = runs
-        self._forms = forms
-        self._max_batch = max_batch
+        self._forms = merger.forms
+        self._max_batch = merger.max_batch
         self._input_types = input_types
         self._cost = packing.Cost()
         self._limit = packing.RowLimit()
@@ -38,9 +38,10 @@ class LocalBatches:
             start += size
 
     def _map_window(self, names: Sequence[str], given: Sequence[Mapping[str, Any]]) -> Iterator[Result]:
-        results: dict[int, Result] = {}
+        """Packs all of a window's feeds into batches first, and then runs each batch when the reader reaches it."""
+        results: dict[int, Result] = {}  # by position, as are the next two
         calls: dict[int, Call] = {}
-        keys: dict[int, BatchKey] = {}
+        keys: dict[int, BatchKey] = {}  # of the calls that can merge
         for position, feed in enumerate(given):
             try:
                 feed = prepare_feed(feed, self._input_types)
@@ -53,28 +54,30 @@ class LocalBatches:
                 keys[position] = form.key
         batches = packing.pack_all(keys, self._max_batch, self._cost.padding_budget)
         batch_of = {position: batch for batch in batches for position in batch}
-        held, shares = 0, [0] * len(given)  # the bytes of the results that wait for their turn: in all, and each
+        sizes, held = [0] * len(given), 0  # the bytes of each result, and of all that the reader has yet to reach
         for position in range(len(given)):
             if position not in results:
-                # Results may turn out larger than those before. Then nothing more is run ahead of its turn.
-                last = position if held > packing.HELD_BYTES else len(given)
-                batch = [other for other in batch_of.get(position, [position]) if position <= other <= last]
+                batch = [other for other in batch_of.get(position, [position]) if other >= position]
+                if held > packing.HELD_BYTES:  # the results are larger than earlier ones, so none runs ahead any more
+                    batch = [position]
                 started = time.monotonic()
                 ran = self._run(names, [calls[other] for other in batch])
                 if position in keys:
                     self._cost.observe(packing.size_of([keys[n] for n in batch]).cells, time.monotonic() - started)
+                # A batch is sorted by length, so its last result is taken as the size of each.
                 longest = next((outputs for outputs in reversed(ran) if isinstance(outputs, list)), [])
-                share = sum(getattr(output, "nbytes", 0) for output in longest)
-                self._result_size.observe(share)
-                held += share * len(batch)
+                size = sum(getattr(output, "nbytes", 0) for output in longest)
+                self._result_size.observe(size)
+                held += size * len(batch)
                 for other, result in zip(batch, ran, strict=True):
-                    results[other], shares[other] = result, share
-            held -= shares[position]
+                    results[other], sizes[other] = result, size
+            held -= sizes[position]
             yield results.pop(position)
 
     def _run(self, names: Sequence[str], calls: list[Call]) -> list[Result]:
         """Runs calls as one batch. If that fails it is halved, until the bad call fails alone."""
-        rows, failure = sum(form.key.rows for _, form in calls if form), None
+        rows = sum(form.key.rows for _, form in calls if form)
+        failure = None
         if len(calls) == 1 or rows <= self._limit.rows:
             try:
                 batches = self._runs.batches(names, [feed for feed, _ in calls], [form for _, form in calls])
@@ -88,6 +91,7 @@ class LocalBatches:
                     return [error]
                 failure = f"{type(error).__name__}: {error}"
         results = [result for half in packing.halves(calls) for result in self._run(names, half)]
+        # The size is to blame if both halves succeed, and neither has lowered the limit already.
         is_size_to_blame = rows <= self._limit.rows and not any(isinstance(each, Exception) for each in results)
         if failure and is_size_to_blame:
             context.report(Verdict(too_large=1))

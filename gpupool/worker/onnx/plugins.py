@@ -44,10 +44,13 @@ def register_all(ort: Any, providers: Iterable[str]) -> None:
 @cache
 def register(ort: Any, provider: str) -> str:
     """Registers a provider from the installed onnxruntime_ep_* modules, and returns the errors of those that fail."""
-    known = {name: plugin.module for name, plugin in KNOWN.items()}
-    installed = {module.name for module in pkgutil.iter_modules() if module.name.startswith("onnxruntime_ep_")}
+    modules = {module.name for module in pkgutil.iter_modules() if module.name.startswith("onnxruntime_ep_")}
+    if provider in KNOWN:
+        modules &= {KNOWN[provider].module}
+    else:
+        modules -= {plugin.module for plugin in KNOWN.values()}
     failures = []
-    for name in sorted(installed & {known[provider]} if provider in known else installed - {*known.values()}):
+    for name in sorted(modules):
         try:
             plugin = importlib.import_module(name)
             if provider in plugin.get_ep_names():

@@ -1,10 +1,18 @@
 """Shows, by running a model, that merging and padding leave its answers as they are.
 
-A sample of real calls shows little, as rows may affect each other only when one is loud. So these proofs provoke
-the model with extreme values. They run one or two rows at a time.
+A sample of real calls shows little, as rows may affect each other only when one of them is *loud*: far larger than
+usual. So these proofs provoke the model with extreme values. `batching/layout.py` has already refused whatever the
+model's graph shows to be unsafe.
+
+Each worker makes the proofs once for each list of output names, at its first batch and at its first padded batch. They
+run one or two rows at a time, and each run has the call's whole timeout. The proof for rows costs about 12 rows of
+work, 45 if an output is a single number, and up to 120 for a label. The proof for padding takes about 50 to 115 runs of
+one row, nearly half of them very short. Inputs of floats cost the most, as more values are tried in them.
+
+A label is what a proof can miss: its rows may meet in a way that the graph hides and that no trial moves.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from random import Random
 from typing import Any
 
@@ -24,14 +32,14 @@ Outputs = list[Any]
 RunModel = Callable[..., Outputs]  # takes output names, a feed and perhaps run options
 
 _LOUD = 1e4  # how many times larger an extreme neighbour's floats are
-# For a row that is to be far from the real ones, and still quiet beside an extreme one. Padding is tried at this
-# scale too, as a mask that adds -10,000 to scores is not meant for larger values.
+# The scale of a row that is far from the real ones, and still small beside a loud one. Padding is tried at this scale
+# and no higher, as a mask that adds -10,000 to scores is not meant for larger values.
 _RAISED = 1e2
 # Padding is tried with small values too, of each sign and of both, as a tanh or a sigmoid flattens all extreme ones.
 _SMALL_RANGES = (0.1, 0.3), (-0.3, -0.1), (-0.2, 0.3), (0.2, -0.3)
 _REPEATS = 3  # of one batch, to learn how much the model differs from itself
 _HALVINGS = 16  # of the way between two rows with different labels
-_LENGTHS = 8  # in a row, which have every remainder that a stride of up to 8 can leave
+_LENGTHS = 8  # that are tried one after another, and so leave every remainder of any stride up to 8
 
 
 class Refuted(Exception):
@@ -60,7 +68,8 @@ class Prover:
     def prove_rows(self, feed: Feed) -> Columns:
         """Shows that a row's result does not change when its neighbour does. Returns the outputs' columns.
 
-        The same shape runs the same kernels, so here not even rounding may differ.
+        The same shape runs the same kernels, so not one bit may change. A row's result must also match its result
+        alone, but for rounding.
         """
         first, second, alone = self._two_rows(feed)
         try:
@@ -84,25 +93,28 @@ class Prover:
             if problem := difference(merged, expected, self._on_cpu, columns):
                 raise Refuted(f"a merged batch did not match its calls run alone: {problem}")
         self._require_numbers(base)
-        # A label, or a value that is clipped flat, may be too far from changing in these rows. So others are tried.
         if self._labels or any(_is_flat(array) for row in rows for array in row):
-            far = [self._scaled(first, _RAISED), self._scaled(first, -_RAISED)]
-
-            def run_in_pair(row: Feed) -> Outputs | None:
-                outputs = self._attempt(self._joined(row, second))
-                return outputs and _row_of(outputs, axes, 0)
-
-            others = [second, *far, self._scaled(first, _LOUD), self._scaled(first, -_LOUD)]
-            for row in [*far, *self._on_the_edge(first, rows[0], others, run_in_pair)]:
-                for place, pair in enumerate(([row, second], [second, row])):
-                    if (outputs := self._attempt(self._joined(*pair))) is not None:
-                        self._compare_neighbours(pair, place, outputs, axes, [_LOUD, -_LOUD, 0])
+            self._try_other_rows(first, second, rows[0], axes)
         return columns
+
+    def _try_other_rows(self, first: Feed, second: Feed, first_outputs: Outputs, axes: list[Axes]) -> None:
+        """Repeats the proof on other rows, as a label or a clipped value may be too far from changing in real ones."""
+
+        def run_beside_second(row: Feed) -> Outputs | None:
+            outputs = self._attempt(self._joined(row, second))
+            return outputs and _row_of(outputs, axes, 0)
+
+        raised = [self._scaled(first, _RAISED), self._scaled(first, -_RAISED)]
+        others = [second, *raised, self._scaled(first, _LOUD), self._scaled(first, -_LOUD)]
+        for row in [*raised, *self._on_the_edge(first, first_outputs, others, run_beside_second)]:
+            for place, pair in enumerate(([row, second], [second, row])):
+                if (outputs := self._attempt(self._joined(*pair))) is not None:
+                    self._compare_neighbours(pair, place, outputs, axes, [_LOUD, -_LOUD, 0])
 
     def _compare_neighbours(
         self, pair: list[Feed], place: int, base: Outputs, axes: list[Axes], scales: list[float]
     ) -> None:
-        """Replaces one row of a pair, and requires the outputs of the other, at `place`, to stay as in `base`."""
+        """Keeps the row at `place` in a pair and replaces the other. The kept row's outputs must stay as in `base`."""
         noise: list[float] | None = None
         for outputs in self._beside_others(pair[place], place, scales, may_copy=self._differ(*pair)):
             self._require_shapes(outputs, base)
@@ -117,23 +129,25 @@ class Prover:
         """Two rows that are unlike if possible, and the outputs of each."""
         count = len(feed[next(iter(self._layout.inputs))])
         first = self._row(feed, 0)
-        real = next((row for n in range(1, count) if self._differ(first, row := self._row(feed, n))), first)
+        later = (self._row(feed, place) for place in range(1, count))
+        real = next((row for row in later if self._differ(first, row)), first)
         if (first_alone := self._attempt(first)) is not None:
-            # Zeros, as in silence or a warm-up, would stay zeros whatever a neighbour scaled them by.
-            for second in (self._with(real, self._layout.inputs, self._shaken), real):
+            # Noise is added if the model takes it, as a row of zeros stays zeros whatever a neighbour scales it by.
+            for second in (self._changed(real, self._shaken), real):
                 if (second_alone := self._attempt(second)) is not None:
                     return first, second, [first_alone, second_alone]
         raise Undecided("a single row failed")
 
     def _find_axes(self, place: int, one: tuple[int, ...], two: tuple[int, ...]) -> Axes:
         """The axes of an output, from its shapes for one row and for two."""
-        changes = [(axis, *sizes) for axis, sizes in enumerate(zip(one, two, strict=False)) if sizes[0] != sizes[1]]
-        if len(one) != len(two) or [sizes for _, *sizes in changes] != [[1, 2]]:
+        changed = [axis for axis in range(len(one)) if one[axis] != two[axis]] if len(one) == len(two) else []
+        if [(one[axis], two[axis]) for axis in changed] != [(1, 2)]:
             name = self._names[place]
             raise Refuted(f"its output {name!r} has no one axis of rows: its shape is {one} for one, {two} for two")
         named = self._outputs[place].axes
-        others = [WHOLE if axis == ROWS else axis for axis in named] if len(named) == len(one) else [WHOLE] * len(one)
-        return tuple(ROWS if axis == changes[0][0] else other for axis, other in enumerate(others))
+        axes = [WHOLE if axis == ROWS else axis for axis in named] if len(named) == len(one) else [WHOLE] * len(one)
+        axes[changed[0]] = ROWS
+        return tuple(axes)
 
     def _beside_others(self, kept: Feed, place: int, scales: list[float], may_copy: bool) -> Iterator[Outputs]:
         """The outputs of batches of two that have `kept` at `place`, beside a row at each of the scales."""
@@ -153,7 +167,7 @@ class Prover:
             yield outputs
 
     def _noise(self, feed: Feed, base: Outputs) -> list[float]:
-        """How far each output may stray with no cause, as where a device adds in no fixed order."""
+        """How far each output may differ between runs of one batch, as on a device that adds in no fixed order."""
         noise = [0.0] * len(base)
         for _ in range(_REPEATS):
             again = self._run(feed)
@@ -168,9 +182,10 @@ class Prover:
     def prove_padding(self, call: Feed, size: Sizes, totals: Sizes, columns: Columns) -> Sizes:
         """Shows that padding a call's first row changes none of its results. Returns the sizes that it was padded to.
 
-        The results must agree under much padding, for extreme values too. A stride or a pool can give a row one more
-        frame at some lengths only, so the row is also stretched to the next few lengths. And padding weighs most in a
-        very short row, where a maximum has few real values to take.
+        The results must agree under much padding, for real, small and extreme values. A stride that is built from
+        slices or reshapes is hidden in the graph, and gives a padded row one more frame at some lengths only. So the
+        row is also stretched to the next few lengths, and to a few further ones. Last come very short rows, in which
+        padding weighs most, as a maximum has few real values to take.
         """
         real, size = self._row(call, 0), (1, *size[1:])
         if (plain := self._attempt(real)) is None:
@@ -216,7 +231,7 @@ class Prover:
             raise Refuted(f"a padded row did not match the same row run alone: {problem}")
 
     def _may_shorten(self, row: Feed) -> bool:
-        """Whether a row's start is a valid row. It need not be if an input states its length, or masks a part of it."""
+        """Whether a row surely stays valid when cut short. It may not if an input states its length or masks a part."""
         return all(
             max(axes) > ROWS and (_is_flat(row[name]) or not _is_binary(row[name]))
             for name, axes in self._layout.inputs.items()
@@ -246,14 +261,13 @@ class Prover:
         return resized
 
     def _variants(self, row: Feed) -> list[Feed]:
-        """The row, and the same with other values in its padded inputs."""
+        """The row itself, and then copies with extreme and with small values in its padded inputs."""
         fills = self._layout.fills
         padded = [name for name in fills if max(self._layout.inputs[name]) > ROWS]
         # Beside another padded input, one of only zeros and ones may be its mask, and is left alone.
         names = [name for name in padded if len(padded) == 1 or not _is_binary(row[name])]
-        others = [
-            {name: self._extreme(row[name], scale, fills[name]) for name in names} for scale in (_RAISED, -_RAISED)
-        ]
+        scales = _RAISED, -_RAISED
+        others = [{name: self._extreme(row[name], scale, fills[name]) for name in names} for scale in scales]
         floats = [name for name in names if row[name].dtype.kind == "f"]
         others += [{name: _ramp(row[name], low, high) for name in floats} for low, high in _SMALL_RANGES]
         return [row, *[row | values for values in others if values]]
@@ -276,7 +290,9 @@ class Prover:
             got = run(feed)
             return got is not None and any(difference([got[n]], [outputs[n]], self._on_cpu) for n in self._labels)
 
-        ends = (row | {name: other[name] for name in floats} for other in others if floats and self._labels)
+        if not floats or not self._labels:
+            return []
+        ends = (row | {name: other[name] for name in floats} for other in others)
         near, far = row, next(filter(moves_label, ends), None)
         if far is None:
             return []
@@ -286,7 +302,7 @@ class Prover:
         return [near, far]
 
     def _attempt(self, feed: Feed) -> Outputs | None:
-        """Runs a made-up feed, or gives None if the model rejects it. No caller is to blame for that."""
+        """Runs a made-up feed, or gives None if the model rejects it. That error must reach no caller."""
         try:
             return self._run(feed)
         except Exception as error:
@@ -306,11 +322,12 @@ class Prover:
             if array.dtype.kind == "f" and array.size and np.isnan(array).all():
                 raise Undecided(f"its output {name!r} was all NaN")
 
-    def _with(self, feed: Feed, names: Mapping[str, Any], change: Callable[[NDArray[Any]], NDArray[Any]]) -> Feed:
-        return feed | {name: change(feed[name]) for name in names}
+    def _changed(self, feed: Feed, change: Callable[[NDArray[Any]], NDArray[Any]]) -> Feed:
+        """The feed, with `change` applied to each input that has rows."""
+        return feed | {name: change(feed[name]) for name in self._layout.inputs}
 
     def _row(self, feed: Feed, place: int) -> Feed:
-        return self._with(feed, self._layout.inputs, lambda array: array[place : place + 1])
+        return self._changed(feed, lambda array: array[place : place + 1])
 
     def _joined(self, first: Feed, second: Feed) -> Feed:
         return first | {name: np.concatenate([first[name], second[name]]) for name in self._layout.inputs}
@@ -319,14 +336,18 @@ class Prover:
         return any(distance(first[name], second[name]) for name in self._layout.inputs)
 
     def _scaled(self, row: Feed, scale: float) -> Feed:
-        return self._with(row, self._layout.inputs, lambda array: self._extreme(array, scale))
+        return self._changed(row, lambda array: self._extreme(array, scale))
 
     def _shaken(self, array: NDArray[Any]) -> NDArray[Any]:
         """An array with noise added, if it holds floats."""
         return (array + self._random.random(array.shape)).astype(array.dtype) if array.dtype.kind == "f" else array
 
     def _extreme(self, array: NDArray[Any], scale: float, fill: Any = None) -> NDArray[Any]:
-        """An array of extreme values: floats `scale` times as large, or else highs or lows that are not `fill`."""
+        """An array like this one, of extreme values.
+
+        Floats become about `scale` times as large. Any other type gets a high value if `scale` is positive, and
+        otherwise a low one.
+        """
         kind, is_high = array.dtype.kind, scale > 0
         if kind == "f":
             most = float(np.finfo(array.dtype).max) / (4 * _LOUD)
@@ -336,7 +357,8 @@ class Prover:
             return np.full_like(array, is_high if kind == "b" else "text" * is_high)
         if array.itemsize <= 2:  # samples or pixels
             return np.full_like(array, np.iinfo(array.dtype).max if is_high else np.iinfo(array.dtype).min)
-        # Wider integers are often indices: one out of range can break a device, and the fill may mean no token.
+        # Wider integers are often indices, and one out of range can break a device. So only values that were seen are
+        # used, but not the `fill`, which may mark a token as padding.
         seen = np.append(array, np.array([0, 1], array.dtype)) if fill is None else array[array != fill]
         return np.full_like(array, seen.max() if is_high else seen.min()) if seen.size else array
 

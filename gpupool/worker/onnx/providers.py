@@ -1,7 +1,7 @@
 """Chooses a session's execution providers, and makes sure that it got them.
 
-ONNX Runtime has several ways of ending up on the CPU without an error. None of them passes here. An accelerator that
-does not start makes way for the next one in the list, and the log says why.
+ONNX Runtime has several ways of ending up on the CPU without an error. Here each of them raises. An *accelerator* is a
+provider other than the CPU. One that does not start makes way for the next in the list, and the log says why.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -10,7 +10,7 @@ from typing import Any
 
 from gpupool import context
 from gpupool.errors import StartupError
-from gpupool.model.options import Graphs, Providers
+from gpupool.model.options import Graphs, Providers, SessionOptions
 from gpupool.worker import cuda
 from gpupool.worker.health import broke_device
 from gpupool.worker.onnx import diagnosis, plugins
@@ -24,7 +24,7 @@ _CAPTURE_OPTIONS = {cuda.CUDA: "enable_cuda_graph", WEBGPU: "enableGraphCapture"
 
 
 def start(ort: Any, asked: Providers, build: Callable[[Providers], Any]) -> Any:
-    """Has `build` make a session, on the first of the providers `asked` for that starts."""
+    """Calls `build` to make a session, on the first of the providers `asked` for that starts."""
     asked = asked or {name: {} for name in ((cuda.CUDA, CPU) if cuda.has_gpu() else (CPU,))}
     chosen = _choose(ort, asked)
     errors: dict[str, Exception] = {}  # by provider
@@ -43,7 +43,9 @@ def start(ort: Any, asked: Providers, build: Callable[[Providers], Any]) -> Any:
             errors[accelerators[0]] = error
     active = session.get_providers()
     require_active(ort, chosen, active)
-    passed_over = [*takewhile(lambda name: name != active[0], asked), *(chosen if errors else ())]
+    passed_over = list(takewhile(lambda name: name != active[0], asked))
+    if errors:  # the session was then built with one accelerator, so those later in the list are missing too
+        passed_over += chosen
     for name in _accelerators(dict.fromkeys(passed_over)):
         # On a CPU worker, a list of GPU providers that ends with the CPU is ordinary.
         is_ordinary = active[0] == CPU and not cuda.has_gpu() and plugins.is_known(ort, name)
@@ -67,7 +69,8 @@ def _choose(ort: Any, asked: Providers) -> Providers:
     plugins.register_all(ort, asked)
     available = ort.get_available_providers()
     usable = [name for name in asked if name in available and (cuda.has_gpu() or name not in cuda.PROVIDERS)]
-    if not usable or (cuda.has_gpu() and not _accelerators(usable) and list(asked) != [CPU]):
+    needs_accelerator = cuda.has_gpu() and list(asked) != [CPU]
+    if not usable or (needs_accelerator and not _accelerators(usable)):
         raise _not_started(ort, [*_accelerators(asked), cuda.CUDA][0])
     if set(usable) & set(cuda.PROVIDERS):
         cuda.preload_libraries(ort)
@@ -106,7 +109,7 @@ def with_capture(chosen: Providers, is_on: bool) -> Providers:
     return plain
 
 
-def why_no_capture(ort: Any, provider: str, shares_allocators: bool) -> str | None:
+def why_no_capture(ort: Any, provider: str, options: SessionOptions) -> str | None:
     if provider not in _CAPTURE_OPTIONS:
         return f"gpupool captures only on CUDA and WebGPU, and not on {provider}"
     if provider == cuda.CUDA and diagnosis.version_of(ort) < (1, 31, 1):
@@ -114,7 +117,7 @@ def why_no_capture(ort: Any, provider: str, shares_allocators: bool) -> str | No
             f"a CUDA graph's replays can turn wrong in ONNX Runtime {ort.__version__}. "
             "Install onnxruntime-gpu 1.31.1 or later"
         )
-    if provider == cuda.CUDA and shares_allocators:
+    if provider == cuda.CUDA and options.config_entries.get("session.use_env_allocators") == "1":
         return "session.use_env_allocators lets other sessions use the memory that a replay writes to"
     return None
 

@@ -16,17 +16,18 @@ from gpupool.values.payloads import Merged, is_plain
 from gpupool.values.pickling import is_from_onnxruntime
 from gpupool.values.tensors import bfloat16, torch_tensor_class
 from gpupool.worker.onnx.engine import Engine
-from gpupool.worker.onnx.merger import Batch, Feed, Merger, Outputs, by_call
+from gpupool.worker.onnx.merger import Batch, Merger, by_call
+from gpupool.worker.onnx.proofs import Feed, Outputs
 from gpupool.worker.pipeline import Stages
 
 
 class Runs(Stages):
-    """Prepares, runs and finishes a session's calls. A `merger` batches them, and `lock` is held for each run."""
+    """Prepares, runs and finishes a session's calls. The `merger`, if any, batches them. Each run holds the `lock`."""
 
     def __init__(
         self, engine: Engine, merger: Merger | None, lock: AbstractContextManager[Any], uses_staging: bool
     ) -> None:
-        """With `uses_staging`, inputs and outputs lie in the worker's staging, so nobody may keep them."""
+        """With `uses_staging`, inputs and outputs lie in the worker's staging, so they must soon be dropped."""
         self.overlap = Overlap(engine.runs_at_once, engine.device != "cpu")
         self.verdict = None if merger is None else merger.verdict
         self._engine = engine
@@ -43,11 +44,14 @@ class Runs(Stages):
         return list(output_names or self._engine.output_types)
 
     def answers(self, calls: list[Any]) -> list[Outputs]:
-        """Takes calls through all the stages, for code in this worker. No call's outputs keep another's alive."""
+        """Prepares and runs calls for code in this worker. Each gets copies, which keep no batch's memory alive."""
         return by_call(self.run(self.prepare(calls)), cut_copies)
 
     def prepare(self, calls: list[Any] | Merged) -> list[Batch]:
-        """Gives one batch, or else a batch of one for each call. A lone call may have run options."""
+        """Gives one batch of all the calls, or else a batch of one for each.
+
+        A call is a tuple of `run`'s arguments, and only a lone call has run options. A map merges its own calls.
+        """
         merger, types = self._merger, self._engine.input_types
         if isinstance(calls, Merged):
             names = self.names(calls.output_names)
@@ -55,17 +59,19 @@ class Runs(Stages):
             if merger and (batch := merger.adopt(names, feed, calls)):
                 return [batch._replace(feed=self._page_locked(feed))]
             calls = [(names, dict(zip(calls.names, arrays, strict=True))) for arrays in cut(calls)]
-        output_names, _, run_options = (*calls[0], None)[:3]
-        names, feeds = self.names(output_names), [prepare_feed(call[1], types) for call in calls]
-        return self.batches(names, feeds, run_options=run_options)
+        first = calls[0]
+        names, feeds = self.names(first[0]), [prepare_feed(call[1], types) for call in calls]
+        return self.batches(names, feeds, run_options=first[2] if len(first) > 2 else None)
 
     def batches(
         self, names: Sequence[str], feeds: list[Feed], forms: Sequence[Form | None] = (), run_options: Any = None
     ) -> list[Batch]:
-        """The rest of `prepare`, for feeds that have been through `prepare_feed`. Their forms may be known."""
-        if self._merger and run_options is None and (batch := self._merger.merge(names, feeds, self._empty, forms)):
-            return [batch]
-        return [Batch(names, self._page_locked(feed), (), (), run_options) for feed in feeds]
+        """Like `prepare`, for feeds that have been through `prepare_feed`. Giving `forms` spares finding them again."""
+        if self._merger and run_options is None:
+            batch = self._merger.merge(names, feeds, self._empty, forms)
+            if batch is not None:
+                return [batch]
+        return [Batch(names, self._page_locked(feed), run_options=run_options) for feed in feeds]
 
     def run(self, prepared: list[Batch], before_run: Callable[[], object] = lambda: None) -> Merged | list[Outputs]:
         if self._merger and prepared[0].sizes:
@@ -73,7 +79,7 @@ class Runs(Stages):
         return [self._run_model(before_run, call.names, call.feed, call.run_options) for call in prepared]
 
     def finish(self, ran: Merged | list[Outputs]) -> Merged | list[Outputs]:
-        """Leaves several calls' outputs merged if they can travel so. Each caller then cuts out its own."""
+        """Leaves several calls' outputs merged if they are plain arrays. Each caller then cuts out its own rows."""
         if isinstance(ran, Merged) and (len(ran.sizes) == 1 or not all(map(is_plain, ran.arrays))):
             return cut(ran)
         return ran
@@ -89,8 +95,8 @@ class Runs(Stages):
 def prepare_feed(feed: Mapping[str, Any], types: Mapping[str, str]) -> dict[str, Any]:
     """Puts a session's inputs into the form that ONNX Runtime reads correctly. `types` has each input's ONNX type.
 
-    Left alone, it misreads big-endian arrays, corrupts `bytes` strings and truncates a list of floats that is fed to an
-    integer input, all without an error.
+    Left alone, ONNX Runtime misreads big-endian arrays, corrupts `bytes` strings and truncates a list of floats that is
+    fed to an integer input, all without an error.
     """
     if not isinstance(feed, Mapping):
         raise TypeError(f"input_feed must be a dict of input names and values, not {type(feed).__name__}")

@@ -44,54 +44,50 @@ class LocalSession(SessionBase, ResidentWithStages):
         batches_if_it_can: bool = False,
         **keywords: Any,
     ) -> None:
-        """With `batches_if_it_can`, `batching` is meant for any model, and so is no mistake if it does not fit."""
+        """`batches_if_it_can` says that `batching` is meant for any model, so options that do not fit are no error."""
         self._arguments = path_or_bytes, sess_options, providers, provider_options, batching, warmup, graphs
         self._keywords = {**keywords, **({"batches_if_it_can": True} if batches_if_it_can else {})}
         # ONNX Runtime's sessions have these two, and libraries read them.
         self._model_path = path_or_bytes if isinstance(path_or_bytes, str) else None
         self._model_bytes = None if isinstance(path_or_bytes, str) else path_or_bytes
-        self._is_resident = False  # so callers use it, and not only the code that built it
+        self._is_resident = False  # whether callers use this session, and not only the code that built it
         self._lock = threading.RLock()  # several GPU operators are not thread-safe, and a task may start threads
         asked = providers_as_dict(providers, provider_options)
         self._batchable: dict[str, Batchable] = {}
         self.merger: Merger | None = None
-        self._refusal = "batching was not asked for"
+        self._refusal = "batching was not asked for"  # why there is no merger
         with _readable(path_or_bytes) as model:
             self._engine = Engine(model, sess_options or SessionOptions(), asked, graphs, **keywords)
             self.signature = self._engine.signature
             if batching is not None:
                 self._set_up_batching(batching, model, batches_if_it_can)
-        # Code in this worker may keep its outputs, and calls `_runs`. Callers' calls come through `_stages`.
+        # Code in this worker may keep its outputs, so it uses `_runs`. Callers' calls come through `_stages`.
         self._runs = Runs(self._engine, self.merger, self._lock, uses_staging=False)
         lock = self._lock if self._engine.runs_at_once == 1 else nullcontext()
         self._stages = {"run": Runs(self._engine, self.merger, lock, uses_staging=True)}
-        if batching is not None and self.merger is not None:
-            max_batch = int(batching.max_batch)
-            self._local_batches: LocalBatches = LocalBatches(
-                self._runs, self.merger.forms, max_batch, self._engine.input_types
-            )
+        self._local_batches = self.merger and LocalBatches(self._runs, self.merger, self._engine.input_types)
         feeds = [prepare_feed(feed, self._engine.input_types) for feed in warmup]
         for feed in extremes_first(feeds, _cells):
             self._warm_up(feed)
 
     def _set_up_batching(self, batching: Batching, model: str | bytes, only_if_it_can: bool) -> None:
+        """Makes the merger, or else notes why the model cannot be batched."""
+        types, on_cpu = self._engine.input_types, self._engine.device == "cpu"
+        if only_if_it_can:
+            batching = _for_inputs(batching, types)
         try:
             if self._engine.has_bfloat16:
                 raise layout.Unbatchable("it takes or gives bfloat16, whose batches cannot be checked")
-            fitted = _for_inputs(batching, self._engine.input_types) if only_if_it_can else batching
-            self.merger = self._plan_batches(fitted, model)
+            check_fill_values(batching.pad or {}, types)
+            plan = layout.plan_layout(model, self.signature, batching, on_cpu, context.warn)
         except (layout.Unbatchable, ValueError) as reason:
             if isinstance(reason, ValueError) and not only_if_it_can:
                 raise
             self._refusal = str(reason)
             context.warn(f"calls to a session will run singly, as {reason}")
-
-    def _plan_batches(self, batching: Batching, model: str | bytes) -> Merger:
-        check_fill_values(batching.pad or {}, self._engine.input_types)
-        on_cpu = self._engine.device == "cpu"
-        plan = layout.plan_layout(model, self.signature, batching, on_cpu, context.warn)
-        self._batchable["run"] = Batchable(BatchLimits(int(batching.max_batch), float(batching.max_wait)), plan)
-        return Merger(plan, int(batching.max_batch), on_cpu)
+        else:
+            self._batchable["run"] = Batchable(BatchLimits(int(batching.max_batch), float(batching.max_wait)), plan)
+            self.merger = Merger(plan, int(batching.max_batch), on_cpu)
 
     def _warm_up(self, feed: dict[str, Any]) -> None:
         """Runs a feed before any call does, and with batching also the buckets that calls like it will fall in."""
@@ -133,7 +129,7 @@ class LocalSession(SessionBase, ResidentWithStages):
     ) -> Iterator[Any]:
         """Runs each feed, and yields the outputs in order. A list or a tuple is batched, if the session batches."""
         # Reading ahead in any other iterable might wait for a result, or see a buffer refilled.
-        if self.merger is not None and isinstance(feeds, list | tuple) and not isinstance(output_names, str):
+        if self._local_batches and isinstance(feeds, list | tuple) and not isinstance(output_names, str):
             results = self._local_batches.map(self._runs.names(output_names), tuple(feeds))
             return local_imap(_raise_if_error, results, return_exceptions, progress)
         return local_imap(partial(self.run, output_names), feeds, return_exceptions, progress)

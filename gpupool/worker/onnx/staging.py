@@ -5,6 +5,10 @@
 - Lending takes no lock and calls no driver, so any thread may do it during a run. If no block is idle, plain memory
   serves, and a block is allocated before the next run: an allocation would break a capture in progress.
 - A caller's segment is never page-locked. Its owner gives pages back, and the GPU would go on reading the old ones.
+
+Only the calls that come through the pipeline are staged, as a task's own code may keep its arrays. Their numeric
+inputs are staged if they have at least `SMALLEST` bytes. Their outputs are staged if a graph gives them, or else as
+`OutputBuffers` says. Past `MOST_BYTES`, or if the driver has no such memory to give, ordinary memory serves.
 """
 
 import math
@@ -36,7 +40,7 @@ class Staging:
         self._sizes: dict[int, int] = {}  # of every block, by its address
         # By size, each idle block's address and when it came back, with the latest on the right.
         self._idle: dict[int, deque[tuple[int, float]]] = {1 << n: deque() for n in range(MOST_BYTES.bit_length())}
-        self._missed: deque[int] = deque(maxlen=256)  # the sizes that were asked for in vain since the last run
+        self._missed: deque[int] = deque(maxlen=256)  # the sizes that no idle block had, since the last run
         weakref.finalize(self, _free, self._sizes).atexit = False  # at exit, a thread may still read a block
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -55,7 +59,7 @@ class Staging:
         return array
 
     def replenish(self) -> None:
-        """Allocates the blocks that were missed. No run may be in progress on the device."""
+        """Allocates a block for each request that found none idle. No run may be in progress on the device."""
         for _ in range(len(self._missed)):
             size = self._missed.popleft()
             if self._make_room(size):
@@ -82,7 +86,8 @@ class Staging:
 
     def _make_room(self, size: int) -> bool:
         """Frees long-idle blocks until one of `size` fits within the limit, and says whether one does."""
-        excess, stale = sum(self._sizes.values()) + size - self._limit, time.monotonic() - STALE_AFTER
+        excess = sum(self._sizes.values()) + size - self._limit
+        stale = time.monotonic() - STALE_AFTER
         for idle in self._idle.values():
             while excess > 0:
                 try:
@@ -142,8 +147,9 @@ def worker_staging() -> Staging:
 class OutputBuffers:
     """Knows which runs of one model can write their outputs straight into staging.
 
-    A run whose buffers do not fit is wasted. So it gets them only if the model declares shapes that follow from its
-    inputs', and a plain run has shown just those.
+    A run whose buffers do not fit is wasted. So a run gets buffers only if the model declares output shapes that follow
+    from its inputs', such as `[rows, 1000]`, and an earlier run with the same input shapes has confirmed them. The
+    engine uses this class only with ONNX Runtime 1.32 or later, which checks the size of a buffer.
     """
 
     def __init__(self, staging: Staging, signature: Signature) -> None:
@@ -158,22 +164,20 @@ class OutputBuffers:
         return None if forms is None else [self._staging.empty(*form) for form in forms]
 
     def learn(self, key: Hashable, names: Sequence[str], feed: Mapping[str, Any], outputs: Sequence[Any]) -> None:
-        """Notes the outputs of a plain run. A second plain run with one key means that its buffers did not fit."""
+        """Notes the outputs of a run without buffers. If the key has been seen before, it gets none from now on."""
         if key in self._forms:
             self._forms[key] = None
             return
         if len(self._forms) >= _MOST_SHAPES:
             del self._forms[next(iter(self._forms))]
-        sizes = {
-            axis: size
-            for name, array in feed.items()
-            for axis, size in zip(self._declared.get(name, ()), array.shape, strict=False)
-            if isinstance(axis, str)
-        }
-        is_as_declared = all(
-            has_numbers(output)
-            and list(output.shape) == [sizes.get(axis) if isinstance(axis, str) else axis for axis in declared]
-            for declared, output in zip(map(self._declared.__getitem__, names), outputs, strict=True)
-        )
-        is_worthwhile = is_as_declared and any(output.nbytes >= SMALLEST for output in outputs)
+        sizes: dict[object, int] = {}  # of the inputs' dimensions, by name
+        for name, array in feed.items():
+            sizes.update(zip(self._declared.get(name, ()), array.shape, strict=False))
+        sizes.pop(None, None)  # dimensions that have no name need not be equal
+
+        def is_as_declared(name: str, output: Any) -> bool:
+            declared = [sizes.get(axis, axis) for axis in self._declared[name]]
+            return has_numbers(output) and list(output.shape) == declared
+
+        is_worthwhile = all(map(is_as_declared, names, outputs)) and any(each.nbytes >= SMALLEST for each in outputs)
         self._forms[key] = [(output.shape, output.dtype) for output in outputs] if is_worthwhile else None
