@@ -101,9 +101,15 @@ def test_a_bound_input_that_is_also_an_output_comes_back_as_given(pool):
         session.run_with_iobinding(binding)
         return [set(array) for array in binding.copy_outputs_to_cpu()]
 
+    def fetch_through_vectors():
+        feeds = onnxruntime.capi._pybind_state.OrtValueVector()
+        value = onnxruntime.OrtValue.ortvalue_from_numpy(np.ones(3, "f4"))
+        feeds.push_back(value._get_c_value())
+        session.run_with_ortvaluevector(None, ["x"], feeds, ["x", "y"], None, None)
+
     assert pool.map(work, [1, 2, 3]) == [[{n}, {-n}] for n in (1, 2, 3)]
     with pytest.raises(ValueError, match="'x' is an input too"):
-        pool.apply(lambda: session.run_with_ortvaluevector(None, ["x"], None, ["x", "y"], None, None))
+        pool.apply(fetch_through_vectors)
 
 
 def zero_on_a_stream_of_its_own(tensor):

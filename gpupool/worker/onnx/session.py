@@ -199,9 +199,9 @@ class LocalSession(SessionBase, ResidentWithStages):
         fetches: Any,
         fetch_devices: Any,
     ) -> None:
-        both = sorted({*feed_names} & {*fetch_names})
-        if both and self._engine.device == "cuda":
-            raise ValueError(f"{both[0]!r} is an input too, and could come back stale. Leave it out of fetch_names.")
+        for place, name in enumerate(feed_names):
+            if name in fetch_names and self._engine.device == "cuda" and feeds[place].device_name() == "Cpu":
+                raise ValueError(f"{name!r} is an input too, and could come back stale. Leave it out of fetch_names.")
 
         def run(session: Any, options: Any) -> None:
             session.run_with_ortvaluevector(options, feed_names, feeds, fetch_names, fetches, fetch_devices)
