@@ -8,6 +8,7 @@ script's own metaclasses and `__init_subclass__` hooks do not run again, as the 
 """
 
 import abc
+import ctypes
 import typing
 import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -26,6 +27,8 @@ _Member = tuple[str, Any, tuple[Any, ...]]  # an enum member's name, its value, 
 
 # What must be known when a class is created.
 _HEADER = ("__module__", "__slots__", "__orig_bases__")
+_C_LAYOUT = ("_layout_", "_pack_", "_align_", "_anonymous_", "_fields_")
+_C_RECORDS = type(ctypes.Structure), type(ctypes.Union)
 # What Python works out for itself.
 _DERIVED = {"__dict__", "__slotnames__", "_abc_impl", "__annotate_func__", "__annotations_cache__"}
 _SLOTS = (MemberDescriptorType, GetSetDescriptorType)
@@ -74,10 +77,9 @@ def by_id(class_id: ClassId, name: str) -> type:
 
 def reduce_by_value(cls: type, only: Container[str] | None = None) -> tuple[Any, ...]:
     """Reduces a class with all its attributes, or with `only` those named."""
-    if type(cls).__module__ == "_ctypes":
-        raise TypeError(f"the ctypes class {cls.__name__} cannot be copied. Define it in a module that workers import.")
     own = vars(cls)
-    header = {name: own[name] for name in _HEADER if name in own} | {"__qualname__": cls.__qualname__}
+    needed = _HEADER + _C_LAYOUT if type(cls) in _C_RECORDS else _HEADER
+    header = {name: own[name] for name in needed if name in own} | {"__qualname__": cls.__qualname__}
     if isinstance(own.get("__dict__"), property):
         header["__dict__"] = own["__dict__"]
     bases = () if typing.is_typeddict(cls) else cls.__bases__  # its metaclass adds `dict`, and refuses to be given it
@@ -87,7 +89,8 @@ def reduce_by_value(cls: type, only: Container[str] | None = None) -> tuple[Any,
     states = {name: {k: v for k, v in vars(member).items() if k != "_inverted_"} for name, member in members.items()}
     # The classes that have been given to an abstract class's `register`.
     virtual = [each() for each in abc._get_dump(cls)[0]] if "_abc_impl" in own else []  # type: ignore[attr-defined]
-    arguments = id_of(cls), type(cls), cls.__name__, bases, header, member_parts
+    metaclass = None if type(cls) in _C_RECORDS else type(cls)  # those cannot be imported
+    arguments = id_of(cls), metaclass, cls.__name__, bases, header, member_parts
     wanted = {name: value for name, value in attributes(cls).items() if only is None or name in only}
     state = wanted, states, virtual, hints.lazy_annotations(cls)
     return _skeleton, arguments, state, None, None, _fill
@@ -96,6 +99,9 @@ def reduce_by_value(cls: type, only: Container[str] | None = None) -> tuple[Any,
 def attributes(cls: type) -> dict[str, Any]:
     """The class's own attributes, without those that come with its skeleton."""
     left_out = _DERIVED.union(_ENUM_TABLES, cls.__members__) if issubclass(cls, Enum) else _DERIVED
+    if type(cls) in _C_RECORDS:
+        fields = (name for name, value in vars(cls).items() if type(value).__name__ == "CField")
+        left_out = left_out.union(_C_LAYOUT, fields)
     return {
         name: value
         for name, value in vars(cls).items()
@@ -134,13 +140,14 @@ def _data_arguments(member: Any) -> tuple[Any, ...]:
 
 def _skeleton(
     class_id: ClassId,
-    metaclass: type,
+    metaclass: type | None,
     name: str,
     bases: tuple[type, ...],
     header: dict[str, Any],
     members: list[_Member],
 ) -> type:
     """The class with this id. If this process has none, it gets a new class with the right layout and no attributes."""
+    metaclass = metaclass or type(bases[0])
 
     def make() -> type:
         if (cls := _classes.get(class_id)) is not None:

@@ -4,6 +4,7 @@ Nothing here waits for a module that is being imported. A module may call the po
 that unpickles the result would then deadlock with it.
 """
 
+import ctypes
 import dataclasses
 import functools
 import hashlib
@@ -16,7 +17,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from operator import attrgetter, mul
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -167,6 +168,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle's way loses the file name, which tracebacks need. Version 2 of marshal is deterministic,
             # but cannot hold the slices that Python 3.14 has among the constants.
             return _rebuild_code, (marshal.dumps(value.replace(co_consts=()), 2), value.co_consts)
+        if kind is type(ctypes.Array) and value.__bases__ == (ctypes.Array,) and not goes_by_name(value):
+            return mul, (value._type_, value._length_)  # as in `ctypes.c_int * 4`
         if issubclass(kind, type):
             if not classes.is_written_in_python(value):
                 reduced = super().reducer_override(value)

@@ -3,7 +3,7 @@
 from tests.support.processes import in_pool
 
 DEFINITIONS = """
-import abc, dataclasses, datetime, enum, typing
+import abc, ctypes, dataclasses, datetime, enum, typing
 from dataclasses import dataclass, field
 
 class Box:
@@ -54,6 +54,12 @@ class Row(typing.TypedDict, total=False):
     text: str
 class Sized(typing.Protocol):
     def size(self): ...
+class Point(ctypes.Structure):
+    _layout_ = "ms"
+    _pack_, _fields_ = 1, [("tag", ctypes.c_char), ("place", ctypes.c_int * 2)]
+    def __repr__(self): return f"Point({bytes(self)})"
+class Either(ctypes.Union):
+    _fields_ = [("point", Point), ("first", ctypes.c_char)]
 
 def attempt(action):
     try: return action()
@@ -71,8 +77,9 @@ CHECKS = [
     lambda: (Reader.names, Counted.size, type(Counted).__name__),
     lambda: (attempt(Shelf), isinstance([], Shelf), Shelf[int], Shelf.__parameters__),
     lambda: (Row(text="a"), Row.__optional_keys__, attempt(Sized)),
+    lambda: (ctypes.sizeof(Point), Either(Point(b"a", (ctypes.c_int * 2)(1, 2))).first),
 ]
-VALUES = [Box(1), Crate(2), Detection(0.5, [1]), Planet.HOME, Access.READ | Access(8), Mode.FAST]
+VALUES = [Box(1), Crate(2), Detection(0.5, [1]), Planet.HOME, Access.READ | Access(8), Mode.FAST, Point(b"b")]
 """
 
 
@@ -84,21 +91,7 @@ def test_classes_behave_as_in_the_caller(scripts):
         for value, back in zip(VALUES, pool.map(lambda each: each, VALUES)):
             print((type(back), repr(back)) == (type(value), repr(value)) or back)
         """
-    assert in_pool(scripts, DEFINITIONS, body) == ["True"] * 17
-
-
-def test_a_ctypes_class_must_come_from_a_module(scripts):
-    point = "import ctypes\nclass Point(ctypes.Structure): _fields_ = [('x', ctypes.c_int)]"
-    scripts.write("shapes.py", point)
-    body = """
-        print(pool.apply(lambda point: point.x, [shapes.Point(3)]))
-        try: pool.apply(lambda: Point(3).x)
-        except TypeError as error: print(error)
-        """
-    assert in_pool(scripts, f"import shapes\n{point}", body) == [
-        "3",
-        "the ctypes class Point cannot be copied. Define it in a module that workers import.",
-    ]
+    assert in_pool(scripts, DEFINITIONS, body) == ["True"] * 19
 
 
 def test_an_unchanged_class_that_a_resident_and_an_argument_both_bring_sets_no_profile_hook(scripts):
