@@ -25,6 +25,8 @@ from gpupool import forks
 from gpupool.values.objects import ABSENT, ATOMS, entries_of, is_same, reached_from
 
 Version = int  # names one state of one object, in every process. A process's later versions are greater.
+# By a global's name: what `note_binding` would return now, and whether the latest change is a deletion.
+Rebindings = dict[str, tuple[int, bool]]
 
 _SERIAL_BITS = 40
 _GONE = object()  # stands for a value that has been released
@@ -224,11 +226,8 @@ def sent_names() -> Collection[str]:
     return _bindings.keys()
 
 
-def rebindings() -> dict[str, int]:
-    """For each sent name that the script has bound anew, what `note_binding` would return now.
-
-    It also releases the old values of those names.
-    """
+def rebindings() -> Rebindings:
+    """The sent names that the script has deleted or bound anew. It also releases their old values."""
     numbers = {}
     for name, (namespace, held, number) in _bindings.copy().items():
         value = held()
@@ -237,7 +236,7 @@ def rebindings() -> dict[str, int]:
                 _bindings[name] = namespace, lambda: _GONE, number
             number += 1
         if number:
-            numbers[name] = number
+            numbers[name] = number, name not in namespace
     return numbers
 
 

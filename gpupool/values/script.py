@@ -23,7 +23,7 @@ from gpupool.values.definitions import Address, Collector, in_loading_order
 from gpupool.values.exports import ModuleGlobal, imported_objects
 from gpupool.values.modules import Whereabouts, survey
 from gpupool.values.objects import ABSENT, ATOMS, are_atoms
-from gpupool.values.originals import Version
+from gpupool.values.originals import Rebindings, Version
 from gpupool.values.payloads import pickle_builtin
 from gpupool.values.pickling import Pickled, Pickler, reduce_to_file
 from gpupool.values.wants import ScriptPickler, Wants, is_named
@@ -37,7 +37,7 @@ class Prelude(NamedTuple):
     bindings: dict[str, tuple[int, Address | None, bool]]
     imports: list[str]
     whereabouts: Whereabouts | None  # of the modules that the worker would not find by itself
-    rebindings: dict[str, int]  # the same count for all names that were ever sent, which shows the outdated ones
+    rebindings: Rebindings  # of all the names that were ever sent, so that a worker knows its outdated ones
     # A prelude that only serves arguments has none of the rest.
     function: Pickled | None = None
     imported_objects: list[ModuleGlobal] | None = None  # what the script has imported from the user's modules

@@ -19,7 +19,7 @@ from gpupool.errors import GpuPoolError
 from gpupool.values.definitions import PickledDefinition
 from gpupool.values.marks import Marker
 from gpupool.values.objects import ABSENT, entries_of, has_state, is_constant
-from gpupool.values.originals import Version, main_namespace, process_of
+from gpupool.values.originals import Rebindings, Version, main_namespace, process_of
 from gpupool.worker.baselines import Baseline
 from gpupool.worker.imported import ImportedObjects
 from gpupool.worker.replicas import WHOLE, KeyedReplica, Replica
@@ -43,7 +43,7 @@ class InitializerWork:
         self._changed: dict[object, set[Any]] = {}
         self._baselines: dict[object, Baseline] = {}
         self._by_name: dict[str, Replica] = {}  # the replicas of those baselines
-        self._rebindings: dict[str, int] = {}  # see `Prelude.rebindings`
+        self._rebindings: Rebindings = {}  # see `Prelude.rebindings`
 
     @contextmanager
     def watching(self, scope: Scope, bound: dict[str, Binding], imported: ImportedObjects) -> Iterator[None]:
@@ -71,7 +71,7 @@ class InitializerWork:
                 self._baselines[replica.lineage], self._by_name[replica.name] = baseline, replica
         self._rebindings = scope.rebindings
 
-    def lineage_of(self, version: Version, definition: PickledDefinition, rebindings: dict[str, int]) -> object:
+    def lineage_of(self, version: Version, definition: PickledDefinition, rebindings: Rebindings) -> object:
         """A definition's lineage here. Another process's global takes that of the initializer's global of that name."""
         name = definition.name
         own = self._by_name.get(name) if name and definition.lineage and not definition.export else None

@@ -176,19 +176,26 @@ class Namespace:
 
         A name stays if the initializer has assigned it, or if a resident was loaded with it.
         """
-        for name, times in scope.rebindings.items():
+        for name, (times, _) in scope.rebindings.items():
             if name in self._latest and self._latest[name].times_rebound < times:
                 del self._latest[name]
             is_outdated = name in self._bound and self._bound[name].times_rebound < times
-            may_go = is_outdated and name not in self._initializer.names
+            may_go = is_outdated and name not in self._initializer.names and not self._is_as_at_start(name, scope)
             if may_go and not any(name in each.bindings for each in (scope, *self._loaded_scopes())):
                 self._bind(name, Binding(times))
                 withdrawn.add(name)
-        # The initializer's values are still right for a call that was made before the change, or by another process.
-        for name in (self._initializers_scope.bindings.keys() & withdrawn).difference(scope.bindings):
-            binding = self._initializers_scope.bindings[name]
-            if scope.rebindings.get(name, 0) <= binding.times_rebound:
-                self._bind(name, binding)
+        for name in withdrawn.difference(scope.bindings):
+            if self._is_as_at_start(name, scope):
+                self._bind(name, self._initializers_scope.bindings[name])
+
+    def _is_as_at_start(self, name: str, scope: Scope) -> bool:
+        """Whether the value that came with the initializer was still the script's latest when a call was made.
+
+        Deleting the global does not outdate that value: a script may do so only to free its own memory.
+        """
+        binding = self._initializers_scope.bindings.get(name)
+        times, is_deleted = scope.rebindings.get(name, (0, False))
+        return binding is not None and times - is_deleted <= binding.times_rebound
 
     def _loaded_scopes(self) -> list[Scope]:
         return [each for each in self._residents.values() if each is not self._initializers_scope]

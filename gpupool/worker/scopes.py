@@ -8,6 +8,7 @@ from typing import Any
 
 from gpupool.digests import nested_codes
 from gpupool.values.objects import ABSENT
+from gpupool.values.originals import Rebindings
 from gpupool.values.pickling import CachedFunction
 from gpupool.worker.replicas import KeyedReplica, Replica
 
@@ -56,7 +57,7 @@ class Scope:
         self.keyed: list[KeyedReplica] = []  # the keyed definitions
         self.imported: list[Replica] = []  # the definitions that are also a module's objects
         self.bindings: dict[str, Binding] = {}
-        self.rebindings: dict[str, int] = {}  # see `Prelude.rebindings`
+        self.rebindings: Rebindings = {}  # see `Prelude.rebindings`
         self.residents: set[int] = set()  # the keys of the residents that its function or recipe refers to
         self.obtained: set[int] = set()  # the ids of the residents that its code has obtained while it ran
         self.functions: list[FunctionType] = []  # the functions in the pickle of its function or recipe

@@ -343,6 +343,23 @@ def test_an_object_that_the_initializer_has_built_never_reads_a_global_that_has_
     assert refused.startswith("NameError: name 'SCALE' is not defined The script has deleted 'SCALE' or given it")
 
 
+def test_an_object_that_the_initializer_has_built_keeps_a_global_that_the_script_has_only_deleted(scripts):
+    definitions = """
+        table = [3]
+        def start():
+            global look_up
+            look_up = lambda: table[0]
+        def task(): return look_up()
+        """
+    body = """
+        del table
+        print(pool.apply(task))
+        table = [4]
+        print(type(pool.submit(task).exception()).__name__)
+        """
+    assert in_pool(scripts, definitions, body, "1, start") == ["3", "NameError"]
+
+
 def test_an_entry_is_kept_beside_changed_ones_whatever_constants_they_have_in_common(scripts):
     definitions = """
         import datetime, enum, logging, pathlib, re, threading, numpy as np, pandas as pd
