@@ -1,4 +1,4 @@
-"""Side-by-side measurements. Run each from the repository's root, as `python -m benchmarks.NAME`."""
+"""Side-by-side measurements. README.md in this folder gives each one's command and method."""
 
 import os
 import sys

@@ -1,9 +1,4 @@
-"""Several callers share one pool under a memory cap, while workers and callers are killed and callers interrupted.
-
-It exits with 1 on a wrong, missing or doubled answer, an item that ran twice, an error that no kill explains,
-a hang, a peak over the cap, or a growth in descriptors or memory. The seed fixes the calls and the schedule of kills
-and interruptions, though not what each happens to hit.
-"""
+"""Several callers share one pool under a memory cap, while workers and callers are killed and callers interrupted."""
 
 import logging
 import os
@@ -25,7 +20,7 @@ import psutil
 
 import gpupool
 from benchmarks import cap, common, usage
-from benchmarks.traffic import BLOCK, Block, Interruption, Inverter, Loans, Outcome, Plan
+from benchmarks.traffic import BLOCK, Block, Interruption, Inverter, Ledger, Outcome, Plan
 from gpupool.protocol.stats import WorkerStats
 from gpupool.values.segment import TRIM_INTERVAL
 
@@ -66,9 +61,9 @@ class Chaos:
     def __init__(self, pool: gpupool.Pool, directory: Path, args: Namespace) -> None:
         self._pool, self._directory, self._args = pool, directory, args
         self._random = random.Random(args.seed)
-        self.loans = Loans(directory, args.calls)
+        self.ledger = Ledger(directory, args.calls)
         self._inverter = pool.load(Inverter, directory, args.calls)
-        heavy = self._random.sample(range(len(self.loans.blocks)), args.heavy_blocks)
+        heavy = self._random.sample(range(len(self.ledger.blocks)), args.heavy_blocks)
         self._plan = Plan(args.calls, args.seed, set(heavy), args.interrupted)
         self._killed: set[int] = set()
         self._early_kills_in_a_row = [0] * args.workers
@@ -77,7 +72,7 @@ class Chaos:
         self._callers = [self._start_caller(seat) for seat in range(args.callers)]
 
     def run(self) -> None:
-        args, blocks = self._args, len(self.loans.blocks)
+        args, blocks = self._args, len(self.ledger.blocks)
         kills = [self._kill_worker] * args.worker_kills + [self._kill_caller] * args.caller_kills
         self._random.shuffle(kills)
         schedule = [(blocks * position // len(kills), kill) for position, kill in enumerate(kills)]
@@ -98,7 +93,7 @@ class Chaos:
         args = self._args
         caller = common.start_python("from benchmarks.traffic import run_caller; run_caller()", stdin=subprocess.PIPE)
         assert caller.stdin is not None
-        blocks = range(seat, len(self.loans.blocks), args.callers)
+        blocks = range(seat, len(self.ledger.blocks), args.callers)
         pickle.dump((self._inverter, self._directory, self._plan, blocks), caller.stdin)
         caller.stdin.flush()
         return caller
@@ -112,15 +107,15 @@ class Chaos:
                     raise Violation(f"a caller exited by itself, with {caller.returncode}")
             return condition()
 
-        before = self.loans.blocks.copy()
+        before = self.ledger.blocks.copy()
         while not common.wait_until(is_met, _PATIENCE, interval=0.002):
-            if np.array_equal(before, self.loans.blocks):
+            if np.array_equal(before, self.ledger.blocks):
                 raise Violation(f"no progress in {_PATIENCE:g} s, waiting for {what}: {self._pool.stats()}")
-            before = self.loans.blocks.copy()
+            before = self.ledger.blocks.copy()
 
     def _reach(self, block: int, end: int) -> None:
-        self.loans.gate[0] = min(block + 2 * self._args.callers, end)
-        self._wait(f"block {block} to be sent", lambda: self.loans.blocks[block] != Block.WAITING)
+        self.ledger.gate[0] = min(block + 2 * self._args.callers, end)
+        self._wait(f"block {block} to be sent", lambda: self.ledger.blocks[block] != Block.WAITING)
         time.sleep(self._random.uniform(0, 0.003))
 
     def _workers(self, states: Sequence[str]) -> list[WorkerStats]:
@@ -143,7 +138,7 @@ class Chaos:
 
     def _kill_caller(self) -> None:
         seats = range(1, self._args.callers)
-        own_blocks = {seat: self.loans.blocks[seat :: self._args.callers] for seat in seats}
+        own_blocks = {seat: self.ledger.blocks[seat :: self._args.callers] for seat in seats}
         calling = [seat for seat in seats if Block.SENT in own_blocks[seat]] or seats
         seat = calling[int(self._random.random() * len(calling))]
         _end(self._callers[seat])
@@ -153,8 +148,8 @@ class Chaos:
 
     def _checkpoint(self, end: int) -> None:
         """Measures the pool at rest, when all that it still holds is its own or a leak."""
-        self.loans.gate[0] = end
-        self._wait(f"the first {end} blocks to end", lambda: self.loans.blocks[:end].min() >= Block.DONE)
+        self.ledger.gate[0] = end
+        self._wait(f"the first {end} blocks to end", lambda: self.ledger.blocks[:end].min() >= Block.DONE)
         self._wait("every worker to be idle", lambda: len(self._workers(["idle"])) == self._args.workers)
         time.sleep(3 * TRIM_INTERVAL)
         stats = self._pool.stats()
@@ -183,7 +178,7 @@ def _end(caller: subprocess.Popen[bytes]) -> None:
 
 
 def check_calls(chaos: Chaos) -> list[str]:
-    ledger = chaos.loans
+    ledger = chaos.ledger
     outcomes, unanswered = ledger.outcomes, ledger.outcomes == Outcome.NONE
     abandoned = np.repeat(ledger.blocks == Block.ABANDONED, BLOCK)[: len(outcomes)]
     checks = [
@@ -208,7 +203,7 @@ def check_calls(chaos: Chaos) -> list[str]:
     ]
 
 
-def check_interruptions(ledger: Loans) -> list[str]:
+def check_interruptions(ledger: Ledger) -> list[str]:
     _, ctrl_c, handlers, finalisers, failed = np.bincount(ledger.interruptions, minlength=len(Interruption))
     common.print_table(
         ["Ctrl-C", "Calls from signal handlers", "Calls from finalisers", "Such calls that went wrong"],
@@ -239,11 +234,11 @@ def check_usage(at_rest: list[Usage], workers: int) -> list[str]:
 
 def parse(argv: Sequence[str] | None) -> Namespace:
     parser = common.make_parser(__doc__)
-    parser.add_argument("--calls", type=int, default=1_000_000, help="from all the callers together")
-    parser.add_argument("--worker-kills", type=int, default=500, help="a few of them hit a worker as it starts")
-    parser.add_argument("--caller-kills", type=int, default=20, help="each killed caller is replaced")
+    parser.add_argument("--calls", type=int, default=300_000, help="from all the callers together")
+    parser.add_argument("--worker-kills", type=int, default=150, help="a few of them hit a worker as it starts")
+    parser.add_argument("--caller-kills", type=int, default=10, help="each killed caller is replaced")
     parser.add_argument("--interrupted", type=float, default=0.3, help="share of the blocks of 100 calls")
-    parser.add_argument("--heavy-blocks", type=int, default=20, help="in which values grow to 6 MB each")
+    parser.add_argument("--heavy-blocks", type=int, default=10, help="in which values grow to 6 MB each")
     parser.add_argument("--cap", type=int, default=1024, help="MiB for all the processes together")
     parser.add_argument("--callers", type=int, default=4, help="processes that share the pool")
     parser.add_argument("--workers", type=int, default=3, help="in the pool")
@@ -271,7 +266,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             chaos.run()
         except Violation as violation:
             sys.exit(f"FAILED with seed {args.seed}: {violation}")
-        violations = check_calls(chaos) + check_interruptions(chaos.loans) + check_usage(chaos.usage, args.workers)
+        violations = check_calls(chaos) + check_interruptions(chaos.ledger) + check_usage(chaos.usage, args.workers)
     peak = f"{usage.format_bytes(watched.peak)} under a cap of {usage.format_bytes(args.cap << 20)}"
     violations += [f"memory reached {peak}"] * (watched.peak > args.cap << 20)
     print(

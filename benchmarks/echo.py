@@ -1,8 +1,4 @@
-"""What a call costs: float32 arrays sent to a function that returns them, in gpupool and its peers.
-
-The first table has each call come after 20 ms of rest, as between a web server's requests. The second has calls in a
-loop. Every pool is tried with one worker and with one for each core, and keeps its better median.
-"""
+"""What a call costs: float32 arrays sent to a function that returns them, in gpupool and its peers."""
 
 import statistics
 from collections.abc import Sequence
@@ -12,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-import gpupool
 from benchmarks import common
 from benchmarks.common import echo, floats, format_seconds, median_seconds
 from benchmarks.peers import GpuPool, Loky, Mpire, Peer, RayActors, Settings, StandardPool, require_only_loopback
@@ -20,7 +15,7 @@ from benchmarks.peers import GpuPool, Loky, Mpire, Peer, RayActors, Settings, St
 IMAGE = 3 * 224 * 224 * 4
 BATCH = 32 * IMAGE
 TABLE_SIZES = {16: "16 B", IMAGE: "602 KB", BATCH: "19 MB"}
-PLOT_SIZES = sorted({*TABLE_SIZES, 256, 4_000, 16_000, 64_000, 200_000, 2_000_000, 6_000_000})
+PLOT_SIZES = sorted({*TABLE_SIZES, 1_000, 16_000, 100_000, 3_000_000})
 REST = 0.02
 SINGLY, CHUNKED = SMALL_TASKS = "submitted singly", "in a chunked map"
 
@@ -46,28 +41,6 @@ def measure_peer(kind: type[Peer], workers: int, sizes: Sequence[int], tasks: in
         costs[SINGLY] = median_seconds(partial(submit_singly, peer, items), items, duration) / tasks
         costs[CHUNKED] = median_seconds(partial(peer.map, echo, items, None), items, duration) / tasks
     return costs
-
-
-def measure_identity_model(duration: float) -> Costs:
-    from onnx import TensorProto, helper
-
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n"]) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "identity", [x], [y])
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
-    array = floats(BATCH)
-    with gpupool.Pool(1, devices="cpu") as pool:
-        session = pool.session(model.SerializeToString())
-        return {(BATCH, 0): median_seconds(lambda: session.run(None, {"x": array})[0], array, duration)}
-
-
-def measure_memcpy(duration: float) -> Costs:
-    source, target = floats(BATCH), np.empty(BATCH // 4, np.float32)
-
-    def copy() -> common.Floats:
-        np.copyto(target, source)
-        return target
-
-    return {(BATCH, 0): median_seconds(copy, source, duration)}
 
 
 def best_medians(rounds: dict[tuple[str, int], list[Costs]]) -> dict[str, Costs]:
@@ -120,9 +93,9 @@ def plot(costs: dict[str, Costs], path: Path) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = common.make_parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="trials of each pool")
-    parser.add_argument("--seconds", type=float, default=0.5, help="for one figure in one trial")
-    parser.add_argument("--tasks", type=int, default=5000, help="small tasks in one map")
+    parser.add_argument("--rounds", type=int, default=2, help="trials of each pool")
+    parser.add_argument("--seconds", type=float, default=0.15, help="for one figure in one trial")
+    parser.add_argument("--tasks", type=int, default=3000, help="small tasks in one map")
     parser.add_argument("--ray", action="store_true", help="add Ray; needs a network namespace with only loopback")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw cost against size, as an SVG file")
     args = parser.parse_args(argv)
@@ -136,23 +109,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         for workers in sorted({1, common.CORES})
         for kind in kinds
     }
-    memcpy, identity = "One memcpy", "Identity model through `session.run`"
-    trials[memcpy, 1] = partial(common.in_child, measure_memcpy, args.seconds)
-    trials[identity, 1] = partial(common.in_child, measure_identity_model, args.seconds)
     costs = best_medians(common.alternate(trials, args.rounds))
-
-    peers = {kind.name: costs[kind.name] for kind in kinds}
-    print_peers(peers)
-    common.print_table(
-        [TABLE_SIZES[BATCH], "Time", "In memcpys"],
-        (
-            [name, format_seconds(costs[name][BATCH, 0]), f"{costs[name][BATCH, 0] / costs[memcpy][BATCH, 0]:.1f}"]
-            for name in (memcpy, identity)
-        ),
-    )
-    common.print_hardware("loky", "mpire", "onnxruntime", *(["ray"] if args.ray else []))
+    print_peers(costs)
+    common.print_hardware("loky", "mpire", *(["ray"] if args.ray else []))
     if args.plot:
-        plot(peers, args.plot)
+        plot(costs, args.plot)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,4 @@
-"""One table of faults, on gpupool and five peers. It exits with 1 if gpupool fails any.
-
-Each cell runs in its own process, with a time limit. Pools have one worker unless the fault needs two, and
-each uses what it has: task timeouts, worker recycling, a future for each item, and in loky and mpire a restart
-of the whole pool after a death.
-"""
+"""One table of faults, on gpupool and five peers. It exits with 1 if gpupool fails any."""
 
 import ctypes
 import os
@@ -94,7 +89,7 @@ def judge(fault_index: int, peer_index: int, limit: float, verbose: bool) -> str
 def main(argv: Sequence[str] | None = None) -> None:
     names = [peer.name for peer in PEERS]
     parser = common.make_parser(__doc__)
-    parser.add_argument("--limit", type=float, default=20, help="seconds after which a cell counts as a hang")
+    parser.add_argument("--limit", type=float, default=10, help="seconds after which a cell counts as a hang")
     parser.add_argument("--pools", nargs="+", choices=names, default=names, metavar="POOL", help="the columns")
     parser.add_argument("--only", default="", metavar="TEXT", help="run the faults with this in their title")
     parser.add_argument("--verbose", action="store_true", help="show what the cells print")

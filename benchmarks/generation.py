@@ -1,14 +1,6 @@
-"""Tokens a second for many users' generations, streamed over HTTP. No GPU is used.
+"""Tokens a second for many users' generations, streamed over HTTP, beside LitServe. No GPU is used.
 
-The model `gpt2` is distilgpt2 on the CPU. The model `flat` is SIMULATED: each worker is a device on which a step takes
-10 ms for up to 32 users, as a small decoder's does on a GPU.
-
-Each user arrives at a random moment, asks for 4 to 40 tokens, leaves as soon as it has them, and asks again after a
-random pause of 50 ms on average. Every token is compared with that of a plain loop for that user alone. The load
-generator shares the cores with the servers.
-
-gpupool has no setting but its workers. LitServe's batched streaming is run with several waits, and its best is taken
-for each number of users. Its loop for continuous batching, where the user writes the scheduling, is shown too.
+The model `gpt2` is distilgpt2 on the CPU. The model `flat` is SIMULATED: any step takes 10 ms.
 """
 
 import asyncio
@@ -141,11 +133,11 @@ def compare(model: str, workers: int, users: Sequence[int], waits: Sequence[int]
 def main(argv: Sequence[str] | None = None) -> None:
     parser = common.make_parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=["flat", "gpt2"], default=["flat", "gpt2"], help="to run")
-    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2], help="of each server")
-    parser.add_argument("--users", type=int, nargs="+", default=[1, 8, 32], help="at once")
-    parser.add_argument("--waits", type=int, nargs="+", default=[0, 20, 60], help="for LitServe, in milliseconds")
-    parser.add_argument("--seconds", type=float, default=6, help="of load in one trial")
-    parser.add_argument("--rounds", type=int, default=3, help="trials of each load")
+    parser.add_argument("--workers", type=int, nargs="+", default=[1], help="of each server")
+    parser.add_argument("--users", type=int, nargs="+", default=[1, 32], help="at once")
+    parser.add_argument("--waits", type=int, nargs="+", default=[0, 30], help="for LitServe, in milliseconds")
+    parser.add_argument("--seconds", type=float, default=3, help="of load in one trial")
+    parser.add_argument("--rounds", type=int, default=2, help="trials of each load")
     args = parser.parse_args(argv)
     for model in args.models:
         for workers in args.workers:

@@ -1,9 +1,4 @@
-"""Every interface that users call, with four kinds of value at two sizes, sorted so that the worst gap comes first.
-
-The work is to return the value, so only the way there and back is timed. The standard library's peer is the fastest way
-that it has to do the same: multiprocessing.Pool, but for the executor, and for a stream a pipe, which runs ahead of its
-reader. Each contender keeps its better median of the worker counts. A job is timed whole, with its pools' start.
-"""
+"""Every way to call a pool, beside the standard library, with four kinds of value. The worst gap comes first."""
 
 import asyncio
 import statistics
@@ -12,8 +7,6 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache, partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,10 +71,6 @@ class Echo:
     def __call__(self, item: Any) -> Any:
         return item
 
-    @gpupool.batched(TASKS)
-    def batched(self, items: list[Any]) -> list[Any]:
-        return items
-
     def stream(self, value: Value, count: int) -> Iterator[Any]:
         yield from make_items(value, count)
 
@@ -142,22 +131,6 @@ def like_the_standard_library(pool: Any, executor: Executor, workers: int) -> di
     }
 
 
-def compare_in_job(item: Any, output: Any) -> dict[str, bool]:
-    return {"is_same": is_same(item, output)}
-
-
-def run_job(workers: int, items: list[Any]) -> list[Any]:
-    """Each row records whether its item came back whole."""
-    import pyarrow.parquet
-
-    with TemporaryDirectory() as folder:
-        out = Path(folder, "out")
-        model, postprocess = "benchmarks.interfaces:Echo", "benchmarks.interfaces:compare_in_job"
-        gpupool.run_job(model, items, out, postprocess=postprocess, devices="cpu", processes=workers)
-        rows = pyarrow.parquet.read_table(out, columns=["index", "is_same"]).sort_by("index").to_pydict()
-    return [items[index] for index, is_same in zip(rows["index"], rows["is_same"], strict=True) if is_same]
-
-
 def time_passes(senders: dict[str, Any], interface: str, value: Value, count: int, seconds: float) -> float:
     """Items a second, over whole passes for about `seconds`. Results are checked while the clock is stopped."""
     items = make_items(value, count)
@@ -187,9 +160,7 @@ def with_gpupool(workers: int) -> Iterator[Callable[..., float]]:
             "threads": partial(from_threads, resident, threads),
             "run": partial(from_threads, run, threads),
             "acall": partial(from_tasks, partial(gpupool.acall, resident), runner),
-            "batched": partial(from_tasks, partial(gpupool.acall, resident.batched), runner),
             "stream": lambda value, count: list(resident.stream(value, count)),
-            "job": partial(run_job, workers),
         }
         yield partial(time_passes, senders | like_the_standard_library(pool, executor, workers))
 
@@ -236,8 +207,6 @@ def with_standard_library(workers: int) -> Iterator[Callable[..., float]]:
 class Interface(NamedTuple):
     title: str
     small_items: int  # in one pass
-    large_items: int = LARGE_ITEMS
-    has_peer: bool = True
 
 
 INTERFACES = {
@@ -249,8 +218,6 @@ INTERFACES = {
     "run": Interface(f"`session.run`, from {THREADS} threads", 240),
     "acall": Interface(f"`acall`, from {TASKS} tasks", 320),
     "stream": Interface("A stream", 200),
-    "batched": Interface(f"`@batched`, from {TASKS} tasks", 320, has_peer=False),
-    "job": Interface("A job", 5000, 100, has_peer=False),
 }
 
 
@@ -258,14 +225,10 @@ def measure(
     turns: dict[tuple[str, int], Callable[..., float]], name: str, value: Value, seconds: float, rounds: int
 ) -> dict[str, float]:
     """Each contender's best median rate."""
-    interface = INTERFACES[name]
-    count = interface.large_items if value.is_large else interface.small_items
-    trials = {
-        key: partial(turn, name, value, count) for key, turn in turns.items() if interface.has_peer or key[0] != PEER
-    }
-    if name != "job":  # which starts afresh each time
-        for trial in trials.values():
-            trial(0)
+    count = LARGE_ITEMS if value.is_large else INTERFACES[name].small_items
+    trials = {key: partial(turn, name, value, count) for key, turn in turns.items()}
+    for trial in trials.values():
+        trial(0)  # one pass, to warm up
     best: dict[str, float] = {}
     for (contender, _), rates in common.alternate({k: partial(t, seconds) for k, t in trials.items()}, rounds).items():
         best[contender] = max(best.get(contender, 0), statistics.median(rates))
@@ -274,10 +237,10 @@ def measure(
 
 def print_rates(rates: dict[tuple[str, Value], dict[str, float]], others: Sequence[str]) -> None:
     def lead_over(found: dict[str, float], other: str) -> float:
-        return found[common.CURRENT.name] / found[other] if other in found else np.inf
+        return found[common.CURRENT.name] / found[other]
 
     def cell(found: dict[str, float], other: str) -> str:
-        return f"{found[other]:,.0f} ({lead_over(found, other):.2f}x)" if other in found else ""
+        return f"{found[other]:,.0f} ({lead_over(found, other):.2f}x)"
 
     worst_first = sorted(rates.items(), key=lambda pair: min(lead_over(pair[1], other) for other in others))
     common.print_table(

@@ -1,13 +1,9 @@
-"""Real models through `session.map`, beside the same batches in one plain process on the same cores.
-
-Each contender stays loaded in a process of its own, and they take many short turns, as a machine's speed drifts.
-"""
+"""Real models on the CPU, called as in the README's examples, beside a session in one's own process."""
 
 import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,17 +11,17 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 
 import gpupool
 from benchmarks import common
+from benchmarks.apps import embedding
 from benchmarks.common import CORES
 from examples import minilm
 from examples.sentences import read_sentences
 
 BATCH = 32
 Feeds = list[dict[str, Any]]
-RunAll = Callable[[Feeds], Iterable[Any]]
+Map = Callable[[Callable[..., common.Floats], Feeds], Iterable[common.Floats]]
 
 
 @dataclass(frozen=True)
@@ -38,14 +34,18 @@ class Workload:
 
 class Trial(NamedTuple):
     rows_per_second: float
-    samples: common.Floats  # a few values from each batch's output
+    samples: common.Floats  # a few values from each run's output
 
 
-def sorted_sentences(count: int) -> Workload:
-    sentences = sorted(read_sentences(count), key=lambda text: minilm.tokenize([text])["input_ids"].size)
+def single_sentences(count: int) -> Workload:
+    feeds = [minilm.tokenize_one(sentence) for sentence in read_sentences(count)]
+    return Workload("MiniLM, single sentences", embedding.model_path(), feeds, len(feeds))
+
+
+def sorted_batches(count: int) -> Workload:
+    sentences = sorted(read_sentences(count * BATCH), key=lambda text: len(embedding.token_ids(text)))
     feeds = [minilm.tokenize(sentences[start : start + BATCH]) for start in range(0, len(sentences), BATCH)]
-    path = hf_hub_download(minilm.REPOSITORY, "onnx/model.onnx")
-    return Workload(f"MiniLM, sorted batches of {BATCH} sentences", path, feeds, len(sentences))
+    return Workload(f"MiniLM, sorted batches of {BATCH}", embedding.model_path(), feeds, len(sentences))
 
 
 def single_images(count: int) -> Workload:
@@ -55,79 +55,73 @@ def single_images(count: int) -> Workload:
     return Workload("ResNet-50, single images", str(path), [{"gpu_0/data_0": image} for image in images], count)
 
 
-def take_turn(run_all: RunAll, workload: Workload) -> Trial:
+def first_values(session: Any, feed: dict[str, Any]) -> common.Floats:
+    return np.array(session.run(None, feed)[0].flat[:16])
+
+
+def take_turn(map_feeds: Map, session: Any, workload: Workload) -> Trial:
     started = time.perf_counter()
-    samples = [outputs[0].flat[:16] for outputs in run_all(workload.feeds)]
+    samples = list(map_feeds(partial(first_values, session), workload.feeds))
     return Trial(workload.rows / (time.perf_counter() - started), np.array(samples))
 
 
+def quiet(options: Any) -> Any:
+    options.log_severity_level = 3  # ResNet-50's file has an unused weight
+    return options
+
+
 @contextmanager
-def in_process(workload: Workload, compute_threads: int, calling_threads: int) -> Iterator[Callable[[], Trial]]:
+def in_own_process(workload: Workload) -> Iterator[Callable[[], Trial]]:
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = compute_threads
-    options.log_severity_level = 3  # ResNet-50's file has an unused weight
-    run = partial(onnxruntime.InferenceSession(workload.path, options, ["CPUExecutionProvider"]).run, None)
-    with ThreadPoolExecutor(calling_threads) as threads:
-        yield partial(take_turn, partial(map if calling_threads == 1 else threads.map, run), workload)
+    options = quiet(onnxruntime.SessionOptions())
+    options.intra_op_num_threads = CORES  # the default ignores affinity, and would use cores that a pool may not
+    session = onnxruntime.InferenceSession(workload.path, options, ["CPUExecutionProvider"])
+    yield partial(take_turn, map, session, workload)
+
+
+@contextmanager
+def in_shared_pool(workload: Workload) -> Iterator[Callable[[], Trial]]:
+    yield partial(take_turn, map, gpupool.InferenceSession(workload.path, quiet(gpupool.SessionOptions())), workload)
 
 
 @contextmanager
 def in_pool(workload: Workload, processes: int | None) -> Iterator[Callable[[], Trial]]:
-    options = gpupool.SessionOptions()
-    options.log_severity_level = 3
-    with gpupool.Pool(processes, devices="cpu") as pool:
-        yield partial(take_turn, pool.session(workload.path, options).map, workload)
+    with gpupool.Pool(processes) as pool:
+        yield partial(take_turn, pool.map, pool.session(workload.path, quiet(gpupool.SessionOptions())), workload)
 
 
-def compare(workload: Workload, versions: Sequence[common.Version], rounds: int) -> None:
-    loop = f"One process, {CORES} compute threads"
-    plain = {
-        loop: common.contender(in_process, workload, CORES, 1),
-        f"One process, {CORES} calling threads on a one-thread session": common.contender(
-            in_process, workload, 1, CORES
-        ),
+def compare(workload: Workload, rounds: int) -> None:
+    own = f"A loop over one's own session, {CORES} threads"
+    contenders = {
+        own: common.contender(in_own_process, workload),
+        "A loop over `gpupool.InferenceSession`": common.contender(in_shared_pool, workload),
+        "`Pool().map`": common.contender(in_pool, workload, None),
+        "`Pool(1).map`": common.contender(in_pool, workload, 1),
     }
-    if os.cpu_count() == CORES:  # the default ignores affinity, and would use cores that the pool may not
-        plain["One process, ONNX Runtime's default threads"] = common.contender(in_process, workload, 0, 1)
-    pooled = {
-        f"{version.name}, `Pool({processes or ''})`": common.contender(in_pool, workload, processes, version=version)
-        for processes in (1, None)
-        for version in versions
-    }
-    results = common.take_turns(plain | pooled, rounds)
-    expected = results[next(iter(plain))][0].samples
-    for name, each in results.items():
-        for trial in each:
-            np.testing.assert_allclose(trial.samples, expected, atol=1e-4, err_msg=name)
-
-    rates = {name: [trial.rows_per_second for trial in each] for name, each in results.items()}
-    means = {name: statistics.harmonic_mean(each) for name, each in rates.items()}
-    best = max(means[name] for name in plain)
-    common.print_table(
-        [workload.title, "Per second", "Range", f"Of one process with {CORES} compute threads", "Of the best process"],
-        (
-            [
-                *(name, f"{rate:,.1f}", f"{min(rates[name]):,.1f} to {max(rates[name]):,.1f}"),
-                *(f"{rate / other:.1%}" for other in (means[loop], best)),
-            ]
-            for name, rate in means.items()
-        ),
-    )
+    results, rows = common.take_turns(contenders, rounds), []
+    own_rate = statistics.harmonic_mean(trial.rows_per_second for trial in results[own])
+    for name, trials in results.items():
+        for trial in trials:
+            np.testing.assert_allclose(trial.samples, results[own][0].samples, atol=1e-4, err_msg=name)
+        rates = [trial.rows_per_second for trial in trials]
+        rate = statistics.harmonic_mean(rates)
+        rows.append([name, f"{rate:,.1f}", f"{min(rates):,.1f} to {max(rates):,.1f}", f"{rate / own_rate:.0%}"])
+    common.print_table([workload.title, "Per second", "Range", "Of the first"], rows)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = common.make_parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=24, help="turns of each setting")
-    parser.add_argument("--sentences", type=int, default=512, help="for MiniLM; 0 leaves it out")
-    parser.add_argument("--images", type=int, default=24, help="for ResNet-50; 0 leaves it out")
-    common.add_baseline_option(parser)
+    parser.add_argument("--rounds", type=int, default=7, help="turns of each contender")
+    parser.add_argument("--sentences", type=int, default=128, help="in a turn; 0 leaves them out")
+    parser.add_argument("--batches", type=int, default=12, help="of sentences, in a turn; 0 leaves them out")
+    parser.add_argument("--images", type=int, default=12, help="in a turn; 0 leaves them out")
     args = parser.parse_args(argv)
-    with common.versions(args.baseline) as versions:
-        for make_workload, count in ((sorted_sentences, args.sentences), (single_images, args.images)):
-            if count:
-                compare(make_workload(count), versions, args.rounds)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that the pools' default device is the CPU
+    counts = {single_sentences: args.sentences, sorted_batches: args.batches, single_images: args.images}
+    for make_workload, count in counts.items():
+        if count:
+            compare(make_workload(count), args.rounds)
     common.print_hardware("onnxruntime")
 
 

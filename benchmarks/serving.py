@@ -1,15 +1,6 @@
-"""MiniLM over HTTP, 5 to 40 tokens a request: gpupool beside mosec, LitServe and Triton.
-
-Each server tries a few settings briefly, and its fastest is then measured afresh. The load comes from wrk
-(`apt-get install wrk`) on the same cores: 32 connections for the rate, and one for a lone caller's latency.
-gpupool is behind uvicorn, and is sent the text or the tokens for a @batched method, or a feed for a session.
-
-Triton runs the same code in its Python backend, with its dynamic batcher. It needs an environment of its own:
-    pip install nvidia-pytriton 'numpy<2' onnxruntime tokenizers
-"""
+"""MiniLM over HTTP: gpupool behind uvicorn, beside mosec, LitServe and Triton."""
 
 import statistics
-from argparse import ArgumentTypeError
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -28,17 +19,22 @@ COMMANDS = {
     "LitServe": "benchmarks.apps.litserve_server {port}",
     "Triton": "benchmarks.apps.triton_server {port}",
 }
-SETTINGS = {
-    "gpupool": [Setting("tokens", CORES, 4), Setting("tokens", CORES, 8), Setting("tokens", CORES, 16)],
-    "mosec": [Setting("", CORES, 4, 1), Setting("", CORES, 8, 1), Setting("", CORES)],
-    "LitServe": [Setting("zmq", CORES, 4, 1), Setting("", CORES, 8, 1)],
-    "Triton": [Setting("", CORES, 4), Setting("", CORES, 8), Setting("", CORES, 4, 1)],
+# Each server's fastest setting on two cores, and the others that --search tries.
+FASTEST = {
+    "gpupool": Setting("tokens", CORES, 16),
+    "mosec": Setting("", CORES, 4, 1),
+    "LitServe": Setting("", CORES, 8, 1),
+    "Triton": Setting("", CORES, 4),
 }
-MORE_SETTINGS = {
-    "gpupool": [Setting("text", CORES, 8), Setting("feed", CORES, 8), Setting("tokens", 1, 8)],
-    "mosec": [Setting("", CORES, 2, 1), Setting("", CORES, 16, 1), Setting("", 1, 8, 1), Setting("", 1)],
-    "LitServe": [Setting("", CORES, 4, 1), Setting("zmq", CORES), Setting("zmq", 1, 8, 1), Setting("zmq", 1)],
-    "Triton": [Setting("", CORES, 2), Setting("", CORES, 16), Setting("", 1, 8), Setting("", CORES)],
+OTHERS = {
+    "gpupool": [
+        *(Setting(variant, CORES, 8) for variant in ("tokens", "text", "feed")),
+        Setting("tokens", CORES, 4),
+        Setting("tokens", 1, 8),
+    ],
+    "mosec": [*(Setting("", CORES, batch, 1) for batch in (2, 8, 16)), Setting("", CORES), Setting("", 1, 8, 1)],
+    "LitServe": [Setting("", CORES, 4, 1), Setting("zmq", CORES, 4, 1), Setting("zmq", CORES), Setting("zmq", 1, 8, 1)],
+    "Triton": [*(Setting("", CORES, batch) for batch in (1, 2, 8, 16)), Setting("", CORES, 4, 1), Setting("", 1, 8)],
 }
 PACKAGES = {"gpupool": "uvicorn", "mosec": "mosec", "LitServe": "litserve"}
 
@@ -67,28 +63,14 @@ def describe(setting: Setting) -> str:
     return ", ".join(filter(None, [shape, setting.wait_ms and f"wait {setting.wait_ms} ms", setting.variant]))
 
 
-def parse_setting(text: str) -> tuple[str, Setting]:
-    name, *values = text.split(",")
-    if name not in COMMANDS or not 2 <= len(values) <= 4 or not all(each.isdigit() for each in values[:3]):
-        raise ArgumentTypeError(f"{text!r} is not SERVER,WORKERS,BATCH[,WAIT_MS[,VARIANT]], such as mosec,2,8,1")
-    variant = values[3] if len(values) > 3 else "tokens" if name == "gpupool" else ""
-    return name, Setting(variant, *map(int, values[:3]))
-
-
-def try_settings(settings: dict[str, list[Setting]], start: Start, rounds: int) -> dict[str, Setting]:
-    best, rows = {name: candidates[0] for name, candidates in settings.items()}, []
-    for name, candidates in settings.items():
-        if len(candidates) == 1:
-            continue
-        servers = {setting: start(name, setting) for setting in candidates}
-        results = take_turns(servers, partial(measure, 1), rounds)
-        trials = {key: sorted(each, key=lambda trial: trial.loaded.rate)[rounds // 2] for key, each in results.items()}
-        best[name] = max(trials.items(), key=lambda pair: pair[1].loaded.rate)[0]
-        for setting, trial in trials.items():
-            rows.append([name, describe(setting), f"{trial.loaded.rate:,.0f}", common.format_seconds(trial.lone)])
-    if rows:
-        common.print_table(["Settings tried", "Workers", "Requests a second", "Lone caller"], rows)
-    return best
+def search(name: str, start: Start, rounds: int) -> Setting:
+    """Prints the rate of each of a server's settings, and returns the fastest."""
+    servers = {setting: start(name, setting) for setting in (FASTEST[name], *OTHERS[name])}
+    trials = take_turns(servers, lambda server: server.load(1).rate, rounds)
+    rates = {setting: statistics.median(each) for setting, each in trials.items()}
+    rows = ([describe(setting), f"{rate:,.0f}"] for setting, rate in rates.items())
+    common.print_table([f"Settings of {name}", "Requests a second"], rows)
+    return max(rates, key=rates.__getitem__)
 
 
 def compare(best: dict[str, Setting], start: Start, seconds: int, rounds: int) -> None:
@@ -115,30 +97,16 @@ def compare(best: dict[str, Setting], start: Start, seconds: int, rounds: int) -
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = common.make_parser(__doc__)
-    parser.add_argument("--tries", type=int, default=3, help="seconds of load on each setting")
     parser.add_argument("--seconds", type=int, default=2, help="of load in one trial")
-    parser.add_argument("--rounds", type=int, default=11, help="trials of each server's best setting")
-    parser.add_argument("--more-settings", action="store_true", help="try about twice as many")
+    parser.add_argument("--rounds", type=int, default=5, help="trials of each server")
+    parser.add_argument("--search", action="store_true", help="first find each server's fastest setting here")
     parser.add_argument("--servers", nargs="+", choices=PACKAGES, default=list(PACKAGES), help="to run")
     parser.add_argument("--triton", metavar="PYTHON", help="add Triton, from the environment of this Python")
-    parser.add_argument(
-        "--settings",
-        nargs="+",
-        type=parse_setting,
-        default=[],
-        metavar="SERVER,WORKERS,BATCH[,WAIT_MS[,VARIANT]]",
-        help="to try in place of that server's usual ones. A server with one setting has no tries.",
-    )
     args = parser.parse_args(argv)
-    settings = {
-        name: [setting for server, setting in args.settings if server == name]
-        or SETTINGS[name] + (MORE_SETTINGS[name] if args.more_settings else [])
-        for name in args.servers + (["Triton"] if args.triton else [])
-    }
-    if absent := {name for name, _ in args.settings} - settings.keys():
-        parser.error(f"--settings names {', '.join(sorted(absent))}, which --servers or --triton must add")
+    names = args.servers + (["Triton"] if args.triton else [])
     start = partial(start_server, Texts(), args.triton)
-    compare(try_settings(settings, start, args.tries), start, args.seconds, args.rounds)
+    settings = {name: search(name, start, args.rounds) if args.search else FASTEST[name] for name in names}
+    compare(settings, start, args.seconds, args.rounds)
     common.print_hardware("onnxruntime", *(PACKAGES[name] for name in args.servers))
 
 

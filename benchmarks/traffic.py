@@ -69,7 +69,7 @@ class Outcome(IntEnum):
     OTHER_ERROR = 4
 
 
-class Loans:
+class Ledger:
     """Counts in mapped files, which outlive the process that wrote them."""
 
     def __init__(self, directory: Path, calls: int) -> None:
@@ -115,7 +115,7 @@ def unwrap(value: Any) -> Words:
 class Inverter:
     def __init__(self, directory: Path, calls: int) -> None:
         cap.obey(directory)
-        self._runs = Loans(directory, calls).runs
+        self._runs = Ledger(directory, calls).runs
 
     def echo(self, value: Any) -> Any:
         return value
@@ -156,7 +156,7 @@ def _submit_all(method: Any, requests: Iterable[Any]) -> Iterator[Any]:
         yield outcome_of(futures.popleft().result)
 
 
-def judge(request: Words, reply: Any, ledger: Loans) -> Outcome:
+def judge(request: Words, reply: Any, ledger: Ledger) -> Outcome:
     if isinstance(reply, gpupool.WorkerLost):
         return Outcome.WORKER_LOST
     if isinstance(reply, BaseException):
@@ -171,7 +171,7 @@ def judge(request: Words, reply: Any, ledger: Loans) -> Outcome:
 class Interrupter:
     """Cuts into a block at a random moment, with Ctrl-C or with a signal handler or finaliser that calls the pool."""
 
-    def __init__(self, inverter: Any, ledger: Loans) -> None:
+    def __init__(self, inverter: Any, ledger: Ledger) -> None:
         self._inverter, self._ledger = inverter, ledger
         self._call_pool(None)  # which connects
         gc.set_threshold(50)  # so that finalisers run often, on any thread
@@ -213,7 +213,7 @@ class _Garbage:
             _Garbage(self._generations - 1, self._action) if self._generations else self._action()
 
 
-def run_block(inverter: Any, block: int, plan: Plan, ledger: Loans, interrupter: Interrupter) -> None:
+def run_block(inverter: Any, block: int, plan: Plan, ledger: Ledger, interrupter: Interrupter) -> None:
     random = np.random.default_rng([plan.seed, block])
     numbers = range(len(ledger.runs))[block * BLOCK : (block + 1) * BLOCK]
     sizes = random.choice(list(_SIZES), len(numbers), p=list(_SIZES.values()))
@@ -247,7 +247,7 @@ def run_caller() -> None:
     inverter, directory, plan, blocks = pickle.load(sys.stdin.buffer)
     cap.obey(directory)
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)  # or what malloc keeps of large values would pass for a leak
-    ledger = Loans(directory, plan.calls)
+    ledger = Ledger(directory, plan.calls)
     interrupter = Interrupter(inverter, ledger)
     for block in blocks:
         if ledger.blocks[block] == Block.WAITING:

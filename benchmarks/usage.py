@@ -1,16 +1,12 @@
-"""The memory and CPU time of processes."""
+"""The memory of processes."""
 
-import ctypes
 import os
 import re
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
-
-_LIBC = ctypes.CDLL(None)
 
 
 def family(pid: int | None = None) -> list[psutil.Process]:
@@ -52,16 +48,6 @@ def shared_memory(processes: Iterable[psutil.Process]) -> int:
                     status = link.stat()
                     sizes[status.st_ino] = status.st_blocks * 512
     return sum(sizes.values())
-
-
-def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
-    """User and system time, of all threads. It comes from each process's clock, as /proc counts in 10 ms."""
-    total, clock = 0.0, ctypes.c_int()
-    for process in processes:
-        if _LIBC.clock_getcpuclockid(process.pid, ctypes.byref(clock)):
-            raise psutil.NoSuchProcess(process.pid)
-        total += time.clock_gettime(clock.value)
-    return total
 
 
 def format_bytes(size: float) -> str:

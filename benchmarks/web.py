@@ -1,8 +1,4 @@
-"""Four gunicorn web workers: requests a second and memory with MiniLM, and requests a second with a no-op model.
-
-Memory is the PSS of all the server's processes, the pool's included, after load and with no other server running. The
-load comes from wrk (`apt-get install wrk`), at 32 connections on the same cores.
-"""
+"""Four gunicorn web workers: their rate and memory with MiniLM, and their rate with a model that does nothing."""
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -91,12 +87,12 @@ def compare_no_op(traffic: Traffic, kinds: Sequence[str], sizes: Sequence[int], 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = common.make_parser(__doc__)
     parser.add_argument("--seconds", type=int, default=2, help="of load before memory is measured")
-    parser.add_argument("--rounds", type=int, default=9, help="seconds of load on each setting")
+    parser.add_argument("--rounds", type=int, default=5, help="seconds of load on each setting")
     parser.add_argument(
         "--minilm", nargs="*", choices=MINILM_SERVERS, default=list(MINILM_SERVERS), help="servers, or none"
     )
     parser.add_argument(
-        "--no-op", nargs="*", choices=WORKER_KINDS, default=list(WORKER_KINDS), help="kinds of web worker, or none"
+        "--no-op", nargs="*", choices=WORKER_KINDS, default=["sync"], help="kinds of web worker, or none"
     )
     parser.add_argument("--pool-sizes", type=int, nargs="+", default=[1, 2], help="for the no-op model")
     args = parser.parse_args(argv)

@@ -21,8 +21,3 @@ def decode_all(paths: list[str]) -> NDArray[np.float32]:
 
 def decode_sample(sample: dict[str, bytes]) -> NDArray[np.float32]:
     return decode(io.BytesIO(sample["jpg"]))
-
-
-def last_bytes(sample: dict[str, bytes]) -> NDArray[np.float32]:
-    """One pixel, for a job whose time is not measured."""
-    return np.frombuffer(sample["jpg"][-3:], np.uint8).reshape(3, 1, 1).astype(np.float32)

@@ -1,4 +1,4 @@
-"""A hand-tuned multiprocessing.Pool script: sorted batches, one thread per worker. Arguments: TEXT OUT BATCH START."""
+"""A hand-tuned multiprocessing.Pool script: sorted batches, one thread per worker. Arguments: TEXT OUT BATCH."""
 
 import multiprocessing
 import os
@@ -22,8 +22,8 @@ def embed(rows: list[list[int]]) -> NDArray[np.float32]:
     return embedding.embed_ids(session(), rows)
 
 
-def main(text: str, out: str, batch: int, start_method: str) -> None:
-    with multiprocessing.get_context(start_method).Pool(len(os.sched_getaffinity(0)), session) as pool:
+def main(text: str, out: str, batch: int) -> None:
+    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0)), session) as pool:
         from benchmarks.apps.table import write_embeddings  # the workers need no pyarrow
 
         rows = [embedding.token_ids(line) for line in Path(text).read_text().splitlines()]
@@ -33,4 +33,4 @@ def main(text: str, out: str, batch: int, start_method: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4])
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))
