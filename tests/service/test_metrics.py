@@ -7,14 +7,12 @@ import uuid
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import gpupool
 from gpupool.cli.advice import Watched, what_limits
-from gpupool.coordinator.core.stats import Meter, Times
+from gpupool.coordinator.core.stats import Meter
 from gpupool.prometheus import PoolCollector
 from gpupool.protocol.stats import FUNCTIONS
 from tests.support import models
@@ -96,15 +94,6 @@ def test_errors_are_counted_by_kind_and_once_each(one, tmp_path):
     assert own.errors == {"raised": 5, "lost": 1, "timeout": 1, "overloaded": 1, "cancelled": 1}
     assert (own.calls, own.queued, own.running) == (21, 3, 1)
     assert (stats.by_resident["adder"].errors, stats.workers[0].running) == ({"raised": 1}, "Model: hold")
-
-
-@given(st.lists(st.integers(1, 10**7), min_size=1, max_size=20))
-def test_a_batch_is_counted_as_its_calls_would_be(waits):
-    together, singly, waits = Times(), Times(), [wait * 1.00001e-5 for wait in waits]
-    together.add_since([200 - wait for wait in waits], 200)
-    for wait in waits:
-        singly.add(wait, 1)
-    assert (together.read().counts, together.read().seconds) == (singly.read().counts, pytest.approx(sum(waits)))
 
 
 def counted(queue, copies, model, rows=None, runs=10, queued=0, running=0, reloads=0):

@@ -226,19 +226,18 @@ class Calls:
             first, seconds = call.request.first + pieces[0].start, now - harvest.claimed_at
             only = m.Reply(call.request.call, first, harvest.outcomes, seconds, worker.peer, loan, self.has_lone_caller)
             replies = {call.caller: only}
-            items = harvest.new * call.weight
-            meter.queue.add(harvest.claimed_at - call.arrived, items)
         else:
             replies = _batch_replies(pieces, harvest.outcomes, worker.peer, loan)
-            items = len(pieces)
-            meter.queue.add_since([piece.call.arrived for piece in pieces], harvest.claimed_at)
         for caller in replies:
             if not caller.gone:
                 self._outbox.append(Send(caller.peer, replies[caller]))
+        items_each = harvest.new * call.weight
+        items = items_each * len(pieces)
         meter.calls += items
         worker.completed += items
         meters.completed += items
         for piece in pieces:
+            meter.queue.add(harvest.claimed_at - piece.call.arrived, items_each)
             meters.latencies.append(now - piece.call.arrived)
             self._end_items(piece.call, harvest.new)
             piece.start += harvest.new

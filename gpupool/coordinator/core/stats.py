@@ -1,6 +1,6 @@
 """Counts each resident's calls, and reads the core's state into the records of `Pool.stats()`."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 
@@ -26,16 +26,6 @@ class Times:
         """Counts `count` events that took `seconds` each."""
         self.counts[bisect_left(BOUNDS, seconds)] += count
         self.seconds += seconds * count
-
-    def add_since(self, starts: list[float], end: float) -> None:
-        """Counts events that began at `starts` and all ended at `end`, a bucket at a time. It sorts `starts`."""
-        starts.sort()
-        left, bucket = len(starts), bisect_left(BOUNDS, end - starts[-1])  # from the shortest event's bucket up
-        self.seconds += end * left - sum(starts)
-        while left:
-            longer = bisect_right(starts, end - BOUNDS[bucket], 0, left)
-            self.counts[bucket] += left - longer
-            left, bucket = longer, bucket + 1
 
     def read(self) -> Histogram:
         return Histogram(self.counts.copy(), self.seconds)
