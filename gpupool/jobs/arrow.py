@@ -30,7 +30,7 @@ class Shapes:
     """Says which axes of a column's tensors become lists of fixed size."""
 
     by_column: Mapping[str, Shape] = field(default_factory=dict)  # as declared, or as the model fixes them
-    # The last axes that the model fixes for each output. Any other column whose tensors end in them has them fixed.
+    # Each output's last axes, so far as the model fixes them. A column whose tensors end in these has them fixed too.
     endings: Sequence[Shape] = ()
 
     def of(self, column: str, rank: int) -> list[Shape]:
@@ -46,7 +46,7 @@ def fits(actual: Sequence[int], shape: Shape) -> bool:
 
 
 def storable_copy(value: Any) -> Any:
-    """A copy that shares nothing with `value`, made of what Arrow knows."""
+    """A copy that shares nothing with `value`, made of types that Arrow can convert."""
     kind = type(value)
     if kind in _IMMUTABLE:
         return value

@@ -44,13 +44,14 @@ class _Id(NamedTuple):
 
 
 class Claim:
-    """One run's right to write to a folder, while it is `held`."""
+    """One run's right to write to a folder. It lasts as long as the context `held`."""
 
     def __init__(self, folder: Location, shard: int) -> None:
         self._folder, self._runs = folder, folder / "_runs"
         self._id = _Id(0, shard, "", secrets.token_hex(4))
         self._has_lock = False
-        self.has_cut_off_a_write = False  # a store may yet finish moving the deleted draft, and double rows
+        # Whether it has deleted another run's draft. A store may still finish moving that draft, and so double rows.
+        self.has_cut_off_a_write = False
 
     def shards_claimed(self) -> set[int]:
         """The shards that are running, or were killed."""
@@ -58,6 +59,7 @@ class Claim:
 
     @contextmanager
     def held(self, edition: str) -> Iterator[None]:
+        """Claims the shard, and displaces the older runs of that shard or of another edition."""
         if self._runs.is_local:
             self._runs.files.create_dir(self._runs.path)
         number = 1 + max((run.number for run in self._list()), default=0)
@@ -65,7 +67,8 @@ class Claim:
         try:
             self._put("claim")
             rivals = [run for run in self._list().keys() - {mine} if run.shard == mine.shard or run.edition != edition]
-            for run in [mine] if any(run > mine for run in rivals) else rivals:
+            is_newest = all(run < mine for run in rivals)
+            for run in rivals if is_newest else [mine]:
                 self._displace(run)
             self.wait_for_lock()
             yield
@@ -82,7 +85,7 @@ class Claim:
                 draft.files.move(draft.path, (self._folder / name).path)
                 return
             except OSError:
-                if draft.info().type != FileType.NotFound:
+                if draft.info().type != FileType.NotFound:  # a draft that a lock's holder deleted is written again
                     raise
 
     @contextmanager
@@ -111,7 +114,10 @@ class Claim:
             self._delete(self._id, "lock")
 
     def wait_for_lock(self, is_taking: bool = False) -> dict[_Id, dict[str, int]]:
-        """Waits until no other run holds the lock, and returns the listing that shows so. It may raise `Displaced`."""
+        """Waits until no other run holds the lock, and takes the lock if `is_taking`. Returns the last listing.
+
+        Raises `Displaced` if this run's claim has been deleted.
+        """
         began = time.monotonic()
         first_seen: dict[Any, float] = {}  # by run and the state of its files
         while "claim" in (runs := self._list()).get(self._id, ()):
@@ -125,7 +131,8 @@ class Claim:
             if has_asked and min(others) < self._id:  # of several that ask at once, the oldest goes first
                 self._delete(self._id, "lock")
             for run in others:
-                if now - first_seen.setdefault((run, frozenset(runs[run].items())), now) > _ABANDONED_AFTER:
+                unchanged_since = first_seen.setdefault((run, frozenset(runs[run].items())), now)
+                if now - unchanged_since > _ABANDONED_AFTER:
                     self._displace(run)
             time.sleep(min(0.01 + (now - began) / 4, 1))
         raise Displaced(
@@ -140,7 +147,7 @@ class Claim:
 
     def _displace(self, run: _Id) -> None:
         self._delete(run, "claim")
-        for kind in sorted(self._list().get(run, ())):  # and so its lock comes after its drafts
+        for kind in sorted(self._list().get(run, ())):  # sorted, so that its drafts go before its lock
             self._delete(run, kind)
             self.has_cut_off_a_write |= kind.startswith("draft")
 
@@ -159,7 +166,7 @@ class Claim:
         file = self._file(self._id, kind)
         with file.files.open_output_stream(file.path) as stream:
             stream.write(contents)
-        if file.is_local and len(contents):  # a store has it safely once it has answered
+        if file.is_local and len(contents):  # in a store, a file is durable once its upload has returned
             with open(file.path, "rb") as written:
                 os.fsync(written.fileno())
         return file

@@ -1,7 +1,8 @@
 """Finds a CSV or TSV file's separator and header, and splits its rows. A file with two readings is refused.
 
-The separator is the one that makes a table of the first rows. The header is the first line, or the line below
-titles that cannot be rows of that table.
+The separator is the one that makes a table of the first 100 lines. The header is the first line, or the line below
+titles that cannot be rows of that table. A first line that looks like the lines below it may be a row, and the user
+is asked. A row of plain words that never recur cannot be told from a header, and is taken for one.
 
 Python's own reader splits the cells, as Arrow's cannot be made strict: it drops the quotation marks of
 `"Hi" she said`, and after one that is never closed it takes all later rows for one cell.
@@ -22,6 +23,8 @@ _SEPARATORS = ",;\t|"
 _SAMPLED_LINES = 100
 _NO_NUMBER = ("na", "nan", "null", "none", "inf", "infinity")  # words that a column of numbers may have
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
+# The mark of an address, a mail address, a file's name or a sentence. Cells with the same mark are of one kind.
+_KIND = re.compile(r"^\w+(://)|\w(@)\w|\w(\.[a-z]\w{1,7})$|\s\S+([.!?])$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class _Table(NamedTuple):
 
     @property
     def rank(self) -> tuple[bool, int, int]:
+        """The lower, the likelier this reading is."""
         return self.misfits > 0, len(self.titles), self.misfits
 
     @property
@@ -59,9 +63,9 @@ class _Table(NamedTuple):
 
 
 def find_layout(lines: Lines, name: str, separator: str | None, header: int | None, asks: bool = True) -> CsvLayout:
-    """The layout of a file whose format has this name, so far as the user has not given it.
+    """Finds a file's layout. `name` is "csv" or "tsv", and `separator` and `header` are None unless the user gave them.
 
-    Of two readings it takes neither, unless `asks` is off. Then it takes the one that a folder of format 2 has taken.
+    A file with two readings raises, unless `asks` is off. It then gets the reading that output folders of format 2 use.
     """
     sample = list(islice(lines(), (header or 0) + _SAMPLED_LINES))
     if sample and (named := re.fullmatch(r"sep=(.)\s*", sample[0], re.DOTALL)):  # Excel's way of naming it
@@ -73,7 +77,7 @@ def find_layout(lines: Lines, name: str, separator: str | None, header: int | No
     tables = _tables(sample, candidates, header)
     if asks:  # `Home | BBC News` below `text` is one cell
         tables = [each for each in tables if each.separator == own or not (each.is_prose and each.has_lone_titles)]
-    else:  # there, a table had to begin in the first half of the sample
+    else:  # in format 2, a table had to begin in the first half of the sample
         tables = [each for each in tables if len(each.titles) <= max(len(each.rows), 3)]
     table, *others = tables or [_ragged(sample, own + candidates)]
     if not table.rows:
@@ -115,7 +119,7 @@ def _rows(sample: list[str], separator: str) -> list[_Row]:
 
 
 def _tables(sample: list[str], separators: str, header: int | None) -> list[_Table]:
-    """For each separator that makes one, a table of several columns in which most rows fit. The best comes first."""
+    """The readings of the sample that have several columns, and in which most rows fit. The likeliest comes first."""
     tables = []
     for separator in separators:
         rows = _rows(sample, separator)
@@ -123,8 +127,8 @@ def _tables(sample: list[str], separators: str, header: int | None) -> list[_Tab
             first, below = rows[place], rows[place + 1 :]
             width = first.width if header == NO_HEADER else len(first.cells)
             misfits = sum(not len(row.cells) <= width <= row.width for row in below)
-            is_whole = header is not None or _can_be_header(first, below)
-            if width > 1 and is_whole and 2 * misfits <= len(below) and (below or not place):
+            may_begin_here = header is not None or _can_be_header(first, below)
+            if width > 1 and may_begin_here and 2 * misfits <= len(below) and (below or not place):
                 text = "".join(sample[first.first_line - 1 :])
                 is_prose = separator != "\t" and text.count(separator) == text.count(f"{separator} ")
                 tables.append(_Table(separator, rows[:place], rows[place:], misfits, is_prose))
@@ -133,13 +137,13 @@ def _tables(sample: list[str], separators: str, header: int | None) -> list[_Tab
 
 
 def _can_be_header(row: _Row, below: list[_Row]) -> bool:
-    """Whether a row names every column. pandas leaves the first ones, of its index, unnamed."""
+    """Whether a row names every column. The first few may be unnamed, as pandas writes its index so."""
     names = [cell for cell in row.cells if cell]
     return row.cells[-len(names) :] == names and not (below and len(below[0].cells) > len(row.cells))
 
 
 def _ragged(sample: list[str], separators: str) -> _Table:
-    """Lines that make no table are one column, unless a separator splits both the first and another."""
+    """Reads lines that make no table: as one column, unless a separator splits both the first line and another."""
     tables = [_Table(separator, [], _rows(sample, separator)) for separator in separators]
     split = (each for each in tables if sum(row.width > 1 for row in each.rows) > 1 and each.rows[0].width > 1)
     return next(split, tables[0])
@@ -152,19 +156,30 @@ def _doubt_about_header(table: _Table, own: str, asks: bool) -> str | None:
         return "it has only numbers"
     if not asks:
         return None
-    # One cell above rows that the format's own separator splits is no row, nor the header of a valid single column.
+    # A line of one cell is surely a title if the format's own separator splits the rows below it. It cannot be a row of
+    # that table, and a valid file of one column would have quoted those rows.
     if table.titles and not (table.has_lone_titles and table.separator == own and not table.is_prose):
         return f"so may line {table.titles[0].first_line}"
     gaps = [second.first_line > first.last_line + 1 for first, second in pairwise(table.rows)]
-    if (gaps[:1] == [True] and not (gaps[1:] and all(gaps))) or (len(names) == 1 and names[0].startswith("#")):
+    is_double_spaced = len(gaps) > 1 and all(gaps)
+    is_comment = len(names) == 1 and names[0].startswith("#")
+    if (gaps[:1] == [True] and not is_double_spaced) or is_comment:
         return "it may be a title"
     for column, name in enumerate(names):
-        forms = [_NUMBER.sub("0", row.cells[column]) if column < len(row.cells) else "" for row in below]
-        if name and _NUMBER.sub("0", name) in forms:
+        cells = [row.cells[column] if column < len(row.cells) else "" for row in below]
+        forms = [_NUMBER.sub("0", cell) for cell in cells]
+        is_like_most = _kind(name) and 2 * list(map(_kind, cells)).count(_kind(name)) > len(cells)
+        if is_like_most or (name and _NUMBER.sub("0", name) in forms):
             return f"its {name!r:.40} looks like the values below it"
         if len(forms) > 2 and forms[0].isalpha() and forms[0].lower() not in _NO_NUMBER and set(forms[1:]) == {"0"}:
             return f"so may line {below[0].first_line}, which has a word above a column of numbers"
     return None
+
+
+def _kind(cell: str) -> str:
+    """The mark of a cell's kind, such as `.jpg` for `cat.jpg`. It is empty for plain words."""
+    mark = _KIND.search(cell)
+    return "".join(mark.groups("")).lower() if mark else ""
 
 
 def with_quoting(lines: Lines, layout: CsvLayout, asks: bool) -> CsvLayout:

@@ -1,6 +1,8 @@
 """Cuts the input into blocks, keeps the engine supplied, and stores the results in the order of the input.
 
-Blocks are sized here alone. Each is to take a certain time and bytes, and its worker returns early at twice either.
+Only this file sizes blocks. A block should take `_BLOCK_SECONDS` and hold `_BLOCK_BYTES`, going by the last one that
+finished. Its worker returns early at twice that time or size, and the driver sends the rest again. An item that was
+already prepared is then prepared a second time, which is why a job's functions may run more than once for an item.
 """
 
 import json
@@ -17,15 +19,15 @@ from gpupool.jobs.claims import Displaced
 from gpupool.jobs.engines import Engine, Inspection
 from gpupool.jobs.errors import describe
 from gpupool.jobs.folder import Folder
-from gpupool.jobs.items import Block, Bundle, Labels, count_items, cut_block
+from gpupool.jobs.items import Block, Bundle, ItemRules, count_items, cut_block
 from gpupool.jobs.parts import INDEX, MergedRowsAreWrong, Parts, RowSet
 from gpupool.jobs.progress import Progress
-from gpupool.jobs.steps import FATAL, MODEL, BlockResult, Failure, Limits, explain_loss
+from gpupool.jobs.steps import FATAL, MODEL, BlockResult, FailedItem, Limits, explain_loss
 
 # A block is long enough for calls of like length to meet in a batch, and short enough to lose little at a stop.
 _BLOCK_SECONDS = 2.0
 _BLOCK_BYTES = 16 << 20  # the most for a block's items, and for its rows
-_BYTES_IN_FLIGHT = 1 << 30  # the most for all blocks together, which makes those of many workers smaller
+_BYTES_IN_FLIGHT = 1 << 30  # the most for all blocks together. With many workers, each block is smaller.
 _FIRST_SIZE = 4  # items in a block, until their speed is known
 _MOST_ITEMS = 4096
 _HOPELESS_AFTER = 50  # failed items in a row
@@ -42,8 +44,8 @@ class _Entry:
 class Driver:
     """Takes one run's items through the engine and into the parts.
 
-    It gives up if the first items all fail, unless the folder `has_results`. `verify` is called before a block's rows
-    are stored, and raises if they must not be.
+    It gives up if the first items all fail, unless the folder `has_results`. It calls `verify` before it stores a
+    block's rows, and `verify` raises if those rows must not be stored.
     """
 
     def __init__(
@@ -51,7 +53,7 @@ class Driver:
         engine: Engine,
         folder: Folder,
         parts: Parts,
-        labels: Labels,
+        rules: ItemRules,
         progress: Progress,
         has_results: bool,
         verify: Callable[[Inspection], None],
@@ -59,13 +61,13 @@ class Driver:
         self._engine = engine
         self._folder = folder
         self._parts = parts
-        self._labels = labels
+        self._rules = rules
         self._progress = progress
         earlier_failures = folder.read(folder.errors, lambda file: file.read().count(b"\n")) or 0
-        # Each run gets further than the last, in case the input only begins with bad items.
+        # How many items may fail before any succeeds. Each run allows more, in case only the input's start is bad.
         self._patience = None if has_results else _HOPELESS_AFTER + 4 * earlier_failures
-        self._errors = bytearray()  # what the list of failed items is to hold
-        self._errors_saved = 0  # bytes
+        self._errors = bytearray()  # the list of failed items, as JSON lines
+        self._errors_saved = 0  # how many of those bytes the folder has
         self._verify = verify
         self._first_error: str | None = None
         self._entries: deque[_Entry] = deque()  # in the order of the input
@@ -82,8 +84,8 @@ class Driver:
         except (MergedRowsAreWrong, Displaced):
             raise
         except BaseException as error:
-            with suppress(MergedRowsAreWrong):  # which is on record, and must not take the place of Ctrl-C
-                # Whatever has finished is kept, though earlier blocks may not have.
+            with suppress(MergedRowsAreWrong):  # the manifest records it, and it must not hide a Ctrl-C
+                # Every finished block is stored, even one behind a block that is still running.
                 while self._entries and not isinstance(error, OSError | JobError):
                     entry = self._entries.popleft()
                     if entry.future is not None and entry.future.done() and entry.future.exception() is None:
@@ -115,10 +117,11 @@ class Driver:
         """Starts blocks while there is room, and returns the future of the earliest block that is not stored."""
         entries, self._workers = self._entries, self._engine.workers()
         room = self._most_in_flight - sum(entry.future is not None for entry in entries)
-        # Later blocks may have used up the room before the first was cut short. What is left of it must still go on.
+        # The earliest blocks start even without room. Later ones may fill it, and cannot be stored before them.
         for place, entry in enumerate(entries):
             if entry.future is None and (room > 0 or place < self._workers):
-                entry.future, room = self._start(entry.block), room - 1
+                entry.future = self._start(entry.block)
+                room -= 1
         while room > 0 and not (entries and entries[0].future and entries[0].future.done()):
             if not (block := self._next_block(items)):
                 break
@@ -139,7 +142,8 @@ class Driver:
         """Reads the next block, which is empty at the input's end."""
         most, deadline = self._size, time.monotonic() + _BLOCK_SECONDS
         if self._unread is not None:  # blocks shrink towards the end, so that the workers finish together
-            most = min(most, max(self._unread // (self._workers + 1), most // 8, self._engine.least_block(), 1))
+            share = self._unread // (self._workers + 1)
+            most = min(most, max(share, most // 8, self._engine.least_block(), 1))
         block = self._read_ahead
         count, size = count_items(block), sum(bundle.size for bundle in block)
         while count < most and size < self._block_bytes and (not block or time.monotonic() < deadline):
@@ -152,25 +156,25 @@ class Driver:
         return block
 
     def _start(self, block: Block) -> Future[BlockResult]:
-        # The smallest blocks wait for the model however long it takes, or a slow batch would be run for nothing.
+        # The smallest blocks have no time limit. With one, a slow model's answers would be thrown away each time.
         is_smallest = count_items(block) <= max(self._engine.least_block(), _FIRST_SIZE)
-        return self._engine.submit(
-            block, Limits(math.inf if is_smallest else 2 * _BLOCK_SECONDS, 2 * self._block_bytes)
-        )
+        seconds = math.inf if is_smallest else 2 * _BLOCK_SECONDS
+        return self._engine.submit(block, Limits(seconds, 2 * self._block_bytes))
 
     def _finish(self, block: Block, future: Future[BlockResult]) -> None:
         """Stores what a block gave, and puts back the items that it did not get to."""
         error = future.exception()
+        cause = getattr(error, "cause", error)  # Ray wraps errors
         if error is None:
             result = future.result()
             self._store(block, result)
             self._size = self._next_size(count_items(block), result)
             self._put_back(cut_block(block, result.handled)[1], self._size)
-        elif isinstance(cause := getattr(error, "cause", error), FATAL):  # Ray wraps errors
+        elif isinstance(cause, FATAL):
             raise cause
         elif count_items(block) == 1:
-            (key,) = self._labels.keys(block[0], self._labels.values(block[0]))
-            self._fail(Failure(int(block[0].indexes[0]), key, explain_loss(error)))
+            (key,) = self._rules.keys(block[0], self._rules.values(block[0]))
+            self._fail(FailedItem(int(block[0].indexes[0]), key, explain_loss(error)))
         else:  # one of its items has crashed the worker, or cannot be sent
             self._put_back(block, 1)
 
@@ -183,9 +187,10 @@ class Driver:
         self._entries.extendleft(reversed(blocks))
 
     def _next_size(self, given: int, result: BlockResult) -> int:
-        """The items for later blocks, from the time and bytes that a block of `given` items has taken."""
+        """How many items later blocks get, going by the time and bytes that a block of `given` items has taken."""
 
         def in_time(seconds: float) -> float:
+            """How many items fit in a block's time, if this block's took `seconds`."""
             return result.handled * _BLOCK_SECONDS / max(seconds, 1e-6)
 
         seconds = sum(result.seconds.values())
@@ -201,7 +206,7 @@ class Driver:
 
         def reject(row_set: RowSet, error: Exception) -> None:
             key = next(iter(row_set.table["key"].to_pylist()), None)
-            failures.append(Failure(int(row_set.ledger[INDEX, 0]), key, describe(error)))
+            failures.append(FailedItem(int(row_set.ledger[INDEX, 0]), key, describe(error)))
 
         written = sum(self._parts.add(row_set, reject) for row_set in result.row_sets)
         for failure in sorted(failures, key=lambda failure: failure.index):
@@ -211,7 +216,7 @@ class Driver:
         if self._misfits >= _HOPELESS_AFTER:
             raise JobError(f"{self._misfits} rows in a row do not fit the earlier ones' types: {failures[-1].error}")
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: FailedItem) -> None:
         self._first_error = self._first_error or f"{failure.key!r:.80}: {failure.error}"
         self._errors += json.dumps(vars(failure), default=str, skipkeys=True).encode() + b"\n"
         self._progress.failed += 1

@@ -93,11 +93,12 @@ def local_engine(plan: Plan) -> Iterator[Engine]:
     with ExitStack() as stack:
         cpus = models = stack.enter_context(gpupool.Pool(**options))
         is_on_cpu = not plan.is_factory and not plan.providers and models.stats().workers[0].device == "cpu"
-        if not is_on_cpu or plan.cpu_processes or options.keys() - _FOR_BOTH_POOLS - {"devices"}:
+        has_model_options = bool(options.keys() - _FOR_BOTH_POOLS - {"devices"})
+        if not is_on_cpu or plan.cpu_processes or has_model_options:
             cpus = stack.enter_context(_cpu_pool(plan, plan.cpu_processes))
         elif _asks_for_batches(plan):
-            # One worker loads the model before the others, and planning its batches imports onnx, which takes a
-            # second. So that this is not waited for twice, all of them import it now.
+            # Planning a model's batches imports onnx, which takes a second. One worker loads the model before the
+            # others do, so the job would wait for that import twice. All the workers import onnx now instead.
             wait([models.submit(_import, "onnx") for _ in models.stats().workers])
         yield _LocalEngine(plan, models, cpus)
 
@@ -110,11 +111,12 @@ class _LocalEngine:
     """A job's model and steps, loaded in pools that may be one and the same."""
 
     def __init__(self, plan: Plan, models: gpupool.Pool, cpus: gpupool.Pool) -> None:
-        self._plan, self._pools = plan, [models] if cpus is models else [models, cpus]
+        self._plan = plan
+        self._pools = [models] if cpus is models else [models, cpus]
         factory = plan.model if plan.is_factory else None
-        self._files = identity.FilesRead([factory, plan.preprocess, plan.collate, plan.postprocess])
+        self._files = identity.FilesRead([factory, plan.preprocess, plan.collate, plan.postprocess], plan.rules.key)
         self._last_seen: object = None  # the pools' restarts and pids, at the last inspection
-        self._largest_batch = 0  # that the model's pool has run
+        self._largest_batch = 0  # the most items that the model's pool has run at once
         self.unbatched_because: str | None = None
         self._is_merged = plan.is_factory or _asks_for_batches(plan)  # a factory may build a session that batches
         if plan.is_factory:
@@ -125,7 +127,7 @@ class _LocalEngine:
             if batching and (reason := model.why_unbatched()):
                 self._is_merged, self.unbatched_because = False, reason.partition(". ")[0]
         self._model = model
-        # A session's model has its fingerprint, and what else it names, such as a cache, changes no row.
+        # A session's own files are not compared. Its model has a fingerprint, and a provider's cache changes no row.
         self._readers = self._pools if plan.is_factory else [cpus]
         own = () if plan.is_factory else models._files_read()
         self._ignored = {source.path for source in own if source.owner not in (MODULES, CALLS)}
@@ -142,13 +144,15 @@ class _LocalEngine:
         return self._workers
 
     def least_block(self) -> int:
-        if self._plan.is_factory:  # only its batches show its limit
+        if (
+            self._plan.is_factory
+        ):  # the limit of its `@batched` method is unknown here, so leave room for larger batches
             return max(2 * self._largest_batch, 1)
         return self._plan.max_batch if self._is_merged or self._plan.collate else 1
 
     def inspect(self, result: BlockResult | None, running: list[Block]) -> Inspection:
         has_failed_check, workers, read = False, None, set()
-        with suppress(gpupool.PoolBroken):  # what has finished must still be stored
+        with suppress(gpupool.PoolBroken):  # the blocks that have finished must still be stored
             stats = [pool.stats() for pool in self._pools]
             has_failed_check = any(each.batches.failed_checks for each in stats)
             self._largest_batch = max(stats[0].batches.sizes, default=0)
@@ -158,7 +162,7 @@ class _LocalEngine:
             _require_same_code(self._plan)
             identity.require_same_files(self._files.digests)
         self._last_seen = workers
-        items = (item for block in running for bundle in block for item in self._plan.labels.values(bundle))
+        items = (item for block in running for bundle in block for item in self._plan.rules.values(bundle))
         self._files.add({each for each in read if each[0].path not in self._ignored}, items, is_at_load=result is None)
         return Inspection(has_failed_check, self._files.digests)
 
@@ -175,7 +179,7 @@ def ray_engine(plan: Plan) -> Iterator[Engine]:
             try:
                 on_terminate = signal.getsignal(signal.SIGTERM)
                 ray.init(plan.ray, logging_level="WARNING")
-                if signal.getsignal(signal.SIGTERM) is not on_terminate:  # Ray puts in its own
+                if signal.getsignal(signal.SIGTERM) is not on_terminate:  # Ray installs its own handler
                     signal.signal(signal.SIGTERM, on_terminate)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise JobError(f"could not reach Ray at {plan.ray}: {error}") from error
@@ -207,8 +211,9 @@ class _RayEngine:
         return future
 
     def workers(self) -> int:
-        resources, per_gpu = self._ray.cluster_resources(), self._tasks_per_gpu
-        return max(int(resources.get("GPU", 0) * per_gpu if per_gpu else resources.get("CPU", 0)), 1)
+        resources = self._ray.cluster_resources()
+        tasks = resources.get("GPU", 0) * self._tasks_per_gpu if self._tasks_per_gpu else resources.get("CPU", 0)
+        return max(int(tasks), 1)
 
     def least_block(self) -> int:
         return self._plan.batch or 1
@@ -222,7 +227,7 @@ _serving: dict[tuple[str, str], _LocalEngine] = {}
 
 
 def _run_block(job: tuple[str, str, Plan], block: Block, limits: Limits) -> BlockResult:
-    """The Ray task. `job` has a name of its own for this run, the driver's current directory, and the plan."""
+    """The Ray task. `job` holds a unique name for this run, the driver's current directory, and the plan."""
     import ray
 
     name, directory, plan = job

@@ -1,4 +1,4 @@
-"""How a job fails, and how the command gives it several paths. The command needs both before pyarrow is there."""
+"""A job's errors, and the type for several input paths. The command imports these, so they must not need pyarrow."""
 
 import importlib
 from types import ModuleType

@@ -17,7 +17,7 @@ _WORDS = {"": None, "na": None, "null": None, "true": True, "false": False}  # a
 
 
 class Feeder:
-    """Makes one model's feeds. Together, the columns `features` may feed an only input that is a row of numbers."""
+    """Makes one model's feeds. If the model's only input is a row of numbers, the columns `features` may fill it."""
 
     def __init__(self, inputs: list[NodeArg], features: Sequence[str]) -> None:
         self._inputs = [
@@ -29,7 +29,7 @@ class Feeder:
         self._features = features
 
     def feed(self, value: Any) -> dict[str, Any]:
-        """A feed that shares nothing with `value`, in the model's dtypes, and with a batch axis where it lacks one."""
+        """Copies `value` into a feed. Each input gets the model's dtype, and a batch axis if it lacks one."""
         if type(value) is not dict and not isinstance(value, Mapping):
             if len(self._names) != 1:
                 raise TypeError(
@@ -97,7 +97,7 @@ def _numbers(name: str, cell: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def _parse(name: str, text: str) -> Any:
-    """What a cell of a CSV file or a line of text says. It may be a list of numbers, in JSON."""
+    """Parses a CSV file's cell or a line of text: a gap, a flag, a number, or a list of numbers in JSON."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     for parse in (Decimal, json.loads):

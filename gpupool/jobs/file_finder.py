@@ -19,7 +19,7 @@ from gpupool.jobs.input_files import InputFile, Version, version_of
 from gpupool.jobs.locations import Location, in_parallel, locate_all
 from gpupool.jobs.names import PATHS, Format, format_of, is_beside_items, is_beside_rows, is_hidden
 
-Found = dict[str, Version | None]  # paths, with their versions if listing them gives those, as a store's does
+Found = dict[str, Version | None]  # by path. A store's listing gives each file's version, and a disk's gives None.
 
 _WORKBOOKS = (".xls", ".xlsx", ".xlsm", ".xlsb", ".ods", ".numbers")
 _ARCHIVES = (".gz", ".bz2", ".xz", ".zst", ".zip")
@@ -31,8 +31,8 @@ class Listing:
     """The files of an input."""
 
     root: Location  # the folder that holds them all
-    files: Found  # relative to that, in the input's order
-    named: set[str]  # those that were given one by one
+    files: Found  # relative to the root, in the input's order
+    named: set[str]  # the files that the user named one by one
     ignored: int  # how many were left out
 
     def file(self, name: str) -> InputFile:
@@ -54,7 +54,7 @@ def list_files(names: Sequence[str], out: Location, is_format_1: bool = False) -
     """
     if "" in names:  # which would be the current directory
         raise JobError("an input's name is empty")
-    locations, own = list(locate_all(names)), os.path.join(out.path, "")
+    locations, out_prefix = list(locate_all(names)), os.path.join(out.path, "")
     if len({location.store for location in locations}) > 1:
         raise JobError("the inputs must all be in one bucket, or all on disks")
     found: Found = {}
@@ -65,7 +65,7 @@ def list_files(names: Sequence[str], out: Location, is_format_1: bool = False) -
         if location.path in files:
             named.add(location.path)
         elif location.files.type_name == out.files.type_name:
-            files = {path: version for path, version in files.items() if not path.startswith(own)}
+            files = {path: version for path, version in files.items() if not path.startswith(out_prefix)}
         if not files:
             shown = name if location.is_local else location
             is_folder = folder == location.path
@@ -75,7 +75,8 @@ def list_files(names: Sequence[str], out: Location, is_format_1: bool = False) -
         folders.update(map(os.path.dirname, files))
         if not is_format_1 or (len(names) == 1 and folder == location.path):
             folders.add(folder)
-    # A store's clock counts seconds. A write later in the same one, and of the same size, would never be noticed.
+    # A store's times are in whole seconds, so a second write of the same size within that second would leave the
+    # version as it is. Nothing is read until the newest file's second has passed.
     newest = max((version.modified for version in found.values() if version), default=0)
     time.sleep(max(0.0, min(1.0, newest + 1 - time.time())))
     root = os.path.commonpath(list(folders))
@@ -103,9 +104,11 @@ def choose_format(listing: Listing) -> Format | None:
         return Format(next(iter(kinds)))
     if len(data) == len(formats) == len(listing.named):
         return None
-    if listing.named.intersection(data) or 2 * sum(not is_beside_items(file) for file in data) >= len(formats):
+    is_half_data = 2 * sum(not is_beside_items(file) for file in data) >= len(formats)
+    if listing.named.intersection(data) or is_half_data:
         usual = kinds.most_common(1)[0][0]
-        one, other = (next(file for file in formats if (formats[file] == usual) is wanted) for wanted in (True, False))
+        one = next(file for file in formats if formats[file] == usual)
+        other = next(file for file in formats if formats[file] != usual)
         raise JobError(
             f"the input has files of several kinds, such as {one} and {other}. Read only the first kind with "
             f"--format {usual}, or pass every file as a path with --format paths."
@@ -123,7 +126,8 @@ def choose_format(listing: Listing) -> Format | None:
 
 def data_files(listing: Listing, format: Format | None) -> Listing:
     """The files to read in this format: those whose names give it, or all of them if no name does."""
-    listing, name = _without_descriptions(listing), format and format.name.replace("jsonl", "json")
+    listing = _without_descriptions(listing)
+    name = format and format.name.replace("jsonl", "json")  # a file's name does not tell these two apart
     matching = {file for file in listing.files if (format_of(file) or "").replace("jsonl", "json") == name}
     return listing.without(lambda file: file not in matching) if matching else listing
 
@@ -131,7 +135,7 @@ def data_files(listing: Listing, format: Format | None) -> Listing:
 def partitions(files: Sequence[str], keeps_zeros: bool) -> list[dict[str, Any]]:
     """For each file, the columns that its folders stand for, with names such as `year=2024`.
 
-    A column holds integers if each of its values is written as one is printed, and so `month=01` is text.
+    A column holds integers if all its values are plain ones. With `keeps_zeros`, `month=01` is not, and so is text.
     """
     pairs = [[part.split("=", 1) for part in file.split("/")[:-1] if "=" in part] for file in files]
     found = [{unquote(name): unquote(value) for name, value in each} for each in pairs]
@@ -157,7 +161,8 @@ def _looks_like_data(file: InputFile) -> bool:
     return is_text or start.startswith((b"PAR1", b"ARROW1")) or file.location.path.lower().endswith(_ARCHIVES)
 
 
-# Each of these two gives the folder that a name fixes, the files that it stands for, and the number of hidden ones.
+# `_on_disk` and `_in_store` list one of the input's names. Each returns the folder above any wildcard, the files, and
+# the number of hidden files. An input's listing is trusted: pyarrow does not show whether a store has cut it short.
 
 
 def _on_disk(location: Location) -> tuple[str, Found, int]:

@@ -51,11 +51,11 @@ class Outline(NamedTuple):
     """Where a file's items are. With it, a later run can number them without reading the file."""
 
     places: int  # the indexes that the file takes up
-    blank: int  # its lines or rows that are no items
+    blank: int  # its blank lines or rows
     items: bytes  # compressed: a byte for each place, which is 1 for an item and 0 for a blank line
 
     def bundles(self) -> Iterator[Bundle]:
-        """Bundles that have the items' indexes, and not the items."""
+        """Bundles that have only the items' indexes."""
         is_item = np.frombuffer(zlib.decompress(self.items), bool)
         for start in range(0, len(is_item), _OUTLINED_PLACES):
             indexes = start + np.flatnonzero(is_item[start : start + _OUTLINED_PLACES])
@@ -70,12 +70,12 @@ class DataFile:
     bytes: InputFile
     format: Format
     partition: dict[str, Any] = field(default_factory=dict)  # columns that the names of its folders give
-    is_format_2: bool = False  # whether it is read for a folder of that format, and by its rules
-    columns: Sequence[str] = ()  # the only ones that are needed, if any are named
+    is_format_2: bool = False  # whether it is read by the rules of an output folder of format 2
+    columns: Sequence[str] = ()  # the only columns to read, if any are named
     required: Sequence[str] = ()  # columns that it must have
     # Its reader sets these:
-    first_header: list[str] = field(default_factory=list)  # of the input's first CSV file. Its files share this list.
-    index_columns: Sequence[str] = ()  # those that hold the index of a pandas data frame
+    first_header: list[str] = field(default_factory=list)  # the first CSV file's; all the files share this one list
+    index_columns: Sequence[str] = ()  # the columns that hold the index of a pandas data frame
     places: int = 0  # the indexes that it takes up, if blank lines may follow its last item
     blank: int = 0
 
@@ -85,19 +85,19 @@ class DataFile:
 
     @cached_property
     def origin(self) -> int:
-        """A number for all that decides this file's items. An item's origin is this plus its place."""
+        """A digest of the file's address, version and format. An item's origin is this number plus the item's place."""
         facts = os.fsencode(str(self.bytes.location)), tuple(self.bytes.version), str(self.format), self.partition
         return int(stamps_of([facts])[0]) >> 1
 
     @property
-    def is_shard(self) -> bool:
+    def is_shard_file(self) -> bool:
         """Whether its format is one whose items the workers may read themselves."""
         return self.format.name in ("webdataset", "arrow")
 
     @property
     def is_quick_to_count(self) -> bool:
-        """Whether to count its items before the job. A shard takes long to count, and a store charges by the byte."""
-        return self.format.name == "parquet" or (self.bytes.location.is_local and not self.is_shard)
+        """Whether to count its items before the job. That is slow for a shard file, and costs money in a store."""
+        return self.format.name == "parquet" or (self.bytes.location.is_local and not self.is_shard_file)
 
     def bundles(self, outlines: dict[int, Outline]) -> Iterator[Bundle]:
         """The file's items. At their end its outline is added to `outlines`, under its origin."""
@@ -118,6 +118,7 @@ class DataFile:
 
     @contextmanager
     def _errors_named(self) -> Iterator[None]:
+        """Turns a reader's error into one that names the file. A change to the file is the likelier cause, if any."""
         try:
             yield
         except (OSError, ValueError, EOFError, RecursionError, *_DAMAGED) as error:
@@ -128,7 +129,7 @@ class DataFile:
             raise JobError(f"could not read {self.bytes.location}: {cause}") from error
 
     def confirmed_format(self) -> Format:
-        """The format that its name gave, if its contents leave no doubt. It tells a JSON array from JSON lines."""
+        """Checks the format that the file's name gave against its contents, and tells a JSON array from JSON lines."""
         with self._errors_named():
             if self.format.name == "text" and (separator := separator_of_table(self.lines)):
                 table = "tsv" if separator == "\t" else "csv"
@@ -230,7 +231,8 @@ def _csv(file: DataFile) -> Iterator[Bundle]:
         names = _column_names(first[1])
     file.require_columns(names)
     file.first_header[:] = usual = file.first_header or names
-    if file.format.header is None and not (file.is_format_2 or {*names} <= {*usual} or {*names} >= {*usual}):
+    is_like_first = set(names) <= set(usual) or set(names) >= set(usual)  # files may add or omit columns
+    if file.format.header is None and not file.is_format_2 and not is_like_first:
         raise ValueError(
             f"it begins with {names}, and an earlier file with {usual}. Use --format {file.format.name}:header=1 "
             "if these are headers, or else header=none"
@@ -277,7 +279,7 @@ def _csv_record(file: str, names: list[str], entry: tuple[int, list[str]]) -> di
 
 
 def pandas_index(schema: pa.Schema, count_rows: Callable[[], int]) -> dict[str, range | None]:
-    """The columns of the index of a table that came from pandas. One that counts up is saved only as its range."""
+    """The columns of a pandas table's index, by name. A `RangeIndex` is stored as no column, and gets its range."""
     index: dict[str, range | None] = {}
     for level in (schema.pandas_metadata or {}).get("index_columns", ()):
         if isinstance(level, str):
@@ -293,9 +295,9 @@ def pandas_index(schema: pa.Schema, count_rows: Callable[[], int]) -> dict[str, 
 class _Columns:
     """Gives the rows of a Parquet or Arrow file the columns that the job needs."""
 
-    stored: list[str]
-    ranges: dict[str, range]
-    constants: dict[str, Any]
+    stored: list[str]  # the columns to read
+    ranges: dict[str, range]  # the values of pandas' `RangeIndex`
+    constants: dict[str, Any]  # the columns that the names of the file's folders give
 
     @classmethod
     def of(cls, file: DataFile, schema: pa.Schema, count_rows: Callable[[], int]) -> "_Columns":
@@ -307,7 +309,7 @@ class _Columns:
         return cls(stored, ranges, {name: value for name, value in file.partition.items() if name not in stored})
 
     def table(self, batch: pa.RecordBatch, start: int, rows: Indexes | None = None) -> pa.Table:
-        """These rows, or else all, of a batch that begins at the place `start` in its file."""
+        """A table of these rows of a batch, or of all its rows. `start` is the batch's first place in its file."""
         table = pa.Table.from_batches([batch]).select(self.stored).replace_schema_metadata()
         if rows is None:
             table, places = without_views(table), start + np.arange(len(batch))
@@ -339,14 +341,14 @@ def _parquet(file: DataFile) -> Iterator[Bundle]:
             values = sum(stored.column(column).num_values for column in range(stored.num_columns))
             rows = rows_in_bundle(max(stored.total_byte_size, 4 * values) / max(stored.num_rows, 1))
             for batch in parquet.iter_batches(rows, [group], columns.stored, use_threads=False):
-                file.bytes.require_unchanged()  # and not after each read, as each column has its own
+                file.bytes.require_unchanged()  # once for a batch, as each column takes a read of its own
                 table = columns.table(batch, start)
                 yield Bundle(np.arange(start, start + len(batch)), table, table.nbytes)
                 start += len(batch)
 
 
 def _arrow(file: DataFile) -> Iterator[Bundle]:
-    """A record batch that can be read without the others is left for the workers to read."""
+    """Each row is an item. If a record batch can be read by itself, its bundles only say where it is."""
 
     def count_rows() -> int:
         return sum(len(batch) for batch, _ in _record_batches(file.bytes))
@@ -367,7 +369,10 @@ Ranges = tuple[tuple[int, int], ...]
 
 
 def _record_batches(file: InputFile) -> Iterator[tuple[pa.RecordBatch, Ranges]]:
-    """Each batch of an Arrow file or stream, and the ranges of bytes that are a stream of it alone, if any are."""
+    """Each batch of an Arrow file or stream, with the byte ranges of the schema and the batch.
+
+    The ranges are empty if those two alone do not make a valid stream.
+    """
     with file.open() as stream:
         if stream.peek(6).startswith(b"ARROW1"):
             reader = pa.ipc.open_file(stream.read() if file.codec else stream)
@@ -377,7 +382,8 @@ def _record_batches(file: InputFile) -> Iterator[tuple[pa.RecordBatch, Ranges]]:
         start = header = 0 if file.codec else stream.tell()
         for batch in reader:
             end = 0 if file.codec else stream.tell()
-            yield batch, () if file.codec or reader.stats.num_dictionary_batches else ((0, header), (start, end))
+            stands_alone = not file.codec and not reader.stats.num_dictionary_batches
+            yield batch, ((0, header), (start, end)) if stands_alone else ()
             start = end
 
 

@@ -1,4 +1,11 @@
-"""A job's output folder, on a disk or in an object store: whose it is, its manifest, and the names of its files."""
+"""A job's output folder, on a disk or in an object store: its manifest, and the names of its files.
+
+The manifest says which job the folder belongs to. The parts (`parts.py`) hold the rows, and say which items are done.
+
+A part that a listing left out would be run again, and would be missing from `read_job`. Some S3 servers end a long
+listing after its first page. So a folder in a store has an *end mark*, whose name sorts after every part's, and a
+listing that lacks the mark is refused.
+"""
 
 import json
 from collections.abc import Callable
@@ -18,6 +25,8 @@ T = TypeVar("T")
 Manifest = dict[str, Any]
 
 _MANIFEST = "_manifest.json"
+_END_FOLDER = "parts.end"
+_END_MARK = f"{_END_FOLDER}/_mark"  # Parquet readers pass over a file whose name begins with `_`
 _BEFORE_THE_MANIFEST = ("_runs", "_lock", "_writing", "lost+found", ".")  # how the names in a new folder may begin
 
 
@@ -28,7 +37,7 @@ class Folder:
         self.location = location
         self.shard = shard
         self.errors = f"_errors-{shard}.jsonl"
-        self.outlines = f"_inputs-{shard}"
+        self.outlines = f"_inputs-{shard}"  # the outlines of the input's files. It only saves time, and may be deleted.
         self.claim = Claim(location, shard)
 
     def manifest(self) -> Manifest | None:
@@ -52,7 +61,10 @@ class Folder:
         return manifest
 
     def update(self, change: Callable[[Manifest], object]) -> Manifest:
-        """Has `change` edit the manifest in place. If it does, it is called again under the lock, and that is saved."""
+        """Lets `change` edit the manifest in place, and saves any edit.
+
+        The lock is taken only if there is an edit. `change` is then called a second time, on the latest manifest.
+        """
         manifest = self.manifest() or {}
         before = json.dumps(manifest)
         change(manifest)
@@ -62,12 +74,25 @@ class Folder:
                 self.claim.write(_MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
         return manifest
 
+    def mark_end(self) -> None:
+        """Puts the end mark in a store's folder. A disk needs none."""
+        if not self.location.is_local:
+            self.location.files.open_output_stream((self.location / _END_MARK).path).close()
+
     def parts(self) -> dict[str, FileInfo]:
+        """The folder's parts, by name and in order."""
+        # Asked first, so that a mark which another shard writes meanwhile is not expected in the listing.
+        has_mark = not self.location.is_local and (self.location / _END_MARK).info().is_file
         files = {file.base_name: file for file in self.location.listing()}
+        if has_mark and _END_FOLDER not in files:
+            raise JobError(
+                f"the store's listing of {self.location} ends after {len(files):,} files, though it has more. Rows "
+                "would be lost or doubled. Upgrade the store's server."
+            )
         return {name: files[name] for name in sorted(files) if name.startswith("part-") and name.endswith(".parquet")}
 
     def read(self, name: str, parse: Callable[[pa.NativeFile], T]) -> T | None:
-        """What `parse` makes of a file, or None if there is no such file."""
+        """Parses one of the folder's files. It returns None if there is no such file."""
         location = self.location / name
         with suppress(FileNotFoundError):
             while True:
@@ -76,7 +101,8 @@ class Folder:
                     try:
                         return parse(file)
                     except Exception:
-                        if location.info().size == size:  # else it was replaced, and a store gave pieces of both
+                        # If the file was replaced meanwhile, a store may have given pieces of both versions.
+                        if location.info().size == size:
                             raise
         return None
 

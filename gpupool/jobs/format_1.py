@@ -18,51 +18,51 @@ from gpupool.digests import NO_STAMP, Stamps, digest, file_digest, format_1_file
 from gpupool.jobs import file_finder
 from gpupool.jobs.csv_layout import CsvLayout, read_csv_rows
 from gpupool.jobs.file_readers import DataFile
-from gpupool.jobs.inputs import Source, as_items, as_paths, files_as_paths, objects, rows_of_files
-from gpupool.jobs.items import Bundle, Labels, PathLabels
+from gpupool.jobs.inputs import Dataset, as_items, as_paths, files_as_paths, objects, rows_of_files
+from gpupool.jobs.items import Bundle, ItemRules, PathRules
 from gpupool.jobs.locations import Location
 from gpupool.jobs.names import Format, format_of
 
 _SAMPLED_ITEMS = 100
 
 
-def open_inputs(inputs: Any, out: Location, is_sharded: bool) -> tuple[Source, dict[str, Any]]:
-    """The source for these inputs, and the fingerprint of them that a manifest of format 1 holds."""
+def open_inputs(inputs: Any, out: Location, is_sharded: bool) -> tuple[Dataset, dict[str, Any]]:
+    """The dataset for these inputs, and the fingerprint of them that a manifest of format 1 holds."""
     if (names := as_paths(inputs)) is None:
         items = as_items(inputs)
         items = items.to_pylist() if isinstance(items, pa.Table) else items
-        source = objects(items, lambda *_: _Labels(), format_1_stamps)
-        fingerprint: dict[str, Any] = {"items": source.total}
-        if is_sharded and source.can_repeat:
+        dataset = objects(items, lambda *_: _Rules(), format_1_stamps)
+        fingerprint: dict[str, Any] = {"items": dataset.total}
+        if is_sharded and dataset.can_repeat:
             fingerprint["start"] = digest(format_1_stamps(list(islice(items, _SAMPLED_ITEMS))).tolist())
-        return source, fingerprint
+        return dataset, fingerprint
     suffixes = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".npy", ".npz")
     if all(name.lower().endswith(suffixes) and os.path.isfile(name) for name in names):
         return _data_files(names, out), {"files": list(map(file_digest, names))}
     found = file_finder.list_files(names, out, is_format_1=True)
     listing = hashlib.sha256(os.fsencode("\0".join(found.files))).hexdigest()
-    return replace(files_as_paths(found, _PathLabels()), may_be_edited=False), {"listing": listing}
+    return replace(files_as_paths(found, _PathRules()), may_be_edited=False), {"listing": listing}
 
 
-def _data_files(names: tuple[str, ...], out: Location) -> Source:
-    """Items are numbered without gaps. The manifest has each whole file's digest, so they need no stamps."""
+def _data_files(names: tuple[str, ...], out: Location) -> Dataset:
+    """The files' rows, numbered without gaps. The manifest has each file's digest, so the rows need no stamps."""
     files: list[DataFile] = []
     for name in names:
         file = file_finder.list_files([name], out).file(os.path.basename(name))
         files.append(_DataFile(file, Format(format_of(name) or ""), is_format_2=True))
-    source = rows_of_files(files, lambda *_: _Labels())
+    dataset = rows_of_files(files, lambda *_: _Rules())
 
     def read(*_: object) -> Iterator[Bundle]:
         start = 0
-        for bundle in source.bundles():
+        for bundle in dataset.bundles():
             yield replace(bundle, indexes=np.arange(start, start + len(bundle)))
             start += len(bundle)
 
-    return replace(source, read=read, may_be_edited=False)
+    return replace(dataset, read=read, may_be_edited=False)
 
 
 @dataclass(frozen=True)
-class _Labels(Labels):
+class _Rules(ItemRules):
     """Keys are text, and the rows of data files have no stamps."""
 
     def keys(self, bundle: Bundle, values: list[Any]) -> list[Any]:
@@ -71,12 +71,12 @@ class _Labels(Labels):
     def stamps(self, bundle: Bundle, values: list[Any]) -> Stamps:
         return np.full(len(bundle), NO_STAMP) if bundle.stamps is None else bundle.stamps
 
-    def notes(self, bundle: Bundle, keys: list[Any], stamps: Stamps) -> Stamps:
+    def key_digests(self, bundle: Bundle, keys: list[Any], stamps: Stamps) -> Stamps:
         return bundle.indexes + 1
 
 
 @dataclass(frozen=True)
-class _PathLabels(PathLabels):
+class _PathRules(PathRules):
     def stamps(self, bundle: Bundle, values: list[Any]) -> Stamps:
         return np.array(list(map(format_1_file_stamp, values)), np.int64)
 

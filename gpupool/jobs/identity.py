@@ -1,14 +1,21 @@
-"""What makes two runs the same job, so that a folder never mixes results, and a change can be named.
+"""Says what makes two runs the same job, so that a folder never mixes results, and a change can be named.
 
-- The model and each function have a *fingerprint* in the manifest: digests of the model's files, or of the code.
-- The *files* that the job's code reads are known only once it has run. Its pools know the modules, and what Python
-  and a few libraries have opened. Other native code opens files unseen, so weights also count if the job's code
-  names them, or if they lie beside a `config.json` that was read.
+The model and each function have a *fingerprint* in the manifest: digests of the model's files, or of the code.
+
+The files that the job's code reads are known only once it has run, and the manifest's `weights` gains each before a
+row that came from it is saved. They are:
+
+- the user's files on the pools' list (`worker/sources.py`). It has the modules, what Python and a few libraries have
+  opened, and for other native code what a factory names, or leaves open or mapped.
+- weights whose whole path is one string anywhere in the job's modules, or that lie beside a `config.json` that was
+  read. A pool looks only at a factory's own code, so the job looks for these itself.
+
+Three kinds are left out: libraries' own files and settings, which differ between machines; files that the job's code
+writes, such as a cache; and a file that belongs to one item, which may be mended without a new folder.
 """
 
 import ast
 import hashlib
-import mimetypes
 import os
 import re
 import sys
@@ -24,6 +31,7 @@ from gpupool import digests
 from gpupool.digests import Format1Hasher, Format2Hasher, Format3Hasher, file_digest, is_importable, users_modules
 from gpupool.errors import JobError
 from gpupool.jobs.errors import WrongOption
+from gpupool.jobs.names import is_media
 from gpupool.model.files import external_data_names, locate_model
 from gpupool.protocol.files import MISSING, WEIGHTS_ENDINGS, source_version
 from gpupool.protocol.host import file_version
@@ -34,6 +42,8 @@ _INSTALLED: tuple[str, ...] = ("/etc/", "/usr/lib", "/usr/share/", f"{sys.base_p
 _INSTALLED += (os.path.dirname(digests.__file__) + "/",)
 _WRITTEN = "written"  # in place of a digest, for a file that the job's own code writes, such as a cache
 _HUB = "/snapshots/"  # in the path of each file in the Hub's cache
+# To name such a file does not show that it is read: code names itself in `__file__`, and a database may take results.
+_OFTEN_ONLY_NAMED = (".py", ".db", ".sqlite", ".sqlite3", ".duckdb")
 
 
 def model_fingerprint(model: Any) -> dict[str, Any]:
@@ -50,8 +60,9 @@ def model_fingerprint(model: Any) -> dict[str, Any]:
 def function_fingerprint(function: Any, version: int) -> dict[str, Any] | None:
     """The fingerprint of a function, or of "module:name", in this version of the folder's format.
 
-    One that can be imported counts by its module, and the user's modules that this imports. Any other counts by its
-    own code and values, and the user's modules that it refers to. Comments and layout never count.
+    For a function that can be imported, it covers the function's module and the user's modules which that imports. For
+    any other, it covers the function's code, the values that it uses, and the user's modules that it refers to.
+    Comments and layout never count, but a function that was typed at a prompt has only its bytecode to go by.
     """
     if function is None:
         return None
@@ -138,22 +149,20 @@ class FileDigest(NamedTuple):
 class FilesRead:
     """Picks the files that decide a job's rows from its pools' lists, and digests each as soon as it appears there."""
 
-    def __init__(self, functions: list[Any]) -> None:
+    def __init__(self, functions: list[Any], key: str | None) -> None:
         self.digests: dict[str, FileDigest] = {}  # by path, which is relative if within the current directory
+        self._key = key  # the input's column that names each item
         self._seen: set[tuple[Source, Reading]] = set()
-        self._read_by_calls: list[str] = []  # which any call may read again
+        self._read_by_calls: list[str] = []  # any call may read these again, so each `add` compares them again
         self._here = os.path.join(os.getcwd(), "")
         self._add_weights(text for function in filter(None, functions) for text in _texts_in(function))
 
     def add(self, read: set[tuple[Source, Reading]], items: Iterable[Any], is_at_load: bool) -> None:
-        """`items` are those that have run since the last call. A file that is named after one is part of that item."""
+        """Takes in the pools' list. `items` are those that may have run since the last call."""
         news, names = read - self._seen, None
         self._seen |= news
-        # A pool takes a file off its list once a worker has written to it. A broken one gives no list.
-        for source in dict(self._seen).keys() - dict(read).keys() if read else ():
-            name = (path := os.fsdecode(source.path)).removeprefix(self._here)
-            if source.owner != CALLS and name in self.digests and path not in self._read_by_calls:
-                self.digests[name] = FileDigest(_WRITTEN, False)
+        if read:  # a broken pool gives no list
+            self._mark_written(dict(self._seen).keys() - dict(read).keys())
         for path in filter(os.path.isfile, self._read_by_calls):
             self._add(path, False)
         for source, (version, use) in news:
@@ -164,22 +173,34 @@ class FilesRead:
             if source.kind != "file" or use == "given" or not self._counts(path, version, use):
                 continue
             if source.owner == CALLS:
-                names = set(_names_in(list(items))) if names is None else names
-                if _is_named_after(path, names):
+                names = names or _ItemNames(list(items), self._key)
+                if names.owns(path):
                     continue
                 self._read_by_calls.append(path)
             if _version(path) == version:
-                self._add(path, is_at_load and (use != "named" or _HUB in path or version == MISSING))
-            elif MISSING not in (version, _version(path)):  # else it is the code's own scratch file, or download
+                is_only_named = use == "named" and _HUB not in path and version != MISSING
+                self._add(path, is_at_load and not is_only_named)
+            elif MISSING not in (version, _version(path)):  # one that came or went is a download, or a scratch file
                 raise _files_changed(f"{path} has changed since it was read")
+
+    def _mark_written(self, unlisted: Iterable[Source]) -> None:
+        """Stops comparing files that a pool has taken off its list, as it does once a worker has written to them."""
+        for source in unlisted:
+            path = os.fsdecode(source.path)
+            name = path.removeprefix(self._here)
+            if source.owner != CALLS and name in self.digests and path not in self._read_by_calls:
+                self.digests[name] = FileDigest(_WRITTEN, False)
 
     def _counts(self, path: str, version: str, use: str) -> bool:
         """Whether a file is weights, or the user's. Libraries' files, caches and settings differ between machines."""
         is_installed = path.startswith(_INSTALLED) or "-packages/" in path or path.endswith((".pyc", ".so"))
-        is_users = not is_installed and ("/." not in f"/{path.removeprefix(self._here)}" or _HUB in path)
+        is_hidden = "/." in f"/{path.removeprefix(self._here)}" and _HUB not in path
+        is_users = not is_installed and not is_hidden
         if version == MISSING:
             return is_users and path.startswith(self._here) and not os.path.lexists(path)
-        return path.endswith(WEIGHTS_ENDINGS) or (is_users and (use != "named" or path.endswith((".json", ".yaml"))))
+        if use == "named" and path.endswith(_OFTEN_ONLY_NAMED):
+            return False
+        return is_users or path.endswith(WEIGHTS_ENDINGS)
 
     def _add_weights(self, texts: Iterable[str], is_at_load: bool = False) -> None:
         for text in texts:
@@ -187,7 +208,8 @@ class FilesRead:
                 self._add(path, is_at_load)
 
     def _add(self, path: str, is_at_load: bool) -> None:
-        name, digest = path.removeprefix(self._here), MISSING if _version(path) == MISSING else _digest(path)
+        name = path.removeprefix(self._here)
+        digest = MISSING if _version(path) == MISSING else _digest(path)
         if digest != MISSING and path in map(os.path.abspath, sys.path) and zipfile.is_zipfile(path):
             name, digest = f"{name}/", _digest_of_data_in(path)
         earlier = self.digests.get(name, FileDigest(digest, False))
@@ -198,25 +220,39 @@ class FilesRead:
         self.digests[name] = FileDigest(digest, is_at_load or earlier.is_at_load)
 
 
-def _is_named_after(path: str, names: set[str]) -> bool:
-    """Whether a file has one of these names. A picture, sound or film need only have it as a word, or as its folder."""
-    file = PurePath(path)
-    if (mimetypes.guess_type(path)[0] or "").startswith(("image/", "audio/", "video/")):
-        end = f"{file.parent.name}/{file.name}"
-        words = (re.escape(name) for name in names if name and name in end)
-        return any(re.search(rf"(?<![^\W_])0*{word}(?![^\W_])", end) for word in words)
-    stems = () if path.endswith(WEIGHTS_ENDINGS) else (file.stem, file.stem.lstrip("0") or "0")
-    return not names.isdisjoint([file.name, *stems])
+class _ItemNames:
+    """Tells whether a file that a call has read belongs to one of these items, and so is no part of the job.
+
+    It does if an item holds its name, or if it is named after an item's key, as `0017.npy` is after the id 17. Other
+    cells do not count, as `en.json` serves every row whose language is `en`. A picture, sound or film is taken for an
+    item's if any cell is a word of its name or its folder.
+    """
+
+    def __init__(self, items: list[Any], key: str | None) -> None:
+        self._cells = set(_names_in(items))
+        self._keys = set(_names_in([item.get(key) if isinstance(item, Mapping) else item for item in items]))
+
+    def owns(self, path: str) -> bool:
+        file = PurePath(path)
+        if is_media(path):
+            end = f"{file.parent.name}/{file.name}"
+            words = (re.escape(cell) for cell in self._cells if cell and cell in end)
+            return any(re.search(rf"(?<![^\W_])0*{word}(?![^\W_])", end) for word in words)
+        if file.name in self._cells:
+            return True
+        stems = {file.stem, file.stem.lstrip("0") or "0"}
+        return bool(stems & self._keys) and not path.endswith(WEIGHTS_ENDINGS)
 
 
 def _names_in(value: Any) -> Iterator[str]:
-    """The last part of each text, path or integer in an item, and of a whole path without its ending too."""
+    """The last part of each text, path or integer in a value. For an absolute path, that part's stem too."""
     if isinstance(value, Mapping | list | tuple):
         for each in value.values() if isinstance(value, Mapping) else value:
             yield from _names_in(each)
     elif isinstance(value, str | PurePath | Integral):
         yield os.path.basename(str(value))
-        yield from [PurePath(str(value)).stem] if os.path.isabs(str(value)) else ()
+        if os.path.isabs(str(value)):
+            yield PurePath(str(value)).stem
 
 
 def require_same_files(recorded: dict[str, Any]) -> None:
@@ -229,9 +265,11 @@ def require_same_files(recorded: dict[str, Any]) -> None:
 def record(recorded: dict[str, Any], seen: dict[str, FileDigest]) -> None:
     """Adds the files that a run has read to `recorded`, or raises if they are not the job's.
 
-    A file may have moved, but no other may take its place, as a newer checkpoint would.
+    A file may have moved. But if a file that was read at load is no longer read, no new file with the same ending may
+    be read at load: that is how a newer checkpoint would replace it.
     """
-    known, current = {digest for digest, _ in recorded.values()}, {each.digest for each in seen.values()} | {MISSING}
+    known = {digest for digest, _ in recorded.values()}
+    current = {each.digest for each in seen.values()} | {MISSING}
     unread = [path for path, (digest, is_at_load) in recorded.items() if is_at_load and digest not in current]
     for path, each in seen.items():
         if _WRITTEN in (each.digest, recorded.get(path, each)[0]):
@@ -255,7 +293,7 @@ def _digest(path: str) -> str:
 
 @lru_cache(4096)
 def _cached_digest(path: str, version: tuple[int, ...] | None) -> str:
-    """Unlike the version of a pool's source, this one changes with every write."""
+    """A file's digest. `version` is only the cache's key, and has the ctime, so that any write changes it."""
     if path.endswith(".py"):  # its comments and layout do not count
         with suppress(SyntaxError, ValueError):
             return digests.source_digest({"": ast.parse(Path(path).read_bytes())}, 3)
@@ -263,7 +301,7 @@ def _cached_digest(path: str, version: tuple[int, ...] | None) -> str:
 
 
 def _digest_of_data_in(program: str) -> str:
-    """A zipped program's modules count as any others do, and building it again changes nothing."""
+    """A digest of a zipped program's data files. Its modules are in the fingerprints, and its times do not count."""
     with zipfile.ZipFile(program) as archive:
         members = [each for each in archive.infolist() if not each.filename.endswith((".py", ".pyc", "/"))]
     return digests.digest({each.filename: each.CRC for each in members})

@@ -1,4 +1,4 @@
-"""The bytes of an input file, on a disk or in a store. They never come from two versions of it."""
+"""Reads an input file's bytes, on a disk or in a store. A file that changes meanwhile stops the job."""
 
 import codecs
 import fcntl
@@ -34,7 +34,7 @@ _MARKS = {  # UTF-32's comes first, as it begins with UTF-16's
 }
 _COPIES = "gpupool-inputs-"  # how the names of the folders for downloads begin
 
-# No text has NUL, so a bad byte that is decoded as one can be found again, with its line.
+# Decodes a bad byte as NUL, which no text has. `texts` then finds the NUL, and can name its line.
 codecs.register_error("gpupool.nul", lambda error: ("\0", error.end))
 
 
@@ -44,16 +44,16 @@ class Version(NamedTuple):
     inode: int
     size: int
     modified: int
-    ctime: int  # which a chown changes too
+    ctime: int  # a chown changes this too
 
     @classmethod
     def listed(cls, info: fs.FileInfo) -> "Version":
-        """In whole seconds, as a store's listing may be more exact than its answer about one file."""
+        """The time is in whole seconds, as a store's listing may be more exact than its answer about one file."""
         return cls(0, info.size, (info.mtime_ns or 0) // 10**9, 0)
 
 
 def version_of(location: Location) -> Version | None:
-    """None if there is no such file."""
+    """A file's version, or None if there is no such file."""
     if location.is_local:
         found = file_version(location.path)
         return Version(*found) if found else None
@@ -77,7 +77,8 @@ class InputFile:
         return CODECS.get(self.location.path.rpartition(".")[2].lower())
 
     def require_unchanged(self) -> None:
-        answers = (version_of(self.location) for _ in range(2))  # a lost connection may cut a store's answer short
+        # It asks a second time before it raises, as a lost connection may cut a store's answer short.
+        answers = (version_of(self.location) for _ in range(2))
         if not any(now and now._replace(ctime=self.version.ctime) == self.version for now in answers):
             raise changed_in_mid_run(self.location)
 
@@ -116,6 +117,8 @@ class InputFile:
 
 
 class _CheckedReads(io.RawIOBase):
+    """A stream that checks after each read that its file has not changed."""
+
     def __init__(self, file: InputFile) -> None:
         self._file, self._bytes = file, file.location.open()
 
@@ -138,14 +141,14 @@ class _CheckedReads(io.RawIOBase):
 
 
 class _LargeReads(io.BufferedReader):
-    """A text reader asks `read1` for 8 KiB, which would pass the buffer by, and be a request to a store each time."""
+    """Makes `read1` use the buffer. A text reader calls it for 8 KiB, and each call would be a request to the store."""
 
     read1 = io.BufferedReader.read
 
 
 @contextmanager
 def _reading(location: Location) -> Iterator[None]:
-    """A store that fails stops the job, as no item is to blame."""
+    """Turns a store's failure into an error that stops the job, as no item is to blame."""
     try:
         yield
     except (OSError, pa.ArrowException) as error:
@@ -155,8 +158,8 @@ def _reading(location: Location) -> Iterator[None]:
 # Remote files that are items
 
 
-def download(root: Location, bundle: Bundle, cleanup: ExitStack) -> Bundle:
-    """A bundle of names below `root`, with the paths of local copies as its items. They last until the cleanup."""
+def download(root: Location, sizes: dict[str, int], bundle: Bundle, cleanup: ExitStack) -> Bundle:
+    """Copies a bundle's files from below `root`, and gives a bundle of the copies' paths. `cleanup` deletes them."""
     folder = cleanup.enter_context(_folder_for_copies())
 
     def copy(place: int, name: str) -> str:
@@ -166,6 +169,8 @@ def download(root: Location, bundle: Bundle, cleanup: ExitStack) -> Bundle:
             path.parent.mkdir(parents=True)
             with open(path, "wb") as local:
                 shutil.copyfileobj(remote, local, _REQUEST_BYTES)
+        if path.stat().st_size != sizes[name]:
+            raise JobError(f"{root / name} has changed, or its store's answer was cut short. The same command resumes.")
         return str(path)
 
     return replace(bundle, data=in_parallel(copy, range(len(bundle)), bundle.data))
@@ -173,7 +178,7 @@ def download(root: Location, bundle: Bundle, cleanup: ExitStack) -> Bundle:
 
 @contextmanager
 def _folder_for_copies() -> Iterator[str]:
-    """Makes and locks a folder for downloads. It first deletes killed workers' folders: filled, and not locked."""
+    """Makes and locks a folder for downloads. Another with files and no lock is a killed worker's, and is deleted."""
     for other in Path(tempfile.gettempdir()).glob(f"{_COPIES}*"):
         with suppress(OSError):
             if os.listdir(other):

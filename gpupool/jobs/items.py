@@ -35,11 +35,11 @@ class Bundle:
     size: int  # roughly its bytes
     decode: Callable[[Any], Any] | None = None  # turns an entry into its item
     partition: dict[str, Any] = field(default_factory=dict)  # columns that the names of the file's folders give
-    stamps: Stamps | None = None  # for Python objects, which pickling might change before a worker stamps them
+    stamps: Stamps | None = None  # for Python objects. The driver stamps those, as pickling might change them.
     typed: pa.Table | None = None  # the kept columns of a data frame, whose rows have lost their types
-    names: list[str] | None = None  # for files and samples, whose keys are no part of their values
+    names: list[str] | None = None  # the keys of files and of a tar file's samples, whose values do not hold them
     origins: Stamps | None = None  # each item's place in one version of its file
-    # If the entries only say where the items lie, this reads them. Files that it makes last as long as the stack.
+    # If the entries only say where the items are, this reads the items. The stack deletes any files that it makes.
     fetch: Callable[["Bundle", ExitStack], "Bundle"] | None = None
 
     def __len__(self) -> int:
@@ -71,7 +71,7 @@ class Bundle:
         """The decoded items. An exception stands in for one that cannot be read."""
         if isinstance(self.data, pa.Table):
             return _rows(self.data)
-        if self.fetch and self.names is None:  # rows that were left for a worker, and make no files
+        if self.fetch and self.names is None:  # an Arrow stream's rows, whose fetching makes no files
             return self.fetch(self, ExitStack()).values()
         values = self.data if self.decode is None else list(map(self.decode, self.data))
         if self.partition:
@@ -84,25 +84,26 @@ Block = list[Bundle]  # what a CPU worker is given at once
 
 @contextmanager
 def fetched(block: Block) -> Iterator[Iterator[Block]]:
-    """The block's bundles with their items at hand, in lots of those that have arrived.
+    """Gives an iterator over the block's bundles with their items read. Each step has all that have arrived.
 
-    A thread reads later ones while earlier ones are in use. So the block's size bounds what is fetched ahead.
+    A thread reads later bundles while earlier ones are in use. So a worker fetches ahead by at most one block, which
+    is 16 MiB and one more bundle. Downloaded copies are deleted when the context ends.
     """
 
-    def lots() -> Iterator[Block]:
-        lot: Block = []
+    def arrivals() -> Iterator[Block]:
+        arrived: Block = []
         for future, bundle in zip(pending, block, strict=True):
-            if lot and future and not future.done():
-                yield lot
-                lot = []
-            lot.append(future.result() if future else bundle)
-        yield lot
+            if arrived and future and not future.done():
+                yield arrived
+                arrived = []
+            arrived.append(future.result() if future else bundle)
+        yield arrived
 
     with ExitStack() as cleanup:
         thread = ThreadPoolExecutor(1)
         try:
             pending = [thread.submit(bundle.fetch, bundle, cleanup) if bundle.fetch else None for bundle in block]
-            yield lots()
+            yield arrivals()
         finally:
             thread.shutdown(cancel_futures=True)
 
@@ -148,21 +149,22 @@ def first_items(bundles: Iterator[Bundle], limit: int | None) -> Iterator[Bundle
 
 
 @dataclass(frozen=True)
-class Labels:
-    """Gives the items of a bundle their values, and the four labels that the output folder records for each.
+class ItemRules:
+    """Says how a bundle's items get their values, and the four things that the output folder records for each.
 
     - The *key* is the item's name in the output.
     - The *stamp* is a digest of its contents, by which a later run knows it again.
-    - The *note* is a digest of its key, by which the summary counts repeated and missing keys.
+    - The *key digest* lets the summary count repeated and missing keys without reading the rows.
     - The *origin* stands for its place in one version of one file. While that file is untouched, a later run takes the
-      stamp from the folder, and does not read the item. A Python object has none.
+      stamp from the folder, and does not read the item. A Python object has no origin. A file whose times have changed
+      has new origins, which are not saved for finished items, so every later run reads that file again.
     """
 
     key: str | None = None  # the key's column. Without one, a text is its own key, and any other item's is its index.
     keep: tuple[str, ...] = ()  # the columns that are copied to the output
     columns: tuple[str, ...] = ()  # if any are named, an item has only these
     names: tuple[str, ...] = ()  # the columns that the first items have
-    features: tuple[str, ...] = ()  # those that together may feed one input
+    features: tuple[str, ...] = ()  # the columns that may together feed a model's only input
 
     def values(self, bundle: Bundle) -> list[Any]:
         if not self.columns:
@@ -180,7 +182,7 @@ class Labels:
         if bundle.names is not None:
             return bundle.names
         return [
-            value if type(value) is str else os.fsdecode(value) if isinstance(value, str | os.PathLike) else index
+            value if type(value) is str else _default_key(index, value)
             for index, value in zip(bundle.indexes.tolist(), values, strict=True)
         ]
 
@@ -189,7 +191,7 @@ class Labels:
             return bundle.stamps
         return stamps_of(values if bundle.names is None else list(zip(bundle.names, values, strict=True)))
 
-    def notes(self, bundle: Bundle, keys: list[Any], stamps: Stamps) -> Stamps:
+    def key_digests(self, bundle: Bundle, keys: list[Any], stamps: Stamps) -> Stamps:
         """Numbers that are equal where the keys are, and `NO_STAMP` for a missing key."""
         if self.key is None and bundle.names is None:
             return np.where([type(key) is str for key in keys], stamps, bundle.indexes + 1)
@@ -199,9 +201,9 @@ class Labels:
         return np.full(len(bundle), NO_STAMP) if bundle.origins is None else bundle.origins
 
     def ledger(self, bundle: Bundle, values: list[Any], keys: list[Any]) -> NDArray[np.int64]:
-        """The rows are the indexes, stamps, notes and origins."""
+        """An array with a column for each item. Its rows are the indexes, stamps, key digests and origins."""
         stamps = self.stamps(bundle, values)
-        return np.stack([bundle.indexes, stamps, self.notes(bundle, keys, stamps), self.origins(bundle)])
+        return np.stack([bundle.indexes, stamps, self.key_digests(bundle, keys, stamps), self.origins(bundle)])
 
     def changed(self, bundle: Bundle, ledger: NDArray[np.int64]) -> str | None:
         """The path of an item that has changed since its ledger was made. Items that are not files never change."""
@@ -209,8 +211,8 @@ class Labels:
 
 
 @dataclass(frozen=True)
-class PathLabels(Labels):
-    """The labels of files that are passed as paths. A file's origin is its note too, as no two have the same name."""
+class PathRules(ItemRules):
+    """The rules for files that are passed as paths. Names never repeat, so a file's origin serves as its key digest."""
 
     def stamps(self, bundle: Bundle, values: list[Any]) -> Stamps:
         return file_stamps(bundle.names or (), values)
@@ -222,19 +224,23 @@ class PathLabels(Labels):
         return stamps_of(list(zip(bundle.names or (), map(file_version, bundle.values()), strict=True)))
 
     def ledger(self, bundle: Bundle, values: list[Any], keys: list[Any]) -> NDArray[np.int64]:
-        origins = self.origins(bundle)  # first, so that any later write shows
+        origins = self.origins(bundle)  # before the files are read, so that `changed` sees any later write
         return np.stack([bundle.indexes, self.stamps(bundle, values), origins, origins])
 
     def changed(self, bundle: Bundle, ledger: NDArray[np.int64]) -> str | None:
         _, stamps, _, origins = ledger[:, : len(bundle)]
-        touched = np.flatnonzero(self.origins(bundle) != origins)  # as by a chown, which leaves the bytes alone
+        touched = np.flatnonzero(self.origins(bundle) != origins)  # a chown does that too, so the bytes decide
         some = bundle.take(touched)
         places = np.flatnonzero(self.stamps(some, some.values()) != stamps[touched])
         return some.values()[places[0]] if len(places) else None
 
 
+def _default_key(index: int, value: Any) -> str | int:
+    return os.fsdecode(value) if isinstance(value, str | os.PathLike) else index
+
+
 def own_copy(value: Any) -> Any:
-    """A deep copy, for a value whose maker may fill the same object for the next item."""
+    """A deep copy. The user's function or iterable may fill the same object again for the next item."""
     kind = type(value)
     if kind in (str, int, float, bytes):
         return value

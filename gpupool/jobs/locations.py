@@ -44,7 +44,7 @@ class Location:
         return self.path if self.is_local else f"{self.store.partition('://')[0]}://{self.path}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process connects once to each store, with the credentials that it finds there."""
+        """Pickles only the address. Another process connects once to each store, with its own credentials."""
         return _connected, (self.path, self.store)
 
     def info(self) -> fs.FileInfo:
@@ -73,13 +73,13 @@ def locate(name: str | os.PathLike[str]) -> Location:
         path = name if address is None else address["path"]
         return Location(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(path)))
     scheme, options = name.partition("://")[0], address["options"] or ""
-    if scheme == "s3":  # else each file is an upload in several parts, which a kill would leave behind
+    if scheme == "s3":  # without this, each file is a multipart upload, whose pieces a kill would leave behind
         options += f"{'&' if options else '?'}allow_delayed_open=true"
     store = f"{address['store']}/{options}"
     try:
         files, bucket = fs.FileSystem.from_uri(store)
     except (pa.ArrowException, OSError, ValueError, ImportError) as error:
-        cause = str(error).replace(store, f"{scheme}://")  # which may hold a secret
+        cause = str(error).replace(store, f"{scheme}://")  # the address may hold a secret
         raise JobError(
             f"could not open a {scheme}:// address. Use a path, or s3://, gs:// or the like: {cause}"
         ) from None
@@ -95,7 +95,7 @@ def locate(name: str | os.PathLike[str]) -> Location:
 
 
 def locate_all(names: Iterable[str]) -> Iterator[Location]:
-    """Connects only once to each store, as a shell may have expanded a pattern into thousands of addresses."""
+    """Locates many names, and connects once to each store. A shell may expand a pattern into thousands of addresses."""
     buckets: dict[tuple[str, str], Location] = {}
     for name in names:
         address = _ADDRESS.fullmatch(name)

@@ -35,7 +35,7 @@ _BESIDE_ARROW = re.compile(r"(^|/)(state\.json|dataset_dict\.json|cache-[0-9a-f]
 
 @dataclass(frozen=True)
 class Format:
-    """The value of `--format`. What is None is found from the file."""
+    """The value of `--format`. An option that is None is found from the file."""
 
     name: str
     header: int | None = None  # the line that names the columns, from 1
@@ -64,7 +64,7 @@ class Format:
             elif parsed.name in _TEXTS and option == "encoding":
                 try:
                     parsed = replace(parsed, encoding=codecs.lookup(value).name)
-                    "a".encode(value)  # which refuses codecs that are not for text
+                    "a".encode(value)  # this raises for a codec that is not for text
                 except LookupError:
                     raise WrongOption(f"there is no encoding {value!r}. Some are cp1252, utf-16-le and gbk") from None
             else:
@@ -96,13 +96,18 @@ def is_litter(path: str) -> bool:
     return bool(_HIDDEN.search(path) or _LITTER.search(path))
 
 
+def is_media(path: str) -> bool:
+    """Whether a file is a picture, a sound or a film."""
+    return (mimetypes.guess_type(path)[0] or "").startswith(("image/", "audio/", "video/"))
+
+
 def is_beside_items(path: str) -> bool:
-    """Whether it describes a folder of images or the like."""
+    """Whether a file, such as a README, only describes a folder of images or other items."""
     return bool(_BESIDE_ITEMS.search(path))
 
 
 def is_beside_rows(path: str, has_arrow_files: bool) -> bool:
-    """Whether it describes a folder of data files, or is a cache that `datasets` keeps among them."""
+    """Whether a file only describes a folder of data files, or is a cache that `datasets` keeps among them."""
     if _BESIDE_ROWS.search(path):  # but a camera names a photograph `_DSC0001.JPG`
-        return not (mimetypes.guess_type(path)[0] or "").startswith(("image/", "audio/", "video/"))
+        return not is_media(path)
     return has_arrow_files and bool(_BESIDE_ARROW.search(path))

@@ -1,7 +1,7 @@
 """The parts of an output folder: Parquet files that each hold one row set, which is some finished items' rows.
 
-The parts alone say which items are done, so nothing can fall out of step with them. Each has a ledger of its items
-in its metadata, apart from the rows, as an item may have any number of those.
+The parts alone say which items are done, so nothing can fall out of step with them. An item may have any number of
+rows, or none, so each part lists its items in a ledger in its metadata.
 
 A part is replaced whole by a longer one until it is large enough, which keeps both the work at risk and the
 number of files small. All parts have one schema: when a row needs a wider one, earlier parts are rewritten.
@@ -23,25 +23,25 @@ from numpy.typing import NDArray
 
 from gpupool.batching.packing import halves
 from gpupool.errors import JobError
-from gpupool.jobs import arrow, named_files
+from gpupool.jobs import arrow, item_files
 from gpupool.jobs.folder import Folder
+from gpupool.jobs.item_files import ItemFile
 from gpupool.jobs.items import Indexes
 from gpupool.jobs.locations import in_parallel
-from gpupool.jobs.named_files import NamedFile
 
 T = TypeVar("T")
 
-Ledger = NDArray[np.int64]  # a column for each item, in these four rows. `Labels` says what they mean.
-INDEX, STAMP, NOTE, ORIGIN = range(4)
+Ledger = NDArray[np.int64]  # a column for each item, in these four rows. `ItemRules` explains them.
+INDEX, STAMP, KEY_DIGEST, ORIGIN = range(4)
 DROPPED = -1  # in place of an index, for an item whose rows are to be removed
 
 _PART_ON_ITS_OWN = 2 << 20  # bytes from which a CPU worker encodes a row set, to spare the driver
-_PART_BYTES = 8 << 20  # at which a part is large enough
+_PART_BYTES = 8 << 20  # a part stops growing at this size, or at this many items
 _PART_ITEMS = 50_000
 _SAVE_INTERVAL = 1.0  # seconds
 _SCHEMA = "_schema"  # the file that holds the parts' schema
 
-# Keys in a part's metadata
+# Keys in a part's metadata, which FORMAT.md describes
 _LEDGER = b"gpupool.items"
 _ORIGINS = b"gpupool.origins"  # the ledger's last row, from format 3 on
 _FILES = b"gpupool.files"
@@ -56,7 +56,7 @@ class RowSet:
     ledger: Ledger
     table: pa.Table  # with no rows, if they are in `encoded`
     is_merged: bool  # the model may have run these items in batches
-    files: Sequence[NamedFile] = ()  # those that the items name
+    files: Sequence[ItemFile] = ()  # the files whose paths the items hold
     encoded: pa.Buffer | None = None  # the whole row set as a Parquet file
     encoded_rows: int = 0  # how many rows that file has
 
@@ -83,7 +83,7 @@ class RowSet:
         if self.encoded is not None:
             return self.encoded
         table = self.table
-        if version == 1:  # where the rows of data files have no stamps
+        if version == 1:  # in that format, the rows of data files have no stamps
             stamps = self.ledger[STAMP].astype("<i8").tobytes() if self.ledger[STAMP].any() else b""
             table = table.replace_schema_metadata({_STAMPS: base64.b64encode(stamps)})
         sink = pa.BufferOutputStream()
@@ -131,12 +131,12 @@ class MergedRowsAreWrong(Exception):
 
 
 class Footer(NamedTuple):
-    """What a part says of itself, apart from its rows."""
+    """A part's metadata, which can be read without its rows."""
 
     ledger: Ledger
     is_merged: bool
     schema: pa.Schema
-    outdated: list[int]  # the stamps of the items whose named files have been edited
+    outdated: list[int]  # the stamps of the items that hold the path of a file that has since been edited
 
 
 class Parts:
@@ -147,17 +147,18 @@ class Parts:
         self._version = version
         self._footers: dict[str, tuple[tuple[int, int], Footer]] = {}  # by name, with the part's size and time
         self._schema: pa.Schema | None = None
-        self._open: list[RowSet] = []  # what the growing part is to hold
+        self._open: list[RowSet] = []  # the row sets of the part that is still growing
         self._name = ""  # that part's name
         self._saved = 0  # how many of those row sets are in its file
         self._saved_at = time.monotonic()
-        self.notes: list[Indexes] = []  # those of the items that this run has added
+        self.key_digests: list[Indexes] = []  # of the items that this run has added
         self.rows = 0  # how many rows this run has added
 
     def footers(self) -> dict[str, Footer]:
-        """By name, the parts as they are now. It reads only those that have changed since it was last called."""
+        """Each part's footer, by name. A run reads a footer once, and again only if the part has changed."""
         versions = {name: (file.size, file.mtime_ns) for name, file in self._folder.parts().items()}
-        known = self._footers = {name: each for name, each in self._footers.items() if each[0] == versions.get(name)}
+        known = {name: cached for name, cached in self._footers.items() if cached[0] == versions.get(name)}
+        self._footers = known
         for name, footer in _read_all(self._folder, versions.keys() - known.keys(), _footer).items():
             known[name] = versions[name], footer
         return {name: known[name][1] for name in versions if name in known}
@@ -167,7 +168,7 @@ class Parts:
         return _joined_ledgers([footer.ledger for footer in self.footers().values()])
 
     def begin(self) -> None:
-        """Takes up the folder's schema, before anything is added."""
+        """Reads the folder's schema, and brings every part to it. Call this before `add`."""
         self._schema = _recorded_schema(self._folder)
         if {footer.schema for footer in self.footers().values()} != {self._schema} and self._schema is not None:
             with self._folder.claim.locked():
@@ -210,11 +211,11 @@ class Parts:
         table = table.set_column(0, table.field(0), pa.array(by_row))
         ledger = np.stack([indexes[kept], *row_set.ledger[1:]])
         if is_keyed_by_index and pa.types.is_integer(table["key"].type):
-            table, ledger[NOTE] = table.set_column(1, table.field(1), pa.array(by_row)), ledger[INDEX] + 1
+            table, ledger[KEY_DIGEST] = table.set_column(1, table.field(1), pa.array(by_row)), ledger[INDEX] + 1
         self._write(name, replace(row_set, ledger=ledger, table=table))
 
     def add(self, row_set: RowSet, reject: Callable[[RowSet, Exception], object]) -> int:
-        """Returns how many items were added. Each whose rows do not fit in one table with the others is rejected."""
+        """Adds a row set, and returns how many items were added. It rejects an item whose types do not fit."""
         if row_set.encoded is not None and self._schema in (None, row_set.table.schema):
             self.save()
             self._schema, self._open, self._saved = row_set.table.schema, [], 0
@@ -242,7 +243,7 @@ class Parts:
     def _append(self, row_set: RowSet) -> int:
         schema = arrow.widened(self._schema, row_set.table.schema)
         if schema != self._schema:
-            for earlier in self._open:  # which raises if their rows do not fit the wider schema
+            for earlier in self._open:  # this raises if their rows do not fit the wider schema
                 earlier.conformed(schema)
         row_set, self._schema = row_set.conformed(schema), schema
         self._name = self._name if self._open else self._new_name(row_set)
@@ -250,7 +251,7 @@ class Parts:
         return self._count(row_set)
 
     def _count(self, row_set: RowSet) -> int:
-        self.notes.append(row_set.ledger[NOTE].copy())
+        self.key_digests.append(row_set.ledger[KEY_DIGEST].copy())
         self.rows += row_set.encoded_rows + len(row_set.table)
         return len(row_set)
 
@@ -266,7 +267,8 @@ class Parts:
     def _save(self, name: str, row_set: RowSet) -> None:
         """Writes a part in the folder's schema, unless a failed check of batching has made its rows wrong.
 
-        Both are checked again after the write, as another shard may change them while a store is moving the file.
+        The schema and the manifest are checked again after the write, as another shard may change either while a
+        store is moving the file.
         """
         written = None
         while True:
@@ -297,7 +299,7 @@ class Parts:
                 raise JobError(f"these rows do not fit in one table with those in {where}: {error}") from None
 
     def _conformed_parts(self) -> Iterator[tuple[str, RowSet]]:
-        """The parts that have another schema than this run, as they would be with this run's."""
+        """Each part whose schema differs from this run's, with its rows cast to this run's."""
         for name, footer in self.footers().items():
             if self._schema not in (None, footer.schema) and (row_set := _read(self._folder, name)):
                 yield name, row_set.conformed(self._schema)
@@ -320,11 +322,11 @@ def without_doubles(ledger: Ledger) -> Indexes:
 
 
 def read_folder(folder: Folder) -> pa.Table:
-    """All of a folder's rows in order. It writes nothing: the folder may be read-only, and each part is whole."""
+    """All of a folder's rows in order. It takes no claim and writes nothing, as the folder may be read-only."""
     if (manifest := folder.manifest()) is None:
         raise JobError(f"{folder.location} holds no job")
     parts = _read_all(folder, folder.parts(), _row_set).values()
-    # A run may have been killed while it removed wrong rows, or the doubles that a displaced run had left.
+    # Wrong rows and doubles are left out here, as a run may have been killed before it had removed them.
     found = [row_set for row_set in parts if not (row_set.is_merged and "unbatched" in manifest)]
     if not found:
         return pa.table({"index": pa.array([], pa.int64()), "key": pa.nulls(0)})
@@ -343,7 +345,7 @@ def _joined_ledgers(ledgers: list[Ledger]) -> Ledger:
 
 
 def _read_all(folder: Folder, names: Iterable[str], parse: Callable[[pa.NativeFile], T]) -> dict[str, T]:
-    """What `parse` makes of each of these parts that is still there."""
+    """Parses each of these parts, apart from any that has been removed meanwhile."""
 
     def read(name: str) -> tuple[str, T | None]:
         try:
@@ -361,7 +363,7 @@ def _read(folder: Folder, name: str) -> RowSet | None:
 
 def _footer(file: pa.NativeFile) -> Footer:
     part = pq.ParquetFile(file)
-    outdated = list(named_files.edited(_read_files(part)))
+    outdated = list(item_files.edited(_read_files(part)))
     return Footer(_read_ledger(part), _is_merged(part), part.schema_arrow.remove_metadata(), outdated)
 
 
@@ -374,15 +376,15 @@ def _read_ledger(part: pq.ParquetFile) -> Ledger:
     metadata = part.metadata.metadata
     if _LEDGER in metadata:
         rows = _unpacked(metadata[_LEDGER]).reshape(3, -1)
-        # Format 2 has origins only for files that are items, as their notes.
-        return np.vstack([rows, _unpacked(metadata[_ORIGINS]) if _ORIGINS in metadata else rows[NOTE]])
+        # Format 2 has origins only for files that are items, and stores them as their key digests.
+        return np.vstack([rows, _unpacked(metadata[_ORIGINS]) if _ORIGINS in metadata else rows[KEY_DIGEST]])
     indexes = part.read(["index"])["index"].to_numpy()  # gpupool 0.1.0 wrote one row for each item
     stamps = np.frombuffer(base64.b64decode(metadata[_STAMPS]), "<i8")
     return np.stack([indexes, stamps if len(stamps) else np.zeros_like(indexes), indexes + 1, 0 * indexes])
 
 
-def _read_files(part: pq.ParquetFile) -> list[NamedFile]:
-    return [NamedFile(*each) for each in json.loads(part.metadata.metadata.get(_FILES, "[]"))]
+def _read_files(part: pq.ParquetFile) -> list[ItemFile]:
+    return [ItemFile(*each) for each in json.loads(part.metadata.metadata.get(_FILES, "[]"))]
 
 
 def _packed(numbers: NDArray[np.int64]) -> bytes:

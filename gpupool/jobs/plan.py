@@ -6,7 +6,7 @@ from typing import Any
 
 from gpupool.jobs.arrow import Shape
 from gpupool.jobs.folder import FORMAT_VERSION
-from gpupool.jobs.items import Labels
+from gpupool.jobs.items import ItemRules
 from gpupool.jobs.names import Format
 from gpupool.model.options import SessionOptions
 
@@ -18,7 +18,7 @@ class Plan:
     """A job, apart from its input and its folder. The first fields are the options of `run_job`."""
 
     model: Any = None
-    is_factory: bool = False  # whether `model` builds a Python object, and is no ONNX model
+    is_factory: bool = False  # whether `model` is a factory of a Python object, and not an ONNX model
     preprocess: Function = None
     collate: Function = None
     postprocess: Function = None
@@ -39,10 +39,10 @@ class Plan:
     cpu_processes: int | None = None
     progress: bool = False
     pool_options: dict[str, Any] = field(default_factory=dict)
-    # From the folder and the input:
+    # `Job` fills these in, from the folder and the input:
     version: int = FORMAT_VERSION  # the folder's format. An older folder's input is read as its own release read it.
     fingerprints: dict[str, Any] = field(default_factory=dict)  # for the model and each function
-    labels: Labels = field(default_factory=Labels)
+    rules: ItemRules = field(default_factory=ItemRules)
 
     @property
     def max_batch(self) -> int:

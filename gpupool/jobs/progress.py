@@ -21,10 +21,10 @@ class JobSummary:
     errors: Path | str  # the path or the address of the file that lists the failed items, if there are any
     seconds: float  # the whole run's time
     shares: dict[str, float]  # of the CPU workers' time: pre-processing, waiting for the model, post-processing
-    rows: int = 0  # that the written items gave
+    rows: int = 0  # the rows that the written items gave
     replaced: int = 0  # items that were done, and have changed since
     remade: int = 0  # items whose rows were removed because a check of batching failed
-    blank: int = 0  # lines, and rows of empty cells, that are no items
+    blank: int = 0  # blank lines, and rows of empty cells, which were skipped
     ignored_files: int = 0  # hidden, of another kind, or given twice
     busy: float = field(default=0.0, kw_only=True)  # the seconds that an average CPU worker spent on the steps
     # Among all the items that the folder is known to hold:
@@ -73,7 +73,7 @@ class Progress:
         self._skipped = skipped
         self._seconds: Counter[str] = Counter()
         self._started = self._logged_at = time.monotonic()
-        self._logs = False
+        self._logs = False  # whether it prints lines, in place of a bar
         self._workers = 1
         self._bar: Any = None
 

@@ -1,4 +1,4 @@
-"""`run_job` and `read_job`: a model over a data set into a folder of Parquet parts, and that folder as a table."""
+"""The public functions: `run_job` checks a job's options and runs it, and `read_job` reads its folder as a table."""
 
 import errno
 import os
@@ -84,9 +84,8 @@ def run_job(
     from gpupool.jobs.plan import Plan
 
     index, shards = _parse_shard(shard)
-    is_factory = callable(model) or (
-        isinstance(model, str) and ":" in model and "/" not in model and not os.path.exists(model)
-    )
+    is_import_name = isinstance(model, str) and ":" in model and "/" not in model and not os.path.exists(model)
+    is_factory = callable(model) or is_import_name
     if is_factory and (outputs or pad or batch or providers or sess_options):
         raise WrongOption(
             "outputs, batch, pad, providers and session options are for an ONNX model; a factory's method uses @batched"
@@ -130,11 +129,11 @@ def run_job(
     try:
         return Job(plan, inputs, folder).run()
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        advice = " Make room, and run the same command again to resume." if is_full else ""
-        advice = (
-            advice if folder.is_local else " Once the store can be reached and written to, the same command resumes."
-        )
+        advice = ""
+        if not folder.is_local:
+            advice = " Once the store can be reached and written to, the same command resumes."
+        elif error.errno in (errno.ENOSPC, errno.EDQUOT):
+            advice = " Make room, and run the same command again to resume."
         raise JobError(f"the job in {folder} stopped: {error}.{advice}") from error
 
 

@@ -1,7 +1,8 @@
 """What a CPU worker does with a block of items: the three steps of a job, and then row sets of what they gave.
 
 Items are prepared in *groups*, each of which becomes one argument for the model. `collate` makes a feed of up to a
-whole batch of items, and `preprocess` is `collate` for a group of one.
+whole batch of items, and `preprocess` is `collate` for a group of one. The prepared groups go to the model a *lot* at
+a time, which bounds the memory that their feeds take.
 """
 
 import faulthandler
@@ -22,12 +23,12 @@ import pyarrow as pa
 import gpupool
 from gpupool.batching.packing import halves
 from gpupool.errors import JobError
-from gpupool.jobs import arrow, named_files
+from gpupool.jobs import arrow, item_files
 from gpupool.jobs.arrow import Row, Shape
 from gpupool.jobs.errors import describe
 from gpupool.jobs.feeds import Feeder
 from gpupool.jobs.input_files import changed_in_mid_run
-from gpupool.jobs.items import Block, Bundle, PathLabels, count_items, fetched, own_copy, rough_bytes
+from gpupool.jobs.items import Block, Bundle, PathRules, count_items, fetched, own_copy, rough_bytes
 from gpupool.jobs.parts import STAMP, Ledger, RowSet, joined, those_that_fit
 from gpupool.jobs.plan import Plan
 from gpupool.model.interface import NodeArg
@@ -42,12 +43,12 @@ Prepared = dict[range, Any]  # the model's arguments, by the positions of each o
 class Limits(NamedTuple):
     """The time and bytes at which a worker returns early from a block. The driver sends the rest again."""
 
-    seconds: float  # of which the first half may go into preparing items
-    size: int  # the bytes of the rows. Prepared items go to the model in lots of about as many.
+    seconds: float  # no more items are prepared after the first half of this time
+    size: int  # the bytes of the rows. It also bounds a lot's feeds.
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailedItem:
     """An item that failed, as the shard's list of errors has it."""
 
     index: int
@@ -62,13 +63,13 @@ class BlockResult:
     handled: int = 0  # how many of the block's first items it did: not all, if time or room ran out
     size: int = 0  # roughly the bytes of their rows
     row_sets: list[RowSet] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[FailedItem] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STEPS, 0.0))  # by step
     inspection: Any = None  # on Ray, the node's `Inspection` after this block
 
 
 class _Opened(NamedTuple):
-    """A bundle, taken apart before any function has had a chance to change its items."""
+    """A bundle's decoded items. Their keys and stamps are taken first, as the user's functions may change an item."""
 
     bundle: Bundle
     values: list[Any]
@@ -102,15 +103,15 @@ class Steps:
         self._is_merged = is_merged
         self._prepare_group = _function(plan, "collate") or _for_one(_function(plan, "preprocess"))
         self._postprocess = _function(plan, "postprocess")
-        self._own_columns = {"index", "key", *plan.labels.keep}
-        # What a function returns is copied, as the function may fill the same array again.
+        self._own_columns = {"index", "key", *plan.rules.keep}
+        # What `preprocess` returns is copied, as it may fill the same array for the next item.
         self._as_argument: Callable[[Any], Any] = own_copy if plan.preprocess else lambda item: item
         self._shapes = arrow.Shapes(plan.shapes)
         if not plan.is_factory:
-            features = () if plan.preprocess or plan.collate else plan.labels.features
+            features = () if plan.preprocess or plan.collate else plan.rules.features
             self._as_argument = Feeder(model.get_inputs(), features).feed
             self._plan_outputs(model.get_inputs(), {each.name: each for each in model.get_outputs()})
-        gc.freeze()  # a block's many small objects set off collections, which need not visit the libraries each time
+        gc.freeze()  # a block's many small objects cause frequent collections, which now skip the libraries' objects
 
     def _plan_outputs(self, inputs: list[NodeArg], outputs: dict[str, NodeArg]) -> None:
         """Finds the column for each of an ONNX model's outputs, and the axes that the model fixes."""
@@ -128,28 +129,30 @@ class Steps:
             shapes.append(shape[1:] if has_row_axis and shape[:1] in ((None,), (1,)) else shape)
         if plan.version > 1 and plan.postprocess is None:
             self._shapes = arrow.Shapes(dict(zip(self._columns, shapes, strict=True)) | plan.shapes)
-        elif plan.version > 1:
+        elif plan.version > 1:  # each output's last axes, so far as they are fixed: (384,) for [n, length, 384]
             endings = [tuple(takewhile(bool, shape[::-1]))[::-1] for shape in shapes]
             self._shapes = arrow.Shapes(plan.shapes, endings)
 
     def run(self, block: Block, limits: Limits) -> BlockResult:
         """Takes a block through the steps, or as many of its first items as `limits` allow."""
-        with fetched(block) as lots:
-            return self._run(lots, count_items(block), limits)
+        with fetched(block) as arrivals:
+            return self._run(arrivals, count_items(block), limits)
 
-    def _run(self, lots: Iterator[Block], count: int, limits: Limits) -> BlockResult:
+    def _run(self, arrivals: Iterator[Block], count: int, limits: Limits) -> BlockResult:
         began = time.monotonic()
-        opened = list(map(self._open, next(lots)))
+        opened = list(map(self._open, next(arrivals)))
         work = _Work([value for items in opened for value in items.values], limits)
         result = work.result
         while len(work.outcomes) < count and result.size < limits.size:
             if len(work.outcomes) == len(work.values):
-                opened += (lot := list(map(self._open, next(lots))))
-                work.values += [value for items in lot for value in items.values]
+                more = list(map(self._open, next(arrivals)))
+                opened += more
+                work.values += [value for items in more for value in items.values]
             prepared = self._prepare(work)
             result.seconds[PREPROCESSING] += time.monotonic() - began
             self._run_prepared(work, prepared)
-            if (began := time.monotonic()) > work.prepare_until:
+            began = time.monotonic()
+            if began > work.prepare_until:
                 break
         result.handled, start = len(work.outcomes), 0
         made: list[RowSet] = []
@@ -163,17 +166,17 @@ class Steps:
         return result
 
     def _open(self, bundle: Bundle) -> _Opened:
-        labels = self._plan.labels
-        values = labels.values(bundle)
-        keys = labels.keys(bundle, values)
+        rules = self._plan.rules
+        values = rules.values(bundle)
+        keys = rules.keys(bundle, values)
         kept = []
-        if labels.keep and bundle.columns is None:
+        if rules.keep and bundle.columns is None:
             records = (value if isinstance(value, Mapping) else {} for value in values)
-            kept = [{name: arrow.storable_copy(record.get(name)) for name in labels.keep} for record in records]
-        return _Opened(bundle, values, keys, kept, labels.ledger(bundle, values, keys))
+            kept = [{name: arrow.storable_copy(record.get(name)) for name in rules.keep} for record in records]
+        return _Opened(bundle, values, keys, kept, rules.ledger(bundle, values, keys))
 
     def _prepare(self, work: _Work) -> Prepared:
-        """Pre-processes the next items, until enough bytes or time have gone into them."""
+        """Pre-processes the next lot of items, until it has enough bytes or the time for preparing is over."""
         values, outcomes, size = work.values, work.outcomes, 0
         batch, prepare_until, most_bytes = self._plan.max_batch, work.prepare_until, work.limits.size
         step = batch if self._plan.collate else 1
@@ -182,7 +185,7 @@ class Steps:
         outcomes += [""] * (len(values) - len(outcomes))
         for group in map(range, starts, [*starts[1:], len(values)]):
             size += self._add_group(work, group, prepared)
-            # A lot may be larger than the limit to fill its last batch, and smaller if that is full.
+            # Past half the limit, a lot ends with a whole batch. At twice the limit, it ends anyway.
             is_full = size >= most_bytes // 2 and (len(prepared) * step % batch == 0 or size >= 2 * most_bytes)
             if is_full or time.monotonic() > prepare_until:
                 del outcomes[group.stop :]
@@ -216,7 +219,8 @@ class Steps:
             outcomes[position] = outcome = self._finish(values[position], answer)
             for row in outcome if type(outcome) is list else ():
                 result.size += rough_bytes(row)
-            finishing += (now := time.monotonic()) - answered
+            now = time.monotonic()
+            finishing += now - answered
             if now > finish_until or result.size >= most_bytes:
                 del outcomes[position + 1 :]
                 break
@@ -243,7 +247,8 @@ class Steps:
     def _by_item(self, outputs: list[Any], items: int) -> list[list[Any]]:
         """Cuts the outputs for a feed from `collate` into each item's row."""
         for name, output in zip(self._outputs, outputs, strict=True):
-            if (found := len(output) if getattr(output, "ndim", 1) else 0) != items:
+            found = len(output) if getattr(output, "ndim", 1) else 0
+            if found != items:
                 raise JobError(
                     f"with collate, each output needs a row for each item, but {name!r} has {found} for "
                     f"{items}. Return one row for each item, or leave that output out with --outputs."
@@ -269,7 +274,7 @@ class Steps:
                     is_one_row = has_row_axis and getattr(output, "ndim", 1) > 0 and len(output) == 1
                     made[column] = output[0] if is_one_row else output
                 if not self._plan.shapes:
-                    return [made]  # a session's outputs are nobody else's, and so need no copy
+                    return [made]  # nothing else holds a session's outputs, so they need no copy
             return [self._row(made)]
         except (Exception, SystemExit) as error:
             return describe(error)
@@ -295,23 +300,26 @@ class Steps:
                     raise ValueError(f"the column {name!r} is declared with the shape {shape}, but has {tensor.shape}")
         return row
 
-    def _row_sets(self, items: _Opened, outcomes: list[Any], failures: list[Failure]) -> Iterator[RowSet]:
-        """A bundle's rows: one row set, unless some do not fit in a table with the others. It adds to `failures`."""
-        bundle, labels = items.bundle, self._plan.labels
-        if outcomes and (path := labels.changed(bundle.take(slice(len(outcomes))), items.ledger)):
+    def _row_sets(self, items: _Opened, outcomes: list[Any], failures: list[FailedItem]) -> Iterator[RowSet]:
+        """Makes a bundle's row sets, and adds its failed items to `failures`.
+
+        There is one row set, unless the rows' types do not fit in one table.
+        """
+        bundle, rules = items.bundle, self._plan.rules
+        if outcomes and (path := rules.changed(bundle.take(slice(len(outcomes))), items.ledger)):
             raise changed_in_mid_run(path)
 
         def fail(place: int, error: str | Exception) -> None:
             text = error if isinstance(error, str) else describe(error)
-            failures.append(Failure(int(bundle.indexes[place]), items.keys[place], text))
+            failures.append(FailedItem(int(bundle.indexes[place]), items.keys[place], text))
 
         def row_set(places: list[int]) -> RowSet:
             by_row = np.repeat(places, [len(outcomes[place]) for place in places])
             columns = {"index": pa.array(bundle.indexes[by_row]), **self._from_input(items, places, by_row)}
             columns |= arrow.to_columns([row for place in places for row in outcomes[place]], self._shapes)
             table, ledger, files = pa.table(columns), items.ledger[:, places], []
-            if self._plan.version > 1 and not isinstance(labels, PathLabels):  # whose stamps cover their files
-                files = named_files.find(ledger[STAMP], [items.values[place] for place in places])
+            if self._plan.version > 1 and not isinstance(rules, PathRules):  # a path's stamp covers its file
+                files = item_files.find(ledger[STAMP].tolist(), [items.values[place] for place in places])
             return RowSet(ledger, arrow.conform(table, arrow.as_read_back(table.schema)), self._is_merged, files)
 
         done = []
@@ -324,20 +332,20 @@ class Steps:
 
     def _from_input(self, items: _Opened, places: list[int], by_row: Any) -> dict[str, Any]:
         """The key and the kept columns for the items at `places`. `by_row` has the place of each row's item."""
-        labels, typed = self._plan.labels, items.bundle.columns
-        if typed is not None and labels.key in typed.column_names and not pa.types.is_nested(typed[labels.key].type):
-            keys = typed[labels.key].take(by_row)
+        rules, typed = self._plan.rules, items.bundle.columns
+        if typed is not None and rules.key in typed.column_names and not pa.types.is_nested(typed[rules.key].type):
+            keys = typed[rules.key].take(by_row)
             keys = keys.cast(keys.type.value_type) if pa.types.is_dictionary(keys.type) else keys
         else:
             keys = arrow.key_column([items.keys[place] for place in places]).take(np.searchsorted(places, by_row))
         if typed is not None:
-            return {"key": keys} | {name: typed[name].take(by_row) for name in labels.keep}
-        kept = [items.kept[place] for place in by_row] if labels.keep else []
+            return {"key": keys} | {name: typed[name].take(by_row) for name in rules.keep}
+        kept = [items.kept[place] for place in by_row] if rules.keep else []
         return {"key": keys} | arrow.to_columns(kept, arrow.Shapes())
 
 
 def explain_loss(error: BaseException) -> str:
-    """Describes the error that cost a block. A worker that `_call_within` ended counts as a timeout."""
+    """Describes the error with which a block failed. A worker that `_call_within` ended counts as a timeout."""
     if isinstance(error, gpupool.WorkerLost) and (found := re.search(r"^Timeout \((.+)\)!$", str(error), re.MULTILINE)):
         return f"TaskTimeout: pre- or post-processing ran past its timeout of {found[1]}"
     return describe(error)
@@ -354,9 +362,9 @@ def _function(plan: Plan, role: str) -> Callable[..., Any] | None:
 
 
 def _call_within(timeout: float, function: Callable[..., Any], *args: Any) -> Any:
-    """Calls a function, and ends this worker if it overruns, as nothing else stops one that is stuck in C.
+    """Calls a function, and ends this worker at the timeout, as nothing else stops a function that is stuck in C.
 
-    The pool's own timeout would be the whole block's, and would count its wait for the model.
+    The pool's own timeout cannot serve: it would apply to the whole block, with its wait for the model.
     """
     faulthandler.dump_traceback_later(timeout, exit=True)
     try:

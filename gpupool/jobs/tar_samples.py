@@ -24,7 +24,7 @@ _SMALL_GAP = 4096  # bytes between two samples, such as headers, that are read r
 
 
 class _Member(tarfile.TarInfo):
-    """tarfile would take a damaged header for the file's end, or pass over it."""
+    """Raises for a damaged header, which tarfile would skip or take for the file's end."""
 
     @classmethod
     def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
@@ -66,7 +66,7 @@ def _members(file: InputFile) -> Iterator[tuple[str, str, Any, int]]:
             tar.members.clear()  # type: ignore[attr-defined]
             path, end = posixpath.normpath(member.name), tar.offset
             folder, name = posixpath.split(path)
-            top = top or f"{path if member.isdir() else folder}/"  # what was packed may itself be in a hidden folder
+            top = top or f"{path if member.isdir() else folder}/"  # the top folder may be hidden, and is not litter
             if member.isdir() or is_litter(path.removeprefix(top)):
                 continue
             if not member.isfile() or member.issparse():

@@ -45,8 +45,8 @@ def items(inputs, **reading):
     source, found = source_of(inputs, **reading), []
     with fetched(list(source.bundles())) as lots:
         for bundle in (bundle for lot in lots for bundle in lot):
-            values = source.labels.values(bundle)
-            found += zip(bundle.indexes.tolist(), source.labels.keys(bundle, values), values, strict=True)
+            values = source.rules.values(bundle)
+            found += zip(bundle.indexes.tolist(), source.rules.keys(bundle, values), values, strict=True)
     return found
 
 

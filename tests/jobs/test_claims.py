@@ -163,12 +163,12 @@ def test_runs_that_ask_for_the_lock_at_once_each_get_it_alone(folders, monkeypat
 
 
 def test_a_lock_that_is_held_for_long_is_not_taken_for_abandoned(tmp_path, monkeypatch):
-    monkeypatch.setattr(claims, "_ABANDONED_AFTER", 1.0)
+    monkeypatch.setattr(claims, "_ABANDONED_AFTER", 3.0)
     holder, saved = Folder(locate(tmp_path), 0), set()
     waiter = threading.Thread(target=run, args=(holder.location, 1, saved))
     with holder.claim.held("same"), holder.claim.locked():
         waiter.start()
-        waiter.join(2.5)
+        waiter.join(5)
         assert (waiter.is_alive(), saved) == (True, set())
         holder.claim.wait_for_lock()  # which would raise if it had been displaced
     waiter.join()

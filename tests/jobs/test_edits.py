@@ -1,6 +1,8 @@
 """Finished items are found again in an input that has been edited. No pool runs: a row is its line in capitals."""
 
 import contextlib
+import itertools
+import os
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -20,10 +22,13 @@ from gpupool.jobs.plan import Plan
 from gpupool.jobs.resuming import Resumption
 from tests.support.properties import examples
 
+SECONDS = itertools.count()
+
 
 def run(home, lines, limit=None):
     """Returns the lines that ran. Each gives a row for each of its letters, and each part has three items."""
     (home / "a.txt").write_text("\n".join(lines))
+    os.utime(home / "a.txt", (0, next(SECONDS)))  # two runs may fall within one tick of the file system's clock
     folder, ran = Folder(locate(home / "out")), []
     source = open_inputs(home / "a.txt", folder.location, Plan())
     resumption = Resumption(source, Parts(folder, 3), 0, 1)
@@ -32,7 +37,7 @@ def run(home, lines, limit=None):
         resumption.settle()
         for whole in resumption.remaining(limit):
             for bundle in (whole.take(slice(start, start + 3)) for start in range(0, len(whole), 3)):
-                ledger, parts = source.labels.ledger(bundle, bundle.data, bundle.data), Parts(folder, 3)
+                ledger, parts = source.rules.ledger(bundle, bundle.data, bundle.data), Parts(folder, 3)
                 table = pa.Table.from_pylist(rows_of(zip(bundle.indexes.tolist(), bundle.data, strict=True)))
                 parts.add(RowSet(ledger, table, False), pytest.fail)
                 parts.save()

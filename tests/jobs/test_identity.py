@@ -12,6 +12,7 @@ import pytest
 
 import gpupool
 from gpupool.digests import Format3Hasher
+from gpupool.jobs import item_files
 from gpupool.jobs.identity import FilesRead
 from gpupool.jobs.parts import Parts
 from gpupool.protocol.files import source_version
@@ -172,12 +173,18 @@ def test_a_file_that_is_named_after_an_item_may_be_mended(here, path):
         ("a/117.jpg", False),
         ("a/vocab_17.json", False),
         ("a/17.pt", False),
+        ("flags/en.png", True),
+        ("words/en.json", False),
     ],
 )
 def test_which_files_are_named_after_an_item(here, path, is_named):
-    path, files = here(path, "1"), FilesRead([])
+    path, files = here(path, "1"), FilesRead([], "id")
     reading = Reading(source_version(bytes(path), "file"), "read")
-    files.add({(Source(CALLS, bytes(path), "file"), reading)}, [{"id": 17, "note": ""}, "/photos/cat.jpg"], False)
+    files.add(
+        {(Source(CALLS, bytes(path), "file"), reading)},
+        [{"id": 17, "lang": "en", "note": ""}, "/photos/cat.jpg"],
+        False,
+    )
     assert bool(files.digests) != is_named
 
 
@@ -205,6 +212,34 @@ def test_a_row_runs_again_when_the_file_that_it_names_has_been_edited(here):
     images["b"].write_text("2"), os.utime(images["c"], (0, 0)), images["d"].unlink()
     assert (run(), run()) == ((2, 2), (0, 0))
     assert gpupool.read_job("out")["y"].to_pylist() == [[2], [4], [2], [2], [4]]
+
+
+def test_a_path_is_followed_however_few_items_have_one(here):
+    here("a.jpg", "1")
+    rows = [{"image": "a.jpg" if number == 1 else "", "score": "0.5"} for number in range(100)]
+    assert [(file.stamp, file.path) for file in item_files.find(range(100), rows)] == [(1, "a.jpg")]
+
+
+def test_a_file_that_a_factory_names_for_native_code_counts_whatever_its_ending(here):
+    source = """
+        import pyarrow
+        def make():
+            with pyarrow.OSFile("index.faiss") as file:  # which no hook sees
+                scale = int(file.read())
+            return lambda item: item * scale
+        """
+    here("native.py", source), here("index.faiss", "2")
+    gpupool.run_job("native:make", range(4), "out", limit=2, **SMALL)
+    here("index.faiss", "3")
+    with pytest.raises(gpupool.JobError, match=r"index\.faiss is not what it was"):
+        gpupool.run_job("native:make", range(4), "out", **SMALL)
+
+
+@pytest.mark.parametrize("name", ["script.py", "results.sqlite"])
+def test_code_and_databases_do_not_count_for_being_named(here, name):
+    path, files = bytes(here(name, "1")), FilesRead([], None)
+    files.add({(Source("model", path, "file"), Reading(source_version(path, "file"), "named"))}, [], True)
+    assert files.digests == {}
 
 
 def test_the_order_of_a_dict_counts(tmp_path):

@@ -66,6 +66,8 @@ def test_records_as_people_save_them(name, contents):
         ("a.csv", "text\nHome | BBC\nSport | CNN", [{"text": "Home | BBC"}, {"text": "Sport | CNN"}]),
         ("a.csv", "t\nFine\nI came; I saw\nOh; no", [{"t": "Fine"}, {"t": "I came; I saw"}, {"t": "Oh; no"}]),
         ("a.csv", "n\nNaN\n1\n2", [{"n": "NaN"}, {"n": "1"}, {"n": "2"}]),
+        ("a.csv", "file.name,Why not?\na.jpg,It broke.", [{"file.name": "a.jpg", "Why not?": "It broke."}]),
+        ("a.csv", "Why not?\nNo time\nWhy ask?", [{"Why not?": "No time"}, {"Why not?": "Why ask?"}]),
         ("a.csv", "a; b\nc\nd", [{"a; b": "c"}, {"a; b": "d"}]),
         ("a.txt", "Well, no\nWell, yes\n", ["Well, no", "Well, yes"]),
     ],
@@ -143,6 +145,11 @@ def test_a_file_that_cannot_be_read_is_named(name, contents, message):
         ("a.csv", "Report:,Sales\nid,text\n1,a\n2,b", "csv:header=1:sep=,", {"Report:": "2", "Sales": "b"}),
         ("a.csv", "1,good film\n2,fine", "csv:header=none", {"0": "2", "1": "fine"}),
         ("a.csv", "img1.jpg,cat\nimg20.jpg,dog", "csv:header=none", {"0": "img20.jpg", "1": "dog"}),
+        ("a.csv", "a/cat.JPG\nb/dog.jpg", "csv:header=none", {"0": "b/dog.jpg"}),
+        ("a.csv", "s3://b/one,cat\ns3://b/two,dog", "csv:header=none", {"0": "s3://b/two", "1": "dog"}),
+        ("a.csv", "Ann,a@x.example\nBo,b@y.test", "csv:header=none", {"0": "Bo", "1": "b@y.test"}),
+        ("a.csv", "A cat sleeps.\nRates rose in May.", "csv:header=none", {"0": "Rates rose in May."}),
+        ("a.csv", "apple,red\nlime,green\ncherry,red", "csv:header=none", {"0": "cherry", "1": "red"}),
         ("a.csv", "sep=;\n2024-01-02;a\n2024-11-30;b", "csv:header=none", {"0": "2024-11-30", "1": "b"}),
         ("a.csv", "name;price, EUR\na;1,5", "csv:sep=;", {"name": "a", "price, EUR": "1,5"}),
         ("a.txt", "id\ttext\r\n007\tgood\r\n", "tsv", {"id": "007", "text": "good"}),
@@ -212,11 +219,11 @@ def test_pandas_index_is_the_key_if_it_is_named_and_is_never_a_feature(way):
         (pd.Index(list("xyz"), name="name"), list("xyz")),
         (pd.Index([0, 2, 7]), [0, 1, 2]),
     ]:
-        assert (keys(saved(index)), source_of(saved(index)).labels.features) == (expected, ("a", "b"))
+        assert (keys(saved(index)), source_of(saved(index)).rules.features) == (expected, ("a", "b"))
     levels = saved(pd.MultiIndex.from_arrays([[1, 1, 2], list("xyz")], names=["day", "shop"]))
     with pytest.raises(gpupool.JobError, match="which column is the key, 'day' or 'shop'"):
         items(levels)
-    assert source_of(levels, key="shop").labels.features == ("a", "b")
+    assert source_of(levels, key="shop").rules.features == ("a", "b")
 
 
 def test_an_image_folders_descriptions_and_litter_are_no_items():

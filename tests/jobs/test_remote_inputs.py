@@ -18,7 +18,7 @@ import pytest
 
 import gpupool
 from gpupool.jobs.errors import Paths
-from gpupool.jobs.items import BUNDLE_BYTES
+from gpupool.jobs.items import BUNDLE_BYTES, fetched
 from gpupool.jobs.locations import Location
 from tests.jobs.conftest import SMALL
 from tests.jobs.reading import in_a_folder_of_its_own, items, keys, save, source_of, tar_of  # noqa: F401
@@ -111,6 +111,18 @@ def test_a_reply_that_ends_within_its_headers_neither_empties_a_file_nor_changes
     except gpupool.JobError as error:
         assert "cut short" in str(error)
     assert next(replies) > lost
+
+
+def test_a_reply_that_ends_within_its_headers_gives_no_empty_copy(store):
+    store.write("set/a.jpg", b"picture")
+    (bundle,), replies = source_of(store.address("set")).bundles(), itertools.count()
+    store.relay.cut_at = len(b"HTTP/1.1 200 OK\r\n")
+    store.relay.drops = lambda line, is_reply: is_reply and next(replies) == 0
+    try:
+        with fetched([bundle]) as lots:
+            assert Path(next(lots)[0].data[0]).read_bytes() == b"picture"
+    except gpupool.JobError as error:
+        assert "cut short" in str(error)
 
 
 def test_a_file_that_is_replaced_in_its_store_gives_no_more_items(store):

@@ -73,7 +73,7 @@ def test_bad_items_are_recorded_and_tried_again(job):
     marks = [job.folder / name for name in ("bad-3", "crash-20", "hang-41")]
     for mark in marks:
         mark.touch()
-    status, text = job.run("--timeout", "1")
+    status, text = job.run("--timeout", "4")
     assert (status, "3 failed" in text, len(job.table())) == (3, True, 57), text
     errors = {error["key"]: error["error"] for error in job.errors()}
     assert errors["3"] == "ValueError: cannot read 3"

@@ -59,7 +59,7 @@ def test_format_1_keeps_its_own_items_indexes_and_keys(stored, scripts, name, co
     scripts.write(name, contents)
     source, _ = format_1.open_inputs(given, locate("out"), False)
     (bundle,) = source.bundles()
-    assert (bundle.indexes.tolist(), source.labels.keys(bundle, bundle.values())) == (list(range(len(keys))), keys)
+    assert (bundle.indexes.tolist(), source.rules.keys(bundle, bundle.values())) == (list(range(len(keys))), keys)
 
 
 def test_a_folder_of_format_2_that_another_version_of_python_wrote_opens_and_resumes(stored, scripts):

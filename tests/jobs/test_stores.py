@@ -12,8 +12,8 @@ import pytest
 import gpupool
 from gpupool.jobs import parts
 from gpupool.jobs.folder import Folder
-from gpupool.jobs.locations import locate
-from tests.jobs.conftest import Job
+from gpupool.jobs.locations import Location, locate
+from tests.jobs.conftest import SMALL, Job
 from tests.support import s3
 from tests.support.processes import Scripts, notes, wait_until
 
@@ -77,6 +77,26 @@ def test_a_folder_of_over_a_thousand_parts_resumes_and_each_is_read_once(job, st
     assert sum(line.startswith("GET") and "/part-" in line for line in store.relay.requests) == 1050
     assert any("continuation-token" in line for line in store.relay.requests)
     assert gpupool.read_job(address)["key"].to_pylist() == list(map(str, range(1100)))
+
+
+def test_a_listing_that_ends_early_is_refused(store, monkeypatch):
+    """As SeaweedFS 4.09 ends one after 1,000 files."""
+
+    def run(**options):
+        return gpupool.run_job(lambda: abs, range(4), store.address("out"), **options, **SMALL)
+
+    def cut_before_the_last_part(location):
+        files = listing(location)
+        last = max(file.base_name for file in files if file.base_name.startswith("part-"))
+        return [file for file in files if file.base_name < last]
+
+    run(limit=2), run()
+    listing, names = Location.listing, store.names("out")
+    monkeypatch.setattr(Location, "listing", cut_before_the_last_part)
+    for action in (run, lambda: gpupool.read_job(store.address("out"))):
+        with pytest.raises(gpupool.JobError, match=r"listing of s3://.* ends after"):
+            action()
+    assert store.names("out") == names
 
 
 def test_shards_on_machines_of_their_own_outlast_dropped_connections_and_kills(job, store, tmp_path_factory):
