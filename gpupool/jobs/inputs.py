@@ -53,8 +53,7 @@ class Dataset:
 
     read: Callable[["Dataset", Needs], Iterator[Bundle]]
     rules: ItemRules
-    # Gives the *edition*: a cheap summary of the input. Shards that run at the same time must have the same one.
-    edition: Callable[[], Any]
+    edition: Any  # a cheap summary of the input. Shards that run at the same time must have the same one.
     total: int | None = None  # the number of items, if it is known without reading and the indexes have no gaps
     can_repeat: bool = True  # whether it can be read more than once, as a generator cannot
     may_be_edited: bool = False  # whether items that are done may change or move between runs
@@ -198,7 +197,7 @@ def rows_of_files(files: list[DataFile], choose_rules: ChooseRules) -> Dataset:
         raise JobError(f"there are no items in {files[0].bytes.location}{' or the others' if files[1:] else ''}")
     rules = choose_rules(sample, [name for file in files for name in file.index_columns])
     edition = int(stamps_of([[(file.name, file.bytes.version.size) for file in files]])[0])
-    return Dataset(_read_files, rules, lambda: edition, may_be_edited=True, files=files)
+    return Dataset(_read_files, rules, edition, may_be_edited=True, files=files)
 
 
 def _read_files(dataset: Dataset, needs: Needs) -> Iterator[Bundle]:
@@ -255,7 +254,7 @@ def files_as_paths(found: Listing, rules: PathRules) -> Dataset:
 
     edition = int(stamps_of([os.fsencode("\0".join(files))])[0])
     return Dataset(
-        read, rules, lambda: edition, len(files), may_be_edited=True, format=Format(PATHS), ignored_files=found.ignored
+        read, rules, edition, len(files), may_be_edited=True, format=Format(PATHS), ignored_files=found.ignored
     )
 
 
@@ -283,13 +282,10 @@ def objects(
             values = rules.values(bundle)
             yield replace(bundle, data=values, stamps=_stamps_or_errors(values, stamp))
 
-    def edition() -> Any:
-        if total is None:
-            return None
-        first = list(map(_copy_or_error, islice(items, _ITEMS_IN_EDITION)))
-        return [total, _stamps_or_errors(first, stamp).tolist()]
-
-    return Dataset(read, rules, edition, total, can_repeat=total is not None)
+    if total is None:
+        return Dataset(read, rules, edition=None, can_repeat=False)
+    first = list(map(_copy_or_error, islice(items, _ITEMS_IN_EDITION)))
+    return Dataset(read, rules, [total, _stamps_or_errors(first, stamp).tolist()], total)
 
 
 def _pandas_frame(frame: Any, plan: Plan) -> Dataset:
@@ -324,10 +320,8 @@ def _table(table: pa.Table, plan: Plan) -> Dataset:
             rows = rows.take(np.arange(len(rows)))  # a slice would be pickled with the whole table
             yield Bundle(np.arange(start, start + len(rows)), rows, rows.nbytes)
 
-    def edition() -> Any:
-        return [len(table), [stamps_of(bundle.values()).tolist() for bundle in first_items(read(), _ITEMS_IN_EDITION)]]
-
-    return Dataset(read, rules, edition, len(table))
+    first_stamps = [stamps_of(bundle.values()).tolist() for bundle in first_items(read(), _ITEMS_IN_EDITION)]
+    return Dataset(read, rules, [len(table), first_stamps], len(table))
 
 
 def _stamps_or_errors(values: list[Any], stamp: Callable[[list[Any]], Stamps]) -> Stamps:

@@ -151,7 +151,7 @@ class Job:
         parts = Parts(folder, plan.version)
         resumption = Resumption(dataset, parts, folder.shard, plan.shards)
         total = dataset.count(folder.shard, plan.shards, plan.limit)  # it skips the files that were just read
-        with folder.claim.held(digest([self._manifest["job"], dataset.edition()])[:8]):
+        with folder.claim.held(digest([self._manifest["job"], dataset.edition])[:8]):
             is_unbatched = self._adopt_folder(folder, parts)
             resumption.settle()
             parts.begin()
