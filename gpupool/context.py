@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
-from gpupool.protocol.journal import CaptureNote
-from gpupool.protocol.messages import Failure, Server, Verdict
+from gpupool.protocol.messages import Failure, Verdict, WorkerSetup
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,7 @@ class WorkerInfo:
 class WorkerContext:
     """The state that a worker shares with the handles, sessions and pickles that are used inside it."""
 
-    info: WorkerInfo
-    address: str  # of its pool
-    peer: int  # the coordinator's number for this process
-    server: Server  # what `shared()` means here
-    shared_key: str | None  # its pool's key, if that is a shared pool
-    no_gpu_reason: str | None  # why the pool runs on the CPU, if it looked for a GPU
-    capture_note: CaptureNote  # names the graph that is being captured, in case the capture kills the worker
+    setup: WorkerSetup
     warnings: dict[str, bool] = field(default_factory=dict)  # by message, whether it has been sent
     verdicts: deque[Verdict] = field(default_factory=deque)  # not yet sent to the coordinator
     # Takes a token and a pickled recipe. Returns that shared resident, and builds it if this worker does not have it.
@@ -49,7 +43,14 @@ worker: WorkerContext | None = None  # None in any other process
 
 def current_worker() -> WorkerInfo | None:
     """The `index` and `device` of the worker that this code runs in, or None anywhere else."""
-    return None if worker is None else worker.info
+    return None if worker is None else WorkerInfo(worker.setup.index, worker.setup.device)
+
+
+def frames_of_call(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frames from `frame` outwards. In a worker they end where it called the user's code."""
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith("gpupool.worker."):
+        yield frame
+        frame = frame.f_back
 
 
 def warn(message: str) -> None:

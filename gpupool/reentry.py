@@ -24,6 +24,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from gpupool.errors import GpuPoolError
 
@@ -190,6 +191,11 @@ class LenientLock:
             with suppress(Taken):
                 return lock.run(job, *args, patience=self._patience)
         return job(*args)
+
+
+def alive(objects: WeakValueDictionary[Any, T]) -> list[T]:
+    """A weak dictionary's values. They are read from a copy, as other code may add one meanwhile."""
+    return [value for reference in objects.valuerefs() if (value := reference()) is not None]
 
 
 def unless_exiting(clean_up: Callable[[T], None]) -> Callable[[T], None]:

@@ -81,18 +81,6 @@ class Cost:
             self.padding_budget = max(fixed / each, 0) if each > 0 else float("inf")
 
 
-class ResultSize:
-    """Follows the size of a map's largest recent results, to say how far the map may run ahead of its reader."""
-
-    def __init__(self) -> None:
-        self._bytes = 0.0
-        self.most_held = 0  # how many results fit in `HELD_BYTES`; 0 until one has been seen
-
-    def observe(self, size: float) -> None:
-        self._bytes = max(size, 0.99 * self._bytes, 1)
-        self.most_held = int(HELD_BYTES / self._bytes)
-
-
 class RowLimit:
     """The most rows that one method's batches may have, where larger ones have failed for their size.
 

@@ -14,6 +14,7 @@ from gpupool.client.maps.readers import IMapIterator
 from gpupool.client.pool import Pool
 from gpupool.client.settings import PoolOptions
 from gpupool.protocol.messages import CallKind
+from gpupool.reentry import alive
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -78,10 +79,10 @@ class Executor(concurrent.futures.Executor):
         """Takes no more calls, and with `wait` returns when those already made have ended."""
         self.pool.close()
         if cancel_futures:
-            for source in _alive(self._maps):
+            for source in alive(self._maps):
                 source.cancel()
             # The newest first. Otherwise the workers would keep starting the calls that are next to be cancelled.
-            for future in reversed(_alive(self._futures)):
+            for future in reversed(alive(self._futures)):
                 future.cancel()
         if wait:
             try:
@@ -99,11 +100,6 @@ class Executor(concurrent.futures.Executor):
     def _require_running(self) -> None:
         if not self.pool._is_running:
             raise RuntimeError("cannot schedule new futures after shutdown")
-
-
-def _alive(objects: weakref.WeakValueDictionary[int, T]) -> list[T]:
-    found = [reference() for reference in objects.valuerefs()]
-    return [each for each in found if each is not None]
 
 
 def _results(iterator: IMapIterator[T], deadline: float | None) -> Iterator[T]:

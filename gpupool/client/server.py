@@ -38,7 +38,7 @@ _with_modules: set[bytes] = set()  # the entries of `sys.path` that are known to
 def this_server() -> Server:
     """The server as this process sees it now. A worker belongs to its pool's server."""
     if context.worker is not None:
-        return context.worker.server
+        return context.worker.setup.inheritance.server
     *_, top = _ancestry()
     path = dict.fromkeys(os.path.abspath(os.fsencode(entry)) for entry in sys.path if isinstance(entry, str))
     _with_modules.add(directory := os.getcwdb())  # even if empty, as the server may soon write there

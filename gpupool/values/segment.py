@@ -40,8 +40,8 @@ _USED_TO_IDLE = bytes.maketrans(_USED, _IDLE)
 _RUN_OF = {state: re.compile(state + b"+") for state in (_BARE, _IDLE)}
 
 
-def aligned(size: int, unit: int = ALIGNMENT) -> int:
-    return -(-size // unit) * unit
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 class Allocator:

@@ -30,7 +30,7 @@ _DEFAULT_OPTIONS = {CUDA: {"cudnn_conv_algo_search": "HEURISTIC"}}
 
 def has_gpu() -> bool:
     """Whether this process is a worker that has been given a GPU."""
-    return context.worker is not None and context.worker.info.device != "cpu"
+    return context.worker is not None and context.worker.setup.device != "cpu"
 
 
 def require_own_device(provider: str, given: dict[str, Any]) -> None:

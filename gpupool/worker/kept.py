@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
-from gpupool.context import WorkerContext
 from gpupool.errors import StartupError
 from gpupool.model.files import model_files
 from gpupool.protocol import control
 from gpupool.protocol.files import source_version
+from gpupool.protocol.messages import WorkerSetup
 from gpupool.worker.sources import SourceTracker
 
 T = TypeVar("T")
@@ -26,8 +26,8 @@ T = TypeVar("T")
 class KeptModels:
     """Finds the model of each session that a factory builds."""
 
-    def __init__(self, worker: WorkerContext, sources: SourceTracker) -> None:
-        self._worker = worker
+    def __init__(self, setup: WorkerSetup, sources: SourceTracker) -> None:
+        self._setup = setup
         self._sources = sources
         self._keys: dict[bytes, int] = {}  # by path: the coordinator's number for each file that it keeps
         self._files_of_build: list[bytes] | None = None  # the running factory's model files; None during a call
@@ -61,7 +61,7 @@ class KeptModels:
     def _fetch(self, path: str, stack: ExitStack) -> str | None:
         """Returns where a kept file can be read until the stack closes, or None if the coordinator has none."""
         with suppress(KeyError, ConnectionError):
-            fd = control.fetch(self._worker.address, self._worker.peer, self._keys[os.fsencode(path)])
+            fd = control.fetch(self._setup.address, self._setup.peer, self._keys[os.fsencode(path)])
             stack.callback(os.close, fd)
             return f"/proc/self/fd/{fd}"
         return None

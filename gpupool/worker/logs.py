@@ -13,6 +13,7 @@ from typing import Any
 
 from gpupool.protocol.logs import destination, propagation
 from gpupool.protocol.messages import Listener, Log, Run
+from gpupool.values.exceptions import printable
 
 # The budget for records, in characters. A record counts as at least `_LEAST_COST`, and so 1,000 a second can pass.
 _PER_SECOND, _BURST, _LEAST_COST = 1_000_000, 5_000_000, 1000
@@ -151,4 +152,4 @@ def _text(value: object) -> str:
     text = str(value)
     if len(text) > _LONGEST_TEXT:  # a traceback's end says the most
         text = f"{text[: _LONGEST_TEXT // 2]} [...] {text[-_LONGEST_TEXT // 2 :]}"
-    return text.encode(errors="backslashreplace").decode()
+    return printable(text)

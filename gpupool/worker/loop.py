@@ -27,14 +27,15 @@ from gpupool.worker.transfer import Transfer
 class WorkerLoop:
     """Builds the worker's parts, and handles each message that the pipeline leaves to it."""
 
-    def __init__(self, setup: m.WorkerSetup, worker: WorkerContext, sources: SourceTracker) -> None:
+    def __init__(self, worker: WorkerContext, sources: SourceTracker) -> None:
+        setup = worker.setup
         self._sources = sources
         namespace = Namespace(worker)
         self._pages = open_journal(setup.journal_fds, as_worker=True)
         self._segment = SegmentWriter(setup.segment_fd)
         self._residents = LocalResidents(worker, namespace, sources)
         self._environment = self._residents.environment
-        self._transfer = Transfer(worker, self._segment)
+        self._transfer = Transfer(setup, self._segment)
         health = Health(setup.limits)
         room.unload_after = setup.limits.unload_after or math.inf
         self._runner = Runner(self._transfer, namespace, self._residents, health)

@@ -10,7 +10,6 @@ import sys
 from types import ModuleType
 
 from gpupool import context
-from gpupool.protocol.journal import CaptureNote
 from gpupool.protocol.launch import read_setup
 from gpupool.protocol.messages import WorkerSetup
 
@@ -27,15 +26,7 @@ def main() -> None:
     sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
     if sys.stdout is not None:
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    context.worker = context.WorkerContext(
-        context.WorkerInfo(setup.index, setup.device),
-        setup.address,
-        setup.peer,
-        setup.inheritance.server,
-        setup.shared_key,
-        setup.no_gpu_reason,
-        CaptureNote(setup.capture_note_fd),
-    )
+    context.worker = context.WorkerContext(setup)
 
     # Imported only now, so that a hang in these imports ends with the pool, and a crash prints its traceback.
     import multiprocessing
@@ -51,7 +42,7 @@ def main() -> None:
     hooks.install(sources)
     if setup.shared_key:
         hooks.watch_argv(sources.note_argv_read)
-    WorkerLoop(setup, context.worker, sources).serve()
+    WorkerLoop(context.worker, sources).serve()
     atexit._run_exitfuncs()  # the interpreter would first wait for any thread that a task has left running
 
 

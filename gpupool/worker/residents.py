@@ -60,7 +60,7 @@ class LocalResidents:
         self._owners: dict[int, str] = {}  # the name of each in `SourceTracker`
         self._variables: dict[int, Variables] = {}  # the environment variables of each one's load
         self.environment = Environment()
-        self._kept = KeptModels(worker, sources)
+        self._kept = KeptModels(worker.setup, sources)
         # A shared pool's residents, by token. A module that uses a handle as it is imported builds that resident
         # before the coordinator asks for it.
         self._shared: dict[str, tuple[object, Scope]] = {}
@@ -189,7 +189,7 @@ class LocalResidents:
             verdict.resident = key
 
     def _fetch(self, key: int) -> Pickled:
-        return read_recipe(control.fetch(self._worker.address, self._worker.peer, key))
+        return read_recipe(control.fetch(self._worker.setup.address, self._worker.setup.peer, key))
 
     def _unpickle_call(self, order: Apply) -> tuple[_MethodCall, set[int]]:
         """Returns a broadcast's call, and the keys of the residents among its arguments."""

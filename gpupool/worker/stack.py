@@ -3,11 +3,11 @@
 import inspect
 import os
 import sys
-from collections.abc import Iterator
 from itertools import filterfalse, islice
 from types import FrameType
 from typing import Any
 
+from gpupool.context import frames_of_call
 from gpupool.worker.unseen import paths_among
 
 # *Searchers* read files and folders to find modules, to show their lines or for gpupool. No answer depends on those.
@@ -23,7 +23,7 @@ def is_searcher(frame: FrameType) -> bool:
 
 def past_searchers(frame: FrameType) -> FrameType:
     """The nearest frame of the user's that is no searcher's, or else `frame` itself."""
-    return next(filterfalse(is_searcher, _users_frames(frame)), frame)
+    return next(filterfalse(is_searcher, frames_of_call(frame)), frame)
 
 
 def past_path_modules(frame: FrameType) -> FrameType:
@@ -44,7 +44,7 @@ def is_importing(frame: FrameType | None) -> bool:
 
 def is_argument(path: str, frame: FrameType) -> bool:
     """Whether the task or method that is running was given this path, by itself or in a list or a dict."""
-    *_, call = frame, *_users_frames(frame)  # the outermost frame is the task's or the method's own
+    *_, call = frame, *frames_of_call(frame)  # the outermost frame is the task's or the method's own
     names, *starred = inspect.getargs(call.f_code)
     given: list[Any] = list(map(call.f_locals.get, [*names, *filter(None, starred)]))
     for each in given:  # the list grows as the members of its lists and dicts are added
@@ -52,10 +52,3 @@ def is_argument(path: str, frame: FrameType) -> bool:
             given += islice(each.values() if type(each) is dict else each, _MOST_ARGUMENTS)
     name = os.path.basename(path)
     return any(each.endswith(name) and os.path.abspath(each) == path for each in paths_among(given))
-
-
-def _users_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """The frames from `frame` outwards, up to where this worker called the user's code."""
-    while frame is not None and not str(frame.f_globals.get("__name__")).startswith("gpupool.worker."):
-        yield frame
-        frame = frame.f_back

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupool.context import WorkerContext
-from gpupool.protocol.messages import Part, pack, packed_array
+from gpupool.protocol.messages import Part, WorkerSetup, pack, packed_array
 from gpupool.values import payloads
 from gpupool.values.payloads import Merged
 from gpupool.values.pickling import Pickled, Pickler
@@ -31,9 +30,9 @@ class Transfer:
     The payload's slots are on loan until the coordinator releases them. A loan's number is its dispatch's ticket.
     """
 
-    def __init__(self, worker: WorkerContext, segment: SegmentWriter) -> None:
+    def __init__(self, setup: WorkerSetup, segment: SegmentWriter) -> None:
         self._segment = segment
-        self.readers = SegmentReaders(worker.address, worker.peer)
+        self.readers = SegmentReaders(setup.address, setup.peer)
         self._loans: dict[int, list[int]] = {}  # by loan: its slots
         self.raised: dict[int, int] = {}  # by ticket: how many outcomes are exceptions, until that is reported
 

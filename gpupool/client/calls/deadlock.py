@@ -16,7 +16,7 @@ from gpupool.client.connection.connection import Connection
 from gpupool.client.connection.link import connection_to, connections
 from gpupool.client.monitoring import pool_stats
 from gpupool.errors import PoolBroken
-from gpupool.protocol.messages import Failure, Waiting
+from gpupool.protocol.messages import Failure, Waiting, WorkerSetup
 from gpupool.protocol.stats import WorkerStats
 from gpupool.reentry import start_thread
 
@@ -37,10 +37,10 @@ _QUESTION_IS_STUCK = Failure("deadlock", f"{_CYCLE} A broadcast still takes effe
 def watch_for_deadlocks() -> None:
     """Starts the watch, in a worker that is about to call a pool."""
     assert context.worker is not None
-    start_thread(partial(_watch, context.worker), may_be_greenlet=False)
+    start_thread(partial(_watch, context.worker.setup), may_be_greenlet=False)
 
 
-def _watch(worker: context.WorkerContext) -> None:
+def _watch(worker: WorkerSetup) -> None:
     reported, stuck_before, rounds_stuck = None, None, 0
     while True:
         waited_on = _wait_a_round()

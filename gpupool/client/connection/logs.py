@@ -50,7 +50,7 @@ class Logs:
         if _told.get(self._key) is has_threads:
             return
         _told[self._key] = has_threads
-        if context.worker is not None and context.worker.address == self._address:
+        if context.worker is not None and context.worker.setup.address == self._address:
             return  # a worker that listened to its own pool would get its own records back, for ever
         loggers = list(logging.root.manager.loggerDict.items())
         levels = {name: each.level for name, each in loggers if isinstance(each, logging.Logger) and each.level}

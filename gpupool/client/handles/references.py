@@ -15,7 +15,7 @@ from gpupool.description import Description
 from gpupool.forks import notice_fork
 from gpupool.protocol.messages import ClosePin, Describe, Label, Likeness, Load, Loaded, Unload, Variables
 from gpupool.reentry import unless_exiting
-from gpupool.values.exceptions import exception_for
+from gpupool.values.exceptions import exception_for, printable
 from gpupool.values.pickling import Pickled
 from gpupool.values.recipes import Recipe, pickle_recipe, recipe_file
 from gpupool.values.script import Definitions
@@ -50,7 +50,7 @@ class Reference:
         A handle that arrives in its own worker usually becomes the resident. It stays a handle if the resident has
         failed to build, and then finds the resident here once a later build has succeeded.
         """
-        if context.worker is None or context.worker.address != self.link.address:
+        if context.worker is None or context.worker.setup.address != self.link.address:
             return REMOTE
         if self.resident in context.worker.residents:
             return self.in_own_worker()
@@ -123,7 +123,7 @@ class Reference:
     def in_own_worker(self) -> Any:
         """Gives the resident itself to a handle that has just arrived in one of its workers, and otherwise `REMOTE`."""
         worker = context.worker
-        if worker is None or worker.address != self.link.address or self.resident not in worker.residents:
+        if worker is None or worker.setup.address != self.link.address or self.resident not in worker.residents:
             return REMOTE
         worker.resolved.add(self.resident)
         worker.lend(worker.residents[self.resident])
@@ -179,10 +179,9 @@ def load(
     shares.give_up_dropped()
     with recipe_file(recipe) as fd:
         key = connection.deposit(fd)
-    printable = name.encode(errors="backslashreplace").decode()
     try:
         answer = connection.ask(
-            partial(Load, resident=key, name=printable, token=token, variables=variables, likeness=likeness)
+            partial(Load, resident=key, name=printable(name), token=token, variables=variables, likeness=likeness)
         )
     except BaseException as error:
         if token is None or isinstance(error, KeyboardInterrupt):  # a server's load may be tried again after a timeout

@@ -59,7 +59,7 @@ class SharedLink(Link):
     @property
     def is_own_pool(self) -> bool:
         """Whether this code runs in one of the pool's workers."""
-        return context.worker is not None and context.worker.shared_key == self.key
+        return context.worker is not None and context.worker.setup.shared_key == self.key
 
     @property
     def current(self) -> Connection | None:

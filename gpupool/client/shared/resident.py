@@ -36,7 +36,7 @@ from gpupool.errors import PoolBroken, StartupError
 from gpupool.protocol.files import locate, open_files
 from gpupool.protocol.host import naming_limits
 from gpupool.protocol.messages import CheckSources, Hold, Likeness, Loaded, PoolSetup, Unload, Variables
-from gpupool.reentry import LenientLock, unless_exiting
+from gpupool.reentry import LenientLock, alive, unless_exiting
 from gpupool.values.digest import Hasher
 from gpupool.values.exceptions import exception_for
 from gpupool.values.modules import MAIN_NAMES, survey
@@ -199,12 +199,7 @@ class SharedReference(Reference):
 
 def held_through(link: SharedLink) -> list[SharedReference]:
     """This process's references to the residents of a link's pool, and of the outdated pools before it."""
-    return [reference for reference in _all_references() if reference.link.key == link.key]
-
-
-def _all_references() -> Iterator[SharedReference]:
-    """Goes through a copy, as another thread may add a reference meanwhile."""
-    return filter(None, (weak() for weak in references.valuerefs()))
+    return [reference for reference in alive(references) if reference.link.key == link.key]
 
 
 def current_connection(link: SharedLink) -> Connection:
@@ -237,7 +232,7 @@ def _is_current(link: SharedLink, connection: Connection, since: float, order: _
 
 def _leave_if_unused(connection: Connection) -> None:
     """Leaves an outdated pool in which this process holds no resident. That pool ends with its last caller."""
-    if connection.is_outdated and not any(reference._held_at is connection for reference in _all_references()):
+    if connection.is_outdated and not any(reference._held_at is connection for reference in alive(references)):
         connection.close()
 
 
@@ -296,14 +291,8 @@ def is_importing() -> bool:
 
 def _users_frames() -> Iterator[FrameType]:
     """The stack outwards from here, without gpupool's own frames. In a worker it ends at the factory or task."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
-        if module.startswith("gpupool.worker."):
-            return
-        if not module.startswith("gpupool."):
-            yield frame
-        frame = frame.f_back
+    frames = context.frames_of_call(sys._getframe(1))
+    return (frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith("gpupool."))
 
 
 def _is_top_level(frame: FrameType) -> bool:

@@ -42,17 +42,11 @@ def upload(ort: Any, value: Any, device: str) -> DeviceTensor:
     elif hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in _DLPACK_HOSTS:
         return DeviceTensor(ort.OrtValue.from_dlpack(value.__dlpack__()), cuda.synchronize, is_shared=True)
     array = np.asarray(value)
-    if is_bfloat16(array):
-        return _tensor(copy_to_ort_value(ort, array, device))
-    if not is_numeric(array):
+    if not is_numeric(array) and not is_bfloat16(array):
         raise TypeError(f"only numbers and booleans can go on a device, not {array.dtype}")
-    array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
-    if device != "cpu":
-        return _tensor(ort.OrtValue.ortvalue_from_numpy(array, device))
-    # On the CPU, `ortvalue_from_numpy` gives a mere view of the array, which a DLPack capsule does not keep alive.
-    owned = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype)
-    owned.update_inplace(array)
-    return _tensor(owned)
+    if device == "cpu" or is_bfloat16(array):  # `ortvalue_from_numpy` would give a mere view, or refuse the type
+        return _tensor(copy_to_ort_value(ort, array, device))
+    return _tensor(ort.OrtValue.ortvalue_from_numpy(np.asarray(array, array.dtype.newbyteorder("="), "C"), device))
 
 
 def host_copy(value: Any) -> NDArray[Any]:

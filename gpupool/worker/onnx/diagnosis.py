@@ -61,7 +61,7 @@ def import_onnxruntime() -> Any | Finding:
 def examine(ort: Any, provider: str) -> Iterator[Finding]:
     """Checks all that a provider needs on this machine. The findings that have a fix are problems."""
     needs_cuda = provider in cuda.PROVIDERS
-    no_gpu_reason = context.worker and context.worker.no_gpu_reason
+    no_gpu_reason = context.worker and context.worker.setup.no_gpu_reason
     wheels = _installed_wheels()
     yield Finding(f"ONNX Runtime is {ort.__version__}, from the {ort.package_name} wheel.")
     if len(wheels) > 1:
@@ -106,7 +106,7 @@ def _examine_absent(ort: Any, provider: str) -> Iterator[Finding]:
 
 
 def _examine_compute_mode() -> Iterator[Finding]:
-    mode, gpu = cuda.compute_mode(), context.worker and context.worker.info.device
+    mode, gpu = cuda.compute_mode(), context.worker and context.worker.setup.device
     fix = "To share it, run as root: nvidia-smi --compute-mode=DEFAULT"
     if mode == cuda.EXCLUSIVE_PROCESS:
         text = (

@@ -23,7 +23,7 @@ class Doctor:
 
     def __init__(self) -> None:
         assert context.worker is not None
-        self._device, self._no_gpu_reason = context.worker.info.device, context.worker.no_gpu_reason
+        self._device, self._no_gpu_reason = context.worker.setup.device, context.worker.setup.no_gpu_reason
 
     def device(self) -> Finding:
         if self._device == "cpu":

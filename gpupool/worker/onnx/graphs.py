@@ -30,6 +30,7 @@ from numpy.typing import NDArray
 
 from gpupool import context
 from gpupool.model.structure import RAGGED, RANDOM, STANDARD_DOMAINS
+from gpupool.protocol.journal import CaptureNote
 from gpupool.worker.health import broke_device, is_out_of_memory
 from gpupool.worker.onnx.binding import has_numbers, shape_key
 from gpupool.worker.onnx.comparing import difference
@@ -91,7 +92,8 @@ class CapturedGraphs:
         # The session does not tell where it reads these, so a run that overrides one is never captured.
         self._initializers = {arg.name for arg in session.get_overridable_initializers()}
         self._only_if_faster = only_if_faster
-        self._note = context.worker and context.worker.capture_note  # tells the pool if a capture kills this worker
+        # This tells the pool if a capture kills this worker.
+        self._note = context.worker and CaptureNote(context.worker.setup.capture_note_fd)
         self._thread = threading.current_thread()  # a CUDA graph belongs to the thread that captured it
         self._graphs: dict[Hashable, _Graph | None] = {}  # None for one that was wrong or slow
         self._bytes = 0  # of all graphs' inputs and outputs

@@ -27,13 +27,14 @@ class LocalBatches:
         self._input_types = input_types
         self._cost = packing.Cost()
         self._limit = packing.RowLimit()
-        self._result_size = packing.ResultSize()
+        self._result_bytes = 0.0  # of the largest recent result, or 0 before the first
 
     def map(self, names: Sequence[str], feeds: Sequence[Mapping[str, Any]]) -> Iterator[Result]:
         """Yields each feed's outputs or error, in order. A batch runs only when its first result is asked for."""
         start = 0
         while start < len(feeds):
-            size = max(self._result_size.most_held, self._max_batch)
+            most_held = int(packing.HELD_BYTES / self._result_bytes) if self._result_bytes else 0
+            size = max(most_held, self._max_batch)
             yield from self._map_window(names, feeds[start : start + size])
             start += size
 
@@ -67,7 +68,7 @@ class LocalBatches:
                 # A batch is sorted by length, so its last result is taken as the size of each.
                 longest = next((outputs for outputs in reversed(ran) if isinstance(outputs, list)), [])
                 size = sum(getattr(output, "nbytes", 0) for output in longest)
-                self._result_size.observe(size)
+                self._result_bytes = max(size, 0.99 * self._result_bytes, 1)
                 held += size * len(batch)
                 for other, result in zip(batch, ran, strict=True):
                     results[other], sizes[other] = result, size
