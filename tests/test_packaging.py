@@ -20,10 +20,12 @@ def test_an_installed_copy_runs_the_readmes_examples(scripts, way):
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info"))
     pip = [sys.executable, "-m", "pip", "--quiet"]
     if way == "wheel":
+        scripts.write("source/build/lib/gpupool/deleted.py", "")  # as an install of an older commit leaves it
         subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", scripts.folder, source], check=True)
         (target,) = scripts.folder.glob("*.whl")
         with zipfile.ZipFile(target) as wheel:
             assert "gpupool/py.typed" in wheel.namelist()
+            assert "gpupool/deleted.py" not in wheel.namelist()
     else:
         for step in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
             subprocess.run(["git", *step.split()], cwd=source, check=True, capture_output=True)
