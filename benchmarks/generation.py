@@ -136,8 +136,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--workers", type=int, nargs="+", default=[1], help="of each server")
     parser.add_argument("--users", type=int, nargs="+", default=[1, 32], help="at once")
     parser.add_argument("--waits", type=int, nargs="+", default=[0, 30], help="for LitServe, in milliseconds")
-    parser.add_argument("--seconds", type=float, default=3, help="of load in one trial")
-    parser.add_argument("--rounds", type=int, default=2, help="trials of each load")
+    parser.add_argument("--seconds", type=float, default=4.5, help="of load in one trial")
+    parser.add_argument("--rounds", type=int, default=1, help="trials of each load")
     args = parser.parse_args(argv)
     for model in args.models:
         for workers in args.workers:

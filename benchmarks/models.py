@@ -112,7 +112,7 @@ def compare(workload: Workload, rounds: int) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = common.make_parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=7, help="turns of each contender")
+    parser.add_argument("--rounds", type=int, default=5, help="turns of each contender")
     parser.add_argument("--sentences", type=int, default=128, help="in a turn; 0 leaves them out")
     parser.add_argument("--batches", type=int, default=12, help="of sentences, in a turn; 0 leaves them out")
     parser.add_argument("--images", type=int, default=12, help="in a turn; 0 leaves them out")
