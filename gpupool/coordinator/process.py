@@ -17,6 +17,8 @@ from gpupool.protocol.messages import PoolSetup, WorkerSetup
 from gpupool.reentry import Latch, start_thread
 
 _TAIL = 4000  # characters of a dead worker's stderr that an error shows
+# faulthandler's long lists of C frames and extension modules would crowd Python's trace out of an error.
+_AFTER_THE_TRACE = ("Current thread's C stack", "  Binary file ", "  <truncated rest", "Extension modules:")
 _HINTS: dict[int, str] = {
     signal.SIGKILL: "If nobody killed it, the kernel's out-of-memory killer probably did: see `dmesg`, and "
     "try fewer processes, smaller batches or max_memory.",
@@ -109,9 +111,8 @@ class WorkerProcess:
         else:
             names = {member.value: member.name for member in signal.Signals}
             cause = f"was killed by {names.get(-status, f'signal {-status}')}. {_HINTS.get(-status, '')}".strip()
-        # faulthandler ends with a long list of extension modules, which would crowd out the trace.
         lines = self._tail.decode(errors="replace").strip().splitlines()
-        tail = "\n".join(line for line in lines if not line.startswith("Extension modules:"))[-_TAIL:].strip()
+        tail = "\n".join(line for line in lines if not line.startswith(_AFTER_THE_TRACE))[-_TAIL:].strip()
         return f"{cause}\nThe end of its stderr:\n{tail}" if tail else cause
 
     def close(self) -> None:
