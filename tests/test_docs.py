@@ -104,7 +104,5 @@ def test_the_troubleshooting_page_quotes_real_messages():
     nodes = (node for path in (ROOT / "gpupool").rglob("*.py") for node in ast.walk(ast.parse(path.read_text())))
     strings = "\0".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
     own = (DOCS / "troubleshooting.md").read_text().partition("## From gpupool")[2]  # CUDA's messages come before
-    pieces = [
-        piece for text in re.findall(r"^\| `(.*?)` \|", own, re.MULTILINE) for piece in re.split(" … |`, `", text)
-    ]
-    assert pieces and not [piece for piece in pieces if piece not in strings]
+    quotes = re.findall(r"^\| `(.*?)` \|", own, re.MULTILINE)
+    assert quotes and not [quote for quote in quotes if quote not in strings]

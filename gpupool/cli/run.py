@@ -144,7 +144,7 @@ _seconds = partial(click.option, type=click.FloatRange(0, min_open=True), metava
     callback=_session_options,
     help="An attribute of SessionOptions, or a config entry if NAME has a dot. Repeatable.",
 )
-@click.option("--shard", metavar="I/N", help="Do only share I of N, counting from 0. All shares use the same --out.")
+@click.option("--shard", metavar="I/N", help="Do only the items whose index % N is I. All shards use one --out.")
 @click.option("--ray", metavar="ADDRESS", help="Run on the Ray cluster at this address, which may be auto.")
 @click.option(
     "--devices",
@@ -154,7 +154,7 @@ _seconds = partial(click.option, type=click.FloatRange(0, min_open=True), metava
     help="Where the model runs: auto, cuda, cpu, or GPU positions such as 0,1.  [default: auto]",
 )
 @_count("--processes", help="Workers that hold the model.  [default: one for each GPU, or else for each core]")
-@_count("--cpu-processes", help="Workers for pre- and post-processing.  [default: one for each core]")
+@_count("--cpu-processes", help="Workers for pre- and post-processing, without --ray.  [default: one for each core]")
 @_count("--threads", help="Compute threads for each of the model's workers.")
 @click.option(
     "--env",
@@ -186,8 +186,10 @@ def run(model: str, inputs: tuple[str, ...], out: str, **options: Any) -> None:
     Without --preprocess, an item's columns feed the model's inputs of the same names. Without --postprocess, the
     model's outputs are the row. In Python, gpupool.read_job(DIR) gives the rows as a table.
 
+    One pool holds the model, and another runs your functions. --env, --startup-timeout and --max-memory apply to both.
+
     The exit status is 0 when all is done, 3 if some items failed, 1 if the job could not go on, and 2 if the command
-    line is wrong.
+    line is wrong. It is 130 after Ctrl-C, and 143 after SIGTERM.
     """
     sys.path.insert(0, os.getcwd())  # for the user's MODULE:FN
     signal.signal(signal.SIGTERM, _terminate)

@@ -56,6 +56,7 @@ def place_workers(setup: PoolSetup, is_abandoned: Callable[[], bool]) -> Placeme
     overruled = (*_THREAD_VARIABLES, *_OUTRANKING_OMP) if setup.threads else ()
     inherited = threads | {name: value for name, value in os.environb.items() if name not in overruled}
     devices = [f"cuda:{gpus[index % len(gpus)]}" if gpus else "cpu" for index in range(processes)]
+    # ONNX Runtime's telemetry starts a thread that makes a forked process hang at exit.
     environment = {b"ORT_DISABLE_TELEMETRY": b"1", **inherited, **setup.env}
     # So that CUDA is found by libraries that build their own sessions too. The user's own folders come first.
     found = (folder for entry in sys.path for pattern in _PIP_LIBRARIES for folder in Path(entry).glob(pattern))

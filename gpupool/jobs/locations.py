@@ -2,6 +2,7 @@
 
 An address is `scheme://bucket/path`, and may end in pyarrow's options, as in `?region=eu-west-1`. Its path is taken
 as it is written, as the stores' own tools take it: `%`, `#` and spaces stand for themselves.
+pyarrow tries a dropped connection again for a few seconds. After that the job stops, and can be resumed.
 """
 
 import os

@@ -111,6 +111,7 @@ def reduce_tensor(tensor: Any) -> Any:
 
 
 def _rebuild_tensor(array: NDArray[Any], dtype: Any, order: list[int], requires_grad: bool) -> Any:
+    """As after `torch.from_numpy`, the new tensor's storage cannot be resized."""
     tensor = tensor_from_array(array)
     if tensor.dtype is not dtype or order != sorted(order):
         tensor = tensor.view(dtype).permute([order.index(axis) for axis in range(len(order))]).detach()
