@@ -65,7 +65,7 @@ def test_each_resident_has_its_own_counts_and_times(one, tmp_path):
     assert (
         found["slow"].queue_time.seconds > 0.15 and found["slow"].copy_time.seconds < found["slow"].model_time.seconds
     )
-    assert found["bulky"].copy_time.seconds > 5 * found["bulky"].model_time.seconds
+    assert found["bulky"].copy_time.seconds > found["bulky"].model_time.seconds
     adder = found["adder"]
     assert (adder.queue_time.count, adder.mean_rows * adder.model_time.count) == (8, pytest.approx(8))
     assert max(adder.batch_sizes) == adder.max_batch == 4

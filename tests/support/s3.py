@@ -64,17 +64,21 @@ def server(folder):
     log, port = Path(folder, "log"), ports[_PORTS.index("-s3.port")]
     with open(log, "w") as output, subprocess.Popen(command, cwd=folder, stdout=output, stderr=output) as process:
         try:
-            wait_until(lambda: _is_listening(port) or process.poll() is not None, 60, log.read_text)
+            wait_until(lambda: process.poll() is not None or _makes_bucket(port), 60, log.read_text)
             assert process.poll() is None, log.read_text()
-            _client(port).create_dir("bucket/first")
             yield port
         finally:
             process.kill()
 
 
-def _is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+def _makes_bucket(port):
+    """Whether the server is ready. It listens a moment before it can serve."""
+    try:
+        socket.create_connection(("127.0.0.1", port)).close()  # pyarrow would try a closed port for seconds
+        _client(port).create_dir("bucket/first")
+    except OSError:
+        return False
+    return True
 
 
 def _client(port):
