@@ -10,7 +10,6 @@ sooner, but could swallow a Ctrl-C.
 A thread can be interrupted anywhere (see gpupool.reentry), so fields that must change together are one tuple.
 """
 
-import atexit
 import sys
 import time
 import weakref
@@ -22,6 +21,7 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from gpupool import forks
+from gpupool.exiting import at_exit
 from gpupool.values.objects import ABSENT, ATOMS, entries_of, is_same, reached_from
 
 Version = int  # names one state of one object, in every process. A process's later versions are greater.
@@ -276,7 +276,7 @@ def _follow(reference: Callable[[], object]) -> object:
     return _GONE if value is None else value
 
 
-@atexit.register
+@at_exit
 def _let_go() -> None:
     """Drops the held objects, which would otherwise outlive the script's other globals and their own modules."""
     note_namespace(main_namespace())

@@ -359,6 +359,20 @@ def test_an_exit_handler_from_before_the_first_pool_can_use_it(scripts):
     assert scripts.run(source) == ["1 2"]
 
 
+def test_an_exit_handler_finds_what_the_worker_has_kept_in_a_global(scripts):
+    source = """
+        import atexit, gpupool
+        seen = []
+        def note(event):
+            seen.append(event)
+            return seen
+        atexit.register(lambda: print(*pool.apply(note, ["exit"])))
+        pool = gpupool.Pool(1, note, ["start"], devices="cpu")
+        pool.apply(note, ["task"])
+        """
+    assert scripts.run(source) == ["start task exit"]
+
+
 def test_terminate_fails_what_is_pending(tmp_path):
     gate = Gate(tmp_path)
     with gpupool.Pool(1, devices="cpu") as pool:
