@@ -64,11 +64,14 @@ class Search:
         self._locks = locks
         # By id, the objects not to look into. Through a module's globals, every object could be reached.
         self._skipped = set(map(id, gc.get_referents(*sys.modules.values())))
+        # Another thread may be reading any generator that it can reach. Closing one would end its loop in silence.
+        self._shared = set(map(id, _reachable(_values_of_other_threads(), self._parts_of)))
 
     def holders(self, generator: Any) -> list[Any]:
-        """The paused generators that hold one of the locks: `generator` itself, and any that it can reach."""
+        """The paused generators that hold one of the locks: `generator` itself, and any that it alone can reach."""
         reached = _reachable([generator], self._parts_of)
-        holders = [each for each in reached if _paused_frame(each) and _locks_held_by(each) & self._locks]
+        own = [each for each in reached if each is generator or id(each) not in self._shared]
+        holders = [each for each in own if _paused_frame(each) and _locks_held_by(each) & self._locks]
         if not holders:  # so a model that many streams share is visited once
             self._skipped.update(map(id, reached))
         return holders
@@ -81,6 +84,23 @@ class Search:
             return parts
         frame = _paused_frame(value)
         return [] if frame is None else [*parts, *map(frame.f_globals.get, frame.f_code.co_names)]
+
+
+def _values_of_other_threads() -> list[object]:
+    """The variables of the threads that the user's code has started, and the globals that their functions name."""
+    frames, values = sys._current_frames(), list[object]()
+    for thread in threading.enumerate():
+        # The worker's own threads are no `Thread`s, but get a dummy one if they log.
+        if thread is not threading.main_thread() and not isinstance(thread, threading._DummyThread):
+            frame = frames.get(thread.ident or 0)
+            while frame is not None:
+                values += _values_in(frame)
+                frame = frame.f_back
+    return values
+
+
+def _values_in(frame: FrameType) -> list[Any]:
+    return [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
 
 
 def _reachable(roots: Iterable[object], parts_of: Callable[[Any], list[object]]) -> list[Any]:
@@ -137,7 +157,7 @@ def _takes_lock(code: CodeType, offset: int) -> bool:
 def _locks_named_in(frame: FrameType) -> set[Any]:
     """The locks among a frame's variables, the globals and attributes that its code names, and their dicts' values."""
     names = frame.f_code.co_names
-    values: list[Any] = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
+    values = _values_in(frame)
     found = values.copy()
     for _ in range(_MOST_DOTS):
         attributes = [inspect.getattr_static(value, name, None) for value in values for name in names]

@@ -302,6 +302,53 @@ def test_a_stream_keeps_a_lock_that_nobody_needs(pool):
         assert (next(stream), detector.wait_for_another_lock(), list(stream)) == (0, "waited", [1, 2])
 
 
+def test_a_generator_that_a_residents_thread_reads_keeps_its_lock_beside_a_stream(pool):
+    class Recorder(Detector):
+        def start(self):
+            self.frames, self.recorded, self.has_begun = self.video(), [], threading.Event()
+            self.thread = threading.Thread(target=self.record)
+            self.thread.start()
+            self.has_begun.wait()
+
+        def record(self):
+            for frame in self.frames:
+                self.recorded.append(frame)
+                self.has_begun.set()
+                time.sleep(0 if frame else 2)
+
+        def count(self):
+            yield from range(3)
+
+        def finish(self):
+            with self.lock:
+                self.thread.join()
+                return self.recorded
+
+    with gpupool.pinned(pool.load(Recorder)) as recorder:
+        stream = recorder.count()
+        assert next(stream) == 0
+        recorder.start()
+        assert (recorder.finish(), list(stream)) == ([0, 1, 2], [1, 2])
+
+
+def test_a_stream_is_closed_for_its_lock_though_its_resident_has_a_thread():
+    class Watched(Detector):
+        def __init__(self):
+            super().__init__()
+            threading.Thread(target=self.watch, daemon=True).start()
+
+        def watch(self):
+            time.sleep(600)
+
+        def stream(self):
+            yield from self.video()
+
+    with gpupool.Pool(1, devices="cpu") as pool:
+        detector = pool.load(Watched)
+        stream = detector.stream()
+        assert (next(stream), detector.image()) == (0, "boxes")
+
+
 def test_a_methods_own_tasks_may_wait_for_each_others_lock_beside_a_stream(pool):
     class Client:
         def __init__(self):
