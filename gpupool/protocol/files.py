@@ -3,7 +3,8 @@
 A file's version is its inode, size and time of modification. The ctime is left out, as a chown or a rename changes it.
 But a retrained model has the same size, and a reproducible build gives it the same time. So the versions of weights,
 arrays, settings and the user's modules also have a checksum: of the whole file up to 1 MiB, and otherwise of 1 MiB
-in pieces from its start to its end. To read all of a large file would hold up the coordinator for seconds.
+in pieces from its start to its end. To read all of a large file would hold up the coordinator for seconds. So would
+the arrays that calls read as inputs, which may be a thousand: for an array, the limit is 64 KiB.
 """
 
 import fcntl
@@ -28,7 +29,7 @@ LITTER_ENDINGS = (".log", ".lock", "-wal", "-shm", "-journal", "__pycache__")
 # A file that may be a database or a lock is never opened, as closing it would drop this process's locks on it.
 _CHECKSUMMED = tuple({*WEIGHTS_ENDINGS, *ARRAY_ENDINGS, *SETTINGS_ENDINGS} - {"_data", ".data", ".bin"})
 _CHECKSUMMED += (".onnx_data", ".onnx.data", "model.bin", ".pkl", ".pickle", ".toml", ".py")
-_PIECES, _PIECE_SIZE = 16, 64 << 10
+_PIECES, _PIECE_SIZE, _ARRAY_PIECE_SIZE = 16, 64 << 10, 4 << 10
 _COARSEST_TICK = 2.0  # seconds; two writes within one tick of a file system's clock get the same ctime
 
 
@@ -51,18 +52,19 @@ def source_version(path: bytes, kind: str, found_at: bytes | None = None) -> str
         if is_installed_module or not os.fsdecode(path).endswith(_CHECKSUMMED):
             return version
         checksum = _checksum if info.st_ctime < time.time() - _COARSEST_TICK else _checksum.__wrapped__
-        return f"{version}:{checksum(found_at or path, info.st_size, (info.st_ino, info.st_ctime_ns))}"
+        piece_size = _ARRAY_PIECE_SIZE if os.fsdecode(path).endswith(ARRAY_ENDINGS) else _PIECE_SIZE
+        return f"{version}:{checksum(found_at or path, info.st_size, piece_size, (info.st_ino, info.st_ctime_ns))}"
     except (OSError, ValueError):
         return MISSING
 
 
 @lru_cache(4096)
-def _checksum(path: bytes, size: int, last_change: object) -> int:
+def _checksum(path: bytes, size: int, piece_size: int, last_change: object) -> int:
     """`last_change` is only the cache's key, so that a file is read again after any change to it."""
-    checksum, last_start = 0, max(size - _PIECE_SIZE, 0)
+    checksum, last_start = 0, max(size - piece_size, 0)
     with open(path, "rb", buffering=0) as file:
-        for start in (*range(0, last_start, max(size // _PIECES, _PIECE_SIZE)), last_start):
-            checksum = zlib.crc32(os.pread(file.fileno(), _PIECE_SIZE, start), checksum)
+        for start in (*range(0, last_start, max(size // _PIECES, piece_size)), last_start):
+            checksum = zlib.crc32(os.pread(file.fileno(), piece_size, start), checksum)
     return checksum
 
 

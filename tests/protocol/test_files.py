@@ -1,5 +1,6 @@
 import os
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -37,8 +38,18 @@ def test_any_byte_of_a_small_file_counts(version_after, name, size):
     assert len(versions) == len(places) + 1
 
 
-def test_the_start_the_middle_and_the_end_of_a_large_file_count(version_after):
-    assert len({version_after("model.onnx", 4 * MIB, place) for place in (None, 0, 2 * MIB, -1)}) == 4
+@pytest.mark.parametrize("name", ["model.onnx", "table.npy"])
+def test_the_start_the_middle_and_the_end_of_a_large_file_count(version_after, name):
+    assert len({version_after(name, 4 * MIB, place) for place in (None, 0, 2 * MIB, -1)}) == 4
+
+
+def test_little_is_read_of_an_array_which_may_be_one_of_many_inputs(version_after):
+    def bytes_read():
+        return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+    before = bytes_read()
+    version_after("image.npy", MIB)
+    assert 64 << 10 <= bytes_read() - before < 80 << 10
 
 
 def test_a_chown_a_chmod_and_a_new_link_keep_the_version(version_after, tmp_path):
