@@ -390,10 +390,10 @@ def test_a_call_back_into_a_pool_with_a_free_worker_succeeds(pool, model):
 def test_a_child_that_is_forked_from_c_does_not_free_its_parents_resident(scripts):
     lines = in_pool(
         scripts,
-        "import ctypes, os",
+        "import os; from tests.support.uwsgi import fork_from_c",
         """
         model = pool.load(dict, answer=42)
-        if not (child := ctypes.PyDLL(None).fork()):
+        if not (child := fork_from_c()):
             model.get("answer")
             del model
             pool.stats()

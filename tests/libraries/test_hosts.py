@@ -85,14 +85,15 @@ def test_uwsgi_forks_web_workers_and_replaces_them(app, scripts, servers):
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="after such a fork, Python's own locks can crash threads")
 def test_a_fork_that_ran_no_hooks_is_noticed_by_every_thread(scripts):
     source = """
-        import ctypes, os, sys
+        import os, sys
         from concurrent.futures import ThreadPoolExecutor
         import gpupool
+        from tests.support.uwsgi import fork_from_c
 
         with gpupool.Pool(1, devices="cpu") as pool:
             text = pool.load(str, "text")
             for use in (lambda _: text.upper(), lambda _: pool.apply(str.upper, ["text"]), None):
-                if not (pid := ctypes.PyDLL(None).fork()):
+                if not (pid := fork_from_c()):
                     if use:
                         print(*set(ThreadPoolExecutor(4).map(use, range(20))), flush=True)
                     sys.exit()  # through `__exit__` and atexit, which must leave the parent's pool alone
@@ -103,13 +104,14 @@ def test_a_fork_that_ran_no_hooks_is_noticed_by_every_thread(scripts):
 
 def test_a_resident_outlives_its_parents_handle_while_a_fork_that_ran_no_hooks_has_it(scripts):
     source = """
-        import ctypes, os, sys
+        import os, sys
         import gpupool
         from tests.support.processes import wait_until
+        from tests.support.uwsgi import fork_from_c
 
         with gpupool.Pool(1, devices="cpu") as pool:
             inherited, (wait, go) = pool.load(str, "text"), os.pipe()
-            if not (pid := ctypes.PyDLL(None).fork()):
+            if not (pid := fork_from_c()):
                 os.read(wait, 1)
                 print(inherited.upper(), flush=True)
                 sys.exit()
@@ -166,12 +168,13 @@ def test_a_django_apps_resident_can_use_its_models(scripts):
 
 def test_a_pin_and_a_stream_are_refused_after_a_fork_that_ran_no_hooks(scripts):
     source = """
-        import ctypes, os, gpupool
+        import os, gpupool
+        from tests.support.uwsgi import fork_from_c
 
         with gpupool.Pool(1, devices="cpu") as pool, gpupool.pinned(pool.load(lambda: lambda: (yield 1))) as pinned:
             stream = pinned()
             for use in (pinned, stream.__next__):
-                if not (pid := ctypes.PyDLL(None).fork()):
+                if not (pid := fork_from_c()):
                     try:
                         use()
                     except gpupool.PoolBroken as error:
