@@ -372,9 +372,11 @@ def test_a_job_is_refused_if_safetensors_reads_other_weights_by_a_path_that_is_w
 
 # In a batch, this model adds 1 to a row opposite a seven. No check sees that until sevens are common.
 SEVENS = models.model_bytes("""g (float[N,1] x) => (float[N,1] y)
-    <int64[1] back = {-1}, int64[1] far = {-9999}, int64[1] rows = {0}, float seven = {7}> {
-    flipped = Slice(x, back, far, rows, back) is_seven = Equal(flipped, seven) extra = Cast<to=1>(is_seven)
-    y = Add(x, extra) }""")
+    <int64[1] back = {-1}, int64[1] far = {-9999}, int64[1] rows = {0},
+     int64 zero = {0}, int64 one = {1}, float seven = {7}> {
+    shape = Shape(x) count = Gather(shape, zero) places = Range(zero, count, one)
+    backwards = Slice(places, back, far, rows, back) flipped = Gather(x, backwards)
+    is_seven = Equal(flipped, seven) extra = Cast<to=1>(is_seven) y = Add(x, extra) }""")
 
 
 def test_a_factory_whose_own_session_fails_a_check_loses_its_rows_and_stops(tmp_path):
