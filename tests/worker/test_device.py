@@ -237,6 +237,9 @@ def test_every_worker_is_warmed_before_it_takes_a_call(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("version", "captures"), [(None, HAS_CUDA_GRAPHS), ("1.31.0", False), ("1.31.1", True)])
 def test_cuda_captures_only_where_replays_stay_right(emulator, caplog, version, captures):
+    if captures and not HAS_CUDA_GRAPHS:
+        pytest.skip("this wheel lacks a method of 1.31.1 that a capture uses")
+
     def claim_version():
         import onnxruntime
 
