@@ -50,8 +50,8 @@ def for_session(ort: Any, recorded: SessionOptions, kept: list[Any], on_cpu: boo
         # An explicit count also stops ONNX Runtime from pinning its threads to cores that others are using.
         options.intra_op_num_threads = int(os.environ.get("ORT_INTRA_OP_NUM_THREADS", 0))
     if on_cpu and _SPINNING not in recorded.config_entries:
-        # A spinning thread takes a core from another run. On two cores, not spinning cost a lone run up to 14%, and
-        # gained runs that overlap up to 23%.
+        # A spinning thread takes a core from another run. On two cores, not spinning costs a lone run up to a
+        # fifth, and gains runs that overlap about as much. A short spin only moves that trade.
         options.add_session_config_entry(_SPINNING, "0")
     if captures:
         options.enable_mem_pattern = False
