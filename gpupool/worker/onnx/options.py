@@ -51,7 +51,7 @@ def for_session(ort: Any, recorded: SessionOptions, kept: list[Any], on_cpu: boo
         options.intra_op_num_threads = int(os.environ.get("ORT_INTRA_OP_NUM_THREADS", 0))
     if on_cpu and _SPINNING not in recorded.config_entries:
         # A spinning thread takes a core from another run. On two cores, not spinning costs a lone run up to a
-        # fifth, and gains runs that overlap about as much. A short spin only moves that trade.
+        # fifth, and gains runs that overlap up to as much. A short spin only moves that trade.
         options.add_session_config_entry(_SPINNING, "0")
     if captures:
         options.enable_mem_pattern = False
